@@ -1,0 +1,45 @@
+"""The error that users see, and the pieces its messages are made of."""
+
+import logging
+from collections.abc import Sequence
+from numbers import Integral
+
+log = logging.getLogger("shardpipe")
+
+
+class ShardpipeError(Exception):
+    """Base of every error that a user's data or arguments can cause.
+
+    The message says everything, because a DataLoader rebuilds a worker's error from that alone.
+    """
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name found in a tar cannot drive the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def describe(shard: str, key: str | None, cause: str) -> str:
+    """One line that names a fault by shard, sample and cause."""
+    return printable(f"{shard}: {cause}" if key is None else f'{shard}: sample "{key}": {cause}')
+
+
+def abridge(names: Sequence[str], most: int = 10) -> str:
+    """The first few names, and a count of the others."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return printable(", ".join(names[:most])) + rest
+
+
+def whole_number(name: str, value: object, least: int | None = None) -> int:
+    """Check an argument that must be an integer, and return it as a plain `int`."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise ShardpipeError(f"{name} must be a whole number, not {value!r}.")
+    if least is not None and int(value) < least:
+        raise ShardpipeError(f"{name} must be at least {least}, not {value}.")
+    return int(value)
+
+
+def one_of(name: str, value: object, *choices: object) -> None:
+    """Check an argument that has a few fixed values."""
+    if value not in choices:
+        raise ShardpipeError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
