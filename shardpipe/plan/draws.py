@@ -1,0 +1,32 @@
+"""Random numbers that never change: hashes of a key and a counter, in integer arithmetic.
+
+NumPy's generators may change their output between releases, which would move every checkpoint.
+"""
+
+import hashlib
+import json
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.integer[Any]]
+
+
+def derive(*parts: int | str) -> int:
+    """A 64-bit key for one purpose. Unlike a sum, (1, 0) and (0, 1) have nothing in common."""
+    return int.from_bytes(hashlib.sha256(json.dumps(parts).encode()).digest()[:8], "little")
+
+
+def draws(key: int, counters: Ints) -> NDArray[np.uint64]:
+    """The SplitMix64 output for each counter. It is a bijection: no two counters draw alike."""
+    x = counters.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    mixed: NDArray[np.uint64] = x ^ (x >> np.uint64(31))
+    return mixed
+
+
+def permutation(key: int, length: int) -> Ints:
+    """0 to `length` - 1 in random order. Draws never tie, so every sorting method agrees."""
+    return np.argsort(draws(key, np.arange(length)))
