@@ -1,0 +1,190 @@
+"""A stored manifest, with its tables memory-mapped. docs/manifest.md describes the format."""
+
+import json
+import mmap
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from zlib_ng.zlib_ng import crc32
+
+from shardpipe.errors import ShardpipeError, printable
+from shardpipe.manifest.tar import BLOCK
+from shardpipe.storage.shard import Extent, Shard
+from shardpipe.storage.urls import Location
+
+FORMAT = "shardpipe-manifest"
+VERSION = 1
+MAX_CHECKED_BYTES = 1 << 28  # of tables, on every opening; `shardpipe verify` checks any size
+
+Ints = NDArray[np.integer[Any]]
+
+
+def tables_path(manifest: Path, crc: str) -> Path:
+    """Named by content, so that new tables never overwrite those of the manifest in use."""
+    return manifest.with_name(f"{manifest.stem}.{crc}.tables")
+
+
+@dataclass(frozen=True)
+class Field:
+    """All members with one extension, one to a row."""
+
+    offset: Ints
+    size: Ints
+    crc: Ints
+    sample: Ints | None = None  # ascending; None if every sample has this field
+    shard: Ints | None = None  # None if every member is in its sample's shard
+    shape: Ints | None = None  # None if no member has one
+
+    def rows(self, samples: Ints) -> Ints:
+        """The row of each sample, or -1 where it lacks this field."""
+        if self.sample is None:
+            return samples
+        # In the column's own type: any other would make NumPy convert the whole column.
+        rows = np.searchsorted(self.sample, samples.astype(self.sample.dtype))
+        return np.where(self.sample.take(rows, mode="clip") == samples, rows, -1)
+
+
+class Manifest:
+    def __init__(self, path: Location) -> None:
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.head = self._read_head()
+        try:
+            self._map_tables(self.head)
+        except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+            raise self._damaged(f"{type(error).__name__}: {error}") from None
+        if len(self._tables) <= MAX_CHECKED_BYTES:
+            self.check_tables()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.path, self.head["tables"]["crc32"])
+
+    def __len__(self) -> int:
+        return len(self._key_ends)
+
+    def keys(self, samples: Ints) -> list[str]:
+        starts, ends = self._key_ends[samples - 1], self._key_ends[samples]
+        starts[samples == 0] = 0
+        base, tables = self._keys_at, self._tables
+        return [
+            tables[base + start : base + end].decode(errors="surrogateescape")
+            for start, end in zip(starts.tolist(), ends.tolist(), strict=True)
+        ]
+
+    def shard_numbers(self, samples: Ints) -> Ints:
+        return np.searchsorted(self._shard_ends, samples, "right")
+
+    def extents(self, extension: str, samples: Ints) -> list[Extent | None]:
+        """Where each sample's member is, if it has one."""
+        field = self.fields[extension]
+        rows = field.rows(samples)
+        shards = self.shard_numbers(samples) if field.shard is None else field.shard[rows]
+        columns = rows, shards, field.offset[rows], field.size[rows], field.crc[rows]
+        return [
+            Extent(self.shards[shard], offset * BLOCK, size, crc) if row >= 0 else None
+            for row, shard, offset, size, crc in zip(*(c.tolist() for c in columns), strict=True)
+        ]
+
+    def shape(self, number: int) -> tuple[int, ...]:
+        return tuple(self.shape_sides[number, : self._shape_ranks[number]].tolist())
+
+    def check_tables(self) -> None:
+        if f"{crc32(self._tables):08x}" != self.head["tables"]["crc32"]:
+            raise self._damaged("its tables fail their checksum")
+
+    def _read_head(self) -> Mapping[str, Any]:
+        try:
+            head = json.loads(self.path.read_bytes())
+        except OSError as error:
+            raise ShardpipeError(
+                f"Cannot read the manifest {self.path}: {error.strerror}. `shardpipe index` "
+                "writes one."
+            ) from None
+        except ValueError as error:
+            raise self._damaged(f"it is not JSON ({error})") from None
+        if not isinstance(head, dict) or head.get("format") != FORMAT:
+            raise ShardpipeError(
+                f"{self.path} is not a shardpipe manifest. `shardpipe index` writes one."
+            )
+        if head.get("version") != VERSION:
+            raise ShardpipeError(
+                f"{self.path} has format version {head.get('version')!r}, and this release reads "
+                f"version {VERSION}. Upgrade shardpipe."
+            )
+        return head
+
+    def _map_tables(self, head: Mapping[str, Any]) -> None:
+        crc = _hex(head["tables"]["crc32"])
+        if self.path.is_symlink() and not tables_path(self.path, crc).exists():
+            self.path = self.path.resolve()
+        path = tables_path(self.path, crc)
+        try:
+            with path.open("rb") as file:
+                if os.fstat(file.fileno()).st_size != head["tables"]["bytes"]:
+                    raise self._damaged(f"{path.name} is not as long as it was written")
+                self._tables = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise ShardpipeError(
+                f"Cannot read {path}: {error.strerror}. It holds the tables of {self.path.name}: "
+                "copy, move and rename the two together."
+            ) from None
+
+        def column(place: str) -> Ints:
+            match = re.fullmatch(r"(uint(?:8|16|32|64))\[(\d+)\] at (\d+)", place)
+            if not match:
+                raise ValueError(f"bad column {place!r}")
+            dtype = np.dtype(match[1]).newbyteorder("<")
+            return np.frombuffer(self._tables, dtype, int(match[2]), int(match[3]))
+
+        self.dataset, self.block = _hex(head["dataset"]), int(head["block"])
+        self._key_ends = column(head["keys"]["end"])
+        self._keys_at = int(head["keys"]["text"].rpartition(" ")[2])
+        self._shape_ranks = column(head["shapes"]["rank"])
+        self.shape_sides = column(head["shapes"]["sides"]).reshape(len(self._shape_ranks), -1)
+        self.fields = {
+            extension: Field(**{name: column(place) for name, place in field.items()})
+            for extension, field in head["fields"].items()
+        }
+        self.shards = self._locate(head["shards"])
+        self.shard_samples = np.array([shard["samples"] for shard in head["shards"]], np.int64)
+        self._shard_ends = np.cumsum(self.shard_samples)
+        if not self._shard_ends[-1] == head["samples"] == len(self) or self.block < 1:
+            raise ValueError("the counts of samples do not add up")
+
+    def _locate(self, shards: Iterable[Mapping[str, Any]]) -> list[Shard]:
+        folder = self.path.parent
+        real = folder.resolve()  # ".." leads out of where the folder really is
+        return [
+            Shard(
+                os.path.normpath(os.path.join(real if url.startswith("..") else folder, url)),
+                int(shard["bytes"]),
+                int(shard.get("unpacked_bytes", 0)),
+                _hex(shard.get("digest", "")),
+            )
+            for shard in shards
+            for url in [shard["url"]]
+        ]
+
+    def _damaged(self, cause: str) -> ShardpipeError:
+        return ShardpipeError(
+            printable(f"The manifest {self.path} is damaged: {cause}. Run `shardpipe index` again.")
+        )
+
+
+def _hex(text: str) -> str:
+    """Digests become file names, so a manifest must not be able to put a path in one."""
+    if not re.fullmatch("[0-9a-f]*", text):
+        raise ValueError(f"bad digest {text!r}")
+    return text
+
+
+def _reopen(path: Path, crc: str) -> Manifest:
+    manifest = Manifest(path)
+    if manifest.head["tables"]["crc32"] != crc:
+        raise ShardpipeError(f"{path} was replaced while in use. Make a new stream from it.")
+    return manifest

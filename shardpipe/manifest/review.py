@@ -1,0 +1,64 @@
+"""Looks over the scans of all shards before a manifest is written."""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from shardpipe.errors import ShardpipeError, abridge, describe
+from shardpipe.manifest.names import Split
+from shardpipe.manifest.part import Fault, Part
+
+MAX_LISTED_FAULTS = 1000
+
+
+class Notes(NamedTuple):
+    """What the tars hold and the manifest does not."""
+
+    ignored: dict[str, dict[str, Any]]  # why: {"count", "first"}
+    left_out: list[tuple[str, Fault]]  # with the shard's URL
+
+
+def review(parts: Iterable[tuple[str, Part]], skip_bad: bool, split: Split) -> Notes:
+    """Raise with all faults at once, unless they may be skipped."""
+    notes, samples = Notes({}, []), 0
+    counts: Counter[str] = Counter()
+    examples: dict[str, tuple[str, str]] = {}  # extension: (shard, key)
+    for url, part in parts:
+        samples += len(part.keys)
+        notes.left_out.extend((url, fault) for fault in part.faults)
+        for why, (count, first) in part.ignored.items():
+            notes.ignored.setdefault(why, {"count": 0, "first": first})["count"] += count
+        for number, extension in enumerate(part.fields):
+            if "." in extension.removesuffix(".gz"):
+                owners = part.members["sample"][part.members["field"] == number]
+                counts[extension] += len(owners)
+                examples.setdefault(extension, (url, part.keys[owners[0]]))
+
+    if notes.left_out and not (skip_bad and samples):
+        way_out = "\nPass --skip-bad (skip_bad=True) to index what is sound." if samples else ""
+        raise ShardpipeError(f"Nothing was written. {_listed(notes.left_out)}{way_out}")
+    if not samples:
+        ignored = abridge([f"{note['count']:,} {why}" for why, note in notes.ignored.items()])
+        raise ShardpipeError(f"The source is empty: its shards hold {ignored or 'no file'}.")
+    if notes.left_out:
+        warnings.warn(f"Left out of the manifest: {_listed(notes.left_out, 10)}", stacklevel=3)
+
+    # "depth.png" on most samples is a field. "0.jpg", or one that is rare, is the end of a name.
+    odd = [e for e in counts if 2 * counts[e] < samples or not re.fullmatch(r"[a-z][\w.-]*", e)]
+    if odd and split == "first":
+        cause = (
+            f'a name is split at its first dot, so this sample has a field "{odd[0]}" '
+            f"({sum(counts[e] for e in odd):,} such member(s) in all). If the dot belongs to the "
+            'name, index with --split last (split="last").'
+        )
+        warnings.warn(describe(*examples[odd[0]], cause), stacklevel=3)
+    return notes
+
+
+def _listed(faults: list[tuple[str, Fault]], most: int = MAX_LISTED_FAULTS) -> str:
+    lines = [describe(url, *fault) for url, fault in faults[:most]]
+    if len(faults) > most:
+        lines.append(f"and {len(faults) - most:,} more, which --skip-bad records in the manifest")
+    return "\n  ".join([f"{len(faults):,} fault(s):", *lines])

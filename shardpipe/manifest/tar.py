@@ -1,0 +1,173 @@
+"""Walks a tar stream once, front to back, in ustar, GNU or PAX form.
+
+Python's `tarfile` takes a cut or a corrupt header for the end of the archive, and spends longer on
+a header than we do on a whole small member. Here only the end-of-archive marker ends a tar.
+"""
+
+from collections.abc import Iterator
+from typing import BinaryIO, Literal, NamedTuple
+
+from zlib_ng.zlib_ng import adler32
+
+BLOCK = 512
+MAX_HEADER_BYTES = 1 << 20  # of a long name or a PAX record
+MAX_PADDING_BYTES = 1 << 22  # of zeros after the end; tar itself pads to 10 KB
+_CHUNK = 1 << 20
+_ZEROS = bytes(BLOCK)
+
+Kind = Literal["file", "hardlink", "symlink", "folder", "sparse", "special"]
+_KINDS: dict[bytes, Kind] = {
+    b"0": "file",
+    b"\0": "file",
+    b"7": "file",
+    b"1": "hardlink",
+    b"2": "symlink",
+    b"5": "folder",
+    b"D": "folder",
+    b"S": "sparse",
+}
+_BODILESS = (b"1", b"2", b"3", b"4", b"5", b"6")
+
+
+class TarError(Exception):
+    """The stream is not a whole, sound tar."""
+
+
+class Entry(NamedTuple):
+    name: str
+    kind: Kind
+    offset: int  # of the data
+    size: int
+    target: str  # of a link
+
+
+class TarWalk:
+    """Yields entries. Between two, `read` gives the data of the last; the rest is skipped."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+        self.position = 0
+
+    def __iter__(self) -> Iterator[Entry]:
+        extra: dict[bytes, bytes] = {}  # what earlier blocks said about the coming entry
+        while (header := self._header()) is not None:
+            flag, size = header[156:157], self._number(header[124:136])
+            if flag in b"xXgLK":
+                extra |= self._extension(flag, size)
+                continue
+            name, kind = _until_nul(header[:100]), _KINDS.get(flag, "special")
+            if header[345] and header[257:263] == b"ustar\0":
+                name = _until_nul(header[345:500]) + b"/" + name
+            target = _until_nul(header[157:257])
+            if extra:
+                name = extra.get(b"GNU.sparse.name") or extra.get(b"path") or name
+                target = extra.get(b"linkpath") or target
+                size = self._number(extra[b"size"], 10) if extra.get(b"size") else size
+                if any(key.startswith(b"GNU.sparse.") for key in extra):
+                    kind = "sparse"
+                extra = {}
+            more = flag == b"S" and header[482]
+            while more:
+                more = self.read(BLOCK)[504]
+            if flag in _BODILESS:
+                size = 0
+            if kind == "file" and name.endswith(b"/"):
+                kind = "folder"
+            end = self.position + size + -size % BLOCK
+            yield Entry(_text(name), kind, self.position, size, _text(target))
+            while self.position < end:
+                self.read(min(end - self.position, _CHUNK))
+        if extra:
+            raise TarError(f"corrupt tar: the entry before byte {self.position:,} has no header")
+        self._check_padding()
+
+    def read(self, size: int) -> bytes:
+        data = self._stream.read(size)
+        self.position += len(data)
+        if len(data) < size:
+            raise TarError(f"the tar is cut short at byte {self.position:,}")
+        return data
+
+    def chunks(self, size: int) -> Iterator[bytes]:
+        """Like `read`, in bounded memory."""
+        return (self.read(min(size - done, _CHUNK)) for done in range(0, size, _CHUNK))
+
+    def _header(self) -> bytes | None:
+        header = self._stream.read(BLOCK)
+        start, self.position = self.position, self.position + len(header)
+        if header == _ZEROS:
+            return None
+        if len(header) == BLOCK and _checksum_holds(header):
+            return header
+        if start == 0 and header[257:262] != b"ustar":
+            raise TarError(_what_else(header))
+        if len(header) < BLOCK:
+            raise TarError(f"the tar is cut short at byte {self.position:,}, before its end marker")
+        raise TarError(f"corrupt tar: the header at byte {start:,} fails its checksum")
+
+    def _extension(self, flag: bytes, size: int) -> dict[bytes, bytes]:
+        if size > MAX_HEADER_BYTES:
+            raise TarError(f"a tar header of {size:,} bytes is past the {MAX_HEADER_BYTES:,} limit")
+        data = self.read(size + -size % BLOCK)[:size]
+        if flag in b"LK":
+            return {b"path" if flag == b"L" else b"linkpath": _until_nul(data)}
+        records, start = {}, 0
+        while flag != b"g" and start < size and data[start]:  # each is "<length> <key>=<value>\n"
+            space = data.find(b" ", start)
+            stop = start + self._number(data[start : max(start, space)], 10)
+            if not start < space < stop <= size or data[stop - 1] != ord("\n"):
+                raise TarError(f"corrupt tar: a bad PAX record before byte {self.position:,}")
+            key, _, records[key] = data[space + 1 : stop - 1].partition(b"=")
+            start = stop
+        return records
+
+    def _number(self, field: bytes, base: int = 8) -> int:
+        if field[:1] == b"\x80":  # GNU's form for 8 GiB and more
+            return int.from_bytes(field[1:], "big")
+        try:
+            return int(b"0" + _until_nul(field).strip(), base)
+        except ValueError:
+            raise TarError(f"corrupt tar: a bad number before byte {self.position:,}") from None
+
+    def _check_padding(self) -> None:
+        end = self.position - BLOCK
+        while chunk := self._stream.read(_CHUNK):
+            self.position += len(chunk)
+            if chunk.count(0) < len(chunk):
+                raise TarError(
+                    f"data follows the end marker at byte {end:,}: the tar is corrupt, or several "
+                    "were joined with cat (use tar --concatenate)"
+                )
+            if self.position - end > MAX_PADDING_BYTES:
+                raise TarError(f"only zeros from byte {end:,} on: an unfinished download?")
+
+
+def _until_nul(field: bytes) -> bytes:
+    return field.partition(b"\0")[0]
+
+
+def _text(name: bytes) -> str:
+    return name.decode(errors="surrogateescape")
+
+
+def _checksum_holds(header: bytes) -> bool:
+    try:
+        stated = int(_until_nul(header[148:156]), 8)
+    except ValueError:
+        return False
+    # The low half of Adler-32 is the plain sum of up to 256 bytes, and far quicker than sum().
+    total = (adler32(header[:256], 0) & 0xFFFF) + (adler32(header[256:], 0) & 0xFFFF)
+    return stated == total - sum(header[148:156]) + 8 * ord(" ")
+
+
+def _what_else(start: bytes) -> str:
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not start:
+        return "not a tar: the file is empty"
+    if text.startswith(b"version https://git-lfs"):
+        return "not a tar but a Git LFS pointer (run git lfs pull)"
+    if text.startswith(b"<"):
+        return "not a tar but an HTML or XML page, probably the error of a failed download"
+    if start.startswith(b"PK\x03\x04"):
+        return "not a tar but a zip file"
+    return f"not a tar: it starts with {start[:24]!r}"
