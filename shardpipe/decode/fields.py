@@ -1,0 +1,68 @@
+"""Which members become which keys of a batch."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+from shardpipe.errors import ShardpipeError, printable
+from shardpipe.manifest.names import kind_of, picture_order
+
+GEOMETRY_KEYS = ("original_size", "target_size", "crop_top_left")
+OWN_KEYS = ("__key__", "__url__", "valid", *GEOMETRY_KEYS)
+
+Choices = tuple[str, ...]  # extensions, of which a sample's first is taken
+
+
+class Layout(NamedTuple):
+    members: dict[str, Choices]  # by batch key
+    picture: Choices  # the main picture, which picks the bucket and the crop
+
+
+def parse_fields(fields: object) -> dict[str, Choices]:
+    """Read the `fields` argument."""
+    example = '{"image": "jpg;png", "caption": "txt"}'
+    if not isinstance(fields, Mapping):
+        raise ShardpipeError(f"fields maps names to extensions, as {example}, not {fields!r}.")
+    parsed = {}
+    for name, text in fields.items():
+        if name in OWN_KEYS:
+            raise ShardpipeError(f'fields: "{name}" is a key of every batch. Pick another name.')
+        if not isinstance(name, str) or not isinstance(text, str) or not text.strip(" .;"):
+            raise ShardpipeError(f"fields: {name!r}: {text!r} is not of the form {example}.")
+        parsed[name] = tuple(filter(None, (part.strip(" .").lower() for part in text.split(";"))))
+    return parsed
+
+
+def lay_out(
+    fields: dict[str, Choices] | None,
+    extensions: Iterable[str],
+    decode: bool,
+    together: Callable[[str, str], bool],
+) -> Layout:
+    """Name the members. `together` says whether any sample has both of two extensions."""
+    extensions = sorted(extensions)
+    picture = _main_picture(extensions, together)
+    if fields is not None:
+        names = sorted(fields, key=lambda name: name != "image")
+        pictures = (fields[n] for n in names if all(kind_of(e) == "picture" for e in fields[n]))
+        return Layout(fields, next(pictures, picture))
+
+    members: dict[str, Choices] = {"image": picture} if decode and picture else {}
+    for extension in extensions:
+        if extension in OWN_KEYS or (extension in members and extension not in picture):
+            name = printable(extension)
+            raise ShardpipeError(
+                f'The member ".{name}" has the name of one of the batch\'s own keys. Rename it: '
+                f'fields={{"my_{name}": "{name}", ...}}.'
+            )
+        if not (decode and extension in picture):
+            members[extension] = (extension,)
+    return Layout(members, picture)
+
+
+def _main_picture(extensions: list[str], together: Callable[[str, str], bool]) -> Choices:
+    """Formats that take turns are one picture. A `png` beside a `jpg` is a second one."""
+    chosen: list[str] = []
+    for extension in sorted((e for e in extensions if kind_of(e) == "picture"), key=picture_order):
+        if not any(together(extension, other) for other in chosen):
+            chosen.append(extension)
+    return tuple(chosen)

@@ -1,0 +1,62 @@
+"""A picture decoded, scaled, turned upright and cropped. Every heavy step releases the GIL."""
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.nn.functional import interpolate
+
+from shardpipe.decode.geometry import Geometry
+from shardpipe.decode.job import Size
+from shardpipe.decode.pixels import Colour, Pixels, decode_pixels
+from shardpipe.manifest.probe import picture_header
+
+MAX_WASTE = 4  # times the target's area that is scaled before cropping
+
+
+def fit_picture(data: bytes, geometry: Geometry | None, background: Colour) -> Pixels:
+    """The fitted picture, or with no geometry the whole of it. The result may be a strided view."""
+    header = picture_header(data)
+    cover = geometry.cover if geometry else header.upright
+    stored_cover = (cover[1], cover[0]) if header.orientation > 4 else cover
+    pixels, shrink = decode_pixels(data, header, stored_cover, background)
+    if geometry is None:
+        return upright(pixels, header.orientation)
+
+    (top, left), (height, width) = geometry.top_left, geometry.target
+    if cover[0] * cover[1] > MAX_WASTE * height * width:
+        return _scale_crop_only(upright(pixels, header.orientation), geometry)
+    # The last row and column of a shrunk JPEG are only partly picture.
+    extent = header.height / shrink, header.width / shrink
+    if extent != stored_cover:
+        pixels = _scale(pixels, extent, stored_cover)
+    return upright(pixels, header.orientation)[top : top + height, left : left + width]
+
+
+def upright(pixels: Pixels, orientation: int) -> Pixels:
+    """Undo an EXIF orientation, as a view."""
+    if orientation > 4:
+        pixels = pixels.swapaxes(0, 1)
+    rows = -1 if orientation in (3, 4, 7, 8) else 1
+    columns = -1 if orientation in (2, 3, 6, 7) else 1
+    return pixels[::rows, ::columns]
+
+
+def _scale(pixels: Pixels, extent: tuple[float, float], size: Size) -> Pixels:
+    """Antialiased bicubic. Torch has a vectorised kernel for uint8 with the channels last."""
+    source = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
+    if extent == pixels.shape[:2]:
+        scaled = interpolate(source, size, mode="bicubic", antialias=True)
+    else:
+        factors = [(side + 1e-6) / length for side, length in zip(size, extent, strict=True)]
+        scaled = interpolate(
+            source, None, factors, mode="bicubic", antialias=True, recompute_scale_factor=False
+        )
+    return scaled.numpy()[0].transpose(1, 2, 0)[: size[0], : size[1]]
+
+
+def _scale_crop_only(pixels: Pixels, geometry: Geometry) -> Pixels:
+    """For a strip such as 1 x 10,000, whose cover would take gigabytes."""
+    (top, left), (height, width) = geometry.top_left, geometry.target
+    (h, w), (rows, columns) = pixels.shape[:2], geometry.cover
+    box = left * w / columns, top * h / rows, (left + width) * w / columns, (top + height) * h / rows
+    return np.array(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC, box))

@@ -1,0 +1,70 @@
+"""A picture's bytes to RGB, as stored: not yet upright. Damage is a `ValueError`."""
+
+from contextlib import suppress
+
+import numpy as np
+import simplejpeg
+from numpy.typing import NDArray
+from PIL import Image
+
+from shardpipe.manifest.probe import Header, open_picture
+
+Pixels = NDArray[np.uint8]  # [height, width, 3]
+Colour = tuple[int, int, int]
+
+MIN_SHRUNK_SIDE = 32  # under this, two of the decoder's scales can give the same size
+
+# Pillow imports its plug-ins on first use. A fork during that import would inherit a held lock.
+Image.init()
+
+
+def decode_pixels(
+    data: bytes, header: Header, at_least: tuple[int, int], background: Colour
+) -> tuple[Pixels, int]:
+    """The pixels, and the factor by which decoding has already shrunk them towards `at_least`."""
+    if header.plain_jpeg:
+        height, width = (max(side, MIN_SHRUNK_SIDE) for side in at_least)
+        room = min(header.height // height, header.width // width)
+        # Only halvings: the decoder's other eighths cost 14 dB against a bicubic resize.
+        shrink = 8 if room >= 8 else 4 if room >= 4 else 2 if room >= 2 else 1
+        with suppress(ValueError):  # it refuses blemishes that Pillow, like any viewer, reads past
+            pixels = simplejpeg.decode_jpeg(
+                data, min_height=-(-header.height // shrink), min_width=-(-header.width // shrink)
+            )
+            return pixels, shrink
+    with load_picture(data, header) as image:
+        return np.array(_as_rgb(image, background)), 1
+
+
+def load_picture(data: bytes, header: Header) -> Image.Image:
+    image = open_picture(data)
+    try:
+        image.load()
+    except MemoryError:
+        raise
+    except Exception as error:  # each of Pillow's plug-ins fails in its own way
+        fault = "cut short" if "truncated" in str(error).lower() else f"damaged ({error})"
+        raise ValueError(f"picture is {fault}") from None
+    if (image.height, image.width) != (header.height, header.width):
+        raise ValueError("picture is not of the size that its header states")
+    return image
+
+
+def _as_rgb(image: Image.Image, background: Colour) -> Image.Image:
+    if image.mode[0] in "IF":
+        image = _as_8_bits(image)
+    if image.has_transparency_data:
+        below = Image.new("RGBA", image.size, background)
+        image = Image.alpha_composite(below, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _as_8_bits(image: Image.Image) -> Image.Image:
+    """Deep grey, scaled. Pillow's own conversion would clip it to a white sheet."""
+    values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+    if not 0 <= values.min() <= values.max() <= white:
+        raise ValueError(f"picture has values outside 0 to {white}, so its white is unknown")
+    grey = Image.fromarray((values * np.float32(255 / white) + 0.5).astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(values != image.info["transparency"]).convert("L"))
+    return grey
