@@ -1,13 +1,13 @@
 """From bytes to tensors: a job's rows go in, a batch comes out. Nothing here knows of a plan.
 
-    job       what to make: rows of encoded members, and the recipe for them
-    fields    which members become which keys of a batch
-    geometry  the fitting rule: the size to scale to, and the crop
-    pixels    a picture's bytes to RGB
-    fit       a picture decoded, scaled, turned upright and cropped
-    values    every other kind of member
-    seeding   the global generators, lent to a transform
-    collate   samples to a batch
-    maker     all of these in a row, on threads where order does not matter
-    failures  the count of skipped samples, and its limit
+job       what to make: rows of encoded members, and the recipe for them
+fields    which members become which keys of a batch
+geometry  the fitting rule: the size to scale to, and the crop
+pixels    a picture's bytes to RGB
+fit       a picture decoded, scaled, turned upright and cropped
+values    every other kind of member
+seeding   the global generators, lent to a transform
+collate   samples to a batch
+maker     all of these in a row, on threads where order does not matter
+tally     what was handed over and what was skipped, with the limit on that
 """

@@ -58,5 +58,10 @@ def _scale_crop_only(pixels: Pixels, geometry: Geometry) -> Pixels:
     """For a strip such as 1 x 10,000, whose cover would take gigabytes."""
     (top, left), (height, width) = geometry.top_left, geometry.target
     (h, w), (rows, columns) = pixels.shape[:2], geometry.cover
-    box = left * w / columns, top * h / rows, (left + width) * w / columns, (top + height) * h / rows
+    box = (
+        left * w / columns,
+        top * h / rows,
+        (left + width) * w / columns,
+        (top + height) * h / rows,
+    )
     return np.array(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC, box))

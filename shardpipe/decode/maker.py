@@ -147,7 +147,9 @@ class Maker:
                 for name, canvas in canvases.items()
                 if all(s.get(name) is view for s, view in zip(samples, placed[name], strict=True))
             }
-            return Made(self._batch_transformed(collate(rows, samples, valid, stacked), job), failures)
+            return Made(
+                self._batch_transformed(collate(rows, samples, valid, stacked), job), failures
+            )
 
     def _transformed(
         self, job: Job, loaded: Iterable[Sample | _Failed]

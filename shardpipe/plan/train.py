@@ -124,7 +124,9 @@ class _Epoch:
     def steps_of(self, bucket: int, after: int) -> list[int]:
         """A bucket's steps, starting behind `after` and wrapping round to end with it."""
         windows = np.flatnonzero(np.diff(self._batches_before[:, bucket])).tolist()
-        found = [self._steps_before[w] + np.flatnonzero(self._rows(w)[0] == bucket) for w in windows]
+        found = [
+            self._steps_before[w] + np.flatnonzero(self._rows(w)[0] == bucket) for w in windows
+        ]
         found.append(self._steps_before[-1] + np.flatnonzero(self._remainders == bucket))
         steps = np.concatenate(found)
         return [*steps[steps > after].tolist(), *steps[steps <= after].tolist()]

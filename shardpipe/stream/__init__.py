@@ -1,0 +1,13 @@
+"""The torch side: a source and arguments go in, this rank's batches come out.
+
+topology   which rank this is, and of how many
+selection  the samples of a manifest that a stream uses, and their rows
+schedule   a position gives this rank's job: the plan joined to the selection
+feed       jobs started ahead, and finished in order
+base       what the two streams share; `train` and `val` are the streams
+guard      stops a stock DataLoader from replaying in silence
+loader     a stream run ahead of its consumer, counting what it hands over
+workers    the loader's processes
+transport  batches from a worker to its parent, through shared memory
+pinning    batches copied to page-locked memory
+"""

@@ -1,0 +1,128 @@
+"""What the two streams share: their arguments, and making batches in this process."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import KW_ONLY, InitVar, dataclass
+from typing import Any, Literal
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from shardpipe.decode.fields import parse_fields
+from shardpipe.decode.job import Crop, Decode, OnError, Recipe, Sample
+from shardpipe.decode.maker import Maker
+from shardpipe.decode.tally import Tally
+from shardpipe.errors import ShardpipeError, whole_number
+from shardpipe.machine import default_threads
+from shardpipe.manifest.build import open_source
+from shardpipe.plan.buckets import Buckets, as_buckets
+from shardpipe.plan.draws import derive
+from shardpipe.plan.state import Identity, Position
+from shardpipe.storage.reader import Reader
+from shardpipe.storage.unpacked import UnpackedShards
+from shardpipe.storage.urls import Location, Locations
+from shardpipe.stream.feed import Feed, feed
+from shardpipe.stream.schedule import Schedule
+from shardpipe.stream.selection import Grouping, Selection
+from shardpipe.stream.topology import Placement, Topology
+
+_CHANGEABLE = ("transform", "batch_transform")
+
+
+@dataclass(eq=False, repr=False)
+class Stream(IterableDataset[Any]):
+    """Members with an underscore are shared within this package, and hidden from users."""
+
+    source: Locations
+    _: KW_ONLY
+    batch_size: int
+    buckets: int | list[str] | Buckets | Literal["stored"] | None = None
+    crop: Crop = "center"
+    fields: Mapping[str, str] | None = None
+    decode: bool | Decode = True
+    transform: Callable[[Sample], Sample] | None = None
+    batch_transform: Callable[[Sample], Any] | None = None
+    on_error: OnError = "raise"
+    rank: int | None = None
+    world_size: int | None = None
+    group: InitVar[Any] = None
+    cache_dir: Location | None = None
+    cache_size: int | None = None
+
+    def __post_init__(self, group: Any) -> None:
+        self.batch_size = whole_number("batch_size", self.batch_size, least=1)
+        if self.cache_size is not None:
+            whole_number("cache_size", self.cache_size, least=0)
+        self._recipe()
+        self._placement = Placement(self.rank, self.world_size, group)
+        self._grouping = _grouping(self.buckets)
+        fields = None if self.fields is None else parse_fields(self.fields)
+
+        manifest = open_source(self.source, self.cache_dir)
+        self._selection = Selection(manifest, fields, bool(self.decode), self._grouping)
+        self._selection.check()
+        self._unpacked = UnpackedShards.reserve(manifest.shards, self.cache_dir, self.cache_size)
+        self._position = Position()
+        self._scheduled: Schedule | None = None
+
+    def __setattr__(self, name: str, value: object) -> None:
+        settled = "_scheduled" in vars(self) and name in self.__dataclass_fields__
+        if settled and name not in _CHANGEABLE:
+            raise ShardpipeError(f"A stream's {name} cannot change. Make a new stream.")
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_scheduled": None}
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self._selection):,} samples>"
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None: ...
+
+    @abstractmethod
+    def _new_schedule(self, topology: Topology) -> Schedule: ...
+
+    def _schedule(self) -> Schedule:
+        topology = self._placement.topology()
+        if self._scheduled is None or self._scheduled.topology != topology:
+            self._scheduled = self._new_schedule(topology)
+        return self._scheduled
+
+    def _current(self) -> Position:
+        """Where the next batch is."""
+        return self._position
+
+    def _recipe(self) -> Recipe:
+        return Recipe.from_arguments(
+            self.decode, self.crop, self.transform, self.batch_transform, self.on_error
+        )
+
+    def _identity(self) -> Identity:
+        buckets = self._grouping
+        if isinstance(buckets, Buckets):
+            name = f"{len(buckets)} sizes, {derive(*(s for size in buckets.sizes for s in size)):x}"
+        else:
+            name = buckets or "none"
+        return {
+            "dataset": self._selection.manifest.dataset,
+            "samples": len(self._selection),
+            "selection": self._selection.digest,
+            "buckets": name,
+        }
+
+    def _make(self, positions: Iterator[Position]) -> Feed:
+        """Batches without a `Loader`: in the caller's process, or a stock DataLoader's worker."""
+        worker = get_worker_info()
+        threads = default_threads(worker.num_workers if worker else 1)
+        with closing(Maker(self._recipe(), Reader(self._unpacked), threads)) as maker:
+            yield from feed(self._schedule(), positions, maker, 1, Tally())
+
+
+def _grouping(buckets: object) -> Grouping:
+    if buckets is None:
+        return None
+    return "stored" if isinstance(buckets, str) and buckets == "stored" else as_buckets(buckets)

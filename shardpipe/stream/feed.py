@@ -1,0 +1,51 @@
+"""Jobs started ahead, and finished in order."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, Protocol
+
+from shardpipe.decode.job import Job, Made, Recipe
+from shardpipe.decode.tally import Tally
+from shardpipe.errors import ShardpipeError
+from shardpipe.plan.state import Position
+from shardpipe.stream.schedule import Schedule
+
+SPARES = (8, 64, 512, 4096)  # tried in turn, for a batch whose last sample fails
+
+Feed = Generator[Any, None, None]
+
+
+class Crew(Protocol):
+    """Whatever makes batches: threads of this process, or worker processes."""
+
+    recipe: Recipe
+
+    def start(self, job: Job) -> Callable[[], Made]: ...
+    def rest(self) -> None: ...
+    def close(self) -> None: ...
+
+
+def feed(
+    schedule: Schedule, positions: Iterable[Position], crew: Crew, ahead: int, tally: Tally
+) -> Feed:
+    """The batch of each position, with `ahead` more under way."""
+    under_way: deque[tuple[Position, Job, Callable[[], Made]]] = deque()
+
+    def finish_oldest() -> Any:
+        position, job, finish = under_way.popleft()
+        made = finish()
+        for spares in SPARES:
+            if not made.complete:
+                made = crew.start(schedule.job(position, spares))()
+        if not made.complete:
+            raise ShardpipeError(f"{made.failures[-1]} No sound sample was found to take its row.")
+        tally.add(job, made.failures, crew.recipe.skip)
+        return made.batch
+
+    for position in positions:
+        job = schedule.job(position)
+        under_way.append((position, job, crew.start(job)))
+        if len(under_way) > ahead:
+            yield finish_oldest()
+    while under_way:
+        yield finish_oldest()

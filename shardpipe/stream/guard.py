@@ -1,0 +1,70 @@
+"""Stops a stock DataLoader from replaying, or batching again, in silence."""
+
+import inspect
+from multiprocessing import RawArray
+from multiprocessing.context import get_spawning_popen
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.errors import ShardpipeError
+
+_RANKS, _WORKERS = 64, 256  # ranks forked from one parent share the marks, so each has a row
+
+
+class ReplayGuard:
+    """Remembers, in memory shared with the parent, which DataLoader workers have started."""
+
+    def __init__(self) -> None:
+        self._shared = RawArray("B", _RANKS * _WORKERS)
+        self._started_here = False  # a persistent worker never sees the parent's new position
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"shared": self._shared if get_spawning_popen() else bytes(self._shared)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        shared = state["shared"]
+        self._shared = RawArray("B", shared) if isinstance(shared, bytes) else shared
+        self._started_here = False
+
+    def start(self, rank: int, worker: int) -> None:
+        if self._started_here or (worker < _WORKERS and self._marks(rank)[worker]):
+            raise _lost("a second iterator would replay the same batches")
+        self._started_here = True
+        self._marks(rank)[worker : worker + 1] = 1
+
+    def check(self, rank: int) -> None:
+        """In the parent, before it trusts its own position."""
+        if self._marks(rank).any():
+            raise _lost("this process does not know the stream's position")
+
+    def clear(self, rank: int, worker: int | None) -> None:
+        """A loaded state says where the stream is: for one worker, or for all."""
+        self._started_here = False
+        self._marks(rank)[slice(None) if worker is None else slice(worker, worker + 1)] = 0
+
+    def _marks(self, rank: int) -> NDArray[np.uint8]:
+        marks: NDArray[np.uint8] = np.frombuffer(memoryview(self._shared), np.uint8)
+        return marks[rank % _RANKS * _WORKERS :][:_WORKERS]
+
+
+def refuse_batching() -> None:
+    """Called from `__iter__`. A DataLoader shows its `batch_size` only to its own fetcher."""
+    frame = inspect.currentframe()
+    for _ in range(3):
+        frame = frame and frame.f_back
+        if frame and "auto_collation" in frame.f_code.co_varnames:
+            if frame.f_locals.get("auto_collation"):
+                raise ShardpipeError(
+                    "The stream yields whole batches, and this DataLoader would batch them again. "
+                    "Write DataLoader(stream, batch_size=None), or use shardpipe.Loader(stream)."
+                )
+            return
+
+
+def _lost(consequence: str) -> ShardpipeError:
+    return ShardpipeError(
+        f"A DataLoader's workers cannot tell their parent how far they got, so {consequence}. "
+        "Use shardpipe.Loader(stream, num_workers=...), which keeps count."
+    )

@@ -1,0 +1,231 @@
+"""A stream run ahead of its consumer, counting what it hands over."""
+
+import multiprocessing
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from shardpipe.decode.job import Recipe
+from shardpipe.decode.maker import Maker
+from shardpipe.decode.tally import Tally
+from shardpipe.errors import ShardpipeError, one_of, whole_number
+from shardpipe.machine import default_threads
+from shardpipe.plan.state import Position
+from shardpipe.storage.reader import Reader
+from shardpipe.storage.unpacked import UnpackedShards
+from shardpipe.stream.feed import Crew, Feed, feed
+from shardpipe.stream.pinning import pinner
+from shardpipe.stream.schedule import Schedule
+from shardpipe.stream.train import TrainStream
+from shardpipe.stream.val import ValStream
+from shardpipe.stream.workers import Workers
+
+
+class Loader:
+    """Runs a stream ahead of the consumer. Nothing starts before the first batch is asked for.
+
+    A `for` over a training loader goes on from where the last one stopped, to the end of that
+    epoch. Over a validation loader it is one pass from the beginning.
+
+    Args:
+        stream: A `TrainStream` or a `ValStream`.
+        num_workers: Processes that make batches. With 0, threads of this process do.
+        threads: Decoding threads in each process. Default: this rank's share of the cores.
+        prefetch: Batches under way in each process.
+        pin_memory: Hand over tensors in page-locked memory, for non-blocking copies to a GPU.
+        start_method: "fork", "spawn" or "forkserver". Default: that of `multiprocessing`.
+    """
+
+    def __init__(
+        self,
+        stream: TrainStream | ValStream,
+        *,
+        num_workers: int = 0,
+        threads: int | None = None,
+        prefetch: int = 2,
+        pin_memory: bool = False,
+        start_method: str | None = None,
+    ) -> None:
+        if not isinstance(stream, TrainStream | ValStream):
+            raise ShardpipeError(f"A Loader runs a TrainStream or a ValStream, not {stream!r}.")
+        one_of("start_method", start_method, None, *multiprocessing.get_all_start_methods())
+        self.stream = stream
+        self._num_workers = whole_number("num_workers", num_workers, least=0)
+        self._threads = None if threads is None else whole_number("threads", threads, least=1)
+        self._prefetch = whole_number("prefetch", prefetch, least=1)
+        self._pin_memory = pin_memory
+        self._start_method = start_method
+        self._tally = Tally()
+        self._waited = self._elapsed = 0.0
+        self._run: _Run | None = None
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next batch belongs to."""
+        return self.stream._current().epoch
+
+    def __len__(self) -> int:
+        """The batches in an epoch on this rank."""
+        return self.stream._schedule().length(self.stream._position)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._batches(None)
+
+    def batches(self, n: int) -> Iterator[Any]:
+        """The next `n` training batches, across epochs; or at most `n` of a validation pass."""
+        return self._batches(whole_number("n", n, least=0))
+
+    def skip(self, n: int) -> None:
+        """Pass over the next `n` training batches without reading them."""
+        if isinstance(self.stream, ValStream):
+            raise ShardpipeError("A validation pass always starts at the beginning.")
+        n = whole_number("n", n, least=0)
+        self.stream._position = self.stream._schedule().after(self.stream._current(), n)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed over: small, JSON, and equal on all ranks."""
+        return self.stream.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self.stream.load_state_dict(state_dict)
+
+    def stats(self) -> dict[str, float]:
+        """This rank's totals so far. Time counts only while a loop over the loader is running."""
+        tally, elapsed = self._tally, self._elapsed or float("inf")
+        return {
+            "samples": tally.rows - tally.skipped,
+            "samples_per_second": (tally.rows - tally.skipped) / elapsed,
+            "wait_share": self._waited / elapsed,
+            "bytes_read": tally.bytes_read,
+            "retries": tally.retries,
+            "skipped": tally.skipped,
+        }
+
+    def close(self) -> None:
+        """Stop all processes and threads. The position stays, and the next loop starts new ones."""
+        run, self._run = self._run, None
+        if run:
+            run.close()
+
+    def __enter__(self) -> "Loader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_run": None}
+
+    def _batches(self, count: int | None) -> Iterator[Any]:
+        stream = self.stream
+        training = isinstance(stream, TrainStream)
+        position = stream._current()
+        epoch, done = position.epoch, 0
+        limit = None if training else count
+        mark = time.perf_counter()
+        last = count == 0
+        while not last:
+            asked = time.perf_counter()
+            if training:
+                position = stream._position  # which a loaded state or `skip` may have moved
+            try:
+                run = self._run_at(position, None if limit is None else limit - done)
+                batch, position = run.take()
+            except BaseException:
+                self.close()
+                raise
+            done += 1
+            ended = position.epoch != epoch and not (training and count)
+            last = ended or done == count
+            if training:
+                stream._position = position  # before the yield: a trainer may never come back
+            elif last:
+                run.rest()
+            now = time.perf_counter()
+            self._waited += now - asked
+            self._elapsed += now - mark
+            mark = now
+            try:
+                yield batch
+            except GeneratorExit:  # `break`, or an exception in the loop
+                if not last and self._run is run and run.position is position:
+                    self.close()
+                raise
+            del batch
+
+    def _run_at(self, position: Position, limit: int | None) -> "_Run":
+        """The run whose next batch is at `position`, made with the stream's present transforms."""
+        schedule, recipe, run = self.stream._schedule(), self.stream._recipe(), self._run
+        if run and not run.serves(schedule, recipe, position):
+            self.close()
+        if self._run is None:
+            self._run = self._new_run(recipe)
+        if self._run.position is None:
+            positions = islice(schedule.positions(position), limit)
+            ahead = self._prefetch * max(1, self._num_workers)
+            batches = feed(schedule, positions, self._run.crew, ahead, self._tally)
+            self._run.begin(schedule, position, batches)
+        return self._run
+
+    def _new_run(self, recipe: Recipe) -> "_Run":
+        threads = self._threads or default_threads(max(1, self._num_workers))
+        new_maker = partial(_new_maker, self.stream._unpacked, threads)
+        pin = pinner(self._pin_memory)
+        if not self._num_workers:
+            return _Run(new_maker(recipe), pin)
+        workers = Workers(
+            recipe,
+            new_maker,
+            count=self._num_workers,
+            prefetch=self._prefetch,
+            start_method=self._start_method,
+            arrive=pin,
+        )
+        return _Run(workers, pinner(False))
+
+
+class _Run:
+    """A crew and the batches that it has under way. It stops when dropped, and at exit."""
+
+    def __init__(self, crew: Crew, hand_over: Callable[[Any], Any]) -> None:
+        self.crew = crew
+        self.position: Position | None = None  # of the next batch; None while at rest
+        self._hand_over = hand_over
+        self._pid = os.getpid()
+        self._feeds: list[Feed] = []  # one at most, in a list that the finalizer can see
+        self.close = weakref.finalize(self, _stop, crew, self._feeds, self._pid)
+
+    def serves(self, schedule: Schedule, recipe: Recipe, position: Position) -> bool:
+        in_step = self.position is None or (self._schedule, self.position) == (schedule, position)
+        return in_step and self.crew.recipe == recipe and self._pid == os.getpid()
+
+    def begin(self, schedule: Schedule, position: Position, batches: Feed) -> None:
+        self._schedule, self.position = schedule, position
+        self._feeds.append(batches)
+
+    def take(self) -> tuple[Any, Position]:
+        """The next batch, and the position after it."""
+        assert self.position is not None
+        batch = self._hand_over(next(self._feeds[0]))
+        self.position = self._schedule.after(self.position)
+        return batch, self.position
+
+    def rest(self) -> None:
+        self.position = None
+        self._feeds.pop().close()
+        self.crew.rest()
+
+
+def _stop(crew: Crew, feeds: list[Feed], pid: int) -> None:
+    if pid == os.getpid():  # a forked child inherits this finalizer, but not the crew
+        crew.close()
+        while feeds:
+            feeds.pop().close()
+
+
+def _new_maker(unpacked: UnpackedShards | None, threads: int, recipe: Recipe) -> Maker:
+    return Maker(recipe, Reader(unpacked), threads)

@@ -1,0 +1,161 @@
+"""The samples of a manifest that a stream uses, and their rows."""
+
+import hashlib
+import json
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.decode.fields import Choices, lay_out
+from shardpipe.decode.job import Member, Row, Size
+from shardpipe.errors import ShardpipeError, abridge, describe
+from shardpipe.manifest.names import kind_of
+from shardpipe.manifest.read import Manifest
+from shardpipe.plan.buckets import Buckets
+from shardpipe.plan.draws import Ints
+from shardpipe.plan.population import Population
+
+MAX_CHECKED_SHARDS = 10_000  # at the start; every other is checked when it is opened
+
+Grouping = Buckets | Literal["stored"] | None
+
+
+class Selection:
+    """Samples are numbered from 0 with no gaps, as the plan wants them."""
+
+    def __init__(
+        self, manifest: Manifest, fields: dict[str, Choices] | None, decode: bool, buckets: Grouping
+    ) -> None:
+        self.manifest = manifest
+        self._arguments = manifest, fields, decode, buckets
+        self.left_out: list[str] = []  # one line for each reason
+
+        layout = lay_out(self._existing(fields), manifest.fields, decode, self._together)
+        self._members = layout.members
+        reads_picture = layout.picture in layout.members.values()
+        # The member whose shape picks the bucket.
+        self._shaped = layout.picture if buckets or (decode and reads_picture) else ()
+        if buckets == "stored" and not (reads_picture or (fields is None and layout.picture)):
+            self._shaped = next(filter(_all_arrays, layout.members.values()), layout.picture)
+        if buckets and not self._shaped:
+            raise ShardpipeError(
+                "There is no picture to put in buckets: the samples have "
+                f"{abridge(sorted(manifest.fields))}."
+            )
+
+        needs = {f'"{name}"': layout.members[name] for name in fields or ()}
+        self.samples = self._having(needs | ({"a picture": self._shaped} if buckets else {}))
+        self._shape_of = self._shapes() if self._shaped else None
+        if self._shape_of is None or buckets is None:
+            count = len(manifest if self.samples is None else self.samples)
+            self.population = Population.ungrouped(count)
+        elif isinstance(buckets, Buckets):
+            sizes = manifest.shape_sides[:, :2]
+            self.population = Population.resized(self._shape_of, sizes, buckets)
+        else:
+            self.population = Population.stored(self._shape_of, len(manifest.shape_sides))
+
+        digest = hashlib.sha256(json.dumps(sorted(self._shaped) if buckets else []).encode())
+        digest.update(b"" if self.samples is None else self.samples.data)
+        self.digest = digest.hexdigest()[:16]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Selection, self._arguments  # the tables are mapped again, not copied
+
+    def __len__(self) -> int:
+        return len(self.population)
+
+    def check(self) -> None:
+        """Report, before the run, what is left out and any shard that is gone."""
+        for line in self.left_out:
+            warnings.warn(line, stacklevel=4)
+        used = np.flatnonzero(self.manifest.shard_samples)
+        for number in used[:: -(-len(used) // MAX_CHECKED_SHARDS)]:
+            os.close(self.manifest.shards[number].open())
+
+    def rows(self, numbers: Ints, seeds: Sequence[int]) -> list[Row]:
+        manifest = self.manifest
+        samples = numbers if self.samples is None else self.samples[numbers].astype(np.int64)
+        urls = [manifest.shards[shard].url for shard in manifest.shard_numbers(samples).tolist()]
+        columns = [self._column(choices, samples) for choices in self._members.values()]
+        members = [dict(zip(self._members, row, strict=True)) for row in zip(*columns, strict=True)]
+        facts = manifest.keys(samples), urls, seeds, self._sizes(numbers)
+        return list(map(Row, *facts, members or [{} for _ in urls]))
+
+    def _column(self, choices: Choices, samples: Ints) -> list[Member | None]:
+        column: list[Member | None] = [None] * len(samples)
+        for extension in reversed(choices):
+            for i, extent in enumerate(self.manifest.extents(extension, samples)):
+                if extent:
+                    column[i] = extension, extent
+        return column
+
+    def _sizes(self, numbers: Ints) -> list[Size | None]:
+        if self._shape_of is None or _all_arrays(self._shaped):
+            return [None] * len(numbers)
+        sides = self.manifest.shape_sides[self._shape_of[numbers], :2].tolist()
+        return [(height, width) if height else None for height, width in sides]
+
+    def _existing(self, fields: dict[str, Choices] | None) -> dict[str, Choices] | None:
+        if fields is None:
+            return None
+        known = self.manifest.fields
+        for name, choices in fields.items():
+            if not any(extension in known for extension in choices):
+                raise ShardpipeError(
+                    f'fields: no sample has "{";".join(choices)}", wanted for "{name}". The '
+                    f"samples have {abridge(sorted(known), 30)}."
+                )
+        return {name: tuple(e for e in choices if e in known) for name, choices in fields.items()}
+
+    def _together(self, first: str, second: str) -> bool:
+        return bool((self._has((first,)) & self._has((second,))).any())
+
+    def _has(self, choices: Choices) -> NDArray[np.bool_]:
+        has = np.zeros(len(self.manifest), np.bool_)
+        for extension in choices:
+            samples = self.manifest.fields[extension].sample
+            has[slice(None) if samples is None else samples] = True
+        return has
+
+    def _having(self, needs: dict[str, Choices]) -> Ints | None:
+        """The samples that have all that is needed, or None if every one does."""
+        manifest, kept = self.manifest, None
+        for what, choices in needs.items():
+            if any(manifest.fields[extension].sample is None for extension in choices):
+                continue
+            has = self._has(choices)
+            lacking = np.flatnonzero(~has if kept is None else kept & ~has)
+            if len(lacking):
+                url = manifest.shards[manifest.shard_numbers(lacking[:1])[0]].url
+                self.left_out.append(
+                    f"{len(lacking):,} of {len(manifest):,} samples are left out. The first is "
+                    + describe(url, manifest.keys(lacking[:1])[0], f"it lacks {what}")
+                    + f" ({abridge(choices)})."
+                )
+                kept = has if kept is None else kept & has
+        if kept is None:
+            return None
+        if not kept.any():
+            raise ShardpipeError(f"No sample has all of {abridge(list(needs))}.")
+        return np.flatnonzero(kept).astype(np.min_scalar_type(len(manifest)))
+
+    def _shapes(self) -> Ints:
+        """The number of each sample's shape: where possible, the manifest's own column."""
+        fields = [self.manifest.fields[extension] for extension in self._shaped]
+        shapes = fields[0].shape
+        if shapes is None or fields[0].sample is not None:
+            dtype = np.min_scalar_type(len(self.manifest.shape_sides))
+            shapes = np.zeros(len(self.manifest), dtype)
+            for field in reversed(fields):
+                where = slice(None) if field.sample is None else field.sample
+                shapes[where] = 0 if field.shape is None else field.shape
+        return shapes if self.samples is None else shapes[self.samples]
+
+
+def _all_arrays(choices: Choices) -> bool:
+    return all(kind_of(extension) == "array" for extension in choices)

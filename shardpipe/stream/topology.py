@@ -1,0 +1,79 @@
+"""Which rank this is, and of how many."""
+
+import os
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch.utils.data import get_worker_info
+
+from shardpipe.errors import ShardpipeError, whole_number
+
+# SLURM_NTASKS would be wrong: it is also set in a batch script, which runs only once.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+)
+
+
+class Topology(NamedTuple):
+    rank: int
+    world_size: int
+
+
+class Placement:
+    """Finds the topology late, since datasets are often built before the process group."""
+
+    def __init__(self, rank: int | None, world_size: int | None, group: Any = None) -> None:
+        self._given: Topology | None = None
+        self._parents: Topology | None = None
+        if group is not None:
+            if rank is not None or world_size is not None:
+                raise ShardpipeError("Pass group, or rank and world_size, but not both.")
+            self._given = _of_group(group)
+        elif rank is not None or world_size is not None:
+            if rank is None or world_size is None:
+                raise ShardpipeError("Pass rank and world_size together, or neither.")
+            self._given = _checked(rank, world_size)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned DataLoader worker has no process group to ask.
+        return {"_given": self._given, "_parents": self.topology()}
+
+    def topology(self) -> Topology:
+        if self._given:
+            return self._given
+        if self._parents and get_worker_info():
+            return self._parents
+        if dist.is_available() and dist.is_initialized():
+            return Topology(dist.get_rank(), dist.get_world_size())
+        for names in _LAUNCHERS:
+            values = [os.environ.get(name, "").strip() for name in names]
+            if all(values):
+                try:
+                    return _checked(*map(int, values))
+                except (ValueError, ShardpipeError) as error:
+                    found = " and ".join(map("{}={}".format, names, values))
+                    raise ShardpipeError(f"The environment has {found}: {error}") from None
+        return Topology(0, 1)
+
+
+def _checked(rank: int, world_size: int) -> Topology:
+    rank, world_size = whole_number("rank", rank), whole_number("world_size", world_size, least=1)
+    if not 0 <= rank < world_size:
+        raise ShardpipeError(
+            f"rank {rank} is outside a world of size {world_size}: ranks count from 0 to "
+            f"{world_size - 1}."
+        )
+    return Topology(rank, world_size)
+
+
+def _of_group(group: Any) -> Topology:
+    if getattr(group, "ndim", None) == 1:  # one dimension of a DeviceMesh
+        group = group.get_group()
+    if not isinstance(group, dist.ProcessGroup):
+        raise ShardpipeError(
+            "group must be the data-parallel process group that this rank belongs to, or that "
+            f'dimension of a device mesh, such as mesh["dp"], not {group!r}.'
+        )
+    return Topology(group.rank(), group.size())

@@ -1,0 +1,109 @@
+"""The endless, shuffled stream."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, Literal, cast
+
+from torch.utils.data import get_worker_info
+
+from shardpipe.errors import ShardpipeError, one_of, whole_number
+from shardpipe.plan import state
+from shardpipe.plan.state import Identity, Position
+from shardpipe.stream.base import Stream
+from shardpipe.stream.guard import ReplayGuard, refuse_batching
+from shardpipe.stream.schedule import TrainSchedule
+from shardpipe.stream.topology import Topology
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class TrainStream(Stream):
+    """This rank's training batches, epoch after epoch, each epoch in an order of its own.
+
+    Over all ranks, the valid rows of an epoch hold every sample once. The order depends on the
+    data, the buckets, `seed`, `shuffle` and the global batch size, and on nothing else.
+    docs/streams.md describes the arguments and the batches.
+    """
+
+    seed: int = 0
+    shuffle: Literal["blocks", "full"] = "blocks"
+    global_batch_size: int | None = None
+
+    def __post_init__(self, group: Any) -> None:
+        self.seed = whole_number("seed", self.seed)
+        one_of("shuffle", self.shuffle, "blocks", "full")
+        if self.global_batch_size is not None:
+            self.global_batch_size = whole_number("global_batch_size", self.global_batch_size, 1)
+        super().__post_init__(group)
+        self._guard = ReplayGuard()
+        self._worker: list[int] | None = None  # [id, count], once the position is one worker's
+        self._schedule()  # a global batch size that does not divide fails here, not mid-run
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """Global batches in an epoch."""
+        return self._schedule().length(self._position) // self.batches_per_step
+
+    @property
+    def batches_per_step(self) -> int:
+        """This rank's batches in a global batch: over 1 for gradient accumulation."""
+        return cast(TrainSchedule, self._schedule()).batches_per_step
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed over: small, JSON, and equal on all ranks."""
+        saved = state.save(self._identity(), self._current())
+        return saved if self._worker is None else {**saved, "worker": list(self._worker)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a saved position, reading nothing that came before it."""
+        position = state.load(state_dict, self._identity())
+        worker = get_worker_info()
+        owner = state_dict.get("worker")
+        if owner is not None and not (worker and list(owner) == [worker.id, worker.num_workers]):
+            raise ShardpipeError(
+                "This is the state of one DataLoader worker. Load it through the "
+                "StatefulDataLoader that saved it, with the same num_workers."
+            )
+        self._position, self._worker = position, owner
+        self._guard.clear(self._placement.topology().rank, worker.id if worker else None)
+
+    def __iter__(self) -> Iterator[Any]:
+        # Not a generator: a StatefulDataLoader asks for the state before the first batch.
+        refuse_batching()
+        worker = get_worker_info()
+        if worker is None:
+            return self._batches(stride=1)
+        self._guard.start(self._placement.topology().rank, worker.id)
+        if self._worker is None:
+            self._position = self._schedule().after(self._position, worker.id)
+            self._worker = [worker.id, worker.num_workers]
+        return self._batches(stride=worker.num_workers)
+
+    def _batches(self, stride: int) -> Iterator[Any]:
+        while True:  # once more whenever a loaded state or another iterator moves the position
+            schedule, position = self._schedule(), self._current()
+            with closing(self._make(schedule.positions(position, stride))) as batches:
+                while self._position is position:
+                    batch = next(batches)
+                    self._position = position = schedule.after(position, stride)
+                    yield batch
+
+    def _current(self) -> Position:
+        if get_worker_info() is None:
+            self._guard.check(self._placement.topology().rank)
+        return self._position
+
+    def _identity(self) -> Identity:
+        shared = super()._identity()
+        return {"stream": "train", **shared, "seed": self.seed, "shuffle": self.shuffle}
+
+    def _new_schedule(self, topology: Topology) -> TrainSchedule:
+        return TrainSchedule(
+            self._selection,
+            self._grouping,
+            topology,
+            batch_size=self.batch_size,
+            global_batch_size=self.global_batch_size,
+            seed=self.seed,
+            block=self._selection.manifest.block if self.shuffle == "blocks" else 1,
+        )
