@@ -1,0 +1,44 @@
+"""Exact, fast, resumable PyTorch batches from WebDataset tar shards, bucketed by aspect ratio.
+
+The stream is a pure function: (manifest, seed, global batch size, step) gives a global batch. Every
+process works out the same plan and reads only its own part, so ranks never need to talk.
+
+Names are imported on first use, so that `import shardpipe` and indexing do not load torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from shardpipe.decode.job import Decode as Decode
+    from shardpipe.decode.job import Skip as Skip
+    from shardpipe.errors import ShardpipeError as ShardpipeError
+    from shardpipe.manifest.build import build_manifest as build_manifest
+    from shardpipe.plan.buckets import Buckets as Buckets
+    from shardpipe.stream.loader import Loader as Loader
+    from shardpipe.stream.train import TrainStream as TrainStream
+    from shardpipe.stream.val import ValStream as ValStream
+
+_HOMES = {
+    "Buckets": "plan.buckets",
+    "Decode": "decode.job",
+    "Loader": "stream.loader",
+    "ShardpipeError": "errors",
+    "Skip": "decode.job",
+    "TrainStream": "stream.train",
+    "ValStream": "stream.val",
+    "build_manifest": "manifest.build",
+}
+
+if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
+    __all__ = list(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return import_module("importlib.metadata").version(__name__)
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,13 +1,13 @@
 """From tars to what is in them. Nothing here imports torch.
 
-    tar       walks the entries of a tar stream
-    names     a member's name: its key and extension, or litter
-    probe     the shape of a picture or array, from its header
-    scan      one shard's samples, or its faults
-    part      a scan's result, kept in the cache so that no shard is scanned twice
-    scanners  processes that scan shards side by side
-    review    the faults of all shards, reported together or recorded
-    write     parts merged into the stored format (docs/manifest.md)
-    read      the stored format, memory-mapped
-    build     all of these in a row: `build_manifest`
+tar       walks the entries of a tar stream
+names     a member's name: its key and extension, or litter
+probe     the shape of a picture or array, from its header
+scan      one shard's samples, or its faults
+part      a scan's result, kept in the cache so that no shard is scanned twice
+scanners  processes that scan shards side by side
+review    the faults of all shards, reported together or recorded
+write     parts merged into the stored format (docs/manifest.md)
+read      the stored format, memory-mapped
+build     all of these in a row: `build_manifest`
 """

@@ -2,15 +2,12 @@
 
 import hashlib
 import os
-import re
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
-from shardpipe.errors import ShardpipeError, abridge, describe, one_of, whole_number
+from shardpipe.errors import ShardpipeError, abridge, one_of, whole_number
 from shardpipe.machine import usable_cores
 from shardpipe.manifest.names import Split
 from shardpipe.manifest.part import Part

@@ -83,7 +83,9 @@ class _Scan:
                 self._entries.append(entry)
                 self._names.append(name)
                 if entry.kind in ("file", "sparse"):  # ignored ones too: a link may lead to them
-                    self._contents[len(self._names) - 1] = _read(tar, entry, name[1] if name else "")
+                    self._contents[len(self._names) - 1] = _read(
+                        tar, entry, name[1] if name else ""
+                    )
             self._part.unpacked_size = tar.position
 
     def _follow_links(self) -> None:

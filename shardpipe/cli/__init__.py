@@ -1,0 +1,68 @@
+"""The `shardpipe` command: one module for each subcommand, imported only when it is run.
+
+A module's docstring is its help, `add_arguments` declares its flags, and `run` does the work and
+returns the exit status.
+"""
+
+import argparse
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+from shardpipe.errors import ShardpipeError, log
+
+COMMANDS = {
+    "index": "scan tar shards and write their manifest",
+    "demo": "train a tiny model on two ranks, and resume it on one",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    options = _parser(arguments[0] if arguments else "").parse_args(arguments)
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        status: int = options.run(options)
+        sys.stdout.flush()
+    except ShardpipeError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `shardpipe ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status
+
+
+def _parser(chosen: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="shardpipe",
+        description="Exact, fast, resumable PyTorch batches from WebDataset tar shards.",
+        allow_abbrev=False,
+    )
+    if chosen == "--version":  # looking it up takes longer than the rest of the start
+        parser.add_argument("--version", action="version", version=_version())
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=summary,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # or a new flag would break a script's abbreviation
+        )
+        if name == chosen:
+            module = import_module(f"{__name__}.{name}")
+            command.description = module.__doc__
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser
+
+
+def _version() -> str:
+    return f"shardpipe {import_module('shardpipe').__version__}"

@@ -1,0 +1,93 @@
+"""Scan tar shards and write their manifest. The tars are only read.
+
+example:
+  shardpipe index 'data/train-{000..127}.tar' -o train.json
+"""
+
+import argparse
+import time
+
+import numpy as np
+from tqdm import tqdm
+
+from shardpipe.errors import abridge, printable
+from shardpipe.manifest.build import build_manifest
+from shardpipe.manifest.names import kind_of
+from shardpipe.manifest.read import Manifest
+from shardpipe.plan.population import tally
+
+MAX_LISTED_FIELDS = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "urls",
+        nargs="+",
+        metavar="URL",
+        help="a tar, a folder, a glob, a brace pattern, a :: list, or a .txt file of these",
+    )
+    parser.add_argument(
+        "-o", "--output", required=True, metavar="FILE.json", help="its tables go beside it"
+    )
+    parser.add_argument(
+        "--skip-bad", action="store_true", help="index what is sound, and record what is left out"
+    )
+    parser.add_argument(
+        "--split",
+        choices=("first", "last"),
+        default="first",
+        help="the dot of a file name at which the extension begins (default: first)",
+    )
+    parser.add_argument(
+        "--workers", type=int, metavar="N", help="processes that scan (default: one a core)"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    start = time.perf_counter()
+    path = build_manifest(
+        options.urls,
+        options.output,
+        skip_bad=options.skip_bad,
+        split=options.split,
+        workers=options.workers,
+    )
+    print(f"Wrote {printable(options.output)} in {time.perf_counter() - start:.1f} s.")
+    print(*summary(Manifest(path)), sep="\n")
+    return 0
+
+
+def summary(manifest: Manifest) -> list[str]:
+    head = manifest.head
+    size = tqdm.format_sizeof(sum(shard.size for shard in manifest.shards), "B")
+    lines = [f"  {len(manifest):,} samples in {len(manifest.shards):,} shard(s), {size}"]
+    extensions = sorted(manifest.fields, key=lambda name: -len(manifest.fields[name].size))
+    for extension in extensions[:MAX_LISTED_FIELDS]:
+        count = len(manifest.fields[extension].size)
+        line = f"  {printable(extension):<10}{count:>13,}  {_shapes(manifest, extension)}"
+        lines.append(line.rstrip())
+    if rare := extensions[MAX_LISTED_FIELDS:]:
+        lines.append(f"  rarer fields: {abridge(rare, 5)}")
+    for why, note in head["ignored"].items():
+        lines.append(f"  ignored: {note['count']:,} {why}, such as {printable(note['first'])}")
+    if empty := int(np.count_nonzero(manifest.shard_samples == 0)):
+        lines.append(f"  {empty:,} shard(s) hold no sample")
+    if packed := sum(bool(shard.digest) for shard in manifest.shards):
+        lines.append(f"  {packed:,} compressed shard(s), which a run unpacks once into the cache")
+    if head["left_out"]:
+        lines.append(
+            f'  {len(head["left_out"]):,} fault(s) skipped: see "left_out" in the manifest'
+        )
+    return lines
+
+
+def _shapes(manifest: Manifest, extension: str) -> str:
+    column = manifest.fields[extension].shape
+    if column is None:
+        return ""
+    used = np.flatnonzero(tally(column, len(manifest.shape_sides)))
+    if kind_of(extension) != "picture":
+        return f"shape {manifest.shape(used[0])}" if len(used) == 1 else f"{len(used):,} shapes"
+    sizes = sorted(manifest.shape_sides[used, :2].tolist(), key=lambda size: size[0] * size[1])
+    least, most = (f"{width}x{height}" for height, width in (sizes[0], sizes[-1]))
+    return f"all {least}" if len(sizes) == 1 else f"{len(sizes):,} sizes, {least} to {most}"

@@ -1,0 +1,24 @@
+import os
+
+import pytest
+from support import write_shards
+
+import shardpipe as sp
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated(tmp_path_factory):
+    """No test sees the user's cache, or the launcher that the tests were started under."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SHARDPIPE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        for name in list(os.environ):
+            if name.startswith(("SLURM_", "OMPI_")) or name.endswith(("RANK", "WORLD_SIZE")):
+                patch.delenv(name)
+        yield
+
+
+@pytest.fixture(scope="session")
+def manifest(tmp_path_factory, _isolated):
+    """101 small captioned and labelled JPEGs of five aspect ratios, in three shards. Read only."""
+    folder = tmp_path_factory.mktemp("dataset")
+    return sp.build_manifest(write_shards(folder, 101, 3), folder / "train.json")
