@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from shardpipe.errors import ShardpipeError as ShardpipeError
     from shardpipe.manifest.build import build_manifest as build_manifest
     from shardpipe.plan.buckets import Buckets as Buckets
+    from shardpipe.shardlist.batches import bucket_batches as bucket_batches
+    from shardpipe.shardlist.reading import read_shards as read_shards
+    from shardpipe.shardlist.source import ShardList as ShardList
     from shardpipe.stream.loader import Loader as Loader
     from shardpipe.stream.train import TrainStream as TrainStream
     from shardpipe.stream.val import ValStream as ValStream
@@ -23,11 +26,14 @@ _HOMES = {
     "Buckets": "plan.buckets",
     "Decode": "decode.job",
     "Loader": "stream.loader",
+    "ShardList": "shardlist.source",
     "ShardpipeError": "errors",
     "Skip": "decode.job",
     "TrainStream": "stream.train",
     "ValStream": "stream.val",
+    "bucket_batches": "shardlist.batches",
     "build_manifest": "manifest.build",
+    "read_shards": "shardlist.reading",
 }
 
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name

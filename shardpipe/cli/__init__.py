@@ -16,6 +16,10 @@ from shardpipe.errors import ShardpipeError, log
 
 COMMANDS = {
     "index": "scan tar shards and write their manifest",
+    "verify": "read every sample of a manifest, and list what is damaged",
+    "inspect": "show buckets, crops and steps from the index alone",
+    "pack": "write shards and a manifest from a folder of pictures",
+    "bench": "find the best batch size and worker count on this machine",
     "demo": "train a tiny model on two ranks, and resume it on one",
 }
 

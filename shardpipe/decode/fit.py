@@ -51,7 +51,8 @@ def _scale(pixels: Pixels, extent: tuple[float, float], size: Size) -> Pixels:
         scaled = interpolate(
             source, None, factors, mode="bicubic", antialias=True, recompute_scale_factor=False
         )
-    return scaled.numpy()[0].transpose(1, 2, 0)[: size[0], : size[1]]
+    result: Pixels = scaled.numpy()[0].transpose(1, 2, 0)
+    return result[: size[0], : size[1]]
 
 
 def _scale_crop_only(pixels: Pixels, geometry: Geometry) -> Pixels:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -44,7 +43,7 @@ class Maker:
         self._pool = ThreadPoolExecutor(threads, "shardpipe-decode")
 
     def start(self, job: Job, allocate: Allocate | None = None) -> Callable[[], Made]:
-        canvases = self._canvases(job, allocate or partial(np.empty, dtype=np.uint8))
+        canvases = self._canvases(job, allocate or (lambda size: np.empty(size, np.uint8)))
         count = len(job.valid)
         share = -(-count // self._threads)
         futures = [

@@ -31,6 +31,7 @@ class Fault(NamedTuple):
 @dataclass
 class Part:
     size: int = 0
+    version: str = ""
     compression: str | None = None
     unpacked_size: int = 0
     keys: list[str] = field(default_factory=list)

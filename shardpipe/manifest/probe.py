@@ -9,7 +9,7 @@ import struct
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 from zlib_ng import gzip_ng
 
 from shardpipe.manifest.names import kind_of
@@ -73,7 +73,7 @@ def open_picture(data: bytes) -> Image.Image:
         return Image.open(io.BytesIO(data), formats=_FORMATS)
     except Image.DecompressionBombError:
         raise ValueError(_TOO_LARGE) from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         found = f"it starts with {data[:16]!r}" if data else "it is empty"
         raise ValueError(f"unreadable picture header: {found}") from None
     except Exception as error:  # each of Pillow's plug-ins fails in its own way

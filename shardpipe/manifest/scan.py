@@ -1,6 +1,5 @@
 """Reads one shard from end to end, and groups its members into samples by key."""
 
-import os
 import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from shardpipe.manifest.part import MEMBER, Fault, Part
 from shardpipe.manifest.probe import MAX_MEMBER_BYTES, shape_of
 from shardpipe.manifest.tar import BLOCK, Entry, TarError, TarWalk
 from shardpipe.storage.compression import STREAM_ERRORS, unpacking
+from shardpipe.storage.whole import open_whole
 
 MAX_LINK_DEPTH = 8
 
@@ -65,8 +65,8 @@ class _Scan:
 
     @contextmanager
     def _walk(self) -> Iterator[TarWalk]:
-        with open(self._url, "rb", buffering=1 << 16) as file:
-            self._part.size = os.fstat(file.fileno()).st_size
+        with open_whole(self._url) as (file, size, version):
+            self._part.size, self._part.version = size, version
             stream, self._part.compression = unpacking(file)
             yield TarWalk(stream)
 

@@ -15,6 +15,7 @@ else:
     from backports import zstd
 
 # What a damaged stream raises. BadGzipFile and bz2's complaints are OSErrors.
+STREAM_ERRORS: tuple[type[Exception], ...]
 STREAM_ERRORS = (OSError, EOFError, zlib_ng.error, lzma.LZMAError, zstd.ZstdError)
 
 _FORMATS: dict[str, tuple[tuple[bytes, ...], Callable[[BinaryIO], Any]]] = {

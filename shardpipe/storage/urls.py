@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from shardpipe.errors import ShardpipeError, printable
 
@@ -57,7 +57,7 @@ def _spell_out(text: str) -> Iterator[str]:
             names = list(islice(braceexpand(filled), MAX_SHARDS + 1))
         except KeyError as error:
             raise ShardpipeError(f"{pattern}: the variable {error} is not set.") from None
-        except UnbalancedBracesError:
+        except ValueError:
             raise ShardpipeError(f"{printable(pattern)}: the braces do not pair up.") from None
         if len(names) > MAX_SHARDS:
             raise ShardpipeError(f"{pattern} names more than {MAX_SHARDS:,} shards.")

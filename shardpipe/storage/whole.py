@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import BufferedReader, FileIO
+from io import BufferedReader
 from typing import NamedTuple
 
 
@@ -16,5 +16,5 @@ class Whole(NamedTuple):
 @contextmanager
 def open_whole(url: str) -> Iterator[Whole]:
     """Raises `FileNotFoundError` for a shard that is not there."""
-    with BufferedReader(FileIO(url), 1 << 16) as file:
+    with open(url, "rb") as file:
         yield Whole(file, os.fstat(file.fileno()).st_size)

@@ -144,7 +144,7 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         data = torch.empty(0, dtype=torch.uint8).set_(value.untyped_storage()).numpy()
         layout = value.storage_offset(), tuple(value.shape), value.stride()
-        return _tensor, (pickle.PickleBuffer(data), value.dtype, *layout)
+        return _tensor, (pickle.PickleBuffer(data.data), value.dtype, *layout)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
