@@ -5,7 +5,7 @@ import lzma
 import sys
 from collections.abc import Callable
 from io import BufferedReader
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from zlib_ng import gzip_ng, zlib_ng
 
@@ -16,7 +16,7 @@ else:
 
 # What a damaged stream raises. BadGzipFile and bz2's complaints are OSErrors.
 STREAM_ERRORS: tuple[type[Exception], ...]
-STREAM_ERRORS = (OSError, EOFError, zlib_ng.error, lzma.LZMAError, zstd.ZstdError)
+STREAM_ERRORS = (OSError, EOFError, lzma.LZMAError, zstd.ZstdError, cast(Any, zlib_ng.error))
 
 _FORMATS: dict[str, tuple[tuple[bytes, ...], Callable[[BinaryIO], Any]]] = {
     "gzip": ((b"\x1f\x8b\x08",), gzip_ng.open),

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import KW_ONLY, InitVar, dataclass
+from functools import partial
 from typing import Any, Literal
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -21,7 +22,7 @@ from shardpipe.plan.state import Identity, Position
 from shardpipe.storage.reader import Reader
 from shardpipe.storage.unpacked import UnpackedShards
 from shardpipe.storage.urls import Location, Locations
-from shardpipe.stream.feed import Feed, feed
+from shardpipe.stream.feed import Crew, Feed, feed
 from shardpipe.stream.schedule import Schedule
 from shardpipe.stream.selection import Grouping, Selection
 from shardpipe.stream.topology import Placement, Topology
@@ -118,8 +119,19 @@ class Stream(IterableDataset[Any]):
         """Batches without a `Loader`: in the caller's process, or a stock DataLoader's worker."""
         worker = get_worker_info()
         threads = default_threads(worker.num_workers if worker else 1)
-        with closing(Maker(self._recipe(), Reader(self._unpacked), threads)) as maker:
-            yield from feed(self._schedule(), positions, maker, 1, Tally())
+        with closing(self._makers(threads)(self._recipe())) as maker:
+            yield from self._feed(positions, maker, 1, Tally())
+
+    def _makers(self, threads: int) -> Callable[[Recipe], Maker]:
+        """A factory that can be sent to another process."""
+        return partial(_new_maker, self._unpacked, threads)
+
+    def _feed(self, positions: Iterator[Position], crew: Crew, ahead: int, tally: Tally) -> Feed:
+        return feed(self._schedule(), positions, crew, ahead, tally)
+
+
+def _new_maker(unpacked: UnpackedShards | None, threads: int, recipe: Recipe) -> Maker:
+    return Maker(recipe, Reader(unpacked), threads)
 
 
 def _grouping(buckets: object) -> Grouping:

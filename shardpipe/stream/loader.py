@@ -5,19 +5,15 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from itertools import islice
 from typing import Any
 
 from shardpipe.decode.job import Recipe
-from shardpipe.decode.maker import Maker
 from shardpipe.decode.tally import Tally
 from shardpipe.errors import ShardpipeError, one_of, whole_number
 from shardpipe.machine import default_threads
 from shardpipe.plan.state import Position
-from shardpipe.storage.reader import Reader
-from shardpipe.storage.unpacked import UnpackedShards
-from shardpipe.stream.feed import Crew, Feed, feed
+from shardpipe.stream.feed import Crew, Feed
 from shardpipe.stream.pinning import pinner
 from shardpipe.stream.schedule import Schedule
 from shardpipe.stream.train import TrainStream
@@ -167,13 +163,13 @@ class Loader:
         if self._run.position is None:
             positions = islice(schedule.positions(position), limit)
             ahead = self._prefetch * max(1, self._num_workers)
-            batches = feed(schedule, positions, self._run.crew, ahead, self._tally)
+            batches = self.stream._feed(positions, self._run.crew, ahead, self._tally)
             self._run.begin(schedule, position, batches)
         return self._run
 
     def _new_run(self, recipe: Recipe) -> "_Run":
         threads = self._threads or default_threads(max(1, self._num_workers))
-        new_maker = partial(_new_maker, self.stream._unpacked, threads)
+        new_maker = self.stream._makers(threads)
         pin = pinner(self._pin_memory)
         if not self._num_workers:
             return _Run(new_maker(recipe), pin)
@@ -225,7 +221,3 @@ def _stop(crew: Crew, feeds: list[Feed], pid: int) -> None:
         crew.close()
         while feeds:
             feeds.pop().close()
-
-
-def _new_maker(unpacked: UnpackedShards | None, threads: int, recipe: Recipe) -> Maker:
-    return Maker(recipe, Reader(unpacked), threads)
