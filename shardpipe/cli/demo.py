@@ -1,0 +1,56 @@
+"""Write shards, index them, train a tiny model on two ranks, and resume it on one.
+
+It needs no input and no network, and leaves nothing behind.
+
+example:
+  shardpipe demo --images ~/Pictures
+"""
+
+import argparse
+import os
+import tempfile
+from itertools import islice
+from pathlib import Path
+
+from shardpipe.cli.index import summary
+from shardpipe.errors import ShardpipeError, printable
+from shardpipe.manifest.build import build_manifest
+from shardpipe.manifest.read import Manifest
+
+MAX_PICTURES = 500
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--images",
+        type=lambda name: Path(name).expanduser(),
+        metavar="FOLDER",
+        help=f"use the first {MAX_PICTURES} pictures under this folder, instead of drawing some",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    from shardpipe.demo import pictures, training  # torch would make --help slow
+
+    source = pictures.found_in(options.images) if options.images else pictures.drawn(MAX_PICTURES)
+    samples = list(islice(source, MAX_PICTURES))
+    if len(samples) < 2:
+        raise ShardpipeError(
+            f"The demo needs a picture to train on and one to validate on, and "
+            f"{printable(str(options.images))} holds {len(samples)}."
+        )
+    parts = {"train": [s for i, s in enumerate(samples) if i % 5], "val": samples[::5]}
+    with tempfile.TemporaryDirectory(prefix="shardpipe-demo-") as name:
+        folder = Path(name)
+        os.environ["SHARDPIPE_CACHE"] = name
+        for part, members in parts.items():
+            print(f"Writing and indexing the {part} shards")
+            shards = pictures.write_shards(members, folder, part)
+            print(*summary(Manifest(build_manifest(shards, folder / f"{part}.json"))), sep="\n")
+        print(f"Training a denoiser on {training.RANKS} ranks", flush=True)
+        training.train_on_two_ranks(folder)
+        print("Resuming from the middle of the next epoch, on 1 rank with twice the batch size")
+        if not training.resume_on_one_rank(folder):
+            raise ShardpipeError("The resumed stream differs. This is a fault in shardpipe.")
+    print("The two batches are the same.")
+    return 0
