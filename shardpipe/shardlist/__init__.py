@@ -1,0 +1,11 @@
+"""Whole shards for webdataset pipelines. There is no index, so each worker goes its own way.
+
+source   `ShardList`: the URLs of this worker's shards, pass after pass
+groups   its `source` argument, as named lists of shards
+deal     which shards a worker gets in a pass, and how many workers a group gets
+epochs   counts a DataLoader's iterators from inside its workers
+reading  `read_shards`: URLs to undecoded samples
+batches  `bucket_batches`: undecoded samples to batches
+rows     a sample's members named, and its bucket found
+queues   the shuffle, and rows that wait for their bucket to fill
+"""
