@@ -1,0 +1,135 @@
+"""Undecoded samples to the batches that `TrainStream` makes."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Any, Literal
+
+from torch.utils.data import get_worker_info
+
+from shardpipe.decode.fields import Choices, parse_fields
+from shardpipe.decode.job import Crop, Decode, Job, Made, OnError, Recipe, Row, Sample
+from shardpipe.decode.maker import Maker
+from shardpipe.decode.tally import Tally
+from shardpipe.errors import ShardpipeError, describe, whole_number
+from shardpipe.machine import default_threads
+from shardpipe.plan.buckets import Buckets, as_buckets
+from shardpipe.plan.draws import derive
+from shardpipe.shardlist.queues import Sorted, batched, shuffled
+from shardpipe.shardlist.rows import Grouping, Shape, Sorter, name_of
+from shardpipe.shardlist.source import DealtURL
+from shardpipe.storage.reader import Reader
+from shardpipe.stream.topology import Placement
+
+_NO_JOB = Job(rows=[], valid=[], target=None)  # rows are counted as they arrive, not by the batch
+
+
+def bucket_batches(
+    buckets: int | list[str] | Buckets | Literal["stored"] | None,
+    batch_size: int,
+    *,
+    shuffle: int = 0,
+    seed: int = 0,
+    crop: Crop = "center",
+    fields: Mapping[str, str] | None = None,
+    decode: bool | Decode = True,
+    transform: Callable[[Sample], Sample] | None = None,
+    batch_transform: Callable[[Sample], Any] | None = None,
+    on_error: OnError = "raise",
+    queue_bytes: int = 512 << 20,
+) -> Callable[[Iterable[Sample]], Iterator[Any]]:
+    """A pipeline stage that sorts undecoded samples into buckets, and yields each as it fills.
+
+    At the end of a finite stream, each bucket's last batch may be short. The arguments that are not
+    listed here are those of `TrainStream`. docs/webdataset.md has the details.
+
+    Args:
+        shuffle: Samples in each worker's shuffle buffer. 0 keeps their order.
+        seed: For the shuffle, random crops and transforms. Each worker draws its own from it.
+        queue_bytes: The most that waits in a worker's buckets, beside the fullest. Past it, the
+            fullest leaves early, made up with fillers.
+    """
+    stored = isinstance(buckets, str) and buckets == "stored"
+    return _Stage(
+        buckets="stored" if stored else None if buckets is None else as_buckets(buckets),
+        batch_size=whole_number("batch_size", batch_size, least=1),
+        shuffle=whole_number("shuffle, a number of samples,", shuffle or 0, least=0),
+        seed=whole_number("seed", seed),
+        fields=None if fields is None else parse_fields(fields),
+        recipe=Recipe.from_arguments(
+            decode=decode,
+            crop=crop,
+            transform=transform,
+            batch_transform=batch_transform,
+            on_error=on_error,
+        ),
+        queue_bytes=whole_number("queue_bytes", queue_bytes, least=0),
+        placement=Placement(None, None),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Stage:
+    buckets: Grouping
+    batch_size: int
+    shuffle: int
+    seed: int
+    fields: dict[str, Choices] | None
+    recipe: Recipe
+    queue_bytes: int
+    placement: Placement
+
+    def __call__(self, samples: Iterable[Sample]) -> Iterator[Any]:
+        tally = Tally()
+        rows = self._rows(samples, tally)
+        if self.shuffle:
+            rows = shuffled(rows, self.shuffle)
+        jobs = (self._job(*batch) for batch in batched(rows, self.batch_size, self.queue_bytes))
+        for made in self._make(jobs):
+            tally.add(_NO_JOB, made.failures, self.recipe.skip)
+            if made.complete:
+                yield made.batch
+
+    def _rows(self, samples: Iterable[Sample], tally: Tally) -> Iterator[Sorted]:
+        sorter = Sorter(self.buckets, self.fields, bool(self.recipe.decode))
+        worker = get_worker_info()
+        here = derive(self.placement.topology().rank, worker.id if worker else 0)
+        for number, sample in enumerate(samples):
+            key, url = name_of(sample)
+            # A ShardList has said who reads, and in which pass. Ranks that it gave one `rank`,
+            # as those of a tensor-parallel group, must go on to get the same batches.
+            dealt = sample.get("__url__")
+            visit = dealt.visit if isinstance(dealt, DealtURL) else here
+            tally.rows += 1
+            try:
+                row = sorter.sort(sample, derive("row", self.seed, visit, number, key))
+            except ValueError as error:
+                failure = describe(url, key, f"{str(error).rstrip('.')}.")
+                if not self.recipe.skip:
+                    way_out = 'Pass on_error="skip" to go on without it.'
+                    raise ShardpipeError(f"{failure} {way_out}") from None
+                tally.add(_NO_JOB, [failure], self.recipe.skip)
+            else:
+                yield row
+
+    def _job(self, bucket: Shape, rows: list[Row], fillers: int) -> Job:
+        spares = len(rows) if self.recipe.skip else 0  # any sound row can stand in for the last
+        return Job(
+            rows=list(islice(cycle(rows), len(rows) + fillers + spares)),
+            valid=[True] * len(rows) + [False] * fillers,
+            target=(bucket[0], bucket[1]) if isinstance(self.buckets, Buckets) else None,
+        )
+
+    def _make(self, jobs: Iterator[Job]) -> Iterator[Made]:
+        """One job is decoded on threads while the samples of the next are read."""
+        worker = get_worker_info()
+        threads = default_threads(worker.num_workers if worker else 1)
+        with closing(Maker(self.recipe, Reader(None), threads)) as maker:
+            finish = None
+            for job in jobs:
+                previous, finish = finish, maker.start(job)
+                if previous:
+                    yield previous()
+            if finish:
+                yield finish()

@@ -1,0 +1,74 @@
+"""Where encoded rows wait: in the shuffle, and for their bucket to fill."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from shardpipe.decode.job import Row
+from shardpipe.plan.draws import derive
+from shardpipe.shardlist.rows import Shape
+
+ROW_BYTES = 1024  # about what Python spends on a row, apart from its members
+
+Sorted = tuple[Shape, Row]
+
+
+def shuffled(rows: Iterable[Sorted], size: int) -> Iterator[Sorted]:
+    """A buffer of `size` rows, from which one leaves at random as each arrives."""
+    buffer: list[Sorted] = []
+
+    def pick() -> Sorted:
+        i = derive("shuffle", buffer[-1][1].seed, len(buffer)) % len(buffer)
+        buffer[i], buffer[-1] = buffer[-1], buffer[i]
+        return buffer.pop()
+
+    for row in rows:
+        buffer.append(row)
+        if len(buffer) >= size:
+            yield pick()
+    while buffer:
+        yield pick()
+
+
+def batched(
+    rows: Iterable[Sorted], batch_size: int, most_bytes: int
+) -> Iterator[tuple[Shape, list[Row], int]]:
+    """A bucket, its rows, and the number of fillers that the batch needs.
+
+    At most `most_bytes` wait beside the longest queue. Past that, the longest leaves early.
+    """
+    queues: dict[Shape, list[Row]] = {}
+    held: Counter[Shape] = Counter()
+    total, warned = 0, False
+    for bucket, row in rows:
+        size = _bytes_of(row)
+        queues.setdefault(bucket, []).append(row)
+        held[bucket] += size
+        total += size
+        if len(queues[bucket]) == batch_size:
+            total -= held.pop(bucket)
+            yield bucket, queues.pop(bucket), 0
+        while total > most_bytes:
+            longest = max(queues, key=lambda shape: len(queues[shape]))
+            if total - held[longest] <= most_bytes:
+                break
+            if not warned:
+                warned = True
+                warnings.warn(
+                    f"{len(queues)} buckets hold more than queue_bytes={most_bytes:,}, so batches "
+                    f"leave early and are made up with fillers: the first has "
+                    f"{len(queues[longest])} valid rows of {batch_size}. Raise queue_bytes, or "
+                    "use fewer buckets.",
+                    stacklevel=2,
+                )
+            total -= held.pop(longest)
+            early = queues.pop(longest)
+            yield longest, early, batch_size - len(early)
+    while queues:
+        bucket = next(iter(queues))
+        yield bucket, queues.pop(bucket), 0
+
+
+def _bytes_of(row: Row) -> int:
+    members = (member[1] for member in row.members.values() if member)
+    return ROW_BYTES + sum(len(data) for data in members if isinstance(data, bytes))

@@ -1,0 +1,123 @@
+"""URLs to undecoded samples, as `wds.tarfile_to_samples()`, but with no silent loss."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import groupby
+from typing import Any, Literal
+
+from shardpipe.decode.job import Sample
+from shardpipe.errors import ShardpipeError, describe, log, one_of
+from shardpipe.manifest.names import split_name, why_ignored
+from shardpipe.manifest.probe import MAX_MEMBER_BYTES
+from shardpipe.manifest.tar import Entry, TarError, TarWalk
+from shardpipe.storage.compression import STREAM_ERRORS, unpacking
+from shardpipe.storage.whole import open_whole
+
+MAX_BARREN_SHARDS = 100  # in a row with no sample, so that an endless source cannot spin
+
+Items = Iterable[Mapping[str, Any]]
+
+
+def read_shards(
+    *, on_error: Literal["raise", "skip"] = "raise"
+) -> Callable[[Items], Iterator[Sample]]:
+    """A pipeline stage that reads each `{"url": ...}` from end to end, and yields its samples.
+
+    A sample has `__key__`, `__url__` and the bytes of each member under its extension. An item's
+    `"bucket"` becomes `__bucket__`: webdataset would take a plain name for a member to decode.
+
+    Args:
+        on_error: `"skip"` logs a shard that is missing or damaged, and goes on with the next.
+    """
+    one_of("on_error", on_error, "raise", "skip")
+    return partial(_read_all, skip=on_error == "skip")
+
+
+def _read_all(items: Items, skip: bool) -> Iterator[Sample]:
+    barren = 0
+    for item in items:
+        if not isinstance(item, Mapping) or not isinstance(item.get("url"), str):
+            raise ShardpipeError(
+                f'read_shards takes items such as {{"url": "a.tar"}}, not {item!r:.80}. Put it '
+                "right after a ShardList."
+            )
+        url, bucket = item["url"], item.get("bucket")
+        barren += 1
+        for sample in _read(url, skip):
+            barren = 0
+            yield sample if bucket is None else {**sample, "__bucket__": bucket}
+        if barren >= MAX_BARREN_SHARDS:
+            cause = f"the last of {barren} shards in a row that gave no sample. Check the source."
+            raise ShardpipeError(describe(url, None, cause))
+
+
+def _read(url: str, skip: bool) -> Iterator[Sample]:
+    where, compression = "", None
+    try:
+        with open_whole(url) as whole:
+            stream, compression = unpacking(whole.file)
+            for sample in _samples(url, TarWalk(stream), skip):
+                where = f' (last whole sample: "{sample["__key__"]}")'
+                yield sample
+        return
+    except FileNotFoundError:
+        cause = "no such file"
+    except TarError as error:
+        cause = str(error)
+    except EOFError:
+        cause = f"the {compression} stream is cut short"
+    except STREAM_ERRORS as error:
+        cause = f"cannot be read: {getattr(error, 'strerror', None) or error}"
+    _fail(describe(url, None, f"{cause}{where}."), skip)
+
+
+def _samples(url: str, tar: TarWalk, skip: bool) -> Iterator[Sample]:
+    """A sample is yielded once the next header, or the end marker, shows that it is whole."""
+    seen: set[str] | None = set()
+    for key, members in groupby(_members(url, tar), lambda member: member[0]):
+        sample: Sample = {"__key__": key, "__url__": url}
+        fault = None
+        for _, extension, entry in members:
+            if cause := "appears twice in the tar" if extension in sample else _unreadable(entry):
+                fault = f".{extension}: {cause}."
+            else:
+                sample[extension] = tar.read(entry.size)
+        if seen is not None and key in seen:
+            seen = None  # once a shard is enough
+            cause = (
+                "its members are not neighbours, so it comes in pieces. Repack with tar "
+                "--sort=name, or use TrainStream, which joins them."
+            )
+            log.warning(f"shardpipe: {describe(url, key, cause)}")
+        elif seen is not None:
+            seen.add(key)
+        if fault:
+            _fail(describe(url, key, fault), skip)
+        else:
+            yield sample
+
+
+def _members(url: str, tar: TarWalk) -> Iterator[tuple[str, str, Entry]]:
+    for entry in tar:
+        if entry.kind in ("folder", "special") or why_ignored(entry.name):
+            continue
+        key, extension = split_name(entry.name, "first")
+        if entry.kind in ("hardlink", "symlink"):
+            cause = f".{extension}: a link, which only an index can follow."
+            log.warning(f"shardpipe skipped {describe(url, key, cause)}")
+        else:
+            yield key, extension, entry
+
+
+def _unreadable(entry: Entry) -> str | None:
+    if entry.kind == "sparse":
+        return "is stored as a sparse file (repack without that option)"
+    if entry.size > MAX_MEMBER_BYTES:
+        return f"{entry.size:,} bytes is past the limit of {MAX_MEMBER_BYTES:,}"
+    return None
+
+
+def _fail(failure: str, skip: bool) -> None:
+    if not skip:
+        raise ShardpipeError(f'{failure} Use read_shards(on_error="skip") to go on past it.')
+    log.warning(f"shardpipe skipped {failure}")
