@@ -11,8 +11,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
-from shardpipe.errors import ShardpipeError, log
+from shardpipe.errors import ShardpipeError, log, printable
 
 COMMANDS = {
     "index": "scan tar shards and write their manifest",
@@ -26,8 +27,10 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
-    options = _parser(arguments[0] if arguments else "").parse_args(arguments)
-    log.addHandler(logging.StreamHandler())
+    arguments = arguments or ["--help"]
+    options = _parser(arguments[0]).parse_args(arguments)
+    handler = logging.StreamHandler()
+    log.addHandler(handler)
     log.setLevel(logging.INFO)
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
@@ -41,11 +44,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `shardpipe ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:  # a full disk, or a folder that may not be read
+        place = f"{error.filename}: " if error.filename else ""
+        print(printable(f"error: {place}{error.strerror or error}."), file=sys.stderr)
+        return 1
+    finally:
+        log.removeHandler(handler)
     return status
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, printable(f"error: {message}. See `{self.prog} --help`.") + "\n")
+
+
 def _parser(chosen: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="shardpipe",
         description="Exact, fast, resumable PyTorch batches from WebDataset tar shards.",
         allow_abbrev=False,
