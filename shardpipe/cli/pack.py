@@ -1,0 +1,153 @@
+"""Write WebDataset shards and their manifest, from a folder of pictures or from a manifest.
+
+The folder may have caption files beside the pictures, a subfolder for each class, or a
+metadata.jsonl or metadata.csv with a column file_name.
+
+examples:
+  shardpipe pack photos -o shards --shuffle --val 2%
+  shardpipe pack shards/manifest.json -o shards-512 --resize 512
+"""
+
+import argparse
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from shardpipe.cli.common import add_json_flag, at_least, bucket_set, progress, show, size, table
+from shardpipe.errors import ShardpipeError, abridge, printable
+from shardpipe.machine import default_threads
+from shardpipe.manifest.read import Manifest
+from shardpipe.packing.folder import folder_source
+from shardpipe.packing.indexed import manifest_source
+from shardpipe.packing.output import CLASSES, check_free
+from shardpipe.packing.sample import Source
+
+DEFAULT_QUALITY = 90
+MAX_LISTED_FAULTS = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a folder of pictures, or a manifest")
+    add("-o", "--output", required=True, metavar="OUT", help="the folder to write to")
+    add(
+        "--shard-size",
+        type=_byte_count,
+        default="500MB",
+        metavar="SIZE",
+        help="the most that a shard may take (default: 500MB)",
+    )
+    add("--shuffle", action="store_true", help="store the training samples in random order")
+    add(
+        "--val",
+        type=_count_or_share,
+        default=0,
+        metavar="AMOUNT",
+        help="pictures to set aside in OUT/val.json: 500, 0.02 or 2%%",
+    )
+    add("--seed", type=int, default=0, metavar="N", help="for --shuffle and --val (default: 0)")
+    add(
+        "--resize",
+        type=bucket_set,
+        metavar="BUCKETS",
+        help="store pictures fitted to their buckets: 512, or 640x384,512x512",
+    )
+    add(
+        "--quality",
+        type=at_least(1),
+        metavar="N",
+        help=f"of the JPEGs that --resize writes, up to 100 (default: {DEFAULT_QUALITY})",
+    )
+    add(
+        "--caption-column",
+        metavar="NAME",
+        help="of the metadata (default: text, caption or prompt)",
+    )
+    add("--skip-bad", action="store_true", help="pack what is sound, and list what is left out")
+    add("--overwrite", action="store_true", help="replace what an earlier run wrote to OUT")
+    add_json_flag(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.quality and not (options.resize and options.quality <= 100):
+        raise ShardpipeError("--quality is a number from 1 to 100, and needs --resize.")
+    output = Path(options.output).expanduser()
+    source = _source(options.source, output, options.caption_column)
+    check_free(output, options.overwrite, source.shards)
+
+    # These bring in torch, which neither --help nor a mistake above should wait for.
+    from shardpipe.packing.pack import Settings, pack
+    from shardpipe.packing.prefit import Prefit
+
+    settings = Settings(
+        shard_size=options.shard_size,
+        shuffle=options.shuffle,
+        seed=options.seed,
+        val=options.val,
+        prefit=options.resize and Prefit(options.resize, options.quality or DEFAULT_QUALITY),
+        skip_bad=options.skip_bad,
+        threads=default_threads(1),
+    )
+    with progress(len(source.samples), "samples") as bar:
+        result = pack(source, output, settings, bar.update)
+    show(result, options.json, _lines)
+    return 0
+
+
+def _source(location: str, output: Path, caption_column: str | None) -> Source:
+    path = Path(location).expanduser()
+    if path.is_dir():
+        if path.resolve() == output.resolve():
+            raise ShardpipeError(
+                "The output needs a folder of its own, which may be in the source."
+            )
+        return folder_source(path, output, caption_column)
+    if path.suffix.lower() != ".json":
+        raise ShardpipeError(
+            f"The source is a folder or a manifest, and {printable(location)} is neither. "
+            "For tar shards, `shardpipe index` writes a manifest."
+        )
+    if caption_column:
+        raise ShardpipeError("--caption-column is for a folder with metadata, not for a manifest.")
+    return manifest_source(Manifest(location))
+
+
+def _lines(result: dict[str, Any]) -> Iterator[str]:
+    for split in result["splits"].values():
+        total = split["samples"]
+        yield (
+            f"Wrote {split['manifest']}: {total:,} samples in {split['shards']:,} shard(s), "
+            f"{size(split['bytes'])}."
+        )
+        yield from table(
+            [
+                (name, f"{count:,}", f"{count / total:.0%}")
+                for name, count in split["fields"].items()
+            ]
+        )
+    if classes := result["classes"]:
+        yield f"{len(classes):,} classes, named in {CLASSES}: {abridge(classes, 5)}"
+    for why, note in result["ignored"].items():
+        yield f"Ignored {note['count']:,} {why}, such as {note['first']}"
+    if faults := result["left_out"]:
+        yield f"Left out {len(faults):,} sample(s):"
+        yield from (f"  {fault}" for fault in faults[:MAX_LISTED_FAULTS])
+        if len(faults) > MAX_LISTED_FAULTS:
+            yield "  and more, which --json lists"
+
+
+def _byte_count(text: str) -> int:
+    match = re.fullmatch(r"\s*([0-9]+\.?[0-9]*)\s*([kmgt])(i?)b?\s*", text.lower())
+    if not match or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"must be a size such as 500MB or 1GiB, not {text!r}")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
+
+
+def _count_or_share(text: str) -> int | float:
+    match = re.fullmatch(r"\s*([0-9]*\.?[0-9]+)\s*(%?)\s*", text)
+    if match and match[1].isdecimal() and not match[2]:
+        return int(match[1])
+    if match and (share := float(match[1]) / (100 if match[2] else 1)) < 1:
+        return share
+    raise argparse.ArgumentTypeError(f"must be a count, or a share as 0.02 or 2%, not {text!r}")

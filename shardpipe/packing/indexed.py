@@ -1,0 +1,37 @@
+"""A manifest as a source."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from shardpipe.manifest.read import Manifest
+from shardpipe.packing.keys import unique
+from shardpipe.packing.sample import NAME, Members, Sample, Source
+from shardpipe.storage.reader import Reader
+from shardpipe.storage.unpacked import UnpackedShards
+
+
+def manifest_source(manifest: Manifest) -> Source:
+    """Keys stay, unless they have a dot or came twice, in shards that may now be one."""
+    reader = Reader(UnpackedShards.reserve(manifest.shards, None, None))
+    names = manifest.keys(np.arange(len(manifest)))
+    keys = unique([_without_dots(name) for name in names])
+    renamed = keys != names
+
+    def read(number: int) -> Members:
+        members = {NAME: names[number].encode(errors="backslashreplace")} if renamed else {}
+        for extension in manifest.fields:
+            if extent := manifest.extents(extension, np.array([number]))[0]:
+                members[extension] = reader.read(extent)
+        return members
+
+    return Source(
+        [Sample(key, key, partial(read, number)) for number, key in enumerate(keys)],
+        shards={Path(shard.url).resolve() for shard in manifest.shards},
+    )
+
+
+def _without_dots(key: str) -> str:
+    folder, slash, name = key.rpartition("/")
+    return folder + slash + name.replace(".", "_")

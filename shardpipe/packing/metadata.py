@@ -1,0 +1,117 @@
+"""The rows of a metadata.jsonl or metadata.csv, each of which names a picture in `file_name`."""
+
+import csv
+import io
+import json
+import math
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardpipe.errors import ShardpipeError, abridge, printable
+
+FILE_NAMES = ("metadata.jsonl", "metadata.csv")
+DELIMITERS = ",;\t|"
+
+
+class Row(NamedTuple):
+    place: str  # the file and line, for messages
+    columns: dict[str, Any]
+
+    def text(self, name: str) -> str | None:
+        """A single value, however its column's name is capitalised and spaced."""
+        found = (value for column, value in self.columns.items() if same_column(column, name))
+        value = self.columns[name] if name in self.columns else next(found, None)
+        missing = value is None or (isinstance(value, float) and math.isnan(value))
+        return None if missing or isinstance(value, list | dict) else str(value).strip()
+
+
+def same_column(first: str, second: str) -> bool:
+    return _folded(first) == _folded(second)
+
+
+def read_rows(path: Path) -> list[Row]:
+    try:
+        text = path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise _bad(str(path), 'it is not UTF-8. Save it as such ("CSV UTF-8" in a spreadsheet).')
+    rows = list((_csv_rows if path.suffix.lower() == ".csv" else _json_rows)(path, text))
+    if rows and not any(row.text("file_name") for row in rows):
+        found = abridge(list(rows[0].columns))
+        raise _bad(str(path), f"no row has a file_name. The first has the columns {found}.")
+    return rows
+
+
+def _json_rows(path: Path, text: str) -> Iterator[Row]:
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        place, rule = f"{path}, line {number}", "each line must be one JSON object"
+        try:
+            columns = json.loads(line)
+        except json.JSONDecodeError as error:
+            raise _bad(place, f"{rule}: {error.msg}, at column {error.colno}.") from None
+        if not isinstance(columns, dict):
+            raise _bad(place, f"{rule}, and this is {line.strip()[:40]}.")
+        yield Row(place, columns)
+
+
+def _csv_rows(path: Path, text: str) -> Iterator[Row]:
+    above, delimiter = _find_header(path, text)
+    lines = io.StringIO(text).readlines()[above:]
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    header: list[str] = []
+    place = f"{path}, line {above + 1}"
+    try:
+        for cells in reader:
+            cells = [cell.strip() for cell in cells]
+            if not header:
+                header = _checked(cells, place)
+            elif any(cells) and cells != header:  # tables joined with `cat` repeat their header
+                yield Row(place, _named(cells, header, delimiter, place))
+            place = f"{path}, line {above + reader.line_num + 1}"
+    except csv.Error as error:
+        way_out = 'A cell in quotes must end in one, and a quote inside it is written "".'
+        raise _bad(place, f"{error}. {way_out}") from None
+
+
+def _find_header(path: Path, text: str) -> tuple[int, str]:
+    """The header is the first line with a `file_name` cell, and that shows the delimiter too."""
+    for number, line in enumerate(io.StringIO(text)):
+        for delimiter in DELIMITERS:
+            if any(same_column(cell, "file_name") for cell in line.split(delimiter)):
+                return number, delimiter
+    first = text.strip().partition("\n")[0][:80]
+    raise _bad(str(path), f"it needs a header with a column file_name, and starts with {first!r}.")
+
+
+def _checked(header: list[str], place: str) -> list[str]:
+    if twice := sorted({name for name in header if name and header.count(name) > 1}):
+        raise _bad(place, f"the header has {abridge(twice)} twice. Rename one.")
+    return header
+
+
+def _named(cells: list[str], header: list[str], delimiter: str, place: str) -> dict[str, str]:
+    """Spreadsheets add empty cells at the end, and data frames an index column with no name."""
+    width = max(number for number, name in enumerate(header, 1) if name)
+    if any(cells[width:]):
+        raise _bad(
+            place,
+            f"it has {len(cells)} cells, and the header names {width}. Put a cell that holds "
+            f"{delimiter!r} in double quotes.",
+        )
+    cells = cells + [""] * width
+    return {name: cell for name, cell in zip(header, cells, strict=False) if name}
+
+
+@lru_cache(1024)
+def _folded(column: str) -> str:
+    return re.sub(r"[\W_]", "", column).casefold()
+
+
+def _bad(place: str, cause: str) -> ShardpipeError:
+    return ShardpipeError(printable(f"{place}: {cause}"))

@@ -1,0 +1,70 @@
+"""The output folder. Nothing gets its name there until everything is written."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from shardpipe.errors import ShardpipeError, abridge, printable
+
+UNFINISHED = ".part"  # after a shard's name, so that no search for tars finds it
+MANIFESTS = {"train": "manifest.json", "val": "val.json"}
+CLASSES = "classes.json"
+
+_OURS = re.compile(
+    r"(train|val)-\d{6,}\.tar|(manifest|val|classes)\.json|(manifest|val)\.[0-9a-f]{8}\.tables"
+)
+
+
+def check_free(folder: Path, overwrite: bool, needed: set[Path]) -> None:
+    """`needed` are the shards of the source, which not even `overwrite` may replace."""
+    if folder.exists() and not folder.is_dir():
+        raise ShardpipeError(
+            f"The output must be a folder, and {printable(str(folder))} is a file."
+        )
+    present = _packed_in(folder)
+    if any(path.resolve() in needed for path in present):
+        raise ShardpipeError(
+            "The output would replace the source's own shards. Pick another folder."
+        )
+    if present and not overwrite:
+        names = abridge([path.name for path in present], 3)
+        raise ShardpipeError(
+            f"{printable(str(folder))} already holds {names}. Pick another folder, or pass "
+            "--overwrite to replace them."
+        )
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A hidden folder to write in. If all goes well, its files replace those of an earlier run."""
+    work = folder / ".packing"
+    stage = work / "files"
+    work.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(work / "lock").acquire(timeout=0)
+    except Timeout:
+        raise ShardpipeError(f"Another run is packing into {printable(str(folder))}.") from None
+    with lock:
+        try:
+            shutil.rmtree(stage, ignore_errors=True)  # of a run that was killed
+            stage.mkdir()
+            yield stage
+            # Manifests are the first to go and the last to come, so none names the wrong shards.
+            for path in sorted(_packed_in(folder), key=_arrival, reverse=True):
+                path.unlink()
+            for path in sorted(stage.iterdir(), key=_arrival):
+                path.rename(folder / path.name.removesuffix(UNFINISHED))
+        finally:
+            shutil.rmtree(work, ignore_errors=True)
+
+
+def _packed_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*") if _OURS.fullmatch(path.name))
+
+
+def _arrival(path: Path) -> tuple[bool, bool]:
+    return path.name in MANIFESTS.values(), path.name == MANIFESTS["train"]

@@ -1,0 +1,138 @@
+"""Packs a source: split, shuffle, check and fit on threads, write, index."""
+
+import json
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardpipe.decode.values import decode_value
+from shardpipe.errors import ShardpipeError, describe
+from shardpipe.manifest.names import kind_of
+from shardpipe.manifest.part import Part
+from shardpipe.manifest.probe import shape_of, unzipped
+from shardpipe.manifest.review import Notes
+from shardpipe.manifest.write import write_manifest
+from shardpipe.packing.output import CLASSES, MANIFESTS, staged
+from shardpipe.packing.prefit import Prefit
+from shardpipe.packing.sample import Members, Sample, Source
+from shardpipe.packing.shards import write_shards
+from shardpipe.plan.draws import derive
+
+AHEAD = 4  # samples under way for each thread
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    shard_size: int
+    shuffle: bool
+    seed: int
+    val: int | float  # a count of pictures, or a share of them
+    prefit: Prefit | None
+    skip_bad: bool
+    threads: int
+
+
+def pack(
+    source: Source, output: Path, settings: Settings, tick: Callable[[], object]
+) -> dict[str, Any]:
+    """Write the shards and manifests, and say what is in them. `tick` is called once a sample."""
+    if source.faults and not settings.skip_bad:
+        others = f" {len(source.faults) - 1:,} more like it." if len(source.faults) > 1 else ""
+        raise _refusal(source.faults[0] + others)
+    faults, splits = list(source.faults), {}
+    parts_of = _split(source.samples, settings)
+    with staged(output) as stage:
+        for split, samples in parts_of.items():
+            with closing(_prepared(samples, settings, faults, tick)) as prepared:
+                shards = list(write_shards(prepared, stage, split, settings.shard_size))
+            if not shards:
+                raise ShardpipeError(
+                    f"No sample is left for {split}. {''.join(faults[:1])}".strip()
+                )
+            notes = Notes(source.ignored_summary() if split == "train" else {}, [])
+            write_manifest(stage / MANIFESTS[split], shards.copy, notes)
+            splits[split] = {"manifest": str(output / MANIFESTS[split]), **_totals(shards)}
+        if source.classes:
+            (stage / CLASSES).write_text(json.dumps(source.classes, indent=0) + "\n")
+    return {
+        "splits": splits,
+        "classes": source.classes,
+        "ignored": source.ignored_summary(),
+        "left_out": faults,
+    }
+
+
+def _split(samples: list[Sample], settings: Settings) -> dict[str, list[Sample]]:
+    """Both orders are hashes of names, so that new files leave the old ones where they were."""
+    seed, held = settings.seed, set()
+    if settings.val and samples:
+        origins = sorted({s.origin for s in samples}, key=lambda name: derive("val", seed, name))
+        count = settings.val if settings.val >= 1 else max(1, round(settings.val * len(origins)))
+        if count >= len(origins):
+            raise ShardpipeError(
+                f"--val asks for {count:,} of {len(origins):,} pictures, which leaves no others."
+            )
+        held = set(origins[: int(count)])
+    train = [sample for sample in samples if sample.origin not in held]
+    if settings.shuffle:
+        train.sort(key=lambda sample: derive("shuffle", seed, sample.key))
+    val = [sample for sample in samples if sample.origin in held]
+    return {"train": train, "val": val} if val else {"train": train}
+
+
+def _prepared(
+    samples: list[Sample], settings: Settings, faults: list[str], tick: Callable[[], object]
+) -> Generator[tuple[str, Members], None, None]:
+    """The key and members of each sound sample, in order. The others are added to `faults`."""
+    under_way: deque[tuple[Sample, Future[Members]]] = deque()
+
+    def finish_oldest() -> Iterator[tuple[str, Members]]:
+        sample, future = under_way.popleft()
+        tick()
+        if not isinstance(error := future.exception(), ValueError):
+            yield sample.key, future.result()
+            return
+        faults.append(describe(sample.origin, None, f"{error}."))
+        if not settings.skip_bad:
+            raise _refusal(faults[-1])
+
+    with ThreadPoolExecutor(settings.threads, "shardpipe-pack") as pool:
+        for sample in samples:
+            under_way.append((sample, pool.submit(_prepare, sample, settings.prefit)))
+            if len(under_way) > AHEAD * settings.threads:
+                yield from finish_oldest()
+        while under_way:
+            yield from finish_oldest()
+
+
+def _prepare(sample: Sample, prefit: Prefit | None) -> Members:
+    """A caption that would stop a run hours from now stops the packing instead."""
+    members = sample.read()
+    for extension, data in members.items():
+        try:
+            if (kind := kind_of(extension)) in ("picture", "array"):
+                shape_of(extension, data)
+            elif kind in ("text", "label", "json"):
+                decode_value(kind, unzipped(extension, data))
+        except ValueError as error:
+            raise ValueError(f"its .{extension}: {error}") from None
+    return prefit(members) if prefit else members
+
+
+def _totals(shards: list[tuple[str, Part]]) -> dict[str, Any]:
+    parts = [part for _, part in shards]
+    fields = Counter(part.fields[i] for part in parts for i in part.members["field"].tolist())
+    return {
+        "samples": sum(len(part.keys) for part in parts),
+        "shards": len(parts),
+        "bytes": sum(part.size for part in parts),
+        "fields": dict(fields.most_common()),
+    }
+
+
+def _refusal(fault: str) -> ShardpipeError:
+    return ShardpipeError(f"{fault} Nothing was written. Pass --skip-bad to pack what is sound.")

@@ -1,0 +1,30 @@
+"""A sample to be packed. A source lists all of its samples before it reads any."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+NAME = "name.txt"  # the member that keeps a sample's original name
+
+Members = dict[str, bytes]  # by extension
+
+
+class Sample(NamedTuple):
+    key: str
+    origin: str  # what the user calls it; samples that share a picture share this
+    read: Callable[[], Members]  # raises `ValueError` if this sample is damaged
+
+
+@dataclass
+class Source:
+    samples: list[Sample] = field(default_factory=list)
+    classes: list[str] = field(default_factory=list)  # the name of each `cls`
+    faults: list[str] = field(default_factory=list)  # one line for each sample that is left out
+    ignored: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    shards: set[Path] = field(default_factory=set)  # that it reads, and which must stay
+
+    def ignored_summary(self) -> dict[str, dict[str, Any]]:
+        """In the form that a manifest keeps."""
+        return {why: {"count": len(n), "first": min(n)} for why, n in self.ignored.items() if n}
