@@ -1,0 +1,130 @@
+"""Time the loader on your data and this machine, for several batch sizes and worker counts.
+
+example:
+  shardpipe bench train.json --buckets 512 --batch-sizes 16,32 --workers 0,2,4
+"""
+
+import argparse
+import math
+import secrets
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import product
+from typing import Any
+
+from shardpipe.cli.common import (
+    add_json_flag,
+    add_source_arguments,
+    list_of,
+    progress,
+    show,
+    size,
+    source_arguments,
+    table,
+)
+from shardpipe.machine import usable_cores
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source_arguments(parser)
+    parser.add_argument(
+        "--batch-sizes",
+        type=list_of(1),
+        default=[16, 32, 64],
+        metavar="N,N",
+        help="(default: 16,32,64)",
+    )
+    parser.add_argument(
+        "--workers",
+        type=list_of(0),
+        metavar="N,N",
+        help="(default: 0, then doubling from 1 up to the number of cores)",
+    )
+    parser.add_argument(
+        "--seconds",
+        type=_duration,
+        default=3.0,
+        metavar="S",
+        help="that each setting is timed for, after its warm-up (default: 3)",
+    )
+    add_json_flag(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    arguments = source_arguments(options)
+
+    # These bring in torch, which neither --help nor a mistake above should wait for.
+    from shardpipe.inspection.speed import apart, measure, smallest_good
+    from shardpipe.inspection.stages import stage_times
+
+    cores = usable_cores()
+    counts = options.workers or sorted({0, cores, *(1 << n for n in range(cores.bit_length()))})
+    settings, results = list(product(options.batch_sizes, counts)), []
+    with progress(len(settings) + 1, "runs") as bar:
+        smallest = partial(_stream, **arguments, batch_size=options.batch_sizes[0])
+        stages, _ = apart(partial(stage_times, smallest, options.seconds))
+        bar.update()
+        for batch_size, workers in settings:
+            new_stream = partial(_stream, **arguments, batch_size=batch_size)
+            results.append(measure(new_stream, workers, options.seconds))
+            bar.update()
+    result = {
+        "cores": cores,
+        "settings": results,
+        "seconds_per_sample_on_one_thread": stages,
+        "recommended": smallest_good(results),
+    }
+    show(result, options.json, _lines)
+    return 0
+
+
+def _stream(**arguments: Any) -> Any:
+    """Each run has its own order, or the first would fill the page cache for all the others."""
+    from shardpipe.stream.train import TrainStream
+
+    warnings.simplefilter("ignore")  # they would come once a run; `inspect` gives them
+    return TrainStream(**arguments, seed=secrets.randbits(32), rank=0, world_size=1)
+
+
+def _lines(result: dict[str, Any]) -> Iterator[str]:
+    chosen = result["recommended"]
+    head = "batch size", "workers", "threads", "per batch", "per sample", "samples/s", "peak memory"
+    rows = [
+        (
+            *(setting["batch_size"], setting["num_workers"], setting["threads"]),
+            f"{setting['seconds_per_batch'] * 1e3:,.1f} ms",
+            f"{setting['seconds_per_sample'] * 1e3:,.3f} ms",
+            f"{setting['samples_per_second']:,.0f}",
+            size(setting["peak_memory_bytes"]),
+        )
+        for setting in result["settings"]
+    ]
+    yield f"One rank on {result['cores']} core(s), with no model to wait for:"
+    yield from table([head, *rows], left=0)
+
+    stages = result["seconds_per_sample_on_one_thread"]
+    total = sum(stages.values())
+    yield ""
+    yield "Per sample, on one thread:"
+    yield from table(
+        [(name, f"{t * 1e3:,.3f} ms", f"{t / total:.0%}") for name, t in stages.items()]
+    )
+    if stages["resizing"] > total / 3:
+        yield "  `shardpipe pack --resize` does the resizing once, ahead of training."
+
+    best = max(setting["samples_per_second"] for setting in result["settings"])
+    yield ""
+    yield (
+        f"Smallest setting within 5% of the best: batch_size={chosen['batch_size']}, "
+        f"num_workers={chosen['num_workers']} ({chosen['samples_per_second']:,.0f} of {best:,.0f} "
+        "samples/s)."
+    )
+
+
+def _duration(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number over 0, not {text!r}")
