@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from shardpipe.decode.fields import Mask as Mask
     from shardpipe.decode.job import Decode as Decode
     from shardpipe.decode.job import Skip as Skip
     from shardpipe.errors import ShardpipeError as ShardpipeError
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from shardpipe.shardlist.reading import read_shards as read_shards
     from shardpipe.shardlist.source import ShardList as ShardList
     from shardpipe.stream.loader import Loader as Loader
+    from shardpipe.stream.mix import Mix as Mix
     from shardpipe.stream.train import TrainStream as TrainStream
     from shardpipe.stream.val import ValStream as ValStream
 
@@ -26,6 +28,8 @@ _HOMES = {
     "Buckets": "plan.buckets",
     "Decode": "decode.job",
     "Loader": "stream.loader",
+    "Mask": "decode.fields",
+    "Mix": "stream.mix",
     "ShardList": "shardlist.source",
     "ShardpipeError": "errors",
     "Skip": "decode.job",

@@ -5,6 +5,7 @@ fields    which members become which keys of a batch
 geometry  the fitting rule: the size to scale to, and the crop
 pixels    a picture's bytes to RGB
 fit       a picture decoded, scaled, turned upright and cropped
+masks     the same for masks, by nearest neighbour
 values    every other kind of member
 seeding   the global generators, lent to a transform
 collate   samples to a batch

@@ -23,13 +23,16 @@ def fit_picture(data: bytes, geometry: Geometry | None, background: Colour) -> P
         return upright(pixels, header.orientation)
 
     (top, left), (height, width) = geometry.top_left, geometry.target
-    if cover[0] * cover[1] > MAX_WASTE * height * width:
-        return _scale_crop_only(upright(pixels, header.orientation), geometry)
+    columns = -1 if geometry.flipped else 1
+    if cover[0] * cover[1] > MAX_WASTE * height * width and cover != header.upright:
+        return _scale_crop_only(upright(pixels, header.orientation)[:, ::columns], geometry)
     # The last row and column of a shrunk JPEG are only partly picture.
     extent = header.height / shrink, header.width / shrink
     if extent != stored_cover:
         pixels = _scale(pixels, extent, stored_cover)
-    return upright(pixels, header.orientation)[top : top + height, left : left + width]
+    return upright(pixels, header.orientation)[:, ::columns][
+        top : top + height, left : left + width
+    ]
 
 
 def upright(pixels: Pixels, orientation: int) -> Pixels:

@@ -51,6 +51,8 @@ class Recipe:
     transform: Callable[[Sample], Sample] | None
     batch_transform: Callable[[Sample], Any] | None
     skip: Skip | None
+    flip: bool = False
+    masks: frozenset[str] = frozenset()  # batch keys
 
     @classmethod
     def from_arguments(
@@ -60,7 +62,10 @@ class Recipe:
         transform: Callable[[Sample], Sample] | None,
         batch_transform: Callable[[Sample], Any] | None,
         on_error: OnError,
+        flip: bool = False,
+        masks: frozenset[str] = frozenset(),
     ) -> "Recipe":
+        one_of("flip", flip, True, False)
         one_of("crop", crop, "center", "random")
         if not isinstance(decode, Decode):
             one_of("decode", decode, True, False)
@@ -75,6 +80,8 @@ class Recipe:
             transform,
             batch_transform,
             on_error if isinstance(on_error, Skip) else Skip() if on_error == "skip" else None,
+            bool(flip),
+            masks,
         )
 
 
@@ -87,6 +94,7 @@ class Row(NamedTuple):
     seed: int  # 64 bits, for this visit to this sample
     size: Size | None  # of the main picture, upright
     members: dict[str, Member | None]  # by batch key
+    source: str | None = None  # its name in a Mix
 
 
 class Job(NamedTuple):

@@ -12,13 +12,14 @@ import torch
 from numpy.typing import NDArray
 
 from shardpipe.decode.collate import collate
-from shardpipe.decode.fields import GEOMETRY_KEYS
+from shardpipe.decode.fields import FIT_RECORD, GEOMETRY_KEYS
 from shardpipe.decode.fit import fit_picture
-from shardpipe.decode.geometry import Geometry, geometry_of
+from shardpipe.decode.geometry import Geometry, from_the_start, geometry_of
 from shardpipe.decode.job import Job, Made, Recipe, Row, Sample
+from shardpipe.decode.masks import fit_mask
 from shardpipe.decode.pixels import Pixels
 from shardpipe.decode.seeding import borrowed_generators, seed_generators
-from shardpipe.decode.values import decode_value
+from shardpipe.decode.values import as_tensor, decode_value
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.manifest.names import kind_of
 from shardpipe.manifest.probe import unzipped
@@ -67,7 +68,8 @@ class Maker:
         if not self.recipe.decode or len(sizes) > 1 or not (size := sizes.pop()):
             return {}
         shape = (len(rows), *size, 3)
-        names = [name for name in rows[0].members if all(_is_picture(row, name) for row in rows)]
+        names = [name for name in rows[0].members if name not in self.recipe.masks]
+        names = [name for name in names if all(_is_picture(row, name) for row in rows)]
         if not job.target and len(names) > 1:  # only the main picture's size is known
             return {}
         return {name: allocate(math.prod(shape)).reshape(shape) for name in names}
@@ -80,20 +82,27 @@ class Maker:
 
     def _load(self, job: Job, row: Row, places: Mapping[str, Pixels]) -> Sample | _Failed:
         sample: Sample = {"__key__": row.key, "__url__": row.url}
-        geometry = None
+        if row.source is not None:
+            sample["source"] = row.source
+        recipe, geometry = self.recipe, None
         if row.size:
-            geometry = geometry_of(row.size, job.target or row.size, self.recipe.crop, row.seed)
-            sizes = geometry.original, geometry.target, geometry.top_left
-            sample.update(zip(GEOMETRY_KEYS, sizes, strict=True))
+            target = job.target or row.size
+            geometry = geometry_of(row.size, target, recipe.crop, row.seed, recipe.flip)
+            sample |= _described(geometry, recipe.flip)
         for name, member in row.members.items():
+            hidden = name == FIT_RECORD and recipe.decode and geometry
             if member is None:
-                sample[name] = None
+                if not hidden:
+                    sample[name] = None
                 continue
             extension, source = member
             try:
                 data = source if isinstance(source, bytes) else self._reader.read(source)
-                fitting = geometry if job.target else None
-                sample[name] = self._decode(extension, data, fitting, places.get(name))
+                value = self._decode(name, extension, data, job, geometry, places.get(name))
+                if hidden and geometry:
+                    sample |= _described(from_the_start(geometry, value), recipe.flip)
+                else:
+                    sample[name] = value
             except (ShardpipeError, MemoryError):  # not this sample's fault
                 raise
             except Exception as error:
@@ -101,14 +110,27 @@ class Maker:
         return sample
 
     def _decode(
-        self, extension: str, data: bytes, geometry: Geometry | None, place: Pixels | None
+        self,
+        name: str,
+        extension: str,
+        data: bytes,
+        job: Job,
+        geometry: Geometry | None,
+        place: Pixels | None,
     ) -> Any:
         if not self.recipe.decode:
             return data
         data, kind = unzipped(extension, data), kind_of(extension)
+        fitting = geometry if job.target else None  # with no buckets, each keeps its own size
+        mirror = geometry and geometry.flipped and not fitting
+        if name in self.recipe.masks:
+            values = fit_mask(kind, data, fitting)
+            return as_tensor(values[..., ::-1] if mirror else values)
         if kind != "picture":
             return decode_value(kind, data)
-        pixels = fit_picture(data, geometry, self.recipe.decode.background)
+        pixels = fit_picture(data, fitting, self.recipe.decode.background)
+        if mirror:
+            pixels = pixels[:, ::-1]
         if place is None:
             place = np.empty(pixels.shape, np.uint8)
         place[...] = pixels
@@ -169,6 +191,12 @@ class Maker:
         except Exception as error:
             cause = f"batch_transform raised {error!r} on the batch that starts here."
             raise ShardpipeError(describe(first.url, first.key, cause)) from error
+
+
+def _described(geometry: Geometry, flip: bool) -> Sample:
+    sizes = geometry.original, geometry.target, geometry.top_left
+    flipped = {"flipped": geometry.flipped} if flip else {}
+    return dict(zip(GEOMETRY_KEYS, sizes, strict=True)) | flipped
 
 
 def _apply(transform: Callable[[Sample], Sample], row: Row, sample: Sample) -> Sample | _Failed:

@@ -93,6 +93,10 @@ class Manifest:
     def shape(self, number: int) -> tuple[int, ...]:
         return tuple(self.shape_sides[number, : self._shape_ranks[number]].tolist())
 
+    def shape_table(self) -> Ints:
+        """Each shape as its rank, then its sides: with zeros for padding, (3, 0) is not (3,)."""
+        return np.column_stack([self._shape_ranks, self.shape_sides])
+
     def check_tables(self) -> None:
         if f"{crc32(self._tables):08x}" != self.head["tables"]["crc32"]:
             raise self._damaged("its tables fail their checksum")

@@ -1,14 +1,16 @@
 """Which sample goes where. Shapes and a seed go in, sample numbers come out: NumPy alone, no I/O.
 
-    buckets     the target sizes
-    population  the samples as a plan sees them: a shape and a nearest bucket each
-    borders     moves the borders between buckets until each holds whole global batches
-    train       the order of an epoch: blocks, tapes, windows
-    columns     deals one bucket's part of a window to the slots of the global batch
-    val         the order of a validation pass
-    state       a position in the training order, as JSON
-    draws       the random numbers under all of it
+buckets     the target sizes, and the rule that picks one; `presets` has the usual sets
+population  the samples as a plan sees them: a shape and a nearest bucket each
+sequence    an epoch's visits to samples, as shuffled runs of neighbours
+borders     moves the borders between buckets until each holds whole batches
+leg         a sequence cut into windows and batches, for one batch size
+window      deals a window's visits to rows and slots; `columns` does so for one bucket
+train       the endless order: a leg for each epoch, and one more for each rescale
+val         the order of a validation pass
+state       a position in the training order, as JSON
+draws       the random numbers under all of it
 
 The training order is a stored format, since checkpoints point into it. Whatever changes it needs a
-new `state.PLAN_VERSION`, with the old order kept beside the new.
+new `state.PLAN_VERSION`, with the old order kept beside the new. docs/order.md explains it.
 """

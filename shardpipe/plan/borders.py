@@ -1,70 +1,116 @@
-"""Moves the borders between buckets until each holds whole global batches.
+"""Moves the borders between buckets until each holds whole batches.
 
-Line all pictures up by aspect ratio: a bucket is a stretch of that line. Rounding each border to a
-multiple of the global batch moves only the pictures closest to it, and absorbs remainders and tiny
-buckets alike. One bucket keeps the dataset's own remainder, to be topped up with fillers.
+Line up the pictures of a tier by aspect ratio: a bucket is a stretch of that line. Rounding each
+border to a multiple of the batch moves only the pictures closest to it, and absorbs remainders and
+tiny buckets alike. One bucket keeps the tier's own remainder, to be topped up with fillers.
 """
 
-import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from shardpipe.plan.buckets import RATIO_BITS, Buckets
-from shardpipe.plan.draws import Ints, derive
+from shardpipe.plan.buckets import Buckets, cropped, fixed_ratios, refusals, tier_spans
+from shardpipe.plan.draws import Ints, derive, golden_stride
 from shardpipe.plan.population import Population
+from shardpipe.plan.state import Pace
+
+_TIER_SHIFT = 48  # above every ratio that a bucket can have
 
 
 class Borders:
-    """The size of each bucket, the same in every epoch, and the rule that fills it."""
+    """The size of each bucket, and the rule that fills it.
 
-    def __init__(self, population: Population, global_batch_size: int) -> None:
-        self.sizes = population.bucket_sizes()
-        self._nearest_ends = np.cumsum(self.sizes)
+    `counts` is the number of visits to each shape.
+    """
+
+    def __init__(self, population: Population, counts: Ints, pace: Pace) -> None:
+        self._population, self._counts = population, counts
+        self.batch = batch = population.per_bucket(pace.sizes)  # rows
+        self.sizes = np.zeros(population.bucket_count, np.int64)
+        np.add.at(self.sizes, population.nearest, counts)
         # A ratio is split when a border runs through the pictures that share it.
         self._splits: list[tuple[int, int]] = []  # (start on the line, pictures)
         labels = population.nearest
-        if population.ratios is not None:
-            self.sizes = _whole_batches(self.sizes, global_batch_size)
-            self._ratios, ratio_of = np.unique(population.ratios, return_inverse=True)
-            counts = np.zeros(len(self._ratios), np.int64)
-            np.add.at(counts, ratio_of, population.counts)
-            self._starts = np.cumsum(counts) - counts
-            first = self._bucket_at(self._starts)
-            split = np.flatnonzero(first < self._bucket_at(self._starts + counts - 1))
-            self._splits = [(int(self._starts[i]), int(counts[i])) for i in split]
-            first[split] = len(self.sizes) + np.arange(len(split))
-            labels = first[ratio_of]
+        if population.buckets:
+            labels = self._move(population.buckets, batch)
+        batches = int((-(-self.sizes // batch)).sum())
+        self.steps = -(-batches // pace.lanes)
         self.dtype = np.min_scalar_type(len(self.sizes) + len(self._splits))
         self._labels = labels.astype(self.dtype)  # [shape]: a bucket or, past those, a split
 
     def assign(self, chunks: Iterable[Ints], key: int) -> Iterator[Ints]:
-        """The bucket of every sample, given their shapes in the epoch's order, chunk by chunk.
+        """The bucket of every visit, given their shapes in the epoch's order, chunk by chunk.
 
         The pictures of a split ratio take their places on the line in golden-ratio strides, which
         spreads those that cross the border evenly through the epoch.
         """
-        strides = [_golden_stride(count) for _, count in self._splits]
+        strides = [golden_stride(count) for _, count in self._splits]
         turns = [derive(key, "split", i) % count for i, (_, count) in enumerate(self._splits)]
         for shapes in chunks:
             labels = self._labels.take(shapes)
+            split = np.flatnonzero(labels >= len(self.sizes))
+            which = labels[split] - len(self.sizes)
             for i, (start, count) in enumerate(self._splits):
-                at = np.flatnonzero(labels == len(self.sizes) + i)
+                at = split[which == i]
                 places = (turns[i] + np.arange(len(at)) * strides[i]) % count
                 labels[at] = self._bucket_at(start + places)
                 turns[i] = (turns[i] + len(at) * strides[i]) % count
             yield labels
 
-    def badly_cropped(self, buckets: Buckets) -> int:
+    def placements(self) -> tuple[Ints, Ints, Ints]:
+        """(shape, bucket, visits) for resized pictures. Shapes of one ratio are interchangeable."""
+        shapes = np.argsort(self._ratio_of, kind="stable")
+        ends = np.cumsum(self._counts[shapes])
+        cuts = np.union1d(np.append(0, ends), np.cumsum(self.sizes))
+        starts = cuts[:-1]
+        return (
+            shapes[np.searchsorted(ends, starts, "right")],
+            self._bucket_at(starts),
+            np.diff(cuts),
+        )
+
+    def badly_cropped(self) -> int:
         """How many pictures were moved to a bucket where they lose over a quarter of their area."""
-        cuts = np.unique(np.concatenate([self._starts, np.cumsum(self.sizes)]))
-        starts, counts = cuts[:-1], np.diff(cuts)
-        bucket = self._bucket_at(starts)
-        moved = bucket != np.searchsorted(self._nearest_ends, starts, "right")
-        ratio = self._ratios[np.searchsorted(self._starts, starts, "right") - 1] / 2**RATIO_BITS
-        target = np.array([width / height for height, width in buckets.sizes])[bucket]
-        kept = np.minimum(ratio, target) / np.maximum(ratio, target)
-        return int(counts[moved & (kept < 0.75)].sum())
+        population = self._population
+        assert population.buckets
+        shapes, buckets, visits = self.placements()
+        lost = cropped(population.buckets, population.shapes[shapes], buckets)
+        return int(visits[(buckets != population.nearest[shapes]) & (lost > 0.25)].sum())
+
+    def _move(self, buckets: Buckets, batch: Ints) -> Ints:
+        population = self._population
+        tier = np.unique(buckets.tiers, return_inverse=True)[1][population.nearest]
+        ratio = np.minimum(fixed_ratios(population.shapes), (1 << _TIER_SHIFT) - 1)
+        line, self._ratio_of = np.unique(tier << _TIER_SHIFT | ratio, return_inverse=True)
+        counts = np.zeros(len(line), np.int64)
+        np.add.at(counts, self._ratio_of, self._counts)
+        starts = np.cumsum(counts) - counts
+
+        def reach() -> tuple[Ints, Ints]:
+            return self._bucket_at(starts), self._bucket_at(starts + counts - 1)
+
+        for span in tier_spans(buckets):
+            before = self.sizes[span].copy()
+            self.sizes[span] = _whole_batches(before, batch[span.start])
+            if self._breaks_a_limit(buckets, *reach()):
+                self.sizes[span] = before  # and each of its buckets gets fillers instead
+
+        first, last = reach()
+        split = np.flatnonzero(first < last)
+        self._splits = [(int(starts[i]), int(counts[i])) for i in split]
+        first[split] = len(self.sizes) + np.arange(len(split))
+        return first[self._ratio_of]
+
+    def _breaks_a_limit(self, buckets: Buckets, first: Ints, last: Ints) -> bool:
+        used = self._counts > 0
+        sizes, ratios = self._population.shapes[used], self._ratio_of[used]
+        return any(
+            broken.any()
+            for offset in range(int((last - first).max()) + 1)
+            for broken in refusals(
+                buckets, sizes, np.minimum(first + offset, last)[ratios]
+            ).values()
+        )
 
     def _bucket_at(self, places: Ints) -> Ints:
         return np.searchsorted(np.cumsum(self.sizes), places, "right")
@@ -82,10 +128,3 @@ def _whole_batches(sizes: Ints, batch: int) -> Ints:
     moves[options.min(axis=1) < 0] = np.iinfo(np.int64).max
     best: Ints = options[np.argmin(moves)]
     return best
-
-
-def _golden_stride(count: int) -> int:
-    stride = count * 618_034 // 1_000_000
-    while math.gcd(stride, count) != 1:
-        stride += 1
-    return stride

@@ -2,19 +2,149 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import pairwise
-from numbers import Integral
+from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from shardpipe.errors import ShardpipeError, whole_number
+from shardpipe.errors import ShardpipeError, one_of, whole_number
+from shardpipe.plan import presets
 from shardpipe.plan.draws import Ints
 
 MAX_SIDE = 16384
 RATIO_BITS = 32
+
+Size = tuple[int, int]  # (height, width)
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Buckets:
+    """A set of target sizes, such as `Buckets(["640x384", "512x512"])`: width first, as spoken.
+
+    Args:
+        sizes: A list, or one for each resolution tier: `{256: [...], 512: [...]}`. A picture goes
+            to the largest tier whose bucket it can fill.
+        upscale: False leaves out pictures that can fill no bucket, and never enlarges one.
+        min_side: Leaves out pictures whose shorter side has fewer pixels.
+        max_crop: Leaves out pictures that would lose more than this share of their area.
+
+    Attributes:
+        sizes: As (height, width), like the batches: tier by tier, from tallest to widest.
+        tiers: The tier of each size.
+    """
+
+    sizes: tuple[Size, ...]
+    tiers: tuple[int, ...]
+    upscale: bool
+    min_side: int
+    max_crop: float
+
+    def __init__(
+        self,
+        sizes: Iterable[str] | Mapping[int, Iterable[str]],
+        *,
+        upscale: bool = True,
+        min_side: int = 0,
+        max_crop: float = 1.0,
+    ) -> None:
+        if isinstance(sizes, Mapping) and sizes:
+            tiers = {whole_number("A tier", t, least=1): _tier(part) for t, part in sizes.items()}
+        else:
+            only = _tier(sizes)
+            tiers = {max(math.isqrt(height * width) for height, width in only): only}
+        one_of("upscale", upscale, True, False)
+        if not isinstance(max_crop, Real) or not 0 <= max_crop <= 1:
+            raise ShardpipeError(f"max_crop is a share from 0 to 1, not {max_crop!r}.")
+        vars(self).update(
+            sizes=tuple(size for tier in sorted(tiers) for size in tiers[tier]),
+            tiers=tuple(tier for tier in sorted(tiers) for _ in tiers[tier]),
+            upscale=bool(upscale),
+            min_side=whole_number("min_side", min_side, least=0),
+            max_crop=float(max_crop),
+        )
+
+    @classmethod
+    def for_resolution(
+        cls,
+        resolution: int | Iterable[int],
+        *,
+        step: int | None = None,
+        max_ratio: float = 4,
+        **limits: Any,
+    ) -> "Buckets":
+        """Sizes of at most `resolution` squared pixels. Several resolutions give several tiers.
+
+        Args:
+            resolution: Such as 512, or `[256, 512, 1024]`.
+            step: Sides are multiples of it. Default: 64, or below a resolution of 256 the largest
+                power of two that fits in it four times.
+            max_ratio: The most that the long side may be of the short.
+            limits: `upscale`, `min_side` and `max_crop`, as for `Buckets`.
+        """
+        if not isinstance(max_ratio, Real) or not 1 <= max_ratio <= 64:
+            raise ShardpipeError(f"max_ratio is long side over short, 1 to 64, not {max_ratio!r}.")
+        tiers = {}
+        for value in resolution if isinstance(resolution, Iterable) else [resolution]:
+            side = whole_number("A bucket resolution", value, least=4)
+            if 2 * side > MAX_SIDE:
+                raise ShardpipeError(f"A bucket resolution is at most {MAX_SIDE // 2}: {side}.")
+            usual = min(64, 1 << (side // 4).bit_length() - 1)
+            unit = usual if step is None else whole_number("step", step, least=1)
+            if unit > side:
+                raise ShardpipeError(f"step={unit} is larger than the resolution, {side}.")
+            tiers[side] = _spelt(presets.equal_area(side, unit, max_ratio))
+        return cls(tiers, **limits)
+
+    @classmethod
+    def sdxl(cls, **limits: Any) -> "Buckets":
+        """The 40 sizes that SDXL was trained on, as the tier 1024."""
+        return cls({1024: _spelt(presets.sdxl())}, **limits)
+
+    @classmethod
+    def novelai(cls, **limits: Any) -> "Buckets":
+        """The 19 sizes of NovelAI's rule, as the tier 512."""
+        return cls({512: _spelt(presets.novelai())}, **limits)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __repr__(self) -> str:
+        tiers = {self.tiers[span.start]: _spelt(self.sizes[span]) for span in tier_spans(self)}
+        limits = f"upscale={self.upscale}, min_side={self.min_side}, max_crop={self.max_crop}"
+        return f"Buckets({tiers}, {limits})"
+
+
+def as_buckets(value: object) -> Buckets:
+    """Read the forms of the `buckets` argument that resize."""
+    if isinstance(value, Buckets):
+        return value
+    if isinstance(value, Integral):
+        return Buckets.for_resolution(whole_number("buckets", value))
+    if isinstance(value, str | Mapping):
+        return Buckets(value)
+    if isinstance(value, Iterable):
+        items = list(value)
+        numbers = items and all(isinstance(item, Integral) for item in items)
+        if numbers and isinstance(value, tuple):
+            raise ShardpipeError(
+                f"buckets={value} could be one size or several resolutions. Write "
+                f'["WIDTHxHEIGHT"] for the first, or a list, {items}, for the second.'
+            )
+        return Buckets.for_resolution(items) if numbers else Buckets(items)
+    raise ShardpipeError(
+        f'buckets must be a resolution such as 512 or a list of "WIDTHxHEIGHT", not {value!r}.'
+    )
+
+
+def tier_spans(buckets: Buckets) -> list[slice]:
+    """The buckets of each tier, smallest tier first."""
+    starts = [buckets.tiers.index(tier) for tier in dict.fromkeys(buckets.tiers)]
+    return [slice(*span) for span in pairwise([*starts, len(buckets)])]
 
 
 def fixed_ratios(sizes: Ints) -> Ints:
@@ -24,78 +154,62 @@ def fixed_ratios(sizes: Ints) -> Ints:
     return ratios
 
 
-@dataclass(frozen=True, init=False, repr=False)
-class Buckets:
-    """A set of target sizes, such as `Buckets(["640x384", "512x512"])`: width first, as spoken.
-
-    `sizes` holds them as (height, width), like the batches, from tallest to widest.
-    """
-
-    sizes: tuple[tuple[int, int], ...]
-
-    def __init__(self, sizes: Iterable[str]) -> None:
-        by_ratio: dict[Fraction, tuple[int, int]] = {}
-        for text in [sizes] if isinstance(sizes, str) else sizes:
-            height, width = size = _parse(text)
-            other = by_ratio.setdefault(Fraction(width, height), size)
-            if other != size:
-                raise ShardpipeError(
-                    f"Buckets {other[1]}x{other[0]} and {text} have the same aspect ratio, so one "
-                    "would stay empty. Keep one of them."
-                )
-        if not by_ratio:
-            raise ShardpipeError('The list of buckets is empty. Give sizes such as "512x512".')
-        object.__setattr__(self, "sizes", tuple(by_ratio[ratio] for ratio in sorted(by_ratio)))
-
-    @classmethod
-    def for_resolution(cls, resolution: int) -> "Buckets":
-        """Sizes of at most `resolution` squared pixels, from 1:4 to 4:1.
-
-        Sides are multiples of 64, or below a resolution of 256 of the largest power of two that
-        fits in it four times.
-        """
-        resolution = whole_number("A bucket resolution", resolution, least=4)
-        if 2 * resolution > MAX_SIDE:
-            raise ShardpipeError(f"A bucket resolution is at most {MAX_SIDE // 2}: {resolution}.")
-        step = min(64, 1 << (resolution // 4).bit_length() - 1)
-        square = resolution // step * step
-        sizes = {(square, square)}
-        for long in range(square + step, 2 * resolution + 1, step):
-            short = resolution**2 // long // step * step
-            if long <= 4 * short:
-                sizes |= {(long, short), (short, long)}
-        return cls(f"{width}x{height}" for width, height in sizes)
-
-    def __len__(self) -> int:
-        return len(self.sizes)
-
-    def __repr__(self) -> str:
-        return f"Buckets({[f'{width}x{height}' for height, width in self.sizes]})"
-
-
-def as_buckets(value: object) -> Buckets:
-    """Read the forms of the `buckets` argument that resize."""
-    if isinstance(value, Buckets):
-        return value
-    if isinstance(value, Integral):
-        return Buckets.for_resolution(whole_number("buckets", value))
-    if isinstance(value, Iterable):
-        return Buckets(value)
-    raise ShardpipeError(
-        f'buckets must be a resolution such as 512 or a list of "WIDTHxHEIGHT", not {value!r}.'
-    )
-
-
 def nearest(buckets: Buckets, sizes: Ints) -> Ints:
-    """For each (height, width), the bucket nearest in log aspect ratio; the taller on a tie."""
-    geometric_means = [
-        math.isqrt((w1 * w2 << 2 * RATIO_BITS) // (h1 * h2))
-        for (h1, w1), (h2, w2) in pairwise(buckets.sizes)
-    ]
-    return np.searchsorted(np.array(geometric_means, np.int64), fixed_ratios(sizes))
+    """For each (height, width), the bucket nearest in log aspect ratio; the taller on a tie.
+
+    It is in the largest tier where the picture fills that bucket, or failing that the smallest.
+    """
+    ratios, chosen = fixed_ratios(sizes), None
+    for span in tier_spans(buckets):
+        geometric_means = [
+            math.isqrt((w1 * w2 << 2 * RATIO_BITS) // (h1 * h2))
+            for (h1, w1), (h2, w2) in pairwise(buckets.sizes[span])
+        ]
+        found = span.start + np.searchsorted(np.array(geometric_means, np.int64), ratios)
+        chosen = found if chosen is None else np.where(fills(buckets, sizes, found), found, chosen)
+    return np.asarray(chosen)
 
 
-def _parse(text: object) -> tuple[int, int]:
+def fills(buckets: Buckets, sizes: Ints, chosen: Ints) -> NDArray[np.bool_]:
+    """Whether each picture covers its bucket without being enlarged."""
+    return np.asarray((sizes >= np.array(buckets.sizes)[chosen]).all(axis=1))
+
+
+def cropped(buckets: Buckets, sizes: Ints, chosen: Ints) -> NDArray[np.float64]:
+    """The share of its area that each picture loses. One division of integers is reproducible."""
+    crosswise = np.maximum(sizes, 1).astype(np.int64) * np.array(buckets.sizes)[chosen, ::-1]
+    return np.asarray(np.ptp(crosswise, axis=1) / crosswise.max(axis=1))
+
+
+def refusals(buckets: Buckets, sizes: Ints, chosen: Ints) -> dict[str, NDArray[np.bool_]]:
+    """For each limit that is set, as the reason to give: the pictures that break it."""
+    broken = {}
+    if buckets.min_side:
+        broken[f"it is under min_side={buckets.min_side}"] = sizes.min(axis=1) < buckets.min_side
+    if not buckets.upscale:
+        broken["it is smaller than its bucket, and upscale=False"] = ~fills(buckets, sizes, chosen)
+    if buckets.max_crop < 1:
+        reason = f"its crop would be past max_crop={buckets.max_crop}"
+        broken[reason] = cropped(buckets, sizes, chosen) > buckets.max_crop
+    return broken
+
+
+def _tier(texts: Any) -> list[Size]:
+    by_ratio: dict[Fraction, Size] = {}
+    for text in texts if isinstance(texts, Iterable) and not isinstance(texts, str) else [texts]:
+        height, width = size = _parse(text)
+        other = by_ratio.setdefault(Fraction(width, height), size)
+        if other != size:
+            raise ShardpipeError(
+                f"Buckets {other[1]}x{other[0]} and {text} have the same aspect ratio, so one "
+                'would stay empty. Keep one, or give tiers: {256: ["256x256"], 512: ["512x512"]}.'
+            )
+    if not by_ratio:
+        raise ShardpipeError('The list of buckets is empty. Give sizes such as "512x512".')
+    return [by_ratio[ratio] for ratio in sorted(by_ratio)]
+
+
+def _parse(text: object) -> Size:
     pattern = r"\s*([0-9]{1,9})\s*[xX\N{MULTIPLICATION SIGN}]\s*([0-9]{1,9})\s*"
     match = re.fullmatch(pattern, text) if isinstance(text, str) else None
     if not match or not all(1 <= int(side) <= MAX_SIDE for side in match.groups()):
@@ -104,3 +218,7 @@ def _parse(text: object) -> tuple[int, int]:
             '"640x384". For a whole set, pass a number: buckets=512.'
         )
     return int(match[2]), int(match[1])
+
+
+def _spelt(sizes: Iterable[Size]) -> list[str]:
+    return [f"{width}x{height}" for height, width in sizes]

@@ -5,6 +5,7 @@ NumPy's generators may change their output between releases, which would move ev
 
 import hashlib
 import json
+import math
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,9 @@ def derive(*parts: int | str) -> int:
     return int.from_bytes(hashlib.sha256(json.dumps(parts).encode()).digest()[:8], "little")
 
 
-def draws(key: int, counters: Ints) -> NDArray[np.uint64]:
+def draws(key: int | Ints, counters: Ints) -> NDArray[np.uint64]:
     """The SplitMix64 output for each counter. It is a bijection: no two counters draw alike."""
-    x = counters.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    x = counters.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.asarray(key, np.uint64)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     mixed: NDArray[np.uint64] = x ^ (x >> np.uint64(31))
@@ -30,3 +31,11 @@ def draws(key: int, counters: Ints) -> NDArray[np.uint64]:
 def permutation(key: int, length: int) -> Ints:
     """0 to `length` - 1 in random order. Draws never tie, so every sorting method agrees."""
     return np.argsort(draws(key, np.arange(length)))
+
+
+def golden_stride(count: int) -> int:
+    """Steps of this length visit each of `count` places once, evenly spread at every moment."""
+    stride = count * 618_034 // 1_000_000
+    while math.gcd(stride, count) != 1:
+        stride += 1
+    return stride

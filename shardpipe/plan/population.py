@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardpipe.plan.buckets import Buckets, fixed_ratios, nearest
+from shardpipe.plan.buckets import Buckets, nearest
 from shardpipe.plan.draws import Ints
 
 CHUNK = 1 << 17  # samples at a time in a pass over all of them, so that temporaries stay in cache
@@ -19,38 +19,64 @@ class Population:
     """
 
     shape_of: Ints  # [sample]
+    shapes: Ints  # [shape, side]
     counts: Ints  # [shape]: how many samples have it
     nearest: Ints  # [shape]: its bucket before any border moves
-    ratios: Ints | None  # [shape]; None where samples cannot change bucket
-    bucket_count: int
+    buckets: Buckets | None  # None where samples are not resized, so cannot change bucket
 
     @classmethod
     def resized(cls, shape_of: Ints, sizes: Ints, buckets: Buckets) -> "Population":
         """Pictures to be fitted to `buckets`. `sizes` is the (height, width) of each shape."""
-        counts = tally(shape_of, len(sizes))
-        return cls(shape_of, counts, nearest(buckets, sizes), fixed_ratios(sizes), len(buckets))
+        return cls(shape_of, sizes, tally(shape_of, len(sizes)), nearest(buckets, sizes), buckets)
 
     @classmethod
-    def stored(cls, shape_of: Ints, shape_count: int) -> "Population":
-        """One bucket for each shape that occurs."""
-        counts = tally(shape_of, shape_count)
-        buckets = np.maximum(np.cumsum(counts > 0) - 1, 0)
-        return cls(shape_of, counts, buckets, None, int(np.count_nonzero(counts)))
+    def stored(cls, shape_of: Ints, shapes: Ints) -> "Population":
+        """One bucket for each shape that occurs, in sorted order, however they are numbered."""
+        counts = tally(shape_of, len(shapes))
+        buckets = np.zeros(len(shapes), np.int64)
+        buckets[counts > 0] = np.unique(shapes[counts > 0], axis=0, return_inverse=True)[1].ravel()
+        return cls(shape_of, shapes, counts, buckets, None)
 
     @classmethod
     def ungrouped(cls, length: int) -> "Population":
         """One bucket for all."""
         zero = np.zeros(1, np.uint8)
-        return cls(np.broadcast_to(zero, length), np.array([length]), zero, None, 1)
+        return cls(np.broadcast_to(zero, length), zero[:, None], np.array([length]), zero, None)
+
+    @classmethod
+    def joined(cls, parts: "list[Population]") -> "Population":
+        """The samples of several, one after the other. All must be grouped in the same way."""
+        if not any(part.shapes.any() for part in parts):
+            return cls.ungrouped(sum(map(len, parts)))
+        width = max(part.shapes.shape[1] for part in parts)
+        tables = [np.pad(p.shapes, [(0, 0), (0, width - p.shapes.shape[1])]) for p in parts]
+        shapes, numbers = np.unique(np.concatenate(tables), axis=0, return_inverse=True)
+        ends = np.cumsum(list(map(len, tables)))
+        renumbered = np.split(numbers.ravel().astype(np.min_scalar_type(len(shapes))), ends[:-1])
+        shape_of = np.concatenate([n[p.shape_of] for n, p in zip(renumbered, parts, strict=True)])
+        buckets = parts[0].buckets
+        return cls.resized(shape_of, shapes, buckets) if buckets else cls.stored(shape_of, shapes)
 
     def __len__(self) -> int:
         return len(self.shape_of)
 
-    def bucket_sizes(self) -> Ints:
-        """How many samples are nearest to each bucket."""
-        sizes = np.zeros(self.bucket_count, np.int64)
-        np.add.at(sizes, self.nearest, self.counts)
-        return sizes
+    @property
+    def bucket_count(self) -> int:
+        return len(self.buckets) if self.buckets else int(self.nearest.max()) + 1
+
+    @property
+    def has_one_remainder(self) -> bool:
+        """Whether all remainders merge into one, whichever of the samples an epoch visits."""
+        if not self.buckets:
+            return self.bucket_count == 1
+        free = self.buckets.upscale and self.buckets.max_crop == 1
+        return free and len(set(self.buckets.tiers)) == 1
+
+    def per_bucket(self, per_tier: tuple[int, ...]) -> Ints:
+        """Spread a batch size, or one for each tier, over the buckets."""
+        if len(per_tier) == 1 or not self.buckets:
+            return np.full(self.bucket_count, per_tier[0])
+        return np.array(per_tier)[np.unique(self.buckets.tiers, return_inverse=True)[1]]
 
 
 def tally(values: Ints, length: int) -> Ints:

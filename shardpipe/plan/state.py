@@ -1,6 +1,8 @@
 """A position in the training order, as the JSON that goes into checkpoints."""
 
+import re
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from shardpipe.errors import ShardpipeError, whole_number
@@ -8,49 +10,53 @@ from shardpipe.errors import ShardpipeError, whole_number
 STATE_FORMAT = 1
 PLAN_VERSION = 1
 
-Identity = Mapping[str, int | str]  # all that the order depends on, bar the global batch size
+Identity = Mapping[str, int | str]  # all that the order depends on, bar the pace
 
 _MEANINGS = {
     "stream": "kind of stream",
     "samples": "number of samples",
     "selection": "choice of samples and picture (see fields=)",
     "buckets": "bucket set",
+    "mix": "set of weights or epoch_size",
 }
+_COUNT = "[1-9][0-9]{0,17}"
+_LEG = re.compile(rf"((?:0|{_COUNT})(?:/{_COUNT})?)@({_COUNT}(?:,{_COUNT})*)(?:x({_COUNT}))?")
+
+
+class Pace(NamedTuple):
+    """What a step is made of: `lanes` batches, each with a bucket of its own."""
+
+    sizes: tuple[int, ...]  # the rows of such a batch: one number, or one for each tier
+    lanes: int = 1  # over 1 only with sync_buckets=False
 
 
 class Position(NamedTuple):
-    """Rows handed over in an epoch, by all ranks together. A fresh run is at (0, 0)."""
+    """How much all ranks together have handed over. It says nothing of any topology."""
 
     epoch: int = 0
-    rows: int = 0
-    global_batch_size: int = 0  # of the order that `rows` counts into
+    steps: Fraction = Fraction(0)  # of the present leg; a part of one between accumulated batches
+    pace: Pace | None = None  # of the present leg; None at the start of an epoch
+    earlier: tuple[tuple[Fraction, Pace], ...] = ()  # the legs of this epoch that were cut short
+    phase: int = 0  # the epoch at which this data and these buckets came in
 
-    def batch_number(self, global_batch_size: int, rows_per_batch: int, epoch_length: int) -> int:
-        """How many batches a rank has behind it since epoch 0, on this topology."""
-        if self.rows and self.global_batch_size != global_batch_size:
-            raise ShardpipeError(
-                f"The state is part-way through an epoch with a global batch size of "
-                f"{self.global_batch_size}, and this stream's is {global_batch_size}. Pass "
-                f"global_batch_size={self.global_batch_size}, or resume from the end of an epoch."
-            )
-        batches, rest = divmod(self.rows, rows_per_batch)
-        if rest:
-            raise ShardpipeError(
-                f"The state is {self.rows % global_batch_size} rows into a global batch, and "
-                f"batch_size x world_size = {rows_per_batch} does not divide that. Resume on the "
-                "topology that saved it, or from a state saved between optimiser steps."
-            )
-        if batches >= epoch_length:
-            raise ShardpipeError(f"The state is damaged: no epoch has {self.rows} rows.")
-        return self.epoch * epoch_length + batches
+    def leg_start(self) -> "Position":
+        return Position(self.epoch, earlier=self.earlier, phase=self.phase)
 
 
 def save(identity: Identity, position: Position) -> dict[str, Any]:
-    return {"format": STATE_FORMAT, "plan": PLAN_VERSION, **identity, **position._asdict()}
+    """`progress` lists the epoch's legs: "17@256 5/2@32x8" is 17 steps of 256 rows, then two and a
+    half of eight lanes of 32."""
+    legs = [*position.earlier, *([(position.steps, position.pace)] if position.pace else [])]
+    progress = " ".join(
+        f"{steps}@{','.join(map(str, sizes))}" + (f"x{lanes}" if lanes > 1 else "")
+        for steps, (sizes, lanes) in legs
+    )
+    place = {"phase": position.phase, "epoch": position.epoch, "progress": progress}
+    return {"format": STATE_FORMAT, "plan": PLAN_VERSION, **identity, **place}
 
 
-def load(state: object, identity: Identity) -> Position:
-    """The position in a saved state, if the state belongs to the same order."""
+def load(state: object, identity: Identity, new_phase: bool = False) -> Position:
+    """The position in a saved state, if it belongs to the same order or may begin a new phase."""
     if not isinstance(state, Mapping) or not {"format", "plan"} <= state.keys():
         raise ShardpipeError("This is not a shardpipe state. Pass what state_dict() returned.")
     if (state["format"], state["plan"]) != (STATE_FORMAT, PLAN_VERSION):
@@ -58,15 +64,34 @@ def load(state: object, identity: Identity) -> Position:
             f"The state has format {state['format']!r} and plan {state['plan']!r}; this release "
             f"knows format {STATE_FORMAT} and plan {PLAN_VERSION}. Upgrade shardpipe."
         )
+    position = _position(state)
     names = [name for name in identity if state.get(name) != identity[name]]
-    if "dataset" in names and "selection" in names:
-        names.remove("selection")  # follows from the dataset, and would mislead
-    if names:
-        differences = "; ".join(
-            f"another {_MEANINGS.get(name, name)} ({state.get(name)!r}, here {identity[name]!r})"
-            for name in names
-        )
-        raise ShardpipeError(f"The state was saved with {differences}.")
-    return Position(
-        *(whole_number(f"The state's {name}", state.get(name), 0) for name in Position._fields)
+    if not names:
+        return position
+    if "stream" in names:
+        names = ["stream"]
+    elif new_phase and not position.pace:
+        return Position(position.epoch, phase=position.epoch)
+    elif "selection" in names and {"dataset", "buckets"} & set(names):
+        names.remove("selection")  # follows from those, and would mislead
+    differences = "; ".join(
+        f"another {_MEANINGS.get(name, name)} ({state.get(name)!r}, here {identity[name]!r})"
+        for name in names
     )
+    if identity["stream"] != "train" or "stream" in names:
+        raise ShardpipeError(f"The state was saved with {differences}.")
+    way_out = "To go on with the change, load a state from the end of an epoch with new_phase=True"
+    why_not = f"; this one is part-way through epoch {position.epoch}" if position.pace else ""
+    raise ShardpipeError(f"The state was saved with {differences}. {way_out}{why_not}.")
+
+
+def _position(state: Mapping[str, Any]) -> Position:
+    phase = whole_number("The state's phase", state.get("phase"), least=0)
+    epoch = whole_number("The state's epoch", state.get("epoch"), least=phase)
+    legs = []
+    for text in str(state.get("progress")).split():
+        if not (leg := _LEG.fullmatch(text)):
+            raise ShardpipeError(f"The state is damaged: its progress has {text!r}.")
+        legs.append((Fraction(leg[1]), Pace(tuple(map(int, leg[2].split(","))), int(leg[3] or 1))))
+    steps, pace = legs.pop() if legs else (Fraction(0), None)
+    return Position(epoch, steps, pace, tuple(legs), phase)

@@ -2,6 +2,8 @@
 
 topology   which rank this is, and of how many
 selection  the samples of a manifest that a stream uses, and their rows
+mix        several manifests as one source
+pace       batch sizes: read from the arguments, and checked against the data
 schedule   a position gives this rank's job: the plan joined to the selection
 feed       jobs started ahead, and finished in order
 base       what the two streams share; `train` and `val` are the streams

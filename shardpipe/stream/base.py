@@ -1,5 +1,6 @@
 """What the two streams share: their arguments, and making batches in this process."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
@@ -9,20 +10,22 @@ from typing import Any, Literal
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from shardpipe.decode.fields import parse_fields
+from shardpipe.decode.fields import Fields, masks_in, parse_fields
 from shardpipe.decode.job import Crop, Decode, OnError, Recipe, Sample
 from shardpipe.decode.maker import Maker
 from shardpipe.decode.tally import Tally
 from shardpipe.errors import ShardpipeError, whole_number
 from shardpipe.machine import default_threads
 from shardpipe.manifest.build import open_source
-from shardpipe.plan.buckets import Buckets, as_buckets
+from shardpipe.plan.buckets import Buckets, as_buckets, tier_spans
 from shardpipe.plan.draws import derive
 from shardpipe.plan.state import Identity, Position
 from shardpipe.storage.reader import Reader
 from shardpipe.storage.unpacked import UnpackedShards
 from shardpipe.storage.urls import Location, Locations
 from shardpipe.stream.feed import Crew, Feed, feed
+from shardpipe.stream.mix import Blend, Mix
+from shardpipe.stream.pace import BatchSize, per_tier
 from shardpipe.stream.schedule import Schedule
 from shardpipe.stream.selection import Grouping, Selection
 from shardpipe.stream.topology import Placement, Topology
@@ -34,12 +37,13 @@ _CHANGEABLE = ("transform", "batch_transform")
 class Stream(IterableDataset[Any]):
     """Members with an underscore are shared within this package, and hidden from users."""
 
-    source: Locations
+    source: Locations | Mix
     _: KW_ONLY
-    batch_size: int
-    buckets: int | list[str] | Buckets | Literal["stored"] | None = None
+    batch_size: BatchSize
+    buckets: int | list[int] | list[str] | Buckets | Literal["stored"] | None = None
     crop: Crop = "center"
-    fields: Mapping[str, str] | None = None
+    flip: bool = False
+    fields: Fields | None = None
     decode: bool | Decode = True
     transform: Callable[[Sample], Sample] | None = None
     batch_transform: Callable[[Sample], Any] | None = None
@@ -51,18 +55,20 @@ class Stream(IterableDataset[Any]):
     cache_size: int | None = None
 
     def __post_init__(self, group: Any) -> None:
-        self.batch_size = whole_number("batch_size", self.batch_size, least=1)
+        self._grouping = _grouping(self.buckets)
+        self._batch_sizes = per_tier("batch_size", self.batch_size, self._grouping)
+        if self.fields is not None:
+            parse_fields(self.fields)
         if self.cache_size is not None:
             whole_number("cache_size", self.cache_size, least=0)
         self._recipe()
         self._placement = Placement(self.rank, self.world_size, group)
-        self._grouping = _grouping(self.buckets)
-        fields = None if self.fields is None else parse_fields(self.fields)
 
-        manifest = open_source(self.source, self.cache_dir)
-        self._selection = Selection(manifest, fields, bool(self.decode), self._grouping)
+        self._selection = self._select(self.source)
         self._selection.check()
-        self._unpacked = UnpackedShards.reserve(manifest.shards, self.cache_dir, self.cache_size)
+        self._unpacked = UnpackedShards.reserve(
+            self._selection.shards, self.cache_dir, self.cache_size
+        )
         self._position = Position()
         self._scheduled: Schedule | None = None
 
@@ -82,10 +88,21 @@ class Stream(IterableDataset[Any]):
     def state_dict(self) -> dict[str, Any]: ...
 
     @abstractmethod
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None: ...
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], *, new_phase: bool = False
+    ) -> None: ...
 
     @abstractmethod
     def _new_schedule(self, topology: Topology) -> Schedule: ...
+
+    def _select(self, source: Locations | Mix) -> Selection | Blend:
+        def select(one: Locations) -> Selection:
+            manifest = open_source(one, self.cache_dir)
+            return Selection(manifest, self.fields, bool(self.decode), self._grouping)
+
+        if not isinstance(source, Mix):
+            return select(source)
+        return Blend(source, {name: select(one) for name, (one, _) in source.sources.items()})
 
     def _schedule(self) -> Schedule:
         topology = self._placement.topology()
@@ -98,18 +115,21 @@ class Stream(IterableDataset[Any]):
         return self._position
 
     def _recipe(self) -> Recipe:
+        transforms = self.transform, self.batch_transform
         return Recipe.from_arguments(
-            self.decode, self.crop, self.transform, self.batch_transform, self.on_error
+            self.decode, self.crop, *transforms, self.on_error, self.flip, masks_in(self.fields)
         )
 
     def _identity(self) -> Identity:
         buckets = self._grouping
         if isinstance(buckets, Buckets):
-            name = f"{len(buckets)} sizes, {derive(*(s for size in buckets.sizes for s in size)):x}"
+            sizes = [buckets.sizes[span] for span in tier_spans(buckets)]
+            digest = derive(json.dumps([sizes, buckets.upscale, buckets.max_crop]))
+            name = f"{len(buckets)} sizes, {digest:016x}"
         else:
             name = buckets or "none"
         return {
-            "dataset": self._selection.manifest.dataset,
+            "dataset": self._selection.dataset,
             "samples": len(self._selection),
             "selection": self._selection.digest,
             "buckets": name,

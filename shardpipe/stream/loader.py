@@ -86,8 +86,9 @@ class Loader:
         """The position after the last batch handed over: small, JSON, and equal on all ranks."""
         return self.stream.state_dict()
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self.stream.load_state_dict(state_dict)
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, new_phase: bool = False) -> None:
+        """See `TrainStream.load_state_dict`."""
+        self.stream.load_state_dict(state_dict, new_phase=new_phase)
 
     def stats(self) -> dict[str, float]:
         """This rank's totals so far. Time counts only while a loop over the loader is running."""

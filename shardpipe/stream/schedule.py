@@ -1,34 +1,32 @@
 """A position gives this rank's job: the plan joined to the selection, on one topology."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from fractions import Fraction
 from itertools import chain, islice
 
 import numpy as np
 
 from shardpipe.decode.job import Job
 from shardpipe.errors import ShardpipeError
-from shardpipe.plan.buckets import Buckets
 from shardpipe.plan.draws import derive, draws
+from shardpipe.plan.leg import Step
 from shardpipe.plan.state import Position
-from shardpipe.plan.train import Step, TrainPlan
+from shardpipe.plan.train import TrainPlan
 from shardpipe.plan.val import ValPlan
-from shardpipe.stream.selection import Grouping, Selection
+from shardpipe.stream.mix import Blend
+from shardpipe.stream.selection import Selection
 from shardpipe.stream.topology import Topology
-
-MAX_BADLY_CROPPED = 0.01  # share of the pictures, before a warning
 
 
 class Schedule(ABC):
-    def __init__(self, selection: Selection, buckets: Grouping, topology: Topology) -> None:
+    def __init__(self, selection: Selection | Blend, topology: Topology) -> None:
         self.selection = selection
         self.topology = topology
-        self._targets = buckets.sizes if isinstance(buckets, Buckets) else None
 
     @abstractmethod
     def length(self, position: Position) -> int:
-        """The batches in the epoch of a position, on this rank."""
+        """The batches on this rank in the whole of a position's epoch."""
 
     @abstractmethod
     def after(self, position: Position, batches: int = 1) -> Position: ...
@@ -38,7 +36,7 @@ class Schedule(ABC):
 
     @abstractmethod
     def step(self, position: Position) -> Step:
-        """This rank's batch."""
+        """This rank's batch, at one of `positions`."""
 
     @abstractmethod
     def _successors(self, position: Position) -> Iterator[int]:
@@ -49,50 +47,49 @@ class Schedule(ABC):
 
     def job(self, position: Position, spares: int = 0) -> Job:
         """`spares` are extra rows, which stand in if the batch's last sample fails."""
-        bucket, samples, valid = self.step(position)
+        bucket, visits, valid = self.step(position)
+        total, buckets = len(self.selection), self.selection.population.buckets
         if spares:
             # Where a whole bucket is damaged, any picture can still be fitted to its size.
-            others = range(len(self.selection) if self._targets else 0)
-            extra = islice(chain(self._successors(position), others), spares)
-            samples = np.append(samples, np.fromiter(extra, np.int64))
-        rows = self.selection.rows(samples, draws(self._seed_key(position), samples).tolist())
-        return Job(rows, valid.tolist(), self._targets[bucket] if self._targets else None)
+            extra = islice(
+                chain(self._successors(position), range(total if buckets else 0)), spares
+            )
+            visits = np.append(visits, np.fromiter(extra, np.int64))
+        rows = self.selection.rows(visits % total, draws(self._seed_key(position), visits).tolist())
+        return Job(rows, valid.tolist(), buckets.sizes[bucket] if buckets else None)
 
 
 class TrainSchedule(Schedule):
     def __init__(
         self,
-        selection: Selection,
-        buckets: Grouping,
+        selection: Selection | Blend,
         topology: Topology,
-        *,
-        batch_size: int,
-        global_batch_size: int | None,
-        seed: int,
-        block: int,
+        plan: TrainPlan,
+        batches_per_step: int,
     ) -> None:
-        super().__init__(selection, buckets, topology)
-        self._batch_size = batch_size
-        self._rows = batch_size * topology.world_size  # that one batch on every rank hands over
-        slots = global_batch_size or self._rows
-        if slots % self._rows:
-            raise ShardpipeError(
-                f"global_batch_size={slots} is not a multiple of batch_size x world_size = "
-                f"{batch_size} x {topology.world_size} = {self._rows}."
-            )
-        self.batches_per_step = slots // self._rows
-        self.plan = TrainPlan(selection.population, seed=seed, global_batch_size=slots, block=block)
-        if isinstance(buckets, Buckets) and topology.rank == 0:
-            self._check_crops(buckets)
+        super().__init__(selection, topology)
+        self.plan = plan
+        self.batches_per_step = batches_per_step
 
     def length(self, position: Position) -> int:
-        return self.plan.steps_per_epoch * self.batches_per_step
+        return self.plan.steps(position._replace(earlier=())) * self.batches_per_step
 
     def after(self, position: Position, batches: int = 1) -> Position:
-        length = self.length(position)
-        number = position.batch_number(self.plan.slots, self._rows, length) + batches
-        epoch, batch = divmod(number, length)
-        return Position(epoch, batch * self._rows, self.plan.slots if batch else 0)
+        plan, per_step = self.plan, self.batches_per_step
+        epoch, steps, pace, earlier, phase = position
+        if steps and pace and (pace != plan.pace or per_step % steps.denominator):
+            steps, earlier = Fraction(0), (*earlier, (steps, pace))
+        start = Position(epoch, earlier=earlier, phase=phase)
+        if steps >= plan.steps(start):
+            raise ShardpipeError(f"The state is damaged: its epoch has no step {steps}.")
+
+        done = steps.numerator * per_step // steps.denominator + batches
+        while done >= (length := plan.steps(start) * per_step):
+            epochs = done // length if plan.even_epochs and not start.earlier else 1
+            start, done = Position(start.epoch + epochs, phase=phase), done - epochs * length
+        if not (done or start.earlier):
+            return start
+        return start._replace(steps=Fraction(done, per_step), pace=plan.pace)
 
     def positions(self, start: Position, stride: int = 1) -> Iterator[Position]:
         position = self.after(start, 0)
@@ -101,54 +98,49 @@ class TrainSchedule(Schedule):
             position = self.after(position, stride)
 
     def step(self, position: Position) -> Step:
-        step, slots = self._place(position)
-        bucket, samples, valid = self.plan.step(position.epoch, step)
-        return Step(bucket, samples[slots], valid[slots])
+        _, batch, rows = self._place(position)
+        return Step(batch.bucket, batch.samples[rows], batch.valid[rows])
 
     def _successors(self, position: Position) -> Iterator[int]:
-        step, slots = self._place(position)
-        return self.plan.successors(position.epoch, step, slots.stop)
+        number, _, rows = self._place(position)
+        return self.plan.leg(position).successors(number, rows.stop - 1)
 
     def _seed_key(self, position: Position) -> int:
         return derive("visit", self.plan.seed, position.epoch)
 
-    def _place(self, position: Position) -> tuple[int, slice]:
-        step, done = divmod(position.rows, self.plan.slots)
-        first = done + self.topology.rank * self._batch_size
-        return step, slice(first, first + self._batch_size)
-
-    def _check_crops(self, buckets: Buckets) -> None:
-        count, total = self.plan.borders.badly_cropped(buckets), len(self.selection)
-        if count > MAX_BADLY_CROPPED * total:
-            warnings.warn(
-                f"{count:,} of {total:,} pictures lose over a quarter of their area, because every "
-                f"bucket must hold whole global batches of {self.plan.slots:,}. Use a smaller "
-                "global batch or more data.",
-                stacklevel=5,
-            )
+    def _place(self, position: Position) -> tuple[int, Step, slice]:
+        """The number of the plan's batch that holds this rank's, that batch, and which rows."""
+        rank, world_size = self.topology
+        parts = self.batches_per_step * world_size // self.plan.pace.lanes  # of one such batch
+        number, part = divmod(
+            int(position.steps * self.batches_per_step) * world_size + rank, parts
+        )
+        batch = self.plan.leg(position).batch(number)
+        size = len(batch.samples) // parts
+        return number, batch, slice(part * size, (part + 1) * size)
 
 
 class ValSchedule(Schedule):
-    """A position's `rows` counts this rank's batches, and the pass ends with epoch 0."""
+    """The pass ends with epoch 0."""
 
     def __init__(
-        self, selection: Selection, buckets: Grouping, topology: Topology, *, batch_size: int
+        self, selection: Selection | Blend, topology: Topology, batch_sizes: tuple[int, ...]
     ) -> None:
-        super().__init__(selection, buckets, topology)
-        self.plan = ValPlan(selection.population, batch_size=batch_size, **topology._asdict())
+        super().__init__(selection, topology)
+        self.plan = ValPlan(selection.population, batch_sizes=batch_sizes, **topology._asdict())
 
     def length(self, position: Position) -> int:
         return self.plan.steps
 
     def after(self, position: Position, batches: int = 1) -> Position:
-        return Position(*divmod(position.rows + batches, self.plan.steps))
+        return Position(*divmod(position.steps + batches, self.plan.steps))
 
     def positions(self, start: Position, stride: int = 1) -> Iterator[Position]:
-        first = start.epoch * self.plan.steps + start.rows
-        return (Position(0, batch) for batch in range(first, self.plan.steps, stride))
+        first = start.epoch * self.plan.steps + int(start.steps)
+        return (Position(0, Fraction(step)) for step in range(first, self.plan.steps, stride))
 
     def step(self, position: Position) -> Step:
-        return self.plan.step(position.rows)
+        return self.plan.step(int(position.steps))
 
     def _successors(self, position: Position) -> Iterator[int]:
         return self.plan.successors(int(self.step(position).samples[-1]))

@@ -10,14 +10,15 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.decode.fields import Choices, lay_out
+from shardpipe.decode.fields import Choices, Fields, lay_out, masks_in, parse_fields
 from shardpipe.decode.job import Member, Row, Size
 from shardpipe.errors import ShardpipeError, abridge, describe
 from shardpipe.manifest.names import kind_of
 from shardpipe.manifest.read import Manifest
-from shardpipe.plan.buckets import Buckets
+from shardpipe.plan.buckets import Buckets, nearest, refusals
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.population import Population
+from shardpipe.plan.sequence import Source
 
 MAX_CHECKED_SHARDS = 10_000  # at the start; every other is checked when it is opened
 
@@ -28,14 +29,16 @@ class Selection:
     """Samples are numbered from 0 with no gaps, as the plan wants them."""
 
     def __init__(
-        self, manifest: Manifest, fields: dict[str, Choices] | None, decode: bool, buckets: Grouping
+        self, manifest: Manifest, fields: Fields | None, decode: bool, buckets: Grouping
     ) -> None:
-        self.manifest = manifest
+        self.manifest, self.shards, self.dataset = manifest, manifest.shards, manifest.dataset
         self._arguments = manifest, fields, decode, buckets
         self.left_out: list[str] = []  # one line for each reason
 
-        layout = lay_out(self._existing(fields), manifest.fields, decode, self._together)
+        named = None if fields is None else self._existing(parse_fields(fields))
+        layout = lay_out(named, manifest.fields, decode, self._together, masks_in(fields))
         self._members = layout.members
+        self.names = list(layout.members)
         reads_picture = layout.picture in layout.members.values()
         # The member whose shape picks the bucket.
         self._shaped = layout.picture if buckets or (decode and reads_picture) else ()
@@ -50,6 +53,8 @@ class Selection:
         needs = {f'"{name}"': layout.members[name] for name in fields or ()}
         self.samples = self._having(needs | ({"a picture": self._shaped} if buckets else {}))
         self._shape_of = self._shapes() if self._shaped else None
+        if isinstance(buckets, Buckets):
+            self._apply_limits(buckets)
         if self._shape_of is None or buckets is None:
             count = len(manifest if self.samples is None else self.samples)
             self.population = Population.ungrouped(count)
@@ -57,10 +62,12 @@ class Selection:
             sizes = manifest.shape_sides[:, :2]
             self.population = Population.resized(self._shape_of, sizes, buckets)
         else:
-            self.population = Population.stored(self._shape_of, len(manifest.shape_sides))
+            self.population = Population.stored(self._shape_of, manifest.shape_table())
 
         digest = hashlib.sha256(json.dumps(sorted(self._shaped) if buckets else []).encode())
         digest.update(b"" if self.samples is None else self.samples.data)
+        for field in (manifest.fields[extension] for extension in self._shaped if buckets):
+            digest.update(b"" if field.shard is None else field.crc.data)  # joined from elsewhere
         self.digest = digest.hexdigest()[:16]
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -76,6 +83,9 @@ class Selection:
         used = np.flatnonzero(self.manifest.shard_samples)
         for number in used[:: -(-len(used) // MAX_CHECKED_SHARDS)]:
             os.close(self.manifest.shards[number].open())
+
+    def sources(self) -> tuple[Source, ...]:
+        return (Source("", len(self), len(self), self.manifest.block),)
 
     def rows(self, numbers: Ints, seeds: Sequence[int]) -> list[Row]:
         manifest = self.manifest
@@ -100,15 +110,13 @@ class Selection:
         sides = self.manifest.shape_sides[self._shape_of[numbers], :2].tolist()
         return [(height, width) if height else None for height, width in sides]
 
-    def _existing(self, fields: dict[str, Choices] | None) -> dict[str, Choices] | None:
-        if fields is None:
-            return None
+    def _existing(self, fields: dict[str, Choices]) -> dict[str, Choices]:
         known = self.manifest.fields
         for name, choices in fields.items():
             if not any(extension in known for extension in choices):
                 raise ShardpipeError(
                     f'fields: no sample has "{";".join(choices)}", wanted for "{name}". The '
-                    f"samples have {abridge(sorted(known), 30)}."
+                    f"samples of {self.manifest.path} have {abridge(sorted(known), 30)}."
                 )
         return {name: tuple(e for e in choices if e in known) for name, choices in fields.items()}
 
@@ -131,18 +139,35 @@ class Selection:
             has = self._has(choices)
             lacking = np.flatnonzero(~has if kept is None else kept & ~has)
             if len(lacking):
-                url = manifest.shards[manifest.shard_numbers(lacking[:1])[0]].url
-                self.left_out.append(
-                    f"{len(lacking):,} of {len(manifest):,} samples are left out. The first is "
-                    + describe(url, manifest.keys(lacking[:1])[0], f"it lacks {what}")
-                    + f" ({abridge(choices)})."
-                )
+                self._leave_out(lacking, f"it lacks {what} ({abridge(choices)})")
                 kept = has if kept is None else kept & has
         if kept is None:
             return None
         if not kept.any():
             raise ShardpipeError(f"No sample has all of {abridge(list(needs))}.")
         return np.flatnonzero(kept).astype(np.min_scalar_type(len(manifest)))
+
+    def _apply_limits(self, buckets: Buckets) -> None:
+        sizes = self.manifest.shape_sides[:, :2]
+        for reason, broken in refusals(buckets, sizes, nearest(buckets, sizes)).items():
+            assert self._shape_of is not None
+            if (out := broken[self._shape_of]).any():
+                total = len(self.manifest)
+                samples = self.samples
+                if samples is None:
+                    samples = np.arange(total, dtype=np.min_scalar_type(total))
+                self._leave_out(samples[out], reason)
+                self.samples, self._shape_of = samples[~out], self._shape_of[~out]
+                if out.all():
+                    raise ShardpipeError(f"No picture is left. {' '.join(self.left_out)}")
+
+    def _leave_out(self, samples: Ints, reason: str) -> None:
+        manifest, first = self.manifest, samples[:1].astype(np.int64)
+        url = manifest.shards[manifest.shard_numbers(first)[0]].url
+        self.left_out.append(
+            f"{len(samples):,} of {len(manifest):,} samples are left out. The first is "
+            + describe(url, manifest.keys(first)[0], f"{reason}.")
+        )
 
     def _shapes(self) -> Ints:
         """The number of each sample's shape: where possible, the manifest's own column."""

@@ -1,5 +1,6 @@
 """The endless, shuffled stream."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -9,9 +10,13 @@ from torch.utils.data import get_worker_info
 
 from shardpipe.errors import ShardpipeError, one_of, whole_number
 from shardpipe.plan import state
+from shardpipe.plan.draws import derive
 from shardpipe.plan.state import Identity, Position
+from shardpipe.plan.train import TrainPlan
 from shardpipe.stream.base import Stream
 from shardpipe.stream.guard import ReplayGuard, refuse_batching
+from shardpipe.stream.mix import Mix
+from shardpipe.stream.pace import BatchSize, advice, pace_of, per_tier
 from shardpipe.stream.schedule import TrainSchedule
 from shardpipe.stream.topology import Topology
 
@@ -27,13 +32,13 @@ class TrainStream(Stream):
 
     seed: int = 0
     shuffle: Literal["blocks", "full"] = "blocks"
-    global_batch_size: int | None = None
+    sync_buckets: bool = True
+    global_batch_size: BatchSize | None = None
 
     def __post_init__(self, group: Any) -> None:
         self.seed = whole_number("seed", self.seed)
         one_of("shuffle", self.shuffle, "blocks", "full")
-        if self.global_batch_size is not None:
-            self.global_batch_size = whole_number("global_batch_size", self.global_batch_size, 1)
+        one_of("sync_buckets", self.sync_buckets, True, False)
         super().__post_init__(group)
         self._guard = ReplayGuard()
         self._worker: list[int] | None = None  # [id, count], once the position is one worker's
@@ -54,9 +59,13 @@ class TrainStream(Stream):
         saved = state.save(self._identity(), self._current())
         return saved if self._worker is None else {**saved, "worker": list(self._worker)}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a saved position, reading nothing that came before it."""
-        position = state.load(state_dict, self._identity())
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, new_phase: bool = False) -> None:
+        """Go on from a saved position, on any topology, reading nothing that came before it.
+
+        With `new_phase`, a state from the end of an epoch may come from other data, weights or
+        buckets: only its epoch count is kept.
+        """
+        position = state.load(state_dict, self._identity(), new_phase)
         worker = get_worker_info()
         owner = state_dict.get("worker")
         if owner is not None and not (worker and list(owner) == [worker.id, worker.num_workers]):
@@ -94,16 +103,22 @@ class TrainStream(Stream):
         return self._position
 
     def _identity(self) -> Identity:
-        shared = super()._identity()
-        return {"stream": "train", **shared, "seed": self.seed, "shuffle": self.shuffle}
+        identity = {"stream": "train", **super()._identity()}
+        if isinstance(self.source, Mix):
+            quotas = [source.quota for source in self._selection.sources()]
+            identity["mix"] = f"{sum(quotas)} an epoch, {derive(*quotas):016x}"
+        return identity | {"seed": self.seed, "shuffle": self.shuffle}
 
     def _new_schedule(self, topology: Topology) -> TrainSchedule:
-        return TrainSchedule(
-            self._selection,
-            self._grouping,
-            topology,
-            batch_size=self.batch_size,
-            global_batch_size=self.global_batch_size,
-            seed=self.seed,
-            block=self._selection.manifest.block if self.shuffle == "blocks" else 1,
-        )
+        whole = None
+        if self.global_batch_size is not None:
+            whole = per_tier("global_batch_size", self.global_batch_size, self._grouping)
+        pace, per_step = pace_of(self._batch_sizes, whole, topology.world_size, self.sync_buckets)
+        sources = self._selection.sources()
+        if self.shuffle == "full":
+            sources = tuple(source._replace(block=1) for source in sources)
+        plan = TrainPlan(self._selection.population, sources, seed=self.seed, pace=pace)
+        if topology.rank == 0 and get_worker_info() is None:
+            for line in advice(plan):
+                warnings.warn(line, stacklevel=5)
+        return TrainSchedule(self._selection, topology, plan, per_step)

@@ -1,6 +1,7 @@
 """The finite, unshuffled stream."""
 
 from collections.abc import Iterator, Mapping
+from fractions import Fraction
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -35,17 +36,17 @@ class ValStream(Stream):
         """Every pass starts at the beginning, so the state only names the data."""
         return state.save(self._identity(), Position())
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        state.load(state_dict, self._identity())
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, new_phase: bool = False) -> None:
+        state.load(state_dict, self._identity(), new_phase)
 
     def __iter__(self) -> Iterator[Any]:
         refuse_batching()
         worker = get_worker_info()
         first, stride = (worker.id, worker.num_workers) if worker else (0, 1)
-        return self._make(self._schedule().positions(Position(0, first), stride))
+        return self._make(self._schedule().positions(Position(0, Fraction(first)), stride))
 
     def _identity(self) -> Identity:
         return {"stream": "validation", **super()._identity()}
 
     def _new_schedule(self, topology: Topology) -> ValSchedule:
-        return ValSchedule(self._selection, self._grouping, topology, batch_size=self.batch_size)
+        return ValSchedule(self._selection, topology, self._batch_sizes)

@@ -1,0 +1,216 @@
+"""A sequence cut into windows and batches, for one batch size.
+
+1. The sequence is cut into pieces a block long, which are laid in layers over the slots of the
+   global batch. Ranks own neighbouring slots, so each reads its own stretches of shards, and the
+   rows of one batch come from different blocks.
+2. A window is a few such layers. It takes the batches of each bucket that fall due in it, and
+   deals their visits back to the slots. What a bucket has left over joins its next batch.
+3. The last window also takes every bucket's remainder, topped up with fillers.
+
+A leg keeps one byte a visit, its bucket. Any window follows from that with no replay.
+"""
+
+from collections.abc import Iterator
+from fractions import Fraction
+from itertools import chain, pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.plan.borders import Borders
+from shardpipe.plan.draws import Ints, derive, draws, golden_stride
+from shardpipe.plan.population import CHUNK, Population, tally
+from shardpipe.plan.sequence import Sequence, Source
+from shardpipe.plan.state import Pace
+from shardpipe.plan.window import Lot, deal_to_lanes, deal_together, in_turn
+
+LAYERS = 4  # in a window
+MIN_WINDOW_PIECES = 128  # over all slots, so that a small global batch mixes as well as a large one
+MAX_WINDOW_VISITS = 1 << 22  # pieces of small samples shrink, down to 32, to stay under this
+
+
+class Step(NamedTuple):
+    """Rows that share a bucket."""
+
+    bucket: int
+    samples: Ints  # in training these are visits: see `sequence`
+    valid: NDArray[np.bool_]  # False for a filler
+
+
+class _Window(NamedTuple):
+    number: int
+    buckets: Ints  # [batch]
+    starts: Ints  # [batch]: where it begins in its bucket's list
+    real: NDArray[np.bool_]  # [batch]: False for one that only completes the last step
+    indexes: dict[int, Ints]  # by bucket
+    visits: dict[int, Ints]
+
+
+class Leg:
+    """Batches are numbered step by step and, within a step, lane by lane."""
+
+    def __init__(
+        self,
+        population: Population,
+        sources: tuple[Source, ...],
+        sequence: Sequence,
+        borders: Borders,
+        pace: Pace,
+        key: int,
+    ) -> None:
+        self.steps = borders.steps
+        self._sequence, self._key, self._lanes = sequence, key, pace.lanes
+        self._sizes, self._batch = borders.sizes, borders.batch
+        self._source_ends = np.cumsum([source.samples for source in sources])
+        self._slots = slots = max(pace.sizes) * pace.lanes
+        length = len(sequence)
+
+        block = max(sources, key=lambda source: source.quota).block
+        longest = max(32, MAX_WINDOW_VISITS // (LAYERS * slots))
+        self._piece = piece = max(1, min(block, longest, length // slots // LAYERS))
+        # With no neighbours to keep together, a window's length only spreads the cost of planning.
+        depth = max(LAYERS, MIN_WINDOW_PIECES // slots) * (32 if piece == 1 else 1)
+        layers = -(-length // (piece * slots))
+        windows = -(-layers // depth)
+        self._edges = np.minimum(np.arange(windows + 1) * layers // windows * piece * slots, length)
+
+        self._buckets = np.empty(length, borders.dtype)  # [index]
+        assigned = borders.assign(shapes_in(population, sequence), key)
+        for start, labels in zip(range(0, length, CHUNK), assigned, strict=True):
+            self._buckets[start : start + CHUNK] = labels
+
+        # [edge, bucket]: the visits, and the whole batches, that come before each window.
+        counts = [
+            tally(self._buckets[a:b], len(self._sizes)) for a, b in pairwise([0, *self._edges])
+        ]
+        self._visits_before = np.cumsum(counts, axis=0)
+        self._batches_before = self._due()
+        self._numbers_before = self._batches_before[:-1].sum(axis=1)
+        self._planned: _Window | None = None
+
+    def batch(self, number: int) -> Step:
+        window, row = self._locate(number)
+        bucket, rows, valid = self._rows(window, row)
+        return Step(bucket, window.visits[bucket][rows], valid)
+
+    def successors(self, number: int, last_row: int) -> Iterator[int]:
+        """The visits of a batch's bucket after one of its rows, in order, once round the leg."""
+        window, row = self._locate(number)
+        bucket, rows, _ = self._rows(window, row)
+        yield from window.visits[bucket][rows[last_row] + 1 :].tolist()
+        last = len(self._edges) - 2
+        for later in chain(range(window.number + 1, last + 1), range(window.number + 1)):
+            if later == last or np.ptp(self._batches_before[later : later + 2, bucket]):
+                yield from np.ravel(self._window(later).visits.get(bucket, [])).tolist()
+
+    def rest(self, steps: Fraction) -> Sequence:
+        """The visits that are still to come after some steps, in the order of the sequence."""
+        number, share = divmod(steps * self._lanes, 1)
+        window, row = self._locate(number)
+        unseen = np.empty(len(self._buckets), np.bool_)
+        used = self._batches_before[window.number] * self._batch
+        used_up = (self._visits_before[1:] <= used).sum(axis=0)  # [bucket]: windows
+        for w, (start, stop) in enumerate(pairwise(self._edges)):
+            unseen[start:stop] = (used_up <= w)[self._buckets[start:stop]]
+        for bucket, count in enumerate(used.tolist()):
+            first = self._visits_before[used_up[bucket], bucket]
+            if first < count:
+                unseen[self._lot(bucket, first, count).indexes] = False
+        for done in range(row + 1):
+            bucket, rows, valid = self._rows(window, done)
+            handed = len(rows) if done < row else int(len(rows) * share)
+            unseen[window.indexes[bucket][rows[:handed][valid[:handed]]]] = False
+        return self._sequence.only(unseen)
+
+    def _due(self) -> Ints:
+        # A random phase lets a batch fall due before all its visits have, or rare buckets would
+        # come last.
+        phases = draws(derive(self._key, "phases"), np.arange(len(self._sizes)))
+        early = self._visits_before + (phases % self._batch.astype(np.uint64)).astype(np.int64)
+        due: Ints = np.minimum(early, self._sizes) // self._batch
+        if self._lanes > 1:  # a window holds whole steps, and every bucket gives up a little
+            for edge in range(1, len(due)):
+                waiting = np.cumsum(due[edge] - due[edge - 1])
+                taken = waiting * (waiting[-1] - waiting[-1] % self._lanes) // max(waiting[-1], 1)
+                due[edge] = due[edge - 1] + np.diff(taken, prepend=0)
+        return due
+
+    def _locate(self, number: int) -> tuple[_Window, int]:
+        window = int(np.searchsorted(self._numbers_before, number, "right")) - 1
+        return self._window(window), number - int(self._numbers_before[window])
+
+    def _rows(self, window: _Window, row: int) -> tuple[int, Ints, NDArray[np.bool_]]:
+        """A batch's bucket, its places in that bucket's list, and which of them are valid.
+
+        Fillers are spread evenly over the slots, so over the ranks. The last row is never one: a
+        leg that is cut short always has something left.
+        """
+        bucket, start = int(window.buckets[row]), window.starts[row]
+        batch = self._batch[bucket]
+        places = np.arange(batch + 1) * min(batch, len(window.indexes[bucket]) - start) // batch
+        return bucket, start + places[:-1], (places[1:] > places[:-1]) & window.real[row]
+
+    def _window(self, number: int) -> _Window:
+        window = self._planned
+        if window is None or window.number != number:
+            self._planned = window = self._plan(number)
+        return window
+
+    def _plan(self, number: int) -> _Window:
+        first, last = self._batches_before[number : number + 2] * self._batch
+        lots = {b: self._lot(b, first[b], last[b]) for b in np.flatnonzero(last > first).tolist()}
+        key = derive(self._key, "window", number)
+        if self._lanes == 1:
+            buckets, indexes = deal_together(lots, self._slots, key)
+        else:
+            buckets, indexes = deal_to_lanes(lots, self._lanes, key)
+
+        if number == len(self._edges) - 2:
+            for bucket in np.flatnonzero(last < self._sizes).tolist():
+                left, homes, batch = self._lot(bucket, last[bucket], self._sizes[bucket])
+                left = left[np.argsort(homes, kind="stable")]
+                indexes[bucket] = np.append(indexes.get(bucket, left[:0]), left)
+                buckets = np.append(buckets, [bucket] * -(-len(left) // batch))
+
+        starts, visits = np.empty_like(buckets), {}
+        for bucket in indexes:
+            own = np.flatnonzero(buckets == bucket)
+            starts[own] = np.arange(len(own)) * self._batch[bucket]
+            indexes[bucket], visits[bucket] = self._cycles_in_turn(indexes[bucket])
+        # Lanes that the last step leaves idle repeat its last batch, as fillers.
+        rows = np.minimum(np.arange(len(buckets) + -len(buckets) % self._lanes), len(buckets) - 1)
+        real = np.diff(rows, append=len(buckets)) > 0
+        return _Window(number, buckets[rows], starts[rows], real, indexes, visits)
+
+    def _cycles_in_turn(self, indexes: Ints) -> tuple[Ints, Ints]:
+        visits = self._sequence.at(indexes)
+        if visits.max() < self._source_ends[-1]:
+            return indexes, visits
+        rounds, samples = np.divmod(visits, self._source_ends[-1])
+        order = in_turn(np.searchsorted(self._source_ends, samples, "right"), rounds)
+        return indexes[order], visits[order]
+
+    def _lot(self, bucket: int, first: int, last: int) -> Lot:
+        """A bucket's visits number `first` up to `last`, counted across the slots of each layer."""
+        before = self._visits_before[:, bucket]
+        window = np.searchsorted(before, first, "right") - 1
+        start, stop = self._edges[window], self._edges[np.searchsorted(before, last)]
+        indexes = start + np.flatnonzero(self._buckets[start:stop] == bucket)
+
+        slots, length = self._slots, len(self._buckets)
+        layer, offset = np.divmod(indexes, self._piece * slots)
+        whole, rest = divmod(length, self._piece * slots)
+        piece, depth = np.divmod(offset, np.where(layer < whole, self._piece, -(-rest // slots)))
+        # Neighbours in the sequence may share a block or a source, so they go to distant slots.
+        turns = draws(derive(self._key, "slots"), layer) % np.uint64(slots)
+        homes = (piece * golden_stride(slots) + turns.astype(np.int64)) % slots
+        order = np.argsort((layer * self._piece + depth) * slots + homes)
+        chosen = order[first - before[window] : last - before[window]]
+        return Lot(indexes[chosen], homes[chosen], int(self._batch[bucket]))
+
+
+def shapes_in(population: Population, sequence: Sequence) -> Iterator[Ints]:
+    total = len(population)
+    for visits in sequence.chunks():
+        yield population.shape_of[visits if visits.max() < total else visits % total]

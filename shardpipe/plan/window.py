@@ -1,0 +1,65 @@
+"""Deals a window's visits to rows and slots, keeping each near the slot whose piece it came in."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shardpipe.plan.columns import deal
+from shardpipe.plan.draws import Ints, derive, draws, permutation
+
+
+class Lot(NamedTuple):
+    """One bucket's whole batches in a window, not yet dealt."""
+
+    indexes: Ints  # into the sequence
+    homes: Ints  # the slot of each
+    batch: int  # rows
+
+
+Dealt = tuple[Ints, dict[int, Ints]]  # the bucket of each batch; each bucket's indexes, in order
+
+
+def deal_together(lots: dict[int, Lot], slots: int, key: int) -> Dealt:
+    """Every batch spans all slots: cut each bucket into columns, and shuffle within those."""
+    dealt = {}
+    for bucket, (indexes, homes, batch) in lots.items():
+        columns = indexes[deal(homes * batch // slots, batch)]
+        order = np.argsort(draws(derive(key, "columns"), columns), axis=1)
+        dealt[bucket] = np.take_along_axis(columns, order, axis=1).T.ravel()
+    buckets = _listed(lots)
+    return buckets[permutation(derive(key, "rows"), len(buckets))], dealt
+
+
+def deal_to_lanes(lots: dict[int, Lot], lanes: int, key: int) -> Dealt:
+    """Every batch belongs to one lane of neighbouring slots, and all lanes get equally many."""
+    buckets = _listed(lots)
+    if not lots:
+        return buckets, {}
+    by_home = {bucket: np.argsort(lot.homes, kind="stable") for bucket, lot in lots.items()}
+    middles = [lot.homes[by_home[b][lot.batch // 2 :: lot.batch]] for b, lot in lots.items()]
+    grid = np.argsort(np.concatenate(middles), kind="stable").reshape(lanes, -1)
+    grid = np.take_along_axis(grid, np.argsort(draws(derive(key, "rows"), grid), axis=1), axis=1)
+    order = grid.T.ravel()  # step by step, lane by lane
+    numbers = np.argsort(order)
+
+    dealt = {}
+    for bucket, lot in lots.items():
+        own, indexes = numbers[buckets == bucket], lot.indexes[by_home[bucket]]
+        lane = np.repeat(own % lanes, lot.batch)
+        mixed = indexes[np.lexsort((draws(derive(key, "columns"), indexes), lane))]
+        dealt[bucket] = mixed.reshape(-1, lot.batch)[np.argsort(own)].ravel()
+    return buckets[order], dealt
+
+
+def in_turn(sources: Ints, rounds: Ints) -> Ints:
+    """An order in which no source's later cycle precedes its earlier. Few visits move for it."""
+    order = np.arange(len(rounds))
+    places = np.argsort(sources, kind="stable")
+    wrong = places[rounds[places] != rounds[np.lexsort((rounds, sources))]]
+    order[wrong] = wrong[np.lexsort((rounds[wrong], sources[wrong]))]
+    return order
+
+
+def _listed(lots: dict[int, Lot]) -> Ints:
+    counts = [len(lot.indexes) // lot.batch for lot in lots.values()]
+    return np.repeat(np.array(list(lots), np.int64), counts)

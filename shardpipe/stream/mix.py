@@ -1,0 +1,115 @@
+"""Several manifests as one source."""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from numbers import Real
+
+import numpy as np
+
+from shardpipe.decode.job import Row
+from shardpipe.errors import ShardpipeError, whole_number
+from shardpipe.plan.draws import Ints
+from shardpipe.plan.population import Population
+from shardpipe.plan.sequence import Source
+from shardpipe.storage.urls import Locations
+from shardpipe.stream.selection import Selection
+
+MAX_EPOCH_SIZE = 2_000_000_000
+
+
+@dataclass(frozen=True)
+class Mix:
+    """Several datasets as one source: `Mix({"web": ("web.json", 3), "art": ("art.json", 1)})`.
+
+    Args:
+        sources: For each name, a source and its weight. Weights are shares of an epoch's samples.
+        epoch_size: The samples in an epoch. Default: the sum of the sources' sizes.
+    """
+
+    sources: Mapping[str, tuple[Locations, float]]
+    epoch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        form = 'A Mix takes {"name": (source, weight), ...}'
+        if not isinstance(self.sources, Mapping):
+            raise ShardpipeError(f"{form}, not {self.sources!r}.")
+        for name, pair in self.sources.items():
+            if not (isinstance(name, str) and isinstance(pair, tuple | list) and len(pair) == 2):
+                raise ShardpipeError(f"{form}, not {name!r}: {pair!r}.")
+            if not isinstance(pair[1], Real) or not 0 <= pair[1] < math.inf:
+                raise ShardpipeError(f'The weight of "{name}" must be 0 or more, not {pair[1]!r}.')
+        # Sorted, so that the order in which they were typed cannot reorder training.
+        used = {name: tuple(pair) for name, pair in sorted(self.sources.items()) if pair[1]}
+        if not used:
+            raise ShardpipeError("A Mix needs a source with a weight above 0.")
+        object.__setattr__(self, "sources", used)
+        if self.epoch_size is not None:
+            size = whole_number("epoch_size", self.epoch_size, least=1)
+            if size > MAX_EPOCH_SIZE:
+                raise ShardpipeError(f"epoch_size is at most {MAX_EPOCH_SIZE:,}, not {size:,}.")
+            object.__setattr__(self, "epoch_size", size)
+
+
+class Blend:
+    """The selections of a mix, numbered one after the other. It stands in for a `Selection`."""
+
+    def __init__(self, mix: Mix, parts: dict[str, Selection]) -> None:
+        self._mix, self._parts = mix, parts
+        self._starts = np.cumsum([0, *map(len, parts.values())])
+        self.population = Population.joined([part.population for part in parts.values()])
+        self.shards = [shard for part in parts.values() for shard in part.shards]
+        self.dataset = _digest({name: part.dataset for name, part in parts.items()})
+        self.digest = _digest([part.digest for part in parts.values()])[:16]
+        for name, part in parts.items():
+            if "source" in part.names:
+                raise ShardpipeError(
+                    f'"{name}" has a field "source", which in a Mix is a key of every batch. '
+                    'Rename it: fields={"my_source": "source", ...}.'
+                )
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Blend, (self._mix, self._parts)
+
+    def __len__(self) -> int:
+        return len(self.population)
+
+    def check(self) -> None:
+        for part in self._parts.values():
+            part.check()
+
+    def sources(self) -> tuple[Source, ...]:
+        """Quotas by largest remainder. A weight counts as it is written, so 0.7 : 0.3 is 7 : 3."""
+        size = self._mix.epoch_size or len(self)
+        weights = [Fraction(repr(float(weight))) for _, weight in self._mix.sources.values()]
+        shares = [size * weight / sum(weights) for weight in weights]
+        quotas = list(map(math.floor, shares))
+        by_remainder = sorted(range(len(shares)), key=lambda i: quotas[i] - shares[i])
+        for i in by_remainder[: size - sum(quotas)]:
+            quotas[i] += 1
+        for name, quota in zip(self._parts, quotas, strict=True):
+            if not quota:
+                raise ShardpipeError(
+                    f'"{name}" gets no sample of an epoch of {size:,}. Raise its weight, or '
+                    "epoch_size."
+                )
+        return tuple(
+            part.sources()[0]._replace(name=name, quota=quota)
+            for (name, part), quota in zip(self._parts.items(), quotas, strict=True)
+        )
+
+    def rows(self, numbers: Ints, seeds: Sequence[int]) -> list[Row]:
+        owners = np.searchsorted(self._starts, numbers, "right") - 1
+        rows: dict[int, Row] = {}
+        for owner, (name, part) in enumerate(self._parts.items()):
+            if places := np.flatnonzero(owners == owner).tolist():
+                found = part.rows(numbers[places] - self._starts[owner], [seeds[i] for i in places])
+                rows.update(zip(places, (row._replace(source=name) for row in found), strict=True))
+        return [rows[place] for place in range(len(numbers))]
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
