@@ -42,6 +42,11 @@ def _read_all(items: Items, skip: bool) -> Iterator[Sample]:
                 "right after a ShardList."
             )
         url, bucket = item["url"], item.get("bucket")
+        if url.startswith("pipe:"):
+            raise ShardpipeError(
+                "read_shards runs no commands, and this shard is a pipe: URL. Give the shard's own "
+                "URL, or read it with wds.tarfile_to_samples()."
+            )
         barren += 1
         for sample in _read(url, skip):
             barren = 0
@@ -76,10 +81,11 @@ def _samples(url: str, tar: TarWalk, skip: bool) -> Iterator[Sample]:
     seen: set[str] | None = set()
     for key, members in groupby(_members(url, tar), lambda member: member[0]):
         sample: Sample = {"__key__": key, "__url__": url}
-        fault = None
+        sound = True
         for _, extension, entry in members:
             if cause := "appears twice in the tar" if extension in sample else _unreadable(entry):
-                fault = f".{extension}: {cause}."
+                _fail(describe(url, key, f".{extension}: {cause}."), skip)
+                sound = False
             else:
                 sample[extension] = tar.read(entry.size)
         if seen is not None and key in seen:
@@ -91,9 +97,7 @@ def _samples(url: str, tar: TarWalk, skip: bool) -> Iterator[Sample]:
             log.warning(f"shardpipe: {describe(url, key, cause)}")
         elif seen is not None:
             seen.add(key)
-        if fault:
-            _fail(describe(url, key, fault), skip)
-        else:
+        if sound:
             yield sample
 
 
