@@ -19,11 +19,13 @@ _KINDS = {
     **dict.fromkeys(("mp", "msg", "msgpack"), "msgpack"),
     **dict.fromkeys(("ten", "tb"), "tenbin"),
     "npy": "array",
+    "npz": "npz",
+    "safetensors": "safetensors",
 }
 
 _LITTER = re.compile(
     r"(^|/)(__MACOSX|\$RECYCLE\.BIN|System Volume Information|@eaDir|\.AppleDouble|\.Trashes"
-    r"|\.Spotlight-V100|\.fseventsd|\.TemporaryItems|\.ipynb_checkpoints|\.git)/"
+    r"|\.Trash-\d+|\.Spotlight-V100|\.fseventsd|\.TemporaryItems|\.ipynb_checkpoints|\.git)/"
     r"|(^|/)(\.[^/]*|(eh)?thumbs\.db|desktop\.ini|Icon\r)$"
     r"|Zone\.Identifier$",
     re.IGNORECASE,
@@ -49,7 +51,7 @@ def why_ignored(name: str) -> str | None:
         return "hidden files and system litter"
     if _METADATA.match(name):
         return "__metadata__ entries"
-    if "." not in name.rpartition("/")[2]:
+    if "." not in name.rpartition("/")[2].rstrip("."):
         return "files with no extension"
     return None
 
