@@ -13,6 +13,7 @@ Pixels = NDArray[np.uint8]  # [height, width, 3]
 Colour = tuple[int, int, int]
 
 MIN_SHRUNK_SIDE = 32  # under this, two of the decoder's scales can give the same size
+_PNG_DEPTH_AT = 24  # the byte of the file that gives the bits of a channel
 
 # Pillow imports its plug-ins on first use. A fork during that import would inherit a held lock.
 Image.init()
@@ -27,17 +28,23 @@ def decode_pixels(
         room = min(header.height // height, header.width // width)
         # Only halvings: the decoder's other eighths cost 14 dB against a bicubic resize.
         shrink = 8 if room >= 8 else 4 if room >= 4 else 2 if room >= 2 else 1
+        # 0 asks for the full size. Asked for 7 x 7 of 7 x 7, it would scale by 7/8 and round up.
+        height, width = (-(-side // shrink) if shrink > 1 else 0 for side in header[:2])
         with suppress(ValueError):  # it refuses blemishes that Pillow, like any viewer, reads past
-            pixels = simplejpeg.decode_jpeg(
-                data, min_height=-(-header.height // shrink), min_width=-(-header.width // shrink)
-            )
-            return pixels, shrink
+            return simplejpeg.decode_jpeg(data, min_height=height, min_width=width), shrink
     with load_picture(data, header) as image:
         return np.array(_as_rgb(image, background)), 1
 
 
 def load_picture(data: bytes, header: Header) -> Image.Image:
     image = open_picture(data)
+    if image.format == "PNG" and image.mode in ("L", "RGB") and "transparency" in image.info:
+        # Pillow scales the pixels to 8 bits, but not the colour that stands for transparent.
+        key, bits = image.info["transparency"], data[_PNG_DEPTH_AT]
+        if bits == 16:
+            image.info["transparency"] = tuple(value >> 8 for value in key)
+        elif bits in (2, 4):
+            image.info["transparency"] = key * 255 // (2**bits - 1)
     try:
         image.load()
     except MemoryError:

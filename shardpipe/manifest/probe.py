@@ -64,20 +64,22 @@ def picture_header(data: bytes) -> Header:
             # Pillow turns a TIFF upright by itself, size and all, and leaves "exif" unset.
             header = Header(image.height, image.width, _orientation(image.info.get("exif")), False)
     if header.height * header.width > MAX_PIXELS:
-        raise ValueError(_TOO_LARGE)
+        raise ValueError(f"{_TOO_LARGE}: it is {header.width:,} x {header.height:,}")
     return header
 
 
 def open_picture(data: bytes) -> Image.Image:
     try:
-        return Image.open(io.BytesIO(data), formats=_FORMATS)
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
     except Image.DecompressionBombError:
         raise ValueError(_TOO_LARGE) from None
     except UnidentifiedImageError:
-        found = f"it starts with {data[:16]!r}" if data else "it is empty"
-        raise ValueError(f"unreadable picture header: {found}") from None
+        raise ValueError(f"unreadable picture header: {_what_else(data)}") from None
     except Exception as error:  # each of Pillow's plug-ins fails in its own way
         raise ValueError(f"unreadable picture header: {error}") from None
+    # On loading, Pillow would turn a TIFF by its XMP too, away from the size it has just given.
+    image.info.pop("xmp", None)
+    return image
 
 
 def array_shape(data: bytes) -> tuple[int, ...]:
@@ -92,6 +94,16 @@ def array_shape(data: bytes) -> tuple[int, ...]:
     if not dtype.hasobject and math.prod(shape) * dtype.itemsize > len(data) - file.tell():
         raise ValueError(f"the array of shape {shape} is cut short")
     return shape
+
+
+def _what_else(data: bytes) -> str:
+    if not data:
+        return "it is empty"
+    if data[:256].lstrip().startswith(b"<"):
+        return "it is HTML, SVG or XML, perhaps the error of a failed download"
+    if data.startswith((b"ftyphei", b"ftypmif1"), 4):
+        return "it is HEIC, which must be converted first"
+    return f"it starts with {data[:16]!r}"
 
 
 def _jpeg_header(data: bytes) -> Header | None:
