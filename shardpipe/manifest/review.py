@@ -6,11 +6,14 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from shardpipe.errors import ShardpipeError, abridge, describe
 from shardpipe.manifest.names import Split
 from shardpipe.manifest.part import Fault, Part
 
 MAX_LISTED_FAULTS = 1000
+MAX_FIELDS = 1000
 
 
 class Notes(NamedTuple):
@@ -30,11 +33,12 @@ def review(parts: Iterable[tuple[str, Part]], skip_bad: bool, split: Split) -> N
         notes.left_out.extend((url, fault) for fault in part.faults)
         for why, (count, first) in part.ignored.items():
             notes.ignored.setdefault(why, {"count": 0, "first": first})["count"] += count
-        for number, extension in enumerate(part.fields):
-            if "." in extension.removesuffix(".gz"):
-                owners = part.members["sample"][part.members["field"] == number]
-                counts[extension] += len(owners)
-                examples.setdefault(extension, (url, part.keys[owners[0]]))
+        fields = np.unique(part.members["field"], return_index=True, return_counts=True)
+        for number, first, count in zip(*(column.tolist() for column in fields), strict=True):
+            extension = part.fields[number]
+            if extension in counts or len(counts) <= MAX_FIELDS:
+                counts[extension] += count
+                examples.setdefault(extension, (url, part.keys[part.members["sample"][first]]))
 
     if notes.left_out and not (skip_bad and samples):
         way_out = "\nPass --skip-bad (skip_bad=True) to index what is sound." if samples else ""
@@ -42,19 +46,32 @@ def review(parts: Iterable[tuple[str, Part]], skip_bad: bool, split: Split) -> N
     if not samples:
         ignored = abridge([f"{note['count']:,} {why}" for why, note in notes.ignored.items()])
         raise ShardpipeError(f"The source is empty: its shards hold {ignored or 'no file'}.")
+    dots = _stray_dots(counts, examples, samples) if split == "first" else None
+    if len(counts) > MAX_FIELDS:
+        raise ShardpipeError(
+            f"Nothing was written. The samples have more than the limit of {MAX_FIELDS:,} "
+            f"different fields. {dots or f'Among them: {abridge(list(counts), 5)}.'}"
+        )
     if notes.left_out:
         warnings.warn(f"Left out of the manifest: {_listed(notes.left_out, 10)}", stacklevel=3)
-
-    # "depth.png" on most samples is a field. "0.jpg", or one that is rare, is the end of a name.
-    odd = [e for e in counts if 2 * counts[e] < samples or not re.fullmatch(r"[a-z][\w.-]*", e)]
-    if odd and split == "first":
-        cause = (
-            f'a name is split at its first dot, so this sample has a field "{odd[0]}" '
-            f"({sum(counts[e] for e in odd):,} such member(s) in all). If the dot belongs to the "
-            'name, index with --split last (split="last").'
-        )
-        warnings.warn(describe(*examples[odd[0]], cause), stacklevel=3)
+    if dots:
+        warnings.warn(dots, stacklevel=3)
     return notes
+
+
+def _stray_dots(
+    counts: Counter[str], examples: dict[str, tuple[str, str]], samples: int
+) -> str | None:
+    """On most samples, `depth.png` is a field. `0.jpg`, or a rare one, is the end of a name."""
+    dotted = (extension for extension in counts if "." in extension.removesuffix(".gz"))
+    odd = [e for e in dotted if 2 * counts[e] < samples or not re.fullmatch(r"[a-z][\w.-]*", e)]
+    if not odd:
+        return None
+    cause = (
+        f'a name is split at its first dot, so this sample has a field "{odd[0]}". If the dot '
+        'belongs to the name, index with --split last (split="last").'
+    )
+    return describe(*examples[odd[0]], cause)
 
 
 def _listed(faults: list[tuple[str, Fault]], most: int = MAX_LISTED_FAULTS) -> str:

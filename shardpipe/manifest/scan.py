@@ -1,7 +1,8 @@
 """Reads one shard from end to end, and groups its members into samples by key."""
 
 import posixpath
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
 from typing import NamedTuple
@@ -42,85 +43,118 @@ class _Scan:
         self._contents: dict[int, _Content] = {}  # by entry number, once known
 
     def run(self) -> Part:
-        broken = None
-        try:
-            self._read_entries()
-            self._follow_links()
-        except FileNotFoundError:
-            broken = "no such file"
-        except TarError as error:
-            broken = str(error)
-        except EOFError:
-            broken = f"the {self._part.compression} stream is cut short"
-        except STREAM_ERRORS as error:
-            broken = f"cannot be read: {getattr(error, 'strerror', None) or error}"
+        broken = self._attempt(self._read_entries)
+        unprobed = self._follow_links()
+        if unprobed and not broken:
+            broken = self._attempt(lambda: self._probe_again(unprobed))
         samples = self._group()
         if broken:
             samples = self._salvage(samples)
-            last = next((name for name in reversed(self._names) if name), None)
-            where = f' (last sample reached: "{last[0]}")' if last else ""
-            self._part.faults.append(Fault(None, broken + where))
+            if keys := [name[0] for name in self._names if name]:
+                broken += (
+                    f' (last sample reached: "{keys[-1]}"; surely whole: {len(samples):,} of the '
+                    f"{len(set(keys)):,} so far)"
+                )
+            self._part.faults.append(Fault(None, broken))
         self._tabulate(samples)
         return self._part
+
+    def _attempt(self, read: Callable[[], None]) -> str | None:
+        """Why a pass over the shard broke off, if it did."""
+        try:
+            read()
+        except FileNotFoundError:
+            return "no such file"
+        except TarError as error:
+            return str(error)
+        except EOFError:
+            return f"the {self._part.compression} stream is cut short"
+        except STREAM_ERRORS as error:
+            return f"cannot be read: {getattr(error, 'strerror', None) or error}"
+        return None
 
     @contextmanager
     def _walk(self) -> Iterator[TarWalk]:
         with open_whole(self._url) as (file, size, version):
             self._part.size, self._part.version = size, version
             stream, self._part.compression = unpacking(file)
-            yield TarWalk(stream)
+            yield TarWalk(stream, seekable=stream is file and file.seekable())
 
     def _read_entries(self) -> None:
+        spellings: dict[str, str] = {}  # "./a.jpg" and an appended "a.txt" are one sample
         with self._walk() as tar:
             for entry in tar:
                 if entry.kind == "folder":
                     continue
-                why = "devices and pipes" if entry.kind == "special" else why_ignored(entry.name)
-                if why:
+                name, extension = None, ""
+                if why := "special entries" if entry.kind == "special" else why_ignored(entry.name):
                     count, first = self._part.ignored.get(why, (0, entry.name))
                     self._part.ignored[why] = count + 1, first
-                name = None if why else split_name(entry.name, self._split)
+                else:
+                    key, extension = split_name(entry.name, self._split)
+                    name = spellings.setdefault(key.removeprefix("./"), key), extension
                 self._entries.append(entry)
                 self._names.append(name)
+                if entry.size > MAX_MEMBER_BYTES and self._part.compression:
+                    # To get past it, all of it would have to be unpacked.
+                    raise TarError(f'"{entry.name}": {_too_large(entry)}')
                 if entry.kind in ("file", "sparse"):  # ignored ones too: a link may lead to them
-                    self._contents[len(self._names) - 1] = _read(
-                        tar, entry, name[1] if name else ""
-                    )
+                    self._contents[len(self._names) - 1] = _read(tar, entry, extension)
             self._part.unpacked_size = tar.position
 
-    def _follow_links(self) -> None:
-        """Give each link its target's bytes, probed for what the link's own name says they are."""
-        links = [i for i, name in enumerate(self._names) if name and i not in self._contents]
-        if not links:
-            return
-        numbers = {_normal(entry.name): i for i, entry in enumerate(self._entries)}
-        unprobed: dict[int, list[int]] = {}  # links, by their target's offset
+    def _follow_links(self) -> dict[int, list[int]]:
+        """Give each link its target's bytes.
+
+        Returns, by their target's offset, the links whose own name calls for another probe.
+        """
+        links = [
+            number
+            for number, entry in enumerate(self._entries)
+            if entry.kind in ("hardlink", "symlink") and self._names[number]
+        ]
+        numbers: dict[str, list[int]] = {}
+        for number, entry in enumerate(self._entries if links else ()):
+            numbers.setdefault(_normal(entry.name), []).append(number)
+        unprobed: dict[int, list[int]] = {}
         for link in links:
             target = self._target(link, numbers)
             if target is None:
-                cause = f'links to "{self._entries[link].target}", which is no file in this tar'
-                self._contents[link] = _Content(fault=cause)
+                self._contents[link] = _Content(
+                    fault=f'links to "{self._entries[link].target}", which is no file in this tar '
+                    "(tar -h stores the file instead)"
+                )
                 continue
             content = self._contents[target]
-            if _probed_as(self._extension(link)) in (None, _probed_as(self._extension(target))):
+            probes = None, _probed_as(self._extension(target))
+            if _probed_as(self._extension(link)) in probes or not content.offset:  # or never read
                 self._contents[link] = content
             else:
-                unprobed.setdefault(self._entries[target].offset, []).append(link)
-        while unprobed:  # rare enough to be worth no memory in the first pass
-            with self._walk() as tar:
-                for entry in tar:
-                    if entry.offset in unprobed:
-                        link = unprobed[entry.offset].pop()
-                        self._contents[link] = _read(tar, entry, self._extension(link))
-            unprobed = {offset: links for offset, links in unprobed.items() if links}
+                unprobed.setdefault(content.offset, []).append(link)
+        return unprobed
 
-    def _target(self, number: int, numbers: dict[str, int]) -> int | None:
+    def _probe_again(self, links: dict[int, list[int]]) -> None:
+        """A second pass: rare enough to be worth no memory in the first."""
+        with self._walk() as tar:
+            for entry in tar:
+                if entry.offset in links and entry.size <= MAX_MEMBER_BYTES:
+                    data = tar.read(entry.size)
+                    for link in links.pop(entry.offset):
+                        self._contents[link] = _probe(entry, self._extension(link), data)
+        if links:
+            raise TarError("the tar changed while it was read")
+
+    def _target(self, number: int, numbers: dict[str, list[int]]) -> int | None:
         for _ in range(MAX_LINK_DEPTH):
             entry = self._entries[number]
-            if entry.kind in ("file", "sparse"):
-                return number
             folder = posixpath.dirname(entry.name) if entry.kind == "symlink" else ""
-            number = numbers.get(_normal(posixpath.join(folder, entry.target)), number)
+            found = numbers.get(_normal(posixpath.join(folder, entry.target)), [])
+            # As on extraction: a hard link is to what has the name so far, a symbolic one at last.
+            count = bisect_left(found, number) if entry.kind == "hardlink" else len(found)
+            if not count:
+                break
+            number = found[count - 1]
+            if self._entries[number].kind not in ("hardlink", "symlink"):
+                return number if number in self._contents else None
         return None
 
     def _extension(self, number: int) -> str:
@@ -144,12 +178,12 @@ class _Scan:
 
     def _salvage(self, samples: dict[str, dict[str, _Content]]) -> dict[str, dict[str, _Content]]:
         """The samples before a break that are surely whole: no member can lie beyond it."""
-        runs = [key for key, _ in groupby(name[0] for name in self._names if name)]
-        most = max(map(len, samples.values()), default=0)
-        neighbours = most > 1 and len(runs) == len(set(runs))
+        runs = [(key, len(list(run))) for key, run in groupby(n[0] for n in self._names if n)]
+        most = max((length for _, length in runs), default=0)
+        neighbours = most > 1 and len(runs) == len(dict(runs))
         if not neighbours or self._part.compression:  # a broken stream cannot be unpacked to read
             return {}
-        return {key: samples[key] for key in runs[:-1] if len(samples.get(key, ())) == most}
+        return {key: samples[key] for key, _ in runs[:-1] if len(samples.get(key, ())) == most}
 
     def _tabulate(self, samples: dict[str, dict[str, _Content]]) -> None:
         fields: dict[str, int] = {}
@@ -171,13 +205,20 @@ def _read(tar: TarWalk, entry: Entry, extension: str) -> _Content:
     if entry.kind == "sparse":
         return _Content(fault="is stored as a sparse file (repack without that option)")
     if entry.size > MAX_MEMBER_BYTES:
-        return _Content(fault=f"{entry.size:,} bytes is past the limit of {MAX_MEMBER_BYTES:,}")
+        return _Content(fault=_too_large(entry))
     if not _probed_as(extension):
         crc = 0
         for chunk in tar.chunks(entry.size):
             crc = crc32(chunk, crc)
         return _Content(entry.offset, entry.size, crc)
-    data = tar.read(entry.size)
+    return _probe(entry, extension, tar.read(entry.size))
+
+
+def _too_large(entry: Entry) -> str:
+    return f"{entry.size:,} bytes is past the limit of {MAX_MEMBER_BYTES:,}"
+
+
+def _probe(entry: Entry, extension: str, data: bytes) -> _Content:
     try:
         return _Content(entry.offset, entry.size, crc32(data), shape_of(extension, data))
     except ValueError as error:

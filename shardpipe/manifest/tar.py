@@ -4,14 +4,17 @@ Python's `tarfile` takes a cut or a corrupt header for the end of the archive, a
 a header than we do on a whole small member. Here only the end-of-archive marker ends a tar.
 """
 
+import os
 from collections.abc import Iterator
 from typing import BinaryIO, Literal, NamedTuple
 
 from zlib_ng.zlib_ng import adler32
 
 BLOCK = 512
-MAX_HEADER_BYTES = 1 << 20  # of a long name or a PAX record
+MAX_HEADER_BYTES = 1 << 20  # of all the long names and PAX records of one entry
+MAX_NAME_BYTES = 1 << 14
 MAX_PADDING_BYTES = 1 << 22  # of zeros after the end; tar itself pads to 10 KB
+_USUAL_PADDING_BYTES = 1 << 16
 _CHUNK = 1 << 20
 _ZEROS = bytes(BLOCK)
 
@@ -44,9 +47,11 @@ class Entry(NamedTuple):
 class TarWalk:
     """Yields entries. Between two, `read` gives the data of the last; the rest is skipped."""
 
-    def __init__(self, stream: BinaryIO) -> None:
+    def __init__(self, stream: BinaryIO, seekable: bool = False) -> None:
         self._stream = stream
+        self._seekable = seekable  # at no cost: an unpacking stream seeks by reading
         self.position = 0
+        self._header_start = 0  # of the coming entry's first block
 
     def __iter__(self) -> Iterator[Entry]:
         extra: dict[bytes, bytes] = {}  # what earlier blocks said about the coming entry
@@ -55,6 +60,8 @@ class TarWalk:
             if flag in b"xXgLK":
                 extra |= self._extension(flag, size)
                 continue
+            if flag == b"M":
+                raise TarError("this is one volume of a multi-volume tar (repack it as shards)")
             name, kind = _until_nul(header[:100]), _KINDS.get(flag, "special")
             if header[345] and header[257:263] == b"ustar\0":
                 name = _until_nul(header[345:500]) + b"/" + name
@@ -65,6 +72,8 @@ class TarWalk:
                 size = self._number(extra[b"size"], 10) if extra.get(b"size") else size
                 if any(key.startswith(b"GNU.sparse.") for key in extra):
                     kind = "sparse"
+                if max(len(name), len(target)) > MAX_NAME_BYTES:
+                    raise TarError(f"a name is past the limit of {MAX_NAME_BYTES:,} bytes")
                 extra = {}
             more = flag == b"S" and header[482]
             while more:
@@ -75,8 +84,8 @@ class TarWalk:
                 kind = "folder"
             end = self.position + size + -size % BLOCK
             yield Entry(_text(name), kind, self.position, size, _text(target))
-            while self.position < end:
-                self.read(min(end - self.position, _CHUNK))
+            self._skip_to(end)
+            self._header_start = end
         if extra:
             raise TarError(f"corrupt tar: the entry before byte {self.position:,} has no header")
         self._check_padding()
@@ -92,6 +101,12 @@ class TarWalk:
         """Like `read`, in bounded memory."""
         return (self.read(min(size - done, _CHUNK)) for done in range(0, size, _CHUNK))
 
+    def _skip_to(self, end: int) -> None:
+        if end - self.position > _CHUNK and self._seekable:
+            self.position = self._stream.seek(min(end, self._stream.seek(0, os.SEEK_END)))
+        while self.position < end:
+            self.read(min(end - self.position, _CHUNK))
+
     def _header(self) -> bytes | None:
         header = self._stream.read(BLOCK)
         start, self.position = self.position, self.position + len(header)
@@ -106,8 +121,10 @@ class TarWalk:
         raise TarError(f"corrupt tar: the header at byte {start:,} fails its checksum")
 
     def _extension(self, flag: bytes, size: int) -> dict[bytes, bytes]:
-        if size > MAX_HEADER_BYTES:
-            raise TarError(f"a tar header of {size:,} bytes is past the {MAX_HEADER_BYTES:,} limit")
+        if (total := self.position + size - self._header_start) > MAX_HEADER_BYTES:
+            raise TarError(
+                f"a tar header of {total:,} bytes is past the limit of {MAX_HEADER_BYTES:,}"
+            )
         data = self.read(size + -size % BLOCK)[:size]
         if flag in b"LK":
             return {b"path" if flag == b"L" else b"linkpath": _until_nul(data)}
@@ -130,16 +147,19 @@ class TarWalk:
             raise TarError(f"corrupt tar: a bad number before byte {self.position:,}") from None
 
     def _check_padding(self) -> None:
+        """A download that reserved its file and never filled it also ends in zeros."""
         end = self.position - BLOCK
-        while chunk := self._stream.read(_CHUNK):
+        while self.position - end <= MAX_PADDING_BYTES and (chunk := self._stream.read(_CHUNK)):
             self.position += len(chunk)
             if chunk.count(0) < len(chunk):
                 raise TarError(
                     f"data follows the end marker at byte {end:,}: the tar is corrupt, or several "
                     "were joined with cat (use tar --concatenate)"
                 )
-            if self.position - end > MAX_PADDING_BYTES:
-                raise TarError(f"only zeros from byte {end:,} on: an unfinished download?")
+        record = self.position & -self.position  # `tar -b 2048` pads to a multiple of 1 MB
+        padding = self.position - end - 2 * BLOCK
+        if padding > max(_USUAL_PADDING_BYTES, record) or self.position - end > MAX_PADDING_BYTES:
+            raise TarError(f"only zeros from byte {end:,} on: an unfinished download?")
 
 
 def _until_nul(field: bytes) -> bytes:
@@ -168,6 +188,8 @@ def _what_else(start: bytes) -> str:
         return "not a tar but a Git LFS pointer (run git lfs pull)"
     if text.startswith(b"<"):
         return "not a tar but an HTML or XML page, probably the error of a failed download"
+    if text.startswith(b'{"'):
+        return "not a tar but JSON, probably the error of a failed download"
     if start.startswith(b"PK\x03\x04"):
         return "not a tar but a zip file"
     return f"not a tar: it starts with {start[:24]!r}"
