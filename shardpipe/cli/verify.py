@@ -1,0 +1,94 @@
+"""Read every sample of a manifest, and list what is damaged. The exit status is 1 if anything is.
+
+examples:
+  shardpipe verify train.json                  check every member against its CRC-32
+  shardpipe verify train.json --decode --json  decode it too, and report in JSON
+"""
+
+import argparse
+import json
+from typing import Any
+
+from tqdm import tqdm
+
+from shardpipe.errors import ShardpipeError, abridge, describe, whole_number
+from shardpipe.machine import usable_cores
+from shardpipe.manifest.names import kind_of
+from shardpipe.manifest.probe import picture_header, unzipped
+from shardpipe.manifest.read import Manifest
+from shardpipe.manifest.review import MAX_LISTED_FAULTS
+from shardpipe.manifest.verify import Damage, verify
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("manifest", metavar="MANIFEST", help="what `shardpipe index` wrote")
+    parser.add_argument("--decode", action="store_true", help="also decode every member")
+    parser.add_argument("--json", action="store_true", help="report as one JSON object")
+    parser.add_argument(
+        "--workers", type=int, metavar="N", help="processes that read (default: one a core)"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    workers = usable_cores() if options.workers is None else options.workers
+    workers = whole_number("workers", workers, least=1)
+    report: dict[str, Any] = {
+        "ok": False,
+        "decoded": options.decode,
+        "samples": 0,
+        "bytes_read": 0,
+        "lacking": {},
+        "left_out": [],
+    }
+    faults: dict[Damage, None] = {}  # once each: every stretch of a lost shard reports it
+    try:
+        manifest = Manifest(options.manifest)
+        report |= {"lacking": _lacking(manifest), "left_out": manifest.head.get("left_out", [])}
+        with tqdm(total=len(manifest), unit=" samples", leave=False, disable=None) as progress:
+            for done in verify(manifest, _decode if options.decode else None, workers):
+                report["samples"] += done.samples
+                report["bytes_read"] += done.bytes_read
+                faults |= dict.fromkeys(done.damage)
+                progress.update(done.samples)
+    except ShardpipeError as error:
+        if not options.json:
+            raise
+        faults[Damage(None, None, str(error))] = None
+    report |= {"ok": not faults, "faults": [fault._asdict() for fault in faults]}
+    print(json.dumps(report, indent=2) if options.json else "\n".join(_lines(report)))
+    return 1 if faults else 0
+
+
+def _decode(extension: str, data: bytes) -> None:
+    # Imported here, so that a plain check loads no torch.
+    from shardpipe.decode.pixels import decode_pixels
+    from shardpipe.decode.values import decode_value
+
+    data, kind = unzipped(extension, data), kind_of(extension)
+    if kind == "picture":  # at its smallest scale, which still reads all of a JPEG's data
+        decode_pixels(data, picture_header(data), (1, 1), (255, 255, 255))
+    else:
+        decode_value(kind, data)
+
+
+def _lacking(manifest: Manifest) -> dict[str, int]:
+    """How many samples lack each field."""
+    counts = {name: len(manifest) - len(field.size) for name, field in manifest.fields.items()}
+    return {name: count for name, count in counts.items() if count}
+
+
+def _lines(report: dict[str, Any]) -> list[str]:
+    faults = report["faults"]
+    lines = [describe(**fault) for fault in faults[:MAX_LISTED_FAULTS]]
+    if len(faults) > MAX_LISTED_FAULTS:
+        lines.append(f"and {len(faults) - MAX_LISTED_FAULTS:,} more, which --json lists")
+    lines.append(
+        f"{'Decoded' if report['decoded'] else 'Checked'} {report['samples']:,} samples, "
+        f"{tqdm.format_sizeof(report['bytes_read'], 'B')}: "
+        + (f"{len(faults):,} fault(s)." if faults else "no fault.")
+    )
+    if lacking := [f".{name} ({count:,})" for name, count in report["lacking"].items()]:
+        lines.append(f"  Some samples lack a field: {abridge(lacking)}.")
+    if count := len(report["left_out"]):
+        lines.append(f'  The index skipped {count:,} fault(s): see "left_out" in the manifest.')
+    return lines
