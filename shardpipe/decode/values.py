@@ -41,7 +41,7 @@ def _text(data: bytes) -> str:
         raise ValueError(f"byte {error.start:,} is not UTF-8 (save it as UTF-8)") from None
     if "\0" in text:
         raise ValueError("it has NUL bytes, as UTF-16 does (save it as UTF-8)")
-    return text.replace("\r\n", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _label(data: bytes) -> int:

@@ -26,6 +26,7 @@ def value(folder, extension, data):
     [
         ("txt", b"\xef\xbb\xbfcaf\xc3\xa9", "café"),
         ("txt", b"one\r\ntwo\r\n", "one\ntwo\n"),
+        ("txt", b"one\rtwo ", "one\ntwo "),
         ("txt", b"", ""),
         ("en.txt.gz", gzip.compress(b"\xef\xbb\xbfa cat"), "a cat"),
         *(("cls", text, 7) for text in (b"7\n", b"\xef\xbb\xbf7\r\n", b" 007 \n\n", b"7.0", b"+7")),
