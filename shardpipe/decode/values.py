@@ -24,6 +24,8 @@ def decode_value(kind: str, data: bytes) -> Any:
     except MemoryError:
         raise
     except Exception as error:  # each library fails in its own way
+        if kind in ("text", "label", "json"):  # these say it themselves
+            raise
         raise ValueError(f"unreadable {kind}: {str(error) or type(error).__name__}") from None
 
 
@@ -38,9 +40,9 @@ def _text(data: bytes) -> str:
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ValueError(f"byte {error.start:,} is not UTF-8 (save it as UTF-8)") from None
+        raise ValueError(f"text is not UTF-8 (at byte {error.start:,})") from None
     if "\0" in text:
-        raise ValueError("it has NUL bytes, as UTF-16 does (save it as UTF-8)")
+        raise ValueError("text is not UTF-8 (it has NUL bytes, as UTF-16 does)")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -49,8 +51,15 @@ def _label(data: bytes) -> int:
     # "3.0" is how a column of floats saves a 3. int() alone would also read "1_2", as 12.
     match = re.fullmatch(r"([+-]?\d{1,19})(\.0{1,2})?", text.strip())
     if not match or not -(1 << 63) <= int(match[1]) < 1 << 63:
-        raise ValueError(f"{text[:40]!r} is not a whole number of 64 bits")
+        raise ValueError(f"label {text[:40]!r} is not a whole number of 64 bits")
     return int(match[1])
+
+
+def _json(data: bytes) -> Any:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"not JSON ({error})") from None
 
 
 def _array(data: bytes) -> Any:
@@ -78,7 +87,7 @@ def _npz(data: bytes) -> dict[str, Any]:
 _DECODERS: dict[str, Callable[[bytes], Any]] = {
     "text": _text,
     "label": _label,
-    "json": json.loads,
+    "json": _json,
     "msgpack": lambda data: msgpack.unpackb(data, strict_map_key=False),
     "tenbin": lambda data: tenbin.read(io.BytesIO(data)),  # decode_buffer follows negative sizes
     "array": _array,

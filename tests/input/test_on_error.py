@@ -48,7 +48,7 @@ def epoch(source, stream=sp.TrainStream, workers=0, **options):
     ("number", "cause"),
     [
         (5, ".jpg: picture is cut short."),
-        (1, ".cls: unreadable label: 'cat' is not"),
+        (1, ".cls: label 'cat' is not"),
         (7, "transform raised KeyError('no such token')."),
     ],
 )

@@ -53,7 +53,7 @@ def zipped(method, **files):
 @pytest.mark.parametrize(
     ("extension", "data", "cause"),
     [
-        ("txt", "café".encode("cp1252"), "byte 3 is not UTF-8"),
+        ("txt", "café".encode("cp1252"), "not UTF-8 (at byte 3)"),
         ("txt", "a cat".encode("utf-16"), "not UTF-8"),
         ("txt", "a cat".encode("utf-16-le"), "UTF-16"),
         *(
@@ -61,7 +61,7 @@ def zipped(method, **files):
             for t in ("", "cat", "1.5", "1.000", "1_2", "1 2", "9" * 19)
         ),
         ("json", b'{"a": 1,}', "line 1"),
-        ("json", b"[" * 200_000, "unreadable json"),
+        ("json", b"[" * 200_000, "not JSON"),
         ("mp", b"\xc1", "unreadable msgpack: FormatError"),
         ("ten", b"~TenBin~" + struct.pack("q", -64), "negative"),
         ("txt.gz", gzip.compress(b"a cat")[:-3], "cannot be unzipped"),
