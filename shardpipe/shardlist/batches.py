@@ -1,6 +1,6 @@
 """Undecoded samples to the batches that `TrainStream` makes."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import cycle, islice
@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from torch.utils.data import get_worker_info
 
-from shardpipe.decode.fields import Choices, parse_fields
+from shardpipe.decode.fields import Choices, Fields, masks_in, parse_fields
 from shardpipe.decode.job import Crop, Decode, Job, Made, OnError, Recipe, Row, Sample
 from shardpipe.decode.maker import Maker
 from shardpipe.decode.tally import Tally
@@ -20,6 +20,7 @@ from shardpipe.shardlist.queues import Sorted, batched, shuffled
 from shardpipe.shardlist.rows import Grouping, Shape, Sorter, name_of
 from shardpipe.shardlist.source import DealtURL
 from shardpipe.storage.reader import Reader
+from shardpipe.stream.pace import BatchSize, per_tier
 from shardpipe.stream.topology import Placement
 
 _NO_JOB = Job(rows=[], valid=[], target=None)  # rows are counted as they arrive, not by the batch
@@ -27,12 +28,13 @@ _NO_JOB = Job(rows=[], valid=[], target=None)  # rows are counted as they arrive
 
 def bucket_batches(
     buckets: int | list[str] | Buckets | Literal["stored"] | None,
-    batch_size: int,
+    batch_size: BatchSize,
     *,
     shuffle: int = 0,
     seed: int = 0,
     crop: Crop = "center",
-    fields: Mapping[str, str] | None = None,
+    flip: bool = False,
+    fields: Fields | None = None,
     decode: bool | Decode = True,
     transform: Callable[[Sample], Sample] | None = None,
     batch_transform: Callable[[Sample], Any] | None = None,
@@ -51,9 +53,10 @@ def bucket_batches(
             fullest leaves early, made up with fillers.
     """
     stored = isinstance(buckets, str) and buckets == "stored"
+    grouping: Grouping = "stored" if stored else None if buckets is None else as_buckets(buckets)
     return _Stage(
-        buckets="stored" if stored else None if buckets is None else as_buckets(buckets),
-        batch_size=whole_number("batch_size", batch_size, least=1),
+        buckets=grouping,
+        batch_sizes=per_tier("batch_size", batch_size, grouping),
         shuffle=whole_number("shuffle, a number of samples,", shuffle or 0, least=0),
         seed=whole_number("seed", seed),
         fields=None if fields is None else parse_fields(fields),
@@ -63,6 +66,8 @@ def bucket_batches(
             transform=transform,
             batch_transform=batch_transform,
             on_error=on_error,
+            flip=flip,
+            masks=masks_in(fields),
         ),
         queue_bytes=whole_number("queue_bytes", queue_bytes, least=0),
         placement=Placement(None, None),
@@ -72,7 +77,7 @@ def bucket_batches(
 @dataclass(frozen=True, kw_only=True)
 class _Stage:
     buckets: Grouping
-    batch_size: int
+    batch_sizes: tuple[int, ...]  # one, or one for each tier
     shuffle: int
     seed: int
     fields: dict[str, Choices] | None
@@ -85,14 +90,14 @@ class _Stage:
         rows = self._rows(samples, tally)
         if self.shuffle:
             rows = shuffled(rows, self.shuffle)
-        jobs = (self._job(*batch) for batch in batched(rows, self.batch_size, self.queue_bytes))
+        jobs = (self._job(*batch) for batch in batched(rows, self._batch_size, self.queue_bytes))
         for made in self._make(jobs):
             tally.add(_NO_JOB, made.failures, self.recipe.skip)
             if made.complete:
                 yield made.batch
 
     def _rows(self, samples: Iterable[Sample], tally: Tally) -> Iterator[Sorted]:
-        sorter = Sorter(self.buckets, self.fields, bool(self.recipe.decode))
+        sorter = Sorter(self.buckets, self.fields, self.recipe)
         worker = get_worker_info()
         here = derive(self.placement.topology().rank, worker.id if worker else 0)
         for number, sample in enumerate(samples):
@@ -110,8 +115,15 @@ class _Stage:
                     way_out = 'Pass on_error="skip" to go on without it.'
                     raise ShardpipeError(f"{failure} {way_out}") from None
                 tally.add(_NO_JOB, [failure], self.recipe.skip)
-            else:
+                continue
+            if row:
                 yield row
+
+    def _batch_size(self, bucket: Shape) -> int:
+        if len(self.batch_sizes) == 1 or not isinstance(self.buckets, Buckets):
+            return self.batch_sizes[0]
+        tiers = self.buckets.tiers
+        return self.batch_sizes[sorted(set(tiers)).index(tiers[self.buckets.sizes.index(bucket)])]
 
     def _job(self, bucket: Shape, rows: list[Row], fillers: int) -> Job:
         spares = len(rows) if self.recipe.skip else 0  # any sound row can stand in for the last

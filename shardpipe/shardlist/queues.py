@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from shardpipe.decode.job import Row
 from shardpipe.plan.draws import derive
@@ -31,7 +31,7 @@ def shuffled(rows: Iterable[Sorted], size: int) -> Iterator[Sorted]:
 
 
 def batched(
-    rows: Iterable[Sorted], batch_size: int, most_bytes: int
+    rows: Iterable[Sorted], batch_size: Callable[[Shape], int], most_bytes: int
 ) -> Iterator[tuple[Shape, list[Row], int]]:
     """A bucket, its rows, and the number of fillers that the batch needs.
 
@@ -45,7 +45,7 @@ def batched(
         queues.setdefault(bucket, []).append(row)
         held[bucket] += size
         total += size
-        if len(queues[bucket]) == batch_size:
+        if len(queues[bucket]) == batch_size(bucket):
             total -= held.pop(bucket)
             yield bucket, queues.pop(bucket), 0
         while total > most_bytes:
@@ -57,13 +57,13 @@ def batched(
                 warnings.warn(
                     f"{len(queues)} buckets hold more than queue_bytes={most_bytes:,}, so batches "
                     f"leave early and are made up with fillers: the first has "
-                    f"{len(queues[longest])} valid rows of {batch_size}. Raise queue_bytes, or "
-                    "use fewer buckets.",
+                    f"{len(queues[longest])} valid rows of {batch_size(longest)}. Raise "
+                    "queue_bytes, or use fewer buckets.",
                     stacklevel=2,
                 )
             total -= held.pop(longest)
             early = queues.pop(longest)
-            yield longest, early, batch_size - len(early)
+            yield longest, early, batch_size(longest) - len(early)
     while queues:
         bucket = next(iter(queues))
         yield bucket, queues.pop(bucket), 0

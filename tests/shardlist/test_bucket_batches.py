@@ -26,9 +26,10 @@ def by_keys(batches):
     return {tuple(batch["__key__"]): batch for batch in batches}
 
 
-def assert_as_the_stream(manifest, buckets, **options):
-    stream = by_keys(sp.ValStream(manifest, batch_size=4, buckets=buckets, **options))
-    ours = by_keys(pipeline(manifest, sp.bucket_batches(buckets, 4, **options), infinite=False))
+def assert_as_the_stream(manifest, buckets, batch_size=4, **options):
+    stream = by_keys(sp.ValStream(manifest, batch_size=batch_size, buckets=buckets, **options))
+    stage = sp.bucket_batches(buckets, batch_size, **options)
+    ours = by_keys(pipeline(manifest, stage, infinite=False))
     assert ours and ours.keys() == stream.keys()
     assert all(same(ours[keys], stream[keys]) for keys in stream)
 
@@ -44,6 +45,8 @@ def noisy(sample):
         (["40x24", "32x32"], {"fields": {"pixels": "png;jpg", "label": "cls"}}),
         (sp.Buckets(["32x32"]), {"fields": {"caption": "txt"}}),
         (32, {"decode": False}),
+        (sp.Buckets.for_resolution([24, 52]), {"batch_size": {24: 5, 52: 3}}),
+        (32, {"fields": {"a": sp.Mask("jpg"), "b": "jpg"}}),
         ("stored", {}),
         (None, {"decode": False}),
         (None, {"fields": {"caption": "txt"}}),
@@ -51,6 +54,29 @@ def noisy(sample):
 )
 def test_batches_are_those_of_the_streams(manifest, buckets, options):
     assert_as_the_stream(manifest, buckets, **options)
+
+
+def test_pictures_past_the_buckets_limits_are_left_out_and_counted(manifest, caplog):
+    with pytest.warns(UserWarning, match="28 of 101 samples are left out"):
+        assert_as_the_stream(manifest, sp.Buckets(["32x32"], min_side=41))
+    assert len(caplog.messages) == 5
+    assert 'sample "00003": it is under min_side=41' in caplog.messages[0]
+    assert "That makes 16" in caplog.messages[-1]
+
+
+def test_an_endless_stream_that_is_all_left_out_stops():
+    (sample,) = samples(1)
+    stage = sp.bucket_batches(sp.Buckets(["64x64"], upscale=False), 4)
+    with pytest.raises(sp.ShardpipeError, match=r"100,000 pictures in a row.*upscale=False"):
+        next(stage(iter(lambda: sample, None)))
+
+
+def test_flips_mirror_some_rows():
+    (plain,), (batch,) = (sp.bucket_batches(32, 16, flip=f)(samples(16)) for f in (False, True))
+    flipped = batch["flipped"]
+    assert 0 < flipped.sum() < 16
+    assert torch.equal(batch["image"][flipped], plain["image"][flipped].flip(-1))
+    assert torch.equal(batch["image"][~flipped], plain["image"][~flipped])
 
 
 def test_arrays_are_grouped_by_stored_shape(tmp_path):
