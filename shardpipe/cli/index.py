@@ -10,7 +10,7 @@ import time
 import numpy as np
 from tqdm import tqdm
 
-from shardpipe.errors import abridge, printable
+from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.manifest.build import build_manifest
 from shardpipe.manifest.names import kind_of
 from shardpipe.manifest.read import Manifest
@@ -39,18 +39,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the dot of a file name at which the extension begins (default: first)",
     )
     parser.add_argument(
+        "--join",
+        action="append",
+        default=[],
+        metavar="NAME=URL",
+        help="parallel tars, whose members join the samples by key as NAME.EXTENSION",
+    )
+    parser.add_argument("--keep", metavar="FILE", help="index only these keys, one to a line")
+    parser.add_argument("--exclude", metavar="FILE", help="leave out these keys, one to a line")
+    parser.add_argument(
         "--workers", type=int, metavar="N", help="processes that scan (default: one a core)"
     )
 
 
 def run(options: argparse.Namespace) -> int:
     start = time.perf_counter()
+    columns: dict[str, list[str]] = {}
+    for text in options.join:
+        name, _, url = text.partition("=")
+        if not url:
+            raise ShardpipeError(f"--join takes NAME=URL, such as captions=a.tar, not {text!r}.")
+        columns.setdefault(name, []).append(url)
     path = build_manifest(
         options.urls,
         options.output,
         skip_bad=options.skip_bad,
         split=options.split,
         workers=options.workers,
+        join=columns,
+        keep=options.keep,
+        exclude=options.exclude or (),
     )
     print(f"Wrote {printable(options.output)} in {time.perf_counter() - start:.1f} s.")
     print(*summary(Manifest(path)), sep="\n")
@@ -64,13 +82,15 @@ def summary(manifest: Manifest) -> list[str]:
     extensions = sorted(manifest.fields, key=lambda name: -len(manifest.fields[name].size))
     for extension in extensions[:MAX_LISTED_FIELDS]:
         count = len(manifest.fields[extension].size)
-        line = f"  {printable(extension):<10}{count:>13,}  {_shapes(manifest, extension)}"
+        line = f"  {printable(extension):<14}{count:>13,}  {_shapes(manifest, extension)}"
         lines.append(line.rstrip())
     if rare := extensions[MAX_LISTED_FIELDS:]:
         lines.append(f"  rarer fields: {abridge(rare, 5)}")
     for why, note in head["ignored"].items():
         lines.append(f"  ignored: {note['count']:,} {why}, such as {printable(note['first'])}")
-    if empty := int(np.count_nonzero(manifest.shard_samples == 0)):
+    if "excluded" in head:
+        lines.append(f"  {head['excluded']:,} sample(s) left out by key")
+    if empty := sum(not (shard["samples"] or shard.get("joined")) for shard in head["shards"]):
         lines.append(f"  {empty:,} shard(s) hold no sample")
     if packed := sum(bool(shard.digest) for shard in manifest.shards):
         lines.append(f"  {packed:,} compressed shard(s), which a run unpacks once into the cache")

@@ -7,6 +7,8 @@ scan      one shard's samples, or its faults
 part      a scan's result, kept in the cache so that no shard is scanned twice
 scanners  processes that scan shards side by side
 review    the faults of all shards, reported together or recorded
+join      the members of parallel tars, added to samples by key
+subset    samples kept or excluded by a list of keys
 write     parts merged into the stored format (docs/manifest.md)
 read      the stored format, memory-mapped
 build     all of these in a row: `build_manifest`

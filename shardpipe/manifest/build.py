@@ -2,18 +2,22 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
 from shardpipe.errors import ShardpipeError, abridge, one_of, whole_number
 from shardpipe.machine import usable_cores
+from shardpipe.manifest.join import expand_columns, joined
 from shardpipe.manifest.names import Split
-from shardpipe.manifest.part import Part
+from shardpipe.manifest.part import Part, Parts
 from shardpipe.manifest.read import VERSION, Manifest
 from shardpipe.manifest.review import review
 from shardpipe.manifest.scanners import scan_all, stamp
+from shardpipe.manifest.subset import Keys, read_keys, subset
 from shardpipe.manifest.write import write_manifest
 from shardpipe.storage.cache import cache_folder
 from shardpipe.storage.urls import Location, Locations, expand
@@ -26,6 +30,9 @@ def build_manifest(
     skip_bad: bool = False,
     split: Split = "first",
     workers: int | None = None,
+    join: Mapping[str, Locations] | None = None,
+    keep: Keys | None = None,
+    exclude: Keys = (),
 ) -> Path:
     """Scan tar shards and write their manifest to `output`, which is returned.
 
@@ -35,6 +42,9 @@ def build_manifest(
         skip_bad: Index what is sound and record the rest, instead of raising.
         split: The dot of a file name at which the key ends and the extension begins.
         workers: Processes that scan. Default: one a core.
+        join: Parallel tars by name. Their members join the samples by key, as `name.extension`.
+        keep: Index only these keys: a list, or a text file with one to a line.
+        exclude: Keys to leave out, in the same form.
 
     Raises:
         ShardpipeError: Listing every fault found. An existing manifest is left as it was.
@@ -45,16 +55,25 @@ def build_manifest(
     if not _is_manifest(path):
         raise ShardpipeError(f"A manifest's name ends in .json, and {path.name} does not.")
     shards = expand(urls)
+    columns = expand_columns(join or {})
+    kept, excluded = None if keep is None else read_keys(keep), read_keys(exclude)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ShardpipeError(f"Cannot write {path}: {error.strerror}.") from None
-    files = scan_all(shards, split, workers)
+    everything = list(dict.fromkeys(chain(shards, *columns.values())))
+    files = dict(zip(everything, scan_all(everything, split, workers), strict=True))
 
-    def parts() -> Iterator[tuple[str, Part]]:
-        return zip(shards, map(Part.load, files), strict=True)
+    def parts_of(urls: list[str]) -> Parts:
+        return lambda: ((url, Part.load(files[url])) for url in urls)
 
-    write_manifest(path, parts, review(parts(), skip_bad, split))
+    notes = review(parts_of(everything)(), skip_bad, split)
+    parts, choices = parts_of(shards), dict[str, Any]()
+    for name, column in columns.items():
+        parts, choices.setdefault("joins", {})[name] = joined(parts, name, parts_of(column))
+    if kept is not None or excluded:
+        parts, choices["excluded"] = subset(parts, kept, excluded)
+    write_manifest(path, parts, notes, **choices)
     return path
 
 

@@ -1,6 +1,7 @@
 """What one shard holds: the result of a scan, and the unit that the cache keeps."""
 
 import json
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,6 +41,7 @@ class Part:
     members: NDArray[np.void] = field(default_factory=lambda: np.empty(0, MEMBER))  # by sample
     ignored: dict[str, tuple[int, str]] = field(default_factory=dict)  # why: (count, first name)
     faults: list[Fault] = field(default_factory=list)
+    joined: bool = False  # its members belong to the samples of other shards
 
     def save(self, path: Path) -> None:
         """One line of JSON, then the member table."""
@@ -54,3 +56,6 @@ class Part:
         head["shapes"] = list(map(tuple, head["shapes"]))
         head["faults"] = [Fault(*fault) for fault in head["faults"]]
         return cls(**head, members=np.frombuffer(table, MEMBER))
+
+
+Parts = Callable[[], Iterable[tuple[str, Part]]]  # (url, part) for each shard, as often as called

@@ -5,14 +5,14 @@ import json
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from shardpipe.manifest.part import Part
+from shardpipe.manifest.part import Part, Parts
 from shardpipe.manifest.read import FORMAT, VERSION, Ints, tables_path
 from shardpipe.manifest.review import Notes
 from shardpipe.storage.cache import drafted, replacing
@@ -22,11 +22,13 @@ MAX_BLOCK = 256
 MIN_BLOCKS = 256  # in a dataset, so that a small one still shuffles well
 
 Column = tuple[str, ...]  # its path in the JSON, such as ("fields", "jpg", "crc")
-Parts = Callable[[], Iterable[tuple[str, Part]]]  # (url, part) for each shard; called twice
 
 
-def write_manifest(path: Path, parts: Parts, notes: Notes) -> None:
-    """Write the tables, then the JSON that names them: until then, an old manifest stays whole."""
+def write_manifest(path: Path, parts: Parts, notes: Notes, **choices: Any) -> None:
+    """Write the tables, then the JSON that names them: until then, an old manifest stays whole.
+
+    `choices` are further entries for the JSON, which record what was joined or excluded.
+    """
     survey = _Survey(parts())
     with drafted(path) as draft:
         with draft.open("w+b") as file:
@@ -45,6 +47,7 @@ def write_manifest(path: Path, parts: Parts, notes: Notes) -> None:
         "block": max(1, block),
         "tables": tables,
         **places,
+        **choices,
         "ignored": notes.ignored,
         "left_out": [
             {"shard": _relative(url, path), **fault._asdict()} for url, fault in notes.left_out
@@ -74,10 +77,14 @@ class _Survey:
             self.measure(pieces)
             members = part.members
             self.joined |= {part.fields[i] for i in members["field"][members["shard"] != 0]}
-            self.data_bytes += int(members["size"].sum()) + 512 * len(members)
             shard = {"url": url, "samples": len(part.keys), "bytes": part.size}
-            if part.keys:
-                self.digest.update(_digest(pieces, "text", "end", "sample", "size", "crc"))
+            if part.joined:
+                shard["joined"] = True
+            if part.keys:  # joined members have no say here, so they cannot reorder training
+                sizes = members["size"][members["shard"] == 0]
+                self.data_bytes += int(sizes.sum()) + 512 * len(sizes)
+                own = {c: v for c, v in pieces.items() if c[0] == "keys" or c[1] not in self.joined}
+                self.digest.update(_digest(own, "text", "end", "sample", "size", "crc"))
             if part.compression:
                 layout = json.dumps([part.unpacked_size, part.keys]).encode() + members.tobytes()
                 shard["compression"] = part.compression

@@ -17,7 +17,7 @@ def deal(homes: Ints, slots: int) -> Ints:
     # NumPy sorts 16-bit keys by radix.
     order = np.argsort(homes.astype(np.min_scalar_type(slots - 1)), kind="stable")
     slot = homes[order]
-    place, _ = _number_within(slot, slots)
+    place, _ = number_within(slot, slots)
     stays = place < depth
     columns = np.full(slots * depth, -1)
     columns[(slot * depth + place)[stays]] = order[stays]
@@ -27,15 +27,15 @@ def deal(homes: Ints, slots: int) -> Ints:
     while len(gaps):
         span *= 2
         givers, takers = homes[surplus] // span, gaps // (depth * span)
-        given, supply = _number_within(givers, slots)
-        taken, demand = _number_within(takers, slots)
+        given, supply = number_within(givers, slots)
+        taken, demand = number_within(takers, slots)
         leaves, fills = given < demand[givers], taken < supply[takers]
         columns[gaps[fills]] = surplus[leaves]
         surplus, gaps = surplus[~leaves], gaps[~fills]
     return columns.reshape(slots, depth)
 
 
-def _number_within(groups: Ints, group_count: int) -> tuple[Ints, Ints]:
+def number_within(groups: Ints, group_count: int) -> tuple[Ints, Ints]:
     """For sorted group numbers: each item's place in its group, and each group's size."""
     sizes = np.bincount(groups, minlength=group_count)
     return np.arange(len(groups)) - (np.cumsum(sizes) - sizes)[groups], sizes

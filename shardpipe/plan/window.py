@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardpipe.plan.columns import deal
+from shardpipe.plan.columns import deal, number_within
 from shardpipe.plan.draws import Ints, derive, draws, permutation
 
 
@@ -45,9 +45,13 @@ def deal_to_lanes(lots: dict[int, Lot], lanes: int, key: int) -> Dealt:
     dealt = {}
     for bucket, lot in lots.items():
         own, indexes = numbers[buckets == bucket], lot.indexes[by_home[bucket]]
+        # Within each lane, as above: columns of neighbours, shuffled, and read across.
         lane = np.repeat(own % lanes, lot.batch)
-        mixed = indexes[np.lexsort((draws(derive(key, "columns"), indexes), lane))]
-        dealt[bucket] = mixed.reshape(-1, lot.batch)[np.argsort(own)].ravel()
+        place, share = number_within(lane, lanes)
+        column, row = np.divmod(place, share[lane] // lot.batch)
+        mixed = indexes[np.lexsort((draws(derive(key, "columns"), indexes), column, lane))]
+        batches = mixed[np.lexsort((row, lane))].reshape(-1, lot.batch)
+        dealt[bucket] = batches[np.argsort(own)].ravel()
     return buckets[order], dealt
 
 
