@@ -7,10 +7,12 @@ examples:
 
 import argparse
 import json
+from contextlib import closing
 from typing import Any
 
 from tqdm import tqdm
 
+from shardpipe.decode.pixels import decode_pixels
 from shardpipe.errors import ShardpipeError, abridge, describe, whole_number
 from shardpipe.machine import usable_cores
 from shardpipe.manifest.names import kind_of
@@ -44,8 +46,11 @@ def run(options: argparse.Namespace) -> int:
     try:
         manifest = Manifest(options.manifest)
         report |= {"lacking": _lacking(manifest), "left_out": manifest.head.get("left_out", [])}
-        with tqdm(total=len(manifest), unit=" samples", leave=False, disable=None) as progress:
-            for done in verify(manifest, _decode if options.decode else None, workers):
+        with (
+            closing(verify(manifest, _decode if options.decode else None, workers)) as stretches,
+            tqdm(total=len(manifest), unit=" samples", leave=False, disable=None) as progress,
+        ):
+            for done in stretches:
                 report["samples"] += done.samples
                 report["bytes_read"] += done.bytes_read
                 faults |= dict.fromkeys(done.damage)
@@ -60,14 +65,12 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _decode(extension: str, data: bytes) -> None:
-    # Imported here, so that a plain check loads no torch.
-    from shardpipe.decode.pixels import decode_pixels
-    from shardpipe.decode.values import decode_value
-
     data, kind = unzipped(extension, data), kind_of(extension)
     if kind == "picture":  # at its smallest scale, which still reads all of a JPEG's data
         decode_pixels(data, picture_header(data), (1, 1), (255, 255, 255))
-    else:
+    elif kind != "bytes":
+        from shardpipe.decode.values import decode_value  # here, because it loads torch
+
         decode_value(kind, data)
 
 

@@ -2,13 +2,15 @@
 
 import multiprocessing
 import os
+import shutil
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from functools import lru_cache, partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -39,24 +41,51 @@ class Verified(NamedTuple):
     damage: list[Damage]
 
 
-def verify(manifest: Manifest, check: Check | None, workers: int) -> Iterator[Verified]:
+def verify(
+    manifest: Manifest, check: Check | None, workers: int
+) -> Generator[Verified, None, None]:
     """The result of each stretch of samples, in stored order. Workers get `check` by pickle."""
     manifest.check_tables()
     stretches = list(_stretches(manifest))
     workers = min(workers, len(stretches))
-    if workers == 1 or sum(shard.size for shard in manifest.shards) <= STRETCH_BYTES:
-        yield from (_verify(manifest, check, stretch) for stretch in stretches)
-        return
-    # Not forked: the clients of some stores hang in a child.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
+    with ExitStack() as stack:
+        scratch = None
+        if any(shard.digest for shard in manifest.shards):
+            scratch = stack.enter_context(TemporaryDirectory(dir=cache_folder("verify")))
+        if workers == 1 or sum(shard.size for shard in manifest.shards) <= STRETCH_BYTES:
+            yield from map(partial(_verify, manifest, check, scratch), stretches)
+        else:
+            pool = stack.enter_context(_pool(workers, scratch))
+            with _deaf_to_ctrl_c():
+                submit = partial(pool.submit, _in_worker, manifest.path, check, scratch)
+                futures = list(map(submit, stretches))
+            yield from (future.result() for future in futures)
+
+
+@contextmanager
+def _pool(workers: int, scratch: str | None) -> Iterator[ProcessPoolExecutor]:
+    context = multiprocessing.get_context("spawn")  # the clients of some stores hang after a fork
+    lifeline, held = context.Pipe(duplex=False)
+    with ProcessPoolExecutor(workers, context, _start_worker, (lifeline, scratch)) as pool:
+        try:
+            yield pool
+            pool.shutdown()
+        except BrokenProcessPool:
+            raise ShardpipeError(
+                "A verifying process died, perhaps out of memory. Try fewer with --workers."
+            ) from None
+        finally:
+            held.close()
+
+
+@contextmanager
+def _deaf_to_ctrl_c() -> Iterator[None]:
+    """Processes started meanwhile stay so, from their first import on."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
-        yield from pool.map(partial(_verify_in_worker, manifest.path, check), stretches)
-    except BrokenProcessPool:
-        raise ShardpipeError(
-            "A verifying process died, perhaps out of memory. Try fewer with --workers."
-        ) from None
+        yield
     finally:
-        pool.shutdown(cancel_futures=True)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _stretches(manifest: Manifest) -> Iterator[range]:
@@ -69,16 +98,17 @@ def _stretches(manifest: Manifest) -> Iterator[range]:
         start += count
 
 
-def _verify(manifest: Manifest, check: Check | None, stretch: range) -> Verified:
+def _verify(
+    manifest: Manifest, check: Check | None, scratch: str | None, stretch: range
+) -> Verified:
     members = _members(manifest, stretch)
     damage, bytes_read = [], 0
     lost: set[str] = set()
     with ExitStack() as stack:
         unpacked = None
-        if any(extent.shard.digest for extent, _, _ in members):
+        if scratch:
             # Unpacked afresh: a sound copy in the cache would hide damage to the shard itself.
-            scratch = stack.enter_context(TemporaryDirectory(dir=cache_folder("verify")))
-            unpacked = UnpackedShards(Path(scratch))
+            unpacked = UnpackedShards(Path(stack.enter_context(TemporaryDirectory(dir=scratch))))
         reader = stack.enter_context(closing(Reader(unpacked)))
         for extent, key, extension in members:
             url = extent.shard.url
@@ -112,17 +142,17 @@ def _members(manifest: Manifest, stretch: range) -> list[tuple[Extent, str, str]
 _open_once = lru_cache(1)(Manifest)
 
 
-def _verify_in_worker(path: Path, check: Check | None, stretch: range) -> Verified:
-    return _verify(_open_once(path), check, stretch)
+def _in_worker(path: Path, check: Check | None, scratch: str | None, stretch: range) -> Verified:
+    return _verify(_open_once(path), check, scratch, stretch)
 
 
-def _start_worker() -> None:
-    """Ctrl-C is for the parent. If the parent is killed, a pool's workers would wait for ever."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _start_worker(lifeline: Connection, scratch: str | None) -> None:
+    """A worker ends at once, even amid a shard, when its parent is interrupted or killed."""
 
     def follow_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
+        lifeline.poll(None)  # nothing is ever sent: it returns when the parent's end closes
+        if scratch:
+            shutil.rmtree(scratch, ignore_errors=True)
+        os._exit(1)
 
     threading.Thread(target=follow_parent, daemon=True).start()

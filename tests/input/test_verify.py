@@ -3,8 +3,11 @@
 import gzip
 import json
 import os
+import signal
 import subprocess
 import sys
+import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -115,15 +118,19 @@ def test_any_number_of_processes_gives_one_report(large):
     assert report(large, "--workers", 3) == alone
 
 
-def test_its_processes_end_when_it_is_killed(large):
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_its_processes_end_when_it_is_stopped(large, how):
     stalled = large.with_name("b.tar")
     stalled.unlink()
     os.mkfifo(stalled)  # a read that never returns, as on a lost mount
     command = sys.executable, "-m", "shardpipe", "verify", large, "--workers", "2"
-    with psutil.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as main:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    with psutil.Popen(command, cwd=ROOT, preexec_fn=heed, **pipes) as main:
         while len(main.children()) < 3:  # two workers and the resource tracker
             assert main.poll() is None
-        main.kill()
+            time.sleep(0.05)
+        main.send_signal(how)
         assert main.stdout.read() == b""  # which ends when the last process that shares it does
 
 
