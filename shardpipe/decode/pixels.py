@@ -28,8 +28,7 @@ def decode_pixels(
         room = min(header.height // height, header.width // width)
         # Only halvings: the decoder's other eighths cost 14 dB against a bicubic resize.
         shrink = 8 if room >= 8 else 4 if room >= 4 else 2 if room >= 2 else 1
-        # 0 asks for the full size. Asked for 7 x 7 of 7 x 7, it would scale by 7/8 and round up.
-        height, width = (-(-side // shrink) if shrink > 1 else 0 for side in header[:2])
+        height, width = -(-header.height // shrink), -(-header.width // shrink)
         with suppress(ValueError):  # it refuses blemishes that Pillow, like any viewer, reads past
             return simplejpeg.decode_jpeg(data, min_height=height, min_width=width), shrink
     with load_picture(data, header) as image:
