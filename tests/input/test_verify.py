@@ -82,6 +82,13 @@ def test_a_sound_copy_in_the_cache_does_not_hide_a_damaged_shard(tmp_path):
     assert not list(Path(os.environ["SHARDPIPE_CACHE"], "verify").iterdir())
 
 
+def test_a_joined_member_is_named_by_its_own_shard(tmp_path):
+    captions = write_tar(tmp_path / "captions.tar", {"00001.txt": b"a cat", "00000.txt": b"a dog"})
+    manifest = index(tmp_path, *write_shards(tmp_path, 2, 2), join={"new": captions})
+    flip(captions, b"a cat")
+    assert faults(report(manifest)) == [("captions.tar", "00001")]
+
+
 def test_what_the_index_skipped_is_recalled_and_is_no_fault(tmp_path):
     with pytest.warns(UserWarning):
         shards = *write_shards(tmp_path, 2, 1), tmp_path / "gone.tar"
@@ -134,6 +141,7 @@ def test_its_processes_end_when_it_is_stopped(large, how):
         assert main.stdout.read() == b""  # which ends when the last process that shares it does
 
 
+@pytest.mark.filterwarnings("ignore:.*pictures lose")
 def test_the_examples_of_the_page_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_shards(tmp_path / "data", 64, 4)
