@@ -56,9 +56,9 @@ def verify(
             yield from map(partial(_verify, manifest, check, scratch), stretches)
         else:
             pool = stack.enter_context(_pool(workers, scratch))
+            task = partial(_in_worker, manifest.path, check, scratch)
             with _deaf_to_ctrl_c():
-                submit = partial(pool.submit, _in_worker, manifest.path, check, scratch)
-                futures = list(map(submit, stretches))
+                futures = [pool.submit(task, stretch) for stretch in stretches]
             yield from (future.result() for future in futures)
 
 
