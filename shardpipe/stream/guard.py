@@ -1,6 +1,7 @@
 """Stops a stock DataLoader from replaying, or batching again, in silence."""
 
 import inspect
+from collections.abc import Callable, Iterator
 from multiprocessing import RawArray
 from multiprocessing.context import get_spawning_popen
 from typing import Any
@@ -47,6 +48,30 @@ class ReplayGuard:
     def _marks(self, rank: int) -> NDArray[np.uint8]:
         marks: NDArray[np.uint8] = np.frombuffer(memoryview(self._shared), np.uint8)
         return marks[rank % _RANKS * _WORKERS :][:_WORKERS]
+
+
+class Insistent(Iterator[Any]):
+    """A worker's batches. An error comes from `next`, and keeps coming.
+
+    One from `iter` would kill a persistent worker without a word, and a worker whose generator has
+    ended drops out of the rotation in silence.
+    """
+
+    def __init__(self, begin: Callable[[], Iterator[Any]]) -> None:
+        self._error: Exception | None = None
+        try:
+            self._batches = begin()
+        except ShardpipeError as error:
+            self._error = error
+
+    def __next__(self) -> Any:
+        if self._error:
+            raise self._error
+        try:
+            return next(self._batches)
+        except Exception as error:
+            self._error = error
+            raise
 
 
 def refuse_batching() -> None:

@@ -14,7 +14,7 @@ from shardpipe.plan.draws import derive
 from shardpipe.plan.state import Identity, Position
 from shardpipe.plan.train import TrainPlan
 from shardpipe.stream.base import Stream
-from shardpipe.stream.guard import ReplayGuard, refuse_batching
+from shardpipe.stream.guard import Insistent, ReplayGuard, refuse_batching
 from shardpipe.stream.mix import Mix
 from shardpipe.stream.pace import BatchSize, advice, pace_of, per_tier
 from shardpipe.stream.schedule import TrainSchedule
@@ -82,11 +82,14 @@ class TrainStream(Stream):
         worker = get_worker_info()
         if worker is None:
             return self._batches(stride=1)
-        self._guard.start(self._placement.topology().rank, worker.id)
+        return Insistent(lambda: self._take_turns(worker.id, worker.num_workers))
+
+    def _take_turns(self, worker: int, workers: int) -> Iterator[Any]:
+        self._guard.start(self._placement.topology().rank, worker)
         if self._worker is None:
-            self._position = self._schedule().after(self._position, worker.id)
-            self._worker = [worker.id, worker.num_workers]
-        return self._batches(stride=worker.num_workers)
+            self._position = self._schedule().after(self._position, worker)
+            self._worker = [worker, workers]
+        return self._batches(stride=workers)
 
     def _batches(self, stride: int) -> Iterator[Any]:
         while True:  # once more whenever a loaded state or another iterator moves the position

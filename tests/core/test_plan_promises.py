@@ -160,7 +160,7 @@ def test_class_sorted_data_gives_well_mixed_batches_from_long_stretches(world_si
     # Within 256 of a rank's batches, neighbours that lie at most two samples apart are one read.
     spans = [np.unique(own[start : start + 256]) for start in range(0, len(own), 256)]
     reads = sum(1 + (np.diff(span) > 3).sum() for span in spans)
-    assert 32 * len(own) / reads >= (10 if sync else 5)
+    assert 32 * len(own) / reads >= 10
 
 
 def test_buckets_are_spread_evenly_and_company_changes_between_epochs():

@@ -1,0 +1,83 @@
+"""Wrong use gets an error that names the cause."""
+
+import os
+
+import pytest
+from support import shardpipe, write_shards, write_tar
+from torch.utils.data import DataLoader
+
+import shardpipe as sp
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"fields": {"caption": "text"}}, 'no sample has "text".* cls, jpg, txt'),
+        ({"fields": ["jpg"]}, "fields maps names to extensions"),
+        ({"fields": {"valid": "cls"}}, "key of every batch"),
+        ({"fields": {"seg": sp.Mask("txt")}}, "must be a picture"),
+        ({"buckets": ["512by512"]}, "Bad bucket '512by512'"),
+        ({"buckets": "512"}, "buckets=512"),
+        ({"buckets": (512, 768)}, "one size or several resolutions"),
+        ({"buckets": []}, "empty"),
+        ({"buckets": ["32x32", "64x64"]}, "same aspect ratio"),
+        ({"buckets": sp.Buckets(["999x999"], upscale=False)}, "No picture is left.*upscale"),
+        ({"rank": 2, "world_size": 2}, "rank 2 is outside a world of size 2"),
+        ({"rank": 1}, "together"),
+        ({"group": "dp"}, "process group"),
+        ({"rank": 0, "world_size": 3, "global_batch_size": 16}, "16 is not a multiple.* 4 x 3"),
+        ({"global_batch_size": 2}, "2 is not a multiple"),
+        ({"batch_size": 0}, "batch_size must be at least 1"),
+        ({"batch_size": {256: 4}, "buckets": [256, 512]}, r"tiers \[256\].*\[256, 512\]"),
+        ({"batch_size": {32: 4, 64: 2}, "buckets": [32, 64], "global_batch_size": 8}, "every tier"),
+        ({"crop": "centre"}, "crop must be 'center' or 'random'"),
+        ({"shuffle": True}, "shuffle must be"),
+        ({"transform": 3}, "transform must be a function"),
+    ],
+)
+def test_a_bad_argument_fails_at_once(manifest, arguments, message):
+    with pytest.raises(sp.ShardpipeError, match=message):
+        sp.TrainStream(manifest, **{"batch_size": 4} | arguments)
+
+
+def test_a_missing_or_empty_source_is_named(tmp_path):
+    shards = write_shards(tmp_path, 4, 2)
+    manifest = sp.build_manifest(shards, tmp_path / "m.json")
+    os.remove(shards[1])
+    (tmp_path / "empty").mkdir()
+    for source, message in [
+        (manifest, "train-001.tar: cannot open"),
+        (shards, "train-001.tar: no such file"),
+        (tmp_path / "other.json", "Cannot read the manifest"),
+        (tmp_path / "empty", "holds no tar"),
+        (write_tar(tmp_path / "none.tar", {}), "source is empty"),
+        ([], "source is empty"),
+    ]:
+        with pytest.raises(sp.ShardpipeError, match=message):
+            sp.ValStream(source, batch_size=1)
+
+
+def test_pictures_that_will_not_stack_suggest_buckets(manifest):
+    with pytest.raises(sp.ShardpipeError, match="buckets=512"):
+        next(iter(sp.ValStream(manifest, batch_size=4)))
+
+
+@pytest.mark.parametrize("kind", [sp.TrainStream, sp.ValStream])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_dataloader_that_would_batch_again_is_refused(manifest, kind, workers):
+    with pytest.raises(sp.ShardpipeError, match="batch_size=None"):
+        next(iter(DataLoader(kind(manifest, batch_size=4, buckets=32), num_workers=workers)))
+
+
+def test_only_the_transforms_of_a_stream_can_change(manifest):
+    with pytest.raises(sp.ShardpipeError, match="batch_size cannot change"):
+        sp.ValStream(manifest, batch_size=4).batch_size = 8
+
+
+def test_a_small_dataset_in_large_batches_draws_a_warning_with_the_way_out(manifest):
+    with pytest.warns(UserWarning, match="lose over a quarter.*sync_buckets=False"):
+        sp.TrainStream(manifest, batch_size=8, buckets=32, rank=0, world_size=16)
+
+
+def test_the_demo_says_when_a_folder_has_no_pictures(tmp_path):
+    assert "holds 0" in shardpipe("demo", "--images", tmp_path, status=1).stderr
