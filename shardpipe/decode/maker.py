@@ -106,7 +106,7 @@ class Maker:
             except (ShardpipeError, MemoryError):  # not this sample's fault
                 raise
             except Exception as error:
-                return _Failed(f".{extension}: {error or type(error).__name__}")
+                return _Failed(f".{extension}: {str(error) or type(error).__name__}")
         return sample
 
     def _decode(

@@ -11,5 +11,6 @@ join      the members of parallel tars, added to samples by key
 subset    samples kept or excluded by a list of keys
 write     parts merged into the stored format (docs/manifest.md)
 read      the stored format, memory-mapped
+verify    every member read back, on all cores
 build     all of these in a row: `build_manifest`
 """

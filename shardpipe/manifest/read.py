@@ -30,6 +30,13 @@ def tables_path(manifest: Path, crc: str) -> Path:
     return manifest.with_name(f"{manifest.stem}.{crc}.tables")
 
 
+def layout_crc(head: Mapping[str, Any]) -> str:
+    """Of all in the JSON that gives the tables their meaning. Shards' URLs may be edited."""
+    layout = [head[name] for name in ("dataset", "block", "keys", "shapes", "fields")]
+    layout.append([shard["samples"] for shard in head["shards"]])
+    return f"{crc32(json.dumps(layout, sort_keys=True).encode()):08x}"
+
+
 @dataclass(frozen=True)
 class Field:
     """All members with one extension, one to a row."""
@@ -123,6 +130,8 @@ class Manifest:
         return head
 
     def _map_tables(self, head: Mapping[str, Any]) -> None:
+        if layout_crc(head) != head["layout_crc32"]:
+            raise self._damaged("its JSON fails its checksum")
         crc = _hex(head["tables"]["crc32"])
         if self.path.is_symlink() and not tables_path(self.path, crc).exists():
             self.path = self.path.resolve()

@@ -13,7 +13,7 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from shardpipe.manifest.part import Part, Parts
-from shardpipe.manifest.read import FORMAT, VERSION, Ints, tables_path
+from shardpipe.manifest.read import FORMAT, VERSION, Ints, layout_crc, tables_path
 from shardpipe.manifest.review import Notes
 from shardpipe.storage.cache import drafted, replacing
 
@@ -54,6 +54,7 @@ def write_manifest(path: Path, parts: Parts, notes: Notes, **choices: Any) -> No
         ],
         "shards": [{**shard, "url": _relative(shard["url"], path)} for shard in survey.shards],
     }
+    head["layout_crc32"] = layout_crc(head)
     with replacing(path) as out:
         out.write(_readable(head).encode(errors="backslashreplace"))
     outdated = re.compile(re.escape(path.stem) + r"\.[0-9a-f]{8}\.tables")

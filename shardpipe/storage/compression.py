@@ -4,7 +4,7 @@ import bz2
 import lzma
 import sys
 from collections.abc import Callable
-from io import BufferedReader
+from io import BufferedReader, RawIOBase
 from typing import Any, BinaryIO, cast
 
 from zlib_ng import gzip_ng, zlib_ng
@@ -18,10 +18,41 @@ else:
 STREAM_ERRORS: tuple[type[Exception], ...]
 STREAM_ERRORS = (OSError, EOFError, lzma.LZMAError, zstd.ZstdError, cast(Any, zlib_ng.error))
 
+
+class _Frames(RawIOBase):
+    """Frames in a row. bsdtar pads with zeros, which `lzma.open` and `zstd.open` refuse."""
+
+    def __init__(self, file: BinaryIO, new_frame: Callable[[], Any]) -> None:
+        self._file, self._new_frame, self._frame = file, new_frame, new_frame()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            packed = b""
+            if self._frame.eof:
+                packed = self._frame.unused_data
+                while not (packed := packed.lstrip(b"\0")):
+                    if not (packed := self._file.read(1 << 16)):
+                        return 0
+                self._frame = self._new_frame()
+            elif self._frame.needs_input and not (packed := self._file.read(1 << 16)):
+                raise EOFError("the stream is cut short")
+            if data := self._frame.decompress(packed, len(buffer)):
+                buffer[: len(data)] = data
+                return len(data)
+
+
+def _framed(new_frame: Callable[[], Any]) -> Callable[[BinaryIO], Any]:
+    return lambda file: BufferedReader(_Frames(file, new_frame), 1 << 16)
+
+
 _FORMATS: dict[str, tuple[tuple[bytes, ...], Callable[[BinaryIO], Any]]] = {
     "gzip": ((b"\x1f\x8b\x08",), gzip_ng.open),
-    "xz": ((b"\xfd7zXZ\x00",), lzma.open),
-    "zstd": ((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"), zstd.open),  # pzstd starts with a skip
+    "xz": ((b"\xfd7zXZ\x00",), _framed(lzma.LZMADecompressor)),
+    # pzstd starts with a frame to skip.
+    "zstd": ((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"), _framed(zstd.ZstdDecompressor)),
     "bzip2": (tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)), bz2.open),
 }
 
