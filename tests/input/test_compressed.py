@@ -54,7 +54,7 @@ def test_a_stream_in_several_pieces_under_a_plain_name(tmp_path, program):
 
 
 @needs("bsdtar")
-@pytest.mark.parametrize("flag", ["--gzip", "--bzip2"])
+@pytest.mark.parametrize("flag", ["--gzip", "--xz", "--zstd", "--bzip2"])
 def test_what_bsdtar_writes_to_a_pipe(tmp_path, flag):
     (tmp_path / "a.txt").write_bytes(b"a cat")
     data = subprocess.check_output(["bsdtar", flag, "-cf", "-", "a.txt"], cwd=tmp_path)

@@ -6,6 +6,7 @@ import random
 import shutil
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -193,3 +194,17 @@ def test_a_damaged_or_newer_manifest_is_refused_with_the_reason(tmp_path):
     assert "not as long as it was written" in refusal(samples, manifest)
     tables.unlink()
     assert tables.name in refusal(samples, manifest)
+
+
+def test_a_changed_bit_of_a_manifest_is_refused_or_changes_nothing(tmp_path):
+    def read():
+        batches = sp.ValStream(manifest, batch_size=4, decode=False)
+        return [(b["__key__"], b["jpg"], b["txt"], b["cls"]) for b in batches]
+
+    manifest = index(tmp_path, *write_shards(tmp_path, 4, 2))
+    data, expected = manifest.read_bytes(), read()
+    for at in range(len(data)):
+        manifest.unlink()
+        manifest.write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+        with suppress(sp.ShardpipeError):
+            assert read() == expected, data[: at + 1]
