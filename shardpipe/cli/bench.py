@@ -14,16 +14,8 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from shardpipe.cli.common import (
-    add_json_flag,
-    add_source_arguments,
-    list_of,
-    progress,
-    show,
-    size,
-    source_arguments,
-    table,
-)
+from shardpipe.cli.common import add_json_flag, list_of, progress, show, size, table
+from shardpipe.cli.source import add_source_arguments, source_arguments
 from shardpipe.machine import usable_cores
 
 
@@ -53,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    arguments = source_arguments(options)
+    arguments, _ = source_arguments(options)
 
     # These bring in torch, which neither --help nor a mistake above should wait for.
     from shardpipe.inspection.speed import apart, measure, smallest_good

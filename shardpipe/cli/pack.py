@@ -14,7 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from shardpipe.cli.common import add_json_flag, at_least, bucket_set, progress, show, size, table
+from shardpipe.cli.common import add_json_flag, at_least, progress, show, size, table
+from shardpipe.cli.source import BUCKET_FORMS, parse_buckets
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.machine import default_threads
 from shardpipe.manifest.read import Manifest
@@ -49,9 +50,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, metavar="N", help="for --shuffle and --val (default: 0)")
     add(
         "--resize",
-        type=bucket_set,
         metavar="BUCKETS",
-        help="store pictures fitted to their buckets: 512, or 640x384,512x512",
+        help=f"store pictures fitted to their buckets: {BUCKET_FORMS}",
+    )
+    add(
+        "--mask",
+        action="append",
+        default=[],
+        metavar="EXT",
+        help="a member whose values --resize must keep intact, as seg.png",
     )
     add(
         "--quality",
@@ -72,20 +79,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.quality and not (options.resize and options.quality <= 100):
         raise ShardpipeError("--quality is a number from 1 to 100, and needs --resize.")
+    buckets = options.resize and parse_buckets(options.resize)[0]
     output = Path(options.output).expanduser()
     source = _source(options.source, output, options.caption_column)
     check_free(output, options.overwrite, source.shards)
+    masks = frozenset(extension.strip(" .").lower() for extension in options.mask)
+    if masks and not buckets:
+        raise ShardpipeError("--mask needs --resize. Without it, all bytes are copied as they are.")
 
     # These bring in torch, which neither --help nor a mistake above should wait for.
     from shardpipe.packing.pack import Settings, pack
     from shardpipe.packing.prefit import Prefit
 
+    quality = options.quality or DEFAULT_QUALITY
     settings = Settings(
         shard_size=options.shard_size,
         shuffle=options.shuffle,
         seed=options.seed,
         val=options.val,
-        prefit=options.resize and Prefit(options.resize, options.quality or DEFAULT_QUALITY),
+        prefit=Prefit(source, buckets, quality, masks) if buckets else None,
         skip_bad=options.skip_bad,
         threads=default_threads(1),
     )

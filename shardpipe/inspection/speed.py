@@ -73,9 +73,10 @@ def _timed(
         # Behind a model the queue is full, and that is when a loader takes the most.
         time.sleep(elapsed / count * turn * PREFETCH)
         peak = memory()
-    samples = count * stream.batch_size
+    (batch_size,) = stream._batch_sizes
+    samples = count * batch_size
     return {
-        "batch_size": stream.batch_size,
+        "batch_size": batch_size,
         "num_workers": workers,
         "threads": default_threads(turn),
         "batches": count,

@@ -23,12 +23,13 @@ SAMPLES = 256  # that are read; fewer are decoded if time runs out
 def stage_times(new_stream: Callable[..., TrainStream], seconds: float) -> dict[str, float]:
     """Seconds a sample. Reading is a loader's whole time with `decode=False`."""
     stream = new_stream(decode=False)
+    (batch_size,) = stream._batch_sizes
     with Loader(stream, threads=1, prefetch=1) as loader:
-        batches = loader.batches(1 + -(-SAMPLES // stream.batch_size))
+        batches = loader.batches(1 + -(-SAMPLES // batch_size))
         first = next(batches)  # waits for the plan too
         start = time.perf_counter()
         others = list(batches)
-        reading = (time.perf_counter() - start) / (len(others) * stream.batch_size)
+        reading = (time.perf_counter() - start) / (len(others) * batch_size)
 
     schedule = stream._schedule()
     decoding = resizing = count = 0.0

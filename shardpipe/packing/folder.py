@@ -53,6 +53,7 @@ def folder_source(root: Path, output: Path, caption_column: str | None) -> Sourc
     if not tables and not any("cls" in entry.members for entry in entries):
         source.classes = _label(entries, folder_labels(pictures))
 
+    source.extensions = sorted({extension for entry in entries for extension in entry.members})
     keys = safe_keys([entry.picture for entry in entries])
     source.samples = [
         Sample(key, entry.picture, partial(_read, root, entry))

@@ -26,8 +26,14 @@ def manifest_source(manifest: Manifest) -> Source:
                 members[extension] = reader.read(extent)
         return members
 
+    def together(*extensions: str) -> bool:
+        first, second = (manifest.fields[extension].sample for extension in extensions)
+        return first is None or second is None or bool(np.isin(first, second).any())
+
     return Source(
         [Sample(key, key, partial(read, number)) for number, key in enumerate(keys)],
+        extensions=list(manifest.fields),
+        together=together,
         shards={Path(shard.url).resolve() for shard in manifest.shards},
     )
 

@@ -43,25 +43,27 @@ def pack(
     if source.faults and not settings.skip_bad:
         others = f" {len(source.faults) - 1:,} more like it." if len(source.faults) > 1 else ""
         raise _refusal(source.faults[0] + others)
-    faults, splits = list(source.faults), {}
-    parts_of = _split(source.samples, settings)
+    faults, splits = list(source.faults), _split(source.samples, settings)
+    written = {}
     with staged(output) as stage:
-        for split, samples in parts_of.items():
+        for split, samples in splits.items():
             with closing(_prepared(samples, settings, faults, tick)) as prepared:
-                shards = list(write_shards(prepared, stage, split, settings.shard_size))
-            if not shards:
-                raise ShardpipeError(
-                    f"No sample is left for {split}. {''.join(faults[:1])}".strip()
-                )
-            notes = Notes(source.ignored_summary() if split == "train" else {}, [])
+                written[split] = list(write_shards(prepared, stage, split, settings.shard_size))
+            if not written[split]:
+                raise ShardpipeError(" ".join([f"No sample is left for {split}.", *faults[:1]]))
+        # So that `inspect` can still tell what the source had and the shards lack.
+        notes = Notes(_counted({**source.ignored, "damaged or missing samples": faults}), [])
+        for split, shards in written.items():
             write_manifest(stage / MANIFESTS[split], shards.copy, notes)
-            splits[split] = {"manifest": str(output / MANIFESTS[split]), **_totals(shards)}
         if source.classes:
             (stage / CLASSES).write_text(json.dumps(source.classes, indent=0) + "\n")
     return {
-        "splits": splits,
+        "splits": {
+            split: {"manifest": str(output / MANIFESTS[split]), **_totals(shards)}
+            for split, shards in written.items()
+        },
         "classes": source.classes,
-        "ignored": source.ignored_summary(),
+        "ignored": _counted(source.ignored),
         "left_out": faults,
     }
 
@@ -121,6 +123,10 @@ def _prepare(sample: Sample, prefit: Prefit | None) -> Members:
         except ValueError as error:
             raise ValueError(f"its .{extension}: {error}") from None
     return prefit(members) if prefit else members
+
+
+def _counted(names: dict[str, list[str]]) -> dict[str, dict[str, Any]]:
+    return {why: {"count": len(some), "first": min(some)} for why, some in names.items() if some}
 
 
 def _totals(shards: list[tuple[str, Part]]) -> dict[str, Any]:

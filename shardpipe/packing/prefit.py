@@ -3,49 +3,69 @@
 import gzip
 import io
 import json
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import simplejpeg
+from numpy.typing import NDArray
 from PIL import Image
 
+from shardpipe.decode.fields import FIT_RECORD, lay_out
 from shardpipe.decode.fit import fit_picture
-from shardpipe.decode.geometry import Geometry, geometry_of
+from shardpipe.decode.geometry import Geometry, from_the_start, geometry_of
 from shardpipe.decode.job import Decode
-from shardpipe.manifest.names import kind_of, picture_order
+from shardpipe.decode.masks import fit_mask
+from shardpipe.decode.pixels import load_picture
+from shardpipe.errors import ShardpipeError, abridge
+from shardpipe.manifest.names import kind_of
 from shardpipe.manifest.probe import open_picture, picture_header, unzipped
-from shardpipe.packing.sample import Members
+from shardpipe.packing.sample import Members, Source
 from shardpipe.plan.buckets import Buckets, nearest
 
-FIT = "fit.json"  # the member that tells a stream what the picture was before
 FULL_COLOUR_QUALITY = 95  # below it, colour is stored at half size, which decodes much sooner
 
 
-@dataclass(frozen=True)
 class Prefit:
-    buckets: Buckets
-    quality: int
+    """The main picture becomes a `jpg`. The others get its crop, and keep their names."""
+
+    def __init__(
+        self, source: Source, buckets: Buckets, quality: int, masks: frozenset[str]
+    ) -> None:
+        self._buckets, self._quality, self._masks = buckets, quality, masks
+        shaped = [e for e in source.extensions if kind_of(e) in ("picture", "array")]
+        if unknown := sorted(masks - set(shaped)):
+            raise ShardpipeError(
+                f"--mask {abridge(unknown)} is none of the pictures and arrays: {abridge(shaped)}."
+            )
+        self._main = lay_out({}, set(shaped) - masks, False, source.together).picture
+        if not self._main or "jpg" in masks:
+            raise ShardpipeError("--resize needs a picture that is no mask, and stores it as jpg.")
 
     def __call__(self, members: Members) -> Members:
-        pictures = sorted((e for e in members if kind_of(e) == "picture"), key=picture_order)
-        if not pictures:
-            raise ValueError("it has no picture to resize")
-        main, *paired = pictures
+        main = next((extension for extension in self._main if extension in members), None)
+        if main is None:
+            raise ValueError(f"it has no picture to resize ({abridge(self._main)})")
         fitted = dict(members)
         data = unzipped(main, fitted.pop(main))
         size = picture_header(data).upright
-        target = self.buckets.sizes[nearest(self.buckets, np.array([size]))[0]]
+        target = self._buckets.sizes[nearest(self._buckets, np.array([size]))[0]]
         geometry = geometry_of(size, target, "center", 0)
-        for extension in paired:
-            fitted[extension] = _paired(extension, members[extension], geometry)
+        for extension in fitted:
+            if extension in self._masks or kind_of(extension) == "picture":
+                fit = _mask if extension in self._masks else _paired
+                content = fit(extension, unzipped(extension, members[extension]), geometry)
+                zipped = extension.endswith(".gz")
+                fitted[extension] = gzip.compress(content, mtime=0) if zipped else content
         fitted["jpg"] = data if _is_ready(data, geometry) else self._jpeg(data, geometry)
-        fitted[FIT] = _record(geometry, members.get(FIT))
-        return fitted
+        if FIT_RECORD in members:  # it was fitted before
+            geometry = from_the_start(geometry, json.loads(members[FIT_RECORD]))
+        record = {"original_size": geometry.original, "crop_top_left": geometry.top_left}
+        return fitted | {FIT_RECORD: json.dumps(record).encode()}
 
     def _jpeg(self, data: bytes, geometry: Geometry) -> bytes:
         pixels = np.ascontiguousarray(fit_picture(data, geometry, Decode().background))
-        colour = "444" if self.quality >= FULL_COLOUR_QUALITY else "420"
-        jpeg: bytes = simplejpeg.encode_jpeg(pixels, self.quality, colorsubsampling=colour)
+        colour = "444" if self._quality >= FULL_COLOUR_QUALITY else "420"
+        jpeg: bytes = simplejpeg.encode_jpeg(pixels, self._quality, colorsubsampling=colour)
         return jpeg
 
 
@@ -58,24 +78,27 @@ def _is_ready(data: bytes, geometry: Geometry) -> bool:
 
 
 def _paired(extension: str, data: bytes, geometry: Geometry) -> bytes:
-    """A second picture, such as a depth map, keeps its name and so its format."""
-    pixels = fit_picture(unzipped(extension, data), geometry, Decode().background)
+    pixels = fit_picture(data, geometry, Decode().background)
     suffix = "." + extension.removesuffix(".gz").rpartition(".")[2]
     file, kind = io.BytesIO(), Image.registered_extensions().get(suffix, "PNG")
     Image.fromarray(pixels).save(file, kind, quality=95, lossless=True)
-    return gzip.compress(file.getvalue(), mtime=0) if extension.endswith(".gz") else file.getvalue()
+    return file.getvalue()
 
 
-def _record(geometry: Geometry, earlier: bytes | None) -> bytes:
-    """If the picture was fitted before, the record still speaks of the first original."""
-    original, top_left = list(geometry.original), list(geometry.top_left)
-    if earlier:
-        try:
-            record = json.loads(earlier)
-            original = record["original_size"]
-            for axis in 0, 1:
-                scale = geometry.cover[axis] / geometry.original[axis]
-                top_left[axis] += round(record["crop_top_left"][axis] * scale)
-        except (LookupError, TypeError):
-            raise ValueError(f".{FIT} is not the record of a fitted picture") from None
-    return json.dumps({"original_size": original, "crop_top_left": top_left}).encode()
+def _mask(extension: str, data: bytes, geometry: Geometry) -> bytes:
+    """With its type and palette, in a format that loses nothing."""
+    file, kind = io.BytesIO(), kind_of(extension)
+    values = fit_mask(kind, data, geometry).transpose(1, 2, 0)
+
+    def like(stored: NDArray[Any]) -> NDArray[Any]:
+        return np.ascontiguousarray(values[..., 0] if stored.ndim == 2 else values, stored.dtype)
+
+    if kind == "array":
+        np.save(file, like(np.load(io.BytesIO(data))))
+        return file.getvalue()
+    with load_picture(data, picture_header(data)) as stored:
+        image = Image.fromarray(like(np.asarray(stored)))
+        if stored.mode == "P":
+            image.putpalette(stored.getpalette() or [])
+        image.save(file, "TIFF" if stored.format == "TIFF" or stored.mode in ("I", "F") else "PNG")
+    return file.getvalue()

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 NAME = "name.txt"  # the member that keeps a sample's original name
 
@@ -23,8 +23,6 @@ class Source:
     classes: list[str] = field(default_factory=list)  # the name of each `cls`
     faults: list[str] = field(default_factory=list)  # one line for each sample that is left out
     ignored: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    extensions: list[str] = field(default_factory=list)  # of all members
+    together: Callable[[str, str], bool] = lambda first, second: False  # in any one sample
     shards: set[Path] = field(default_factory=set)  # that it reads, and which must stay
-
-    def ignored_summary(self) -> dict[str, dict[str, Any]]:
-        """In the form that a manifest keeps."""
-        return {why: {"count": len(n), "first": min(n)} for why, n in self.ignored.items() if n}

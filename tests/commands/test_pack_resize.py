@@ -85,3 +85,41 @@ def test_a_second_picture_keeps_its_name_and_gets_the_same_crop(tmp_path):
 def test_a_picture_that_is_cut_short_is_named(tmp_path):
     folder = write_folder(tmp_path / "in", {"a.jpg": picture(300, 300)[:-900]})
     assert "a.jpg: picture is cut short" in refusal("pack", folder, "-o", tmp_path, "--resize", 64)
+
+
+def test_a_stream_reports_the_size_and_crop_of_the_original(originals, tmp_path):
+    printed("pack", originals, "-o", tmp_path, "--resize", "64,128")
+    before = rows(originals / "shards/manifest.json", [64, 128])
+    after = rows(tmp_path / "manifest.json", [64, 128])
+    assert any(row["crop_top_left"].any() for row in before.values())
+    for key, row in before.items():
+        assert after[key].keys() == row.keys()
+        for name in "original_size", "target_size", "crop_top_left":
+            assert after[key][name].equal(row[name])
+
+
+@pytest.mark.parametrize("extension", ["png", "palette.png", "deep.png", "npy"])
+def test_a_mask_keeps_its_values(tmp_path, extension):
+    values = np.random.default_rng(0).choice([0, 7, 200], (45, 100)).astype(np.uint8)
+    mask = Image.fromarray(values.astype(np.uint16) * 300 if "deep" in extension else values)
+    if "palette" in extension:
+        mask.putpalette(bytes(range(256)) * 3)
+    file = io.BytesIO()
+    np.save(file, values) if extension == "npy" else mask.save(file, "PNG")
+    members = {"a.jpg": picture(200, 90), f"a.{extension}": file.getvalue()}
+    manifest = sp.build_manifest(write_tar(tmp_path / "a.tar", members), tmp_path / "a.json")
+    words = "pack", manifest, "-o", tmp_path, "--resize", "64x64", "--mask"
+    assert "none of the pictures" in refusal(*words, "seg.png")
+    printed(*words, extension)
+    fields = {"image": "jpg", "mask": sp.Mask(extension)}
+    before, after = (
+        rows(m, ["64x64"], fields=fields)["a"]["mask"]
+        for m in (manifest, tmp_path / "manifest.json")
+    )
+    assert after.equal(before) and len(after.unique()) == 3
+
+
+def test_a_second_picture_never_stands_in_for_a_missing_first(tmp_path):
+    members = dict.fromkeys(["a.jpg", "a.png", "b.png"], picture(64, 48))
+    manifest = sp.build_manifest(write_tar(tmp_path / "a.tar", members), tmp_path / "a.json")
+    assert "b: it has no picture" in refusal("pack", manifest, "-o", tmp_path, "--resize", 32)

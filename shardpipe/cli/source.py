@@ -1,0 +1,80 @@
+"""The flags that pick a stream's data and buckets, for the commands that make a stream."""
+
+import argparse
+from typing import Any
+
+from shardpipe.cli.common import at_least
+from shardpipe.errors import ShardpipeError, printable
+from shardpipe.manifest.names import kind_of
+from shardpipe.manifest.read import Manifest
+from shardpipe.plan.buckets import Buckets
+
+RESOLUTION = "512"
+BUCKET_FORMS = "512, tiers as 256,512, sizes as 640x384,512x512, sdxl or novelai"
+
+
+def add_source_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("manifest", metavar="MANIFEST", help="from `shardpipe index` or `pack`")
+    add = parser.add_argument_group("the data, as in TrainStream and Buckets").add_argument
+    add(
+        "--buckets",
+        help=f"{BUCKET_FORMS}; stored; or none (default: {RESOLUTION} if there are pictures)",
+    )
+    add("--no-upscale", action="store_true", help="leave out pictures that fill no bucket")
+    add("--min-side", type=at_least(0), metavar="N", help="leave out pictures with a shorter side")
+    add("--max-crop", type=float, metavar="SHARE", help="leave out pictures that would lose more")
+    add(
+        "--field",
+        type=_field,
+        action="append",
+        metavar="NAME=EXT",
+        help="once for each of fields=, as 'image=jpg;png' (default: all members)",
+    )
+
+
+def source_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    """A stream's `source`, `buckets` and `fields`; and the buckets as they are written in code."""
+    if not options.manifest.lower().endswith(".json"):
+        raise ShardpipeError(
+            f"{printable(options.manifest)} is not a manifest, whose name ends in .json. "
+            "`shardpipe index` writes one for tars, and `shardpipe pack` for a folder of pictures."
+        )
+    has_pictures = "picture" in map(kind_of, Manifest(options.manifest).fields)
+    text = (options.buckets or (RESOLUTION if has_pictures else "none")).strip().lower()
+    given = {
+        "upscale": False if options.no_upscale else None,
+        "min_side": options.min_side,
+        "max_crop": options.max_crop,
+    }
+    limits = {name: value for name, value in given.items() if value is not None}
+    buckets: Buckets | str | None
+    if text not in ("none", "stored"):
+        buckets, code = parse_buckets(text, **limits)
+    elif limits:
+        raise ShardpipeError("--no-upscale, --min-side and --max-crop need buckets that resize.")
+    else:
+        buckets, code = (text, repr(text)) if text == "stored" else (None, "None")
+    fields = options.field and dict(options.field)
+    return {"source": options.manifest, "buckets": buckets, "fields": fields}, code
+
+
+def parse_buckets(text: str, **limits: Any) -> tuple[Buckets, str]:
+    """The buckets, and how they are written in code."""
+    parts = text.lower().strip("[] ,").replace(" ", "").split(",")
+    settings = [f"{name}={value}" for name, value in limits.items()]
+    if parts in (["sdxl"], ["novelai"]):
+        return getattr(Buckets, parts[0])(**limits), f"Buckets.{parts[0]}({', '.join(settings)})"
+    value: Any = parts
+    make: Any = Buckets
+    if all(part.isdecimal() for part in parts):
+        value = list(map(int, parts)) if len(parts) > 1 else int(parts[0])
+        make = Buckets.for_resolution
+    code = f"{make.__qualname__}({', '.join([repr(value), *settings])})" if limits else repr(value)
+    return make(value, **limits), code
+
+
+def _field(text: str) -> tuple[str, str]:
+    name, equals, extensions = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"must be NAME=EXT, as caption=txt, not {text!r}")
+    return name.strip(), extensions
