@@ -1,0 +1,107 @@
+"""The reports of `shardpipe inspect`, as lines for a terminal."""
+
+import os
+import textwrap
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from shardpipe.cli.common import size, table
+from shardpipe.errors import abridge
+from shardpipe.inspection.wording import MAX_LISTED, bucket_table, fullest, left_out_lines
+from shardpipe.manifest.names import kind_of
+
+MAX_LISTED_FIELDS = 30
+
+
+def summary_lines(report: dict[str, Any]) -> Iterator[str]:
+    total, shown = report["samples"], fullest(report)
+    yield report["stream"]
+    yield ""
+    yield f"{total:,} samples in {len(report['shards']):,} shard(s), {size(report['bytes'])}"
+    fields = sorted(report["fields"].items(), key=lambda field: -field[1])
+    yield from table([(e, f"{n:,}", f"{n / total:.1%}") for e, n in fields[:MAX_LISTED_FIELDS]])
+    if rare := [extension for extension, _ in fields[MAX_LISTED_FIELDS:]]:
+        yield f"  rarer fields: {abridge(rare, 5)}"
+
+    yield ""
+    yield (
+        f"{report['steps_per_epoch']:,} steps per epoch, with {report['samples_used']:,} samples "
+        f"and {report['fillers']:,} filler(s)"
+    )
+    yield from table(bucket_table(report, shown))
+    if others := [bucket for bucket in report["buckets"] if bucket not in shown]:
+        word = "smaller" if any(bucket["samples"] for bucket in others) else "empty"
+        yield f"  {len(others):,} {word} bucket(s): {abridge([b['name'] for b in others], 6)}"
+
+    yield ""
+    yield from _rank_lines(report)
+    yield ""
+    left_out = list(left_out_lines(report))
+    yield "Left out" if left_out else "Nothing is left out."
+    yield from (f"  {line}" for line in left_out)
+    if report["advice"]:
+        yield from ("", "Advice")
+    for line in report["advice"]:
+        yield from textwrap.wrap(line, 100, initial_indent="  - ", subsequent_indent="    ")
+
+
+def step_lines(report: dict[str, Any]) -> Iterator[str]:
+    yield report["stream"]
+    yield f"Step {report['step']:,} is step {report['step_in_epoch']:,} of epoch {report['epoch']}."
+    for batch in report["batches"]:
+        yield from ("", f"rank {batch['rank']}, bucket {batch['bucket']}")
+        rows = zip(batch["keys"], batch["shards"], batch["valid"], strict=True)
+        yield from table([(k, os.path.basename(s), "" if v else "filler") for k, s, v in rows], 3)
+
+
+def key_lines(report: dict[str, Any]) -> Iterator[str]:
+    yield report["stream"]
+    for sample in report["samples"]:
+        yield from ("", f"{report['key']} in {sample['shard']}")
+        members = sample["members"].items()
+        yield from table([(e, _shape(e, m["shape"]), size(m["bytes"])) for e, m in members], 2)
+        if sample["left_out"]:
+            yield "It is left out with these settings. The summary says why."
+            continue
+        notes = [f"{sample['crop']:.1%} cropped"] * (sample["crop"] > 0)
+        notes += ["enlarged"] * sample["enlarged"] + ["moved from its nearest"] * sample["moved"]
+        yield ", ".join([f"Bucket {sample['bucket']}", *notes]) + "."
+        yield (
+            f"In epoch {report['epoch']} it comes at step {sample['step']:,} of the run, on rank "
+            f"{sample['rank']}, in row {sample['row']} of its batch {sample['batch']}."
+        )
+    if more := report["matches"] - len(report["samples"]):
+        yield from ("", f"{more:,} more sample(s) have this key.")
+
+
+def rank_lines(report: dict[str, Any]) -> Iterator[str]:
+    yield report["stream"]
+    yield f"In epoch {report['epoch']}, rank {report['rank']} reads this many rows of each shard:"
+    yield from table([(url, f"{count:,}") for url, count in report["shards"].items()])
+
+
+def _rank_lines(report: dict[str, Any]) -> Iterator[str]:
+    steps, ranks = report["ranks"]["steps"], report["ranks"]["shards"]
+    whole = steps == report["steps_per_epoch"]
+    when = f"epoch {report['epoch']}" if whole else f"the first {steps:,} steps"
+    yield f"Shards read in {when}, numbered from 0 (--rank R names all of one rank's)"
+    rows = [
+        (f"rank {rank}", f"{len(shards):,} shard(s)", abridge(_runs(shards), 8))
+        for rank, shards in enumerate(ranks[:MAX_LISTED])
+    ]
+    yield from table(rows, 3)
+    if rest := list(map(len, ranks[MAX_LISTED:])):
+        yield f"  {len(rest):,} more rank(s), with {min(rest):,} to {max(rest):,} shard(s) each"
+
+
+def _runs(numbers: list[int]) -> list[str]:
+    """[0, 1, 2, 5] as "0-2" and "5"."""
+    runs = ([n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0]))
+    return [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+
+
+def _shape(extension: str, shape: list[int] | None) -> str:
+    if not shape:
+        return ""
+    return f"{shape[1]}x{shape[0]}" if kind_of(extension) == "picture" else str(tuple(shape))

@@ -1,0 +1,65 @@
+"""The aspect ratios of the pictures as an SVG, with the buckets on it."""
+
+import math
+from collections.abc import Container, Iterator
+from typing import Any
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from shardpipe.inspection.markup import tag
+from shardpipe.plan.draws import Ints
+
+WIDTH, HEIGHT = 1120, 250
+LEFT, RIGHT, TOP, BOTTOM = 52, 1100, 62, 226  # of the plot
+BINS = 121  # odd, so that square pictures have one to themselves
+MAX_REACH = 3  # doublings of the ratio to each side; what lies beyond goes in the last bin
+TICKS = ((8, 1), (4, 1), (3, 1), (2, 1), (3, 2), (4, 3), (1, 1))
+
+
+def histogram(
+    sizes: Ints, counts: Ints, buckets: list[dict[str, Any]], linked: Container[int]
+) -> Element:
+    """`counts` is how many pictures have each (height, width). `linked` buckets have a sheet."""
+    ratios = np.log2(sizes[counts > 0, 1] / sizes[counts > 0, 0])
+    marks = [(math.log2(b["shape"][1] / b["shape"][0]), b) for b in buckets]
+    widest = max(float(np.abs(ratios).max()), 1, *(abs(ratio) for ratio, _ in marks))
+    reach = min(widest, MAX_REACH) + 0.05
+    clipped = ratios.clip(-reach, reach)
+    heights, edges = np.histogram(clipped, BINS, (-reach, reach), weights=counts[counts > 0])
+
+    def x(ratio: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * (ratio + reach) / (2 * reach), 1)
+
+    def y(count: float) -> float:
+        """A square root, or one common ratio would flatten all the others."""
+        return round(BOTTOM - (BOTTOM - TOP - 8) * math.sqrt(count / heights.max()), 1)
+
+    def parts() -> Iterator[Element]:
+        for count in sorted({int(heights.max()) // share for share in (1, 4, 16)} | {0}):
+            yield tag("line.grid", x1=LEFT, x2=RIGHT, y1=y(count), y2=y(count))
+            yield tag("text.count", f"{count:,}", x=LEFT - 6, y=y(count) + 4)
+        for wide, high in sorted({*TICKS, *(tick[::-1] for tick in TICKS)}):
+            if abs(ratio := math.log2(wide / high)) <= reach:
+                yield tag("text.ratio", f"{wide}:{high}", x=x(ratio), y=BOTTOM + 17)
+        for count, low, high in zip(heights.tolist(), edges, edges[1:], strict=False):
+            if count:
+                tip = tag("title", f"{count:,} with a ratio of {2**low:.2f} to {2**high:.2f}")
+                top, width = min(y(count), BOTTOM - 1), round(x(high) - x(low) - 1, 1)
+                yield tag("rect.bar", tip, x=x(low), y=top, width=width, height=BOTTOM - top)
+        labelled: list[float] = []  # the fullest buckets have first pick of the room
+        for ratio, bucket in sorted(marks, key=lambda mark: -mark[1]["samples"]):
+            at = x(min(max(ratio, -reach), reach))
+            tip = tag("title", f"{bucket['name']}: {bucket['samples']:,} samples")
+            mark = tag("a.bucket" if bucket["samples"] else "a.bucket empty", tip)
+            if bucket["number"] in linked:
+                mark.set("href", f"#bucket-{bucket['number']}")
+            mark.append(tag("line", x1=at, x2=at, y1=TOP, y2=BOTTOM))
+            if all(abs(at - other) >= 13 for other in labelled):  # a line's height
+                turn = f"translate({at + 2} {TOP - 4}) rotate(-60)"
+                mark.append(tag("text", bucket["name"], transform=turn))
+                labelled.append(at)
+            yield mark
+
+    label = "Pictures by aspect ratio, with a line at each bucket"
+    return tag("svg", *parts(), viewBox=f"0 0 {WIDTH} {HEIGHT}", role="img", aria_label=label)

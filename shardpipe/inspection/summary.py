@@ -1,0 +1,77 @@
+"""A dry run's counts, as the JSON that `shardpipe inspect` prints."""
+
+from typing import Any
+
+import numpy as np
+
+from shardpipe.inspection.advice import advice
+from shardpipe.inspection.dry_run import DryRun
+from shardpipe.inspection.lookup import samples_by_shard
+from shardpipe.plan.population import CHUNK, tally
+
+MAX_WALKED_ROWS = 1 << 19  # to see which shards the ranks read; the rest needs no walk
+
+
+def summary(run: DryRun) -> dict[str, Any]:
+    manifest, buckets = run.manifest, _buckets(run)
+    rows = max(run.plan.pace.sizes) * run.plan.pace.lanes
+    steps = run.epoch_steps()[: max(1, MAX_WALKED_ROWS // max(rows, 64))]
+    report = {
+        "samples": len(manifest),
+        "samples_used": len(run.population),
+        "shards": [shard.url for shard in manifest.shards],
+        "bytes": sum(shard.size for shard in manifest.shards),
+        "fields": {extension: len(field.size) for extension, field in manifest.fields.items()},
+        "epoch": run.epoch,
+        "steps_per_epoch": run.steps,
+        "batches_per_step": run.batches_per_step,
+        "fillers": sum(bucket["fillers"] for bucket in buckets),
+        "buckets": buckets,
+        "left_out": {
+            "by_the_stream": run.selection.left_out,
+            "by_the_index": manifest.head["left_out"],
+            "by_key": manifest.head.get("excluded", 0),
+            "joins": manifest.head.get("joins", {}),
+            "ignored_files": manifest.head["ignored"],
+        },
+        "ranks": {
+            "steps": len(steps),
+            "shards": [np.flatnonzero(row).tolist() for row in samples_by_shard(run, steps)],
+        },
+    }
+    return {**report, "advice": list(advice(run, report))}
+
+
+def _buckets(run: DryRun) -> list[dict[str, Any]]:
+    fates, sizes, batch = run.fates, run.borders.sizes, run.borders.batch
+    count, buckets = len(sizes), run.population.buckets
+    lost, worst = np.zeros(count), np.zeros(count, np.float32)
+    for start in range(0, len(fates.bucket), CHUNK):
+        bucket, crop = fates.bucket[start : start + CHUNK], fates.crop[start : start + CHUNK]
+        lost += np.bincount(bucket, crop, count)
+        np.maximum.at(worst, bucket, crop)
+
+    fillers = -sizes % batch
+    for _, (number, _, valid) in run.step(run.epoch_steps()[-1]):
+        # With a bucket for each rank, the last step may have more ranks than batches.
+        if run.plan.pace.lanes > 1 and not valid.any():
+            fillers[number] += len(valid)
+    columns = {
+        "samples": sizes,
+        "share": sizes / sizes.sum(),
+        "fillers": fillers,
+        "mean_crop": (lost / np.maximum(sizes, 1)).round(6),
+        "worst_crop": worst.astype(float).round(6),
+        "enlarged": tally(fates.bucket[fates.enlarged], count),
+        "moved": tally(fates.bucket[fates.moved], count),
+    }
+    return [
+        {
+            "number": number,
+            "name": run.bucket_name(number),
+            "shape": run.shapes[number],
+            "tier": buckets.tiers[number] if buckets else None,
+            **{name: column[number].item() for name, column in columns.items()},
+        }
+        for number in range(count)
+    ]

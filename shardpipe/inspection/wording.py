@@ -1,0 +1,63 @@
+"""The parts of a summary that the terminal and the page both show."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from shardpipe.errors import describe
+
+MAX_LISTED = 10  # of faults and of ranks
+
+_COLUMNS = {
+    "samples": "{:,}",
+    "share": "{:.1%}",
+    "fillers": "{:,}",
+    "mean_crop": "{:.1%}",
+    "worst_crop": "{:.1%}",
+    "enlarged": "{:,}",
+    "moved": "{:,}",
+}
+
+
+def totals(report: dict[str, Any]) -> dict[str, Any]:
+    """All buckets as one."""
+    buckets = report["buckets"]
+    return {
+        **{name: sum(bucket[name] for bucket in buckets) for name in _COLUMNS},
+        "name": "total",
+        "tier": "",
+        "mean_crop": sum(bucket["mean_crop"] * bucket["share"] for bucket in buckets),
+        "worst_crop": max(bucket["worst_crop"] for bucket in buckets),
+    }
+
+
+def bucket_table(report: dict[str, Any], buckets: list[dict[str, Any]]) -> list[list[str]]:
+    """A head, a row for each of `buckets`, and the totals. Crops are shown where there are any."""
+    tiers = {bucket["tier"] for bucket in report["buckets"]}
+    forms = {"name": "{}", **({"tier": "{}"} if len(tiers) > 1 else {}), **_COLUMNS}
+    names = list(forms)[: 4 if tiers == {None} else None]
+    rows = [[forms[name].format(row[name]) for name in names] for row in (*buckets, totals(report))]
+    return [["bucket", *(name.replace("_", " ") for name in names[1:])], *rows]
+
+
+def fullest(report: dict[str, Any], most: int = 100) -> list[dict[str, Any]]:
+    """The buckets that are worth a row, in their own order."""
+    used = sorted((b for b in report["buckets"] if b["samples"]), key=lambda b: -b["samples"])
+    return sorted(used[:most], key=lambda bucket: bucket["number"])
+
+
+def left_out_lines(report: dict[str, Any]) -> Iterator[str]:
+    left_out = report["left_out"]
+    yield from left_out["by_the_stream"]
+    if faults := left_out["by_the_index"]:
+        yield f"{len(faults):,} fault(s) were left out of the manifest:"
+        yield from (f"  {describe(f['shard'], f['key'], f['cause'])}" for f in faults[:MAX_LISTED])
+        if len(faults) > MAX_LISTED:
+            yield "  and more, which --json lists"
+    if left_out["by_key"]:
+        yield f"{left_out['by_key']:,} sample(s) were left out of the manifest by key."
+    for name, unmatched in left_out["joins"].items():
+        for what, note in unmatched.items():
+            if note["count"]:
+                yield f'The column "{name}": {note["count"]:,} {what}, such as {note["first"][0]}'
+    for why, note in left_out["ignored_files"].items():
+        yield f"{note['count']:,} {why}, such as {note['first']}"
