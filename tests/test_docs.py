@@ -1,0 +1,81 @@
+"""Runs the examples of the README and of the pages that have no tests of their own."""
+
+import io
+import json
+import os
+import re
+from itertools import islice
+
+import numpy as np
+import pytest
+from support import ROOT, examples, picture, run, sample, write_shards, write_tar
+
+import shardpipe as sp
+
+PAGES = ["README.md", *(f"docs/{p}.md" for p in ("streams", "loader", "recipes", "manifest"))]
+
+
+def latent(number, _):
+    np.save(file := io.BytesIO(), np.zeros((4, 8, 8 + number % 2)))
+    return {f"{number}.npy": file.getvalue()}
+
+
+def pair(number, _):
+    png = picture(20, 20, number, "PNG")
+    return sample(number) | {f"{number:05}.edges.png": png, f"{number:05}.seg.png": png}
+
+
+@pytest.fixture
+def names(tmp_path, monkeypatch):
+    """The data and the functions that the examples take for granted."""
+    monkeypatch.chdir(tmp_path)
+    sp.build_manifest(write_shards("data", 64, 4), "train.json")
+    write_shards("data", 10, 2, "val")
+    for name, make in ("art", sample), ("latents", latent), ("pairs", pair):
+        sp.build_manifest(write_shards("more", 8, 1, name, make=make), f"{name}.json")
+    for half in range(2):
+        write_tar(f"captions/{half:03}.tar", {f"{n:05}.txt": b"new" for n in range(half, 64, 2)})
+    for folder, count in ("wide", 512), ("square", 100):
+        os.mkdir(folder)
+        for number in range(count):
+            os.link("data/train-000.tar", f"{folder}/{number:03}.tar")
+    saved = []
+    return {
+        "step": lambda images, captions: zip(images, captions, strict=True),
+        "loss": lambda batch: batch["image"].sum(dim=(1, 2, 3)),
+        "save": saved.append,
+        "saved": saved,
+    }
+
+
+@pytest.mark.filterwarnings("ignore:.*(left out|mostly fillers)")
+@pytest.mark.parametrize("page", PAGES)
+def test_the_examples_run(page, names):
+    for commands in examples(page, "sh"):
+        run("bash", "-ec", commands)
+    assert examples(page)
+    for code in examples(page):
+        exec(code, names)
+    if page == "README.md":
+        assert [state["epoch"] for state in names["saved"]] == [1, 2, 3] and names["total"] > 0
+        assert [len(batch["txt"]) for batch in islice(names["data"], 1)] == [32]
+    names.clear()
+
+
+def test_the_state_shown_has_the_keys_of_a_real_one(manifest):
+    (shown,) = examples("docs/order.md", "json")
+    assert list(json.loads(shown)) == list(sp.TrainStream(manifest, batch_size=1).state_dict())
+
+
+def test_links_lead_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return {re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings}
+
+    broken = []
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, name, anchor))
+    assert not broken
