@@ -79,6 +79,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.quality and not (options.resize and options.quality <= 100):
         raise ShardpipeError("--quality is a number from 1 to 100, and needs --resize.")
+    if "://" in options.output:
+        raise ShardpipeError("The output is a local folder, not a URL. Copy it there afterwards.")
     buckets = options.resize and parse_buckets(options.resize)[0]
     output = Path(options.output).expanduser()
     source = _source(options.source, output, options.caption_column)

@@ -17,6 +17,7 @@ from shardpipe.plan.leg import Leg, Step
 from shardpipe.plan.population import tally
 from shardpipe.plan.state import Position
 from shardpipe.storage.reader import Reader
+from shardpipe.storage.unpacked import UnpackedShards
 from shardpipe.stream.schedule import TrainSchedule
 from shardpipe.stream.selection import Selection
 from shardpipe.stream.train import TrainStream
@@ -35,7 +36,8 @@ class Fates(NamedTuple):
 
 class _Unchecked(Selection):
     def check(self) -> None:
-        """The shards may be on another machine."""
+        """The shards may be on another machine, and need no room in this one's cache."""
+        self.shards = []
 
 
 class _Stream(TrainStream):
@@ -160,7 +162,7 @@ class DryRun:
         return self.selection.rows(samples, [0] * len(samples))
 
     def reader(self) -> Reader:
-        return Reader(self._stream._unpacked)
+        return Reader(UnpackedShards.reserve(self.manifest.shards, None, None))
 
     def _leg(self) -> Leg:
         return self.plan.leg(Position(self.epoch))

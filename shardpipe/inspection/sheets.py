@@ -53,6 +53,8 @@ def picks(run: DryRun, count: int) -> dict[int, Ints]:
 def sheets(
     run: DryRun, chosen: dict[int, Ints], tick: Callable[[], object]
 ) -> dict[int, list[Tile]]:
+    if not chosen:
+        return {}
     fates, buckets = run.fates, run.population.buckets
     with closing(run.reader()) as reader, ThreadPoolExecutor(default_threads(1)) as pool:
 

@@ -1,5 +1,6 @@
 """What `inspect` says is what the real streams then do, on every rank."""
 
+import gzip
 import os
 import re
 import shutil
@@ -145,6 +146,16 @@ def test_no_shard_is_needed(data, tmp_path):
     assert result("inspect", alone)["buckets"] == result("inspect", data)["buckets"]
     printed("inspect", alone, "--html", tmp_path / "a.html", "--thumbnails", 0)
     assert "cannot open this shard" in refusal("inspect", alone, "--html", tmp_path / "b.html")
+
+
+def test_compressed_shards_are_unpacked_for_thumbnails_only(data, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDPIPE_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "a.tgz").write_bytes(gzip.compress(data.with_name("train-000.tar").read_bytes()))
+    manifest = sp.build_manifest(tmp_path / "a.tgz", tmp_path / "a.json")
+    printed("inspect", manifest, "--html", tmp_path / "a.html", "--thumbnails", 0)
+    assert not (tmp_path / "cache" / "unpacked").exists()
+    printed("inspect", manifest, "--html", tmp_path / "a.html")
+    assert (tmp_path / "a.html").read_text().count("<img") == 4
 
 
 def test_everything_left_out_is_named_with_its_reason(tmp_path):

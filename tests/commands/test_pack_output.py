@@ -135,6 +135,7 @@ def test_repacking_keeps_apart_samples_that_had_one_key_in_two_shards(tmp_path):
         (["--val", "1.5"], "a count, or a share"),
         (["--val", "60"], "60 of 60"),
         (["--resize", "big"], "WIDTHxHEIGHT"),
+        (["-o", "s3://bucket/shards"], "not a URL"),
         (["--quality", "80"], "needs --resize"),
         (["--caption-column", "text"], "metadata.csv"),
         (["-o", ROOT / "pyproject.toml"], "is a file"),
