@@ -22,6 +22,8 @@ from shardpipe.decode.maker import Maker
 from shardpipe.errors import ShardpipeError
 from shardpipe.stream.transport import Receiver, Sender
 
+FORK_PATIENCE = (5.0, 15.0, 60.0)  # seconds for a forked worker to show life, on each attempt
+
 
 class Workers:
     """`arrive` is applied to each batch on a thread of the parent, ahead of the consumer."""
@@ -41,7 +43,7 @@ class Workers:
         context = multiprocessing.get_context(start_method)
         try:
             for _ in range(count):
-                self._workers.append(_Worker(context, (new_maker, recipe, 8 + 4 * prefetch)))
+                self._add(context, (new_maker, recipe, 8 + 4 * prefetch))
             for worker in self._workers:  # only now: threads and forks do not mix
                 worker.listen(arrive)
         except BaseException:
@@ -61,6 +63,24 @@ class Workers:
             worker.process.kill()  # it has nothing to save
         for worker in self._workers:
             worker.close()
+
+    def _add(self, context: Any, arguments: tuple[Any, ...]) -> None:
+        """A fork never returns in the child if another thread held one of Python's own locks.
+
+        The threads of a process group take one just after a collective, which is when trainers
+        ask for a batch.
+        """
+        forked = context.get_start_method() == "fork"
+        for seconds in FORK_PATIENCE:
+            self._workers.append(worker := _Worker(context, (*arguments, forked)))
+            if not forked or worker.greets_within(seconds):
+                return
+            worker.process.kill()
+            self._workers.pop().close()
+        raise ShardpipeError(
+            f"A forked loader worker hung before it started, {len(FORK_PATIENCE)} times in a row. "
+            'Some library in this process does not survive a fork: pass start_method="spawn".'
+        )
 
 
 class _Worker:
@@ -83,6 +103,13 @@ class _Worker:
                     f"Workers started by {context.get_start_method()} need transforms that can be "
                     f"pickled, such as a function at the top of a module: {error}"
                 ) from error
+
+    def greets_within(self, seconds: float) -> bool:
+        if not self._results.poll(seconds):
+            return False
+        with suppress(EOFError):  # its death is reported in the turn of its first batch
+            self._results.recv_bytes()
+        return True
 
     def listen(self, arrive: Callable[[Any], Any]) -> None:
         self._thread = threading.Thread(
@@ -177,11 +204,14 @@ def _serve(
     new_maker: Callable[[Recipe], Maker],
     recipe: Recipe,
     slabs: int,
+    greet: bool,
 ) -> None:
     """A worker's life. One thread starts jobs as they come; this one runs their transforms."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then stops us
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a trainer's handler would save a checkpoint
     torch.set_num_threads(1)
+    if greet:
+        results.send_bytes(b"")
     started: SimpleQueue[tuple[Sender, Callable[[], Made]]] = SimpleQueue()
     arguments = jobs, lambda: Sender(results, slabs), new_maker(recipe), started
     threading.Thread(target=_start_jobs, args=arguments, daemon=True).start()
