@@ -56,7 +56,7 @@ class Loader:
         self._pin_memory = pin_memory
         self._start_method = start_method
         self._tally = Tally()
-        self._waited = self._elapsed = 0.0
+        self._waited = self._used = 0.0  # seconds: for batches, and on them
         self._run: _Run | None = None
 
     @property
@@ -92,7 +92,7 @@ class Loader:
 
     def stats(self) -> dict[str, float]:
         """This rank's totals so far. Time counts only while a loop over the loader is running."""
-        tally, elapsed = self._tally, self._elapsed or float("inf")
+        tally, elapsed = self._tally, self._waited + self._used or float("inf")
         return {
             "samples": tally.rows - tally.skipped,
             "samples_per_second": (tally.rows - tally.skipped) / elapsed,
@@ -123,7 +123,6 @@ class Loader:
         position = stream._current()
         epoch, done = position.epoch, 0
         limit = None if training else count
-        mark = time.perf_counter()
         last = count == 0
         while not last:
             asked = time.perf_counter()
@@ -142,16 +141,15 @@ class Loader:
                 stream._position = position  # before the yield: a trainer may never come back
             elif last:
                 run.rest()
-            now = time.perf_counter()
-            self._waited += now - asked
-            self._elapsed += now - mark
-            mark = now
+            handed = time.perf_counter()
+            self._waited += handed - asked
             try:
                 yield batch
             except GeneratorExit:  # `break`, or an exception in the loop
                 if not last and self._run is run and run.position is position:
                     self.close()
                 raise
+            self._used += time.perf_counter() - handed  # not if dropped: that may be much later
             del batch
 
     def _run_at(self, position: Position, limit: int | None) -> "_Run":

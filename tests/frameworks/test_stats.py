@@ -1,0 +1,63 @@
+"""The loader says where time goes, and what it read."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+from support import sample, write_shards
+
+import shardpipe as sp
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The loader's clock, which moves only when a test says so."""
+    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr("shardpipe.stream.loader.time", clock)
+    return clock
+
+
+def test_a_new_loader_gives_plain_zeros(manifest):
+    stats = sp.Loader(sp.ValStream(manifest, batch_size=8, buckets=32)).stats()
+    names = "samples", "samples_per_second", "wait_share", "bytes_read", "retries", "skipped"
+    assert stats == dict.fromkeys(names, 0)
+
+
+@pytest.mark.parametrize("kind", [sp.TrainStream, sp.ValStream])
+def test_time_is_split_between_waiting_and_the_loop(manifest, clock, kind):
+    def take_a_second(batch):
+        clock.now += 1
+        return batch
+
+    stream = kind(manifest, batch_size=10, fields={"c": "cls"}, batch_transform=take_a_second)
+    with sp.Loader(stream) as loader:
+        for count in 1, 5, 1:
+            for _ in loader.batches(count):
+                clock.now += 3
+            clock.now += 1000  # between loops
+        assert loader.stats()["wait_share"] == 1 / 4
+        assert loader.stats()["samples_per_second"] == 10 / 4
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_counts_are_of_what_was_handed_over(tmp_path, num_workers):
+    def make(number, prefix):
+        return sample(number) | ({"00007.cls": b"seven"} if number == 7 else {})
+
+    manifest = sp.build_manifest(write_shards(tmp_path, 20, 2, make=make), tmp_path / "m.json")
+    stream = sp.ValStream(manifest, batch_size=4, buckets=["32x32"], on_error="skip")
+    with sp.Loader(stream, num_workers=num_workers) as loader:
+        batches = iter(loader)
+        next(batches)
+        assert (loader.stats()["samples"], loader.stats()["skipped"]) == (4, 0)
+        list(batches)
+    stats = json.loads(json.dumps(loader.stats()))
+    assert (stats["samples"], stats["skipped"], stats["retries"]) == (19, 1, 0)
+    assert stats["bytes_read"] == sum(len(m) for n in range(20) for m in make(n, "").values())
+    assert 0 < stats["wait_share"] <= 1
+
+
+def test_fillers_are_not_samples(manifest):
+    with sp.Loader(sp.TrainStream(manifest, batch_size=10, fields={"c": "cls"})) as loader:
+        assert sum(len(batch["valid"]) for batch in loader) == 110
+        assert loader.stats()["samples"] == 101
