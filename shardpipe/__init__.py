@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from shardpipe.shardlist.reading import read_shards as read_shards
     from shardpipe.shardlist.source import ShardList as ShardList
     from shardpipe.stream.loader import Loader as Loader
+    from shardpipe.stream.means import Means as Means
     from shardpipe.stream.mix import Mix as Mix
     from shardpipe.stream.train import TrainStream as TrainStream
     from shardpipe.stream.val import ValStream as ValStream
@@ -29,6 +30,7 @@ _HOMES = {
     "Decode": "decode.job",
     "Loader": "stream.loader",
     "Mask": "decode.fields",
+    "Means": "stream.means",
     "Mix": "stream.mix",
     "ShardList": "shardlist.source",
     "ShardpipeError": "errors",

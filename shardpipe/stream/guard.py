@@ -1,6 +1,7 @@
-"""Stops a stock DataLoader from replaying, or batching again, in silence."""
+"""Stops a stock DataLoader from replaying, batching again or splitting again, in silence."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing import RawArray
 from multiprocessing.context import get_spawning_popen
@@ -76,6 +77,7 @@ class Insistent(Iterator[Any]):
 
 def refuse_batching() -> None:
     """Called from `__iter__`. A DataLoader shows its `batch_size` only to its own fetcher."""
+    refuse_second_split()
     frame = inspect.currentframe()
     for _ in range(3):
         frame = frame and frame.f_back
@@ -86,6 +88,21 @@ def refuse_batching() -> None:
                     "Write DataLoader(stream, batch_size=None), or use shardpipe.Loader(stream)."
                 )
             return
+
+
+def refuse_second_split() -> None:
+    """Accelerate tells a dataset nothing of what it does to it, so only the call stack shows it.
+
+    A forked worker inherits that stack. For a spawned one, call this as the stream is pickled.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals.get("__name__") == "accelerate.data_loader":
+            raise ShardpipeError(
+                "The stream is already split between ranks, and a DataLoader prepared by "
+                "Accelerate would split it again or use rank 0's part alone. Use "
+                "shardpipe.Loader(stream), which prepare() leaves as it is; with transformers, "
+                "give that to shardpipe.frameworks.transformers.Trainer."
+            )
 
 
 def _lost(consequence: str) -> ShardpipeError:

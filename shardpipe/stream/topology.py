@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from shardpipe.errors import ShardpipeError, whole_number
+from shardpipe.stream.guard import refuse_second_split
 
 # SLURM_NTASKS would be wrong: it is also set in a batch script, which runs only once.
 _LAUNCHERS = (
@@ -30,14 +31,16 @@ class Placement:
         if group is not None:
             if rank is not None or world_size is not None:
                 raise ShardpipeError("Pass group, or rank and world_size, but not both.")
-            self._given = _of_group(group)
+            group = process_group(group)
+            self._given = Topology(group.rank(), group.size())
         elif rank is not None or world_size is not None:
             if rank is None or world_size is None:
                 raise ShardpipeError("Pass rank and world_size together, or neither.")
             self._given = _checked(rank, world_size)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A spawned DataLoader worker has no process group to ask.
+        # A spawned DataLoader worker has no process group to ask, and cannot see who started it.
+        refuse_second_split()
         return {"_given": self._given, "_parents": self.topology()}
 
     def topology(self) -> Topology:
@@ -68,7 +71,8 @@ def _checked(rank: int, world_size: int) -> Topology:
     return Topology(rank, world_size)
 
 
-def _of_group(group: Any) -> Topology:
+def process_group(group: Any) -> "dist.ProcessGroup":
+    """Read a `group` argument."""
     if getattr(group, "ndim", None) == 1:  # one dimension of a DeviceMesh
         group = group.get_group()
     if not isinstance(group, dist.ProcessGroup):
@@ -76,4 +80,4 @@ def _of_group(group: Any) -> Topology:
             "group must be the data-parallel process group that this rank belongs to, or that "
             f'dimension of a device mesh, such as mesh["dp"], not {group!r}.'
         )
-    return Topology(group.rank(), group.size())
+    return group

@@ -1,0 +1,74 @@
+"""Per-sample values to means over all ranks, with the fillers left out."""
+
+import math
+import warnings
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardpipe.errors import ShardpipeError
+from shardpipe.stream.topology import Placement, process_group
+
+Totals = dict[str, list[float]]  # by name: the sum of the valid rows, and their count
+
+
+class Means:
+    """Validation metrics in which every sample counts once, at any world size.
+
+    Args:
+        group: The data-parallel group, as given to the stream. Default: all ranks.
+    """
+
+    def __init__(self, *, group: Any = None) -> None:
+        self._group = None if group is None else process_group(group)
+        self._totals: dict[str, torch.Tensor] = {}  # on the values' device, so `update` never waits
+
+    def update(self, valid: torch.Tensor, /, **values: torch.Tensor) -> None:
+        """Add a batch: its `valid`, and under each name one value for each row."""
+        valid = torch.as_tensor(valid)
+        if valid.dtype != torch.bool or valid.ndim != 1:
+            raise ShardpipeError(
+                f'The first argument must be batch["valid"], one bool for each row, not '
+                f"{valid.dtype} of shape {tuple(valid.shape)}."
+            )
+        totals = {name: _total(name, torch.as_tensor(v), valid) for name, v in values.items()}
+        for name, total in totals.items():
+            self._totals[name] = total + self._totals.get(name, 0)
+
+    def compute(self) -> dict[str, float]:
+        """The mean under each name. Every rank must call this, and all get the same result."""
+        ranks = self._gather({name: total.tolist() for name, total in self._totals.items()})
+        means = {}
+        for name in dict.fromkeys(name for totals in ranks for name in totals):
+            total, count = map(sum, zip(*(t[name] for t in ranks if name in t), strict=True))
+            means[name] = total / count if count else math.nan
+        return means
+
+    def reset(self) -> None:
+        self._totals.clear()
+
+    def _gather(self, own: Totals) -> list[Totals]:
+        if dist.is_available() and dist.is_initialized():
+            ranks = [own] * dist.get_world_size(self._group)
+            dist.all_gather_object(ranks, own, self._group)
+            return ranks
+        if (launched := Placement(None, None).topology().world_size) > 1:
+            warnings.warn(
+                f"These means cover one of {launched} ranks, because there is no process group to "
+                "reach the others. Call torch.distributed.init_process_group() first.",
+                stacklevel=3,
+            )
+        return [own]
+
+
+def _total(name: str, value: torch.Tensor, valid: torch.Tensor) -> torch.Tensor:
+    if value.shape != valid.shape:
+        raise ShardpipeError(
+            f'"{name}" must have one value for each of the {len(valid)} rows, not shape '
+            f'{tuple(value.shape)}. Pass reduction="none" to a loss, and reduce all other axes.'
+        )
+    dtype = torch.float32 if value.is_mps else torch.float64  # Apple's GPUs have no float64
+    valid = valid.to(value.device, non_blocking=not value.is_cpu)
+    kept = torch.where(valid, value.detach().to(dtype), 0)  # a product would keep a filler's NaN
+    return torch.stack([kept.sum(), valid.sum(dtype=dtype)])
