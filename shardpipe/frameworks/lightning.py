@@ -1,0 +1,85 @@
+"""Loaders in Lightning, with a resume that goes on at the very next batch."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import lightning
+
+from shardpipe.frameworks.epochs import Epochs, checked_loader
+from shardpipe.stream.loader import Loader
+from shardpipe.stream.train import TrainStream
+from shardpipe.stream.val import ValStream
+
+__all__ = ["DataModule"]
+
+
+class DataModule(lightning.LightningDataModule):
+    """Keeps the training loader's position in every checkpoint.
+
+    Lightning saves the state of a bare loader too, but does not restore it from the end of an
+    epoch, nor after a scheduler has asked for `estimated_stepping_batches`.
+    """
+
+    trainer: lightning.Trainer
+
+    def __init__(self, train: Loader, val: Loader | None = None) -> None:
+        super().__init__()
+        self._train = checked_loader("train", train, TrainStream)
+        self._val = None if val is None else checked_loader("val", val, ValStream)
+        self._epochs: _TrainEpochs | None = None
+        if val is not None:  # Lightning validates if, and only if, this hook is overridden
+            self.val_dataloader = self._val_dataloader  # type: ignore[method-assign]
+
+    def train_dataloader(self) -> Epochs:
+        self._epochs = _TrainEpochs(self._train, self.trainer)
+        return self._epochs
+
+    def state_dict(self) -> dict[str, Any]:
+        return (self._train if self._epochs is None else self._epochs).state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._train.load_state_dict(state_dict)
+
+    def teardown(self, stage: str) -> None:
+        self._train.close()
+        if self._val is not None:
+            self._val.close()
+
+    def _val_dataloader(self) -> Epochs:
+        assert self._val is not None
+        return Epochs(self._val, self._val_batches)
+
+    def _val_batches(self) -> int:
+        trainer = self.trainer
+        if trainer.sanity_checking:
+            return int(trainer.num_sanity_val_batches[0])
+        return int(trainer.num_val_batches[0])
+
+
+class _TrainEpochs(Epochs):
+    """It has a state of its own, or Lightning would warn that it cannot be resumed."""
+
+    def __init__(self, loader: Loader, trainer: lightning.Trainer) -> None:
+        super().__init__(loader, self._left)
+        self._trainer = trainer
+        self._progress = trainer.fit_loop.epoch_loop.batch_progress
+        self._before: dict[str, Any] | None = None  # the batch last handed over
+
+    def __iter__(self) -> Iterator[Any]:
+        self._before = self.loader.state_dict()
+        for batch in super().__iter__():
+            yield batch
+            self._before = self.loader.state_dict()
+
+    def state_dict(self) -> dict[str, Any]:
+        # Saved on an exception inside a step: Lightning will run that step again.
+        if self._before and self._progress.current.ready > self._progress.current.processed:  # type: ignore[attr-defined]
+            return self._before
+        return self.loader.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.loader.load_state_dict(state_dict)
+
+    def _left(self) -> int:
+        # 0 where `max_steps` makes Lightning enter a finished epoch once more after a resume.
+        return int(self._trainer.num_training_batches) - self._progress.current.ready

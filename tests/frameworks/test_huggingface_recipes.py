@@ -1,0 +1,51 @@
+"""Accelerate and the transformers Trainer, on two ranks."""
+
+from pytest import approx
+from recipes import EPOCHS, HERE, VAL, VAL_MEAN, Launch, joined
+from support import torchrun
+
+SPLIT = "already split between ranks"
+REFUSALS = {
+    "dispatched": SPLIT,
+    "dispatched, spawned": SPLIT,
+    "split": SPLIT,
+    "split, forked": SPLIT,
+    "stock Trainer": "shardpipe.frameworks.transformers.Trainer",
+    "stream": "train_dataset must be Loader(TrainStream(...)), not <TrainStream",
+    "swapped": "eval_dataset must be Loader(ValStream(...)), not a Loader of <TrainStream",
+    "no arguments": "batch_transform",
+    "batch metrics": "batch_eval_metrics",
+    "no position": "ignore_data_skip=True",
+    "no valid": 'needs batch["valid"]',
+}
+
+
+def test_accelerate_and_transformers(tmp_path, subtests):
+    launch = Launch(tmp_path)
+    torchrun(2, HERE / "ranks_huggingface.py", **launch.options)
+    results = launch.results()
+    refusals, evaluations, restarted = map(
+        results.pop, ("refusals", "evaluations", "ignore_data_skip")
+    )
+
+    for name, ranks in results.items():
+        with subtests.test(f"resumes with the next batch: {name}"):
+            launch.check_resume(ranks)
+
+    with subtests.test("ignore_data_skip starts the data again"):
+        assert joined(restarted) == launch.expected[:1]
+
+    with subtests.test("the Trainer's loss counts each sample once"):
+        for rank in results["Trainer, mid-epoch"]:
+            assert rank["second"]["eval_loss"] == approx([VAL_MEAN] * EPOCHS)
+
+    with subtests.test("metrics and predictions have each sample once, beside its label"):
+        for rank in evaluations:
+            pairs = zip(rank["predictions"], rank["labels"], strict=True)
+            assert sorted(pairs) == [(number, number % 10) for number in range(VAL)]
+            assert rank["metrics"]["eval_named_rows"] == VAL
+            assert rank["metrics"]["eval_named_top"] == VAL - 1
+
+    for name, words in REFUSALS.items():
+        with subtests.test(f"refused on both ranks: {name}"):
+            assert [words in rank[name] for rank in refusals] == [True, True], refusals[0][name]
