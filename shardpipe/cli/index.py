@@ -15,6 +15,8 @@ from shardpipe.manifest.build import build_manifest
 from shardpipe.manifest.names import kind_of
 from shardpipe.manifest.read import Manifest
 from shardpipe.plan.population import tally
+from shardpipe.storage.address import redact
+from shardpipe.storage.urls import allow_pipe
 
 MAX_LISTED_FIELDS = 10
 
@@ -24,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "urls",
         nargs="+",
         metavar="URL",
-        help="a tar, a folder, a glob, a brace pattern, a :: list, or a .txt file of these",
+        help="a tar, folder, glob, brace pattern, :: list or .txt list; on a disk or in a store",
     )
     parser.add_argument(
         "-o", "--output", required=True, metavar="FILE.json", help="its tables go beside it"
@@ -50,6 +52,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workers", type=int, metavar="N", help="processes that scan (default: one a core)"
     )
+    parser.add_argument(
+        "--allow-pipe", action="store_true", help="let pipe: locations run their shell commands"
+    )
 
 
 def run(options: argparse.Namespace) -> int:
@@ -61,7 +66,7 @@ def run(options: argparse.Namespace) -> int:
             raise ShardpipeError(f"--join takes NAME=URL, such as captions=a.tar, not {text!r}.")
         columns.setdefault(name, []).append(url)
     path = build_manifest(
-        options.urls,
+        allow_pipe(options.urls) if options.allow_pipe else options.urls,
         options.output,
         skip_bad=options.skip_bad,
         split=options.split,
@@ -70,14 +75,16 @@ def run(options: argparse.Namespace) -> int:
         keep=options.keep,
         exclude=options.exclude or (),
     )
-    print(f"Wrote {printable(options.output)} in {time.perf_counter() - start:.1f} s.")
+    print(f"Wrote {redact(options.output)} in {time.perf_counter() - start:.1f} s.")
     print(*summary(Manifest(path)), sep="\n")
     return 0
 
 
 def summary(manifest: Manifest) -> list[str]:
     head = manifest.head
-    size = tqdm.format_sizeof(sum(shard.size for shard in manifest.shards), "B")
+    size = tqdm.format_sizeof(
+        sum(shard.size or shard.unpacked_size for shard in manifest.shards), "B"
+    )
     lines = [f"  {len(manifest):,} samples in {len(manifest.shards):,} shard(s), {size}"]
     extensions = sorted(manifest.fields, key=lambda name: -len(manifest.fields[name].size))
     for extension in extensions[:MAX_LISTED_FIELDS]:
@@ -92,7 +99,7 @@ def summary(manifest: Manifest) -> list[str]:
         lines.append(f"  {head['excluded']:,} sample(s) left out by key")
     if empty := sum(not (shard["samples"] or shard.get("joined")) for shard in head["shards"]):
         lines.append(f"  {empty:,} shard(s) hold no sample")
-    if packed := sum(bool(shard.digest) for shard in manifest.shards):
+    if packed := sum(bool(shard.get("compression")) for shard in head["shards"]):
         lines.append(f"  {packed:,} compressed shard(s), which a run unpacks once into the cache")
     if head["left_out"]:
         lines.append(

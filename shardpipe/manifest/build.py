@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import tempfile
 from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
@@ -14,11 +15,13 @@ from shardpipe.machine import usable_cores
 from shardpipe.manifest.join import expand_columns, joined
 from shardpipe.manifest.names import Split
 from shardpipe.manifest.part import Part, Parts
+from shardpipe.manifest.place import is_manifest, origin_of, upload
 from shardpipe.manifest.read import VERSION, Manifest
 from shardpipe.manifest.review import review
-from shardpipe.manifest.scanners import scan_all, stamp
+from shardpipe.manifest.scanners import scan_all, stamps
 from shardpipe.manifest.subset import Keys, read_keys, subset
 from shardpipe.manifest.write import write_manifest
+from shardpipe.storage.access import Access, Urls
 from shardpipe.storage.cache import cache_folder
 from shardpipe.storage.urls import Location, Locations, expand
 
@@ -33,12 +36,12 @@ def build_manifest(
     join: Mapping[str, Locations] | None = None,
     keep: Keys | None = None,
     exclude: Keys = (),
-) -> Path:
+) -> Path | str:
     """Scan tar shards and write their manifest to `output`, which is returned.
 
     Args:
-        urls: Paths, folders, globs, brace patterns, `::` lists or a text file of these.
-        output: A `.json` file. Its tables are written beside it.
+        urls: Paths, URLs, folders, globs, brace patterns, `::` lists or a text file of these.
+        output: A `.json` file, on a disk or in a store. Its tables are written beside it.
         skip_bad: Index what is sound and record the rest, instead of raising.
         split: The dot of a file name at which the key ends and the extension begins.
         workers: Processes that scan. Default: one a core.
@@ -51,14 +54,16 @@ def build_manifest(
     """
     one_of("split", split, "first", "last")
     workers = usable_cores() if workers is None else whole_number("workers", workers, least=1)
-    path = Path(os.path.abspath(os.path.expanduser(output)))
-    if not _is_manifest(path):
+    origin = origin_of(output)
+    path = Path(os.path.abspath(os.path.expanduser(origin.key if origin else output)))
+    if not is_manifest(origin or path):
         raise ShardpipeError(f"A manifest's name ends in .json, and {path.name} does not.")
     shards = expand(urls)
     columns = expand_columns(join or {})
     kept, excluded = None if keep is None else read_keys(keep), read_keys(exclude)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if not origin:
+            path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ShardpipeError(f"Cannot write {path}: {error.strerror}.") from None
     everything = list(dict.fromkeys(chain(shards, *columns.values())))
@@ -73,26 +78,29 @@ def build_manifest(
         parts, choices.setdefault("joins", {})[name] = joined(parts, name, parts_of(column))
     if kept is not None or excluded:
         parts, choices["excluded"] = subset(parts, kept, excluded)
-    write_manifest(path, parts, notes, **choices)
-    return path
+    if not origin:
+        write_manifest(path, parts, notes, **choices)
+        return path
+    with tempfile.TemporaryDirectory() as folder:
+        write_manifest(draft := Path(folder, path.name), parts, notes, origin, **choices)
+        upload(draft, origin)
+    return origin
 
 
-def open_source(source: Locations, cache_dir: Location | None = None) -> Manifest:
+def open_source(
+    source: Locations, cache_dir: Location | None = None, urls: Urls = None
+) -> Manifest:
     """A stream's source: a manifest, or tars, which the first process to get here indexes."""
-    if isinstance(source, str | os.PathLike) and _is_manifest(source):
-        return Manifest(source)
+    if isinstance(source, str | os.PathLike) and is_manifest(source):
+        return Manifest(source, Access(urls), cache_dir)
     shards = expand(source)
-    if manifests := list(filter(_is_manifest, shards)):
+    if manifests := list(filter(is_manifest, shards)):
         raise ShardpipeError(f"A source is one manifest or a list of tars: {abridge(manifests)}.")
-    stamps = "".join(stamp(url, "first") for url in shards)
-    name = hashlib.sha256(f"{VERSION}{stamps}".encode()).hexdigest()[:32]
+    name = hashlib.sha256(f"{VERSION}{stamps(shards)}".encode()).hexdigest()[:32]
     path = cache_folder("manifests", cache_dir) / f"{name}.json"
     if not path.exists():
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
                 build_manifest(shards, path)
-    return Manifest(path)
-
-
-def _is_manifest(location: Location) -> bool:
-    return os.fspath(location).lower().endswith(".json")
+    signed = [url for url in shards if getattr(url, "secret", None)]
+    return Manifest(path, Access(urls or signed or None))

@@ -14,7 +14,10 @@ from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
 from shardpipe.errors import ShardpipeError, printable
+from shardpipe.manifest.place import download, origin_of, tables_path
 from shardpipe.manifest.tar import BLOCK
+from shardpipe.storage.access import Access
+from shardpipe.storage.address import Address, address, is_remote
 from shardpipe.storage.shard import Extent, Shard
 from shardpipe.storage.urls import Location
 
@@ -23,11 +26,6 @@ VERSION = 1
 MAX_CHECKED_BYTES = 1 << 28  # of tables, on every opening; `shardpipe verify` checks any size
 
 Ints = NDArray[np.integer[Any]]
-
-
-def tables_path(manifest: Path, crc: str) -> Path:
-    """Named by content, so that new tables never overwrite those of the manifest in use."""
-    return manifest.with_name(f"{manifest.stem}.{crc}.tables")
 
 
 def layout_crc(head: Mapping[str, Any]) -> str:
@@ -58,7 +56,19 @@ class Field:
 
 
 class Manifest:
-    def __init__(self, path: Location) -> None:
+    """`origin` is its address if it is in a store, and `path` is then a copy in the cache."""
+
+    def __init__(
+        self,
+        path: Location,
+        access: Access | None = None,
+        cache_dir: Location | None = None,
+        origin: Address | None = None,
+    ) -> None:
+        self._access = access or Access()
+        self.origin = origin or origin_of(path)
+        if self.origin and not origin:
+            path = download(self.origin, self._access, cache_dir)
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.head = self._read_head()
         try:
@@ -69,7 +79,10 @@ class Manifest:
             self.check_tables()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.path, self.head["tables"]["crc32"])
+        return _reopen, (self.path, self.head["tables"]["crc32"], self._access, self.origin)
+
+    def __str__(self) -> str:
+        return str(self.origin or self.path)
 
     def __len__(self) -> int:
         return len(self._key_ends)
@@ -120,11 +133,11 @@ class Manifest:
             raise self._damaged(f"it is not JSON ({error})") from None
         if not isinstance(head, dict) or head.get("format") != FORMAT:
             raise ShardpipeError(
-                f"{self.path} is not a shardpipe manifest. `shardpipe index` writes one."
+                f"{self} is not a shardpipe manifest. `shardpipe index` writes one."
             )
         if head.get("version") != VERSION:
             raise ShardpipeError(
-                f"{self.path} has format version {head.get('version')!r}, and this release reads "
+                f"{self} has format version {head.get('version')!r}, and this release reads "
                 f"version {VERSION}. Upgrade shardpipe."
             )
         return head
@@ -172,20 +185,27 @@ class Manifest:
     def _locate(self, shards: Iterable[Mapping[str, Any]]) -> list[Shard]:
         folder = self.path.parent
         real = folder.resolve()  # ".." leads out of where the folder really is
+
+        def locate(url: str) -> str:
+            if is_remote(url):
+                return self._access(address(url))
+            if self.origin and not os.path.isabs(url):
+                return self._access(self.origin.beside(url))
+            return os.path.normpath(os.path.join(real if url.startswith("..") else folder, url))
+
         return [
             Shard(
-                os.path.normpath(os.path.join(real if url.startswith("..") else folder, url)),
+                locate(shard["url"]),
                 int(shard["bytes"]),
                 int(shard.get("unpacked_bytes", 0)),
                 _hex(shard.get("digest", "")),
             )
             for shard in shards
-            for url in [shard["url"]]
         ]
 
     def _damaged(self, cause: str) -> ShardpipeError:
         return ShardpipeError(
-            printable(f"The manifest {self.path} is damaged: {cause}. Run `shardpipe index` again.")
+            printable(f"The manifest {self} is damaged: {cause}. Run `shardpipe index` again.")
         )
 
 
@@ -196,8 +216,8 @@ def _hex(text: str) -> str:
     return text
 
 
-def _reopen(path: Path, crc: str) -> Manifest:
-    manifest = Manifest(path)
+def _reopen(path: Path, crc: str, access: Access, origin: Address | None) -> Manifest:
+    manifest = Manifest(path, access, origin=origin)
     if manifest.head["tables"]["crc32"] != crc:
         raise ShardpipeError(f"{path} was replaced while in use. Make a new stream from it.")
     return manifest

@@ -20,8 +20,11 @@ from tqdm import tqdm
 
 from shardpipe.errors import ShardpipeError, describe, log
 from shardpipe.manifest.names import Split
+from shardpipe.manifest.part import Part
 from shardpipe.manifest.scan import scan
+from shardpipe.storage.address import Address, is_remote
 from shardpipe.storage.cache import cache_folder
+from shardpipe.storage.whole import look_up_all
 
 SCAN_VERSION = 1  # raise it whenever the same tar would give another Part
 MIN_PARALLEL_BYTES = 32 << 20  # less is scanned sooner than a process starts
@@ -29,7 +32,7 @@ _SERVE = f"import sys; sys.path = sys.argv[1:]; from {__name__} import serve; se
 
 
 def stamp(url: str, split: Split) -> str:
-    """A name for a scan's result, which changes whenever the file may have."""
+    """A name for a scan's result, which changes whenever a local file may have."""
     facts: tuple[object, ...] = (SCAN_VERSION, url, split)
     with suppress(OSError):
         stat = os.stat(url)
@@ -37,24 +40,44 @@ def stamp(url: str, split: Split) -> str:
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
 
+def stamps(urls: Sequence[str]) -> str:
+    """Text that changes whenever any of the shards may have."""
+    versions = look_up_all(list(filter(is_remote, urls)))
+    return "".join(stamp(url, "first") for url in urls) + "".join(map(str, versions))
+
+
 def scan_all(urls: Sequence[str], split: Split, workers: int) -> list[Path]:
     """The file of each shard's `Part`. Shards that an earlier run scanned are not read again."""
     folder = cache_folder("scans")
     paths = [folder / stamp(url, split) for url in urls]
+    _forget_changed({url: path for url, path in zip(urls, paths, strict=True) if is_remote(url)})
     todo = {url: path for url, path in zip(urls, paths, strict=True) if not path.exists()}
     sizes = {url: os.path.getsize(url) if os.path.isfile(url) else 0 for url in todo}
-    total, workers = sum(sizes.values()), min(workers, len(todo))
-    if workers > 1 and total >= MIN_PARALLEL_BYTES:
+    workers = min(workers, len(todo))
+    unit = "B"
+    if any(map(is_remote, todo)):  # their sizes are not worth a request each
+        sizes, unit = dict.fromkeys(todo, 1), "shard"
+    total = sum(sizes.values())
+    if workers > 1 and (total >= MIN_PARALLEL_BYTES or unit != "B"):
         done = _in_processes(todo, split, workers)
     else:
         done = (_scan_to(url, split, str(path)) for url, path in todo.items())
-    with _Progress(total=total, unit="B", unit_scale=True, leave=False, disable=None) as progress:
+    with _Progress(total=total, unit=unit, unit_scale=True, leave=False, disable=None) as progress:
         for count, url in enumerate(done, 1):
             progress.set_description(f"{count:,}/{len(todo):,} shards", refresh=False)
             progress.update(sizes[url])
     if len(todo) < len(urls):
         log.info(f"Scanned {len(todo):,} of {len(urls):,} shards; the others are unchanged.")
     return [path if path.exists() else path.with_suffix(".broken") for path in paths]
+
+
+def _forget_changed(paths: dict[str, Path]) -> None:
+    """Drop the scans of remote shards that have changed since, or have no version to tell by."""
+    scanned = [url for url, path in paths.items() if path.exists()]
+    for url, now in zip(scanned, look_up_all(scanned), strict=True):
+        part = Part.load(paths[url])
+        if not part.version or now != (part.size, part.version):
+            paths[url].unlink(missing_ok=True)
 
 
 class _Progress(tqdm):  # type: ignore[type-arg]
@@ -91,7 +114,8 @@ def _in_processes(todo: dict[str, Path], split: Split, workers: int) -> Iterator
         scanner, answer = idle.get(), b""
         assert scanner.stdin and scanner.stdout
         with suppress(BrokenPipeError):
-            scanner.stdin.write(json.dumps([url, split, str(todo[url])]).encode() + b"\n")
+            request = [url, getattr(url, "secret", None), split, str(todo[url])]
+            scanner.stdin.write(json.dumps(request).encode() + b"\n")
             answer = scanner.stdout.readline()
         idle.put(scanner)
         if not answer:
@@ -117,7 +141,8 @@ def serve() -> None:
     for line in sys.stdin:
         problem = None
         try:
-            _scan_to(*json.loads(line))
+            url, secret, split, path = json.loads(line)
+            _scan_to(Address.of(url, secret) if is_remote(url) else url, split, path)
         except ShardpipeError as error:
             problem = str(error)
         with suppress(BrokenPipeError):

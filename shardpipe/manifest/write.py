@@ -13,8 +13,10 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from shardpipe.manifest.part import Part, Parts
-from shardpipe.manifest.read import FORMAT, VERSION, Ints, layout_crc, tables_path
+from shardpipe.manifest.place import tables_path
+from shardpipe.manifest.read import FORMAT, VERSION, Ints, layout_crc
 from shardpipe.manifest.review import Notes
+from shardpipe.storage.address import Address, is_remote
 from shardpipe.storage.cache import drafted, replacing
 
 BLOCK_BYTES = 3_200_000  # of neighbouring samples that training reads together: about 32 photos
@@ -24,10 +26,13 @@ MIN_BLOCKS = 256  # in a dataset, so that a small one still shuffles well
 Column = tuple[str, ...]  # its path in the JSON, such as ("fields", "jpg", "crc")
 
 
-def write_manifest(path: Path, parts: Parts, notes: Notes, **choices: Any) -> None:
+def write_manifest(
+    path: Path, parts: Parts, notes: Notes, origin: Address | None = None, **choices: Any
+) -> None:
     """Write the tables, then the JSON that names them: until then, an old manifest stays whole.
 
     `choices` are further entries for the JSON, which record what was joined or excluded.
+    `origin` is where the manifest is to be uploaded, and so what its shards are relative to.
     """
     survey = _Survey(parts())
     with drafted(path) as draft:
@@ -50,9 +55,12 @@ def write_manifest(path: Path, parts: Parts, notes: Notes, **choices: Any) -> No
         **choices,
         "ignored": notes.ignored,
         "left_out": [
-            {"shard": _relative(url, path), **fault._asdict()} for url, fault in notes.left_out
+            {"shard": _relative(url, origin or path), **fault._asdict()}
+            for url, fault in notes.left_out
         ],
-        "shards": [{**shard, "url": _relative(shard["url"], path)} for shard in survey.shards],
+        "shards": [
+            {**shard, "url": _relative(shard["url"], origin or path)} for shard in survey.shards
+        ],
     }
     head["layout_crc32"] = layout_crc(head)
     with replacing(path) as out:
@@ -86,7 +94,7 @@ class _Survey:
                 self.data_bytes += int(sizes.sum()) + 512 * len(sizes)
                 own = {c: v for c, v in pieces.items() if c[0] == "keys" or c[1] not in self.joined}
                 self.digest.update(_digest(own, "text", "end", "sample", "size", "crc"))
-            if part.compression:
+            if part.compression or (part.unpacked_size and not part.size):  # it cannot seek
                 layout = json.dumps([part.unpacked_size, part.keys]).encode() + members.tobytes()
                 shard["compression"] = part.compression
                 shard["unpacked_bytes"] = part.unpacked_size
@@ -186,7 +194,11 @@ def _checksum(file: BinaryIO) -> str:
     return f"{crc:08x}"
 
 
-def _relative(url: str, manifest: Path) -> str:
+def _relative(url: str, manifest: Path | Address) -> str:
+    if isinstance(manifest, Address):
+        return manifest.relative(url)
+    if is_remote(url):
+        return str(url)
     path = os.path.relpath(url, manifest.parent)
     if path.startswith(".."):  # which leads out of where the folder really is, not out of a link
         shard = Path(url)

@@ -3,12 +3,16 @@
 import os
 import weakref
 from functools import lru_cache, partial
-
-from zlib_ng.zlib_ng import crc32
+from typing import TYPE_CHECKING
 
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.storage.shard import Extent, Shard
+from shardpipe.storage.address import is_remote
+from shardpipe.storage.retry import Effort
+from shardpipe.storage.shard import Damaged, Extent, Shard
 from shardpipe.storage.unpacked import UnpackedShards
+
+if TYPE_CHECKING:
+    from shardpipe.storage.remote import RemoteShards
 
 MAX_OPEN_FILES = 128
 
@@ -21,12 +25,20 @@ class _OpenFile:
         weakref.finalize(self, os.close, self.descriptor)
 
 
+def _open(unpacked: UnpackedShards | None, shard: Shard) -> "_OpenFile | RemoteShards":
+    if not is_remote(shard.url) or (unpacked and shard.digest):
+        return _OpenFile(unpacked, shard)
+    from shardpipe.storage.remote import RemoteShards
+
+    return RemoteShards([shard], None, None)
+
+
 class Reader:
     """One process's open shards. Any number of threads may read at once."""
 
     def __init__(self, unpacked: UnpackedShards | None) -> None:
         self._unpacked = unpacked
-        self._file = lru_cache(MAX_OPEN_FILES)(partial(_OpenFile, unpacked))
+        self._opened = lru_cache(MAX_OPEN_FILES)(partial(_open, unpacked))
 
     def read(self, extent: Extent) -> bytes:
         """A member's bytes.
@@ -34,15 +46,8 @@ class Reader:
         Raises `ValueError` if this member is damaged, and `ShardpipeError` if its whole shard is
         out of reach: a run may skip the first, never the second.
         """
-        shard, offset, size, crc = extent
-        file = self._file(shard)
-        try:
-            data = os.pread(file.descriptor, size, offset)
-        except OSError as error:
-            raise ShardpipeError(describe(shard.url, None, f"read failed: {error}.")) from None
-        if len(data) != size or crc32(data) != crc:
-            if self._unpacked and shard.digest:
-                self._unpacked.discard(shard)
+        data = None if isinstance(extent, Damaged) else self._sound(extent)
+        if data is None:
             raise ValueError(
                 "its CRC-32 is not the one in the index, so the shard has changed or is damaged "
                 "(restore it, or run `shardpipe index` again)"
@@ -50,4 +55,19 @@ class Reader:
         return data
 
     def close(self) -> None:
-        self._file.cache_clear()
+        self._opened.cache_clear()
+
+    def _sound(self, extent: Extent) -> bytes | None:
+        shard = extent.shard
+        source = self._opened(shard)
+        if not isinstance(source, _OpenFile):  # one request a member: streams use `ReadAhead`
+            return source.read([extent], [extent], Effort()).get(extent)
+        try:
+            data = os.pread(source.descriptor, extent.size, extent.offset)
+        except OSError as error:
+            raise ShardpipeError(describe(shard.url, None, f"read failed: {error}.")) from None
+        if extent.matches(data):
+            return data
+        if self._unpacked and shard.digest:
+            self._unpacked.discard(shard)
+        return None

@@ -3,16 +3,24 @@
 import os
 from typing import NamedTuple
 
+from zlib_ng.zlib_ng import crc32
+
 from shardpipe.errors import ShardpipeError, describe
+from shardpipe.storage.address import is_remote
 
 REINDEX = "Restore the shard, or run `shardpipe index` again."
 
 
 class Shard(NamedTuple):
-    url: str
-    size: int  # of the file
-    unpacked_size: int = 0  # of the tar inside, if the file is compressed
-    digest: str = ""  # of a compressed shard's content: the name of its unpacked copy
+    url: str  # a path, or an `Address`
+    size: int  # of the file; 0 if its source does not say
+    unpacked_size: int = 0  # of the tar inside, if the shard is read from a copy
+    digest: str = ""  # the name of that copy
+
+    def check(self) -> None:
+        """That a local shard is still there. `RemoteShards` checks the others, side by side."""
+        if not is_remote(self.url):
+            os.close(self.open())
 
     def open(self) -> int:
         """A file descriptor, if the file is still there and as long as it was."""
@@ -33,3 +41,19 @@ class Extent(NamedTuple):
     offset: int  # in the unpacked tar
     size: int
     crc: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.size
+
+    def matches(self, data: bytes) -> bool:
+        return len(data) == self.size and crc32(data) == self.crc
+
+
+class Damaged(Extent):
+    """A member that was fetched and failed its check, so that nobody need read it again."""
+
+    @classmethod
+    def at(cls, extent: Extent) -> "Damaged":
+        shard = Shard(str(extent.shard.url), extent.shard.size)  # a worker is told no secret
+        return cls(shard, *extent[1:])

@@ -1,92 +1,134 @@
-"""Compressed shards, each unpacked once into a folder that all processes of a machine share."""
+"""Shards that cannot be read by offset, each copied once into a folder that a machine shares.
+
+These are compressed shards, the output of commands, and the shards of a server that ignores Range.
+"""
 
 import os
-import shutil
-from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from io import BufferedReader
 from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
 
 from filelock import FileLock
 
 from shardpipe.errors import ShardpipeError, describe, log
+from shardpipe.storage.address import is_remote
 from shardpipe.storage.cache import cache_folder
 from shardpipe.storage.compression import STREAM_ERRORS, unpacking
+from shardpipe.storage.retry import Effort
+from shardpipe.storage.room import Room
 from shardpipe.storage.shard import REINDEX, Shard
 from shardpipe.storage.urls import Location
+from shardpipe.storage.whole import open_whole
 
-FREE_SHARE = 0.9  # of the disk's free space, where no cache_size is given
+if TYPE_CHECKING:
+    from shardpipe.storage.objects import Object
 
 
 @dataclass(frozen=True)
 class UnpackedShards:
     folder: Path
+    room: Room | None = None  # None for a scratch folder, which is no part of the cache
 
     @classmethod
     def reserve(
         cls, shards: Iterable[Shard], cache_dir: Location | None, cache_size: int | None
     ) -> "UnpackedShards | None":
-        """Make room for all the compressed ones: a shuffle reads from many shards at once."""
-        sizes = {f"{shard.digest}.tar": shard.unpacked_size for shard in shards if shard.digest}
-        if not sizes:
+        """Make room for all that have a digest: a shuffle reads from many shards at once."""
+        copied = {shard.digest: shard for shard in shards if shard.digest}
+        if not copied:
             return None
         folder = cache_folder("unpacked", cache_dir)
-        with FileLock(folder / "evict.lock"):
-            held = {path: path.stat() for path in folder.glob("*.tar")}
-            used = sum(stat.st_size for stat in held.values())
-            room = int(FREE_SHARE * (shutil.disk_usage(folder).free + used))
-            room = room if cache_size is None else min(room, cache_size)
-            if (needed := sum(sizes.values())) > room:
-                raise ShardpipeError(
-                    f"The compressed shards unpack to {needed:,} bytes, and the cache in {folder} "
-                    f"has room for {room:,}. Give it more (cache_dir=, cache_size=), repack them "
-                    "as plain tars, or stream them whole with ShardList."
-                )
-            others = [path for path in held if path.name not in sizes]
-            for path in sorted(others, key=lambda path: held[path].st_mtime, reverse=True):
-                needed += held[path].st_size
-                if needed > room:
-                    path.unlink()
-        if not sizes.keys() <= {path.name for path in held}:
+        total = sum(shard.unpacked_size for shard in copied.values())
+        room = replace(room_for(total, cache_dir, cache_size), kept=frozenset(copied))
+        missing = [shard for shard in copied.values() if not _is_whole(shard, folder)]
+        with suppress(OSError), room.ledger() as ledger:
+            ledger.make_room(sum(shard.unpacked_size for shard in missing))
+        if missing:
+            plain = any(shard.size in (0, shard.unpacked_size) for shard in copied.values())
+            news = "compressed shard(s) will be unpacked"
             log.warning(
-                f"shardpipe: {len(sizes):,} compressed shard(s) will be unpacked once into "
-                f"{folder} ({sum(sizes.values()) / 1e6:,.1f} MB)."
+                f"shardpipe: {len(copied):,} "
+                f"{'shard(s) that cannot seek will be copied' if plain else news} once into "
+                f"{folder} ({total / 1e6:,.1f} MB)."
             )
-        return cls(folder)
+        return cls(folder, room)
 
-    def open(self, shard: Shard) -> int:
-        """A file descriptor of the shard's unpacked copy."""
+    def open(
+        self, shard: Shard, effort: Effort | None = None, known: "Object | None" = None
+    ) -> int:
+        """A file descriptor of the shard's copy. The other arguments are those of `open_whole`."""
         path = self._path(shard)
         with FileLock(path.with_suffix(".lock")):
-            if not path.exists() or path.stat().st_size != shard.unpacked_size:
-                _unpack(shard, path)
+            if not _is_whole(shard, path.parent):
+                self._unpack(shard, effort, known)
             os.utime(path)
             return os.open(path, os.O_RDONLY)
 
     def discard(self, shard: Shard) -> None:
         """Forget a copy that gave wrong bytes, so that restoring the shard is enough to mend it."""
-        with suppress(FileNotFoundError):
-            self._path(shard).unlink()
+        self._path(shard).unlink(missing_ok=True)
 
     def _path(self, shard: Shard) -> Path:
         return self.folder / f"{shard.digest}.tar"
 
+    def _unpack(self, shard: Shard, effort: Effort | None, known: "Object | None") -> None:
+        path = self._path(shard)
+        draft = path.with_suffix(".part")  # a fixed name: the next try overwrites a killed one
+        try:
+            with _opened(shard, effort, known) as packed, self._create(draft, shard) as file:
+                tar, _ = unpacking(packed)
+                while file.tell() <= shard.unpacked_size and (chunk := tar.read(1 << 20)):
+                    file.write(chunk)
+                if file.tell() != shard.unpacked_size:
+                    cause = f"unpacks to another size than when it was indexed. {REINDEX}"
+                    raise ShardpipeError(describe(shard.url, None, cause))
+                file.flush()
+                os.fsync(file.fileno())
+            with self.room.ledger() if self.room else nullcontext():  # or a count could miss it
+                draft.replace(path)
+        except STREAM_ERRORS as error:
+            cause = f"cannot be unpacked into {path.parent}: {error}."
+            raise ShardpipeError(describe(shard.url, None, cause)) from None
+        finally:
+            draft.unlink(missing_ok=True)
 
-def _unpack(shard: Shard, path: Path) -> None:
-    draft = path.with_suffix(".part")  # a fixed name: the next try overwrites a killed one
+    def _create(self, draft: Path, shard: Shard) -> BinaryIO:
+        if not self.room:
+            return draft.open("wb")
+        with self.room.ledger() as ledger:
+            return open(ledger.create(draft, shard.unpacked_size), "wb")
+
+
+def room_for(needed: int, cache_dir: Location | None, cache_size: int | None) -> Room:
+    """The cache, if copies of so many bytes fit in it."""
+    room = Room.measure(cache_dir, cache_size)
+    if needed > room.limit:
+        raise ShardpipeError(
+            f"Shards that are compressed, or come from a command or a server that ignores Range, "
+            f"are copied to disk. These need {needed:,} bytes, and the cache in {room.root} has "
+            f"room for {room.limit:,}. Give it more (cache_dir=, cache_size=), repack them as "
+            "plain tars in a place that can seek, or stream them whole with ShardList."
+        )
+    return room
+
+
+def _is_whole(shard: Shard, folder: Path) -> bool:
     try:
-        with open(shard.open(), "rb") as packed, draft.open("wb") as file:
-            tar, _ = unpacking(packed)
-            while file.tell() <= shard.unpacked_size and (chunk := tar.read(1 << 20)):
-                file.write(chunk)
-            if file.tell() != shard.unpacked_size:
-                cause = f"unpacks to another size than when it was indexed. {REINDEX}"
-                raise ShardpipeError(describe(shard.url, None, cause))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except STREAM_ERRORS as error:
-        cause = f"cannot be unpacked into {path.parent}: {error}."
-        raise ShardpipeError(describe(shard.url, None, cause)) from None
-    finally:
-        draft.unlink(missing_ok=True)
+        return (folder / f"{shard.digest}.tar").stat().st_size == shard.unpacked_size
+    except FileNotFoundError:
+        return False
+
+
+@contextmanager
+def _opened(
+    shard: Shard, effort: Effort | None, known: "Object | None"
+) -> Iterator[BufferedReader]:
+    if is_remote(shard.url):
+        with open_whole(shard.url, effort, known) as whole:
+            yield whole.file
+    else:
+        with open(shard.open(), "rb") as file:
+            yield file

@@ -1,20 +1,57 @@
 """A shard read once, from its first byte to its last."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from io import BufferedReader
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from shardpipe.storage.address import address, is_remote
+from shardpipe.storage.pipe import Output
+from shardpipe.storage.retry import Effort
+
+if TYPE_CHECKING:
+    from shardpipe.storage.objects import Object
 
 
 class Whole(NamedTuple):
-    file: BufferedReader
-    size: int
+    file: "BufferedReader[Any]"
+    size: int  # 0 if the source does not say, as a command does not
     version: str = ""  # what a store calls this content; a local file has none
 
 
 @contextmanager
-def open_whole(url: str) -> Iterator[Whole]:
-    """Raises `FileNotFoundError` for a shard that is not there."""
-    with open(url, "rb") as file:
-        yield Whole(file, os.fstat(file.fileno()).st_size)
+def open_whole(
+    url: str, effort: Effort | None = None, known: "Object | None" = None
+) -> Iterator[Whole]:
+    """Raises `FileNotFoundError` for a shard that is not there.
+
+    A remote read resumes after a cut. A store that refuses or stays down raises `ShardpipeError`,
+    never an `OSError` that could pass for damage to the shard. `known` is the same object as seen
+    earlier, whose version must still hold.
+    """
+    if not is_remote(url):
+        with open(url, "rb") as file:
+            yield Whole(file, os.fstat(file.fileno()).st_size)
+        return
+    place, effort = address(url), effort or Effort()
+    if place.scheme == "pipe":
+        with BufferedReader(Output(place, effort), 1 << 16) as output:
+            yield Whole(output, 0)
+        return
+    from shardpipe.storage.objects import Object
+
+    source = known or Object(place)
+    with source.open(effort) as file:
+        yield Whole(file, source.size or 0, source.version)
+
+
+def look_up_all(urls: Sequence[str]) -> list[tuple[int, str] | None]:
+    """The size and version that `open_whole` would give each remote shard; None if it is gone."""
+    if not urls:
+        return []
+    from shardpipe.storage.objects import Object, probe_all
+
+    sources = [Object(address(url)) for url in urls]
+    gone = probe_all([source for source in sources if source.address.scheme != "pipe"])
+    return [None if source in gone else (source.size or 0, source.version) for source in sources]

@@ -20,6 +20,7 @@ from shardpipe.manifest.build import open_source
 from shardpipe.plan.buckets import Buckets, as_buckets, tier_spans
 from shardpipe.plan.draws import derive
 from shardpipe.plan.state import Identity, Position
+from shardpipe.storage.access import Remote
 from shardpipe.storage.reader import Reader
 from shardpipe.storage.unpacked import UnpackedShards
 from shardpipe.storage.urls import Location, Locations
@@ -28,6 +29,7 @@ from shardpipe.stream.mix import Blend, Mix
 from shardpipe.stream.pace import BatchSize, per_tier
 from shardpipe.stream.schedule import Schedule
 from shardpipe.stream.selection import Grouping, Selection
+from shardpipe.stream.supply import Supply
 from shardpipe.stream.topology import Placement, Topology
 
 _CHANGEABLE = ("transform", "batch_transform")
@@ -53,6 +55,7 @@ class Stream(IterableDataset[Any]):
     group: InitVar[Any] = None
     cache_dir: Location | None = None
     cache_size: int | None = None
+    remote: Remote = Remote()  # noqa: RUF009 (it is frozen)
 
     def __post_init__(self, group: Any) -> None:
         self._grouping = _grouping(self.buckets)
@@ -61,14 +64,14 @@ class Stream(IterableDataset[Any]):
             parse_fields(self.fields)
         if self.cache_size is not None:
             whole_number("cache_size", self.cache_size, least=0)
+        if not isinstance(self.remote, Remote):
+            raise ShardpipeError(f"remote must be a Remote, not a {type(self.remote).__name__}.")
         self._recipe()
         self._placement = Placement(self.rank, self.world_size, group)
 
         self._selection = self._select(self.source)
         self._selection.check()
-        self._unpacked = UnpackedShards.reserve(
-            self._selection.shards, self.cache_dir, self.cache_size
-        )
+        self._supply = Supply(self._selection.shards, self.cache_dir, self.cache_size, self.remote)
         self._position = Position()
         self._scheduled: Schedule | None = None
 
@@ -97,7 +100,7 @@ class Stream(IterableDataset[Any]):
 
     def _select(self, source: Locations | Mix) -> Selection | Blend:
         def select(one: Locations) -> Selection:
-            manifest = open_source(one, self.cache_dir)
+            manifest = open_source(one, self.cache_dir, self.remote.urls)
             return Selection(manifest, self.fields, bool(self.decode), self._grouping)
 
         if not isinstance(source, Mix):
@@ -138,16 +141,18 @@ class Stream(IterableDataset[Any]):
     def _make(self, positions: Iterator[Position]) -> Feed:
         """Batches without a `Loader`: in the caller's process, or a stock DataLoader's worker."""
         worker = get_worker_info()
-        threads = default_threads(worker.num_workers if worker else 1)
+        workers, tally = worker.num_workers if worker else 1, Tally()
+        threads = default_threads(workers)
         with closing(self._makers(threads)(self._recipe())) as maker:
-            yield from self._feed(positions, maker, 1, Tally())
+            jobs = self._supply.jobs(self._schedule(), tally, workers)
+            yield from feed(jobs, positions, maker, 1, tally)
 
     def _makers(self, threads: int) -> Callable[[Recipe], Maker]:
         """A factory that can be sent to another process."""
-        return partial(_new_maker, self._unpacked, threads)
+        return partial(_new_maker, self._supply.unpacked, threads)
 
     def _feed(self, positions: Iterator[Position], crew: Crew, ahead: int, tally: Tally) -> Feed:
-        return feed(self._schedule(), positions, crew, ahead, tally)
+        return feed(self._supply.jobs(self._schedule(), tally), positions, crew, ahead, tally)
 
 
 def _new_maker(unpacked: UnpackedShards | None, threads: int, recipe: Recipe) -> Maker:

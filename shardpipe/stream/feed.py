@@ -1,7 +1,8 @@
 """Jobs started ahead, and finished in order."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from typing import Any, Protocol
 
 from shardpipe.decode.job import Job, Made, Recipe
@@ -25,9 +26,27 @@ class Crew(Protocol):
     def close(self) -> None: ...
 
 
-def feed(
-    schedule: Schedule, positions: Iterable[Position], crew: Crew, ahead: int, tally: Tally
-) -> Feed:
+class Jobs:
+    """The jobs of a schedule, as they are for local shards: there as soon as they are asked for."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+
+    def at(self, positions: Iterable[Position]) -> Iterator[tuple[Position, Job]]:
+        return ((position, self.schedule.job(position)) for position in positions)
+
+    def ready(self) -> bool:
+        """Whether the next job of `at` would come with no wait and no error."""
+        return True
+
+    def with_spares(self, position: Position, spares: int) -> Job:
+        return self.schedule.job(position, spares)
+
+    def close(self) -> None:
+        """Stop whatever runs ahead."""
+
+
+def feed(jobs: Jobs, positions: Iterable[Position], crew: Crew, ahead: int, tally: Tally) -> Feed:
     """The batch of each position, with `ahead` more under way."""
     under_way: deque[tuple[Position, Job, Callable[[], Made]]] = deque()
 
@@ -36,16 +55,16 @@ def feed(
         made = finish()
         for spares in SPARES:
             if not made.complete:
-                made = crew.start(schedule.job(position, spares))()
+                made = crew.start(jobs.with_spares(position, spares))()
         if not made.complete:
             raise ShardpipeError(f"{made.failures[-1]} No sound sample was found to take its row.")
         tally.add(job, made.failures, crew.recipe.skip)
         return made.batch
 
-    for position in positions:
-        job = schedule.job(position)
-        under_way.append((position, job, crew.start(job)))
-        if len(under_way) > ahead:
+    with closing(jobs):
+        for position, job in jobs.at(positions):
+            under_way.append((position, job, crew.start(job)))
+            while under_way and (len(under_way) > ahead or not jobs.ready()):
+                yield finish_oldest()
+        while under_way:
             yield finish_oldest()
-    while under_way:
-        yield finish_oldest()

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import warnings
 from collections.abc import Sequence
 from typing import Literal
@@ -82,7 +81,7 @@ class Selection:
             warnings.warn(line, stacklevel=4)
         used = np.flatnonzero(self.manifest.shard_samples)
         for number in used[:: -(-len(used) // MAX_CHECKED_SHARDS)]:
-            os.close(self.manifest.shards[number].open())
+            self.manifest.shards[number].check()
 
     def sources(self) -> tuple[Source, ...]:
         return (Source("", len(self), len(self), self.manifest.block),)

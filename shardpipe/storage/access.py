@@ -1,0 +1,44 @@
+"""How a run reaches remote shards: its settings, and the secrets that no manifest keeps."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from shardpipe.errors import whole_number
+from shardpipe.storage.address import Address
+from shardpipe.storage.urls import Locations, allow_pipe, expand
+
+Urls = Locations | Callable[[str], str] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Remote:
+    """Settings for `remote=`.
+
+    Args:
+        read_ahead: The most bytes that one rank holds in memory ahead of its batches.
+        urls: The signed URLs or commands of a manifest's shards, in any order; or a function from
+            a shard's URL to a signed one, which is called again when that is refused.
+    """
+
+    read_ahead: int = 800_000_000
+    urls: Urls = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        whole_number("read_ahead", self.read_ahead, least=0)
+
+
+class Access:
+    """Gives the names in a manifest their secrets back."""
+
+    def __init__(self, urls: Urls = None) -> None:
+        if urls is None and (given := os.environ.get("SHARDPIPE_URLS")):
+            urls = allow_pipe(given)
+        self._sign = urls if callable(urls) else None
+        listed = [] if urls is None or callable(urls) else expand(urls)
+        self._known = {url: url for url in listed if isinstance(url, Address)}
+
+    def __call__(self, place: Address) -> Address:
+        if self._sign and place.is_web:
+            return Address.of(place, self._sign)
+        return self._known.get(place, place)

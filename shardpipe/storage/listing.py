@@ -1,0 +1,47 @@
+"""The shards that a folder or a glob in a store stands for."""
+
+import glob
+import re
+
+from shardpipe.errors import ShardpipeError, printable
+from shardpipe.storage.address import Address
+from shardpipe.storage.whole import look_up_all
+
+_WILDCARDS = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+
+
+def found_in_store(place: Address, suffixes: tuple[str, ...], alone: bool) -> list[str]:
+    """A name with no dot may be a folder too, which is worth a request only if it comes `alone`."""
+    if place.scheme == "pipe" or (place.is_web and not place.endswith("/")):
+        return [place]
+    if not place.is_web and glob.has_magic(place.key):
+        folder = re.split(r"[*?[]", place)[0].rpartition("/")[0]
+        pattern = re.compile(re.sub(r"\*\*/?|\[!?[^]]+\]|.", _translate, place, flags=re.S))
+        if found := list(filter(pattern.fullmatch, _below(folder, place))):
+            return found
+        raise ShardpipeError(f"No object matches {printable(place)}.")
+    last = place.key.rpartition("/")[2]
+    repository = place.scheme == "hf" and place.key.count("/") <= (place.root == "datasets")
+    if last and not repository and ("." in last or not alone or any(look_up_all([place]))):
+        return [place]
+    if found := [url for url in _below(place, place) if url.lower().endswith(suffixes)]:
+        return found
+    raise ShardpipeError(f"{printable(place)} is no shard, and no folder that holds a tar file.")
+
+
+def _below(folder: str, place: Address) -> list[str]:
+    from shardpipe.storage.calls import keys_below
+
+    keys = keys_below(Address.of(folder.rstrip("/") + "/", place.secret))
+    return [
+        Address.of(f"{place.scheme}://{place.root}/{key}", place.secret)
+        for key in sorted(keys)
+        if not key.rpartition("/")[2].startswith(".")  # as on a disk: such as macOS's ._x.tar
+    ]
+
+
+def _translate(token: re.Match[str]) -> str:
+    text = token[0]
+    if len(text) > 2 and text.startswith("["):
+        return text.replace("[!", "[^", 1)
+    return _WILDCARDS.get(text, re.escape(text))

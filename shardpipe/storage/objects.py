@@ -1,0 +1,232 @@
+"""An object in a store. Every response is checked for length and version, and a cut is resumed."""
+
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from io import BufferedReader, RawIOBase
+from itertools import compress
+from typing import Any, TypeVar
+
+from urllib3 import BaseHTTPResponse as Response
+
+from shardpipe.errors import ShardpipeError, describe
+from shardpipe.storage import wire
+from shardpipe.storage.address import Address
+from shardpipe.storage.calls import ask, explained
+from shardpipe.storage.retry import Effort, Passing
+from shardpipe.storage.shard import REINDEX
+from shardpipe.storage.stores import store_for
+from shardpipe.storage.wire import Refused, Request
+
+BUFFER = 1 << 16
+PROBES_AT_ONCE = 16
+MAX_ROUTE_FAILURES = 4  # in a row, before the place that a redirect led to is given up
+
+T = TypeVar("T")
+_turns: dict[str, threading.Lock] = {}
+
+
+class Object:
+    """The first response fixes the version, and the size unless it is given."""
+
+    def __init__(self, address: Address, size: int | None = None) -> None:
+        self.address = address
+        self.size = size
+        self.version = ""  # stays empty if the server names none
+        self.seekable = True
+        self.first_seen: float | None = None  # these two by the server's clock
+        self.modified: float | None = None
+        self._route: Request | None = None  # where a redirect or the caller's signer led
+        self._route_failures = 0
+
+    def open(self, effort: Effort, start: int = 0, stop: int | None = None) -> BufferedReader:
+        """Raises `FileNotFoundError` if there is no such object."""
+        return BufferedReader(_Download(self, effort, start, stop), BUFFER)
+
+    def probe(self, effort: Effort) -> None:
+        """Ask for one byte. A HEAD would not show that Range works, nor pass a signature."""
+        if self.first_seen is None:
+            with self.open(effort, 0, 1) as file:
+                file.read()
+
+    def replaced(self) -> ShardpipeError:
+        cause = f"was replaced while it was in use. {REINDEX}"
+        return ShardpipeError(describe(self.address, None, cause))
+
+    def _get(self, headers: Mapping[str, str], timeout: float) -> Response:
+        """By the known route while that works, and else by asking the store again."""
+        if tried := self._route:
+            with suppress(Refused):  # most likely a signature that has run out
+                return self._follow(tried, headers, timeout)
+        with _turn(self.address, timeout):
+            if (route := self._route) is None or route is tried:
+                return self._resolve(headers, timeout)
+        return self._follow(route, headers, timeout)
+
+    def _follow(self, route: Request, headers: Mapping[str, str], timeout: float) -> Response:
+        try:
+            response, _ = wire.send("GET", route, headers, timeout)
+        except Passing:
+            self._route_failures += 1
+            if self._route_failures >= MAX_ROUTE_FAILURES:
+                self._route = None
+            raise
+        self._route_failures = 0
+        return response
+
+    def _resolve(self, headers: Mapping[str, str], timeout: float) -> Response:
+        self._route, self._route_failures = None, 0
+        request = partial(store_for(self.address).request, "GET", self.address)
+        response, first, last = ask(self.address, "GET", request, headers, timeout)
+        if last is not first or callable(self.address.secret):
+            self._route = last
+        return response
+
+    def _check(self, headers: Mapping[str, str], size: int | None) -> None:
+        version = (headers.get("ETag") or headers.get("Last-Modified", "")).removeprefix("W/")
+        self.version = self.version or version
+        if version and version != self.version:
+            raise self.replaced()
+        self.size = size if self.size is None else self.size
+        if size is not None and size != self.size:
+            if self.first_seen is not None:
+                raise self.replaced()
+            cause = f"has {size:,} bytes, and had {self.size:,} when it was indexed. {REINDEX}"
+            raise ShardpipeError(describe(self.address, None, cause))
+        if self.first_seen is None:
+            self.modified = wire.moment(headers.get("Last-Modified"))
+            self.first_seen = wire.moment(headers.get("Date")) or 0.0
+
+
+def probe_all(sources: Sequence[Object]) -> set[Object]:
+    """Probe objects side by side, and return those that are not there."""
+    effort = Effort()
+
+    def gone(source: Object) -> bool:
+        try:
+            source.probe(effort)
+        except FileNotFoundError:
+            return True
+        return False
+
+    with ThreadPoolExecutor(PROBES_AT_ONCE) as threads:
+        try:
+            return set(compress(sources, threads.map(gone, sources)))
+        finally:
+            effort.stopped.set()
+
+
+class _Download(RawIOBase):
+    def __init__(self, source: Object, effort: Effort, start: int, stop: int | None) -> None:
+        self._source, self._effort = source, effort
+        self._position, self._stop = start, stop
+        self._response: Response | None = None
+        self._unwanted = 0  # bytes that the response has before the position
+        self._persist(self._connect)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        view, filled = memoryview(buffer), 0
+        while filled < len(view) and self._position != self._stop:
+            data = self._persist(partial(self._receive, len(view) - filled))
+            view[filled : filled + len(data)] = data
+            filled += len(data)
+        return filled
+
+    def close(self) -> None:
+        self._hang_up()
+        super().close()
+
+    def _persist(self, attempt: Callable[[], T]) -> T:
+        try:
+            return self._effort.persist(self._source.address, attempt)
+        except Refused as refusal:
+            raise explained(self._source.address, refusal, "read") from None
+
+    def _connect(self) -> None:
+        source, start, stop = self._source, self._position, self._stop
+        last = "" if stop is None else stop - 1
+        asked = {"Range": f"bytes={start}-{last}"} if start or stop is not None else {}
+        try:
+            self._response = response = source._get(asked, self._effort.timeout)
+        except Refused as refusal:
+            if refusal.status != 416:
+                raise
+            stated = re.search(r"/([0-9]+)$", refusal.headers.get("Content-Range", ""))
+            source._check({}, int(stated[1]) if stated else start)  # it ends before the range
+            self._stop = start
+            return
+        try:
+            first, size = _span(response)
+            source._check(response.headers, size)
+            if first > start:
+                raise Passing("the response holds another range than was asked for")
+        except BaseException:
+            self._hang_up()
+            raise
+        if asked and response.status != 206:
+            source.seekable = False
+        self._unwanted = start - first
+        if source.size is not None:
+            self._stop = source.size if stop is None else max(start, min(stop, source.size))
+
+    def _receive(self, most: int) -> bytes:
+        """At least one more byte, or none at the end of an object of unknown size."""
+        if self._response is None:
+            self._connect()
+        if self._response is None or self._position == self._stop:
+            return b""
+        most = most if self._stop is None else min(most, self._stop - self._position)
+        try:
+            with wire.translated():
+                while self._unwanted and (
+                    data := self._response.read1(min(self._unwanted, BUFFER))
+                ):
+                    self._unwanted -= len(data)
+                data = self._response.read1(min(most, 1 << 20))
+            if not data and (self._stop is not None or self._unwanted):
+                raise Passing("the body was cut short")
+        except Passing:
+            self._hang_up()
+            raise
+        self._position += len(data)
+        if not data:
+            self._stop = self._position
+        return data
+
+    def _hang_up(self) -> None:
+        response, self._response = self._response, None
+        if response is not None:
+            wire.release(response)
+
+
+def _span(response: Response) -> tuple[int, int | None]:
+    """The offset at which a response starts, and the size of the whole object if it says."""
+    if response.status != 206:
+        length = response.headers.get("Content-Length", "")
+        return 0, int(length) if length.isdecimal() else None
+    stated = response.headers.get("Content-Range", "")
+    if not (match := re.fullmatch(r"bytes ([0-9]+)-[0-9]+/(?:([0-9]+)|\*)", stated)):
+        raise Passing("the response does not say which range it holds")
+    return int(match[1]), int(match[2]) if match[2] else None
+
+
+@contextmanager
+def _turn(address: Address, timeout: float) -> Iterator[None]:
+    """The Hub limits how often it is asked where a file is, so one thread asks for all."""
+    lock = _turns.setdefault(address, threading.Lock()) if address.scheme == "hf" else None
+    held = lock and lock.acquire(timeout=timeout)  # behind a stalled request, go ahead without
+    try:
+        yield
+    finally:
+        if lock and held:
+            lock.release()
+
+
+os.register_at_fork(after_in_child=_turns.clear)

@@ -1,0 +1,149 @@
+"""The remote shards of a run, read many neighbouring members at a time."""
+
+import hashlib
+import json
+import os
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from shardpipe.errors import ShardpipeError, abridge, describe
+from shardpipe.storage.address import address, is_remote
+from shardpipe.storage.objects import Object, probe_all
+from shardpipe.storage.pipe import command_of
+from shardpipe.storage.ranges import RangeCache
+from shardpipe.storage.retry import Effort
+from shardpipe.storage.room import Room
+from shardpipe.storage.shard import REINDEX, Extent, Shard
+from shardpipe.storage.unpacked import UnpackedShards, room_for
+from shardpipe.storage.urls import Location
+
+MAX_PROBES = 16  # of one host's shards, at the start; every other is checked when it is read
+
+
+class RemoteShards:
+    """Making one checks the stores, and reserves disk for all shards that cannot seek.
+
+    `shards` may include local ones, so that one reservation, `unpacked`, serves them too.
+    """
+
+    def __init__(
+        self, shards: Sequence[Shard], cache_dir: Location | None, cache_size: int | None
+    ) -> None:
+        remote = [shard for shard in shards if is_remote(shard.url)]
+        self._objects = {s.url: Object(address(s.url), s.size or None) for s in remote}
+        self._started: dict[str, float] = {}  # by each host's own clock
+        hosts = defaultdict(list)
+        for shard in remote:
+            place = self._objects[shard.url].address
+            if place.scheme == "pipe":
+                command_of(place)
+            else:
+                hosts[place.root].append(shard)
+
+        self._copies = {shard.url: shard for shard in remote if shard.digest}
+        for host, group in hosts.items():
+            probed = self._probe(group[:: -(-len(group) // MAX_PROBES)])
+            self._started[host] = max(source.first_seen or 0 for source in probed)
+            if not all(source.seekable for source in probed):
+                plain = [shard for shard in group if not shard.digest]
+                room_for(sum(shard.size for shard in plain), cache_dir, cache_size)
+                for shard, source in zip(plain, self._probe(plain), strict=True):
+                    copy = shard._replace(unpacked_size=shard.size, digest=_key(source))
+                    self._copies[shard.url] = copy
+
+        copies = (self._copies.get(shard.url, shard) for shard in shards)
+        self.unpacked = UnpackedShards.reserve(copies, cache_dir, cache_size)
+        self.cache: RangeCache | None = None
+        if cache_size or (cache_dir is not None and cache_size is None):
+            reserved = self.unpacked and self.unpacked.room
+            self.cache = RangeCache(reserved or Room.measure(cache_dir, cache_size))
+
+    def __contains__(self, shard: Shard) -> bool:
+        return shard.url in self._objects
+
+    @property
+    def shared(self) -> bool:
+        """Whether what one process fetches serves the others."""
+        return bool(self.cache) or len(self._copies) == len(self._objects)
+
+    def read(
+        self, extents: Sequence[Extent], wanted: Container[Extent], effort: Effort
+    ) -> dict[Extent, bytes]:
+        """Members of one shard, in order of offset, each once. They are asked for as one range.
+
+        Returns those of `wanted` that are sound; the others only go to the disk cache. A shard that
+        is out of reach or has been replaced raises `ShardpipeError`.
+        """
+        url = extents[0].shard.url
+        source = self._objects[url]
+        fetch = partial(self._fetch, source, effort)
+        with _reporting_absence(url):
+            if url in self._copies:
+                return self._from_copy(source, [e for e in extents if e in wanted], effort)
+            if not self.cache:
+                return {extent: data for extent, data in fetch(extents) if extent in wanted}
+            source.probe(effort)  # for its version
+            return self.cache.read(_key(source), extents, wanted, fetch)
+
+    def _fetch(
+        self, source: Object, effort: Effort, extents: Sequence[Extent]
+    ) -> Iterator[tuple[Extent, bytes]]:
+        for _ in range(2):  # what fails its check once may have been damaged on the way
+            position, failed = extents[0].offset, []
+            with source.open(effort, position, max(position + 1, extents[-1].end)) as file:
+                for extent in extents:
+                    file.read(max(0, extent.offset - position))
+                    data, position = file.read(extent.size), extent.end
+                    if extent.matches(data):
+                        yield extent, data
+                    else:
+                        failed.append(extent)
+            if not (extents := failed):
+                return
+        self._check_age(source)
+
+    def _from_copy(
+        self, source: Object, extents: Sequence[Extent], effort: Effort
+    ) -> dict[Extent, bytes]:
+        assert self.unpacked
+        shard, found = self._copies[source.address], {}
+        descriptor = self.unpacked.open(shard, effort, source)
+        try:
+            for extent in extents:
+                if extent.matches(data := os.pread(descriptor, extent.size, extent.offset)):
+                    found[extent] = data
+        finally:
+            os.close(descriptor)
+        if len(found) < len(extents):
+            self.unpacked.discard(shard)
+            self._check_age(source)
+        return found
+
+    def _check_age(self, source: Object) -> None:
+        """Wrong bytes are no mere damage if the object is younger than the run."""
+        started = self._started.get(source.address.root)
+        if started and (source.modified or 0) > started:
+            raise source.replaced()
+
+    def _probe(self, shards: Iterable[Shard]) -> list[Object]:
+        sources = [self._objects[shard.url] for shard in shards]
+        if gone := sorted(source.address for source in probe_all(sources)):
+            cause = f"cannot be opened: no such object (HTTP 404). {REINDEX}"
+            raise ShardpipeError(describe(abridge(gone), None, cause))
+        return sources
+
+
+def _key(source: Object) -> str:
+    facts = json.dumps([source.address, source.size, source.version])
+    return hashlib.sha256(facts.encode()).hexdigest()[:32]
+
+
+@contextmanager
+def _reporting_absence(url: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"cannot open this shard: {error.strerror}. {REINDEX}"
+        raise ShardpipeError(describe(url, None, cause)) from None

@@ -1,0 +1,84 @@
+"""Which failures are tried again, how soon, and for how long."""
+
+import math
+import os
+import random
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from shardpipe.errors import ShardpipeError, describe, log
+
+TIMEOUT = 10.0  # seconds of silence, after which a request has stalled
+PATIENCE = 120.0  # seconds of failures with no byte gained, after which the store is down
+FIRST_PAUSE, LONGEST_PAUSE = 0.05, 8.0
+WARN_AFTER = 5.0
+
+T = TypeVar("T")
+_jitter = random.SystemRandom()  # the global generator is the trainer's
+
+
+class Passing(Exception):
+    """A failure that may be gone at the next try. `wait` is what the server asked for."""
+
+    def __init__(self, cause: str, wait: float = 0.0) -> None:
+        super().__init__(cause)
+        self.wait = wait
+
+
+class Abandoned(Exception):
+    """Nobody waits for this read any more."""
+
+
+class Effort:
+    """What the reads for one consumer share. Any number of threads may use it."""
+
+    def __init__(self) -> None:
+        self.timeout = _seconds("SHARDPIPE_TIMEOUT", TIMEOUT)
+        self.patience = _seconds("SHARDPIPE_PATIENCE", PATIENCE)
+        self.stopped = threading.Event()
+        self.retries = 0
+        self._lock = threading.Lock()
+        self._warned = -math.inf
+
+    def persist(self, name: str, attempt: Callable[[], T]) -> T:
+        """Call `attempt` until it raises no `Passing`, or until patience runs out."""
+        since, pause = None, FIRST_PAUSE
+        while not self.stopped.is_set():
+            try:
+                return attempt()
+            except Passing as failure:
+                cause, asked = str(failure), failure.wait
+            since = since or time.monotonic()
+            spent = time.monotonic() - since
+            if spent + asked >= self.patience:
+                advice = f", and it asks for a pause of {asked:.0f} s" if asked else ""
+                raise ShardpipeError(
+                    describe(name, None, f"the store has failed for {spent:.0f} s ({cause})")
+                    + f"{advice}. Once it is back, the run can resume from its state. "
+                    f"SHARDPIPE_PATIENCE={self.patience:g} sets the seconds to keep trying."
+                )
+            self._count(name, cause, spent + asked)
+            backoff = min(_jitter.uniform(pause / 2, pause), self.patience - spent)
+            self.stopped.wait(max(asked, backoff))
+            pause = min(2 * pause, LONGEST_PAUSE)
+        raise Abandoned
+
+    def _count(self, name: str, cause: str, delay: float) -> None:
+        with self._lock:
+            self.retries += 1
+            if delay >= WARN_AFTER and time.monotonic() - self._warned > 30:
+                self._warned = time.monotonic()
+                news = f"{cause}. Trying again for up to {self.patience:g} s."
+                log.warning(f"shardpipe: {describe(name, None, news)}")
+
+
+def _seconds(variable: str, default: float) -> float:
+    text = os.environ.get(variable, "").strip()
+    try:
+        if 0 < (seconds := float(text or default)) < 1e9:
+            return seconds
+    except ValueError:
+        pass
+    raise ShardpipeError(f"{variable} must be a number of seconds above 0, not {text!r}.")

@@ -1,0 +1,105 @@
+"""hf://datasets/ORG/NAME[@REVISION]/PATH. Reading needs no library; writing is a commit."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+from shardpipe.storage.address import Address
+from shardpipe.storage.stores import missing_extra
+from shardpipe.storage.stores.base import Fetch, Store
+from shardpipe.storage.wire import Refused, Request, same_origin
+
+_PLACE = re.compile(
+    r"hf://(?:(?P<kind>dataset|space|model)s/)?(?!datasets/)(?P<repository>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?/(?P<path>.*)"
+)
+
+
+class _Place(NamedTuple):
+    kind: str
+    repository: str
+    revision: str
+    path: str
+
+    @classmethod
+    def of(cls, address: Address) -> "_Place":
+        if not (match := _PLACE.fullmatch(address)):
+            raise Refused("a file on the Hub is named hf://datasets/ORG/NAME[@REVISION]/PATH")
+        kind, repository, revision, path = match.groups()
+        return cls(kind or "model", repository, unquote(revision or "main"), path)
+
+    @property
+    def tail(self) -> str:
+        return f"{quote(self.revision, '')}/{quote(self.path)}".rstrip("/")
+
+
+class Hub(Store):
+    advice = "A private or gated repository needs a token: set HF_TOKEN, or run `hf auth login`."
+
+    def __init__(self) -> None:
+        self._endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+        self._token = _token()
+        self._credentials = {"Authorization": f"Bearer {self._token}"} if self._token else {}
+
+    def request(self, method: str, address: Address) -> Request:
+        place = _Place.of(address)
+        kind = "" if place.kind == "model" else f"{place.kind}s/"
+        url = f"{self._endpoint}/{kind}{place.repository}/resolve/{place.tail}"
+        return Request(url, self._credentials)
+
+    def keys(self, folder: Address, fetch: Fetch) -> Iterator[str]:
+        place = _Place.of(folder)
+        top = folder.key.removesuffix(place.path)
+        url = f"{self._endpoint}/api/{place.kind}s/{place.repository}/tree/{place.tail}"
+        url += "?recursive=true"
+
+        def page() -> Request:
+            return Request(url, self._credentials if same_origin(url, self._endpoint) else {})
+
+        while True:
+            body, headers = fetch(page)
+            try:
+                yield from (top + e["path"] for e in json.loads(body) if e["type"] == "file")
+            except (ValueError, KeyError, TypeError):
+                raise Refused("its listing is not the Hub's") from None
+            if not (more := re.search(r'<([^>]+)>; *rel="next"', headers.get("Link", ""))):
+                return
+            url = more[1]
+
+    def commit(self, files: Mapping[Address, Path]) -> bool:
+        try:
+            from huggingface_hub import CommitOperationAdd, HfApi
+        except ImportError as error:
+            raise missing_extra("Writes to the Hub", "hub", error) from None
+        places = list(map(_Place.of, files))
+        paths = zip(places, files.values(), strict=True)
+        try:
+            HfApi(self._endpoint, self._token or False).create_commit(
+                places[0].repository,
+                [CommitOperationAdd(place.path, path) for place, path in paths],
+                commit_message=f"Add {places[-1].path}",
+                repo_type=places[0].kind,
+                revision=places[0].revision,
+            )
+        except Exception as error:  # its HTTP client, and so its errors, differ between releases
+            status = getattr(getattr(error, "response", None), "status_code", 0)
+            cause = f"HTTP {status}" if status else type(error).__name__  # its text is the server's
+            raise Refused(f"the commit failed with {cause}", status) from None
+        return True
+
+
+def _token() -> str:
+    if token := os.environ.get("HF_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN"):
+        return token.strip()
+    home = (
+        os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    )
+    with suppress(OSError, ValueError):
+        path = Path(os.environ.get("HF_TOKEN_PATH") or f"{home}/token")
+        return path.expanduser().read_text("utf-8-sig").strip()
+    return ""

@@ -1,0 +1,46 @@
+"""http:// and https://, with a signed query, a password in the URL, or one in ~/.netrc."""
+
+import base64
+import netrc
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from urllib.parse import unquote, urlsplit
+
+from shardpipe.errors import ShardpipeError
+from shardpipe.storage.address import Address
+from shardpipe.storage.stores.base import Fetch, Store
+from shardpipe.storage.wire import Refused, Request
+
+
+class Web(Store):
+    advice = (
+        "A signature may have expired, and a manifest keeps no signature or password: pass fresh "
+        "URLs as remote=Remote(urls=...)."
+    )
+
+    def __init__(self) -> None:
+        self._logins: dict[str, tuple[str, str | None, str | None]] = {}
+        with suppress(OSError, netrc.NetrcParseError):
+            self._logins = dict(netrc.netrc(os.environ.get("NETRC")).hosts)
+
+    def request(self, method: str, address: Address) -> Request:
+        url = address.secret or address
+        if callable(url):
+            try:
+                url = url(str(address))
+            except Exception as error:
+                raise ShardpipeError(f"Remote(urls=...) failed to sign {address}.") from error
+            if not isinstance(url, str):
+                raise Refused(f"Remote(urls=...) must return a URL, not {type(url).__name__}")
+        parts = urlsplit(url)
+        login, _, host = parts.netloc.rpartition("@")
+        if login:
+            login = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
+        elif not parts.query and (found := self._logins.get(parts.hostname or "")):
+            login = f"{found[0]}:{found[2]}"  # stores refuse a password on top of a signature
+        basic = {"Authorization": f"Basic {base64.b64encode(login.encode()).decode()}"}
+        return Request(parts._replace(netloc=host).geturl(), basic if login else {})
+
+    def keys(self, folder: Address, fetch: Fetch) -> Iterator[str]:
+        raise Refused("HTTP cannot list a folder: name the shards, as in train-{000..127}.tar")

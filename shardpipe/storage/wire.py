@@ -1,0 +1,182 @@
+"""One HTTP request and its redirects, with no secret in a log, an error or another host's hands.
+
+Every store is read through urllib3, which works after a fork and leaves signed queries alone.
+"""
+
+import logging
+import os
+import re
+import ssl
+import time
+import urllib.request
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from email.utils import parsedate_to_datetime
+from functools import cache, lru_cache
+from http.client import HTTPException
+from typing import BinaryIO, NamedTuple
+from urllib.parse import unquote, urljoin, urlsplit
+
+import urllib3
+from urllib3 import BaseHTTPResponse as Response
+from urllib3 import exceptions
+
+from shardpipe.storage.retry import Passing
+
+MAX_REDIRECTS = 10
+_REDIRECTS = (301, 302, 303, 307, 308)
+_PASSING = (408, 425, 429, *(status for status in range(500, 600) if status not in (501, 505)))
+_ALWAYS = {"User-Agent": "shardpipe", "Accept-Encoding": "identity"}
+
+# These log whole URLs and signatures, so they are silenced within our own calls.
+_TALKATIVE = ("urllib3.connection", "urllib3.connectionpool", "botocore.auth")
+_ours = ContextVar("ours", default=False)
+for _name in _TALKATIVE:
+    logging.getLogger(_name).addFilter(lambda _: not _ours.get())
+
+
+class Request(NamedTuple):
+    url: str
+    credentials: Mapping[str, str] = {}  # headers for this URL's origin alone
+
+
+class Refused(Exception):
+    """A failure that trying again would not mend."""
+
+    def __init__(self, cause: str, status: int = 0, headers: Mapping[str, str] = {}) -> None:
+        super().__init__(cause)
+        self.status, self.headers = status, headers
+
+
+@contextmanager
+def discreetly() -> Iterator[None]:
+    token = _ours.set(True)
+    try:
+        yield
+    finally:
+        _ours.reset(token)
+
+
+@contextmanager
+def translated() -> Iterator[None]:
+    """Failures of the network in our own words, since a library's may quote the URL."""
+    try:
+        yield
+    except exceptions.NameResolutionError:
+        raise Passing("the host name is not known") from None
+    except (exceptions.NewConnectionError, exceptions.ProxyError) as error:
+        who = "proxy" if isinstance(error, exceptions.ProxyError) else "host"
+        raise Passing(f"the {who} takes no connection") from None
+    except (exceptions.TimeoutError, TimeoutError):
+        raise Passing("the request stalled") from None
+    except ValueError:
+        raise Refused("the URL or its credentials hold characters that HTTP forbids") from None
+    except (exceptions.HTTPError, HTTPException, OSError) as error:
+        if error.args and isinstance(reason := error.args[0], ssl.SSLCertVerificationError):
+            cause = f"its certificate is not trusted: {reason.verify_message.rstrip('.')}"
+            raise Refused(f"{cause} (REQUESTS_CA_BUNDLE names the authorities to trust)") from None
+        raise Passing("the connection broke") from None
+
+
+def send(
+    method: str,
+    request: Request,
+    headers: Mapping[str, str],
+    timeout: float,
+    body: BinaryIO | None = None,
+) -> tuple[Response, Request]:
+    """A successful response with its body unread, and the request that the redirects led to."""
+    for _ in range(MAX_REDIRECTS):
+        if body:
+            body.seek(0)
+        with discreetly(), translated():
+            response = _pool_for(request.url).urlopen(
+                method,
+                request.url,
+                headers={**_ALWAYS, **headers, **request.credentials},
+                body=body,
+                timeout=timeout,
+                retries=False,
+                redirect=False,
+                preload_content=False,
+                decode_content=False,
+            )
+            if response.status < 300:
+                return response, request
+            try:
+                start = response.read(4096)
+            finally:
+                release(response)
+            if response.status not in _REDIRECTS or "Location" not in response.headers:
+                raise _failure(response, start)
+            url = urljoin(request.url, response.headers["Location"])
+            request = Request(url, request.credentials if same_origin(url, request.url) else {})
+    raise Refused(f"it redirects more than {MAX_REDIRECTS} times")
+
+
+def release(response: Response) -> None:
+    """The connection is kept for the next request only if the body was read to its end."""
+    with discreetly():
+        response.close()
+        response.release_conn()
+
+
+def same_origin(first: str, second: str) -> bool:
+    return urlsplit(first)[:2] == urlsplit(second)[:2]
+
+
+def moment(date: str | None) -> float | None:
+    """An HTTP date, in seconds since 1970."""
+    try:
+        return parsedate_to_datetime(date or "").timestamp()
+    except ValueError:
+        return None
+
+
+def _failure(response: Response, body: bytes) -> Exception:
+    # Of the server's own text only the error's code is kept: S3's quotes the signature.
+    headers, cause = response.headers, f"HTTP {response.status}"
+    stated = re.search(r"<Code>(\w+)</Code>", body.decode("latin-1"))
+    code = stated[1] if stated else headers.get("X-Error-Code", "")
+    if re.fullmatch(r"[A-Za-z]{1,50}", code):
+        cause += f" {code}"
+    if response.status not in _PASSING and code != "RequestTimeout":
+        return Refused(cause, response.status, headers)
+    after = headers.get("Retry-After", "").strip()
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", after):
+        return Passing(cause, float(after))
+    now = moment(headers.get("Date")) or time.time()
+    return Passing(cause, max(0, (moment(after) or now) - now))
+
+
+def _pool_for(url: str) -> urllib3.PoolManager:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https"):
+        raise Refused("it leads to a URL that is not HTTP")
+    bundles = map(os.environ.get, ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE"))
+    return _pool(_proxy(parts.scheme, parts.netloc), tuple(filter(None, bundles)))
+
+
+@lru_cache(1024)
+def _proxy(scheme: str, host: str) -> str | None:
+    return None if urllib.request.proxy_bypass(host) else urllib.request.getproxies().get(scheme)
+
+
+@cache
+def _pool(proxy: str | None, bundles: tuple[str, ...]) -> urllib3.PoolManager:
+    context = ssl.create_default_context()  # one for all connections: loading it is slow
+    for bundle in set(bundles):
+        try:
+            context.load_verify_locations(bundle)
+        except OSError as error:
+            raise Refused(f"the certificates in {bundle} cannot be read: {error}") from None
+    if proxy is None:
+        return urllib3.PoolManager(32, maxsize=64, ssl_context=context)
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    login = urlsplit(proxy).netloc.rpartition("@")[0]
+    headers = urllib3.make_headers(proxy_basic_auth=unquote(login) or None)
+    return urllib3.ProxyManager(proxy, 32, proxy_headers=headers, maxsize=64, ssl_context=context)
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)  # the sockets are the parent's

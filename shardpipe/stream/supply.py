@@ -1,0 +1,57 @@
+"""How a stream's members reach those who decode them.
+
+A local member is read by whoever decodes it. A remote one is fetched by the process that plans,
+which sees all of the rank's jobs, and so can read long ranges that its workers share.
+"""
+
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from torch.utils.data import get_worker_info
+
+from shardpipe.decode.tally import Tally
+from shardpipe.storage.access import Remote
+from shardpipe.storage.address import is_remote
+from shardpipe.storage.shard import Shard
+from shardpipe.storage.unpacked import UnpackedShards
+from shardpipe.storage.urls import Location
+from shardpipe.stream.ahead import ReadAhead
+from shardpipe.stream.feed import Jobs
+from shardpipe.stream.schedule import Schedule
+
+if TYPE_CHECKING:
+    from shardpipe.storage.remote import RemoteShards
+
+
+class Supply:
+    def __init__(
+        self,
+        shards: Sequence[Shard],
+        cache_dir: Location | None,
+        cache_size: int | None,
+        settings: Remote,
+    ) -> None:
+        self._memory = settings.read_ahead
+        self._remote: RemoteShards | None = None
+        if any(is_remote(shard.url) for shard in shards):
+            from shardpipe.storage import remote
+
+            self._remote = remote.RemoteShards(shards, cache_dir, cache_size)
+            self.unpacked = self._remote.unpacked
+        else:
+            self.unpacked = UnpackedShards.reserve(shards, cache_dir, cache_size)
+
+    def jobs(self, schedule: Schedule, tally: Tally, workers: int = 1) -> Jobs:
+        """`workers` is how many processes of a stock DataLoader each ask this for themselves."""
+        if self._remote is None:
+            return Jobs(schedule)
+        worker = get_worker_info()
+        if workers > 1 and worker and worker.id == 0 and not self._remote.shared:
+            warnings.warn(
+                "A DataLoader's workers cannot share what they fetch, so remote shards are read a "
+                "sample or two at a time. Use shardpipe.Loader, or give the stream a cache_dir.",
+                stacklevel=1,
+            )
+        stride = workers if self._remote.cache else 1
+        return ReadAhead(schedule, self._remote, self._memory // workers, tally, stride)
