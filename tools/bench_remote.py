@@ -1,0 +1,188 @@
+"""What a rank asks of a store, counted at the server, and how fast it then runs.
+
+    python tools/bench_remote.py cost  PHOTOS    requests and bytes: the same on any machine
+    python tools/bench_remote.py speed PHOTOS    against local files, with 50 ms on every request
+
+PHOTOS is a folder of JPEGs of about 100 KB. They are packed into one shard, which the server offers
+under as many names as a dataset needs, so 64 ranks take no more disk than one.
+"""
+
+import argparse
+import io
+import multiprocessing
+import os
+import re
+import tarfile
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+import shardpipe as sp
+from shardpipe.manifest.review import review
+from shardpipe.manifest.scan import scan
+from shardpipe.manifest.write import write_manifest
+
+BATCH = 32
+SHARD_SAMPLES = 800
+SPAWN = multiprocessing.get_context("spawn")
+
+
+class Store(NamedTuple):
+    url: str
+    counts: Any  # [requests, bytes], shared with the server's process
+
+    def settled(self) -> tuple[int, int]:
+        """The counts, once the read-ahead has come to rest."""
+        before = None
+        while before != (now := (self.counts[0], self.counts[1])):
+            before = now
+            time.sleep(1)
+        return now
+
+
+def serve(shard: Path, delay: float, counts: Any, port: Any) -> None:
+    size = shard.stat().st_size
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+        disable_nagle_algorithm = True
+
+        def do_GET(self) -> None:
+            first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
+            length = min(last + 1, size) - first
+            with counts.get_lock():
+                counts[0] += 1
+                counts[1] += length
+            time.sleep(delay)
+            self.send_response_only(206)
+            self.send_header("Content-Range", f"bytes {first}-{first + length - 1}/{size}")
+            self.send_header("Content-Length", str(length))
+            self.send_header("ETag", '"1"')
+            self.end_headers()
+            with shard.open("rb") as file:
+                self.connection.sendfile(file, first, length)
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 256
+
+        def handle_error(self, *_: object) -> None:
+            """A loader that closes hangs up."""
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        port.put(server.server_port)
+        server.serve_forever()
+
+
+@contextmanager
+def store(shard: Path, delay: float) -> Iterator[Store]:
+    counts, port = SPAWN.Array("q", 2), SPAWN.SimpleQueue()
+    process = SPAWN.Process(target=serve, args=(shard, delay, counts, port), daemon=True)
+    process.start()
+    try:
+        yield Store(f"http://127.0.0.1:{port.get()}", counts)
+    finally:
+        process.kill()
+
+
+def pack(photos: Path, shard: Path) -> None:
+    paths = sorted(path for path in photos.iterdir() if path.suffix.lower() in (".jpg", ".jpeg"))
+    with tarfile.open(shard, "w") as tar:
+        for number, path in enumerate(islice(cycle(paths), SHARD_SAMPLES)):
+            for extension, data in ("jpg", path.read_bytes()), ("txt", path.stem.encode()):
+                info = tarfile.TarInfo(f"{number:05}.{extension}")
+                info.size = len(data)
+                tar.addfile(info, io.BytesIO(data))
+
+
+def dataset(shard: Path, place: str, samples: int) -> Path:
+    """A manifest of the one shard under many names. Scanning each would give the same."""
+    part, path = scan(str(shard), "first"), shard.with_name(f"{time.time_ns()}.json")
+    parts = [(f"{place}/{number:05}.tar", part) for number in range(-(-samples // SHARD_SAMPLES))]
+    write_manifest(path, lambda: parts, review(parts, False, "first"))
+    return path
+
+
+def cost(shard: Path, options: argparse.Namespace) -> None:
+    print("| Stream | Ranks | Workers | Samples a request | Bytes sent / needed |")
+    print("|---|---|---|---|---|")
+    with store(shard, 0) as served:
+        for ranks in options.ranks:
+            manifest = dataset(shard, served.url, options.steps * BATCH * ranks)
+            settings: Any = {"batch_size": BATCH, "buckets": 512, "decode": False}
+            settings |= {"rank": ranks // 2, "world_size": ranks, "batch_transform": len}
+            for kind, workers in (sp.TrainStream, 0), (sp.TrainStream, 4), (sp.ValStream, 4):
+                marks = [(*served.settled(), 0.0, 0.0)]
+                with sp.Loader(kind(manifest, **settings), num_workers=workers) as loader:
+                    for _ in range(3 if kind is sp.TrainStream else 1):
+                        sum(loader)
+                        stats = loader.stats()
+                        marks.append((*served.settled(), stats["samples"], stats["bytes_read"]))
+                spans = {"Validation": (0, 1)}
+                if kind is sp.TrainStream:
+                    spans = {"Training": (1, 3)} | ({} if workers else {"One epoch alone": (0, 1)})
+                for name, (first, last) in spans.items():
+                    totals = (b - a for a, b in zip(marks[first], marks[last], strict=True))
+                    requests, sent, samples, needed = totals
+                    figures = f"{samples / requests:.1f} | {sent / needed:.2f}"
+                    print(f"| {name} | {ranks} | {workers} | {figures} |", flush=True)
+
+
+def timed(manifest: Path, workers: int) -> tuple[float, float, float, float]:
+    """Two epochs: samples a second, the first wait, the longest later one, and peak memory."""
+    kind, process, peak, waits = sp.TrainStream, psutil.Process(), 0, []
+    mark = time.perf_counter()
+    stream = kind(manifest, batch_size=BATCH, buckets=512)
+    with sp.Loader(stream, num_workers=workers, start_method="fork") as loader:
+        for _ in loader.batches(2 * len(loader)):
+            waits.append(-mark + (mark := time.perf_counter()))
+            peak = max(peak, process.memory_info().rss)
+    return BATCH * len(waits) / sum(waits), waits[0], max(waits[len(waits) // 10 :]), peak / 1e6
+
+
+def speed(shard: Path, options: argparse.Namespace) -> None:
+    samples = options.steps * BATCH
+    for number in range(-(-samples // SHARD_SAMPLES)):
+        os.link(shard, shard.with_name(f"{number:05}.tar"))
+    print("| Shards | Workers | Samples/s | Of local | First batch | Longest wait | Memory |")
+    print("|---|---|---|---|---|---|---|")
+    with store(shard, 0.05) as served:
+        for workers in options.workers:
+            local = None
+            for name, place in ("Local", str(shard.parent)), ("HTTP, 50 ms", served.url):
+                with ProcessPoolExecutor(1, SPAWN) as fresh:
+                    run = fresh.submit(timed, dataset(shard, place, samples), workers)
+                    rate, first, longest, memory = run.result()
+                local = local or rate
+                print(
+                    f"| {name} | {workers} | {rate:,.0f} | {rate / local:.2f} | {first:.2f} s | "
+                    f"{longest:.2f} s | {memory:,.0f} MB |",
+                    flush=True,
+                )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("measure", choices=("cost", "speed"))
+    parser.add_argument("photos", type=Path)
+    parser.add_argument("--steps", type=int, default=200, help="in an epoch")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 8, 64], help="for cost")
+    parser.add_argument("--workers", type=int, nargs="+", default=[0, 4], help="for speed")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        pack(options.photos, shard := Path(folder, "shard.tar"))
+        print(f"Samples of {shard.stat().st_size / SHARD_SAMPLES / 1000:.0f} KB\n")
+        (cost if options.measure == "cost" else speed)(shard, options)
+
+
+if __name__ == "__main__":
+    main()
