@@ -4,6 +4,7 @@ source   `ShardList`: the URLs of this worker's shards, pass after pass
 groups   its `source` argument, as named lists of shards
 deal     which shards a worker gets in a pass, and how many workers a group gets
 epochs   counts a DataLoader's iterators from inside its workers
+url      a shard's URL on its way down a pipeline
 reading  `read_shards`: URLs to undecoded samples
 batches  `bucket_batches`: undecoded samples to batches
 rows     a sample's members named, and its bucket found

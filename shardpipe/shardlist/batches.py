@@ -18,7 +18,7 @@ from shardpipe.plan.buckets import Buckets, as_buckets
 from shardpipe.plan.draws import derive
 from shardpipe.shardlist.queues import Sorted, batched, shuffled
 from shardpipe.shardlist.rows import Grouping, Shape, Sorter, name_of
-from shardpipe.shardlist.source import DealtURL
+from shardpipe.shardlist.url import DealtURL
 from shardpipe.storage.reader import Reader
 from shardpipe.stream.pace import BatchSize, per_tier
 from shardpipe.stream.topology import Placement

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-from webdataset.shardlists import expand_urls
 
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.manifest.build import open_source
+from shardpipe.manifest.place import is_manifest
 from shardpipe.plan.draws import Ints
 from shardpipe.storage.urls import Locations, expand
 
@@ -34,9 +34,8 @@ def read_groups(source: Source) -> list[Group]:
 
     listed = Counter(url for _, urls, _ in found for url in urls)
     if twice := next((url for url, times in listed.items() if times > 1), None):
-        names = [repr(name) for name, urls, _ in found if twice in urls]
-        where = f"under {' and '.join(names)}" if len(names) > 1 else "twice"
-        raise ShardpipeError(printable(f"{twice} is listed {where}. List each shard once."))
+        names = " and ".join(repr(name) for name, urls, _ in found if twice in urls)
+        raise ShardpipeError(printable(f"{twice} is listed under {names}. Keep it in one group."))
     counted = all(counts for _, _, counts in found)
     return [
         Group(name, urls, np.array(counts if counted else [1] * len(urls), np.int64))
@@ -58,12 +57,9 @@ def _named_shards(name: str, source: Locations) -> tuple[list[str], list[int]]:
 
 def _shards(source: Locations) -> tuple[list[str], list[int]]:
     """URLs, and from a manifest their counts of samples."""
-    entries = list(source) if isinstance(source, list | tuple) else [source]
-    if entries and all(isinstance(url, str) and url.startswith("pipe:") for url in entries):
-        return [url for entry in entries for url in _commands(entry)], []
-    if not (isinstance(source, str | os.PathLike) and _is_manifest(os.fspath(source))):
+    if not (isinstance(source, str | os.PathLike) and is_manifest(source)):
         urls = expand(source)
-        if manifests := list(filter(_is_manifest, urls)):
+        if manifests := list(filter(is_manifest, urls)):
             raise ShardpipeError(
                 f"A source is one manifest or a list of tars: {abridge(manifests)}."
             )
@@ -72,21 +68,9 @@ def _shards(source: Locations) -> tuple[list[str], list[int]]:
     manifest = open_source(source)
     if joined := [name for name, field in manifest.fields.items() if field.shard is not None]:
         warnings.warn(
-            f"{manifest.path.name} takes {abridge(joined)} from other tars than a sample's own. "
+            f"The manifest takes {abridge(joined)} from other tars than a sample's own. "
             "Whole shards come without those: use TrainStream to read them.",
             stacklevel=2,
         )
     used = np.flatnonzero(manifest.shard_samples).tolist()
     return [manifest.shards[i].url for i in used], manifest.shard_samples[used].tolist()
-
-
-def _commands(pattern: object) -> list[str]:
-    """`pipe:` URLs, spelt out for webdataset's reader to run. Nothing here runs them."""
-    try:
-        return list(expand_urls(pattern))
-    except (AssertionError, ValueError) as error:  # an unset variable, or an unpaired brace
-        raise ShardpipeError(printable(f"Cannot expand a pipe: URL: {error}")) from None
-
-
-def _is_manifest(url: str) -> bool:
-    return url.lower().endswith(".json")

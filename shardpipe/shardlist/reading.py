@@ -10,6 +10,8 @@ from shardpipe.errors import ShardpipeError, describe, log, one_of
 from shardpipe.manifest.names import split_name, why_ignored
 from shardpipe.manifest.probe import MAX_MEMBER_BYTES
 from shardpipe.manifest.tar import Entry, TarError, TarWalk
+from shardpipe.shardlist.url import for_samples, place_of
+from shardpipe.storage.address import redact
 from shardpipe.storage.compression import STREAM_ERRORS, unpacking
 from shardpipe.storage.whole import open_whole
 
@@ -38,17 +40,12 @@ def _read_all(items: Items, skip: bool) -> Iterator[Sample]:
     for item in items:
         if not isinstance(item, Mapping) or not isinstance(item.get("url"), str):
             raise ShardpipeError(
-                f'read_shards takes items such as {{"url": "a.tar"}}, not {item!r:.80}. Put it '
-                "right after a ShardList."
+                f'read_shards takes items like {{"url": "a.tar"}}, not {redact(repr(item)):.80}. '
+                "Put it right after a ShardList."
             )
-        url, bucket = item["url"], item.get("bucket")
-        if url.startswith("pipe:"):
-            raise ShardpipeError(
-                "read_shards runs no commands, and this shard is a pipe: URL. Give the shard's own "
-                "URL, or read it with wds.tarfile_to_samples()."
-            )
+        url, bucket = for_samples(item["url"]), item.get("bucket")
         barren += 1
-        for sample in _read(url, skip):
+        for sample in _read(place_of(item["url"]), url, skip):
             barren = 0
             yield sample if bucket is None else {**sample, "__bucket__": bucket}
         if barren >= MAX_BARREN_SHARDS:
@@ -56,10 +53,10 @@ def _read_all(items: Items, skip: bool) -> Iterator[Sample]:
             raise ShardpipeError(describe(url, None, cause))
 
 
-def _read(url: str, skip: bool) -> Iterator[Sample]:
+def _read(place: str, url: str, skip: bool) -> Iterator[Sample]:
     where, compression = "", None
     try:
-        with open_whole(url) as whole:
+        with open_whole(place) as whole:
             stream, compression = unpacking(whole.file)
             for sample in _samples(url, TarWalk(stream), skip):
                 where = f' (last whole sample: "{sample["__key__"]}")'

@@ -13,6 +13,8 @@ from shardpipe.errors import ShardpipeError, abridge, describe, log
 from shardpipe.manifest.names import kind_of
 from shardpipe.manifest.probe import shape_of
 from shardpipe.plan.buckets import Buckets, nearest, refusals
+from shardpipe.shardlist.url import DealtURL
+from shardpipe.storage.address import redact
 
 MAX_LEFT_OUT = 100_000  # in a row, so that an endless source cannot spin
 
@@ -98,10 +100,12 @@ def name_of(sample: Sample) -> tuple[str, str]:
     """Its key and URL."""
     if not isinstance(sample, Mapping) or "__key__" not in sample:
         raise ShardpipeError(
-            f'bucket_batches takes samples, which are dicts with a "__key__", not {sample!r:.80}. '
+            'bucket_batches takes samples, which are dicts with a "__key__", not '
+            f"{redact(repr(sample)):.80}. "
             "Put it after read_shards() or wds.tarfile_to_samples()."
         )
-    return str(sample["__key__"]), str(sample.get("__url__", ""))
+    url = sample.get("__url__", "")
+    return str(sample["__key__"]), str(url.place if isinstance(url, DealtURL) else url)
 
 
 def _first(sample: Sample, choices: Choices) -> tuple[str, bytes] | None:

@@ -13,23 +13,12 @@ from shardpipe.plan.draws import derive
 from shardpipe.shardlist import deal
 from shardpipe.shardlist.epochs import Epochs
 from shardpipe.shardlist.groups import Group, Source, merged, read_groups
+from shardpipe.shardlist.url import DealtURL, in_full
 from shardpipe.stream.topology import Placement
 
 MAX_BIAS = Fraction(1, 10)  # of a group's share, before a warning
 
 Item = dict[str, Any]
-
-
-class DealtURL(str):
-    """A URL that knows which visit to its shard this is, as a seed for later stages.
-
-    The URL is all that webdataset's stages carry from a shard to its samples.
-    """
-
-    visit: int
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return str, (str(self),)  # so that no checkpoint depends on this class
 
 
 class ShardList(IterableDataset[Item]):
@@ -105,10 +94,9 @@ class ShardList(IterableDataset[Item]):
             else [(0, deal.in_order(sizes, worker, workers))]
         )
         for number, hand in hands:
-            for shard in hand.tolist():
-                url = DealtURL(urls[shard])
-                url.visit = derive(key, epoch, number, worker)
-                yield {"url": url, "bucket": self._buckets[url]}
+            visit = derive(key, epoch, number, worker)
+            for url in (urls[shard] for shard in hand.tolist()):
+                yield {"url": DealtURL.of(in_full(url), url, visit), "bucket": self._buckets[url]}
 
     def _teams(self, workers: int, world_size: int) -> list[int]:
         """How many workers read each group."""

@@ -153,6 +153,14 @@ def test_a_manifests_counts_balance_the_deal(tmp_path):
         assert sorted(map(sorted, both)) == level
 
 
+def test_members_joined_from_other_tars_are_warned_of(tmp_path):
+    main = write_tar(tmp_path / "main.tar", sample(0))
+    column = write_tar(tmp_path / "column.tar", {"00000.txt": b"better"})
+    manifest = sp.build_manifest(main, tmp_path / "a.json", join={"new": column}, workers=1)
+    with pytest.warns(UserWarning, match=r"takes new\.txt from other tars"):
+        assert names(sp.ShardList(manifest, infinite=False)) == ["main"]
+
+
 def buckets_of(source, workers, count=20, **options):
     lists = (
         sp.ShardList(source, one_bucket_per_worker=True, rank=rank, world_size=workers, **options)
@@ -216,9 +224,7 @@ def test_fewer_workers_than_buckets_is_an_error():
         ({"1:1": []}, {}, "Group '1:1': The source is empty"),
         ({"a": "x.tar", "b": "x.tar"}, {}, "x.tar is listed under 'a' and 'b'"),
         (["a.json", "b.json"], {}, "one manifest or a list of tars"),
-        ("pipe:cat {a,a}.tar", {}, "a.tar is listed twice"),
-        ("pipe:cat {0..1.tar", {}, "Cannot expand a pipe: URL"),
-        ("pipe:cat ${UNSET}.tar", {}, "WDS_UNSET"),
+        ("pipe:cat a.tar", {}, "would run a shell command"),
         ("absent.json", {}, "Cannot read the manifest"),
         ("x.tar", {"one_bucket_per_worker": True}, "needs the shards by aspect ratio"),
         ("x.tar", {"start_pass": -1}, "start_pass must be at least 0"),

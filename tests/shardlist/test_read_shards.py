@@ -117,14 +117,6 @@ def test_an_endless_source_with_no_sample_stops(tmp_path):
         next(sp.read_shards(on_error="skip")(source))
 
 
-def test_commands_are_dealt_for_webdataset_to_run(tmp_path):
-    write_shards(tmp_path, 4, 2)
-    source = sp.ShardList(f"pipe:cat {tmp_path}/train-{{000..001}}.tar", infinite=False)
-    assert keys(wds.tarfile_to_samples()(source)) == ["00000", "00001", "00002", "00003"]
-    with pytest.raises(sp.ShardpipeError, match="runs no commands"):
-        next(sp.read_shards(on_error="skip")(source))
-
-
 def test_a_member_past_the_limit_is_refused_from_its_header(tmp_path):
     huge = tarfile.TarInfo("1.bin")
     huge.size = 1 << 31
