@@ -1,0 +1,49 @@
+"""Proof that a contender does the work: whole batches, of the right bytes or pixels."""
+
+import math
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from tools.benchmark.fitting import bucket_sizes, fit_with_pillow
+from tools.benchmark.job import Batch, Failure, Job, Quality
+
+BATCHES = 4
+LEAST_PSNR = 35  # dB, of the median picture
+IDENTICAL = 99.0  # dB; a finite stand-in, for percentiles and JSON
+
+
+def check(batches: Iterator[Batch], job: Job) -> Quality | None:
+    scores = []
+    for batch in islice(batches, BATCHES):
+        if len(batch["txt"]) != job.batch_size:
+            raise Failure(f"a batch has {len(batch['txt'])} samples, not {job.batch_size}")
+        originals = [job.data.originals[_number(name)].read_bytes() for name in batch["txt"]]
+        if job.resolution is None:
+            if list(map(bytes, batch["bin"])) != originals:
+                raise Failure("its bytes are not the samples'")
+            continue
+        images = batch["image"].numpy()
+        _, channels, height, width = images.shape
+        bucket = height, width
+        if images.dtype != np.uint8 or channels != 3 or bucket not in bucket_sizes(job.resolution):
+            raise Failure(f"{images.dtype}{list(images.shape)} is not uint8 RGB in a bucket's size")
+        for image, jpeg in zip(images, originals, strict=True):
+            scores.append(_psnr(image.transpose(1, 2, 0), fit_with_pillow(jpeg, bucket)))
+    if job.resolution is None:
+        return None
+    quality = Quality(*map(float, np.percentile(scores, [50, 5])))
+    if quality.median < LEAST_PSNR:
+        raise Failure(f"its median PSNR is {quality.median:.1f} dB, under {LEAST_PSNR}")
+    return quality
+
+
+def _number(name: Any) -> int:
+    return int(name if isinstance(name, str) else bytes(name))
+
+
+def _psnr(image: Any, reference: Any) -> float:
+    error = np.square(image.astype(np.float32) - reference).mean()
+    return min(IDENTICAL, 10 * math.log10(255**2 / error)) if error else IDENTICAL

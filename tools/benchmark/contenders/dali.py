@@ -1,0 +1,76 @@
+# mypy: disable-error-code="import-not-found, import-untyped"
+"""DALI with no GPU: its indexed webdataset reader, decoder and resize, all in one graph."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from nvidia.dali import Pipeline, fn, math, types
+
+from tools.benchmark.contenders import Batches
+from tools.benchmark.fitting import Size, bucket_sizes
+from tools.benchmark.job import Batch, Job
+
+
+def on_cpu(job: Job, threads: int) -> Batches:
+    pipeline = Pipeline(batch_size=job.batch_size, num_threads=threads, device_id=None)
+    with pipeline:
+        data, names = fn.readers.webdataset(
+            paths=job.data.shards,
+            index_paths=[f"{shard}.dali" for shard in job.data.shards],
+            ext=["jpg" if job.resolution else "bin", "txt"],
+            random_shuffle=True,
+            initial_fill=job.shuffle_buffer,
+        )
+        pipeline.set_outputs(_fit(data, job.resolution) if job.resolution else data, names)
+    pipeline.build()
+    if job.resolution:
+        yield from _by_bucket(pipeline, job.batch_size)
+    while True:
+        data, names = pipeline.run()
+        yield {"txt": names.as_array(), "bin": data.as_array()}  # copies, as DALI reuses its own
+
+
+def _fit(jpeg: Any, resolution: int) -> Any:
+    buckets = np.array(bucket_sizes(resolution), np.float32)
+    log_ratios = np.log(buckets[:, 0] / buckets[:, 1])
+    size = fn.peek_image_shape(jpeg, dtype=types.FLOAT)[:2]
+    # The buckets go from tallest to widest, so the nearest is the number of borders passed.
+    passed = math.log(size[0] / size[1]) < types.Constant((log_ratios[1:] + log_ratios[:-1]) / 2)
+    nearest = fn.reductions.sum(fn.cast(passed, dtype=types.INT32))
+    bucket = types.Constant(buckets)[nearest]
+    cover = math.floor(size * fn.reductions.max(bucket / size) + 0.5)
+    corner = math.floor((cover - bucket) / 2)
+    return fn.resize(
+        fn.decoders.image(jpeg, device="cpu", output_type=types.RGB),
+        size=bucket,
+        roi_start=corner / cover,
+        roi_end=(corner + bucket) / cover,
+        roi_relative=True,
+        interp_type=types.INTERP_CUBIC,
+        antialias=True,
+    )
+
+
+def _by_bucket(pipeline: Any, batch_size: int) -> Batches:
+    """The reader cannot group by shape, so each picture is copied into its bucket's next batch.
+
+    "fitted" gives DALI credit for the pictures that still wait in these queues.
+    """
+    queues: dict[Size, Batch] = {}
+    fitted = 0
+    while True:
+        images, names = pipeline.run()
+        for row in range(batch_size):
+            image = np.asarray(images[row])
+            bucket = image.shape[0], image.shape[1]
+            if bucket not in queues:
+                queues[bucket] = {"txt": [], "image": np.empty((batch_size, *bucket, 3), np.uint8)}
+            queue = queues[bucket]
+            queue["image"][len(queue["txt"])] = image
+            queue["txt"].append(names.at(row).tobytes())
+            fitted += 1
+            if len(queue["txt"]) == batch_size:
+                stacked = torch.from_numpy(queues.pop(bucket)["image"]).permute(0, 3, 1, 2)
+                yield {"txt": queue["txt"], "image": stacked, "fitted": fitted}
+                fitted = 0

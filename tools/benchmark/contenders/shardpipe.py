@@ -1,0 +1,27 @@
+"""A TrainStream, in its own Loader or in a stock DataLoader."""
+
+from torch.utils.data import DataLoader
+
+import shardpipe as sp
+from tools.benchmark.contenders import Batches
+from tools.benchmark.job import Job
+
+
+def loader(job: Job, workers: int | None) -> Batches:
+    stream = _stream(job)
+    with sp.Loader(stream) if workers is None else sp.Loader(stream, num_workers=workers) as train:
+        while True:
+            yield from train
+
+
+def stock_dataloader(job: Job, workers: int) -> Batches:
+    yield from DataLoader(_stream(job), batch_size=None, num_workers=workers)
+
+
+def _stream(job: Job) -> sp.TrainStream:
+    return sp.TrainStream(
+        job.data.manifest,
+        batch_size=job.batch_size,
+        buckets=job.resolution,
+        decode=job.resolution is not None,
+    )
