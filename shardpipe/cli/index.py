@@ -11,6 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from shardpipe.errors import ShardpipeError, abridge, printable
+from shardpipe.machine import launched_as
 from shardpipe.manifest.build import build_manifest
 from shardpipe.manifest.names import kind_of
 from shardpipe.manifest.read import Manifest
@@ -53,6 +54,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--workers", type=int, metavar="N", help="processes that scan (default: one a core)"
     )
     parser.add_argument(
+        "--distributed",
+        action="store_true",
+        help="split the scanning among the ranks of torchrun, srun or mpirun",
+    )
+    parser.add_argument(
         "--allow-pipe", action="store_true", help="let pipe: locations run their shell commands"
     )
 
@@ -74,7 +80,10 @@ def run(options: argparse.Namespace) -> int:
         join=columns,
         keep=options.keep,
         exclude=options.exclude or (),
+        distributed=options.distributed,
     )
+    if options.distributed and (launched_as() or [0])[0]:
+        return 0  # rank 0 writes the manifest
     print(f"Wrote {redact(options.output)} in {time.perf_counter() - start:.1f} s.")
     print(*summary(Manifest(path)), sep="\n")
     return 0

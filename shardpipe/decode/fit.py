@@ -8,14 +8,37 @@ from torch.nn.functional import interpolate
 from shardpipe.decode.geometry import Geometry
 from shardpipe.decode.job import Size
 from shardpipe.decode.pixels import Colour, Pixels, decode_pixels
-from shardpipe.manifest.probe import picture_header
+from shardpipe.manifest.probe import Header, picture_header
 
 MAX_WASTE = 4  # times the target's area that is scaled before cropping
 
 
-def fit_picture(data: bytes, geometry: Geometry | None, background: Colour) -> Pixels:
-    """The fitted picture, or with no geometry the whole of it. The result may be a strided view."""
+def fit_picture(
+    data: bytes, geometry: Geometry | None, background: Colour, place: Pixels | None = None
+) -> Pixels:
+    """The fitted picture, or with no geometry the whole of it: in `place`, if one is given."""
     header = picture_header(data)
+    size = header.height, header.width
+    as_stored = not geometry or (geometry.target == size and not geometry.flipped)
+    if place is not None and as_stored and header.orientation == 1 and place.shape[:2] == size:
+        pixels, _ = decode_pixels(data, header, size, background, place)
+        return place if np.may_share_memory(pixels, place) else copied(pixels, place)
+    return copied(_fitted(data, header, geometry, background), place)
+
+
+def copied(pixels: Pixels, place: Pixels | None) -> Pixels:
+    """A view made contiguous."""
+    if place is None:
+        place = np.empty(pixels.shape, np.uint8)
+    if pixels.strides[1] == 3:
+        place[...] = pixels
+    else:  # mirrored or turned: NumPy's inner loop would be three bytes long
+        for channel in range(3):
+            place[..., channel] = pixels[..., channel]
+    return place
+
+
+def _fitted(data: bytes, header: Header, geometry: Geometry | None, background: Colour) -> Pixels:
     cover = geometry.cover if geometry else header.upright
     stored_cover = (cover[1], cover[0]) if header.orientation > 4 else cover
     pixels, shrink = decode_pixels(data, header, stored_cover, background)

@@ -98,7 +98,7 @@ class Row(NamedTuple):
 
 
 class Job(NamedTuple):
-    rows: list[Row]  # one for each of `valid`, then spares that may stand in for failures
+    rows: Sequence[Row]  # one for each of `valid`, then spares that may stand in for failures
     valid: list[bool]
     target: Size | None  # None leaves pictures at their own size
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -12,26 +13,21 @@ import torch
 from numpy.typing import NDArray
 
 from shardpipe.decode.collate import collate
-from shardpipe.decode.fields import FIT_RECORD, GEOMETRY_KEYS
-from shardpipe.decode.fit import fit_picture
-from shardpipe.decode.geometry import Geometry, from_the_start, geometry_of
+from shardpipe.decode.fields import GEOMETRY_KEYS
 from shardpipe.decode.job import Job, Made, Recipe, Row, Sample
-from shardpipe.decode.masks import fit_mask
 from shardpipe.decode.pixels import Pixels
+from shardpipe.decode.samples import Failed, load_sample
 from shardpipe.decode.seeding import borrowed_generators, seed_generators
-from shardpipe.decode.values import as_tensor, decode_value
+from shardpipe.decode.table import Table, stored_bytes
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.manifest.names import kind_of
-from shardpipe.manifest.probe import unzipped
 from shardpipe.plan.draws import derive
 from shardpipe.storage.reader import Reader
 
+SMALL_BYTES = 1 << 15  # a sample that is read sooner than two threads can trade the GIL
+
 Allocate = Callable[[int], NDArray[np.uint8]]
 Canvases = dict[str, NDArray[np.uint8]]  # [row, height, width, 3] for each picture of a sample
-
-
-class _Failed(Exception):
-    """One sample cannot be made. The others may be sound."""
 
 
 class Maker:
@@ -42,8 +38,42 @@ class Maker:
         self._reader = reader
         self._threads = threads
         self._pool = ThreadPoolExecutor(threads, "shardpipe-decode")
+        self._lone = ThreadPoolExecutor(1, "shardpipe-read")
 
     def start(self, job: Job, allocate: Allocate | None = None) -> Callable[[], Made]:
+        if not (isinstance(job.rows, Table) and self._is_light(job.rows, len(job.valid))):
+            return self._start_by_row(job, allocate)
+        read = self._lone.submit(self._read_columns, job.rows)
+        return lambda: self._finish_columns(job, read.result())
+
+    def rest(self) -> None:
+        """Let go of what only a pass under way needs."""
+        self._reader.close()
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        self._lone.shutdown(cancel_futures=True)
+        self._reader.close()
+
+    def _is_light(self, table: Table, count: int) -> bool:
+        """Whether there is nothing to do to a sample but read a few bytes."""
+        if self.recipe.decode or self.recipe.transform or any(table.sizes) or len(table) > count:
+            return False
+        whole = all(None not in column.extensions for column in table.columns.values())
+        return whole and stored_bytes(table) < SMALL_BYTES * count
+
+    def _read_columns(self, table: Table) -> Sample:
+        read = {name: self._reader.read_all(c.extents) for name, c in table.columns.items()}
+        return {"__key__": table.keys, "__url__": table.urls, "valid": True, **read}
+
+    def _finish_columns(self, job: Job, batch: Sample) -> Made:
+        if any(column is None for column in batch.values()):  # to name, or replace, the sample
+            return self._start_by_row(job, None)()
+        batch["valid"] = torch.from_numpy(np.array(job.valid))
+        with borrowed_generators() if self.recipe.batch_transform else nullcontext():
+            return Made(self._batch_transformed(batch, job), [])
+
+    def _start_by_row(self, job: Job, allocate: Allocate | None) -> Callable[[], Made]:
         canvases = self._canvases(job, allocate or (lambda size: np.empty(size, np.uint8)))
         count = len(job.valid)
         share = -(-count // self._threads)
@@ -52,14 +82,6 @@ class Maker:
             for start in range(0, count, share)
         ]
         return lambda: self._finish(job, canvases, [s for done in futures for s in done.result()])
-
-    def rest(self) -> None:
-        """Let go of what only a pass under way needs."""
-        self._reader.close()
-
-    def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
-        self._reader.close()
 
     def _canvases(self, job: Job, allocate: Allocate) -> Canvases:
         """Where the size is known, pictures go straight to their place in the batch."""
@@ -74,69 +96,14 @@ class Maker:
             return {}
         return {name: allocate(math.prod(shape)).reshape(shape) for name in names}
 
-    def _load_all(self, job: Job, canvases: Canvases, numbers: range) -> list[Sample | _Failed]:
-        return [
-            self._load(job, job.rows[i], {name: canvas[i] for name, canvas in canvases.items()})
-            for i in numbers
-        ]
+    def _load_all(self, job: Job, canvases: Canvases, numbers: range) -> list[Sample | Failed]:
+        places = ({name: canvas[i] for name, canvas in canvases.items()} for i in numbers)
+        return list(map(partial(self._load, job), job.rows[numbers.start : numbers.stop], places))
 
-    def _load(self, job: Job, row: Row, places: Mapping[str, Pixels]) -> Sample | _Failed:
-        sample: Sample = {"__key__": row.key, "__url__": row.url}
-        if row.source is not None:
-            sample["source"] = row.source
-        recipe, geometry = self.recipe, None
-        if row.size:
-            target = job.target or row.size
-            geometry = geometry_of(row.size, target, recipe.crop, row.seed, recipe.flip)
-            sample |= _described(geometry, recipe.flip)
-        for name, member in row.members.items():
-            hidden = name == FIT_RECORD and recipe.decode and geometry
-            if member is None:
-                if not hidden:
-                    sample[name] = None
-                continue
-            extension, source = member
-            try:
-                data = source if isinstance(source, bytes) else self._reader.read(source)
-                value = self._decode(name, extension, data, job, geometry, places.get(name))
-                if hidden and geometry:
-                    sample |= _described(from_the_start(geometry, value), recipe.flip)
-                else:
-                    sample[name] = value
-            except (ShardpipeError, MemoryError):  # not this sample's fault
-                raise
-            except Exception as error:
-                return _Failed(f".{extension}: {str(error) or type(error).__name__}")
-        return sample
+    def _load(self, job: Job, row: Row, places: Mapping[str, Pixels]) -> Sample | Failed:
+        return load_sample(row, job.target, places, self.recipe, self._reader)
 
-    def _decode(
-        self,
-        name: str,
-        extension: str,
-        data: bytes,
-        job: Job,
-        geometry: Geometry | None,
-        place: Pixels | None,
-    ) -> Any:
-        if not self.recipe.decode:
-            return data
-        data, kind = unzipped(extension, data), kind_of(extension)
-        fitting = geometry if job.target else None  # with no buckets, each keeps its own size
-        mirror = geometry and geometry.flipped and not fitting
-        if name in self.recipe.masks:
-            values = fit_mask(kind, data, fitting)
-            return as_tensor(values[..., ::-1] if mirror else values)
-        if kind != "picture":
-            return decode_value(kind, data)
-        pixels = fit_picture(data, fitting, self.recipe.decode.background)
-        if mirror:
-            pixels = pixels[:, ::-1]
-        if place is None:
-            place = np.empty(pixels.shape, np.uint8)
-        place[...] = pixels
-        return torch.from_numpy(place.transpose(2, 0, 1))
-
-    def _finish(self, job: Job, canvases: Canvases, loaded: list[Sample | _Failed]) -> Made:
+    def _finish(self, job: Job, canvases: Canvases, loaded: list[Sample | Failed]) -> Made:
         count, recipe = len(job.valid), self.recipe
         placed = {name: [isinstance(s, dict) and s[name] for s in loaded] for name in canvases}
         spares = (self._load(job, row, {}) for row in job.rows[count:])
@@ -145,7 +112,7 @@ class Maker:
             samples: list[Sample] = []
             valid, failures = list(job.valid), []
             for i, (row, outcome) in enumerate(self._transformed(job, chain(loaded, spares))):
-                if isinstance(outcome, _Failed):
+                if isinstance(outcome, Failed):
                     failure = describe(row.url, row.key, f"{str(outcome).rstrip('.')}.")
                     if not recipe.skip:
                         way_out = 'Pass on_error="skip" to go on without it.'
@@ -173,11 +140,11 @@ class Maker:
             )
 
     def _transformed(
-        self, job: Job, loaded: Iterable[Sample | _Failed]
-    ) -> Iterator[tuple[Row, Sample | _Failed]]:
+        self, job: Job, loaded: Iterable[Sample | Failed]
+    ) -> Iterator[tuple[Row, Sample | Failed]]:
         transform = self.recipe.transform
         for row, sample in zip(job.rows, loaded, strict=True):
-            if transform and not isinstance(sample, _Failed):
+            if transform and not isinstance(sample, Failed):
                 sample = _apply(transform, row, sample)
             yield row, sample
 
@@ -193,13 +160,7 @@ class Maker:
             raise ShardpipeError(describe(first.url, first.key, cause)) from error
 
 
-def _described(geometry: Geometry, flip: bool) -> Sample:
-    sizes = geometry.original, geometry.target, geometry.top_left
-    flipped = {"flipped": geometry.flipped} if flip else {}
-    return dict(zip(GEOMETRY_KEYS, sizes, strict=True)) | flipped
-
-
-def _apply(transform: Callable[[Sample], Sample], row: Row, sample: Sample) -> Sample | _Failed:
+def _apply(transform: Callable[[Sample], Sample], row: Row, sample: Sample) -> Sample | Failed:
     sample |= {k: torch.from_numpy(np.array(sample[k])) for k in GEOMETRY_KEYS if k in sample}
     seed_generators(row.seed)
     try:
@@ -207,7 +168,7 @@ def _apply(transform: Callable[[Sample], Sample], row: Row, sample: Sample) -> S
     except MemoryError:
         raise
     except Exception as error:
-        failed = _Failed(f"transform raised {error!r}")
+        failed = Failed(f"transform raised {error!r}")
         failed.__cause__ = error
         return failed
     if not isinstance(result, Mapping):

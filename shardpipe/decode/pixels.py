@@ -20,9 +20,16 @@ Image.init()
 
 
 def decode_pixels(
-    data: bytes, header: Header, at_least: tuple[int, int], background: Colour
+    data: bytes,
+    header: Header,
+    at_least: tuple[int, int],
+    background: Colour,
+    buffer: Pixels | None = None,
 ) -> tuple[Pixels, int]:
-    """The pixels, and the factor by which decoding has already shrunk them towards `at_least`."""
+    """The pixels, and the factor by which decoding has already shrunk them towards `at_least`.
+
+    A decoder that can do so writes them to `buffer`.
+    """
     if header.plain_jpeg:
         height, width = (max(side, MIN_SHRUNK_SIDE) for side in at_least)
         room = min(header.height // height, header.width // width)
@@ -30,7 +37,8 @@ def decode_pixels(
         shrink = 8 if room >= 8 else 4 if room >= 4 else 2 if room >= 2 else 1
         height, width = -(-header.height // shrink), -(-header.width // shrink)
         with suppress(ValueError):  # it refuses blemishes that Pillow, like any viewer, reads past
-            return simplejpeg.decode_jpeg(data, min_height=height, min_width=width), shrink
+            pixels = simplejpeg.decode_jpeg(data, min_height=height, min_width=width, buffer=buffer)
+            return pixels, shrink
     with load_picture(data, header) as image:
         return np.array(_as_rgb(image, background)), 1
 

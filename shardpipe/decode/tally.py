@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from shardpipe.decode.job import Job, Skip
+from shardpipe.decode.table import stored_bytes
 from shardpipe.errors import ShardpipeError, log
 
 MIN_ROWS = 1000  # that a share is taken of, so that one early failure does not end a run
@@ -18,12 +19,7 @@ class Tally:
     def add(self, job: Job, failures: list[str], skip: Skip | None) -> None:
         self.rows += sum(job.valid)
         self.skipped += len(failures)
-        self.bytes_read += sum(
-            len(member[1]) if isinstance(member[1], bytes) else member[1].size
-            for row in job.rows
-            for member in row.members.values()
-            if member
-        )
+        self.bytes_read += stored_bytes(job.rows)
         for failure in failures:
             log.warning(f"shardpipe skipped {failure}")
         if skip and failures and self.skipped > skip.limit * max(self.rows, MIN_ROWS):

@@ -159,7 +159,7 @@ class DryRun:
         return found[0] if found else None
 
     def rows(self, samples: Ints) -> list[Row]:
-        return self.selection.rows(samples, [0] * len(samples))
+        return list(self.selection.rows(samples, [0] * len(samples)))
 
     def reader(self) -> Reader:
         return Reader(UnpackedShards.reserve(self.manifest.shards, None, None))

@@ -7,7 +7,6 @@ import numpy as np
 
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.inspection.dry_run import DryRun
-from shardpipe.manifest.read import Manifest
 from shardpipe.plan.draws import Ints
 
 MAX_MATCHES = 20  # samples that share a key
@@ -34,7 +33,7 @@ def step_report(run: DryRun, step: int) -> dict[str, Any]:
 
 def key_report(run: DryRun, key: str) -> dict[str, Any]:
     """Shards may use the same key, so there can be several samples."""
-    found = _find(run.manifest, key).tolist()
+    found = run.manifest.find(key).tolist()
     if not found:
         example = run.manifest.keys(np.zeros(1, np.int64))[0]
         raise ShardpipeError(
@@ -94,13 +93,3 @@ def _sample(run: DryRun, stored: int) -> dict[str, Any]:
         "batch": number // run.world_size,  # of the rank's in this step
         "row": row,
     }
-
-
-def _find(manifest: Manifest, key: str) -> Ints:
-    """The samples with a key. Keys differ most at their ends, so compare from there."""
-    wanted, ends = key.encode(errors="surrogateescape"), manifest._key_ends
-    text = np.frombuffer(manifest._tables, np.uint8, int(ends[-1]), manifest._keys_at)
-    found = np.flatnonzero(np.diff(ends, prepend=ends.dtype.type(0)) == len(wanted))
-    for back, byte in enumerate(reversed(wanted), 1):
-        found = found[text[ends[found].astype(np.int64) - back] == byte]
-    return found

@@ -6,6 +6,7 @@ probe     the shape of a picture or array, from its header
 scan      one shard's samples, or its faults
 part      a scan's result, kept in the cache so that no shard is scanned twice
 scanners  processes that scan shards side by side
+ranks     the same on many machines
 review    the faults of all shards, reported together or recorded
 join      the members of parallel tars, added to samples by key
 subset    samples kept or excluded by a list of keys

@@ -11,11 +11,12 @@ from typing import Any
 from filelock import FileLock
 
 from shardpipe.errors import ShardpipeError, abridge, one_of, whole_number
-from shardpipe.machine import usable_cores
+from shardpipe.machine import rank_cores, usable_cores
 from shardpipe.manifest.join import expand_columns, joined
 from shardpipe.manifest.names import Split
 from shardpipe.manifest.part import Part, Parts
 from shardpipe.manifest.place import is_manifest, origin_of, upload
+from shardpipe.manifest.ranks import scan_together
 from shardpipe.manifest.read import VERSION, Manifest
 from shardpipe.manifest.review import review
 from shardpipe.manifest.scanners import scan_all, stamps
@@ -36,6 +37,7 @@ def build_manifest(
     join: Mapping[str, Locations] | None = None,
     keep: Keys | None = None,
     exclude: Keys = (),
+    distributed: bool = False,
 ) -> Path | str:
     """Scan tar shards and write their manifest to `output`, which is returned.
 
@@ -48,12 +50,15 @@ def build_manifest(
         join: Parallel tars by name. Their members join the samples by key, as `name.extension`.
         keep: Index only these keys: a list, or a text file with one to a line.
         exclude: Keys to leave out, in the same form.
+        distributed: Split the scanning among a launcher's ranks. Rank 0 writes the manifest; the
+            others return as soon as their share is done, so before it exists.
 
     Raises:
         ShardpipeError: Listing every fault found. An existing manifest is left as it was.
     """
     one_of("split", split, "first", "last")
-    workers = usable_cores() if workers is None else whole_number("workers", workers, least=1)
+    cores = rank_cores() if distributed else usable_cores()
+    workers = cores if workers is None else whole_number("workers", workers, least=1)
     origin = origin_of(output)
     path = Path(os.path.abspath(os.path.expanduser(origin.key if origin else output)))
     if not is_manifest(origin or path):
@@ -67,7 +72,11 @@ def build_manifest(
     except OSError as error:
         raise ShardpipeError(f"Cannot write {path}: {error.strerror}.") from None
     everything = list(dict.fromkeys(chain(shards, *columns.values())))
-    files = dict(zip(everything, scan_all(everything, split, workers), strict=True))
+    if not distributed:
+        scans = scan_all(everything, split, workers)
+    elif not (scans := scan_together(everything, split, workers, None if origin else path) or []):
+        return origin or path
+    files = dict(zip(everything, scans, strict=True))
 
     def parts_of(urls: list[str]) -> Parts:
         return lambda: ((url, Part.load(files[url])) for url in urls)

@@ -4,7 +4,7 @@ import json
 import mmap
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from shardpipe.manifest.place import download, origin_of, tables_path
 from shardpipe.manifest.tar import BLOCK
 from shardpipe.storage.access import Access
 from shardpipe.storage.address import Address, address, is_remote
-from shardpipe.storage.shard import Extent, Shard
+from shardpipe.storage.shard import Extent, Extents, Shard
 from shardpipe.storage.urls import Location
 
 FORMAT = "shardpipe-manifest"
@@ -92,23 +92,46 @@ class Manifest:
         starts[samples == 0] = 0
         base, tables = self._keys_at, self._tables
         return [
-            tables[base + start : base + end].decode(errors="surrogateescape")
+            tables[base + start : base + end].decode("utf-8", "surrogateescape")
             for start, end in zip(starts.tolist(), ends.tolist(), strict=True)
         ]
 
     def shard_numbers(self, samples: Ints) -> Ints:
-        return np.searchsorted(self._shard_ends, samples, "right")
+        return self._shard_ends.searchsorted(samples, "right")
 
     def extents(self, extension: str, samples: Ints) -> list[Extent | None]:
         """Where each sample's member is, if it has one."""
-        field = self.fields[extension]
-        rows = field.rows(samples)
-        shards = self.shard_numbers(samples) if field.shard is None else field.shard[rows]
-        columns = rows, shards, field.offset[rows], field.size[rows], field.crc[rows]
-        return [
-            Extent(self.shards[shard], offset * BLOCK, size, crc) if row >= 0 else None
-            for row, shard, offset, size, crc in zip(*(c.tolist() for c in columns), strict=True)
-        ]
+        extensions, extents = self.members((extension,), samples)
+        pairs = zip(extensions, map(Extent, *extents), strict=True)
+        return [None if found is None else extent for found, extent in pairs]
+
+    def members(self, choices: Sequence[str], samples: Ints) -> tuple[list[str | None], Extents]:
+        """The first of some extensions that each sample has, or None, and where that member is."""
+        columns = np.zeros((5, len(samples)), np.int64)  # choice from 1, shard, offset, size, crc
+        columns[1] = self.shard_numbers(samples)
+        for number, extension in enumerate(choices, 1):
+            field = self.fields[extension]
+            rows = field.rows(samples)
+            whole = field.sample is None and number == 1
+            where = slice(None) if whole else (rows >= 0) & (columns[0] == 0)
+            rows, columns[0, where] = rows[where], number
+            for i, column in enumerate((field.shard, field.offset, field.size, field.crc), 1):
+                if column is not None:
+                    columns[i, where] = column[rows]
+        columns[2] *= BLOCK
+        chosen, shards, offsets, sizes, crcs = columns.tolist()
+        names = [None, *choices]
+        extents = Extents([self.shards[shard] for shard in shards], offsets, sizes, crcs)
+        return [names[number] for number in chosen], extents
+
+    def find(self, key: str) -> Ints:
+        """The samples with a key. Keys differ most at their ends, so compare from there."""
+        wanted, ends = key.encode(errors="surrogateescape"), self._key_ends
+        text = np.frombuffer(self._tables, np.uint8, int(ends[-1]), self._keys_at)
+        found = np.flatnonzero(np.diff(ends, prepend=ends.dtype.type(0)) == len(wanted))
+        for back, byte in enumerate(reversed(wanted), 1):
+            found = found[text[ends[found].astype(np.int64) - back] == byte]
+        return found
 
     def shape(self, number: int) -> tuple[int, ...]:
         return tuple(self.shape_sides[number, : self._shape_ranks[number]].tolist())

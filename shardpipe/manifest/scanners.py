@@ -46,9 +46,11 @@ def stamps(urls: Sequence[str]) -> str:
     return "".join(stamp(url, "first") for url in urls) + "".join(map(str, versions))
 
 
-def scan_all(urls: Sequence[str], split: Split, workers: int) -> list[Path]:
+def scan_all(
+    urls: Sequence[str], split: Split, workers: int, folder: Path | None = None
+) -> list[Path]:
     """The file of each shard's `Part`. Shards that an earlier run scanned are not read again."""
-    folder = cache_folder("scans")
+    folder = folder or cache_folder("scans")
     paths = [folder / stamp(url, split) for url in urls]
     _forget_changed({url: path for url, path in zip(urls, paths, strict=True) if is_remote(url)})
     todo = {url: path for url, path in zip(urls, paths, strict=True) if not path.exists()}
@@ -88,6 +90,8 @@ class _Progress(tqdm):  # type: ignore[type-arg]
 
 
 def _scan_to(url: str, split: Split, path: str) -> str:
+    if os.path.exists(path):  # another rank got here first
+        return url
     part = scan(url, split)
     # A broken shard goes under a name that no run looks for: its fault may be a passing one.
     broken = any(fault.key is None for fault in part.faults)

@@ -6,6 +6,7 @@ NumPy's generators may change their output between releases, which would move ev
 import hashlib
 import json
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 Ints = NDArray[np.integer[Any]]
 
 
+@lru_cache(64)
 def derive(*parts: int | str) -> int:
     """A 64-bit key for one purpose. Unlike a sum, (1, 0) and (0, 1) have nothing in common."""
     return int.from_bytes(hashlib.sha256(json.dumps(parts).encode()).digest()[:8], "little")

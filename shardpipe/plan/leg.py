@@ -10,6 +10,7 @@
 A leg keeps one byte a visit, its bucket. Any window follows from that with no replay.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from fractions import Fraction
 from itertools import chain, pairwise
@@ -21,6 +22,7 @@ from numpy.typing import NDArray
 from shardpipe.plan.borders import Borders
 from shardpipe.plan.draws import Ints, derive, draws, golden_stride
 from shardpipe.plan.population import CHUNK, Population, tally
+from shardpipe.plan.recent import Recent
 from shardpipe.plan.sequence import Sequence, Source
 from shardpipe.plan.state import Pace
 from shardpipe.plan.window import Lot, deal_to_lanes, deal_together, in_turn
@@ -44,7 +46,6 @@ class _Window(NamedTuple):
     starts: Ints  # [batch]: where it begins in its bucket's list
     real: NDArray[np.bool_]  # [batch]: False for one that only completes the last step
     indexes: dict[int, Ints]  # by bucket
-    visits: dict[int, Ints]
 
 
 class Leg:
@@ -63,6 +64,7 @@ class Leg:
         self._sequence, self._key, self._lanes = sequence, key, pace.lanes
         self._sizes, self._batch = borders.sizes, borders.batch
         self._source_ends = np.cumsum([source.samples for source in sources])
+        self._repeats = any(source.quota != source.samples for source in sources)
         self._slots = slots = max(pace.sizes) * pace.lanes
         length = len(sequence)
 
@@ -86,23 +88,30 @@ class Leg:
         ]
         self._visits_before = np.cumsum(counts, axis=0)
         self._batches_before = self._due()
-        self._numbers_before = self._batches_before[:-1].sum(axis=1)
-        self._planned: _Window | None = None
+        self._numbers_before: list[int] = self._batches_before[:-1].sum(axis=1).tolist()
+        self._windows: Recent[int, _Window] = Recent()
 
-    def batch(self, number: int) -> Step:
+    def batch(self, number: int, part: int = 0, parts: int = 1) -> Step:
+        """A batch, or one of several equal parts of it."""
         window, row = self._locate(number)
-        bucket, rows, valid = self._rows(window, row)
-        return Step(bucket, window.visits[bucket][rows], valid)
+        bucket, rows, valid = self._rows(window, row, part, parts)
+        return Step(bucket, self._sequence.at(window.indexes[bucket][rows]), valid)
 
-    def successors(self, number: int, last_row: int) -> Iterator[int]:
-        """The visits of a batch's bucket after one of its rows, in order, once round the leg."""
+    def prepare_after(self, number: int) -> None:
+        following = self._locate(number)[0].number + 1
+        if following < len(self._numbers_before):
+            self._windows.prepare(following, self._plan)
+
+    def successors(self, number: int, part: int, parts: int) -> Iterator[int]:
+        """The visits of a batch's bucket after one of its parts, in order, once round the leg."""
         window, row = self._locate(number)
-        bucket, rows, _ = self._rows(window, row)
-        yield from window.visits[bucket][rows[last_row] + 1 :].tolist()
+        bucket, rows, _ = self._rows(window, row, part, parts)
+        yield from self._visits(window.indexes[bucket][rows[-1] + 1 :])
         last = len(self._edges) - 2
         for later in chain(range(window.number + 1, last + 1), range(window.number + 1)):
             if later == last or np.ptp(self._batches_before[later : later + 2, bucket]):
-                yield from np.ravel(self._window(later).visits.get(bucket, [])).tolist()
+                other = window if later == window.number else self._plan(later)
+                yield from self._visits(other.indexes.get(bucket, rows[:0]))
 
     def rest(self, steps: Fraction) -> Sequence:
         """The visits that are still to come after some steps, in the order of the sequence."""
@@ -137,25 +146,28 @@ class Leg:
         return due
 
     def _locate(self, number: int) -> tuple[_Window, int]:
-        window = int(np.searchsorted(self._numbers_before, number, "right")) - 1
-        return self._window(window), number - int(self._numbers_before[window])
+        window = bisect_right(self._numbers_before, number) - 1
+        return self._windows.get(window, self._plan), number - self._numbers_before[window]
 
-    def _rows(self, window: _Window, row: int) -> tuple[int, Ints, NDArray[np.bool_]]:
+    def _visits(self, indexes: Ints) -> Iterator[int]:
+        for start in range(0, len(indexes), 256):
+            yield from self._sequence.at(indexes[start : start + 256]).tolist()
+
+    def _rows(
+        self, window: _Window, row: int, part: int = 0, parts: int = 1
+    ) -> tuple[int, Ints, NDArray[np.bool_]]:
         """A batch's bucket, its places in that bucket's list, and which of them are valid.
 
         Fillers are spread evenly over the slots, so over the ranks. The last row is never one: a
         leg that is cut short always has something left.
         """
-        bucket, start = int(window.buckets[row]), window.starts[row]
-        batch = self._batch[bucket]
-        places = np.arange(batch + 1) * min(batch, len(window.indexes[bucket]) - start) // batch
+        bucket, start = int(window.buckets[row]), int(window.starts[row])
+        batch = int(self._batch[bucket])
+        size, left = batch // parts, len(window.indexes[bucket]) - start
+        places = np.arange(part * size, (part + 1) * size + 1)
+        if left < batch:
+            places = places * left // batch
         return bucket, start + places[:-1], (places[1:] > places[:-1]) & window.real[row]
-
-    def _window(self, number: int) -> _Window:
-        window = self._planned
-        if window is None or window.number != number:
-            self._planned = window = self._plan(number)
-        return window
 
     def _plan(self, number: int) -> _Window:
         first, last = self._batches_before[number : number + 2] * self._batch
@@ -173,23 +185,20 @@ class Leg:
                 indexes[bucket] = np.append(indexes.get(bucket, left[:0]), left)
                 buckets = np.append(buckets, [bucket] * -(-len(left) // batch))
 
-        starts, visits = np.empty_like(buckets), {}
+        starts = np.empty_like(buckets)
         for bucket in indexes:
             own = np.flatnonzero(buckets == bucket)
             starts[own] = np.arange(len(own)) * self._batch[bucket]
-            indexes[bucket], visits[bucket] = self._cycles_in_turn(indexes[bucket])
+            if self._repeats:
+                indexes[bucket] = self._cycles_in_turn(indexes[bucket])
         # Lanes that the last step leaves idle repeat its last batch, as fillers.
         rows = np.minimum(np.arange(len(buckets) + -len(buckets) % self._lanes), len(buckets) - 1)
         real = np.diff(rows, append=len(buckets)) > 0
-        return _Window(number, buckets[rows], starts[rows], real, indexes, visits)
+        return _Window(number, buckets[rows], starts[rows], real, indexes)
 
-    def _cycles_in_turn(self, indexes: Ints) -> tuple[Ints, Ints]:
-        visits = self._sequence.at(indexes)
-        if visits.max() < self._source_ends[-1]:
-            return indexes, visits
-        rounds, samples = np.divmod(visits, self._source_ends[-1])
-        order = in_turn(np.searchsorted(self._source_ends, samples, "right"), rounds)
-        return indexes[order], visits[order]
+    def _cycles_in_turn(self, indexes: Ints) -> Ints:
+        rounds, samples = np.divmod(self._sequence.at(indexes), self._source_ends[-1])
+        return indexes[in_turn(np.searchsorted(self._source_ends, samples, "right"), rounds)]
 
     def _lot(self, bucket: int, first: int, last: int) -> Lot:
         """A bucket's visits number `first` up to `last`, counted across the slots of each layer."""
@@ -207,7 +216,10 @@ class Leg:
         homes = (piece * golden_stride(slots) + turns.astype(np.int64)) % slots
         order = np.argsort((layer * self._piece + depth) * slots + homes)
         chosen = order[first - before[window] : last - before[window]]
-        return Lot(indexes[chosen], homes[chosen], int(self._batch[bucket]))
+        narrow = np.int32 if length < 1 << 31 else np.int64  # a window holds millions
+        return Lot(
+            indexes[chosen].astype(narrow), homes[chosen].astype(narrow), int(self._batch[bucket])
+        )
 
 
 def shapes_in(population: Population, sequence: Sequence) -> Iterator[Ints]:

@@ -55,7 +55,7 @@ class Sequence:
         return int(self.edges[-1])
 
     def at(self, indexes: Ints) -> Ints:
-        visits: Ints = indexes + self.shifts[np.searchsorted(self.edges, indexes, "right") - 1]
+        visits: Ints = indexes + self.shifts[self.edges.searchsorted(indexes, "right") - 1]
         return visits
 
     def chunks(self) -> Iterator[Ints]:

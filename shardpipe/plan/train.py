@@ -11,8 +11,12 @@ from shardpipe.plan.borders import Borders
 from shardpipe.plan.draws import derive
 from shardpipe.plan.leg import Leg, shapes_in
 from shardpipe.plan.population import Population, tally
+from shardpipe.plan.recent import Recent
 from shardpipe.plan.sequence import Sequence, Source
 from shardpipe.plan.state import Pace, Position
+
+MIN_SLOW_SAMPLES = 200_000  # fewer are planned in a few milliseconds
+EPOCH_LEAD = 1000  # steps before an epoch's end at which the next is begun
 
 
 class TrainPlan:
@@ -26,7 +30,7 @@ class TrainPlan:
         # Otherwise, each epoch's draw of samples decides how many remainders need fillers.
         self.even_epochs = self._once_each or population.has_one_remainder
         self._lengths: dict[Position, int] = {}
-        self._current: tuple[Position, Leg] | None = None
+        self._legs: Recent[Position, Leg] = Recent()
 
     def first_borders(self) -> Borders:
         """Those of epoch 0, for advice before a run."""
@@ -43,14 +47,26 @@ class TrainPlan:
         return self._lengths[start]
 
     def leg(self, position: Position) -> Leg:
-        start, current = position.leg_start(), self._current
-        if current is None or current[0] != start:
-            self._current = current = None  # so that two are never in memory together
-            self._current = current = start, self.new_leg(start)
-        return current[1]
+        return self._legs.get(position.leg_start(), self._new_leg)
 
-    def new_leg(self, start: Position) -> Leg:
-        return self._leg(self._sequence(start), start.epoch, len(start.earlier), self.pace)
+    def look_ahead(self, position: Position) -> None:
+        """In a large dataset, start on the next window or epoch, so that nobody waits for it."""
+        if len(self.population) < MIN_SLOW_SAMPLES:
+            return
+        leg = self.leg(position)
+        leg.prepare_after(int(position.steps * self.pace.lanes))
+        if leg.steps - position.steps <= EPOCH_LEAD:
+            self._legs.prepare(Position(position.epoch + 1, phase=position.phase), self._ready_leg)
+
+    def _ready_leg(self, start: Position) -> Leg:
+        leg = self._new_leg(start)
+        leg.batch(0)
+        return leg
+
+    def _new_leg(self, start: Position) -> Leg:
+        leg = self._leg(self._sequence(start), start.epoch, len(start.earlier), self.pace)
+        self._lengths[start] = leg.steps
+        return leg
 
     def _sequence(self, start: Position) -> Sequence:
         key = derive("sequence", self.seed, start.phase)

@@ -23,7 +23,9 @@ def deal_together(lots: dict[int, Lot], slots: int, key: int) -> Dealt:
     """Every batch spans all slots: cut each bucket into columns, and shuffle within those."""
     dealt = {}
     for bucket, (indexes, homes, batch) in lots.items():
-        columns = indexes[deal(homes * batch // slots, batch)]
+        columns = indexes[
+            deal(homes if batch == slots else homes.astype(np.int64) * batch // slots, batch)
+        ]
         order = np.argsort(draws(derive(key, "columns"), columns), axis=1)
         dealt[bucket] = np.take_along_axis(columns, order, axis=1).T.ravel()
     buckets = _listed(lots)

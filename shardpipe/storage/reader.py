@@ -3,18 +3,23 @@
 import os
 import weakref
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+from zlib_ng.zlib_ng import crc32
 
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.storage.address import is_remote
 from shardpipe.storage.retry import Effort
-from shardpipe.storage.shard import Damaged, Extent, Shard
+from shardpipe.storage.shard import Damaged, Extent, Extents, Shard
 from shardpipe.storage.unpacked import UnpackedShards
 
 if TYPE_CHECKING:
     from shardpipe.storage.remote import RemoteShards
 
 MAX_OPEN_FILES = 128
+
+_DESCRIPTOR = attrgetter("descriptor")
 
 
 class _OpenFile:
@@ -53,6 +58,19 @@ class Reader:
                 "(restore it, or run `shardpipe index` again)"
             )
         return data
+
+    def read_all(self, extents: Extents) -> list[bytes] | None:
+        """Many local members, with no Python call for each. On None, `read` says what is wrong."""
+        shards, offsets, sizes, crcs = extents
+        found: list[bytes] = []
+        for start in range(0, len(shards), MAX_OPEN_FILES):
+            part = slice(start, start + MAX_OPEN_FILES)
+            files: list[Any] = list(map(self._opened, shards[part]))
+            try:
+                found += map(os.pread, map(_DESCRIPTOR, files), sizes[part], offsets[part])
+            except (OSError, AttributeError):  # a remote shard has no descriptor
+                return None
+        return found if list(map(crc32, found)) == crcs and list(map(len, found)) == sizes else None
 
     def close(self) -> None:
         self._opened.cache_clear()

@@ -50,6 +50,15 @@ class Extent(NamedTuple):
         return len(data) == self.size and crc32(data) == self.crc
 
 
+class Extents(NamedTuple):
+    """Many of them, as columns."""
+
+    shards: list[Shard]
+    offsets: list[int]
+    sizes: list[int]
+    crcs: list[int]
+
+
 class Damaged(Extent):
     """A member that was fetched and failed its check, so that nobody need read it again."""
 

@@ -97,27 +97,26 @@ class TrainSchedule(Schedule):
             yield position
             position = self.after(position, stride)
 
+    def job(self, position: Position, spares: int = 0) -> Job:
+        job = super().job(position, spares)
+        self.plan.look_ahead(position)
+        return job
+
     def step(self, position: Position) -> Step:
-        _, batch, rows = self._place(position)
-        return Step(batch.bucket, batch.samples[rows], batch.valid[rows])
+        return self.plan.leg(position).batch(*self._place(position))
 
     def _successors(self, position: Position) -> Iterator[int]:
-        number, _, rows = self._place(position)
-        return self.plan.leg(position).successors(number, rows.stop - 1)
+        return self.plan.leg(position).successors(*self._place(position))
 
     def _seed_key(self, position: Position) -> int:
         return derive("visit", self.plan.seed, position.epoch)
 
-    def _place(self, position: Position) -> tuple[int, Step, slice]:
-        """The number of the plan's batch that holds this rank's, that batch, and which rows."""
-        rank, world_size = self.topology
-        parts = self.batches_per_step * world_size // self.plan.pace.lanes  # of one such batch
-        number, part = divmod(
-            int(position.steps * self.batches_per_step) * world_size + rank, parts
-        )
-        batch = self.plan.leg(position).batch(number)
-        size = len(batch.samples) // parts
-        return number, batch, slice(part * size, (part + 1) * size)
+    def _place(self, position: Position) -> tuple[int, int, int]:
+        """The plan's batch that holds this rank's, which part of it that is, and of how many."""
+        (rank, world_size), steps = self.topology, position.steps
+        done = steps.numerator * self.batches_per_step // steps.denominator
+        parts = self.batches_per_step * world_size // self.plan.pace.lanes
+        return *divmod(done * world_size + rank, parts), parts
 
 
 class ValSchedule(Schedule):

@@ -3,14 +3,14 @@
 import hashlib
 import json
 import warnings
-from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.decode.fields import Choices, Fields, lay_out, masks_in, parse_fields
-from shardpipe.decode.job import Member, Row, Size
+from shardpipe.decode.job import Size
+from shardpipe.decode.table import Column, Table
 from shardpipe.errors import ShardpipeError, abridge, describe
 from shardpipe.manifest.names import kind_of
 from shardpipe.manifest.read import Manifest
@@ -79,29 +79,20 @@ class Selection:
         """Report, before the run, what is left out and any shard that is gone."""
         for line in self.left_out:
             warnings.warn(line, stacklevel=4)
-        used = np.flatnonzero(self.manifest.shard_samples)
-        for number in used[:: -(-len(used) // MAX_CHECKED_SHARDS)]:
-            self.manifest.shards[number].check()
+        entries = zip(self.manifest.shards, self.manifest.head["shards"], strict=True)
+        used = [shard for shard, entry in entries if entry["samples"] or entry.get("joined")]
+        for shard in used[:: -(-len(used) // MAX_CHECKED_SHARDS)]:
+            shard.check()
 
     def sources(self) -> tuple[Source, ...]:
         return (Source("", len(self), len(self), self.manifest.block),)
 
-    def rows(self, numbers: Ints, seeds: Sequence[int]) -> list[Row]:
+    def rows(self, numbers: Ints, seeds: list[int]) -> Table:
         manifest = self.manifest
         samples = numbers if self.samples is None else self.samples[numbers].astype(np.int64)
         urls = [manifest.shards[shard].url for shard in manifest.shard_numbers(samples).tolist()]
-        columns = [self._column(choices, samples) for choices in self._members.values()]
-        members = [dict(zip(self._members, row, strict=True)) for row in zip(*columns, strict=True)]
-        facts = manifest.keys(samples), urls, seeds, self._sizes(numbers)
-        return list(map(Row, *facts, members or [{} for _ in urls]))
-
-    def _column(self, choices: Choices, samples: Ints) -> list[Member | None]:
-        column: list[Member | None] = [None] * len(samples)
-        for extension in reversed(choices):
-            for i, extent in enumerate(self.manifest.extents(extension, samples)):
-                if extent:
-                    column[i] = extension, extent
-        return column
+        columns = {name: Column(*manifest.members(c, samples)) for name, c in self._members.items()}
+        return Table(manifest.keys(samples), urls, seeds, self._sizes(numbers), columns)
 
     def _sizes(self, numbers: Ints) -> list[Size | None]:
         if self._shape_of is None or _all_arrays(self._shaped):
@@ -115,7 +106,7 @@ class Selection:
             if not any(extension in known for extension in choices):
                 raise ShardpipeError(
                     f'fields: no sample has "{";".join(choices)}", wanted for "{name}". The '
-                    f"samples of {self.manifest.path} have {abridge(sorted(known), 30)}."
+                    f"samples of {self.manifest} have {abridge(sorted(known), 30)}."
                 )
         return {name: tuple(e for e in choices if e in known) for name, choices in fields.items()}
 

@@ -1,20 +1,13 @@
 """Which rank this is, and of how many."""
 
-import os
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from shardpipe.errors import ShardpipeError, whole_number
+from shardpipe.machine import launched_as
 from shardpipe.stream.guard import refuse_second_split
-
-# SLURM_NTASKS would be wrong: it is also set in a batch script, which runs only once.
-_LAUNCHERS = (
-    ("RANK", "WORLD_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-)
 
 
 class Topology(NamedTuple):
@@ -50,15 +43,7 @@ class Placement:
             return self._parents
         if dist.is_available() and dist.is_initialized():
             return Topology(dist.get_rank(), dist.get_world_size())
-        for names in _LAUNCHERS:
-            values = [os.environ.get(name, "").strip() for name in names]
-            if all(values):
-                try:
-                    return _checked(*map(int, values))
-                except (ValueError, ShardpipeError) as error:
-                    found = " and ".join(map("{}={}".format, names, values))
-                    raise ShardpipeError(f"The environment has {found}: {error}") from None
-        return Topology(0, 1)
+        return Topology(*launched_as() or (0, 1))
 
 
 def _checked(rank: int, world_size: int) -> Topology:

@@ -157,3 +157,22 @@ def test_tars_as_a_source_are_indexed_again_when_they_change(tmp_path):
     assert valid_keys(sp.ValStream(url, batch_size=4)) == ["0"]
     write_tar(url, {"1.txt": b"new"})
     assert valid_keys(sp.ValStream(url, batch_size=4)) == ["1"]
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_small_undecoded_samples_are_checked_like_any_other(tmp_path, num_workers):
+    contents = {f"{n:03}": b"sample %03d" % n for n in range(300)}
+    url = write_tar(tmp_path / "a.tar", {f"{key}.bin": data for key, data in contents.items()})
+    manifest = sp.build_manifest(url, tmp_path / "m.json")
+
+    def read(**arguments):
+        stream = sp.ValStream(manifest, batch_size=200, decode=False, **arguments)
+        batches = list(sp.Loader(stream, num_workers=num_workers))
+        assert all(b["bin"] == [contents[key] for key in b["__key__"]] for b in batches)
+        return valid_keys(batches)
+
+    assert read() == list(contents)
+    (tmp_path / "a.tar").write_bytes((tmp_path / "a.tar").read_bytes().replace(b"e 199", b"e 999"))
+    with pytest.raises(sp.ShardpipeError, match=r'sample "199".*CRC-32'):
+        read()
+    assert read(on_error="skip") == [key for key in contents if key != "199"]

@@ -1,6 +1,7 @@
 """Seeded sweeps of the training and validation plans over sizes, bucket mixes and topologies."""
 
 from collections import Counter
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -219,3 +220,12 @@ def test_a_source_finishes_its_cycle_before_the_next_begins(small):
 def test_a_far_position_needs_no_replay():
     world = World(population_of(photo_sizes(np.random.default_rng(0), 100)))
     assert world.ranks[0].after(Position(), 25 * 10**12 + 3)[:2] == (10**12, 3)
+
+
+def test_planning_ahead_on_a_thread_changes_nothing():
+    population = population_of(photo_sizes(np.random.default_rng(0), 250_000))
+    plain, eager = (World(population, (64,), 8, block=8).ranks[3] for _ in range(2))
+    for position in islice(eager.positions(eager.after(Position(), 400)), 200):
+        eager.plan.look_ahead(position)
+        assert np.array_equal(eager.step(position).samples, plain.step(position).samples)
+    assert position.epoch == 1
