@@ -167,7 +167,7 @@ def batch_size_for(equivalent: int, most: int) -> int:
     share, rest = divmod(equivalent, WORLD_SIZE)
     if rest:
         sys.exit(f"--equivalent-batch-size {equivalent} cannot be split over {WORLD_SIZE} ranks.")
-    return max(size for size in range(1, most + 1) if share % size == 0)
+    return max(size for size in range(1, min(most, share) + 1) if share % size == 0)
 
 
 def replicated(model: nn.Module, device: torch.device) -> nn.Module:

@@ -26,19 +26,19 @@ class DataModule(lightning.LightningDataModule):
         super().__init__()
         self._train = checked_loader("train", train, TrainStream)
         self._val = None if val is None else checked_loader("val", val, ValStream)
-        self._epochs: _TrainEpochs | None = None
+        self._stateful: Loader | _TrainEpochs = self._train
         if val is not None:  # Lightning validates if, and only if, this hook is overridden
             self.val_dataloader = self._val_dataloader  # type: ignore[method-assign]
 
     def train_dataloader(self) -> Epochs:
-        self._epochs = _TrainEpochs(self._train, self.trainer)
-        return self._epochs
+        self._stateful = epochs = _TrainEpochs(self._train, self.trainer)
+        return epochs
 
     def state_dict(self) -> dict[str, Any]:
-        return (self._train if self._epochs is None else self._epochs).state_dict()
+        return self._stateful.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._train.load_state_dict(state_dict)
+        self._stateful.load_state_dict(state_dict)
 
     def teardown(self, stage: str) -> None:
         self._train.close()
@@ -62,24 +62,26 @@ class _TrainEpochs(Epochs):
     def __init__(self, loader: Loader, trainer: lightning.Trainer) -> None:
         super().__init__(loader, self._left)
         self._trainer = trainer
-        self._progress = trainer.fit_loop.epoch_loop.batch_progress
-        self._before: dict[str, Any] | None = None  # the batch last handed over
+        self._progress: Any = trainer.fit_loop.epoch_loop.batch_progress
+        self._before: dict[int, dict[str, Any]] = {}  # the last batch, by the steps done until then
 
     def __iter__(self) -> Iterator[Any]:
-        self._before = self.loader.state_dict()
+        self._mark()
         for batch in super().__iter__():
             yield batch
-            self._before = self.loader.state_dict()
+            self._mark()
 
     def state_dict(self) -> dict[str, Any]:
-        # Saved on an exception inside a step: Lightning will run that step again.
-        if self._before and self._progress.current.ready > self._progress.current.processed:  # type: ignore[attr-defined]
-            return self._before
-        return self.loader.state_dict()
+        """If an exception cut a step short, Lightning will run it again, and needs its batch."""
+        return self._before.get(self._progress.total.processed) or self.loader.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._before = {}
         self.loader.load_state_dict(state_dict)
+
+    def _mark(self) -> None:
+        self._before = {self._progress.total.processed: self.loader.state_dict()}
 
     def _left(self) -> int:
         # 0 where `max_steps` makes Lightning enter a finished epoch once more after a resume.
-        return int(self._trainer.num_training_batches) - self._progress.current.ready
+        return int(self._trainer.num_training_batches - self._progress.current.ready)

@@ -35,6 +35,7 @@ class Trainer(transformers.Trainer):
         if self.train_dataset is not None:
             loader = checked_loader("train_dataset", self.train_dataset, TrainStream)
             self.args.per_device_train_batch_size = max(loader.stream._batch_sizes)
+            self._train_batch_size = self.args.train_batch_size  # for the Trainer's own reports
         self.add_callback(ShardpipePosition)
 
     def get_train_dataloader(self) -> Any:

@@ -86,6 +86,7 @@ class Script:
         for loader in self.names["train"], self.names["val"]:
             if loader is not None:
                 loader.close()
+        self.names.pop("loader", None)  # a DataLoader left to the cycle collector is slow to stop
         dist.barrier()
         return self.seen | {"warnings": [str(warning.message) for warning in caught]}
 
