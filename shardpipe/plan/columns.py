@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from shardpipe.plan.draws import Ints
+from shardpipe.plan.draws import Ints, narrowest
+from shardpipe.plan.population import tally
 
 
 def deal(homes: Ints, slots: int) -> Ints:
@@ -16,13 +17,15 @@ def deal(homes: Ints, slots: int) -> Ints:
     depth = len(homes) // slots
     # NumPy sorts 16-bit keys by radix.
     order = np.argsort(homes.astype(np.min_scalar_type(slots - 1)), kind="stable")
-    slot = homes[order]
-    place, _ = number_within(slot, slots)
-    stays = place < depth
-    columns = np.full(slots * depth, -1)
-    columns[(slot * depth + place)[stays]] = order[stays]
+    order = order.astype(narrowest(len(order)))
+    own = tally(homes, slots)
+    kept = np.minimum(own, depth)
+    stays = np.repeat(np.tile([True, False], slots), np.stack([kept, own - kept], axis=1).ravel())
+    filled = (np.arange(depth) < kept[:, None]).ravel()
+    columns = np.empty_like(order)
+    columns[filled] = order[stays]
 
-    surplus, gaps = order[~stays], np.flatnonzero(columns < 0)
+    surplus, gaps = order[~stays], np.flatnonzero(~filled)
     span = 1
     while len(gaps):
         span *= 2

@@ -14,6 +14,9 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.integer[Any]]
 
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_ROUNDS = np.array([(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)], np.uint64)
+
 
 @lru_cache(64)
 def derive(*parts: int | str) -> int:
@@ -23,11 +26,17 @@ def derive(*parts: int | str) -> int:
 
 def draws(key: int | Ints, counters: Ints) -> NDArray[np.uint64]:
     """The SplitMix64 output for each counter. It is a bijection: no two counters draw alike."""
-    x = counters.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.asarray(key, np.uint64)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    mixed: NDArray[np.uint64] = x ^ (x >> np.uint64(31))
-    return mixed
+    x: NDArray[np.uint64] = counters.astype(np.uint64) * _GOLDEN + np.asarray(key, np.uint64)
+    for shift, factor in _ROUNDS:
+        x ^= x >> shift
+        x *= factor
+    x ^= x >> np.uint64(31)
+    return x
+
+
+def narrowest(largest: int) -> type[np.int32] | type[np.int64]:
+    """For arrays of millions of indexes, which are most of a large plan's memory."""
+    return np.int32 if largest < 1 << 31 else np.int64
 
 
 def permutation(key: int, length: int) -> Ints:

@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.plan.borders import Borders
-from shardpipe.plan.draws import Ints, derive, draws, golden_stride
+from shardpipe.plan.draws import Ints, derive, draws, golden_stride, narrowest
 from shardpipe.plan.population import CHUNK, Population, tally
 from shardpipe.plan.recent import Recent
 from shardpipe.plan.sequence import Sequence, Source
@@ -205,21 +205,33 @@ class Leg:
         before = self._visits_before[:, bucket]
         window = np.searchsorted(before, first, "right") - 1
         start, stop = self._edges[window], self._edges[np.searchsorted(before, last)]
-        indexes = start + np.flatnonzero(self._buckets[start:stop] == bucket)
+        layer = self._piece * self._slots
+        stride = max(1, CHUNK // layer) * layer
+        lot = np.empty((2, last - first), narrowest(len(self._buckets)))
+        done = before[window] - first  # negative while passing the visits of earlier batches
+        for begin in range(start, stop, stride):
+            found = begin + np.flatnonzero(
+                self._buckets[begin : min(begin + stride, stop)] == bucket
+            )
+            skip, end = max(0, -done), min(len(found), last - first - done)
+            if skip < end:
+                lot[:, done + skip : done + end] = self._across(found)[:, skip:end]
+            done += len(found)
+        return Lot(lot[0], lot[1], int(self._batch[bucket]))
 
-        slots, length = self._slots, len(self._buckets)
+    def _across(self, indexes: Ints) -> Ints:
+        """Indexes and their home slots, in order of layer, then of depth in a piece, then slot."""
+        slots = self._slots
         layer, offset = np.divmod(indexes, self._piece * slots)
-        whole, rest = divmod(length, self._piece * slots)
+        whole, rest = divmod(len(self._buckets), self._piece * slots)
         piece, depth = np.divmod(offset, np.where(layer < whole, self._piece, -(-rest // slots)))
         # Neighbours in the sequence may share a block or a source, so they go to distant slots.
-        turns = draws(derive(self._key, "slots"), layer) % np.uint64(slots)
-        homes = (piece * golden_stride(slots) + turns.astype(np.int64)) % slots
-        order = np.argsort((layer * self._piece + depth) * slots + homes)
-        chosen = order[first - before[window] : last - before[window]]
-        narrow = np.int32 if length < 1 << 31 else np.int64  # a window holds millions
-        return Lot(
-            indexes[chosen].astype(narrow), homes[chosen].astype(narrow), int(self._batch[bucket])
-        )
+        turns = draws(derive(self._key, "slots"), np.arange(layer[0], layer[-1] + 1))
+        turns = (turns % np.uint64(slots)).astype(np.int64)[layer - layer[0]]
+        homes = (piece * golden_stride(slots) + turns) % slots
+        return np.stack([indexes, homes])[
+            :, np.argsort((layer * self._piece + depth) * slots + homes)
+        ]
 
 
 def shapes_in(population: Population, sequence: Sequence) -> Iterator[Ints]:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.plan.draws import Ints, derive, draws
+from shardpipe.plan.draws import Ints, derive, draws, narrowest
 from shardpipe.plan.population import CHUNK
 
 
@@ -33,8 +33,8 @@ class Sequence:
 
     @classmethod
     def of_runs(cls, starts: Ints, lengths: Ints) -> "Sequence":
-        edges = np.append(0, np.cumsum(lengths))
-        return cls(edges, starts - edges[:-1])
+        edges = _edges(lengths, narrowest(int(starts.max()) + int(lengths.sum())))
+        return cls(edges, np.subtract(starts, edges[:-1], dtype=edges.dtype))
 
     @classmethod
     def of_epoch(cls, sources: tuple[Source, ...], key: int, epoch: int) -> "Sequence":
@@ -44,8 +44,14 @@ class Sequence:
             starts, lengths = _runs(source, derive(key, source.name), epoch, total)
             if len(sources) == 1:
                 return cls.of_runs(starts, lengths)
-            middles = np.cumsum(lengths) - (lengths + 1) // 2
-            parts.append((first + starts, lengths, (2 * middles + 1) * length // source.quota))
+            middles = np.cumsum(lengths, dtype=np.int64) - (lengths + 1) // 2
+            parts.append(
+                (
+                    first + starts.astype(np.int64),
+                    lengths,
+                    (2 * middles + 1) * length // source.quota,
+                )
+            )
             first += source.samples
         starts, lengths, times = map(np.concatenate, zip(*parts, strict=True))
         order = np.argsort(times, kind="stable")
@@ -55,21 +61,24 @@ class Sequence:
         return int(self.edges[-1])
 
     def at(self, indexes: Ints) -> Ints:
-        visits: Ints = indexes + self.shifts[self.edges.searchsorted(indexes, "right") - 1]
-        return visits
+        return np.add(indexes, self.shifts[self._runs_at(indexes)], dtype=np.int64)
 
     def chunks(self) -> Iterator[Ints]:
         """All visits, in order."""
         for start in range(0, len(self), CHUNK):
             stop = min(start + CHUNK, len(self))
-            first, last = np.searchsorted(self.edges, [start + 1, stop])
-            lengths: Ints = np.diff(self.edges[first - 1 : last + 1].clip(start, stop))
-            yield np.arange(start, stop) + np.repeat(self.shifts[first - 1 : last], lengths)
+            first, last = self._runs_at(np.array([start, stop - 1]))
+            lengths: Ints = np.diff(self.edges[first : last + 2].clip(start, stop))
+            yield np.arange(start, stop) + np.repeat(self.shifts[first : last + 1], lengths)
 
     def only(self, kept: NDArray[np.bool_]) -> "Sequence":
         cuts = np.union1d(self.edges, np.flatnonzero(kept[1:] != kept[:-1]) + 1)
         stays = kept[cuts[:-1]]
         return Sequence.of_runs(self.at(cuts[:-1][stays]), np.diff(cuts)[stays])
+
+    def _runs_at(self, indexes: Ints) -> Ints:
+        # In the edges' own type: any other would make NumPy convert all of them.
+        return self.edges.searchsorted(indexes.astype(self.edges.dtype), "right") - 1
 
 
 def _runs(source: Source, key: int, epoch: int, total: int) -> tuple[Ints, Ints]:
@@ -81,18 +90,27 @@ def _runs(source: Source, key: int, epoch: int, total: int) -> tuple[Ints, Ints]
 
     # [round, block]. The short block stays last; a rotation moves it, and every cut, each cycle.
     whole, rest = divmod(samples, block)
-    order = np.argsort(draws(keys, 1 + np.arange(whole)), axis=1)
-    rotations = (keys % np.uint64(samples)).astype(np.int64)
-    starts = (np.insert(order, whole, whole, axis=1) * block + rotations) % samples
-    lengths = np.tile(np.append(np.full(whole, block), rest), len(rounds))
+    dtype = narrowest((len(rounds) + 2) * total)
+    starts: Ints = np.full((len(rounds), whole + 1), whole, dtype)
+    starts[:, :whole] = np.argsort(draws(keys, np.arange(1, whole + 1, dtype=dtype)), axis=1)
+    starts = (starts * block + (keys % np.uint64(samples)).astype(dtype)) % samples
+    lengths = np.full_like(starts, block)
+    lengths[:, whole] = rest
 
-    overhang = starts.ravel() + lengths - samples  # a block that runs over the end is two runs
-    wraps = np.flatnonzero(overhang > 0)
-    lengths[wraps] -= overhang[wraps]
-    starts = np.insert((starts + rounds * total).ravel(), wraps + 1, wraps // (whole + 1) * total)
-    lengths = np.insert(lengths, wraps + 1, overhang[wraps])
+    wraps = np.flatnonzero(starts + lengths > samples)  # a block that runs over the end is two runs
+    overhang = starts.flat[wraps] + lengths.flat[wraps] - samples
+    lengths.flat[wraps] -= overhang
+    starts += (rounds * total).astype(dtype)
+    starts = np.insert(starts, wraps + 1, wraps // (whole + 1) * total)
+    edges = _edges(np.insert(lengths, wraps + 1, overhang), dtype)
 
-    edges = np.append(0, np.cumsum(lengths))
-    within = np.clip(edges, used, used + quota)
+    within = edges.clip(used, used + quota)
+    starts += (within - edges)[:-1]
     lengths = np.diff(within)
-    return (starts + (within - edges)[:-1])[lengths > 0], lengths[lengths > 0]
+    return starts[lengths > 0], lengths[lengths > 0]
+
+
+def _edges(lengths: Ints, dtype: type[np.int32] | type[np.int64]) -> Ints:
+    edges = np.zeros(len(lengths) + 1, dtype)
+    np.cumsum(lengths, dtype=dtype, out=edges[1:])
+    return edges

@@ -6,6 +6,7 @@ import numpy as np
 
 from shardpipe.plan.columns import deal, number_within
 from shardpipe.plan.draws import Ints, derive, draws, permutation
+from shardpipe.plan.population import CHUNK
 
 
 class Lot(NamedTuple):
@@ -26,8 +27,10 @@ def deal_together(lots: dict[int, Lot], slots: int, key: int) -> Dealt:
         columns = indexes[
             deal(homes if batch == slots else homes.astype(np.int64) * batch // slots, batch)
         ]
-        order = np.argsort(draws(derive(key, "columns"), columns), axis=1)
-        dealt[bucket] = np.take_along_axis(columns, order, axis=1).T.ravel()
+        for some in np.array_split(columns, 1 + columns.size // CHUNK):
+            order = np.argsort(draws(derive(key, "columns"), some), axis=1)
+            some[:] = np.take_along_axis(some, order, axis=1)
+        dealt[bucket] = columns.T.ravel()
     buckets = _listed(lots)
     return buckets[permutation(derive(key, "rows"), len(buckets))], dealt
 

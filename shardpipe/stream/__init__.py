@@ -11,5 +11,6 @@ guard      stops a stock DataLoader from replaying in silence
 loader     a stream run ahead of its consumer, counting what it hands over
 workers    the loader's processes
 transport  batches from a worker to its parent, through shared memory
+means      per-sample values to means over all ranks
 pinning    batches copied to page-locked memory
 """

@@ -72,7 +72,10 @@ def test_the_order_of_plan_1_is_literally_this():
         ({"batch_size": (8,), "world_size": 3, "block": 32}, "06ecf5e49eb2b5b1"),
         ({"batch_size": (8,), "world_size": 3, "block": 1}, "e5eb214e11edd76b"),
         ({"batch_size": (4,), "world_size": 5, "sync": False}, "e954d613334c4593"),
-        ({"sources": (Source("a", 19_000, 9000, 32), Source("b", 1000, 6500, 3))}, "480d2e953327165b"),
+        (
+            {"sources": (Source("a", 19_000, 9000, 32), Source("b", 1000, 6500, 3))},
+            "480d2e953327165b",
+        ),
     ],
 )
 def test_plan_1_over_many_windows_and_a_rescale(arguments, digest):
