@@ -96,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("works", nargs="*", metavar="WORK", help="default: all but soak")
     add("--only", nargs="+", choices=CONTENDERS, metavar="CONTENDER", help=", ".join(CONTENDERS))
-    add("--rounds", type=int, default=3, metavar="N", help="timed runs of each (default: 3)")
+    add("--rounds", type=int, default=2, metavar="N", help="timed runs of each (default: 2)")
     seconds = f"the least that a run is timed for (default: {SECONDS:g}; soak: {SOAK_SECONDS:g})"
     add("--seconds", type=float, metavar="S", help=seconds)
     add("--photos", type=Path, metavar="DIR", help="default: ../shared/data/photos")

@@ -12,6 +12,7 @@ from tools.benchmark.job import Batch, Failure, Job, Quality
 
 BATCHES = 4
 LEAST_PSNR = 35  # dB, of the median picture
+LEAST_PSNR_REENCODED = 30  # a second round of JPEG is a loss that its user has chosen
 IDENTICAL = 99.0  # dB; a finite stand-in, for percentiles and JSON
 
 
@@ -35,8 +36,9 @@ def check(batches: Iterator[Batch], job: Job) -> Quality | None:
     if job.resolution is None:
         return None
     quality = Quality(*map(float, np.percentile(scores, [50, 5])))
-    if quality.median < LEAST_PSNR:
-        raise Failure(f"its median PSNR is {quality.median:.1f} dB, under {LEAST_PSNR}")
+    least = LEAST_PSNR_REENCODED if job.data.reencoded else LEAST_PSNR
+    if quality.median < least:
+        raise Failure(f"its median PSNR is {quality.median:.1f} dB, under {least}")
     return quality
 
 

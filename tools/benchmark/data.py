@@ -51,10 +51,9 @@ def write_shards(folder: Path, originals: list[Path], extension: str, shards: in
 
 
 def prefitted(data: Dataset, folder: Path, resolution: int) -> Dataset:
-    if not data.manifest.exists():
-        run_command(index_command(data))
+    index_for("shardpipe", data)
     run_command(shardpipe("pack", data.manifest, "-o", folder, "--resize", resolution))
-    return Dataset(folder, data.originals)
+    return Dataset(folder, data.originals, reencoded=True)
 
 
 def shardpipe(*arguments: object) -> list[str]:

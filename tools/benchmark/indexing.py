@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shardpipe.machine import usable_cores
 from tools.benchmark.contenders import CONTENDERS
-from tools.benchmark.data import index_command, prepare_command, script, shardpipe
+from tools.benchmark.data import index_command, prepare_command, write_shards
 from tools.benchmark.job import Dataset, Failure
 from tools.benchmark.launch import run_command
 from tools.benchmark.results import Row, best_of, turns
@@ -17,6 +17,8 @@ ENERGON_WORKERS = 16  # its default
 
 
 def compare_indexing(data: Dataset, names: list[str], rounds: int) -> list[Row]:
+    # Start-up is the time for one sample: `--help` would leave out imports that the work needs.
+    tiny = write_shards(data.folder.with_name("tiny"), [data.originals[0]], "jpg", shards=1)
     rows = [Row(name) for name in names]
     for row in rows:
         if missing := CONTENDERS[row.contender].missing():
@@ -29,9 +31,7 @@ def compare_indexing(data: Dataset, names: list[str], rounds: int) -> list[Row]:
     for row in turns(rows, rounds):
         if row.in_play:
             with row.noting_failure():
-                energon = row.contender == "energon"
-                usage = script("energon", "prepare") if energon else shardpipe("index")
-                start_up = run_command([*usage, "--help"]).seconds
+                start_up = _index(tiny, row.workers)["seconds"]
                 row.runs.append(_index(data, row.workers) | {"start_up": start_up})
     return rows
 
@@ -55,5 +55,5 @@ def _index(data: Dataset, energon_workers: int | None) -> dict[str, float]:
         "seconds": process.seconds,
         "samples_per_second": samples / process.seconds,
         "cpu_per_sample": process.cpu_seconds / samples,
-        "peak_pss": max((pss for _, pss in process.memory), default=0),
+        "peak_pss": max(pss for _, pss in process.memory),
     }

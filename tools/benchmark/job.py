@@ -18,6 +18,7 @@ class Dataset:
 
     folder: Path
     originals: tuple[Path, ...]  # a sample's name is its place here, in six digits
+    reencoded: bool = False
 
     @property
     def shards(self) -> list[str]:

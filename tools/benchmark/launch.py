@@ -6,8 +6,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from threading import Event
 from typing import Any, NamedTuple
 
 import psutil
@@ -15,7 +17,7 @@ import psutil
 from tools.benchmark.job import Failure
 
 ROOT = Path(__file__).parents[2]
-LOOK_EVERY = 0.25  # seconds; a look at PSS walks the page tables, on the cores being measured
+WATCH_SHARE = 0.02  # of a core: a look at PSS walks page tables, on the cores being measured
 
 
 class Finished(NamedTuple):
@@ -28,22 +30,25 @@ def run_command(command: list[str]) -> Finished:
     """Run to the end, with an empty cache."""
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as output:
         environment = _environment(Path(scratch))
-        memory = []
         cpu, start = _children_cpu(), time.perf_counter()
-        with psutil.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment
-        ) as process:
+        with (
+            subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment
+            ) as process,
+            ThreadPoolExecutor(1) as watcher,
+        ):
+            ended = Event()
+            memory = watcher.submit(_watch, psutil.Process(process.pid), ended)
             try:
-                while not _ends(process):
-                    memory.append((time.time(), _pss(process)))
-            except BaseException:
+                process.wait()
+                seconds = time.perf_counter() - start
+            finally:
+                ended.set()
                 process.kill()
-                raise
-            seconds = time.perf_counter() - start
-            if process.returncode:
-                output.seek(0)
-                raise Failure(output.read().strip() or f"exit status {process.returncode}")
-        return Finished(seconds, _children_cpu() - cpu, memory)
+        if process.returncode:
+            output.seek(0)
+            raise Failure(output.read().strip() or f"exit status {process.returncode}")
+        return Finished(seconds, _children_cpu() - cpu, memory.result())
 
 
 def in_child(function: str, *arguments: object) -> tuple[Any, Finished]:
@@ -70,14 +75,13 @@ def _environment(scratch: Path) -> dict[str, str]:
     }
 
 
-def _ends(process: psutil.Popen) -> bool:
-    """Wait until the next look is due. `wait` would see the end up to 50 ms late."""
-    due = time.perf_counter() + LOOK_EVERY
-    while process.poll() is None:
-        if time.perf_counter() > due:
-            return False
-        time.sleep(0.01)
-    return True
+def _watch(process: psutil.Process, ended: Event) -> list[tuple[float, int]]:
+    looks = []
+    while True:
+        cpu = time.thread_time()
+        looks.append((time.time(), _pss(process)))
+        if ended.wait(max(0.05, (time.thread_time() - cpu) / WATCH_SHARE)):
+            return looks
 
 
 def _pss(process: psutil.Process) -> int:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tools.benchmark.contenders import CONTENDERS
 from tools.benchmark.data import index_for
 from tools.benchmark.job import Failure, Job, Step
-from tools.benchmark.launch import LOOK_EVERY, in_child
+from tools.benchmark.launch import in_child
 from tools.benchmark.results import Row, best_of, progress, turns
 from tools.benchmark.step import step_of
 
@@ -35,12 +35,12 @@ def step_within_reach(job: Job, seconds: float) -> Step:
 def soak(job: Job, seconds: float) -> Row:
     """One long run. Here `runs` has its tenths."""
     row, contender = Row("shardpipe"), CONTENDERS["shardpipe"]
-    part = max(seconds / SOAK_PARTS, 3 * LOOK_EVERY)
     with row.noting_failure():
         index_for(contender.library, job.data)
-        parts, process = in_child("soak", contender, job, part, SOAK_PARTS)
+        parts, process = in_child("soak", contender, job, seconds / SOAK_PARTS, SOAK_PARTS)
         for start, speed, end in parts:
-            looks = [pss for when, pss in process.memory if start <= when <= end]
+            so_far = [(when, pss) for when, pss in process.memory if when <= end]
+            looks = [pss for when, pss in so_far if when >= start] or [so_far[-1][1]]
             row.runs.append(
                 {"samples_per_second": speed.samples_per_second, "peak_pss": max(looks)}
             )
