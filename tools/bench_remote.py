@@ -32,6 +32,11 @@ from shardpipe.manifest.write import write_manifest
 
 BATCH = 32
 SHARD_SAMPLES = 800
+RUNS = (
+    ("Training", sp.TrainStream, 0),
+    ("Training", sp.TrainStream, 4),
+    ("Validation", sp.ValStream, 4),
+)
 SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -111,6 +116,7 @@ def dataset(shard: Path, place: str, samples: int) -> Path:
 
 
 def cost(shard: Path, options: argparse.Namespace) -> None:
+    """From making the stream until it rests, so all that it reads ahead in vain counts too."""
     print("| Stream | Ranks | Workers | Samples a request | Bytes sent / needed |")
     print("|---|---|---|---|---|")
     with store(shard, 0) as served:
@@ -118,21 +124,15 @@ def cost(shard: Path, options: argparse.Namespace) -> None:
             manifest = dataset(shard, served.url, options.steps * BATCH * ranks)
             settings: Any = {"batch_size": BATCH, "buckets": 512, "decode": False}
             settings |= {"rank": ranks // 2, "world_size": ranks, "batch_transform": len}
-            for kind, workers in (sp.TrainStream, 0), (sp.TrainStream, 4), (sp.ValStream, 4):
-                marks = [(*served.settled(), 0.0, 0.0)]
+            for name, kind, workers in RUNS:
+                before = served.settled()
                 with sp.Loader(kind(manifest, **settings), num_workers=workers) as loader:
-                    for _ in range(3 if kind is sp.TrainStream else 1):
+                    for _ in range(options.epochs):
                         sum(loader)
-                        stats = loader.stats()
-                        marks.append((*served.settled(), stats["samples"], stats["bytes_read"]))
-                spans = {"Validation": (0, 1)}
-                if kind is sp.TrainStream:
-                    spans = {"Training": (1, 3)} | ({} if workers else {"One epoch alone": (0, 1)})
-                for name, (first, last) in spans.items():
-                    totals = (b - a for a, b in zip(marks[first], marks[last], strict=True))
-                    requests, sent, samples, needed = totals
-                    figures = f"{samples / requests:.1f} | {sent / needed:.2f}"
-                    print(f"| {name} | {ranks} | {workers} | {figures} |", flush=True)
+                    requests, sent = (b - a for a, b in zip(before, served.settled(), strict=True))
+                    stats = loader.stats()
+                figures = f"{stats['samples'] / requests:.1f} | {sent / stats['bytes_read']:.2f}"
+                print(f"| {name} | {ranks} | {workers} | {figures} |", flush=True)
 
 
 def timed(manifest: Path, workers: int) -> tuple[float, float, float, float]:
@@ -175,6 +175,7 @@ def main() -> None:
     parser.add_argument("measure", choices=("cost", "speed"))
     parser.add_argument("photos", type=Path)
     parser.add_argument("--steps", type=int, default=200, help="in an epoch")
+    parser.add_argument("--epochs", type=int, default=1, help="for cost")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 8, 64], help="for cost")
     parser.add_argument("--workers", type=int, nargs="+", default=[0, 4], help="for speed")
     options = parser.parse_args()

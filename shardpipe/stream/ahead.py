@@ -9,7 +9,7 @@ of a shard are used up; the lead is as long, so that a window arrives while the 
 Nothing beyond the reach is fetched, so the two together bound the memory.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 OVERHEAD = 600  # bytes of Python objects for each member and each row that is planned
 RAMP = 8  # jobs that join the lead for each one handed over, until it is full
 MIN_JOBS = 8  # in the reach, however short the epoch
+VENTURE, MIN_VENTURE = 0.1, 16 << 20  # fetched past an epoch's end: a share of the run, or bytes
 CACHE_SHARE = 16  # spilling takes this fraction of the disk cache at most: 8 ranks, half each
 
 
@@ -58,20 +59,15 @@ class ReadAhead(Jobs):
         self._reach: deque[_Planned] = deque()
         self._lead_bytes = self._reach_bytes = self._retries = 0
         self._rows = 1  # of the latest job
+        self._coming: Iterator[_Planned] = iter(())
+        self._epoch = 0  # the consumer's
+        self._fetched: Counter[int] = Counter()  # bytes, by epoch
         self._told = False
 
     def at(self, positions: Iterable[Position]) -> Iterator[tuple[Position, Job]]:
-        coming = self._plans(iter(positions))
+        self._coming = self._plans(iter(positions))
         while True:
-            for _ in range(RAMP):
-                while not self._is_full(self._reach, self._reach_bytes) and (
-                    planned := next(coming, None)
-                ):
-                    self._reach.append(planned)
-                    self._reach_bytes += planned.weight
-                if not self._reach or self._is_full(self._lead, self._lead_bytes):
-                    break
-                self._advance()
+            self._top_up()
             if not self._lead:
                 return
             position, job, needs, weight = self._lead.popleft()
@@ -79,9 +75,15 @@ class ReadAhead(Jobs):
             if job:
                 yield position, self._filled(job, needs)
 
-    def ready(self) -> bool:
-        needs = next((planned.needs for planned in self._lead if planned.job), ())
-        return all(need.span and need.span.done.is_set() and not need.span.error for need in needs)
+    def ready(self, due: Position) -> bool:
+        if due.epoch > self._epoch:
+            self._epoch = due.epoch
+            self._top_up()
+        planned = next((planned for planned in self._lead if planned.job), None)
+        if planned is None:
+            return bool(self._reach) and not self._is_venture(self._reach[0])
+        spans = (need.span for need in planned.needs)
+        return all(span and span.done.is_set() and not span.error for span in spans)
 
     def with_spares(self, position: Position, spares: int) -> Job:
         job = super().with_spares(position, spares)
@@ -100,6 +102,7 @@ class ReadAhead(Jobs):
                 self._unfetched.add(need)
             weight = OVERHEAD * len(job.rows) + sum(OVERHEAD + need.extent.size for need in needs)
             self._rows = len(job.valid)
+            self._epoch = self._epoch if number else position.epoch
             yield _Planned(position, job if ours else None, needs, weight)
 
     def _needs(self, job: Job, epoch: int, ours: bool) -> list[Need]:
@@ -114,6 +117,27 @@ class ReadAhead(Jobs):
         if member and isinstance(extent := member[1], Extent) and extent.shard in self._shards:
             return extent
         return None
+
+    def _top_up(self) -> None:
+        for _ in range(RAMP):
+            while not self._is_full(self._reach, self._reach_bytes):
+                if not (planned := next(self._coming, None)):
+                    break
+                self._reach.append(planned)
+                self._reach_bytes += planned.weight
+            if not self._reach or self._is_full(self._lead, self._lead_bytes):
+                return
+            if self._lead and self._is_venture(self._reach[0]):
+                return
+            self._advance()
+
+    def _is_venture(self, planned: _Planned) -> bool:
+        """Whether a job lies too far into an epoch that the run may never begin."""
+        if planned.position.epoch <= self._epoch or self._shards.cache:
+            return False
+        early = sum(size for epoch, size in self._fetched.items() if epoch > self._epoch)
+        run = max(self._fetched.total(), planned.weight * self.schedule.length(planned.position))
+        return early > max(VENTURE * run, MIN_VENTURE)
 
     def _is_full(self, jobs: deque[_Planned], weight: int) -> bool:
         """Whether the lead or the reach holds a window, or its half of the horizon."""
@@ -152,6 +176,7 @@ class ReadAhead(Jobs):
                     ):
                         neighbour.held = True
                         self._free -= neighbour.extent.size
+                self._fetched[need.epoch] += neighbours[-1].extent.end - neighbours[0].extent.offset
                 self._fetchers.start(neighbours, urgent=False)
 
     def _filled(self, job: Job, needs: list[Need]) -> Job:

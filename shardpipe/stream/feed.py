@@ -35,8 +35,8 @@ class Jobs:
     def at(self, positions: Iterable[Position]) -> Iterator[tuple[Position, Job]]:
         return ((position, self.schedule.job(position)) for position in positions)
 
-    def ready(self) -> bool:
-        """Whether the next job of `at` would come with no wait and no error."""
+    def ready(self, due: Position) -> bool:
+        """Whether the next job of `at` would come at once, while the consumer waits for `due`."""
         return True
 
     def with_spares(self, position: Position, spares: int) -> Job:
@@ -64,7 +64,7 @@ def feed(jobs: Jobs, positions: Iterable[Position], crew: Crew, ahead: int, tall
     with closing(jobs):
         for position, job in jobs.at(positions):
             under_way.append((position, job, crew.start(job)))
-            while under_way and (len(under_way) > ahead or not jobs.ready()):
+            while under_way and (not jobs.ready(under_way[0][0]) or len(under_way) > ahead):
                 yield finish_oldest()
         while under_way:
             yield finish_oldest()
