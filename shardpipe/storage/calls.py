@@ -27,7 +27,9 @@ def upload(files: Mapping[Address, Path]) -> None:
         wire.release(ask(address, "PUT", request, length, 6 * effort.timeout, file)[0])
 
     try:
-        if not store_for(address).commit(files):
+        with wire.discreetly():
+            committed = store_for(address).commit(files)
+        if not committed:
             for address, path in files.items():
                 with path.open("rb") as file:
                     effort.persist(address, partial(put, file))

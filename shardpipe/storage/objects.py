@@ -22,7 +22,7 @@ from shardpipe.storage.shard import REINDEX
 from shardpipe.storage.stores import store_for
 from shardpipe.storage.wire import Refused, Request
 
-BUFFER = 1 << 16
+BUFFER = 1 << 19  # several photos, since every read of a socket gives up the GIL twice
 PROBES_AT_ONCE = 16
 MAX_ROUTE_FAILURES = 4  # in a row, before the place that a redirect led to is given up
 
@@ -189,7 +189,7 @@ class _Download(RawIOBase):
                     data := self._response.read1(min(self._unwanted, BUFFER))
                 ):
                     self._unwanted -= len(data)
-                data = self._response.read1(min(most, 1 << 20))
+                data = self._response.read1(min(most, BUFFER))
             if not data and (self._stop is not None or self._unwanted):
                 raise Passing("the body was cut short")
         except Passing:

@@ -78,8 +78,10 @@ class RangeCache:
                             rest.append((held, run))
                             continue
                         entry = _Entry(run[0].offset, run[-1].end, folder)
-                        descriptor = ledger.create(entry.path, entry.stop - entry.start)
+                        draft = entry.path.with_suffix(".part")  # unseen until it is locked
+                        descriptor = ledger.create(draft, entry.stop - entry.start)
                         stack.enter_context(locked(descriptor))
+                        draft.replace(entry.path)
                         ours.append((entry, descriptor, run))
             except (OSError, NoRoom) as error:
                 self._complain(error)

@@ -31,7 +31,8 @@ class RemoteShards:
     def __init__(
         self, shards: Sequence[Shard], cache_dir: Location | None, cache_size: int | None
     ) -> None:
-        remote = [shard for shard in shards if is_remote(shard.url)]
+        # One with neither size nor digest was missing when it was indexed, and was left out.
+        remote = [s for s in shards if is_remote(s.url) and (s.size or s.digest)]
         self._objects = {s.url: Object(address(s.url), s.size or None) for s in remote}
         self._started: dict[str, float] = {}  # by each host's own clock
         hosts = defaultdict(list)

@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import ssl
+import threading
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping
@@ -28,9 +29,10 @@ MAX_REDIRECTS = 10
 _REDIRECTS = (301, 302, 303, 307, 308)
 _PASSING = (408, 425, 429, *(status for status in range(500, 600) if status not in (501, 505)))
 _ALWAYS = {"User-Agent": "shardpipe", "Accept-Encoding": "identity"}
+_making = threading.Lock()
 
 # These log whole URLs and signatures, so they are silenced within our own calls.
-_TALKATIVE = ("urllib3.connection", "urllib3.connectionpool", "botocore.auth")
+_TALKATIVE = ("urllib3.connection", "urllib3.connectionpool", "botocore.auth", "httpx", "httpx2")
 _ours = ContextVar("ours", default=False)
 for _name in _TALKATIVE:
     logging.getLogger(_name).addFilter(lambda _: not _ours.get())
@@ -155,7 +157,9 @@ def _pool_for(url: str) -> urllib3.PoolManager:
     if parts.scheme not in ("http", "https"):
         raise Refused("it leads to a URL that is not HTTP")
     bundles = map(os.environ.get, ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE"))
-    return _pool(_proxy(parts.scheme, parts.netloc), tuple(filter(None, bundles)))
+    trusted = tuple(filter(None, bundles)) if parts.scheme == "https" else None
+    with _making:  # or every thread would load the certificates, which is slow
+        return _pool(_proxy(parts.scheme, parts.netloc), trusted)
 
 
 @lru_cache(1024)
@@ -164,13 +168,8 @@ def _proxy(scheme: str, host: str) -> str | None:
 
 
 @cache
-def _pool(proxy: str | None, bundles: tuple[str, ...]) -> urllib3.PoolManager:
-    context = ssl.create_default_context()  # one for all connections: loading it is slow
-    for bundle in set(bundles):
-        try:
-            context.load_verify_locations(bundle)
-        except OSError as error:
-            raise Refused(f"the certificates in {bundle} cannot be read: {error}") from None
+def _pool(proxy: str | None, bundles: tuple[str, ...] | None) -> urllib3.PoolManager:
+    context = None if bundles is None else _context(bundles)
     if proxy is None:
         return urllib3.PoolManager(32, maxsize=64, ssl_context=context)
     proxy = proxy if "://" in proxy else f"http://{proxy}"
@@ -179,4 +178,21 @@ def _pool(proxy: str | None, bundles: tuple[str, ...]) -> urllib3.PoolManager:
     return urllib3.ProxyManager(proxy, 32, proxy_headers=headers, maxsize=64, ssl_context=context)
 
 
-os.register_at_fork(after_in_child=_pool.cache_clear)  # the sockets are the parent's
+def _context(bundles: tuple[str, ...]) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    for bundle in set(bundles):
+        try:
+            context.load_verify_locations(bundle)
+        except OSError as error:
+            raise Refused(f"the certificates in {bundle} cannot be read: {error}") from None
+    return context
+
+
+def _start_afresh() -> None:
+    """In a forked child, whose sockets and lock are the parent's."""
+    global _making
+    _making = threading.Lock()
+    _pool.cache_clear()
+
+
+os.register_at_fork(after_in_child=_start_afresh)

@@ -7,7 +7,7 @@ from threading import Event
 
 from shardpipe.storage.shard import Extent
 
-MAX_SPAN_BYTES = 8 << 20
+MAX_SPAN_BYTES = 4 << 20  # a little over a block; longer ones would delay a window's first batch
 HEADERS = 4096  # the most that tar puts between two members, bar very long names
 
 _offset = attrgetter("extent.offset")

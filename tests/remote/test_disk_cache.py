@@ -63,7 +63,7 @@ def test_stock_workers_share_through_it(server, originals, cache):
     stream = sp.ValStream(f"{server.url}/train.json", cache_dir=cache, **OPTIONS)
     batches = list(map(plain, DataLoader(stream, batch_size=None, num_workers=2)))
     assert batches == epoch(originals, kind=sp.ValStream)
-    assert len(server.reads()) <= 12
+    assert len(server.reads()) <= 3 + 2 * 8  # the second worker plans around the first batch
     assert sum(seen.sent for seen in server.reads()) <= served(server)
 
 

@@ -114,12 +114,13 @@ def test_an_outage_is_no_bad_shard_to_the_index_or_a_pipeline(server, tmp_path, 
 
 
 def test_closing_during_an_outage_leaves_no_thread(server):
+    earlier = set(threading.enumerate())
     loader = sp.Loader(sp.TrainStream(f"{server.url}/train.json", **OPTIONS))
     list(loader.batches(1))
     server.fault = lambda _: "503"
     list(loader.batches(1))
     loader.close()
-    assert not [thread for thread in threading.enumerate() if "shardpipe" in thread.name]
+    assert not [t for t in set(threading.enumerate()) - earlier if "shardpipe" in t.name]
 
 
 @pytest.mark.parametrize("change", ["same length", "longer", "shorter"])

@@ -76,9 +76,12 @@ def test_indexing_never_holds_a_shard_whole(server, tmp_path):
     assert int(peak) < 8 << 20
 
 
-def test_gaps_in_a_range_are_listed_together(server, tmp_path):
+def test_gaps_in_a_range_are_listed_together_or_left_out(server, originals, tmp_path):
     message = refusal(index, f"{server.url}/train-{{000..004}}.tar", tmp_path / "a.json")
     assert f"{server.url}/train-003.tar" in message and "train-004.tar" in message
+    with pytest.warns(UserWarning, match="Left out"):
+        manifest = index(f"{server.url}/train-{{000..004}}.tar", tmp_path / "a.json", skip_bad=True)
+    assert epoch(manifest) == epoch(originals)
 
 
 def test_a_manifest_written_to_a_server_moves_with_its_shards(server, originals):

@@ -1,0 +1,127 @@
+"""A rank reads few, long ranges of what it needs, within its bound on memory."""
+
+import os
+import time
+import warnings
+from itertools import islice, pairwise
+from operator import itemgetter
+
+import pytest
+from fetching import index
+from servers import Server
+from support import SIZES, picture, write_tar
+from torch.utils.data import DataLoader
+
+import shardpipe as sp
+from shardpipe.manifest.read import Manifest
+from shardpipe.storage.access import Remote
+
+SAMPLE, STORED = 12_000, 12_800  # bytes, and with its header and padding
+OPTIONS = {"batch_size": 8, "buckets": ["32x32", "48x24", "24x48"], "decode": False}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, _isolated):
+    """6,400 pictures: one shard under 16 names."""
+    folder = tmp_path_factory.mktemp("long")
+    pictures = [picture(*size).ljust(SAMPLE, b"\0") for size in SIZES]
+    write_tar(folder / "0.tar", {f"{n}.jpg": pictures[n % len(SIZES)] for n in range(400)})
+    for number in range(1, 16):
+        os.link(folder / "0.tar", folder / f"{number}.tar")
+    index(folder / "{0..15}.tar", folder / "all.json")
+    return folder
+
+
+@pytest.fixture
+def store(folder):
+    with Server(folder) as running:
+        yield running
+
+
+def sent(store):
+    """Once no more is asked for."""
+    count = -1
+    while count != (count := len(store.log)):
+        time.sleep(0.2)
+    return sum(seen.sent for seen in store.reads())
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks", "workers"),
+    [(sp.TrainStream, 1, 0), (sp.TrainStream, 4, 2), (sp.ValStream, 4, 2)],
+)
+def test_an_epoch_takes_long_ranges_and_little_else(store, monkeypatch, kind, ranks, workers):
+    monkeypatch.setattr("shardpipe.stream.ahead.MIN_VENTURE", 0)  # both suit larger samples
+    monkeypatch.setattr("shardpipe.stream.spans.MAX_SPAN_BYTES", 40 * STORED)
+    stream = kind(f"{store.url}/all.json", rank=ranks // 2, world_size=ranks, **OPTIONS)
+    stream.batch_transform = lambda batch: int(batch["valid"].sum())
+    with sp.Loader(stream, num_workers=workers, start_method="fork") as loader:
+        samples = sum(loader)
+        assert sent(store) <= 1.25 * samples * STORED
+    assert samples == 6400 // ranks
+    assert samples / len(store.reads()) >= 10
+
+
+def test_what_is_fetched_ahead_stays_within_its_bound(store, caplog):
+    bound = 50 * 8 * SAMPLE
+    stream = sp.TrainStream(f"{store.url}/all.json", remote=Remote(read_ahead=bound), **OPTIONS)
+    with sp.Loader(stream, prefetch=1) as loader:
+        for taken in 10, 20, 30:
+            list(loader.batches(10))
+            assert bound / 4 < sent(store) / STORED * SAMPLE - (taken + 1) * 8 * SAMPLE <= bound
+    assert caplog.text.count("remote reads are short") == 1
+
+
+def test_the_next_epoch_has_begun_to_arrive_when_one_ends(store):
+    stream = sp.TrainStream(f"{store.url}/all.json", rank=0, world_size=16, **OPTIONS)
+    with sp.Loader(stream) as loader:
+        list(loader)
+        sent(store)
+        store.fault = lambda _: "403"
+        assert len(list(loader.batches(20))) == 20
+
+
+def test_resuming_reads_no_consumed_sample(store):
+    url, consumed = f"{store.url}/all.json", set()
+    manifest = Manifest(store.folder / "all.json")
+    with sp.Loader(sp.TrainStream(manifest.path, rank=0, world_size=4, **OPTIONS)) as loader:
+        for batch in loader.batches(20):
+            names = (f"/{os.path.basename(path)}" for path in batch["__url__"])
+            consumed |= set(zip(names, map(int, batch["__key__"]), strict=True))
+    # Little enough read-ahead that it stays in this epoch.
+    remote = Remote(read_ahead=100 * 8 * SAMPLE)
+    with sp.Loader(sp.TrainStream(url, rank=0, world_size=4, remote=remote, **OPTIONS)) as resumed:
+        resumed.load_state_dict(loader.state_dict())
+        list(resumed.batches(10))
+        sent(store)
+    read = {
+        (seen.path, number)
+        for seen in store.reads()
+        for number in range(seen.start // STORED, (seen.start + seen.sent) // STORED + 1)
+    }
+    assert len(read) > 200 and {path for path, _ in read} & {path for path, _ in consumed}
+    assert not read & consumed
+
+
+def test_stock_workers_warn_unless_they_can_share(store, tmp_path, capfd):
+    def show_warnings(_):
+        warnings.showwarning = lambda message, *_: os.write(2, str(message).encode())
+
+    for cache_dir, warned in (None, 1), (tmp_path, 0):
+        options = {**OPTIONS, "rank": 0, "world_size": 64, "cache_dir": cache_dir}
+        stream = sp.ValStream(f"{store.url}/all.json", batch_transform=len, **options)
+        settings = {"worker_init_fn": show_warnings, "multiprocessing_context": "fork"}
+        assert len(list(DataLoader(stream, None, num_workers=2, **settings))) == len(stream)
+        assert capfd.readouterr().err.count("cannot share what they fetch") == warned
+
+
+def test_stock_training_workers_read_as_well_as_one_through_a_cache(store, tmp_path):
+    options = {**OPTIONS, "rank": 1, "world_size": 4, "batch_transform": itemgetter("__key__")}
+    stream = sp.TrainStream(f"{store.url}/all.json", cache_dir=tmp_path, **options)
+    batches = iter(DataLoader(stream, None, num_workers=2))
+    local = sp.TrainStream(store.folder / "all.json", **options)
+    assert list(islice(batches, 100)) == list(islice(local, 100))
+    total = sent(store)
+    spans = sorted((seen.path, seen.start, seen.start + seen.sent) for seen in store.reads())
+    assert not [a for a, b in pairwise(spans) if a[0] == b[0] and a[2] > b[1]]  # none twice
+    assert total / STORED / len(spans) >= 10

@@ -1,0 +1,25 @@
+"""The examples of docs/remote.md run as they are written."""
+
+import shutil
+
+import pytest
+from support import examples, run
+
+import shardpipe as sp
+
+
+@pytest.mark.skipif(not hasattr(sp, "Remote"), reason="Remote and allow_pipe are not exported")
+def test_the_examples_run(server, originals, tmp_path, monkeypatch):
+    (server.folder / "bucket").symlink_to(".")
+    (server.folder / "train.json").unlink()
+    shutil.copytree(originals.parent, tmp_path / "data")
+    monkeypatch.chdir(tmp_path)
+    for name in "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY":
+        monkeypatch.setenv(name, "dummy")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    run("sh", "-c", examples("docs/remote.md", "sh")[0])
+    names = {}
+    for example in examples("docs/remote.md"):
+        exec(example, names)
+    assert names["images"].shape[:2] == (8, 3) and names["batch"]["valid"].all()
+    assert list(tmp_path.glob("cache/ranges/*/*.range"))
