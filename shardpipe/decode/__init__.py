@@ -11,6 +11,7 @@ values    every other kind of member
 samples   one row read, decoded and fitted
 seeding   the global generators, lent to a transform
 collate   samples to a batch
+buffers   memory for batches, used again
 maker     all of these in a row, on threads where order does not matter
 tally     what was handed over and what was skipped, with the limit on that
 """

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from shardpipe.decode.buffers import Buffers
 from shardpipe.decode.collate import collate
 from shardpipe.decode.fields import GEOMETRY_KEYS
 from shardpipe.decode.job import Job, Made, Recipe, Row, Sample
@@ -37,6 +38,7 @@ class Maker:
         self.recipe = recipe
         self._reader = reader
         self._threads = threads
+        self._buffers = Buffers()
         self._pool = ThreadPoolExecutor(threads, "shardpipe-decode")
         self._lone = ThreadPoolExecutor(1, "shardpipe-read")
 
@@ -48,6 +50,7 @@ class Maker:
 
     def rest(self) -> None:
         """Let go of what only a pass under way needs."""
+        self._buffers = Buffers()
         self._reader.close()
 
     def close(self) -> None:
@@ -74,7 +77,7 @@ class Maker:
             return Made(self._batch_transformed(batch, job), [])
 
     def _start_by_row(self, job: Job, allocate: Allocate | None) -> Callable[[], Made]:
-        canvases = self._canvases(job, allocate or (lambda size: np.empty(size, np.uint8)))
+        canvases = self._canvases(job, allocate or self._buffers.allocate)
         count = len(job.valid)
         share = -(-count // self._threads)
         futures = [

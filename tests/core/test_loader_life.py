@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from itertools import islice
 from pathlib import Path
 
 import psutil
@@ -120,11 +121,13 @@ def test_it_goes_on_after_close_with_another_transform(manifest, workers):
     assert ["pid" in batch for batch in batches] == [False, False, True, True]
 
 
-def test_batches_that_are_kept_stay_as_they_were(manifest):
-    with train(manifest, 1) as loader:
-        kept = list(loader.batches(40))
-    for batch, expected in zip(kept, train(manifest, 0).batches(40), strict=True):
-        assert torch.equal(batch["image"], expected["image"])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_any_view_of_a_batch_may_be_kept(manifest, workers):
+    stream = sp.TrainStream(manifest, batch_size=8, buckets=256)
+    with sp.Loader(stream, num_workers=workers) as loader:
+        views = (batch["image"][3].numpy() for batch in loader.batches(60))
+        kept = [(view, view.copy()) for view in islice(views, 0, None, 2)]
+    assert all((view == copy).all() for view, copy in kept)
 
 
 def test_a_killed_worker_is_an_error_that_loses_nothing(manifest):
