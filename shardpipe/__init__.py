@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from shardpipe.shardlist.batches import bucket_batches as bucket_batches
     from shardpipe.shardlist.reading import read_shards as read_shards
     from shardpipe.shardlist.source import ShardList as ShardList
+    from shardpipe.storage.access import Remote as Remote
+    from shardpipe.storage.urls import allow_pipe as allow_pipe
     from shardpipe.stream.loader import Loader as Loader
     from shardpipe.stream.means import Means as Means
     from shardpipe.stream.mix import Mix as Mix
@@ -32,11 +34,13 @@ _HOMES = {
     "Mask": "decode.fields",
     "Means": "stream.means",
     "Mix": "stream.mix",
+    "Remote": "storage.access",
     "ShardList": "shardlist.source",
     "ShardpipeError": "errors",
     "Skip": "decode.job",
     "TrainStream": "stream.train",
     "ValStream": "stream.val",
+    "allow_pipe": "storage.urls",
     "bucket_batches": "shardlist.batches",
     "build_manifest": "manifest.build",
     "read_shards": "shardlist.reading",

@@ -16,13 +16,15 @@ from typing import Any
 
 from shardpipe.cli.common import add_json_flag, at_least, progress, show, size, table
 from shardpipe.cli.source import BUCKET_FORMS, parse_buckets
-from shardpipe.errors import ShardpipeError, abridge, printable
+from shardpipe.errors import ShardpipeError, abridge
 from shardpipe.machine import default_threads
+from shardpipe.manifest.place import is_manifest
 from shardpipe.manifest.read import Manifest
 from shardpipe.packing.folder import folder_source
 from shardpipe.packing.indexed import manifest_source
 from shardpipe.packing.output import CLASSES, check_free
 from shardpipe.packing.sample import Source
+from shardpipe.storage.address import redact
 
 DEFAULT_QUALITY = 90
 MAX_LISTED_FAULTS = 20
@@ -117,9 +119,9 @@ def _source(location: str, output: Path, caption_column: str | None) -> Source:
                 "The output needs a folder of its own, which may be in the source."
             )
         return folder_source(path, output, caption_column)
-    if path.suffix.lower() != ".json":
+    if not is_manifest(location):
         raise ShardpipeError(
-            f"The source is a folder or a manifest, and {printable(location)} is neither. "
+            f"The source is a folder or a manifest, and {redact(location)} is neither. "
             "For tar shards, `shardpipe index` writes a manifest."
         )
     if caption_column:

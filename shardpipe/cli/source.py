@@ -4,10 +4,12 @@ import argparse
 from typing import Any
 
 from shardpipe.cli.common import at_least
-from shardpipe.errors import ShardpipeError, printable
+from shardpipe.errors import ShardpipeError
 from shardpipe.manifest.names import kind_of
+from shardpipe.manifest.place import is_manifest
 from shardpipe.manifest.read import Manifest
 from shardpipe.plan.buckets import Buckets
+from shardpipe.storage.address import redact
 
 RESOLUTION = "512"
 BUCKET_FORMS = "512, tiers as 256,512, sizes as 640x384,512x512, sdxl or novelai"
@@ -34,9 +36,9 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
 
 def source_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
     """A stream's `source`, `buckets` and `fields`; and the buckets as they are written in code."""
-    if not options.manifest.lower().endswith(".json"):
+    if not is_manifest(options.manifest):
         raise ShardpipeError(
-            f"{printable(options.manifest)} is not a manifest, whose name ends in .json. "
+            f"{redact(options.manifest)} is not a manifest, whose name ends in .json. "
             "`shardpipe index` writes one for tars, and `shardpipe pack` for a folder of pictures."
         )
     has_pictures = "picture" in map(kind_of, Manifest(options.manifest).fields)

@@ -11,6 +11,7 @@ review    the faults of all shards, reported together or recorded
 join      the members of parallel tars, added to samples by key
 subset    samples kept or excluded by a list of keys
 write     parts merged into the stored format (docs/manifest.md)
+place     a manifest on a disk or in a store
 read      the stored format, memory-mapped
 verify    every member read back, on all cores
 build     all of these in a row: `build_manifest`

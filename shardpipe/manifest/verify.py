@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import shutil
 import signal
 import threading
@@ -56,7 +57,7 @@ def verify(
             yield from map(partial(_verify, manifest, check, scratch), stretches)
         else:
             pool = stack.enter_context(_pool(workers, scratch))
-            task = partial(_in_worker, manifest.path, check, scratch)
+            task = partial(_in_worker, pickle.dumps(manifest), check, scratch)
             with _deaf_to_ctrl_c():
                 futures = [pool.submit(task, stretch) for stretch in stretches]
             yield from (future.result() for future in futures)
@@ -139,11 +140,13 @@ def _members(manifest: Manifest, stretch: range) -> list[tuple[Extent, str, str]
     )
 
 
-_open_once = lru_cache(1)(Manifest)
+_open_once = lru_cache(1)(pickle.loads)  # of what our own parent sent
 
 
-def _in_worker(path: Path, check: Check | None, scratch: str | None, stretch: range) -> Verified:
-    return _verify(_open_once(path), check, scratch, stretch)
+def _in_worker(
+    manifest: bytes, check: Check | None, scratch: str | None, stretch: range
+) -> Verified:
+    return _verify(_open_once(manifest), check, scratch, stretch)
 
 
 def _start_worker(lifeline: Connection, scratch: str | None) -> None:

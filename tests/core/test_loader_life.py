@@ -12,7 +12,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 from support import ROOT, run, valid_keys
 
 import shardpipe as sp

@@ -2,13 +2,9 @@
 
 import shutil
 
-import pytest
 from support import examples, run
 
-import shardpipe as sp
 
-
-@pytest.mark.skipif(not hasattr(sp, "Remote"), reason="Remote and allow_pipe are not exported")
 def test_the_examples_run(server, originals, tmp_path, monkeypatch):
     (server.folder / "bucket").symlink_to(".")
     (server.folder / "train.json").unlink()

@@ -8,7 +8,7 @@ import traceback
 
 import pytest
 from fetching import OPTIONS, SHARDS, epoch, index, refusal
-from support import shardpipe
+from support import shardpipe, write_tar
 
 import shardpipe as sp
 from shardpipe.storage.access import Remote
@@ -132,3 +132,18 @@ def test_no_file_can_have_a_command_run(originals, tmp_path):
     assert len(epoch(allow_pipe(tmp_path / "list.txt"))) == 5
     assert (tmp_path / "ran").exists()
     assert not files_holding_it(tmp_path / "user-cache")
+
+
+def test_verify_inspect_and_pack_read_a_locked_manifest_and_show_none(server, locked, tmp_path):
+    big = write_tar(server.folder / "big.tar", {f"{n}.bin": bytes(6 << 20) for n in range(3)})
+    sp.build_manifest(big, server.folder / "big.json")  # enough for verify to start processes
+    runs = [
+        shardpipe("verify", locked("big.json"), "--workers", 2),
+        shardpipe("inspect", locked("train.json"), "--html", tmp_path / "report.html"),
+        shardpipe("pack", locked("train.json"), "-o", tmp_path / "packed", "--resize", 32),
+        shardpipe("inspect", locked("train-000.tar"), status=1),
+    ]
+    assert "3 samples" in runs[0].stdout and "120 samples" in runs[2].stdout
+    assert "data:image/jpeg" in (tmp_path / "report.html").read_text()
+    assert not any(SECRET in done.stdout + done.stderr for done in runs)
+    assert not files_holding_it(tmp_path)
