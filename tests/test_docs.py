@@ -58,7 +58,7 @@ def test_the_examples_run(page, names):
         exec(code, names)
     if page == "README.md":
         assert [state["epoch"] for state in names["saved"]] == [1, 2, 3] and names["total"] > 0
-        assert [len(batch["txt"]) for batch in islice(names["data"], 1)] == [32]
+        assert [len(batch["txt"]) for batch in islice(names["loader"], 1)] == [32]
     names.clear()
 
 

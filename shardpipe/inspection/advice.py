@@ -20,7 +20,7 @@ def advice(run: DryRun, report: dict[str, Any]) -> Iterator[str]:
     if total - used > SOME * total:
         yield f"{1 - used / total:.0%} of the samples are left out. Check the reasons."
     yield from _gaps(run)
-    yield from pace.advice(run.plan)
+    yield from pace.advice(run.plan, run.batch_sizes)
     if fillers > SOME * (used + fillers):
         yield (
             f"{fillers / (used + fillers):.0%} of an epoch's rows are fillers. Mask the loss with "

@@ -56,6 +56,7 @@ class DryRun:
         self.selection = cast(Selection, self._schedule.selection)
         self.manifest, self.population = self.selection.manifest, self.selection.population
         self.plan, self.epoch, self.world_size = self._schedule.plan, epoch, world_size
+        self.batch_sizes = self._stream._batch_sizes
         self.borders = self.plan.first_borders()
         self.steps = self._stream.steps_per_epoch
         self.batches_per_step = self._stream.batches_per_step

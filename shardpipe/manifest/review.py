@@ -27,6 +27,7 @@ def review(parts: Iterable[tuple[str, Part]], skip_bad: bool, split: Split) -> N
     """Raise with all faults at once, unless they may be skipped."""
     notes, samples = Notes({}, []), 0
     counts: Counter[str] = Counter()
+    chances: Counter[str] = Counter()  # the samples of the shards that have an extension at all
     examples: dict[str, tuple[str, str]] = {}  # extension: (shard, key)
     for url, part in parts:
         samples += len(part.keys)
@@ -38,6 +39,7 @@ def review(parts: Iterable[tuple[str, Part]], skip_bad: bool, split: Split) -> N
             extension = part.fields[number]
             if extension in counts or len(counts) <= MAX_FIELDS:
                 counts[extension] += count
+                chances[extension] += len(part.keys)
                 examples.setdefault(extension, (url, part.keys[part.members["sample"][first]]))
 
     if notes.left_out and not (skip_bad and samples):
@@ -46,7 +48,7 @@ def review(parts: Iterable[tuple[str, Part]], skip_bad: bool, split: Split) -> N
     if not samples:
         ignored = abridge([f"{note['count']:,} {why}" for why, note in notes.ignored.items()])
         raise ShardpipeError(f"The source is empty: its shards hold {ignored or 'no file'}.")
-    dots = _stray_dots(counts, examples, samples) if split == "first" else None
+    dots = _stray_dots(counts, chances, examples) if split == "first" else None
     if len(counts) > MAX_FIELDS:
         raise ShardpipeError(
             f"Nothing was written. The samples have more than the limit of {MAX_FIELDS:,} "
@@ -60,11 +62,11 @@ def review(parts: Iterable[tuple[str, Part]], skip_bad: bool, split: Split) -> N
 
 
 def _stray_dots(
-    counts: Counter[str], examples: dict[str, tuple[str, str]], samples: int
+    counts: Counter[str], chances: Counter[str], examples: dict[str, tuple[str, str]]
 ) -> str | None:
     """On most samples, `depth.png` is a field. `0.jpg`, or a rare one, is the end of a name."""
     dotted = (extension for extension in counts if "." in extension.removesuffix(".gz"))
-    odd = [e for e in dotted if 2 * counts[e] < samples or not re.fullmatch(r"[a-z][\w.-]*", e)]
+    odd = [e for e in dotted if 2 * counts[e] < chances[e] or not re.fullmatch(r"[a-z][\w.-]*", e)]
     if not odd:
         return None
     cause = (

@@ -188,6 +188,8 @@ def _what_else(start: bytes) -> str:
         return "not a tar but a Git LFS pointer (run git lfs pull)"
     if text.startswith(b"<"):
         return "not a tar but an HTML or XML page, probably the error of a failed download"
+    if b'"shardpipe-manifest"' in start:
+        return "not a tar but a manifest: name the tars themselves"
     if text.startswith(b'{"'):
         return "not a tar but JSON, probably the error of a failed download"
     if start.startswith(b"PK\x03\x04"):

@@ -69,13 +69,14 @@ class Borders:
             np.diff(cuts),
         )
 
-    def badly_cropped(self) -> int:
-        """How many pictures were moved to a bucket where they lose over a quarter of their area."""
+    def badly_cropped(self) -> Ints:
+        """For each bucket, the pictures that were moved to it and lose over a quarter there."""
         population = self._population
         assert population.buckets
         shapes, buckets, visits = self.placements()
         lost = cropped(population.buckets, population.shapes[shapes], buckets)
-        return int(visits[(buckets != population.nearest[shapes]) & (lost > 0.25)].sum())
+        bad = (buckets != population.nearest[shapes]) & (lost > 0.25)
+        return np.bincount(buckets[bad], visits[bad], len(self.sizes)).astype(np.int64)
 
     def _move(self, buckets: Buckets, batch: Ints) -> Ints:
         population = self._population

@@ -1,5 +1,6 @@
 """Undecoded samples to the batches that `TrainStream` makes."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from shardpipe.shardlist.queues import Sorted, batched, shuffled
 from shardpipe.shardlist.rows import Grouping, Shape, Sorter, name_of
 from shardpipe.shardlist.url import DealtURL
 from shardpipe.storage.reader import Reader
+from shardpipe.stream.guard import is_batched_again
 from shardpipe.stream.pace import BatchSize, per_tier
 from shardpipe.stream.topology import Placement
 
@@ -86,6 +88,12 @@ class _Stage:
     placement: Placement
 
     def __call__(self, samples: Iterable[Sample]) -> Iterator[Any]:
+        if is_batched_again():  # no error: a later stage may take our batches apart
+            warnings.warn(
+                "bucket_batches yields whole batches, and this DataLoader batches them again. "
+                "Write DataLoader(pipeline, batch_size=None).",
+                stacklevel=1,
+            )
         tally = Tally()
         rows = self._rows(samples, tally)
         if self.shuffle:

@@ -72,5 +72,10 @@ def _shards(source: Locations) -> tuple[list[str], list[int]]:
             "Whole shards come without those: use TrainStream to read them.",
             stacklevel=2,
         )
+    if excluded := manifest.head.get("excluded"):
+        raise ShardpipeError(
+            f"{manifest} leaves out {excluded:,} sample(s) by key, which whole shards would bring "
+            "back. Use TrainStream, or name the tars themselves."
+        )
     used = np.flatnonzero(manifest.shard_samples).tolist()
     return [manifest.shards[i].url for i in used], manifest.shard_samples[used].tolist()

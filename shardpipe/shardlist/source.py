@@ -1,5 +1,7 @@
 """Deals whole shards to the workers of all ranks."""
 
+import inspect
+import traceback
 import warnings
 from collections.abc import Iterator
 from fractions import Fraction
@@ -17,6 +19,8 @@ from shardpipe.shardlist.url import DealtURL, in_full
 from shardpipe.stream.topology import Placement
 
 MAX_BIAS = Fraction(1, 10)  # of a group's share, before a warning
+
+_SPLITS = ("split_by_node", "split_by_worker")
 
 Item = dict[str, Any]
 
@@ -86,6 +90,7 @@ class ShardList(IterableDataset[Item]):
         return self._items(team, worker - sum(teams[:team]), teams[team], epoch)
 
     def _items(self, team: int, worker: int, workers: int, epoch: int) -> Iterator[Item]:
+        _refuse_second_split()
         _, urls, sizes = self._groups[team]
         key = derive("shards", self._seed, team)
         hands = (
@@ -112,6 +117,17 @@ class ShardList(IterableDataset[Item]):
             )
         shares = [int(group.sizes.sum()) for group in groups]
         return deal.apportion(shares, [len(group.urls) for group in groups], workers)
+
+
+def _refuse_second_split() -> None:
+    """The stages that read from us are the frames above us."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        stage = frame.f_code.co_name
+        if stage in _SPLITS and frame.f_globals.get("__name__", "").startswith("webdataset."):
+            raise ShardpipeError(
+                f"A ShardList is already split between ranks and workers, and wds.{stage} would "
+                "drop shards by splitting it again. Remove that stage."
+            )
 
 
 def _sharing(groups: list[Group], teams: list[int]) -> str | None:

@@ -55,7 +55,7 @@ class Reader:
         if data is None:
             raise ValueError(
                 "its CRC-32 is not the one in the index, so the shard has changed or is damaged "
-                "(restore it, or run `shardpipe index` again)"
+                "(restore it; run `shardpipe index` again only if the change was meant)"
             )
         return data
 

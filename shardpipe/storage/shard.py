@@ -8,7 +8,7 @@ from zlib_ng.zlib_ng import crc32
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.storage.address import is_remote
 
-REINDEX = "Restore the shard, or run `shardpipe index` again."
+REINDEX = "Restore the shard or, if the change was meant, run `shardpipe index` again."
 
 
 class Shard(NamedTuple):

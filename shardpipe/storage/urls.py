@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -20,6 +21,8 @@ Locations = Location | Iterable[Location]
 MAX_SHARDS = 10_000_000
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.zst", ".tzst", ".tar.bz2")
 LIST_SUFFIXES = (".txt", ".list", ".lst", ".urls")
+
+_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|eval|test)(?![a-z])", re.IGNORECASE)
 
 
 class _Allowed(str):
@@ -119,12 +122,33 @@ def _spell_out(text: str, allowed: bool) -> Iterator[str]:
 
 def _found_at(path: str, alone: bool = False) -> list[str]:
     if isinstance(path, Address):
-        return found_in_store(path, SHARD_SUFFIXES, alone)
+        found = found_in_store(path, SHARD_SUFFIXES, alone)
+    else:
+        found = _found_on_disk(path)
+    if len(found) > 1:
+        common = os.path.commonprefix(found).rfind("/")  # noqa: RUF071 (these may be URLs)
+        held_out = [name for name in found if _HELD_OUT.search(name, common)]
+        if 0 < len(held_out) < len(found):
+            warnings.warn(
+                printable(
+                    f"{path} seems to hold more than one split: {len(held_out):,} of its "
+                    f"{len(found):,} shards are named like {held_out[0][common + 1 :]}. All are "
+                    "used. To keep them apart, give a pattern or a manifest for each."
+                ),
+                stacklevel=1,
+            )
+    return found
+
+
+def _found_on_disk(path: str) -> list[str]:
     if os.path.isdir(path):
         inside = glob.glob(os.path.join(glob.escape(path), "**"), recursive=True)
         found = [name for name in inside if name.lower().endswith(SHARD_SUFFIXES)]
         if not (found := list(filter(os.path.isfile, found))):
-            raise ShardpipeError(f"The folder {printable(path)} holds no tar file.")
+            raise ShardpipeError(
+                f"The folder {printable(path)} holds no tar file. `shardpipe pack` writes shards "
+                "from loose pictures."
+            )
     elif glob.has_magic(path) and not os.path.exists(path):
         if not (found := list(filter(os.path.isfile, glob.glob(path, recursive=True)))):
             raise ShardpipeError(f"No file matches {printable(path)}.")

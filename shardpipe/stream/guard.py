@@ -76,18 +76,21 @@ class Insistent(Iterator[Any]):
 
 
 def refuse_batching() -> None:
-    """Called from `__iter__`. A DataLoader shows its `batch_size` only to its own fetcher."""
+    """Called from `__iter__`."""
     refuse_second_split()
-    frame = inspect.currentframe()
-    for _ in range(3):
-        frame = frame and frame.f_back
-        if frame and "auto_collation" in frame.f_code.co_varnames:
-            if frame.f_locals.get("auto_collation"):
-                raise ShardpipeError(
-                    "The stream yields whole batches, and this DataLoader would batch them again. "
-                    "Write DataLoader(stream, batch_size=None), or use shardpipe.Loader(stream)."
-                )
-            return
+    if is_batched_again():
+        raise ShardpipeError(
+            "The stream yields whole batches, and this DataLoader would batch them again. Write "
+            "DataLoader(stream, batch_size=None), or use shardpipe.Loader(stream)."
+        )
+
+
+def is_batched_again() -> bool:
+    """A DataLoader shows its `batch_size` only to its own fetcher, which is on the call stack."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch":
+            return bool(getattr(frame.f_locals.get("self"), "auto_collation", False))
+    return False
 
 
 def refuse_second_split() -> None:

@@ -47,7 +47,10 @@ class Loader:
         start_method: str | None = None,
     ) -> None:
         if not isinstance(stream, TrainStream | ValStream):
-            raise ShardpipeError(f"A Loader runs a TrainStream or a ValStream, not {stream!r}.")
+            raise ShardpipeError(
+                f"A Loader runs a TrainStream or a ValStream, not {stream!r}. A webdataset "
+                "pipeline goes in DataLoader(pipeline, batch_size=None)."
+            )
         one_of("start_method", start_method, None, *multiprocessing.get_all_start_methods())
         self.stream = stream
         self._num_workers = whole_number("num_workers", num_workers, least=0)

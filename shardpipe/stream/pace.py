@@ -46,14 +46,16 @@ def pace_of(
     return Pace(rows) if sync_buckets else Pace(batch, world_size * per_step), per_step
 
 
-def advice(plan: TrainPlan) -> Iterator[str]:
+def advice(plan: TrainPlan, batch: tuple[int, ...]) -> Iterator[str]:
+    """`batch` is one rank's."""
     borders, buckets = plan.first_borders(), plan.population.buckets
     total = int(borders.sizes.sum())
-    way_out = "Use a smaller batch" + (", sync_buckets=False" if plan.pace.lanes == 1 else "")
-    if buckets and (count := borders.badly_cropped()) > MAX_BADLY_CROPPED * total:
+    way_out = "Use a smaller batch" + (", sync_buckets=False" if plan.pace.sizes != batch else "")
+    if buckets and (bad := borders.badly_cropped()).sum() > MAX_BADLY_CROPPED * total:
         yield (
-            f"{count:,} of {total:,} pictures lose over a quarter of their area, because every "
-            f"bucket must hold whole batches of {borders.batch.max():,}. {way_out} or more data."
+            f"{bad.sum():,} of {total:,} pictures lose over a quarter of their area, because every "
+            f"bucket must hold whole batches of {borders.batch[bad.argmax()]:,}. {way_out} or "
+            "more data."
         )
     thin = np.flatnonzero((borders.sizes > 0) & (2 * borders.sizes < borders.batch))
     if len(thin) and not plan.population.has_one_remainder:

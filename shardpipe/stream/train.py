@@ -122,6 +122,6 @@ class TrainStream(Stream):
             sources = tuple(source._replace(block=1) for source in sources)
         plan = TrainPlan(self._selection.population, sources, seed=self.seed, pace=pace)
         if topology.rank == 0 and get_worker_info() is None:
-            for line in advice(plan):
+            for line in advice(plan, self._batch_sizes):
                 warnings.warn(line, stacklevel=5)
         return TrainSchedule(self._selection, topology, plan, per_step)

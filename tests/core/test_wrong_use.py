@@ -81,3 +81,21 @@ def test_a_small_dataset_in_large_batches_draws_a_warning_with_the_way_out(manif
 
 def test_the_demo_says_when_a_folder_has_no_pictures(tmp_path):
     assert "holds 0" in shardpipe("demo", "--images", tmp_path, status=1).stderr
+
+
+def test_the_warning_names_the_batch_size_of_the_tier_at_fault(manifest):
+    with pytest.warns(UserWarning, match=r"batches of 50\. Use a smaller batch or more data"):
+        sp.TrainStream(manifest, batch_size={8: 99, 16: 50}, buckets=[8, 16], sync_buckets=False)
+
+
+@pytest.mark.parametrize("pattern", ["", "*.tar"])
+def test_a_folder_of_two_splits_draws_a_warning(tmp_path, pattern):
+    write_shards(tmp_path, 4, 2)
+    write_shards(tmp_path, 2, 1, "val")
+    with pytest.warns(UserWarning, match="1 of its 3 shards are named like val-000.tar"):
+        sp.build_manifest(tmp_path / pattern, tmp_path / "m.json")
+
+
+def test_a_manifest_given_for_tars_is_recognised(manifest, tmp_path):
+    with pytest.raises(sp.ShardpipeError, match="not a tar but a manifest"):
+        sp.build_manifest(manifest, tmp_path / "m.json")

@@ -106,3 +106,12 @@ def test_a_list_of_keys_that_cannot_be_right_is_refused(tmp_path, content, messa
         sp.build_manifest(
             write_shards(tmp_path, 3, 1), tmp_path / "m.json", keep=tmp_path / "keep.txt"
         )
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_joined_field_with_a_dot_is_not_taken_for_a_stray_name(tmp_path):
+    masks = write_tar(tmp_path / "m.tar", {f"{n:05}.seg.bin": b"" for n in range(3)})
+    more = captions(tmp_path / "c.tar", range(3))
+    join = {"m": masks, "c": more}
+    manifest = sp.build_manifest(write_shards(tmp_path, 3, 1), tmp_path / "m.json", join=join)
+    assert len(column(manifest, "m.seg.bin")) == 3

@@ -1,0 +1,26 @@
+"""What a user who comes from webdataset leaves in, or leaves out."""
+
+import pytest
+import webdataset as wds
+from support import write_shards
+from torch.utils.data import DataLoader
+
+import shardpipe as sp
+
+
+@pytest.mark.parametrize("stage", [wds.split_by_worker, wds.split_by_node])
+def test_a_second_split_is_refused(manifest, stage):
+    with pytest.raises(sp.ShardpipeError, match=stage.__name__):
+        next(iter(wds.DataPipeline(sp.ShardList(manifest), stage, sp.read_shards())))
+
+
+def test_a_dataloader_that_batches_again_draws_a_warning(manifest):
+    data = wds.DataPipeline(sp.ShardList(manifest), sp.read_shards(), sp.bucket_batches(32, 2))
+    with pytest.warns(UserWarning, match="batch_size=None"):
+        next(iter(DataLoader(data)))
+
+
+def test_excluded_samples_do_not_come_back_with_whole_shards(tmp_path):
+    subset = sp.build_manifest(write_shards(tmp_path, 4, 1), tmp_path / "m.json", exclude=["00001"])
+    with pytest.raises(sp.ShardpipeError, match="leaves out 1 sample"):
+        sp.ShardList(subset)
