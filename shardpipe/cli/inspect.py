@@ -15,6 +15,9 @@ from shardpipe.cli import inspect_text
 from shardpipe.cli.common import add_json_flag, at_least, progress, show
 from shardpipe.cli.source import add_source_arguments, source_arguments
 from shardpipe.errors import ShardpipeError, log, printable
+from shardpipe.inspection.wording import counted
+from shardpipe.manifest.place import origin_of
+from shardpipe.storage.address import redact
 from shardpipe.storage.cache import replacing
 
 
@@ -39,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--step", type=at_least(0), metavar="N", help="a step's keys; the run's first is 0")
     add("--key", metavar="K", help="a sample, and the step at which it comes")
     add("--rank", type=at_least(0), metavar="R", help="every shard that a rank reads in an epoch")
+    add("--left-out", action="store_true", help="every sample that is left out, and why")
     add("--html", metavar="FILE.html", help="also write a page with charts and contact sheets")
     add = group.add_argument
     add("--epoch", type=at_least(0), metavar="N", help="the one to show (default: 0)")
@@ -53,10 +57,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.html and "://" in options.html:
+        raise ShardpipeError("The page is a local file, not a URL. Copy it there afterwards.")
     if options.html and not options.html.lower().endswith((".html", ".htm")):
-        raise ShardpipeError(
-            f"A page's name ends in .html, and {printable(options.html)} does not."
-        )
+        raise ShardpipeError(f"A page's name ends in .html, and {redact(options.html)} does not.")
     if options.step is not None and options.epoch is not None:
         raise ShardpipeError("--step counts from the start of the run, so it takes no --epoch.")
     arguments, code = _stream_arguments(options)
@@ -79,6 +83,8 @@ def run(options: argparse.Namespace) -> int:
         with progress(dry_run.steps, "steps") as bar:
             report = stream | lookup.rank_report(dry_run, options.rank, bar.update)
         show(report, options.json, inspect_text.rank_lines)
+    elif options.left_out:
+        show(stream | lookup.left_out_report(dry_run), options.json, inspect_text.left_out_list)
     else:
         report = stream | summary.summary(dry_run)
         if options.html:
@@ -105,8 +111,10 @@ def _stream_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]
     }
     arguments = {name: value for name, value in given.items() if value is not None}
     spelt = {name: repr(value) for name, value in arguments.items()} | {"buckets": buckets}
-    code = ", ".join([spelt.pop("source"), *(f"{name}={value}" for name, value in spelt.items())])
-    return arguments, f"TrainStream({code}) on {options.world_size:,} rank(s)"
+    del spelt["source"]
+    public = str(origin_of(options.manifest) or options.manifest)  # no password or signature
+    code = ", ".join([repr(public), *(f"{name}={value}" for name, value in spelt.items())])
+    return arguments, f"TrainStream({code}) on {counted(options.world_size, 'rank')}"
 
 
 def _batch_size(text: str) -> int | dict[int, int]:

@@ -7,8 +7,8 @@ from itertools import groupby
 from typing import Any
 
 from shardpipe.cli.common import size, table
-from shardpipe.errors import abridge
-from shardpipe.inspection.wording import MAX_LISTED, bucket_table, fullest, left_out_lines
+from shardpipe.errors import abridge, describe
+from shardpipe.inspection.wording import MAX_LISTED, bucket_table, counted, fullest, left_out_lines
 from shardpipe.manifest.names import kind_of
 
 MAX_LISTED_FIELDS = 30
@@ -16,9 +16,10 @@ MAX_LISTED_FIELDS = 30
 
 def summary_lines(report: dict[str, Any]) -> Iterator[str]:
     total, shown = report["samples"], fullest(report)
+    shards = counted(len(report["shards"]), "shard")
     yield report["stream"]
     yield ""
-    yield f"{total:,} samples in {len(report['shards']):,} shard(s), {size(report['bytes'])}"
+    yield f"{counted(total, 'sample')} in {shards}, {size(report['bytes'])}"
     fields = sorted(report["fields"].items(), key=lambda field: -field[1])
     yield from table([(e, f"{n:,}", f"{n / total:.1%}") for e, n in fields[:MAX_LISTED_FIELDS]])
     if rare := [extension for extension, _ in fields[MAX_LISTED_FIELDS:]]:
@@ -26,8 +27,8 @@ def summary_lines(report: dict[str, Any]) -> Iterator[str]:
 
     yield ""
     yield (
-        f"{report['steps_per_epoch']:,} steps per epoch, with {report['samples_used']:,} samples "
-        f"and {report['fillers']:,} filler(s)"
+        f"{counted(report['steps_per_epoch'], 'step')} per epoch, with "
+        f"{counted(report['samples_used'], 'sample')} and {counted(report['fillers'], 'filler')}"
     )
     yield from table(bucket_table(report, shown))
     if others := [bucket for bucket in report["buckets"] if bucket not in shown]:
@@ -62,7 +63,7 @@ def key_lines(report: dict[str, Any]) -> Iterator[str]:
         members = sample["members"].items()
         yield from table([(e, _shape(e, m["shape"]), size(m["bytes"])) for e, m in members], 2)
         if sample["left_out"]:
-            yield "It is left out with these settings. The summary says why."
+            yield "It is left out with these settings. --left-out says why."
             continue
         notes = [f"{sample['crop']:.1%} cropped"] * (sample["crop"] > 0)
         notes += ["enlarged"] * sample["enlarged"] + ["moved from its nearest"] * sample["moved"]
@@ -81,13 +82,25 @@ def rank_lines(report: dict[str, Any]) -> Iterator[str]:
     yield from table([(url, f"{count:,}") for url, count in report["shards"].items()])
 
 
+def left_out_list(report: dict[str, Any]) -> Iterator[str]:
+    yield report["stream"]
+    yield from (describe(e["shard"], e["key"], e["reason"]) for e in report["left_out"])
+    if report["unnamed"]:
+        yield (
+            f"The manifest counts, but does not name, {counted(report['unnamed'], 'sample')} that "
+            "`index` excluded by key or `pack` skipped."
+        )
+    elif not report["left_out"]:
+        yield "No sample is left out."
+
+
 def _rank_lines(report: dict[str, Any]) -> Iterator[str]:
     steps, ranks = report["ranks"]["steps"], report["ranks"]["shards"]
     whole = steps == report["steps_per_epoch"]
-    when = f"epoch {report['epoch']}" if whole else f"the first {steps:,} steps"
+    when = f"epoch {report['epoch']}" if whole else f"the first {counted(steps, 'step')}"
     yield f"Shards read in {when}, numbered from 0 (--rank R names all of one rank's)"
     rows = [
-        (f"rank {rank}", f"{len(shards):,} shard(s)", abridge(_runs(shards), 8))
+        (f"rank {rank}", counted(len(shards), "shard"), abridge(_runs(shards), 8))
         for rank, shards in enumerate(ranks[:MAX_LISTED])
     ]
     yield from table(rows, 3)

@@ -9,6 +9,7 @@ examples:
 """
 
 import argparse
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,7 @@ from typing import Any
 from shardpipe.cli.common import add_json_flag, at_least, progress, show, size, table
 from shardpipe.cli.source import BUCKET_FORMS, parse_buckets
 from shardpipe.errors import ShardpipeError, abridge
+from shardpipe.inspection.wording import counted
 from shardpipe.machine import default_threads
 from shardpipe.manifest.place import is_manifest
 from shardpipe.manifest.read import Manifest
@@ -113,7 +115,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _source(location: str, output: Path, caption_column: str | None) -> Source:
     path = Path(location).expanduser()
-    if path.is_dir():
+    if os.path.isdir(path):  # which, unlike `Path.is_dir`, takes a URL too long to be a path
         if path.resolve() == output.resolve():
             raise ShardpipeError(
                 "The output needs a folder of its own, which may be in the source."
@@ -133,8 +135,8 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
     for split in result["splits"].values():
         total = split["samples"]
         yield (
-            f"Wrote {split['manifest']}: {total:,} samples in {split['shards']:,} shard(s), "
-            f"{size(split['bytes'])}."
+            f"Wrote {split['manifest']}: {counted(total, 'sample')} in "
+            f"{counted(split['shards'], 'shard')}, {size(split['bytes'])}."
         )
         yield from table(
             [
@@ -143,14 +145,17 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
             ]
         )
     if classes := result["classes"]:
-        yield f"{len(classes):,} classes, named in {CLASSES}: {abridge(classes, 5)}"
+        yield f"Classes: {len(classes):,}, named in {CLASSES}: {abridge(classes, 5)}"
+    if empty := result["empty_classes"]:
+        yield f"Classes that have a number but no sample: {abridge(empty)}"
     for why, note in result["ignored"].items():
-        yield f"Ignored {note['count']:,} {why}, such as {note['first']}"
+        yield f"Ignored {why}: {note['count']:,}, such as {note['first']}"
     if faults := result["left_out"]:
-        yield f"Left out {len(faults):,} sample(s):"
+        yield f"Left out {counted(len(faults), 'sample')}:"
         yield from (f"  {fault}" for fault in faults[:MAX_LISTED_FAULTS])
         if len(faults) > MAX_LISTED_FAULTS:
             yield "  and more, which --json lists"
+    yield from result["advice"]
 
 
 def _byte_count(text: str) -> int:

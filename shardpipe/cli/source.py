@@ -1,13 +1,16 @@
 """The flags that pick a stream's data and buckets, for the commands that make a stream."""
 
 import argparse
+import os
+from pathlib import Path
 from typing import Any
 
 from shardpipe.cli.common import at_least
-from shardpipe.errors import ShardpipeError
+from shardpipe.errors import ShardpipeError, abridge
 from shardpipe.manifest.names import kind_of
 from shardpipe.manifest.place import is_manifest
 from shardpipe.manifest.read import Manifest
+from shardpipe.packing.files import manifests_in
 from shardpipe.plan.buckets import Buckets
 from shardpipe.storage.address import redact
 
@@ -36,6 +39,9 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
 
 def source_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
     """A stream's `source`, `buckets` and `fields`; and the buckets as they are written in code."""
+    folder = Path(options.manifest).expanduser()
+    if os.path.isdir(folder) and (manifests := manifests_in(folder)):
+        raise ShardpipeError(f"This is a folder. Give the manifest in it: {abridge(manifests)}")
     if not is_manifest(options.manifest):
         raise ShardpipeError(
             f"{redact(options.manifest)} is not a manifest, whose name ends in .json. "

@@ -35,6 +35,15 @@ class Fates(NamedTuple):
 
 
 class _Unchecked(Selection):
+    @cached_property
+    def refused(self) -> list[tuple[str, Ints]]:
+        """Each reason, with the manifest's numbers of all the samples that it leaves out."""
+        return []
+
+    def _leave_out(self, samples: Ints, reason: str) -> None:
+        super()._leave_out(samples, reason)
+        self.refused.append((reason, samples))
+
     def check(self) -> None:
         """The shards may be on another machine, and need no room in this one's cache."""
         self.shards = []
@@ -53,7 +62,7 @@ class DryRun:
             warnings.simplefilter("ignore")  # the report says the same
             self._stream = _Stream(**arguments, rank=0, world_size=world_size)
         self._schedule = cast(TrainSchedule, self._stream._schedule())
-        self.selection = cast(Selection, self._schedule.selection)
+        self.selection = cast(_Unchecked, self._schedule.selection)
         self.manifest, self.population = self.selection.manifest, self.selection.population
         self.plan, self.epoch, self.world_size = self._schedule.plan, epoch, world_size
         self.batch_sizes = self._stream._batch_sizes

@@ -8,6 +8,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from shardpipe.inspection.markup import tag
+from shardpipe.inspection.wording import counted
 from shardpipe.plan.draws import Ints
 
 WIDTH, HEIGHT = 1120, 250
@@ -50,7 +51,7 @@ def histogram(
         labelled: list[float] = []  # the fullest buckets have first pick of the room
         for ratio, bucket in sorted(marks, key=lambda mark: -mark[1]["samples"]):
             at = x(min(max(ratio, -reach), reach))
-            tip = tag("title", f"{bucket['name']}: {bucket['samples']:,} samples")
+            tip = tag("title", f"{bucket['name']}: {counted(bucket['samples'], 'sample')}")
             mark = tag("a.bucket" if bucket["samples"] else "a.bucket empty", tip)
             if bucket["number"] in linked:
                 mark.set("href", f"#bucket-{bucket['number']}")

@@ -1,4 +1,4 @@
-"""One step, one sample or one rank of a dry run."""
+"""One step, one sample or one rank of a dry run, or all that it leaves out."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.inspection.dry_run import DryRun
+from shardpipe.packing.sample import DAMAGED
 from shardpipe.plan.draws import Ints
 
 MAX_MATCHES = 20  # samples that share a key
@@ -51,6 +52,24 @@ def rank_report(run: DryRun, rank: int, tick: Callable[[int], object]) -> dict[s
     counts = samples_by_shard(run, run.epoch_steps(), tick)[rank].tolist()
     shards = {shard.url: n for shard, n in zip(run.manifest.shards, counts, strict=True) if n}
     return {"rank": rank, "epoch": run.epoch, "shards": shards}
+
+
+def left_out_report(run: DryRun) -> dict[str, Any]:
+    """A key of None stands for the rest of a broken shard."""
+    manifest, head = run.manifest, run.manifest.head
+    entries = [
+        {"shard": fault["shard"], "key": fault["key"], "reason": fault["cause"], "by": "index"}
+        for fault in head["left_out"]
+    ]
+    for reason, refused in run.selection.refused:
+        samples = refused.astype(np.int64)
+        places = zip(manifest.shard_numbers(samples).tolist(), manifest.keys(samples), strict=True)
+        entries += [
+            {"shard": manifest.shards[shard].url, "key": key, "reason": reason, "by": "stream"}
+            for shard, key in places
+        ]
+    unnamed = head.get("excluded", 0) + head["ignored"].get(DAMAGED, {}).get("count", 0)
+    return {"left_out": entries, "unnamed": unnamed}
 
 
 def samples_by_shard(run: DryRun, steps: range, tick: Callable[[int], object] = int) -> Ints:

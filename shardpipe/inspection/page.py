@@ -11,7 +11,14 @@ from shardpipe.inspection.dry_run import DryRun
 from shardpipe.inspection.histogram import histogram
 from shardpipe.inspection.markup import document, tag
 from shardpipe.inspection.sheets import Tile, shown_size
-from shardpipe.inspection.wording import bucket_table, fullest, left_out_lines, totals
+from shardpipe.inspection.wording import (
+    bucket_table,
+    counted,
+    fullest,
+    left_out_lines,
+    left_out_total,
+    totals,
+)
 
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 TILE = 160  # CSS pixels
@@ -41,7 +48,7 @@ def _body(run: DryRun, report: dict[str, Any], sheets: dict[int, list[Tile]]) ->
     worst_first = sorted(sheets, key=lambda number: -report["buckets"][number]["worst_crop"])
     for number in worst_first:
         bucket = report["buckets"][number]
-        note = f"{bucket['samples']:,} samples"
+        note = counted(bucket["samples"], "sample")
         if run.population.buckets:
             note += f", mean crop {bucket['mean_crop']:.1%}, worst first"
         yield tag("h2", bucket["name"], tag("small", note), id=f"bucket-{number}")
@@ -60,7 +67,7 @@ def _figures(report: dict[str, Any]) -> Element:
     total = totals(report)
     figures = {
         "samples": f"{report['samples_used']:,}",
-        "left out": f"{report['samples'] - report['samples_used']:,}",
+        "left out": left_out_total(report),
         "shards": f"{len(report['shards']):,}",
         "steps per epoch": f"{report['steps_per_epoch']:,}",
         "fillers": f"{report['fillers']:,}",
@@ -92,10 +99,12 @@ def _figure(tile: Tile) -> Element:
     facts = [f"{size[1]}x{size[0]}", *[f"{tile.crop:.0%} lost"] * (tile.crop > 0)]
     facts += ["moved"] * tile.moved + ["enlarged"] * tile.enlarged
     key, caption = printable(tile.key), " ".join(tile.caption.split())
+    name = printable(tile.name)
     words = tag(
         "figcaption",
         tag("span.facts", ", ".join(facts)),
-        tag("span.caption", caption, title=caption),
+        tag("span.caption", caption, title=caption) if caption else None,
         tag("code", key, title=key),
+        tag("code", name, title=name) if name and name.rpartition(".")[0] != key else None,
     )
     return tag("figure", tag("div.well", picture), words)

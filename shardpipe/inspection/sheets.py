@@ -16,6 +16,7 @@ from shardpipe.inspection.dry_run import DryRun
 from shardpipe.machine import default_threads
 from shardpipe.manifest.names import kind_of
 from shardpipe.manifest.probe import unzipped
+from shardpipe.packing.sample import NAME
 from shardpipe.plan.draws import Ints, draws
 from shardpipe.storage.reader import Reader
 
@@ -32,6 +33,7 @@ class Tile(NamedTuple):
     moved: bool
     jpeg: bytes = b""
     caption: str = ""
+    name: str = ""  # that `pack` kept
     fault: str = ""
 
 
@@ -92,9 +94,11 @@ def _filled(tile: Tile, row: Row, picture: str | None, reader: Reader) -> Tile:
         source = members[extension]
         return unzipped(extension, source if isinstance(source, bytes) else reader.read(source))
 
-    # The caption, or else the label, or else the name that `pack` kept.
-    words = [extension for extension in members if kind_of(extension) in ("text", "label")]
-    words.sort(key=lambda e: (e == "name.txt", kind_of(e) != "text", "." in e))
+    if NAME in members:
+        tile = tile._replace(name=read(NAME).decode(errors="replace")[:MAX_CAPTION])
+    # The caption, or else the label.
+    words = [e for e in members if kind_of(e) in ("text", "label") and e != NAME]
+    words.sort(key=lambda e: (kind_of(e) != "text", "." in e))
     for best in words[:1]:
         try:
             caption = str(decode_value(kind_of(best), read(best)))

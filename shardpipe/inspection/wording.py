@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardpipe.errors import describe
+from shardpipe.packing.sample import DAMAGED
 
 MAX_LISTED = 10  # of faults and of ranks
 
@@ -16,6 +17,20 @@ _COLUMNS = {
     "enlarged": "{:,}",
     "moved": "{:,}",
 }
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def left_out_total(report: dict[str, Any]) -> str:
+    """By the stream, the index and `pack`. Nobody knows how many a broken shard has lost."""
+    left_out = report["left_out"]
+    damaged = {(fault["shard"], fault["key"]) for fault in left_out["by_the_index"]}
+    named = sum(key is not None for _, key in damaged)
+    count = report["samples"] - report["samples_used"] + named + left_out["by_key"]
+    count += left_out["ignored_files"].get(DAMAGED, {}).get("count", 0)
+    return f"{count:,}{'+' * (named < len(damaged))}"
 
 
 def totals(report: dict[str, Any]) -> dict[str, Any]:
@@ -49,15 +64,15 @@ def left_out_lines(report: dict[str, Any]) -> Iterator[str]:
     left_out = report["left_out"]
     yield from left_out["by_the_stream"]
     if faults := left_out["by_the_index"]:
-        yield f"{len(faults):,} fault(s) were left out of the manifest:"
+        yield f"The index skipped {counted(len(faults), 'fault')}:"
         yield from (f"  {describe(f['shard'], f['key'], f['cause'])}" for f in faults[:MAX_LISTED])
         if len(faults) > MAX_LISTED:
-            yield "  and more, which --json lists"
+            yield "  and more, which --left-out lists"
     if left_out["by_key"]:
-        yield f"{left_out['by_key']:,} sample(s) were left out of the manifest by key."
+        yield f"The index excluded {counted(left_out['by_key'], 'sample')} by key."
     for name, unmatched in left_out["joins"].items():
         for what, note in unmatched.items():
             if note["count"]:
-                yield f'The column "{name}": {note["count"]:,} {what}, such as {note["first"][0]}'
+                yield f'The column "{name}", {what}: {note["count"]:,}, such as {note["first"][0]}'
     for why, note in left_out["ignored_files"].items():
-        yield f"{note['count']:,} {why}, such as {note['first']}"
+        yield f"Ignored {why}: {note['count']:,}, such as {note['first']}"

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from shardpipe.manifest.names import why_ignored
+
 
 def walk(root: Path, avoid: Path) -> Iterator[str]:
     """Each file's path from `root`, in order of name. Links are followed, but not in circles."""
@@ -18,6 +20,24 @@ def walk(root: Path, avoid: Path) -> Iterator[str]:
                 yield from inside(f"{folder}{entry.name}/", closed | {real})
 
     return inside("", frozenset({root.resolve(), avoid.resolve()}))
+
+
+def subfolders(folder: Path, output: Path) -> set[str]:
+    """Those that could be a class: not litter, a link back up, or what `pack` writes."""
+    return {
+        path.name
+        for path in folder.iterdir()
+        if path.is_dir()
+        and not why_ignored(f"./{path.name}/a.jpg")
+        and not any(inner.resolve().is_relative_to(path.resolve()) for inner in (folder, output))
+        and not manifests_in(path)
+    }
+
+
+def manifests_in(folder: Path) -> list[str]:
+    """A manifest is told from other JSON by the tables beside it."""
+    paths = {folder / f"{tables.name.rsplit('.', 2)[0]}.json" for tables in folder.glob("*.tables")}
+    return sorted(str(path) for path in paths if path.is_file())
 
 
 class Names:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
 from shardpipe.manifest.names import kind_of, why_ignored
 from shardpipe.manifest.probe import MAX_MEMBER_BYTES
-from shardpipe.packing.files import Names, walk
+from shardpipe.packing.files import Names, manifests_in, subfolders, walk
 from shardpipe.packing.keys import safe_keys
-from shardpipe.packing.labels import Labels, column_labels, folder_labels
+from shardpipe.packing.labels import NO_NUMBER, NUMBER, Labels, column_labels, folder_labels
 from shardpipe.packing.metadata import FILE_NAMES, Row, read_rows, same_column
 from shardpipe.packing.sample import NAME, Members, Sample, Source
 
@@ -41,6 +41,8 @@ def folder_source(root: Path, output: Path, caption_column: str | None) -> Sourc
             (pictures if kind == "picture" else others).append(name)
     if not pictures:
         way_out = "For tar shards, run `shardpipe index` and pack their manifest."
+        if manifests := manifests_in(root):
+            way_out = f"To pack its shards again, give the manifest in it: {abridge(manifests)}"
         raise ShardpipeError(f"The folder {printable(str(root))} holds no picture. {way_out}")
 
     if tables:
@@ -51,7 +53,8 @@ def folder_source(root: Path, output: Path, caption_column: str | None) -> Sourc
         entries = [_Entry(name, {_extension(name): name}) for name in pictures]
     source.ignored["files that no sample uses"] = _attach(others, pictures, entries)
     if not tables and not any("cls" in entry.members for entry in entries):
-        source.classes = _label(entries, folder_labels(pictures))
+        labels = folder_labels(pictures, others, lambda folder: subfolders(root / folder, output))
+        source.classes = _label(entries, labels)
 
     source.extensions = sorted({extension for entry in entries for extension in entry.members})
     keys = safe_keys([entry.picture for entry in entries])
@@ -68,7 +71,7 @@ def _listed(
     """One entry for each row of the metadata."""
     if len(set(map(posixpath.dirname, tables))) < len(tables):
         raise ShardpipeError(f"A folder has two metadata files. Keep one: {abridge(tables)}.")
-    names, entries, rows = Names(pictures), [], []
+    names, entries, rows, lost = Names(pictures), [], [], []
     for table in tables:
         for row in read_rows(root / table):
             typed = row.text("file_name") or ""
@@ -83,12 +86,16 @@ def _listed(
             else:
                 cause = f'its file_name, "{typed}", is not a picture in the folder.'
                 source.faults.append(describe(row.place, None, cause))
+                lost.append(row)
 
     if rows and (column := _caption_column(rows, caption_column)):
         for entry, row in zip(entries, rows, strict=True):
             if (caption := row.text(column)) is not None:
                 entry.members["txt"] = caption.encode(errors="surrogatepass")
-    source.classes = _label(entries, column_labels([row.text("label") for row in rows]))
+    else:
+        source.text_columns = _text_columns(rows)
+    numbers, classes = column_labels(rows + lost)  # a lost picture must not shift the classes
+    source.classes = _label(entries, Labels(numbers[: len(rows)], classes))
     unlisted = set(pictures) - {entry.picture for entry in entries}
     source.ignored["pictures that the metadata does not list"] = list(unlisted)
     return entries
@@ -105,6 +112,16 @@ def _caption_column(rows: list[Row], wanted: str | None) -> str | None:
             f"The caption could be the column {' or '.join(found)}. Pick one with --caption-column."
         )
     return found[0] if found else None
+
+
+def _text_columns(rows: list[Row]) -> list[str]:
+    columns = dict.fromkeys(
+        column
+        for row in rows
+        for column, cell in row.columns.items()
+        if isinstance(cell, str) and cell.lower() not in NO_NUMBER and not NUMBER.fullmatch(cell)
+    )
+    return [c for c in columns if not (same_column(c, "file_name") or same_column(c, "label"))]
 
 
 def _attach(files: list[str], pictures: list[str], entries: list[_Entry]) -> list[str]:

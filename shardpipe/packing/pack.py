@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shardpipe.decode.values import decode_value
-from shardpipe.errors import ShardpipeError, describe
+from shardpipe.errors import ShardpipeError, abridge, describe
 from shardpipe.manifest.names import kind_of
 from shardpipe.manifest.part import Part
 from shardpipe.manifest.probe import shape_of, unzipped
@@ -18,7 +18,7 @@ from shardpipe.manifest.review import Notes
 from shardpipe.manifest.write import write_manifest
 from shardpipe.packing.output import CLASSES, MANIFESTS, staged
 from shardpipe.packing.prefit import Prefit
-from shardpipe.packing.sample import Members, Sample, Source
+from shardpipe.packing.sample import DAMAGED, Members, Sample, Source
 from shardpipe.packing.shards import write_shards
 from shardpipe.plan.draws import derive
 
@@ -45,14 +45,15 @@ def pack(
         raise _refusal(source.faults[0] + others)
     faults, splits = list(source.faults), _split(source.samples, settings)
     written = {}
+    labels: set[bytes | None] = set()
     with staged(output) as stage:
         for split, samples in splits.items():
-            with closing(_prepared(samples, settings, faults, tick)) as prepared:
+            with closing(_prepared(samples, settings, faults, labels, tick)) as prepared:
                 written[split] = list(write_shards(prepared, stage, split, settings.shard_size))
             if not written[split]:
                 raise ShardpipeError(" ".join([f"No sample is left for {split}.", *faults[:1]]))
         # So that `inspect` can still tell what the source had and the shards lack.
-        notes = Notes(_counted({**source.ignored, "damaged or missing samples": faults}), [])
+        notes = Notes(_counted({**source.ignored, DAMAGED: faults}), [])
         for split, shards in written.items():
             write_manifest(stage / MANIFESTS[split], shards.copy, notes)
         if source.classes:
@@ -63,9 +64,19 @@ def pack(
             for split, shards in written.items()
         },
         "classes": source.classes,
+        "empty_classes": [c for n, c in enumerate(source.classes) if b"%d" % n not in labels],
         "ignored": _counted(source.ignored),
         "left_out": faults,
+        "advice": list(_advice(source)),
     }
+
+
+def _advice(source: Source) -> Iterator[str]:
+    if source.text_columns and "txt" not in source.extensions:
+        yield (
+            "No column of the metadata was taken as the caption. To store one as txt, pass "
+            f"--caption-column with its name: {abridge(source.text_columns)}."
+        )
 
 
 def _split(samples: list[Sample], settings: Settings) -> dict[str, list[Sample]]:
@@ -76,7 +87,7 @@ def _split(samples: list[Sample], settings: Settings) -> dict[str, list[Sample]]
         count = settings.val if settings.val >= 1 else max(1, round(settings.val * len(origins)))
         if count >= len(origins):
             raise ShardpipeError(
-                f"--val asks for {count:,} of {len(origins):,} pictures, which leaves no others."
+                f"--val asks for {count:,} of {len(origins):,} picture(s), which leaves no others."
             )
         held = set(origins[: int(count)])
     train = [sample for sample in samples if sample.origin not in held]
@@ -87,15 +98,23 @@ def _split(samples: list[Sample], settings: Settings) -> dict[str, list[Sample]]
 
 
 def _prepared(
-    samples: list[Sample], settings: Settings, faults: list[str], tick: Callable[[], object]
+    samples: list[Sample],
+    settings: Settings,
+    faults: list[str],
+    labels: set[bytes | None],
+    tick: Callable[[], object],
 ) -> Generator[tuple[str, Members], None, None]:
-    """The key and members of each sound sample, in order. The others are added to `faults`."""
+    """The key and members of each sound sample, in order.
+
+    Its `cls` is added to `labels`, and the other samples to `faults`.
+    """
     under_way: deque[tuple[Sample, Future[Members]]] = deque()
 
     def finish_oldest() -> Iterator[tuple[str, Members]]:
         sample, future = under_way.popleft()
         tick()
         if not isinstance(error := future.exception(), ValueError):
+            labels.add(future.result().get("cls"))
             yield sample.key, future.result()
             return
         faults.append(describe(sample.origin, None, f"{error}."))

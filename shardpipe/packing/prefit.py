@@ -44,7 +44,11 @@ class Prefit:
     def __call__(self, members: Members) -> Members:
         main = next((extension for extension in self._main if extension in members), None)
         if main is None:
-            raise ValueError(f"it has no picture to resize ({abridge(self._main)})")
+            wanted = abridge([f".{extension}" for extension in self._main])
+            raise ValueError(
+                f"it has no picture to resize: the other samples keep theirs in {wanted}, and "
+                f"this one has only {abridge([f'.{extension}' for extension in members])}"
+            )
         fitted = dict(members)
         data = unzipped(main, fitted.pop(main))
         size = picture_header(data).upright

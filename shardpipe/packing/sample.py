@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 NAME = "name.txt"  # the member that keeps a sample's original name
+DAMAGED = "damaged or missing samples"  # their entry among a manifest's ignored files
 
 Members = dict[str, bytes]  # by extension
 
@@ -21,6 +22,7 @@ class Sample(NamedTuple):
 class Source:
     samples: list[Sample] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)  # the name of each `cls`
+    text_columns: list[str] = field(default_factory=list)  # that could have been the caption
     faults: list[str] = field(default_factory=list)  # one line for each sample that is left out
     ignored: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     extensions: list[str] = field(default_factory=list)  # of all members

@@ -154,9 +154,11 @@ class Selection:
     def _leave_out(self, samples: Ints, reason: str) -> None:
         manifest, first = self.manifest, samples[:1].astype(np.int64)
         url = manifest.shards[manifest.shard_numbers(first)[0]].url
+        pointer = " `shardpipe inspect --left-out` lists them all, given the same settings."
         self.left_out.append(
             f"{len(samples):,} of {len(manifest):,} samples are left out. The first is "
             + describe(url, manifest.keys(first)[0], f"{reason}.")
+            + (pointer if 1 < len(samples) < len(manifest) else "")
         )
 
     def _shapes(self) -> Ints:

@@ -175,8 +175,8 @@ def test_joins_and_lists_of_keys_are_accounted_for(tmp_path):
     column = write_tar(tmp_path / "b.tar", dict.fromkeys(["a.txt", "c.txt", "stray.txt"], b"x"))
     manifest = sp.build_manifest(shard, tmp_path / "a.json", join={"new": column}, exclude=["c"])
     text = printed("inspect", manifest, "--html", tmp_path / "a.html")
-    assert "1 sample(s) were left out of the manifest by key" in text
-    assert "1 keys without a sample, such as stray" in text
+    assert "excluded 1 sample by key" in text
+    assert "keys without a sample: 1, such as stray" in text
 
 
 @pytest.mark.parametrize(

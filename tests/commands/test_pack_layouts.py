@@ -181,5 +181,5 @@ def test_bad_samples_stop_the_run_or_are_named(pack, out, tmp_path):
     os.mkfifo(tmp_path / "in" / "c.jpg")
     assert re.search("b.jpg: .* unreadable picture header.*--skip-bad", pack({}, run=refusal))
     assert [line[:5] for line in pack({}, "--skip-bad")["left_out"]] == ["b.jpg", "c.jpg"]
-    assert "2 damaged or missing samples" in printed("inspect", out / "manifest.json")
+    assert "damaged or missing samples: 2" in printed("inspect", out / "manifest.json")
     assert list(unpacked(out)) == ["a"]

@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 from PIL import Image
-from running import printed, result
+from running import printed, result, write_folder
 from support import picture, write_tar
 
 import shardpipe as sp
@@ -86,3 +86,25 @@ def test_a_damaged_sample_is_shown_as_such(tmp_path, buckets):
     page, _ = report(tmp_path, members, "--buckets", buckets)
     assert "picture is cut short" in page.texts and len(page.all("img")) == 1
     assert any("not UTF-8" in text for text in page.texts)
+
+
+def test_the_tile_counts_what_the_index_and_the_stream_leave_out(tmp_path):
+    members = {"ok.jpg": picture(64, 64), "lone.txt": b"x", "bad.jpg": b"?", "bad.png": b"?"}
+    shard = write_tar(tmp_path / "a.tar", {**members, "unwanted.jpg": picture(64, 64)})
+    with pytest.warns(UserWarning, match="Left out"):
+        manifest = sp.build_manifest(
+            shard, tmp_path / "a.json", skip_bad=True, exclude=["unwanted"]
+        )
+    printed("inspect", manifest, "--html", tmp_path / "a.html")
+    texts = Page(tmp_path / "a.html").texts
+    assert texts[texts.index("left out") + 1] == "3"
+
+
+def test_a_packed_name_is_no_caption_and_what_pack_skipped_is_counted(tmp_path):
+    files = {"a.jpg": None, "a.txt": "a cat", "my dog.jpg": None, "bad.jpg": b"?"}
+    printed("pack", write_folder(tmp_path / "in", files), "-o", tmp_path / "out", "--skip-bad")
+    printed("inspect", tmp_path / "out/manifest.json", "--html", tmp_path / "a.html")
+    page = Page(tmp_path / "a.html")
+    assert [caption["title"] for caption in page.all("caption")] == ["a cat"]
+    assert {"title": "my dog.jpg"} in page.all("code")
+    assert page.texts[page.texts.index("left out") + 1] == "1"
