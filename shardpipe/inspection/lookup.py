@@ -7,7 +7,7 @@ import numpy as np
 
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.inspection.dry_run import DryRun
-from shardpipe.packing.sample import DAMAGED
+from shardpipe.manifest.packed import DAMAGED
 from shardpipe.plan.draws import Ints
 
 MAX_MATCHES = 20  # samples that share a key

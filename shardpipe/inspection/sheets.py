@@ -15,8 +15,8 @@ from shardpipe.decode.values import decode_value
 from shardpipe.inspection.dry_run import DryRun
 from shardpipe.machine import default_threads
 from shardpipe.manifest.names import kind_of
+from shardpipe.manifest.packed import NAME
 from shardpipe.manifest.probe import unzipped
-from shardpipe.packing.sample import NAME
 from shardpipe.plan.draws import Ints, draws
 from shardpipe.storage.reader import Reader
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardpipe.errors import describe
-from shardpipe.packing.sample import DAMAGED
+from shardpipe.manifest.packed import DAMAGED
 
 MAX_LISTED = 10  # of faults and of ranks
 

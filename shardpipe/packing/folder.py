@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
 from shardpipe.manifest.names import kind_of, why_ignored
+from shardpipe.manifest.packed import NAME
 from shardpipe.manifest.probe import MAX_MEMBER_BYTES
 from shardpipe.packing.files import Names, manifests_in, subfolders, walk
 from shardpipe.packing.keys import safe_keys
 from shardpipe.packing.labels import NO_NUMBER, NUMBER, Labels, column_labels, folder_labels
 from shardpipe.packing.metadata import FILE_NAMES, Row, read_rows, same_column
-from shardpipe.packing.sample import NAME, Members, Sample, Source
+from shardpipe.packing.sample import Members, Sample, Source
 
 CAPTION_COLUMNS = ("text", "caption", "prompt")
 

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from shardpipe.manifest.packed import NAME
 from shardpipe.manifest.read import Manifest
 from shardpipe.packing.keys import unique
-from shardpipe.packing.sample import NAME, Members, Sample, Source
+from shardpipe.packing.sample import Members, Sample, Source
 from shardpipe.storage.reader import Reader
 from shardpipe.storage.unpacked import UnpackedShards
 

@@ -12,13 +12,14 @@ from typing import Any
 from shardpipe.decode.values import decode_value
 from shardpipe.errors import ShardpipeError, abridge, describe
 from shardpipe.manifest.names import kind_of
+from shardpipe.manifest.packed import DAMAGED
 from shardpipe.manifest.part import Part
 from shardpipe.manifest.probe import shape_of, unzipped
 from shardpipe.manifest.review import Notes
 from shardpipe.manifest.write import write_manifest
 from shardpipe.packing.output import CLASSES, MANIFESTS, staged
 from shardpipe.packing.prefit import Prefit
-from shardpipe.packing.sample import DAMAGED, Members, Sample, Source
+from shardpipe.packing.sample import Members, Sample, Source
 from shardpipe.packing.shards import write_shards
 from shardpipe.plan.draws import derive
 

@@ -6,9 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-NAME = "name.txt"  # the member that keeps a sample's original name
-DAMAGED = "damaged or missing samples"  # their entry among a manifest's ignored files
-
 Members = dict[str, bytes]  # by extension
 
 

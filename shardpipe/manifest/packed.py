@@ -1,0 +1,4 @@
+"""The marks that `pack` leaves in a dataset, and that `inspect` reads."""
+
+NAME = "name.txt"  # the member that keeps a sample's original name
+DAMAGED = "damaged or missing samples"  # their entry among a manifest's ignored files
