@@ -12,6 +12,7 @@ join      the members of parallel tars, added to samples by key
 subset    samples kept or excluded by a list of keys
 write     parts merged into the stored format (docs/manifest.md)
 place     a manifest on a disk or in a store
+packed    the marks that `pack` leaves and `inspect` reads
 read      the stored format, memory-mapped
 verify    every member read back, on all cores
 build     all of these in a row: `build_manifest`
