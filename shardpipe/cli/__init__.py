@@ -14,6 +14,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from shardpipe.errors import ShardpipeError, log, printable
+from shardpipe.storage.address import redact
 
 COMMANDS = {
     "index": "scan tar shards and write their manifest",
@@ -55,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, printable(f"error: {message}. See `{self.prog} --help`.") + "\n")
+        self.exit(2, f"error: {redact(message)}. See `{self.prog} --help`.\n")
 
 
 def _parser(chosen: str) -> argparse.ArgumentParser:

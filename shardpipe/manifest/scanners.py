@@ -69,7 +69,7 @@ def scan_all(
             progress.set_description(f"{count:,}/{len(todo):,} shards", refresh=False)
             progress.update(sizes[url])
     if len(todo) < len(urls):
-        log.info(f"Scanned {len(todo):,} of {len(urls):,} shards; the others are unchanged.")
+        log.info(f"Scanned {len(todo):,} of {len(urls):,} shards; the others were scanned before.")
     return [path if path.exists() else path.with_suffix(".broken") for path in paths]
 
 

@@ -29,7 +29,8 @@ def read_shards(
     `"bucket"` becomes `__bucket__`: webdataset would take a plain name for a member to decode.
 
     Args:
-        on_error: `"skip"` logs a shard that is missing or damaged, and goes on with the next.
+        on_error: `"skip"` logs damage, and goes on with the next shard or sample. A shard that is
+            not there is an error either way.
     """
     one_of("on_error", on_error, "raise", "skip")
     return partial(_read_all, skip=on_error == "skip")
@@ -62,8 +63,8 @@ def _read(place: str, url: str, skip: bool) -> Iterator[Sample]:
                 where = f' (last whole sample: "{sample["__key__"]}")'
                 yield sample
         return
-    except FileNotFoundError:
-        cause = "no such file"
+    except FileNotFoundError:  # more likely a typing slip or a lost mount than one bad shard
+        raise ShardpipeError(describe(url, None, "no such file.")) from None
     except TarError as error:
         cause = str(error)
     except EOFError:

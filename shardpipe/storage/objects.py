@@ -54,7 +54,10 @@ class Object:
                 file.read()
 
     def replaced(self) -> ShardpipeError:
-        cause = f"was replaced while it was in use. {REINDEX}"
+        cause = (
+            "was replaced while it was in use. If its bytes are the same, resume from your last "
+            f"state. {REINDEX}"
+        )
         return ShardpipeError(describe(self.address, None, cause))
 
     def _get(self, headers: Mapping[str, str], timeout: float) -> Response:

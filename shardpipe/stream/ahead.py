@@ -133,7 +133,7 @@ class ReadAhead(Jobs):
 
     def _is_venture(self, planned: _Planned) -> bool:
         """Whether a job lies too far into an epoch that the run may never begin."""
-        if planned.position.epoch <= self._epoch or self._shards.cache:
+        if planned.position.epoch <= self._epoch:
             return False
         early = sum(size for epoch, size in self._fetched.items() if epoch > self._epoch)
         run = max(self._fetched.total(), planned.weight * self.schedule.length(planned.position))

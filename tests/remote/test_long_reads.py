@@ -81,6 +81,16 @@ def test_the_next_epoch_has_begun_to_arrive_when_one_ends(store):
         assert len(list(loader.batches(20))) == 20
 
 
+def test_a_small_cache_costs_no_more_than_none(store, tmp_path, monkeypatch):
+    monkeypatch.setattr("shardpipe.stream.ahead.MIN_VENTURE", 0)
+    monkeypatch.setattr("shardpipe.stream.spans.MAX_SPAN_BYTES", 40 * STORED)
+    cache = {"cache_dir": tmp_path, "cache_size": 400 * STORED}
+    stream = sp.TrainStream(f"{store.url}/all.json", rank=0, world_size=4, **cache, **OPTIONS)
+    with sp.Loader(stream) as loader:
+        samples = sum(len(batch["jpg"]) for batch in loader)
+        assert sent(store) <= 1.25 * samples * STORED
+
+
 def test_resuming_reads_no_consumed_sample(store):
     url, consumed = f"{store.url}/all.json", set()
     manifest = Manifest(store.folder / "all.json")

@@ -147,3 +147,8 @@ def test_verify_inspect_and_pack_read_a_locked_manifest_and_show_none(server, lo
     assert "data:image/jpeg" in (tmp_path / "report.html").read_text()
     assert not any(SECRET in done.stdout + done.stderr for done in runs)
     assert not files_holding_it(tmp_path)
+
+
+def test_a_usage_error_repeats_no_secret():
+    done = shardpipe("verify", "a.json", f"http://127.0.0.1/b.json?sig={SECRET}", status=2)
+    assert "b.json" in done.stderr and SECRET not in done.stderr

@@ -88,7 +88,7 @@ def test_a_cut_stream_and_a_missing_file_are_named(tmp_path):
     with pytest.raises(sp.ShardpipeError, match=r"cut\.tgz: the gzip stream is cut short"):
         read(tmp_path / "cut.tgz")
     with pytest.raises(sp.ShardpipeError, match=r"gone\.tar: no such file"):
-        read(tmp_path / "gone.tar")
+        read(tmp_path / "gone.tar", on_error="skip")
 
 
 def test_a_member_that_appears_twice_costs_only_its_sample(tmp_path, caplog):
@@ -112,7 +112,7 @@ def test_links_and_scattered_members_are_reported(tmp_path, caplog):
 
 
 def test_an_endless_source_with_no_sample_stops(tmp_path):
-    source = sp.ShardList([write_tar(tmp_path / "empty.tar", {}), tmp_path / "gone.tar"])
+    source = sp.ShardList([write_tar(tmp_path / "empty.tar", {})])
     with pytest.raises(sp.ShardpipeError, match="100 shards in a row that gave no sample"):
         next(sp.read_shards(on_error="skip")(source))
 

@@ -54,12 +54,10 @@ def test_signed_urls_are_read_and_not_shown(host, reader, tmp_path):
         batches(f"{host}/bad.tar?sig=SECRET", reader)
 
 
-def test_a_missing_shard_can_be_skipped_and_a_refusal_cannot(host, caplog):
+def test_neither_a_missing_shard_nor_a_refusal_is_skipped(host):
     read = sp.read_shards(on_error="skip")
-    samples = list(read({"url": f"{host}/{name}.tar?sig=SECRET"} for name in ("gone", "train-000")))
-    assert [sample["__key__"] for sample in samples] == KEYS[:3]
-    assert "gone.tar: no such file" in caplog.text
-    assert "SECRET" not in f"{caplog.text}{samples}"
+    with pytest.raises(sp.ShardpipeError, match=r"gone\.tar: no such file"):
+        next(read([{"url": f"{host}/gone.tar?sig=SECRET"}]))
     with pytest.raises(sp.ShardpipeError, match="403"):
         next(read([{"url": f"{host}/train-000.tar"}]))
 

@@ -15,8 +15,8 @@ from shardpipe.storage.wire import Refused, Request
 
 class Web(Store):
     advice = (
-        "A signature may have expired, and a manifest keeps no signature or password: pass fresh "
-        "URLs as remote=Remote(urls=...)."
+        "A signature or password may be missing, or have expired. A manifest keeps neither: give "
+        "a stream fresh URLs as remote=Remote(urls=...), and a command in SHARDPIPE_URLS."
     )
 
     def __init__(self) -> None:
