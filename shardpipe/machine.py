@@ -1,12 +1,14 @@
 """Which rank a launcher says this is, and how much of this machine is its to use."""
 
 import math
+import multiprocessing
 import os
 from contextlib import suppress
 from pathlib import Path
 
 from shardpipe.errors import ShardpipeError
 
+MAX_WORKERS = 4  # by default; each holds batches of its own, while a thread costs next to nothing
 MAX_THREADS = 8  # in one process; past this, they mostly wait for the GIL
 
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
@@ -40,9 +42,17 @@ def rank_cores() -> int:
     """The usable cores, less the shares of this machine's other ranks."""
     counts = (os.environ.get(name, "") for name in _LOCAL_RANKS)
     ranks = max(1, int(next(filter(str.isdecimal, counts), 1)))
-    return max(
-        1, min(_allowed_cores(), _machine_cores() // ranks)
-    )  # a launcher may have split them
+    # Affinity is not divided: a launcher that sets it has already split the cores.
+    return max(1, min(_allowed_cores(), _machine_cores() // ranks))
+
+
+def default_workers(start_method: str | None) -> int:
+    """Worker processes for a rank, or 0 where starting any unasked could break the program."""
+    usual = multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
+    # All methods but fork import the script again, and need transforms that can be pickled.
+    if multiprocessing.current_process().daemon or not (start_method or usual == "fork"):
+        return 0
+    return min(MAX_WORKERS, rank_cores())
 
 
 def default_threads(processes: int) -> int:

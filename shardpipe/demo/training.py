@@ -30,7 +30,7 @@ def resume_on_one_rank(folder: Path) -> bool:
     saved = json.loads((folder / "checkpoint.json").read_text())
     size = RANKS * BATCH_SIZE
     stream = TrainStream(folder / "train.json", batch_size=size, rank=0, world_size=1, **_BOTH)
-    with Loader(stream) as loader:
+    with Loader(stream, num_workers=0) as loader:
         loader.load_state_dict(saved["state"])
         keys: list[str] = next(iter(loader))["__key__"]
     print(f"  next batch on {RANKS} ranks: {' '.join(saved['next'][:4])} ...")
@@ -49,7 +49,8 @@ def _rank(rank: int, folder: Path) -> None:
     layers = nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 3, 3, padding=1)
     model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
     optimiser = torch.optim.Adam(model.parameters(), 0.02)
-    train = Loader(TrainStream(folder / "train.json", batch_size=BATCH_SIZE, **_BOTH), threads=1)
+    stream = TrainStream(folder / "train.json", batch_size=BATCH_SIZE, **_BOTH)
+    train = Loader(stream, num_workers=0, threads=1)
     val = Loader(ValStream(folder / "val.json", batch_size=BATCH_SIZE, **_BOTH), threads=1)
 
     for epoch in range(EPOCHS):

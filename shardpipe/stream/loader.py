@@ -11,7 +11,7 @@ from typing import Any
 from shardpipe.decode.job import Recipe
 from shardpipe.decode.tally import Tally
 from shardpipe.errors import ShardpipeError, one_of, whole_number
-from shardpipe.machine import default_threads
+from shardpipe.machine import default_threads, default_workers
 from shardpipe.plan.state import Position
 from shardpipe.stream.feed import Crew, Feed
 from shardpipe.stream.pinning import pinner
@@ -29,7 +29,8 @@ class Loader:
 
     Args:
         stream: A `TrainStream` or a `ValStream`.
-        num_workers: Processes that make batches. With 0, threads of this process do.
+        num_workers: Processes that make batches. With 0, threads of this process do. Default:
+            up to 4 for a training stream that decodes or transforms, and otherwise 0.
         threads: Decoding threads in each process. Default: this rank's share of the cores.
         prefetch: Batches under way in each process.
         pin_memory: Hand over tensors in page-locked memory, for non-blocking copies to a GPU.
@@ -40,7 +41,7 @@ class Loader:
         self,
         stream: TrainStream | ValStream,
         *,
-        num_workers: int = 0,
+        num_workers: int | None = None,
         threads: int | None = None,
         prefetch: int = 2,
         pin_memory: bool = False,
@@ -53,7 +54,9 @@ class Loader:
             )
         one_of("start_method", start_method, None, *multiprocessing.get_all_start_methods())
         self.stream = stream
-        self._num_workers = whole_number("num_workers", num_workers, least=0)
+        if num_workers is not None:
+            num_workers = whole_number("num_workers", num_workers, least=0)
+        self._num_workers = num_workers
         self._threads = None if threads is None else whole_number("threads", threads, least=1)
         self._prefetch = whole_number("prefetch", prefetch, least=1)
         self._pin_memory = pin_memory
@@ -164,33 +167,40 @@ class Loader:
             self._run = self._new_run(recipe)
         if self._run.position is None:
             positions = islice(schedule.positions(position), limit)
-            ahead = self._prefetch * max(1, self._num_workers)
-            batches = self.stream._feed(positions, self._run.crew, ahead, self._tally)
+            batches = self.stream._feed(positions, self._run.crew, self._run.ahead, self._tally)
             self._run.begin(schedule, position, batches)
         return self._run
 
     def _new_run(self, recipe: Recipe) -> "_Run":
-        threads = self._threads or default_threads(max(1, self._num_workers))
-        new_maker = self.stream._makers(threads)
+        count = self._worker_count(recipe)
+        new_maker = self.stream._makers(self._threads or default_threads(max(1, count)))
         pin = pinner(self._pin_memory)
-        if not self._num_workers:
-            return _Run(new_maker(recipe), pin)
+        if not count:
+            return _Run(new_maker(recipe), self._prefetch, pin)
         workers = Workers(
             recipe,
             new_maker,
-            count=self._num_workers,
+            count=count,
             prefetch=self._prefetch,
             start_method=self._start_method,
             arrive=pin,
         )
-        return _Run(workers, pinner(False))
+        return _Run(workers, self._prefetch * count, pinner(False))
+
+    def _worker_count(self, recipe: Recipe) -> int:
+        """Workers keep the work off the trainer's GIL. Bare bytes are sooner read than sent."""
+        if self._num_workers is not None:
+            return self._num_workers
+        busy = recipe.decode or recipe.transform or recipe.batch_transform
+        training = isinstance(self.stream, TrainStream)
+        return default_workers(self._start_method) if busy and training else 0
 
 
 class _Run:
     """A crew and the batches that it has under way. It stops when dropped, and at exit."""
 
-    def __init__(self, crew: Crew, hand_over: Callable[[Any], Any]) -> None:
-        self.crew = crew
+    def __init__(self, crew: Crew, ahead: int, hand_over: Callable[[Any], Any]) -> None:
+        self.crew, self.ahead = crew, ahead
         self.position: Position | None = None  # of the next batch; None while at rest
         self._hand_over = hand_over
         self._pid = os.getpid()

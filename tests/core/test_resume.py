@@ -29,7 +29,7 @@ def test_a_cut_at_every_step_resumes_with_the_next_batch(manifest):
             batches.append(batch)
     for cut, saved in enumerate(states[:-2]):
         assert len(json.dumps(saved)) < 1000
-        with sp.Loader(stream(manifest, global_batch_size=24)) as resumed:
+        with sp.Loader(stream(manifest, global_batch_size=24), num_workers=0) as resumed:
             resumed.load_state_dict(json.loads(json.dumps(saved)))
             assert resumed.epoch == cut // len(resumed)
             assert all(map(same, resumed.batches(2), batches[cut : cut + 2]))
@@ -39,7 +39,9 @@ def test_a_cut_at_every_step_resumes_with_the_next_batch(manifest):
 def test_ranks_joined_are_the_single_rank_in_keys_pixels_and_state(manifest):
     whole = sp.Loader(stream(manifest))
     ranks = [
-        sp.Loader(stream(manifest, batch_size=4, rank=rank, world_size=3), threads=rank + 1)
+        sp.Loader(
+            stream(manifest, batch_size=4, rank=rank, world_size=3), num_workers=0, threads=rank + 1
+        )
         for rank in range(3)
     ]
     for batch, *parts in zip(*(loader.batches(12) for loader in [whole, *ranks]), strict=True):
@@ -53,7 +55,7 @@ def test_resuming_reads_no_consumed_sample(manifest, monkeypatch):
     first.skip(2)
     read, original = [], Reader.read
     monkeypatch.setattr(Reader, "read", lambda *a: read.append(original(*a)) or read[-1])
-    with sp.Loader(stream(manifest)) as resumed:
+    with sp.Loader(stream(manifest), num_workers=0) as resumed:
         resumed.load_state_dict(first.state_dict())
         next(iter(resumed))
     monkeypatch.undo()

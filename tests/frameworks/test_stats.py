@@ -30,7 +30,7 @@ def test_time_is_split_between_waiting_and_the_loop(manifest, clock, kind):
         return batch
 
     stream = kind(manifest, batch_size=10, fields={"c": "cls"}, batch_transform=take_a_second)
-    with sp.Loader(stream) as loader:
+    with sp.Loader(stream, num_workers=0) as loader:
         for count in 1, 5, 1:
             for _ in loader.batches(count):
                 clock.now += 3

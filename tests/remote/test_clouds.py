@@ -175,7 +175,9 @@ def hub(server, other, monkeypatch, tmp_path):
 
 def test_the_hub_is_asked_once_a_shard_and_again_when_a_link_expires(hub, other, originals):
     url = "hf://datasets/org/name@refs/pr/1/train.json"
-    with sp.Loader(sp.TrainStream(url, remote=Remote(read_ahead=0), **OPTIONS)) as loader:
+    with sp.Loader(
+        sp.TrainStream(url, remote=Remote(read_ahead=0), **OPTIONS), num_workers=0
+    ) as loader:
         batches = list(loader.batches(5))
         other.signature = "second"
         assert list(map(plain, (*batches, *loader))) == epoch(originals)

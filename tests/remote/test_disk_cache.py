@@ -53,7 +53,7 @@ def test_later_epochs_runs_and_ranks_ask_for_no_data(server, originals, cache):
 
 def test_many_epochs_fetch_each_byte_once(server, cache):
     with sp.Loader(
-        sp.TrainStream(f"{server.url}/train.json", cache_dir=cache, **OPTIONS)
+        sp.TrainStream(f"{server.url}/train.json", cache_dir=cache, **OPTIONS), num_workers=0
     ) as loader:
         list(loader.batches(3 * len(loader)))
     assert sum(seen.sent for seen in server.reads()) <= served(server)
@@ -83,7 +83,7 @@ def test_it_keeps_to_its_size_throughout(server, originals, cache):
     options = {"cache_dir": cache, "cache_size": limit, "shuffle": "full", **OPTIONS}
     stream = sp.TrainStream(f"{server.url}/train.json", rank=0, world_size=4, **options)
     room = stream._supply._remote.cache.room
-    with sp.Loader(stream) as loader:
+    with sp.Loader(stream, num_workers=0) as loader:
         for _ in loader.batches(30):
             with room.ledger():  # so that the sum is of one moment
                 sizes.append(held(cache))

@@ -65,7 +65,7 @@ def test_an_epoch_takes_long_ranges_and_little_else(store, monkeypatch, kind, ra
 def test_what_is_fetched_ahead_stays_within_its_bound(store, caplog):
     bound = 50 * 8 * SAMPLE
     stream = sp.TrainStream(f"{store.url}/all.json", remote=Remote(read_ahead=bound), **OPTIONS)
-    with sp.Loader(stream, prefetch=1) as loader:
+    with sp.Loader(stream, num_workers=0, prefetch=1) as loader:
         for taken in 10, 20, 30:
             list(loader.batches(10))
             assert bound / 4 < sent(store) / STORED * SAMPLE - (taken + 1) * 8 * SAMPLE <= bound
@@ -74,7 +74,7 @@ def test_what_is_fetched_ahead_stays_within_its_bound(store, caplog):
 
 def test_the_next_epoch_has_begun_to_arrive_when_one_ends(store):
     stream = sp.TrainStream(f"{store.url}/all.json", rank=0, world_size=16, **OPTIONS)
-    with sp.Loader(stream) as loader:
+    with sp.Loader(stream, num_workers=0) as loader:
         list(loader)
         sent(store)
         store.fault = lambda _: "403"
@@ -86,7 +86,7 @@ def test_a_small_cache_costs_no_more_than_none(store, tmp_path, monkeypatch):
     monkeypatch.setattr("shardpipe.stream.spans.MAX_SPAN_BYTES", 40 * STORED)
     cache = {"cache_dir": tmp_path, "cache_size": 400 * STORED}
     stream = sp.TrainStream(f"{store.url}/all.json", rank=0, world_size=4, **cache, **OPTIONS)
-    with sp.Loader(stream) as loader:
+    with sp.Loader(stream, num_workers=0) as loader:
         samples = sum(len(batch["jpg"]) for batch in loader)
         assert sent(store) <= 1.25 * samples * STORED
 
@@ -94,13 +94,17 @@ def test_a_small_cache_costs_no_more_than_none(store, tmp_path, monkeypatch):
 def test_resuming_reads_no_consumed_sample(store):
     url, consumed = f"{store.url}/all.json", set()
     manifest = Manifest(store.folder / "all.json")
-    with sp.Loader(sp.TrainStream(manifest.path, rank=0, world_size=4, **OPTIONS)) as loader:
+    with sp.Loader(
+        sp.TrainStream(manifest.path, rank=0, world_size=4, **OPTIONS), num_workers=0
+    ) as loader:
         for batch in loader.batches(20):
             names = (f"/{os.path.basename(path)}" for path in batch["__url__"])
             consumed |= set(zip(names, map(int, batch["__key__"]), strict=True))
     # Little enough read-ahead that it stays in this epoch.
     remote = Remote(read_ahead=100 * 8 * SAMPLE)
-    with sp.Loader(sp.TrainStream(url, rank=0, world_size=4, remote=remote, **OPTIONS)) as resumed:
+    with sp.Loader(
+        sp.TrainStream(url, rank=0, world_size=4, remote=remote, **OPTIONS), num_workers=0
+    ) as resumed:
         resumed.load_state_dict(loader.state_dict())
         list(resumed.batches(10))
         sent(store)

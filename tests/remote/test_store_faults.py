@@ -90,7 +90,7 @@ def test_a_refusal_is_not_tried_again_and_names_the_url(server, tmp_path, status
 def test_an_outage_is_never_skipped_and_the_run_resumes(server, originals, monkeypatch):
     monkeypatch.setenv("SHARDPIPE_PATIENCE", "0.5")
     options = {**OPTIONS, "on_error": "skip", "remote": NO_LEAD}
-    loader = sp.Loader(sp.TrainStream(f"{server.url}/train.json", **options))
+    loader = sp.Loader(sp.TrainStream(f"{server.url}/train.json", **options), num_workers=0)
     batches = list(map(plain, loader.batches(2)))
     server.fault = lambda _: "503"
     message = refusal(lambda: batches.extend(map(plain, loader)))
@@ -115,7 +115,7 @@ def test_an_outage_is_no_bad_shard_to_the_index_or_a_pipeline(server, tmp_path, 
 
 def test_closing_during_an_outage_leaves_no_thread(server):
     earlier = set(threading.enumerate())
-    loader = sp.Loader(sp.TrainStream(f"{server.url}/train.json", **OPTIONS))
+    loader = sp.Loader(sp.TrainStream(f"{server.url}/train.json", **OPTIONS), num_workers=0)
     list(loader.batches(1))
     server.fault = lambda _: "503"
     list(loader.batches(1))
@@ -126,7 +126,7 @@ def test_closing_during_an_outage_leaves_no_thread(server):
 @pytest.mark.parametrize("change", ["same length", "longer", "shorter"])
 def test_an_object_replaced_during_a_run_is_an_error_even_when_skipping(server, change):
     stream = sp.TrainStream(f"{server.url}/train.json", on_error="skip", remote=NO_LEAD, **OPTIONS)
-    loader, tar = sp.Loader(stream), server.folder / "train-001.tar"
+    loader, tar = sp.Loader(stream, num_workers=0), server.folder / "train-001.tar"
     list(loader.batches(1))
     if change == "same length":
         damage(tar, b"caption")

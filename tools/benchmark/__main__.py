@@ -16,6 +16,7 @@ import argparse
 import json
 import math
 import platform
+import re
 import sys
 import tempfile
 from dataclasses import asdict
@@ -109,8 +110,14 @@ def _machine() -> str:
     versions = {package.name.lower(): package.version for package in distributions()}
     names = [*PACKAGES, *(name for name in versions if name.startswith("nvidia-dali"))]
     software = ", ".join(f"{name} {versions[name]}" for name in names if name in versions)
-    system = f"{usable_cores()} cores, {platform.system()} {platform.machine()}"
+    system = f"{usable_cores()} cores of {_processor()}, {platform.system()} {platform.machine()}"
     return f"{system}, Python {platform.python_version()}, {software}."
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    model = info.exists() and re.search(r"model name\s*: (.+)", info.read_text())
+    return model[1] if model else platform.processor()
 
 
 def _save(record: object, path: Path | None) -> None:
