@@ -106,9 +106,9 @@ def summary(manifest: Manifest) -> list[str]:
         lines.append(f"  ignored: {note['count']:,} {why}, such as {printable(note['first'])}")
     if "excluded" in head:
         lines.append(f"  {head['excluded']:,} sample(s) left out by key")
-    if empty := sum(not (shard["samples"] or shard.get("joined")) for shard in head["shards"]):
+    if empty := int((~manifest.shard_used).sum()):
         lines.append(f"  {empty:,} shard(s) hold no sample")
-    if packed := sum(bool(shard.get("compression")) for shard in head["shards"]):
+    if packed := manifest.compressed_shards:
         lines.append(f"  {packed:,} compressed shard(s), which a run unpacks once into the cache")
     if head["left_out"]:
         lines.append(

@@ -109,9 +109,10 @@ class DryRun:
     @cached_property
     def fates(self) -> Fates:
         population, leg = self.population, self._leg()
-        bucket, done = np.empty_like(leg._buckets), 0
+        labels = leg.labels.between(0, len(population))
+        bucket, done = np.empty_like(labels), 0
         for visits in leg._sequence.chunks():
-            bucket[visits] = leg._buckets[done : done + len(visits)]
+            bucket[visits] = labels[done : done + len(visits)]
             done += len(visits)
         shape_of, shapes, nearest = population.shape_of, population.shapes, population.nearest
         moved = bucket != nearest.astype(bucket.dtype)[shape_of]

@@ -4,7 +4,7 @@ import json
 import mmap
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -73,7 +73,15 @@ class Manifest:
         self.head = self._read_head()
         try:
             self._map_tables(self.head)
-        except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+            self._list_shards(self.head.pop("shards"))  # 100,000 entries would keep 30 MB
+        except (
+            KeyError,
+            IndexError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            OverflowError,
+        ) as error:
             raise self._damaged(f"{type(error).__name__}: {error}") from None
         if len(self._tables) <= MAX_CHECKED_BYTES:
             self.check_tables()
@@ -144,7 +152,7 @@ class Manifest:
         if f"{crc32(self._tables):08x}" != self.head["tables"]["crc32"]:
             raise self._damaged("its tables fail their checksum")
 
-    def _read_head(self) -> Mapping[str, Any]:
+    def _read_head(self) -> dict[str, Any]:
         try:
             head = json.loads(self.path.read_bytes())
         except OSError as error:
@@ -199,15 +207,19 @@ class Manifest:
             extension: Field(**{name: column(place) for name, place in field.items()})
             for extension, field in head["fields"].items()
         }
-        self.shards = self._locate(head["shards"])
-        self.shard_samples = np.array([shard["samples"] for shard in head["shards"]], np.int64)
+
+    def _list_shards(self, entries: list[Mapping[str, Any]]) -> None:
+        self.shards = self._locate(entries)
+        self.shard_samples = np.array([entry["samples"] for entry in entries], np.int64)
+        self.shard_used = (self.shard_samples > 0) | [bool(e.get("joined")) for e in entries]
+        self.compressed_shards = sum(bool(entry.get("compression")) for entry in entries)
         self._shard_ends = np.cumsum(self.shard_samples)
-        if not self._shard_ends[-1] == head["samples"] == len(self) or self.block < 1:
+        if not self._shard_ends[-1] == self.head["samples"] == len(self) or self.block < 1:
             raise ValueError("the counts of samples do not add up")
 
-    def _locate(self, shards: Iterable[Mapping[str, Any]]) -> list[Shard]:
-        folder = self.path.parent
-        real = folder.resolve()  # ".." leads out of where the folder really is
+    def _locate(self, entries: list[Mapping[str, Any]]) -> list[Shard]:
+        folder = str(self.path.parent)
+        real = os.path.realpath(folder)  # ".." leads out of where the folder really is
 
         def locate(url: str) -> str:
             if is_remote(url):
@@ -216,14 +228,12 @@ class Manifest:
                 return self._access(self.origin.beside(url))
             return os.path.normpath(os.path.join(real if url.startswith("..") else folder, url))
 
+        # New numbers: Python returns no memory that an object of the parsed JSON still lies in.
+        pairs = ((entry["bytes"], entry.get("unpacked_bytes", 0)) for entry in entries)
+        sizes = np.fromiter(pairs, (np.int64, 2)).T.tolist()
         return [
-            Shard(
-                locate(shard["url"]),
-                int(shard["bytes"]),
-                int(shard.get("unpacked_bytes", 0)),
-                _hex(shard.get("digest", "")),
-            )
-            for shard in shards
+            Shard(locate(entry["url"]), size, unpacked_size, _hex(entry.get("digest", "")))
+            for entry, size, unpacked_size in zip(entries, *sizes, strict=True)
         ]
 
     def _damaged(self, cause: str) -> ShardpipeError:

@@ -4,6 +4,7 @@ buckets     the target sizes, and the rule that picks one; `presets` has the usu
 population  the samples as a plan sees them: a shape and a nearest bucket each
 sequence    an epoch's visits to samples, as shuffled runs of neighbours
 borders     moves the borders between buckets until each holds whole batches
+labels      the bucket of every visit, deflated
 leg         a sequence cut into windows and batches, for one batch size
 window      deals a window's visits to rows and slots; `columns` does so for one bucket
 train       the endless order: a leg for each epoch, and one more for each rescale

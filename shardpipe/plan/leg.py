@@ -7,7 +7,7 @@
    deals their visits back to the slots. What a bucket has left over joins its next batch.
 3. The last window also takes every bucket's remainder, topped up with fillers.
 
-A leg keeps one byte a visit, its bucket. Any window follows from that with no replay.
+A leg keeps only the bucket of each visit. Any window follows from that with no replay.
 """
 
 from bisect import bisect_right
@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from shardpipe.plan.borders import Borders
 from shardpipe.plan.draws import Ints, derive, draws, golden_stride, narrowest
+from shardpipe.plan.labels import Labels
 from shardpipe.plan.population import CHUNK, Population, tally
 from shardpipe.plan.recent import Recent
 from shardpipe.plan.sequence import Sequence, Source
@@ -77,15 +78,11 @@ class Leg:
         windows = -(-layers // depth)
         self._edges = np.minimum(np.arange(windows + 1) * layers // windows * piece * slots, length)
 
-        self._buckets = np.empty(length, borders.dtype)  # [index]
-        assigned = borders.assign(shapes_in(population, sequence), key)
-        for start, labels in zip(range(0, length, CHUNK), assigned, strict=True):
-            self._buckets[start : start + CHUNK] = labels
+        self.labels = Labels(borders.assign(shapes_in(population, sequence), key), borders.dtype)
 
         # [edge, bucket]: the visits, and the whole batches, that come before each window.
-        counts = [
-            tally(self._buckets[a:b], len(self._sizes)) for a, b in pairwise([0, *self._edges])
-        ]
+        spans = pairwise([0, *self._edges.tolist()])
+        counts = [tally(self.labels.between(*span), len(self._sizes)) for span in spans]
         self._visits_before = np.cumsum(counts, axis=0)
         self._batches_before = self._due()
         self._numbers_before: list[int] = self._batches_before[:-1].sum(axis=1).tolist()
@@ -117,11 +114,11 @@ class Leg:
         """The visits that are still to come after some steps, in the order of the sequence."""
         number, share = divmod(steps * self._lanes, 1)
         window, row = self._locate(number)
-        unseen = np.empty(len(self._buckets), np.bool_)
+        unseen = np.empty(len(self._sequence), np.bool_)
         used = self._batches_before[window.number] * self._batch
         used_up = (self._visits_before[1:] <= used).sum(axis=0)  # [bucket]: windows
         for w, (start, stop) in enumerate(pairwise(self._edges)):
-            unseen[start:stop] = (used_up <= w)[self._buckets[start:stop]]
+            unseen[start:stop] = (used_up <= w)[self.labels.between(start, stop)]
         for bucket, count in enumerate(used.tolist()):
             first = self._visits_before[used_up[bucket], bucket]
             if first < count:
@@ -171,12 +168,12 @@ class Leg:
 
     def _plan(self, number: int) -> _Window:
         first, last = self._batches_before[number : number + 2] * self._batch
-        lots = {b: self._lot(b, first[b], last[b]) for b in np.flatnonzero(last > first).tolist()}
+        lots = ((b, self._lot(b, first[b], last[b])) for b in np.flatnonzero(last > first).tolist())
         key = derive(self._key, "window", number)
         if self._lanes == 1:
             buckets, indexes = deal_together(lots, self._slots, key)
         else:
-            buckets, indexes = deal_to_lanes(lots, self._lanes, key)
+            buckets, indexes = deal_to_lanes(dict(lots), self._lanes, key)
 
         if number == len(self._edges) - 2:
             for bucket in np.flatnonzero(last < self._sizes).tolist():
@@ -207,12 +204,11 @@ class Leg:
         start, stop = self._edges[window], self._edges[np.searchsorted(before, last)]
         layer = self._piece * self._slots
         stride = max(1, CHUNK // layer) * layer
-        lot = np.empty((2, last - first), narrowest(len(self._buckets)))
+        lot = np.empty((2, last - first), narrowest(len(self._sequence) + 2 * layer))
         done = before[window] - first  # negative while passing the visits of earlier batches
         for begin in range(start, stop, stride):
-            found = begin + np.flatnonzero(
-                self._buckets[begin : min(begin + stride, stop)] == bucket
-            )
+            labels = self.labels.between(begin, min(begin + stride, stop))
+            found = (begin + np.flatnonzero(labels == bucket)).astype(lot.dtype)
             skip, end = max(0, -done), min(len(found), last - first - done)
             if skip < end:
                 lot[:, done + skip : done + end] = self._across(found)[:, skip:end]
@@ -223,15 +219,16 @@ class Leg:
         """Indexes and their home slots, in order of layer, then of depth in a piece, then slot."""
         slots = self._slots
         layer, offset = np.divmod(indexes, self._piece * slots)
-        whole, rest = divmod(len(self._buckets), self._piece * slots)
-        piece, depth = np.divmod(offset, np.where(layer < whole, self._piece, -(-rest // slots)))
+        whole, rest = divmod(len(self._sequence), self._piece * slots)
+        lengths = np.where(layer < whole, self._piece, -(-rest // slots)).astype(indexes.dtype)
+        piece, depth = np.divmod(offset, lengths)
         # Neighbours in the sequence may share a block or a source, so they go to distant slots.
         turns = draws(derive(self._key, "slots"), np.arange(layer[0], layer[-1] + 1))
-        turns = (turns % np.uint64(slots)).astype(np.int64)[layer - layer[0]]
-        homes = (piece * golden_stride(slots) + turns) % slots
-        return np.stack([indexes, homes])[
-            :, np.argsort((layer * self._piece + depth) * slots + homes)
-        ]
+        turns = (turns % np.uint64(slots)).astype(indexes.dtype)[layer - layer[0]]
+        spread = np.arange(slots) * golden_stride(slots) % slots
+        homes = (spread.astype(indexes.dtype)[piece] + turns) % slots
+        order = np.argsort((layer * self._piece + depth) * slots + homes)
+        return np.stack([indexes[order], homes[order]])
 
 
 def shapes_in(population: Population, sequence: Sequence) -> Iterator[Ints]:

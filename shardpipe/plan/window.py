@@ -1,5 +1,6 @@
 """Deals a window's visits to rows and slots, keeping each near the slot whose piece it came in."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -20,24 +21,24 @@ class Lot(NamedTuple):
 Dealt = tuple[Ints, dict[int, Ints]]  # the bucket of each batch; each bucket's indexes, in order
 
 
-def deal_together(lots: dict[int, Lot], slots: int, key: int) -> Dealt:
+def deal_together(lots: Iterable[tuple[int, Lot]], slots: int, key: int) -> Dealt:
     """Every batch spans all slots: cut each bucket into columns, and shuffle within those."""
-    dealt = {}
-    for bucket, (indexes, homes, batch) in lots.items():
+    dealt, counts = {}, {}
+    for bucket, (indexes, homes, batch) in lots:  # one at a time: a lot can take tens of MB
         columns = indexes[
             deal(homes if batch == slots else homes.astype(np.int64) * batch // slots, batch)
         ]
         for some in np.array_split(columns, 1 + columns.size // CHUNK):
             order = np.argsort(draws(derive(key, "columns"), some), axis=1)
             some[:] = np.take_along_axis(some, order, axis=1)
-        dealt[bucket] = columns.T.ravel()
-    buckets = _listed(lots)
+        dealt[bucket], counts[bucket] = columns.T.ravel(), len(indexes) // batch
+    buckets = _listed(counts)
     return buckets[permutation(derive(key, "rows"), len(buckets))], dealt
 
 
 def deal_to_lanes(lots: dict[int, Lot], lanes: int, key: int) -> Dealt:
     """Every batch belongs to one lane of neighbouring slots, and all lanes get equally many."""
-    buckets = _listed(lots)
+    buckets = _listed({bucket: len(lot.indexes) // lot.batch for bucket, lot in lots.items()})
     if not lots:
         return buckets, {}
     by_home = {bucket: np.argsort(lot.homes, kind="stable") for bucket, lot in lots.items()}
@@ -69,6 +70,5 @@ def in_turn(sources: Ints, rounds: Ints) -> Ints:
     return order
 
 
-def _listed(lots: dict[int, Lot]) -> Ints:
-    counts = [len(lot.indexes) // lot.batch for lot in lots.values()]
-    return np.repeat(np.array(list(lots), np.int64), counts)
+def _listed(batches: dict[int, int]) -> Ints:
+    return np.repeat(np.array(list(batches), np.int64), list(batches.values()))

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import warnings
+from itertools import compress
 from typing import Literal
 
 import numpy as np
@@ -79,8 +80,7 @@ class Selection:
         """Report, before the run, what is left out and any shard that is gone."""
         for line in self.left_out:
             warnings.warn(line, stacklevel=4)
-        entries = zip(self.manifest.shards, self.manifest.head["shards"], strict=True)
-        used = [shard for shard, entry in entries if entry["samples"] or entry.get("joined")]
+        used = list(compress(self.shards, self.manifest.shard_used))
         for shard in used[:: -(-len(used) // MAX_CHECKED_SHARDS)]:
             shard.check()
 
