@@ -24,7 +24,10 @@ class Buffers:
             return np.empty(size, np.uint8)
         capacity = 1 << (size - 1).bit_length()  # pages that are never touched cost nothing
         free = self._free[capacity]
-        memory = free.pop() if free else np.empty(capacity, np.uint8)
+        try:
+            memory = free.pop()  # with no test first: another thread may take it in between
+        except IndexError:
+            memory = np.empty(capacity, np.uint8)
         lent = np.frombuffer(memory.data, np.uint8, size)  # every view of it keeps it alive
         weakref.finalize(lent, free.append, memory)
         return lent

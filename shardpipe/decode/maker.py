@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 from itertools import chain
@@ -77,14 +77,16 @@ class Maker:
             return Made(self._batch_transformed(batch, job), [])
 
     def _start_by_row(self, job: Job, allocate: Allocate | None) -> Callable[[], Made]:
-        canvases = self._canvases(job, allocate or self._buffers.allocate)
+        # In its turn, so that a job that only waits in the queue takes no memory.
+        canvases = self._pool.submit(self._canvases, job, allocate or self._buffers.allocate)
         count = len(job.valid)
         share = -(-count // self._threads)
         futures = [
             self._pool.submit(self._load_all, job, canvases, range(count)[start : start + share])
             for start in range(0, count, share)
         ]
-        return lambda: self._finish(job, canvases, [s for done in futures for s in done.result()])
+        loaded = (sample for done in futures for sample in done.result())
+        return lambda: self._finish(job, canvases.result(), list(loaded))
 
     def _canvases(self, job: Job, allocate: Allocate) -> Canvases:
         """Where the size is known, pictures go straight to their place in the batch."""
@@ -99,7 +101,8 @@ class Maker:
             return {}
         return {name: allocate(math.prod(shape)).reshape(shape) for name in names}
 
-    def _load_all(self, job: Job, canvases: Canvases, numbers: range) -> list[Sample | Failed]:
+    def _load_all(self, job: Job, ready: Future[Canvases], numbers: range) -> list[Sample | Failed]:
+        canvases = ready.result()
         places = ({name: canvas[i] for name, canvas in canvases.items()} for i in numbers)
         return list(map(partial(self._load, job), job.rows[numbers.start : numbers.stop], places))
 

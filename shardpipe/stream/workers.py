@@ -1,5 +1,6 @@
 """The loader's processes. They take turns by job, and know nothing of plan or position."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -209,6 +210,7 @@ def _serve(
     """A worker's life. One thread starts jobs as they come; this one runs their transforms."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then stops us
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a trainer's handler would save a checkpoint
+    gc.freeze()  # a collection would copy the parent's pages, and free its CUDA tensors here
     torch.set_num_threads(1)
     if greet:
         results.send_bytes(b"")
