@@ -21,6 +21,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import cycle, islice
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 import psutil
@@ -135,8 +136,14 @@ def cost(shard: Path, options: argparse.Namespace) -> None:
                 print(f"| {name} | {ranks} | {workers} | {figures} |", flush=True)
 
 
-def timed(manifest: Path, workers: int) -> tuple[float, float, float, float]:
-    """Two epochs: samples a second, the first wait, the longest later one, and peak memory."""
+class Timing(NamedTuple):
+    rate: float  # samples a second, from the first batch on
+    first: float  # seconds
+    longest: float  # of the waits after the first tenth
+    megabytes: float  # the peak of the main process
+
+
+def timed(manifest: Path, workers: int) -> Timing:
     kind, process, peak, waits = sp.TrainStream, psutil.Process(), 0, []
     mark = time.perf_counter()
     stream = kind(manifest, batch_size=BATCH, buckets=512)
@@ -144,25 +151,32 @@ def timed(manifest: Path, workers: int) -> tuple[float, float, float, float]:
         for _ in loader.batches(2 * len(loader)):
             waits.append(-mark + (mark := time.perf_counter()))
             peak = max(peak, process.memory_info().rss)
-    return BATCH * len(waits) / sum(waits), waits[0], max(waits[len(waits) // 10 :]), peak / 1e6
+    first, *later = waits
+    return Timing(
+        BATCH * len(later) / sum(later), first, max(later[len(later) // 10 :]), peak / 1e6
+    )
 
 
 def speed(shard: Path, options: argparse.Namespace) -> None:
+    """Two epochs, so that one boundary falls within a run."""
     samples = options.steps * BATCH
     for number in range(-(-samples // SHARD_SAMPLES)):
         os.link(shard, shard.with_name(f"{number:05}.tar"))
     print("| Shards | Workers | Samples/s | Of local | First batch | Longest wait | Memory |")
     print("|---|---|---|---|---|---|---|")
     with store(shard, 0.05) as served:
+        places = {"Local": str(shard.parent), "HTTP, 50 ms": served.url}
         for workers in options.workers:
-            local = None
-            for name, place in ("Local", str(shard.parent)), ("HTTP, 50 ms", served.url):
+            runs: dict[str, list[Timing]] = {name: [] for name in places}
+            for name in list(places) * options.rounds:
                 with ProcessPoolExecutor(1, SPAWN) as fresh:
-                    run = fresh.submit(timed, dataset(shard, place, samples), workers)
-                    rate, first, longest, memory = run.result()
-                local = local or rate
+                    run = fresh.submit(timed, dataset(shard, places[name], samples), workers)
+                    runs[name].append(run.result())
+            for name, timings in runs.items():
+                rate, first, longest, memory = map(median, zip(*timings, strict=True))
+                share = median(a.rate / b.rate for a, b in zip(timings, runs["Local"], strict=True))
                 print(
-                    f"| {name} | {workers} | {rate:,.0f} | {rate / local:.2f} | {first:.2f} s | "
+                    f"| {name} | {workers} | {rate:,.0f} | {share:.2f} | {first:.2f} s | "
                     f"{longest:.2f} s | {memory:,.0f} MB |",
                     flush=True,
                 )
@@ -177,7 +191,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=200, help="in an epoch")
     parser.add_argument("--epochs", type=int, default=1, help="for cost")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 8, 64], help="for cost")
-    parser.add_argument("--workers", type=int, nargs="+", default=[0, 4], help="for speed")
+    parser.add_argument("--workers", type=int, nargs="+", default=[0, 2], help="for speed")
+    parser.add_argument("--rounds", type=int, default=5, help="for speed")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         pack(options.photos, shard := Path(folder, "shard.tar"))

@@ -1,5 +1,6 @@
 """The loader's processes. They take turns by job, and know nothing of plan or position."""
 
+import fcntl
 import gc
 import multiprocessing
 import os
@@ -12,7 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from itertools import cycle
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
@@ -23,6 +24,7 @@ from shardpipe.decode.maker import Maker
 from shardpipe.errors import ShardpipeError
 from shardpipe.stream.transport import Receiver, Sender
 
+PIPE_BYTES = 1 << 20  # a job brings the bytes of remote samples along
 FORK_PATIENCE = (5.0, 15.0, 60.0)  # seconds for a forked worker to show life, on each attempt
 
 
@@ -89,6 +91,8 @@ class _Worker:
 
     def __init__(self, context: Any, arguments: tuple[Any, ...]) -> None:
         their_jobs, self._jobs = context.Pipe(duplex=False)
+        with suppress(AttributeError, OSError):  # only Linux has it, and only within a quota
+            fcntl.fcntl(self._jobs.fileno(), fcntl.F_SETPIPE_SZ, PIPE_BYTES)
         self._results, their_results = context.Pipe()  # a socket, which can carry descriptors
         self._receiver = Receiver(self._results)
         self._awaited: SimpleQueue[Future[Made] | None] = SimpleQueue()
@@ -145,8 +149,10 @@ class _Worker:
         self._receiver.forget()
 
     def _send(self, job: Job | None) -> None:
-        with suppress(BrokenPipeError):  # its death is reported in the turn of the first lost batch
-            self._jobs.send((job, self._receiver.returns()))
+        # Pickled straight into the pipe: `Connection.send` would first copy all the job's bytes.
+        # A worker's death is reported in the turn of the first lost batch.
+        with suppress(BrokenPipeError), open(self._jobs.fileno(), "wb", closefd=False) as pipe:
+            pickle.dump((job, self._receiver.returns()), pipe, pickle.HIGHEST_PROTOCOL)
 
     def _collect(self, arrive: Callable[[Any], Any]) -> None:
         while future := self._awaited.get():
@@ -217,6 +223,7 @@ def _serve(
     started: SimpleQueue[tuple[Sender, Callable[[], Made]]] = SimpleQueue()
     arguments = jobs, lambda: Sender(results, slabs), new_maker(recipe), started
     threading.Thread(target=_start_jobs, args=arguments, daemon=True).start()
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     while True:
         _finish_job(*started.get())
 
@@ -227,14 +234,11 @@ def _start_jobs(
     maker: Maker,
     started: SimpleQueue[tuple[Sender, Callable[[], Made]]],
 ) -> None:
-    parent, parent_id, sender = multiprocessing.parent_process(), os.getppid(), new_sender()
-    assert parent
+    sender = new_sender()
     try:
-        # Forked siblings hold our pipes open, so a closed pipe is no sure sign of a dead parent.
-        while parent.is_alive() and os.getppid() == parent_id:
-            if not wait([jobs, parent.sentinel], timeout=1) or not jobs.poll():
-                continue
-            job, returned = jobs.recv()
+        pipe = open(jobs.fileno(), "rb", closefd=False)  # noqa: SIM115 (for the worker's life)
+        while True:
+            job, returned = pickle.load(pipe)
             sender.take_back(returned)
             if job:
                 started.put((sender, maker.start(job, sender.allocate)))
@@ -242,10 +246,19 @@ def _start_jobs(
                 maker.rest()
                 sender.close()
                 sender = new_sender()
-    except (EOFError, ConnectionError):
+    except (EOFError, ConnectionError, pickle.UnpicklingError):  # the parent is gone
         pass
     except BaseException:
         traceback.print_exc()
+    os._exit(1)
+
+
+def _end_with_parent() -> None:
+    """Forked siblings hold our pipes open, so a closed pipe is no sure sign of a dead parent."""
+    parent, parent_id = multiprocessing.parent_process(), os.getppid()
+    assert parent
+    while parent.is_alive() and os.getppid() == parent_id:
+        parent.join(1)
     os._exit(1)
 
 
