@@ -98,8 +98,11 @@ def store(shard: Path, delay: float) -> Iterator[Store]:
         process.kill()
 
 
-def pack(photos: Path, shard: Path) -> None:
-    paths = sorted(path for path in photos.iterdir() if path.suffix.lower() in (".jpg", ".jpeg"))
+def find_jpegs(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+
+
+def pack(paths: list[Path], shard: Path) -> None:
     with tarfile.open(shard, "w") as tar:
         for number, path in enumerate(islice(cycle(paths), SHARD_SAMPLES)):
             for extension, data in ("jpg", path.read_bytes()), ("txt", path.stem.encode()):
@@ -194,8 +197,10 @@ def main() -> None:
     parser.add_argument("--workers", type=int, nargs="+", default=[0, 2], help="for speed")
     parser.add_argument("--rounds", type=int, default=5, help="for speed")
     options = parser.parse_args()
+    if not (photos := find_jpegs(options.photos)):
+        parser.error(f"{options.photos} is not a folder with JPEGs in it")
     with tempfile.TemporaryDirectory() as folder:
-        pack(options.photos, shard := Path(folder, "shard.tar"))
+        pack(photos, shard := Path(folder, "shard.tar"))
         print(f"Samples of {shard.stat().st_size / SHARD_SAMPLES / 1000:.0f} KB\n")
         (cost if options.measure == "cost" else speed)(shard, options)
 

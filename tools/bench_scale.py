@@ -126,6 +126,12 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--millions", type=int, nargs="+", default=[1, 10, 100])
     options = parser.parse_args()
+    if min(options.millions) < 1:
+        parser.error("--millions must be at least 1")
+    try:
+        options.folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"{options.folder} cannot be used as a folder: {error.strerror}")
     print(
         "| Samples | Index, bytes a sample | First batch | Resume | Longest wait after it "
         "| Memory, no worker | Memory, 4 workers | Open files |\n" + "|---" * 8 + "|"

@@ -22,6 +22,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from shardpipe.errors import ShardpipeError
+
 MIN_SHARED_BYTES = 1 << 16  # anything smaller goes down the pipe
 
 Bytes = NDArray[np.uint8]
@@ -76,7 +78,13 @@ class Sender:
             return False
 
         body = io.BytesIO()
-        _Pickler(body, protocol=5, buffer_callback=in_band).dump(value)
+        try:
+            _Pickler(body, protocol=5, buffer_callback=in_band).dump(value)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise ShardpipeError(
+                f"A batch cannot leave its loader worker: {error}. Let the transforms return "
+                "values that can be pickled, or pass num_workers=0."
+            ) from error
         self._lent |= lent
         new = {number: self._unsent.pop(number) for number in lent if number in self._unsent}
         self._pipe.send((list(new), spans))

@@ -52,6 +52,14 @@ def test_only_training_with_work_to_do_gets_workers(manifest, cores):
     assert workers_of(sp.TrainStream(manifest, batch_size=4, decode=False, transform=dict)) == 2
 
 
+def test_a_batch_that_cannot_leave_a_worker_names_the_way_out(manifest):
+    stream = sp.TrainStream(manifest, batch_size=4, buckets=32)
+    stream.batch_transform = lambda batch: (name for name in batch)
+    with pytest.raises(sp.ShardpipeError, match=r"generator.*num_workers=0"):
+        next(iter(sp.Loader(stream, start_method="fork")))
+    assert "image" in next(iter(sp.Loader(stream, num_workers=0)))
+
+
 SCRIPT = """
 import multiprocessing, os, sys
 import shardpipe as sp

@@ -64,7 +64,7 @@ def main() -> int:
         parser.error(str(error))
     for folder, found in ((args.photos, photos), (args.large, large)):
         if folder and not found:
-            parser.error(f"{folder} holds no JPEG that the benchmark can use")
+            parser.error(f"{folder} is missing, or holds no JPEG that the benchmark can use")
 
     print(f"{record['machine']}\n\n{LEGEND}", flush=True)
     results = []
