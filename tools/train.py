@@ -9,6 +9,7 @@ own, replace `add_noise`, `new_model` and `losses`.
 """
 
 import argparse
+import gc
 import json
 import math
 import os
@@ -21,6 +22,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported once a process group exists, it would hold that for good
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LambdaLR
@@ -259,6 +261,7 @@ def main() -> None:
         ema.load_state_dict(torch.load(args.checkpoint, map_location="cpu")["ema"])
         report(**validate(ema, val, device))
     if dist.is_initialized():
+        gc.collect()  # the group's threads end with its last user; left running, they can abort
         dist.destroy_process_group()
 
 

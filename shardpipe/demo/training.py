@@ -1,5 +1,6 @@
 """A tiny denoiser trained on two ranks, and resumed on one."""
 
+import gc
 import json
 import os
 import signal
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported once a process group exists, it would hold that for good
 from torch import nn
 
 from shardpipe.stream.loader import Loader
@@ -44,6 +46,13 @@ def _rank(rank: int, folder: Path) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     meeting = f"file://{folder}/meeting"
     dist.init_process_group("gloo", meeting, timedelta(minutes=2), world_size=RANKS, rank=rank)
+    _train(rank, folder)
+    dist.barrier()
+    gc.collect()  # the group's threads end with its last user; left running, they can abort
+    dist.destroy_process_group()
+
+
+def _train(rank: int, folder: Path) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(rank)
     layers = nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 3, 3, padding=1)
@@ -73,8 +82,6 @@ def _rank(rank: int, folder: Path) -> None:
     saved = {"state": train.state_dict(), "next": _gathered(next(iter(train))["__key__"])}
     if rank == 0:
         (folder / "checkpoint.json").write_text(json.dumps(saved))
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 def _losses(model: nn.Module, images: torch.Tensor) -> torch.Tensor:

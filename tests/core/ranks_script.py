@@ -21,8 +21,7 @@ def in_step(batches, same_shape):
         yield batch
 
 
-if __name__ == "__main__":
-    tars, out = sys.argv[1], Path(sys.argv[2])
+def main(tars, out):
     # Before the process group exists, and from tars that all ranks ask to index at once.
     train = sp.Loader(sp.TrainStream(tars, batch_size=4, buckets=32), num_workers=2)
     val = sp.Loader(sp.ValStream(tars, batch_size=4, buckets=32), num_workers=1)
@@ -44,5 +43,9 @@ if __name__ == "__main__":
     stock = DataLoader(sp_stream, None, num_workers=1, multiprocessing_context="spawn")
     result["stock"] = next(iter(stock))["__key__"]
     (out / f"{rank}.json").write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))
     dist.barrier()
     dist.destroy_process_group()

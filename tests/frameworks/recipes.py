@@ -4,6 +4,7 @@ A launch is slow, so each `ranks_*.py` script plays many scenarios and writes do
 """
 
 import json
+import os
 import re
 import shutil
 import warnings
@@ -124,7 +125,7 @@ def refusal(action):
 def report(results):
     Path(f"rank-{dist.get_rank()}.json").write_text(json.dumps(results))
     dist.barrier()
-    dist.destroy_process_group()
+    os._exit(0)  # frameworks keep the group alive, and its threads can abort an orderly exit
 
 
 # In the tests.
