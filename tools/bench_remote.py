@@ -143,7 +143,7 @@ class Timing(NamedTuple):
     rate: float  # samples a second, from the first batch on
     first: float  # seconds
     longest: float  # of the waits after the first tenth
-    megabytes: float  # the peak of the main process
+    megabytes: float  # the peak of the main process and its spool
 
 
 def timed(manifest: Path, workers: int) -> Timing:
@@ -153,11 +153,17 @@ def timed(manifest: Path, workers: int) -> Timing:
     with sp.Loader(stream, num_workers=workers, start_method="fork") as loader:
         for _ in loader.batches(2 * len(loader)):
             waits.append(-mark + (mark := time.perf_counter()))
-            peak = max(peak, process.memory_info().rss)
+            peak = max(peak, process.memory_info().rss + spooled(loader))
     first, *later = waits
     return Timing(
         BATCH * len(later) / sum(later), first, max(later[len(later) // 10 :]), peak / 1e6
     )
+
+
+def spooled(loader: sp.Loader) -> int:
+    """The bytes of a file in memory are in no process's RSS."""
+    spool = loader._run and loader._run.spool
+    return os.fstat(spool.descriptor).st_blocks * 512 if spool else 0
 
 
 def speed(shard: Path, options: argparse.Namespace) -> None:

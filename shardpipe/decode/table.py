@@ -1,12 +1,12 @@
 """A job's rows, kept as columns. With small samples, an object for each would cost the most."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from shardpipe.decode.job import Row, Size
-from shardpipe.storage.shard import Extent, Extents
+from shardpipe.storage.shard import Extent, Extents, Shard
 
 
 class Column(NamedTuple):
@@ -38,6 +38,34 @@ class Table(Sequence[Row]):
             for row, extension, extent in zip(rows, extensions, map(Extent, *extents), strict=True):
                 row.members[name] = None if extension is None else (extension, extent)
         return rows
+
+
+def extents_by_row(rows: Sequence[Row]) -> Iterable[Sequence[Extent]]:
+    """Where the members of a manifest's rows are. One that a sample lacks may have size 0."""
+    if isinstance(rows, Table):
+        return zip(*(map(Extent, *column.extents) for column in rows.columns.values()), strict=True)
+    return ([cast(Extent, member[1]) for member in row.members.values() if member] for row in rows)
+
+
+def moved(rows: Sequence[Row], extents: Sequence[tuple[Shard, int, int, int]]) -> Sequence[Row]:
+    """Rows whose members are at `extents` instead, and whose URLs hold no secret."""
+    if isinstance(rows, Table):
+        step = len(rows.columns)
+        columns = {
+            name: Column(
+                column.extensions, Extents(*map(list, zip(*extents[i::step], strict=True)))
+            )
+            for i, (name, column) in enumerate(rows.columns.items())
+        }
+        return replace(rows, urls=list(map(str, rows.urls)), columns=columns)
+    new = iter(extents)
+    return [
+        row._replace(
+            url=str(row.url),
+            members={k: m and (m[0], Extent(*next(new))) for k, m in row.members.items()},
+        )
+        for row in rows
+    ]
 
 
 def stored_bytes(rows: Sequence[Row]) -> int:

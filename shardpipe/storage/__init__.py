@@ -16,6 +16,7 @@ calls        a request to a store, its refusal explained; writing and listing
 objects      an object in a store: checked for length and version, resumed after a cut
 pipe         the output of a command
 remote       the remote shards of a run, read many neighbouring members at a time
+spool        a file in memory, in which fetched members wait for a worker
 
 cache        the user's cache folder, and writes that happen whole or not at all
 room         keeps that folder to its size, across processes

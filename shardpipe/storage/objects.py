@@ -18,7 +18,7 @@ from shardpipe.storage import wire
 from shardpipe.storage.address import Address
 from shardpipe.storage.calls import ask, explained
 from shardpipe.storage.retry import Effort, Passing
-from shardpipe.storage.shard import REINDEX
+from shardpipe.storage.shard import REINDEX, Data
 from shardpipe.storage.stores import store_for
 from shardpipe.storage.wire import Refused, Request
 
@@ -46,6 +46,17 @@ class Object:
     def open(self, effort: Effort, start: int = 0, stop: int | None = None) -> BufferedReader:
         """Raises `FileNotFoundError` if there is no such object."""
         return BufferedReader(_Download(self, effort, start, stop), BUFFER)
+
+    def parts(self, effort: Effort, places: Sequence[tuple[int, int]]) -> Iterator[Data]:
+        """The bytes from each start to its stop, in order: by one request, and seldom copied."""
+        chunk, at = memoryview(b""), places[0][0]
+        with _Download(self, effort, at, max(at + 1, places[-1][1])) as download:
+            for start, stop in places:
+                pieces = [chunk[max(0, start - at) : stop - at]]
+                while at + len(chunk) < stop and (data := download.next_chunk(BUFFER)):
+                    chunk, at = memoryview(data), at + len(chunk)
+                    pieces.append(chunk[max(0, start - at) : stop - at])
+                yield pieces[0] if len(pieces) == 1 else b"".join(pieces)
 
     def probe(self, effort: Effort) -> None:
         """Ask for one byte. A HEAD would not show that Range works, nor pass a signature."""
@@ -137,10 +148,14 @@ class _Download(RawIOBase):
     def readinto(self, buffer: Any) -> int:
         view, filled = memoryview(buffer), 0
         while filled < len(view) and self._position != self._stop:
-            data = self._persist(partial(self._receive, len(view) - filled))
+            data = self.next_chunk(len(view) - filled)
             view[filled : filled + len(data)] = data
             filled += len(data)
         return filled
+
+    def next_chunk(self, most: int) -> bytes:
+        """What has arrived. It is empty only at the end."""
+        return b"" if self._position == self._stop else self._persist(partial(self._receive, most))
 
     def close(self) -> None:
         self._hang_up()

@@ -17,13 +17,13 @@ from typing import NamedTuple
 
 from shardpipe.errors import log
 from shardpipe.storage.room import NoRoom, Room, locked
-from shardpipe.storage.shard import Extent
+from shardpipe.storage.shard import Data, Extent
 
 CELL = 1 << 26  # bytes of a shard whose entries share a folder, so that listing it stays quick
 MAX_WAIT = 60.0  # seconds, for an entry that a suspended process is filling
 
 # One request for members in order of offset. It yields those that pass their check.
-Fetch = Callable[[Sequence[Extent]], Iterable[tuple[Extent, bytes]]]
+Fetch = Callable[[Sequence[Extent]], Iterable[tuple[Extent, Data]]]
 
 
 class _Entry(NamedTuple):
@@ -46,9 +46,9 @@ class RangeCache:
 
     def read(
         self, key: str, extents: Sequence[Extent], wanted: Container[Extent], fetch: Fetch
-    ) -> dict[Extent, bytes]:
+    ) -> dict[Extent, Data]:
         """See that neighbouring members are in the cache, and return the sound ones of `wanted`."""
-        found: dict[Extent, bytes] = {}
+        found: dict[Extent, Data] = {}
         for cell, members in groupby(extents, lambda extent: extent.offset // CELL):
             folder = self.room.root / "ranges" / f"{key}-{cell}"
             runs = _by_entry(list(members), folder)
@@ -65,7 +65,7 @@ class RangeCache:
         extents: list[Extent],
         wanted: Container[Extent],
         fetch: Fetch,
-        found: dict[Extent, bytes],
+        found: dict[Extent, Data],
     ) -> list[tuple[_Entry | None, list[Extent]]]:
         """Fetch what no entry holds, keeping the wanted in `found`. Returns the rest."""
         rest: list[tuple[_Entry | None, list[Extent]]] = []
@@ -103,16 +103,17 @@ class RangeCache:
 
     def _load(
         self, entry: _Entry | None, extents: list[Extent], fetch: Fetch
-    ) -> Iterator[tuple[Extent, bytes]]:
+    ) -> Iterator[tuple[Extent, Data]]:
         """Members from an entry. Those that it lacks are fetched, and mend it."""
-        found, descriptor = {}, None
+        found: dict[Extent, Data] = {}
+        descriptor = None
         try:
             with suppress(OSError):  # evicted since it was listed, or unreadable
                 if entry:
                     descriptor = os.open(entry.path, os.O_RDWR)
                     _await_filling(descriptor)
                     for extent in extents:
-                        data = os.pread(descriptor, extent.size, extent.offset - entry.start)
+                        data: Data = os.pread(descriptor, extent.size, extent.offset - entry.start)
                         if extent.matches(data):
                             found[extent] = data
                     os.utime(descriptor)
@@ -126,7 +127,7 @@ class RangeCache:
             if descriptor is not None:
                 os.close(descriptor)
 
-    def _store(self, entry: _Entry, descriptor: int, extent: Extent, data: bytes) -> None:
+    def _store(self, entry: _Entry, descriptor: int, extent: Extent, data: Data) -> None:
         try:
             os.pwrite(descriptor, data, extent.offset - entry.start)
         except OSError as error:

@@ -11,7 +11,8 @@ from zlib_ng.zlib_ng import crc32
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.storage.address import is_remote
 from shardpipe.storage.retry import Effort
-from shardpipe.storage.shard import Damaged, Extent, Extents, Shard
+from shardpipe.storage.shard import Extent, Extents, Shard
+from shardpipe.storage.spool import SPOOLED, Spool
 from shardpipe.storage.unpacked import UnpackedShards
 
 if TYPE_CHECKING:
@@ -30,7 +31,11 @@ class _OpenFile:
         weakref.finalize(self, os.close, self.descriptor)
 
 
-def _open(unpacked: UnpackedShards | None, shard: Shard) -> "_OpenFile | RemoteShards":
+def _open(
+    unpacked: UnpackedShards | None, spool: Spool | None, shard: Shard
+) -> "_OpenFile | Spool | RemoteShards":
+    if spool and shard == SPOOLED:
+        return spool
     if not is_remote(shard.url) or (unpacked and shard.digest):
         return _OpenFile(unpacked, shard)
     from shardpipe.storage.remote import RemoteShards
@@ -41,9 +46,9 @@ def _open(unpacked: UnpackedShards | None, shard: Shard) -> "_OpenFile | RemoteS
 class Reader:
     """One process's open shards. Any number of threads may read at once."""
 
-    def __init__(self, unpacked: UnpackedShards | None) -> None:
+    def __init__(self, unpacked: UnpackedShards | None, spool: Spool | None = None) -> None:
         self._unpacked = unpacked
-        self._opened = lru_cache(MAX_OPEN_FILES)(partial(_open, unpacked))
+        self._opened = lru_cache(MAX_OPEN_FILES)(partial(_open, unpacked, spool))
 
     def read(self, extent: Extent) -> bytes:
         """A member's bytes.
@@ -51,7 +56,7 @@ class Reader:
         Raises `ValueError` if this member is damaged, and `ShardpipeError` if its whole shard is
         out of reach: a run may skip the first, never the second.
         """
-        data = None if isinstance(extent, Damaged) else self._sound(extent)
+        data = self._sound(extent)
         if data is None:
             raise ValueError(
                 "its CRC-32 is not the one in the index, so the shard has changed or is damaged "
@@ -78,8 +83,9 @@ class Reader:
     def _sound(self, extent: Extent) -> bytes | None:
         shard = extent.shard
         source = self._opened(shard)
-        if not isinstance(source, _OpenFile):  # one request a member: streams use `ReadAhead`
-            return source.read([extent], [extent], Effort()).get(extent)
+        if not isinstance(source, _OpenFile | Spool):  # a request each: streams use `ReadAhead`
+            found = [bytes(data) for _, data in source.read([extent], [extent], Effort())]
+            return found[0] if found else None
         try:
             data = os.pread(source.descriptor, extent.size, extent.offset)
         except OSError as error:

@@ -15,7 +15,7 @@ from shardpipe.storage.pipe import command_of
 from shardpipe.storage.ranges import RangeCache
 from shardpipe.storage.retry import Effort
 from shardpipe.storage.room import Room
-from shardpipe.storage.shard import REINDEX, Extent, Shard
+from shardpipe.storage.shard import REINDEX, Data, Extent, Shard
 from shardpipe.storage.unpacked import UnpackedShards, room_for
 from shardpipe.storage.urls import Location
 
@@ -71,10 +71,10 @@ class RemoteShards:
 
     def read(
         self, extents: Sequence[Extent], wanted: Container[Extent], effort: Effort
-    ) -> dict[Extent, bytes]:
+    ) -> Iterator[tuple[Extent, Data]]:
         """Members of one shard, in order of offset, each once. They are asked for as one range.
 
-        Returns those of `wanted` that are sound; the others only go to the disk cache. A shard that
+        Yields those of `wanted` that are sound; the others only go to the disk cache. A shard that
         is out of reach or has been replaced raises `ShardpipeError`.
         """
         url = extents[0].shard.url
@@ -82,25 +82,25 @@ class RemoteShards:
         fetch = partial(self._fetch, source, effort)
         with _reporting_absence(url):
             if url in self._copies:
-                return self._from_copy(source, [e for e in extents if e in wanted], effort)
-            if not self.cache:
-                return {extent: data for extent, data in fetch(extents) if extent in wanted}
-            source.probe(effort)  # for its version
-            return self.cache.read(_key(source), extents, wanted, fetch)
+                needed = [extent for extent in extents if extent in wanted]
+                yield from self._from_copy(source, needed, effort).items()
+            elif self.cache:
+                source.probe(effort)  # for its version
+                yield from self.cache.read(_key(source), extents, wanted, fetch).items()
+            else:
+                yield from ((extent, data) for extent, data in fetch(extents) if extent in wanted)
 
     def _fetch(
         self, source: Object, effort: Effort, extents: Sequence[Extent]
-    ) -> Iterator[tuple[Extent, bytes]]:
+    ) -> Iterator[tuple[Extent, Data]]:
         for _ in range(2):  # what fails its check once may have been damaged on the way
-            position, failed = extents[0].offset, []
-            with source.open(effort, position, max(position + 1, extents[-1].end)) as file:
-                for extent in extents:
-                    file.read(max(0, extent.offset - position))
-                    data, position = file.read(extent.size), extent.end
-                    if extent.matches(data):
-                        yield extent, data
-                    else:
-                        failed.append(extent)
+            failed = []
+            parts = source.parts(effort, [(extent.offset, extent.end) for extent in extents])
+            for extent, data in zip(extents, parts, strict=True):
+                if extent.matches(data):
+                    yield extent, data
+                else:
+                    failed.append(extent)
             if not (extents := failed):
                 return
         self._check_age(source)

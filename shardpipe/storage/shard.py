@@ -10,6 +10,8 @@ from shardpipe.storage.address import is_remote
 
 REINDEX = "Restore the shard or, if the change was meant, run `shardpipe index` again."
 
+Data = bytes | memoryview
+
 
 class Shard(NamedTuple):
     url: str  # a path, or an `Address`
@@ -46,7 +48,7 @@ class Extent(NamedTuple):
     def end(self) -> int:
         return self.offset + self.size
 
-    def matches(self, data: bytes) -> bool:
+    def matches(self, data: Data) -> bool:
         return len(data) == self.size and crc32(data) == self.crc
 
 
@@ -57,12 +59,3 @@ class Extents(NamedTuple):
     offsets: list[int]
     sizes: list[int]
     crcs: list[int]
-
-
-class Damaged(Extent):
-    """A member that was fetched and failed its check, so that nobody need read it again."""
-
-    @classmethod
-    def at(cls, extent: Extent) -> "Damaged":
-        shard = Shard(str(extent.shard.url), extent.shard.size)  # a worker is told no secret
-        return cls(shard, *extent[1:])

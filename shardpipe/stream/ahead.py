@@ -7,21 +7,27 @@ As a job moves from the reach into the lead, each member that it still lacks is 
 with its neighbours from later jobs. The reach is one window of the plan, within which the blocks
 of a shard are used up; the lead is as long, so that a window arrives while the last is trained on.
 Nothing beyond the reach is fetched, so the two together bound the memory.
+
+The first jobs of a window touch all of its blocks. So as not to fetch them in one burst, fetching
+keeps pace with the consumer: a little more than a window is in memory at any time.
 """
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
-from shardpipe.decode.job import Job, Member
+from shardpipe.decode.job import Job
+from shardpipe.decode.table import extents_by_row, moved
 from shardpipe.decode.tally import Tally
 from shardpipe.errors import log
 from shardpipe.manifest.write import BLOCK_BYTES, MAX_BLOCK
 from shardpipe.plan.leg import LAYERS, MIN_WINDOW_PIECES
 from shardpipe.plan.state import Position
-from shardpipe.storage.shard import Damaged, Extent
+from shardpipe.storage.spool import SPOOLED, Spool
 from shardpipe.stream.feed import Jobs
 from shardpipe.stream.fetchers import Fetchers
+from shardpipe.stream.holding import Holding
 from shardpipe.stream.schedule import Schedule
 from shardpipe.stream.spans import HEADERS, Need, Unfetched
 
@@ -30,6 +36,7 @@ if TYPE_CHECKING:
 
 OVERHEAD = 600  # bytes of Python objects for each member and each row that is planned
 RAMP = 8  # jobs that join the lead for each one handed over, until it is full
+SURPLUS = 1.15  # times the reach: the bytes that are fetched ahead
 MIN_JOBS = 8  # in the reach, however short the epoch
 VENTURE, MIN_VENTURE = 0.1, 16 << 20  # fetched past an epoch's end: a share of the run, or bytes
 CACHE_SHARE = 16  # spilling takes this fraction of the disk cache at most: 8 ranks, half each
@@ -46,18 +53,25 @@ class ReadAhead(Jobs):
     """With a `stride`, we make one in so many of the rank's jobs, and share through the cache."""
 
     def __init__(
-        self, schedule: Schedule, shards: "RemoteShards", memory: int, tally: Tally, stride: int = 1
+        self,
+        schedule: Schedule,
+        shards: "RemoteShards",
+        spool: Spool,
+        memory: int,
+        tally: Tally,
+        stride: int = 1,
     ) -> None:
         super().__init__(schedule)
         self._shards, self._tally, self._stride = shards, tally, stride
-        self._memory = self._free = memory
+        self._holding = Holding(spool, memory)
         spill = shards.cache.room.limit // CACHE_SHARE if shards.cache else 0
         self._horizon = max(memory * stride, spill)
-        self._fetchers = Fetchers(shards)
+        self._fetchers = Fetchers(shards, self._holding.keep)
         self._unfetched = Unfetched()
         self._lead: deque[_Planned] = deque()
         self._reach: deque[_Planned] = deque()
-        self._lead_bytes = self._reach_bytes = self._retries = 0
+        self._ahead = 0  # bytes asked for, and not yet handed over
+        self._lead_bytes = self._reach_bytes = self._longest_reach = self._retries = 0
         self._rows = 1  # of the latest job
         self._coming: Iterator[_Planned] = iter(())
         self._epoch = 0  # the consumer's
@@ -72,6 +86,7 @@ class ReadAhead(Jobs):
                 return
             position, job, needs, weight = self._lead.popleft()
             self._lead_bytes -= weight
+            self._ahead -= sum(need.size for need in needs)
             if job:
                 yield position, self._filled(job, needs)
 
@@ -87,10 +102,14 @@ class ReadAhead(Jobs):
 
     def with_spares(self, position: Position, spares: int) -> Job:
         job = super().with_spares(position, spares)
-        return self._filled(job, self._needs(job, position.epoch, ours=True))
+        return self._filled(job, self._needs(job, position.epoch, ours=True), spares=True)
+
+    def release_oldest(self) -> None:
+        self._holding.release_oldest()
 
     def close(self) -> None:
         self._fetchers.close()
+        self._holding.close()
 
     def _plans(self, positions: Iterator[Position]) -> Iterator[_Planned]:
         if self._stride > 1 and (first := next(positions, None)):
@@ -100,23 +119,18 @@ class ReadAhead(Jobs):
             needs = self._needs(job, position.epoch, ours)
             for need in needs:
                 self._unfetched.add(need)
-            weight = OVERHEAD * len(job.rows) + sum(OVERHEAD + need.extent.size for need in needs)
+            weight = OVERHEAD * (len(job.rows) + len(needs)) + sum(need.size for need in needs)
             self._rows = len(job.valid)
             self._epoch = self._epoch if number else position.epoch
             yield _Planned(position, job if ours else None, needs, weight)
 
     def _needs(self, job: Job, epoch: int, ours: bool) -> list[Need]:
-        needs: list[Need] = []
-        for row in job.rows:
-            extents = [extent for member in row.members.values() if (extent := self._far(member))]
-            slack = HEADERS + sum(extent.size for extent in extents) // 8
-            needs += [Need(extent, slack, epoch, ours) for extent in extents]
+        needs = []
+        for extents in extents_by_row(job.rows):
+            far = [extent for extent in extents if extent.size and extent.shard in self._shards]
+            slack = HEADERS + sum([extent.size for extent in far]) // 8
+            needs += [Need(*extent, slack, epoch, ours) for extent in far]
         return needs
-
-    def _far(self, member: Member | None) -> Extent | None:
-        if member and isinstance(extent := member[1], Extent) and extent.shard in self._shards:
-            return extent
-        return None
 
     def _top_up(self) -> None:
         for _ in range(RAMP):
@@ -125,11 +139,11 @@ class ReadAhead(Jobs):
                     break
                 self._reach.append(planned)
                 self._reach_bytes += planned.weight
+            self._longest_reach = max(self._longest_reach, self._reach_bytes)
             if not self._reach or self._is_full(self._lead, self._lead_bytes):
                 return
-            if self._lead and self._is_venture(self._reach[0]):
+            if (self._lead and self._is_venture(self._reach[0])) or not self._advance():
                 return
-            self._advance()
 
     def _is_venture(self, planned: _Planned) -> bool:
         """Whether a job lies too far into an epoch that the run may never begin."""
@@ -161,52 +175,51 @@ class ReadAhead(Jobs):
             )
         return True
 
-    def _advance(self) -> None:
-        """Move a job into the lead."""
-        planned = self._reach.popleft()
-        self._lead.append(planned)
-        self._reach_bytes -= planned.weight
-        self._lead_bytes += planned.weight
+    def _advance(self) -> bool:
+        """Fetch what the next job of the reach lacks, as far as the pace allows. Then it leads."""
+        planned = self._reach[0]
         for need in planned.needs:
             if need.span is None:
-                neighbours = self._unfetched.take_around(need)
-                for neighbour in neighbours:  # what finds no memory waits in the disk cache
-                    if neighbour.ours and (
-                        neighbour.extent.size <= self._free or not self._shards.cache
-                    ):
-                        neighbour.held = True
-                        self._free -= neighbour.extent.size
-                self._fetched[need.epoch] += neighbours[-1].extent.end - neighbours[0].extent.offset
-                self._fetchers.start(neighbours, urgent=False)
+                if self._lead and self._ahead > SURPLUS * self._longest_reach:
+                    return False
+                self._fetch_around(need)
+        self._lead.append(self._reach.popleft())
+        self._reach_bytes -= planned.weight
+        self._lead_bytes += planned.weight
+        return True
 
-    def _filled(self, job: Job, needs: list[Need]) -> Job:
-        """Wait for a job's members, and put their bytes in place of their extents."""
+    def _fetch_around(self, need: Need) -> None:
+        neighbours = self._unfetched.take_around(need)
+        for neighbour in neighbours:  # what finds no memory waits in the disk cache
+            self._ahead += neighbour.size
+            if neighbour.ours and (neighbour.size <= self._holding.free or not self._shards.cache):
+                self._holding.hold(neighbour)
+        first, last = neighbours[0], neighbours[-1]
+        self._fetched[need.epoch] += last.offset + last.size - first.offset
+        self._fetchers.start(neighbours, urgent=False)
+
+    def _filled(self, job: Job, needs: list[Need], spares: bool = False) -> Job:
+        """Wait for a job's members, and point its rows to their places in the spool."""
         self._await(needs)
-        self._free += sum(need.extent.size for need in needs if need.held)
         if late := [need for need in needs if not need.held]:  # spilled, or spares
             unfetched = Unfetched()
             for need in late:
-                need.held, need.span = True, None
+                self._holding.hold(need)
+                need.span = None
                 unfetched.add(need)
             for need in late:
                 if need.span is None:
                     self._fetchers.start(unfetched.take_around(need), urgent=True)
             self._await(late)
-
-        fetched = iter(needs)
-
-        def fill(member: Member | None) -> Member | None:
-            if not (member and self._far(member)):
-                return member
-            need = next(fetched)
-            data, need.data = need.data, None
-            return member[0], Damaged.at(need.extent) if data is None else data
-
-        rows = [
-            row._replace(url=str(row.url), members={k: fill(m) for k, m in row.members.items()})
-            for row in job.rows
+        self._holding.hand_over(needs, spares=spares)
+        places = (need.place or 0 for need in needs)
+        extents = [
+            (SPOOLED, size and next(places), size, crc)
+            if shard in self._shards
+            else (shard, offset, size, crc)
+            for shard, offset, size, crc in chain.from_iterable(extents_by_row(job.rows))
         ]
-        return job._replace(rows=rows)
+        return job._replace(rows=moved(job.rows, extents))
 
     def _await(self, needs: list[Need]) -> None:
         try:

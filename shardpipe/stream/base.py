@@ -22,9 +22,10 @@ from shardpipe.plan.draws import derive
 from shardpipe.plan.state import Identity, Position
 from shardpipe.storage.access import Remote
 from shardpipe.storage.reader import Reader
+from shardpipe.storage.spool import Spool
 from shardpipe.storage.unpacked import UnpackedShards
 from shardpipe.storage.urls import Location, Locations
-from shardpipe.stream.feed import Crew, Feed, feed
+from shardpipe.stream.feed import Feed, feed
 from shardpipe.stream.mix import Blend, Mix
 from shardpipe.stream.pace import BatchSize, per_tier
 from shardpipe.stream.schedule import Schedule
@@ -142,21 +143,20 @@ class Stream(IterableDataset[Any]):
         """Batches without a `Loader`: in the caller's process, or a stock DataLoader's worker."""
         worker = get_worker_info()
         workers, tally = worker.num_workers if worker else 1, Tally()
-        threads = default_threads(workers)
-        with closing(self._makers(threads)(self._recipe())) as maker:
-            jobs = self._supply.jobs(self._schedule(), tally, workers)
+        threads, spool = default_threads(workers), self._supply.new_spool()
+        with closing(self._makers(threads, spool)(self._recipe())) as maker:
+            jobs = self._supply.jobs(self._schedule(), spool, tally, workers)
             yield from feed(jobs, positions, maker, 1, tally)
 
-    def _makers(self, threads: int) -> Callable[[Recipe], Maker]:
+    def _makers(self, threads: int, spool: Spool | None) -> Callable[[Recipe], Maker]:
         """A factory that can be sent to another process."""
-        return partial(_new_maker, self._supply.unpacked, threads)
-
-    def _feed(self, positions: Iterator[Position], crew: Crew, ahead: int, tally: Tally) -> Feed:
-        return feed(self._supply.jobs(self._schedule(), tally), positions, crew, ahead, tally)
+        return partial(_new_maker, self._supply.unpacked, spool, threads)
 
 
-def _new_maker(unpacked: UnpackedShards | None, threads: int, recipe: Recipe) -> Maker:
-    return Maker(recipe, Reader(unpacked), threads)
+def _new_maker(
+    unpacked: UnpackedShards | None, spool: Spool | None, threads: int, recipe: Recipe
+) -> Maker:
+    return Maker(recipe, Reader(unpacked, spool), threads)
 
 
 def _grouping(buckets: object) -> Grouping:

@@ -42,6 +42,9 @@ class Jobs:
     def with_spares(self, position: Position, spares: int) -> Job:
         return self.schedule.job(position, spares)
 
+    def release_oldest(self) -> None:
+        """The batch of the oldest job under way has been made."""
+
     def close(self) -> None:
         """Stop whatever runs ahead."""
 
@@ -58,6 +61,7 @@ def feed(jobs: Jobs, positions: Iterable[Position], crew: Crew, ahead: int, tall
                 made = crew.start(jobs.with_spares(position, spares))()
         if not made.complete:
             raise ShardpipeError(f"{made.failures[-1]} No sound sample was found to take its row.")
+        jobs.release_oldest()
         tally.add(job, made.failures, crew.recipe.skip)
         return made.batch
 

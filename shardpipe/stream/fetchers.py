@@ -2,11 +2,15 @@
 
 import threading
 import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from itertools import count
 from queue import PriorityQueue
 from typing import TYPE_CHECKING
 
 from shardpipe.storage.retry import Effort
+from shardpipe.storage.shard import Data, Extent
 from shardpipe.stream.spans import Need, Span
 
 if TYPE_CHECKING:
@@ -19,19 +23,19 @@ MAX_CLOSING = 2.0  # seconds; a thread in a stalled request ends later, by itsel
 class Fetchers:
     """Daemon threads, since an executor's would finish their queue before Python could exit."""
 
-    def __init__(self, shards: "RemoteShards") -> None:
+    def __init__(self, shards: "RemoteShards", keep: Callable[[Need, Data], None]) -> None:
         self.effort = Effort()
-        self._shards = shards
-        self._queue: PriorityQueue[tuple[bool, int, Span | None, list[Need]]] = PriorityQueue()
+        self._shards, self._keep = shards, keep
+        self._queue: PriorityQueue[tuple[bool, int, Callable[[], None] | None]] = PriorityQueue()
         self._order = count()
         self._threads: list[threading.Thread] = []
 
     def start(self, needs: list[Need], urgent: bool) -> None:
-        """Fetch neighbours in one request. Those that are `held` get their data, if it is sound."""
+        """Fetch neighbours in one request. Those that are `held` are kept, if sound."""
         span = Span()
         for need in needs:
             need.span = span
-        self._queue.put((not urgent, next(self._order), span, needs))
+        self._queue.put((not urgent, next(self._order), partial(self._fetch, span, needs)))
         if len(self._threads) < THREADS:
             thread = threading.Thread(target=self._serve, name="shardpipe-fetch", daemon=True)
             self._threads.append(thread)
@@ -40,26 +44,26 @@ class Fetchers:
     def close(self) -> None:
         self.effort.stopped.set()
         for _ in self._threads:
-            self._queue.put((False, -next(self._order), None, []))
+            self._queue.put((False, -next(self._order), None))
         deadline = time.monotonic() + MAX_CLOSING
         for thread in self._threads:
             if thread is not threading.current_thread():  # a collection may run on any thread
                 thread.join(max(0, deadline - time.monotonic()))
 
     def _serve(self) -> None:
-        while self._fetch(*self._queue.get()[2:]):
-            pass
+        while fetch := self._queue.get()[2]:
+            fetch()
 
-    def _fetch(self, span: Span | None, needs: list[Need]) -> bool:
-        if span is None:
-            return False
+    def _fetch(self, span: Span, needs: list[Need]) -> None:
         try:
-            extents = list(dict.fromkeys(need.extent for need in needs))
-            held = [need for need in needs if need.held]
-            found = self._shards.read(extents, {need.extent for need in held}, self.effort)
-            for need in held:
-                need.data = found.get(need.extent)
+            extents = [Extent(need.shard, need.offset, need.size, need.crc) for need in needs]
+            holders = defaultdict(list)  # a member may be needed twice
+            for extent, need in zip(extents, needs, strict=True):
+                if need.held:
+                    holders[extent].append(need)
+            for extent, data in self._shards.read([*dict.fromkeys(extents)], holders, self.effort):
+                for need in holders[extent]:
+                    self._keep(need, data)
         except Exception as error:
             span.error = error
         span.done.set()
-        return True

@@ -13,7 +13,8 @@ from shardpipe.decode.tally import Tally
 from shardpipe.errors import ShardpipeError, one_of, whole_number
 from shardpipe.machine import default_threads, default_workers
 from shardpipe.plan.state import Position
-from shardpipe.stream.feed import Crew, Feed
+from shardpipe.storage.spool import Spool
+from shardpipe.stream.feed import Crew, Feed, feed
 from shardpipe.stream.pinning import pinner
 from shardpipe.stream.schedule import Schedule
 from shardpipe.stream.train import TrainStream
@@ -167,16 +168,17 @@ class Loader:
             self._run = self._new_run(recipe)
         if self._run.position is None:
             positions = islice(schedule.positions(position), limit)
-            batches = self.stream._feed(positions, self._run.crew, self._run.ahead, self._tally)
+            jobs = self.stream._supply.jobs(schedule, self._run.spool, self._tally)
+            batches = feed(jobs, positions, self._run.crew, self._run.ahead, self._tally)
             self._run.begin(schedule, position, batches)
         return self._run
 
     def _new_run(self, recipe: Recipe) -> "_Run":
-        count = self._worker_count(recipe)
-        new_maker = self.stream._makers(self._threads or default_threads(max(1, count)))
+        count, spool = self._worker_count(recipe), self.stream._supply.new_spool()
+        new_maker = self.stream._makers(self._threads or default_threads(max(1, count)), spool)
         pin = pinner(self._pin_memory)
         if not count:
-            return _Run(new_maker(recipe), self._prefetch, pin)
+            return _Run(new_maker(recipe), spool, self._prefetch, pin)
         workers = Workers(
             recipe,
             new_maker,
@@ -185,7 +187,7 @@ class Loader:
             start_method=self._start_method,
             arrive=pin,
         )
-        return _Run(workers, self._prefetch * count, pinner(False))
+        return _Run(workers, spool, self._prefetch * count, pinner(False))
 
     def _worker_count(self, recipe: Recipe) -> int:
         """Workers keep the work off the trainer's GIL. Bare bytes are sooner read than sent."""
@@ -199,8 +201,10 @@ class Loader:
 class _Run:
     """A crew and the batches that it has under way. It stops when dropped, and at exit."""
 
-    def __init__(self, crew: Crew, ahead: int, hand_over: Callable[[Any], Any]) -> None:
-        self.crew, self.ahead = crew, ahead
+    def __init__(
+        self, crew: Crew, spool: Spool | None, ahead: int, hand_over: Callable[[Any], Any]
+    ) -> None:
+        self.crew, self.spool, self.ahead = crew, spool, ahead
         self.position: Position | None = None  # of the next batch; None while at rest
         self._hand_over = hand_over
         self._pid = os.getpid()

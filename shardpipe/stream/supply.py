@@ -1,7 +1,8 @@
 """How a stream's members reach those who decode them.
 
 A local member is read by whoever decodes it. A remote one is fetched by the process that plans,
-which sees all of the rank's jobs, and so can read long ranges that its workers share.
+which sees all of the rank's jobs, and so can read long ranges. It then waits in the spool, and is
+read from there like a local one.
 """
 
 import warnings
@@ -14,6 +15,7 @@ from shardpipe.decode.tally import Tally
 from shardpipe.storage.access import Remote
 from shardpipe.storage.address import is_remote
 from shardpipe.storage.shard import Shard
+from shardpipe.storage.spool import Spool
 from shardpipe.storage.unpacked import UnpackedShards
 from shardpipe.storage.urls import Location
 from shardpipe.stream.ahead import ReadAhead
@@ -42,9 +44,13 @@ class Supply:
         else:
             self.unpacked = UnpackedShards.reserve(shards, cache_dir, cache_size)
 
-    def jobs(self, schedule: Schedule, tally: Tally, workers: int = 1) -> Jobs:
+    def new_spool(self) -> Spool | None:
+        """For one crew, and the jobs that are made for it."""
+        return Spool() if self._remote else None
+
+    def jobs(self, schedule: Schedule, spool: Spool | None, tally: Tally, workers: int = 1) -> Jobs:
         """`workers` is how many processes of a stock DataLoader each ask this for themselves."""
-        if self._remote is None:
+        if self._remote is None or spool is None:
             return Jobs(schedule)
         worker = get_worker_info()
         if workers > 1 and worker and worker.id == 0 and not self._remote.shared:
@@ -54,4 +60,4 @@ class Supply:
                 stacklevel=1,
             )
         stride = workers if self._remote.cache else 1
-        return ReadAhead(schedule, self._remote, self._memory // workers, tally, stride)
+        return ReadAhead(schedule, self._remote, spool, self._memory // workers, tally, stride)

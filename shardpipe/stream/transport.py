@@ -1,8 +1,7 @@
 """Batches from a worker to its parent, with no copy of their large tensors.
 
 A worker decodes straight into slabs of shared memory, and lends them to the parent, which gives
-each back when the last tensor on it is gone. Slabs are files without a name, so they cannot outlive
-their processes, and on Linux they do not count against the size of /dev/shm.
+each back when the last tensor on it is gone.
 """
 
 import io
@@ -10,7 +9,6 @@ import itertools
 import mmap
 import os
 import pickle
-import tempfile
 import threading
 import weakref
 from collections import defaultdict, deque
@@ -23,6 +21,7 @@ import torch
 from numpy.typing import NDArray
 
 from shardpipe.errors import ShardpipeError
+from shardpipe.storage.spool import nameless_file
 
 MIN_SHARED_BYTES = 1 << 16  # anything smaller goes down the pipe
 
@@ -98,11 +97,7 @@ class Sender:
             os.close(descriptor)
 
     def _new_slab(self, capacity: int) -> int:
-        if hasattr(os, "memfd_create"):
-            descriptor = os.memfd_create("shardpipe")
-        else:
-            with tempfile.TemporaryFile() as file:
-                descriptor = os.dup(file.fileno())
+        descriptor = nameless_file()
         os.ftruncate(descriptor, capacity)
         number = next(_numbers)
         self._slabs[number], self._unsent[number] = mmap.mmap(descriptor, capacity), descriptor

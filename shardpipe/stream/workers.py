@@ -1,6 +1,5 @@
 """The loader's processes. They take turns by job, and know nothing of plan or position."""
 
-import fcntl
 import gc
 import multiprocessing
 import os
@@ -24,7 +23,6 @@ from shardpipe.decode.maker import Maker
 from shardpipe.errors import ShardpipeError
 from shardpipe.stream.transport import Receiver, Sender
 
-PIPE_BYTES = 1 << 20  # a job brings the bytes of remote samples along
 FORK_PATIENCE = (5.0, 15.0, 60.0)  # seconds for a forked worker to show life, on each attempt
 
 
@@ -91,8 +89,6 @@ class _Worker:
 
     def __init__(self, context: Any, arguments: tuple[Any, ...]) -> None:
         their_jobs, self._jobs = context.Pipe(duplex=False)
-        with suppress(AttributeError, OSError):  # only Linux has it, and only within a quota
-            fcntl.fcntl(self._jobs.fileno(), fcntl.F_SETPIPE_SZ, PIPE_BYTES)
         self._results, their_results = context.Pipe()  # a socket, which can carry descriptors
         self._receiver = Receiver(self._results)
         self._awaited: SimpleQueue[Future[Made] | None] = SimpleQueue()
@@ -149,10 +145,8 @@ class _Worker:
         self._receiver.forget()
 
     def _send(self, job: Job | None) -> None:
-        # Pickled straight into the pipe: `Connection.send` would first copy all the job's bytes.
-        # A worker's death is reported in the turn of the first lost batch.
-        with suppress(BrokenPipeError), open(self._jobs.fileno(), "wb", closefd=False) as pipe:
-            pickle.dump((job, self._receiver.returns()), pipe, pickle.HIGHEST_PROTOCOL)
+        with suppress(BrokenPipeError):  # its death is reported in the turn of the first lost batch
+            self._jobs.send((job, self._receiver.returns()))
 
     def _collect(self, arrive: Callable[[Any], Any]) -> None:
         while future := self._awaited.get():
@@ -236,9 +230,8 @@ def _start_jobs(
 ) -> None:
     sender = new_sender()
     try:
-        pipe = open(jobs.fileno(), "rb", closefd=False)  # noqa: SIM115 (for the worker's life)
         while True:
-            job, returned = pickle.load(pipe)
+            job, returned = jobs.recv()
             sender.take_back(returned)
             if job:
                 started.put((sender, maker.start(job, sender.allocate)))
@@ -246,7 +239,7 @@ def _start_jobs(
                 maker.rest()
                 sender.close()
                 sender = new_sender()
-    except (EOFError, ConnectionError, pickle.UnpicklingError):  # the parent is gone
+    except (EOFError, ConnectionError):  # the parent is gone
         pass
     except BaseException:
         traceback.print_exc()

@@ -141,8 +141,9 @@ def test_a_full_disk_costs_only_requests(server, originals, cache, monkeypatch, 
     write, left = os.pwrite, [20]
 
     def pwrite(descriptor, data, offset):
-        left[0] -= 1
-        if left[0] < 0:
+        on_disk = os.fstat(descriptor).st_nlink > 0  # the spool is in memory, and has no name
+        left[0] -= on_disk
+        if on_disk and left[0] < 0:
             write(descriptor, data[: len(data) // 2], offset)
             raise OSError(28, "No space left on device")
         return write(descriptor, data, offset)
