@@ -105,6 +105,7 @@ def crash_and_resume(live, saved, crashed):
 
 
 def remove_checkpoints():
+    dist.barrier()  # another rank may still be reading them
     if dist.get_rank() == 0:
         for path in Path().iterdir():
             if path.suffix == ".pt":
