@@ -18,9 +18,9 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import cycle, islice
 from pathlib import Path
+from socketserver import StreamRequestHandler, ThreadingTCPServer
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -37,6 +37,10 @@ RUNS = (
     ("Training", sp.TrainStream, 0),
     ("Training", sp.TrainStream, 4),
     ("Validation", sp.ValStream, 4),
+)
+HEAD = (
+    b"HTTP/1.1 206 Partial Content\r\nContent-Range: bytes %d-%d/%d\r\nContent-Length: %d\r\n"
+    b'ETag: "1"\r\n\r\n'
 )
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -55,35 +59,31 @@ class Store(NamedTuple):
 
 
 def serve(shard: Path, delay: float, counts: Any, port: Any) -> None:
-    size = shard.stat().st_size
+    """As little of HTTP as will do: unlike a real store, it runs on the cores that are measured."""
+    size, file = shard.stat().st_size, os.open(shard, os.O_RDONLY)
 
-    class Handler(BaseHTTPRequestHandler):
-        protocol_version = "HTTP/1.1"
+    class Handler(StreamRequestHandler):
         disable_nagle_algorithm = True
 
-        def do_GET(self) -> None:
-            first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
-            length = min(last + 1, size) - first
-            with counts.get_lock():
-                counts[0] += 1
-                counts[1] += length
-            time.sleep(delay)
-            self.send_response_only(206)
-            self.send_header("Content-Range", f"bytes {first}-{first + length - 1}/{size}")
-            self.send_header("Content-Length", str(length))
-            self.send_header("ETag", '"1"')
-            self.end_headers()
-            with shard.open("rb") as file:
-                self.connection.sendfile(file, first, length)
+        def handle(self) -> None:
+            while asked := re.search(rb"bytes=(\d+)-(\d+)", self.connection.recv(4096)):
+                start, stop = int(asked[1]), min(int(asked[2]) + 1, size)
+                with counts.get_lock():
+                    counts[0] += 1
+                    counts[1] += stop - start
+                time.sleep(delay)
+                self.wfile.write(HEAD % (start, stop - 1, size, stop - start))
+                while start < stop:
+                    start += os.sendfile(self.connection.fileno(), file, start, stop - start)
 
-    class Server(ThreadingHTTPServer):
+    class Server(ThreadingTCPServer):
         request_queue_size = 256
 
         def handle_error(self, *_: object) -> None:
             """A loader that closes hangs up."""
 
     with Server(("127.0.0.1", 0), Handler) as server:
-        port.put(server.server_port)
+        port.put(server.server_address[1])
         server.serve_forever()
 
 

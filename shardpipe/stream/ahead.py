@@ -26,19 +26,20 @@ from shardpipe.plan.leg import LAYERS, MIN_WINDOW_PIECES
 from shardpipe.plan.state import Position
 from shardpipe.storage.spool import SPOOLED, Spool
 from shardpipe.stream.feed import Jobs
-from shardpipe.stream.fetchers import Fetchers
+from shardpipe.stream.fetchers import THREADS, Fetchers
 from shardpipe.stream.holding import Holding
 from shardpipe.stream.schedule import Schedule
-from shardpipe.stream.spans import HEADERS, Need, Unfetched
+from shardpipe.stream.spans import HEADERS, MAX_SPAN_BYTES, Need, Unfetched
 
 if TYPE_CHECKING:
     from shardpipe.storage.remote import RemoteShards
 
 OVERHEAD = 600  # bytes of Python objects for each member and each row that is planned
 RAMP = 8  # jobs that join the lead for each one handed over, until it is full
+BURST = THREADS * MAX_SPAN_BYTES  # asked for at one go; more would only keep the consumer waiting
 SURPLUS = 1.15  # times the reach: the bytes that are fetched ahead
 MIN_JOBS = 8  # in the reach, however short the epoch
-VENTURE, MIN_VENTURE = 0.1, 16 << 20  # fetched past an epoch's end: a share of the run, or bytes
+VENTURE, MIN_VENTURE = 0.18, 16 << 20  # fetched past an epoch's end: a share of the run, or bytes
 CACHE_SHARE = 16  # spilling takes this fraction of the disk cache at most: 8 ranks, half each
 
 
@@ -96,7 +97,7 @@ class ReadAhead(Jobs):
             self._top_up()
         planned = next((planned for planned in self._lead if planned.job), None)
         if planned is None:
-            return bool(self._reach) and not self._is_venture(self._reach[0])
+            return bool(self._reach) and not self._is_venture()
         spans = (need.span for need in planned.needs)
         return all(span and span.done.is_set() and not span.error for span in spans)
 
@@ -133,6 +134,7 @@ class ReadAhead(Jobs):
         return needs
 
     def _top_up(self) -> None:
+        burst = self._ahead + BURST
         for _ in range(RAMP):
             while not self._is_full(self._reach, self._reach_bytes):
                 if not (planned := next(self._coming, None)):
@@ -142,16 +144,17 @@ class ReadAhead(Jobs):
             self._longest_reach = max(self._longest_reach, self._reach_bytes)
             if not self._reach or self._is_full(self._lead, self._lead_bytes):
                 return
-            if (self._lead and self._is_venture(self._reach[0])) or not self._advance():
+            if not self._advance(min(burst, SURPLUS * self._longest_reach)):
                 return
 
-    def _is_venture(self, planned: _Planned) -> bool:
-        """Whether a job lies too far into an epoch that the run may never begin."""
-        if planned.position.epoch <= self._epoch:
+    def _is_venture(self) -> bool:
+        """Whether the reach starts too far into an epoch that the run may never begin."""
+        position = self._reach[0].position
+        if (position.epoch, position.steps) <= (self._epoch + 1, 0):
             return False
         early = sum(size for epoch, size in self._fetched.items() if epoch > self._epoch)
-        run = max(self._fetched.total(), planned.weight * self.schedule.length(planned.position))
-        return early > max(VENTURE * run, MIN_VENTURE)
+        epoch = self._reach_bytes / len(self._reach) * self.schedule.length(position)
+        return early > max(VENTURE * max(self._fetched.total() - early, epoch), MIN_VENTURE)
 
     def _is_full(self, jobs: deque[_Planned], weight: int) -> bool:
         """Whether the lead or the reach holds a window, or its half of the horizon."""
@@ -175,12 +178,12 @@ class ReadAhead(Jobs):
             )
         return True
 
-    def _advance(self) -> bool:
-        """Fetch what the next job of the reach lacks, as far as the pace allows. Then it leads."""
+    def _advance(self, most: float) -> bool:
+        """Fetch what the next job of the reach lacks, until `most` is ahead. Then it leads."""
         planned = self._reach[0]
         for need in planned.needs:
             if need.span is None:
-                if self._lead and self._ahead > SURPLUS * self._longest_reach:
+                if self._lead and (self._ahead > most or self._is_venture()):
                     return False
                 self._fetch_around(need)
         self._lead.append(self._reach.popleft())
