@@ -201,7 +201,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=1, help="for cost")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 8, 64], help="for cost")
     parser.add_argument("--workers", type=int, nargs="+", default=[0, 2], help="for speed")
-    parser.add_argument("--rounds", type=int, default=5, help="for speed")
+    parser.add_argument("--rounds", type=int, default=11, help="for speed")
     options = parser.parse_args()
     if not (photos := find_jpegs(options.photos)):
         parser.error(f"{options.photos} is not a folder with JPEGs in it")

@@ -1,8 +1,9 @@
 """The life cycle of validation: many short passes, with training in between.
 
-Three ways to run the same ValStream, each in a fresh process beside the same training loop:
+Four ways to run the same ValStream, each in a fresh process beside the same training loop:
 
-    shardpipe  a Loader, whose workers outlive a pass and then rest
+    shardpipe  a Loader with its defaults, which decodes on threads
+    workers    a Loader with workers, which outlive a pass and then rest
     endless    one DataLoader iterator that never ends, and so prefetches the next pass
     rebuilt    a new DataLoader for every pass
 
@@ -34,7 +35,7 @@ import shardpipe as sp
 Passes = Callable[[], Iterable[Any]]
 
 
-def ours(stream: sp.ValStream, workers: int) -> Passes:
+def ours(stream: sp.ValStream, workers: int | None) -> Passes:
     loader = sp.Loader(stream, num_workers=workers)
     return lambda: loader
 
@@ -48,7 +49,12 @@ def rebuilt(stream: sp.ValStream, workers: int) -> Passes:
     return lambda: DataLoader(stream, batch_size=None, num_workers=workers)
 
 
-WAYS = {"shardpipe": ours, "endless": endless, "rebuilt": rebuilt}
+WAYS: dict[str, Callable[[sp.ValStream, int], Passes]] = {
+    "shardpipe": lambda stream, _: ours(stream, None),
+    "workers": ours,
+    "endless": endless,
+    "rebuilt": rebuilt,
+}
 
 
 class Repeated(IterableDataset[Any]):
@@ -129,7 +135,7 @@ def main() -> None:
         ("samples", 128, "pictures in the dataset"),
         ("batch-size", 16, "pictures in a batch"),
         ("side", 320, "of the square that pictures are fitted to"),
-        ("workers", 2, "processes of each loader"),
+        ("workers", 2, "processes of each loader that has any"),
         ("step-ms", 30, "length of a training step"),
     ):
         parser.add_argument(f"--{name}", type=int, default=default, help=f"{meaning} ({default})")

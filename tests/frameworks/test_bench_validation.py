@@ -10,4 +10,4 @@ def test_only_the_endless_loader_holds_batches_between_passes():
     table = run(sys.executable, ROOT / "tools/bench_validation.py", *small).stdout
     rows = [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]
     held = {row[0]: int(row[4]) for row in rows}
-    assert held["shardpipe"] == held["rebuilt"] == 0 < held["endless"]
+    assert held["shardpipe"] == held["workers"] == held["rebuilt"] == 0 < held["endless"]
