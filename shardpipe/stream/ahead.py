@@ -13,14 +13,13 @@ keeps pace with the consumer: a little more than a window is in memory at any ti
 """
 
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardpipe.decode.job import Job
 from shardpipe.decode.table import extents_by_row, moved
 from shardpipe.decode.tally import Tally
-from shardpipe.errors import log
 from shardpipe.manifest.write import BLOCK_BYTES, MAX_BLOCK
 from shardpipe.plan.leg import LAYERS, MIN_WINDOW_PIECES
 from shardpipe.plan.state import Position
@@ -51,7 +50,10 @@ class _Planned(NamedTuple):
 
 
 class ReadAhead(Jobs):
-    """With a `stride`, we make one in so many of the rank's jobs, and share through the cache."""
+    """With a `stride`, we make one in so many of the rank's jobs, and share through the cache.
+
+    `on_short` is told how many bytes long reads would need, when there is far less room than that.
+    """
 
     def __init__(
         self,
@@ -60,10 +62,12 @@ class ReadAhead(Jobs):
         spool: Spool,
         memory: int,
         tally: Tally,
-        stride: int = 1,
+        stride: int,
+        on_short: Callable[[int], None],
     ) -> None:
         super().__init__(schedule)
         self._shards, self._tally, self._stride = shards, tally, stride
+        self._on_short = on_short
         self._holding = Holding(spool, memory)
         spill = shards.cache.room.limit // CACHE_SHARE if shards.cache else 0
         self._horizon = max(memory * stride, spill)
@@ -77,7 +81,6 @@ class ReadAhead(Jobs):
         self._coming: Iterator[_Planned] = iter(())
         self._epoch = 0  # the consumer's
         self._fetched: Counter[int] = Counter()  # bytes, by epoch
-        self._told = False
 
     def at(self, positions: Iterable[Position]) -> Iterator[tuple[Position, Job]]:
         self._coming = self._plans(iter(positions))
@@ -109,6 +112,7 @@ class ReadAhead(Jobs):
         self._holding.release_oldest()
 
     def close(self) -> None:
+        self._coming = iter(())  # it refers to us, and would leave all we hold to the collector
         self._fetchers.close()
         self._holding.close()
 
@@ -169,13 +173,8 @@ class ReadAhead(Jobs):
             return True
         if weight + jobs[-1].weight <= self._horizon // 2:
             return False
-        if not self._told and 2 * weight < min(blocks * BLOCK_BYTES, epoch * weight / len(jobs)):
-            self._told = True
-            log.warning(
-                "shardpipe: remote reads are short, because the read-ahead has room for only "
-                f"{len(jobs):,} batches. A cache_dir to spill to, or remote=Remote(read_ahead="
-                f"{2 * blocks * BLOCK_BYTES:_}), would take far fewer requests."
-            )
+        if 2 * weight < min(blocks * BLOCK_BYTES, epoch * weight / len(jobs)):
+            self._on_short(2 * blocks * BLOCK_BYTES)
         return True
 
     def _advance(self, most: float) -> bool:

@@ -9,7 +9,7 @@ from itertools import count
 from queue import PriorityQueue
 from typing import TYPE_CHECKING
 
-from shardpipe.storage.retry import Effort
+from shardpipe.storage.retry import Abandoned, Effort
 from shardpipe.storage.shard import Data, Extent
 from shardpipe.stream.spans import Need, Span
 
@@ -64,6 +64,8 @@ class Fetchers:
             for extent, data in self._shards.read([*dict.fromkeys(extents)], holders, self.effort):
                 for need in holders[extent]:
                     self._keep(need, data)
+        except Abandoned:
+            span.error = Abandoned()  # with no traceback, which would tie this frame into a cycle
         except Exception as error:
             span.error = error
         span.done.set()

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING
 from torch.utils.data import get_worker_info
 
 from shardpipe.decode.tally import Tally
+from shardpipe.errors import log
 from shardpipe.storage.access import Remote
 from shardpipe.storage.address import is_remote
 from shardpipe.storage.shard import Shard
 from shardpipe.storage.spool import Spool
 from shardpipe.storage.unpacked import UnpackedShards
 from shardpipe.storage.urls import Location
-from shardpipe.stream.ahead import ReadAhead
+from shardpipe.stream.ahead import CACHE_SHARE, ReadAhead
 from shardpipe.stream.feed import Jobs
 from shardpipe.stream.schedule import Schedule
 
@@ -34,6 +35,7 @@ class Supply:
         cache_size: int | None,
         settings: Remote,
     ) -> None:
+        self._warned = False
         self._memory = settings.read_ahead
         self._remote: RemoteShards | None = None
         if any(is_remote(shard.url) for shard in shards):
@@ -60,4 +62,14 @@ class Supply:
                 stacklevel=1,
             )
         stride = workers if self._remote.cache else 1
-        return ReadAhead(schedule, self._remote, spool, self._memory // workers, tally, stride)
+        memory, on_short = self._memory // workers, self._warn_of_short_reads
+        return ReadAhead(schedule, self._remote, spool, memory, tally, stride, on_short)
+
+    def _warn_of_short_reads(self, needed: int) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                "shardpipe: remote reads are short, because there is little room to read ahead. "
+                f"remote=Remote(read_ahead={needed:_}), or a disk cache with "
+                f"cache_size={CACHE_SHARE * needed:_}, would take far fewer requests."
+            )

@@ -1,6 +1,7 @@
 """A rank reads few, long ranges of what it needs, within its bound on memory."""
 
 import os
+import re
 import time
 import warnings
 from itertools import islice, pairwise
@@ -70,6 +71,20 @@ def test_what_is_fetched_ahead_stays_within_its_bound(store, caplog):
             list(loader.batches(10))
             assert bound / 4 < sent(store) / STORED * SAMPLE - (taken + 1) * 8 * SAMPLE <= bound
     assert caplog.text.count("remote reads are short") == 1
+
+
+def test_short_reads_are_warned_of_once_with_the_sizes_that_would_do(store, tmp_path, caplog):
+    def warnings_with(read_ahead, **cache):
+        caplog.clear()
+        options = {"remote": Remote(read_ahead=read_ahead), "rank": 0, "world_size": 16, **cache}
+        with sp.Loader(sp.ValStream(f"{store.url}/all.json", **options, **OPTIONS)) as loader:
+            list(loader), list(loader)
+        return [message for message in caplog.messages if "reads are short" in message]
+
+    (warning,) = warnings_with(10**6)
+    memory, disk = map(int, re.findall(r"=([\d_]+)", warning))
+    assert not warnings_with(memory)
+    assert not warnings_with(10**6, cache_dir=tmp_path, cache_size=disk)
 
 
 def test_the_next_epoch_has_begun_to_arrive_when_one_ends(store):

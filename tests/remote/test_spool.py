@@ -1,8 +1,10 @@
 """Fetched members wait in a file in memory, which is used again, kept small and given back."""
 
+import gc
 import os
 import pickle
 import random
+import weakref
 from itertools import pairwise
 
 import pytest
@@ -95,6 +97,18 @@ def test_its_memory_is_given_back_after_a_pass_and_on_closing(both):
         list(loader.batches(1))
         assert size(spool := loader._run.spool)
     assert size(spool) == 0
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_it_is_closed_with_its_loader_and_not_left_to_the_collector(both, workers):
+    gc.disable()
+    try:
+        with sp.Loader(sp.TrainStream(both[0], **OPTIONS), num_workers=workers) as loader:
+            list(loader.batches(2))
+            spool = weakref.ref(loader._run.spool)
+        assert spool() is None
+    finally:
+        gc.enable()
 
 
 def test_a_forked_child_does_not_clear_its_parents():
