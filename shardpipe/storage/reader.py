@@ -65,7 +65,7 @@ class Reader:
         return data
 
     def read_all(self, extents: Extents) -> list[bytes] | None:
-        """Many local members, with no Python call for each. On None, `read` says what is wrong."""
+        """Local or spooled members, with no Python call for each. On None, `read` says why."""
         shards, offsets, sizes, crcs = extents
         found: list[bytes] = []
         for start in range(0, len(shards), MAX_OPEN_FILES):
@@ -73,7 +73,7 @@ class Reader:
             files: list[Any] = list(map(self._opened, shards[part]))
             try:
                 found += map(os.pread, map(_DESCRIPTOR, files), sizes[part], offsets[part])
-            except (OSError, AttributeError):  # a remote shard has no descriptor
+            except OSError:
                 return None
         return found if list(map(crc32, found)) == crcs and list(map(len, found)) == sizes else None
 
