@@ -10,6 +10,9 @@ Nothing beyond the reach is fetched, so the two together bound the memory.
 
 The first jobs of a window touch all of its blocks. So as not to fetch them in one burst, fetching
 keeps pace with the consumer: a little more than a window is in memory at any time.
+
+A run may stop at an epoch's end, so only a part of the next window is fetched before it. That would
+not fill the epoch's opening jobs, so what they still lack is fetched alone, in short requests.
 """
 
 from collections import Counter, deque
@@ -25,20 +28,22 @@ from shardpipe.plan.leg import LAYERS, MIN_WINDOW_PIECES
 from shardpipe.plan.state import Position
 from shardpipe.storage.spool import SPOOLED, Spool
 from shardpipe.stream.feed import Jobs
-from shardpipe.stream.fetchers import THREADS, Fetchers
+from shardpipe.stream.fetchers import Fetchers
 from shardpipe.stream.holding import Holding
 from shardpipe.stream.schedule import Schedule
-from shardpipe.stream.spans import HEADERS, MAX_SPAN_BYTES, Need, Unfetched
+from shardpipe.stream.spans import HEADERS, Need, Unfetched, joined
 
 if TYPE_CHECKING:
     from shardpipe.storage.remote import RemoteShards
 
 OVERHEAD = 600  # bytes of Python objects for each member and each row that is planned
 RAMP = 8  # jobs that join the lead for each one handed over, until it is full
-BURST = THREADS * MAX_SPAN_BYTES  # asked for at one go; more would only keep the consumer waiting
+BURST = 48 << 20  # bytes asked for at one go; receiving more would keep the consumer waiting
+SHORT_LEAD = 16  # jobs; as the lead grows past this there is less hurry, and bursts shrink
 SURPLUS = 1.15  # times the reach: the bytes that are fetched ahead
 MIN_JOBS = 8  # in the reach, however short the epoch
 VENTURE, MIN_VENTURE = 0.18, 16 << 20  # fetched past an epoch's end: a share of the run, or bytes
+OPENING = 5  # steps of the next epoch that are fetched all the same, without their neighbours
 CACHE_SHARE = 16  # spilling takes this fraction of the disk cache at most: 8 ranks, half each
 
 
@@ -97,7 +102,8 @@ class ReadAhead(Jobs):
     def ready(self, due: Position) -> bool:
         if due.epoch > self._epoch:
             self._epoch = due.epoch
-            self._top_up()
+            if not self._lead:
+                self._top_up()
         planned = next((planned for planned in self._lead if planned.job), None)
         if planned is None:
             return bool(self._reach) and not self._is_venture()
@@ -138,7 +144,7 @@ class ReadAhead(Jobs):
         return needs
 
     def _top_up(self) -> None:
-        burst = self._ahead + BURST
+        burst = self._ahead + self._burst()
         for _ in range(RAMP):
             while not self._is_full(self._reach, self._reach_bytes):
                 if not (planned := next(self._coming, None)):
@@ -151,10 +157,15 @@ class ReadAhead(Jobs):
             if not self._advance(min(burst, SURPLUS * self._longest_reach)):
                 return
 
+    def _burst(self) -> float:
+        """The bytes to ask for now: two jobs' worth at least, so that the lead can always grow."""
+        least = 2 * self._reach[0].weight if self._reach else 0
+        return max(least, BURST * SHORT_LEAD / max(SHORT_LEAD, len(self._lead)))
+
     def _is_venture(self) -> bool:
         """Whether the reach starts too far into an epoch that the run may never begin."""
         position = self._reach[0].position
-        if (position.epoch, position.steps) <= (self._epoch + 1, 0):
+        if position.epoch <= self._epoch:
             return False
         early = sum(size for epoch, size in self._fetched.items() if epoch > self._epoch)
         epoch = self._reach_bytes / len(self._reach) * self.schedule.length(position)
@@ -181,37 +192,44 @@ class ReadAhead(Jobs):
         """Fetch what the next job of the reach lacks, until `most` is ahead. Then it leads."""
         planned = self._reach[0]
         for need in planned.needs:
-            if need.span is None:
-                if self._lead and (self._ahead > most or self._is_venture()):
-                    return False
-                self._fetch_around(need)
+            if need.span:
+                continue
+            if self._lead and self._ahead > most:
+                return False
+            if not (self._lead and self._is_venture()):
+                self._fetch(self._unfetched.take_around(need))
+            elif (planned.position.epoch, planned.position.steps) < (self._epoch + 1, OPENING):
+                self._fetch_alone([need for need in planned.needs if not need.span])
+            else:
+                return False
         self._lead.append(self._reach.popleft())
         self._reach_bytes -= planned.weight
         self._lead_bytes += planned.weight
         return True
 
-    def _fetch_around(self, need: Need) -> None:
-        neighbours = self._unfetched.take_around(need)
+    def _fetch_alone(self, needs: list[Need]) -> None:
+        for need in needs:
+            self._unfetched.remove(need)
+        for neighbours in joined(needs):
+            self._fetch(neighbours)
+
+    def _fetch(self, neighbours: list[Need]) -> None:
         for neighbour in neighbours:  # what finds no memory waits in the disk cache
             self._ahead += neighbour.size
             if neighbour.ours and (neighbour.size <= self._holding.free or not self._shards.cache):
                 self._holding.hold(neighbour)
         first, last = neighbours[0], neighbours[-1]
-        self._fetched[need.epoch] += last.offset + last.size - first.offset
+        self._fetched[first.epoch] += last.offset + last.size - first.offset
         self._fetchers.start(neighbours, urgent=False)
 
     def _filled(self, job: Job, needs: list[Need], spares: bool = False) -> Job:
         """Wait for a job's members, and point its rows to their places in the spool."""
         self._await(needs)
         if late := [need for need in needs if not need.held]:  # spilled, or spares
-            unfetched = Unfetched()
             for need in late:
                 self._holding.hold(need)
-                need.span = None
-                unfetched.add(need)
-            for need in late:
-                if need.span is None:
-                    self._fetchers.start(unfetched.take_around(need), urgent=True)
+            for neighbours in joined(late):
+                self._fetchers.start(neighbours, urgent=True)
             self._await(late)
         self._holding.hand_over(needs, spares=spares)
         places = (need.place or 0 for need in needs)

@@ -1,6 +1,7 @@
 """Members that coming jobs need, joined with their neighbours into long ranges."""
 
 from bisect import bisect_left, insort
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from operator import attrgetter
@@ -52,11 +53,20 @@ class Unfetched:
     def add(self, need: Need) -> None:
         insort(self._shards.setdefault((need.epoch, need.shard.url), []), need, key=_offset)
 
+    def remove(self, need: Need) -> None:
+        """Take a need out alone. A range that it was part of will be read over the hole."""
+        needs, place = self._find(need)
+        if 0 < place < len(needs) - 1:
+            left, right = needs[place - 1], needs[place + 1]
+            if _near(left, need) and _near(need, right):
+                for side in left, right:
+                    side.slack = max(side.slack, _gap(left, right))
+        self._take(need, place, place)
+
     def take_around(self, need: Need) -> list[Need]:
         """Remove and return a need with all that can be read in the same request."""
-        key = need.epoch, need.shard.url
-        needs = self._shards[key]
-        first = last = needs.index(need, bisect_left(needs, need.offset, key=_offset))
+        needs, first = self._find(need)
+        last = first
         least = need.offset + need.size - MAX_SPAN_BYTES
         while first and (left := needs[first - 1]).offset >= least and _near(left, needs[first]):
             first -= 1
@@ -65,6 +75,14 @@ class Unfetched:
             if right.offset + right.size > most or not _near(needs[last], right):
                 break
             last += 1
+        return self._take(need, first, last)
+
+    def _find(self, need: Need) -> tuple[list[Need], int]:
+        needs = self._shards[need.epoch, need.shard.url]
+        return needs, needs.index(need, bisect_left(needs, need.offset, key=_offset))
+
+    def _take(self, need: Need, first: int, last: int) -> list[Need]:
+        needs = self._shards[key := (need.epoch, need.shard.url)]
         taken = needs[first : last + 1]
         del needs[first : last + 1]
         if not needs:
@@ -72,6 +90,21 @@ class Unfetched:
         return taken
 
 
+def joined(needs: list[Need]) -> Iterator[list[Need]]:
+    """These needs and no others, by request."""
+    unfetched, taken = Unfetched(), set[Need]()
+    for need in needs:
+        unfetched.add(need)
+    for need in needs:
+        if need not in taken:
+            taken.update(neighbours := unfetched.take_around(need))
+            yield neighbours
+
+
+def _gap(left: Need, right: Need) -> int:
+    return right.offset - left.offset - left.size
+
+
 def _near(left: Need, right: Need) -> bool:
-    gap = right.offset - left.offset - left.size
+    gap = _gap(left, right)
     return gap <= left.slack and gap <= right.slack
