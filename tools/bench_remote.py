@@ -2,12 +2,14 @@
 
     python tools/bench_remote.py cost  PHOTOS    requests and bytes: the same on any machine
     python tools/bench_remote.py speed PHOTOS    against local files, with 50 ms on every request
+    python tools/bench_remote.py waits PHOTOS    the same, as a trainer that takes 100 ms a step
 
 PHOTOS is a folder of JPEGs of about 100 KB. They are packed into one shard, which the server offers
 under as many names as a dataset needs, so 64 ranks take no more disk than one.
 """
 
 import argparse
+import gc
 import io
 import multiprocessing
 import os
@@ -18,7 +20,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from pathlib import Path
 from socketserver import StreamRequestHandler, ThreadingTCPServer
 from statistics import median
@@ -33,6 +35,8 @@ from shardpipe.manifest.write import write_manifest
 
 BATCH = 32
 SHARD_SAMPLES = 800
+STEP = 0.1  # seconds of training
+EDGE = 20  # steps at the start of an epoch that count as its boundary
 RUNS = (
     ("Training", sp.TrainStream, 0),
     ("Training", sp.TrainStream, 4),
@@ -166,11 +170,14 @@ def spooled(loader: sp.Loader) -> int:
     return os.fstat(spool.descriptor).st_blocks * 512 if spool else 0
 
 
-def speed(shard: Path, options: argparse.Namespace) -> None:
-    """Two epochs, so that one boundary falls within a run."""
-    samples = options.steps * BATCH
+def link(shard: Path, samples: int) -> None:
     for number in range(-(-samples // SHARD_SAMPLES)):
         os.link(shard, shard.with_name(f"{number:05}.tar"))
+
+
+def speed(shard: Path, options: argparse.Namespace) -> None:
+    """Two epochs, so that one boundary falls within a run."""
+    link(shard, samples := options.steps * BATCH)
     print("| Shards | Workers | Samples/s | Of local | First batch | Longest wait | Memory |")
     print("|---|---|---|---|---|---|---|")
     with store(shard, 0.05) as served:
@@ -191,16 +198,58 @@ def speed(shard: Path, options: argparse.Namespace) -> None:
                 )
 
 
+def trained(manifest: Path, ranks: int, workers: int) -> tuple[float, float, float]:
+    """The longest wait at an epoch's boundary and elsewhere, and the collector's longest pause."""
+    marks: list[float] = []  # each collection's start and end
+    gc.callbacks.append(lambda *_: marks.append(time.perf_counter()))
+    stream = sp.TrainStream(
+        manifest, batch_size=BATCH, buckets=512, rank=ranks // 2, world_size=ranks
+    )
+    edge = within = pause = 0.0
+    with sp.Loader(stream, num_workers=workers, start_method="fork") as loader:
+        next(batches := loader.batches(3 * len(loader)))
+        for number in range(1, 3 * len(loader)):
+            marks.clear()
+            time.sleep(STEP)
+            start = time.perf_counter()
+            next(batches)
+            wait = time.perf_counter() - start
+            pauses = list(zip(marks[::2], marks[1::2], strict=False))
+            pause = max([pause, *(end - begin for begin, end in pauses)])
+            wait -= sum(end - max(begin, start) for begin, end in pauses if end > start)
+            if number >= len(loader) and number % len(loader) < EDGE:
+                edge = max(edge, wait)
+            else:
+                within = max(within, wait)
+    return edge, within, pause
+
+
+def waits(shard: Path, options: argparse.Namespace) -> None:
+    """Three epochs, since the first boundary is not like later ones."""
+    link(shard, options.steps * BATCH * max(options.ranks))
+    print("| Shards | Ranks | Workers | At an epoch's start | Elsewhere | Collector's pause |")
+    print("|---|---|---|---|---|---|")
+    with store(shard, 0.05) as served:
+        places = {"Local": str(shard.parent), "HTTP, 50 ms": served.url}
+        for ranks, workers, name in product(options.ranks, options.workers, places):
+            manifest = dataset(shard, places[name], options.steps * BATCH * ranks)
+            with ProcessPoolExecutor(1, SPAWN) as fresh:
+                longest = fresh.submit(trained, manifest, ranks, workers).result()
+            figures = " | ".join(f"{seconds * 1000:.0f} ms" for seconds in longest)
+            print(f"| {name} | {ranks} | {workers} | {figures} |", flush=True)
+
+
 def main() -> None:
+    measures = {"cost": cost, "speed": speed, "waits": waits}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("measure", choices=("cost", "speed"))
+    parser.add_argument("measure", choices=measures)
     parser.add_argument("photos", type=Path)
     parser.add_argument("--steps", type=int, default=200, help="in an epoch")
     parser.add_argument("--epochs", type=int, default=1, help="for cost")
-    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 8, 64], help="for cost")
-    parser.add_argument("--workers", type=int, nargs="+", default=[0, 2], help="for speed")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 8, 64], help="not for speed")
+    parser.add_argument("--workers", type=int, nargs="+", default=[0, 2], help="not for cost")
     parser.add_argument("--rounds", type=int, default=11, help="for speed")
     options = parser.parse_args()
     if not (photos := find_jpegs(options.photos)):
@@ -208,7 +257,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         pack(photos, shard := Path(folder, "shard.tar"))
         print(f"Samples of {shard.stat().st_size / SHARD_SAMPLES / 1000:.0f} KB\n")
-        (cost if options.measure == "cost" else speed)(shard, options)
+        measures[options.measure](shard, options)
 
 
 if __name__ == "__main__":
