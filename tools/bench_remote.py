@@ -37,6 +37,7 @@ BATCH = 32
 SHARD_SAMPLES = 800
 STEP = 0.1  # seconds of training
 EDGE = 20  # steps at the start of an epoch that count as its boundary
+WAITS = START, BOUNDARY, WITHIN, COLLECTOR = "Start", "Boundary", "Elsewhere", "Collector"
 RUNS = (
     ("Training", sp.TrainStream, 0),
     ("Training", sp.TrainStream, 4),
@@ -198,14 +199,14 @@ def speed(shard: Path, options: argparse.Namespace) -> None:
                 )
 
 
-def trained(manifest: Path, ranks: int, workers: int) -> tuple[float, float, float]:
-    """The longest wait at an epoch's boundary and elsewhere, and the collector's longest pause."""
+def trained(manifest: Path, ranks: int, workers: int) -> list[float]:
+    """The longest of each kind of wait in `WAITS`, after the first batch."""
     marks: list[float] = []  # each collection's start and end
     gc.callbacks.append(lambda *_: marks.append(time.perf_counter()))
     stream = sp.TrainStream(
         manifest, batch_size=BATCH, buckets=512, rank=ranks // 2, world_size=ranks
     )
-    edge = within = pause = 0.0
+    longest = dict.fromkeys(WAITS, 0.0)
     with sp.Loader(stream, num_workers=workers, start_method="fork") as loader:
         next(batches := loader.batches(3 * len(loader)))
         for number in range(1, 3 * len(loader)):
@@ -215,20 +216,19 @@ def trained(manifest: Path, ranks: int, workers: int) -> tuple[float, float, flo
             next(batches)
             wait = time.perf_counter() - start
             pauses = list(zip(marks[::2], marks[1::2], strict=False))
-            pause = max([pause, *(end - begin for begin, end in pauses)])
+            longest[COLLECTOR] = max([longest[COLLECTOR], *(end - begin for begin, end in pauses)])
             wait -= sum(end - max(begin, start) for begin, end in pauses if end > start)
-            if number >= len(loader) and number % len(loader) < EDGE:
-                edge = max(edge, wait)
-            else:
-                within = max(within, wait)
-    return edge, within, pause
+            epoch, step = divmod(number, len(loader))
+            kind = WITHIN if step >= EDGE else BOUNDARY if epoch else START
+            longest[kind] = max(longest[kind], wait)
+    return list(longest.values())
 
 
 def waits(shard: Path, options: argparse.Namespace) -> None:
     """Three epochs, since the first boundary is not like later ones."""
     link(shard, options.steps * BATCH * max(options.ranks))
-    print("| Shards | Ranks | Workers | At an epoch's start | Elsewhere | Collector's pause |")
-    print("|---|---|---|---|---|---|")
+    print(f"| Shards | Ranks | Workers | {' | '.join(WAITS)} |")
+    print("|---|---|---|---|---|---|---|")
     with store(shard, 0.05) as served:
         places = {"Local": str(shard.parent), "HTTP, 50 ms": served.url}
         for ranks, workers, name in product(options.ranks, options.workers, places):

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 import shardpipe as sp
 from shardpipe.manifest.read import Manifest
 from shardpipe.storage.access import Remote
+from shardpipe.stream.ahead import OPENING
 
 SAMPLE, STORED = 12_000, 12_800  # bytes, and with its header and padding
 OPTIONS = {"batch_size": 8, "buckets": ["32x32", "48x24", "24x48"], "decode": False}
@@ -91,6 +92,52 @@ def test_the_next_epoch_has_begun_to_arrive_when_one_ends(store):
     stream = sp.TrainStream(f"{store.url}/all.json", rank=0, world_size=16, **OPTIONS)
     with sp.Loader(stream, num_workers=0) as loader:
         list(loader)
+        sent(store)
+        store.fault = lambda _: "403"
+        assert len(list(loader.batches(20))) == 20
+
+
+@pytest.fixture
+def no_venture(monkeypatch):
+    """As with large samples, where an epoch's first job alone would touch all that may be read."""
+    monkeypatch.setattr("shardpipe.stream.ahead.MIN_VENTURE", 0)
+    monkeypatch.setattr("shardpipe.stream.ahead.VENTURE", 0)
+
+
+@pytest.mark.usefixtures("no_venture")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_epochs_opening_steps_arrive_however_little_else_may(store, workers):
+    options = {**OPTIONS, "rank": 0, "world_size": 4, "batch_transform": itemgetter("jpg")}
+    stream = sp.TrainStream(f"{store.url}/all.json", **options)
+    with sp.Loader(stream, num_workers=workers, prefetch=1, start_method="fork") as loader:
+        steps = len(list(loader))
+        assert sent(store) <= 1.25 * steps * 8 * STORED
+        store.fault = lambda _: "403"
+        opening = list(loader.batches(OPENING))
+    local = sp.TrainStream(store.folder / "all.json", **options)
+    assert opening == list(islice(local, steps, steps + OPENING))
+
+
+@pytest.mark.usefixtures("no_venture")
+def test_opening_steps_do_not_break_up_the_ranges_around_them(store, monkeypatch):
+    def requests(opening):
+        monkeypatch.setattr("shardpipe.stream.ahead.OPENING", opening)
+        before = len(store.reads())
+        stream = sp.TrainStream(f"{store.url}/all.json", rank=0, world_size=4, **OPTIONS)
+        with sp.Loader(stream, num_workers=0) as loader:
+            list(loader), list(loader)
+            sent(store)
+        return len(store.reads()) - before
+
+    assert 0 < requests(OPENING) - requests(0) <= 2 * OPENING * 8  # one a sample, at two boundaries
+
+
+def test_the_lead_grows_though_a_job_is_larger_than_a_burst(store, monkeypatch):
+    monkeypatch.setattr("shardpipe.stream.ahead.BURST", SAMPLE)
+    monkeypatch.setattr("shardpipe.stream.spans.MAX_SPAN_BYTES", 2 * STORED)
+    stream = sp.TrainStream(f"{store.url}/all.json", rank=0, world_size=4, **OPTIONS)
+    with sp.Loader(stream, num_workers=0, prefetch=1) as loader:
+        list(loader.batches(100))
         sent(store)
         store.fault = lambda _: "403"
         assert len(list(loader.batches(20))) == 20
