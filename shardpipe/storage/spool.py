@@ -5,6 +5,7 @@ Its places are used again and again, since a fresh page costs the kernel more th
 
 import os
 import tempfile
+import threading
 import weakref
 from bisect import bisect_left, insort
 from multiprocessing.reduction import DupFd
@@ -31,6 +32,7 @@ class Spool:
         self.descriptor: int = inherited.detach() if inherited else nameless_file()
         weakref.finalize(self, os.close, self.descriptor).atexit = False  # threads may still write
         self._owner = os.getpid()
+        self._writing = threading.Lock()  # the kernel takes writers in turn too, but they spin
         self._forget()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -54,9 +56,10 @@ class Spool:
 
     def write(self, offset: int, data: Data) -> None:
         try:
-            done = os.pwrite(self.descriptor, data, offset)
-            while done < len(data):
-                done += os.pwrite(self.descriptor, data[done:], offset + done)
+            with self._writing:
+                done = os.pwrite(self.descriptor, data, offset)
+                while done < len(data):
+                    done += os.pwrite(self.descriptor, data[done:], offset + done)
         except OSError as error:
             raise ShardpipeError(
                 f"Cannot keep fetched samples in memory: {error.strerror}. "
