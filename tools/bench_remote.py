@@ -23,7 +23,7 @@ from contextlib import contextmanager
 from itertools import cycle, islice, product
 from pathlib import Path
 from socketserver import StreamRequestHandler, ThreadingTCPServer
-from statistics import median
+from statistics import mean, median
 from typing import Any, NamedTuple
 
 import psutil
@@ -146,6 +146,7 @@ def cost(shard: Path, options: argparse.Namespace) -> None:
 
 class Timing(NamedTuple):
     rate: float  # samples a second, from the first batch on
+    sustained: float  # in the second epoch alone, its boundary included
     first: float  # seconds
     longest: float  # of the waits after the first tenth
     megabytes: float  # the peak of the main process and its spool
@@ -160,9 +161,8 @@ def timed(manifest: Path, workers: int) -> Timing:
             waits.append(-mark + (mark := time.perf_counter()))
             peak = max(peak, process.memory_info().rss + spooled(loader))
     first, *later = waits
-    return Timing(
-        BATCH * len(later) / sum(later), first, max(later[len(later) // 10 :]), peak / 1e6
-    )
+    rate, sustained = BATCH / mean(later), BATCH / mean(waits[len(waits) // 2 :])
+    return Timing(rate, sustained, first, max(later[len(later) // 10 :]), peak / 1e6)
 
 
 def spooled(loader: sp.Loader) -> int:
@@ -176,11 +176,17 @@ def link(shard: Path, samples: int) -> None:
         os.link(shard, shard.with_name(f"{number:05}.tar"))
 
 
+def spread(ratios: list[float]) -> str:
+    low, high = min(ratios), max(ratios)
+    return f"{median(ratios):.2f}" + (f" ({low:.2f} to {high:.2f})" if low < high else "")
+
+
 def speed(shard: Path, options: argparse.Namespace) -> None:
     """Two epochs, so that one boundary falls within a run."""
     link(shard, samples := options.steps * BATCH)
-    print("| Shards | Workers | Samples/s | Of local | First batch | Longest wait | Memory |")
-    print("|---|---|---|---|---|---|---|")
+    shares = "Of local | In epoch 2"
+    print(f"| Shards | Workers | Samples/s | {shares} | First batch | Longest wait | Memory |")
+    print("|---|---|---|---|---|---|---|---|")
     with store(shard, 0.05) as served:
         places = {"Local": str(shard.parent), "HTTP, 50 ms": served.url}
         for workers in options.workers:
@@ -190,10 +196,12 @@ def speed(shard: Path, options: argparse.Namespace) -> None:
                     run = fresh.submit(timed, dataset(shard, places[name], samples), workers)
                     runs[name].append(run.result())
             for name, timings in runs.items():
-                rate, first, longest, memory = map(median, zip(*timings, strict=True))
-                share = median(a.rate / b.rate for a, b in zip(timings, runs["Local"], strict=True))
+                rate, _, first, longest, memory = map(median, zip(*timings, strict=True))
+                pairs = list(zip(timings, runs["Local"], strict=True))
+                whole = spread([ours.rate / local.rate for ours, local in pairs])
+                second = spread([ours.sustained / local.sustained for ours, local in pairs])
                 print(
-                    f"| {name} | {workers} | {rate:,.0f} | {share:.2f} | {first:.2f} s | "
+                    f"| {name} | {workers} | {rate:,.0f} | {whole} | {second} | {first:.2f} s | "
                     f"{longest:.2f} s | {memory:,.0f} MB |",
                     flush=True,
                 )
