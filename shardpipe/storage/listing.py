@@ -2,6 +2,7 @@
 
 import glob
 import re
+from urllib.parse import urlsplit
 
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.storage.address import Address
@@ -12,9 +13,10 @@ _WILDCARDS = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 def found_in_store(place: Address, suffixes: tuple[str, ...], alone: bool) -> list[str]:
     """A name with no dot may be a folder too, which is worth a request only if it comes `alone`."""
-    if place.scheme == "pipe" or (place.is_web and not place.endswith("/")):
+    is_glob = "*" in urlsplit(place).path if place.is_web else glob.has_magic(place.key)
+    if place.scheme == "pipe" or (place.is_web and not is_glob and not place.endswith("/")):
         return [place]
-    if not place.is_web and glob.has_magic(place.key):
+    if is_glob:
         folder = re.split(r"[*?[]", place)[0].rpartition("/")[0]
         pattern = re.compile(re.sub(r"\*\*/?|\[!?[^]]+\]|.", _translate, place, flags=re.S))
         if found := list(filter(pattern.fullmatch, _below(folder, place))):

@@ -3,6 +3,7 @@
 import gzip
 import json
 import pickle
+import shutil
 import ssl
 import sys
 
@@ -162,12 +163,19 @@ def test_https_needs_a_certificate_that_is_trusted(server, originals, tmp_path, 
         ("http:///a.tar", "no valid host"),
         ("http://127.0.0.1:port/a.tar", "no valid host"),
         ("{}/", "cannot list a folder"),
+        ("{}/train-*.tar", "cannot list a folder"),
         ("hf://datasets/name.tar", "hf://datasets/ORG/NAME"),
     ],
 )
 def test_a_location_that_cannot_work_says_why(server, monkeypatch, source, cause):
     monkeypatch.setenv("HF_ENDPOINT", server.url)
     assert cause in refusal(epoch, source.format(server.url))
+
+
+def test_a_star_in_a_name_is_written_escaped(server, tmp_path):
+    shutil.copy(server.folder / "train-000.tar", server.folder / "a*.tar")
+    manifest = index(f"{server.url}/a%2A.tar", tmp_path / "a.json")
+    assert len(epoch(manifest, batch_size=1)) == 40
 
 
 def test_a_local_index_imports_no_network_library(originals, tmp_path):
