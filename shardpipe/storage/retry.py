@@ -27,6 +27,10 @@ class Passing(Exception):
         self.wait = wait
 
 
+class Outage(ShardpipeError):
+    """Failures that outlasted the patience."""
+
+
 class Abandoned(Exception):
     """Nobody waits for this read any more."""
 
@@ -54,7 +58,7 @@ class Effort:
             spent = time.monotonic() - since
             if spent + asked >= self.patience:
                 advice = f", and it asks for a pause of {asked:.0f} s" if asked else ""
-                raise ShardpipeError(
+                raise Outage(
                     describe(name, None, f"the store has failed for {spent:.0f} s ({cause})")
                     + f"{advice}. Once it is back, the run can resume from its state. "
                     f"SHARDPIPE_PATIENCE={self.patience:g} sets the seconds to keep trying."

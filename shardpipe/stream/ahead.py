@@ -184,8 +184,9 @@ class ReadAhead(Jobs):
             return True
         if weight + jobs[-1].weight <= self._horizon // 2:
             return False
-        if 2 * weight < min(blocks * BLOCK_BYTES, epoch * weight / len(jobs)):
-            self._on_short(2 * blocks * BLOCK_BYTES)
+        window = min(blocks * BLOCK_BYTES, epoch * weight // len(jobs))
+        if 2 * weight < window:
+            self._on_short(2 * window)
         return True
 
     def _advance(self, most: float) -> bool:
@@ -244,9 +245,7 @@ class ReadAhead(Jobs):
     def _await(self, needs: list[Need]) -> None:
         try:
             for span in filter(None, dict.fromkeys(need.span for need in needs)):
-                span.done.wait()
-                if span.error:
-                    raise span.error
+                self._fetchers.wait(span)
         finally:
             retries = self._fetchers.effort.retries
             self._tally.retries += retries - self._retries

@@ -9,7 +9,7 @@ from itertools import count
 from queue import PriorityQueue
 from typing import TYPE_CHECKING
 
-from shardpipe.storage.retry import Abandoned, Effort
+from shardpipe.storage.retry import Abandoned, Effort, Outage
 from shardpipe.storage.shard import Data, Extent
 from shardpipe.stream.spans import Need, Span
 
@@ -41,6 +41,15 @@ class Fetchers:
             self._threads.append(thread)
             thread.start()
 
+    def wait(self, span: Span) -> None:
+        """A request that gave up before it was due is made again: the store may be back by now."""
+        if span.done.is_set() and (needs := span.unserved):
+            span.error = span.unserved = None
+            self._fetch(span, needs)  # here, since every thread may be waiting out the outage
+        span.done.wait()
+        if span.error:
+            raise span.error
+
     def close(self) -> None:
         self.effort.stopped.set()
         for _ in self._threads:
@@ -66,6 +75,8 @@ class Fetchers:
                     self._keep(need, data)
         except Abandoned:
             span.error = Abandoned()  # with no traceback, which would tie this frame into a cycle
+        except Outage as error:
+            span.error, span.unserved = error, needs
         except Exception as error:
             span.error = error
         span.done.set()

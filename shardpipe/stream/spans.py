@@ -38,6 +38,7 @@ class Span:
 
     done: Event = field(default_factory=Event)
     error: Exception | None = None
+    unserved: list[Need] | None = None  # after an outage only, as they refer back to this
 
 
 class Unfetched:

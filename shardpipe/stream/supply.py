@@ -5,6 +5,7 @@ which sees all of the rank's jobs, and so can read long ranges. It then waits in
 read from there like a local one.
 """
 
+import math
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -67,7 +68,7 @@ class Supply:
 
     def _warn_of_short_reads(self, needed: int) -> None:
         if not self._warned:
-            self._warned = True
+            self._warned, needed = True, math.ceil(needed / 10**6) * 10**6
             log.warning(
                 "shardpipe: remote reads are short, because there is little room to read ahead. "
                 f"remote=Remote(read_ahead={needed:_}), or a disk cache with "

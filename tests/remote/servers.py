@@ -64,6 +64,12 @@ class Server(ThreadingHTTPServer):
         coming = list(faults)
         self.fault = lambda _: coming.pop(0) if coming else None
 
+    def settle(self):
+        """Wait until no more is asked for."""
+        count = None
+        while count != (count := len(self.log)):
+            time.sleep(0.3)
+
     def reads(self):
         """Requests for a shard's data, which a look at its first byte is not."""
         shards = [seen for seen in self.log if seen.path.endswith(".tar")]

@@ -2,7 +2,6 @@
 
 import os
 import re
-import time
 import warnings
 from itertools import islice, pairwise
 from operator import itemgetter
@@ -42,9 +41,7 @@ def store(folder):
 
 def sent(store):
     """Once no more is asked for."""
-    count = -1
-    while count != (count := len(store.log)):
-        time.sleep(0.2)
+    store.settle()
     return sum(seen.sent for seen in store.reads())
 
 
@@ -84,6 +81,7 @@ def test_short_reads_are_warned_of_once_with_the_sizes_that_would_do(store, tmp_
 
     (warning,) = warnings_with(10**6)
     memory, disk = map(int, re.findall(r"=([\d_]+)", warning))
+    assert memory < 3 * 400 * STORED  # two of this rank's epochs, and some to spare
     assert not warnings_with(memory)
     assert not warnings_with(10**6, cache_dir=tmp_path, cache_size=disk)
 

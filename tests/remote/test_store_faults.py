@@ -104,6 +104,26 @@ def test_an_outage_is_never_skipped_and_the_run_resumes(server, originals, monke
         assert batches + list(map(plain, again)) == epoch(originals)
 
 
+@pytest.mark.parametrize(("workers", "cached"), [(0, False), (2, False), (0, True)])
+def test_an_outage_that_ended_while_the_trainer_paused_is_no_error(
+    server, originals, tmp_path, monkeypatch, workers, cached
+):
+    monkeypatch.setenv("SHARDPIPE_PATIENCE", "0.001")  # so a read gives up at its second failure
+    options = {**OPTIONS, "batch_size": 2, "shuffle": "full", "rank": 0, "world_size": 2}
+    options["cache_dir"] = tmp_path / "cache" if cached else None
+    stream = sp.TrainStream(f"{server.url}/train.json", **options)
+    with sp.Loader(stream, num_workers=workers, prefetch=1) as loader:
+        batches = list(map(plain, loader.batches(1)))
+        server.settle()
+        server.fault = lambda _: "503"
+        batches += map(plain, loader.batches(1))
+        server.settle()
+        assert "503" in {seen.fault for seen in server.log}
+        server.fault = lambda _: None
+        batches += map(plain, loader)
+    assert batches == epoch(originals, **options)
+
+
 def test_an_outage_is_no_bad_shard_to_the_index_or_a_pipeline(server, tmp_path, monkeypatch):
     monkeypatch.setenv("SHARDPIPE_PATIENCE", "0.1")
     server.fault = lambda seen: "reset" if "001" in seen.path else None
