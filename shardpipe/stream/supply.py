@@ -68,7 +68,8 @@ class Supply:
 
     def _warn_of_short_reads(self, needed: int) -> None:
         if not self._warned:
-            self._warned, needed = True, math.ceil(needed / 10**6) * 10**6
+            self._warned = True
+            needed = math.ceil(needed / 10**6) * 10**6
             log.warning(
                 "shardpipe: remote reads are short, because there is little room to read ahead. "
                 f"remote=Remote(read_ahead={needed:_}), or a disk cache with "
