@@ -41,5 +41,6 @@ def whole_number(name: str, value: object, least: int | None = None) -> int:
 
 def one_of(name: str, value: object, *choices: object) -> None:
     """Check an argument that has a few fixed values."""
-    if value not in choices:
+    # An array's `in` would raise an error of its own.
+    if getattr(value, "ndim", 0) or value not in choices:
         raise ShardpipeError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")

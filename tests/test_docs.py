@@ -12,7 +12,10 @@ from support import ROOT, examples, picture, run, sample, write_shards, write_ta
 
 import shardpipe as sp
 
-PAGES = ["README.md", *(f"docs/{p}.md" for p in ("streams", "loader", "recipes", "manifest"))]
+PAGES = [
+    "README.md",
+    *(f"docs/{p}.md" for p in ("streams", "transforms", "loader", "recipes", "manifest")),
+]
 
 
 def latent(number, _):
@@ -29,6 +32,7 @@ def pair(number, _):
 def names(tmp_path, monkeypatch):
     """The data and the functions that the examples take for granted."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")  # or importing it would ask the network
     sp.build_manifest(write_shards("data", 64, 4), "train.json")
     write_shards("data", 10, 2, "val")
     for name, make in ("art", sample), ("latents", latent), ("pairs", pair):

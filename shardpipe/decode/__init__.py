@@ -10,6 +10,7 @@ masks     the same for masks, by nearest neighbour
 values    every other kind of member
 samples   one row read, decoded and fitted
 seeding   the global generators, lent to a transform
+transforms  the user's functions, run on a sample and on a batch
 collate   samples to a batch
 buffers   memory for batches, used again
 maker     all of these in a row, on threads where order does not matter

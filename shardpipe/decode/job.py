@@ -1,6 +1,6 @@
 """What to make. A job is self-contained, so whoever makes it needs no manifest and no plan."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal, NamedTuple
@@ -53,6 +53,7 @@ class Recipe:
     skip: Skip | None
     flip: bool = False
     masks: frozenset[str] = frozenset()  # batch keys
+    revision: int = 0  # counts assignments of a transform, which may be the same object, changed
 
     @classmethod
     def from_arguments(
@@ -72,8 +73,7 @@ class Recipe:
         if not isinstance(on_error, Skip):
             one_of("on_error", on_error, "raise", "skip")
         for name, function in ("transform", transform), ("batch_transform", batch_transform):
-            if function is not None and not callable(function):
-                raise ShardpipeError(f"{name} must be a function or None, not {function!r}.")
+            check_transform(name, function)
         return cls(
             decode if isinstance(decode, Decode) else Decode() if decode else None,
             crop,
@@ -83,6 +83,11 @@ class Recipe:
             bool(flip),
             masks,
         )
+
+
+def check_transform(name: str, function: object) -> None:
+    if function is not None and not callable(function):
+        raise ShardpipeError(f"{name} must be a function or None, not {function!r}.")
 
 
 Member = tuple[str, Extent | bytes]  # its extension, and its bytes or where they are
@@ -98,12 +103,19 @@ class Row(NamedTuple):
 
 
 class Job(NamedTuple):
-    rows: Sequence[Row]  # one for each of `valid`, then spares that may stand in for failures
+    """The rows of one batch or, with `replaces`, spares for those of its rows that failed."""
+
+    rows: Sequence[Row]
     valid: list[bool]
     target: Size | None  # None leaves pictures at their own size
+    seed: int | None = None  # for `batch_transform`, if not that of the first row
+    number: int = 0  # of the batch in its run; spares have their batch's
+    replaces: Sequence[int] = ()  # the row of the batch that each spare is for
 
 
 class Made(NamedTuple):
+    """A batch. If rows have failed there is none yet, and its maker waits for spares."""
+
     batch: Any
-    failures: list[str]  # one line for each valid row that became a filler
-    complete: bool = True  # False: no batch, because the last row failed and so did all spares
+    failures: Mapping[int, str] = {}  # by row: a line that names the sample and the cause
+    rejected: Sequence[int] = ()  # the valid rows whose flag the transform cleared

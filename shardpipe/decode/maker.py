@@ -1,11 +1,11 @@
 """Makes batches: reading, decoding and fitting on threads, then transforms on the caller's."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,21 +14,32 @@ from numpy.typing import NDArray
 
 from shardpipe.decode.buffers import Buffers
 from shardpipe.decode.collate import collate
-from shardpipe.decode.fields import GEOMETRY_KEYS
 from shardpipe.decode.job import Job, Made, Recipe, Row, Sample
 from shardpipe.decode.pixels import Pixels
 from shardpipe.decode.samples import Failed, load_sample
-from shardpipe.decode.seeding import borrowed_generators, seed_generators
+from shardpipe.decode.seeding import borrowed_generators
 from shardpipe.decode.table import Table, stored_bytes
+from shardpipe.decode.transforms import transform_batch, transform_sample
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.manifest.names import kind_of
-from shardpipe.plan.draws import derive
 from shardpipe.storage.reader import Reader
 
 SMALL_BYTES = 1 << 15  # a sample that is read sooner than two threads can trade the GIL
 
 Allocate = Callable[[int], NDArray[np.uint8]]
 Canvases = dict[str, NDArray[np.uint8]]  # [row, height, width, 3] for each picture of a sample
+
+
+@dataclass
+class _Draft:
+    """A batch before it is collated. It waits here while spares for its failures are sent."""
+
+    job: Job
+    canvases: Canvases
+    rows: list[Row]
+    valid: list[bool]
+    samples: dict[int, Sample] = field(default_factory=dict)  # the sound ones, by row
+    rejected: list[int] = field(default_factory=list)
 
 
 class Maker:
@@ -40,13 +51,18 @@ class Maker:
         self._threads = threads
         self._buffers = Buffers()
         self._pool = ThreadPoolExecutor(threads, "shardpipe-decode")
+        self._drafts: dict[int, _Draft] = {}  # by job number
         self._lone = ThreadPoolExecutor(1, "shardpipe-read")
 
     def start(self, job: Job, allocate: Allocate | None = None) -> Callable[[], Made]:
-        if not (isinstance(job.rows, Table) and self._is_light(job.rows, len(job.valid))):
+        if job.replaces or not (isinstance(job.rows, Table) and self._is_light(job.rows)):
             return self._start_by_row(job, allocate)
         read = self._lone.submit(self._read_columns, job.rows)
         return lambda: self._finish_columns(job, read.result())
+
+    def discard(self, job: Job) -> None:
+        """Forget a batch for whose failures there are no spares."""
+        del self._drafts[job.number]
 
     def rest(self) -> None:
         """Let go of what only a pass under way needs."""
@@ -58,12 +74,12 @@ class Maker:
         self._lone.shutdown(cancel_futures=True)
         self._reader.close()
 
-    def _is_light(self, table: Table, count: int) -> bool:
+    def _is_light(self, table: Table) -> bool:
         """Whether there is nothing to do to a sample but read a few bytes."""
-        if self.recipe.decode or self.recipe.transform or any(table.sizes) or len(table) > count:
+        if self.recipe.decode or self.recipe.transform or any(table.sizes):
             return False
         whole = all(None not in column.extensions for column in table.columns.values())
-        return whole and stored_bytes(table) < SMALL_BYTES * count
+        return whole and stored_bytes(table) < SMALL_BYTES * len(table)
 
     def _read_columns(self, table: Table) -> Sample:
         read = {name: self._reader.read_all(c.extents) for name, c in table.columns.items()}
@@ -74,12 +90,12 @@ class Maker:
             return self._start_by_row(job, None)()
         batch["valid"] = torch.from_numpy(np.array(job.valid))
         with borrowed_generators() if self.recipe.batch_transform else nullcontext():
-            return Made(self._batch_transformed(batch, job), [])
+            return Made(self._batch_transformed(batch, job))
 
     def _start_by_row(self, job: Job, allocate: Allocate | None) -> Callable[[], Made]:
         # In its turn, so that a job that only waits in the queue takes no memory.
         canvases = self._pool.submit(self._canvases, job, allocate or self._buffers.allocate)
-        count = len(job.valid)
+        count = len(job.rows)
         share = -(-count // self._threads)
         futures = [
             self._pool.submit(self._load_all, job, canvases, range(count)[start : start + share])
@@ -90,9 +106,9 @@ class Maker:
 
     def _canvases(self, job: Job, allocate: Allocate) -> Canvases:
         """Where the size is known, pictures go straight to their place in the batch."""
-        rows = job.rows[: len(job.valid)]
+        rows = job.rows
         sizes = {job.target or row.size for row in rows}
-        if not self.recipe.decode or len(sizes) > 1 or not (size := sizes.pop()):
+        if job.replaces or not self.recipe.decode or len(sizes) > 1 or not (size := sizes.pop()):
             return {}
         shape = (len(rows), *size, 3)
         names = [name for name in rows[0].members if name not in self.recipe.masks]
@@ -110,76 +126,63 @@ class Maker:
         return load_sample(row, job.target, places, self.recipe, self._reader)
 
     def _finish(self, job: Job, canvases: Canvases, loaded: list[Sample | Failed]) -> Made:
-        count, recipe = len(job.valid), self.recipe
-        placed = {name: [isinstance(s, dict) and s[name] for s in loaded] for name in canvases}
-        spares = (self._load(job, row, {}) for row in job.rows[count:])
+        if job.replaces:
+            draft = self._drafts.pop(job.number)
+        else:
+            draft = _Draft(job, canvases, list(job.rows), list(job.valid))
+        recipe, failures = self.recipe, {}
         with borrowed_generators() if recipe.transform or recipe.batch_transform else nullcontext():
-            rows: list[Row] = []
-            samples: list[Sample] = []
-            valid, failures = list(job.valid), []
-            for i, (row, outcome) in enumerate(self._transformed(job, chain(loaded, spares))):
-                if isinstance(outcome, Failed):
-                    failure = describe(row.url, row.key, f"{str(outcome).rstrip('.')}.")
-                    if not recipe.skip:
-                        way_out = 'Pass on_error="skip" to go on without it.'
-                        raise ShardpipeError(f"{failure} {way_out}") from outcome.__cause__
-                    if i < count and valid[i]:
-                        valid[i] = False
-                        failures.append(failure)
+            numbers = job.replaces or range(len(loaded))
+            for number, row, sample in zip(numbers, job.rows, loaded, strict=True):
+                if recipe.transform and not isinstance(sample, Failed):
+                    sample = transform_sample(recipe.transform, row, sample)
+                if isinstance(sample, Failed):
+                    failures[number] = self._failure(row, sample, draft.valid[number])
+                    draft.valid[number] = False
                     continue
-                # A sound sample takes its own row, and the rows of the failures just before it.
-                copies = min(i + 1, count) - len(rows)
-                rows += [row] * copies
-                samples += [outcome] * copies
-                if len(rows) == count:
-                    break
-            else:
-                return Made(None, failures or [failure], complete=False)
+                draft.rows[number], draft.samples[number] = row, sample
+                if not sample.pop("valid", True) and draft.valid[number]:
+                    draft.valid[number] = False
+                    draft.rejected.append(number)
+            if failures:
+                self._drafts[job.number] = draft
+                return Made(None, failures)
+            batch = self._batch_transformed(self._collated(draft), draft.job)
+            return Made(batch, rejected=draft.rejected)
 
-            stacked = {
-                name: torch.from_numpy(canvas.transpose(0, 3, 1, 2))
-                for name, canvas in canvases.items()
-                if all(s.get(name) is view for s, view in zip(samples, placed[name], strict=True))
-            }
-            return Made(
-                self._batch_transformed(collate(rows, samples, valid, stacked), job), failures
-            )
+    def _failure(self, row: Row, failed: Failed, valid: bool) -> str:
+        """A filler that fails is always replaced. Its sample is reported where it is valid."""
+        failure = describe(row.url, row.key, f"{str(failed).rstrip('.')}.")
+        if valid and not self.recipe.skip:
+            way_out = 'Pass on_error="skip" to go on without it.'
+            raise ShardpipeError(f"{failure} {way_out}") from failed.__cause__
+        return failure
 
-    def _transformed(
-        self, job: Job, loaded: Iterable[Sample | Failed]
-    ) -> Iterator[tuple[Row, Sample | Failed]]:
-        transform = self.recipe.transform
-        for row, sample in zip(job.rows, loaded, strict=True):
-            if transform and not isinstance(sample, Failed):
-                sample = _apply(transform, row, sample)
-            yield row, sample
+    def _collated(self, draft: _Draft) -> Sample:
+        samples = [draft.samples[number] for number in range(len(draft.rows))]
+        stacked = {}
+        for name, canvas in draft.canvases.items():
+            whole = torch.from_numpy(canvas.transpose(0, 3, 1, 2))
+            if _are_rows_of(whole, [sample.get(name) for sample in samples]):
+                stacked[name] = whole
+        return collate(draft.rows, samples, draft.valid, stacked)
 
     def _batch_transformed(self, batch: Sample, job: Job) -> Any:
-        if not self.recipe.batch_transform:
-            return batch
-        first = job.rows[0]
-        seed_generators(derive("batch", first.seed))
-        try:
-            return self.recipe.batch_transform(batch)
-        except Exception as error:
-            cause = f"batch_transform raised {error!r} on the batch that starts here."
-            raise ShardpipeError(describe(first.url, first.key, cause)) from error
+        transform = self.recipe.batch_transform
+        return transform_batch(transform, job, batch) if transform else batch
 
 
-def _apply(transform: Callable[[Sample], Sample], row: Row, sample: Sample) -> Sample | Failed:
-    sample |= {k: torch.from_numpy(np.array(sample[k])) for k in GEOMETRY_KEYS if k in sample}
-    seed_generators(row.seed)
-    try:
-        result = transform(sample)
-    except MemoryError:
-        raise
-    except Exception as error:
-        failed = Failed(f"transform raised {error!r}")
-        failed.__cause__ = error
-        return failed
-    if not isinstance(result, Mapping):
-        raise ShardpipeError(f"transform must return the sample's dict, not {type(result)}.")
-    return dict(result)
+def _are_rows_of(whole: torch.Tensor, values: list[Any]) -> bool:
+    """A transform may have replaced a picture, or changed its shape or strides in place."""
+    start, step = whole.data_ptr(), whole.stride(0)
+    layout = whole.dtype, whole.shape[1:], whole.stride()[1:]
+    return all(
+        type(value) is torch.Tensor
+        and value.layout == torch.strided
+        and value.data_ptr() == start + number * step
+        and (value.dtype, value.shape, value.stride()) == layout
+        for number, value in enumerate(values)
+    )
 
 
 def _is_picture(row: Row, name: str) -> bool:

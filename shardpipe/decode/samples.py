@@ -16,6 +16,7 @@ from shardpipe.errors import ShardpipeError
 from shardpipe.manifest.names import kind_of
 from shardpipe.manifest.probe import unzipped
 from shardpipe.storage.reader import Reader
+from shardpipe.storage.shard import Extent
 
 
 class Failed(Exception):
@@ -43,8 +44,10 @@ def load_sample(
                 sample[name] = None
             continue
         extension, source = member
+        data = source if isinstance(source, bytes) else _read(extension, source, reader)
+        if isinstance(data, Failed):
+            return data
         try:
-            data = source if isinstance(source, bytes) else reader.read(source)
             value = _decode(name, extension, data, fitting, mirror, places.get(name), recipe)
             if record and geometry:
                 sample |= _described(from_the_start(geometry, value), recipe.flip)
@@ -55,6 +58,14 @@ def load_sample(
         except Exception as error:
             return Failed(f".{extension}: {str(error) or type(error).__name__}")
     return sample
+
+
+def _read(extension: str, extent: Extent, reader: Reader) -> bytes | Failed:
+    try:
+        return reader.read(extent)
+    except ValueError as error:
+        reader.check_shard(extent)
+        return Failed(f".{extension}: {error}")
 
 
 def _decode(

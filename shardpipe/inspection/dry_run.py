@@ -150,7 +150,7 @@ class DryRun:
     @property
     def picture_name(self) -> str | None:
         """The batch key of the picture that picks the bucket."""
-        members, shaped = self.selection._members, self.selection._shaped
+        members, shaped = self.selection.members, self.selection._shaped
         return next((name for name in members if members[name] == shaped), None)
 
     def picture_counts(self) -> Ints:
@@ -179,5 +179,5 @@ class DryRun:
         return self.plan.leg(Position(self.epoch))
 
     def _lanes(self, step: int) -> Iterator[Step]:
-        (epoch, step), lanes = divmod(step, self.steps), self.plan.pace.lanes
-        return map(self.plan.leg(Position(epoch)).batch, range(step * lanes, (step + 1) * lanes))
+        epoch, step = divmod(step, self.steps)
+        return iter(self.plan.whole_step(Position(epoch), step))

@@ -1,7 +1,6 @@
 """A stored manifest, with its tables memory-mapped. docs/manifest.md describes the format."""
 
 import json
-import mmap
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -18,6 +17,7 @@ from shardpipe.manifest.place import download, origin_of, tables_path
 from shardpipe.manifest.tar import BLOCK
 from shardpipe.storage.access import Access
 from shardpipe.storage.address import Address, address, is_remote
+from shardpipe.storage.mapping import map_file
 from shardpipe.storage.shard import Extent, Extents, Shard
 from shardpipe.storage.urls import Location
 
@@ -100,7 +100,7 @@ class Manifest:
         starts[samples == 0] = 0
         base, tables = self._keys_at, self._tables
         return [
-            tables[base + start : base + end].decode("utf-8", "surrogateescape")
+            str(tables[base + start : base + end], "utf-8", "surrogateescape")
             for start, end in zip(starts.tolist(), ends.tolist(), strict=True)
         ]
 
@@ -184,7 +184,7 @@ class Manifest:
             with path.open("rb") as file:
                 if os.fstat(file.fileno()).st_size != head["tables"]["bytes"]:
                     raise self._damaged(f"{path.name} is not as long as it was written")
-                self._tables = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self._tables = map_file(file.fileno())
         except OSError as error:
             raise ShardpipeError(
                 f"Cannot read {path}: {error.strerror}. It holds the tables of {self.path.name}: "

@@ -8,6 +8,7 @@ labels      the bucket of every visit, deflated
 leg         a sequence cut into windows and batches, for one batch size
 window      deals a window's visits to rows and slots; `columns` does so for one bucket
 train       the endless order: a leg for each epoch, and one more for each rescale
+fillers     the samples of filler rows, distinct within a step
 recent      keeps the leg and window in use, and works out the next on a thread
 val         the order of a validation pass
 state       a position in the training order, as JSON

@@ -13,7 +13,7 @@ A leg keeps only the bucket of each visit. Any window follows from that with no 
 from bisect import bisect_right
 from collections.abc import Iterator
 from fractions import Fraction
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -99,17 +99,6 @@ class Leg:
         if following < len(self._numbers_before):
             self._windows.prepare(following, self._plan)
 
-    def successors(self, number: int, part: int, parts: int) -> Iterator[int]:
-        """The visits of a batch's bucket after one of its parts, in order, once round the leg."""
-        window, row = self._locate(number)
-        bucket, rows, _ = self._rows(window, row, part, parts)
-        yield from self._visits(window.indexes[bucket][rows[-1] + 1 :])
-        last = len(self._edges) - 2
-        for later in chain(range(window.number + 1, last + 1), range(window.number + 1)):
-            if later == last or np.ptp(self._batches_before[later : later + 2, bucket]):
-                other = window if later == window.number else self._plan(later)
-                yield from self._visits(other.indexes.get(bucket, rows[:0]))
-
     def rest(self, steps: Fraction) -> Sequence:
         """The visits that are still to come after some steps, in the order of the sequence."""
         number, share = divmod(steps * self._lanes, 1)
@@ -145,10 +134,6 @@ class Leg:
     def _locate(self, number: int) -> tuple[_Window, int]:
         window = bisect_right(self._numbers_before, number) - 1
         return self._windows.get(window, self._plan), number - self._numbers_before[window]
-
-    def _visits(self, indexes: Ints) -> Iterator[int]:
-        for start in range(0, len(indexes), 256):
-            yield from self._sequence.at(indexes[start : start + 256]).tolist()
 
     def _rows(
         self, window: _Window, row: int, part: int = 0, parts: int = 1

@@ -9,6 +9,8 @@ from shardpipe.errors import ShardpipeError, whole_number
 
 STATE_FORMAT = 1
 PLAN_VERSION = 1
+MAX_EPOCH = 10**15
+MAX_LEGS = 10_000  # rescales in one epoch
 
 Identity = Mapping[str, int | str]  # all that the order depends on, bar the pace
 
@@ -88,8 +90,12 @@ def load(state: object, identity: Identity, new_phase: bool = False) -> Position
 def _position(state: Mapping[str, Any]) -> Position:
     phase = whole_number("The state's phase", state.get("phase"), least=0)
     epoch = whole_number("The state's epoch", state.get("epoch"), least=phase)
-    legs = []
-    for text in str(state.get("progress")).split():
+    progress, legs = state.get("progress"), []
+    if epoch > MAX_EPOCH:
+        raise ShardpipeError(f"The state is damaged: its epoch is past {MAX_EPOCH:,}.")
+    if not isinstance(progress, str) or progress.count(" ") > MAX_LEGS:
+        raise ShardpipeError(f"The state is damaged: its progress is {progress!r:.40}.")
+    for text in progress.split():
         if not (leg := _LEG.fullmatch(text)):
             raise ShardpipeError(f"The state is damaged: its progress has {text!r}.")
         legs.append((Fraction(leg[1]), Pace(tuple(map(int, leg[2].split(","))), int(leg[3] or 1))))

@@ -9,13 +9,15 @@ import numpy as np
 from shardpipe.errors import ShardpipeError
 from shardpipe.plan.borders import Borders
 from shardpipe.plan.draws import derive
-from shardpipe.plan.leg import Leg, shapes_in
+from shardpipe.plan.fillers import with_distinct_fillers
+from shardpipe.plan.leg import Leg, Step, shapes_in
 from shardpipe.plan.population import Population, tally
 from shardpipe.plan.recent import Recent
 from shardpipe.plan.sequence import Sequence, Source
 from shardpipe.plan.state import Pace, Position
 
 MIN_SLOW_SAMPLES = 200_000  # fewer are planned in a few milliseconds
+MAX_VISITS = 1 << 62  # over all epochs, so that they can be counted in 64 bits
 EPOCH_LEAD = 1000  # steps before an epoch's end at which the next is begun
 
 
@@ -49,6 +51,13 @@ class TrainPlan:
     def leg(self, position: Position) -> Leg:
         return self._legs.get(position.leg_start(), self._new_leg)
 
+    def whole_step(self, position: Position, step: int) -> list[Step]:
+        """The batch of each lane in a step of a position's leg, with its fillers picked."""
+        leg, lanes = self.leg(position), self.pace.lanes
+        batches = [leg.batch(number) for number in range(step * lanes, (step + 1) * lanes)]
+        key = derive("fillers", self.seed, position.epoch, step)
+        return with_distinct_fillers(self.population, batches, key)
+
     def look_ahead(self, position: Position) -> None:
         """In a large dataset, start on the next window or epoch, so that nobody waits for it."""
         if len(self.population) < MIN_SLOW_SAMPLES:
@@ -69,6 +78,8 @@ class TrainPlan:
         return leg
 
     def _sequence(self, start: Position) -> Sequence:
+        if start.epoch * max(source.quota for source in self.sources) >= MAX_VISITS:
+            raise ShardpipeError(f"Epoch {start.epoch:,} is past the last that can be planned.")
         key = derive("sequence", self.seed, start.phase)
         sequence = Sequence.of_epoch(self.sources, key, start.epoch - start.phase)
         for number, (steps, pace) in enumerate(start.earlier):

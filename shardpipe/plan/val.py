@@ -1,6 +1,5 @@
 """The validation order: each rank walks one stretch of the data and emits batches as they fill."""
 
-from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -39,8 +38,3 @@ class ValPlan:
         samples = self._samples[start:stop]
         valid = np.full(len(samples), step < self._own_steps)
         return Step(int(self._buckets[samples[0]]), samples, valid)
-
-    def successors(self, sample: int) -> Iterator[int]:
-        """The samples of the same bucket that follow one, once round the whole dataset."""
-        members = np.flatnonzero(self._buckets == self._buckets[sample])
-        return map(int, np.roll(members, -np.searchsorted(members, sample, "right")))

@@ -1,6 +1,7 @@
 """Undecoded samples to the batches that `TrainStream` makes."""
 
 import warnings
+from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -24,8 +25,6 @@ from shardpipe.storage.reader import Reader
 from shardpipe.stream.guard import is_batched_again
 from shardpipe.stream.pace import BatchSize, per_tier
 from shardpipe.stream.topology import Placement
-
-_NO_JOB = Job(rows=[], valid=[], target=None)  # rows are counted as they arrive, not by the batch
 
 
 def bucket_batches(
@@ -98,11 +97,8 @@ class _Stage:
         rows = self._rows(samples, tally)
         if self.shuffle:
             rows = shuffled(rows, self.shuffle)
-        jobs = (self._job(*batch) for batch in batched(rows, self._batch_size, self.queue_bytes))
-        for made in self._make(jobs):
-            tally.add(_NO_JOB, made.failures, self.recipe.skip)
-            if made.complete:
-                yield made.batch
+        batches = batched(rows, self._batch_size, self.queue_bytes)
+        yield from self._make((self._job(*batch, n) for n, batch in enumerate(batches)), tally)
 
     def _rows(self, samples: Iterable[Sample], tally: Tally) -> Iterator[Sorted]:
         sorter = Sorter(self.buckets, self.fields, self.recipe)
@@ -122,7 +118,7 @@ class _Stage:
                 if not self.recipe.skip:
                     way_out = 'Pass on_error="skip" to go on without it.'
                     raise ShardpipeError(f"{failure} {way_out}") from None
-                tally.add(_NO_JOB, [failure], self.recipe.skip)
+                tally.add_failures([failure], self.recipe.skip)
                 continue
             if row:
                 yield row
@@ -133,23 +129,43 @@ class _Stage:
         tiers = self.buckets.tiers
         return self.batch_sizes[sorted(set(tiers)).index(tiers[self.buckets.sizes.index(bucket)])]
 
-    def _job(self, bucket: Shape, rows: list[Row], fillers: int) -> Job:
-        spares = len(rows) if self.recipe.skip else 0  # any sound row can stand in for the last
+    def _job(self, bucket: Shape, rows: list[Row], fillers: int, number: int) -> Job:
         return Job(
-            rows=list(islice(cycle(rows), len(rows) + fillers + spares)),
+            rows=list(islice(cycle(rows), len(rows) + fillers)),
             valid=[True] * len(rows) + [False] * fillers,
             target=(bucket[0], bucket[1]) if isinstance(self.buckets, Buckets) else None,
+            number=number,
         )
 
-    def _make(self, jobs: Iterator[Job]) -> Iterator[Made]:
+    def _make(self, jobs: Iterator[Job], tally: Tally) -> Iterator[Any]:
         """One job is decoded on threads while the samples of the next are read."""
         worker = get_worker_info()
         threads = default_threads(worker.num_workers if worker else 1)
         with closing(Maker(self.recipe, Reader(None), threads)) as maker:
-            finish = None
+            previous = None
             for job in jobs:
-                previous, finish = finish, maker.start(job)
+                started = job, maker.start(job)
                 if previous:
-                    yield previous()
-            if finish:
-                yield finish()
+                    yield from self._finish(maker, *previous, tally)
+                previous = started
+            if previous:
+                yield from self._finish(maker, *previous, tally)
+
+    def _finish(
+        self, maker: Maker, job: Job, finish: Callable[[], Made], tally: Tally
+    ) -> Iterator[Any]:
+        """The job's batch, unless none of its rows is sound. Those are the only spares at hand."""
+        made = finish()
+        failures = [line for row, line in made.failures.items() if job.valid[row]]
+        tally.add_failures(failures, self.recipe.skip)
+        sound = [row for row in range(len(job.rows)) if row not in made.failures]
+        while made.failures and sound:
+            spares = {row: sound[bisect(sound, row) % len(sound)] for row in made.failures}
+            rows = [job.rows[spare] for spare in spares.values()]
+            made = maker.start(job._replace(rows=rows, replaces=list(spares)))()
+            sound = sorted(set(sound) - {spares[row] for row in made.failures})
+        if made.failures:
+            maker.discard(job)
+        else:
+            tally.add_rejected(job, made.rejected)
+            yield made.batch

@@ -7,6 +7,8 @@ access       `Remote`, and the secrets that no manifest keeps
 shard        a shard as it was indexed, and a member's place in it
 whole        a shard read once, from its first byte to its last
 compression  a shard as one stream, unpacked if need be
+disk         a passing fault of a network disk, tried again
+mapping      a file in memory, with no descriptor held
 reader       members by offset, checked against their CRC-32
 
 stores/      each provider's endpoint, credentials and listing

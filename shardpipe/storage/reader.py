@@ -1,8 +1,11 @@
 """Reads members by offset, and checks each against the CRC-32 in the index."""
 
 import os
+import resource
 import weakref
-from functools import lru_cache, partial
+from contextlib import suppress
+from functools import lru_cache
+from itertools import repeat
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -10,15 +13,17 @@ from zlib_ng.zlib_ng import crc32
 
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.storage.address import is_remote
+from shardpipe.storage.disk import with_retries
 from shardpipe.storage.retry import Effort
-from shardpipe.storage.shard import Extent, Extents, Shard
+from shardpipe.storage.shard import REINDEX, Extent, Extents, OutOfFiles, Shard
 from shardpipe.storage.spool import SPOOLED, Spool
 from shardpipe.storage.unpacked import UnpackedShards
 
 if TYPE_CHECKING:
     from shardpipe.storage.remote import RemoteShards
 
-MAX_OPEN_FILES = 128
+MAX_OPEN_FILES = 128  # over all readers of a process, and at most a quarter of its limit
+HEADER = 512  # the bytes of the tar header before each member
 
 _DESCRIPTOR = attrgetter("descriptor")
 
@@ -29,26 +34,50 @@ class _OpenFile:
     def __init__(self, unpacked: UnpackedShards | None, shard: Shard) -> None:
         self.descriptor = unpacked.open(shard) if unpacked and shard.digest else shard.open()
         weakref.finalize(self, os.close, self.descriptor)
+        self.modified = os.fstat(self.descriptor).st_mtime_ns
 
 
-def _open(
-    unpacked: UnpackedShards | None, spool: Spool | None, shard: Shard
-) -> "_OpenFile | Spool | RemoteShards":
-    if spool and shard == SPOOLED:
-        return spool
-    if not is_remote(shard.url) or (unpacked and shard.digest):
-        return _OpenFile(unpacked, shard)
-    from shardpipe.storage.remote import RemoteShards
+class _OpenShards:
+    """The shards that this process has open, by reader. Those used longest ago are closed."""
 
-    return RemoteShards([shard], None, None)
+    def __init__(self) -> None:
+        self.most = 0
+        self.fit_to_limit()
+
+    def fit_to_limit(self) -> None:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        most = MAX_OPEN_FILES if limit < 0 else max(1, min(MAX_OPEN_FILES, limit // 4))
+        if most != self.most:
+            self.most, self.get = most, lru_cache(most)(_open)
+
+    def close(self) -> None:
+        """All of them: another reader opens its own again as it needs them."""
+        self.get.cache_clear()
+
+
+def _open(reader: "Reader", shard: Shard) -> "_OpenFile | Spool | RemoteShards":
+    if reader.spool and shard == SPOOLED:
+        return reader.spool
+    if is_remote(shard.url) and not (reader.unpacked and shard.digest):
+        from shardpipe.storage.remote import RemoteShards
+
+        return RemoteShards([shard], None, None)
+    try:
+        return _OpenFile(reader.unpacked, shard)
+    except OutOfFiles:  # the rest of the program has left us less than our share
+        _shards.close()
+        return _OpenFile(reader.unpacked, shard)
+
+
+_shards = _OpenShards()
 
 
 class Reader:
-    """One process's open shards. Any number of threads may read at once."""
+    """Reads the members of a stream's shards. Any number of threads may read at once."""
 
     def __init__(self, unpacked: UnpackedShards | None, spool: Spool | None = None) -> None:
-        self._unpacked = unpacked
-        self._opened = lru_cache(MAX_OPEN_FILES)(partial(_open, unpacked, spool))
+        self.unpacked, self.spool = unpacked, spool
+        _shards.fit_to_limit()
 
     def read(self, extent: Extent) -> bytes:
         """A member's bytes.
@@ -57,6 +86,11 @@ class Reader:
         out of reach: a run may skip the first, never the second.
         """
         data = self._sound(extent)
+        if data is None and self.unpacked and extent.shard.digest:
+            self.unpacked.discard(extent.shard)  # the copy may be at fault, and not the shard
+            _shards.close()
+            if (data := self._sound(extent)) is None:
+                self.unpacked.discard(extent.shard)  # so that restoring the shard is enough
         if data is None:
             raise ValueError(
                 "its CRC-32 is not the one in the index, so the shard has changed or is damaged "
@@ -68,30 +102,58 @@ class Reader:
         """Local or spooled members, with no Python call for each. On None, `read` says why."""
         shards, offsets, sizes, crcs = extents
         found: list[bytes] = []
-        for start in range(0, len(shards), MAX_OPEN_FILES):
-            part = slice(start, start + MAX_OPEN_FILES)
-            files: list[Any] = list(map(self._opened, shards[part]))
-            try:
+        at_once = max(1, _shards.most // 2)  # these stay open, even if evicted
+        try:
+            for start in range(0, len(shards), at_once):
+                part = slice(start, start + at_once)
+                files: list[Any] = list(map(_shards.get, repeat(self), shards[part]))
                 found += map(os.pread, map(_DESCRIPTOR, files), sizes[part], offsets[part])
-            except OSError:
-                return None
+                files.clear()
+        except (OSError, OutOfFiles):
+            return None
         return found if list(map(crc32, found)) == crcs and list(map(len, found)) == sizes else None
 
+    def check_shard(self, extent: Extent) -> None:
+        """After a member has failed its check: raises if the fault is more than that member's."""
+        shard = extent.shard
+        if not isinstance(file := _shards.get(self, shard), _OpenFile) or shard.digest:
+            return
+        header, stated = self._bytes(shard, extent.offset - HEADER, HEADER), None
+        with suppress(ValueError):
+            stated = int(header[124:136].strip(b"\0 "), 8)  # the member's size
+        if os.fstat(file.descriptor).st_mtime_ns != file.modified:
+            cause = "was written to while it was in use"
+        elif stated != extent.size:
+            cause = f"no longer has the tar header that it had at byte {extent.offset - HEADER:,}"
+        else:
+            return
+        raise ShardpipeError(describe(shard.url, None, f"{cause}. {REINDEX}"))
+
     def close(self) -> None:
-        self._opened.cache_clear()
+        _shards.close()
 
     def _sound(self, extent: Extent) -> bytes | None:
         shard = extent.shard
-        source = self._opened(shard)
-        if not isinstance(source, _OpenFile | Spool):  # a request each: streams use `ReadAhead`
-            found = [bytes(data) for _, data in source.read([extent], [extent], Effort())]
-            return found[0] if found else None
-        try:
-            data = os.pread(source.descriptor, extent.size, extent.offset)
-        except OSError as error:
-            raise ShardpipeError(describe(shard.url, None, f"read failed: {error}.")) from None
+        if is_remote(shard.url):
+            source = _shards.get(self, shard)
+            if not isinstance(source, _OpenFile | Spool):  # a request each: streams read ahead
+                found = [bytes(data) for _, data in source.read([extent], [extent], Effort())]
+                return found[0] if found else None
+        data = self._bytes(shard, extent.offset, extent.size)
         if extent.matches(data):
             return data
-        if self._unpacked and shard.digest:
-            self._unpacked.discard(shard)
+        if shard != SPOOLED and not is_remote(shard.url):
+            shard.check()  # it may have been cut or removed since it was opened
         return None
+
+    def _bytes(self, shard: Shard, offset: int, size: int) -> bytes:
+        def attempt() -> bytes:
+            file: Any = _shards.get(self, shard)
+            return os.pread(file.descriptor, size, offset)
+
+        try:
+            return with_retries(shard.url, attempt, _shards.close)
+        except OSError as error:
+            place = f" ({error.filename})" if error.filename else ""
+            cause = f"cannot be read: {error.strerror}{place}."
+            raise ShardpipeError(describe(shard.url, None, cause)) from None

@@ -1,5 +1,6 @@
 """A shard as it was when indexed, and a member's place in it."""
 
+import errno
 import os
 from typing import NamedTuple
 
@@ -7,10 +8,15 @@ from zlib_ng.zlib_ng import crc32
 
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.storage.address import is_remote
+from shardpipe.storage.disk import with_retries
 
 REINDEX = "Restore the shard or, if the change was meant, run `shardpipe index` again."
 
 Data = bytes | memoryview
+
+
+class OutOfFiles(ShardpipeError):
+    """The process may open no more files."""
 
 
 class Shard(NamedTuple):
@@ -27,15 +33,26 @@ class Shard(NamedTuple):
     def open(self) -> int:
         """A file descriptor, if the file is still there and as long as it was."""
         try:
-            descriptor = os.open(self.url, os.O_RDONLY)
+            descriptor, size = with_retries(self.url, self._open)
         except OSError as error:
-            cause = f"cannot open this shard: {error.strerror}. {REINDEX}"
-            raise ShardpipeError(describe(self.url, None, cause)) from None
-        if (size := os.fstat(descriptor).st_size) != self.size:
+            cause = f"cannot open this shard: {error.strerror}."
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                cause += " The program holds too many: raise the limit with `ulimit -n`."
+                raise OutOfFiles(describe(self.url, None, cause)) from None
+            raise ShardpipeError(describe(self.url, None, f"{cause} {REINDEX}")) from None
+        if size != self.size:
             os.close(descriptor)
             cause = f"has {size:,} bytes, and had {self.size:,} when it was indexed. {REINDEX}"
             raise ShardpipeError(describe(self.url, None, cause))
         return descriptor
+
+    def _open(self) -> tuple[int, int]:
+        descriptor = os.open(self.url, os.O_RDONLY)
+        try:
+            return descriptor, os.fstat(descriptor).st_size
+        except OSError:
+            os.close(descriptor)
+            raise
 
 
 class Extent(NamedTuple):

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, BinaryIO
 from filelock import FileLock
 
 from shardpipe.errors import ShardpipeError, describe, log
-from shardpipe.storage.address import is_remote
 from shardpipe.storage.cache import cache_folder
 from shardpipe.storage.compression import STREAM_ERRORS, unpacking
 from shardpipe.storage.retry import Effort
@@ -61,6 +60,7 @@ class UnpackedShards:
     ) -> int:
         """A file descriptor of the shard's copy. The other arguments are those of `open_whole`."""
         path = self._path(shard)
+        self.folder.mkdir(parents=True, exist_ok=True)  # a cleaner of /tmp may have removed it
         with FileLock(path.with_suffix(".lock")):
             if not _is_whole(shard, path.parent):
                 self._unpack(shard, effort, known)
@@ -126,9 +126,6 @@ def _is_whole(shard: Shard, folder: Path) -> bool:
 def _opened(
     shard: Shard, effort: Effort | None, known: "Object | None"
 ) -> Iterator[BufferedReader]:
-    if is_remote(shard.url):
-        with open_whole(shard.url, effort, known) as whole:
-            yield whole.file
-    else:
-        with open(shard.open(), "rb") as file:
-            yield file
+    shard.check()
+    with open_whole(shard.url, effort, known) as whole:
+        yield whole.file

@@ -1,12 +1,14 @@
 """A shard read once, from its first byte to its last."""
 
 import os
+import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from io import BufferedReader
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardpipe.storage.address import address, is_remote
+from shardpipe.storage.disk import RetryingFile, with_retries
 from shardpipe.storage.pipe import Output
 from shardpipe.storage.retry import Effort
 
@@ -31,7 +33,8 @@ def open_whole(
     earlier, whose version must still hold.
     """
     if not is_remote(url):
-        with open(url, "rb") as file:
+        regular = stat.S_ISREG(with_retries(url, lambda: os.stat(url)).st_mode)
+        with BufferedReader(RetryingFile(url), 1 << 16) if regular else open(url, "rb") as file:
             yield Whole(file, os.fstat(file.fileno()).st_size)
         return
     place, effort = address(url), effort or Effort()

@@ -16,7 +16,7 @@ not fill the epoch's opening jobs, so what they still lack is fetched alone, in 
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -110,7 +110,7 @@ class ReadAhead(Jobs):
         spans = (need.span for need in planned.needs)
         return all(span and span.done.is_set() and not span.error for span in spans)
 
-    def with_spares(self, position: Position, spares: int) -> Job:
+    def with_spares(self, position: Position, spares: Mapping[int, int]) -> Job:
         job = super().with_spares(position, spares)
         return self._filled(job, self._needs(job, position.epoch, ours=True), spares=True)
 

@@ -1,17 +1,19 @@
 """What the two streams share: their arguments, and making batches in this process."""
 
 import json
+import os
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import KW_ONLY, InitVar, dataclass
+from dataclasses import KW_ONLY, InitVar, dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardpipe.decode.fields import Fields, masks_in, parse_fields
-from shardpipe.decode.job import Crop, Decode, OnError, Recipe, Sample
+from shardpipe.decode.job import Crop, Decode, OnError, Recipe, Sample, check_transform
 from shardpipe.decode.maker import Maker
 from shardpipe.decode.tally import Tally
 from shardpipe.errors import ShardpipeError, whole_number
@@ -25,7 +27,9 @@ from shardpipe.storage.reader import Reader
 from shardpipe.storage.spool import Spool
 from shardpipe.storage.unpacked import UnpackedShards
 from shardpipe.storage.urls import Location, Locations
+from shardpipe.stream.checks import rare_default, uneven_columns
 from shardpipe.stream.feed import Feed, feed
+from shardpipe.stream.guard import TransformGuard
 from shardpipe.stream.mix import Blend, Mix
 from shardpipe.stream.pace import BatchSize, per_tier
 from shardpipe.stream.schedule import Schedule
@@ -39,6 +43,8 @@ _CHANGEABLE = ("transform", "batch_transform")
 @dataclass(eq=False, repr=False)
 class Stream(IterableDataset[Any]):
     """Members with an underscore are shared within this package, and hidden from users."""
+
+    _moves_pictures: ClassVar[bool] = False  # from their nearest bucket
 
     source: Locations | Mix
     _: KW_ONLY
@@ -67,11 +73,16 @@ class Stream(IterableDataset[Any]):
             whole_number("cache_size", self.cache_size, least=0)
         if not isinstance(self.remote, Remote):
             raise ShardpipeError(f"remote must be a Remote, not a {type(self.remote).__name__}.")
+        if not isinstance(self.cache_dir, str | os.PathLike | None):
+            raise ShardpipeError(f"cache_dir must be a path, not {self.cache_dir!r}.")
+        self._revision, self._transform_guard = 0, TransformGuard()
         self._recipe()
         self._placement = Placement(self.rank, self.world_size, group)
 
         self._selection = self._select(self.source)
         self._selection.check()
+        for line in self._column_warnings():
+            warnings.warn(line, stacklevel=4)
         self._supply = Supply(self._selection.shards, self.cache_dir, self.cache_size, self.remote)
         self._position = Position()
         self._scheduled: Schedule | None = None
@@ -80,6 +91,10 @@ class Stream(IterableDataset[Any]):
         settled = "_scheduled" in vars(self) and name in self.__dataclass_fields__
         if settled and name not in _CHANGEABLE:
             raise ShardpipeError(f"A stream's {name} cannot change. Make a new stream.")
+        if settled:  # the same object counts too: workers hold a copy of how it was
+            check_transform(name, value)
+            self._revision += 1
+            self._transform_guard.announce(self._revision)
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -120,9 +135,17 @@ class Stream(IterableDataset[Any]):
 
     def _recipe(self) -> Recipe:
         transforms = self.transform, self.batch_transform
-        return Recipe.from_arguments(
+        recipe = Recipe.from_arguments(
             self.decode, self.crop, *transforms, self.on_error, self.flip, masks_in(self.fields)
         )
+        return replace(recipe, revision=self._revision)
+
+    def _column_warnings(self) -> Iterator[str]:
+        parts, population = self._selection.parts, self._selection.population
+        yield from filter(None, map(rare_default, parts))
+        if self.decode:
+            moves = self._moves_pictures and bool(population.buckets)
+            yield from uneven_columns(parts, population, masks_in(self.fields), moves)
 
     def _identity(self) -> Identity:
         buckets = self._grouping
@@ -146,7 +169,12 @@ class Stream(IterableDataset[Any]):
         threads, spool = default_threads(workers), self._supply.new_spool()
         with closing(self._makers(threads, spool)(self._recipe())) as maker:
             jobs = self._supply.jobs(self._schedule(), spool, tally, workers)
-            yield from feed(jobs, positions, maker, 1, tally)
+            with closing(feed(jobs, positions, maker, 1, tally)) as batches:
+                for batch in batches:
+                    if worker:
+                        self._transform_guard.check(self._revision)
+                    yield batch
+                    del batch
 
     def _makers(self, threads: int, spool: Spool | None) -> Callable[[Recipe], Maker]:
         """A factory that can be sent to another process."""

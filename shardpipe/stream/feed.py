@@ -1,7 +1,7 @@
 """Jobs started ahead, and finished in order."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, Protocol
 
@@ -11,7 +11,7 @@ from shardpipe.errors import ShardpipeError
 from shardpipe.plan.state import Position
 from shardpipe.stream.schedule import Schedule
 
-SPARES = (8, 64, 512, 4096)  # tried in turn, for a batch whose last sample fails
+MAX_FAILED_SPARES = 4096  # for one batch, before the search for a sound sample is given up
 
 Feed = Generator[Any, None, None]
 
@@ -39,7 +39,7 @@ class Jobs:
         """Whether the next job of `at` would come at once, while the consumer waits for `due`."""
         return True
 
-    def with_spares(self, position: Position, spares: int) -> Job:
+    def with_spares(self, position: Position, spares: Mapping[int, int]) -> Job:
         return self.schedule.job(position, spares)
 
     def release_oldest(self) -> None:
@@ -56,17 +56,29 @@ def feed(jobs: Jobs, positions: Iterable[Position], crew: Crew, ahead: int, tall
     def finish_oldest() -> Any:
         position, job, finish = under_way.popleft()
         made = finish()
-        for spares in SPARES:
-            if not made.complete:
-                made = crew.start(jobs.with_spares(position, spares))()
-        if not made.complete:
-            raise ShardpipeError(f"{made.failures[-1]} No sound sample was found to take its row.")
+        failures = [line for row, line in made.failures.items() if job.valid[row]]
+        if made.failures:
+            made = replace_failures(position, job, made)
         jobs.release_oldest()
-        tally.add(job, made.failures, crew.recipe.skip)
+        tally.add(job)
+        tally.add_rejected(job, made.rejected)
+        tally.add_failures(failures, crew.recipe.skip)
         return made.batch
 
+    def replace_failures(position: Position, job: Job, made: Made) -> Made:
+        choices = jobs.schedule.spares(position, list(made.failures))
+        first, bad = next(iter(made.failures.values())), set[int]()
+        while made.failures:
+            spares = {r: next((v for v in choices[r] if v not in bad), -1) for r in made.failures}
+            if -1 in spares.values() or len(bad) > MAX_FAILED_SPARES:
+                raise ShardpipeError(f"{first} No sound sample was found to take its row.")
+            made = crew.start(jobs.with_spares(position, spares)._replace(number=job.number))()
+            bad.update(spares[row] for row in made.failures)
+        return made
+
     with closing(jobs):
-        for position, job in jobs.at(positions):
+        for number, (position, job) in enumerate(jobs.at(positions)):
+            job = job._replace(number=number)
             under_way.append((position, job, crew.start(job)))
             while under_way and (not jobs.ready(under_way[0][0]) or len(under_way) > ahead):
                 yield finish_oldest()

@@ -1,26 +1,27 @@
 """Stops a stock DataLoader from replaying, batching again or splitting again, in silence."""
 
 import inspect
+import os
 import traceback
 from collections.abc import Callable, Iterator
-from multiprocessing import RawArray
+from multiprocessing import RawArray, parent_process
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch.utils.data import get_worker_info
 
 from shardpipe.errors import ShardpipeError
 
 _RANKS, _WORKERS = 64, 256  # ranks forked from one parent share the marks, so each has a row
 
 
-class ReplayGuard:
-    """Remembers, in memory shared with the parent, which DataLoader workers have started."""
+class _SharedMemory:
+    """Bytes that a stream shares with the DataLoader workers that it is given to."""
 
-    def __init__(self) -> None:
-        self._shared = RawArray("B", _RANKS * _WORKERS)
-        self._started_here = False  # a persistent worker never sees the parent's new position
+    def __init__(self, size: int) -> None:
+        self._shared = RawArray("B", size)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"shared": self._shared if get_spawning_popen() else bytes(self._shared)}
@@ -28,7 +29,35 @@ class ReplayGuard:
     def __setstate__(self, state: dict[str, Any]) -> None:
         shared = state["shared"]
         self._shared = RawArray("B", shared) if isinstance(shared, bytes) else shared
-        self._started_here = False
+
+
+class TransformGuard(_SharedMemory):
+    """Stops a DataLoader's worker from going on with a transform that has been replaced."""
+
+    def __init__(self) -> None:
+        super().__init__(16)
+
+    def announce(self, revision: int) -> None:
+        if get_worker_info() is None:
+            np.frombuffer(memoryview(self._shared), np.int64)[:] = os.getpid(), revision
+
+    def check(self, revision: int) -> None:
+        """In a worker. Ranks forked from one parent share the memory, hence the process id."""
+        pid, latest = np.frombuffer(memoryview(self._shared), np.int64).tolist()
+        if (parent := parent_process()) and parent.pid == pid and latest > revision:
+            raise ShardpipeError(
+                "A transform was assigned after this DataLoader's workers had started, and cannot "
+                "reach them. Use shardpipe.Loader(stream), which passes it on."
+            )
+
+
+class ReplayGuard(_SharedMemory):
+    """Remembers which DataLoader workers have started."""
+
+    _started_here = False  # a persistent worker never sees the parent's new position
+
+    def __init__(self) -> None:
+        super().__init__(_RANKS * _WORKERS)
 
     def start(self, rank: int, worker: int) -> None:
         if self._started_here or (worker < _WORKERS and self._marks(rank)[worker]):

@@ -85,7 +85,7 @@ class Loader:
     def skip(self, n: int) -> None:
         """Pass over the next `n` training batches without reading them."""
         if isinstance(self.stream, ValStream):
-            raise ShardpipeError("A validation pass always starts at the beginning.")
+            raise ShardpipeError("skip() is for training. A validation pass has every sample.")
         n = whole_number("n", n, least=0)
         self.stream._position = self.stream._schedule().after(self.stream._current(), n)
 
@@ -101,12 +101,13 @@ class Loader:
         """This rank's totals so far. Time counts only while a loop over the loader is running."""
         tally, elapsed = self._tally, self._waited + self._used or float("inf")
         return {
-            "samples": tally.rows - tally.skipped,
-            "samples_per_second": (tally.rows - tally.skipped) / elapsed,
+            "samples": tally.samples,
+            "samples_per_second": tally.samples / elapsed,
             "wait_share": self._waited / elapsed,
             "bytes_read": tally.bytes_read,
             "retries": tally.retries,
             "skipped": tally.skipped,
+            "rejected": tally.rejected,
         }
 
     def close(self) -> None:
@@ -129,12 +130,19 @@ class Loader:
         training = isinstance(stream, TrainStream)
         position = stream._current()
         epoch, done = position.epoch, 0
-        limit = None if training else count
+        limit, loop = None if training else count, None
         last = count == 0
+        if isinstance(stream, ValStream) and not last:
+            loop, position = stream._begin()
+            if count and position.steps >= count:  # what is to be resumed is a longer pass
+                position = Position()
+            done = int(position.steps)
         while not last:
             asked = time.perf_counter()
             if training:
                 position = stream._position  # which a loaded state or `skip` may have moved
+            if isinstance(stream, ValStream):
+                stream._check_loop(loop)
             try:
                 run = self._run_at(position, None if limit is None else limit - done)
                 batch, position = run.take()
@@ -144,10 +152,12 @@ class Loader:
             done += 1
             ended = position.epoch != epoch and not (training and count)
             last = ended or done == count
-            if training:
+            if isinstance(stream, ValStream):
+                stream._record(position, ended=last)
+                if last:
+                    run.rest()
+            else:
                 stream._position = position  # before the yield: a trainer may never come back
-            elif last:
-                run.rest()
             handed = time.perf_counter()
             self._waited += handed - asked
             try:
@@ -222,7 +232,13 @@ class _Run:
     def take(self) -> tuple[Any, Position]:
         """The next batch, and the position after it."""
         assert self.position is not None
-        batch = self._hand_over(next(self._feeds[0]))
+        try:
+            batch = self._hand_over(next(self._feeds[0]))
+        except StopIteration:
+            raise ShardpipeError(
+                "A shorter loop over this validation loader was begun inside this one, and left "
+                "unfinished. Give a nested loop a Loader of its own."
+            ) from None
         self.position = self._schedule.after(self.position)
         return batch, self.position
 

@@ -15,13 +15,14 @@ from shardpipe.errors import ShardpipeError, whole_number
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.population import Population
 from shardpipe.plan.sequence import Source
+from shardpipe.storage.address import redact
 from shardpipe.storage.urls import Locations
 from shardpipe.stream.selection import Selection
 
 MAX_EPOCH_SIZE = 2_000_000_000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Mix:
     """Several datasets as one source: `Mix({"web": ("web.json", 3), "art": ("art.json", 1)})`.
 
@@ -36,12 +37,14 @@ class Mix:
     def __post_init__(self) -> None:
         form = 'A Mix takes {"name": (source, weight), ...}'
         if not isinstance(self.sources, Mapping):
-            raise ShardpipeError(f"{form}, not {self.sources!r}.")
+            raise ShardpipeError(f"{form}, not {_shown(self.sources)}.")
         for name, pair in self.sources.items():
             if not (isinstance(name, str) and isinstance(pair, tuple | list) and len(pair) == 2):
-                raise ShardpipeError(f"{form}, not {name!r}: {pair!r}.")
+                raise ShardpipeError(f"{form}, not {_shown({name: pair})}.")
             if not isinstance(pair[1], Real) or not 0 <= pair[1] < math.inf:
-                raise ShardpipeError(f'The weight of "{name}" must be 0 or more, not {pair[1]!r}.')
+                raise ShardpipeError(
+                    f'The weight of "{name}" must be 0 or more, not {_shown(pair[1])}.'
+                )
         # Sorted, so that the order in which they were typed cannot reorder training.
         used = {name: tuple(pair) for name, pair in sorted(self.sources.items()) if pair[1]}
         if not used:
@@ -53,12 +56,16 @@ class Mix:
                 raise ShardpipeError(f"epoch_size is at most {MAX_EPOCH_SIZE:,}, not {size:,}.")
             object.__setattr__(self, "epoch_size", size)
 
+    def __repr__(self) -> str:
+        return f"Mix({_shown(self.sources)}, epoch_size={self.epoch_size})"
+
 
 class Blend:
     """The selections of a mix, numbered one after the other. It stands in for a `Selection`."""
 
     def __init__(self, mix: Mix, parts: dict[str, Selection]) -> None:
         self._mix, self._parts = mix, parts
+        self.parts = list(parts.values())
         self._starts = np.cumsum([0, *map(len, parts.values())])
         self.population = Population.joined([part.population for part in parts.values()])
         self.shards = [shard for part in parts.values() for shard in part.shards]
@@ -109,6 +116,17 @@ class Blend:
                 found = part.rows(numbers[places] - self._starts[owner], [seeds[i] for i in places])
                 rows.update(zip(places, (row._replace(source=name) for row in found), strict=True))
         return [rows[place] for place in range(len(numbers))]
+
+
+def _shown(value: object) -> str:
+    """Like `repr`, but with no password, signature or command."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_shown(k)}: {_shown(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, tuple | list):
+        return ("({})" if isinstance(value, tuple) else "[{}]").format(
+            ", ".join(map(_shown, value))
+        )
+    return repr(redact(value)) if isinstance(value, str) else redact(repr(value))
 
 
 def _digest(value: object) -> str:

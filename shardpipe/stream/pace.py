@@ -10,6 +10,7 @@ from shardpipe.plan.state import Pace
 from shardpipe.plan.train import TrainPlan
 
 MAX_BADLY_CROPPED = 0.01  # share of the pictures, before a warning
+MAX_STEP_ROWS = 1 << 24  # in a global batch, for which a plan keeps several arrays
 
 BatchSize = int | Mapping[int, int]
 
@@ -33,6 +34,10 @@ def pace_of(
     """The pace for a batch size and a global batch size, and a rank's batches in one step."""
     per_step = whole[0] // (batch[0] * world_size) if whole else 1
     rows = tuple(size * world_size * per_step for size in batch)
+    if max(rows) > MAX_STEP_ROWS:
+        raise ShardpipeError(
+            f"A global batch has at most {MAX_STEP_ROWS:,} rows, not {max(rows):,}."
+        )
     if whole and whole != rows:
         if len(batch) == len(whole) == 1:
             raise ShardpipeError(

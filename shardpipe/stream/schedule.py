@@ -1,15 +1,16 @@
 """A position gives this rank's job: the plan joined to the selection, on one topology."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
-from itertools import chain, islice
+from itertools import chain
 
 import numpy as np
 
 from shardpipe.decode.job import Job
 from shardpipe.errors import ShardpipeError
-from shardpipe.plan.draws import derive, draws
+from shardpipe.plan.draws import Ints, derive, draws
+from shardpipe.plan.fillers import Spares, any_sample
 from shardpipe.plan.leg import Step
 from shardpipe.plan.state import Position
 from shardpipe.plan.train import TrainPlan
@@ -36,27 +37,31 @@ class Schedule(ABC):
 
     @abstractmethod
     def step(self, position: Position) -> Step:
-        """This rank's batch, at one of `positions`."""
+        """This rank's batch as planned, in which a filler repeats a valid row."""
 
     @abstractmethod
-    def _successors(self, position: Position) -> Iterator[int]:
-        """The samples of the batch's bucket that follow its last row."""
+    def spares(self, position: Position, rows: list[int]) -> dict[int, Iterator[int]]:
+        """For some rows of a batch: the visits that may replace a failure there, best first."""
 
     @abstractmethod
     def _seed_key(self, position: Position) -> int: ...
 
-    def job(self, position: Position, spares: int = 0) -> Job:
-        """`spares` are extra rows, which stand in if the batch's last sample fails."""
-        bucket, visits, valid = self.step(position)
-        total, buckets = len(self.selection), self.selection.population.buckets
-        if spares:
-            # Where a whole bucket is damaged, any picture can still be fitted to its size.
-            extra = islice(
-                chain(self._successors(position), range(total if buckets else 0)), spares
-            )
-            visits = np.append(visits, np.fromiter(extra, np.int64))
-        rows = self.selection.rows(visits % total, draws(self._seed_key(position), visits).tolist())
-        return Job(rows, valid.tolist(), buckets.sizes[bucket] if buckets else None)
+    def visits(self, position: Position, planned: Step) -> Ints:
+        """What the rows of a planned batch hold in the end."""
+        return planned.samples
+
+    def job(self, position: Position, spares: Mapping[int, int] | None = None) -> Job:
+        """A batch's job or, given the visit that is to replace each failed row, that of those."""
+        planned, key = self.step(position), self._seed_key(position)
+        visits = np.array([*spares.values()]) if spares else self.visits(position, planned)
+        buckets = self.selection.population.buckets
+        return Job(
+            self.selection.rows(visits % len(self.selection), draws(key, visits).tolist()),
+            valid=[False] * len(spares) if spares else planned.valid.tolist(),
+            target=buckets.sizes[planned.bucket] if buckets else None,
+            seed=int(draws(key, planned.samples[:1])[0]),
+            replaces=list(spares or ()),
+        )
 
 
 class TrainSchedule(Schedule):
@@ -97,7 +102,7 @@ class TrainSchedule(Schedule):
             yield position
             position = self.after(position, stride)
 
-    def job(self, position: Position, spares: int = 0) -> Job:
+    def job(self, position: Position, spares: Mapping[int, int] | None = None) -> Job:
         job = super().job(position, spares)
         self.plan.look_ahead(position)
         return job
@@ -105,8 +110,25 @@ class TrainSchedule(Schedule):
     def step(self, position: Position) -> Step:
         return self.plan.leg(position).batch(*self._place(position))
 
-    def _successors(self, position: Position) -> Iterator[int]:
-        return self.plan.leg(position).successors(*self._place(position))
+    def visits(self, position: Position, planned: Step) -> Ints:
+        if planned.valid.all():
+            return planned.samples
+        batches, lane, rows = self._whole_step(position)
+        return batches[lane].samples[rows]
+
+    def spares(self, position: Position, rows: list[int]) -> dict[int, Iterator[int]]:
+        batches, lane, own = self._whole_step(position)
+        key = derive("spares", self.plan.seed, position.epoch, int(position.steps))
+        spares = Spares(self.plan.population, batches, key)
+        return {row: spares.for_row(lane, own.start + row) for row in rows}
+
+    def _whole_step(self, position: Position) -> tuple[list[Step], int, slice]:
+        """The batch of each lane over all ranks, and the lane and rows that are this rank's."""
+        number, part, parts = self._place(position)
+        step, lane = divmod(number, self.plan.pace.lanes)
+        batches = self.plan.whole_step(position, step)
+        size = len(batches[lane].samples) // parts
+        return batches, lane, slice(part * size, (part + 1) * size)
 
     def _seed_key(self, position: Position) -> int:
         return derive("visit", self.plan.seed, position.epoch)
@@ -126,6 +148,7 @@ class ValSchedule(Schedule):
         self, selection: Selection | Blend, topology: Topology, batch_sizes: tuple[int, ...]
     ) -> None:
         super().__init__(selection, topology)
+        batch_sizes = tuple(min(size, len(selection) + 1) for size in batch_sizes)  # none is fuller
         self.plan = ValPlan(selection.population, batch_sizes=batch_sizes, **topology._asdict())
 
     def length(self, position: Position) -> int:
@@ -141,8 +164,14 @@ class ValSchedule(Schedule):
     def step(self, position: Position) -> Step:
         return self.plan.step(int(position.steps))
 
-    def _successors(self, position: Position) -> Iterator[int]:
-        return self.plan.successors(int(self.step(position).samples[-1]))
+    def spares(self, position: Position, rows: list[int]) -> dict[int, Iterator[int]]:
+        """The batch's own samples come first, since they have just been read."""
+        bucket, samples, _ = self.step(position)
+        population = self.selection.population
+        return {
+            row: chain(np.roll(samples, -row).tolist()[1:], any_sample(population, bucket, 0))
+            for row in rows
+        }
 
     def _seed_key(self, position: Position) -> int:
         return derive("validation")

@@ -37,7 +37,7 @@ class Selection:
 
         named = None if fields is None else self._existing(parse_fields(fields))
         layout = lay_out(named, manifest.fields, decode, self._together, masks_in(fields))
-        self._members = layout.members
+        self.members = layout.members
         self.names = list(layout.members)
         reads_picture = layout.picture in layout.members.values()
         # The member whose shape picks the bucket.
@@ -50,9 +50,12 @@ class Selection:
                 f"{abridge(sorted(manifest.fields))}."
             )
 
+        named_it = fields is not None and self._shaped in layout.members.values()
+        self.default_shaped = () if named_it else self._shaped
+
         needs = {f'"{name}"': layout.members[name] for name in fields or ()}
         self.samples = self._having(needs | ({"a picture": self._shaped} if buckets else {}))
-        self._shape_of = self._shapes() if self._shaped else None
+        self._shape_of = self.shapes_of(self._shaped) if self._shaped else None
         if isinstance(buckets, Buckets):
             self._apply_limits(buckets)
         if self._shape_of is None or buckets is None:
@@ -69,6 +72,10 @@ class Selection:
         for field in (manifest.fields[extension] for extension in self._shaped if buckets):
             digest.update(b"" if field.shard is None else field.crc.data)  # joined from elsewhere
         self.digest = digest.hexdigest()[:16]
+
+    @property
+    def parts(self) -> "list[Selection]":
+        return [self]
 
     def __reduce__(self) -> tuple[object, ...]:
         return Selection, self._arguments  # the tables are mapped again, not copied
@@ -91,7 +98,7 @@ class Selection:
         manifest = self.manifest
         samples = numbers if self.samples is None else self.samples[numbers].astype(np.int64)
         urls = [manifest.shards[shard].url for shard in manifest.shard_numbers(samples).tolist()]
-        columns = {name: Column(*manifest.members(c, samples)) for name, c in self._members.items()}
+        columns = {name: Column(*manifest.members(c, samples)) for name, c in self.members.items()}
         return Table(manifest.keys(samples), urls, seeds, self._sizes(numbers), columns)
 
     def _sizes(self, numbers: Ints) -> list[Size | None]:
@@ -111,9 +118,9 @@ class Selection:
         return {name: tuple(e for e in choices if e in known) for name, choices in fields.items()}
 
     def _together(self, first: str, second: str) -> bool:
-        return bool((self._has((first,)) & self._has((second,))).any())
+        return bool((self.has((first,)) & self.has((second,))).any())
 
-    def _has(self, choices: Choices) -> NDArray[np.bool_]:
+    def has(self, choices: Choices) -> NDArray[np.bool_]:
         has = np.zeros(len(self.manifest), np.bool_)
         for extension in choices:
             samples = self.manifest.fields[extension].sample
@@ -126,7 +133,7 @@ class Selection:
         for what, choices in needs.items():
             if any(manifest.fields[extension].sample is None for extension in choices):
                 continue
-            has = self._has(choices)
+            has = self.has(choices)
             lacking = np.flatnonzero(~has if kept is None else kept & ~has)
             if len(lacking):
                 self._leave_out(lacking, f"it lacks {what} ({abridge(choices)})")
@@ -161,9 +168,9 @@ class Selection:
             + (pointer if 1 < len(samples) < len(manifest) else "")
         )
 
-    def _shapes(self) -> Ints:
+    def shapes_of(self, choices: Choices) -> Ints:
         """The number of each sample's shape: where possible, the manifest's own column."""
-        fields = [self.manifest.fields[extension] for extension in self._shaped]
+        fields = [self.manifest.fields[extension] for extension in choices]
         shapes = fields[0].shape
         if shapes is None or fields[0].sample is not None:
             dtype = np.min_scalar_type(len(self.manifest.shape_sides))

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, Literal, cast
+from typing import Any, ClassVar, Literal, cast
 
 from torch.utils.data import get_worker_info
 
@@ -16,7 +16,7 @@ from shardpipe.plan.train import TrainPlan
 from shardpipe.stream.base import Stream
 from shardpipe.stream.guard import Insistent, ReplayGuard, refuse_batching
 from shardpipe.stream.mix import Mix
-from shardpipe.stream.pace import BatchSize, advice, pace_of, per_tier
+from shardpipe.stream.pace import MAX_STEP_ROWS, BatchSize, advice, pace_of, per_tier
 from shardpipe.stream.schedule import TrainSchedule
 from shardpipe.stream.topology import Topology
 
@@ -29,6 +29,8 @@ class TrainStream(Stream):
     data, the buckets, `seed`, `shuffle` and the global batch size, and on nothing else.
     docs/streams.md describes the arguments and the batches.
     """
+
+    _moves_pictures: ClassVar[bool] = True
 
     seed: int = 0
     shuffle: Literal["blocks", "full"] = "blocks"
@@ -66,9 +68,11 @@ class TrainStream(Stream):
         buckets: only its epoch count is kept.
         """
         position = state.load(state_dict, self._identity(), new_phase)
+        self._check_paces(position)
         worker = get_worker_info()
         owner = state_dict.get("worker")
-        if owner is not None and not (worker and list(owner) == [worker.id, worker.num_workers]):
+        ours = worker and [worker.id, worker.num_workers]
+        if owner is not None and not (isinstance(owner, list | tuple) and list(owner) == ours):
             raise ShardpipeError(
                 "This is the state of one DataLoader worker. Load it through the "
                 "StatefulDataLoader that saved it, with the same num_workers."
@@ -92,13 +96,23 @@ class TrainStream(Stream):
         return self._batches(stride=workers)
 
     def _batches(self, stride: int) -> Iterator[Any]:
-        while True:  # once more whenever a loaded state or another iterator moves the position
-            schedule, position = self._schedule(), self._current()
+        while True:  # once more for a new transform, or whenever something else moves the position
+            schedule, position, revision = self._schedule(), self._current(), self._revision
             with closing(self._make(schedule.positions(position, stride))) as batches:
-                while self._position is position:
+                while self._position is position and self._revision == revision:
                     batch = next(batches)
                     self._position = position = schedule.after(position, stride)
                     yield batch
+
+    def _check_paces(self, position: Position) -> None:
+        buckets = self._selection.population.buckets
+        tiers = len(set(buckets.tiers)) if buckets else 1
+        for pace in filter(None, [position.pace, *(pace for _, pace in position.earlier)]):
+            if len(pace.sizes) not in (1, tiers) or max(pace.sizes) * pace.lanes > MAX_STEP_ROWS:
+                raise ShardpipeError(
+                    f"The state is damaged: no run of this stream has steps of {pace.lanes:,} "
+                    f"batch(es) of {list(pace.sizes)} rows."
+                )
 
     def _current(self) -> Position:
         if get_worker_info() is None:

@@ -11,7 +11,6 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from itertools import cycle
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
@@ -50,10 +49,10 @@ class Workers:
         except BaseException:
             self.close()
             raise
-        self._turns = cycle(self._workers)
 
     def start(self, job: Job) -> Callable[[], Made]:
-        return next(self._turns).start(job)
+        """Spares have the number of their batch, so they reach the worker that holds it."""
+        return self._workers[job.number % len(self._workers)].start(job)
 
     def rest(self) -> None:
         for worker in self._workers:

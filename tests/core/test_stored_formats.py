@@ -33,8 +33,10 @@ STREAMS = {
 
 
 def described(batch):
-    names = "__key__", "valid", "target_size", "crop_top_left", "flipped", "source"
-    return {name: np.asarray(batch[name]).tolist() for name in names if name in batch}
+    """The flag of every row, and all else of the valid ones. What a filler holds is not fixed."""
+    names, valid = ("__key__", "target_size", "crop_top_left", "flipped", "source"), batch["valid"]
+    columns = {name: np.asarray(batch[name])[np.asarray(valid)] for name in names if name in batch}
+    return {name: np.asarray(rows).tolist() for name, rows in (columns | {"valid": valid}).items()}
 
 
 def test_a_manifest_of_version_1_opens_whole():
@@ -58,7 +60,7 @@ def test_a_state_of_format_1_resumes_with_the_same_batches(name):
     saved = json.loads((ROOT / "tests/fixtures/states-v1.json").read_text())[name]
     loader = sp.Loader(sp.TrainStream(**STREAMS[name]))
     loader.load_state_dict(saved["state"])
-    assert [described(batch) for batch in loader.batches(6)] == saved["next"]
+    assert list(map(described, loader.batches(6))) == list(map(described, saved["next"]))
 
 
 def test_the_order_of_plan_1_is_literally_this():

@@ -1,7 +1,9 @@
 """Wrong use gets an error that names the cause."""
 
 import os
+from functools import partial
 
+import numpy as np
 import pytest
 from support import shardpipe, write_shards, write_tar
 from torch.utils.data import DataLoader
@@ -32,6 +34,9 @@ import shardpipe as sp
         ({"batch_size": {32: 4, 64: 2}, "buckets": [32, 64], "global_batch_size": 8}, "every tier"),
         ({"crop": "centre"}, "crop must be 'center' or 'random'"),
         ({"shuffle": True}, "shuffle must be"),
+        ({"cache_dir": 3}, "cache_dir must be a path"),
+        ({"flip": np.ones(2)}, "flip must be True or False"),
+        ({"batch_size": 10**30}, "A global batch has at most"),
         ({"transform": 3}, "transform must be a function"),
     ],
 )
@@ -99,3 +104,47 @@ def test_a_folder_of_two_splits_draws_a_warning(tmp_path, pattern):
 def test_a_manifest_given_for_tars_is_recognised(manifest, tmp_path):
     with pytest.raises(sp.ShardpipeError, match="not a tar but a manifest"):
         sp.build_manifest(manifest, tmp_path / "m.json")
+
+
+@pytest.mark.parametrize("kind", [sp.TrainStream, partial(sp.ValStream, resume=True)])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"epoch": 10**30},
+        {"epoch": -1},
+        {"epoch": 1.5},
+        {"phase": 10**30},
+        {"progress": 3},
+        {"progress": "999999999999999999@4"},
+        {"progress": "1@999999999999999999"},
+        {"progress": "1@4x999999999999 1@4"},
+        {"progress": "1@4,5,6 1@4"},
+        {"progress": "0@4 " * 100_000},
+        {"format": [1]},
+        {"samples": None},
+    ],
+)
+def test_a_state_with_absurd_numbers_is_refused(manifest, kind, damage):
+    stream = kind(manifest, batch_size=4, buckets=32, decode=False)
+    with pytest.raises(sp.ShardpipeError, match="state"):
+        stream.load_state_dict(stream.state_dict() | damage)
+        next(iter(stream))
+
+
+def test_a_skip_past_all_epochs_is_refused(manifest):
+    loader = sp.Loader(sp.TrainStream(manifest, batch_size=4, decode=False))
+    loader.skip(10**30)
+    with pytest.raises(sp.ShardpipeError, match="past the last"):
+        next(iter(loader))
+
+
+def test_a_mix_shows_no_secret():
+    urls = ["https://me:SECRET@host/a.tar", "https://host/b.tar?sig=SECRET", "pipe:get SECRET"]
+    assert repr(sp.Mix({"a": (urls, 1), "b": (urls[1], 2)})) == (
+        "Mix({'a': (['https://host/a.tar', 'https://host/b.tar', 'pipe:...'], 1), "
+        "'b': ('https://host/b.tar', 2)}, epoch_size=None)"
+    )
+    for wrong in urls, {"a": urls[1]}, {"a": (1, urls[1])}:
+        with pytest.raises(sp.ShardpipeError) as caught:
+            sp.Mix(wrong)
+        assert "SECRET" not in str(caught.value)

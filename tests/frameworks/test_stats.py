@@ -20,7 +20,7 @@ def clock(monkeypatch):
 def test_a_new_loader_gives_plain_zeros(manifest):
     stats = sp.Loader(sp.ValStream(manifest, batch_size=8, buckets=32)).stats()
     names = "samples", "samples_per_second", "wait_share", "bytes_read", "retries", "skipped"
-    assert stats == dict.fromkeys(names, 0)
+    assert stats == dict.fromkeys([*names, "rejected"], 0)
 
 
 @pytest.mark.parametrize("kind", [sp.TrainStream, sp.ValStream])

@@ -59,18 +59,20 @@ def test_raise_names_shard_key_cause_and_the_way_out(tmp_path, number, cause, wo
     assert 'on_error="skip"' in message
 
 
-def test_a_filler_holds_the_next_sound_sample_of_its_bucket(source):
-    planned = epoch(source, batch_size=8, decode=False, transform=None)
-    batches = epoch(source, batch_size=8)
-    order = {}
-    for plan, batch in zip(planned, batches, strict=True):
-        order.setdefault(batch["image"].shape, []).extend(plan["__key__"])
-    for plan, batch in zip(planned, batches, strict=True):
-        keys = order[batch["image"].shape] * 2
-        successors = (keys[keys.index(key) :] for key in plan["__key__"])
-        assert batch["__key__"] == [next(k for k in ks if k not in BAD) for ks in successors]
+def test_a_failure_gives_its_row_to_a_sound_sample_that_is_not_in_the_step(source):
+    planned = epoch(source, batch_size=4, decode=False, transform=None)
+    for plan, batch in zip(planned, epoch(source, batch_size=4), strict=True):
         assert batch["valid"].tolist() == [key not in BAD for key in plan["__key__"]]
+        assert valid_keys([batch]) == [key for key in plan["__key__"] if key not in BAD]
+        assert len(set(batch["__key__"]) - BAD) == 4
         assert batch["txt"] == [f"caption {int(key)}" for key in batch["__key__"]]
+
+
+def test_a_failure_does_not_make_the_sound_rows_again(source):
+    seen = []
+    options = {"buckets": BUCKETS, "on_error": "skip", "transform": lambda s: seen.append(1) or s}
+    batches = list(sp.ValStream(source, batch_size=8, **options))
+    assert len(seen) == sum(len(batch["valid"]) for batch in batches)
 
 
 @pytest.mark.parametrize(("ranks", "workers"), [(1, 2), (2, 0), (8, 0)])

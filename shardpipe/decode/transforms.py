@@ -1,0 +1,68 @@
+"""Runs the user's transforms. What one does to a sample is kept or refused, never dropped."""
+
+import errno
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardpipe.decode.fields import GEOMETRY_KEYS
+from shardpipe.decode.job import Job, Row, Sample
+from shardpipe.decode.samples import Failed
+from shardpipe.decode.seeding import seed_generators
+from shardpipe.errors import ShardpipeError, describe
+from shardpipe.plan.draws import derive
+
+# Faults of a disk or of the process, which the next sample would meet too.
+_NOT_THE_SAMPLES = (errno.EIO, errno.ESTALE, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENOMEM)
+
+
+def transform_sample(
+    transform: Callable[[Sample], Sample], row: Row, sample: Sample
+) -> Sample | Failed:
+    sample |= {k: torch.from_numpy(np.array(sample[k])) for k in GEOMETRY_KEYS if k in sample}
+    seed_generators(row.seed)
+    try:
+        result = transform(sample)
+    except MemoryError:
+        raise
+    except Exception as error:
+        cause = f"transform raised {error!r}"
+        if isinstance(error, OSError) and error.errno in _NOT_THE_SAMPLES:
+            raise ShardpipeError(describe(row.url, row.key, f"{cause}.")) from error
+        failed = Failed(cause)
+        failed.__cause__ = error
+        return failed
+    if not isinstance(result, Mapping):
+        cause = (
+            f"transform must return the sample's dict, not {type(result)}. To leave a sample out, "
+            'return it with "valid": False.'
+        )
+        raise ShardpipeError(describe(row.url, row.key, cause))
+    result = dict(result)
+    if "valid" in result:
+        result["valid"] = _flag(result["valid"], row)
+    return result
+
+
+def transform_batch(transform: Callable[[Sample], Any], job: Job, batch: Sample) -> Any:
+    first = job.rows[0]
+    seed_generators(derive("batch", first.seed if job.seed is None else job.seed))
+    try:
+        return transform(batch)
+    except Exception as error:
+        cause = f"batch_transform raised {error!r} on the batch that starts here."
+        raise ShardpipeError(describe(first.url, first.key, cause)) from error
+
+
+def _flag(value: object, row: Row) -> bool:
+    if isinstance(value, np.generic | np.ndarray | torch.Tensor) and value.ndim == 0:
+        value = value.item()
+    if not (isinstance(value, int | float) and value in (0, 1)):
+        cause = (
+            f'transform set "valid" to {value!r:.60}. That is the row\'s flag, True or False. Give '
+            "any other value another name."
+        )
+        raise ShardpipeError(describe(row.url, row.key, cause))
+    return bool(value)

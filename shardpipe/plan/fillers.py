@@ -1,0 +1,119 @@
+"""Picks the samples of filler rows: those that top up a step, and those that replace a failure.
+
+`valid` keeps a filler out of the loss, but not out of batch norm, mixup or a contrastive loss's
+negatives. So the fillers of a step differ from each other and from its valid rows, as far as there
+are samples. They depend on the whole step and not on a rank, so every topology gets the same.
+"""
+
+from collections.abc import Iterator
+from itertools import chain, cycle, islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.plan.buckets import refusals
+from shardpipe.plan.draws import Ints, golden_stride
+from shardpipe.plan.leg import Step
+from shardpipe.plan.population import CHUNK, Population
+
+OWN_SPARES = 4  # tried for a row before it turns to samples that other rows may take too
+
+
+def with_distinct_fillers(population: Population, batches: list[Step], key: int) -> list[Step]:
+    """The batches of one step, with new samples in the rows that are not valid."""
+    if all(batch.valid.all() for batch in batches):
+        return batches
+    taken = _samples_in(population, [batch.samples[batch.valid] for batch in batches])
+    filled = [batch._replace(samples=batch.samples.copy()) for batch in batches]
+    for bucket in dict.fromkeys(batch.bucket for batch in batches if not batch.valid.all()):
+        group = [batch for batch in filled if batch.bucket == bucket]
+        count = sum(np.count_nonzero(~batch.valid) for batch in group)
+        fresh = _unused(population, bucket, key, taken, int(count))
+        taken.update(fresh)
+        # Where the samples run out, each is repeated about equally often.
+        used = [visit for batch in group for visit in batch.samples[batch.valid].tolist()]
+        fillers = cycle(fresh + used or group[0].samples.tolist())
+        for batch in group:
+            batch.samples[~batch.valid] = list(islice(fillers, np.count_nonzero(~batch.valid)))
+    return filled
+
+
+class Spares:
+    """The samples that may replace a failure in each row of a step, best first.
+
+    No rank knows which rows failed on another, so every row has first choices of its own.
+    """
+
+    def __init__(self, population: Population, batches: list[Step], key: int) -> None:
+        self._population, self._batches, self._key = population, batches, key
+        self._starts = np.cumsum([0, *(len(batch.samples) for batch in batches)]).tolist()
+        self._taken = _samples_in(population, [batch.samples for batch in batches])
+        self._fresh: dict[int, list[int]] = {}  # by bucket
+
+    def for_row(self, lane: int, row: int) -> Iterator[int]:
+        batch, rows = self._batches[lane], self._starts[-1]
+        if batch.bucket not in self._fresh:
+            self._fresh[batch.bucket] = _unused(
+                self._population, batch.bucket, self._key, self._taken, OWN_SPARES * rows
+            )
+        fresh, place = self._fresh[batch.bucket], self._starts[lane] + row
+        turn = place % max(1, len(fresh))
+        yield from chain(fresh[place::rows], fresh[turn:], fresh[:turn])
+        yield from np.roll(batch.samples, -row).tolist()
+        yield from any_sample(self._population, batch.bucket, self._key)
+
+
+def any_sample(population: Population, bucket: int, key: int) -> Iterator[int]:
+    """Every sample, bucket by bucket, starting with those that suit this one.
+
+    A row comes to another stored shape only when no sample of its own is sound. All rows of its
+    batch then come to the same one, so they still stack.
+    """
+    yield from _suitable(population, bucket, key)
+    sizes = np.bincount(population.nearest, population.counts)
+    for other in np.argsort(-sizes, kind="stable").tolist():
+        yield from _having(population, population.nearest == other, key)
+
+
+def _samples_in(population: Population, visits: list[Ints]) -> set[int]:
+    return set((np.concatenate(visits) % len(population)).tolist())
+
+
+def _unused(
+    population: Population, bucket: int, key: int, taken: set[int], count: int
+) -> list[int]:
+    if not population.buckets:  # a small bucket that is all in this step needs no search
+        size = population.counts[population.nearest == bucket].sum()
+        if size <= len(taken):
+            shapes = population.shape_of[np.fromiter(taken, np.int64)]
+            count = min(count, int(size - np.count_nonzero(population.nearest[shapes] == bucket)))
+    return list(islice((s for s in _suitable(population, bucket, key) if s not in taken), count))
+
+
+def _suitable(population: Population, bucket: int, key: int) -> Iterator[int]:
+    """A bucket's samples and then, as pictures can be fitted to it, those of its tier's others."""
+    buckets, nearest = population.buckets, population.nearest
+    if buckets is None:
+        yield from _having(population, nearest == bucket, key)
+        return
+    allowed = np.ones(len(nearest), np.bool_)
+    for broken in refusals(buckets, population.shapes, np.full(len(nearest), bucket)).values():
+        allowed &= ~broken
+    tier = [other for other in range(len(buckets)) if buckets.tiers[other] == buckets.tiers[bucket]]
+    for other in sorted(tier, key=lambda other: abs(other - bucket)):
+        yield from _having(population, allowed & (nearest == other), key)
+
+
+def _having(population: Population, shapes: NDArray[np.bool_], key: int) -> Iterator[int]:
+    """The samples of some shapes, shuffled. It searches only as far as it is read."""
+    left, chunks = int(population.counts[shapes].sum()), -(-len(population) // CHUNK)
+    for turn in range(chunks):
+        if not left:
+            return
+        start = (key + turn) % chunks * CHUNK
+        found = start + np.flatnonzero(shapes[population.shape_of[start : start + CHUNK]])
+        if count := len(found):
+            left -= count
+            # In strides, since neighbours often share a class.
+            order = (key // chunks % count + np.arange(count) * golden_stride(count)) % count
+            yield from map(int, found[order])
