@@ -17,16 +17,17 @@ from typing import Any
 
 from shardpipe.cli.common import add_json_flag, at_least, progress, show, size, table
 from shardpipe.cli.source import BUCKET_FORMS, parse_buckets
-from shardpipe.errors import ShardpipeError, abridge
+from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.inspection.wording import counted
 from shardpipe.machine import default_threads
 from shardpipe.manifest.place import is_manifest
 from shardpipe.manifest.read import Manifest
 from shardpipe.packing.folder import folder_source
+from shardpipe.packing.formats import TAR, format_of
 from shardpipe.packing.indexed import manifest_source
 from shardpipe.packing.output import CLASSES, check_free
 from shardpipe.packing.sample import Source
-from shardpipe.storage.address import redact
+from shardpipe.storage.address import is_remote, redact
 
 DEFAULT_QUALITY = 90
 MAX_LISTED_FAULTS = 20
@@ -75,6 +76,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="of the metadata (default: text, caption or prompt)",
     )
+    add(
+        "--allow-splits",
+        action="store_true",
+        help="treat folders such as train and val as any others",
+    )
     add("--skip-bad", action="store_true", help="pack what is sound, and list what is left out")
     add("--overwrite", action="store_true", help="replace what an earlier run wrote to OUT")
     add_json_flag(parser)
@@ -87,7 +93,7 @@ def run(options: argparse.Namespace) -> int:
         raise ShardpipeError("The output is a local folder, not a URL. Copy it there afterwards.")
     buckets = options.resize and parse_buckets(options.resize)[0]
     output = Path(options.output).expanduser()
-    source = _source(options.source, output, options.caption_column)
+    source = _source(options.source, output, options.caption_column, options.allow_splits)
     check_free(output, options.overwrite, source.shards)
     masks = frozenset(extension.strip(" .").lower() for extension in options.mask)
     if masks and not buckets:
@@ -104,6 +110,7 @@ def run(options: argparse.Namespace) -> int:
         seed=options.seed,
         val=options.val,
         prefit=Prefit(source, buckets, quality, masks) if buckets else None,
+        masks=masks,
         skip_bad=options.skip_bad,
         threads=default_threads(1),
     )
@@ -113,22 +120,38 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _source(location: str, output: Path, caption_column: str | None) -> Source:
+def _source(location: str, output: Path, caption_column: str | None, allow_splits: bool) -> Source:
     path = Path(location).expanduser()
     if os.path.isdir(path):  # which, unlike `Path.is_dir`, takes a URL too long to be a path
         if path.resolve() == output.resolve():
             raise ShardpipeError(
                 "The output needs a folder of its own, which may be in the source."
             )
-        return folder_source(path, output, caption_column)
+        return folder_source(path, output, caption_column, allow_splits)
     if not is_manifest(location):
         raise ShardpipeError(
-            f"The source is a folder or a manifest, and {redact(location)} is neither. "
-            "For tar shards, `shardpipe index` writes a manifest."
+            f"The source is a folder or a manifest, and {redact(location)} is neither: it "
+            f"{_what_else(location)}"
         )
     if caption_column:
         raise ShardpipeError("--caption-column is for a folder with metadata, not for a manifest.")
     return manifest_source(Manifest(location))
+
+
+def _what_else(location: str) -> str:
+    remote, path = is_remote(location), os.path.expanduser(location)
+    form = format_of(location.partition("?")[0] if remote else path)
+    shard_pattern = form == TAR and re.search(r"[*?{\[]", path)
+    if not (remote or shard_pattern or os.path.exists(path)):
+        return "does not exist."
+    if form:
+        return f"is {form.one}. {form.way_out}"
+    if remote:
+        return (
+            "is a URL that does not end in .json. Copy a folder of pictures to a disk first. For "
+            "tar shards, `shardpipe index` writes a manifest."
+        )
+    return "is a file of another kind. A manifest's name ends in .json."
 
 
 def _lines(result: dict[str, Any]) -> Iterator[str]:
@@ -149,7 +172,7 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
     if empty := result["empty_classes"]:
         yield f"Classes that have a number but no sample: {abridge(empty)}"
     for why, note in result["ignored"].items():
-        yield f"Ignored {why}: {note['count']:,}, such as {note['first']}"
+        yield f"Ignored {why}: {note['count']:,}, such as {printable(note['first'])}"
     if faults := result["left_out"]:
         yield f"Left out {counted(len(faults), 'sample')}:"
         yield from (f"  {fault}" for fault in faults[:MAX_LISTED_FAULTS])

@@ -3,7 +3,7 @@
 import json
 import os
 import posixpath
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -12,13 +12,17 @@ from shardpipe.errors import ShardpipeError, abridge, describe, printable
 from shardpipe.manifest.names import kind_of, why_ignored
 from shardpipe.manifest.packed import NAME
 from shardpipe.manifest.probe import MAX_MEMBER_BYTES
+from shardpipe.packing import columns, layout
+from shardpipe.packing.advice import advise
 from shardpipe.packing.files import Names, manifests_in, subfolders, walk
+from shardpipe.packing.formats import format_of
 from shardpipe.packing.keys import safe_keys
-from shardpipe.packing.labels import NO_NUMBER, NUMBER, Labels, column_labels, folder_labels
-from shardpipe.packing.metadata import FILE_NAMES, Row, read_rows, same_column
+from shardpipe.packing.labels import Labels, column_labels, folder_labels
+from shardpipe.packing.metadata import FILE_NAMES, Row, read_rows
 from shardpipe.packing.sample import Members, Sample, Source
+from shardpipe.packing.splits import check_splits
 
-CAPTION_COLUMNS = ("text", "caption", "prompt")
+OTHER_TYPES = "files of other types"
 
 
 class _Entry(NamedTuple):
@@ -26,7 +30,9 @@ class _Entry(NamedTuple):
     members: dict[str, str | bytes]  # a path from the root, or the content
 
 
-def folder_source(root: Path, output: Path, caption_column: str | None) -> Source:
+def folder_source(
+    root: Path, output: Path, caption_column: str | None, allow_splits: bool
+) -> Source:
     source = Source()
     pictures: list[str] = []
     others: list[str] = []
@@ -37,26 +43,47 @@ def folder_source(root: Path, output: Path, caption_column: str | None) -> Sourc
         elif posixpath.basename(name).lower() in FILE_NAMES:
             tables.append(name)
         elif (kind := kind_of(_extension(name))) == "bytes":
-            source.ignored["files of other types"].append(name)
+            source.ignored[OTHER_TYPES].append(name)
         else:
             (pictures if kind == "picture" else others).append(name)
     if not pictures:
-        way_out = "For tar shards, run `shardpipe index` and pack their manifest."
-        if manifests := manifests_in(root):
-            way_out = f"To pack its shards again, give the manifest in it: {abridge(manifests)}"
-        raise ShardpipeError(f"The folder {printable(str(root))} holds no picture. {way_out}")
+        raise _no_picture(root, [*source.ignored[OTHER_TYPES], *tables])
 
+    rows: list[Row] = []
+    column = None
     if tables:
-        entries = _listed(root, tables, pictures, caption_column, source)
+        entries, rows, column = _listed(root, tables, pictures, caption_column, source)
     elif caption_column:
         raise ShardpipeError(f"--caption-column needs a {' or '.join(FILE_NAMES)} in the folder.")
     else:
         entries = [_Entry(name, {_extension(name): name}) for name in pictures]
-    source.ignored["files that no sample uses"] = _attach(others, pictures, entries)
-    if not tables and not any("cls" in entry.members for entry in entries):
-        labels = folder_labels(pictures, others, lambda folder: subfolders(root / folder, output))
-        source.classes = _label(entries, labels)
+    used = [entry.picture for entry in entries]
+    if not allow_splits:
+        source.advice += advise(
+            "Folders that are named like a split, and were packed with the rest",
+            check_splits(used),
+            "If they are held out, move them away and pack them on their own.",
+        )
+        source.advice += layout.split_name_advice(used)
+    strays, seconds = _attach(others, pictures, entries)
+    source.ignored["files that no sample uses"] = [*strays, *seconds]
+    source.caption_files = not column
+    if column:  # a file beside the picture fills a gap in the column
+        pairs = zip(rows, entries, strict=True)
+        own = [row for row, entry in pairs if not isinstance(entry.members.get("txt"), str)]
+        source.advice += columns.caption_advice(own, column)
+    if not any("txt" in entry.members for entry in entries):
+        source.advice += columns.no_caption_advice(rows, column)
+    if not tables:
+        _label_by_folder(root, output, entries, others, source)
 
+    source.advice += layout.paired_advice(used)
+    source.advice += advise(
+        "Files that were not packed, since their picture has that member already",
+        [f"{name} (after {winner})" for name, winner in seconds.items()],
+        "Remove the one that is not meant.",
+    )
+    source.advice += layout.unused_advice([*strays, *source.ignored[OTHER_TYPES]], used)
     source.extensions = sorted({extension for entry in entries for extension in entry.members})
     keys = safe_keys([entry.picture for entry in entries])
     source.samples = [
@@ -66,10 +93,40 @@ def folder_source(root: Path, output: Path, caption_column: str | None) -> Sourc
     return source
 
 
+def _no_picture(root: Path, files: list[str]) -> ShardpipeError:
+    found = f"The folder {printable(str(root))} holds no picture"
+    if manifests := manifests_in(root):
+        return ShardpipeError(
+            f"{found}. To pack its shards again, give the manifest in it: {abridge(manifests)}"
+        )
+    if forms := Counter(filter(None, map(format_of, files))):
+        ((form, _),) = forms.most_common(1)
+        first = printable(next(name for name in files if format_of(name) == form))
+        return ShardpipeError(f"{found}, but {form.many}, such as {first}. {form.way_out}")
+    return ShardpipeError(f"{found}. Pictures are known by their extension, as .jpg or .png.")
+
+
+def _label_by_folder(
+    root: Path, output: Path, entries: list[_Entry], others: list[str], source: Source
+) -> None:
+    if any("cls" in entry.members for entry in entries):
+        why = "Other pictures have a .cls file beside them, so folders give no class."
+    else:
+        pictures = [entry.picture for entry in entries]
+        labels = folder_labels(pictures, others, lambda folder: subfolders(root / folder, output))
+        source.classes = _label(entries, labels)
+        if not source.classes:
+            return
+        source.advice += layout.class_advice(source.classes)
+        why = "They lie beside the class folders, and in none of them."
+    unlabelled = [entry.picture for entry in entries if "cls" not in entry.members]
+    source.advice += advise("Pictures with no cls", unlabelled, why)
+
+
 def _listed(
     root: Path, tables: list[str], pictures: list[str], caption_column: str | None, source: Source
-) -> list[_Entry]:
-    """One entry for each row of the metadata."""
+) -> tuple[list[_Entry], list[Row], str | None]:
+    """An entry for each row of the metadata, those rows, and the column of their captions."""
     if len(set(map(posixpath.dirname, tables))) < len(tables):
         raise ShardpipeError(f"A folder has two metadata files. Keep one: {abridge(tables)}.")
     names, entries, rows, lost = Names(pictures), [], [], []
@@ -89,53 +146,39 @@ def _listed(
                 source.faults.append(describe(row.place, None, cause))
                 lost.append(row)
 
-    if rows and (column := _caption_column(rows, caption_column)):
+    column = columns.caption_column(rows, caption_column) if rows else None
+    if column:
         for entry, row in zip(entries, rows, strict=True):
             if (caption := row.text(column)) is not None:
                 entry.members["txt"] = caption.encode(errors="surrogatepass")
-    else:
-        source.text_columns = _text_columns(rows)
     numbers, classes = column_labels(rows + lost)  # a lost picture must not shift the classes
     source.classes = _label(entries, Labels(numbers[: len(rows)], classes))
+    source.advice += columns.label_advice(rows + lost, Labels(numbers, classes))
+    source.advice += columns.split_advice(rows)
     unlisted = set(pictures) - {entry.picture for entry in entries}
     source.ignored["pictures that the metadata does not list"] = list(unlisted)
-    return entries
+    source.advice += columns.picture_advice(rows, unlisted)
+    return entries, rows, column
 
 
-def _caption_column(rows: list[Row], wanted: str | None) -> str | None:
-    columns = list(dict.fromkeys(column for row in rows for column in row.columns))
-    choices = (wanted,) if wanted else CAPTION_COLUMNS
-    found = [name for name in choices if any(same_column(name, column) for column in columns)]
-    if wanted and not found:
-        raise ShardpipeError(f"The metadata has no column {wanted!r}, only {abridge(columns)}.")
-    if len(found) > 1:
-        raise ShardpipeError(
-            f"The caption could be the column {' or '.join(found)}. Pick one with --caption-column."
-        )
-    return found[0] if found else None
+def _attach(
+    files: list[str], pictures: list[str], entries: list[_Entry]
+) -> tuple[list[str], dict[str, str]]:
+    """Give `a.jpg` the files named `a.txt` or `a.jpg.txt`, and return the files left over.
 
-
-def _text_columns(rows: list[Row]) -> list[str]:
-    columns = dict.fromkeys(
-        column
-        for row in rows
-        for column, cell in row.columns.items()
-        if isinstance(cell, str) and cell.lower() not in NO_NUMBER and not NUMBER.fullmatch(cell)
-    )
-    return [c for c in columns if not (same_column(c, "file_name") or same_column(c, "label"))]
-
-
-def _attach(files: list[str], pictures: list[str], entries: list[_Entry]) -> list[str]:
-    """Give `a.jpg` the files named `a.txt` or `a.jpg.txt`, and return the files left over."""
+    First come those of no sample, then those that came second, each with what came before it.
+    """
     owners = Names([*pictures, *map(_stem, pictures)])
     beside: defaultdict[str | None, list[str]] = defaultdict(list)
     for name in files:
         beside[owners.find(_stem(name))].append(name)
-    used = set()
+    used, beaten = set(), {}
     for picture, members in entries:
         for name in beside.get(picture, []) + beside.get(_stem(picture), []):
-            used.add(members.setdefault(_extension(name), name))
-    return [name for name in files if name not in used]
+            used.add(winner := members.setdefault(_extension(name), name))
+            beaten[name] = winner if isinstance(winner, str) else "its row of the metadata"
+    seconds = {name: winner for name, winner in beaten.items() if name not in used}
+    return [name for name in files if name not in beaten], seconds
 
 
 def _label(entries: list[_Entry], labels: Labels) -> list[str]:

@@ -7,7 +7,7 @@ from decimal import Decimal
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from shardpipe.errors import ShardpipeError, abridge, printable
+from shardpipe.errors import ShardpipeError, printable
 from shardpipe.packing.metadata import Row
 
 SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
@@ -34,12 +34,7 @@ def folder_labels(
         return ["".join(folder.split("/")[depth : depth + 1]) for folder in folders]
 
     names = names_at(len(shared))
-    if len(filled := set(names) - {""}) > 1:
-        if {name.lower() for name in filled} <= SPLITS:
-            raise ShardpipeError(
-                f"The folder holds the splits {abridge(sorted(filled))}, which would all end up in "
-                "training. Pack each of them on its own."
-            )
+    if len(set(names) - {""}) > 1:
         return _numbered(names, subfolders("/".join(shared)))
 
     # One folder has all the pictures. It is a class if those beside it lack captions too, which
@@ -73,9 +68,13 @@ def column_labels(rows: list[Row]) -> Labels:
         return _numbered(texts)
     values = {text: Decimal(text) for text in set(numbers)}
     # A data frame writes 3.0 as soon as its column has a gap.
-    if all(abs(value) < 2**63 and value == int(value) for value in values.values()):
+    if all(map(is_class_number, values.values())):
         return Labels([int(values[text]) if text in values else None for text in texts], [])
     return Labels([None] * len(texts), [])
+
+
+def is_class_number(value: Decimal) -> bool:
+    return abs(value) < 2**63 and value == int(value)
 
 
 def _numbered(names: list[str], unused: Iterable[str] = ()) -> Labels:

@@ -20,10 +20,14 @@ class Row(NamedTuple):
     place: str  # the file and line, for messages
     columns: dict[str, Any]
 
-    def text(self, name: str) -> str | None:
-        """A single value, however its column's name is capitalised and spaced."""
+    def value(self, name: str) -> Any:
+        """However its column's name is capitalised and spaced."""
         found = (value for column, value in self.columns.items() if same_column(column, name))
-        value = self.columns[name] if name in self.columns else next(found, None)
+        return self.columns[name] if name in self.columns else next(found, None)
+
+    def text(self, name: str) -> str | None:
+        """A single value, or None for a gap, a list or an object."""
+        value = self.value(name)
         missing = value is None or (isinstance(value, float) and math.isnan(value))
         return None if missing or isinstance(value, list | dict) else str(value).strip()
 

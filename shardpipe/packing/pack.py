@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from shardpipe.decode.values import decode_value
-from shardpipe.errors import ShardpipeError, abridge, describe
+from shardpipe.errors import ShardpipeError, describe
 from shardpipe.manifest.names import kind_of
 from shardpipe.manifest.packed import DAMAGED
 from shardpipe.manifest.part import Part
 from shardpipe.manifest.probe import shape_of, unzipped
 from shardpipe.manifest.review import Notes
 from shardpipe.manifest.write import write_manifest
+from shardpipe.packing.contents import Finding, Findings
 from shardpipe.packing.output import CLASSES, MANIFESTS, staged
 from shardpipe.packing.prefit import Prefit
 from shardpipe.packing.sample import Members, Sample, Source
@@ -33,6 +34,7 @@ class Settings:
     seed: int
     val: int | float  # a count of pictures, or a share of them
     prefit: Prefit | None
+    masks: frozenset[str]  # the members that `prefit` treats as such
     skip_bad: bool
     threads: int
 
@@ -47,9 +49,11 @@ def pack(
     faults, splits = list(source.faults), _split(source.samples, settings)
     written = {}
     labels: set[bytes | None] = set()
+    findings = Findings(source.caption_files, settings.masks)
     with staged(output) as stage:
         for split, samples in splits.items():
-            with closing(_prepared(samples, settings, faults, labels, tick)) as prepared:
+            prepared = _prepared(samples, settings, faults, labels, findings, tick)
+            with closing(prepared):
                 written[split] = list(write_shards(prepared, stage, split, settings.shard_size))
             if not written[split]:
                 raise ShardpipeError(" ".join([f"No sample is left for {split}.", *faults[:1]]))
@@ -68,16 +72,8 @@ def pack(
         "empty_classes": [c for n, c in enumerate(source.classes) if b"%d" % n not in labels],
         "ignored": _counted(source.ignored),
         "left_out": faults,
-        "advice": list(_advice(source)),
+        "advice": [*source.advice, *findings.advice()],
     }
-
-
-def _advice(source: Source) -> Iterator[str]:
-    if source.text_columns and "txt" not in source.extensions:
-        yield (
-            "No column of the metadata was taken as the caption. To store one as txt, pass "
-            f"--caption-column with its name: {abridge(source.text_columns)}."
-        )
 
 
 def _split(samples: list[Sample], settings: Settings) -> dict[str, list[Sample]]:
@@ -103,20 +99,24 @@ def _prepared(
     settings: Settings,
     faults: list[str],
     labels: set[bytes | None],
+    findings: Findings,
     tick: Callable[[], object],
 ) -> Generator[tuple[str, Members], None, None]:
     """The key and members of each sound sample, in order.
 
-    Its `cls` is added to `labels`, and the other samples to `faults`.
+    Its `cls` is added to `labels`, what looks wrong in it to `findings`, and the other
+    samples to `faults`.
     """
-    under_way: deque[tuple[Sample, Future[Members]]] = deque()
+    under_way: deque[tuple[Sample, Future[tuple[Members, list[Finding]]]]] = deque()
 
     def finish_oldest() -> Iterator[tuple[str, Members]]:
         sample, future = under_way.popleft()
         tick()
         if not isinstance(error := future.exception(), ValueError):
-            labels.add(future.result().get("cls"))
-            yield sample.key, future.result()
+            members, found = future.result()
+            labels.add(members.get("cls"))
+            findings.add(sample.origin, found)
+            yield sample.key, members
             return
         faults.append(describe(sample.origin, None, f"{error}."))
         if not settings.skip_bad:
@@ -124,14 +124,16 @@ def _prepared(
 
     with ThreadPoolExecutor(settings.threads, "shardpipe-pack") as pool:
         for sample in samples:
-            under_way.append((sample, pool.submit(_prepare, sample, settings.prefit)))
+            under_way.append((sample, pool.submit(_prepare, sample, settings.prefit, findings)))
             if len(under_way) > AHEAD * settings.threads:
                 yield from finish_oldest()
         while under_way:
             yield from finish_oldest()
 
 
-def _prepare(sample: Sample, prefit: Prefit | None) -> Members:
+def _prepare(
+    sample: Sample, prefit: Prefit | None, findings: Findings
+) -> tuple[Members, list[Finding]]:
     """A caption that would stop a run hours from now stops the packing instead."""
     members = sample.read()
     for extension, data in members.items():
@@ -142,7 +144,8 @@ def _prepare(sample: Sample, prefit: Prefit | None) -> Members:
                 decode_value(kind, unzipped(extension, data))
         except ValueError as error:
             raise ValueError(f"its .{extension}: {error}") from None
-    return prefit(members) if prefit else members
+    fitted = prefit(members) if prefit else None
+    return fitted or members, findings.look(members, fitted)
 
 
 def _counted(names: dict[str, list[str]]) -> dict[str, dict[str, Any]]:

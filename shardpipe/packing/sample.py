@@ -19,7 +19,8 @@ class Sample(NamedTuple):
 class Source:
     samples: list[Sample] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)  # the name of each `cls`
-    text_columns: list[str] = field(default_factory=list)  # that could have been the caption
+    advice: list[str] = field(default_factory=list)  # on what was not used, or was guessed
+    caption_files: bool = False  # whether `txt` is whatever file lay beside the picture
     faults: list[str] = field(default_factory=list)  # one line for each sample that is left out
     ignored: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     extensions: list[str] = field(default_factory=list)  # of all members

@@ -1,0 +1,160 @@
+"""Which column of the metadata is the caption, and which cells could not be used as they are."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from decimal import Decimal
+
+from shardpipe.errors import ShardpipeError, abridge, printable
+from shardpipe.packing.advice import AS_PAIRS, advise
+from shardpipe.packing.labels import NO_NUMBER, NUMBER, Labels, is_class_number
+from shardpipe.packing.metadata import Row, same_column
+from shardpipe.packing.splits import split_in
+
+CAPTION_COLUMNS = ("text", "caption", "prompt")
+_PLURALS = ("texts", "captions", "prompts", "sentences", "descriptions")
+_LIKE_LABEL = ("labels", "class", "class_id", "class_name", "cls", "category", "category_id")
+_SPLIT_COLUMNS = ("split", "subset", "set", "partition")
+
+# How a data frame writes a list, a dict or a gap to a CSV.
+_WRITTEN_OUT = re.compile(r"""\[(\s*['"].*['"]\s*|[\d\s.,-]*)\]|\{\s*['"].*:.*\}""", re.S)
+_GAPS = {"nan", "NaN", "None", "null", "NULL", "NA", "N/A", "#N/A", "<NA>"}
+
+_IN_JSON = "the values are in json. Give each row one string, and repeat a row for more captions."
+_AS_SPELT = "Their txt is the value as it is spelt."
+_ODD_CAPTIONS = {
+    "a list": f"They have no txt, and {_IN_JSON}",
+    "an object": f"They have no txt, and {_IN_JSON}",
+    "a list or object written as text": f"{_AS_SPELT} Give each row one plain string.",
+    "a number": _AS_SPELT,
+    "true or false": _AS_SPELT,
+    "a word for a missing value": _AS_SPELT,
+    "no value": "They have no txt.",
+    "an empty string": "Their txt is empty.",
+}
+
+
+def caption_column(rows: list[Row], wanted: str | None) -> str | None:
+    found = _present(rows, (wanted,) if wanted else CAPTION_COLUMNS)
+    if wanted and not found:
+        raise ShardpipeError(
+            f"The metadata has no column {wanted!r}, only {abridge(_columns(rows))}."
+        )
+    if len(found) > 1:
+        raise ShardpipeError(
+            f"The caption could be the column {' or '.join(found)}. Pick one with --caption-column."
+        )
+    return found[0] if found else None
+
+
+def caption_advice(rows: list[Row], column: str) -> Iterator[str]:
+    # A CSV has only strings, and one caption such as "1984" is text.
+    numeric = all(NUMBER.fullmatch(text) for row in rows if (text := row.text(column)))
+    odd = defaultdict(list)
+    for row in rows:
+        if kind := _other_than_text(row, column, numeric):
+            odd[kind].append(row.place)
+    for kind, places in odd.items():
+        what = f'Rows with {kind} in the caption column "{column}"'
+        yield from advise(what, places, _ODD_CAPTIONS[kind])
+
+
+def no_caption_advice(rows: list[Row], tried: str | None) -> Iterator[str]:
+    """For a source in which no sample has a caption."""
+    texts = dict.fromkeys(
+        column
+        for row in rows
+        for column, cell in row.columns.items()
+        if isinstance(cell, str) and cell.lower() not in NO_NUMBER and not NUMBER.fullmatch(cell)
+    )
+    taken = ("file_name", "label", tried or "label")
+    if free := [c for c in texts if not any(same_column(c, name) for name in taken)]:
+        yield (
+            "No column of the metadata was taken as the caption. To store one as txt, pass "
+            f"--caption-column with its name: {abridge(free)}."
+        )
+    for column in () if tried else _present(rows, _PLURALS):
+        lists = [row.place for row in rows if isinstance(row.value(column), list)]
+        yield from advise(
+            f'Rows with a list in the column "{column}"', lists, _ODD_CAPTIONS["a list"]
+        )
+
+
+def label_advice(rows: list[Row], labels: Labels) -> Iterator[str]:
+    if not _present(rows, ("label",)):
+        if similar := _present(rows, _LIKE_LABEL):
+            yield (
+                f"Only a column named label gives cls, so {abridge(similar)} is in json alone. "
+                "Rename it if it holds one class for each row."
+            )
+        return
+    several, spelt, fractions, gaps = [], [], [], []
+    for row, number in zip(rows, labels.numbers, strict=True):
+        text = row.text("label") or ""
+        if isinstance(row.value("label"), list | dict):
+            several.append(row.place)
+        elif _WRITTEN_OUT.fullmatch(text):
+            spelt.append(row.place)
+        elif NUMBER.fullmatch(text):
+            if number is None and not is_class_number(Decimal(text)):
+                fractions.append(row.place)
+        elif number is None:
+            gaps.append(row.place)
+    for kind, places, result in (
+        ("a list or object", several, "They have no cls, and the values are in json."),
+        ("a list or object written as text", spelt, "Each spelling became a class."),
+        ("a fraction or a huge number", fractions, "So no row has a cls. The values are in json."),
+        ("no value", gaps, "They have no cls."),
+    ):
+        yield from advise(f'Rows with {kind} in the column "label"', places, result)
+
+
+def split_advice(rows: list[Row]) -> Iterator[str]:
+    for column in _present(rows, _SPLIT_COLUMNS):
+        values = {row.text(column) or "" for row in rows}
+        if len(splits := sorted(filter(split_in, values))) > 1:
+            yield printable(
+                f'The column "{column}" names the splits {abridge(splits)}, which were packed '
+                "together. To pack one, keep only its rows in the metadata."
+            )
+
+
+def picture_advice(rows: list[Row], unlisted: set[str]) -> Iterator[str]:
+    """Of columns such as `mask_file_name`, whose pictures no sample has."""
+    names = set(map(posixpath.basename, unlisted))
+    places = defaultdict(list)
+    for row in rows if names else ():
+        for column, cell in row.columns.items():
+            named = isinstance(cell, str) and cell.replace("\\", "/").rpartition("/")[2] in names
+            if named and not same_column(column, "file_name"):
+                places[column].append(row.place)
+    for column, some in places.items():
+        what = f'Rows whose column "{column}" names a picture that was not packed'
+        yield from advise(what, some, AS_PAIRS)
+
+
+def _other_than_text(row: Row, column: str, numeric: bool) -> str | None:
+    value, text = row.value(column), row.text(column)
+    if isinstance(value, list | dict):
+        return "a list" if isinstance(value, list) else "an object"
+    if text is None:
+        return "no value"
+    if not text:
+        return "an empty string"
+    if isinstance(value, bool):
+        return "true or false"
+    if numeric or not isinstance(value, str):
+        return "a number"
+    if text in _GAPS:
+        return "a word for a missing value"
+    return "a list or object written as text" if _WRITTEN_OUT.fullmatch(text) else None
+
+
+def _columns(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(column for row in rows for column in row.columns))
+
+
+def _present(rows: list[Row], names: tuple[str, ...]) -> list[str]:
+    columns = _columns(rows)
+    return [name for name in names if any(same_column(name, column) for column in columns)]

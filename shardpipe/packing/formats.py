@@ -1,0 +1,66 @@
+"""Files that `pack` does not read: what each is, and how its content can be packed after all."""
+
+import posixpath
+from typing import NamedTuple
+
+from shardpipe.manifest.names import PICTURES
+
+
+class Format(NamedTuple):
+    one: str
+    many: str
+    way_out: str
+
+
+TAR = Format(
+    "a tar archive",
+    "tar archives",
+    "For tar shards, run `shardpipe index` and pack their manifest. Unpack any other tar first.",
+)
+TABLE = Format(
+    "a table",
+    "tables",
+    "Captions and labels are read from a metadata.jsonl or metadata.csv in the folder of "
+    "pictures, with a column file_name.",
+)
+PICTURE = Format("a single picture", "pictures", "Give the folder that holds it.")
+_PARQUET = Format(
+    "a {} table",
+    "{} tables",
+    "Save the rows as metadata.jsonl, with a column file_name, and any pictures in them as files.",
+)
+_ARCHIVE = Format("a {} archive", "{} archives", "Unpack first, and pack the folder.")
+_VIDEO = Format(
+    "a video",
+    "videos",
+    "Save frames as pictures, or put whole videos in a tar and run `shardpipe index`.",
+)
+_FOREIGN = Format(
+    "a picture in {} format", "pictures in {} format", "Convert to JPEG or PNG first."
+)
+_RECORDS = Format("a file in {} format", "files in {} format", "Save the pictures as files first.")
+
+_FORMATS = {
+    extension: Format(form.one.format(extension), form.many.format(extension), form.way_out)
+    for form, extensions in {
+        TAR: "tar tgz tbz2 txz",
+        TABLE: "csv tsv jsonl ndjson xlsx xls ods",
+        PICTURE: " ".join(PICTURES),
+        _PARQUET: "parquet feather",
+        _ARCHIVE: "zip 7z rar",
+        _VIDEO: "mp4 m4v mov avi mkv webm mpg mpeg wmv flv",
+        _FOREIGN: "heic heif jxl jp2 svg psd exr hdr tga dcm nii dng cr2 cr3 nef arw raf orf rw2",
+        _RECORDS: "arrow tfrecord tfrecords h5 hdf5 mdb lmdb mds rec beton",
+    }.items()
+    for extension in extensions.split()
+}
+_COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
+
+
+def format_of(name: str) -> Format | None:
+    """By the extension, since a folder may hold millions and a URL cannot be looked into."""
+    stem, extension = posixpath.splitext(name.lower())
+    if extension in _COMPRESSIONS:
+        inner = format_of(stem)
+        return None if inner == PICTURE else inner
+    return _FORMATS.get(extension[1:])
