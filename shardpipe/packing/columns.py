@@ -142,7 +142,7 @@ def _other_than_text(row: Row, column: str, numeric: bool) -> str | None:
         return "no value"
     if not text:
         return "an empty string"
-    if isinstance(value, bool):
+    if text.lower() in ("true", "false"):
         return "true or false"
     if numeric or not isinstance(value, str):
         return "a number"

@@ -136,7 +136,7 @@ def _masks(pictures: list[str]) -> dict[str, str]:
 
 def _subject(name: str) -> tuple[str, ...]:
     """What `ulm_7_leftImg8bit.png` and `ulm_7_gtFine_labelIds.png` have in common."""
-    stem = posixpath.splitext(posixpath.basename(name))[0].removesuffix("8bit")
+    stem = posixpath.splitext(posixpath.basename(name))[0]
     return tuple(word for word in words(stem) if word not in _PARTS)
 
 

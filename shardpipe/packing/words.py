@@ -15,7 +15,7 @@ FILLERS = frozenset(
     {"set", "sets", "data", "dataset", "split", "folder", "dir", "files", "photos", "pictures"}
     | {"pics", "frames", "samples", "raw", "original", "originals", "jpg", "jpeg", "png", "all"}
     | {"full", "mini", "small", "large", "extra", "final", "public", "private", "ilsvrc", "hr"}
-    | {"lr", "left", "bit", "fine", "coarse", "ground", "ids", "color", "class", "object", "map"}
+    | {"lr", "left", "fine", "coarse", "ground", "ids", "color", "class", "object", "map"}
     | {"query", "gallery", "bbox", "pred", "predictions", "examples", "preview", "backup", "docs"}
 )
 
@@ -26,7 +26,7 @@ _WORD = re.compile(r"[A-Z]{2,}(?=train|val|test)|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d
 @lru_cache(4096)
 def words(name: str) -> tuple[str, ...]:
     """`JPEGImages_val2017` has the words jpeg, images, val and 2017."""
-    return tuple(word.lower() for word in _WORD.findall(name))
+    return tuple(word.lower() for word in _WORD.findall(name.replace("8bit", "")))  # Cityscapes
 
 
 def is_filler(word: str) -> bool:

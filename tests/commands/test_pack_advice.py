@@ -59,6 +59,7 @@ def assert_says(advice, *parts):
         ({"en": "a"}, "an object", None),
         (7, "a number", "7"),
         (True, "true or false", "True"),
+        ("FALSE", "true or false", "FALSE"),
         (None, "no value", None),
         (float("nan"), "no value", None),
         (" ", "an empty string", ""),

@@ -80,9 +80,9 @@ def test_a_split_among_classes_is_packed_and_named(tmp_path, folders, doubtful):
 
 
 def test_the_way_out_fits_the_layout():
-    with pytest.raises(ShardpipeError, match="splits images/train, images/val.*Pack each"):
+    with pytest.raises(ShardpipeError, match=r"splits images/train, images/val.*Pack each"):
         check_splits(pictures("images/train images/val masks/train"))
-    with pytest.raises(ShardpipeError, match="splits cat/test, cat/train.*Move or link"):
+    with pytest.raises(ShardpipeError, match=r"splits cat/test, cat/train.*Move or link"):
         check_splits(pictures("cat/train cat/test dog/train"))
 
 
