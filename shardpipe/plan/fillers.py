@@ -34,7 +34,7 @@ def with_distinct_fillers(population: Population, batches: list[Step], key: int)
         used = [visit for batch in group for visit in batch.samples[batch.valid].tolist()]
         fillers = cycle(fresh + used or group[0].samples.tolist())
         for batch in group:
-            batch.samples[~batch.valid] = list(islice(fillers, np.count_nonzero(~batch.valid)))
+            batch.samples[~batch.valid] = [next(fillers) for _ in batch.samples[~batch.valid]]
     return filled
 
 

@@ -77,7 +77,7 @@ class TrainStream(Stream):
                 "This is the state of one DataLoader worker. Load it through the "
                 "StatefulDataLoader that saved it, with the same num_workers."
             )
-        self._position, self._worker = position, owner
+        self._position, self._worker = position, None if owner is None else list(owner)
         self._guard.clear(self._placement.topology().rank, worker.id if worker else None)
 
     def __iter__(self) -> Iterator[Any]:
