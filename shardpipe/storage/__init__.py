@@ -10,6 +10,7 @@ compression  a shard as one stream, unpacked if need be
 reader       members by offset, checked against their CRC-32
 
 stores/      each provider's endpoint, credentials and listing
+links        the Hub's signed links, shared among a machine's processes
 wire         one HTTP request and its redirects, with no secret in a log or an error
 retry        which failures are tried again, how soon, and for how long
 calls        a request to a store, its refusal explained; writing and listing

@@ -2,33 +2,37 @@
 
 import errno
 import os
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
-
-from urllib3 import BaseHTTPResponse as Response
+from typing import BinaryIO, TypeVar
 
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.storage import wire
 from shardpipe.storage.address import Address
 from shardpipe.storage.retry import Effort
 from shardpipe.storage.stores import forget_stores, store_for
+from shardpipe.storage.stores.base import Store
 from shardpipe.storage.wire import Refused, Request
+
+T = TypeVar("T")
 
 
 def upload(files: Mapping[Address, Path]) -> None:
     """Write files to one store, in order."""
     effort, address = Effort(), list(files)[-1]
+    store = store_for(address)
 
     def put(file: BinaryIO) -> None:
         length = {"Content-Length": str(os.fstat(file.fileno()).st_size)}
-        request = partial(store_for(address).request, "PUT", address)
-        wire.release(ask(address, "PUT", request, length, 6 * effort.timeout, file)[0])
+        send = partial(wire.send, "PUT", headers=length, timeout=6 * effort.timeout, body=file)
+        request = partial(store.request, "PUT", address)
+        wire.release(ask(store, address, request, send, effort.timeout)[0])
 
     try:
         with wire.discreetly():
-            committed = store_for(address).commit(files)
+            committed = store.commit(files)
         if not committed:
             for address, path in files.items():
                 with path.open("rb") as file:
@@ -38,42 +42,51 @@ def upload(files: Mapping[Address, Path]) -> None:
 
 
 def keys_below(folder: Address) -> list[str]:
-    effort = Effort()
+    effort, store = Effort(), store_for(folder)
+    send = partial(wire.send, "GET", headers={}, timeout=effort.timeout)
 
     def get(request: Callable[[], Request]) -> tuple[bytes, Mapping[str, str]]:
-        response, _, _ = ask(folder, "GET", request, {}, effort.timeout)
+        response, _ = ask(store, folder, request, send, effort.timeout)
         with wire.translated():
             return response.read(), response.headers
 
     try:
-        keys = store_for(folder).keys(folder, lambda r: effort.persist(folder, partial(get, r)))
-        return list(keys)
+        return list(store.keys(folder, lambda r: effort.persist(folder, partial(get, r))))
     except Refused as refusal:
         raise explained(folder, refusal, "listed") from None
 
 
 def ask(
+    store: Store,
     address: Address,
-    method: str,
     make_request: Callable[[], Request],
-    headers: Mapping[str, str],
+    send: Callable[[Request], T],
     timeout: float,
-    body: BinaryIO | None = None,
-) -> tuple[Response, Request, Request]:
-    """The response, the request as the store made it, and the one that redirects led to."""
+) -> T:
+    """Make a request and send it. A refusal is final once nothing about the request would change.
 
-    def attempt() -> tuple[Response, Request, Request]:
-        with wire.discreetly():
-            first = make_request()
-        response, last = wire.send(method, first, headers, timeout, body)
-        return response, first, last
-
-    try:
-        return attempt()
-    except Refused as refusal:
-        if not store_for(address).learn(address, refusal):
-            raise
-    return attempt()
+    So it is sent again if the refusal tells how to ask better, or if credentials were renewed.
+    """
+    with wire.discreetly():
+        try:
+            request = make_request()
+        except Refused:  # by a token server, whose key may have been replaced on disk
+            store.renew(time.monotonic())
+            request = make_request()
+        learnt = renewed = False
+        while True:
+            try:
+                return send(request)
+            except Refused as refusal:
+                if not learnt and store.learn(address, refusal, timeout):
+                    learnt, request = True, make_request()
+                    continue
+                if renewed or refusal.status not in store.denials:
+                    raise
+                store.renew(time.monotonic())
+                renewed, refused, request = True, request, make_request()
+                if (request.credentials, request.signer) == (refused.credentials, refused.signer):
+                    raise
 
 
 def explained(address: Address, refusal: Refused, verb: str) -> Exception:

@@ -9,10 +9,11 @@ from shardpipe.storage.address import Address
 from shardpipe.storage.whole import look_up_all
 
 _WILDCARDS = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+_HUB_KINDS = ("datasets", "models", "spaces", "buckets")
 
 
 def found_in_store(place: Address, suffixes: tuple[str, ...], alone: bool) -> list[str]:
-    """A name with no dot may be a folder too, which is worth a request only if it comes `alone`."""
+    """A name with no shard's suffix may be a folder, which is worth a request if it is `alone`."""
     is_glob = "*" in urlsplit(place).path if place.is_web else glob.has_magic(place.key)
     if place.scheme == "pipe" or (place.is_web and not is_glob and not place.endswith("/")):
         return [place]
@@ -23,11 +24,17 @@ def found_in_store(place: Address, suffixes: tuple[str, ...], alone: bool) -> li
             return found
         raise ShardpipeError(f"No object matches {printable(place)}.")
     last = place.key.rpartition("/")[2]
-    repository = place.scheme == "hf" and place.key.count("/") <= (place.root == "datasets")
-    if last and not repository and ("." in last or not alone or any(look_up_all([place]))):
-        return [place]
+    repository = place.scheme == "hf" and place.key.count("/") <= (place.root in _HUB_KINDS)
+    blob = None
+    if last and not repository:
+        if last.lower().endswith(suffixes) or not alone:
+            return [place]
+        if (blob := look_up_all([place])[0]) and blob[0]:  # an empty one may stand for a folder
+            return [place]
     if found := [url for url in _below(place, place) if url.lower().endswith(suffixes)]:
         return found
+    if blob:
+        return [place]
     raise ShardpipeError(f"{printable(place)} is no shard, and no folder that holds a tar file.")
 
 
@@ -38,7 +45,8 @@ def _below(folder: str, place: Address) -> list[str]:
     return [
         Address.of(f"{place.scheme}://{place.root}/{key}", place.secret)
         for key in sorted(keys)
-        if not key.rpartition("/")[2].startswith(".")  # as on a disk: such as macOS's ._x.tar
+        # Neither a folder's marker nor, as on a disk, a hidden file such as macOS's ._x.tar.
+        if key.rpartition("/")[2][:1] not in ("", ".")
     ]
 
 

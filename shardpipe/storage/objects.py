@@ -3,9 +3,10 @@
 import os
 import re
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from io import BufferedReader, RawIOBase
 from itertools import compress
@@ -17,6 +18,7 @@ from shardpipe.errors import ShardpipeError, describe
 from shardpipe.storage import wire
 from shardpipe.storage.address import Address
 from shardpipe.storage.calls import ask, explained
+from shardpipe.storage.links import find_link, has_link
 from shardpipe.storage.retry import Effort, Passing
 from shardpipe.storage.shard import REINDEX, Data
 from shardpipe.storage.stores import store_for
@@ -25,6 +27,7 @@ from shardpipe.storage.wire import Refused, Request
 BUFFER = 1 << 19  # several photos, since every read of a socket gives up the GIL twice
 PROBES_AT_ONCE = 16
 MAX_ROUTE_FAILURES = 4  # in a row, before the place that a redirect led to is given up
+MAX_HEAD_START = 60.0  # seconds by which a rank may be ahead of one that borrows its links
 
 T = TypeVar("T")
 _turns: dict[str, threading.Lock] = {}
@@ -42,6 +45,10 @@ class Object:
         self.modified: float | None = None
         self._route: Request | None = None  # where a redirect or the caller's signer led
         self._route_failures = 0
+        self._spent = ""  # the URL of the route that was last given up
+        # A link leads to the content that the name had then. Only a shard of a manifest may borrow
+        # one, since its size and its members' CRCs are known.
+        self._borrow_since = None if size is None else time.time() - MAX_HEAD_START
 
     def open(self, effort: Effort, start: int = 0, stop: int | None = None) -> BufferedReader:
         """Raises `FileNotFoundError` if there is no such object."""
@@ -73,37 +80,61 @@ class Object:
 
     def _get(self, headers: Mapping[str, str], timeout: float) -> Response:
         """By the known route while that works, and else by asking the store again."""
+        if has_link(self.address):
+            headers = headers or {"Range": "bytes=0-"}  # a huge file is not served without one
         if tried := self._route:
             with suppress(Refused):  # most likely a signature that has run out
                 return self._follow(tried, headers, timeout)
         with _turn(self.address, timeout):
             if (route := self._route) is None or route is tried:
                 return self._resolve(headers, timeout)
-        return self._follow(route, headers, timeout)
+        with suppress(Refused):  # another thread's route may be good for its range alone
+            return self._follow(route, headers, timeout)
+        return self._resolve(headers, timeout)
 
     def _follow(self, route: Request, headers: Mapping[str, str], timeout: float) -> Response:
         try:
             response, _ = wire.send("GET", route, headers, timeout)
+        except Refused:
+            self._spent = route.url
+            raise
         except Passing:
             self._route_failures += 1
             if self._route_failures >= MAX_ROUTE_FAILURES:
-                self._route = None
+                self._route, self._route_failures, self._spent = None, 0, route.url
             raise
         self._route_failures = 0
         return response
 
     def _resolve(self, headers: Mapping[str, str], timeout: float) -> Response:
-        self._route, self._route_failures = None, 0
-        request = partial(store_for(self.address).request, "GET", self.address)
-        response, first, last = ask(self.address, "GET", request, headers, timeout)
-        if last is not first or callable(self.address.secret):
+        self._route, store = None, store_for(self.address)
+        way = self._by_link if has_link(self.address) else self._directly
+        request = partial(store.request, "GET", self.address)
+        return ask(store, self.address, request, partial(way, headers, timeout), timeout)
+
+    def _directly(self, headers: Mapping[str, str], timeout: float, request: Request) -> Response:
+        response, last = wire.send("GET", request, headers, timeout)
+        if last is not request or callable(self.address.secret):
             self._route = last
         return response
 
+    def _by_link(self, headers: Mapping[str, str], timeout: float, request: Request) -> Response:
+        link, borrowed = find_link(request, timeout, self._borrow_since, self._spent)
+        if borrowed:
+            with suppress(Refused, ShardpipeError), ExitStack() as on_failure:
+                response = self._follow(link, headers, timeout)
+                on_failure.callback(wire.release, response)
+                self._check(response.headers, _span(response)[1])
+                on_failure.pop_all()
+                self._route = link
+                return response
+            link, _ = find_link(request, timeout, None, "")  # it has expired, or is outdated
+        self._route = link
+        return self._follow(link, headers, timeout)
+
     def _check(self, headers: Mapping[str, str], size: int | None) -> None:
         version = (headers.get("ETag") or headers.get("Last-Modified", "")).removeprefix("W/")
-        self.version = self.version or version
-        if version and version != self.version:
+        if version and self.version and version != self.version:
             raise self.replaced()
         self.size = size if self.size is None else self.size
         if size is not None and size != self.size:
@@ -111,6 +142,7 @@ class Object:
                 raise self.replaced()
             cause = f"has {size:,} bytes, and had {self.size:,} when it was indexed. {REINDEX}"
             raise ShardpipeError(describe(self.address, None, cause))
+        self.version = self.version or version
         if self.first_seen is None:
             self.modified = wire.moment(headers.get("Last-Modified"))
             self.first_seen = wire.moment(headers.get("Date")) or 0.0
@@ -238,7 +270,7 @@ def _span(response: Response) -> tuple[int, int | None]:
 @contextmanager
 def _turn(address: Address, timeout: float) -> Iterator[None]:
     """The Hub limits how often it is asked where a file is, so one thread asks for all."""
-    lock = _turns.setdefault(address, threading.Lock()) if address.scheme == "hf" else None
+    lock = _turns.setdefault(address, threading.Lock()) if has_link(address) else None
     held = lock and lock.acquire(timeout=timeout)  # behind a stalled request, go ahead without
     try:
         yield

@@ -14,6 +14,7 @@ TIMEOUT = 10.0  # seconds of silence, after which a request has stalled
 PATIENCE = 120.0  # seconds of failures with no byte gained, after which the store is down
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 8.0
 WARN_AFTER = 5.0
+MAX_WINDOWS, LONGEST_WINDOW = 5, 600.0  # of a rate limit, that one read waits out beyond patience
 
 T = TypeVar("T")
 _jitter = random.SystemRandom()  # the global generator is the trainer's
@@ -25,6 +26,10 @@ class Passing(Exception):
     def __init__(self, cause: str, wait: float = 0.0) -> None:
         super().__init__(cause)
         self.wait = wait
+
+
+class RateLimited(Passing):
+    """A store that works, and has said when its rate limit's window ends."""
 
 
 class Outage(ShardpipeError):
@@ -48,12 +53,18 @@ class Effort:
 
     def persist(self, name: str, attempt: Callable[[], T]) -> T:
         """Call `attempt` until it raises no `Passing`, or until patience runs out."""
-        since, pause = None, FIRST_PAUSE
+        since, pause, windows = None, FIRST_PAUSE, 0
         while not self.stopped.is_set():
             try:
                 return attempt()
             except Passing as failure:
                 cause, asked = str(failure), failure.wait
+                limited = isinstance(failure, RateLimited)
+            if limited and 0 < asked <= LONGEST_WINDOW and windows < MAX_WINDOWS:
+                self._count(name, f"{cause}. Waiting {asked:.0f} s, until it allows more.", True)
+                self.stopped.wait(asked)
+                since, pause, windows = None, FIRST_PAUSE, windows + 1
+                continue
             since = since or time.monotonic()
             spent = time.monotonic() - since
             if spent + asked >= self.patience:
@@ -63,18 +74,18 @@ class Effort:
                     + f"{advice}. Once it is back, the run can resume from its state. "
                     f"SHARDPIPE_PATIENCE={self.patience:g} sets the seconds to keep trying."
                 )
-            self._count(name, cause, spent + asked)
+            news = f"{cause}. Trying again for up to {self.patience:g} s."
+            self._count(name, news, spent + asked >= WARN_AFTER)
             backoff = min(_jitter.uniform(pause / 2, pause), self.patience - spent)
             self.stopped.wait(max(asked, backoff))
             pause = min(2 * pause, LONGEST_PAUSE)
         raise Abandoned
 
-    def _count(self, name: str, cause: str, delay: float) -> None:
+    def _count(self, name: str, news: str, warn: bool) -> None:
         with self._lock:
             self.retries += 1
-            if delay >= WARN_AFTER and time.monotonic() - self._warned > 30:
+            if warn and time.monotonic() - self._warned > 30:
                 self._warned = time.monotonic()
-                news = f"{cause}. Trying again for up to {self.patience:g} s."
                 log.warning(f"shardpipe: {describe(name, None, news)}")
 
 

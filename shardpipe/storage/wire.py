@@ -10,7 +10,7 @@ import ssl
 import threading
 import time
 import urllib.request
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from email.utils import parsedate_to_datetime
@@ -23,16 +23,19 @@ import urllib3
 from urllib3 import BaseHTTPResponse as Response
 from urllib3 import exceptions
 
-from shardpipe.storage.retry import Passing
+from shardpipe.storage.retry import Passing, RateLimited
 
 MAX_REDIRECTS = 10
 _REDIRECTS = (301, 302, 303, 307, 308)
-_PASSING = (408, 425, 429, *(status for status in range(500, 600) if status not in (501, 505)))
+PASSING = (408, 425, 429, *(status for status in range(500, 600) if status not in (501, 505)))
 _ALWAYS = {"User-Agent": "shardpipe", "Accept-Encoding": "identity"}
 _making = threading.Lock()
 
-# These log whole URLs and signatures, so they are silenced within our own calls.
-_TALKATIVE = ("urllib3.connection", "urllib3.connectionpool", "botocore.auth", "httpx", "httpx2")
+# These log whole URLs, signatures or tokens, so they are silenced within our own calls.
+_TALKATIVE = (
+    *("urllib3.connection", "urllib3.connectionpool", "httpx", "httpx2"),
+    *("botocore.auth", "botocore.endpoint", "botocore.parsers"),
+)
 _ours = ContextVar("ours", default=False)
 for _name in _TALKATIVE:
     logging.getLogger(_name).addFilter(lambda _: not _ours.get())
@@ -41,14 +44,19 @@ for _name in _TALKATIVE:
 class Request(NamedTuple):
     url: str
     credentials: Mapping[str, str] = {}  # headers for this URL's origin alone
+    signer: int = 0  # changes with the key that signed the URL
+    ca_bundle: str | None = None  # authorities that the store's own settings trust
 
 
 class Refused(Exception):
-    """A failure that trying again would not mend."""
+    """A failure that trying again would not mend. Its headers and body may hold secrets."""
 
-    def __init__(self, cause: str, status: int = 0, headers: Mapping[str, str] = {}) -> None:
+    def __init__(
+        self, cause: str, status: int = 0, headers: Mapping[str, str] = {}, body: str = ""
+    ) -> None:
         super().__init__(cause)
-        self.status, self.headers = status, headers
+        self.status, self.headers, self.body = status, headers, body
+        self.redirect: Refused | None = None  # the first answer, if that led on to this one
 
 
 @contextmanager
@@ -77,7 +85,10 @@ def translated() -> Iterator[None]:
     except (exceptions.HTTPError, HTTPException, OSError) as error:
         if error.args and isinstance(reason := error.args[0], ssl.SSLCertVerificationError):
             cause = f"its certificate is not trusted: {reason.verify_message.rstrip('.')}"
-            raise Refused(f"{cause} (REQUESTS_CA_BUNDLE names the authorities to trust)") from None
+            raise Refused(
+                f"{cause} (REQUESTS_CA_BUNDLE names the authorities to trust: a file, or a folder "
+                "that `openssl rehash` has prepared)"
+            ) from None
         raise Passing("the connection broke") from None
 
 
@@ -87,13 +98,18 @@ def send(
     headers: Mapping[str, str],
     timeout: float,
     body: BinaryIO | None = None,
+    follows: Callable[[str], bool] = lambda _: True,
 ) -> tuple[Response, Request]:
-    """A successful response with its body unread, and the request that the redirects led to."""
+    """A successful response with its body unread, and the request that the redirects led to.
+
+    A redirect to a URL that `follows` declines is returned, with the request that it asks for.
+    """
+    redirect = None
     for _ in range(MAX_REDIRECTS):
         if body:
             body.seek(0)
         with discreetly(), translated():
-            response = _pool_for(request.url).urlopen(
+            response = _pool_for(request).urlopen(
                 method,
                 request.url,
                 headers={**_ALWAYS, **headers, **request.credentials},
@@ -107,13 +123,17 @@ def send(
             if response.status < 300:
                 return response, request
             try:
-                start = response.read(4096)
+                start = response.read(4096).decode("latin-1")
             finally:
                 release(response)
             if response.status not in _REDIRECTS or "Location" not in response.headers:
-                raise _failure(response, start)
+                raise _failure(response, start, redirect)
+            redirect = redirect or Refused("a redirect", response.status, response.headers, start)
             url = urljoin(request.url, response.headers["Location"])
-            request = Request(url, request.credentials if same_origin(url, request.url) else {})
+            credentials = request.credentials if same_origin(url, request.url) else {}
+            request = request._replace(url=url, credentials=credentials)
+            if not follows(url):
+                return response, request
     raise Refused(f"it redirects more than {MAX_REDIRECTS} times")
 
 
@@ -136,28 +156,47 @@ def moment(date: str | None) -> float | None:
         return None
 
 
-def _failure(response: Response, body: bytes) -> Exception:
+def _failure(response: Response, body: str, redirect: Refused | None) -> Exception:
     # Of the server's own text only the error's code is kept: S3's quotes the signature.
     headers, cause = response.headers, f"HTTP {response.status}"
-    stated = re.search(r"<Code>(\w+)</Code>", body.decode("latin-1"))
+    stated = re.search(r"<Code>(\w+)</Code>", body)
     code = stated[1] if stated else headers.get("X-Error-Code", "")
     if re.fullmatch(r"[A-Za-z]{1,50}", code):
         cause += f" {code}"
-    if response.status not in _PASSING and code != "RequestTimeout":
-        return Refused(cause, response.status, headers)
+    if response.status not in PASSING and code != "RequestTimeout":
+        refusal = Refused(cause, response.status, headers, body)
+        refusal.redirect = redirect
+        return refusal
+    if response.status == 429:
+        cause = f"its rate limit is reached, {cause}"
+        if (window := _window(headers)) is not None:
+            return RateLimited(cause, max(window, _retry_after(headers)))
+    return Passing(cause, _retry_after(headers))
+
+
+def _retry_after(headers: Mapping[str, str]) -> float:
     after = headers.get("Retry-After", "").strip()
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", after):
-        return Passing(cause, float(after))
+        return float(after)
     now = moment(headers.get("Date")) or time.time()
-    return Passing(cause, max(0, (moment(after) or now) - now))
+    return max(0, (moment(after) or now) - now)
 
 
-def _pool_for(url: str) -> urllib3.PoolManager:
-    parts = urlsplit(url)
+def _window(headers: Mapping[str, str]) -> float | None:
+    """Seconds until every quota that is used up starts anew: `RateLimit: "resolvers";r=0;t=55`."""
+    quotas = headers.get("RateLimit", "").replace(" ", "").split(",")
+    used_up = (quota for quota in quotas if re.search(r";r=0\b", quota))
+    return max(map(float, re.findall(r";t=([0-9]+)", ",".join(used_up))), default=None)
+
+
+def _pool_for(request: Request) -> urllib3.PoolManager:
+    parts = urlsplit(request.url)
     if parts.scheme not in ("http", "https"):
         raise Refused("it leads to a URL that is not HTTP")
     bundles = map(os.environ.get, ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE"))
-    trusted = tuple(filter(None, bundles)) if parts.scheme == "https" else None
+    trusted = (
+        tuple(filter(None, (*bundles, request.ca_bundle))) if parts.scheme == "https" else None
+    )
     with _making:  # or every thread would load the certificates, which is slow
         return _pool(_proxy(parts.scheme, parts.netloc), trusted)
 
@@ -180,9 +219,12 @@ def _pool(proxy: str | None, bundles: tuple[str, ...] | None) -> urllib3.PoolMan
 
 def _context(bundles: tuple[str, ...]) -> ssl.SSLContext:
     context = ssl.create_default_context()
-    for bundle in set(bundles):
+    for bundle in set(map(os.path.expanduser, bundles)):
         try:
-            context.load_verify_locations(bundle)
+            if os.path.isdir(bundle):
+                context.load_verify_locations(capath=bundle)
+            else:
+                context.load_verify_locations(bundle)
         except OSError as error:
             raise Refused(f"the certificates in {bundle} cannot be read: {error}") from None
     return context

@@ -8,13 +8,15 @@ from servers import Server
 from support import write_shards
 
 import shardpipe as sp
+from shardpipe.storage.stores import forget_stores
+
+CLOUDS = ("AWS_", "AZURE_", "IDENTITY_", "MSI_", "GOOGLE_", "STORAGE_EMULATOR", "HF_", "HUGGING")
 
 
 @pytest.fixture(autouse=True)
 def _offline(monkeypatch, tmp_path):
     for name in list(os.environ):
-        cloud = name.startswith(("AWS_", "AZURE_", "GOOGLE_", "STORAGE_EMULATOR", "HF_", "HUGGING"))
-        if cloud or name.lower().endswith("_proxy"):
+        if name.startswith(CLOUDS) or name.lower().endswith(("_proxy", "_ca_bundle")):
             monkeypatch.delenv(name)
     nowhere = str(tmp_path / "nowhere")
     for name, value in {
@@ -30,6 +32,7 @@ def _offline(monkeypatch, tmp_path):
         "SHARDPIPE_PATIENCE": "20",
     }.items():
         monkeypatch.setenv(name, value)
+    forget_stores()
 
 
 @pytest.fixture(scope="session")
@@ -51,3 +54,22 @@ def other(server):
     """Another origin with the same files."""
     with Server(server.folder) as running:
         yield running
+
+
+@pytest.fixture
+def hub(server, other, monkeypatch, tmp_path):
+    """The Hub's own host; `other` is its content network."""
+    server.mimic_hub(other, "hf_hush")
+    (tmp_path / "token").write_text("hf_hush\n")
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_TOKEN_PATH", str(tmp_path / "token"))
+    return server
+
+
+@pytest.fixture
+def setenv(monkeypatch):
+    def set_all(**variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+
+    return set_all

@@ -43,6 +43,7 @@ class Server(ThreadingHTTPServer):
         self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self.server_port}"
         self.log = []
         self.fault = lambda seen: None  # gives one of FAULTS, "flip", or a status
+        self.answers = lambda seen: None  # gives a status, headers and a body of its own
         self.allows = lambda seen: True
         self.redirect = lambda seen: None
         self.ranges = self.lengths = self.versions = True
@@ -76,14 +77,21 @@ class Server(ThreadingHTTPServer):
         return [seen for seen in shards if seen.headers.get("Range") != "bytes=0-0"]
 
     def mimic_hub(self, cdn, token):
-        """Redirect to `cdn`, with signatures that last until `cdn.signature` changes."""
+        """Redirect to `cdn`, with signatures that last until `cdn.signature` changes.
+
+        As on the Hub, a link that was asked for with a Range serves no other.
+        """
         cdn.signature = "first"
-        cdn.allows = lambda seen: seen.query == f"Signature={cdn.signature}"
+        cdn.allows = lambda seen: seen.query in (signed("any"), signed(seen.headers["Range"]))
         self.allows = lambda seen: seen.headers.get("Authorization") == f"Bearer {token}"
 
+        def signed(span):
+            return f"Signature={cdn.signature}&Policy={span}"
+
         def redirect(seen):
-            if match := re.fullmatch(r"/datasets/org/name/resolve/[^/]+/(.*)", seen.path):
-                return f"{cdn.url}/{match[1]}?Signature={cdn.signature}"
+            resolve = r"/(?:datasets/org/name/resolve/[^/]+|buckets/org/name/resolve)/(.*)"
+            if match := re.fullmatch(resolve, seen.path):
+                return f"{cdn.url}/{match[1]}?{signed(seen.headers.get('Range', 'any'))}"
             return None
 
         self.redirect = redirect
@@ -115,6 +123,8 @@ class _Handler(BaseHTTPRequestHandler):
                 int(fault),
                 {"Retry-After": server.retry_after} if fault == "429" else server.error_headers,
             )
+        elif answer := server.answers(seen):
+            self.answer(*answer)
         elif not server.allows(seen):  # like S3, it quotes what it was sent
             self.answer(403, {}, f"<Code>AccessDenied</Code>{self.path}{self.headers}".encode())
         elif target := server.redirect(seen):
@@ -130,7 +140,7 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self.answer(404, {})
 
-    do_PUT = do_POST = do_GET
+    do_HEAD = do_PUT = do_POST = do_GET
 
     def answer(self, status, headers, body=b"", length=None):
         self.send_response(status)
@@ -139,7 +149,8 @@ class _Handler(BaseHTTPRequestHandler):
         if length is not False:
             self.send_header("Content-Length", length or len(body))
         self.end_headers()
-        self.wfile.write(body)
+        if self.command != "HEAD":
+            self.wfile.write(body)
 
     def send_file(self, file, seen):
         server, stat = self.server, file.stat()

@@ -87,6 +87,31 @@ def test_folders_and_globs_are_listed(s3):
     assert "No object matches" in refusal(expand, "s3://bucket/*.tar")
 
 
+def test_a_prefix_may_have_a_dot_and_a_marker_and_a_shard_any_name(s3):
+    for key in "data.v2/", "data.v2/a.tar", "shard.001":
+        s3.put_object(Bucket="bucket", Key=key, Body=b"" if key.endswith("/") else b"x")
+    for pattern in "data.v2", "data.v2/*":
+        assert expand(f"s3://bucket/{pattern}") == ["s3://bucket/data.v2/a.tar"]
+    assert expand("s3://bucket/shard.001") == ["s3://bucket/shard.001"]
+
+
+def test_azures_folders_are_no_shards(server, setenv):
+    setenv(AZURE_STORAGE_ACCOUNT="a", AZURE_STORAGE_SAS_TOKEN="sig=hush")
+    setenv(AZURE_STORAGE_SERVICE_ENDPOINT=server.url)
+    (server.folder / "box").mkdir()
+    (server.folder / "box/data").touch()
+    blobs = {
+        "data/fused": "<Metadata><hdi_isfolder>true</hdi_isfolder></Metadata>",
+        "data/old.tar": "<Properties><ResourceType>directory</ResourceType></Properties>",
+        "data/old.tar/a.tar": "<Properties><ResourceType>file</ResourceType></Properties>",
+    }
+    entries = "".join(f"<Blob><Name>{name}</Name>{more}</Blob>" for name, more in blobs.items())
+    listing = f"<EnumerationResults><Blobs>{entries}</Blobs></EnumerationResults>".encode()
+    server.answers = lambda seen: "comp=list" in seen.query and (200, {}, listing)
+    for pattern in "data", "data/", "data/**":
+        assert expand(f"az://box/{pattern}") == ["az://box/data/old.tar/a.tar"]
+
+
 def test_presigned_urls_and_public_buckets_need_no_key(s3, originals, monkeypatch):
     places = [{"Bucket": "bucket", "Key": f"a b+c/train-00{number}.tar"} for number in range(3)]
     urls = [s3.generate_presigned_url("get_object", place) for place in places]
@@ -161,16 +186,6 @@ def test_a_missing_library_gives_the_install_command(monkeypatch, url, library, 
     monkeypatch.delitem(sys.modules, f"shardpipe.storage.stores.{extra}", raising=False)
     monkeypatch.setattr("shardpipe.storage.stores._made", {})
     assert f'pip install ".[{extra}]"' in refusal(epoch, f"{url}://bucket/a.tar")
-
-
-@pytest.fixture
-def hub(server, other, monkeypatch, tmp_path):
-    """The Hub's own host; `other` is its content network."""
-    server.mimic_hub(other, "hf_hush")
-    (tmp_path / "token").write_text("hf_hush\n")
-    monkeypatch.setenv("HF_ENDPOINT", server.url)
-    monkeypatch.setenv("HF_TOKEN_PATH", str(tmp_path / "token"))
-    return server
 
 
 def test_the_hub_is_asked_once_a_shard_and_again_when_a_link_expires(hub, other, originals):

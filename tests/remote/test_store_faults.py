@@ -7,12 +7,12 @@ from itertools import pairwise
 
 import pytest
 from fetching import OPTIONS, SHARDS, damage, epoch, index, plain, refusal
+from reading import whole
 from servers import FAULTS
 from support import sample, write_shards, write_tar
 
 import shardpipe as sp
 from shardpipe.storage.access import Remote
-from shardpipe.storage.whole import open_whole
 
 NO_LEAD = Remote(read_ahead=0)  # so that a change at the server is met at once
 
@@ -20,11 +20,6 @@ NO_LEAD = Remote(read_ahead=0)  # so that a change at the server is met at once
 @pytest.fixture(autouse=True)
 def _hasty(monkeypatch):
     monkeypatch.setenv("SHARDPIPE_TIMEOUT", "0.3")
-
-
-def whole(url):
-    with open_whole(url) as opened:
-        return opened.file.read()
 
 
 @pytest.mark.parametrize("workers", [0, 2])

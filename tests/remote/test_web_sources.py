@@ -156,6 +156,17 @@ def test_https_needs_a_certificate_that_is_trusted(server, originals, tmp_path, 
         assert epoch(f"{secure.url}/train.json") == epoch(originals)
 
 
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not on PATH")
+def test_the_authorities_may_be_in_a_folder(server, tmp_path, monkeypatch):
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    run("openssl", "rehash", tmp_path)
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path))
+    with Server(server.folder, context) as secure:
+        assert len(Manifest(f"{secure.url}/train.json")) == 120
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [

@@ -25,7 +25,7 @@ _STORES = {
     "https": ("web", "Web", ("NETRC",)),
     "s3": ("s3", "S3", ("AWS_",)),
     "gs": ("gcs", "GCS", ("GOOGLE_", "STORAGE_EMULATOR_")),
-    "az": ("azure", "Azure", ("AZURE_",)),
+    "az": ("azure", "Azure", ("AZURE_", "IDENTITY_", "MSI_")),
     "hf": ("hub", "Hub", ("HF_",)),
 }
 

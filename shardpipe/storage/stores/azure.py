@@ -1,25 +1,36 @@
 """az://container/blob. The account and its credentials come from AZURE_* variables or a login."""
 
 import os
-import threading
+import re
 import time
 from collections.abc import Iterator
 from datetime import datetime, timedelta, timezone
 from functools import cached_property
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
+from xml.etree.ElementTree import Element
 
-from azure.core.exceptions import AzureError, ClientAuthenticationError
+from azure.core.exceptions import AzureError
 from azure.identity import DefaultAzureCredential
 from azure.storage.blob import BlobServiceClient, generate_container_sas
 
 from shardpipe.storage.address import Address
 from shardpipe.storage.retry import Passing
-from shardpipe.storage.stores.base import Fetch, Store, paged_keys
+from shardpipe.storage.stores.base import Fetch, Store, paged
 from shardpipe.storage.wire import Refused, Request
 
 SCOPE = "https://storage.azure.com/.default"
 _HEADERS = {"x-ms-version": "2021-08-06"}  # with none, a public blob is served by 2009's rules
+
+# Each of these says that there is a token server to ask.
+_IDENTITIES = (
+    *("AZURE_CLIENT_ID", "AZURE_FEDERATED_TOKEN_FILE", "AZURE_POD_IDENTITY_AUTHORITY_HOST"),
+    *("IDENTITY_ENDPOINT", "MSI_ENDPOINT"),
+)
+# A token server's lasting refusals, of which the SDK keeps only the text. 90033 is a passing one.
+_REJECTION = re.compile(
+    r"AADSTS(?!90033\b)[0-9]+|invalid_(client|grant|request)|unauthorized_client"
+)
 
 
 class Azure(Store):
@@ -29,22 +40,29 @@ class Azure(Store):
     )
 
     def __init__(self) -> None:
+        super().__init__()
         self._token: Any = None
+        self._identity: DefaultAzureCredential | None = None
         self._anonymous = False
-        self._lock = threading.Lock()
+        self._needs_token = False  # since a request has had one, or was refused without
 
     def request(self, method: str, address: Address) -> Request:
-        url, headers = self._authorised(address, f"/{quote(address.key)}", "", method)
+        request = self._authorised(address, f"/{quote(address.key)}", "", method)
         kind = {"x-ms-blob-type": "BlockBlob"} if method == "PUT" else {}
-        return Request(url, {**headers, **kind})
+        return request._replace(credentials={**request.credentials, **kind})
 
     def keys(self, folder: Address, fetch: Fetch) -> Iterator[str]:
         def page(marker: str) -> Request:
             query = {"restype": "container", "comp": "list", "prefix": folder.key}
+            query |= {"include": "metadata"}
             query |= {"marker": marker} if marker else {}
             return self._authorised(folder, "", urlencode(query, quote_via=quote), "GET")
 
-        return paged_keys(fetch, page, "Blobs/Blob/Name", "NextMarker")
+        blobs = paged(fetch, page, "Blobs/Blob", "NextMarker")
+        return (blob.findtext("Name", "") for blob in blobs if not _is_folder(blob))
+
+    def _forget(self) -> None:
+        self._identity, self._anonymous, self._needs_token = None, False, True
 
     def _authorised(self, address: Address, path: str, query: str, method: str) -> Request:
         account, headers = self._account, _HEADERS
@@ -83,23 +101,34 @@ class Azure(Store):
         except ValueError:
             raise Refused("the AZURE_STORAGE_* variables are malformed") from None
 
-    @cached_property
-    def _identity(self) -> DefaultAzureCredential:
-        return DefaultAzureCredential()
-
     def _bearer(self) -> dict[str, str]:
         """No header where nobody is logged in: the container may be public."""
         with self._lock:
-            if not self._anonymous and (
-                not self._token or self._token.expires_on < time.time() + 60
-            ):
-                try:
-                    self._token = self._identity.get_token(SCOPE)
-                except AzureError as error:
-                    if self._token or not isinstance(error, ClientAuthenticationError):
-                        raise Passing("credentials cannot be renewed") from None
-                    self._anonymous = True
+            fresh = self._identity and self._token and self._token.expires_on > time.time() + 60
+            if not (fresh or self._anonymous):
+                self._log_in()
             return {"Authorization": f"Bearer {self._token.token}"} if self._token else {}
+
+    def _log_in(self) -> None:
+        try:
+            self._identity = self._identity or DefaultAzureCredential()
+            self._token, self._needs_token = self._identity.get_token(SCOPE), True
+        except ValueError:
+            raise Refused("the AZURE_* variables of its identity are malformed") from None
+        except AzureError as error:
+            self._identity = None  # it would remember the failure
+            if not (self._needs_token and (self._token or any(map(os.environ.get, _IDENTITIES)))):
+                self._anonymous = True
+            elif rejection := _REJECTION.search(str(error)):
+                raise Refused(f"credentials were not accepted: {rejection[0]}") from None
+            else:
+                raise Passing("credentials cannot be renewed: no token was given") from None
+
+
+def _is_folder(blob: Element) -> bool:
+    """With a hierarchical namespace, or after BlobFuse, a folder is listed as an empty blob."""
+    marked = any(tag.tag.lower() == "hdi_isfolder" for tag in blob.iterfind("Metadata/*"))
+    return marked or blob.findtext("Properties/ResourceType") == "directory"
 
 
 def _setting(*names: str) -> str:

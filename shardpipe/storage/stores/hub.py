@@ -1,12 +1,13 @@
-"""hf://datasets/ORG/NAME[@REVISION]/PATH. Reading needs no library; writing is a commit."""
+"""hf://datasets/ORG/NAME[@REVISION]/PATH and hf://buckets/ORG/NAME/PATH. Reading needs no extra."""
 
 import json
 import os
 import re
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from shardpipe.storage.address import Address
@@ -15,7 +16,8 @@ from shardpipe.storage.stores.base import Fetch, Store
 from shardpipe.storage.wire import Refused, Request, same_origin
 
 _PLACE = re.compile(
-    r"hf://(?:(?P<kind>dataset|space|model)s/)?(?!datasets/)(?P<repository>[^/@]+/[^/@]+)"
+    r"hf://(?:(?P<kind>dataset|space|model|bucket)s/)?(?!datasets/|buckets/)"
+    r"(?P<repository>[^/@]+/[^/@]+)"
     r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?/(?P<path>.*)"
 )
 
@@ -29,22 +31,34 @@ class _Place(NamedTuple):
     @classmethod
     def of(cls, address: Address) -> "_Place":
         if not (match := _PLACE.fullmatch(address)):
-            raise Refused("a file on the Hub is named hf://datasets/ORG/NAME[@REVISION]/PATH")
+            raise Refused(
+                "a file on the Hub is named hf://datasets/ORG/NAME[@REVISION]/PATH or "
+                "hf://buckets/ORG/NAME/PATH"
+            )
         kind, repository, revision, path = match.groups()
+        if kind == "bucket" and revision:
+            raise Refused(f"a bucket has no revisions: leave out @{revision}")
         return cls(kind or "model", repository, unquote(revision or "main"), path)
 
     @property
     def tail(self) -> str:
+        if self.kind == "bucket":
+            return quote(self.path.rstrip("/"), "")
         return f"{quote(self.revision, '')}/{quote(self.path)}".rstrip("/")
 
 
 class Hub(Store):
     advice = "A private or gated repository needs a token: set HF_TOKEN, or run `hf auth login`."
+    denials = (*Store.denials, 404)  # the answer for a private repository
 
     def __init__(self) -> None:
+        super().__init__()
         self._endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-        self._token = _token()
-        self._credentials = {"Authorization": f"Bearer {self._token}"} if self._token else {}
+        self._token = _given_token() or _stored_token()
+
+    @property
+    def _credentials(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self._token}"} if self._token else {}
 
     def request(self, method: str, address: Address) -> Request:
         place = _Place.of(address)
@@ -56,7 +70,7 @@ class Hub(Store):
         place = _Place.of(folder)
         top = folder.key.removesuffix(place.path)
         url = f"{self._endpoint}/api/{place.kind}s/{place.repository}/tree/{place.tail}"
-        url += "?recursive=true"
+        url = f"{url.rstrip('/')}?recursive=true"
 
         def page() -> Request:
             return Request(url, self._credentials if same_origin(url, self._endpoint) else {})
@@ -64,8 +78,10 @@ class Hub(Store):
         while True:
             body, headers = fetch(page)
             try:
-                yield from (top + e["path"] for e in json.loads(body) if e["type"] == "file")
-            except (ValueError, KeyError, TypeError):
+                paths = (entry["path"] for entry in json.loads(body) if entry["type"] == "file")
+                # A bucket lists by prefix, so "train" finds "train2/" too.
+                yield from (top + path for path in paths if path.startswith(place.path))
+            except (ValueError, KeyError, TypeError, AttributeError):
                 raise Refused("its listing is not the Hub's") from None
             if not (more := re.search(r'<([^>]+)>; *rel="next"', headers.get("Link", ""))):
                 return
@@ -78,24 +94,43 @@ class Hub(Store):
             raise missing_extra("Writes to the Hub", "hub", error) from None
         places = list(map(_Place.of, files))
         paths = zip(places, files.values(), strict=True)
+        self.renew(time.monotonic())  # indexing may have outlasted the token
+        api: Any = HfApi(self._endpoint, self._token or False)
+        if places[0].kind == "bucket" and not hasattr(api, "batch_bucket_files"):
+            raise Refused("buckets need a newer library: pip install --upgrade huggingface_hub")
         try:
-            HfApi(self._endpoint, self._token or False).create_commit(
-                places[0].repository,
-                [CommitOperationAdd(place.path, path) for place, path in paths],
-                commit_message=f"Add {places[-1].path}",
-                repo_type=places[0].kind,
-                revision=places[0].revision,
-            )
+            if places[0].kind == "bucket":  # one by one, since a batch is neither whole nor ordered
+                for place, path in paths:
+                    api.batch_bucket_files(place.repository, add=[(path, place.path)])
+            else:
+                api.create_commit(
+                    places[0].repository,
+                    [CommitOperationAdd(place.path, path) for place, path in paths],
+                    commit_message=f"Add {places[-1].path}",
+                    repo_type=places[0].kind,
+                    revision=places[0].revision,
+                )
         except Exception as error:  # its HTTP client, and so its errors, differ between releases
             status = getattr(getattr(error, "response", None), "status_code", 0)
             cause = f"HTTP {status}" if status else type(error).__name__  # its text is the server's
             raise Refused(f"the commit failed with {cause}", status) from None
         return True
 
+    def _forget(self) -> None:
+        if not _given_token() and _stored_token():
+            # A browser login's token expires. The library, if it is there, stores a new one.
+            with suppress(Exception):
+                from huggingface_hub import get_token
 
-def _token() -> str:
-    if token := os.environ.get("HF_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN"):
-        return token.strip()
+                get_token()
+        self._token = _given_token() or _stored_token()
+
+
+def _given_token() -> str:
+    return (os.environ.get("HF_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN", "")).strip()
+
+
+def _stored_token() -> str:
     home = (
         os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     )

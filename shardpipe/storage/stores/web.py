@@ -4,7 +4,6 @@ import base64
 import netrc
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from urllib.parse import unquote, urlsplit
 
 from shardpipe.errors import ShardpipeError
@@ -20,9 +19,8 @@ class Web(Store):
     )
 
     def __init__(self) -> None:
-        self._logins: dict[str, tuple[str, str | None, str | None]] = {}
-        with suppress(OSError, netrc.NetrcParseError):
-            self._logins = dict(netrc.netrc(os.environ.get("NETRC")).hosts)
+        super().__init__()
+        self._forget()
 
     def request(self, method: str, address: Address) -> Request:
         url = address.secret or address
@@ -44,3 +42,9 @@ class Web(Store):
 
     def keys(self, folder: Address, fetch: Fetch) -> Iterator[str]:
         raise Refused("HTTP cannot list a folder: name the shards, as in train-{000..127}.tar")
+
+    def _forget(self) -> None:
+        try:
+            self._logins = netrc.netrc(os.environ.get("NETRC")).hosts
+        except (OSError, netrc.NetrcParseError):
+            self._logins = {}
