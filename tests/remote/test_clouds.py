@@ -102,8 +102,9 @@ def test_azures_folders_are_no_shards(server, setenv):
     (server.folder / "box/data").touch()
     blobs = {
         "data/fused": "<Metadata><hdi_isfolder>true</hdi_isfolder></Metadata>",
-        "data/old.tar": "<Properties><ResourceType>directory</ResourceType></Properties>",
-        "data/old.tar/a.tar": "<Properties><ResourceType>file</ResourceType></Properties>",
+        "data/none.tar": "<Properties><ResourceType>directory</ResourceType></Properties>",
+        "data/old.tar": "<Properties><Content-Length>0</Content-Length></Properties>",
+        "data/old.tar/a.tar": "<Properties><Content-Length>0</Content-Length></Properties>",
     }
     entries = "".join(f"<Blob><Name>{name}</Name>{more}</Blob>" for name, more in blobs.items())
     listing = f"<EnumerationResults><Blobs>{entries}</Blobs></EnumerationResults>".encode()

@@ -118,7 +118,8 @@ def test_a_file_uploaded_anew_is_not_read_through_its_old_link(hub, other):
     hub.redirect = lambda _: f"{other.url}/{stored[0]}?Signature=first&Policy=any"
     shutil.copy(hub.folder / "train-000.tar", hub.folder / "old.tar")
     as_a_rank(hub)
-    stored[0] = write_tar(hub.folder / "train-000.tar", sample(0)).name
+    write_tar(hub.folder / "train-000.tar", sample(0))
+    stored[0] = "train-000.tar"
     as_a_rank(hub)
     stored[0] = "train.json"
     assert whole(SHARD) == (hub.folder / "train.json").read_bytes()

@@ -3,11 +3,12 @@
 import json
 import logging
 import sys
+import threading
 
 import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
-from fetching import refusal
+from fetching import epoch, refusal
 from reading import whole
 from signatures import Bucket, error
 from support import run
@@ -77,6 +78,23 @@ def test_aws_files_are_read_again(bucket, tmp_path, setenv, change):
     bucket.secrets, bucket.expired = {key: "other"}, {"dummy"} - {key}
     write_keys(key, "other")
     assert whole("s3://bucket/train.json") == first
+
+
+def test_a_run_outlives_its_keys_with_many_reads_in_flight(bucket, originals, tmp_path, setenv):
+    def renew_midway(_):
+        with lock:
+            if len(bucket.server.log) >= 15 and not bucket.expired:
+                keys.write_text(keys.read_text().replace("id = dummy", "id = new"))
+                bucket.expired = {"dummy"}
+
+    keys = tmp_path / "credentials"
+    keys.write_text("[default]\naws_access_key_id = dummy\naws_secret_access_key = dummy\n")
+    setenv(AWS_SHARED_CREDENTIALS_FILE=keys)
+    lock, bucket.secrets["new"] = threading.Lock(), "dummy"
+    bucket.server.fault = renew_midway
+    options = {"shuffle": "full", "rank": 0, "world_size": 2}
+    assert epoch("s3://bucket/train.json", **options) == epoch(originals, **options)
+    assert bucket.expired
 
 
 def test_netrc_is_read_again(server, tmp_path, setenv):

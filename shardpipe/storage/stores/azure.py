@@ -1,6 +1,7 @@
 """az://container/blob. The account and its credentials come from AZURE_* variables or a login."""
 
 import os
+import posixpath
 import re
 import time
 from collections.abc import Iterator
@@ -38,6 +39,7 @@ class Azure(Store):
         "Credentials come from AZURE_STORAGE_CONNECTION_STRING, AZURE_STORAGE_KEY, "
         "AZURE_STORAGE_SAS_TOKEN, `az login` or the machine's identity."
     )
+    denials = (*Store.denials, 409)  # the answer where an account allows no anonymous request
 
     def __init__(self) -> None:
         super().__init__()
@@ -58,8 +60,7 @@ class Azure(Store):
             query |= {"marker": marker} if marker else {}
             return self._authorised(folder, "", urlencode(query, quote_via=quote), "GET")
 
-        blobs = paged(fetch, page, "Blobs/Blob", "NextMarker")
-        return (blob.findtext("Name", "") for blob in blobs if not _is_folder(blob))
+        return _files(list(paged(fetch, page, "Blobs/Blob", "NextMarker")))
 
     def _forget(self) -> None:
         self._identity, self._anonymous, self._needs_token = None, False, True
@@ -125,10 +126,18 @@ class Azure(Store):
                 raise Passing("credentials cannot be renewed: no token was given") from None
 
 
-def _is_folder(blob: Element) -> bool:
-    """With a hierarchical namespace, or after BlobFuse, a folder is listed as an empty blob."""
-    marked = any(tag.tag.lower() == "hdi_isfolder" for tag in blob.iterfind("Metadata/*"))
-    return marked or blob.findtext("Properties/ResourceType") == "directory"
+def _files(blobs: list[Element]) -> Iterator[str]:
+    """With a hierarchical namespace, or after BlobFuse, each folder is listed as an empty blob."""
+    parents = {posixpath.dirname(blob.findtext("Name", "")) for blob in blobs}
+    for blob in blobs:
+        name = blob.findtext("Name", "")
+        metadata = {entry.tag.lower(): entry.text for entry in blob.iterfind("Metadata/*")}
+        if not (
+            blob.findtext("Properties/ResourceType") == "directory"
+            or metadata.get("hdi_isfolder") == "true"
+            or (name in parents and blob.findtext("Properties/Content-Length") == "0")
+        ):
+            yield name
 
 
 def _setting(*names: str) -> str:

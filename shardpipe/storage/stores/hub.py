@@ -120,9 +120,10 @@ class Hub(Store):
         if not _given_token() and _stored_token():
             # A browser login's token expires. The library, if it is there, stores a new one.
             with suppress(Exception):
-                from huggingface_hub import get_token
+                from huggingface_hub import constants, get_token
 
-                get_token()
+                if Path(constants.HF_TOKEN_PATH) == _token_path():  # fixed when it was imported
+                    get_token()
         self._token = _given_token() or _stored_token()
 
 
@@ -131,10 +132,13 @@ def _given_token() -> str:
 
 
 def _stored_token() -> str:
+    with suppress(OSError, ValueError):
+        return _token_path().read_text("utf-8-sig").strip()
+    return ""
+
+
+def _token_path() -> Path:
     home = (
         os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     )
-    with suppress(OSError, ValueError):
-        path = Path(os.environ.get("HF_TOKEN_PATH") or f"{home}/token")
-        return path.expanduser().read_text("utf-8-sig").strip()
-    return ""
+    return Path(os.environ.get("HF_TOKEN_PATH") or f"{home}/token").expanduser()
