@@ -119,16 +119,19 @@ class Object:
         return response
 
     def _by_link(self, headers: Mapping[str, str], timeout: float, request: Request) -> Response:
-        link, borrowed = find_link(request, timeout, self._borrow_since, self._spent)
-        if borrowed:
+        # If a borrowed link has expired, another rank may have got its successor meanwhile.
+        for since in self._borrow_since, self._borrow_since, None:
+            link, borrowed = find_link(request, timeout, since, self._spent)
+            if not borrowed:
+                break
             with suppress(Refused, ShardpipeError), ExitStack() as on_failure:
                 response = self._follow(link, headers, timeout)
                 on_failure.callback(wire.release, response)
-                self._check(response.headers, _span(response)[1])
+                self._check(response.headers, _span(response)[1])  # it may lead to an older upload
                 on_failure.pop_all()
                 self._route = link
                 return response
-            link, _ = find_link(request, timeout, None, "")  # it has expired, or is outdated
+            self._spent = link.url
         self._route = link
         return self._follow(link, headers, timeout)
 

@@ -92,7 +92,7 @@ class _WatchedTransport(Transport):
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         self.fault = "the token server does not answer"
-        response = super().__call__(*arguments, **options)
+        response = super().__call__(*arguments, **options)  # type: ignore[no-untyped-call]
         self.fault = f"HTTP {response.status}" if response.status in PASSING else ""
         self.refused = response.status >= 400 and not self.fault
         self.met_metadata |= "Metadata-Flavor" in response.headers
