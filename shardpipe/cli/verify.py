@@ -24,7 +24,9 @@ from shardpipe.manifest.verify import Damage, verify
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("manifest", metavar="MANIFEST", help="what `shardpipe index` wrote")
-    parser.add_argument("--decode", action="store_true", help="also decode every member")
+    parser.add_argument(
+        "--decode", action="store_true", help="also decode every member that has a decoder"
+    )
     parser.add_argument("--json", action="store_true", help="report as one JSON object")
     parser.add_argument(
         "--workers", type=int, metavar="N", help="processes that read (default: one a core)"
@@ -42,10 +44,14 @@ def run(options: argparse.Namespace) -> int:
         "lacking": {},
         "left_out": [],
     }
+    if options.decode:
+        report["not_decoded"] = {}
     faults: dict[Damage, None] = {}  # once each: every stretch of a lost shard reports it
     try:
         manifest = Manifest(options.manifest)
         report |= {"lacking": _lacking(manifest), "left_out": manifest.head.get("left_out", [])}
+        if options.decode:
+            report["not_decoded"] = _without_decoder(manifest)
         with (
             closing(verify(manifest, _decode if options.decode else None, workers)) as stretches,
             tqdm(total=len(manifest), unit=" samples", leave=False, disable=None) as progress,
@@ -74,6 +80,12 @@ def _decode(extension: str, data: bytes) -> None:
         decode_value(kind, data)
 
 
+def _without_decoder(manifest: Manifest) -> dict[str, int]:
+    """The number of members of each field that stays bytes."""
+    fields = manifest.fields.items()
+    return {name: len(field.size) for name, field in fields if kind_of(name) == "bytes"}
+
+
 def _lacking(manifest: Manifest) -> dict[str, int]:
     """How many samples lack each field."""
     counts = {name: len(manifest) - len(field.size) for name, field in manifest.fields.items()}
@@ -90,6 +102,8 @@ def _lines(report: dict[str, Any]) -> list[str]:
         f"{tqdm.format_sizeof(report['bytes_read'], 'B')}: "
         + (f"{len(faults):,} fault(s)." if faults else "no fault.")
     )
+    if raw := [f".{name} ({count:,})" for name, count in report.get("not_decoded", {}).items()]:
+        lines.append(f"  Not decoded, only checked against their CRC-32: {', '.join(raw)}.")
     if lacking := [f".{name} ({count:,})" for name, count in report["lacking"].items()]:
         lines.append(f"  Some samples lack a field: {abridge(lacking)}.")
     if count := len(report["left_out"]):

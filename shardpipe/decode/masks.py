@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardpipe.decode.depth import stored_values
 from shardpipe.decode.fit import upright
 from shardpipe.decode.geometry import Geometry
 from shardpipe.decode.pixels import load_picture
@@ -21,7 +22,7 @@ def fit_mask(kind: str, data: bytes, geometry: Geometry | None) -> NDArray[Any]:
     else:
         header = picture_header(data)
         with load_picture(data, header) as image:
-            values = upright(np.asarray(image), header.orientation)
+            values = upright(stored_values(image), header.orientation)
     values = np.atleast_3d(values)
     if geometry:
         rows, columns = map(_nearest, values.shape, *geometry[1:4])

@@ -7,13 +7,14 @@ import simplejpeg
 from numpy.typing import NDArray
 from PIL import Image
 
-from shardpipe.manifest.probe import Header, open_picture
+from shardpipe.decode.depth import as_8_bits, depth_of, needs_scaling
+from shardpipe.manifest.formats import open_picture
+from shardpipe.manifest.probe import Header
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
 Colour = tuple[int, int, int]
 
 MIN_SHRUNK_SIDE = 32  # under this, two of the decoder's scales can give the same size
-_PNG_DEPTH_AT = 24  # the byte of the file that gives the bits of a channel
 
 # Pillow imports its plug-ins on first use. A fork during that import would inherit a held lock.
 Image.init()
@@ -47,11 +48,11 @@ def load_picture(data: bytes, header: Header) -> Image.Image:
     image = open_picture(data)
     if image.format == "PNG" and image.mode in ("L", "RGB") and "transparency" in image.info:
         # Pillow scales the pixels to 8 bits, but not the colour that stands for transparent.
-        key, bits = image.info["transparency"], data[_PNG_DEPTH_AT]
-        if bits == 16:
+        key, largest = image.info["transparency"], depth_of(image).largest
+        if largest > 255:
             image.info["transparency"] = tuple(value >> 8 for value in key)
-        elif bits in (2, 4):
-            image.info["transparency"] = key * 255 // (2**bits - 1)
+        elif largest < 255:
+            image.info["transparency"] = key * 255 // largest
     try:
         image.load()
     except MemoryError:
@@ -65,20 +66,9 @@ def load_picture(data: bytes, header: Header) -> Image.Image:
 
 
 def _as_rgb(image: Image.Image, background: Colour) -> Image.Image:
-    if image.mode[0] in "IF":
-        image = _as_8_bits(image)
+    if needs_scaling(image):
+        image = as_8_bits(image)
     if image.has_transparency_data:
         below = Image.new("RGBA", image.size, background)
         image = Image.alpha_composite(below, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _as_8_bits(image: Image.Image) -> Image.Image:
-    """Deep grey, scaled. Pillow's own conversion would clip it to a white sheet."""
-    values, white = np.asarray(image), 1 if image.mode == "F" else 65535
-    if not 0 <= values.min() <= values.max() <= white:
-        raise ValueError(f"picture has values outside 0 to {white}, so its white is unknown")
-    grey = Image.fromarray((values * np.float32(255 / white) + 0.5).astype(np.uint8))
-    if "transparency" in image.info:
-        grey.putalpha(Image.fromarray(values != image.info["transparency"]).convert("L"))
-    return grey

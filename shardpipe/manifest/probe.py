@@ -9,21 +9,18 @@ import struct
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
 from zlib_ng import gzip_ng
 
+from shardpipe.manifest.formats import open_picture
+from shardpipe.manifest.formats.common import check_size
+from shardpipe.manifest.formats.jpeg import FRAME_MARKERS
 from shardpipe.manifest.names import kind_of
 from shardpipe.storage.compression import STREAM_ERRORS
 
-MAX_PIXELS = 175_000_000  # just under the point where Pillow refuses
 MAX_MEMBER_BYTES = 1 << 30
 MAX_UNZIPPED_BYTES = 1 << 28
 
-# Pillow knows many more, among them EPS, which runs an outside program.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "PPM")
-_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _ORIENTATION = 0x0112
-_TOO_LARGE = f"the picture is past the limit of {MAX_PIXELS:,} pixels"
 
 
 class Header(NamedTuple):
@@ -63,23 +60,8 @@ def picture_header(data: bytes) -> Header:
         with open_picture(data) as image:
             # Pillow turns a TIFF upright by itself, size and all, and leaves "exif" unset.
             header = Header(image.height, image.width, _orientation(image.info.get("exif")), False)
-    if header.height * header.width > MAX_PIXELS:
-        raise ValueError(f"{_TOO_LARGE}: it is {header.width:,} x {header.height:,}")
+    check_size(header.width, header.height)
     return header
-
-
-def open_picture(data: bytes) -> Image.Image:
-    try:
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
-    except Image.DecompressionBombError:
-        raise ValueError(_TOO_LARGE) from None
-    except UnidentifiedImageError:
-        raise ValueError(f"unreadable picture header: {_what_else(data)}") from None
-    except Exception as error:  # each of Pillow's plug-ins fails in its own way
-        raise ValueError(f"unreadable picture header: {error}") from None
-    # On loading, Pillow would turn a TIFF by its XMP too, away from the size it has just given.
-    image.info.pop("xmp", None)
-    return image
 
 
 def array_shape(data: bytes) -> tuple[int, ...]:
@@ -96,16 +78,6 @@ def array_shape(data: bytes) -> tuple[int, ...]:
     return shape
 
 
-def _what_else(data: bytes) -> str:
-    if not data:
-        return "it is empty"
-    if data[:256].lstrip().startswith(b"<"):
-        return "it is HTML, SVG or XML, perhaps the error of a failed download"
-    if data.startswith((b"ftyphei", b"ftypmif1"), 4):
-        return "it is HEIC, which must be converted first"
-    return f"it starts with {data[:16]!r}"
-
-
 def _jpeg_header(data: bytes) -> Header | None:
     """The header of a well-formed JPEG, in a small part of Pillow's time with the GIL held."""
     at, exif = 2, None
@@ -115,7 +87,7 @@ def _jpeg_header(data: bytes) -> Header | None:
         )
         if lead != 0xFF or marker in (0xFF, 0xDA):
             break
-        if marker in _FRAME_MARKERS:
+        if marker in FRAME_MARKERS:
             if bits == 8 and channels in (1, 3) and height and width:
                 return Header(height, width, _orientation(exif), True)
             break

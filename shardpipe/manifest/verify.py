@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, closing, contextmanager
 from functools import lru_cache, partial
+from itertools import groupby
 from multiprocessing.connection import Connection
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,12 +21,20 @@ import numpy as np
 
 from shardpipe.errors import ShardpipeError
 from shardpipe.manifest.read import Manifest
+from shardpipe.storage.address import is_remote
 from shardpipe.storage.cache import cache_folder
 from shardpipe.storage.reader import Reader
-from shardpipe.storage.shard import Extent
+from shardpipe.storage.retry import Effort
+from shardpipe.storage.shard import Extent, Shard
 from shardpipe.storage.unpacked import UnpackedShards
 
 STRETCH_BYTES = 16 << 20  # of one task; a dataset of one stretch is read without a new process
+MAX_GAP_BYTES = 256 << 10  # between remote members; a request costs more than reading over less
+
+_CHANGED = (
+    "its CRC-32 is not the one in the index, so the shard has changed or is damaged "
+    "(restore it; run `shardpipe index` again only if the change was meant)"
+)
 
 Check = Callable[[str, bytes], object]  # (extension, bytes), raising `ValueError` on damage
 
@@ -104,40 +113,80 @@ def _verify(
 ) -> Verified:
     members = _members(manifest, stretch)
     damage, bytes_read = [], 0
-    lost: set[str] = set()
     with ExitStack() as stack:
         unpacked = None
         if scratch:
             # Unpacked afresh: a sound copy in the cache would hide damage to the shard itself.
             unpacked = UnpackedShards(Path(stack.enter_context(TemporaryDirectory(dir=scratch))))
         reader = stack.enter_context(closing(Reader(unpacked)))
-        for extent, key, extension in members:
-            url = extent.shard.url
-            if url in lost:
-                continue
+        for shard, group in groupby(sorted(members), lambda extent: extent.shard):
+            extents = list(group)
+            ranged = is_remote(shard.url) and not shard.digest
+            found = _read_ranges(shard, extents) if ranged else _read_each(reader, extents)
             try:
-                data = reader.read(extent)
-                bytes_read += len(data)
-                if check:
-                    check(extension, data)
+                for extent, data in found:
+                    for key, extension in members[extent]:
+                        bytes_read += len(data or b"")
+                        if cause := _fault(check, extension, data):
+                            damage.append(Damage(shard.url, key, f".{extension}: {cause}"))
             except ShardpipeError as error:
-                lost.add(url)
-                damage.append(Damage(url, None, str(error).removeprefix(f"{url}: ")))
-            except ValueError as error:
-                damage.append(Damage(url, key, f".{extension}: {error}"))
+                damage.append(Damage(shard.url, None, str(error).removeprefix(f"{shard.url}: ")))
     return Verified(len(stretch), bytes_read, damage)
 
 
-def _members(manifest: Manifest, stretch: range) -> list[tuple[Extent, str, str]]:
-    """(place, key, extension), in the order in which they are stored."""
+def _members(manifest: Manifest, stretch: range) -> dict[Extent, list[tuple[str, str]]]:
+    """The key and extension at each place. Links give a place several."""
     samples = np.arange(stretch.start, stretch.stop)
     keys = manifest.keys(samples)
-    return sorted(
-        (extent, key, extension)
-        for extension in manifest.fields
-        for key, extent in zip(keys, manifest.extents(extension, samples), strict=True)
-        if extent
-    )
+    members: dict[Extent, list[tuple[str, str]]] = {}
+    for extension in manifest.fields:
+        for key, extent in zip(keys, manifest.extents(extension, samples), strict=True):
+            if extent:
+                members.setdefault(extent, []).append((key, extension))
+    return members
+
+
+def _fault(check: Check | None, extension: str, data: bytes | None) -> str | None:
+    if data is None:
+        return _CHANGED
+    try:
+        if check:
+            check(extension, data)
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def _read_each(reader: Reader, extents: list[Extent]) -> Iterator[tuple[Extent, bytes | None]]:
+    """Members of one shard, with None for a damaged one. A fault of the whole shard is raised."""
+    for extent in extents:
+        try:
+            yield extent, reader.read(extent)
+        except ValueError:
+            yield extent, None
+
+
+def _read_ranges(shard: Shard, extents: list[Extent]) -> Iterator[tuple[Extent, bytes | None]]:
+    """The same from a store, many members to a request."""
+    from shardpipe.storage.remote import RemoteShards  # here, because it loads an HTTP client
+
+    remote, effort = RemoteShards([shard], None, None), Effort()
+    for neighbours in _ranges(extents):
+        sound = dict(remote.read(neighbours, set(neighbours), effort))
+        for extent in neighbours:
+            yield extent, bytes(sound[extent]) if extent in sound else None
+
+
+def _ranges(extents: list[Extent]) -> Iterator[list[Extent]]:
+    """Members that are read by one request, and so are in memory together."""
+    neighbours = extents[:1]
+    for extent in extents[1:]:
+        gap, length = extent.offset - neighbours[-1].end, extent.end - neighbours[0].offset
+        if gap > MAX_GAP_BYTES or length > 2 * STRETCH_BYTES:
+            yield neighbours
+            neighbours = []
+        neighbours.append(extent)
+    yield neighbours
 
 
 _open_once = lru_cache(1)(pickle.loads)  # of what our own parent sent

@@ -10,6 +10,7 @@ import simplejpeg
 from numpy.typing import NDArray
 from PIL import Image
 
+from shardpipe.decode.depth import stored_values
 from shardpipe.decode.fields import FIT_RECORD, lay_out
 from shardpipe.decode.fit import fit_picture
 from shardpipe.decode.geometry import Geometry, from_the_start, geometry_of
@@ -17,8 +18,9 @@ from shardpipe.decode.job import Decode
 from shardpipe.decode.masks import fit_mask
 from shardpipe.decode.pixels import load_picture
 from shardpipe.errors import ShardpipeError, abridge
+from shardpipe.manifest.formats import open_picture
 from shardpipe.manifest.names import kind_of
-from shardpipe.manifest.probe import open_picture, picture_header, unzipped
+from shardpipe.manifest.probe import picture_header, unzipped
 from shardpipe.packing.sample import Members, Source
 from shardpipe.plan.buckets import Buckets, nearest
 
@@ -101,7 +103,10 @@ def _mask(extension: str, data: bytes, geometry: Geometry) -> bytes:
         np.save(file, like(np.load(io.BytesIO(data))))
         return file.getvalue()
     with load_picture(data, picture_header(data)) as stored:
-        image = Image.fromarray(like(np.asarray(stored)))
+        fitted = like(stored_values(stored))
+        if fitted.dtype == np.uint32:  # Pillow would write them as signed
+            raise ValueError("a mask with values of 2**31 or more can be resized only as .npy")
+        image = Image.fromarray(fitted.astype(np.int32) if fitted.dtype == np.int8 else fitted)
         if stored.mode == "P":
             image.putpalette(stored.getpalette() or [])
         image.save(file, "TIFF" if stored.format == "TIFF" or stored.mode in ("I", "F") else "PNG")

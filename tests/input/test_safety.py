@@ -96,8 +96,8 @@ def test_input_past_a_limit_is_refused_under_a_memory_cap(tmp_path):
     records = [entry("", pax_headers={str(i): "x" * 900_000})[:-512] for i in range(3)]
     claim = npy(np.zeros(1)).replace(b"(1,), }" + b" " * 9, b"(4000000000,), }")
     cases = [
-        (entry("a.jpg", jpeg) + end, "limit of 175,000,000 pixels"),
-        (entry("a.png", png) + end, "limit of 175,000,000 pixels"),
+        (entry("a.jpg", jpeg) + end, "limit of 250,000,000 pixels"),
+        (entry("a.png", png) + end, "limit of 250,000,000 pixels"),
         (gzip.compress(terabyte) + MEGABYTE * 9, "past the limit of 1,073,741,824"),
         (entry("a.jpg", size=1 << 80), "past the limit of 1,073,741,824"),
         (entry("a.txt.gz", MEGABYTE * 2000) + end, "limit of 268,435,456"),
