@@ -2,12 +2,11 @@
 
 import io
 import random
-import struct
 import warnings
-import zlib
 
 import numpy as np
 import pytest
+from formats import png, png16
 from PIL import Image, ImageOps
 from reading import encoded, index, refusal, samples
 from support import SHARED, needs_shared, picture, write_tar
@@ -121,21 +120,6 @@ def test_blemishes_that_viewers_read_past(tmp_path):
     files = data + b"trailer", data[:tables] + b"\xff\xff" + data[tables:]
     files += (data[:tables] + b"\0junk" + data[tables:], data[:-2] + b"junk" * 4 + data[-2:])
     assert max(distance(pixels, SCENE) for pixels in decoded(tmp_path, *files)) < 3
-
-
-def png16(values, colour_type, *chunks):
-    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
-    return png(values.shape[1], values.shape[0], 16, colour_type, rows, *chunks)
-
-
-def png(width, height, bits, colour_type, rows, *chunks):
-    """Pillow writes neither 16-bit colour nor 2-bit and 4-bit grey."""
-    head = struct.pack(">IIBBBBB", width, height, bits, colour_type, 0, 0, 0)
-    parts = b"IHDR" + head, *chunks, b"IDAT" + zlib.compress(rows), b"IEND"
-    return b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(part) - 4) + part + struct.pack(">I", zlib.crc32(part))
-        for part in parts
-    )
 
 
 def test_16_bit_colour_is_scaled(tmp_path):

@@ -15,6 +15,7 @@ import pytest
 from reading import flip, index, samples
 from support import ROOT, examples, run, sample, shardpipe, write_shards, write_tar
 
+from shardpipe import cli
 from shardpipe.manifest.verify import STRETCH_BYTES
 
 
@@ -70,6 +71,17 @@ def test_decode_finds_exactly_the_samples_that_a_run_skips(tmp_path):
     assert found == ["00001", "00002", "00004"]
     kept = [s["__key__"] for s in samples(manifest, on_error="skip")]
     assert kept == ["00000", "00003", "00005"]
+
+
+def test_decode_names_every_field_that_it_has_no_decoder_for(tmp_path, capsys):
+    files = {"a.mp4": b"cut", "b.mp4": b"", "a.txt": b"a", "a.wav.gz": gzip.compress(b"RIFF")}
+    manifest = str(index(tmp_path, write_tar(tmp_path / "a.tar", files)))
+    assert cli.main(["verify", manifest, "--decode", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["not_decoded"] == {"mp4": 2, "wav.gz": 1}
+    assert cli.main(["verify", manifest, "--decode"]) == 0
+    assert "their CRC-32: .mp4 (2), .wav.gz (1).\n" in capsys.readouterr().out
+    assert cli.main(["verify", manifest]) == 0
+    assert "Not decoded" not in capsys.readouterr().out
 
 
 def test_a_sound_copy_in_the_cache_does_not_hide_a_damaged_shard(tmp_path):

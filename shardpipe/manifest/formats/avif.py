@@ -15,7 +15,7 @@ _SIZE = re.compile(rb"\0\0\0\x14ispe\0\0\0\0(.{8})", re.DOTALL)
 
 
 def open_avif(data: bytes) -> Image.Image:
-    file, at = io.BytesIO(data), 0
+    file, at, described = io.BytesIO(data), 0, False
     while at + 8 <= len(data):
         length, name = struct.unpack_from(">I4s", data, at)
         if length == 1:
@@ -24,11 +24,14 @@ def open_avif(data: bytes) -> Image.Image:
         if name in (b"meta", b"moov"):
             if stop > len(data):
                 raise Unreadable(CUT_SHORT)
+            described = True
             for size in _SIZE.findall(data, at, stop):  # libavif's own limit gives no reason
                 check_size(*struct.unpack(">II", size))
             for item in _METADATA_ITEM.finditer(data, at, stop):
                 file.seek(item.start(1))
                 file.write(b"skip")
         at = stop
+    if not described:
+        raise Unreadable(CUT_SHORT)
     file.seek(0)
     return AvifImageFile(file)

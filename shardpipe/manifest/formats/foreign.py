@@ -29,6 +29,10 @@ _PICTURES = {
     rb"\x01\xda[\0\x01]": "an SGI picture",
     rb"\x59\xa6\x6a\x95": "a Sun raster",
     rb"\x0a[\0\x02-\x05]\x01[\x01\x02\x04\x08]": "PCX",
+    rb"[\x28\x6c\x7c]\0\0\0.{8}\x01\0": "a BMP without its file header (DIB)",
+    rb"BLP[12]": "a BLP texture",
+    rb"....[\x11\x12]\xaf": "a FLIC animation",
+    rb"/\* XPM|#define \w+_width": "XPM or XBM",
     rb"SDPX|XPDS": "DPX",
     rb"SIMPLE  =": "FITS",
     rb".{128}DICM": "DICOM",
@@ -80,5 +84,5 @@ def what_else(data: bytes) -> str:
     if not re.search(rb"[\0-\x08\x0e-\x1f]", start) and start[:16].isascii():
         return f"it is text: {start[:40].decode(errors='replace')!r}"
     if inner := re.search(rb"\xff\xd8\xff[\xdb\xe0-\xef]|\x89PNG\r\n|GIF8[79]a", start):
-        return f"it has {inner.start()} stray byte(s) before the picture: {start[:16]!r}"
+        return f"it has {inner.start()} other byte(s) before a picture: {start[:16]!r}"
     return f"it is in no known format, or is damaged: it starts with {start[:16]!r}"
