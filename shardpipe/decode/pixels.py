@@ -46,12 +46,14 @@ def decode_pixels(
 
 def load_picture(data: bytes, header: Header) -> Image.Image:
     image = open_picture(data)
-    if image.format == "PNG" and image.mode in ("L", "RGB") and "transparency" in image.info:
+    if image.format == "PNG" and image.mode in ("1", "L", "RGB") and "transparency" in image.info:
         # Pillow scales the pixels to 8 bits, but not the colour that stands for transparent.
         key, largest = image.info["transparency"], depth_of(image).largest
         if largest > 255:
             image.info["transparency"] = tuple(value >> 8 for value in key)
-        elif largest < 255:
+        elif largest == 1:  # newer versions have scaled this one
+            image.info["transparency"] = 255 if key else 0
+        else:
             image.info["transparency"] = key * 255 // largest
     try:
         image.load()
