@@ -53,7 +53,7 @@ def load_picture(data: bytes, header: Header) -> Image.Image:
             image.info["transparency"] = tuple(value >> 8 for value in key)
         elif largest == 1:  # newer versions have scaled this one
             image.info["transparency"] = 255 if key else 0
-        else:
+        elif largest < 255:
             image.info["transparency"] = key * 255 // largest
     try:
         image.load()

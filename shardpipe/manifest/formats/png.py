@@ -2,12 +2,13 @@
 
 import io
 import struct
+import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from PIL import Image
 from PIL.PngImagePlugin import PngImageFile
-from zlib_ng import zlib_ng
+from zlib_ng.zlib_ng import crc32
 
 from shardpipe.manifest.formats.common import CUT_SHORT, Depth, Unreadable
 
@@ -34,7 +35,7 @@ class _Chunk(NamedTuple):
 
     @property
     def sound(self) -> bool:
-        return bool(zlib_ng.crc32(self.whole[4:-4]) == int.from_bytes(self.whole[-4:], "big"))
+        return bool(crc32(self.whole[4:-4]) == int.from_bytes(self.whole[-4:], "big"))
 
 
 def open_png(data: bytes) -> Image.Image:
@@ -45,7 +46,7 @@ def open_png(data: bytes) -> Image.Image:
     for chunk in chunks:
         if chunk.name == b"IDAT":
             break
-        if chunk.name != b"tEXt" or chunk.whole[8:13] == b"exif\0":
+        if chunk.name != b"tEXt" or bytes(chunk.whole[8:13]) == b"exif\0":
             head[chunk.name] = chunk
     else:
         whole = b"IEND" in data[-12:]
@@ -90,9 +91,9 @@ def _checked(chunk: _Chunk) -> _Chunk:
 
 def _profile(chunk: _Chunk) -> bytes | None:
     """Pillow would refuse the whole picture for a profile of over 1 MiB."""
-    inflater = zlib_ng.decompressobj()
+    inflater = zlib.decompressobj()
     try:
-        profile: bytes = inflater.decompress(chunk.content.partition(b"\0\0")[2], MAX_PROFILE_BYTES)
-    except zlib_ng.error:
+        profile = inflater.decompress(chunk.content.partition(b"\0\0")[2], MAX_PROFILE_BYTES)
+    except zlib.error:
         return None
     return profile if inflater.eof else None
