@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import nullcontext
 from functools import partial
 from itertools import chain
@@ -14,18 +14,22 @@ from numpy.typing import NDArray
 
 from shardpipe.decode.buffers import Buffers
 from shardpipe.decode.collate import collate
+from shardpipe.decode.device import on_cpu
 from shardpipe.decode.fields import GEOMETRY_KEYS
 from shardpipe.decode.job import Job, Made, Recipe, Row, Sample
 from shardpipe.decode.pixels import Pixels
 from shardpipe.decode.samples import Failed, load_sample
 from shardpipe.decode.seeding import borrowed_generators, seed_generators
 from shardpipe.decode.table import Table, stored_bytes
+from shardpipe.decode.waiting import Holdup, Threads
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.manifest.names import kind_of
 from shardpipe.plan.draws import derive
 from shardpipe.storage.reader import Reader
 
 SMALL_BYTES = 1 << 15  # a sample that is read sooner than two threads can trade the GIL
+
+_READING = Holdup("a thread that reads or decodes it", "Check the disk that holds the shards.")
 
 Allocate = Callable[[int], NDArray[np.uint8]]
 Canvases = dict[str, NDArray[np.uint8]]  # [row, height, width, 3] for each picture of a sample
@@ -39,14 +43,14 @@ class Maker:
         self._reader = reader
         self._threads = threads
         self._buffers = Buffers()
-        self._pool = ThreadPoolExecutor(threads, "shardpipe-decode")
-        self._lone = ThreadPoolExecutor(1, "shardpipe-read")
+        self._pool = Threads(threads, "shardpipe-decode", _READING)
+        self._lone = Threads(1, "shardpipe-read", _READING)
 
     def start(self, job: Job, allocate: Allocate | None = None) -> Callable[[], Made]:
         if not (isinstance(job.rows, Table) and self._is_light(job.rows, len(job.valid))):
-            return self._start_by_row(job, allocate)
+            return partial(on_cpu, self._start_by_row(job, allocate))
         read = self._lone.submit(self._read_columns, job.rows)
-        return lambda: self._finish_columns(job, read.result())
+        return partial(on_cpu, lambda: self._finish_columns(job, read.result()))
 
     def rest(self) -> None:
         """Let go of what only a pass under way needs."""
@@ -54,8 +58,8 @@ class Maker:
         self._reader.close()
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
-        self._lone.shutdown(cancel_futures=True)
+        self._pool.close()
+        self._lone.close()
         self._reader.close()
 
     def _is_light(self, table: Table, count: int) -> bool:
@@ -112,7 +116,7 @@ class Maker:
     def _finish(self, job: Job, canvases: Canvases, loaded: list[Sample | Failed]) -> Made:
         count, recipe = len(job.valid), self.recipe
         placed = {name: [isinstance(s, dict) and s[name] for s in loaded] for name in canvases}
-        spares = (self._load(job, row, {}) for row in job.rows[count:])
+        spares = (self._lone.submit(self._load, job, row, {}).result() for row in job.rows[count:])
         with borrowed_generators() if recipe.transform or recipe.batch_transform else nullcontext():
             rows: list[Row] = []
             samples: list[Sample] = []

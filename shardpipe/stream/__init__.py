@@ -11,8 +11,8 @@ ahead      jobs whose remote members have been fetched; `spans`, `fetchers` and 
 base       what the two streams share; `train` and `val` are the streams
 guard      stops a stock DataLoader from replaying in silence
 loader     a stream run ahead of its consumer, counting what it hands over
-workers    the loader's processes
-transport  batches from a worker to its parent, through shared memory
+workers    the loader's processes; `serving` runs in them, and `lifeline` ties them to the trainer
+transport  batches from a worker to its parent; `channel`, `slabs` and `tensors` serve it
 means      per-sample values to means over all ranks
 pinning    batches copied to page-locked memory
 """

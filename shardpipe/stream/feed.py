@@ -3,16 +3,23 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from shardpipe.decode.job import Job, Made, Recipe
 from shardpipe.decode.tally import Tally
+from shardpipe.decode.waiting import Holdup, Threads, Watch
 from shardpipe.errors import ShardpipeError
 from shardpipe.plan.state import Position
 from shardpipe.stream.schedule import Schedule
 
 SPARES = (8, 64, 512, 4096)  # tried in turn, for a batch whose last sample fails
 
+_SUPPLY = Holdup("its samples to be fetched", "Check the store or the disk that holds the data.")
+_TRANSFORM = Holdup(
+    "a transform in the trainer's own thread", "Only in a worker can that be interrupted."
+)
+
+T = TypeVar("T")
 Feed = Generator[Any, None, None]
 
 
@@ -49,24 +56,46 @@ class Jobs:
         """Stop whatever runs ahead."""
 
 
-def feed(jobs: Jobs, positions: Iterable[Position], crew: Crew, ahead: int, tally: Tally) -> Feed:
-    """The batch of each position, with `ahead` more under way."""
+def feed(
+    jobs: Jobs,
+    positions: Iterable[Position],
+    crew: Crew,
+    ahead: int,
+    tally: Tally,
+    timeout: float | None = None,
+) -> Feed:
+    """The batch of each position, with `ahead` more under way and `timeout` seconds for each."""
     under_way: deque[tuple[Position, Job, Callable[[], Made]]] = deque()
+
+    def supplied(function: Callable[..., T], *arguments: Any) -> T:
+        """A wait on the network can be given up only if another thread does the waiting."""
+        with watch.during(_SUPPLY):
+            return (
+                supplier.submit(function, *arguments).result() if timeout else function(*arguments)
+            )
+
+    def finished(job: Job, finish: Callable[[], Made]) -> Made:
+        with watch.during(_TRANSFORM, job):  # the crew's own waits say who holds them up
+            return finish()
 
     def finish_oldest() -> Any:
         position, job, finish = under_way.popleft()
-        made = finish()
+        made = finished(job, finish)
         for spares in SPARES:
             if not made.complete:
-                made = crew.start(jobs.with_spares(position, spares))()
+                made = finished(job, crew.start(supplied(jobs.with_spares, position, spares)))
         if not made.complete:
             raise ShardpipeError(f"{made.failures[-1]} No sound sample was found to take its row.")
         jobs.release_oldest()
         tally.add(job, made.failures, crew.recipe.skip)
+        watch.reset()
         return made.batch
 
-    with closing(jobs):
-        for position, job in jobs.at(positions):
+    supplier = Threads(1, "shardpipe-supply", _SUPPLY)
+    with closing(supplier), closing(jobs), closing(Watch(timeout)) as watch:
+        coming = jobs.at(positions)
+        while found := supplied(next, coming, None):
+            position, job = found
             under_way.append((position, job, crew.start(job)))
             while under_way and (not jobs.ready(under_way[0][0]) or len(under_way) > ahead):
                 yield finish_oldest()

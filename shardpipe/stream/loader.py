@@ -5,11 +5,14 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from itertools import islice
+from numbers import Real
 from typing import Any
 
 from shardpipe.decode.job import Recipe
 from shardpipe.decode.tally import Tally
+from shardpipe.decode.waiting import Holdup, Watch
 from shardpipe.errors import ShardpipeError, one_of, whole_number
 from shardpipe.machine import default_threads, default_workers
 from shardpipe.plan.state import Position
@@ -20,6 +23,8 @@ from shardpipe.stream.schedule import Schedule
 from shardpipe.stream.train import TrainStream
 from shardpipe.stream.val import ValStream
 from shardpipe.stream.workers import Workers
+
+_START = Holdup("the loader's workers to start", "See their output above.")
 
 
 class Loader:
@@ -36,6 +41,7 @@ class Loader:
         prefetch: Batches under way in each process.
         pin_memory: Hand over tensors in page-locked memory, for non-blocking copies to a GPU.
         start_method: "fork", "spawn" or "forkserver". Default: that of `multiprocessing`.
+        timeout: Seconds to wait for one batch, after which the loop raises. Default: no limit.
     """
 
     def __init__(
@@ -47,6 +53,7 @@ class Loader:
         prefetch: int = 2,
         pin_memory: bool = False,
         start_method: str | None = None,
+        timeout: float | None = None,
     ) -> None:
         if not isinstance(stream, TrainStream | ValStream):
             raise ShardpipeError(
@@ -62,6 +69,7 @@ class Loader:
         self._prefetch = whole_number("prefetch", prefetch, least=1)
         self._pin_memory = pin_memory
         self._start_method = start_method
+        self._timeout = None if timeout is None else _seconds(timeout)
         self._tally = Tally()
         self._waited = self._used = 0.0  # seconds: for batches, and on them
         self._run: _Run | None = None
@@ -114,6 +122,8 @@ class Loader:
         run, self._run = self._run, None
         if run:
             run.close()
+            if self._timeout and run.interrupted:  # a thread that was left behind may still plan
+                self.stream._scheduled = None
 
     def __enter__(self) -> "Loader":
         return self
@@ -169,7 +179,8 @@ class Loader:
         if self._run.position is None:
             positions = islice(schedule.positions(position), limit)
             jobs = self.stream._supply.jobs(schedule, self._run.spool, self._tally)
-            batches = feed(jobs, positions, self._run.crew, self._run.ahead, self._tally)
+            crew, ahead = self._run.crew, self._run.ahead
+            batches = feed(jobs, positions, crew, ahead, self._tally, self._timeout)
             self._run.begin(schedule, position, batches)
         return self._run
 
@@ -179,14 +190,15 @@ class Loader:
         pin = pinner(self._pin_memory)
         if not count:
             return _Run(new_maker(recipe), spool, self._prefetch, pin)
-        workers = Workers(
-            recipe,
-            new_maker,
-            count=count,
-            prefetch=self._prefetch,
-            start_method=self._start_method,
-            arrive=pin,
-        )
+        with closing(Watch(self._timeout)) as watch, watch.during(_START):
+            workers = Workers(
+                recipe,
+                new_maker,
+                count=count,
+                prefetch=self._prefetch,
+                start_method=self._start_method,
+                arrive=pin,
+            )
         return _Run(workers, spool, self._prefetch * count, pinner(False))
 
     def _worker_count(self, recipe: Recipe) -> int:
@@ -206,6 +218,7 @@ class _Run:
     ) -> None:
         self.crew, self.spool, self.ahead = crew, spool, ahead
         self.position: Position | None = None  # of the next batch; None while at rest
+        self.interrupted = False  # whether the last `take` gave no batch
         self._hand_over = hand_over
         self._pid = os.getpid()
         self._feeds: list[Feed] = []  # one at most, in a list that the finalizer can see
@@ -222,7 +235,9 @@ class _Run:
     def take(self) -> tuple[Any, Position]:
         """The next batch, and the position after it."""
         assert self.position is not None
+        self.interrupted = True
         batch = self._hand_over(next(self._feeds[0]))
+        self.interrupted = False
         self.position = self._schedule.after(self.position)
         return batch, self.position
 
@@ -230,6 +245,14 @@ class _Run:
         self.position = None
         self._feeds.pop().close()
         self.crew.rest()
+
+
+def _seconds(timeout: object) -> float:
+    if isinstance(timeout, bool) or not isinstance(timeout, Real) or not float(timeout) > 0:
+        raise ShardpipeError(
+            f"timeout must be a number of seconds above 0, or None for no limit, not {timeout!r}."
+        )
+    return float(timeout)
 
 
 def _stop(crew: Crew, feeds: list[Feed], pid: int) -> None:

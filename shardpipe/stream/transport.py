@@ -4,7 +4,6 @@ A worker decodes straight into slabs of shared memory, and lends them to the par
 each back when the last tensor on it is gone.
 """
 
-import io
 import itertools
 import mmap
 import os
@@ -12,21 +11,22 @@ import pickle
 import threading
 import weakref
 from collections import defaultdict, deque
-from multiprocessing.connection import Connection
-from multiprocessing.reduction import recv_handle, send_handle
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
+from shardpipe.decode.buffers import Bytes
 from shardpipe.errors import ShardpipeError
 from shardpipe.storage.spool import nameless_file
+from shardpipe.stream import tensors
+from shardpipe.stream.channel import Channel
+from shardpipe.stream.slabs import Slab
 
 MIN_SHARED_BYTES = 1 << 16  # anything smaller goes down the pipe
 
-Bytes = NDArray[np.uint8]
 Span = tuple[int, int, int]  # slab, offset, size
+Return = tuple[int, bool]  # a slab, and whether it is retired
 
 _numbers = itertools.count()
 
@@ -34,14 +34,15 @@ _numbers = itertools.count()
 class Sender:
     """The worker's end. Past `most` slabs, as when a user keeps every batch, it sends copies."""
 
-    def __init__(self, pipe: Connection, most: int) -> None:
-        self._pipe = pipe
+    def __init__(self, channel: Channel, most: int) -> None:
+        self._channel = channel
         self._most = most
         self._lock = threading.Lock()
         self._slabs: dict[int, mmap.mmap] = {}
         self._free: defaultdict[int, list[int]] = defaultdict(list)  # by capacity
         self._unsent: dict[int, int] = {}  # file descriptors
         self._in_use: weakref.WeakValueDictionary[int, Bytes] = weakref.WeakValueDictionary()
+        self._releases: dict[int, weakref.finalize[Any, Any]] = {}
         self._lent: dict[int, Bytes] = {}
 
     def allocate(self, size: int) -> Bytes:
@@ -52,11 +53,15 @@ class Sender:
                 return np.empty(size, np.uint8)
             number = free.pop() if free else self._new_slab(capacity)
             self._in_use[number] = whole = np.frombuffer(self._slabs[number], np.uint8)
-        weakref.finalize(whole, free.append, number)
+            self._releases[number] = weakref.finalize(whole, free.append, number)
         return whole[:size]
 
-    def take_back(self, numbers: list[int]) -> None:
-        for number in numbers:
+    def take_back(self, returns: list[Return]) -> None:
+        for number, retired in returns:
+            if retired and number in self._lent:  # a child of the trainer may still read it
+                with self._lock:
+                    self._releases.pop(number).detach()
+                    del self._slabs[number], self._in_use[number]
             self._lent.pop(number, None)
 
     def send(self, value: object) -> None:
@@ -76,9 +81,8 @@ class Sender:
             spans.append((number, offset, len(data)))
             return False
 
-        body = io.BytesIO()
         try:
-            _Pickler(body, protocol=5, buffer_callback=in_band).dump(value)
+            body = tensors.dumps(value, in_band, lambda data: bool(self._locate(data)))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise ShardpipeError(
                 f"A batch cannot leave its loader worker: {error}. Let the transforms return "
@@ -86,11 +90,11 @@ class Sender:
             ) from error
         self._lent |= lent
         new = {number: self._unsent.pop(number) for number in lent if number in self._unsent}
-        self._pipe.send((list(new), spans))
+        self._channel.send(pickle.dumps((list(new), spans)))
         for descriptor in new.values():
-            send_handle(self._pipe, descriptor, os.getppid())
+            self._channel.send(b"", descriptor)
             os.close(descriptor)
-        self._pipe.send_bytes(body.getbuffer())
+        self._channel.send(body)
 
     def close(self) -> None:
         for descriptor in self._unsent.values():
@@ -115,47 +119,38 @@ class Sender:
 class Receiver:
     """The parent's end."""
 
-    def __init__(self, pipe: Connection) -> None:
-        self._pipe = pipe
-        self._slabs: dict[int, mmap.mmap] = {}
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._slabs: dict[int, Slab] = {}
         self._done_with: deque[int] = deque()
 
-    def receive(self) -> tuple[bytes, list[Bytes]]:
-        """A pickle and its buffers."""
-        new, spans = self._pipe.recv()
-        for number in new:
-            descriptor = recv_handle(self._pipe)
-            self._slabs[number] = mmap.mmap(descriptor, 0)
-            os.close(descriptor)
-        wholes = {number: np.frombuffer(self._slabs[number], np.uint8) for number, _, _ in spans}
-        for number, whole in wholes.items():
-            weakref.finalize(whole, self._done_with.append, number)
-        return self._pipe.recv_bytes(), [wholes[n][at : at + size] for n, at, size in spans]
+    def receive(self) -> Any:
+        new, spans = pickle.loads(self._channel.receive()[0])
+        descriptors = {number: self._channel.receive()[1] for number in new}
+        body, _ = self._channel.receive()
+        self._slabs |= {n: Slab(found) for n, found in descriptors.items() if found is not None}
+        if None in descriptors.values():
+            raise ShardpipeError(
+                "A batch cannot be received, because this process has too many open files. "
+                "Raise `ulimit -n`, or lower num_workers or prefetch."
+            )
+        wholes = {
+            number: self._slabs[number].lend(partial(self._done_with.append, number))
+            for number in {number for number, _, _ in spans}
+        }
+        return tensors.loads(body, [wholes[n][at : at + size] for n, at, size in spans])
 
-    def returns(self) -> list[int]:
+    def returns(self) -> list[Return]:
         """The slabs to give back with the next job."""
-        return [self._done_with.popleft() for _ in range(len(self._done_with))]
+        numbers = [self._done_with.popleft() for _ in range(len(self._done_with))]
+        returns = [(n, self._slabs[n].retired) for n in numbers if n in self._slabs]
+        for number, retired in returns:
+            if retired:
+                del self._slabs[number]
+        return returns
 
     def forget(self) -> None:
-        """Tensors that the user still holds keep their own slab alive."""
-        self._slabs.clear()
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: object) -> Any:
-        if type(value) is not torch.Tensor or not _is_plain(value):
-            return NotImplemented
-        data = torch.empty(0, dtype=torch.uint8).set_(value.untyped_storage()).numpy()
-        layout = value.storage_offset(), tuple(value.shape), value.stride()
-        return _tensor, (pickle.PickleBuffer(data.data), value.dtype, *layout)
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested
-    special = special or tensor.is_conj() or tensor.is_neg()
-    return tensor.is_cpu and tensor.layout == torch.strided and not special and tensor.numel() > 0
-
-
-def _tensor(data: Any, dtype: torch.dtype, *layout: Any) -> torch.Tensor:
-    storage = torch.from_numpy(np.frombuffer(data, np.uint8)).untyped_storage()
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)
+        """Tensors that the user still holds keep their own memory alive, and no open file."""
+        slabs, self._slabs = self._slabs, {}
+        for slab in list(slabs.values()):
+            slab.retire_if_lent()

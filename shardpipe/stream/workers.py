@@ -1,29 +1,40 @@
-"""The loader's processes. They take turns by job, and know nothing of plan or position."""
+"""The loader's processes, as their parent sees them. They take turns by job."""
 
-import gc
-import multiprocessing
+import multiprocessing.connection
+import multiprocessing.util
 import os
 import pickle
 import signal
-import sys
+import socket
 import threading
-import traceback
+import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from itertools import cycle
-from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
-import torch
+import psutil
 
 from shardpipe.decode.job import Job, Made, Recipe
 from shardpipe.decode.maker import Maker
+from shardpipe.decode.waiting import Holdup, Task, join, wait_for
 from shardpipe.errors import ShardpipeError
-from shardpipe.stream.transport import Receiver, Sender
+from shardpipe.stream.channel import Channel
+from shardpipe.stream.lifeline import BlockingName, arm, new_lifeline, signals_blocked
+from shardpipe.stream.serving import Raised, serve
+from shardpipe.stream.transport import Receiver
 
 FORK_PATIENCE = (5.0, 15.0, 60.0)  # seconds for a forked worker to show life, on each attempt
+MAX_DYING = 5.0  # seconds; even SIGKILL may have to wait for a disk
+
+_AFTER_FORK = (
+    "A library that this process has used, such as PyAV or OpenCV, may not survive a fork: "
+    'pass start_method="spawn".'
+)
+_IN_WORKER = "Look for a read or a transform that does not return."
+_IN_IMPORT = "Unless workers are forked, they import your script again"
 
 
 class Workers:
@@ -42,9 +53,13 @@ class Workers:
         self.recipe = recipe
         self._workers: list[_Worker] = []
         context = multiprocessing.get_context(start_method)
+        new = partial(_Worker, context, new_maker, recipe, 8 + 4 * prefetch)
         try:
-            for _ in range(count):
-                self._add(context, (new_maker, recipe, 8 + 4 * prefetch))
+            if context.get_start_method() == "fork":
+                for _ in range(count):
+                    self._fork(new)
+            else:
+                self._spawn(new, count)
             for worker in self._workers:  # only now: threads and forks do not mix
                 worker.listen(arrive)
         except BaseException:
@@ -61,125 +76,207 @@ class Workers:
 
     def close(self) -> None:
         for worker in self._workers:
-            worker.process.kill()  # it has nothing to save
+            worker.kill()  # it has nothing to save
         for worker in self._workers:
             worker.close()
 
-    def _add(self, context: Any, arguments: tuple[Any, ...]) -> None:
+    def _fork(self, new: Callable[[], "_Worker"]) -> None:
         """A fork never returns in the child if another thread held one of Python's own locks.
 
         The threads of a process group take one just after a collective, which is when trainers
         ask for a batch.
         """
-        forked = context.get_start_method() == "fork"
         for seconds in FORK_PATIENCE:
-            self._workers.append(worker := _Worker(context, (*arguments, forked)))
-            if not forked or worker.greets_within(seconds):
+            self._workers.append(worker := new())
+            if worker.greets_within(seconds):
                 return
-            worker.process.kill()
+            if worker.has_ended():
+                raise worker.obituary()
             self._workers.pop().close()
         raise ShardpipeError(
             f"A forked loader worker hung before it started, {len(FORK_PATIENCE)} times in a row. "
             'Some library in this process does not survive a fork: pass start_method="spawn".'
         )
 
+    def _spawn(self, new: Callable[[], "_Worker"], count: int) -> None:
+        """In its first moments a new Python is open to signals, so each gets a second chance."""
+        for _ in range(count):
+            self._workers.append(new())
+        for number, worker in enumerate(self._workers):
+            if not worker.greets_within(float("inf")):
+                self._workers[number] = second = new()
+                worker.close()
+                if not second.greets_within(float("inf")):
+                    raise second.obituary()
+
 
 class _Worker:
-    """One worker, as the parent sees it."""
+    """One worker. Threads do the talking, so that it cannot block the trainer."""
 
-    def __init__(self, context: Any, arguments: tuple[Any, ...]) -> None:
-        their_jobs, self._jobs = context.Pipe(duplex=False)
-        self._results, their_results = context.Pipe()  # a socket, which can carry descriptors
-        self._receiver = Receiver(self._results)
-        self._awaited: SimpleQueue[Future[Made] | None] = SimpleQueue()
-        self._thread: threading.Thread | None = None
-        self.process = context.Process(
-            target=_serve, args=(their_jobs, their_results, *arguments), daemon=True
+    def __init__(self, context: Any, *arguments: Any) -> None:
+        self._forked, self._greeted = context.get_start_method() == "fork", False
+        self._end, their_end = socket.socketpair()
+        their_lifeline, self._lifeline = new_lifeline()
+        self._channel = Channel(self._end)
+        self._receiver = Receiver(self._channel)
+        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self._awaited: SimpleQueue[Task[Made] | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._process = context.Process(
+            target=serve,
+            args=(their_end, their_lifeline, os.getpid(), *arguments),
+            name=BlockingName("shardpipe-worker"),
+            daemon=True,
         )
-        with their_jobs, their_results:
+        with their_end, their_lifeline, signals_blocked() if self._forked else nullcontext():
             try:
-                self.process.start()
+                self._process.start()
             except (pickle.PicklingError, AttributeError, TypeError) as error:
+                self._channel.close()
                 raise ShardpipeError(
                     f"Workers started by {context.get_start_method()} need transforms that can be "
                     f"pickled, such as a function at the top of a module: {error}"
                 ) from error
+            self._pid: int = self._process.pid
+            arm(their_lifeline, self._pid)
+            # `multiprocessing` takes a worker for dead once a signal has ended the fork server.
+            self._handle: psutil.Process | None = None
+            with suppress(psutil.NoSuchProcess):
+                self._handle = psutil.Process(self._pid)
+            # Its exit hook sends SIGTERM and waits, so this must come first.
+            self.kill = multiprocessing.util.Finalize(self, _kill, (self._handle,), exitpriority=0)
+            self._process.terminate = partial(_kill, self._handle)
+        advice = f"{_IN_WORKER} {_AFTER_FORK}" if self._forked else _IN_WORKER
+        self._holdup = Holdup(f"loader worker {self._pid}", advice)
 
     def greets_within(self, seconds: float) -> bool:
-        if not self._results.poll(seconds):
-            return False
-        with suppress(EOFError):  # its death is reported in the turn of its first batch
-            self._results.recv_bytes()
-        return True
+        deadline = time.monotonic() + seconds
+
+        def settled(pause: float) -> bool:
+            left = deadline - time.monotonic()
+            if not multiprocessing.connection.wait([self._end], max(0, min(pause, left))):
+                return left <= 0 or self.has_ended()
+            try:
+                self._channel.receive()
+                self._greeted = True
+            except (EOFError, ConnectionError):
+                self._reap()
+            return True
+
+        advice = _AFTER_FORK if self._forked else f"{_IN_IMPORT}, which may be slow or stuck."
+        wait_for(settled, Holdup(f"loader worker {self._pid} to start", advice))
+        return self._greeted
 
     def listen(self, arrive: Callable[[Any], Any]) -> None:
-        self._thread = threading.Thread(
-            target=self._collect, args=(arrive,), name="shardpipe-collect", daemon=True
-        )
-        self._thread.start()
+        for name, target in ("send", self._post), ("collect", partial(self._collect, arrive)):
+            thread = threading.Thread(target=target, name=f"shardpipe-{name}", daemon=True)
+            thread.start()
+            self._threads.append(thread)
 
     def start(self, job: Job) -> Callable[[], Made]:
-        future: Future[Made] = Future()
-        self._awaited.put(future)
+        task: Task[Made] = Task(self._holdup)
+        self._awaited.put(task)
         self._send(job)
-
-        def finish() -> Made:
-            try:
-                return future.result()
-            except _Died:
-                raise self._obituary() from None
-
-        return finish
+        return partial(self._finish, task)
 
     def rest(self) -> None:
         self._receiver.forget()
         self._send(None)
 
     def close(self) -> None:
-        self.process.join()
+        self.kill()
+        self._reap()
+        self._channel.shut()
+        self._outbox.put(None)
         self._awaited.put(None)
-        if self._thread and self._thread is not threading.current_thread():
-            self._thread.join()
-        self._jobs.close()
-        self._results.close()
+        join(self._threads)
+        self._channel.close()
+        self._lifeline.close()
         self._receiver.forget()
 
+    def has_ended(self) -> bool:
+        """Its socket does not tell, since a child of its own may hold that open."""
+        with suppress(psutil.NoSuchProcess):
+            if self._handle and self._handle.is_running():
+                return self._handle.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    def obituary(self) -> ShardpipeError:
+        code = self._reap()
+        if code == -signal.SIGKILL:
+            news = (
+                "was killed by SIGKILL. The usual cause is that the machine or container ran out "
+                "of memory: lower num_workers, prefetch or batch_size."
+            )
+        elif code is not None and code < 0:
+            name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
+            news = (
+                f"was ended by {name}. The usual cause is a crash in a decoder, or in a library "
+                "that a transform calls: PYTHONFAULTHANDLER=1 shows where."
+            )
+            news += f" {_AFTER_FORK}" if self._forked else ""
+        else:
+            news = "ended" if code is None else f"exited with status {code}"
+            news += "; see its output above."
+            if not (self._forked or self._greeted):
+                news += (
+                    f" {_IN_IMPORT}, so its top-level code must stand under "
+                    '`if __name__ == "__main__":`.'
+                )
+        return ShardpipeError(f"Loader worker {self._pid} {news}")
+
+    def _reap(self) -> int | None:
+        """Its exit status, if we may learn it. `join` would wait for its children too."""
+        deadline = time.monotonic() + MAX_DYING
+        while (code := self._process.exitcode) is None and time.monotonic() < deadline:
+            if not psutil.pid_exists(self._pid):  # the fork server or the trainer has reaped it
+                deadline = min(deadline, time.monotonic() + 0.2)
+            time.sleep(0.002)
+        return None if code is None else int(code)
+
+    def _finish(self, task: Task[Made]) -> Made:
+        def done(seconds: float) -> bool:
+            if not task.done_within(seconds) and self.has_ended():
+                self._channel.shut()  # what it has sent can still be read
+            return task.done()
+
+        wait_for(done, self._holdup)
+        try:
+            return task.result()
+        except _Died:
+            raise self.obituary() from None
+
     def _send(self, job: Job | None) -> None:
-        with suppress(BrokenPipeError):  # its death is reported in the turn of the first lost batch
-            self._jobs.send((job, self._receiver.returns()))
+        self._outbox.put(pickle.dumps((job, self._receiver.returns())))
+
+    def _post(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])  # a trainer may let it kill
+        with suppress(OSError):  # its death is reported in the turn of the first lost batch
+            while message := self._outbox.get():
+                self._channel.send(message)
 
     def _collect(self, arrive: Callable[[Any], Any]) -> None:
-        while future := self._awaited.get():
+        while task := self._awaited.get():
             try:
-                future.set_result(self._receive(arrive))
+                task.set_result(self._receive(arrive))
             except Exception as error:
-                future.set_exception(error)
-            del future  # or this thread would hold the last batch of a pass
+                task.set_exception(error)
+            del task  # or this thread would hold the last batch of a pass
 
     def _receive(self, arrive: Callable[[Any], Any]) -> Made:
         try:
-            body, buffers = self._receiver.receive()
-        except (EOFError, OSError):
+            result: Made | Raised = self._receiver.receive()
+        except (EOFError, ConnectionError):
             raise _Died from None
-        result: Made | _Raised = pickle.loads(body, buffers=buffers)
-        if isinstance(result, _Raised):
+        if isinstance(result, Raised):
             raise result.error from _WorkerTraceback(result.trace)
         return result._replace(batch=arrive(result.batch))
 
-    def _obituary(self) -> ShardpipeError:
-        self.process.join(5)
-        code = self.process.exitcode
-        if code is not None and code < 0:
-            return ShardpipeError(
-                f"Loader worker {self.process.pid} was killed by {signal.Signals(-code).name}. The "
-                "usual cause is that the machine or container ran out of memory: lower "
-                "num_workers, prefetch or batch_size."
-            )
-        return ShardpipeError(
-            f"Loader worker {self.process.pid} exited with status {code}; see its output above. "
-            "Unless workers are forked, they import your script again, so its top-level code "
-            'must stand under `if __name__ == "__main__":`.'
-        )
+
+def _kill(process: psutil.Process | None) -> None:
+    if process:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 class _Died(Exception):
@@ -188,81 +285,3 @@ class _Died(Exception):
 
 class _WorkerTraceback(Exception):
     pass
-
-
-class _Raised:
-    """An exception on its way to the parent. Any class but ours might not survive pickling."""
-
-    def __init__(self, error: BaseException) -> None:
-        ours = isinstance(error, ShardpipeError)
-        self.error = ShardpipeError(str(error) if ours else f"A loader worker raised {error!r}.")
-        self.trace = "\n" + "".join(traceback.format_exception(error))
-
-
-def _serve(
-    jobs: Connection,
-    results: Connection,
-    new_maker: Callable[[Recipe], Maker],
-    recipe: Recipe,
-    slabs: int,
-    greet: bool,
-) -> None:
-    """A worker's life. One thread starts jobs as they come; this one runs their transforms."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then stops us
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a trainer's handler would save a checkpoint
-    gc.freeze()  # a collection would copy the parent's pages, and free its CUDA tensors here
-    torch.set_num_threads(1)
-    if greet:
-        results.send_bytes(b"")
-    started: SimpleQueue[tuple[Sender, Callable[[], Made]]] = SimpleQueue()
-    arguments = jobs, lambda: Sender(results, slabs), new_maker(recipe), started
-    threading.Thread(target=_start_jobs, args=arguments, daemon=True).start()
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    while True:
-        _finish_job(*started.get())
-
-
-def _start_jobs(
-    jobs: Connection,
-    new_sender: Callable[[], Sender],
-    maker: Maker,
-    started: SimpleQueue[tuple[Sender, Callable[[], Made]]],
-) -> None:
-    sender = new_sender()
-    try:
-        while True:
-            job, returned = jobs.recv()
-            sender.take_back(returned)
-            if job:
-                started.put((sender, maker.start(job, sender.allocate)))
-            else:
-                maker.rest()
-                sender.close()
-                sender = new_sender()
-    except (EOFError, ConnectionError):  # the parent is gone
-        pass
-    except BaseException:
-        traceback.print_exc()
-    os._exit(1)
-
-
-def _end_with_parent() -> None:
-    """Forked siblings hold our pipes open, so a closed pipe is no sure sign of a dead parent."""
-    parent, parent_id = multiprocessing.parent_process(), os.getppid()
-    assert parent
-    while parent.is_alive() and os.getppid() == parent_id:
-        parent.join(1)
-    os._exit(1)
-
-
-def _finish_job(sender: Sender, finish: Callable[[], Made]) -> None:
-    try:
-        made = finish()
-        for output in sys.stdout, sys.stderr:  # what a transform printed would die with us
-            if output and not output.closed:
-                output.flush()
-        sender.send(made)
-    except ConnectionError:  # the parent is gone
-        os._exit(1)
-    except Exception as error:
-        sender.send(_Raised(error))

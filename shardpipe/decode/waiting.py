@@ -1,0 +1,190 @@
+"""Waits for a batch that are never silent for long, and threads that may be left behind."""
+
+import math
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple, TypeVar
+
+from shardpipe.decode.job import Job
+from shardpipe.errors import ShardpipeError, abridge, log
+
+WARN_AFTER = 60.0  # seconds for one batch; again whenever the wait has doubled
+MAX_CLOSING = 2.0  # seconds; a thread that is still busy then ends later, by itself
+
+T = TypeVar("T")
+
+
+class Holdup(NamedTuple):
+    """Who is waited for, and what the user can do if that never ends."""
+
+    who: str
+    advice: str
+
+
+@dataclass
+class _Wait:
+    since: float
+    timeout: float
+    warn_after: float
+    holdup: Holdup
+    job: Job | None
+
+    def seconds(self) -> float:
+        return time.monotonic() - self.since
+
+    def news(self) -> str:
+        which = ""
+        if job := self.job:
+            keys: Sequence[str] = [f'"{row.key}"' for row in job.rows[: len(job.valid)]]
+            which = f" Its keys are {abridge(keys, 32)}."
+        who, advice = self.holdup
+        return f"A batch has waited {self.seconds():.1f} s for {who}.{which} {advice}"
+
+
+_present: ContextVar[_Wait | None] = ContextVar("shardpipe wait", default=None)
+
+
+class Watch:
+    """The clock of the batch that a consumer waits for.
+
+    Warnings come from a thread, since the consumer's own may be the one that is stuck. The
+    `timeout` is enforced by `wait_for`.
+    """
+
+    def __init__(self, timeout: float | None = None) -> None:
+        self.timeout = timeout
+        self._wait: _Wait | None = None
+        self._closed: SimpleQueue[bool] = SimpleQueue()
+        self._thread = threading.Thread(target=self._warn, name="shardpipe-watch", daemon=True)
+        self._thread.start()
+
+    @contextmanager
+    def during(self, holdup: Holdup, job: Job | None = None) -> Iterator[None]:
+        """One stage of the wait. The first after a `reset` starts the clock."""
+        limit = self.timeout or math.inf
+        wait = self._wait = self._wait or _Wait(time.monotonic(), limit, WARN_AFTER, holdup, job)
+        wait.holdup, wait.job = holdup, job
+        token = _present.set(wait)
+        try:
+            yield
+        finally:
+            _present.reset(token)
+
+    def reset(self) -> None:
+        self._wait = None
+
+    def close(self) -> None:
+        self._closed.put(True)
+        join([self._thread])
+
+    def _warn(self) -> None:
+        while True:
+            wait = self._wait
+            pause = min(wait.warn_after - wait.seconds(), WARN_AFTER) if wait else WARN_AFTER
+            if wait and pause <= 0:
+                wait.warn_after = 2 * wait.seconds()
+                hint = "" if self.timeout else " Loader(timeout=...) sets a limit to the wait."
+                log.warning(f"shardpipe: {wait.news()}{hint}")
+                continue
+            with suppress(Empty):
+                self._closed.get(timeout=pause)
+                return
+
+
+def wait_for(done: Callable[[float], object], holdup: Holdup) -> None:
+    """Call `done`, which may block for the seconds that it is given, until it says yes."""
+    wait = _present.get() or _Wait(0, math.inf, math.inf, holdup, None)
+    before, wait.holdup = wait.holdup, holdup
+    while not done(min(max(wait.timeout - wait.seconds(), 0), 0.5)):
+        if wait.seconds() >= wait.timeout:
+            raise ShardpipeError(
+                f"{wait.news()} If it is only slow, raise timeout={wait.timeout:g}. "
+                "The loader's position is unchanged."
+            )
+    wait.holdup = before
+
+
+class Task(futures.Future[T]):
+    """A future whose `result` keeps to the caller's `Watch`."""
+
+    def __init__(self, holdup: Holdup) -> None:
+        super().__init__()
+        self._holdup = holdup
+
+    def done_within(self, seconds: float) -> bool:
+        with suppress(futures.TimeoutError):
+            self.exception(seconds)
+        return self.done()
+
+    def result(self, timeout: float | None = None) -> T:
+        if timeout is None and not self.done():
+            wait_for(self.done_within, self._holdup)
+        return super().result(timeout)
+
+
+_Queue = SimpleQueue[tuple[Task[Any], Callable[[], Any]] | None]
+
+
+class Threads:
+    """A thread pool. Unlike the standard one, it can close, and Python exit, while one is stuck."""
+
+    def __init__(self, count: int, name: str, holdup: Holdup) -> None:
+        self._count, self._name, self._holdup = count, name, holdup
+        self._queue: _Queue = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self.close = weakref.finalize(self, _stop, self._queue, self._threads, os.getpid())
+
+    def submit(self, function: Callable[..., T], *arguments: Any) -> Task[T]:
+        task: Task[T] = Task(self._holdup)
+        if not self.close.alive:
+            raise ShardpipeError("This iterator's threads have been stopped. Start a new loop.")
+        self._queue.put((task, partial(function, *arguments)))
+        if len(self._threads) < self._count:
+            thread = threading.Thread(
+                target=_serve, args=(self._queue,), name=self._name, daemon=True
+            )
+            thread.start()
+            self._threads.append(thread)
+        return task
+
+
+def join(threads: Sequence[threading.Thread]) -> None:
+    """Wait for threads that were told to end, but not for ever."""
+    deadline = time.monotonic() + MAX_CLOSING
+    for thread in threads:
+        if thread is not threading.current_thread():  # a collection may run on any thread
+            thread.join(max(0, deadline - time.monotonic()))
+
+
+def _serve(queue: _Queue) -> None:
+    while item := queue.get():
+        _run(*item)
+        del item  # or an idle thread would hold a batch
+
+
+def _run(task: Task[T], function: Callable[[], T]) -> None:
+    try:
+        task.set_result(function())
+    except BaseException as error:
+        task.set_exception(error)
+        del task  # the error's traceback holds this frame
+
+
+def _stop(queue: _Queue, threads: list[threading.Thread], pid: int) -> None:
+    if pid != os.getpid():  # a forked child has the pool, but not its threads
+        return
+    with suppress(Empty):
+        while item := queue.get_nowait():
+            item[0].cancel()
+    for _ in threads:
+        queue.put(None)
+    join(threads)
