@@ -2,13 +2,13 @@
 
 import math
 import os
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -50,22 +50,34 @@ class _Wait:
         return f"A batch has waited {self.seconds():.1f} s for {who}.{which} {advice}"
 
 
-_present: ContextVar[_Wait | None] = ContextVar("shardpipe wait", default=None)
+class _Present(threading.local):
+    wait: _Wait | None = None
+
+
+_present = _Present()
+os.register_at_fork(after_in_child=lambda: setattr(_present, "wait", None))
 
 
 class Watch:
-    """The clock of the batch that a consumer waits for.
-
-    Warnings come from a thread, since the consumer's own may be the one that is stuck. The
-    `timeout` is enforced by `wait_for`.
-    """
+    """The clock of the batch that a consumer waits for. `wait_for` enforces its `timeout`."""
 
     def __init__(self, timeout: float | None = None) -> None:
         self.timeout = timeout
         self._wait: _Wait | None = None
-        self._closed: SimpleQueue[bool] = SimpleQueue()
-        self._thread = threading.Thread(target=self._warn, name="shardpipe-watch", daemon=True)
-        self._thread.start()
+
+    @contextmanager
+    def warning(self) -> Iterator[None]:
+        """Warn of long waits from a thread, since the consumer's own may be the one stuck."""
+        stop: SimpleQueue[None] = SimpleQueue()
+        thread = threading.Thread(
+            target=self._warn, args=(stop,), name="shardpipe-watch", daemon=True
+        )
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.put(None)
+            join([thread])
 
     @contextmanager
     def during(self, holdup: Holdup, job: Job | None = None) -> Iterator[None]:
@@ -73,20 +85,16 @@ class Watch:
         limit = self.timeout or math.inf
         wait = self._wait = self._wait or _Wait(time.monotonic(), limit, WARN_AFTER, holdup, job)
         wait.holdup, wait.job = holdup, job
-        token = _present.set(wait)
+        outer, _present.wait = _present.wait, wait
         try:
             yield
         finally:
-            _present.reset(token)
+            _present.wait = outer
 
     def reset(self) -> None:
         self._wait = None
 
-    def close(self) -> None:
-        self._closed.put(True)
-        join([self._thread])
-
-    def _warn(self) -> None:
+    def _warn(self, stop: SimpleQueue[None]) -> None:
         while True:
             wait = self._wait
             pause = min(wait.warn_after - wait.seconds(), WARN_AFTER) if wait else WARN_AFTER
@@ -96,13 +104,13 @@ class Watch:
                 log.warning(f"shardpipe: {wait.news()}{hint}")
                 continue
             with suppress(Empty):
-                self._closed.get(timeout=pause)
+                stop.get(timeout=pause)
                 return
 
 
 def wait_for(done: Callable[[float], object], holdup: Holdup) -> None:
     """Call `done`, which may block for the seconds that it is given, until it says yes."""
-    wait = _present.get() or _Wait(0, math.inf, math.inf, holdup, None)
+    wait = _present.wait or _Wait(0, math.inf, math.inf, holdup, None)
     before, wait.holdup = wait.holdup, holdup
     while not done(min(max(wait.timeout - wait.seconds(), 0), 0.5)):
         if wait.seconds() >= wait.timeout:
@@ -159,6 +167,8 @@ class Threads:
 
 def join(threads: Sequence[threading.Thread]) -> None:
     """Wait for threads that were told to end, but not for ever."""
+    if sys.is_finalizing():  # daemon threads have stopped where they were
+        return
     deadline = time.monotonic() + MAX_CLOSING
     for thread in threads:
         if thread is not threading.current_thread():  # a collection may run on any thread

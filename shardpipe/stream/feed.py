@@ -91,8 +91,8 @@ def feed(
         watch.reset()
         return made.batch
 
-    supplier = Threads(1, "shardpipe-supply", _SUPPLY)
-    with closing(supplier), closing(jobs), closing(Watch(timeout)) as watch:
+    watch, supplier = Watch(timeout), Threads(1, "shardpipe-supply", _SUPPLY)
+    with closing(supplier), closing(jobs), watch.warning():
         coming = jobs.at(positions)
         while found := supplied(next, coming, None):
             position, job = found

@@ -5,14 +5,12 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
 from itertools import islice
 from numbers import Real
 from typing import Any
 
 from shardpipe.decode.job import Recipe
 from shardpipe.decode.tally import Tally
-from shardpipe.decode.waiting import Holdup, Watch
 from shardpipe.errors import ShardpipeError, one_of, whole_number
 from shardpipe.machine import default_threads, default_workers
 from shardpipe.plan.state import Position
@@ -23,8 +21,6 @@ from shardpipe.stream.schedule import Schedule
 from shardpipe.stream.train import TrainStream
 from shardpipe.stream.val import ValStream
 from shardpipe.stream.workers import Workers
-
-_START = Holdup("the loader's workers to start", "See their output above.")
 
 
 class Loader:
@@ -190,15 +186,15 @@ class Loader:
         pin = pinner(self._pin_memory)
         if not count:
             return _Run(new_maker(recipe), spool, self._prefetch, pin)
-        with closing(Watch(self._timeout)) as watch, watch.during(_START):
-            workers = Workers(
-                recipe,
-                new_maker,
-                count=count,
-                prefetch=self._prefetch,
-                start_method=self._start_method,
-                arrive=pin,
-            )
+        workers = Workers(
+            recipe,
+            new_maker,
+            count=count,
+            prefetch=self._prefetch,
+            start_method=self._start_method,
+            arrive=pin,
+            timeout=self._timeout,
+        )
         return _Run(workers, spool, self._prefetch * count, pinner(False))
 
     def _worker_count(self, recipe: Recipe) -> int:

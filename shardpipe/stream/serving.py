@@ -22,6 +22,8 @@ from shardpipe.stream.transport import Sender
 
 Started = SimpleQueue[tuple[Sender, Callable[[], Made]]]
 
+_never_freed: list[object] = []
+
 
 class Raised:
     """An exception on its way to the parent. Any class but ours might not survive pickling."""
@@ -44,6 +46,7 @@ def serve(
     gc.freeze()  # a collection would copy the parent's pages, and free its CUDA tensors here
     hold_on(lifeline, trainer)
     torch.set_num_threads(1)
+    _set_aside_pyav_scaler()
     channel = Channel(end)
     channel.send(b"")  # a sign of life
     started: Started = SimpleQueue()
@@ -51,6 +54,17 @@ def serve(
     threading.Thread(target=_start_jobs, args=arguments, daemon=True).start()
     while True:
         _finish_job(*started.get())
+
+
+def _set_aside_pyav_scaler() -> None:
+    """PyAV keeps a scaler for each thread, and a forked one waits for threads that are gone.
+
+    Freeing it would wait for them too. PyAV has no public way to it, and makes a new one by itself.
+    """
+    kept = getattr(sys.modules.get("av.video.frame"), "_thread_local", None)
+    if isinstance(kept, threading.local):
+        _never_freed.extend(vars(kept).values())
+        vars(kept).clear()
 
 
 def _start_jobs(channel: Channel, slabs: int, maker: Maker, started: Started) -> None:

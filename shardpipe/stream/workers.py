@@ -19,7 +19,7 @@ import psutil
 
 from shardpipe.decode.job import Job, Made, Recipe
 from shardpipe.decode.maker import Maker
-from shardpipe.decode.waiting import Holdup, Task, join, wait_for
+from shardpipe.decode.waiting import Holdup, Task, Watch, join, wait_for
 from shardpipe.errors import ShardpipeError
 from shardpipe.stream.channel import Channel
 from shardpipe.stream.lifeline import BlockingName, arm, new_lifeline, signals_blocked
@@ -28,6 +28,7 @@ from shardpipe.stream.transport import Receiver
 
 FORK_PATIENCE = (5.0, 15.0, 60.0)  # seconds for a forked worker to show life, on each attempt
 MAX_DYING = 5.0  # seconds; even SIGKILL may have to wait for a disk
+SERVER_GONE = 255  # the status given to a living worker once a signal has ended its fork server
 
 _AFTER_FORK = (
     "A library that this process has used, such as PyAV or OpenCV, may not survive a fork: "
@@ -35,6 +36,7 @@ _AFTER_FORK = (
 )
 _IN_WORKER = "Look for a read or a transform that does not return."
 _IN_IMPORT = "Unless workers are forked, they import your script again"
+_START = Holdup("the loader's workers to start", "See their output above.")
 
 
 class Workers:
@@ -49,17 +51,21 @@ class Workers:
         prefetch: int,
         start_method: str | None,
         arrive: Callable[[Any], Any],
+        timeout: float | None,
     ) -> None:
         self.recipe = recipe
         self._workers: list[_Worker] = []
         context = multiprocessing.get_context(start_method)
         new = partial(_Worker, context, new_maker, recipe, 8 + 4 * prefetch)
+        watch = Watch(timeout)
         try:
             if context.get_start_method() == "fork":
-                for _ in range(count):
-                    self._fork(new)
+                with watch.during(_START):
+                    for _ in range(count):
+                        self._fork(new)
             else:
-                self._spawn(new, count)
+                with watch.warning(), watch.during(_START):
+                    self._spawn(new, count)
             for worker in self._workers:  # only now: threads and forks do not mix
                 worker.listen(arrive)
         except BaseException:
@@ -139,13 +145,9 @@ class _Worker:
                 ) from error
             self._pid: int = self._process.pid
             arm(their_lifeline, self._pid)
-            # `multiprocessing` takes a worker for dead once a signal has ended the fork server.
-            self._handle: psutil.Process | None = None
-            with suppress(psutil.NoSuchProcess):
-                self._handle = psutil.Process(self._pid)
-            # Its exit hook sends SIGTERM and waits, so this must come first.
-            self.kill = multiprocessing.util.Finalize(self, _kill, (self._handle,), exitpriority=0)
-            self._process.terminate = partial(_kill, self._handle)
+            # The exit hook of `multiprocessing` sends SIGTERM and waits, so this must come first.
+            self.kill = multiprocessing.util.Finalize(self, self._process.kill, exitpriority=0)
+            self._process.terminate = self._process.kill  # for whoever stops `active_children()`
         advice = f"{_IN_WORKER} {_AFTER_FORK}" if self._forked else _IN_WORKER
         self._holdup = Holdup(f"loader worker {self._pid}", advice)
 
@@ -185,21 +187,24 @@ class _Worker:
 
     def close(self) -> None:
         self.kill()
+        self._lifeline.close()  # which reaches a worker that has outlived its fork server, too
         self._reap()
+        vars(self._process).pop("terminate", None)  # a cycle, which would keep its pipes open
         self._channel.shut()
         self._outbox.put(None)
         self._awaited.put(None)
         join(self._threads)
         self._channel.close()
-        self._lifeline.close()
         self._receiver.forget()
 
     def has_ended(self) -> bool:
         """Its socket does not tell, since a child of its own may hold that open."""
-        with suppress(psutil.NoSuchProcess):
-            if self._handle and self._handle.is_running():
-                return self._handle.status() == psutil.STATUS_ZOMBIE
-        return True
+        if self._process.exitcode not in (None, SERVER_GONE):
+            return True
+        try:
+            return psutil.Process(self._pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
 
     def obituary(self) -> ShardpipeError:
         code = self._reap()
@@ -271,12 +276,6 @@ class _Worker:
         if isinstance(result, Raised):
             raise result.error from _WorkerTraceback(result.trace)
         return result._replace(batch=arrive(result.batch))
-
-
-def _kill(process: psutil.Process | None) -> None:
-    if process:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
 
 
 class _Died(Exception):

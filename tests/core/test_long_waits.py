@@ -1,0 +1,200 @@
+"""A stuck or dead worker, read, store or transform is named, and costs no sample."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from support import valid_keys
+
+import shardpipe as sp
+from shardpipe.decode import waiting
+from shardpipe.storage.reader import Reader
+from shardpipe.stream import workers
+
+
+def train(manifest, **arguments):
+    return sp.TrainStream(manifest, batch_size=4, buckets=["32x32"], **arguments)
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(waiting, "WARN_AFTER", 0.05)
+    monkeypatch.setattr(waiting, "MAX_CLOSING", 0.05)
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    """Reads block until the event is set."""
+    answers = threading.Event()
+    for name in "read", "read_all":
+        real = getattr(Reader, name)
+        monkeypatch.setattr(Reader, name, lambda *a, real=real: answers.wait() and real(*a))
+    yield answers
+    answers.set()
+
+
+def once_warned(caplog, release, words):
+    def wait():
+        while words not in caplog.text:
+            time.sleep(0.01)
+        release.set()
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def test_a_stuck_worker_is_named_with_its_keys_and_loses_nothing(manifest, impatient, caplog):
+    first, second = (
+        batch["__key__"] for batch in sp.Loader(train(manifest), num_workers=0).batches(2)
+    )
+
+    def stick(sample):
+        time.sleep(100 if sample["__key__"] in second else 0)
+        return sample | {"pid": os.getpid()}
+
+    with sp.Loader(train(manifest, transform=stick), num_workers=1, timeout=1) as loader:
+        [batch] = loader.batches(1)
+        state, pid = loader.state_dict(), int(batch["pid"][0])
+        with pytest.raises(sp.ShardpipeError, match="timeout=1") as error:
+            next(iter(loader))
+        for message in str(error.value), caplog.messages[-1]:
+            assert f"worker {pid}" in message and 'start_method="spawn"' in message
+            assert all(key in message for key in second) and first[0] not in message
+        assert loader.state_dict() == state and not psutil.pid_exists(pid)
+        loader.stream.transform = None
+        assert next(iter(loader))["__key__"] == second
+
+
+def test_the_timeout_is_for_one_batch_and_not_for_the_time_between(manifest, monkeypatch):
+    read = Reader.read
+    monkeypatch.setattr(Reader, "read", lambda *a: time.sleep(0.002) or read(*a))
+    skipped = multiprocessing.RawValue("d", 0)
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + skipped.value)
+    monkeypatch.setattr(waiting, "time", clock)
+    with sp.Loader(train(manifest), num_workers=1, timeout=50) as loader:
+        for _ in loader.batches(8):
+            skipped.value += 100
+        assert loader.stats()["samples"] == 32
+
+
+@pytest.mark.parametrize("decode", [True, False])
+def test_a_stuck_read_on_a_thread_times_out(manifest, impatient, disk, decode):
+    stream = sp.ValStream(manifest, batch_size=4, fields=["txt"], decode=decode)
+    loader = sp.Loader(stream, num_workers=0, timeout=0.2)
+    with pytest.raises(sp.ShardpipeError, match=r'reads or decodes.*"00000", "00001"'):
+        while True:  # on a busy machine, planning alone may take that long
+            try:
+                next(iter(loader))
+            except sp.ShardpipeError as error:
+                if "fetched" not in str(error):
+                    raise
+    left = [thread for thread in threading.enumerate() if thread.name.startswith("shardpipe")]
+    assert left and all(thread.daemon for thread in left), "or Python could not exit"
+
+
+def test_a_bare_stream_warns_of_a_stuck_read_and_goes_on(manifest, impatient, disk, caplog):
+    batches = iter(sp.ValStream(manifest, batch_size=101, fields=["txt"]))
+    once_warned(caplog, disk, "reads or decodes")
+    assert len(valid_keys(batches)) == 101
+
+
+def test_a_stuck_transform_on_the_trainers_thread_draws_a_warning(manifest, impatient, caplog):
+    once_warned(caplog, go := threading.Event(), "a transform in the trainer's own thread")
+    stream = train(manifest, transform=lambda sample: go.wait() and sample)
+    [batch] = sp.Loader(stream, num_workers=0).batches(1)
+    assert batch["__key__"][0] in caplog.messages[-1]
+
+
+def test_a_silent_store_times_out(manifest, impatient, monkeypatch):
+    monkeypatch.setattr("shardpipe.stream.fetchers.MAX_CLOSING", 0.05)
+    answers = threading.Event()
+
+    class Store(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if self.path.endswith(".tar"):
+                answers.wait()
+            else:
+                super().do_GET()
+
+    path = Path(manifest)
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Store, directory=path.parent)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            stream = train(f"http://127.0.0.1:{server.server_port}/{path.name}")
+            loader = sp.Loader(stream, num_workers=0, timeout=0.3)
+            state = loader.state_dict()
+            with pytest.raises(sp.ShardpipeError, match=r"to be fetched.*timeout=0\.3"):
+                next(iter(loader))
+            assert loader.state_dict() == state
+        finally:
+            answers.set()
+            server.shutdown()
+
+
+def test_jobs_that_a_stopped_worker_does_not_take_never_block_the_trainer(manifest, monkeypatch):
+    listen = workers._Worker.listen
+
+    def stop_first(worker, arrive):
+        os.kill(worker._pid, signal.SIGSTOP)
+        listen(worker, arrive)
+
+    monkeypatch.setattr(workers._Worker, "listen", stop_first)
+    stream = sp.TrainStream(manifest, batch_size=100, buckets=["32x32"])
+    with pytest.raises(sp.ShardpipeError, match="has waited"):
+        next(iter(sp.Loader(stream, num_workers=1, prefetch=60, timeout=0.7)))
+
+
+@pytest.mark.parametrize(
+    ("end", "words"),
+    [
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL"),
+        (
+            lambda: (
+                signal.signal(signal.SIGTERM, signal.SIG_DFL),
+                signal.raise_signal(signal.SIGTERM),
+            ),
+            "SIGTERM",
+        ),
+        (lambda: os._exit(3), "status 3"),
+    ],
+)
+def test_a_dead_worker_is_noticed_while_its_child_holds_the_socket(manifest, end, words):
+    hold, release = os.pipe()
+
+    def die(sample):
+        if not os.fork():
+            os.close(release)
+            os.read(hold, 1)
+            os._exit(0)
+        end()
+
+    try:
+        with pytest.raises(sp.ShardpipeError, match=words) as error:
+            next(iter(sp.Loader(train(manifest, transform=die), num_workers=1)))
+    finally:
+        os.close(release)
+        os.close(hold)
+    assert ("memory" in str(error.value)) == (words == "SIGKILL")
+    assert "__main__" not in str(error.value)
+
+
+def test_a_forked_worker_does_not_use_the_scaler_that_pyav_kept(manifest, monkeypatch):
+    kept = threading.local()
+    kept.reformatter = "its threads are gone after a fork"
+    monkeypatch.setitem(sys.modules, "av.video.frame", SimpleNamespace(_thread_local=kept))
+    stream = train(manifest, batch_transform=lambda _: hasattr(kept, "reformatter"))
+    assert list(sp.Loader(stream, num_workers=1).batches(1)) == [False] and kept.reformatter
+
+
+@pytest.mark.parametrize("timeout", [0, -1, float("nan"), "5", True])
+def test_a_timeout_is_a_positive_number(manifest, timeout):
+    with pytest.raises(sp.ShardpipeError, match="timeout must be"):
+        sp.Loader(train(manifest), timeout=timeout)
