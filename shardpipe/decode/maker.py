@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,17 +14,21 @@ from numpy.typing import NDArray
 
 from shardpipe.decode.buffers import Buffers
 from shardpipe.decode.collate import collate
+from shardpipe.decode.device import on_cpu
 from shardpipe.decode.job import Job, Made, Recipe, Row, Sample
 from shardpipe.decode.pixels import Pixels
 from shardpipe.decode.samples import Failed, load_sample
 from shardpipe.decode.seeding import borrowed_generators
 from shardpipe.decode.table import Table, stored_bytes
 from shardpipe.decode.transforms import transform_batch, transform_sample
+from shardpipe.decode.waiting import Holdup, Threads
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.manifest.names import kind_of
 from shardpipe.storage.reader import Reader
 
 SMALL_BYTES = 1 << 15  # a sample that is read sooner than two threads can trade the GIL
+
+_READING = Holdup("a thread that reads or decodes it", "Check the disk that holds the shards.")
 
 Allocate = Callable[[int], NDArray[np.uint8]]
 Canvases = dict[str, NDArray[np.uint8]]  # [row, height, width, 3] for each picture of a sample
@@ -50,15 +54,15 @@ class Maker:
         self._reader = reader
         self._threads = threads
         self._buffers = Buffers()
-        self._pool = ThreadPoolExecutor(threads, "shardpipe-decode")
+        self._pool = Threads(threads, "shardpipe-decode", _READING)
+        self._lone = Threads(1, "shardpipe-read", _READING)
         self._drafts: dict[int, _Draft] = {}  # by job number
-        self._lone = ThreadPoolExecutor(1, "shardpipe-read")
 
     def start(self, job: Job, allocate: Allocate | None = None) -> Callable[[], Made]:
         if job.replaces or not (isinstance(job.rows, Table) and self._is_light(job.rows)):
-            return self._start_by_row(job, allocate)
+            return partial(on_cpu, self._start_by_row(job, allocate))
         read = self._lone.submit(self._read_columns, job.rows)
-        return lambda: self._finish_columns(job, read.result())
+        return partial(on_cpu, lambda: self._finish_columns(job, read.result()))
 
     def discard(self, job: Job) -> None:
         """Forget a batch for whose failures there are no spares."""
@@ -70,8 +74,8 @@ class Maker:
         self._reader.close()
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
-        self._lone.shutdown(cancel_futures=True)
+        self._pool.close()
+        self._lone.close()
         self._reader.close()
 
     def _is_light(self, table: Table) -> bool:

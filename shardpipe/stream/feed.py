@@ -3,16 +3,23 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from shardpipe.decode.job import Job, Made, Recipe
 from shardpipe.decode.tally import Tally
+from shardpipe.decode.waiting import Holdup, Threads, Watch
 from shardpipe.errors import ShardpipeError
 from shardpipe.plan.state import Position
 from shardpipe.stream.schedule import Schedule
 
 MAX_FAILED_SPARES = 4096  # for one batch, before the search for a sound sample is given up
 
+_SUPPLY = Holdup("its samples to be fetched", "Check the store or the disk that holds the data.")
+_TRANSFORM = Holdup(
+    "a transform in the trainer's own thread", "Only in a worker can that be interrupted."
+)
+
+T = TypeVar("T")
 Feed = Generator[Any, None, None]
 
 
@@ -49,13 +56,31 @@ class Jobs:
         """Stop whatever runs ahead."""
 
 
-def feed(jobs: Jobs, positions: Iterable[Position], crew: Crew, ahead: int, tally: Tally) -> Feed:
-    """The batch of each position, with `ahead` more under way."""
+def feed(
+    jobs: Jobs,
+    positions: Iterable[Position],
+    crew: Crew,
+    ahead: int,
+    tally: Tally,
+    timeout: float | None = None,
+) -> Feed:
+    """The batch of each position, with `ahead` more under way and `timeout` seconds for each."""
     under_way: deque[tuple[Position, Job, Callable[[], Made]]] = deque()
+
+    def supplied(function: Callable[..., T], *arguments: Any) -> T:
+        """A wait on the network can be given up only if another thread does the waiting."""
+        with watch.during(_SUPPLY):
+            return (
+                supplier.submit(function, *arguments).result() if timeout else function(*arguments)
+            )
+
+    def finished(job: Job, finish: Callable[[], Made]) -> Made:
+        with watch.during(_TRANSFORM, job):  # the crew's own waits say who holds them up
+            return finish()
 
     def finish_oldest() -> Any:
         position, job, finish = under_way.popleft()
-        made = finish()
+        made = finished(job, finish)
         failures = [line for row, line in made.failures.items() if job.valid[row]]
         if made.failures:
             made = replace_failures(position, job, made)
@@ -63,6 +88,7 @@ def feed(jobs: Jobs, positions: Iterable[Position], crew: Crew, ahead: int, tall
         tally.add(job)
         tally.add_rejected(job, made.rejected)
         tally.add_failures(failures, crew.recipe.skip)
+        watch.reset()
         return made.batch
 
     def replace_failures(position: Position, job: Job, made: Made) -> Made:
@@ -72,12 +98,16 @@ def feed(jobs: Jobs, positions: Iterable[Position], crew: Crew, ahead: int, tall
             spares = {r: next((v for v in choices[r] if v not in bad), -1) for r in made.failures}
             if -1 in spares.values() or len(bad) > MAX_FAILED_SPARES:
                 raise ShardpipeError(f"{first} No sound sample was found to take its row.")
-            made = crew.start(jobs.with_spares(position, spares)._replace(number=job.number))()
+            second = supplied(jobs.with_spares, position, spares)._replace(number=job.number)
+            made = finished(second, crew.start(second))
             bad.update(spares[row] for row in made.failures)
         return made
 
-    with closing(jobs):
-        for number, (position, job) in enumerate(jobs.at(positions)):
+    watch, supplier = Watch(timeout), Threads(1, "shardpipe-supply", _SUPPLY)
+    with closing(supplier), closing(jobs), watch.warning():
+        coming = enumerate(jobs.at(positions))
+        while found := supplied(next, coming, None):
+            number, (position, job) = found
             job = job._replace(number=number)
             under_way.append((position, job, crew.start(job)))
             while under_way and (not jobs.ready(under_way[0][0]) or len(under_way) > ahead):
