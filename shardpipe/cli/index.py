@@ -27,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "urls",
         nargs="+",
         metavar="URL",
-        help="a tar, folder, glob, brace pattern, :: list or .txt list; on a disk or in a store",
+        help="a tar, folder, glob, brace pattern, :: list, .txt list, or the JSON list of timm "
+        "(_info.json#SPLIT), Cosmos or wids; on a disk or in a store",
     )
     parser.add_argument(
         "-o", "--output", required=True, metavar="FILE.json", help="its tables go beside it"

@@ -2,10 +2,9 @@
 
 import hashlib
 import re
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from itertools import islice
+from itertools import compress, islice
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 
 from shardpipe.errors import ShardpipeError, abridge
 from shardpipe.manifest.part import Part, Parts
-from shardpipe.storage.urls import Locations, expand
+from shardpipe.storage.urls import Locations, expand, shown
 
 EXAMPLES = 10  # of unmatched keys, kept in the manifest
 
@@ -21,7 +20,9 @@ EXAMPLES = 10  # of unmatched keys, kept in the manifest
 def expand_columns(join: Mapping[str, Locations]) -> dict[str, list[str]]:
     """Read the `join` argument."""
     if not isinstance(join, Mapping):
-        raise ShardpipeError(f'join maps names to tars, as {{"captions": urls}}, not {join!r}.')
+        raise ShardpipeError(
+            f'join maps names to tars, as {{"captions": urls}}, not {shown(join)}.'
+        )
     for name in join:
         if not isinstance(name, str) or not re.fullmatch(r"[a-z0-9_-]+", name):
             raise ShardpipeError(
@@ -30,10 +31,13 @@ def expand_columns(join: Mapping[str, Locations]) -> dict[str, list[str]]:
     return {name: expand(join[name]) for name in sorted(join)}
 
 
-def joined(main: Parts, name: str, column: Parts) -> tuple[Parts, dict[str, Any]]:
+def joined(
+    main: Parts, name: str, column: Parts, wanted: Callable[[str], bool]
+) -> tuple[Parts, dict[str, Any]]:
     """`main` with the column's members as `name`.extension, and a record of what did not match.
 
-    The column's shards follow all others, and hold no sample of their own.
+    The column's shards follow all others, and hold no sample of their own. The record is of the
+    `wanted` keys only, since a subset leaves out the others.
     """
     table = _Table(main, name, column)
 
@@ -43,7 +47,16 @@ def joined(main: Parts, name: str, column: Parts) -> tuple[Parts, dict[str, Any]
         for url, part in column():
             yield url, replace(part, keys=[], fields=[], shapes=[], joined=True)
 
-    return parts, table.report(main, column)
+    return parts, table.report(main, column, wanted)
+
+
+def unmatched(name: str, record: dict[str, Any]) -> list[str]:
+    """A join's warnings."""
+    return [
+        f'Joining "{name}": {note["count"]:,} {what}, such as {abridge(note["first"])}.'
+        for what, note in record.items()
+        if note["count"]
+    ]
 
 
 class _Table:
@@ -112,33 +125,24 @@ class _Table:
             members=members[np.argsort(members["sample"], kind="stable")],
         )
 
-    def report(self, main: Parts, column: Parts) -> dict[str, Any]:
+    def report(self, main: Parts, column: Parts, wanted: Callable[[str], bool]) -> dict[str, Any]:
         used = np.zeros(len(self._order), np.bool_)
-        lacking, examples = 0, list[str]()
-        for number, (_, part) in enumerate(main()):
-            found = self._find(part, number)
-            used[found[found >= 0]] = True
-            lacking += int((found < 0).sum())
-            examples += [
-                part.keys[i] for i in np.flatnonzero(found < 0)[: EXAMPLES - len(examples)]
-            ]
-        keys = (key for _, part in column() for key in part.keys)
-        strays = list(islice((key for key, ok in zip(keys, used, strict=True) if not ok), EXAMPLES))
-        unused = len(used) - int(used.sum())
+
+        def lacking() -> Iterator[str]:
+            for number, (_, part) in enumerate(main()):
+                found = self._find(part, number)
+                used[found[found >= 0]] = True
+                yield from (part.keys[i] for i in np.flatnonzero(found < 0))
+
+        record = {"samples without it": _counted(filter(wanted, lacking()))}
         if not used.any():
+            ours, theirs = (abridge(list(islice(_keys(side), 3))) for side in (main, column))
             raise ShardpipeError(
                 f'Cannot join "{self._name}": no key matches. The samples have keys such as '
-                f"{abridge(examples[:3])}, and the column has {abridge(strays[:3])}."
+                f"{ours}, and the column has {theirs}."
             )
-        record = {
-            "samples without it": {"count": lacking, "first": examples},
-            "keys without a sample": {"count": unused, "first": strays},
-        }
-        for what, count, first in zip(record, (lacking, unused), (examples, strays), strict=True):
-            if count:
-                message = f'Joining "{self._name}": {count:,} {what}, such as {abridge(first)}.'
-                warnings.warn(message, stacklevel=4)
-        return record
+        strays = compress(_keys(column), ~used)
+        return record | {"keys without a sample": _counted(filter(wanted, strays))}
 
     def _find(self, part: Part, number: int) -> NDArray[np.int64]:
         """For each sample, its number in the column, or -1."""
@@ -157,8 +161,17 @@ class _Table:
 
     def _repeated_key(self, parts: Parts) -> str | None:
         _, firsts, counts = np.unique(self._all_digests(parts), True, return_counts=True)
-        keys = (key for _, part in parts() for key in part.keys)
+        keys = _keys(parts)
         return next(islice(keys, firsts[counts > 1].min(), None)) if counts.max() > 1 else None
+
+
+def _keys(parts: Parts) -> Iterator[str]:
+    return (key for _, part in parts() for key in part.keys)
+
+
+def _counted(keys: Iterator[str]) -> dict[str, Any]:
+    first = list(islice(keys, EXAMPLES))
+    return {"count": len(first) + sum(1 for _ in keys), "first": first}
 
 
 def _renumbered(numbers: NDArray[Any], first: int) -> tuple[list[int], NDArray[np.int64]]:

@@ -66,7 +66,7 @@ def upload(path: Path, origin: Address) -> None:
 
 
 def _tables_crc(text: bytes) -> str | None:
-    with suppress(ValueError, KeyError, TypeError):
+    with suppress(ValueError, KeyError, TypeError, RecursionError):
         if match := re.fullmatch("[0-9a-f]{8}", json.loads(text)["tables"]["crc32"]):
             return match[0]
     return None

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
 from shardpipe.errors import ShardpipeError, printable
+from shardpipe.manifest.head import read_head
 from shardpipe.manifest.place import download, origin_of, tables_path
 from shardpipe.manifest.tar import BLOCK
 from shardpipe.storage.access import Access
@@ -21,8 +22,6 @@ from shardpipe.storage.address import Address, address, is_remote
 from shardpipe.storage.shard import Extent, Extents, Shard
 from shardpipe.storage.urls import Location
 
-FORMAT = "shardpipe-manifest"
-VERSION = 1
 MAX_CHECKED_BYTES = 1 << 28  # of tables, on every opening; `shardpipe verify` checks any size
 
 Ints = NDArray[np.integer[Any]]
@@ -70,19 +69,12 @@ class Manifest:
         if self.origin and not origin:
             path = download(self.origin, self._access, cache_dir)
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
-        self.head = self._read_head()
         try:
+            self.head = read_head(self.path, str(self))
             self._map_tables(self.head)
             self._list_shards(self.head.pop("shards"))  # 100,000 entries would keep 30 MB
-        except (
-            KeyError,
-            IndexError,
-            TypeError,
-            ValueError,
-            AttributeError,
-            OverflowError,
-        ) as error:
-            raise self._damaged(f"{type(error).__name__}: {error}") from None
+        except (TypeError, ValueError, OverflowError) as error:
+            raise self._damaged(str(error)) from None
         if len(self._tables) <= MAX_CHECKED_BYTES:
             self.check_tables()
 
@@ -151,27 +143,22 @@ class Manifest:
     def check_tables(self) -> None:
         if f"{crc32(self._tables):08x}" != self.head["tables"]["crc32"]:
             raise self._damaged("its tables fail their checksum")
+        if not self._in_range():
+            raise self._damaged("its tables hold numbers that are out of range")
 
-    def _read_head(self) -> dict[str, Any]:
-        try:
-            head = json.loads(self.path.read_bytes())
-        except OSError as error:
-            raise ShardpipeError(
-                f"Cannot read the manifest {self.path}: {error.strerror}. `shardpipe index` "
-                "writes one."
-            ) from None
-        except ValueError as error:
-            raise self._damaged(f"it is not JSON ({error})") from None
-        if not isinstance(head, dict) or head.get("format") != FORMAT:
-            raise ShardpipeError(
-                f"{self} is not a shardpipe manifest. `shardpipe index` writes one."
-            )
-        if head.get("version") != VERSION:
-            raise ShardpipeError(
-                f"{self} has format version {head.get('version')!r}, and this release reads "
-                f"version {VERSION}. Upgrade shardpipe."
-            )
-        return head
+    def _in_range(self) -> bool:
+        """The checksums guard against damage, but not against a faulty writer."""
+        limits = [(self._shape_ranks, self.shape_sides.shape[1] + 1), (self.shape_sides, 1 << 32)]
+        ascending = [self._key_ends]
+        for field in self.fields.values():
+            bounds = {"offset": 1 << 50, "size": 1 << 32, "crc": 1 << 32, "sample": len(self)}
+            bounds |= {"shard": len(self.shards), "shape": len(self._shape_ranks)}
+            columns = {name: column for name, column in vars(field).items() if column is not None}
+            limits += [(column, bounds[name]) for name, column in columns.items()]
+            ascending += [] if field.sample is None else [field.sample]
+        return all(int(column.max(initial=0)) < limit for column, limit in limits) and all(
+            (column[:-1] <= column[1:]).all() for column in ascending
+        )
 
     def _map_tables(self, head: Mapping[str, Any]) -> None:
         if layout_crc(head) != head["layout_crc32"]:
@@ -198,8 +185,10 @@ class Manifest:
             dtype = np.dtype(match[1]).newbyteorder("<")
             return np.frombuffer(self._tables, dtype, int(match[2]), int(match[3]))
 
-        self.dataset, self.block = _hex(head["dataset"]), int(head["block"])
+        self.dataset, self.block = _hex(head["dataset"]), head["block"]
         self._key_ends = column(head["keys"]["end"])
+        if not len(self) or column(head["keys"]["text"]).nbytes != int(self._key_ends[-1]):
+            raise ValueError("its keys are not as long as their text")
         self._keys_at = int(head["keys"]["text"].rpartition(" ")[2])
         self._shape_ranks = column(head["shapes"]["rank"])
         self.shape_sides = column(head["shapes"]["sides"]).reshape(len(self._shape_ranks), -1)
@@ -207,6 +196,12 @@ class Manifest:
             extension: Field(**{name: column(place) for name, place in field.items()})
             for extension, field in head["fields"].items()
         }
+        if not self.fields or self.shape_sides.shape[1] < 2:
+            raise ValueError("it has no fields, or no shapes")
+        for extension, field in self.fields.items():
+            lengths = {len(column) for column in vars(field).values() if column is not None}
+            if lengths != {len(self if field.sample is None else field.sample) or 1}:
+                raise ValueError(f'the columns of "{extension}" have wrong lengths')
 
     def _list_shards(self, entries: list[Mapping[str, Any]]) -> None:
         self.shards = self._locate(entries)
@@ -214,7 +209,7 @@ class Manifest:
         self.shard_used = (self.shard_samples > 0) | [bool(e.get("joined")) for e in entries]
         self.compressed_shards = sum(bool(entry.get("compression")) for entry in entries)
         self._shard_ends = np.cumsum(self.shard_samples)
-        if not self._shard_ends[-1] == self.head["samples"] == len(self) or self.block < 1:
+        if not sum(self.shard_samples.tolist()) == self.head["samples"] == len(self):
             raise ValueError("the counts of samples do not add up")
 
     def _locate(self, entries: list[Mapping[str, Any]]) -> list[Shard]:
@@ -222,6 +217,8 @@ class Manifest:
         real = os.path.realpath(folder)  # ".." leads out of where the folder really is
 
         def locate(url: str) -> str:
+            if not url or "\0" in url:
+                raise ValueError(f"a shard cannot be at {url!r}")
             if is_remote(url):
                 return self._access(address(url))
             if self.origin and not os.path.isabs(url):

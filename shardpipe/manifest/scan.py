@@ -78,7 +78,7 @@ class _Scan:
         with open_whole(self._url) as (file, size, version):
             self._part.size, self._part.version = size, version
             stream, self._part.compression = unpacking(file)
-            yield TarWalk(stream, seekable=stream is file and file.seekable())
+            yield TarWalk(stream, seekable=stream is file and file.seekable(), name=self._url)
 
     def _read_entries(self) -> None:
         spellings: dict[str, str] = {}  # "./a.jpg" and an appended "a.txt" are one sample

@@ -15,10 +15,17 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
+from typing import IO, Any
 
 from tqdm import tqdm
 
 from shardpipe.errors import ShardpipeError, describe, log
+from shardpipe.manifest.conditions import (
+    SCAN_VERSION,
+    adopt_pillow_settings,
+    fault_conditions,
+    pillow_settings,
+)
 from shardpipe.manifest.names import Split
 from shardpipe.manifest.part import Part
 from shardpipe.manifest.scan import scan
@@ -26,14 +33,13 @@ from shardpipe.storage.address import Address, is_remote
 from shardpipe.storage.cache import cache_folder
 from shardpipe.storage.whole import look_up_all
 
-SCAN_VERSION = 1  # raise it whenever the same tar would give another Part
 MIN_PARALLEL_BYTES = 32 << 20  # less is scanned sooner than a process starts
 _SERVE = f"import sys; sys.path = sys.argv[1:]; from {__name__} import serve; serve()"
 
 
 def stamp(url: str, split: Split) -> str:
     """A name for a scan's result, which changes whenever a local file may have."""
-    facts: tuple[object, ...] = (SCAN_VERSION, url, split)
+    facts: tuple[object, ...] = (SCAN_VERSION, pillow_settings(), url, split)
     with suppress(OSError):
         stat = os.stat(url)
         facts += (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
@@ -52,8 +58,10 @@ def scan_all(
     """The file of each shard's `Part`. Shards that an earlier run scanned are not read again."""
     folder = folder or cache_folder("scans")
     paths = [folder / stamp(url, split) for url in urls]
-    _forget_changed({url: path for url, path in zip(urls, paths, strict=True) if is_remote(url)})
-    todo = {url: path for url, path in zip(urls, paths, strict=True) if not path.exists()}
+    faulty = f".{fault_conditions()}"
+    pairs = list(zip(urls, paths, strict=True))
+    _forget_changed({u: kept for u, p in pairs if is_remote(u) and (kept := _kept(p, faulty))})
+    todo = {url: path for url, path in pairs if not _kept(path, faulty)}
     sizes = {url: os.path.getsize(url) if os.path.isfile(url) else 0 for url in todo}
     workers = min(workers, len(todo))
     unit = "B"
@@ -61,22 +69,26 @@ def scan_all(
         sizes, unit = dict.fromkeys(todo, 1), "shard"
     total = sum(sizes.values())
     if workers > 1 and (total >= MIN_PARALLEL_BYTES or unit != "B"):
-        done = _in_processes(todo, split, workers)
+        done = _in_processes(todo, split, faulty, workers)
     else:
-        done = (_scan_to(url, split, str(path)) for url, path in todo.items())
+        done = (_scan_to(url, split, path, faulty) for url, path in todo.items())
     with _Progress(total=total, unit=unit, unit_scale=True, leave=False, disable=None) as progress:
         for count, url in enumerate(done, 1):
             progress.set_description(f"{count:,}/{len(todo):,} shards", refresh=False)
             progress.update(sizes[url])
     if len(todo) < len(urls):
         log.info(f"Scanned {len(todo):,} of {len(urls):,} shards; the others were scanned before.")
-    return [path if path.exists() else path.with_suffix(".broken") for path in paths]
+    return [_kept(path, faulty) or path.with_suffix(".broken") for path in paths]
+
+
+def _kept(path: Path, faulty: str) -> Path | None:
+    """A sound scan, or one whose faults were found under the conditions that `faulty` names."""
+    return next(filter(Path.exists, (path, path.with_suffix(faulty))), None)
 
 
 def _forget_changed(paths: dict[str, Path]) -> None:
     """Drop the scans of remote shards that have changed since, or have no version to tell by."""
-    scanned = [url for url, path in paths.items() if path.exists()]
-    for url, now in zip(scanned, look_up_all(scanned), strict=True):
+    for url, now in zip(paths, look_up_all(list(paths)), strict=True):
         part = Part.load(paths[url])
         if not part.version or now != (part.size, part.version):
             paths[url].unlink(missing_ok=True)
@@ -89,17 +101,17 @@ class _Progress(tqdm):  # type: ignore[type-arg]
     _lock = threading.RLock()
 
 
-def _scan_to(url: str, split: Split, path: str) -> str:
-    if os.path.exists(path):  # another rank got here first
+def _scan_to(url: str, split: Split, path: Path, faulty: str) -> str:
+    if _kept(path, faulty):  # another rank got here first
         return url
     part = scan(url, split)
     # A broken shard goes under a name that no run looks for: its fault may be a passing one.
     broken = any(fault.key is None for fault in part.faults)
-    part.save(Path(path).with_suffix(".broken" if broken else ""))
+    part.save(path.with_suffix(".broken" if broken else faulty if part.faults else ""))
     return url
 
 
-def _in_processes(todo: dict[str, Path], split: Split, workers: int) -> Iterator[str]:
+def _in_processes(todo: dict[str, Path], split: Split, faulty: str, workers: int) -> Iterator[str]:
     scanners = [
         subprocess.Popen(
             [sys.executable, "-c", _SERVE, *map(str, sys.path)],
@@ -115,17 +127,26 @@ def _in_processes(todo: dict[str, Path], split: Split, workers: int) -> Iterator
         idle.put(scanner)
 
     def ask(url: str) -> str:
-        scanner, answer = idle.get(), b""
+        secret: Any = getattr(url, "secret", None)
+        failure = None
+        request = [url, callable(secret) or secret, split, str(todo[url]), faulty]
+        scanner = idle.get()
         assert scanner.stdin and scanner.stdout
-        with suppress(BrokenPipeError):
-            request = [url, getattr(url, "secret", None), split, str(todo[url])]
-            scanner.stdin.write(json.dumps(request).encode() + b"\n")
-            answer = scanner.stdout.readline()
-        idle.put(scanner)
-        if not answer:
-            raise ShardpipeError(describe(url, None, "its scanner died, perhaps out of memory."))
-        if problem := json.loads(answer):
-            raise ShardpipeError(problem)
+        try:
+            answer = _exchange(scanner.stdin, scanner.stdout, [pillow_settings(), *request])
+            while "sign" in answer:  # here, since the caller's function need not pickle
+                try:
+                    signed = {"url": _text_or_none(secret(answer["sign"]))}
+                except Exception as error:
+                    signed, failure = {}, error
+                answer = _exchange(scanner.stdin, scanner.stdout, signed)
+        except (BrokenPipeError, EOFError):
+            cause = "its scanner died, perhaps out of memory."
+            raise ShardpipeError(describe(url, None, cause)) from None
+        finally:
+            idle.put(scanner)
+        if answer["problem"]:
+            raise ShardpipeError(answer["problem"]) from failure
         return url
 
     threads = ThreadPoolExecutor(workers)
@@ -140,14 +161,34 @@ def _in_processes(todo: dict[str, Path], split: Split, workers: int) -> Iterator
             scanner.communicate()
 
 
+def _exchange(out: IO[bytes], back: IO[bytes], message: object) -> Any:
+    out.write(json.dumps(message).encode() + b"\n")
+    out.flush()
+    if not (line := back.readline()):
+        raise EOFError
+    return json.loads(line)
+
+
+def _text_or_none(value: object) -> str | None:
+    return value if isinstance(value, str) else None
+
+
 def serve() -> None:
-    """A scanner's life: one request a line, answered with an error or null, until the pipe ends."""
-    for line in sys.stdin:
-        problem = None
-        try:
-            url, secret, split, path = json.loads(line)
-            _scan_to(Address.of(url, secret) if is_remote(url) else url, split, path)
-        except ShardpipeError as error:
-            problem = str(error)
-        with suppress(BrokenPipeError):
-            os.write(sys.stdout.fileno(), json.dumps(problem).encode() + b"\n")
+    """A scanner's life: one request a line, each answered with its problem or none."""
+    with open(sys.stdout.fileno(), "wb", buffering=0, closefd=False) as out:
+
+        def sign(url: str) -> Any:
+            """Fails, or returns what is no URL, if the parent's function did."""
+            return _exchange(out, sys.stdin.buffer, {"sign": url})["url"]
+
+        for line in sys.stdin.buffer:
+            settings, url, secret, split, path, faulty = json.loads(line)
+            adopt_pillow_settings(settings)
+            place = Address.of(url, sign if secret is True else secret) if is_remote(url) else url
+            problem = None
+            try:
+                _scan_to(place, split, Path(path), faulty)
+            except ShardpipeError as error:
+                problem = str(error)
+            with suppress(BrokenPipeError):
+                out.write(json.dumps({"problem": problem}).encode() + b"\n")

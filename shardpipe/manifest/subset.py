@@ -1,29 +1,37 @@
 """Keeps or excludes samples by a list of keys."""
 
 import os
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.manifest.part import Part, Parts
-from shardpipe.storage.urls import Location
+from shardpipe.storage.urls import Location, as_path, shown
 
 Keys = Location | Iterable[str]  # a text file with one to a line, or the keys themselves
 
 
-def read_keys(keys: Keys) -> set[str]:
-    if not isinstance(keys, str | os.PathLike):
-        found = set(keys)
-        if odd := [key for key in found if not isinstance(key, str)]:
-            raise ShardpipeError(f'Keys are strings, such as "000123", not {odd[0]!r}.')
-        return found
-    name = f"list of keys {printable(os.fspath(keys))}"
+class Choice(NamedTuple):
+    """The `keep` and `exclude` arguments, read."""
+
+    keep: set[str] | None
+    exclude: set[str]
+
+    def wants(self, key: str) -> bool:
+        return (self.keep is None or key in self.keep) and key not in self.exclude
+
+
+def read_keys(argument: str, keys: Keys) -> set[str]:
+    if isinstance(keys, Iterable) and not isinstance(keys, str | bytes | bytearray | os.PathLike):
+        return set(map(_checked, keys))
+    path = as_path(argument, keys, "a list of keys, or a text file with one to a line")
+    name = f"list of keys {printable(path)}"
     try:
-        text = Path(keys).expanduser().read_text("utf-8-sig")
+        text = Path(os.path.expanduser(path)).read_text("utf-8-sig")
     except OSError as error:
         raise ShardpipeError(f"Cannot read the {name}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -33,13 +41,19 @@ def read_keys(keys: Keys) -> set[str]:
     return {line.strip() for line in text.split("\n")} - {""}
 
 
-def subset(parts: Parts, keep: set[str] | None, exclude: set[str]) -> tuple[Parts, int]:
-    """The chosen samples, and the number of the others."""
+def _checked(key: object) -> str:
+    if not isinstance(key, str):
+        raise ShardpipeError(f'Keys are strings, such as "000123", not {shown(key)}.')
+    return key
+
+
+def subset(parts: Parts, choice: Choice) -> tuple[Parts, int, list[str]]:
+    """The chosen samples, the number of the others, and warnings."""
 
     def chosen(part: Part) -> list[bool]:
-        return [(keep is None or key in keep) and key not in exclude for key in part.keys]
+        return list(map(choice.wants, part.keys))
 
-    unseen, kept, total, example = (keep or set()) | exclude, 0, 0, ""
+    unseen, kept, total, example = (choice.keep or set()) | choice.exclude, 0, 0, ""
     for _, part in parts():
         unseen.difference_update(part.keys)
         kept, total = kept + sum(chosen(part)), total + len(part.keys)
@@ -47,16 +61,12 @@ def subset(parts: Parts, keep: set[str] | None, exclude: set[str]) -> tuple[Part
     hint = printable(f'A key is a member\'s name without its extension, such as "{example}".')
     if not kept:
         raise ShardpipeError(f"The lists of keys leave none of the {total:,} samples. {hint}")
-    if unseen:
-        warnings.warn(
-            f"{len(unseen):,} listed key(s) match no sample: {abridge(sorted(unseen))}. {hint}",
-            stacklevel=3,
-        )
+    warning = f"{len(unseen):,} listed key(s) match no sample: {abridge(sorted(unseen))}. {hint}"
 
     def remaining() -> Iterator[tuple[str, Part]]:
         return ((url, _only(part, chosen(part))) for url, part in parts())
 
-    return remaining, total - kept
+    return remaining, total - kept, [warning] if unseen else []
 
 
 def _only(part: Part, chosen: list[bool]) -> Part:

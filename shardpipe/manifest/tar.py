@@ -10,6 +10,8 @@ from typing import BinaryIO, Literal, NamedTuple
 
 from zlib_ng.zlib_ng import adler32
 
+from shardpipe.storage.filetypes import file_type, with_advice
+
 BLOCK = 512
 MAX_HEADER_BYTES = 1 << 20  # of all the long names and PAX records of one entry
 MAX_NAME_BYTES = 1 << 14
@@ -47,7 +49,8 @@ class Entry(NamedTuple):
 class TarWalk:
     """Yields entries. Between two, `read` gives the data of the last; the rest is skipped."""
 
-    def __init__(self, stream: BinaryIO, seekable: bool = False) -> None:
+    def __init__(self, stream: BinaryIO, seekable: bool = False, name: str = "") -> None:
+        self._name = name  # of the file, as a last clue to what it is if it is no tar
         self._stream = stream
         self._seekable = seekable  # at no cost: an unpacking stream seeks by reading
         self.position = 0
@@ -115,7 +118,7 @@ class TarWalk:
         if len(header) == BLOCK and _checksum_holds(header):
             return header
         if start == 0 and header[257:262] != b"ustar":
-            raise TarError(_what_else(header))
+            raise TarError(_what_else(header, self._name))
         if len(header) < BLOCK:
             raise TarError(f"the tar is cut short at byte {self.position:,}, before its end marker")
         raise TarError(f"corrupt tar: the header at byte {start:,} fails its checksum")
@@ -180,18 +183,9 @@ def _checksum_holds(header: bytes) -> bool:
     return stated == total - sum(header[148:156]) + 8 * ord(" ")
 
 
-def _what_else(start: bytes) -> str:
-    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+def _what_else(start: bytes, name: str) -> str:
     if not start:
         return "not a tar: the file is empty"
-    if text.startswith(b"version https://git-lfs"):
-        return "not a tar but a Git LFS pointer (run git lfs pull)"
-    if text.startswith(b"<"):
-        return "not a tar but an HTML or XML page, probably the error of a failed download"
-    if b'"shardpipe-manifest"' in start:
-        return "not a tar but a manifest: name the tars themselves"
-    if text.startswith(b'{"'):
-        return "not a tar but JSON, probably the error of a failed download"
-    if start.startswith(b"PK\x03\x04"):
-        return "not a tar but a zip file"
-    return f"not a tar: it starts with {start[:24]!r}"
+    if (what := file_type(start, name)) is None:
+        return f"not a tar: it starts with {start[:24]!r}"
+    return f"not a tar but {with_advice(what)}; it starts with {start[:24]!r}"

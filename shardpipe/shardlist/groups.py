@@ -4,14 +4,20 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import filterfalse
 from typing import NamedTuple
 
 import numpy as np
 
 from shardpipe.errors import ShardpipeError, abridge, printable
-from shardpipe.manifest.build import open_source
+from shardpipe.manifest.build import refuse_manifests
+from shardpipe.manifest.head import ListInstead
+from shardpipe.manifest.overlap import repeated_shards
 from shardpipe.manifest.place import is_manifest
+from shardpipe.manifest.read import Manifest
 from shardpipe.plan.draws import Ints
+from shardpipe.storage.address import is_remote
 from shardpipe.storage.urls import Locations, expand
 
 Source = Locations | Mapping[str, Locations]
@@ -36,6 +42,7 @@ def read_groups(source: Source) -> list[Group]:
     if twice := next((url for url, times in listed.items() if times > 1), None):
         names = " and ".join(repr(name) for name, urls, _ in found if twice in urls)
         raise ShardpipeError(printable(f"{twice} is listed under {names}. Keep it in one group."))
+    _warn_of_links([url for _, urls, counts in found if not counts for url in urls])
     counted = all(counts for _, _, counts in found)
     return [
         Group(name, urls, np.array(counts if counted else [1] * len(urls), np.int64))
@@ -48,6 +55,20 @@ def merged(groups: list[Group]) -> Group:
     return Group(None, urls, np.concatenate([group.sizes for group in groups]))
 
 
+def _warn_of_links(urls: list[str]) -> None:
+    """With no scan to compare, only a file that has two names can be told."""
+    names: dict[tuple[int, int], str] = {}
+    copies = []
+    for url in filterfalse(is_remote, urls):
+        with suppress(OSError):  # reading it will say so
+            stat = os.stat(url)
+            original = names.setdefault((stat.st_dev, stat.st_ino), url)
+            if stat.st_ino and original != url:  # some mounts number no file
+                copies.append(f"{url} repeats {original}")
+    if copies:
+        warnings.warn(repeated_shards(copies), stacklevel=4)
+
+
 def _named_shards(name: str, source: Locations) -> tuple[list[str], list[int]]:
     try:
         return _shards(source)
@@ -57,15 +78,15 @@ def _named_shards(name: str, source: Locations) -> tuple[list[str], list[int]]:
 
 def _shards(source: Locations) -> tuple[list[str], list[int]]:
     """URLs, and from a manifest their counts of samples."""
-    if not (isinstance(source, str | os.PathLike) and is_manifest(source)):
-        urls = expand(source)
-        if manifests := list(filter(is_manifest, urls)):
-            raise ShardpipeError(
-                f"A source is one manifest or a list of tars: {abridge(manifests)}."
-            )
-        return urls, []
+    if isinstance(source, str | os.PathLike) and is_manifest(source):
+        with suppress(ListInstead):
+            return _counted_shards(Manifest(source))
+    urls = expand(source)
+    refuse_manifests(urls)
+    return urls, []
 
-    manifest = open_source(source)
+
+def _counted_shards(manifest: Manifest) -> tuple[list[str], list[int]]:
     if joined := [name for name, field in manifest.fields.items() if field.shard is not None]:
         warnings.warn(
             f"The manifest takes {abridge(joined)} from other tars than a sample's own. "

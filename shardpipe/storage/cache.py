@@ -10,19 +10,21 @@ from typing import BinaryIO
 import platformdirs
 
 from shardpipe.errors import ShardpipeError
-from shardpipe.storage.urls import Location
+from shardpipe.storage.urls import Location, as_path
 
 
 def cache_folder(name: str, root: Location | None = None) -> Path:
     """A folder of the cache, ready for writing."""
+    way_out = "Choose" if root else "Set SHARDPIPE_CACHE to"
+    root = as_path("cache_dir", root) if root else None
     root = root or os.environ.get("SHARDPIPE_CACHE") or platformdirs.user_cache_dir("shardpipe")
     folder = Path(root, name).expanduser().absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ShardpipeError(
-            f"Cannot create the cache folder {folder}: {error.strerror}. Set SHARDPIPE_CACHE to "
-            "a place that can be written."
+            f"Cannot create the cache folder {folder}: {error.strerror}. {way_out} a place that "
+            "can be written."
         ) from None
     return folder
 

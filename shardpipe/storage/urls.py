@@ -3,15 +3,16 @@
 import glob
 import os
 import re
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
 from braceexpand import braceexpand
 
-from shardpipe.errors import ShardpipeError, printable
+from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.storage.address import Address, address, is_remote, redact
+from shardpipe.storage.folders import SHARD_SUFFIXES, found_on_disk, warn_of_splits
+from shardpipe.storage.json_lists import read_json_list
 from shardpipe.storage.listing import found_in_store
 from shardpipe.storage.whole import open_whole
 
@@ -19,10 +20,10 @@ Location = str | os.PathLike[str]
 Locations = Location | Iterable[Location]
 
 MAX_SHARDS = 10_000_000
-SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.zst", ".tzst", ".tar.bz2")
 LIST_SUFFIXES = (".txt", ".list", ".lst", ".urls")
+MAX_LIST_DEPTH = 3  # of lists that name lists
 
-_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|eval|test)(?![a-z])", re.IGNORECASE)
+_WITH_SPLIT = re.compile(r"((?!pipe:).*\.json(?:\?.*)?)#([^#/]+)", re.I)  # _info.json#train
 
 
 class _Allowed(str):
@@ -42,21 +43,87 @@ def expand(urls: Locations) -> list[str]:
 
     A path that does not exist is kept, so that the caller can report all gaps together.
     """
-    entries = _entries(urls)
-    shards: list[str] = []
-    for entry in entries:
-        if isinstance(entry, Address):  # expanded before
-            shards.append(entry)
-            continue
-        allowed = isinstance(entry, _Allowed)
-        names = list(_spell_out(entry, allowed))
-        for name in names:
-            if has_suffix(name, *LIST_SUFFIXES):
-                shards += _listed_in(name, allowed)
+    found = Expansion(urls)
+    if found.columns:
+        raise ShardpipeError(
+            f"The list of shards has parallel tars ({abridge(list(found.columns))}), which only "
+            "TrainStream, ValStream and the source of `shardpipe index` can join. Name one set."
+        )
+    return found.shards
+
+
+class Expansion:
+    """The shards that some locations stand for, and the parallel tars that their lists name.
+
+    `sign` gives each remote location its secret, before a list or a folder is read from it.
+    """
+
+    def __init__(self, urls: Locations, sign: Callable[[Address], Address] | None = None) -> None:
+        self.shards: list[str] = []
+        self.columns: dict[str, list[str]] = {}
+        self.lists: list[str] = []  # the JSON files that were read
+        self._sign = sign
+        entries = _entries(urls)
+        for entry in entries:
+            if isinstance(entry, Address):  # expanded before
+                self.shards.append(self._signed(entry))
+                continue
+            allowed = isinstance(entry, _Allowed)
+            names = list(_spell_out(entry, allowed))
+            for name in names:
+                if has_suffix(name, *LIST_SUFFIXES):
+                    for listed in _listed_in(self._signed(name), allowed):
+                        self._add(listed, allowed)
+                else:
+                    self._add(name, allowed, alone=len(names) == len(entries) == 1)
+        if not self.shards:
+            raise ShardpipeError("The source is empty: it names no shard.")
+        _refuse_repeats(self.shards)
+
+    def _add(self, name: str, allowed: bool, alone: bool = False, depth: int = 0) -> None:
+        name, split = _without_split(name)
+        for path in map(self._signed, _found_at(self._signed(name), alone)):
+            listed = read_json_list(path, split) if has_suffix(path, ".json") else None
+            if listed is None:
+                self.shards.append(path)
+                continue
+            if depth == MAX_LIST_DEPTH:
+                raise ShardpipeError(printable(f"{path}: lists name each other in a circle."))
+            self.lists.append(path)
+            for shard in self._beside(path, listed.shards, allowed):
+                if has_suffix(shard, ".json"):
+                    self._add(shard, allowed, depth=depth + 1)
+                else:
+                    self.shards.append(shard)
+            for column, tars in listed.columns.items():
+                self.columns.setdefault(column, []).extend(self._beside(path, tars, allowed))
+
+    def _beside(self, listing: str, entries: list[str], allowed: bool) -> Iterator[str]:
+        for name in (name for entry in entries for name in _spell_out(entry, allowed)):
+            if isinstance(name, Address) or isinstance(listing, Address):
+                yield self._signed(_anchor(name, listing))
             else:
-                shards += _found_at(name, alone=len(names) == len(entries) == 1)
-    if not shards:
-        raise ShardpipeError("The source is empty: it names no shard.")
+                yield os.path.abspath(Path(listing).parent / name)
+
+    def _signed(self, name: str) -> str:
+        return self._sign(name) if self._sign and isinstance(name, Address) else name
+
+
+def as_path(name: str, value: object, what: str = "a path") -> str:
+    """Check an argument that must be a path or a URL."""
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or "\0" in path:
+        raise ShardpipeError(f"{name} must be {what}, not {shown(value)}.")
+    return path
+
+
+def shown(value: object) -> str:
+    """A wrong argument, fit for a message: it may be long, or hold a signed URL."""
+    text = redact(repr(value))
+    return text if len(text) <= 100 else f"{text[:100]}..."
+
+
+def _refuse_repeats(shards: list[str]) -> None:
     seen = set()
     for shard in shards:
         if shard in seen:
@@ -66,7 +133,6 @@ def expand(urls: Locations) -> list[str]:
                 + (" A query that may be a signature does not tell shards apart." if signed else "")
             )
         seen.add(shard)
-    return shards
 
 
 def has_suffix(location: str, *suffixes: str) -> bool:
@@ -79,16 +145,15 @@ def has_suffix(location: str, *suffixes: str) -> bool:
 def _entries(urls: Locations) -> list[str]:
     if isinstance(urls, str | os.PathLike):
         urls = [urls]
-    if not isinstance(urls, Iterable):
-        raise ShardpipeError(f"Shards are given as a path, a pattern or a list, not {urls!r}.")
-    entries = []
-    for entry in urls:
-        if isinstance(entry, str | os.PathLike):
-            entries.append(os.fspath(entry))
-        else:
-            found = redact(repr(entry))
-            raise ShardpipeError(f"A shard is given as a path or a pattern, not {found}.")
-    return entries
+    if not isinstance(urls, Iterable) or isinstance(urls, bytes | bytearray):
+        raise ShardpipeError(f"Shards are given as a path, a pattern or a list, not {shown(urls)}.")
+    return [as_path("A shard", entry, "a path or a pattern") for entry in urls]
+
+
+def _without_split(name: str) -> tuple[str, str | None]:
+    if not (match := _WITH_SPLIT.fullmatch(name)) or os.path.exists(name):
+        return name, None
+    return Address.of(match[1], name.secret) if isinstance(name, Address) else match[1], match[2]
 
 
 def _spell_out(text: str, allowed: bool) -> Iterator[str]:
@@ -111,6 +176,9 @@ def _spell_out(text: str, allowed: bool) -> Iterator[str]:
         for name in names:
             if not is_remote(name):
                 yield os.path.expanduser(re.sub(r"^file:(//)?", "", name))
+            elif match := _WITH_SPLIT.fullmatch(name):  # `address` would drop it as a fragment
+                listing = address(match[1])
+                yield Address.of(f"{listing}#{match[2]}", listing.secret)
             elif (place := address(name, allowed)).scheme == "pipe" and not allowed:
                 raise ShardpipeError(
                     f"{place} would run a shell command. If you trust it, pass "
@@ -124,41 +192,14 @@ def _found_at(path: str, alone: bool = False) -> list[str]:
     if isinstance(path, Address):
         found = found_in_store(path, SHARD_SUFFIXES, alone)
     else:
-        found = _found_on_disk(path)
+        found = found_on_disk(path)
     if len(found) > 1:
-        common = os.path.commonprefix(found).rfind("/")  # noqa: RUF071 (these may be URLs)
-        held_out = [name for name in found if _HELD_OUT.search(name, common)]
-        if 0 < len(held_out) < len(found):
-            warnings.warn(
-                printable(
-                    f"{path} seems to hold more than one split: {len(held_out):,} of its "
-                    f"{len(found):,} shards are named like {held_out[0][common + 1 :]}. All are "
-                    "used. To keep them apart, give a pattern or a manifest for each."
-                ),
-                stacklevel=1,
-            )
+        warn_of_splits(path, found)
     return found
 
 
-def _found_on_disk(path: str) -> list[str]:
-    if os.path.isdir(path):
-        inside = glob.glob(os.path.join(glob.escape(path), "**"), recursive=True)
-        found = [name for name in inside if name.lower().endswith(SHARD_SUFFIXES)]
-        if not (found := list(filter(os.path.isfile, found))):
-            raise ShardpipeError(
-                f"The folder {printable(path)} holds no tar file. `shardpipe pack` writes shards "
-                "from loose pictures."
-            )
-    elif glob.has_magic(path) and not os.path.exists(path):
-        if not (found := list(filter(os.path.isfile, glob.glob(path, recursive=True)))):
-            raise ShardpipeError(f"No file matches {printable(path)}.")
-    else:
-        found = [path]
-    return sorted(map(os.path.abspath, found))
-
-
 def _listed_in(path: str, allowed: bool) -> list[str]:
-    """The shards of a text file with one path or pattern a line."""
+    """The locations in a text file with one path or pattern a line."""
     try:
         with open_whole(path) as whole:
             lines = [line.strip() for line in whole.file.read().decode("utf-8-sig").splitlines()]
@@ -170,12 +211,7 @@ def _listed_in(path: str, allowed: bool) -> list[str]:
         raise ShardpipeError(f"The list of shards {path} is not UTF-8. Save it as such.")
     entries = [line for line in lines if line and not line.startswith("#")]
     entries = [entry.strip('"') if entry[0] == '"' else entry for entry in entries]
-    return [
-        shard
-        for entry in entries
-        for name in _spell_out(entry, allowed)
-        for shard in _found_at(_anchor(name, path))
-    ]
+    return [_anchor(name, path) for entry in entries for name in _spell_out(entry, allowed)]
 
 
 def _anchor(name: str, listing: str) -> str:

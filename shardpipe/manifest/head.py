@@ -1,0 +1,114 @@
+"""A manifest's JSON: tells it from other files, and checks the type and range of its values."""
+
+import json
+import os
+import reprlib
+from pathlib import Path
+from typing import Any
+
+from shardpipe.errors import ShardpipeError, printable
+from shardpipe.storage.filetypes import HEAD_BYTES, file_type
+from shardpipe.storage.json_lists import list_format
+
+FORMAT = "shardpipe-manifest"
+VERSION = 1
+MAX_BLOCK = 256
+
+_COUNT = range(1 << 50)
+_UNMATCHED = {"count": _COUNT, "first": [str]}
+# A dict gives each key's form, with ? after a key that may be absent and `str` for any key.
+_FORM = {
+    "dataset": str,
+    "samples": _COUNT[1:],
+    "block": range(1, MAX_BLOCK + 1),
+    "tables": {"bytes": _COUNT[1:], "crc32": str},
+    "fields": {str: {str: str}},
+    "keys": {"text": str, "end": str},
+    "shapes": {"rank": str, "sides": str},
+    "joins?": {str: {"samples without it": _UNMATCHED, "keys without a sample": _UNMATCHED}},
+    "excluded?": _COUNT,
+    "ignored": {str: {"count": _COUNT, "first": str}},
+    "left_out": [{"shard": str, "key": str | None, "cause": str}],
+    "shards": [
+        {"url": str, "samples": _COUNT, "bytes": _COUNT, "unpacked_bytes?": _COUNT}
+        | {"compression?": str | None, "digest?": str, "joined?": bool}
+    ],
+    "layout_crc32": str,
+}
+
+
+class ListInstead(ShardpipeError):
+    """The JSON is another library's list of shards, which a stream can index."""
+
+
+def read_head(path: Path, name: str) -> dict[str, Any]:
+    """Raises `ValueError` if it is a manifest, but a damaged one."""
+    head = _parsed(path, name)
+    if writer := list_format(head):
+        raise ListInstead(
+            printable(
+                f"{name} is not a shardpipe manifest but a list of shards of {writer}. Give it to "
+                "`shardpipe index`, which writes one."
+            )
+        )
+    if not isinstance(head, dict) or head.get("format") != FORMAT:
+        mds = isinstance(head, dict) and head.keys() == {"version", "shards"}
+        raise _other_file(name, "the index of an MDS dataset" if mds else "some other JSON")
+    _check(head, {"version": _COUNT[1:]}, "")
+    if head["version"] != VERSION:
+        raise ShardpipeError(
+            f"{name} has format version {head['version']}, and this release reads "
+            f"version {VERSION}. Upgrade shardpipe."
+        )
+    _check(head, _FORM, "")
+    return head
+
+
+def _parsed(path: Path, name: str) -> Any:
+    if os.path.isdir(path):
+        raise _other_file(name, "a folder")
+    try:
+        with path.open("rb") as file:
+            start = file.read(HEAD_BYTES)
+            what = file_type(start) or "JSON"
+            if not what.startswith(("JSON", "a manifest", "plain text")):
+                raise _other_file(name, what)  # and a tar of many gigabytes is not read
+            return json.loads(start + file.read())
+    except OSError as error:
+        raise ShardpipeError(
+            f"Cannot read the manifest {path}: {error.strerror}. `shardpipe index` writes one."
+        ) from None
+    except RecursionError:
+        raise ValueError("its JSON is nested too deeply") from None
+    except json.JSONDecodeError as error:
+        if what.startswith("plain text") and not start.startswith(b"{"):
+            raise _other_file(name, what) from None
+        if what == "JSON" and error.msg == "Extra data":
+            raise _other_file(name, "JSON Lines") from None
+        raise ValueError(f"it is not JSON ({error})") from None
+
+
+def _other_file(name: str, what: str) -> ShardpipeError:
+    return ShardpipeError(
+        printable(f"{name} is not a shardpipe manifest but {what}. `shardpipe index` writes one.")
+    )
+
+
+def _check(value: Any, form: Any, where: str) -> None:
+    if isinstance(form, range):
+        if type(value) is not int or value not in form:
+            rule = f"a whole number from {form[0]} to {form[-1]:,}"
+            raise ValueError(f"{where} must be {rule}, not {reprlib.repr(value)}")
+    elif not isinstance(value, type(form) if isinstance(form, dict | list) else form):
+        raise ValueError(f"{where} cannot be {reprlib.repr(value)}")
+    elif isinstance(form, list):
+        for number, item in enumerate(value):
+            _check(item, form[0], f"{where}[{number}]")
+    elif isinstance(form, dict):
+        for key, inner in form.items():
+            for name in value if key is str else [key.removesuffix("?")]:
+                inside = f"{where}.{name}" if where else name
+                if name in value:
+                    _check(value[name], inner, inside)
+                elif name == key:
+                    raise ValueError(f"{inside} is missing")
