@@ -13,6 +13,9 @@ from shardpipe.manifest.read import Manifest
 from shardpipe.packing.files import manifests_in
 from shardpipe.plan.buckets import Buckets
 from shardpipe.storage.address import redact
+from shardpipe.storage.filetypes import type_by_name
+from shardpipe.storage.folders import SHARD_SUFFIXES
+from shardpipe.storage.urls import has_suffix
 
 RESOLUTION = "512"
 BUCKET_FORMS = "512, tiers as 256,512, sizes as 640x384,512x512, sdxl or novelai"
@@ -43,8 +46,11 @@ def source_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
     if os.path.isdir(folder) and (manifests := manifests_in(folder)):
         raise ShardpipeError(f"This is a folder. Give the manifest in it: {abridge(manifests)}")
     if not is_manifest(options.manifest):
+        what = "a folder" if os.path.isdir(folder) else type_by_name(options.manifest)
+        what = "a tar" if has_suffix(options.manifest, *SHARD_SUFFIXES) else what
         raise ShardpipeError(
-            f"{redact(options.manifest)} is not a manifest, whose name ends in .json. "
+            f"{redact(options.manifest)} is not a manifest, whose name ends in .json"
+            f"{f', but {what}' if what else ''}. "
             "`shardpipe index` writes one for tars, and `shardpipe pack` for a folder of pictures."
         )
     has_pictures = "picture" in map(kind_of, Manifest(options.manifest).fields)

@@ -72,7 +72,7 @@ def _parsed(path: Path, name: str) -> Any:
             start = file.read(HEAD_BYTES)
             what = file_type(start) or "JSON"
             if not what.startswith(("JSON", "a manifest", "plain text")):
-                raise _other_file(name, what)  # and a tar of many gigabytes is not read
+                raise _other_file(name, what, "It is not JSON. ")  # so no huge tar is read
             return json.loads(start + file.read())
     except OSError as error:
         raise ShardpipeError(
@@ -82,16 +82,15 @@ def _parsed(path: Path, name: str) -> Any:
         raise ValueError("its JSON is nested too deeply") from None
     except json.JSONDecodeError as error:
         if what.startswith("plain text") and not start.startswith(b"{"):
-            raise _other_file(name, what) from None
+            raise _other_file(name, what, "It is not JSON. ") from None
         if what == "JSON" and error.msg == "Extra data":
             raise _other_file(name, "JSON Lines") from None
         raise ValueError(f"it is not JSON ({error})") from None
 
 
-def _other_file(name: str, what: str) -> ShardpipeError:
-    return ShardpipeError(
-        printable(f"{name} is not a shardpipe manifest but {what}. `shardpipe index` writes one.")
-    )
+def _other_file(name: str, what: str, detail: str = "") -> ShardpipeError:
+    fault = printable(f"{name} is not a shardpipe manifest but {what}.")
+    return ShardpipeError(f"{fault} {detail}`shardpipe index` writes a manifest.")
 
 
 def _check(value: Any, form: Any, where: str) -> None:

@@ -149,6 +149,7 @@ class Manifest:
     def _in_range(self) -> bool:
         """The checksums guard against damage, but not against a faulty writer."""
         limits = [(self._shape_ranks, self.shape_sides.shape[1] + 1), (self.shape_sides, 1 << 32)]
+        limits.append((self._key_ends, self._key_bytes + 1))
         ascending = [self._key_ends]
         for field in self.fields.values():
             bounds = {"offset": 1 << 50, "size": 1 << 32, "crc": 1 << 32, "sample": len(self)}
@@ -187,8 +188,7 @@ class Manifest:
 
         self.dataset, self.block = _hex(head["dataset"]), head["block"]
         self._key_ends = column(head["keys"]["end"])
-        if not len(self) or column(head["keys"]["text"]).nbytes != int(self._key_ends[-1]):
-            raise ValueError("its keys are not as long as their text")
+        self._key_bytes = column(head["keys"]["text"]).nbytes
         self._keys_at = int(head["keys"]["text"].rpartition(" ")[2])
         self._shape_ranks = column(head["shapes"]["rank"])
         self.shape_sides = column(head["shapes"]["sides"]).reshape(len(self._shape_ranks), -1)

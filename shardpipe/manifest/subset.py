@@ -1,6 +1,7 @@
 """Keeps or excludes samples by a list of keys."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.manifest.part import Part, Parts
+from shardpipe.storage.filetypes import HEAD_BYTES, file_type
 from shardpipe.storage.urls import Location, as_path, shown
 
 Keys = Location | Iterable[str]  # a text file with one to a line, or the keys themselves
@@ -31,14 +33,17 @@ def read_keys(argument: str, keys: Keys) -> set[str]:
     path = as_path(argument, keys, "a list of keys, or a text file with one to a line")
     name = f"list of keys {printable(path)}"
     try:
-        text = Path(os.path.expanduser(path)).read_text("utf-8-sig")
+        data = Path(os.path.expanduser(path)).read_bytes()
+        text = data.decode("utf-8-sig")
     except OSError as error:
         raise ShardpipeError(f"Cannot read the {name}: {error.strerror}.") from None
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
-        raise ShardpipeError(f"The {name} is not UTF-8. Save it as such.")
-    return {line.strip() for line in text.split("\n")} - {""}
+        what = file_type(data[:HEAD_BYTES])
+        binary = f" but {what}" if what and what != "plain text" else ""
+        raise ShardpipeError(f"The {name} is not UTF-8{binary}. Save it as such, one key a line.")
+    return {line.strip() for line in re.split(r"[\r\n]", text)} - {""}
 
 
 def _checked(key: object) -> str:

@@ -12,6 +12,7 @@ _CONVERT = "convert it to tar shards"
 
 # What it is, how it starts, its suffixes, and the way to shards.
 _TYPES = (
+    ("a tar", rb".{257}ustar[\0 ]", "", ""),
     ("a Parquet file", rb"PAR1", ".parquet", _CONVERT),
     ("an Arrow file", rb"ARROW1|\xff{4}..\0\0", ".arrow .feather", _CONVERT),
     ("a TFRecord file", None, ".tfrecord .tfrecords", _CONVERT),
@@ -39,12 +40,12 @@ _TYPES = (
     ("an AVIF or HEIC picture", rb"....ftyp(avi[fs]|hei[cx]|mif1)", ".avif", _PACK),
     ("an audio file", rb"RIFF....WAVE|fLaC|OggS|ID3[\2-\4]|....ftypM4A", ".wav .mp3", _CONVERT),
     ("a video", rb"....ftyp|\x1aE\xdf\xa3|RIFF....AVI ", ".mp4 .mkv .webm .mov .avi", _CONVERT),
-    ("a tar", rb".{257}ustar", "", "`shardpipe index` writes a manifest for it"),
 )
-_WAYS = {what: way for what, _, _, way in _TYPES}
+_WAYS = {what: way for what, _, _, way in _TYPES if way}
 _REFUSAL = re.compile(
-    r"error|denied|forbidden|unauthori[sz]ed|not ?found|expired|too many requests|bad gateway"
-    r"|invalid (credentials|username|token)|restricted"
+    r'^(error\b|[45]\d\d\b)|<error>|^\{[^{]*"(errors?|detail)"\s*:|access ?denied|forbidden'
+    r"|unauthori[sz]ed|not ?found|has expired|too many requests|bad gateway|is restricted"
+    r"|invalid (credentials|username|token)"
 )
 
 

@@ -82,8 +82,12 @@ class Expansion:
 
     def _add(self, name: str, allowed: bool, alone: bool = False, depth: int = 0) -> None:
         name, split = _without_split(name)
+        is_list = has_suffix(name, ".json")  # as `data/*` is not, though it may match one
         for path in map(self._signed, _found_at(self._signed(name), alone)):
-            listed = read_json_list(path, split) if has_suffix(path, ".json") else None
+            listed = read_json_list(path, split) if is_list else None
+            if listed is None and split is not None:
+                cause = f"cannot be read as a list of shards of timm, to find #{split} in it."
+                raise ShardpipeError(printable(f"{path} {cause}"))
             if listed is None:
                 self.shards.append(path)
                 continue

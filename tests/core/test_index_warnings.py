@@ -1,0 +1,182 @@
+"""Indexing says what it passed over or found twice, and raises no false alarm."""
+
+import gzip
+import os
+import shutil
+import struct
+import warnings
+from pathlib import Path
+
+import pytest
+from support import picture, valid_keys, write_tar
+
+import shardpipe as sp
+
+JPEG, PNG = picture(8, 8), picture(8, 8, format="PNG")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def said(source="d", **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        sp.build_manifest(source, "m.json", **options)
+    return "\n".join(str(warning.message) for warning in caught)
+
+
+def tar(path, keys=range(4), extensions=("txt",)):
+    pictures = {"jpg": JPEG, "png": PNG}
+    names = [(f"{key}.{e}", e[-3:]) for key in keys for e in extensions]
+    return write_tar(path, {name: pictures.get(e, f"{path} {name}".encode()) for name, e in names})
+
+
+def test_what_looks_like_a_shard_and_is_passed_over_is_named():
+    data = Path(tar("d/a.tar")).read_bytes()
+    files = {"b.tar.part": b"", "c.tar.lz4": b"x", "e.zip": b"x", "f": data, ".g.tar": data}
+    files |= {"h.gz": gzip.compress(data), "i.tar.ab": b"x"}
+    for name, content in files.items():
+        Path("d", name).write_bytes(content)
+    os.symlink("gone", "d/j.tar")
+    tar("d/.old/k.tar")
+    message = said()
+    assert all(f"{name} (" in message for name in [*files, "j.tar", ".old"])
+    assert "d/j.tar (a broken link)" in said("d/*.tar")
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root lists any folder")
+def test_a_folder_that_cannot_be_listed_is_named():
+    tar("d/a.tar")
+    os.mkdir("d/locked", 0)
+    assert "locked (a folder that cannot be listed" in said()
+    os.rmdir("d/locked")
+
+
+def test_what_usually_lies_beside_shards_draws_no_warning():
+    sp.build_manifest(tar("d/00000.tar"), "d/train.json")
+    for name in ["00000.parquet", "00000_stats.json", "00000.tar.idx", "00000.tar.md5", "LICENSE"]:
+        Path("d", name).write_text("x")
+    Path("d/._00000.tar").write_bytes(b"\0\5\26\7")
+    tar("d/.git/lfs/objects/4d7a")
+    os.makedirs("d/.cache/huggingface")
+    Path("d/.cache/huggingface/00000.tar.metadata").touch()
+    os.symlink(".", "d/here")
+    assert said() == ""
+    assert len(valid_keys(sp.ValStream("m.json", batch_size=4))) == 4
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "mixed"),
+    [
+        ("train2017/0", "val2017/0", True),
+        ("imagenet1k-train-0001", "imagenet1k-validation-0001", True),
+        ("val-0", "test-0", True),
+        ("trainset", "testset", True),
+        ("cocoTrain", "cocoVal", True),
+        ("train", "dev", True),
+        ("a", "held_out", True),
+        ("test-rig-train-0", "test-rig-val-0", True),
+        ("val-0", "validation-1", False),
+        ("flux-dev-0", "flux-pro-0", False),
+        ("latest", "interval", False),
+        ("train-0", "extra-0", False),
+    ],
+)
+def test_splits_are_known_by_their_usual_names(one, other, mixed):
+    tar(f"d/{one}.tar"), tar(f"d/{other}.tar")
+    assert ("more than one split" in said()) == mixed
+
+
+def compress(source, target):
+    Path(target).write_bytes(gzip.compress(Path(source).read_bytes()))
+
+
+@pytest.mark.parametrize("repeat", [os.symlink, os.link, shutil.copy, compress])
+def test_one_shard_under_two_names_is_warned_of_in_every_run(repeat):
+    repeat(os.path.abspath(tar("d/a.tar")), "d/b.tar")
+    assert "b.tar repeats" in said()
+    for _ in range(2):
+        with pytest.warns(UserWarning, match=r"b\.tar repeats .*a\.tar"):
+            sp.ValStream("d", batch_size=1)
+
+
+def test_a_linked_folder_is_warned_of_with_no_scan_too():
+    tar("d/all/a.tar")
+    os.symlink("all", "d/latest")
+    assert "latest/a.tar repeats" in said()
+    with pytest.warns(UserWarning, match="latest/a.tar repeats"):
+        sp.ShardList("d")
+
+
+def test_parallel_tars_want_a_join():
+    tar("d/images.tar", range(6), ["jpg", "json"])
+    tar("d/captions-0.tar", [0, 1, 2]), tar("d/captions-1.tar", [3, 4])
+    assert "--join" in said()
+    assert "--join" not in said("d/images.tar", join={"c": "d/captions-*.tar"})
+
+
+def test_other_keys_or_keys_that_start_again_are_not_parallel():
+    for number, extension in enumerate(["jpg", "jpg", "png"]):
+        tar(f"d/{number}.tar", extensions=[extension, "txt"])
+    tar("d/text.tar", "abcd", ["json"])
+    assert said() == ""
+
+
+@pytest.mark.parametrize(
+    ("names", "stray"),
+    [
+        ("a.0.jpg a.1.jpg b.0.jpg b.1.jpg", False),
+        ("a.json a.0.jpg b.json b.0.jpg b.1.jpg b.2.jpg c.json d.json e.json", False),
+        ("a.jpg a.mask.png b.jpg c.jpg", False),
+        ("a.0.jpg b.0.jpg", True),
+        ("v2.0.jpg v2.1.jpg a.jpg b.jpg c.jpg", True),
+        ("17.25.jpg 17.75.jpg 18.31.jpg 18.81.jpg", True),
+        (" ".join(f"{pet}.{n}.jpg" for pet in ("cat", "dog") for n in range(40)), True),
+    ],
+    ids=range(7),
+)
+def test_split_last_is_advised_only_where_it_fits(names, stray):
+    write_tar("d/a.tar", dict.fromkeys(names.split(), JPEG))
+    assert ("--split last" in said()) == stray
+
+
+def test_a_join_is_silent_about_samples_that_a_subset_removed():
+    tar("d/a.tar", range(6))
+    join = {"new": tar("new.tar", [0, 1, 2, 9])}
+    assert said(join=join, keep=["0", "1"]) == ""
+    assert "without it" not in said(join=join, exclude=list("345"))
+    assert said(join=join, keep=["0", "4"]) == 'Joining "new": 1 samples without it, such as 4.'
+
+
+@pytest.mark.parametrize(
+    ("data", "what"),
+    [
+        (b"PAR1\x15\x04" + bytes(9), "a Parquet file"),
+        (bytes.fromhex("0000000000000000 29039807 d8ea82a2"), "a TFRecord file"),
+        (struct.pack("<4I", 2, 116, 150, 190) + b'{"column_encodings"', "an MDS shard"),
+        (b"\xff\xff\xff\xff\x78\x02\0\0\x10", "an Arrow file"),
+        (b"7z\xbc\xaf\x27\x1c\0\4", "a 7z archive"),
+        (b"\x04\x22\x4d\x18\x64", "an lz4 file"),
+        (b"\0\0\0\x20ftypisom", "a video"),
+        (PNG, "a PNG picture"),
+        (b"trial and error\n", "plain text;"),
+        (gzip.compress(b'{"error_rate": 0.5}\n'), "JSON;"),
+        (b"404: Not Found", "plain text, probably the error of a failed download"),
+        (b'{"error": "Entry"}', "JSON, probably the error of a failed download"),
+    ],
+    ids=lambda case: case if isinstance(case, str) else "",
+)
+def test_a_file_of_another_kind_is_named_as_such(data, what):
+    Path("a.tar").write_bytes(data)
+    with pytest.raises(sp.ShardpipeError, match=f"not a tar but {what}"):
+        said("a.tar")
+
+
+def test_a_folder_of_another_format_gets_no_advice_for_pictures():
+    os.mkdir("d")
+    Path("d/train.tfrecord-00000-of-00001").write_bytes(b"x")
+    with pytest.raises(sp.ShardpipeError, match="each a TFRecord file") as caught:
+        said()
+    assert "pictures" not in str(caught.value)
