@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.storage.compression import STREAM_ERRORS, unpacking
 from shardpipe.storage.filetypes import HEAD_BYTES, file_type, is_picture, type_by_name, with_advice
+from shardpipe.storage.json_lists import TIMM_NAME, splits_listed_in
 
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.zst", ".tzst", ".tar.bz2")
 MAX_VAIN_LOOKS = 20  # into files with one suffix: a folder may hold a million loose pictures
@@ -53,24 +54,29 @@ def found_on_disk(path: str) -> list[str]:
 
 
 def warn_of_splits(path: str, found: Sequence[str]) -> None:
-    """A folder or glob, on a disk or in a store, whose shards are named for different splits."""
+    """For a folder or glob, on a disk or in a store, whose shards belong to different splits."""
+    if os.path.isdir(path) and len(splits := splits_listed_in(path)) > 1:
+        how = abridge(splits)
+        way_out = f"name one, as '{os.path.join(path, TIMM_NAME)}#{splits[0]}'"
+    elif others := _named_apart(found):
+        how = f"{len(others):,} of its {len(found):,} shards are named like {others[0]}"
+        way_out = "give a pattern or a manifest for each"
+    else:
+        return
+    message = f"{path} seems to hold more than one split: {how}. All are used. To keep them apart,"
+    warnings.warn(printable(f"{message} {way_out}."), stacklevel=1)
+
+
+def _named_apart(found: Sequence[str]) -> list[str]:
+    """The shards that are named for another split than the main one, below their common folder."""
     start = os.path.commonprefix(list(found)).rfind("/") + 1  # noqa: RUF071 (these may be URLs)
     words = [_SPLIT_WORD.findall(_spaced(name[start:])) for name in found]
     # With no "train" beside it, "dev" is more often part of a name than a split.
     plain = ("train",) if any("train" in some for some in words) else ("train", "dev")
     labels = [tuple(word for word in some if word not in plain) for some in words]
     counts = Counter(labels)
-    if len(counts) > 1:
-        main = min(counts, key=lambda label: (len(label), -counts[label]))
-        others = [name for name, label in zip(found, labels, strict=True) if label != main]
-        warnings.warn(
-            printable(
-                f"{path} seems to hold more than one split: {len(others):,} of its "
-                f"{len(found):,} shards are named like {others[0][start:]}. All are used. To keep "
-                "them apart, give a pattern or a manifest for each."
-            ),
-            stacklevel=1,
-        )
+    main = min(counts, key=lambda label: (len(label), -counts[label]))
+    return [name[start:] for name, label in zip(found, labels, strict=True) if label != main]
 
 
 def _spaced(name: str) -> str:

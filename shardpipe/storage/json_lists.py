@@ -5,6 +5,7 @@ import os
 import posixpath
 import re
 import warnings
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from shardpipe.storage.filetypes import HEAD_BYTES, file_type
 from shardpipe.storage.whole import open_whole
 
 MAX_LIST_BYTES = 1 << 28
+TIMM_NAME = "_info.json"
 
 
 class Listed(NamedTuple):
@@ -55,6 +57,19 @@ def read_json_list(path: str, split: str | None) -> Listed | None:
         raise ShardpipeError(
             printable(f"{path} is a damaged list of shards of {writer}: {cause}. Name the tars.")
         ) from None
+
+
+def splits_listed_in(folder: str) -> list[str]:
+    """The splits of timm's list in a folder on a disk, of which a shard is there."""
+    info = _parsed(os.path.join(folder, TIMM_NAME))
+    with suppress(KeyError, TypeError):  # the folder was asked for, not its list
+        if list_format(info) == "timm":
+            return [
+                name
+                for name, split in info["splits"].items()
+                if any(_exists(folder, shard, "") for shard in split["filenames"])
+            ]
+    return []
 
 
 def _parsed(path: str) -> Any:

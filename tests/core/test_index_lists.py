@@ -40,6 +40,13 @@ def test_the_splits_of_timm_are_never_mixed():
     assert {Path(shard["url"]).stem for shard in islice(sp.ShardList(info), 4)} == {"a", "b"}
 
 
+def test_a_folder_is_warned_of_for_splits_that_only_its_list_names():
+    splits = {"query": {"filenames": ["a.tar"]}, "gallery": {"filenames": ["b.tar", "c.tar"]}}
+    saved("d/_info.json", {"splits": splits})
+    with pytest.warns(UserWarning, match=r"query, gallery.*d/_info\.json#query"):
+        sp.build_manifest("d", "m.json")
+
+
 def test_a_list_is_not_overwritten_by_its_manifest_nor_read_through_a_wide_glob():
     info = saved("d/_info.json", {"splits": {"train": {"filenames": ["a.tar"]}}})
     with pytest.raises(sp.ShardpipeError, match="Choose another output"):
@@ -61,7 +68,7 @@ def test_the_keys_of_cosmos_are_joined(stated):
     write_tar("c/captions/part_0/0.tar", {"k.txt": b"a cat"})
     info = {"data_list": ["part_0/0.tar"], "total_key_count": 1, "chunk_size": 1, **stated}
     (batch,) = sp.ValStream(saved("wdinfo.json", info | {"root": "c"}), batch_size=1)
-    assert batch["captions.txt"] == ["a cat"] and "jpg" in batch
+    assert batch["captions.txt"] == ["a cat"] and "image" in batch
     with pytest.warns(UserWarning, match="The tars beside it are used"):
         assert keys(saved("c/wdinfo.json", info | {"root": "/where/it/was/written"})) == "k"
     with pytest.raises(sp.ShardpipeError, match=r"parallel tars \(captions\)"):

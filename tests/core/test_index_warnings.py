@@ -46,12 +46,15 @@ def test_what_looks_like_a_shard_and_is_passed_over_is_named():
     assert "d/j.tar (a broken link)" in said("d/*.tar")
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root lists any folder")
-def test_a_folder_that_cannot_be_listed_is_named():
-    tar("d/a.tar")
-    os.mkdir("d/locked", 0)
-    assert "locked (a folder that cannot be listed" in said()
-    os.rmdir("d/locked")
+def test_a_folder_that_cannot_be_listed_is_named(monkeypatch):
+    def refusing(folder, scandir=os.scandir):  # root, who may run the tests, can list anything
+        if str(folder).endswith("locked"):
+            raise PermissionError(13, "Permission denied")
+        return scandir(folder)
+
+    tar("d/a.tar"), tar("d/locked/b.tar")
+    monkeypatch.setattr(os, "scandir", refusing)
+    assert "locked (a folder that cannot be listed: Permission denied)" in said()
 
 
 def test_what_usually_lies_beside_shards_draws_no_warning():
