@@ -12,7 +12,6 @@ from shardpipe.storage.json_lists import list_format
 
 FORMAT = "shardpipe-manifest"
 VERSION = 1
-MAX_BLOCK = 256
 
 _COUNT = range(1 << 50)
 _UNMATCHED = {"count": _COUNT, "first": [str]}
@@ -20,7 +19,7 @@ _UNMATCHED = {"count": _COUNT, "first": [str]}
 _FORM = {
     "dataset": str,
     "samples": _COUNT[1:],
-    "block": range(1, MAX_BLOCK + 1),
+    "block": range(1, 257),
     "tables": {"bytes": _COUNT[1:], "crc32": str},
     "fields": {str: {str: str}},
     "keys": {"text": str, "end": str},

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from shardpipe.manifest.head import FORMAT, MAX_BLOCK, VERSION
+from shardpipe.manifest.head import FORMAT, VERSION
 from shardpipe.manifest.part import Part, Parts
 from shardpipe.manifest.place import tables_path
 from shardpipe.manifest.read import Ints, layout_crc
@@ -21,6 +21,7 @@ from shardpipe.storage.address import Address, is_remote
 from shardpipe.storage.cache import drafted, replacing
 
 BLOCK_BYTES = 3_200_000  # of neighbouring samples that training reads together: about 32 photos
+MAX_BLOCK = 256  # which the format allows
 MIN_BLOCKS = 256  # in a dataset, so that a small one still shuffles well
 
 Column = tuple[str, ...]  # its path in the JSON, such as ("fields", "jpg", "crc")
