@@ -24,7 +24,7 @@ from shardpipe.manifest.part import Part, Parts
 from shardpipe.manifest.place import is_manifest, origin_of, upload
 from shardpipe.manifest.ranks import scan_together
 from shardpipe.manifest.read import Manifest
-from shardpipe.manifest.review import Notes, review
+from shardpipe.manifest.review import Notes, SkipBad, review
 from shardpipe.manifest.scanners import scan_all, stamps
 from shardpipe.manifest.subset import Choice, Keys, read_keys, subset
 from shardpipe.manifest.write import write_manifest
@@ -108,9 +108,12 @@ def build_manifest(
 
 
 def open_source(
-    source: Locations, cache_dir: Location | None = None, urls: Urls = None
+    source: Locations, cache_dir: Location | None = None, urls: Urls = None, skip: bool = False
 ) -> Manifest:
-    """A stream's source: a manifest, or tars, which the first process to get here indexes."""
+    """A stream's source: a manifest, or tars, which the first process to get here indexes.
+
+    With `skip`, the faulty samples of such tars are left out.
+    """
     if isinstance(source, str | os.PathLike) and is_manifest(as_path("A source", source)):
         with suppress(ListInstead):
             return Manifest(source, Access(urls), cache_dir)
@@ -118,13 +121,13 @@ def open_source(
     found = Expansion(source, access)
     refuse_manifests(found.shards)
     tars = _all_tars(found.shards, found.columns)
-    facts = json.dumps([VERSION, stamps(tars), len(found.shards), list(found.columns)])
+    facts = json.dumps([VERSION, stamps(tars), len(found.shards), list(found.columns), skip])
     name = hashlib.sha256(facts.encode()).hexdigest()[:32]
     path = cache_folder("manifests", cache_dir) / f"{name}.json"
     if not path.exists():
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
-                _index_into_cache(found, path, cache_dir)
+                _index_into_cache(found, path, cache_dir, skip)
     with suppress(FileNotFoundError):  # every run hears them, not only the one that indexed
         for doubt in json.loads(path.with_suffix(".warnings").read_bytes()):
             warnings.warn(doubt, stacklevel=2)
@@ -137,11 +140,13 @@ def refuse_manifests(shards: list[str]) -> None:
         raise ShardpipeError(f"A source is one manifest or a list of tars: {abridge(manifests)}.")
 
 
-def _index_into_cache(found: Expansion, path: Path, cache_dir: Location | None) -> None:
+def _index_into_cache(found: Expansion, path: Path, cache_dir: Location | None, skip: bool) -> None:
     tars = _all_tars(found.shards, found.columns)
     scans = scan_all(tars, "first", usable_cores(), cache_folder("scans", cache_dir))
     files, everything = dict(zip(tars, scans, strict=True)), Choice(None, set())
-    parts, notes, choices, doubts = _merge(files, found.shards, found.columns, everything)
+    parts, notes, choices, doubts = _merge(
+        files, found.shards, found.columns, everything, "samples" if skip else False
+    )
     if doubts:
         with replacing(path.with_suffix(".warnings")) as file:
             file.write(json.dumps(doubts).encode())
@@ -157,7 +162,7 @@ def _merge(
     shards: list[str],
     columns: dict[str, list[str]],
     choice: Choice,
-    skip_bad: bool = False,
+    skip_bad: SkipBad,
     split: Split = "first",
 ) -> tuple[Parts, Notes, dict[str, Any], list[str]]:
     """The arguments of `write_manifest`, and then what the user should be warned of."""

@@ -1,7 +1,7 @@
 """Looks over the scans of all shards before a manifest is written."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from shardpipe.errors import ShardpipeError, abridge, describe
 from shardpipe.manifest.dots import Dots
@@ -10,6 +10,8 @@ from shardpipe.manifest.part import Fault, Part
 
 MAX_LISTED_FAULTS = 1000
 MAX_FIELDS = 1000
+
+SkipBad = bool | Literal["samples"]  # "samples" passes over no fault of a whole shard
 
 
 class Notes(NamedTuple):
@@ -20,7 +22,7 @@ class Notes(NamedTuple):
 
 
 def review(
-    parts: Iterable[tuple[str, Part]], skip_bad: bool, split: Split
+    parts: Iterable[tuple[str, Part]], skip_bad: SkipBad, split: Split
 ) -> tuple[Notes, list[str]]:
     """The notes, and warnings. Raises with all faults at once, unless they may be skipped."""
     notes, samples, dots = Notes({}, []), 0, Dots()
@@ -34,6 +36,8 @@ def review(
             fields |= dict.fromkeys(part.fields)
             dots.add(url, part)
 
+    if skip_bad == "samples":
+        skip_bad = all(fault.key is not None for _, fault in notes.left_out)
     if notes.left_out and not (skip_bad and samples):
         way_out = "\nPass --skip-bad (skip_bad=True) to index what is sound." if samples else ""
         raise ShardpipeError(f"Nothing was written. {_listed(notes.left_out)}{way_out}")

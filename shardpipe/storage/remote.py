@@ -83,7 +83,10 @@ class RemoteShards:
         with _reporting_absence(url):
             if url in self._copies:
                 needed = [extent for extent in extents if extent in wanted]
-                yield from self._from_copy(source, needed, effort).items()
+                found = self._from_copy(source, needed, effort)
+                if len(found) < len(needed):  # the copy was at fault, perhaps, and is made again
+                    found = self._from_copy(source, needed, effort)
+                yield from found.items()
             elif self.cache:
                 source.probe(effort)  # for its version
                 yield from self.cache.read(_key(source), extents, wanted, fetch).items()

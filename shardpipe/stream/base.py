@@ -116,7 +116,7 @@ class Stream(IterableDataset[Any]):
 
     def _select(self, source: Locations | Mix) -> Selection | Blend:
         def select(one: Locations) -> Selection:
-            manifest = open_source(one, self.cache_dir, self.remote.urls)
+            manifest = open_source(one, self.cache_dir, self.remote.urls, self.on_error != "raise")
             return Selection(manifest, self.fields, bool(self.decode), self._grouping)
 
         if not isinstance(source, Mix):

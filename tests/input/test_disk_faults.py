@@ -136,3 +136,13 @@ def test_a_mix_holds_no_file_for_a_manifest(manifest, few_files):
     mix = sp.Mix({str(n): (manifest, 1) for n in range(200)}, epoch_size=400)
     (batch,) = sp.Loader(sp.TrainStream(mix, batch_size=400, decode=False))
     assert len(set(batch["source"])) == 200
+
+
+def test_a_stream_of_tars_skips_a_bad_header_but_not_a_bad_tar(shards, tmp_path):
+    bad = write_tar(tmp_path / "bad.tar", {"a.jpg": b"<html>", "b.jpg": picture(8, 8)})
+    options = {"batch_size": 4, "buckets": 8, "on_error": "skip"}
+    with pytest.warns(UserWarning, match='Left out.*\n.*sample "a"'):
+        assert valid_keys(sp.ValStream(bad, **options)) == ["b"]
+    assert 'sample "a"' in refusal(sp.ValStream, bad, batch_size=4)
+    os.truncate(shards[0], 5000)
+    assert "cut short" in refusal(sp.ValStream, shards, **options)
