@@ -3,47 +3,32 @@
 import math
 import multiprocessing
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from shardpipe.errors import ShardpipeError
+import psutil
+
+from shardpipe.launchers import launched_as, local_ranks
+
+__all__ = ["default_threads", "default_workers", "launched_as", "rank_cores", "usable_cores"]
 
 MAX_WORKERS = 4  # by default; each holds batches of its own, while a thread costs next to nothing
 MAX_THREADS = 8  # in one process; past this, they mostly wait for the GIL
 
-_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
-_QUOTAS = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))  # cgroup 2, and 1
-# SLURM_NTASKS would be wrong: it is also set in a batch script, which runs only once.
-_LAUNCHERS = (
-    ("RANK", "WORLD_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-)
-
-
-def launched_as() -> tuple[int, int] | None:
-    """The rank and world size that a launcher gave this process."""
-    for names in _LAUNCHERS:
-        values = [os.environ.get(name, "").strip() for name in names]
-        if all(values):
-            if all(map(str.isdecimal, values)) and int(values[0]) < int(values[1]):
-                return int(values[0]), int(values[1])
-            found = " and ".join(map("{}={}".format, names, values))
-            raise ShardpipeError(f"The environment has {found}, which is no rank of a world.")
-    return None
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# By controller. That of cgroup 2 has no name.
+_QUOTA_FILES = {"": ("cpu.max",), "cpu": ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
 
 
 def usable_cores() -> int:
     """The cores that affinity and the container's limit leave to this process."""
-    return min(_allowed_cores(), _machine_cores())
+    return min([_allowed_cores(), *_quotas()])
 
 
 def rank_cores() -> int:
     """The usable cores, less the shares of this machine's other ranks."""
-    counts = (os.environ.get(name, "") for name in _LOCAL_RANKS)
-    ranks = max(1, int(next(filter(str.isdecimal, counts), 1)))
-    # Affinity is not divided: a launcher that sets it has already split the cores.
-    return max(1, min(_allowed_cores(), _machine_cores() // ranks))
+    return max(1, min(_allowed_cores(), _machine_cores() // local_ranks().number))
 
 
 def default_workers(start_method: str | None) -> int:
@@ -67,10 +52,50 @@ def _allowed_cores() -> int:
 
 
 def _machine_cores() -> int:
-    for names in _QUOTAS:
-        with suppress(OSError, ValueError):  # no such file, or "max"
-            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names)
-            quota, period = map(int, text.split())
-            if quota > 0:
-                return math.ceil(quota / period)
-    return os.cpu_count() or 1
+    """The cores that this machine's ranks have between them."""
+    allowed, present = _allowed_cores(), os.cpu_count() or 1
+    ranks = local_ranks()
+    # Affinity alone does not tell cores of this rank's own from a cpuset that all ranks share.
+    if ranks.number == 1 or allowed >= present:
+        together = allowed
+    elif others := _cores_of_ranks(ranks.mark):
+        together = len(others | os.sched_getaffinity(0))
+    else:  # they can each have as many only if the machine has room for that
+        together = present if allowed * ranks.number <= present else allowed
+    return min([together, *_quotas()])
+
+
+def _cores_of_ranks(mark: str) -> set[int]:
+    """Where the launcher's children may run. They have the variable `mark`, and it has not."""
+    cores: set[int] = set()
+    this = psutil.Process()
+    with suppress(psutil.Error, OSError):
+        for launcher in this, *this.parents():
+            if not _started_with(launcher, mark):
+                for child in launcher.children():
+                    if _started_with(child, mark):
+                        cores |= os.sched_getaffinity(child.pid)
+            if cores:
+                break
+    return cores
+
+
+def _started_with(process: psutil.Process, variable: str) -> bool:
+    try:
+        return variable in process.environ()
+    except psutil.Error:  # it has ended, or belongs to root, as Slurm's daemon does
+        return False
+
+
+def _quotas() -> Iterator[int]:
+    """In cores, the limits on the CPU time of this process's cgroup and of those above it."""
+    lines = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        group = Path(path.lstrip("/"))
+        for controller in _QUOTA_FILES.keys() & controllers.split(","):
+            for folder in group, *group.parents:
+                files = (_CGROUPS / controller / folder / name for name in _QUOTA_FILES[controller])
+                with suppress(OSError, ValueError):  # no such file, or "max"
+                    quota, period = map(int, " ".join(map(Path.read_text, files)).split())
+                    if quota > 0:
+                        yield math.ceil(quota / period)

@@ -5,6 +5,8 @@ from support import write_shards
 
 import shardpipe as sp
 
+LAUNCHERS = "SLURM_", "OMPI_", "MV2_", "PMI_", "MPI_LOCAL", "MASTER_"
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _isolated(tmp_path_factory):
@@ -12,7 +14,7 @@ def _isolated(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SHARDPIPE_CACHE", str(tmp_path_factory.mktemp("cache")))
         for name in list(os.environ):
-            if name.startswith(("SLURM_", "OMPI_")) or name.endswith(("RANK", "WORLD_SIZE")):
+            if name.startswith(LAUNCHERS) or name.endswith(("RANK", "WORLD_SIZE")):
                 patch.delenv(name)
         yield
 
