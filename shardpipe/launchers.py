@@ -61,26 +61,34 @@ def local_ranks() -> LocalRanks:
 
 def _cluster_launcher() -> _Launcher | None:
     """srun comes last: under mpirun, its variables describe MPI's daemons and not the ranks."""
-    for launcher in _OPEN_MPI, _MVAPICH, _MPICH:
-        # `srun --mpi=pmi2` repeats its own numbers under MPICH's names.
-        echo = launcher is _MPICH and _values(_MPICH) == _values(_SRUN)
-        if all(_values(launcher)) and (_text(launcher.local_size) or not echo):
+    for launcher in _OPEN_MPI, _MVAPICH:
+        if all(_values(launcher)):
             return launcher
-    return _SRUN if all(_values(_SRUN)) and not _typed_at_srun_shell() else None
+    if all(_values(_MPICH)) and not _pmi_is_slurms():
+        return _MPICH
+    return _SRUN if all(_values(_SRUN)) and not _alone_in_slurm() else None
 
 
-def _typed_at_srun_shell() -> bool:
+def _pmi_is_slurms() -> bool:
+    """`srun --mpi=pmi2` sets two of MPICH's variables, and later steps inherit them."""
+    if _text(_MPICH.local_size) or not all(_values(_SRUN)):
+        return False
+    return _values(_MPICH) == _values(_SRUN) or bool(_text("PMI_JOBID"))
+
+
+def _alone_in_slurm() -> bool:
     """After `srun -n4 --pty bash`, a script is told that it is rank 0 of 4, but runs alone.
 
-    An srun that is typed there starts real ranks, which inherit the job's name and the terminal's
-    variables. So the task's process is asked: a shell at a terminal gives each command a process
-    group of its own.
+    So does a batch script that is submitted from there, while an srun that is typed there starts
+    real ranks. All three inherit the shell's variables, so only the task's process can tell.
     """
     if _text(_SRUN.rank) != "0":
         return False
     try:
         task = psutil.Process(int(_text("SLURM_TASK_PID")))
-        return task.terminal() is not None and os.getpgid(task.pid) != os.getpgrp()
+        # A shell at a terminal gives each command a process group of its own.
+        typed = task.terminal() is not None and os.getpgid(task.pid) != os.getpgrp()
+        return typed or any(word.endswith("/slurm_script") for word in task.cmdline())
     except (ValueError, OSError, psutil.Error):  # a container may hide the process
         interactive = _text("SLURM_PTY_PORT") or _text("SLURM_JOB_NAME") in ("bash", "interactive")
         return bool(interactive) and not _number("SLURM_STEP_ID")

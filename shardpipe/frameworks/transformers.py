@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -37,6 +38,13 @@ class Trainer(transformers.Trainer):
             self.args.per_device_train_batch_size = max(loader.stream._batch_sizes)
             self._train_batch_size = self.args.train_batch_size  # for the Trainer's own reports
         self.add_callback(ShardpipePosition)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(transformers.Trainer, "get_resumed_dataloader"):
+            return super().train(*args, **kwargs)
+        # Releases without that hook, which are all that Python 3.10 has, call Accelerate outright.
+        with patch("transformers.trainer.skip_first_batches", self.get_resumed_dataloader):
+            return super().train(*args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         loader = checked_loader("train_dataset", self.train_dataset, TrainStream)
