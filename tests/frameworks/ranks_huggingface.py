@@ -16,6 +16,10 @@ from shardpipe.frameworks.transformers import Trainer
 Arguments = partial(
     transformers.TrainingArguments, use_cpu=True, report_to="none", disable_tqdm=True
 )
+# On several CPU processes, older Trainers load their optimizer to "cpu:0", which torch refuses.
+torch.serialization.register_package(
+    100, lambda storage: None, lambda storage, device: storage if device == "cpu:0" else None
+)
 
 
 class Model(torch.nn.Module):
