@@ -1,11 +1,12 @@
 """A job's rows, kept as columns. With small samples, an object for each would cost the most."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from itertools import chain
+from typing import Any, NamedTuple
 
-from shardpipe.decode.job import Row, Size
+from shardpipe.decode.job import Member, Row, Size
 from shardpipe.storage.shard import Extent, Extents, Shard
 
 
@@ -21,6 +22,31 @@ class Table(Sequence[Row]):
     seeds: list[int]
     sizes: list[Size | None]
     columns: dict[str, Column]  # by batch key
+    sources: list[str] | None = None  # in a Mix, the name of each row's source
+    names: dict[str, list[str]] = field(default_factory=dict)  # and the columns of each source
+
+    @classmethod
+    def mixed(cls, tables: Mapping[str, "Table"], sources: list[str]) -> "Table":
+        """One row for each of `sources`: the next of that source's table."""
+
+        def merged(lists: Iterable[list[Any]]) -> list[Any]:
+            rest = dict(zip(tables, map(iter, lists), strict=True))
+            return list(map(next, map(rest.__getitem__, sources)))
+
+        parts, columns = tables.values(), {}
+        for name in dict.fromkeys(name for part in parts for name in part.columns):
+            own = [part.columns.get(name) or _blank(len(part)) for part in parts]
+            extents = map(merged, zip(*(column.extents for column in own), strict=True))
+            columns[name] = Column(merged(column.extensions for column in own), Extents(*extents))
+        return cls(
+            merged(part.keys for part in parts),
+            merged(part.urls for part in parts),
+            merged(part.seeds for part in parts),
+            merged(part.sizes for part in parts),
+            columns,
+            sources,
+            {source: list(part.columns) for source, part in tables.items()},
+        )
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -31,41 +57,37 @@ class Table(Sequence[Row]):
     def __iter__(self) -> Any:
         return iter(self._rows)
 
+    def extents(self) -> Extents:
+        """Where all members are, column after column. One that a sample lacks has size 0."""
+        parts = [column.extents for column in self.columns.values()]
+        fields = range(len(Extents._fields))
+        return Extents(*(list(chain.from_iterable(part[i] for part in parts)) for i in fields))
+
+    def moved(self, extents: Extents) -> "Table":
+        """The same rows with their members at `extents` instead, and no secret in their URLs."""
+        columns, count = {}, len(self)
+        for i, (name, column) in enumerate(self.columns.items()):
+            own: list[Any] = [values[i * count : (i + 1) * count] for values in extents]
+            columns[name] = Column(column.extensions, Extents(*own))
+        return replace(self, urls=list(map(str, self.urls)), columns=columns)
+
     @cached_property
     def _rows(self) -> list[Row]:
-        rows = list(map(Row, self.keys, self.urls, self.seeds, self.sizes, ({} for _ in self.keys)))
+        sources = self.sources or [None] * len(self)
+        members: dict[str, list[Member | None]] = {}
         for name, (extensions, extents) in self.columns.items():
-            for row, extension, extent in zip(rows, extensions, map(Extent, *extents), strict=True):
-                row.members[name] = None if extension is None else (extension, extent)
-        return rows
+            pairs = zip(extensions, map(Extent, *extents), strict=True)
+            members[name] = [None if found is None else (found, extent) for found, extent in pairs]
+        own = [
+            {name: members[name][i] for name in (members if source is None else self.names[source])}
+            for i, source in enumerate(sources)
+        ]
+        return list(map(Row, self.keys, self.urls, self.seeds, self.sizes, own, sources))
 
 
-def extents_by_row(rows: Sequence[Row]) -> Iterable[Sequence[Extent]]:
-    """Where the members of a manifest's rows are. One that a sample lacks may have size 0."""
-    if isinstance(rows, Table):
-        return zip(*(map(Extent, *column.extents) for column in rows.columns.values()), strict=True)
-    return ([cast(Extent, member[1]) for member in row.members.values() if member] for row in rows)
-
-
-def moved(rows: Sequence[Row], extents: Sequence[tuple[Shard, int, int, int]]) -> Sequence[Row]:
-    """Rows whose members are at `extents` instead, and whose URLs hold no secret."""
-    if isinstance(rows, Table):
-        step = len(rows.columns)
-        columns = {
-            name: Column(
-                column.extensions, Extents(*map(list, zip(*extents[i::step], strict=True)))
-            )
-            for i, (name, column) in enumerate(rows.columns.items())
-        }
-        return replace(rows, urls=list(map(str, rows.urls)), columns=columns)
-    new = iter(extents)
-    return [
-        row._replace(
-            url=str(row.url),
-            members={k: m and (m[0], Extent(*next(new))) for k, m in row.members.items()},
-        )
-        for row in rows
-    ]
+def _blank(count: int) -> Column:
+    zeros = [0] * count
+    return Column([None] * count, Extents([Shard("", 0)] * count, zeros, zeros, zeros))
 
 
 def stored_bytes(rows: Sequence[Row]) -> int:

@@ -94,6 +94,15 @@ class Leg:
         bucket, rows, valid = self._rows(window, row, part, parts)
         return Step(bucket, self._sequence.at(window.indexes[bucket][rows]), valid)
 
+    def window_steps(self) -> int:
+        """The most steps over which a block's samples are spread: 1 if no neighbours are kept."""
+        if self._piece == 1:
+            return 1
+        windows = len(self._edges) - 1
+        layer = self._piece * self._slots
+        longest = -(-len(self._sequence) // (layer * windows)) * layer
+        return min(self.steps, -(-self.steps * longest // len(self._sequence)))
+
     def prepare_after(self, number: int) -> None:
         following = self._locate(number)[0].number + 1
         if following < len(self._numbers_before):

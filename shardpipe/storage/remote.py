@@ -33,6 +33,7 @@ class RemoteShards:
     ) -> None:
         # One with neither size nor digest was missing when it was indexed, and was left out.
         remote = [s for s in shards if is_remote(s.url) and (s.size or s.digest)]
+        self.shards = list(dict.fromkeys(remote))
         self._objects = {s.url: Object(address(s.url), s.size or None) for s in remote}
         self._started: dict[str, float] = {}  # by each host's own clock
         hosts = defaultdict(list)
@@ -60,9 +61,6 @@ class RemoteShards:
         if cache_size or (cache_dir is not None and cache_size is None):
             reserved = self.unpacked and self.unpacked.room
             self.cache = RangeCache(reserved or Room.measure(cache_dir, cache_size))
-
-    def __contains__(self, shard: Shard) -> bool:
-        return shard.url in self._objects
 
     @property
     def shared(self) -> bool:

@@ -6,8 +6,7 @@ mix        several manifests as one source
 pace       batch sizes: read from the arguments, and checked against the data
 schedule   a position gives this rank's job: the plan joined to the selection
 feed       jobs started ahead, and finished in order
-supply     how members reach those who decode them: from a local shard, or through `ahead`
-ahead      jobs whose remote members have been fetched; `spans`, `fetchers` and `holding` serve it
+shards     how members reach those who decode them: from a local shard, or through `prefetch`
 base       what the two streams share; `train` and `val` are the streams
 guard      stops a stock DataLoader from replaying in silence
 loader     a stream run ahead of its consumer, counting what it hands over

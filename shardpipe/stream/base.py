@@ -30,7 +30,7 @@ from shardpipe.stream.mix import Blend, Mix
 from shardpipe.stream.pace import BatchSize, per_tier
 from shardpipe.stream.schedule import Schedule
 from shardpipe.stream.selection import Grouping, Selection
-from shardpipe.stream.supply import Supply
+from shardpipe.stream.shards import StreamShards
 from shardpipe.stream.topology import Placement, Topology
 
 _CHANGEABLE = ("transform", "batch_transform")
@@ -72,7 +72,9 @@ class Stream(IterableDataset[Any]):
 
         self._selection = self._select(self.source)
         self._selection.check()
-        self._supply = Supply(self._selection.shards, self.cache_dir, self.cache_size, self.remote)
+        self._supply = StreamShards(
+            self._selection.shards, self.cache_dir, self.cache_size, self.remote
+        )
         self._position = Position()
         self._scheduled: Schedule | None = None
 

@@ -10,7 +10,7 @@ from numbers import Real
 
 import numpy as np
 
-from shardpipe.decode.job import Row
+from shardpipe.decode.table import Table
 from shardpipe.errors import ShardpipeError, whole_number
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.population import Population
@@ -101,14 +101,14 @@ class Blend:
             for (name, part), quota in zip(self._parts.items(), quotas, strict=True)
         )
 
-    def rows(self, numbers: Ints, seeds: Sequence[int]) -> list[Row]:
+    def rows(self, numbers: Ints, seeds: Sequence[int]) -> Table:
         owners = np.searchsorted(self._starts, numbers, "right") - 1
-        rows: dict[int, Row] = {}
-        for owner, (name, part) in enumerate(self._parts.items()):
-            if places := np.flatnonzero(owners == owner).tolist():
-                found = part.rows(numbers[places] - self._starts[owner], [seeds[i] for i in places])
-                rows.update(zip(places, (row._replace(source=name) for row in found), strict=True))
-        return [rows[place] for place in range(len(numbers))]
+        names, tables = list(self._parts), {}
+        for owner in dict.fromkeys(owners.tolist()):
+            places = np.flatnonzero(owners == owner).tolist()
+            own = numbers[places] - self._starts[owner]
+            tables[names[owner]] = self._parts[names[owner]].rows(own, [seeds[i] for i in places])
+        return Table.mixed(tables, [names[owner] for owner in owners.tolist()])
 
 
 def _digest(value: object) -> str:

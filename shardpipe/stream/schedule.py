@@ -18,6 +18,9 @@ from shardpipe.stream.mix import Blend
 from shardpipe.stream.selection import Selection
 from shardpipe.stream.topology import Topology
 
+# In validation, a bucket with an eighth of an even share of the samples still fills in a window.
+STEPS_FOR_A_BUCKET, MAX_WAITING_BUCKETS = 8, 16
+
 
 class Schedule(ABC):
     def __init__(self, selection: Selection | Blend, topology: Topology) -> None:
@@ -27,6 +30,10 @@ class Schedule(ABC):
     @abstractmethod
     def length(self, position: Position) -> int:
         """The batches on this rank in the whole of a position's epoch."""
+
+    @abstractmethod
+    def window(self, position: Position) -> int:
+        """The batches on this rank over which neighbouring samples are spread, about there."""
 
     @abstractmethod
     def after(self, position: Position, batches: int = 1) -> Position: ...
@@ -73,6 +80,10 @@ class TrainSchedule(Schedule):
 
     def length(self, position: Position) -> int:
         return self.plan.steps(position._replace(earlier=())) * self.batches_per_step
+
+    def window(self, position: Position) -> int:
+        steps = self.plan.leg(position).window_steps()
+        return steps * self.batches_per_step if steps > 1 else 1
 
     def after(self, position: Position, batches: int = 1) -> Position:
         plan, per_step = self.plan, self.batches_per_step
@@ -130,6 +141,11 @@ class ValSchedule(Schedule):
 
     def length(self, position: Position) -> int:
         return self.plan.steps
+
+    def window(self, position: Position) -> int:
+        """A sample waits until its bucket has a full batch. The rarest buckets take longer yet."""
+        buckets = min(self.selection.population.bucket_count, MAX_WAITING_BUCKETS)
+        return min(STEPS_FOR_A_BUCKET * buckets, self.plan.steps)
 
     def after(self, position: Position, batches: int = 1) -> Position:
         return Position(*divmod(position.steps + batches, self.plan.steps))

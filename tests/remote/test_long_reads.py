@@ -9,13 +9,13 @@ from operator import itemgetter
 import pytest
 from fetching import index
 from servers import Server
+from shardpipe.stream.ahead import OPENING
 from support import SIZES, picture, write_tar
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from shardpipe.manifest.read import Manifest
 from shardpipe.storage.access import Remote
-from shardpipe.stream.ahead import OPENING
 
 SAMPLE, STORED = 12_000, 12_800  # bytes, and with its header and padding
 OPTIONS = {"batch_size": 8, "buckets": ["32x32", "48x24", "24x48"], "decode": False}

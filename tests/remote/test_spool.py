@@ -13,8 +13,8 @@ from support import sample, write_shards
 
 import shardpipe as sp
 from shardpipe.decode.tally import Tally
+from shardpipe.prefetch.buffer import MIN_LARGE_BYTES
 from shardpipe.storage.spool import Spool
-from shardpipe.stream.holding import MIN_LARGE_BYTES
 
 
 def of_all_sizes(number, prefix):

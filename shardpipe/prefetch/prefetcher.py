@@ -1,0 +1,150 @@
+"""Fetches the members of coming jobs, and points each job to where they then are."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import repeat
+from typing import NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.decode.job import Job
+from shardpipe.decode.table import Table
+from shardpipe.plan.state import Position
+from shardpipe.prefetch import planner
+from shardpipe.prefetch.buffer import Buffer, keys_of
+from shardpipe.prefetch.fetchers import Fetchers, Request
+from shardpipe.prefetch.planner import Members
+from shardpipe.prefetch.queue import MEMBER, ReadQueue, Step
+from shardpipe.storage.shard import Data, Shard
+from shardpipe.storage.spool import SPOOLED, Spool
+
+SPARE_STEP = -1  # of a job with spares, which no plan foresees
+
+# Reads neighbours as one range, and yields the index and bytes of each sound one that is wanted.
+ReadRange = Callable[[Members, NDArray[np.bool_]], Iterable[tuple[int, Data]]]
+
+
+class Limits(NamedTuple):
+    memory: int  # bytes that may wait in this process
+    disk: int | None = None  # bytes that may wait in a disk cache behind `ReadRange`, if it has one
+    stride: int = 1  # we make one in so many steps; DataLoader workers that share the disk the rest
+
+
+class _Range(NamedTuple):
+    members: Members
+    wanted: NDArray[np.bool_]  # False for a member that only goes to the disk cache
+
+
+class Prefetcher:
+    """Fetches the members that lie in `shards` into the spool, before their step is due.
+
+    A member's field "shard" is its index in `shards`. Members of other shards stay where they are.
+    Waiting more than `timeout` seconds for a job's bytes raises `TimeoutError`.
+    """
+
+    def __init__(
+        self,
+        shards: Sequence[Shard],
+        read: ReadRange,
+        spool: Spool,
+        limits: Limits,
+        on_short: Callable[[int], None],
+        timeout: float | None = None,
+    ) -> None:
+        self.limits, self._timeout = limits, timeout
+        self._numbers = {shard: number for number, shard in enumerate(shards)}
+        room = max(limits.memory * limits.stride, limits.disk or 0)
+        self._queue = ReadQueue(partial(locate, self._numbers), room, on_short)
+        self._buffer = Buffer(spool, limits.memory)
+        self._fetchers = Fetchers(partial(_fetch, read, self._buffer))
+        self._requests: dict[int, list[Request[_Range]]] = defaultdict(list)  # by first step
+        self._epoch: int | None = None  # the trainer's
+
+    def jobs(self, steps: Iterator[Step]) -> Iterator[tuple[Position, Job]]:
+        """The job of each step that is ours, once its bytes are here, with its rows in the spool."""
+        self._queue.follow(steps)
+        while queued := self._queue.peek():
+            position, job = queued.step.position, queued.step.job
+            if self._epoch is None:
+                self._epoch = position.epoch
+            self._start(self._queue.take_due())
+            if ours := queued.number % self.limits.stride == 0:
+                self._fetchers.wait(self._requests.pop(queued.number, ()), self._timeout)
+                job = self._spooled(job, queued.members, spares=False)
+            self._queue.pop()
+            # Only now, so that a run's first batch does not share the link with later ones.
+            self._start(self._queue.take_early(self._epoch))
+            if ours:
+                yield position, job
+
+    def ready(self, epoch: int) -> bool:
+        """Whether to ask for the next job before finishing a batch of `epoch` that is under way."""
+        if self._epoch is None or epoch > self._epoch:
+            self._epoch = epoch
+            self._start(self._queue.take_early(epoch))
+        following = self._queue.peek()
+        queued = following and self._queue.peek(-following.number % self.limits.stride)
+        if not queued:
+            return False
+        if self._queue.lacks(queued.number):
+            # Either it is of an epoch that may never begin, or only asking for it makes room.
+            return queued.step.position.epoch <= epoch
+        return all(r.done and not r.error for r in self._requests.get(queued.number, ()))
+
+    def with_spares(self, job: Job) -> Job:
+        """Fetch at once the oldest job under way, made again with spare rows."""
+        members = locate(self._numbers, job)
+        members["step"] = SPARE_STEP
+        return self._spooled(job, members, spares=True)
+
+    def release_oldest(self) -> None:
+        self._buffer.release_oldest()
+
+    def close(self) -> None:
+        self._fetchers.close()
+        self._buffer.close()
+
+    def _start(self, reads: list[Members]) -> None:
+        for members in reads:
+            wanted = ours = members["step"] % self.limits.stride == 0
+            if self.limits.disk is not None:  # what finds no memory waits on the disk
+                wanted = ours & (np.cumsum(members["size"] * ours) <= self._buffer.free)
+            self._buffer.reserve(members[wanted])
+            request = self._fetchers.start(_Range(members, wanted))
+            if ours.any():
+                self._requests[int(members["step"][ours].min())].append(request)
+
+    def _spooled(self, job: Job, members: Members, *, spares: bool) -> Job:
+        if len(absent := members[~self._buffer.is_reserved(members)]):  # on the disk, or spares
+            self._buffer.reserve(absent)
+            reads = planner.join(absent).each()
+            ranges = (_Range(read, np.ones(len(read), np.bool_)) for read in reads)
+            requests = [self._fetchers.start(range, urgent=True) for range in ranges]
+            self._fetchers.wait(requests, self._timeout)
+
+        table = cast(Table, job.rows)
+        extents = table.extents()
+        offsets = np.array(extents.offsets, np.int64)
+        offsets[members["cell"]] = self._buffer.hand_over(members, spares=spares)
+        shards = [SPOOLED if shard in self._numbers else shard for shard in extents.shards]
+        return job._replace(
+            rows=table.moved(extents._replace(shards=shards, offsets=offsets.tolist()))
+        )
+
+
+def locate(numbers: dict[Shard, int], job: Job) -> Members:
+    """The members of a job that lie in the shards of `numbers`, and are not empty."""
+    extents = cast(Table, job.rows).extents()
+    members = np.zeros(len(extents.sizes), MEMBER)
+    members["shard"] = list(map(numbers.get, extents.shards, repeat(-1)))
+    members["offset"], members["size"], members["crc"] = extents[1:]
+    members["cell"] = np.arange(len(members))
+    return members[(members["shard"] >= 0) & (members["size"] > 0)]
+
+
+def _fetch(read: ReadRange, buffer: Buffer, range: _Range) -> None:
+    keys = keys_of(range.members)
+    for index, data in read(*range):
+        buffer.put(keys[index], data)

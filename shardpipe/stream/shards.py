@@ -1,0 +1,164 @@
+"""How a stream's members reach those who decode them.
+
+A local member is read by whoever decodes it. A remote one is fetched by the process that plans,
+which sees all of the rank's jobs, and so can read long ranges. It then waits in the spool, and is
+read from there like a local one.
+"""
+
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import repeat
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils.data import get_worker_info
+
+from shardpipe.decode.job import Job
+from shardpipe.decode.tally import Tally
+from shardpipe.errors import log
+from shardpipe.plan.state import Position
+from shardpipe.prefetch.planner import Members
+from shardpipe.prefetch.prefetcher import Limits, Prefetcher
+from shardpipe.prefetch.queue import Step
+from shardpipe.storage.access import Remote
+from shardpipe.storage.address import is_remote
+from shardpipe.storage.retry import Effort
+from shardpipe.storage.shard import Data, Extent, Shard
+from shardpipe.storage.spool import Spool
+from shardpipe.storage.unpacked import UnpackedShards
+from shardpipe.storage.urls import Location
+from shardpipe.stream.feed import Jobs
+from shardpipe.stream.schedule import Schedule
+
+if TYPE_CHECKING:
+    from shardpipe.storage.remote import RemoteShards
+
+CACHE_SHARE = 16  # read-ahead takes this fraction of the disk cache at most: 8 ranks, half each
+
+
+class StreamShards:
+    """The shards of a stream, local and remote. It gives the `Jobs` that suit them."""
+
+    def __init__(
+        self,
+        shards: Sequence[Shard],
+        cache_dir: Location | None,
+        cache_size: int | None,
+        settings: Remote,
+    ) -> None:
+        self._warned = False
+        self._memory = settings.read_ahead
+        self._remote: RemoteShards | None = None
+        if any(is_remote(shard.url) for shard in shards):
+            from shardpipe.storage import remote
+
+            self._remote = remote.RemoteShards(shards, cache_dir, cache_size)
+            self.unpacked = self._remote.unpacked
+        else:
+            self.unpacked = UnpackedShards.reserve(shards, cache_dir, cache_size)
+
+    def new_spool(self) -> Spool | None:
+        """For one crew, and the jobs that are made for it."""
+        return Spool() if self._remote else None
+
+    def jobs(
+        self,
+        schedule: Schedule,
+        spool: Spool | None,
+        tally: Tally,
+        workers: int = 1,
+        timeout: float | None = None,
+    ) -> Jobs:
+        """`workers` is how many processes of a stock DataLoader each ask this for themselves.
+
+        Waiting more than `timeout` seconds for a job's remote bytes raises `TimeoutError`.
+        """
+        if self._remote is None or spool is None:
+            return Jobs(schedule)
+        worker = get_worker_info()
+        if workers > 1 and worker and worker.id == 0 and not self._remote.shared:
+            warnings.warn(
+                "A DataLoader's workers cannot share what they fetch, so remote shards are read a "
+                "sample or two at a time. Use shardpipe.Loader, or give the stream a cache_dir.",
+                stacklevel=1,
+            )
+        limits = Limits(self._memory // workers)
+        if cache := self._remote.cache:
+            limits = limits._replace(disk=cache.room.limit // CACHE_SHARE, stride=workers)
+        effort = Effort()
+        read = partial(_read_range, self._remote, effort)
+        prefetcher = Prefetcher(
+            self._remote.shards, read, spool, limits, self._warn_of_short_reads, timeout
+        )
+        return RemoteJobs(schedule, prefetcher, effort, tally)
+
+    def _warn_of_short_reads(self, needed: int) -> None:
+        if not self._warned:
+            self._warned = True
+            needed = math.ceil(needed / 10**6) * 10**6
+            log.warning(
+                "shardpipe: remote reads are short, because there is little room to read ahead. "
+                f"remote=Remote(read_ahead={needed:_}), or a disk cache with "
+                f"cache_size={CACHE_SHARE * needed:_}, would take far fewer requests."
+            )
+
+
+class RemoteJobs(Jobs):
+    """The jobs of a schedule, with their remote members fetched by a `Prefetcher`."""
+
+    def __init__(
+        self, schedule: Schedule, prefetcher: Prefetcher, effort: Effort, tally: Tally
+    ) -> None:
+        super().__init__(schedule)
+        self._prefetcher, self._effort, self._tally = prefetcher, effort, tally
+        self._retries = 0  # that are in the tally
+
+    def at(self, positions: Iterable[Position]) -> Iterator[tuple[Position, Job]]:
+        positions = iter(positions)
+        if self._prefetcher.limits.stride > 1 and (first := next(positions, None)):
+            positions = self.schedule.positions(first)  # the other workers' steps too
+        for position, job in self._prefetcher.jobs(steps_at(self.schedule, positions)):
+            self._count_retries()
+            yield position, job
+
+    def ready(self, due: Position) -> bool:
+        return self._prefetcher.ready(due.epoch)
+
+    def with_spares(self, position: Position, spares: int) -> Job:
+        return self._prefetcher.with_spares(super().with_spares(position, spares))
+
+    def release_oldest(self) -> None:
+        self._prefetcher.release_oldest()
+
+    def close(self) -> None:
+        self._effort.stopped.set()
+        self._prefetcher.close()
+        self._count_retries()
+
+    def _count_retries(self) -> None:
+        retries = self._effort.retries
+        self._tally.retries += retries - self._retries
+        self._retries = retries
+
+
+def steps_at(schedule: Schedule, positions: Iterable[Position]) -> Iterator[Step]:
+    for position in positions:
+        job = schedule.job(position)
+        yield Step(position, job, schedule.window(position), schedule.length(position))
+
+
+def _read_range(
+    remote: "RemoteShards", effort: Effort, members: Members, wanted: NDArray[np.bool_]
+) -> Iterator[tuple[int, Data]]:
+    columns = (members[name].tolist() for name in ("offset", "size", "crc"))
+    extents = list(map(Extent, repeat(remote.shards[members["shard"][0]]), *columns))
+    indexes = defaultdict(list)  # two steps may want the same member
+    for index in np.flatnonzero(wanted).tolist():
+        indexes[extents[index]].append(index)
+    for extent, data in remote.read([*dict.fromkeys(extents)], indexes, effort):
+        for index in indexes[extent]:
+            yield index, data
