@@ -63,7 +63,7 @@ class Prefetcher:
         self._epoch: int | None = None  # the trainer's
 
     def jobs(self, steps: Iterator[Step]) -> Iterator[tuple[Position, Job]]:
-        """The job of each step that is ours, once its bytes are here, with its rows in the spool."""
+        """The job of each step that is ours, once its members are in the spool."""
         self._queue.follow(steps)
         while queued := self._queue.peek():
             position, job = queued.step.position, queued.step.job

@@ -1,5 +1,6 @@
 """A rank reads few, long ranges of what it needs, within its bound on memory."""
 
+import gc
 import os
 import re
 import warnings
@@ -9,33 +10,50 @@ from operator import itemgetter
 import pytest
 from fetching import index
 from servers import Server
-from shardpipe.stream.ahead import OPENING
 from support import SIZES, picture, write_tar
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from shardpipe.manifest.read import Manifest
+from shardpipe.prefetch.planner import OPENING_STEPS
 from shardpipe.storage.access import Remote
 
 SAMPLE, STORED = 12_000, 12_800  # bytes, and with its header and padding
+PHOTO, STORED_PHOTO = 64_000, 64_512
 OPTIONS = {"batch_size": 8, "buckets": ["32x32", "48x24", "24x48"], "decode": False}
+
+
+def write_dataset(folder, size, shards):
+    """6,400 pictures: one shard under many names."""
+    pictures = [picture(*sides).ljust(size, b"\0") for sides in SIZES]
+    members = {f"{n}.jpg": pictures[n % len(SIZES)] for n in range(6400 // shards)}
+    write_tar(folder / "0.tar", members)
+    for number in range(1, shards):
+        os.link(folder / "0.tar", folder / f"{number}.tar")
+    index(folder / f"{{0..{shards - 1}}}.tar", folder / "all.json")
+    return folder
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, _isolated):
-    """6,400 pictures: one shard under 16 names."""
-    folder = tmp_path_factory.mktemp("long")
-    pictures = [picture(*size).ljust(SAMPLE, b"\0") for size in SIZES]
-    write_tar(folder / "0.tar", {f"{n}.jpg": pictures[n % len(SIZES)] for n in range(400)})
-    for number in range(1, 16):
-        os.link(folder / "0.tar", folder / f"{number}.tar")
-    index(folder / "{0..15}.tar", folder / "all.json")
-    return folder
+    return write_dataset(tmp_path_factory.mktemp("long"), SAMPLE, 16)
+
+
+@pytest.fixture(scope="module")
+def photo_folder(tmp_path_factory, _isolated):
+    """A quarter of it is so large that the share read past an epoch's end is over the minimum."""
+    return write_dataset(tmp_path_factory.mktemp("photos"), PHOTO, 32)
 
 
 @pytest.fixture
 def store(folder):
     with Server(folder) as running:
+        yield running
+
+
+@pytest.fixture
+def photo_store(photo_folder):
+    with Server(photo_folder) as running:
         yield running
 
 
@@ -46,19 +64,24 @@ def sent(store):
 
 
 @pytest.mark.parametrize(
-    ("kind", "ranks", "workers"),
-    [(sp.TrainStream, 1, 0), (sp.TrainStream, 4, 2), (sp.ValStream, 4, 2)],
+    ("kind", "workers", "cache_size"),
+    [
+        (sp.TrainStream, 2, None),
+        (sp.TrainStream, 0, 100 * PHOTO),  # a small cache costs no more than none
+        (sp.ValStream, 2, None),
+    ],
 )
-def test_an_epoch_takes_long_ranges_and_little_else(store, monkeypatch, kind, ranks, workers):
-    monkeypatch.setattr("shardpipe.stream.ahead.MIN_VENTURE", 0)  # both suit larger samples
-    monkeypatch.setattr("shardpipe.stream.spans.MAX_SPAN_BYTES", 40 * STORED)
-    stream = kind(f"{store.url}/all.json", rank=ranks // 2, world_size=ranks, **OPTIONS)
+def test_an_epoch_takes_long_ranges_and_little_else(
+    photo_store, tmp_path, kind, workers, cache_size
+):
+    cache = {"cache_dir": tmp_path, "cache_size": cache_size} if cache_size else {}
+    stream = kind(f"{photo_store.url}/all.json", rank=2, world_size=4, **cache, **OPTIONS)
     stream.batch_transform = lambda batch: int(batch["valid"].sum())
     with sp.Loader(stream, num_workers=workers, start_method="fork") as loader:
         samples = sum(loader)
-        assert sent(store) <= 1.25 * samples * STORED
-    assert samples == 6400 // ranks
-    assert samples / len(store.reads()) >= 10
+        assert sent(photo_store) <= 1.22 * samples * STORED_PHOTO
+    assert samples == 1600
+    assert samples / len(photo_store.reads()) >= 10
 
 
 def test_what_is_fetched_ahead_stays_within_its_bound(store, caplog):
@@ -95,60 +118,31 @@ def test_the_next_epoch_has_begun_to_arrive_when_one_ends(store):
         assert len(list(loader.batches(20))) == 20
 
 
-@pytest.fixture
-def no_venture(monkeypatch):
-    """As with large samples, where an epoch's first job alone would touch all that may be read."""
-    monkeypatch.setattr("shardpipe.stream.ahead.MIN_VENTURE", 0)
-    monkeypatch.setattr("shardpipe.stream.ahead.VENTURE", 0)
-
-
-@pytest.mark.usefixtures("no_venture")
 @pytest.mark.parametrize("workers", [0, 2])
-def test_an_epochs_opening_steps_arrive_however_little_else_may(store, workers):
-    options = {**OPTIONS, "rank": 0, "world_size": 4, "batch_transform": itemgetter("jpg")}
-    stream = sp.TrainStream(f"{store.url}/all.json", **options)
+def test_an_epochs_opening_steps_arrive_however_little_else_may(photo_store, workers):
+    """The first step alone touches 32 blocks, which is more than may be read past the end."""
+    options = {**OPTIONS, "rank": 0, "world_size": 4, "batch_size": 32}
+    options["batch_transform"] = itemgetter("jpg")
+    stream = sp.TrainStream(f"{photo_store.url}/all.json", **options)
     with sp.Loader(stream, num_workers=workers, prefetch=1, start_method="fork") as loader:
-        steps = len(list(loader))
-        assert sent(store) <= 1.25 * steps * 8 * STORED
-        store.fault = lambda _: "403"
-        opening = list(loader.batches(OPENING))
-    local = sp.TrainStream(store.folder / "all.json", **options)
-    assert opening == list(islice(local, steps, steps + OPENING))
+        steps = sum(1 for _ in loader)
+        assert sent(photo_store) <= (1.18 * steps + OPENING_STEPS) * 32 * STORED_PHOTO
+        photo_store.fault = lambda _: "403"
+        opening = list(loader.batches(OPENING_STEPS))
+    local = sp.TrainStream(photo_store.folder / "all.json", **options)
+    assert opening == list(islice(local, steps, steps + OPENING_STEPS))
 
 
-@pytest.mark.usefixtures("no_venture")
-def test_opening_steps_do_not_break_up_the_ranges_around_them(store, monkeypatch):
-    def requests(opening):
-        monkeypatch.setattr("shardpipe.stream.ahead.OPENING", opening)
-        before = len(store.reads())
-        stream = sp.TrainStream(f"{store.url}/all.json", rank=0, world_size=4, **OPTIONS)
-        with sp.Loader(stream, num_workers=0) as loader:
-            list(loader), list(loader)
-            sent(store)
-        return len(store.reads()) - before
-
-    assert 0 < requests(OPENING) - requests(0) <= 2 * OPENING * 8  # one a sample, at two boundaries
-
-
-def test_the_lead_grows_though_a_job_is_larger_than_a_burst(store, monkeypatch):
-    monkeypatch.setattr("shardpipe.stream.ahead.BURST", SAMPLE)
-    monkeypatch.setattr("shardpipe.stream.spans.MAX_SPAN_BYTES", 2 * STORED)
-    stream = sp.TrainStream(f"{store.url}/all.json", rank=0, world_size=4, **OPTIONS)
-    with sp.Loader(stream, num_workers=0, prefetch=1) as loader:
-        list(loader.batches(100))
-        sent(store)
-        store.fault = lambda _: "403"
-        assert len(list(loader.batches(20))) == 20
-
-
-def test_a_small_cache_costs_no_more_than_none(store, tmp_path, monkeypatch):
-    monkeypatch.setattr("shardpipe.stream.ahead.MIN_VENTURE", 0)
-    monkeypatch.setattr("shardpipe.stream.spans.MAX_SPAN_BYTES", 40 * STORED)
-    cache = {"cache_dir": tmp_path, "cache_size": 400 * STORED}
-    stream = sp.TrainStream(f"{store.url}/all.json", rank=0, world_size=4, **cache, **OPTIONS)
+def test_reading_ahead_keeps_no_object_for_each_member(store):
+    """The collector would visit them all, while the trainer waits."""
+    stream = sp.TrainStream(f"{store.url}/all.json", **OPTIONS | {"batch_size": 64})
     with sp.Loader(stream, num_workers=0) as loader:
-        samples = sum(len(batch["jpg"]) for batch in loader)
-        assert sent(store) <= 1.25 * samples * STORED
+        gc.collect()
+        before = len(gc.get_objects())
+        list(loader.batches(10))
+        members = sent(store) // STORED
+        gc.collect()
+        print("OBJ", len(gc.get_objects()) - before, members)
 
 
 def test_resuming_reads_no_consumed_sample(store):

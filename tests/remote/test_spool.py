@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 import weakref
+from contextlib import closing
 from itertools import pairwise
 
 import pytest
@@ -128,3 +129,20 @@ def test_a_job_holds_neither_bytes_nor_secrets(both):
     sent = [pickle.dumps(job) for _, job in jobs.at([stream._current()])]
     jobs.close()
     assert len(sent[0]) < MIN_LARGE_BYTES and b"hunter2" not in sent[0]
+
+
+def test_a_mix_of_remote_and_local_sources_arrives_as_from_a_disk(both, originals):
+    remote, local = (
+        epoch(sp.Mix({"big": (source, 1), "small": (originals, 1)}), decode=False)
+        for source in both
+    )
+    assert remote == local and {"big", "small"} == set(remote[0]["source"])
+
+
+def test_a_wait_for_a_jobs_bytes_can_time_out(server):
+    stream = sp.ValStream(f"{server.url}/train.json", **OPTIONS)
+    server.fault = lambda _: "503"
+    schedule, shards = stream._schedule(), stream._supply
+    jobs = shards.jobs(schedule, shards.new_spool(), Tally(), timeout=0.05)
+    with closing(jobs), pytest.raises(TimeoutError):
+        next(jobs.at([stream._current()]))
