@@ -1,6 +1,7 @@
 """Fetches the members of coming jobs, and points each job to where they then are."""
 
-from collections import defaultdict
+import pickle
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import repeat
@@ -24,6 +25,15 @@ SPARE_STEP = -1  # of a job with spares, which no plan foresees
 
 # Reads neighbours as one range, and yields the index and bytes of each sound one that is wanted.
 ReadRange = Callable[[Members, NDArray[np.bool_]], Iterable[tuple[int, Data]]]
+
+
+class Upcoming(NamedTuple):
+    """A job, and what its schedule says of it."""
+
+    position: Position
+    job: Job
+    window: int  # the steps over which the neighbours of its samples are spread
+    epoch_length: int  # in steps
 
 
 class Limits(NamedTuple):
@@ -55,24 +65,27 @@ class Prefetcher:
     ) -> None:
         self.limits, self._timeout = limits, timeout
         self._numbers = {shard: number for number, shard in enumerate(shards)}
+        self._to_spool = dict.fromkeys(shards, SPOOLED)
         room = max(limits.memory * limits.stride, limits.disk or 0)
-        self._queue = ReadQueue(partial(locate, self._numbers), room, on_short)
+        self._queue = ReadQueue(room, on_short)
         self._buffer = Buffer(spool, limits.memory)
         self._fetchers = Fetchers(partial(_fetch, read, self._buffer))
         self._requests: dict[int, list[Request[_Range]]] = defaultdict(list)  # by first step
+        # Pickled: as objects, hundreds of jobs would set off full collections in the trainer.
+        self._waiting: deque[bytes] = deque()
         self._epoch: int | None = None  # the trainer's
 
-    def jobs(self, steps: Iterator[Step]) -> Iterator[tuple[Position, Job]]:
-        """The job of each step that is ours, once its members are in the spool."""
-        self._queue.follow(steps)
+    def jobs(self, upcoming: Iterable[Upcoming]) -> Iterator[tuple[Position, Job]]:
+        """Each job that is ours, once its members are in the spool."""
+        self._queue.follow(map(self._admit, upcoming))
         while queued := self._queue.peek():
-            position, job = queued.step.position, queued.step.job
             if self._epoch is None:
-                self._epoch = position.epoch
+                self._epoch = queued.step.epoch
+            position, job = pickle.loads(self._waiting.popleft())
             self._start(self._queue.take_due())
             if ours := queued.number % self.limits.stride == 0:
                 self._fetchers.wait(self._requests.pop(queued.number, ()), self._timeout)
-                job = self._spooled(job, queued.members, spares=False)
+                job = self._placed(job, queued.step.members, spares=False)
             self._queue.pop()
             # Only now, so that a run's first batch does not share the link with later ones.
             self._start(self._queue.take_early(self._epoch))
@@ -90,21 +103,40 @@ class Prefetcher:
             return False
         if self._queue.lacks(queued.number):
             # Either it is of an epoch that may never begin, or only asking for it makes room.
-            return queued.step.position.epoch <= epoch
+            return queued.step.epoch <= epoch
         return all(r.done and not r.error for r in self._requests.get(queued.number, ()))
 
     def with_spares(self, job: Job) -> Job:
         """Fetch at once the oldest job under way, made again with spare rows."""
-        members = locate(self._numbers, job)
+        job, members = self._diverted(job)
         members["step"] = SPARE_STEP
-        return self._spooled(job, members, spares=True)
+        return self._placed(job, members, spares=True)
 
     def release_oldest(self) -> None:
         self._buffer.release_oldest()
 
     def close(self) -> None:
+        self._queue.follow(iter(()))  # the steps refer to us, which would leave us to the collector
         self._fetchers.close()
         self._buffer.close()
+
+    def _admit(self, upcoming: Upcoming) -> Step:
+        position, job, window, epoch_length = upcoming
+        job, members = self._diverted(job)
+        self._waiting.append(pickle.dumps((position, job)))
+        return Step(members, len(job.rows), position.epoch, window, epoch_length)
+
+    def _diverted(self, job: Job) -> tuple[Job, Members]:
+        """The job with the spool in place of our shards, and the members that this leaves to us."""
+        table = cast(Table, job.rows)
+        extents = table.extents()
+        members = np.zeros(len(extents.sizes), MEMBER)
+        members["shard"] = list(map(self._numbers.get, extents.shards, repeat(-1)))
+        members["offset"], members["size"], members["crc"] = extents[1:]
+        members["cell"] = np.arange(len(members))
+        shards = list(map(self._to_spool.get, extents.shards, extents.shards))
+        job = job._replace(rows=table.moved(extents._replace(shards=shards)))
+        return job, members[(members["shard"] >= 0) & (members["size"] > 0)]
 
     def _start(self, reads: list[Members]) -> None:
         for members in reads:
@@ -116,7 +148,8 @@ class Prefetcher:
             if ours.any():
                 self._requests[int(members["step"][ours].min())].append(request)
 
-    def _spooled(self, job: Job, members: Members, *, spares: bool) -> Job:
+    def _placed(self, job: Job, members: Members, *, spares: bool) -> Job:
+        """A diverted job with the offsets that its members have in the spool."""
         if len(absent := members[~self._buffer.is_reserved(members)]):  # on the disk, or spares
             self._buffer.reserve(absent)
             reads = planner.join(absent).each()
@@ -128,20 +161,7 @@ class Prefetcher:
         extents = table.extents()
         offsets = np.array(extents.offsets, np.int64)
         offsets[members["cell"]] = self._buffer.hand_over(members, spares=spares)
-        shards = [SPOOLED if shard in self._numbers else shard for shard in extents.shards]
-        return job._replace(
-            rows=table.moved(extents._replace(shards=shards, offsets=offsets.tolist()))
-        )
-
-
-def locate(numbers: dict[Shard, int], job: Job) -> Members:
-    """The members of a job that lie in the shards of `numbers`, and are not empty."""
-    extents = cast(Table, job.rows).extents()
-    members = np.zeros(len(extents.sizes), MEMBER)
-    members["shard"] = list(map(numbers.get, extents.shards, repeat(-1)))
-    members["offset"], members["size"], members["crc"] = extents[1:]
-    members["cell"] = np.arange(len(members))
-    return members[(members["shard"] >= 0) & (members["size"] > 0)]
+        return job._replace(rows=table.moved(extents._replace(offsets=offsets.tolist())))
 
 
 def _fetch(read: ReadRange, buffer: Buffer, range: _Range) -> None:

@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardpipe.decode.job import Job
-from shardpipe.plan.state import Position
 from shardpipe.prefetch import planner
 from shardpipe.prefetch.planner import Members, Reads
 
@@ -18,15 +16,16 @@ from shardpipe.prefetch.planner import Members, Reads
 MEMBER = np.dtype(
     [(name, np.int64) for name in ("shard", "offset", "size", "crc", "step", "epoch", "cell")]
 )
-OBJECT_BYTES = 600  # that a job takes for each of its rows and members
+JOB_BYTES = 600  # set aside for each row and member of a job, so that tiny samples count too
 STEPS_AT_ONCE = 8  # that come into view for each one handed over, so that none takes long
 
 
 class Step(NamedTuple):
     """One batch of this rank, and what the schedule says of it."""
 
-    position: Position
-    job: Job
+    members: Members  # those to be fetched; the queue fills in their step and epoch
+    rows: int
+    epoch: int
     window: int  # the steps over which the neighbours of its samples are spread
     epoch_length: int  # in steps
 
@@ -34,31 +33,27 @@ class Step(NamedTuple):
 class Queued(NamedTuple):
     number: int  # counted from 0, as in the members' field "step"
     step: Step
-    members: Members  # those to be fetched
-    size: int  # of these, in bytes
-    weight: int  # the same, with the job's own objects
+    size: int  # of its members, in bytes
+    weight: int  # the same, with the job itself
 
 
 class ReadQueue:
     """Says which reads to start at each step, so that at most `memory` bytes wait.
 
-    `locate` gives the members of a job that are to be fetched. `on_short` is told how much memory
-    long reads would take, when there is far less than that.
+    `on_short` is told how much memory long reads would take, when there is far less than that.
     """
 
-    def __init__(
-        self, locate: Callable[[Job], Members], memory: int, on_short: Callable[[int], None]
-    ) -> None:
-        self._locate, self._memory, self._on_short = locate, memory, on_short
+    def __init__(self, memory: int, on_short: Callable[[int], None]) -> None:
+        self._memory, self._on_short = memory, on_short
         self._steps: Iterator[Step] = iter(())
+        self._ended = False
         self._planned: deque[Queued] = deque()
         self._in_view: deque[Queued] = deque()
         self._planned_weight = self._view_weight = 0
+        self._seen = self._seen_weight = self._seen_size = 0  # of all steps so far
+        self._horizon = 0
         self._unplanned = [np.empty(0, MEMBER)]  # members that are in no read yet
         self._reads = planner.join(self._unplanned[0])  # not yet started
-        self._seen = self._seen_weight = self._seen_size = 0
-        self._ended = False
-        self._horizon = 0
         self._buffered = 0  # bytes whose read has started, and whose step is still to come
         self._started: Counter[int] = Counter()  # bytes, by epoch
         self._epoch_starts: dict[int, int] = {}  # the number of each epoch's first step
@@ -119,13 +114,13 @@ class ReadQueue:
         if (step := next(self._steps, None)) is None:
             self._ended = True
             return False
-        members = self._locate(step.job)
-        members["step"], members["epoch"] = self._seen, step.position.epoch
+        members = step.members
+        members["step"], members["epoch"] = self._seen, step.epoch
         size = int(members["size"].sum())
-        weight = size + OBJECT_BYTES * (len(step.job.rows) + len(members))
-        self._in_view.append(Queued(self._seen, step, members, size, weight))
+        weight = size + JOB_BYTES * (step.rows + len(members))
+        self._in_view.append(Queued(self._seen, step, size, weight))
         self._unplanned.append(members)
-        self._epoch_starts.setdefault(step.position.epoch, self._seen)
+        self._epoch_starts.setdefault(step.epoch, self._seen)
         self._view_weight += weight
         self._seen += 1
         self._seen_size += size

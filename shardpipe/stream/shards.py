@@ -7,10 +7,10 @@ read from there like a local one.
 
 import math
 import warnings
-from collections import defaultdict
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import repeat
+from itertools import compress, repeat
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,8 +22,7 @@ from shardpipe.decode.tally import Tally
 from shardpipe.errors import log
 from shardpipe.plan.state import Position
 from shardpipe.prefetch.planner import Members
-from shardpipe.prefetch.prefetcher import Limits, Prefetcher
-from shardpipe.prefetch.queue import Step
+from shardpipe.prefetch.prefetcher import Limits, Prefetcher, Upcoming
 from shardpipe.storage.access import Remote
 from shardpipe.storage.address import is_remote
 from shardpipe.storage.retry import Effort
@@ -121,7 +120,7 @@ class RemoteJobs(Jobs):
         positions = iter(positions)
         if self._prefetcher.limits.stride > 1 and (first := next(positions, None)):
             positions = self.schedule.positions(first)  # the other workers' steps too
-        for position, job in self._prefetcher.jobs(steps_at(self.schedule, positions)):
+        for position, job in self._prefetcher.jobs(_upcoming(self.schedule, positions)):
             self._count_retries()
             yield position, job
 
@@ -145,20 +144,20 @@ class RemoteJobs(Jobs):
         self._retries = retries
 
 
-def steps_at(schedule: Schedule, positions: Iterable[Position]) -> Iterator[Step]:
+def _upcoming(schedule: Schedule, positions: Iterable[Position]) -> Iterator[Upcoming]:
     for position in positions:
         job = schedule.job(position)
-        yield Step(position, job, schedule.window(position), schedule.length(position))
+        yield Upcoming(position, job, schedule.window(position), schedule.length(position))
 
 
 def _read_range(
     remote: "RemoteShards", effort: Effort, members: Members, wanted: NDArray[np.bool_]
 ) -> Iterator[tuple[int, Data]]:
-    columns = (members[name].tolist() for name in ("offset", "size", "crc"))
-    extents = list(map(Extent, repeat(remote.shards[members["shard"][0]]), *columns))
-    indexes = defaultdict(list)  # two steps may want the same member
-    for index in np.flatnonzero(wanted).tolist():
-        indexes[extents[index]].append(index)
-    for extent, data in remote.read([*dict.fromkeys(extents)], indexes, effort):
-        for index in indexes[extent]:
-            yield index, data
+    offsets, sizes, crcs = (members[name].tolist() for name in ("offset", "size", "crc"))
+    extents = list(map(Extent, repeat(remote.shards[members["shard"][0]]), offsets, sizes, crcs))
+    once_each, kept = list(dict.fromkeys(extents)), set(compress(extents, wanted))
+    for extent, data in remote.read(once_each, kept, effort):
+        # Two steps may want the same member.
+        for i in range(bisect_left(offsets, extent.offset), bisect_right(offsets, extent.offset)):
+            if wanted[i] and extents[i] == extent:
+                yield i, data

@@ -12,10 +12,9 @@ from shardpipe.plan.sequence import Source
 from shardpipe.plan.state import Pace, Position
 from shardpipe.plan.train import TrainPlan
 from shardpipe.prefetch.planner import OPENING_STEPS
-from shardpipe.prefetch.queue import MEMBER, ReadQueue
+from shardpipe.prefetch.queue import MEMBER, ReadQueue, Step
 from shardpipe.storage.access import Remote
 from shardpipe.stream.schedule import TrainSchedule, ValSchedule
-from shardpipe.stream.shards import steps_at
 from shardpipe.stream.topology import Topology
 
 SHAPES = [(375, 500), (333, 500), (500, 375), (500, 333), (500, 500), (281, 500), (400, 500)]
@@ -25,7 +24,7 @@ DEFAULT = Remote().read_ahead
 
 
 class Samples:
-    """Stands in for a selection. A job's rows are the numbers of its samples."""
+    """Stands in for a selection, with one member for each sample."""
 
     def __init__(self, count, size):
         draws = np.random.default_rng(0)
@@ -34,17 +33,16 @@ class Samples:
         self.sizes = draws.integers(size // 2, size * 3 // 2, count)
         self.offsets = np.cumsum(self.sizes + 1024) - self.sizes
 
-    def __len__(self):
-        return len(self.sizes)
 
-    def rows(self, numbers, seeds):
-        return numbers
-
-    def locate(self, job):
-        members = np.zeros(len(job.rows), MEMBER)
-        members["shard"], members["cell"] = job.rows // SHARD_SAMPLES, np.arange(len(job.rows))
-        members["offset"], members["size"] = self.offsets[job.rows], self.sizes[job.rows]
-        return members
+def steps_of(schedule):
+    samples = schedule.selection
+    for position in schedule.positions(Position()):
+        numbers = schedule.step(position).samples
+        members = np.zeros(len(numbers), MEMBER)
+        members["shard"], members["cell"] = numbers // SHARD_SAMPLES, np.arange(len(numbers))
+        members["offset"], members["size"] = samples.offsets[numbers], samples.sizes[numbers]
+        lengths = schedule.window(position), schedule.length(position)
+        yield Step(members, len(numbers), position.epoch, *lengths)
 
 
 def training(ranks=1, steps=200, size=PHOTO, rows=32, block=29):
@@ -66,8 +64,8 @@ class Run(NamedTuple):
 
 def run(schedule, epochs=1, memory=DEFAULT):
     warnings, reads, buffered, bursts, notice = [], [], [], [], []
-    queue = ReadQueue(schedule.selection.locate, memory, warnings.append)
-    queue.follow(steps_at(schedule, schedule.positions(Position())))
+    queue = ReadQueue(memory, warnings.append)
+    queue.follow(steps_of(schedule))
     started = {}  # the step at which each member was asked for
     held = samples = needed = 0
 
@@ -81,13 +79,13 @@ def run(schedule, epochs=1, memory=DEFAULT):
     for now in range(epochs * schedule.length(Position())):
         queued = queue.peek()
         due = sum(start(members, now) for members in queue.take_due())
-        notice.append(now - max(map(started.get, queued.members[["step", "cell"]].tolist())))
+        notice.append(now - max(map(started.get, queued.step.members[["step", "cell"]].tolist())))
         queue.pop()
-        early = sum(start(members, now) for members in queue.take_early(queued.step.position.epoch))
+        early = sum(start(members, now) for members in queue.take_early(queued.step.epoch))
         held += due + early - queued.size
         buffered.append(held)
         bursts.append(due + early)
-        samples, needed = samples + len(queued.members), needed + queued.size
+        samples, needed = samples + len(queued.step.members), needed + queued.size
     sent = sum(int(read["offset"][-1] + read["size"][-1] - read["offset"][0]) for read in reads)
     lacking = next((n for n in range(1000) if not queue.peek(n) or queue.lacks(now + 1 + n)), 1000)
     return Run(samples / len(reads), sent / needed, buffered, bursts, notice, lacking, warnings)
@@ -140,8 +138,8 @@ def test_samples_with_no_neighbours_bring_no_warning(size):
 
 def test_small_samples_come_into_view_a_few_steps_at_a_time():
     schedule = training(steps=2000, size=4000, block=256)
-    steps, seen = steps_at(schedule, islice(schedule.positions(Position()), 2000)), []
-    queue = ReadQueue(schedule.selection.locate, DEFAULT, pytest.fail)
+    steps, seen = islice(steps_of(schedule), 2000), []
+    queue = ReadQueue(DEFAULT, pytest.fail)
     queue.follow(seen.append(step) or step for step in steps)
     counts = []
     while queue.peek():

@@ -142,7 +142,7 @@ def test_reading_ahead_keeps_no_object_for_each_member(store):
         list(loader.batches(10))
         members = sent(store) // STORED
         gc.collect()
-        print("OBJ", len(gc.get_objects()) - before, members)
+        assert members > 5000 and len(gc.get_objects()) - before < members
 
 
 def test_resuming_reads_no_consumed_sample(store):
