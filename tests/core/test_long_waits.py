@@ -123,7 +123,7 @@ def test_a_stuck_transform_on_the_trainers_thread_draws_a_warning(manifest, once
 
 
 def test_a_silent_store_times_out(manifest, monkeypatch, skip_time):
-    monkeypatch.setattr("shardpipe.stream.fetchers.MAX_CLOSING", 0.05)
+    monkeypatch.setattr("shardpipe.prefetch.fetchers.MAX_CLOSING", 0.05)
     monkeypatch.setattr(waiting, "MAX_CLOSING", 0.05)
     answers, asked = threading.Event(), threading.Event()
     answers.set()
