@@ -9,14 +9,12 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
-import psutil
-
 from shardpipe.errors import ShardpipeError
+from shardpipe.inspection.memory import tree_total
 from shardpipe.machine import default_threads
 from shardpipe.stream.loader import Loader
 from shardpipe.stream.train import TrainStream
@@ -32,7 +30,7 @@ NewStream = Callable[[], TrainStream]
 def measure(new_stream: NewStream, workers: int, seconds: float) -> dict[str, Any]:
     method = multiprocessing.get_start_method()
     # A forked process shares the pages of this one's libraries, so this one has to count too.
-    memory = partial(_memory, os.getpid(), with_root=method == "fork")
+    memory = partial(tree_total, os.getpid(), with_root=method == "fork")
     timed = partial(_timed, new_stream, workers, seconds, method, memory)
     result, peak = apart(timed, memory)
     return {**result, "peak_memory_bytes": max(peak, result["peak_memory_bytes"])}
@@ -93,12 +91,3 @@ def _take(batches: Iterator[Any], turn: int, seconds: float) -> tuple[int, float
     while not count or time.perf_counter() - start < seconds:
         count += sum(1 for _ in islice(batches, turn))
     return count, time.perf_counter() - start
-
-
-def _memory(pid: int, with_root: bool) -> int:
-    """Bytes under a process. On Linux a shared page counts once; elsewhere, for each sharer."""
-    root, total = psutil.Process(pid), 0
-    for process in root.children(recursive=True) + [root] * with_root:
-        with suppress(psutil.Error):  # it has just ended
-            total += process.memory_full_info().pss if psutil.LINUX else process.memory_info().rss
-    return total
