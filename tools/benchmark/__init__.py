@@ -1,12 +1,16 @@
-"""shardpipe beside its peers, doing the same work on the same cores.
+"""The benchmarks, and the harness that they share. docs/speed.md has their figures.
 
-    data        folders of JPEGs -> shards, and the index that each contender asks for
-    contenders  one module for each library: (job, workers) -> endless batches
-    child       one contender in a process of its own: checked, tried or timed
-    launch      starts such a process, and watches its memory from outside
-    loading     the trial of worker counts, then rounds in which the contenders take turns
-    indexing    the same for `shardpipe index` and `energon prepare`
-    report      figures -> Markdown
+    cases/       the benchmarks themselves; `__main__` has the table of their names
+    data         pictures -> tars
+    store        a web server that delays and counts requests
+    launch       a command or a function in a fresh process, and a watch on its memory
+    table        rows, measured in turns -> medians, ratios and Markdown
+    comparison/  shardpipe beside its peers: the job, the check of its output, and the timing
+    contenders/  one module for each library: (job, workers) -> endless batches
+    internals    all that is used of shardpipe beyond its public names
 
-Only the children import torch: pages shared with this process would lower their PSS.
+A benchmark is a function in `cases/` that takes an empty folder and returns a `Table`. Its other
+parameters become its options, and its module's docstring their help. Name it in `BENCHMARKS`.
+
+The shared modules do not import torch: pages shared with this process lower a child's PSS.
 """

@@ -1,129 +1,115 @@
-"""Measure shardpipe beside its peers, and print Markdown tables.
-
-works:
-  photos-256, photos-512  photos, decoded and fitted to buckets
-  large                   large baseline JPEGs, to 512
-  prefitted               photos after `pack --resize 512`, against webdataset on the originals
-  small                   samples of 4 KB, undecoded
-  index                   `shardpipe index` against `energon prepare`
-  gil                     how much a loader slows a loop that holds the GIL half of the time
-  soak                    shardpipe's memory over a long run; only when named
-
-The figures count only while nothing else runs.
-"""
+"""Run one benchmark, and print a Markdown table. Timings count only while nothing else runs."""
 
 import argparse
+import inspect
 import json
 import math
 import platform
 import re
 import sys
 import tempfile
-from dataclasses import asdict
+from collections.abc import Callable
+from importlib import import_module
 from importlib.metadata import distributions
 from pathlib import Path
+from typing import get_args
 
-from shardpipe.machine import usable_cores
-from tools.benchmark.contenders import CONTENDERS
-from tools.benchmark.data import find_jpegs
-from tools.benchmark.launch import ROOT
-from tools.benchmark.report import LEGEND, markdown
-from tools.benchmark.results import Result, Row
-from tools.benchmark.works import SECONDS, SOAK_SECONDS, WORKS, Bench
+from tools.benchmark.internals import usable_cores
+from tools.benchmark.launch import Failure
+from tools.benchmark.table import Table
 
-PHOTOS = ROOT.parent / "shared" / "data" / "photos"
-LARGE = Path("/usr/share/backgrounds")  # Debian's mate-backgrounds and lomiri-wallpapers-16.04
-PACKAGES = (
-    "torch",
-    "torchvision",
-    "pillow",
-    "simplejpeg",
-    "webdataset",
-    "megatron-energon",
-    "spdl",
-)
+BENCHMARKS = {  # name: its function in cases/, and what it measures
+    "photos-256": ("loading:photos_256", "photos fitted to 256, against the peers"),
+    "photos-512": ("loading:photos_512", "the same, to 512"),
+    "large": ("loading:large", "large baseline JPEGs to 512"),
+    "prefitted": ("loading:prefitted", "photos after `pack --resize 512`"),
+    "small": ("loading:small", "samples of 4 KB, undecoded"),
+    "index": ("indexing:run", "`shardpipe index` against `energon prepare`"),
+    "gil": ("gil:run", "how much a loader slows a loop that holds the GIL"),
+    "soak": ("soak:run", "memory over a long run"),
+    "remote-cost": ("remote_cost:run", "the requests and bytes that a rank asks of a store"),
+    "remote-speed": ("remote_speed:run", "a store 50 ms away, against local files"),
+    "remote-waits": ("remote_waits:run", "a trainer's longest waits for a batch"),
+    "validation": ("validation:run", "many short passes, with training in between"),
+    "scale": ("scale:run", "one rank of 1,024, on up to 100 million samples"),
+}
+MAY_BE_ZERO = ("workers", "step_ms")
+PACKAGES = "torch|torchvision|pillow|simplejpeg|webdataset|megatron-energon|spdl|nvidia-dali.*"
 
 
-def main() -> int:
-    parser = _parser()
-    args = parser.parse_args()
-    if unknown := [work for work in args.works if work not in WORKS]:
-        parser.error(f"{unknown[0]!r} is not a work: choose from {', '.join(WORKS)}")
-    if args.rounds < 1 or not (args.seconds is None or 0 < args.seconds < math.inf):
-        parser.error("--rounds and --seconds must be above 0")
-    works = args.works or [work for work in WORKS if work != "soak"]
-    fields = {work: [n for n in WORKS[work] if n in (args.only or CONTENDERS)] for work in works}
-    if not any(fields.values()):
-        parser.error(f"{', '.join(args.only)} takes no part in {', '.join(works)}")
-
-    record = {"machine": _machine(), "results": []}
+def main(arguments: list[str]) -> int:
+    name = _names().parse_args(arguments[:1]).name
+    module, function = f"tools.benchmark.cases.{BENCHMARKS[name][0]}".split(":")
+    benchmark = getattr(import_module(module), function)
+    parser = _parser(name, import_module(module).__doc__)
+    _add_options(parser, benchmark)
+    options = vars(parser.parse_args(arguments[1:]))
+    output, machine = options.pop("json"), _machine()
     try:
-        photos, large = find_jpegs(args.photos or PHOTOS), find_jpegs(args.large or LARGE, True)
-        _save(record, args.json)  # a path that cannot be written fails now, not at the end
-    except OSError as error:
-        parser.error(str(error))
-    for folder, found in ((args.photos, photos), (args.large, large)):
-        if folder and not found:
-            parser.error(f"{folder} is missing, or holds no JPEG that the benchmark can use")
-
-    print(f"{record['machine']}\n\n{LEGEND}", flush=True)
-    results = []
-    with tempfile.TemporaryDirectory(prefix="shardpipe-benchmark-") as scratch:
-        bench = Bench(Path(scratch), photos, large, args.rounds, args.seconds)
-        for work, names in fields.items():
-            if names:
-                results.append(_run(bench, work, names))
-                print(f"\n{markdown(results[-1])}", flush=True)
-                _save(record | {"results": list(map(asdict, results))}, args.json)
-    return int(any(row.failed for result in results for row in result.rows))
+        if output:
+            output.touch()  # a path that cannot be written fails now, not at the end
+        with tempfile.TemporaryDirectory(prefix="shardpipe-benchmark-") as scratch:
+            table: Table = benchmark(Path(scratch), **options)
+    except (Failure, OSError) as error:
+        parser.exit(2, f"{name}: {error}\n")
+    print(f"{machine}\n\n## {name}\n\n{table.markdown()}")
+    if output:
+        result = {"work": name, "about": table.about, "rows": [row.record() for row in table.rows]}
+        output.write_text(json.dumps({"machine": machine, "results": [result]}, indent=1) + "\n")
+    return int(any(row.failed for row in table.rows))
 
 
-def _run(bench: Bench, work: str, names: list[str]) -> Result:
-    option, pictures = ("--large", bench.large) if work == "large" else ("--photos", bench.photos)
-    if work != "small" and not pictures:
-        return Result(work, f"Skipped: give a folder of JPEGs with `{option}`.", [])
-    row = Row("set-up")
-    with row.noting_failure():
-        return bench.run(work, names)
-    return Result(work, "", [row])
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "python -m tools.benchmark",
-        description=__doc__,
+def _parser(usage: str, description: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        f"python -m tools.benchmark {usage}".strip(),
+        description=description,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    add = parser.add_argument
-    add("works", nargs="*", metavar="WORK", help="default: all but soak")
-    add("--only", nargs="+", choices=CONTENDERS, metavar="CONTENDER", help=", ".join(CONTENDERS))
-    add("--rounds", type=int, default=2, metavar="N", help="timed runs of each (default: 2)")
-    seconds = f"the least that a run is timed for (default: {SECONDS:g}; soak: {SOAK_SECONDS:g})"
-    add("--seconds", type=float, metavar="S", help=seconds)
-    add("--photos", type=Path, metavar="DIR", help="default: ../shared/data/photos")
-    add("--large", type=Path, metavar="DIR", help=f"default: {LARGE}")
-    add("--json", type=Path, metavar="FILE", help="also write every round's figures here")
+
+
+def _names() -> argparse.ArgumentParser:
+    lines = [f"  {name:14}{about}" for name, (_, about) in BENCHMARKS.items()]
+    parser = _parser("", "\n".join([__doc__, "", *lines]))
+    parser.add_argument("name", choices=BENCHMARKS, metavar="NAME", help="see NAME --help")
     return parser
 
 
+def _add_options(parser: argparse.ArgumentParser, benchmark: Callable[..., Table]) -> None:
+    """One for each of the function's parameters after the first."""
+    for parameter in list(inspect.signature(benchmark).parameters.values())[1:]:
+        default, several = parameter.default, isinstance(parameter.default, tuple)
+        kind, *_ = get_args(parameter.annotation) or [parameter.annotation]
+        parser.add_argument(
+            "--" + parameter.name.replace("_", "-"),
+            type=_number(kind, parameter.name in MAY_BE_ZERO) if kind in (int, float) else kind,
+            nargs="+" if several else None,
+            choices=default if several and kind is str else None,
+            default=default,
+            metavar=kind.__name__.upper(),
+            help=f"default: {' '.join(map(str, default)) if several else default}",
+        )
+    parser.add_argument("--json", type=Path, metavar="PATH", help="write every round's figures")
+
+
+def _number(kind: Callable[[str], float], may_be_zero: bool) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        value = kind(text)
+        if 0 < value < math.inf or (may_be_zero and value == 0):
+            return value
+        least = "0 or more" if may_be_zero else "above 0"
+        raise argparse.ArgumentTypeError(f"must be {least}, not {text}")
+
+    return number
+
+
 def _machine() -> str:
-    versions = {package.name.lower(): package.version for package in distributions()}
-    names = [*PACKAGES, *(name for name in versions if name.startswith("nvidia-dali"))]
-    software = ", ".join(f"{name} {versions[name]}" for name in names if name in versions)
-    system = f"{usable_cores()} cores of {_processor()}, {platform.system()} {platform.machine()}"
-    return f"{system}, Python {platform.python_version()}, {software}."
-
-
-def _processor() -> str:
     info = Path("/proc/cpuinfo")
     model = info.exists() and re.search(r"model name\s*: (.+)", info.read_text())
-    return model[1] if model else platform.processor()
-
-
-def _save(record: object, path: Path | None) -> None:
-    if path:
-        path.write_text(json.dumps(record, indent=1) + "\n")
+    cores = f"{usable_cores()} cores of {model[1] if model else platform.processor()}"
+    system = f"{platform.system()} {platform.machine()}, Python {platform.python_version()}"
+    packages = (found for found in distributions() if re.fullmatch(PACKAGES, found.name, re.I))
+    return ", ".join([cores, system, *sorted(f"{p.name} {p.version}" for p in packages)]) + "."
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

@@ -1,18 +1,34 @@
-"""The datasets of the benchmark, written once for a run."""
+"""Pictures, and the tars that hold them."""
 
 import io
 import random
-import sys
 import tarfile
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from PIL import ExifTags, Image
 
-from tools.benchmark.job import Dataset
-from tools.benchmark.launch import run_command
+from tools.benchmark.launch import ROOT, Failure
 
-SMALL_BYTES = 4096
-SMALL_SAMPLES = 4096  # in a shard
+PHOTOS = ROOT.parent / "shared" / "data" / "photos"
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Shards that each hold all the originals once, so that no worker is dealt a heavier share."""
+
+    folder: Path
+    originals: tuple[Path, ...]  # a sample's name is its place here, in six digits
+    reencoded: bool = False
+
+    @property
+    def shards(self) -> list[str]:
+        return sorted(map(str, self.folder.glob("*.tar")))
+
+    @property
+    def manifest(self) -> Path:
+        return self.folder / "manifest.json"
 
 
 def find_jpegs(folder: Path, baseline_only: bool = False) -> list[Path]:
@@ -25,62 +41,28 @@ def find_jpegs(folder: Path, baseline_only: bool = False) -> list[Path]:
                 upright = image.getexif().get(ExifTags.Base.Orientation, 1) <= 1
                 if plain and upright and not (baseline_only and "progressive" in image.info):
                     found.append(path.resolve())
+    if not found:
+        raise Failure(f"{folder} is missing, or holds no JPEG to use. Name another with --photos.")
     return found
 
 
-def small_files(folder: Path) -> list[Path]:
-    folder.mkdir()
-    files = [folder / f"{number}.bin" for number in range(SMALL_SAMPLES)]
-    for number, file in enumerate(files):
-        file.write_bytes(random.Random(number).randbytes(SMALL_BYTES))
-    return files
+def write_tar(path: Path, samples: Iterable[tuple[str, dict[str, bytes]]]) -> None:
+    """Each sample is a key, and its members by extension."""
+    with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as tar:
+        for key, members in samples:
+            for extension, data in members.items():
+                info = tarfile.TarInfo(f"{key}.{extension}")
+                info.size = len(data)
+                tar.addfile(info, io.BytesIO(data))
 
 
 def write_shards(folder: Path, originals: list[Path], extension: str, shards: int = 4) -> Dataset:
     folder.mkdir()
     for shard in range(shards):
         order = random.Random(shard).sample(range(len(originals)), len(originals))
-        with tarfile.open(folder / f"{shard:03}.tar", "w", format=tarfile.USTAR_FORMAT) as tar:
-            for number in order:
-                members = {extension: originals[number].read_bytes(), "txt": b"%06d" % number}
-                for suffix, data in members.items():
-                    info = tarfile.TarInfo(f"{shard:03}-{number:06}.{suffix}")
-                    info.size = len(data)
-                    tar.addfile(info, io.BytesIO(data))
+        samples = (
+            (f"{shard:03}-{n:06}", {extension: originals[n].read_bytes(), "txt": b"%06d" % n})
+            for n in order
+        )
+        write_tar(folder / f"{shard:03}.tar", samples)
     return Dataset(folder, tuple(originals))
-
-
-def prefitted(data: Dataset, folder: Path, resolution: int) -> Dataset:
-    index_for("shardpipe", data)
-    run_command(shardpipe("pack", data.manifest, "-o", folder, "--resize", resolution))
-    return Dataset(folder, data.originals, reencoded=True)
-
-
-def shardpipe(*arguments: object) -> list[str]:
-    return [sys.executable, "-m", "shardpipe", *map(str, arguments)]
-
-
-def script(name: str, *arguments: object) -> list[str]:
-    """A peer's command, from this environment even if that is not activated."""
-    return [str(Path(sys.executable).with_name(name)), *map(str, arguments)]
-
-
-def index_command(data: Dataset) -> list[str]:
-    return shardpipe("index", *data.shards, "-o", data.manifest)
-
-
-def prepare_command(data: Dataset, workers: int) -> list[str]:
-    options = "--non-interactive --no-progress --split-ratio=1,0,0 --sample-type=CrudeWebdataset"
-    return script("energon", "prepare", data.folder, *options.split(), f"--num-workers={workers}")
-
-
-def index_for(library: str, data: Dataset) -> None:
-    """Write the index that a library wants, so that no timed run includes it."""
-    if library == "shardpipe" and not data.manifest.exists():
-        run_command(index_command(data))
-    if library == "energon" and not (data.folder / ".nv-meta").exists():
-        run_command(prepare_command(data, workers=1))
-    if library == "dali":
-        for shard in data.shards:
-            if not Path(f"{shard}.dali").exists():
-                run_command(script("wds2idx", shard, f"{shard}.dali"))

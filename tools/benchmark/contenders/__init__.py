@@ -6,8 +6,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Literal
 
-from shardpipe.machine import usable_cores
-from tools.benchmark.job import Batch, Job
+from tools.benchmark.comparison.job import Batch, Job
+from tools.benchmark.internals import usable_cores
 
 Batches = Generator[Batch, None, None]
 

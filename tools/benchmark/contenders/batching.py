@@ -5,8 +5,8 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from tools.benchmark.fitting import Sample, Size
-from tools.benchmark.job import Batch
+from tools.benchmark.comparison.fitting import Sample, Size
+from tools.benchmark.comparison.job import Batch
 
 Fit = Callable[[bytes, Size], Any]  # gives [height, width, 3]
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from nvidia.dali import Pipeline, fn, math, types
 
+from tools.benchmark.comparison.fitting import Size, bucket_sizes
+from tools.benchmark.comparison.job import Batch, Job
 from tools.benchmark.contenders import Batches
-from tools.benchmark.fitting import Size, bucket_sizes
-from tools.benchmark.job import Batch, Job
 
 
 def on_cpu(job: Job, threads: int) -> Batches:

@@ -3,10 +3,10 @@
 
 from megatron import energon
 
+from tools.benchmark.comparison.fitting import Sample, Size, bucket_of, fit_with_pillow
+from tools.benchmark.comparison.job import Batch, Job
 from tools.benchmark.contenders import Batches
 from tools.benchmark.contenders.batching import make_batch
-from tools.benchmark.fitting import Sample, Size, bucket_of, fit_with_pillow
-from tools.benchmark.job import Batch, Job
 
 
 @energon.edataclass

@@ -6,9 +6,9 @@ from itertools import cycle, islice
 
 import simplejpeg
 
+from tools.benchmark.comparison.fitting import cover, nearest_bucket, stored_size
+from tools.benchmark.comparison.job import Batch, Job
 from tools.benchmark.contenders import Batches
-from tools.benchmark.fitting import cover, nearest_bucket, stored_size
-from tools.benchmark.job import Batch, Job
 
 
 def decode_only(job: Job, threads: int) -> Batches:

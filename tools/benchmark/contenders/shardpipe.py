@@ -3,8 +3,8 @@
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
+from tools.benchmark.comparison.job import Job
 from tools.benchmark.contenders import Batches
-from tools.benchmark.job import Job
 
 
 def loader(job: Job, workers: int | None) -> Batches:

@@ -9,11 +9,11 @@ from spdl.io import iter_tarfile
 from spdl.pipeline import PipelineBuilder
 from webdataset.filters import shuffle
 
+from tools.benchmark.comparison.fitting import Sample, queued
+from tools.benchmark.comparison.job import Job
 from tools.benchmark.contenders import Batches
 from tools.benchmark.contenders.batching import make_batch
 from tools.benchmark.contenders.torchvision import fit_with_torchvision
-from tools.benchmark.fitting import Sample, queued
-from tools.benchmark.job import Job
 
 
 def with_torchvision(job: Job, threads: int) -> Batches:

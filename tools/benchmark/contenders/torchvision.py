@@ -8,7 +8,7 @@ from torchvision.io import ImageReadMode, decode_jpeg
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2.functional import resize
 
-from tools.benchmark.fitting import Size, cover
+from tools.benchmark.comparison.fitting import Size, cover
 
 
 def fit_with_torchvision(jpeg: bytes, bucket: Size) -> Any:

@@ -6,10 +6,10 @@ from functools import partial
 import webdataset as wds
 from torch.utils.data import DataLoader
 
+from tools.benchmark.comparison.fitting import Sample, fit_with_pillow, queued
+from tools.benchmark.comparison.job import Batch, Job
 from tools.benchmark.contenders import Batches
 from tools.benchmark.contenders.batching import Fit, make_batch
-from tools.benchmark.fitting import Sample, fit_with_pillow, queued
-from tools.benchmark.job import Batch, Job
 
 
 def with_pillow(job: Job, workers: int) -> Batches:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tools.benchmark.fitting import bucket_sizes, fit_with_pillow
-from tools.benchmark.job import Batch, Failure, Job, Quality
+from tools.benchmark.comparison.fitting import bucket_sizes, fit_with_pillow
+from tools.benchmark.comparison.job import Batch, Job
+from tools.benchmark.launch import Failure
 
 BATCHES = 4
 LEAST_PSNR = 35  # dB, of the median picture
@@ -16,7 +17,8 @@ LEAST_PSNR_REENCODED = 30  # a second round of JPEG is a loss that its user has 
 IDENTICAL = 99.0  # dB; a finite stand-in, for percentiles and JSON
 
 
-def check(batches: Iterator[Batch], job: Job) -> Quality | None:
+def check(batches: Iterator[Batch], job: Job) -> dict[str, float] | None:
+    """The PSNR of its pictures, if it makes any, against the fitting rule done with Pillow."""
     scores = []
     for batch in islice(batches, BATCHES):
         if len(batch["txt"]) != job.batch_size:
@@ -35,11 +37,11 @@ def check(batches: Iterator[Batch], job: Job) -> Quality | None:
             scores.append(_psnr(image.transpose(1, 2, 0), fit_with_pillow(jpeg, bucket)))
     if job.resolution is None:
         return None
-    quality = Quality(*map(float, np.percentile(scores, [50, 5])))
+    median, fifth_percentile = map(float, np.percentile(scores, [50, 5]))
     least = LEAST_PSNR_REENCODED if job.data.reencoded else LEAST_PSNR
-    if quality.median < least:
-        raise Failure(f"its median PSNR is {quality.median:.1f} dB, under {least}")
-    return quality
+    if median < least:
+        raise Failure(f"its median PSNR is {median:.1f} dB, under {least}")
+    return {"median": median, "fifth_percentile": fifth_percentile}
 
 
 def _number(name: Any) -> int:

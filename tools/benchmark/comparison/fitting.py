@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from shardpipe import Buckets
-from tools.benchmark.job import Job
+from tools.benchmark.comparison.job import Job
 
 Size = tuple[int, int]  # height, width
 Sample = dict[str, Any]  # a tar's members, by extension

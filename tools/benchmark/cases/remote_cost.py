@@ -1,0 +1,43 @@
+"""What a rank asks of a store, counted at the server.
+
+Requests and bytes of the middle rank, over --epochs of --steps each.
+
+They count from making the stream until it rests, so what it reads ahead in vain counts too.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import shardpipe as sp
+from tools.benchmark.data import PHOTOS
+from tools.benchmark.store import BATCH, REMOTE, serving
+from tools.benchmark.table import Figures, Row, Table, take_rounds
+
+STREAMS = ("Training", 0), ("Training", 4), ("Validation", 4)  # with their workers
+
+
+def run(
+    scratch: Path,
+    photos: Path = PHOTOS,
+    steps: int = 200,
+    epochs: int = 1,
+    ranks: tuple[int, ...] = (1, 8, 64),
+) -> Table:
+    def count(row: Row) -> Figures:
+        kind = sp.TrainStream if row["stream"] == "Training" else sp.ValStream
+        options: dict[str, Any] = {"batch_size": BATCH, "buckets": 512, "decode": False}
+        options |= {"rank": row["ranks"] // 2, "world_size": row["ranks"], "batch_transform": len}
+        manifest, before = store.manifest(REMOTE, steps * row["ranks"]), store.settled_counts()
+        with sp.Loader(kind(manifest, **options), num_workers=row["workers"]) as loader:
+            for _ in range(epochs):
+                sum(loader)
+            requests, sent = (b - a for a, b in zip(before, store.settled_counts(), strict=True))
+            stats = loader.stats()
+        return {
+            "Samples a request": stats["samples"] / requests,
+            "Bytes sent / needed": sent / stats["bytes_read"],
+        }
+
+    rows = [Row(stream=kind, ranks=n, workers=workers) for n in ranks for kind, workers in STREAMS]
+    with serving(scratch, photos, delay=0) as store:
+        return Table(store.about, take_rounds(rows, count))

@@ -1,0 +1,1 @@
+"""shardpipe beside its peers, doing the same work on the same cores."""

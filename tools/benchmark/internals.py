@@ -1,0 +1,72 @@
+"""All that the benchmarks use of shardpipe beyond its public names.
+
+The manifest's modules are imported on use, or they would count towards every peer's memory.
+"""
+
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.inspection import memory as memory
+from shardpipe.machine import usable_cores as usable_cores
+
+
+def spooled_bytes(loader: Any) -> int:
+    """What has been read ahead into a file in memory, and so is in no process's RSS."""
+    spool = loader._run and loader._run.spool
+    return os.fstat(spool.descriptor).st_blocks * 512 if spool else 0
+
+
+def index_copies(manifest: Path, shard: Path, urls: list[str]) -> None:
+    """Write a manifest of one shard under many names. Scanning each would give the same."""
+    from shardpipe.manifest.review import review
+    from shardpipe.manifest.scan import scan
+    from shardpipe.manifest.write import write_manifest
+
+    part = scan(str(shard), "first")
+    parts = [(url, part) for url in urls]
+    write_manifest(manifest, lambda: parts, review(parts, False, "first"))
+
+
+def index_zeros(
+    manifest: Path,
+    shards: int,
+    per_shard: int,
+    sizes: dict[str, int],
+    shapes: Callable[[int], list[list[int]]],
+) -> None:
+    """Write a manifest, and beside it sparse shards of zeros that match its checksums.
+
+    `sizes` has the bytes of each member of a sample, of which the first is a picture.
+    `shapes` gives the heights and widths of the pictures in the shard of a given number.
+    """
+    from shardpipe.manifest.part import MEMBER, Part
+    from shardpipe.manifest.review import Notes
+    from shardpipe.manifest.write import write_manifest
+
+    members: NDArray[np.void] = np.zeros((per_shard, len(sizes)), MEMBER)
+    members["sample"], members["field"] = np.indices(members.shape)
+    members["size"] = list(sizes.values())
+    members["crc"] = [zlib.crc32(bytes(size)) for size in sizes.values()]
+    members["shape"][:, 0] = 1 + np.arange(per_shard)
+    members = members.ravel()
+    blocks = 1 + -(-members["size"].astype(np.int64) // 512)
+    members["offset"] = np.cumsum(blocks) - blocks + 1
+    size = 512 * int(blocks.sum() + 2)
+    paths = [manifest.with_name(f"{number:06}.tar") for number in range(shards)]
+    for path in paths:
+        with path.open("wb") as file:
+            file.truncate(size)
+
+    def parts() -> Iterator[tuple[str, Part]]:
+        for number, path in enumerate(paths):
+            keys = [f"{key:010}" for key in range(number * per_shard, (number + 1) * per_shard)]
+            table = [(), *map(tuple, shapes(number))]
+            yield str(path), Part(size, keys=keys, fields=[*sizes], shapes=table, members=members)
+
+    write_manifest(manifest, parts, Notes({}, []))
