@@ -1,7 +1,4 @@
-"""`shardpipe index` beside `energon prepare`.
-
-Each starts from nothing, on tars in the page cache.
-"""
+"""`shardpipe index` beside `energon prepare`, each from nothing, on tars in the page cache."""
 
 import json
 import os

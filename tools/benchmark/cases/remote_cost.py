@@ -1,8 +1,6 @@
-"""What a rank asks of a store, counted at the server.
+"""The requests and bytes that the middle rank asks of a store, over --epochs of --steps each.
 
-Requests and bytes of the middle rank, over --epochs of --steps each.
-
-They count from making the stream until it rests, so what it reads ahead in vain counts too.
+The server counts from the making of the stream until it rests, so reading ahead in vain counts too.
 """
 
 from pathlib import Path

@@ -1,7 +1,4 @@
-"""Remote shards against local ones, for a loop that takes batches as fast as they come.
-
-Two epochs of --steps each, so that one boundary falls within a run.
-"""
+"""Remote shards against local ones, over two epochs of --steps, taken as fast as they come."""
 
 import time
 from pathlib import Path

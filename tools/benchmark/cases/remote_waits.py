@@ -1,6 +1,6 @@
-"""The longest that a trainer waits for a batch, from local and from remote shards.
+"""A trainer's longest waits for a batch, from local and from remote shards.
 
-Three epochs of --steps each, since the first boundary is not like later ones.
+It runs three epochs of --steps each, since the first boundary is not like later ones.
 """
 
 import gc

@@ -1,9 +1,7 @@
-"""Time and memory of one rank in 1,024, on synthetic manifests.
+"""Time and memory of one rank in 1,024, on synthetic manifests of so many --millions of samples.
 
-A real Loader reads sparse files of zeros, undecoded. It needs Linux.
-
-The manifests of so many --millions of samples take 5 GB for 100. In a --folder, they stay for
-the next run.
+A real Loader reads sparse files of zeros, undecoded. It needs Linux, and 5 GB for 100 million.
+In a --folder, the manifests stay for the next run.
 """
 
 import os

@@ -1,7 +1,4 @@
-"""shardpipe's memory over a long run.
-
-The default loader on photos to 512, for --seconds. A row is a tenth of the run.
-"""
+"""The default loader's memory on photos to 512, in each tenth of a run of --seconds."""
 
 import time
 from contextlib import closing
