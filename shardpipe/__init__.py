@@ -10,39 +10,39 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shardpipe.decode.fields import Mask as Mask
-    from shardpipe.decode.job import Decode as Decode
-    from shardpipe.decode.job import Skip as Skip
     from shardpipe.errors import ShardpipeError as ShardpipeError
-    from shardpipe.manifest.build import build_manifest as build_manifest
+    from shardpipe.manifest.indexing.build import build_manifest as build_manifest
     from shardpipe.plan.buckets import Buckets as Buckets
+    from shardpipe.schedule.fields import Mask as Mask
+    from shardpipe.schedule.job import Decode as Decode
+    from shardpipe.schedule.job import Skip as Skip
+    from shardpipe.schedule.mix import Mix as Mix
     from shardpipe.shardlist.batches import bucket_batches as bucket_batches
     from shardpipe.shardlist.reading import read_shards as read_shards
     from shardpipe.shardlist.source import ShardList as ShardList
     from shardpipe.storage.access import Remote as Remote
-    from shardpipe.storage.urls import allow_pipe as allow_pipe
+    from shardpipe.storage.locations.expand import allow_pipe as allow_pipe
     from shardpipe.stream.loader import Loader as Loader
     from shardpipe.stream.means import Means as Means
-    from shardpipe.stream.mix import Mix as Mix
     from shardpipe.stream.train import TrainStream as TrainStream
     from shardpipe.stream.val import ValStream as ValStream
 
 _HOMES = {
     "Buckets": "plan.buckets",
-    "Decode": "decode.job",
+    "Decode": "schedule.job",
     "Loader": "stream.loader",
-    "Mask": "decode.fields",
+    "Mask": "schedule.fields",
     "Means": "stream.means",
-    "Mix": "stream.mix",
+    "Mix": "schedule.mix",
     "Remote": "storage.access",
     "ShardList": "shardlist.source",
     "ShardpipeError": "errors",
-    "Skip": "decode.job",
+    "Skip": "schedule.job",
     "TrainStream": "stream.train",
     "ValStream": "stream.val",
-    "allow_pipe": "storage.urls",
+    "allow_pipe": "storage.locations.expand",
     "bucket_batches": "shardlist.batches",
-    "build_manifest": "manifest.build",
+    "build_manifest": "manifest.indexing.build",
     "read_shards": "shardlist.reading",
 }
 

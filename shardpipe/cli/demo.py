@@ -14,7 +14,7 @@ from pathlib import Path
 
 from shardpipe.cli.index import summary
 from shardpipe.errors import ShardpipeError, printable
-from shardpipe.manifest.build import build_manifest
+from shardpipe.manifest.indexing.build import build_manifest
 from shardpipe.manifest.read import Manifest
 
 MAX_PICTURES = 500

@@ -11,13 +11,13 @@ import numpy as np
 from tqdm import tqdm
 
 from shardpipe.errors import ShardpipeError, abridge, printable
+from shardpipe.formats.names import kind_of
 from shardpipe.machine import launched_as
-from shardpipe.manifest.build import build_manifest
-from shardpipe.manifest.names import kind_of
+from shardpipe.manifest.indexing.build import build_manifest
 from shardpipe.manifest.read import Manifest
 from shardpipe.plan.population import tally
 from shardpipe.storage.address import redact
-from shardpipe.storage.urls import allow_pipe
+from shardpipe.storage.locations.expand import allow_pipe
 
 MAX_LISTED_FIELDS = 10
 

@@ -16,9 +16,9 @@ from shardpipe.cli.common import add_json_flag, at_least, progress, show
 from shardpipe.cli.source import add_source_arguments, source_arguments
 from shardpipe.errors import ShardpipeError, log, printable
 from shardpipe.inspection.wording import counted
-from shardpipe.manifest.place import origin_of
+from shardpipe.manifest.location import origin_of
 from shardpipe.storage.address import redact
-from shardpipe.storage.cache import replacing
+from shardpipe.storage.cache.folder import replacing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

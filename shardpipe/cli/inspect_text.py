@@ -8,8 +8,8 @@ from typing import Any
 
 from shardpipe.cli.common import size, table
 from shardpipe.errors import abridge, describe
+from shardpipe.formats.names import kind_of
 from shardpipe.inspection.wording import MAX_LISTED, bucket_table, counted, fullest, left_out_lines
-from shardpipe.manifest.names import kind_of
 
 MAX_LISTED_FIELDS = 30
 

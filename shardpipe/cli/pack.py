@@ -20,13 +20,13 @@ from shardpipe.cli.source import BUCKET_FORMS, parse_buckets
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.inspection.wording import counted
 from shardpipe.machine import default_threads
-from shardpipe.manifest.place import is_manifest
+from shardpipe.manifest.location import is_manifest
 from shardpipe.manifest.read import Manifest
 from shardpipe.packing.folder import folder_source
 from shardpipe.packing.formats import TAR, format_of
 from shardpipe.packing.indexed import manifest_source
 from shardpipe.packing.output import CLASSES, check_free
-from shardpipe.packing.sample import Source
+from shardpipe.packing.sample import Collection
 from shardpipe.storage.address import is_remote, redact
 
 DEFAULT_QUALITY = 90
@@ -120,7 +120,9 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _source(location: str, output: Path, caption_column: str | None, allow_splits: bool) -> Source:
+def _source(
+    location: str, output: Path, caption_column: str | None, allow_splits: bool
+) -> Collection:
     path = Path(location).expanduser()
     if os.path.isdir(path):  # which, unlike `Path.is_dir`, takes a URL too long to be a path
         if path.resolve() == output.resolve():

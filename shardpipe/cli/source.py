@@ -7,15 +7,15 @@ from typing import Any
 
 from shardpipe.cli.common import at_least
 from shardpipe.errors import ShardpipeError, abridge
-from shardpipe.manifest.names import kind_of
-from shardpipe.manifest.place import is_manifest
+from shardpipe.formats.names import kind_of
+from shardpipe.manifest.location import is_manifest
 from shardpipe.manifest.read import Manifest
 from shardpipe.packing.files import manifests_in
 from shardpipe.plan.buckets import Buckets
 from shardpipe.storage.address import redact
 from shardpipe.storage.filetypes import type_by_name
-from shardpipe.storage.folders import SHARD_SUFFIXES
-from shardpipe.storage.urls import has_suffix
+from shardpipe.storage.locations.expand import has_suffix
+from shardpipe.storage.locations.folders import SHARD_SUFFIXES
 
 RESOLUTION = "512"
 BUCKET_FORMS = "512, tiers as 256,512, sizes as 640x384,512x512, sdxl or novelai"

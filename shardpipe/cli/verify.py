@@ -12,13 +12,13 @@ from typing import Any
 
 from tqdm import tqdm
 
-from shardpipe.decode.pixels import decode_pixels
+from shardpipe.codecs.picture.pixels import decode_pixels
 from shardpipe.errors import ShardpipeError, abridge, describe, whole_number
+from shardpipe.formats.names import kind_of
+from shardpipe.formats.probe import picture_header, unzipped
 from shardpipe.machine import usable_cores
-from shardpipe.manifest.names import kind_of
-from shardpipe.manifest.probe import picture_header, unzipped
+from shardpipe.manifest.indexing.review import MAX_LISTED_FAULTS
 from shardpipe.manifest.read import Manifest
-from shardpipe.manifest.review import MAX_LISTED_FAULTS
 from shardpipe.manifest.verify import Damage, verify
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardpipe.decode.fields import GEOMETRY_KEYS
-from shardpipe.decode.job import Row, Sample
 from shardpipe.decode.values import as_tensor
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.manifest.names import kind_of
+from shardpipe.formats.names import kind_of
+from shardpipe.schedule.fields import GEOMETRY_KEYS
+from shardpipe.schedule.job import Row, Sample
 
 _NUMBERS = (int, float, np.number, np.bool_)
 

@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
-from shardpipe.decode.fields import FIT_RECORD, GEOMETRY_KEYS
-from shardpipe.decode.fit import copied, fit_picture
-from shardpipe.decode.geometry import Geometry, from_the_start, geometry_of
-from shardpipe.decode.job import Recipe, Row, Sample, Size
-from shardpipe.decode.masks import fit_mask
-from shardpipe.decode.pixels import Pixels
+from shardpipe.codecs.mask import fit_mask
+from shardpipe.codecs.picture.fit import copied, fit_picture
+from shardpipe.codecs.picture.pixels import Pixels
 from shardpipe.decode.values import as_tensor, decode_value
 from shardpipe.errors import ShardpipeError
-from shardpipe.manifest.names import kind_of
-from shardpipe.manifest.probe import unzipped
+from shardpipe.formats.names import kind_of
+from shardpipe.formats.probe import unzipped
+from shardpipe.geometry import Geometry, from_the_start, geometry_of
+from shardpipe.schedule.fields import FIT_RECORD, GEOMETRY_KEYS
+from shardpipe.schedule.job import Recipe, Row, Sample, Size
 from shardpipe.storage.reader import Reader
 from shardpipe.storage.shard import Extent
 

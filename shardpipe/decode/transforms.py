@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardpipe.decode.fields import GEOMETRY_KEYS
-from shardpipe.decode.job import Job, Row, Sample
 from shardpipe.decode.samples import Failed
 from shardpipe.decode.seeding import seed_generators
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.plan.draws import derive
+from shardpipe.schedule.fields import GEOMETRY_KEYS
+from shardpipe.schedule.job import Job, Row, Sample
 
 # Faults of a disk or of the process, which the next sample would meet too.
 _NOT_THE_SAMPLES = (errno.EIO, errno.ESTALE, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENOMEM)

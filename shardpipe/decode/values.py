@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from webdataset import tenbin
 
-from shardpipe.manifest.probe import MAX_UNZIPPED_BYTES, array_shape
+from shardpipe.formats.probe import MAX_UNZIPPED_BYTES, array_shape
 
 
 def decode_value(kind: str, data: bytes) -> Any:

@@ -9,8 +9,8 @@ from PIL import Image, ImageDraw
 from webdataset import TarWriter
 
 from shardpipe.errors import ShardpipeError, describe, log, printable
-from shardpipe.manifest.names import kind_of, why_ignored
-from shardpipe.manifest.probe import picture_header
+from shardpipe.formats.names import kind_of, why_ignored
+from shardpipe.formats.probe import picture_header
 
 SAMPLES_PER_SHARD = 100
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from shardpipe.decode.fields import FIT_RECORD
+from shardpipe.formats.names import kind_of
 from shardpipe.inspection.dry_run import DryRun
-from shardpipe.manifest.names import kind_of
 from shardpipe.plan.buckets import Buckets
-from shardpipe.stream import pace
+from shardpipe.schedule import batch_sizes as step_size
+from shardpipe.schedule.fields import FIT_RECORD
 
 BAD_CROP = 0.25  # of a picture's area
 FEW, SOME, MANY = 0.01, 0.05, 0.25  # shares of the samples
@@ -20,7 +20,7 @@ def advice(run: DryRun, report: dict[str, Any]) -> Iterator[str]:
     if total - used > SOME * total:
         yield f"{1 - used / total:.0%} of the samples are left out. Check the reasons."
     yield from _gaps(run)
-    yield from pace.advice(run.plan, run.batch_sizes)
+    yield from step_size.advice(run.plan, run.batch_sizes)
     if fillers > SOME * (used + fillers):
         yield (
             f"{fillers / (used + fillers):.0%} of an epoch's rows are fillers. Mask the loss with "

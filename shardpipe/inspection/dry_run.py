@@ -8,18 +8,18 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.decode.job import Row
-from shardpipe.manifest.names import kind_of
+from shardpipe.formats.names import kind_of
 from shardpipe.manifest.read import Manifest
 from shardpipe.plan.buckets import cropped, fills
 from shardpipe.plan.draws import Ints
-from shardpipe.plan.leg import Leg, Step
 from shardpipe.plan.population import tally
+from shardpipe.plan.segment import PlannedBatch, Segment
 from shardpipe.plan.state import Position
+from shardpipe.schedule.job import Row
+from shardpipe.schedule.schedule import TrainSchedule
+from shardpipe.schedule.selection import Selection
+from shardpipe.storage.cache.unpacked import UnpackedShards
 from shardpipe.storage.reader import Reader
-from shardpipe.storage.unpacked import UnpackedShards
-from shardpipe.stream.schedule import TrainSchedule
-from shardpipe.stream.selection import Selection
 from shardpipe.stream.train import TrainStream
 
 NEARBY = 16  # steps at a time in the search for a sample
@@ -71,14 +71,14 @@ class DryRun:
         self.batches_per_step = self._stream.batches_per_step
         # [lane, part]: a step's rows go to the ranks in turn, a batch at a time.
         turns = np.tile(np.arange(world_size), self.batches_per_step)
-        self._ranks = turns.reshape(self.plan.pace.lanes, -1)
+        self._ranks = turns.reshape(self.plan.step_size.lanes, -1)
 
-    def step(self, step: int) -> Iterator[tuple[int, Step]]:
+    def step(self, step: int) -> Iterator[tuple[int, PlannedBatch]]:
         """The rank and rows of each batch of one of the run's steps, counted over all epochs."""
         for ranks, (bucket, samples, valid) in zip(self._ranks, self._lanes(step), strict=True):
             samples, valid = samples.reshape(len(ranks), -1), valid.reshape(len(ranks), -1)
             for part, rank in enumerate(ranks.tolist()):
-                yield rank, Step(bucket, samples[part], valid[part])
+                yield rank, PlannedBatch(bucket, samples[part], valid[part])
 
     def rows_by_rank(self, steps: range) -> tuple[Ints, Ints]:
         """The rank and sample of every row of some steps: `step` in bulk."""
@@ -93,7 +93,7 @@ class DryRun:
     def step_of(self, sample: int) -> int:
         """A sample comes about as far into the epoch as it is in the sequence, so start there."""
         before = 0
-        for visits in self._leg()._sequence.chunks():
+        for visits in self._segment()._sequence.chunks():
             if len(found := np.flatnonzero(visits == sample)):
                 break
             before += len(visits)
@@ -108,10 +108,10 @@ class DryRun:
 
     @cached_property
     def fates(self) -> Fates:
-        population, leg = self.population, self._leg()
-        labels = leg.labels.between(0, len(population))
+        population, segment = self.population, self._segment()
+        labels = segment.labels.between(0, len(population))
         bucket, done = np.empty_like(labels), 0
-        for visits in leg._sequence.chunks():
+        for visits in segment._sequence.chunks():
             bucket[visits] = labels[done : done + len(visits)]
             done += len(visits)
         shape_of, shapes, nearest = population.shape_of, population.shapes, population.nearest
@@ -175,9 +175,9 @@ class DryRun:
     def reader(self) -> Reader:
         return Reader(UnpackedShards.reserve(self.manifest.shards, None, None))
 
-    def _leg(self) -> Leg:
-        return self.plan.leg(Position(self.epoch))
+    def _segment(self) -> Segment:
+        return self.plan.segment(Position(self.epoch))
 
-    def _lanes(self, step: int) -> Iterator[Step]:
+    def _lanes(self, step: int) -> Iterator[PlannedBatch]:
         epoch, step = divmod(step, self.steps)
         return iter(self.plan.whole_step(Position(epoch), step))

@@ -8,16 +8,16 @@ from typing import NamedTuple
 import numpy as np
 import simplejpeg
 
-from shardpipe.decode.fit import fit_picture
-from shardpipe.decode.geometry import Geometry, geometry_of
-from shardpipe.decode.job import Decode, Row, Size
+from shardpipe.codecs.picture.fit import fit_picture
 from shardpipe.decode.values import decode_value
+from shardpipe.formats.names import kind_of
+from shardpipe.formats.probe import unzipped
+from shardpipe.geometry import Geometry, geometry_of
 from shardpipe.inspection.dry_run import DryRun
 from shardpipe.machine import default_threads
-from shardpipe.manifest.names import kind_of
 from shardpipe.manifest.packed import NAME
-from shardpipe.manifest.probe import unzipped
 from shardpipe.plan.draws import Ints, draws
+from shardpipe.schedule.job import Decode, Row, Size
 from shardpipe.storage.reader import Reader
 
 MAX_SHEETS = 64  # of the fullest buckets; "stored" may give thousands

@@ -5,15 +5,15 @@ import timeit
 from collections.abc import Callable
 from typing import Any
 
-from shardpipe.decode.fit import fit_picture
-from shardpipe.decode.geometry import geometry_of
-from shardpipe.decode.job import Decode, Size
-from shardpipe.decode.pixels import decode_pixels
+from shardpipe.codecs.picture.fit import fit_picture
+from shardpipe.codecs.picture.pixels import decode_pixels
 from shardpipe.decode.values import decode_value
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.manifest.names import kind_of
-from shardpipe.manifest.probe import picture_header, unzipped
+from shardpipe.formats.names import kind_of
+from shardpipe.formats.probe import picture_header, unzipped
+from shardpipe.geometry import geometry_of
 from shardpipe.plan.state import Position
+from shardpipe.schedule.job import Decode, Size
 from shardpipe.stream.loader import Loader
 from shardpipe.stream.train import TrainStream
 

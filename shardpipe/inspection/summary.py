@@ -14,7 +14,7 @@ MAX_WALKED_ROWS = 1 << 19  # to see which shards the ranks read; the rest needs 
 
 def summary(run: DryRun) -> dict[str, Any]:
     manifest, buckets = run.manifest, _buckets(run)
-    rows = max(run.plan.pace.sizes) * run.plan.pace.lanes
+    rows = max(run.plan.step_size.sizes) * run.plan.step_size.lanes
     steps = run.epoch_steps()[: max(1, MAX_WALKED_ROWS // max(rows, 64))]
     report = {
         "samples": len(manifest),
@@ -54,7 +54,7 @@ def _buckets(run: DryRun) -> list[dict[str, Any]]:
     fillers = -sizes % batch
     for _, (number, _, valid) in run.step(run.epoch_steps()[-1]):
         # With a bucket for each rank, the last step may have more ranks than batches.
-        if run.plan.pace.lanes > 1 and not valid.any():
+        if run.plan.step_size.lanes > 1 and not valid.any():
             fillers[number] += len(valid)
     columns = {
         "samples": sizes,

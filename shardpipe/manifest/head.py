@@ -8,7 +8,7 @@ from typing import Any
 
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.storage.filetypes import HEAD_BYTES, file_type
-from shardpipe.storage.json_lists import list_format
+from shardpipe.storage.locations.json_lists import list_format
 
 FORMAT = "shardpipe-manifest"
 VERSION = 1

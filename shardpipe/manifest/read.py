@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
 from shardpipe.errors import ShardpipeError, printable
+from shardpipe.formats.tar import TAR_BLOCK
 from shardpipe.manifest.head import read_head
-from shardpipe.manifest.place import download, origin_of, tables_path
-from shardpipe.manifest.tar import BLOCK
+from shardpipe.manifest.location import download, origin_of, tables_path
 from shardpipe.storage.access import Access
 from shardpipe.storage.address import Address, address, is_remote
+from shardpipe.storage.locations.expand import Location
 from shardpipe.storage.mapping import map_file
 from shardpipe.storage.shard import Extent, Extents, Shard
-from shardpipe.storage.urls import Location
 
 MAX_CHECKED_BYTES = 1 << 28  # of tables, on every opening; `shardpipe verify` checks any size
 
@@ -35,7 +35,7 @@ def layout_crc(head: Mapping[str, Any]) -> str:
 
 
 @dataclass(frozen=True)
-class Field:
+class FieldTable:
     """All members with one extension, one to a row."""
 
     offset: Ints
@@ -118,7 +118,7 @@ class Manifest:
             for i, column in enumerate((field.shard, field.offset, field.size, field.crc), 1):
                 if column is not None:
                     columns[i, where] = column[rows]
-        columns[2] *= BLOCK
+        columns[2] *= TAR_BLOCK
         chosen, shards, offsets, sizes, crcs = columns.tolist()
         names = [None, *choices]
         extents = Extents([self.shards[shard] for shard in shards], offsets, sizes, crcs)
@@ -193,7 +193,7 @@ class Manifest:
         self._shape_ranks = column(head["shapes"]["rank"])
         self.shape_sides = column(head["shapes"]["sides"]).reshape(len(self._shape_ranks), -1)
         self.fields = {
-            extension: Field(**{name: column(place) for name, place in field.items()})
+            extension: FieldTable(**{name: column(place) for name, place in field.items()})
             for extension, field in head["fields"].items()
         }
         if not self.fields or self.shape_sides.shape[1] < 2:

@@ -22,11 +22,11 @@ import numpy as np
 from shardpipe.errors import ShardpipeError
 from shardpipe.manifest.read import Manifest
 from shardpipe.storage.address import is_remote
-from shardpipe.storage.cache import cache_folder
+from shardpipe.storage.cache.folder import cache_folder
+from shardpipe.storage.cache.unpacked import UnpackedShards
 from shardpipe.storage.reader import Reader
-from shardpipe.storage.retry import Effort
+from shardpipe.storage.retry import Retrier
 from shardpipe.storage.shard import Extent, Shard
-from shardpipe.storage.unpacked import UnpackedShards
 
 STRETCH_BYTES = 16 << 20  # of one task; a dataset of one stretch is read without a new process
 MAX_GAP_BYTES = 256 << 10  # between remote members; a request costs more than reading over less
@@ -168,11 +168,13 @@ def _read_each(reader: Reader, extents: list[Extent]) -> Iterator[tuple[Extent, 
 
 def _read_ranges(shard: Shard, extents: list[Extent]) -> Iterator[tuple[Extent, bytes | None]]:
     """The same from a store, many members to a request."""
-    from shardpipe.storage.remote import RemoteShards  # here, because it loads an HTTP client
+    from shardpipe.storage.remote.shards import (
+        RemoteShards,  # here, because it loads an HTTP client
+    )
 
-    remote, effort = RemoteShards([shard], None, None), Effort()
+    remote, retrier = RemoteShards([shard], None, None), Retrier()
     for neighbours in _ranges(extents):
-        sound = dict(remote.read(neighbours, set(neighbours), effort))
+        sound = dict(remote.read(neighbours, set(neighbours), retrier))
         for extent in neighbours:
             yield extent, bytes(sound[extent]) if extent in sound else None
 

@@ -9,7 +9,7 @@ from decimal import Decimal
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.packing.advice import AS_PAIRS, advise
 from shardpipe.packing.labels import NO_NUMBER, NUMBER, Labels, is_class_number
-from shardpipe.packing.metadata import Row, same_column
+from shardpipe.packing.metadata import Record, same_column
 from shardpipe.packing.splits import split_in
 
 CAPTION_COLUMNS = ("text", "caption", "prompt")
@@ -35,7 +35,7 @@ _ODD_CAPTIONS = {
 }
 
 
-def caption_column(rows: list[Row], wanted: str | None) -> str | None:
+def caption_column(rows: list[Record], wanted: str | None) -> str | None:
     found = _present(rows, (wanted,) if wanted else CAPTION_COLUMNS)
     if wanted and not found:
         raise ShardpipeError(
@@ -48,7 +48,7 @@ def caption_column(rows: list[Row], wanted: str | None) -> str | None:
     return found[0] if found else None
 
 
-def caption_advice(rows: list[Row], column: str) -> Iterator[str]:
+def caption_advice(rows: list[Record], column: str) -> Iterator[str]:
     # A CSV has only strings, and one caption such as "1984" is text.
     numeric = all(NUMBER.fullmatch(text) for row in rows if (text := row.text(column)))
     odd = defaultdict(list)
@@ -60,7 +60,7 @@ def caption_advice(rows: list[Row], column: str) -> Iterator[str]:
         yield from advise(what, places, _ODD_CAPTIONS[kind])
 
 
-def no_caption_advice(rows: list[Row], tried: str | None) -> Iterator[str]:
+def no_caption_advice(rows: list[Record], tried: str | None) -> Iterator[str]:
     """For a source in which no sample has a caption."""
     texts = dict.fromkeys(
         column
@@ -81,7 +81,7 @@ def no_caption_advice(rows: list[Row], tried: str | None) -> Iterator[str]:
         )
 
 
-def label_advice(rows: list[Row], labels: Labels) -> Iterator[str]:
+def label_advice(rows: list[Record], labels: Labels) -> Iterator[str]:
     if not _present(rows, ("label",)):
         if similar := _present(rows, _LIKE_LABEL):
             yield (
@@ -110,7 +110,7 @@ def label_advice(rows: list[Row], labels: Labels) -> Iterator[str]:
         yield from advise(f'Rows with {kind} in the column "label"', places, result)
 
 
-def split_advice(rows: list[Row]) -> Iterator[str]:
+def split_advice(rows: list[Record]) -> Iterator[str]:
     for column in _present(rows, _SPLIT_COLUMNS):
         values = {row.text(column) or "" for row in rows}
         if len(splits := sorted(filter(split_in, values))) > 1:
@@ -120,7 +120,7 @@ def split_advice(rows: list[Row]) -> Iterator[str]:
             )
 
 
-def picture_advice(rows: list[Row], unlisted: set[str]) -> Iterator[str]:
+def picture_advice(rows: list[Record], unlisted: set[str]) -> Iterator[str]:
     """Of columns such as `mask_file_name`, whose pictures no sample has."""
     names = set(map(posixpath.basename, unlisted))
     places = defaultdict(list)
@@ -134,7 +134,7 @@ def picture_advice(rows: list[Row], unlisted: set[str]) -> Iterator[str]:
         yield from advise(what, some, AS_PAIRS)
 
 
-def _other_than_text(row: Row, column: str, numeric: bool) -> str | None:
+def _other_than_text(row: Record, column: str, numeric: bool) -> str | None:
     value, text = row.value(column), row.text(column)
     if isinstance(value, list | dict):
         return "a list" if isinstance(value, list) else "an object"
@@ -151,10 +151,10 @@ def _other_than_text(row: Row, column: str, numeric: bool) -> str | None:
     return "a list or object written as text" if _WRITTEN_OUT.fullmatch(text) else None
 
 
-def _columns(rows: list[Row]) -> list[str]:
+def _columns(rows: list[Record]) -> list[str]:
     return list(dict.fromkeys(column for row in rows for column in row.columns))
 
 
-def _present(rows: list[Row], names: tuple[str, ...]) -> list[str]:
+def _present(rows: list[Record], names: tuple[str, ...]) -> list[str]:
     columns = _columns(rows)
     return [name for name in names if any(same_column(name, column) for column in columns)]

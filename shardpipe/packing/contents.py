@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardpipe.decode.values import decode_value
-from shardpipe.manifest.names import kind_of, picture_order
+from shardpipe.formats.names import kind_of, picture_order
+from shardpipe.formats.probe import open_picture, shape_of, unzipped
 from shardpipe.manifest.packed import NAME
-from shardpipe.manifest.probe import open_picture, shape_of, unzipped
 from shardpipe.packing.advice import advice_line
 from shardpipe.packing.labels import NUMBER
 from shardpipe.packing.sample import Members

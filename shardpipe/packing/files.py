@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from shardpipe.manifest.names import why_ignored
+from shardpipe.formats.names import why_ignored
 
 
 def walk(root: Path, avoid: Path) -> Iterator[str]:

@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
-from shardpipe.manifest.names import kind_of, why_ignored
+from shardpipe.formats.names import kind_of, why_ignored
+from shardpipe.formats.probe import MAX_MEMBER_BYTES
 from shardpipe.manifest.packed import NAME
-from shardpipe.manifest.probe import MAX_MEMBER_BYTES
 from shardpipe.packing import columns, layout
 from shardpipe.packing.advice import advise
 from shardpipe.packing.files import Names, manifests_in, subfolders, walk
 from shardpipe.packing.formats import format_of
 from shardpipe.packing.keys import safe_keys
 from shardpipe.packing.labels import Labels, column_labels, folder_labels
-from shardpipe.packing.metadata import FILE_NAMES, Row, read_rows
-from shardpipe.packing.sample import Members, Sample, Source
+from shardpipe.packing.metadata import FILE_NAMES, Record, read_rows
+from shardpipe.packing.sample import Collection, LooseSample, Members
 from shardpipe.packing.splits import check_splits
 
 OTHER_TYPES = "files of other types"
@@ -32,8 +32,8 @@ class _Entry(NamedTuple):
 
 def folder_source(
     root: Path, output: Path, caption_column: str | None, allow_splits: bool
-) -> Source:
-    source = Source()
+) -> Collection:
+    source = Collection()
     pictures: list[str] = []
     others: list[str] = []
     tables: list[str] = []
@@ -49,7 +49,7 @@ def folder_source(
     if not pictures:
         raise _no_picture(root, [*source.ignored[OTHER_TYPES], *tables])
 
-    rows: list[Row] = []
+    rows: list[Record] = []
     column = None
     if tables:
         entries, rows, column = _listed(root, tables, pictures, caption_column, source)
@@ -87,7 +87,7 @@ def folder_source(
     source.extensions = sorted({extension for entry in entries for extension in entry.members})
     keys = safe_keys([entry.picture for entry in entries])
     source.samples = [
-        Sample(key, entry.picture, partial(_read, root, entry))
+        LooseSample(key, entry.picture, partial(_read, root, entry))
         for key, entry in zip(keys, entries, strict=True)
     ]
     return source
@@ -107,7 +107,7 @@ def _no_picture(root: Path, files: list[str]) -> ShardpipeError:
 
 
 def _label_by_folder(
-    root: Path, output: Path, entries: list[_Entry], others: list[str], source: Source
+    root: Path, output: Path, entries: list[_Entry], others: list[str], source: Collection
 ) -> None:
     if any("cls" in entry.members for entry in entries):
         why = "Other pictures have a .cls file beside them, so folders give no class."
@@ -124,8 +124,12 @@ def _label_by_folder(
 
 
 def _listed(
-    root: Path, tables: list[str], pictures: list[str], caption_column: str | None, source: Source
-) -> tuple[list[_Entry], list[Row], str | None]:
+    root: Path,
+    tables: list[str],
+    pictures: list[str],
+    caption_column: str | None,
+    source: Collection,
+) -> tuple[list[_Entry], list[Record], str | None]:
     """An entry for each row of the metadata, those rows, and the column of their captions."""
     if len(set(map(posixpath.dirname, tables))) < len(tables):
         raise ShardpipeError(f"A folder has two metadata files. Keep one: {abridge(tables)}.")

@@ -3,7 +3,7 @@
 import posixpath
 from typing import NamedTuple
 
-from shardpipe.manifest.names import PICTURES
+from shardpipe.formats.names import PICTURES
 
 
 class Format(NamedTuple):

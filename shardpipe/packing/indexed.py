@@ -8,12 +8,12 @@ import numpy as np
 from shardpipe.manifest.packed import NAME
 from shardpipe.manifest.read import Manifest
 from shardpipe.packing.keys import unique
-from shardpipe.packing.sample import Members, Sample, Source
+from shardpipe.packing.sample import Collection, LooseSample, Members
+from shardpipe.storage.cache.unpacked import UnpackedShards
 from shardpipe.storage.reader import Reader
-from shardpipe.storage.unpacked import UnpackedShards
 
 
-def manifest_source(manifest: Manifest) -> Source:
+def manifest_source(manifest: Manifest) -> Collection:
     """Keys stay, unless they have a dot or came twice, in shards that may now be one."""
     reader = Reader(UnpackedShards.reserve(manifest.shards, None, None))
     names = manifest.keys(np.arange(len(manifest)))
@@ -31,8 +31,8 @@ def manifest_source(manifest: Manifest) -> Source:
         first, second = (manifest.fields[extension].sample for extension in extensions)
         return first is None or second is None or bool(np.isin(first, second).any())
 
-    return Source(
-        [Sample(key, key, partial(read, number)) for number, key in enumerate(keys)],
+    return Collection(
+        [LooseSample(key, key, partial(read, number)) for number, key in enumerate(keys)],
         extensions=list(manifest.fields),
         together=together,
         shards={Path(shard.url).resolve() for shard in manifest.shards},

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from shardpipe.errors import ShardpipeError, printable
-from shardpipe.packing.metadata import Row
+from shardpipe.packing.metadata import Record
 
 SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 NO_NUMBER = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
@@ -48,7 +48,7 @@ def folder_labels(
     return Labels([None] * len(pictures), [])
 
 
-def column_labels(rows: list[Row]) -> Labels:
+def column_labels(rows: list[Record]) -> Labels:
     """Whole numbers stay as they are, and names are numbered. Scores are no classes."""
     texts = [row.text("label") or "" for row in rows]
     given = [text for text in texts if text.lower() not in NO_NUMBER]

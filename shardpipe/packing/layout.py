@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from shardpipe.errors import abridge
-from shardpipe.manifest.names import picture_order
+from shardpipe.formats.names import picture_order
 from shardpipe.packing.advice import AS_PAIRS, advise
 from shardpipe.packing.formats import TABLE, Format, format_of
 from shardpipe.packing.splits import split_in

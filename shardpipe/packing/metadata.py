@@ -16,7 +16,7 @@ FILE_NAMES = ("metadata.jsonl", "metadata.csv")
 DELIMITERS = ",;\t|"
 
 
-class Row(NamedTuple):
+class Record(NamedTuple):
     place: str  # the file and line, for messages
     columns: dict[str, Any]
 
@@ -36,7 +36,7 @@ def same_column(first: str, second: str) -> bool:
     return _folded(first) == _folded(second)
 
 
-def read_rows(path: Path) -> list[Row]:
+def read_rows(path: Path) -> list[Record]:
     try:
         text = path.read_text("utf-8-sig")
     except UnicodeDecodeError:
@@ -50,7 +50,7 @@ def read_rows(path: Path) -> list[Row]:
     return rows
 
 
-def _json_rows(path: Path, text: str) -> Iterator[Row]:
+def _json_rows(path: Path, text: str) -> Iterator[Record]:
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
@@ -61,10 +61,10 @@ def _json_rows(path: Path, text: str) -> Iterator[Row]:
             raise _bad(place, f"{rule}: {error.msg}, at column {error.colno}.") from None
         if not isinstance(columns, dict):
             raise _bad(place, f"{rule}, and this is {line.strip()[:40]}.")
-        yield Row(place, columns)
+        yield Record(place, columns)
 
 
-def _csv_rows(path: Path, text: str) -> Iterator[Row]:
+def _csv_rows(path: Path, text: str) -> Iterator[Record]:
     above, delimiter = _find_header(path, text)
     lines = io.StringIO(text).readlines()[above:]
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -76,7 +76,7 @@ def _csv_rows(path: Path, text: str) -> Iterator[Row]:
             if not header:
                 header = _checked(cells, place)
             elif any(cells) and cells != header:  # tables joined with `cat` repeat their header
-                yield Row(place, _named(cells, header, delimiter, place))
+                yield Record(place, _named(cells, header, delimiter, place))
             place = f"{path}, line {above + reader.line_num + 1}"
     except csv.Error as error:
         way_out = 'A cell in quotes must end in one, and a quote inside it is written "".'

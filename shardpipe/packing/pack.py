@@ -11,16 +11,16 @@ from typing import Any
 
 from shardpipe.decode.values import decode_value
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.manifest.names import kind_of
+from shardpipe.formats.names import kind_of
+from shardpipe.formats.probe import shape_of, unzipped
+from shardpipe.manifest.indexing.review import Notes
+from shardpipe.manifest.indexing.shard_scan import ShardScan
+from shardpipe.manifest.indexing.write import write_manifest
 from shardpipe.manifest.packed import DAMAGED
-from shardpipe.manifest.part import Part
-from shardpipe.manifest.probe import shape_of, unzipped
-from shardpipe.manifest.review import Notes
-from shardpipe.manifest.write import write_manifest
 from shardpipe.packing.contents import Finding, Findings
 from shardpipe.packing.output import CLASSES, MANIFESTS, staged
 from shardpipe.packing.prefit import Prefit
-from shardpipe.packing.sample import Members, Sample, Source
+from shardpipe.packing.sample import Collection, LooseSample, Members
 from shardpipe.packing.shards import write_shards
 from shardpipe.plan.draws import derive
 
@@ -40,7 +40,7 @@ class Settings:
 
 
 def pack(
-    source: Source, output: Path, settings: Settings, tick: Callable[[], object]
+    source: Collection, output: Path, settings: Settings, tick: Callable[[], object]
 ) -> dict[str, Any]:
     """Write the shards and manifests, and say what is in them. `tick` is called once a sample."""
     if source.faults and not settings.skip_bad:
@@ -76,7 +76,7 @@ def pack(
     }
 
 
-def _split(samples: list[Sample], settings: Settings) -> dict[str, list[Sample]]:
+def _split(samples: list[LooseSample], settings: Settings) -> dict[str, list[LooseSample]]:
     """Both orders are hashes of names, so that new files leave the old ones where they were."""
     seed, held = settings.seed, set()
     if settings.val and samples:
@@ -95,7 +95,7 @@ def _split(samples: list[Sample], settings: Settings) -> dict[str, list[Sample]]
 
 
 def _prepared(
-    samples: list[Sample],
+    samples: list[LooseSample],
     settings: Settings,
     faults: list[str],
     labels: set[bytes | None],
@@ -107,7 +107,7 @@ def _prepared(
     Its `cls` is added to `labels`, what looks wrong in it to `findings`, and the other
     samples to `faults`.
     """
-    under_way: deque[tuple[Sample, Future[tuple[Members, list[Finding]]]]] = deque()
+    under_way: deque[tuple[LooseSample, Future[tuple[Members, list[Finding]]]]] = deque()
 
     def finish_oldest() -> Iterator[tuple[str, Members]]:
         sample, future = under_way.popleft()
@@ -132,7 +132,7 @@ def _prepared(
 
 
 def _prepare(
-    sample: Sample, prefit: Prefit | None, findings: Findings
+    sample: LooseSample, prefit: Prefit | None, findings: Findings
 ) -> tuple[Members, list[Finding]]:
     """A caption that would stop a run hours from now stops the packing instead."""
     members = sample.read()
@@ -152,7 +152,7 @@ def _counted(names: dict[str, list[str]]) -> dict[str, dict[str, Any]]:
     return {why: {"count": len(some), "first": min(some)} for why, some in names.items() if some}
 
 
-def _totals(shards: list[tuple[str, Part]]) -> dict[str, Any]:
+def _totals(shards: list[tuple[str, ShardScan]]) -> dict[str, Any]:
     parts = [part for _, part in shards]
     fields = Counter(part.fields[i] for part in parts for i in part.members["field"].tolist())
     return {

@@ -10,19 +10,19 @@ import simplejpeg
 from numpy.typing import NDArray
 from PIL import Image
 
-from shardpipe.decode.depth import stored_values
-from shardpipe.decode.fields import FIT_RECORD, lay_out
-from shardpipe.decode.fit import fit_picture
-from shardpipe.decode.geometry import Geometry, from_the_start, geometry_of
-from shardpipe.decode.job import Decode
-from shardpipe.decode.masks import fit_mask
-from shardpipe.decode.pixels import load_picture
+from shardpipe.codecs.mask import fit_mask
+from shardpipe.codecs.picture.depth import stored_values
+from shardpipe.codecs.picture.fit import fit_picture
+from shardpipe.codecs.picture.pixels import load_picture
 from shardpipe.errors import ShardpipeError, abridge
-from shardpipe.manifest.formats import open_picture
-from shardpipe.manifest.names import kind_of
-from shardpipe.manifest.probe import picture_header, unzipped
-from shardpipe.packing.sample import Members, Source
+from shardpipe.formats.names import kind_of
+from shardpipe.formats.pictures import open_picture
+from shardpipe.formats.probe import picture_header, unzipped
+from shardpipe.geometry import Geometry, from_the_start, geometry_of
+from shardpipe.packing.sample import Collection, Members
 from shardpipe.plan.buckets import Buckets, nearest
+from shardpipe.schedule.fields import FIT_RECORD, lay_out
+from shardpipe.schedule.job import Decode
 
 FULL_COLOUR_QUALITY = 95  # below it, colour is stored at half size, which decodes much sooner
 
@@ -31,7 +31,7 @@ class Prefit:
     """The main picture becomes a `jpg`. The others get its crop, and keep their names."""
 
     def __init__(
-        self, source: Source, buckets: Buckets, quality: int, masks: frozenset[str]
+        self, source: Collection, buckets: Buckets, quality: int, masks: frozenset[str]
     ) -> None:
         self._buckets, self._quality, self._masks = buckets, quality, masks
         shaped = [e for e in source.extensions if kind_of(e) in ("picture", "array")]

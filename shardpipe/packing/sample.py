@@ -9,15 +9,15 @@ from typing import NamedTuple
 Members = dict[str, bytes]  # by extension
 
 
-class Sample(NamedTuple):
+class LooseSample(NamedTuple):
     key: str
     origin: str  # what the user calls it; samples that share a picture share this
     read: Callable[[], Members]  # raises `ValueError` if this sample is damaged
 
 
 @dataclass
-class Source:
-    samples: list[Sample] = field(default_factory=list)
+class Collection:
+    samples: list[LooseSample] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)  # the name of each `cls`
     advice: list[str] = field(default_factory=list)  # on what was not used, or was guessed
     caption_files: bool = False  # whether `txt` is whatever file lay beside the picture

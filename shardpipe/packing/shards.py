@@ -8,15 +8,15 @@ from pathlib import Path
 from webdataset import TarWriter
 
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.manifest.part import Part
-from shardpipe.manifest.scan import scan
+from shardpipe.manifest.indexing.scan import scan
+from shardpipe.manifest.indexing.shard_scan import ShardScan
 from shardpipe.packing.output import UNFINISHED
 from shardpipe.packing.sample import Members
 
 
 def write_shards(
     samples: Iterable[tuple[str, Members]], folder: Path, split: str, limit: int
-) -> Iterator[tuple[str, Part]]:
+) -> Iterator[tuple[str, ShardScan]]:
     """Each shard's name and index. Only a sample over `limit` bytes makes a shard over it."""
     sized = ((key, members, _tar_bytes(key, members)) for key, members in samples)
     room = limit // tarfile.RECORDSIZE * tarfile.RECORDSIZE - 2 * tarfile.BLOCKSIZE  # the end mark

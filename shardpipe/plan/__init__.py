@@ -5,11 +5,11 @@ population  the samples as a plan sees them: a shape and a nearest bucket each
 sequence    an epoch's visits to samples, as shuffled runs of neighbours
 borders     moves the borders between buckets until each holds whole batches
 labels      the bucket of every visit, deflated
-leg         a sequence cut into windows and batches, for one batch size
+segment         a sequence cut into windows and batches, for one batch size
 window      deals a window's visits to rows and slots; `columns` does so for one bucket
-train       the endless order: a leg for each epoch, and one more for each rescale
+train       the endless order: a segment for each epoch, and one more for each rescale
 fillers     the samples of filler rows, distinct within a step
-recent      keeps the leg and window in use, and works out the next on a thread
+recent      keeps the segment and window in use, and works out the next on a thread
 val         the order of a validation pass
 state       a position in the training order, as JSON
 draws       the random numbers under all of it

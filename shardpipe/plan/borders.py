@@ -12,7 +12,7 @@ import numpy as np
 from shardpipe.plan.buckets import Buckets, cropped, fixed_ratios, refusals, tier_spans
 from shardpipe.plan.draws import Ints, derive, golden_stride
 from shardpipe.plan.population import Population
-from shardpipe.plan.state import Pace
+from shardpipe.plan.state import StepSize
 
 _TIER_SHIFT = 48  # above every ratio that a bucket can have
 
@@ -23,9 +23,9 @@ class Borders:
     `counts` is the number of visits to each shape.
     """
 
-    def __init__(self, population: Population, counts: Ints, pace: Pace) -> None:
+    def __init__(self, population: Population, counts: Ints, step_size: StepSize) -> None:
         self._population, self._counts = population, counts
-        self.batch = batch = population.per_bucket(pace.sizes)  # rows
+        self.batch = batch = population.per_bucket(step_size.sizes)  # rows
         self.sizes = np.zeros(population.bucket_count, np.int64)
         np.add.at(self.sizes, population.nearest, counts)
         # A ratio is split when a border runs through the pictures that share it.
@@ -34,7 +34,7 @@ class Borders:
         if population.buckets:
             labels = self._move(population.buckets, batch)
         batches = int((-(-self.sizes // batch)).sum())
-        self.steps = -(-batches // pace.lanes)
+        self.steps = -(-batches // step_size.lanes)
         self.dtype = np.min_scalar_type(len(self.sizes) + len(self._splits))
         self._labels = labels.astype(self.dtype)  # [shape]: a bucket or, past those, a split
 

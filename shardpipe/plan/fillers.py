@@ -13,13 +13,15 @@ from numpy.typing import NDArray
 
 from shardpipe.plan.buckets import refusals
 from shardpipe.plan.draws import Ints, golden_stride
-from shardpipe.plan.leg import Step
 from shardpipe.plan.population import CHUNK, Population
+from shardpipe.plan.segment import PlannedBatch
 
 OWN_SPARES = 4  # tried for a row before it turns to samples that other rows may take too
 
 
-def with_distinct_fillers(population: Population, batches: list[Step], key: int) -> list[Step]:
+def with_distinct_fillers(
+    population: Population, batches: list[PlannedBatch], key: int
+) -> list[PlannedBatch]:
     """The batches of one step, with new samples in the rows that are not valid."""
     if all(batch.valid.all() for batch in batches):
         return batches
@@ -44,7 +46,7 @@ class Spares:
     No rank knows which rows failed on another, so every row has first choices of its own.
     """
 
-    def __init__(self, population: Population, batches: list[Step], key: int) -> None:
+    def __init__(self, population: Population, batches: list[PlannedBatch], key: int) -> None:
         self._population, self._batches, self._key = population, batches, key
         self._starts = np.cumsum([0, *(len(batch.samples) for batch in batches)]).tolist()
         self._taken = _samples_in(population, [batch.samples for batch in batches])

@@ -19,7 +19,7 @@ from shardpipe.plan.draws import Ints, derive, draws, narrowest
 from shardpipe.plan.population import CHUNK
 
 
-class Source(NamedTuple):
+class Share(NamedTuple):
     name: str
     samples: int  # numbered on from those of the source before
     quota: int  # visits in an epoch
@@ -37,22 +37,22 @@ class Sequence:
         return cls(edges, np.subtract(starts, edges[:-1], dtype=edges.dtype))
 
     @classmethod
-    def of_epoch(cls, sources: tuple[Source, ...], key: int, epoch: int) -> "Sequence":
-        total, length = sum(s.samples for s in sources), sum(s.quota for s in sources)
+    def of_epoch(cls, shares: tuple[Share, ...], key: int, epoch: int) -> "Sequence":
+        total, length = sum(s.samples for s in shares), sum(s.quota for s in shares)
         parts, first = [], 0
-        for source in sources:
-            starts, lengths = _runs(source, derive(key, source.name), epoch, total)
-            if len(sources) == 1:
+        for share in shares:
+            starts, lengths = _runs(share, derive(key, share.name), epoch, total)
+            if len(shares) == 1:
                 return cls.of_runs(starts, lengths)
             middles = np.cumsum(lengths, dtype=np.int64) - (lengths + 1) // 2
             parts.append(
                 (
                     first + starts.astype(np.int64),
                     lengths,
-                    (2 * middles + 1) * length // source.quota,
+                    (2 * middles + 1) * length // share.quota,
                 )
             )
-            first += source.samples
+            first += share.samples
         starts, lengths, times = map(np.concatenate, zip(*parts, strict=True))
         order = np.argsort(times, kind="stable")
         return cls.of_runs(starts[order], lengths[order])
@@ -81,9 +81,9 @@ class Sequence:
         return self.edges.searchsorted(indexes.astype(self.edges.dtype), "right") - 1
 
 
-def _runs(source: Source, key: int, epoch: int, total: int) -> tuple[Ints, Ints]:
+def _runs(share: Share, key: int, epoch: int, total: int) -> tuple[Ints, Ints]:
     """The first visit and the length of each run that a source gives to an epoch."""
-    _, samples, quota, block = source
+    _, samples, quota, block = share
     first, used = divmod(epoch * quota, samples)
     rounds = np.arange(-(-(used + quota) // samples))[:, None]
     keys = draws(key, first + rounds)

@@ -10,9 +10,9 @@ from shardpipe.errors import ShardpipeError, whole_number
 STATE_FORMAT = 1
 PLAN_VERSION = 1
 MAX_EPOCH = 10**15
-MAX_LEGS = 10_000  # rescales in one epoch
+MAX_SEGMENTS = 10_000  # rescales in one epoch
 
-Identity = Mapping[str, int | str]  # all that the order depends on, bar the pace
+Identity = Mapping[str, int | str]  # all that the order depends on, bar the step_size
 
 _MEANINGS = {
     "stream": "kind of stream",
@@ -22,10 +22,10 @@ _MEANINGS = {
     "mix": "set of weights or epoch_size",
 }
 _COUNT = "[1-9][0-9]{0,17}"
-_LEG = re.compile(rf"((?:0|{_COUNT})(?:/{_COUNT})?)@({_COUNT}(?:,{_COUNT})*)(?:x({_COUNT}))?")
+_SEGMENT = re.compile(rf"((?:0|{_COUNT})(?:/{_COUNT})?)@({_COUNT}(?:,{_COUNT})*)(?:x({_COUNT}))?")
 
 
-class Pace(NamedTuple):
+class StepSize(NamedTuple):
     """What a step is made of: `lanes` batches, each with a bucket of its own."""
 
     sizes: tuple[int, ...]  # the rows of such a batch: one number, or one for each tier
@@ -36,22 +36,29 @@ class Position(NamedTuple):
     """How much all ranks together have handed over. It says nothing of any topology."""
 
     epoch: int = 0
-    steps: Fraction = Fraction(0)  # of the present leg; a part of one between accumulated batches
-    pace: Pace | None = None  # of the present leg; None at the start of an epoch
-    earlier: tuple[tuple[Fraction, Pace], ...] = ()  # the legs of this epoch that were cut short
+    steps: Fraction = Fraction(
+        0
+    )  # of the present segment; a part of one between accumulated batches
+    step_size: StepSize | None = None  # of the present segment; None at the start of an epoch
+    earlier: tuple[
+        tuple[Fraction, StepSize], ...
+    ] = ()  # the segments of this epoch that were cut short
     phase: int = 0  # the epoch at which this data and these buckets came in
 
-    def leg_start(self) -> "Position":
+    def segment_start(self) -> "Position":
         return Position(self.epoch, earlier=self.earlier, phase=self.phase)
 
 
 def save(identity: Identity, position: Position) -> dict[str, Any]:
-    """`progress` lists the epoch's legs: "17@256 5/2@32x8" is 17 steps of 256 rows, then two and a
+    """`progress` lists the epoch's segments: "17@256 5/2@32x8" is 17 steps of 256 rows, then two and a
     half of eight lanes of 32."""
-    legs = [*position.earlier, *([(position.steps, position.pace)] if position.pace else [])]
+    segments = [
+        *position.earlier,
+        *([(position.steps, position.step_size)] if position.step_size else []),
+    ]
     progress = " ".join(
         f"{steps}@{','.join(map(str, sizes))}" + (f"x{lanes}" if lanes > 1 else "")
-        for steps, (sizes, lanes) in legs
+        for steps, (sizes, lanes) in segments
     )
     place = {"phase": position.phase, "epoch": position.epoch, "progress": progress}
     return {"format": STATE_FORMAT, "plan": PLAN_VERSION, **identity, **place}
@@ -72,7 +79,7 @@ def load(state: object, identity: Identity, new_phase: bool = False) -> Position
         return position
     if "stream" in names:
         names = ["stream"]
-    elif new_phase and not position.pace:
+    elif new_phase and not position.step_size:
         return Position(position.epoch, phase=position.epoch)
     elif "selection" in names and {"dataset", "buckets"} & set(names):
         names.remove("selection")  # follows from those, and would mislead
@@ -83,21 +90,26 @@ def load(state: object, identity: Identity, new_phase: bool = False) -> Position
     if identity["stream"] != "train" or "stream" in names:
         raise ShardpipeError(f"The state was saved with {differences}.")
     way_out = "To go on with the change, load a state from the end of an epoch with new_phase=True"
-    why_not = f"; this one is part-way through epoch {position.epoch}" if position.pace else ""
+    why_not = f"; this one is part-way through epoch {position.epoch}" if position.step_size else ""
     raise ShardpipeError(f"The state was saved with {differences}. {way_out}{why_not}.")
 
 
 def _position(state: Mapping[str, Any]) -> Position:
     phase = whole_number("The state's phase", state.get("phase"), least=0)
     epoch = whole_number("The state's epoch", state.get("epoch"), least=phase)
-    progress, legs = state.get("progress"), []
+    progress, segments = state.get("progress"), []
     if epoch > MAX_EPOCH:
         raise ShardpipeError(f"The state is damaged: its epoch is past {MAX_EPOCH:,}.")
-    if not isinstance(progress, str) or progress.count(" ") > MAX_LEGS:
+    if not isinstance(progress, str) or progress.count(" ") > MAX_SEGMENTS:
         raise ShardpipeError(f"The state is damaged: its progress is {progress!r:.40}.")
     for text in progress.split():
-        if not (leg := _LEG.fullmatch(text)):
+        if not (segment := _SEGMENT.fullmatch(text)):
             raise ShardpipeError(f"The state is damaged: its progress has {text!r}.")
-        legs.append((Fraction(leg[1]), Pace(tuple(map(int, leg[2].split(","))), int(leg[3] or 1))))
-    steps, pace = legs.pop() if legs else (Fraction(0), None)
-    return Position(epoch, steps, pace, tuple(legs), phase)
+        segments.append(
+            (
+                Fraction(segment[1]),
+                StepSize(tuple(map(int, segment[2].split(","))), int(segment[3] or 1)),
+            )
+        )
+    steps, step_size = segments.pop() if segments else (Fraction(0), None)
+    return Position(epoch, steps, step_size, tuple(segments), phase)

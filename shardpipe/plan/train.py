@@ -1,6 +1,6 @@
-"""The training order: (population, sources, seed, position) gives a batch.
+"""The training order: (population, shares, seed, position) gives a batch.
 
-An epoch is one leg. A run that comes back with another batch size starts a new leg, over the visits
+An epoch is one segment. A run that comes back with another batch size starts a new segment, over the visits
 that the earlier ones left.
 """
 
@@ -10,11 +10,11 @@ from shardpipe.errors import ShardpipeError
 from shardpipe.plan.borders import Borders
 from shardpipe.plan.draws import derive
 from shardpipe.plan.fillers import with_distinct_fillers
-from shardpipe.plan.leg import Leg, Step, shapes_in
 from shardpipe.plan.population import Population, tally
-from shardpipe.plan.recent import Recent
-from shardpipe.plan.sequence import Sequence, Source
-from shardpipe.plan.state import Pace, Position
+from shardpipe.plan.segment import PlannedBatch, Segment, shapes_in
+from shardpipe.plan.sequence import Sequence, Share
+from shardpipe.plan.state import Position, StepSize
+from shardpipe.schedule.lookahead import Recent
 
 MIN_SLOW_SAMPLES = 200_000  # fewer are planned in a few milliseconds
 MAX_VISITS = 1 << 62  # over all epochs, so that they can be counted in 64 bits
@@ -22,39 +22,44 @@ EPOCH_LEAD = 1000  # steps before an epoch's end at which the next is begun
 
 
 class TrainPlan:
-    """Consecutive batches are cheap: the last leg, and its last window, are kept."""
+    """Consecutive batches are cheap: the last segment, and its last window, are kept."""
 
     def __init__(
-        self, population: Population, sources: tuple[Source, ...], *, seed: int, pace: Pace
+        self, population: Population, shares: tuple[Share, ...], *, seed: int, step_size: StepSize
     ) -> None:
-        self.population, self.sources, self.seed, self.pace = population, sources, seed, pace
-        self._once_each = all(source.quota == source.samples for source in sources)
+        self.population, self.shares, self.seed, self.step_size = (
+            population,
+            shares,
+            seed,
+            step_size,
+        )
+        self._once_each = all(share.quota == share.samples for share in shares)
         # Otherwise, each epoch's draw of samples decides how many remainders need fillers.
         self.even_epochs = self._once_each or population.has_one_remainder
         self._lengths: dict[Position, int] = {}
-        self._legs: Recent[Position, Leg] = Recent()
+        self._segments: Recent[Position, Segment] = Recent()
 
     def first_borders(self) -> Borders:
         """Those of epoch 0, for advice before a run."""
         sequence = None if self._once_each else self._sequence(Position())
-        return self._borders(sequence, self.pace)
+        return self._borders(sequence, self.step_size)
 
     def steps(self, position: Position) -> int:
-        """The length of a position's leg."""
+        """The length of a position's segment."""
         usual = self.even_epochs and not position.earlier
-        start = Position() if usual else position.leg_start()
+        start = Position() if usual else position.segment_start()
         if start not in self._lengths:
             sequence = None if usual and self._once_each else self._sequence(start)
-            self._lengths[start] = self._borders(sequence, self.pace).steps
+            self._lengths[start] = self._borders(sequence, self.step_size).steps
         return self._lengths[start]
 
-    def leg(self, position: Position) -> Leg:
-        return self._legs.get(position.leg_start(), self._new_leg)
+    def segment(self, position: Position) -> Segment:
+        return self._segments.get(position.segment_start(), self._new_segment)
 
-    def whole_step(self, position: Position, step: int) -> list[Step]:
-        """The batch of each lane in a step of a position's leg, with its fillers picked."""
-        leg, lanes = self.leg(position), self.pace.lanes
-        batches = [leg.batch(number) for number in range(step * lanes, (step + 1) * lanes)]
+    def whole_step(self, position: Position, step: int) -> list[PlannedBatch]:
+        """The batch of each lane in a step of a position's segment, with its fillers picked."""
+        segment, lanes = self.segment(position), self.step_size.lanes
+        batches = [segment.batch(number) for number in range(step * lanes, (step + 1) * lanes)]
         key = derive("fillers", self.seed, position.epoch, step)
         return with_distinct_fillers(self.population, batches, key)
 
@@ -62,42 +67,46 @@ class TrainPlan:
         """In a large dataset, start on the next window or epoch, so that nobody waits for it."""
         if len(self.population) < MIN_SLOW_SAMPLES:
             return
-        leg = self.leg(position)
-        leg.prepare_after(int(position.steps * self.pace.lanes))
-        if leg.steps - position.steps <= EPOCH_LEAD:
-            self._legs.prepare(Position(position.epoch + 1, phase=position.phase), self._ready_leg)
+        segment = self.segment(position)
+        segment.prepare_after(int(position.steps * self.step_size.lanes))
+        if segment.steps - position.steps <= EPOCH_LEAD:
+            self._segments.prepare(
+                Position(position.epoch + 1, phase=position.phase), self._ready_segment
+            )
 
-    def _ready_leg(self, start: Position) -> Leg:
-        leg = self._new_leg(start)
-        leg.batch(0)
-        return leg
+    def _ready_segment(self, start: Position) -> Segment:
+        segment = self._new_segment(start)
+        segment.batch(0)
+        return segment
 
-    def _new_leg(self, start: Position) -> Leg:
-        leg = self._leg(self._sequence(start), start.epoch, len(start.earlier), self.pace)
-        self._lengths[start] = leg.steps
-        return leg
+    def _new_segment(self, start: Position) -> Segment:
+        segment = self._segment(
+            self._sequence(start), start.epoch, len(start.earlier), self.step_size
+        )
+        self._lengths[start] = segment.steps
+        return segment
 
     def _sequence(self, start: Position) -> Sequence:
-        if start.epoch * max(source.quota for source in self.sources) >= MAX_VISITS:
+        if start.epoch * max(share.quota for share in self.shares) >= MAX_VISITS:
             raise ShardpipeError(f"Epoch {start.epoch:,} is past the last that can be planned.")
         key = derive("sequence", self.seed, start.phase)
-        sequence = Sequence.of_epoch(self.sources, key, start.epoch - start.phase)
-        for number, (steps, pace) in enumerate(start.earlier):
-            leg = self._leg(sequence, start.epoch, number, pace)
-            if steps >= leg.steps:
+        sequence = Sequence.of_epoch(self.shares, key, start.epoch - start.phase)
+        for number, (steps, step_size) in enumerate(start.earlier):
+            segment = self._segment(sequence, start.epoch, number, step_size)
+            if steps >= segment.steps:
                 raise ShardpipeError(f"The state is damaged: its epoch has no step {steps}.")
-            sequence = leg.rest(steps)
+            sequence = segment.rest(steps)
         return sequence
 
-    def _leg(self, sequence: Sequence, epoch: int, number: int, pace: Pace) -> Leg:
-        borders = self._borders(None if self._once_each and not number else sequence, pace)
-        key = derive("leg", self.seed, epoch, number)
-        return Leg(self.population, self.sources, sequence, borders, pace, key)
+    def _segment(self, sequence: Sequence, epoch: int, number: int, step_size: StepSize) -> Segment:
+        borders = self._borders(None if self._once_each and not number else sequence, step_size)
+        key = derive("segment", self.seed, epoch, number)
+        return Segment(self.population, self.shares, sequence, borders, step_size, key)
 
-    def _borders(self, sequence: Sequence | None, pace: Pace) -> Borders:
+    def _borders(self, sequence: Sequence | None, step_size: StepSize) -> Borders:
         """With no sequence, for one visit to every sample."""
         population, counts = self.population, self.population.counts
         if sequence is not None:
             chunks = shapes_in(population, sequence)
             counts = sum((tally(shapes, len(counts)) for shapes in chunks), np.zeros_like(counts))
-        return Borders(population, counts, pace)
+        return Borders(population, counts, step_size)

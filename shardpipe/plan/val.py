@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from shardpipe.plan.leg import Step
 from shardpipe.plan.population import Population, tally
+from shardpipe.plan.segment import PlannedBatch
 
 
 class ValPlan:
@@ -32,9 +32,9 @@ class ValPlan:
         due = np.where(full, self._samples[stops - 1], stop)
         self._spans = np.stack([starts, stops], axis=1)[np.argsort(due, kind="stable")]
 
-    def step(self, step: int) -> Step:
+    def step(self, step: int) -> PlannedBatch:
         """One batch of this rank. A filler step repeats the last, so it brings no new shape."""
         start, stop = self._spans[min(step, len(self._spans) - 1)]
         samples = self._samples[start:stop]
         valid = np.full(len(samples), step < self._own_steps)
-        return Step(int(self._buckets[samples[0]]), samples, valid)
+        return PlannedBatch(int(self._buckets[samples[0]]), samples, valid)

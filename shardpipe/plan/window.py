@@ -61,12 +61,12 @@ def deal_to_lanes(lots: dict[int, Lot], lanes: int, key: int) -> Dealt:
     return buckets[order], dealt
 
 
-def in_turn(sources: Ints, rounds: Ints) -> Ints:
+def in_turn(shares: Ints, rounds: Ints) -> Ints:
     """An order in which no source's later cycle precedes its earlier. Few visits move for it."""
     order = np.arange(len(rounds))
-    places = np.argsort(sources, kind="stable")
-    wrong = places[rounds[places] != rounds[np.lexsort((rounds, sources))]]
-    order[wrong] = wrong[np.lexsort((rounds[wrong], sources[wrong]))]
+    places = np.argsort(shares, kind="stable")
+    wrong = places[rounds[places] != rounds[np.lexsort((rounds, shares))]]
+    order[wrong] = wrong[np.lexsort((rounds[wrong], shares[wrong]))]
     return order
 
 

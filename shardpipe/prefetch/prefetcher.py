@@ -10,14 +10,14 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.decode.job import Job
-from shardpipe.decode.table import Table
 from shardpipe.plan.state import Position
 from shardpipe.prefetch import planner
 from shardpipe.prefetch.buffer import Buffer, keys_of
 from shardpipe.prefetch.fetchers import Fetchers, Request
 from shardpipe.prefetch.planner import Members
 from shardpipe.prefetch.queue import MEMBER, ReadQueue, Step
+from shardpipe.schedule.job import Job
+from shardpipe.schedule.rows import Table
 from shardpipe.storage.shard import Data, Shard
 from shardpipe.storage.spool import SPOOLED, Spool
 

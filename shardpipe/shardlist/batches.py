@@ -10,21 +10,21 @@ from typing import Any, Literal
 
 from torch.utils.data import get_worker_info
 
-from shardpipe.decode.fields import Choices, Fields, masks_in, parse_fields
-from shardpipe.decode.job import Crop, Decode, Job, Made, OnError, Recipe, Row, Sample
-from shardpipe.decode.maker import Maker
-from shardpipe.decode.tally import Tally
 from shardpipe.errors import ShardpipeError, describe, whole_number
 from shardpipe.machine import default_threads
 from shardpipe.plan.buckets import Buckets, as_buckets
 from shardpipe.plan.draws import derive
+from shardpipe.runtime.counters import Counters
+from shardpipe.runtime.maker import BatchMaker
+from shardpipe.schedule.batch_sizes import BatchSize, per_tier
+from shardpipe.schedule.fields import Choices, Fields, masks_in, parse_fields
+from shardpipe.schedule.job import BatchResult, Crop, Decode, Job, OnError, Recipe, Row, Sample
 from shardpipe.shardlist.queues import Sorted, batched, shuffled
 from shardpipe.shardlist.rows import Grouping, Shape, Sorter, name_of
 from shardpipe.shardlist.url import DealtURL
 from shardpipe.storage.reader import Reader
 from shardpipe.stream.guard import is_batched_again
-from shardpipe.stream.pace import BatchSize, per_tier
-from shardpipe.stream.topology import Placement
+from shardpipe.stream.topology import TopologyFinder
 
 
 def bucket_batches(
@@ -71,7 +71,7 @@ def bucket_batches(
             masks=masks_in(fields),
         ),
         queue_bytes=whole_number("queue_bytes", queue_bytes, least=0),
-        placement=Placement(None, None),
+        placement=TopologyFinder(None, None),
     )
 
 
@@ -84,7 +84,7 @@ class _Stage:
     fields: dict[str, Choices] | None
     recipe: Recipe
     queue_bytes: int
-    placement: Placement
+    placement: TopologyFinder
 
     def __call__(self, samples: Iterable[Sample]) -> Iterator[Any]:
         if is_batched_again():  # no error: a later stage may take our batches apart
@@ -93,14 +93,14 @@ class _Stage:
                 "Write DataLoader(pipeline, batch_size=None).",
                 stacklevel=1,
             )
-        tally = Tally()
-        rows = self._rows(samples, tally)
+        counters = Counters()
+        rows = self._rows(samples, counters)
         if self.shuffle:
             rows = shuffled(rows, self.shuffle)
         batches = batched(rows, self._batch_size, self.queue_bytes)
-        yield from self._make((self._job(*batch, n) for n, batch in enumerate(batches)), tally)
+        yield from self._make((self._job(*batch, n) for n, batch in enumerate(batches)), counters)
 
-    def _rows(self, samples: Iterable[Sample], tally: Tally) -> Iterator[Sorted]:
+    def _rows(self, samples: Iterable[Sample], counters: Counters) -> Iterator[Sorted]:
         sorter = Sorter(self.buckets, self.fields, self.recipe)
         worker = get_worker_info()
         here = derive(self.placement.topology().rank, worker.id if worker else 0)
@@ -110,7 +110,7 @@ class _Stage:
             # as those of a tensor-parallel group, must go on to get the same batches.
             dealt = sample.get("__url__")
             visit = dealt.visit if isinstance(dealt, DealtURL) else here
-            tally.rows += 1
+            counters.rows += 1
             try:
                 row = sorter.sort(sample, derive("row", self.seed, visit, number, key))
             except ValueError as error:
@@ -118,7 +118,7 @@ class _Stage:
                 if not self.recipe.skip:
                     way_out = 'Pass on_error="skip" to go on without it.'
                     raise ShardpipeError(f"{failure} {way_out}") from None
-                tally.add_failures([failure], self.recipe.skip)
+                counters.add_failures([failure], self.recipe.skip)
                 continue
             if row:
                 yield row
@@ -137,27 +137,27 @@ class _Stage:
             number=number,
         )
 
-    def _make(self, jobs: Iterator[Job], tally: Tally) -> Iterator[Any]:
+    def _make(self, jobs: Iterator[Job], counters: Counters) -> Iterator[Any]:
         """One job is decoded on threads while the samples of the next are read."""
         worker = get_worker_info()
         threads = default_threads(worker.num_workers if worker else 1)
-        with closing(Maker(self.recipe, Reader(None), threads)) as maker:
+        with closing(BatchMaker(self.recipe, Reader(None), threads)) as maker:
             previous = None
             for job in jobs:
                 started = job, maker.start(job)
                 if previous:
-                    yield from self._finish(maker, *previous, tally)
+                    yield from self._finish(maker, *previous, counters)
                 previous = started
             if previous:
-                yield from self._finish(maker, *previous, tally)
+                yield from self._finish(maker, *previous, counters)
 
     def _finish(
-        self, maker: Maker, job: Job, finish: Callable[[], Made], tally: Tally
+        self, maker: BatchMaker, job: Job, finish: Callable[[], BatchResult], counters: Counters
     ) -> Iterator[Any]:
         """The job's batch, unless none of its rows is sound. Those are the only spares at hand."""
         made = finish()
         failures = [line for row, line in made.failures.items() if job.valid[row]]
-        tally.add_failures(failures, self.recipe.skip)
+        counters.add_failures(failures, self.recipe.skip)
         sound = [row for row in range(len(job.rows)) if row not in made.failures]
         while made.failures and sound:
             spares = {row: sound[bisect(sound, row) % len(sound)] for row in made.failures}
@@ -167,5 +167,5 @@ class _Stage:
         if made.failures:
             maker.discard(job)
         else:
-            tally.add_rejected(job, made.rejected)
+            counters.add_rejected(job, made.rejected)
             yield made.batch

@@ -11,16 +11,16 @@ from typing import NamedTuple
 import numpy as np
 
 from shardpipe.errors import ShardpipeError, abridge, printable
-from shardpipe.manifest.build import refuse_manifests
 from shardpipe.manifest.head import ListInstead
-from shardpipe.manifest.overlap import repeated_shards
-from shardpipe.manifest.place import is_manifest
+from shardpipe.manifest.indexing.build import refuse_manifests
+from shardpipe.manifest.indexing.overlap import repeated_shards
+from shardpipe.manifest.location import is_manifest
 from shardpipe.manifest.read import Manifest
 from shardpipe.plan.draws import Ints
 from shardpipe.storage.address import is_remote
-from shardpipe.storage.urls import Locations, expand
+from shardpipe.storage.locations.expand import Locations, expand
 
-Source = Locations | Mapping[str, Locations]
+ShardGroups = Locations | Mapping[str, Locations]
 
 
 class Group(NamedTuple):
@@ -29,7 +29,7 @@ class Group(NamedTuple):
     sizes: Ints  # the samples of each shard, or all 1 if any group's are unknown
 
 
-def read_groups(source: Source) -> list[Group]:
+def read_groups(source: ShardGroups) -> list[Group]:
     found: list[tuple[str | None, list[str], list[int]]]
     if not isinstance(source, Mapping):
         found = [(None, *_shards(source))]

@@ -4,8 +4,8 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
-from shardpipe.decode.job import Row
 from shardpipe.plan.draws import derive
+from shardpipe.schedule.job import Row
 from shardpipe.shardlist.rows import Shape
 
 ROW_BYTES = 1024  # about what Python spends on a row, apart from its members

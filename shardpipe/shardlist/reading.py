@@ -5,15 +5,15 @@ from functools import partial
 from itertools import groupby
 from typing import Any, Literal
 
-from shardpipe.decode.job import Sample
 from shardpipe.errors import ShardpipeError, describe, log, one_of
-from shardpipe.manifest.names import split_name, why_ignored
-from shardpipe.manifest.probe import MAX_MEMBER_BYTES
-from shardpipe.manifest.tar import Entry, TarError, TarWalk
+from shardpipe.formats.names import split_name, why_ignored
+from shardpipe.formats.probe import MAX_MEMBER_BYTES
+from shardpipe.formats.tar import Entry, TarError, TarWalk
+from shardpipe.schedule.job import Sample
 from shardpipe.shardlist.url import for_samples, place_of
 from shardpipe.storage.address import redact
 from shardpipe.storage.compression import STREAM_ERRORS, unpacking
-from shardpipe.storage.whole import open_whole
+from shardpipe.storage.sequential import open_sequential
 
 MAX_BARREN_SHARDS = 100  # in a row with no sample, so that an endless source cannot spin
 
@@ -57,7 +57,7 @@ def _read_all(items: Items, skip: bool) -> Iterator[Sample]:
 def _read(place: str, url: str, skip: bool) -> Iterator[Sample]:
     where, compression = "", None
     try:
-        with open_whole(place) as whole:
+        with open_sequential(place) as whole:
             stream, compression = unpacking(whole.file)
             for sample in _samples(url, TarWalk(stream), skip):
                 where = f' (last whole sample: "{sample["__key__"]}")'

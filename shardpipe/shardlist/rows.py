@@ -7,12 +7,12 @@ from typing import Literal
 
 import numpy as np
 
-from shardpipe.decode.fields import Choices, Layout, lay_out
-from shardpipe.decode.job import Member, Recipe, Row, Sample
 from shardpipe.errors import ShardpipeError, abridge, describe, log
-from shardpipe.manifest.names import kind_of
-from shardpipe.manifest.probe import shape_of
+from shardpipe.formats.names import kind_of
+from shardpipe.formats.probe import shape_of
 from shardpipe.plan.buckets import Buckets, nearest, refusals
+from shardpipe.schedule.fields import Choices, Layout, lay_out
+from shardpipe.schedule.job import Member, Recipe, Row, Sample
 from shardpipe.shardlist.url import DealtURL
 from shardpipe.storage.address import redact
 

@@ -14,9 +14,9 @@ from shardpipe.errors import ShardpipeError, abridge, one_of, whole_number
 from shardpipe.plan.draws import derive
 from shardpipe.shardlist import deal
 from shardpipe.shardlist.epochs import Epochs
-from shardpipe.shardlist.groups import Group, Source, merged, read_groups
+from shardpipe.shardlist.groups import Group, ShardGroups, merged, read_groups
 from shardpipe.shardlist.url import DealtURL, in_full
-from shardpipe.stream.topology import Placement
+from shardpipe.stream.topology import TopologyFinder
 
 MAX_BIAS = Fraction(1, 10)  # of a group's share, before a warning
 
@@ -43,7 +43,7 @@ class ShardList(IterableDataset[Item]):
 
     def __init__(
         self,
-        source: Source,
+        source: ShardGroups,
         *,
         seed: int = 0,
         infinite: bool = True,
@@ -60,7 +60,7 @@ class ShardList(IterableDataset[Item]):
         self._infinite = infinite
         if self._start and not infinite:
             raise ShardpipeError("With infinite=False there is only one pass: drop start_pass.")
-        self._placement = Placement(rank, world_size, group)
+        self._placement = TopologyFinder(rank, world_size, group)
         groups = read_groups(source)
         if one_bucket_per_worker and groups[0].name is None:
             raise ShardpipeError(

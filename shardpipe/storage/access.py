@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from shardpipe.errors import whole_number
 from shardpipe.storage.address import Address
-from shardpipe.storage.urls import Locations, allow_pipe, expand
+from shardpipe.storage.locations.expand import Locations, allow_pipe, expand
 
 Urls = Locations | Callable[[str], str] | None
 

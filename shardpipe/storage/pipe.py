@@ -11,7 +11,7 @@ from typing import Any
 
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.storage.address import Address
-from shardpipe.storage.retry import Abandoned, Effort
+from shardpipe.storage.retry import Abandoned, Retrier
 
 
 def command_of(address: Address) -> str:
@@ -26,8 +26,8 @@ def command_of(address: Address) -> str:
 class Output(RawIOBase):
     """Ends only with a command that has succeeded."""
 
-    def __init__(self, address: Address, effort: Effort) -> None:
-        self._address, self._effort = address, effort
+    def __init__(self, address: Address, retrier: Retrier) -> None:
+        self._address, self._retrier = address, retrier
         self._process: subprocess.Popen[bytes] | None = None
         self._selector = selectors.PollSelector()
         self._process = subprocess.Popen(
@@ -65,9 +65,9 @@ class Output(RawIOBase):
         super().close()
 
     def _await_output(self) -> None:
-        patience = self._effort.patience
+        patience = self._retrier.patience
         deadline = time.monotonic() + patience
-        while not self._effort.stopped.is_set():
+        while not self._retrier.stopped.is_set():
             if self._selector.select(0.1):
                 return
             if time.monotonic() > deadline:

@@ -13,14 +13,14 @@ from zlib_ng.zlib_ng import crc32
 
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.storage.address import is_remote
+from shardpipe.storage.cache.unpacked import UnpackedShards
 from shardpipe.storage.disk import with_retries
-from shardpipe.storage.retry import Effort
+from shardpipe.storage.retry import Retrier
 from shardpipe.storage.shard import REINDEX, Extent, Extents, OutOfFiles, Shard
 from shardpipe.storage.spool import SPOOLED, Spool
-from shardpipe.storage.unpacked import UnpackedShards
 
 if TYPE_CHECKING:
-    from shardpipe.storage.remote import RemoteShards
+    from shardpipe.storage.remote.shards import RemoteShards
 
 MAX_OPEN_FILES = 128  # over all readers of a process, and at most a quarter of its limit
 HEADER = 512  # the bytes of the tar header before each member
@@ -59,7 +59,7 @@ def _open(reader: "Reader", shard: Shard) -> "_OpenFile | Spool | RemoteShards":
     if reader.spool and shard == SPOOLED:
         return reader.spool
     if is_remote(shard.url) and not (reader.unpacked and shard.digest):
-        from shardpipe.storage.remote import RemoteShards
+        from shardpipe.storage.remote.shards import RemoteShards
 
         return RemoteShards([shard], None, None)
     try:
@@ -137,7 +137,7 @@ class Reader:
         if is_remote(shard.url):
             source = _shards.get(self, shard)
             if not isinstance(source, _OpenFile | Spool):  # a request each: streams read ahead
-                found = [bytes(data) for _, data in source.read([extent], [extent], Effort())]
+                found = [bytes(data) for _, data in source.read([extent], [extent], Retrier())]
                 return found[0] if found else None
         data = self._bytes(shard, extent.offset, extent.size)
         if extent.matches(data):

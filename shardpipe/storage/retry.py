@@ -20,7 +20,7 @@ T = TypeVar("T")
 _jitter = random.SystemRandom()  # the global generator is the trainer's
 
 
-class Passing(Exception):
+class TransientError(Exception):
     """A failure that may be gone at the next try. `wait` is what the server asked for."""
 
     def __init__(self, cause: str, wait: float = 0.0) -> None:
@@ -28,7 +28,7 @@ class Passing(Exception):
         self.wait = wait
 
 
-class RateLimited(Passing):
+class RateLimited(TransientError):
     """A store that works, and has said when its rate limit's window ends."""
 
 
@@ -40,7 +40,7 @@ class Abandoned(Exception):
     """Nobody waits for this read any more."""
 
 
-class Effort:
+class Retrier:
     """What the reads for one consumer share. Any number of threads may use it."""
 
     def __init__(self) -> None:
@@ -52,12 +52,12 @@ class Effort:
         self._warned = -math.inf
 
     def persist(self, name: str, attempt: Callable[[], T]) -> T:
-        """Call `attempt` until it raises no `Passing`, or until patience runs out."""
+        """Call `attempt` until it raises no `TransientError`, or until patience runs out."""
         since, pause, windows = None, FIRST_PAUSE, 0
         while not self.stopped.is_set():
             try:
                 return attempt()
-            except Passing as failure:
+            except TransientError as failure:
                 cause, asked = str(failure), failure.wait
                 limited = isinstance(failure, RateLimited)
             if limited and 0 < asked <= LONGEST_WINDOW and windows < MAX_WINDOWS:

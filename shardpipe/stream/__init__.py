@@ -4,7 +4,7 @@ topology   which rank this is, and of how many
 selection  the samples of a manifest that a stream uses, and their rows
 mix        several manifests as one source
 checks     warnings about columns, from the index
-pace       batch sizes: read from the arguments, and checked against the data
+step_size       batch sizes: read from the arguments, and checked against the data
 schedule   a position gives this rank's job: the plan joined to the selection
 feed       jobs started ahead, and finished in order
 shards     how members reach those who decode them: from a local shard, or through `prefetch`

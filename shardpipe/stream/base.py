@@ -12,30 +12,30 @@ from typing import Any, ClassVar, Literal
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from shardpipe.decode.fields import Fields, masks_in, parse_fields
-from shardpipe.decode.job import Crop, Decode, OnError, Recipe, Sample, check_transform
-from shardpipe.decode.maker import Maker
-from shardpipe.decode.tally import Tally
 from shardpipe.errors import ShardpipeError, whole_number
 from shardpipe.machine import default_threads
-from shardpipe.manifest.build import open_source
+from shardpipe.manifest.indexing.build import open_source
 from shardpipe.plan.buckets import Buckets, as_buckets, tier_spans
 from shardpipe.plan.draws import derive
 from shardpipe.plan.state import Identity, Position
+from shardpipe.runtime.counters import Counters
+from shardpipe.runtime.maker import BatchMaker
+from shardpipe.runtime.pipeline import Feed, feed
+from shardpipe.runtime.shards import StreamShards
+from shardpipe.schedule.batch_sizes import BatchSize, per_tier
+from shardpipe.schedule.checks import rare_default, uneven_columns
+from shardpipe.schedule.fields import Fields, masks_in, parse_fields
+from shardpipe.schedule.job import Crop, Decode, OnError, Recipe, Sample, check_transform
+from shardpipe.schedule.mix import Mix, MixedSelection
+from shardpipe.schedule.schedule import Schedule
+from shardpipe.schedule.selection import Grouping, Selection
 from shardpipe.storage.access import Remote
+from shardpipe.storage.cache.unpacked import UnpackedShards
+from shardpipe.storage.locations.expand import Location, Locations
 from shardpipe.storage.reader import Reader
 from shardpipe.storage.spool import Spool
-from shardpipe.storage.unpacked import UnpackedShards
-from shardpipe.storage.urls import Location, Locations
-from shardpipe.stream.checks import rare_default, uneven_columns
-from shardpipe.stream.feed import Feed, feed
 from shardpipe.stream.guard import TransformGuard
-from shardpipe.stream.mix import Blend, Mix
-from shardpipe.stream.pace import BatchSize, per_tier
-from shardpipe.stream.schedule import Schedule
-from shardpipe.stream.selection import Grouping, Selection
-from shardpipe.stream.shards import StreamShards
-from shardpipe.stream.topology import Placement, Topology
+from shardpipe.stream.topology import Topology, TopologyFinder
 
 _CHANGEABLE = ("transform", "batch_transform")
 
@@ -77,7 +77,7 @@ class Stream(IterableDataset[Any]):
             raise ShardpipeError(f"cache_dir must be a path, not {self.cache_dir!r}.")
         self._revision, self._transform_guard = 0, TransformGuard()
         self._recipe()
-        self._placement = Placement(self.rank, self.world_size, group)
+        self._placement = TopologyFinder(self.rank, self.world_size, group)
 
         self._selection = self._select(self.source)
         self._selection.check()
@@ -116,14 +116,16 @@ class Stream(IterableDataset[Any]):
     @abstractmethod
     def _new_schedule(self, topology: Topology) -> Schedule: ...
 
-    def _select(self, source: Locations | Mix) -> Selection | Blend:
+    def _select(self, source: Locations | Mix) -> Selection | MixedSelection:
         def select(one: Locations) -> Selection:
             manifest = open_source(one, self.cache_dir, self.remote.urls, self.on_error != "raise")
             return Selection(manifest, self.fields, bool(self.decode), self._grouping)
 
         if not isinstance(source, Mix):
             return select(source)
-        return Blend(source, {name: select(one) for name, (one, _) in source.sources.items()})
+        return MixedSelection(
+            source, {name: select(one) for name, (one, _) in source.sources.items()}
+        )
 
     def _schedule(self) -> Schedule:
         topology = self._placement.topology()
@@ -167,26 +169,26 @@ class Stream(IterableDataset[Any]):
     def _make(self, positions: Iterator[Position]) -> Feed:
         """Batches without a `Loader`: in the caller's process, or a stock DataLoader's worker."""
         worker = get_worker_info()
-        workers, tally = worker.num_workers if worker else 1, Tally()
+        workers, counters = worker.num_workers if worker else 1, Counters()
         threads, spool = default_threads(workers), self._supply.new_spool()
         with closing(self._makers(threads, spool)(self._recipe())) as maker:
-            jobs = self._supply.jobs(self._schedule(), spool, tally, workers)
-            with closing(feed(jobs, positions, maker, 1, tally)) as batches:
+            jobs = self._supply.jobs(self._schedule(), spool, counters, workers)
+            with closing(feed(jobs, positions, maker, 1, counters)) as batches:
                 for batch in batches:
                     if worker:
                         self._transform_guard.check(self._revision)
                     yield batch
                     del batch
 
-    def _makers(self, threads: int, spool: Spool | None) -> Callable[[Recipe], Maker]:
+    def _makers(self, threads: int, spool: Spool | None) -> Callable[[Recipe], BatchMaker]:
         """A factory that can be sent to another process."""
         return partial(_new_maker, self._supply.unpacked, spool, threads)
 
 
 def _new_maker(
     unpacked: UnpackedShards | None, spool: Spool | None, threads: int, recipe: Recipe
-) -> Maker:
-    return Maker(recipe, Reader(unpacked, spool), threads)
+) -> BatchMaker:
+    return BatchMaker(recipe, Reader(unpacked, spool), threads)
 
 
 def _grouping(buckets: object) -> Grouping:

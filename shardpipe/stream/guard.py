@@ -80,7 +80,7 @@ class ReplayGuard(_SharedMemory):
         return marks[rank % _RANKS * _WORKERS :][:_WORKERS]
 
 
-class Insistent(Iterator[Any]):
+class RepeatingErrors(Iterator[Any]):
     """A worker's batches. An error comes from `next`, and keeps coming.
 
     One from `iter` would kill a persistent worker without a word, and a worker whose generator has

@@ -9,18 +9,18 @@ from itertools import islice
 from numbers import Real
 from typing import Any
 
-from shardpipe.decode.job import Recipe
-from shardpipe.decode.tally import Tally
 from shardpipe.errors import ShardpipeError, one_of, whole_number
 from shardpipe.machine import default_threads, default_workers
 from shardpipe.plan.state import Position
+from shardpipe.runtime.counters import Counters
+from shardpipe.runtime.pinning import pinner
+from shardpipe.runtime.pipeline import Crew, Feed, feed
+from shardpipe.runtime.workers.pool import Workers
+from shardpipe.schedule.job import Recipe
+from shardpipe.schedule.schedule import Schedule
 from shardpipe.storage.spool import Spool
-from shardpipe.stream.feed import Crew, Feed, feed
-from shardpipe.stream.pinning import pinner
-from shardpipe.stream.schedule import Schedule
 from shardpipe.stream.train import TrainStream
 from shardpipe.stream.val import ValStream
-from shardpipe.stream.workers import Workers
 
 
 class Loader:
@@ -66,7 +66,7 @@ class Loader:
         self._pin_memory = pin_memory
         self._start_method = start_method
         self._timeout = None if timeout is None else _seconds(timeout)
-        self._tally = Tally()
+        self._counters = Counters()
         self._waited = self._used = 0.0  # seconds: for batches, and on them
         self._run: _Run | None = None
 
@@ -103,15 +103,15 @@ class Loader:
 
     def stats(self) -> dict[str, float]:
         """This rank's totals so far. Time counts only while a loop over the loader is running."""
-        tally, elapsed = self._tally, self._waited + self._used or float("inf")
+        counters, elapsed = self._counters, self._waited + self._used or float("inf")
         return {
-            "samples": tally.samples,
-            "samples_per_second": tally.samples / elapsed,
+            "samples": counters.samples,
+            "samples_per_second": counters.samples / elapsed,
             "wait_share": self._waited / elapsed,
-            "bytes_read": tally.bytes_read,
-            "retries": tally.retries,
-            "skipped": tally.skipped,
-            "rejected": tally.rejected,
+            "bytes_read": counters.bytes_read,
+            "retries": counters.retries,
+            "skipped": counters.skipped,
+            "rejected": counters.rejected,
         }
 
     def close(self) -> None:
@@ -184,9 +184,9 @@ class Loader:
             self._run = self._new_run(recipe)
         if self._run.position is None:
             positions = islice(schedule.positions(position), limit)
-            jobs = self.stream._supply.jobs(schedule, self._run.spool, self._tally)
+            jobs = self.stream._supply.jobs(schedule, self._run.spool, self._counters)
             crew, ahead = self._run.crew, self._run.ahead
-            batches = feed(jobs, positions, crew, ahead, self._tally, self._timeout)
+            batches = feed(jobs, positions, crew, ahead, self._counters, self._timeout)
             self._run.begin(schedule, position, batches)
         return self._run
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from shardpipe.errors import ShardpipeError
-from shardpipe.stream.topology import Placement, process_group
+from shardpipe.stream.topology import TopologyFinder, process_group
 
 Totals = dict[str, list[float]]  # by name: the sum of the valid rows, and their count
 
@@ -53,7 +53,7 @@ class Means:
             ranks = [own] * dist.get_world_size(self._group)
             dist.all_gather_object(ranks, own, self._group)
             return ranks
-        if (launched := Placement(None, None).topology().world_size) > 1:
+        if (launched := TopologyFinder(None, None).topology().world_size) > 1:
             warnings.warn(
                 f"These means cover one of {launched} ranks, because there is no process group to "
                 "reach the others. Call torch.distributed.init_process_group() first.",

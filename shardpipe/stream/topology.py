@@ -15,7 +15,7 @@ class Topology(NamedTuple):
     world_size: int
 
 
-class Placement:
+class TopologyFinder:
     """Finds the topology late, since datasets are often built before the process group."""
 
     def __init__(self, rank: int | None, world_size: int | None, group: Any = None) -> None:

@@ -13,11 +13,11 @@ from shardpipe.plan import state
 from shardpipe.plan.draws import derive
 from shardpipe.plan.state import Identity, Position
 from shardpipe.plan.train import TrainPlan
+from shardpipe.schedule.batch_sizes import MAX_STEP_ROWS, BatchSize, advice, per_tier, step_size_of
+from shardpipe.schedule.mix import Mix
+from shardpipe.schedule.schedule import TrainSchedule
 from shardpipe.stream.base import Stream
-from shardpipe.stream.guard import Insistent, ReplayGuard, refuse_batching
-from shardpipe.stream.mix import Mix
-from shardpipe.stream.pace import MAX_STEP_ROWS, BatchSize, advice, pace_of, per_tier
-from shardpipe.stream.schedule import TrainSchedule
+from shardpipe.stream.guard import RepeatingErrors, ReplayGuard, refuse_batching
 from shardpipe.stream.topology import Topology
 
 
@@ -68,7 +68,7 @@ class TrainStream(Stream):
         buckets: only its epoch count is kept.
         """
         position = state.load(state_dict, self._identity(), new_phase)
-        self._check_paces(position)
+        self._check_step_sizes(position)
         worker = get_worker_info()
         owner = state_dict.get("worker")
         ours = worker and [worker.id, worker.num_workers]
@@ -86,7 +86,7 @@ class TrainStream(Stream):
         worker = get_worker_info()
         if worker is None:
             return self._batches(stride=1)
-        return Insistent(lambda: self._take_turns(worker.id, worker.num_workers))
+        return RepeatingErrors(lambda: self._take_turns(worker.id, worker.num_workers))
 
     def _take_turns(self, worker: int, workers: int) -> Iterator[Any]:
         self._guard.start(self._placement.topology().rank, worker)
@@ -104,14 +104,19 @@ class TrainStream(Stream):
                     self._position = position = schedule.after(position, stride)
                     yield batch
 
-    def _check_paces(self, position: Position) -> None:
+    def _check_step_sizes(self, position: Position) -> None:
         buckets = self._selection.population.buckets
         tiers = len(set(buckets.tiers)) if buckets else 1
-        for pace in filter(None, [position.pace, *(pace for _, pace in position.earlier)]):
-            if len(pace.sizes) not in (1, tiers) or max(pace.sizes) * pace.lanes > MAX_STEP_ROWS:
+        for step_size in filter(
+            None, [position.step_size, *(step_size for _, step_size in position.earlier)]
+        ):
+            if (
+                len(step_size.sizes) not in (1, tiers)
+                or max(step_size.sizes) * step_size.lanes > MAX_STEP_ROWS
+            ):
                 raise ShardpipeError(
-                    f"The state is damaged: no run of this stream has steps of {pace.lanes:,} "
-                    f"batch(es) of {list(pace.sizes)} rows."
+                    f"The state is damaged: no run of this stream has steps of {step_size.lanes:,} "
+                    f"batch(es) of {list(step_size.sizes)} rows."
                 )
 
     def _current(self) -> Position:
@@ -130,11 +135,13 @@ class TrainStream(Stream):
         whole = None
         if self.global_batch_size is not None:
             whole = per_tier("global_batch_size", self.global_batch_size, self._grouping)
-        pace, per_step = pace_of(self._batch_sizes, whole, topology.world_size, self.sync_buckets)
+        step_size, per_step = step_size_of(
+            self._batch_sizes, whole, topology.world_size, self.sync_buckets
+        )
         sources = self._selection.sources()
         if self.shuffle == "full":
             sources = tuple(source._replace(block=1) for source in sources)
-        plan = TrainPlan(self._selection.population, sources, seed=self.seed, pace=pace)
+        plan = TrainPlan(self._selection.population, sources, seed=self.seed, step_size=step_size)
         if topology.rank == 0 and get_worker_info() is None:
             for line in advice(plan, self._batch_sizes):
                 warnings.warn(line, stacklevel=5)

@@ -9,10 +9,10 @@ from torch.utils.data import get_worker_info
 
 from shardpipe.errors import ShardpipeError, one_of
 from shardpipe.plan import state
-from shardpipe.plan.state import Identity, Pace, Position
+from shardpipe.plan.state import Identity, Position, StepSize
+from shardpipe.schedule.schedule import ValSchedule
 from shardpipe.stream.base import Stream
 from shardpipe.stream.guard import refuse_batching
-from shardpipe.stream.schedule import ValSchedule
 from shardpipe.stream.topology import Topology
 
 
@@ -51,7 +51,7 @@ class ValStream(Stream):
         position = state.load(state_dict, self._identity(), new_phase)
         if self.resume:
             self._check_position(position)
-            self._position, self._loop = Position(0, position.steps, position.pace), None
+            self._position, self._loop = Position(0, position.steps, position.step_size), None
 
     def __iter__(self) -> Iterator[Any]:
         refuse_batching()
@@ -83,11 +83,11 @@ class ValStream(Stream):
         return self._loop, Position(0, self._position.steps)
 
     def _check_position(self, position: Position) -> None:
-        _, steps, pace, earlier, _ = position
-        if steps and pace and pace != self._pace():
+        _, steps, step_size, earlier, _ = position
+        if steps and step_size and step_size != self._step_size():
             raise ShardpipeError(
-                f"The state is part-way through a pass with {_spelt(pace)}, and this run has "
-                f"{_spelt(self._pace())}. Each rank reads a stretch of its own, so a pass resumes "
+                f"The state is part-way through a pass with {_spelt(step_size)}, and this run has "
+                f"{_spelt(self._step_size())}. Each rank reads a stretch of its own, so a pass resumes "
                 "only as it began. To start it over, load no state."
             )
         if earlier or steps.denominator > 1 or steps >= len(self):
@@ -104,10 +104,10 @@ class ValStream(Stream):
         """Called with the position after each batch that is handed over."""
         if self.resume:
             over = ended or position.epoch > 0
-            self._position = Position() if over else position._replace(pace=self._pace())
+            self._position = Position() if over else position._replace(step_size=self._step_size())
 
-    def _pace(self) -> Pace:
-        return Pace(self._batch_sizes, self._placement.topology().world_size)
+    def _step_size(self) -> StepSize:
+        return StepSize(self._batch_sizes, self._placement.topology().world_size)
 
     def _identity(self) -> Identity:
         return {"stream": "validation", **super()._identity()}
@@ -116,5 +116,5 @@ class ValStream(Stream):
         return ValSchedule(self._selection, topology, self._batch_sizes)
 
 
-def _spelt(pace: Pace) -> str:
-    return f"batch_size={','.join(map(str, pace.sizes))} and world_size={pace.lanes}"
+def _spelt(step_size: StepSize) -> str:
+    return f"batch_size={','.join(map(str, step_size.sizes))} and world_size={step_size.lanes}"

@@ -8,7 +8,15 @@ from unittest.mock import patch
 import torch
 import transformers
 from accelerate import Accelerator, DataLoaderConfiguration
-from recipes import EPOCHS, STEPS, Script, crash_and_resume, refusal, remove_checkpoints, report
+from support.frameworks import (
+    EPOCHS,
+    STEPS,
+    Script,
+    crash_and_resume,
+    refusal,
+    remove_checkpoints,
+    report,
+)
 from torch.utils.data import DataLoader
 
 from shardpipe.frameworks.transformers import Trainer

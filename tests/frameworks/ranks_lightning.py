@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import lightning as L
 from lightning.pytorch.callbacks import ModelCheckpoint
-from recipes import EPOCHS, STEPS, Script, crash_and_resume, refusal, report
+from support.frameworks import EPOCHS, STEPS, Script, crash_and_resume, refusal, report
 
 import shardpipe as sp
 from shardpipe.frameworks.lightning import DataModule

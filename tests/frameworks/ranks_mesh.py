@@ -2,7 +2,7 @@
 
 import torch
 import torch.distributed as dist
-from recipes import SAVED, Script, crash_and_resume, recipe, report
+from support.frameworks import SAVED, Script, crash_and_resume, recipe, report
 
 import shardpipe as sp
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from recipes import SAVED, Script, crash_and_resume, remove_checkpoints, report
+from support.frameworks import SAVED, Script, crash_and_resume, remove_checkpoints, report
 from torch.nn.parallel import DistributedDataParallel
 
 import shardpipe as sp

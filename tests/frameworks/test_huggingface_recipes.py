@@ -1,8 +1,8 @@
 """Accelerate and the transformers Trainer, on two ranks."""
 
 from pytest import approx
-from recipes import EPOCHS, HERE, VAL, VAL_MEAN, Launch, joined
 from support import torchrun
+from support.frameworks import EPOCHS, HERE, VAL, VAL_MEAN, Launch, joined
 
 SPLIT = "already split between ranks"
 REFUSALS = {

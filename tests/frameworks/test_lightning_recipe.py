@@ -2,8 +2,8 @@
 
 import sys
 
-from recipes import EPOCHS, HERE, STEPS, VAL_MEAN, Launch
 from support import run
+from support.frameworks import EPOCHS, HERE, STEPS, VAL_MEAN, Launch
 
 
 def test_lightning(tmp_path, subtests):

@@ -4,8 +4,8 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from recipes import EPOCHS, HERE, SAVED, TRAIN, VAL, VAL_MEAN, Launch, joined
 from support import run, torchrun, valid_keys
+from support.frameworks import EPOCHS, HERE, SAVED, TRAIN, VAL, VAL_MEAN, Launch, joined
 
 
 def test_two_machines(tmp_path, subtests):

@@ -8,13 +8,13 @@ import pytest
 
 from shardpipe.plan.buckets import as_buckets
 from shardpipe.plan.population import Population
-from shardpipe.plan.sequence import Source
-from shardpipe.plan.state import Pace, Position
+from shardpipe.plan.sequence import Share
+from shardpipe.plan.state import Position, StepSize
 from shardpipe.plan.train import TrainPlan
 from shardpipe.prefetch.planner import OPENING_STEPS
 from shardpipe.prefetch.queue import MEMBER, ReadQueue, Step
+from shardpipe.schedule.schedule import TrainSchedule, ValSchedule
 from shardpipe.storage.access import Remote
-from shardpipe.stream.schedule import TrainSchedule, ValSchedule
 from shardpipe.stream.topology import Topology
 
 SHAPES = [(375, 500), (333, 500), (500, 375), (500, 333), (500, 500), (281, 500), (400, 500)]
@@ -47,8 +47,8 @@ def steps_of(schedule):
 
 def training(ranks=1, steps=200, size=PHOTO, rows=32, block=29):
     samples = Samples(count := steps * rows * ranks, size)
-    sources = (Source("", count, count, block),)
-    plan = TrainPlan(samples.population, sources, seed=0, pace=Pace((rows * ranks,)))
+    sources = (Share("", count, count, block),)
+    plan = TrainPlan(samples.population, sources, seed=0, step_size=StepSize((rows * ranks,)))
     return TrainSchedule(samples, Topology(ranks // 2, ranks), plan, 1)
 
 

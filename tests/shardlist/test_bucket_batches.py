@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 import webdataset as wds
-from shardlist_support import pipeline, same
 from support import SHARED, needs_shared, picture, valid_keys, write_shards, write_tar
+from support.shardlists import pipeline, same
 
 import shardpipe as sp
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from shardlist_support import hands, names
 from support import sample, write_tar
+from support.shardlists import hands, names
 
 import shardpipe as sp
 from shardpipe.shardlist import deal

@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 import webdataset as wds
-from shardlist_support import names
+from support.shardlists import names
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import shardpipe as sp

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 import webdataset as wds
-from shardlist_support import pipeline
 from support import SHARED, needs_shared, write_shards, write_tar
+from support.shardlists import pipeline
 
 import shardpipe as sp
 

@@ -10,7 +10,7 @@ import webdataset as wds
 from support import valid_keys, write_shards, write_tar
 
 import shardpipe as sp
-from shardpipe.storage.urls import allow_pipe
+from shardpipe.storage.locations.expand import allow_pipe
 
 KEYS = [f"{number:05}" for number in range(6)]
 each_reader = pytest.mark.parametrize("reader", [sp.read_shards, wds.tarfile_to_samples])

@@ -1,8 +1,8 @@
 """The examples of docs/webdataset.md run as they are written."""
 
 import pytest
-from shardlist_support import RATIOS
 from support import examples, picture, valid_keys, write_tar
+from support.shardlists import RATIOS
 from torch.utils.data import DataLoader
 
 

@@ -7,8 +7,8 @@ import pytest
 import shardlist_ranks
 from filelock import FileLock
 from shardlist_ranks import EPOCHS, LOADERS, SAMPLES, SHARDS
-from shardlist_support import RATIOS, names, same, write_ratios
 from support import torchrun, valid_keys
+from support.shardlists import RATIOS, names, same, write_ratios
 
 ALL = [f"square-{n:03}" for n in range(3)] + [f"wide-{n:03}" for n in range(9)]
 each_loader = pytest.mark.parametrize("loader", LOADERS)

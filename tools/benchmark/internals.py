@@ -24,9 +24,9 @@ def spooled_bytes(loader: Any) -> int:
 
 def index_copies(manifest: Path, shard: Path, urls: list[str]) -> None:
     """Write a manifest of one shard under many names. Scanning each would give the same."""
-    from shardpipe.manifest.review import review
-    from shardpipe.manifest.scan import scan
-    from shardpipe.manifest.write import write_manifest
+    from shardpipe.manifest.indexing.review import review
+    from shardpipe.manifest.indexing.scan import scan
+    from shardpipe.manifest.indexing.write import write_manifest
 
     part = scan(str(shard), "first")
     parts = [(url, part) for url in urls]
@@ -45,9 +45,9 @@ def index_zeros(
     `sizes` has the bytes of each member of a sample, of which the first is a picture.
     `shapes` gives the heights and widths of the pictures in the shard of a given number.
     """
-    from shardpipe.manifest.part import MEMBER, Part
-    from shardpipe.manifest.review import Notes
-    from shardpipe.manifest.write import write_manifest
+    from shardpipe.manifest.indexing.review import Notes
+    from shardpipe.manifest.indexing.shard_scan import MEMBER, ShardScan
+    from shardpipe.manifest.indexing.write import write_manifest
 
     members: NDArray[np.void] = np.zeros((per_shard, len(sizes)), MEMBER)
     members["sample"], members["field"] = np.indices(members.shape)
@@ -63,10 +63,13 @@ def index_zeros(
         with path.open("wb") as file:
             file.truncate(size)
 
-    def parts() -> Iterator[tuple[str, Part]]:
+    def parts() -> Iterator[tuple[str, ShardScan]]:
         for number, path in enumerate(paths):
             keys = [f"{key:010}" for key in range(number * per_shard, (number + 1) * per_shard)]
             table = [(), *map(tuple, shapes(number))]
-            yield str(path), Part(size, keys=keys, fields=[*sizes], shapes=table, members=members)
+            yield (
+                str(path),
+                ShardScan(size, keys=keys, fields=[*sizes], shapes=table, members=members),
+            )
 
     write_manifest(manifest, parts, Notes({}, []))

@@ -1,0 +1,60 @@
+"""A picture's bytes to an image of Pillow's that is not yet loaded, or to the reason why not.
+
+`Image.open` does not serve: it hides why a plug-in refused a file, and its limits can only be set
+for the whole process. The plug-ins also parse all metadata and fail with it. So a format's module
+hands its plug-in only what the pixels need. The image's `info` still has `exif` and `icc_profile`
+where they are sound, and `depth` where the format has more than one.
+
+common   the pixel limit, `Depth`, and the errors of these modules
+foreign  names for files of other kinds
+"""
+
+import io
+import re
+import struct
+from collections.abc import Callable
+
+from PIL import Image
+from PIL.BmpImagePlugin import BmpImageFile
+
+from shardpipe.formats.pictures import avif, gif, jpeg, png, ppm, tiff, webp
+from shardpipe.formats.pictures.common import CUT_SHORT, TooLarge, Unreadable, check_size
+from shardpipe.formats.pictures.foreign import what_else
+
+# Pillow knows many more, among them EPS, which runs an outside program.
+_FORMATS: dict[str, tuple[bytes, Callable[[bytes], Image.Image]]] = {
+    "JPEG": (rb"\xff\xd8(\xff|\Z)", jpeg.open_jpeg),
+    "PNG": (rb"\x89PNG", png.open_png),
+    "WebP": (rb"RIFF....WEBP", webp.open_webp),
+    "GIF": (rb"GIF8[79]a", gif.open_gif),
+    "TIFF": (rb"(II|MM)([*+]\0|\0[*+])", tiff.open_tiff),
+    "BMP": (rb"BM(.{13}\0\0\0|.{0,15}\Z)", lambda data: BmpImageFile(io.BytesIO(data))),
+    "AVIF": (rb"....ftyp(.{4}){0,16}avi[fs]", avif.open_avif),
+    "PPM": (rb"P[1-6f](\s|\Z)", ppm.open_ppm),
+}
+
+
+def open_picture(data: bytes) -> Image.Image:
+    """Raises `ValueError` if the header is unreadable, or the picture is past the limit."""
+    for name, (signature, open_format) in _FORMATS.items():
+        if re.match(signature, data, re.DOTALL):
+            try:
+                image = open_format(data)
+            except (TooLarge, MemoryError):
+                raise
+            except Exception as error:  # each of Pillow's plug-ins fails in its own way
+                raise ValueError(f"unreadable picture header: the {name} {_cause(error)}") from None
+            check_size(*image.size)
+            return image
+    raise ValueError(f"unreadable picture header: {what_else(data)}")
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, Unreadable):
+        return str(error)
+    out_of_bytes = isinstance(error.__cause__ or error, struct.error | IndexError)
+    if out_of_bytes or re.search("[Tt]runcated|EOF", str(error)):
+        return CUT_SHORT
+    if "not identified" in str(error):  # Pillow's last check, of the size
+        return "has a width or height of 0"
+    return f"is damaged or of an unsupported kind ({error})"

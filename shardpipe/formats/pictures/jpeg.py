@@ -1,0 +1,59 @@
+"""JPEG, where the fast decoder does not take it. Pillow sees none of its comments, EXIF or XMP."""
+
+import io
+import re
+import struct
+
+from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
+
+from shardpipe.formats.pictures.common import CUT_SHORT, Unreadable
+
+FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+
+_MARKER = re.compile(rb"\xff[\xc0-\xfe]")  # viewers pass over any other bytes between segments
+_WITHOUT_LENGTH = range(0xD0, 0xDA)
+_SCAN, _EXIF, _JPEG_LS = 0xDA, 0xE1, 0xF7
+_METADATA = frozenset([*range(0xE0, 0xF0), 0xFE])
+# The metadata that says what the colours mean: its first bytes, and its least sound length.
+_COLOUR = {0xE0: (b"JFIF\0", 14), 0xE2: (b"ICC_PROFILE\0", 14), 0xEE: (b"Adobe", 12)}
+
+
+def open_jpeg(data: bytes) -> Image.Image:
+    kept, exif, framed, at = [data[:2]], [], False, 2
+    while (found := _MARKER.search(data, at)) and (marker := found[0][1]) != _SCAN:
+        start, at = found.span()
+        if marker not in _WITHOUT_LENGTH:
+            at += max(2, *struct.unpack_from(">H", data, at))
+        content = data[start + 4 : at]
+        if marker == _JPEG_LS:
+            raise Unreadable("is JPEG-LS, which must be converted first")
+        if marker in FRAME_MARKERS:
+            _check_frame(content)
+            framed = True
+        if marker == _EXIF and content.startswith(b"Exif\0\0"):
+            exif.append(content[6:])
+        if marker not in _METADATA or _is_about_colour(marker, content):
+            kept.append(data[start:at])
+    if not found:
+        raise Unreadable("has no pixel data" if data.endswith(b"\xff\xd9") else CUT_SHORT)
+    if not framed:
+        raise Unreadable("has no frame header before its pixel data")
+    image = JpegImageFile(io.BytesIO(b"".join([*kept, memoryview(data)[found.start() :]])))
+    image.info["exif"] = b"".join(exif)
+    return image
+
+
+def _check_frame(content: bytes) -> None:
+    bits, _, _, channels = struct.unpack_from(">BHHB", content)
+    if bits != 8:
+        raise Unreadable(f"has {bits}-bit samples, and only 8-bit JPEG is read")
+    if channels not in (1, 3, 4):
+        raise Unreadable(f"has {channels} channels, and only 1, 3 or 4 are read")
+
+
+def _is_about_colour(marker: int, content: bytes) -> bool:
+    if marker not in _COLOUR:
+        return False
+    start, least = _COLOUR[marker]
+    return content.startswith(start) and len(content) >= least

@@ -1,0 +1,183 @@
+"""Indexes shards: `build_manifest`, and the same behind the scenes for a stream of tar URLs."""
+
+import hashlib
+import json
+import os
+import tempfile
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from shardpipe.errors import ShardpipeError, abridge, one_of, whole_number
+from shardpipe.formats.names import Split
+from shardpipe.machine import rank_cores, usable_cores
+from shardpipe.manifest.head import VERSION, ListInstead
+from shardpipe.manifest.indexing.distributed import scan_together
+from shardpipe.manifest.indexing.join import expand_columns, joined, unmatched
+from shardpipe.manifest.indexing.overlap import overlaps
+from shardpipe.manifest.indexing.review import Notes, SkipBad, review
+from shardpipe.manifest.indexing.scanners import scan_all, stamps
+from shardpipe.manifest.indexing.shard_scan import ShardScan, ShardScans
+from shardpipe.manifest.indexing.subset import Choice, Keys, read_keys, subset
+from shardpipe.manifest.indexing.write import write_manifest
+from shardpipe.manifest.location import is_manifest, origin_of, upload
+from shardpipe.manifest.read import Manifest
+from shardpipe.storage.access import Access, Urls
+from shardpipe.storage.cache.folder import cache_folder, replacing
+from shardpipe.storage.locations.expand import Expansion, Location, Locations, as_path, shown
+
+
+def build_manifest(
+    urls: Locations,
+    output: Location,
+    *,
+    skip_bad: bool = False,
+    split: Split = "first",
+    workers: int | None = None,
+    join: Mapping[str, Locations] | None = None,
+    keep: Keys | None = None,
+    exclude: Keys = (),
+    distributed: bool = False,
+) -> Path | str:
+    """Scan tar shards and write their manifest to `output`, which is returned.
+
+    Args:
+        urls: Paths, URLs, folders, globs, brace patterns, `::` lists or a text file of these; or
+            a list of shards of timm, Cosmos or wids.
+        output: A `.json` file, on a disk or in a store. Its tables are written beside it.
+        skip_bad: Index what is sound and record the rest, instead of raising.
+        split: The dot of a file name at which the key ends and the extension begins.
+        workers: Processes that scan. Default: one a core.
+        join: Parallel tars by name. Their members join the samples by key, as `name.extension`.
+        keep: Index only these keys: a list, or a text file with one to a line.
+        exclude: Keys to leave out, in the same form.
+        distributed: Split the scanning among a launcher's ranks. Rank 0 writes the manifest; the
+            others return as soon as their share is done, so before it exists.
+
+    Raises:
+        ShardpipeError: Listing every fault found. An existing manifest is left as it was.
+    """
+    one_of("split", split if isinstance(split, str) else shown(split), "first", "last")
+    for name, flag in {"skip_bad": skip_bad, "distributed": distributed}.items():
+        if flag is not None and not (isinstance(flag, int | np.bool_) and flag in (0, 1)):
+            raise ShardpipeError(f"{name} must be True or False, not {shown(flag)}.")
+    cores = rank_cores() if distributed else usable_cores()
+    workers = cores if workers is None else whole_number("workers", workers, least=1)
+    output = as_path("output", output, "the path or URL of a .json file")
+    origin = origin_of(output)
+    path = Path(os.path.abspath(os.path.expanduser(origin.key if origin else output)))
+    if not is_manifest(origin or path):
+        raise ShardpipeError(f"A manifest's name ends in .json, and {path.name} does not.")
+    choice = Choice(
+        None if keep is None else read_keys("keep", keep), read_keys("exclude", exclude)
+    )
+    found = Expansion(urls)
+    if (origin or str(path)) in found.lists:
+        raise ShardpipeError(f"{origin or path} is the list of shards. Choose another output.")
+    columns = expand_columns(join or {})
+    if clash := sorted(columns.keys() & found.columns.keys()):
+        raise ShardpipeError(f"The list of shards has {abridge(clash)}: join as another name.")
+    columns |= found.columns
+    try:
+        if not origin:
+            path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ShardpipeError(f"Cannot write {path}: {error.strerror}.") from None
+    everything = _all_tars(found.shards, columns)
+    if not distributed:
+        scans = scan_all(everything, split, workers)
+    elif not (scans := scan_together(everything, split, workers, None if origin else path) or []):
+        return origin or path
+    files = dict(zip(everything, scans, strict=True))
+    parts, notes, choices, doubts = _merge(files, found.shards, columns, choice, skip_bad, split)
+    for doubt in doubts:
+        warnings.warn(doubt, stacklevel=2)
+    if not origin:
+        write_manifest(path, parts, notes, **choices)
+        return path
+    with tempfile.TemporaryDirectory() as folder:
+        write_manifest(draft := Path(folder, path.name), parts, notes, origin, **choices)
+        upload(draft, origin)
+    return origin
+
+
+def open_source(
+    source: Locations, cache_dir: Location | None = None, urls: Urls = None, skip: bool = False
+) -> Manifest:
+    """A stream's source: a manifest, or tars, which the first process to get here indexes.
+
+    With `skip`, the faulty samples of such tars are left out.
+    """
+    if isinstance(source, str | os.PathLike) and is_manifest(as_path("A source", source)):
+        with suppress(ListInstead):
+            return Manifest(source, Access(urls), cache_dir)
+    access = Access(urls) if urls else None
+    found = Expansion(source, access)
+    refuse_manifests(found.shards)
+    tars = _all_tars(found.shards, found.columns)
+    facts = json.dumps([VERSION, stamps(tars), len(found.shards), list(found.columns), skip])
+    name = hashlib.sha256(facts.encode()).hexdigest()[:32]
+    path = cache_folder("manifests", cache_dir) / f"{name}.json"
+    if not path.exists():
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                _index_into_cache(found, path, cache_dir, skip)
+    with suppress(FileNotFoundError):  # every run hears them, not only the one that indexed
+        for doubt in json.loads(path.with_suffix(".warnings").read_bytes()):
+            warnings.warn(doubt, stacklevel=2)
+    signed = [url for url in tars if getattr(url, "secret", None)]
+    return Manifest(path, access or Access(signed or None))
+
+
+def refuse_manifests(shards: list[str]) -> None:
+    if manifests := list(filter(is_manifest, shards)):
+        raise ShardpipeError(f"A source is one manifest or a list of tars: {abridge(manifests)}.")
+
+
+def _index_into_cache(found: Expansion, path: Path, cache_dir: Location | None, skip: bool) -> None:
+    tars = _all_tars(found.shards, found.columns)
+    scans = scan_all(tars, "first", usable_cores(), cache_folder("scans", cache_dir))
+    files, everything = dict(zip(tars, scans, strict=True)), Choice(None, set())
+    parts, notes, choices, doubts = _merge(
+        files, found.shards, found.columns, everything, "samples" if skip else False
+    )
+    if doubts:
+        with replacing(path.with_suffix(".warnings")) as file:
+            file.write(json.dumps(doubts).encode())
+    write_manifest(path, parts, notes, **choices)
+
+
+def _all_tars(shards: list[str], columns: dict[str, list[str]]) -> list[str]:
+    return list(dict.fromkeys(chain(shards, *columns.values())))
+
+
+def _merge(
+    scans: dict[str, Path],
+    shards: list[str],
+    columns: dict[str, list[str]],
+    choice: Choice,
+    skip_bad: SkipBad,
+    split: Split = "first",
+) -> tuple[ShardScans, Notes, dict[str, Any], list[str]]:
+    """The arguments of `write_manifest`, and then what the user should be warned of."""
+
+    def parts_of(urls: list[str]) -> ShardScans:
+        return lambda: ((url, ShardScan.load(scans[url])) for url in urls)
+
+    notes, doubts = review(parts_of(list(scans))(), skip_bad, split)
+    parts, choices = parts_of(shards), dict[str, Any]()
+    doubts += overlaps(parts)
+    for name, column in columns.items():
+        parts, record = joined(parts, name, parts_of(column), choice.wants)
+        choices.setdefault("joins", {})[name] = record
+        doubts += unmatched(name, record)
+    if choice.keep is not None or choice.exclude:
+        parts, choices["excluded"], unseen = subset(parts, choice)
+        doubts += unseen
+    return parts, notes, choices, doubts

@@ -1,0 +1,48 @@
+"""What a scan's result depends on, apart from the tar."""
+
+import hashlib
+import json
+import re
+import sys
+from typing import Any
+
+import numpy as np
+import PIL
+from PIL import Image, ImageFile, PngImagePlugin
+
+from shardpipe.manifest.indexing import scan
+
+SCAN_VERSION = 2  # raise it whenever the same tar would give another ShardScan
+
+# `scan`, and the modules that it judges a tar with.
+_JUDGES = re.compile(rf"{scan.__package__}\.(scan|tar|probe|formats\b.*)")
+# Globals that programs set, and that decide whether Pillow opens a picture.
+_PILLOW_SETTINGS = {
+    "LOAD_TRUNCATED_IMAGES": ImageFile,
+    "MAX_IMAGE_PIXELS": Image,
+    "MAX_TEXT_CHUNK": PngImagePlugin,
+    "MAX_TEXT_MEMORY": PngImagePlugin,
+}
+
+
+def pillow_settings() -> dict[str, float | None]:
+    values = {name: getattr(module, name) for name, module in _PILLOW_SETTINGS.items()}
+    return {name: np.asarray(value).item() for name, value in values.items()}  # as JSON can hold
+
+
+def adopt_pillow_settings(settings: dict[str, Any]) -> None:
+    """For a scanner process, which must judge a picture as its parent would."""
+    for name, value in settings.items():
+        setattr(_PILLOW_SETTINGS[name], name, value)
+
+
+def fault_conditions() -> str:
+    """A digest of the versions and limits that a fault may be due to."""
+    limits = sorted(
+        (name, value)
+        for module in filter(_JUDGES.fullmatch, list(sys.modules))
+        for name, value in vars(sys.modules[module]).items()
+        if name.startswith("MAX_") and isinstance(value, int)
+    )
+    facts = [PIL.__version__, np.__version__, limits]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:8]

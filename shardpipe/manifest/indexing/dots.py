@@ -1,0 +1,63 @@
+"""Tells a field with a dot in it, such as `depth.png`, from a name that was split too early."""
+
+import re
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from shardpipe.errors import describe
+from shardpipe.manifest.indexing.shard_scan import ShardScan
+
+MAX_SERIES = 16  # numbered members of a sample, if there are few samples: not cat.0 to cat.999
+
+
+class Dots:
+    """Counts over all shards. `0.jpg`, `1.jpg` and so on are one family of fields, `#.jpg`."""
+
+    def __init__(self) -> None:
+        self._fields: defaultdict[str, Counter[str]] = defaultdict(Counter)  # by family
+        self._holders: Counter[str] = Counter()  # samples with a member of the family
+        self._accompanied: Counter[str] = Counter()  # those that have a plain member too
+        self._chances: Counter[str] = Counter()  # samples of the shards that have the family
+        self._examples: dict[str, tuple[str, str, str]] = {}  # shard, key, extension
+        self._plain: set[str] = set()
+
+    def add(self, url: str, part: ShardScan) -> None:
+        dotted = np.array(["." in name.removesuffix(".gz") for name in part.fields], np.bool_)
+        self._plain.update(name for name, dot in zip(part.fields, dotted, strict=True) if not dot)
+        odd = dotted[part.members["field"]]
+        plain_holders = set(part.members["sample"][~odd].tolist()) if odd.any() else set()
+        holders: defaultdict[str, set[int]] = defaultdict(set)
+        families = [re.sub(r"^\d+\.", "#.", name) for name in part.fields]
+        for sample, field in part.members[["sample", "field"]][odd].tolist():
+            family, extension = families[field], part.fields[field]
+            holders[family].add(sample)
+            self._fields[family][extension] += 1
+            self._examples.setdefault(family, (url, part.keys[sample], extension))
+        for family, samples in holders.items():
+            self._holders[family] += len(samples)
+            self._accompanied[family] += len(samples & plain_holders)
+            self._chances[family] += len(part.keys)
+
+    def advice(self) -> str | None:
+        if (family := next((f for f in self._fields if not self._is_field(f)), None)) is None:
+            return None
+        url, key, extension = self._examples[family]
+        cause = (
+            f'a name is split at its first dot, so this sample has a field "{extension}". If the '
+            'dot belongs to the name, index with --split last (split="last").'
+        )
+        return describe(url, key, cause)
+
+    def _is_field(self, family: str) -> bool:
+        holders, counts = self._holders[family], self._fields[family]
+        # Splitting at the last dot would part `a.0.jpg` from its `a.json`.
+        if 2 * self._accompanied[family] > holders and family.partition(".")[2] not in self._plain:
+            return True
+        if 2 * holders < self._chances[family]:
+            return False
+        if not family.startswith("#."):
+            return bool(re.fullmatch(r"[a-z][\w.-]*", family))
+        several = counts.total() > holders or self._accompanied[family] == holders
+        recurring = 2 * max(counts.values()) > holders  # unlike the fractions of timestamps
+        return several and recurring and len(counts) <= max(MAX_SERIES, 4 * holders)

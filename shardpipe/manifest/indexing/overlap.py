@@ -1,0 +1,86 @@
+"""Finds shards that hold the same samples: copies of each other, or parallel tars."""
+
+import hashlib
+import json
+from collections import Counter
+from itertools import permutations
+from typing import NamedTuple
+
+import numpy as np
+
+from shardpipe.errors import abridge, printable
+from shardpipe.formats.names import kind_of
+from shardpipe.manifest.indexing.shard_scan import ShardScan, ShardScans
+
+MAX_LAYOUTS = 8  # that are compared with each other
+
+Layout = frozenset[str]  # the extensions that most samples of a shard have
+
+
+class _First(NamedTuple):
+    """The first shard with some layout."""
+
+    url: str
+    keys: frozenset[str]
+
+
+def overlaps(parts: ShardScans) -> list[str]:
+    """Warnings. Neither case is refused, since a shard may be repeated to weigh it."""
+    names: dict[bytes, str] = {}
+    copies: list[str] = []
+    firsts: dict[Layout, _First] = {}
+    for url, part in parts():
+        if not part.keys:
+            continue
+        if (original := names.setdefault(_digest(part), url)) != url:
+            copies.append(f"{url} repeats {original}")
+        if (layout := _layout(part)) not in firsts and len(firsts) < MAX_LAYOUTS:
+            firsts[layout] = _First(url, frozenset(part.keys))
+    return [*([repeated_shards(copies)] if copies else []), *_parallel(parts, firsts)]
+
+
+def repeated_shards(copies: list[str]) -> str:
+    return (
+        f"{len(copies):,} shard(s) are links to another or copies of it, so their samples come "
+        f"more than once an epoch: {abridge(copies, 3)}. Name each shard once."
+    )
+
+
+def _digest(part: ShardScan) -> bytes:
+    """Of the samples alone, so that a copy is known even if it is compressed."""
+    digest = hashlib.sha256(json.dumps([part.keys, part.fields]).encode())
+    for column in "sample", "field", "size", "crc":
+        digest.update(part.members[column].tobytes())
+    return digest.digest()
+
+
+def _layout(part: ShardScan) -> Layout:
+    counts = np.bincount(part.members["field"], minlength=len(part.fields))
+    return frozenset(part.fields[i] for i in np.flatnonzero(2 * counts > len(part.keys)))
+
+
+def _parallel(parts: ShardScans, firsts: dict[Layout, _First]) -> list[str]:
+    pairs = [(one, other) for one, other in permutations(firsts, 2) if one - other and other - one]
+    if not pairs:
+        return []
+    shared: Counter[tuple[Layout, Layout]] = Counter()  # keys of a first shard, met in a layout
+    partners: dict[tuple[Layout, Layout], str] = {}
+    for url, part in parts():
+        layout = _layout(part)
+        for one, first in firsts.items():
+            if url != first.url and (count := len(first.keys.intersection(part.keys))):
+                shared[one, layout] += count
+                partners.setdefault((one, layout), url)
+    for one, other in pairs:
+        # JPEGs here and PNGs there, under keys that start again in each shard, are not parallel.
+        restarts = shared[one, one] or shared[other, other]
+        alike = set(map(kind_of, one)) == set(map(kind_of, other))
+        if 2 * shared[one, other] > len(firsts[one].keys) and not (restarts and alike):
+            message = (
+                f"{firsts[one].url} ({abridge(sorted(one))}) and {partners[one, other]} "
+                f"({abridge(sorted(other))}) have the same keys with other extensions, and are "
+                "indexed as separate samples. If they are parts of the same samples, index one "
+                "set of tars and add the other with --join NAME=URL (join={name: urls})."
+            )
+            return [printable(message)]
+    return []

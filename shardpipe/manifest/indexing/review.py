@@ -1,0 +1,61 @@
+"""Looks over the scans of all shards before a manifest is written."""
+
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
+
+from shardpipe.errors import ShardpipeError, abridge, describe
+from shardpipe.formats.names import Split
+from shardpipe.manifest.indexing.dots import Dots
+from shardpipe.manifest.indexing.shard_scan import Fault, ShardScan
+
+MAX_LISTED_FAULTS = 1000
+MAX_FIELDS = 1000
+
+SkipBad = bool | Literal["samples"]  # "samples" passes over no fault of a whole shard
+
+
+class Notes(NamedTuple):
+    """What the tars hold and the manifest does not."""
+
+    ignored: dict[str, dict[str, Any]]  # why: {"count", "first"}
+    left_out: list[tuple[str, Fault]]  # with the shard's URL
+
+
+def review(
+    parts: Iterable[tuple[str, ShardScan]], skip_bad: SkipBad, split: Split
+) -> tuple[Notes, list[str]]:
+    """The notes, and warnings. Raises with all faults at once, unless they may be skipped."""
+    notes, samples, dots = Notes({}, []), 0, Dots()
+    fields: dict[str, None] = {}
+    for url, part in parts:
+        samples += len(part.keys)
+        notes.left_out.extend((url, fault) for fault in part.faults)
+        for why, (count, first) in part.ignored.items():
+            notes.ignored.setdefault(why, {"count": 0, "first": first})["count"] += count
+        if len(fields) <= MAX_FIELDS:
+            fields |= dict.fromkeys(part.fields)
+            dots.add(url, part)
+
+    if skip_bad == "samples":
+        skip_bad = all(fault.key is not None for _, fault in notes.left_out)
+    if notes.left_out and not (skip_bad and samples):
+        way_out = "\nPass --skip-bad (skip_bad=True) to index what is sound." if samples else ""
+        raise ShardpipeError(f"Nothing was written. {_listed(notes.left_out)}{way_out}")
+    if not samples:
+        ignored = abridge([f"{note['count']:,} {why}" for why, note in notes.ignored.items()])
+        raise ShardpipeError(f"The source is empty: its shards hold {ignored or 'no file'}.")
+    advice = dots.advice() if split == "first" else None
+    if len(fields) > MAX_FIELDS:
+        raise ShardpipeError(
+            f"Nothing was written. The samples have more than the limit of {MAX_FIELDS:,} "
+            f"different fields. {advice or f'Among them: {abridge(list(fields), 5)}.'}"
+        )
+    left_out = f"Left out of the manifest: {_listed(notes.left_out, 10)}" if notes.left_out else ""
+    return notes, [warning for warning in (left_out, advice) if warning]
+
+
+def _listed(faults: list[tuple[str, Fault]], most: int = MAX_LISTED_FAULTS) -> str:
+    lines = [describe(url, *fault) for url, fault in faults[:most]]
+    if len(faults) > most:
+        lines.append(f"and {len(faults) - most:,} more, which --skip-bad records in the manifest")
+    return "\n  ".join([f"{len(faults):,} fault(s):", *lines])

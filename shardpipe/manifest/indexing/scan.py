@@ -1,0 +1,242 @@
+"""Reads one shard from end to end, and groups its members into samples by key."""
+
+import posixpath
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
+from shardpipe.formats.names import Split, kind_of, split_name, why_ignored
+from shardpipe.formats.probe import MAX_MEMBER_BYTES, shape_of
+from shardpipe.formats.tar import TAR_BLOCK, Entry, TarError, TarWalk
+from shardpipe.manifest.indexing.shard_scan import MEMBER, Fault, ShardScan
+from shardpipe.storage.compression import STREAM_ERRORS, unpacking
+from shardpipe.storage.sequential import open_sequential
+
+MAX_LINK_DEPTH = 8
+
+
+class _Content(NamedTuple):
+    offset: int = 0
+    size: int = 0
+    crc: int = 0
+    shape: tuple[int, ...] = ()
+    fault: str | None = None
+
+
+def scan(url: str, split: Split) -> ShardScan:
+    """The sound samples of a shard, and every fault found on the way."""
+    return _Scan(url, split).run()
+
+
+class _Scan:
+    def __init__(self, url: str, split: Split) -> None:
+        self._url = url
+        self._split = split
+        self._part = ShardScan()
+        self._entries: list[Entry] = []
+        self._names: list[tuple[str, str] | None] = []  # (key, extension), or None if ignored
+        self._contents: dict[int, _Content] = {}  # by entry number, once known
+
+    def run(self) -> ShardScan:
+        broken = self._attempt(self._read_entries)
+        unprobed = self._follow_links()
+        if unprobed and not broken:
+            broken = self._attempt(lambda: self._probe_again(unprobed))
+        samples = self._group()
+        if broken:
+            samples = self._salvage(samples)
+            if keys := [name[0] for name in self._names if name]:
+                broken += (
+                    f' (last sample reached: "{keys[-1]}"; surely whole: {len(samples):,} of the '
+                    f"{len(set(keys)):,} so far)"
+                )
+            self._part.faults.append(Fault(None, broken))
+        self._tabulate(samples)
+        return self._part
+
+    def _attempt(self, read: Callable[[], None]) -> str | None:
+        """Why a pass over the shard broke off, if it did."""
+        try:
+            read()
+        except FileNotFoundError:
+            return "no such file"
+        except TarError as error:
+            return str(error)
+        except EOFError:
+            return f"the {self._part.compression} stream is cut short"
+        except STREAM_ERRORS as error:
+            return f"cannot be read: {getattr(error, 'strerror', None) or error}"
+        return None
+
+    @contextmanager
+    def _walk(self) -> Iterator[TarWalk]:
+        with open_sequential(self._url) as (file, size, version):
+            self._part.size, self._part.version = size, version
+            stream, self._part.compression = unpacking(file)
+            yield TarWalk(stream, seekable=stream is file and file.seekable(), name=self._url)
+
+    def _read_entries(self) -> None:
+        spellings: dict[str, str] = {}  # "./a.jpg" and an appended "a.txt" are one sample
+        with self._walk() as tar:
+            for entry in tar:
+                if entry.kind == "folder":
+                    continue
+                name, extension = None, ""
+                if why := "special entries" if entry.kind == "special" else why_ignored(entry.name):
+                    count, first = self._part.ignored.get(why, (0, entry.name))
+                    self._part.ignored[why] = count + 1, first
+                else:
+                    key, extension = split_name(entry.name, self._split)
+                    name = spellings.setdefault(key.removeprefix("./"), key), extension
+                self._entries.append(entry)
+                self._names.append(name)
+                if entry.size > MAX_MEMBER_BYTES and self._part.compression:
+                    # To get past it, all of it would have to be unpacked.
+                    raise TarError(f'"{entry.name}": {_too_large(entry)}')
+                if entry.kind in ("file", "sparse"):  # ignored ones too: a link may lead to them
+                    self._contents[len(self._names) - 1] = _read(tar, entry, extension)
+            self._part.unpacked_size = tar.position
+
+    def _follow_links(self) -> dict[int, list[int]]:
+        """Give each link its target's bytes.
+
+        Returns, by their target's offset, the links whose own name calls for another probe.
+        """
+        links = [
+            number
+            for number, entry in enumerate(self._entries)
+            if entry.kind in ("hardlink", "symlink") and self._names[number]
+        ]
+        numbers: dict[str, list[int]] = {}
+        for number, entry in enumerate(self._entries if links else ()):
+            numbers.setdefault(_normal(entry.name), []).append(number)
+        unprobed: dict[int, list[int]] = {}
+        for link in links:
+            target = self._target(link, numbers)
+            if target is None:
+                self._contents[link] = _Content(
+                    fault=f'links to "{self._entries[link].target}", which is no file in this tar '
+                    "(tar -h stores the file instead)"
+                )
+                continue
+            content = self._contents[target]
+            probes = None, _probed_as(self._extension(target))
+            if _probed_as(self._extension(link)) in probes or not content.offset:  # or never read
+                self._contents[link] = content
+            else:
+                unprobed.setdefault(content.offset, []).append(link)
+        return unprobed
+
+    def _probe_again(self, links: dict[int, list[int]]) -> None:
+        """A second pass: rare enough to be worth no memory in the first."""
+        with self._walk() as tar:
+            for entry in tar:
+                if entry.offset in links and entry.size <= MAX_MEMBER_BYTES:
+                    data = tar.read(entry.size)
+                    for link in links.pop(entry.offset):
+                        self._contents[link] = _probe(entry, self._extension(link), data)
+        if links:
+            raise TarError("the tar changed while it was read")
+
+    def _target(self, number: int, numbers: dict[str, list[int]]) -> int | None:
+        for _ in range(MAX_LINK_DEPTH):
+            entry = self._entries[number]
+            folder = posixpath.dirname(entry.name) if entry.kind == "symlink" else ""
+            found = numbers.get(_normal(posixpath.join(folder, entry.target)), [])
+            # As on extraction: a hard link is to what has the name so far, a symbolic one at last.
+            count = bisect_left(found, number) if entry.kind == "hardlink" else len(found)
+            if not count:
+                break
+            number = found[count - 1]
+            if self._entries[number].kind not in ("hardlink", "symlink"):
+                return number if number in self._contents else None
+        return None
+
+    def _extension(self, number: int) -> str:
+        name = self._names[number]
+        return name[1] if name else ""
+
+    def _group(self) -> dict[str, dict[str, _Content]]:
+        """Samples in order of their first member, without those that have a fault."""
+        samples: dict[str, dict[str, _Content]] = {}
+        for number, name in enumerate(self._names):
+            if name is None or number not in self._contents:
+                continue
+            (key, extension), content = name, self._contents[number]
+            members = samples.setdefault(key, {})
+            fault = "appears twice in the tar" if extension in members else content.fault
+            if fault:
+                self._part.faults.append(Fault(key, f".{extension}: {fault}"))
+            members[extension] = content
+        faulty = {fault.key for fault in self._part.faults}
+        return {key: members for key, members in samples.items() if key not in faulty}
+
+    def _salvage(self, samples: dict[str, dict[str, _Content]]) -> dict[str, dict[str, _Content]]:
+        """The samples before a break that are surely whole: no member can lie beyond it."""
+        runs = [(key, len(list(run))) for key, run in groupby(n[0] for n in self._names if n)]
+        most = max((length for _, length in runs), default=0)
+        neighbours = most > 1 and len(runs) == len(dict(runs))
+        if not neighbours or self._part.compression:  # a broken stream cannot be unpacked to read
+            return {}
+        return {key: samples[key] for key, _ in runs[:-1] if len(samples.get(key, ())) == most}
+
+    def _tabulate(self, samples: dict[str, dict[str, _Content]]) -> None:
+        fields: dict[str, int] = {}
+        shapes: dict[tuple[int, ...], int] = {}
+        rows = [
+            (
+                *(
+                    sample,
+                    fields.setdefault(extension, len(fields)),
+                    0,
+                    offset // TAR_BLOCK,
+                    size,
+                    crc,
+                ),
+                shapes.setdefault(shape if _probed_as(extension) else (), len(shapes)),
+            )
+            for sample, members in enumerate(samples.values())
+            for extension, (offset, size, crc, shape, _) in members.items()
+        ]
+        part = self._part
+        part.keys, part.fields, part.shapes = list(samples), list(fields), list(shapes)
+        part.members = np.array(rows, MEMBER)
+
+
+def _read(tar: TarWalk, entry: Entry, extension: str) -> _Content:
+    if entry.kind == "sparse":
+        return _Content(fault="is stored as a sparse file (repack without that option)")
+    if entry.size > MAX_MEMBER_BYTES:
+        return _Content(fault=_too_large(entry))
+    if not _probed_as(extension):
+        crc = 0
+        for chunk in tar.chunks(entry.size):
+            crc = crc32(chunk, crc)
+        return _Content(entry.offset, entry.size, crc)
+    return _probe(entry, extension, tar.read(entry.size))
+
+
+def _too_large(entry: Entry) -> str:
+    return f"{entry.size:,} bytes is past the limit of {MAX_MEMBER_BYTES:,}"
+
+
+def _probe(entry: Entry, extension: str, data: bytes) -> _Content:
+    try:
+        return _Content(entry.offset, entry.size, crc32(data), shape_of(extension, data))
+    except ValueError as error:
+        return _Content(entry.offset, entry.size, crc32(data), fault=str(error))
+
+
+def _probed_as(extension: str) -> tuple[str, bool] | None:
+    """How a member's shape is found, if it has one."""
+    kind = kind_of(extension)
+    return (kind, extension.endswith(".gz")) if kind in ("picture", "array") else None
+
+
+def _normal(name: str) -> str:
+    return posixpath.normpath(name).lstrip("/")

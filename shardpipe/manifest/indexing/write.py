@@ -1,0 +1,224 @@
+"""Merges the parts of all shards into a manifest, holding one part in memory at a time."""
+
+import hashlib
+import json
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
+from shardpipe.manifest.head import FORMAT, VERSION
+from shardpipe.manifest.indexing.review import Notes
+from shardpipe.manifest.indexing.shard_scan import ShardScan, ShardScans
+from shardpipe.manifest.location import tables_path
+from shardpipe.manifest.read import Ints, layout_crc
+from shardpipe.storage.address import Address, is_remote
+from shardpipe.storage.cache.folder import drafted, replacing
+
+BLOCK_BYTES = 3_200_000  # of neighbouring samples that training reads together: about 32 photos
+MAX_BLOCK = 256  # which the format allows
+MIN_BLOCKS = 256  # in a dataset, so that a small one still shuffles well
+
+Column = tuple[str, ...]  # its path in the JSON, such as ("fields", "jpg", "crc")
+
+
+def write_manifest(
+    path: Path, parts: ShardScans, notes: Notes, origin: Address | None = None, **choices: Any
+) -> None:
+    """Write the tables, then the JSON that names them: until then, an old manifest stays whole.
+
+    `choices` are further entries for the JSON, which record what was joined or excluded.
+    `origin` is where the manifest is to be uploaded, and so what its shards are relative to.
+    """
+    survey = _Survey(parts())
+    with drafted(path) as draft:
+        with draft.open("w+b") as file:
+            places = _write_tables(file, parts(), survey)
+            tables = {"bytes": file.seek(0, os.SEEK_END), "crc32": _checksum(file)}
+            os.fsync(file.fileno())
+        current = draft.replace(tables_path(path, str(tables["crc32"])))
+
+    samples = survey.lengths["keys", "end"]
+    block = min(BLOCK_BYTES * samples // survey.data_bytes, MAX_BLOCK, samples // MIN_BLOCKS)
+    head = {
+        "format": FORMAT,
+        "version": VERSION,
+        "dataset": survey.digest.hexdigest()[:32],
+        "samples": samples,
+        "block": max(1, block),
+        "tables": tables,
+        **places,
+        **choices,
+        "ignored": notes.ignored,
+        "left_out": [
+            {"shard": _relative(url, origin or path), **fault._asdict()}
+            for url, fault in notes.left_out
+        ],
+        "shards": [
+            {**shard, "url": _relative(shard["url"], origin or path)} for shard in survey.shards
+        ],
+    }
+    head["layout_crc32"] = layout_crc(head)
+    with replacing(path) as out:
+        out.write(_readable(head).encode(errors="backslashreplace"))
+    outdated = re.compile(re.escape(path.stem) + r"\.[0-9a-f]{8}\.tables")
+    for other in path.parent.iterdir():
+        if other != current and outdated.fullmatch(other.name):
+            other.unlink(missing_ok=True)
+
+
+class _Survey:
+    """The first pass: how long and how wide each column is, and what identifies the data."""
+
+    def __init__(self, parts: Iterable[tuple[str, ShardScan]]) -> None:
+        self.lengths: Counter[Column] = Counter()
+        self.largest: defaultdict[Column, int] = defaultdict(int)
+        self.shapes: dict[tuple[int, ...], int] = {(): 0}
+        self.shards: list[dict[str, Any]] = []
+        self.joined: set[str] = set()  # fields with a member outside its sample's shard
+        self.digest = hashlib.sha256()
+        self.data_bytes = 1
+        for url, part, pieces in _pieces(parts, self.shapes):
+            self.measure(pieces)
+            members = part.members
+            self.joined |= {part.fields[i] for i in members["field"][members["shard"] != 0]}
+            shard = {"url": url, "samples": len(part.keys), "bytes": part.size}
+            if part.joined:
+                shard["joined"] = True
+            if part.keys:  # joined members have no say here, so they cannot reorder training
+                sizes = members["size"][members["shard"] == 0]
+                self.data_bytes += int(sizes.sum()) + 512 * len(sizes)
+                own = {c: v for c, v in pieces.items() if c[0] == "keys" or c[1] not in self.joined}
+                self.digest.update(_digest(own, "text", "end", "sample", "size", "crc"))
+            if part.compression or (part.unpacked_size and not part.size):  # it cannot seek
+                layout = json.dumps([part.unpacked_size, part.keys]).encode() + members.tobytes()
+                shard["compression"] = part.compression
+                shard["unpacked_bytes"] = part.unpacked_size
+                shard["digest"] = hashlib.sha256(layout).hexdigest()[:32]
+            self.shards.append(shard)
+        self.measure(self.shape_table())
+
+    def measure(self, pieces: dict[Column, Ints]) -> None:
+        for column, values in pieces.items():
+            self.lengths[column] += len(values)
+            self.largest[column] = max(self.largest[column], int(values.max(initial=0)))
+
+    def shape_table(self) -> dict[Column, Ints]:
+        ranks = np.array(list(map(len, self.shapes)))
+        width = max(2, ranks.max())
+        sides = np.array([(*shape, *[0] * (width - len(shape))) for shape in self.shapes])
+        return {("shapes", "rank"): ranks, ("shapes", "sides"): sides.ravel()}
+
+    def dtype(self, column: Column) -> np.dtype[Any] | None:
+        """The narrowest type that holds a column, or None if it says nothing and is left out."""
+        samples, largest = self.lengths["keys", "end"], self.largest[column]
+        match column:
+            case ("fields", _, "sample"):
+                if self.lengths[column] == samples:
+                    return None
+                largest = samples  # any sample's number can be looked up in it
+            case ("fields", extension, "shard") if extension not in self.joined:
+                return None
+            case ("fields", _, "shape") if not largest:
+                return None
+        return np.min_scalar_type(largest).newbyteorder("<")
+
+
+def _pieces(
+    parts: Iterable[tuple[str, ShardScan]], shapes: dict[tuple[int, ...], int]
+) -> Iterator[tuple[str, ShardScan, dict[Column, Ints]]]:
+    """Each shard's piece of every column, in the numbering of the whole manifest."""
+    samples = key_bytes = 0
+    for number, (url, part) in enumerate(parts):
+        keys = [key.encode(errors="surrogateescape") for key in part.keys]
+        text = np.frombuffer(b"".join(keys), np.uint8)
+        pieces: dict[Column, Ints] = {
+            ("keys", "text"): text,
+            ("keys", "end"): key_bytes + np.cumsum(list(map(len, keys)), dtype=np.int64),
+        }
+        shape_numbers = np.array([shapes.setdefault(shape, len(shapes)) for shape in part.shapes])
+        for field, extension in enumerate(part.fields):
+            members = part.members[part.members["field"] == field]
+            columns = {
+                "sample": samples + members["sample"].astype(np.int64),
+                "shard": number + members["shard"],
+                **{name: members[name] for name in ("offset", "size", "crc")},
+                "shape": shape_numbers[members["shape"]],
+            }
+            pieces |= {("fields", extension, name): values for name, values in columns.items()}
+        yield url, part, pieces
+        samples, key_bytes = samples + len(keys), key_bytes + len(text)
+
+
+def _digest(pieces: dict[Column, Ints], *names: str) -> bytes:
+    digest = hashlib.sha256()
+    for column in sorted(column for column in pieces if column[-1] in names):
+        digest.update(json.dumps(column).encode() + pieces[column].astype("<u8").tobytes())
+    return digest.digest()
+
+
+def _write_tables(
+    file: BinaryIO, parts: Iterable[tuple[str, ShardScan]], survey: _Survey
+) -> dict[str, Any]:
+    """The second pass. Returns the JSON that says where each column is."""
+    dtypes = {c: dtype for c in sorted(survey.lengths) if (dtype := survey.dtype(c)) is not None}
+    places: dict[str, Any] = {}
+    cursors, end = {}, 0
+    for column, dtype in dtypes.items():
+        cursors[column] = start = end + -end % 8
+        end = start + survey.lengths[column] * dtype.itemsize
+        branch = places
+        for name in column[:-1]:
+            branch = branch.setdefault(name, {})
+        branch[column[-1]] = f"{dtype.name}[{survey.lengths[column]}] at {start}"
+
+    def append(pieces: dict[Column, Ints]) -> None:
+        for column in pieces.keys() & dtypes.keys():
+            file.seek(cursors[column])
+            cursors[column] += file.write(pieces[column].astype(dtypes[column]).tobytes())
+
+    for _, _, pieces in _pieces(parts, survey.shapes):
+        append(pieces)
+    append(survey.shape_table())
+    return places
+
+
+def _checksum(file: BinaryIO) -> str:
+    crc = file.seek(0)
+    while chunk := file.read(1 << 20):
+        crc = crc32(chunk, crc)
+    return f"{crc:08x}"
+
+
+def _relative(url: str, manifest: Path | Address) -> str:
+    if isinstance(manifest, Address):
+        return manifest.relative(url)
+    if is_remote(url):
+        return str(url)
+    path = os.path.relpath(url, manifest.parent)
+    if path.startswith(".."):  # which leads out of where the folder really is, not out of a link
+        shard = Path(url)
+        path = os.path.relpath(shard.parent.resolve() / shard.name, manifest.parent.resolve())
+    return path
+
+
+def _readable(head: dict[str, Any]) -> str:
+    """JSON with one line for each shard, field and fault."""
+
+    def dump(value: object) -> str:
+        return json.dumps(value, ensure_ascii=False)
+
+    def lines(name: str, value: Any) -> str:
+        if value and isinstance(value, list):
+            return "[\n    " + ",\n    ".join(map(dump, value)) + "\n  ]"
+        if name == "fields":
+            items = (f"{dump(key)}: {dump(item)}" for key, item in value.items())
+            return "{\n    " + ",\n    ".join(items) + "\n  }"
+        return dump(value)
+
+    return "{\n" + ",\n".join(f'  "{k}": {lines(k, v)}' for k, v in head.items()) + "\n}\n"

@@ -1,0 +1,85 @@
+"""Where a manifest is: on a disk, or in a store, from which it is copied into the cache."""
+
+import hashlib
+import json
+import os
+import posixpath
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from shardpipe.errors import ShardpipeError
+from shardpipe.storage.access import Access
+from shardpipe.storage.address import Address, address, is_remote
+from shardpipe.storage.cache.folder import cache_folder, replacing
+from shardpipe.storage.locations.expand import Location, has_suffix
+from shardpipe.storage.sequential import open_sequential
+
+MAX_HEAD_BYTES = 1 << 31
+
+
+def is_manifest(location: Location) -> bool:
+    return has_suffix(os.fspath(location), ".json")
+
+
+def tables_path(manifest: Path, crc: str) -> Path:
+    """Named by content, so that new tables never overwrite those of the manifest in use."""
+    return manifest.with_name(f"{manifest.stem}.{crc}.tables")
+
+
+def origin_of(location: Location) -> Address | None:
+    """The address of a manifest that is in a store."""
+    return address(location) if isinstance(location, str) and is_remote(location) else None
+
+
+def download(origin: Address, access: Access, cache_dir: Location | None) -> Path:
+    """The path of a copy that never changes. The JSON is read every time, the tables only once."""
+    try:
+        with open_sequential(access(origin)) as whole:
+            text = whole.file.read() if whole.size <= MAX_HEAD_BYTES else b""
+    except FileNotFoundError as error:
+        raise ShardpipeError(
+            f"Cannot read the manifest {origin}: {error.strerror}. `shardpipe index` writes one."
+        ) from None
+    name = hashlib.sha256(json.dumps(origin).encode() + text).hexdigest()[:32]
+    path = cache_folder(f"manifests/{name}", cache_dir) / posixpath.basename(origin.key)
+    if not path.exists():
+        with FileLock(path.parent / "lock"):
+            if not path.exists():
+                if crc := _tables_crc(text):  # if it has none, reading the copy says what is wrong
+                    _download_tables(origin, tables_path(path, crc), access)
+                with replacing(path) as file:
+                    file.write(text)
+    return path
+
+
+def upload(path: Path, origin: Address) -> None:
+    """The tables go first, so that a manifest in the store is always whole."""
+    from shardpipe.storage.remote import requests
+
+    tables = tables_path(path, _tables_crc(path.read_bytes()) or "")
+    access = Access()
+    requests.upload({access(origin.beside(tables.name)): tables, access(origin): path})
+
+
+def _tables_crc(text: bytes) -> str | None:
+    with suppress(ValueError, KeyError, TypeError, RecursionError):
+        if match := re.fullmatch("[0-9a-f]{8}", json.loads(text)["tables"]["crc32"]):
+            return match[0]
+    return None
+
+
+def _download_tables(origin: Address, path: Path, access: Access) -> None:
+    url = access(origin.beside(path.name))
+    with replacing(path) as file:
+        try:
+            with open_sequential(url) as whole:
+                shutil.copyfileobj(whole.file, file)
+        except FileNotFoundError as error:
+            raise ShardpipeError(
+                f"Cannot read {url}: {error.strerror}. It holds the tables of {origin}: copy, move "
+                "and rename the two together."
+            ) from None

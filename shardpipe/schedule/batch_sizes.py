@@ -1,0 +1,74 @@
+"""Reads the batch sizes that a stream was given, and says when they suit the data badly."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from shardpipe.errors import ShardpipeError, whole_number
+from shardpipe.plan.buckets import Buckets
+from shardpipe.plan.state import StepSize
+from shardpipe.plan.train import TrainPlan
+
+MAX_BADLY_CROPPED = 0.01  # share of the pictures, before a warning
+MAX_STEP_ROWS = 1 << 24  # in a global batch, for which a plan keeps several arrays
+
+BatchSize = int | Mapping[int, int]
+
+
+def per_tier(name: str, value: BatchSize, buckets: object) -> tuple[int, ...]:
+    """One size, or where they differ one for each tier."""
+    if not isinstance(value, Mapping):
+        return (whole_number(name, value, least=1),)
+    tiers = sorted(set(buckets.tiers)) if isinstance(buckets, Buckets) else []
+    if not tiers or set(value) != set(tiers):
+        raise ShardpipeError(
+            f"{name} is given for the tiers {list(value)}, and the buckets have {tiers or 'none'}."
+        )
+    sizes = tuple(whole_number(f"{name}[{tier}]", value[tier], least=1) for tier in tiers)
+    return sizes if len(set(sizes)) > 1 else sizes[:1]
+
+
+def step_size_of(
+    batch: tuple[int, ...], whole: tuple[int, ...] | None, world_size: int, sync_buckets: bool
+) -> tuple[StepSize, int]:
+    """The step_size for a batch size and a global batch size, and a rank's batches in one step."""
+    per_step = whole[0] // (batch[0] * world_size) if whole else 1
+    rows = tuple(size * world_size * per_step for size in batch)
+    if max(rows) > MAX_STEP_ROWS:
+        raise ShardpipeError(
+            f"A global batch has at most {MAX_STEP_ROWS:,} rows, not {max(rows):,}."
+        )
+    if whole and whole != rows:
+        if len(batch) == len(whole) == 1:
+            raise ShardpipeError(
+                f"global_batch_size={whole[0]} is not a multiple of batch_size x world_size = "
+                f"{batch[0]} x {world_size} = {batch[0] * world_size}."
+            )
+        raise ShardpipeError(
+            f"global_batch_size must be the same multiple of batch_size x world_size in every "
+            f"tier: {list(whole)} is not that of {list(batch)} x {world_size}."
+        )
+    return StepSize(rows) if sync_buckets else StepSize(batch, world_size * per_step), per_step
+
+
+def advice(plan: TrainPlan, batch: tuple[int, ...]) -> Iterator[str]:
+    """`batch` is one rank's."""
+    borders, buckets = plan.first_borders(), plan.population.buckets
+    total = int(borders.sizes.sum())
+    way_out = "Use a smaller batch" + (
+        ", sync_buckets=False" if plan.step_size.sizes != batch else ""
+    )
+    if buckets and (bad := borders.badly_cropped()).sum() > MAX_BADLY_CROPPED * total:
+        yield (
+            f"{bad.sum():,} of {total:,} pictures lose over a quarter of their area, because every "
+            f"bucket must hold whole batches of {borders.batch[bad.argmax()]:,}. {way_out} or "
+            "more data."
+        )
+    thin = np.flatnonzero((borders.sizes > 0) & (2 * borders.sizes < borders.batch))
+    if len(thin) and not plan.population.has_one_remainder:
+        fillers = int((borders.batch - borders.sizes)[thin].sum())
+        yield (
+            f"{len(thin):,} bucket(s) will be mostly fillers: they hold "
+            f"{borders.sizes[thin].sum():,} sample(s), which {fillers:,} repeats top up to whole "
+            f"batches. {way_out} or fewer shapes."
+        )

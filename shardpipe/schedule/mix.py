@@ -1,0 +1,133 @@
+"""Several manifests as one source."""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from numbers import Real
+
+import numpy as np
+
+from shardpipe.errors import ShardpipeError, whole_number
+from shardpipe.plan.draws import Ints
+from shardpipe.plan.population import Population
+from shardpipe.plan.sequence import Share
+from shardpipe.schedule.rows import Table
+from shardpipe.schedule.selection import Selection
+from shardpipe.storage.address import redact
+from shardpipe.storage.locations.expand import Locations
+
+MAX_EPOCH_SIZE = 2_000_000_000
+
+
+@dataclass(frozen=True, repr=False)
+class Mix:
+    """Several datasets as one source: `Mix({"web": ("web.json", 3), "art": ("art.json", 1)})`.
+
+    Args:
+        sources: For each name, a source and its weight. Weights are shares of an epoch's samples.
+        epoch_size: The samples in an epoch. Default: the sum of the sources' sizes.
+    """
+
+    sources: Mapping[str, tuple[Locations, float]]
+    epoch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        form = 'A Mix takes {"name": (source, weight), ...}'
+        if not isinstance(self.sources, Mapping):
+            raise ShardpipeError(f"{form}, not {_shown(self.sources)}.")
+        for name, pair in self.sources.items():
+            if not (isinstance(name, str) and isinstance(pair, tuple | list) and len(pair) == 2):
+                raise ShardpipeError(f"{form}, not {_shown({name: pair})}.")
+            if not isinstance(pair[1], Real) or not 0 <= pair[1] < math.inf:
+                raise ShardpipeError(
+                    f'The weight of "{name}" must be 0 or more, not {_shown(pair[1])}.'
+                )
+        # Sorted, so that the order in which they were typed cannot reorder training.
+        used = {name: tuple(pair) for name, pair in sorted(self.sources.items()) if pair[1]}
+        if not used:
+            raise ShardpipeError("A Mix needs a source with a weight above 0.")
+        object.__setattr__(self, "sources", used)
+        if self.epoch_size is not None:
+            size = whole_number("epoch_size", self.epoch_size, least=1)
+            if size > MAX_EPOCH_SIZE:
+                raise ShardpipeError(f"epoch_size is at most {MAX_EPOCH_SIZE:,}, not {size:,}.")
+            object.__setattr__(self, "epoch_size", size)
+
+    def __repr__(self) -> str:
+        return f"Mix({_shown(self.sources)}, epoch_size={self.epoch_size})"
+
+
+class MixedSelection:
+    """The selections of a mix, numbered one after the other. It stands in for a `Selection`."""
+
+    def __init__(self, mix: Mix, parts: dict[str, Selection]) -> None:
+        self._mix, self._parts = mix, parts
+        self.parts = list(parts.values())
+        self._starts = np.cumsum([0, *map(len, parts.values())])
+        self.population = Population.joined([part.population for part in parts.values()])
+        self.shards = [shard for part in parts.values() for shard in part.shards]
+        self.dataset = _digest({name: part.dataset for name, part in parts.items()})
+        self.digest = _digest([part.digest for part in parts.values()])[:16]
+        for name, part in parts.items():
+            if "source" in part.names:
+                raise ShardpipeError(
+                    f'"{name}" has a field "source", which in a Mix is a key of every batch. '
+                    'Rename it: fields={"my_source": "source", ...}.'
+                )
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return MixedSelection, (self._mix, self._parts)
+
+    def __len__(self) -> int:
+        return len(self.population)
+
+    def check(self) -> None:
+        for part in self._parts.values():
+            part.check()
+
+    def sources(self) -> tuple[Share, ...]:
+        """Quotas by largest remainder. A weight counts as it is written, so 0.7 : 0.3 is 7 : 3."""
+        size = self._mix.epoch_size or len(self)
+        weights = [Fraction(repr(float(weight))) for _, weight in self._mix.sources.values()]
+        shares = [size * weight / sum(weights) for weight in weights]
+        quotas = list(map(math.floor, shares))
+        by_remainder = sorted(range(len(shares)), key=lambda i: quotas[i] - shares[i])
+        for i in by_remainder[: size - sum(quotas)]:
+            quotas[i] += 1
+        for name, quota in zip(self._parts, quotas, strict=True):
+            if not quota:
+                raise ShardpipeError(
+                    f'"{name}" gets no sample of an epoch of {size:,}. Raise its weight, or '
+                    "epoch_size."
+                )
+        return tuple(
+            part.sources()[0]._replace(name=name, quota=quota)
+            for (name, part), quota in zip(self._parts.items(), quotas, strict=True)
+        )
+
+    def rows(self, numbers: Ints, seeds: Sequence[int]) -> Table:
+        owners = np.searchsorted(self._starts, numbers, "right") - 1
+        names, tables = list(self._parts), {}
+        for owner in dict.fromkeys(owners.tolist()):
+            places = np.flatnonzero(owners == owner).tolist()
+            own = numbers[places] - self._starts[owner]
+            tables[names[owner]] = self._parts[names[owner]].rows(own, [seeds[i] for i in places])
+        return Table.mixed(tables, [names[owner] for owner in owners.tolist()])
+
+
+def _shown(value: object) -> str:
+    """Like `repr`, but with no password, signature or command."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_shown(k)}: {_shown(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, tuple | list):
+        return ("({})" if isinstance(value, tuple) else "[{}]").format(
+            ", ".join(map(_shown, value))
+        )
+    return repr(redact(value)) if isinstance(value, str) else redact(repr(value))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]

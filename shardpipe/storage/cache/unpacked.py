@@ -1,0 +1,131 @@
+"""Shards that cannot be read by offset, each copied once into a folder that a machine shares.
+
+These are compressed shards, the output of commands, and the shards of a server that ignores Range.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from io import BufferedReader
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+from filelock import FileLock
+
+from shardpipe.errors import ShardpipeError, describe, log
+from shardpipe.storage.cache.folder import cache_folder
+from shardpipe.storage.cache.quota import Quota
+from shardpipe.storage.compression import STREAM_ERRORS, unpacking
+from shardpipe.storage.locations.expand import Location
+from shardpipe.storage.retry import Retrier
+from shardpipe.storage.sequential import open_sequential
+from shardpipe.storage.shard import REINDEX, Shard
+
+if TYPE_CHECKING:
+    from shardpipe.storage.remote.objects import Object
+
+
+@dataclass(frozen=True)
+class UnpackedShards:
+    folder: Path
+    quota: Quota | None = None  # None for a scratch folder, which is no part of the cache
+
+    @classmethod
+    def reserve(
+        cls, shards: Iterable[Shard], cache_dir: Location | None, cache_size: int | None
+    ) -> "UnpackedShards | None":
+        """Make room for all that have a digest: a shuffle reads from many shards at once."""
+        copied = {shard.digest: shard for shard in shards if shard.digest}
+        if not copied:
+            return None
+        folder = cache_folder("unpacked", cache_dir)
+        total = sum(shard.unpacked_size for shard in copied.values())
+        quota = replace(quota_for(total, cache_dir, cache_size), kept=frozenset(copied))
+        missing = [shard for shard in copied.values() if not _is_whole(shard, folder)]
+        with suppress(OSError), quota.ledger() as ledger:
+            ledger.make_room(sum(shard.unpacked_size for shard in missing))
+        if missing:
+            plain = any(shard.size in (0, shard.unpacked_size) for shard in copied.values())
+            news = "compressed shard(s) will be unpacked"
+            log.warning(
+                f"shardpipe: {len(copied):,} "
+                f"{'shard(s) that cannot seek will be copied' if plain else news} once into "
+                f"{folder} ({total / 1e6:,.1f} MB)."
+            )
+        return cls(folder, quota)
+
+    def open(
+        self, shard: Shard, retrier: Retrier | None = None, known: "Object | None" = None
+    ) -> int:
+        """A file descriptor of the shard's copy. The other arguments are those of `open_sequential`."""
+        path = self._path(shard)
+        self.folder.mkdir(parents=True, exist_ok=True)  # a cleaner of /tmp may have removed it
+        with FileLock(path.with_suffix(".lock")):
+            if not _is_whole(shard, path.parent):
+                self._unpack(shard, retrier, known)
+            os.utime(path)
+            return os.open(path, os.O_RDONLY)
+
+    def discard(self, shard: Shard) -> None:
+        """Forget a copy that gave wrong bytes, so that restoring the shard is enough to mend it."""
+        self._path(shard).unlink(missing_ok=True)
+
+    def _path(self, shard: Shard) -> Path:
+        return self.folder / f"{shard.digest}.tar"
+
+    def _unpack(self, shard: Shard, retrier: Retrier | None, known: "Object | None") -> None:
+        path = self._path(shard)
+        draft = path.with_suffix(".part")  # a fixed name: the next try overwrites a killed one
+        try:
+            with _opened(shard, retrier, known) as packed, self._create(draft, shard) as file:
+                tar, _ = unpacking(packed)
+                while file.tell() <= shard.unpacked_size and (chunk := tar.read(1 << 20)):
+                    file.write(chunk)
+                if file.tell() != shard.unpacked_size:
+                    cause = f"unpacks to another size than when it was indexed. {REINDEX}"
+                    raise ShardpipeError(describe(shard.url, None, cause))
+                file.flush()
+                os.fsync(file.fileno())
+            with self.quota.ledger() if self.quota else nullcontext():  # or a count could miss it
+                draft.replace(path)
+        except STREAM_ERRORS as error:
+            cause = f"cannot be unpacked into {path.parent}: {error}."
+            raise ShardpipeError(describe(shard.url, None, cause)) from None
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _create(self, draft: Path, shard: Shard) -> BinaryIO:
+        if not self.quota:
+            return draft.open("wb")
+        with self.quota.ledger() as ledger:
+            return open(ledger.create(draft, shard.unpacked_size), "wb")
+
+
+def quota_for(needed: int, cache_dir: Location | None, cache_size: int | None) -> Quota:
+    """The cache, if copies of so many bytes fit in it."""
+    quota = Quota.measure(cache_dir, cache_size)
+    if needed > quota.limit:
+        raise ShardpipeError(
+            f"Shards that are compressed, or come from a command or a server that ignores Range, "
+            f"are copied to disk. These need {needed:,} bytes, and the cache in {quota.root} has "
+            f"room for {quota.limit:,}. Give it more (cache_dir=, cache_size=), repack them as "
+            "plain tars in a place that can seek, or stream them whole with ShardList."
+        )
+    return quota
+
+
+def _is_whole(shard: Shard, folder: Path) -> bool:
+    try:
+        return (folder / f"{shard.digest}.tar").stat().st_size == shard.unpacked_size
+    except FileNotFoundError:
+        return False
+
+
+@contextmanager
+def _opened(
+    shard: Shard, retrier: Retrier | None, known: "Object | None"
+) -> Iterator[BufferedReader]:
+    shard.check()
+    with open_sequential(shard.url, retrier, known) as whole:
+        yield whole.file

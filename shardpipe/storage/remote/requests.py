@@ -1,0 +1,98 @@
+"""Requests to a store as a whole: making one, explaining its refusal, writing and listing."""
+
+import errno
+import os
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+from shardpipe.errors import ShardpipeError, describe
+from shardpipe.storage.address import Address
+from shardpipe.storage.remote import http
+from shardpipe.storage.remote.http import Refused, Request
+from shardpipe.storage.remote.stores import forget_stores, store_for
+from shardpipe.storage.remote.stores.base import Store
+from shardpipe.storage.retry import Retrier
+
+T = TypeVar("T")
+
+
+def upload(files: Mapping[Address, Path]) -> None:
+    """Write files to one store, in order."""
+    retrier, address = Retrier(), list(files)[-1]
+    store = store_for(address)
+
+    def put(file: BinaryIO) -> None:
+        length = {"Content-Length": str(os.fstat(file.fileno()).st_size)}
+        send = partial(http.send, "PUT", headers=length, timeout=6 * retrier.timeout, body=file)
+        request = partial(store.request, "PUT", address)
+        http.release(ask(store, address, request, send, retrier.timeout)[0])
+
+    try:
+        with http.discreetly():
+            committed = store.commit(files)
+        if not committed:
+            for address, path in files.items():
+                with path.open("rb") as file:
+                    retrier.persist(address, partial(put, file))
+    except Refused as refusal:
+        raise explained(address, refusal, "written") from None
+
+
+def keys_below(folder: Address) -> list[str]:
+    retrier, store = Retrier(), store_for(folder)
+    send = partial(http.send, "GET", headers={}, timeout=retrier.timeout)
+
+    def get(request: Callable[[], Request]) -> tuple[bytes, Mapping[str, str]]:
+        response, _ = ask(store, folder, request, send, retrier.timeout)
+        with http.translated():
+            return response.read(), response.headers
+
+    try:
+        return list(store.keys(folder, lambda r: retrier.persist(folder, partial(get, r))))
+    except Refused as refusal:
+        raise explained(folder, refusal, "listed") from None
+
+
+def ask(
+    store: Store,
+    address: Address,
+    make_request: Callable[[], Request],
+    send: Callable[[Request], T],
+    timeout: float,
+) -> T:
+    """Make a request and send it. A refusal is final once nothing about the request would change.
+
+    So it is sent again if the refusal tells how to ask better, or if credentials were renewed.
+    """
+    with http.discreetly():
+        try:
+            request = make_request()
+        except Refused:  # by a token server, whose key may have been replaced on disk
+            store.renew(time.monotonic())
+            request = make_request()
+        learnt = renewed = False
+        while True:
+            try:
+                return send(request)
+            except Refused as refusal:
+                if not learnt and store.learn(address, refusal, timeout):
+                    learnt, request = True, make_request()
+                    continue
+                if renewed or refusal.status not in store.denials:
+                    raise
+                store.renew(time.monotonic())
+                renewed, refused, request = True, request, make_request()
+                if (request.credentials, request.signer) == (refused.credentials, refused.signer):
+                    raise
+
+
+def explained(address: Address, refusal: Refused, verb: str) -> Exception:
+    if refusal.status in (404, 410) and verb == "read":
+        return FileNotFoundError(errno.ENOENT, f"no such object ({refusal})", str(address))
+    advice = store_for(address).advice if refusal.status in (400, 401, 403) else ""
+    forget_stores()
+    cause = f"cannot be {verb}: {str(refusal).rstrip('.')}. {advice}"
+    return ShardpipeError(describe(address, None, cause.rstrip()))

@@ -1,0 +1,151 @@
+"""The remote shards of a run, read many neighbouring members at a time."""
+
+import hashlib
+import json
+import os
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from shardpipe.errors import ShardpipeError, abridge, describe
+from shardpipe.storage.address import address, is_remote
+from shardpipe.storage.cache.quota import Quota
+from shardpipe.storage.cache.ranges import RangeCache
+from shardpipe.storage.cache.unpacked import UnpackedShards, quota_for
+from shardpipe.storage.locations.expand import Location
+from shardpipe.storage.pipe import command_of
+from shardpipe.storage.remote.objects import Object, probe_all
+from shardpipe.storage.retry import Retrier
+from shardpipe.storage.shard import REINDEX, Data, Extent, Shard
+
+MAX_PROBES = 16  # of one host's shards, at the start; every other is checked when it is read
+
+
+class RemoteShards:
+    """Making one checks the stores, and reserves disk for all shards that cannot seek.
+
+    `shards` may include local ones, so that one reservation, `unpacked`, serves them too.
+    """
+
+    def __init__(
+        self, shards: Sequence[Shard], cache_dir: Location | None, cache_size: int | None
+    ) -> None:
+        # One with neither size nor digest was missing when it was indexed, and was left out.
+        remote = [s for s in shards if is_remote(s.url) and (s.size or s.digest)]
+        self.shards = list(dict.fromkeys(remote))
+        self._objects = {s.url: Object(address(s.url), s.size or None) for s in remote}
+        self._started: dict[str, float] = {}  # by each host's own clock
+        hosts = defaultdict(list)
+        for shard in remote:
+            place = self._objects[shard.url].address
+            if place.scheme == "pipe":
+                command_of(place)
+            else:
+                hosts[place.root].append(shard)
+
+        self._copies = {shard.url: shard for shard in remote if shard.digest}
+        for host, group in hosts.items():
+            probed = self._probe(group[:: -(-len(group) // MAX_PROBES)])
+            self._started[host] = max(source.first_seen or 0 for source in probed)
+            if not all(source.seekable for source in probed):
+                plain = [shard for shard in group if not shard.digest]
+                quota_for(sum(shard.size for shard in plain), cache_dir, cache_size)
+                for shard, source in zip(plain, self._probe(plain), strict=True):
+                    copy = shard._replace(unpacked_size=shard.size, digest=_key(source))
+                    self._copies[shard.url] = copy
+
+        copies = (self._copies.get(shard.url, shard) for shard in shards)
+        self.unpacked = UnpackedShards.reserve(copies, cache_dir, cache_size)
+        self.cache: RangeCache | None = None
+        if cache_size or (cache_dir is not None and cache_size is None):
+            reserved = self.unpacked and self.unpacked.quota
+            self.cache = RangeCache(reserved or Quota.measure(cache_dir, cache_size))
+
+    @property
+    def shared(self) -> bool:
+        """Whether what one process fetches serves the others."""
+        return bool(self.cache) or len(self._copies) == len(self._objects)
+
+    def read(
+        self, extents: Sequence[Extent], wanted: Container[Extent], retrier: Retrier
+    ) -> Iterator[tuple[Extent, Data]]:
+        """Members of one shard, in order of offset, each once. They are asked for as one range.
+
+        Yields those of `wanted` that are sound; the others only go to the disk cache. A shard that
+        is out of reach or has been replaced raises `ShardpipeError`.
+        """
+        url = extents[0].shard.url
+        source = self._objects[url]
+        fetch = partial(self._fetch, source, retrier)
+        with _reporting_absence(url):
+            if url in self._copies:
+                needed = [extent for extent in extents if extent in wanted]
+                found = self._from_copy(source, needed, retrier)
+                if len(found) < len(needed):  # the copy was at fault, perhaps, and is made again
+                    found = self._from_copy(source, needed, retrier)
+                yield from found.items()
+            elif self.cache:
+                source.probe(retrier)  # for its version
+                yield from self.cache.read(_key(source), extents, wanted, fetch).items()
+            else:
+                yield from ((extent, data) for extent, data in fetch(extents) if extent in wanted)
+
+    def _fetch(
+        self, source: Object, retrier: Retrier, extents: Sequence[Extent]
+    ) -> Iterator[tuple[Extent, Data]]:
+        for _ in range(2):  # what fails its check once may have been damaged on the way
+            failed = []
+            parts = source.parts(retrier, [(extent.offset, extent.end) for extent in extents])
+            for extent, data in zip(extents, parts, strict=True):
+                if extent.matches(data):
+                    yield extent, data
+                else:
+                    failed.append(extent)
+            if not (extents := failed):
+                return
+        self._check_age(source)
+
+    def _from_copy(
+        self, source: Object, extents: Sequence[Extent], retrier: Retrier
+    ) -> dict[Extent, bytes]:
+        assert self.unpacked
+        shard, found = self._copies[source.address], {}
+        descriptor = self.unpacked.open(shard, retrier, source)
+        try:
+            for extent in extents:
+                if extent.matches(data := os.pread(descriptor, extent.size, extent.offset)):
+                    found[extent] = data
+        finally:
+            os.close(descriptor)
+        if len(found) < len(extents):
+            self.unpacked.discard(shard)
+            self._check_age(source)
+        return found
+
+    def _check_age(self, source: Object) -> None:
+        """Wrong bytes are no mere damage if the object is younger than the run."""
+        started = self._started.get(source.address.root)
+        if started and (source.modified or 0) > started:
+            raise source.replaced()
+
+    def _probe(self, shards: Iterable[Shard]) -> list[Object]:
+        sources = [self._objects[shard.url] for shard in shards]
+        if gone := sorted(source.address for source in probe_all(sources)):
+            cause = f"cannot be opened: no such object (HTTP 404). {REINDEX}"
+            raise ShardpipeError(describe(abridge(gone), None, cause))
+        return sources
+
+
+def _key(source: Object) -> str:
+    facts = json.dumps([source.address, source.size, source.version])
+    return hashlib.sha256(facts.encode()).hexdigest()[:32]
+
+
+@contextmanager
+def _reporting_absence(url: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"cannot open this shard: {error.strerror}. {REINDEX}"
+        raise ShardpipeError(describe(url, None, cause)) from None

@@ -1,0 +1,67 @@
+"""`bench` reports figures that agree with each other. Their size is up to the machine."""
+
+import json
+import re
+
+import pytest
+from support import picture, shardpipe, write_tar
+from support.commands import refusal
+
+import shardpipe as sp
+from shardpipe.inspection.speed import smallest_good
+
+
+def test_every_setting_is_measured_per_batch_and_per_sample(manifest):
+    flags = "--buckets", 64, "--batch-sizes", "8,2", "--workers", "0,2", "--seconds", 0.05
+    report = json.loads(shardpipe("bench", manifest, *flags, "--json").stdout)
+    settings = report["settings"]
+    assert [(s["batch_size"], s["num_workers"]) for s in settings] == [
+        (2, 0),
+        (2, 2),
+        (8, 0),
+        (8, 2),
+    ]
+    for s in settings:
+        assert s["seconds_per_batch"] == pytest.approx(s["seconds_per_sample"] * s["batch_size"])
+        assert s["samples_per_second"] == pytest.approx(1 / s["seconds_per_sample"])
+        assert s["batches"] * s["seconds_per_batch"] >= 0.05 and s["peak_memory_bytes"] > 0
+    assert report["recommended"] == smallest_good(settings)
+    stages = report["seconds_per_sample_on_one_thread"]
+    assert list(stages) == ["reading", "decoding", "resizing"] and min(stages.values()) > 0
+
+
+def test_the_table_labels_both_times_and_data_without_pictures_has_no_resizing(tmp_path):
+    shard = write_tar(tmp_path / "a.tar", {f"{n}.json": b"[1]" for n in range(20)})
+    manifest = sp.build_manifest(shard, tmp_path / "a.json")
+    flags = "--batch-sizes", 4, "--workers", 0, "--seconds", 0.01
+    text = shardpipe("bench", manifest, *flags).stdout
+    assert re.search("per batch +per sample +samples/s +peak memory", text)
+    assert re.search(r"resizing +0\.000 ms", text) and "batch_size=4, num_workers=0" in text
+
+
+def test_the_smallest_setting_within_five_percent_is_recommended():
+    speeds = {(16, 0): 94, (64, 2): 99, (32, 2): 95.5, (16, 4): 100}
+    settings = [
+        {"batch_size": batch, "num_workers": workers, "samples_per_second": speed}
+        for (batch, workers), speed in speeds.items()
+    ]
+    assert smallest_good(settings) is settings[2]
+
+
+def test_a_damaged_sample_gets_one_line(tmp_path):
+    shard = write_tar(tmp_path / "a.tar", {"cut.jpg": picture(300, 300)[:-900]})
+    done = shardpipe("bench", sp.build_manifest(shard, tmp_path / "a.json"), status=1)
+    assert re.fullmatch(r'error: .*sample "cut": .*cut short.*\n', done.stderr)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--workers", "two"], "whole number"),
+        (["--batch-sizes", "8,0"], "from 1 up"),
+        (["--seconds", "nan"], "over 0"),
+        (["--field", "txt"], "NAME=EXT"),
+    ],
+)
+def test_a_bad_flag_gets_one_line(manifest, flags, cause):
+    assert cause in refusal("bench", manifest, *flags)

@@ -1,0 +1,89 @@
+"""What a release has stored opens in every later one, and resumes with the same batch.
+
+Never update the fixtures or the figures here. If one fails, users' checkpoints have moved: keep the
+old order under its plan version, and add the new one beside it.
+"""
+
+import hashlib
+import json
+
+import numpy as np
+import pytest
+from support import ROOT
+from support.plans import World, population_of, rows, valid_rows
+
+import shardpipe as sp
+from shardpipe.plan.sequence import Share
+from shardpipe.plan.state import Position
+
+MANIFEST = ROOT / "tests/fixtures/manifest-v1/manifest.json"
+STREAMS = {
+    "plain": {"source": MANIFEST, "batch_size": 4, "buckets": 8, "crop": "random", "flip": True},
+    "stored": {"source": MANIFEST, "batch_size": 2, "buckets": "stored", "shuffle": "full"},
+    "mixed": {
+        "source": sp.Mix({"a": (MANIFEST, 1), "b": (MANIFEST, 3)}),
+        "batch_size": {8: 3, 16: 2},
+        "buckets": [8, 16],
+        "sync_buckets": False,
+        "rank": 1,
+        "world_size": 2,
+        "seed": 7,
+    },
+}
+
+
+def described(batch):
+    """The flag of every row, and all else of the valid ones. What a filler holds is not fixed."""
+    names, valid = ("__key__", "target_size", "crop_top_left", "flipped", "source"), batch["valid"]
+    columns = {name: np.asarray(batch[name])[np.asarray(valid)] for name in names if name in batch}
+    return {name: np.asarray(rows).tolist() for name, rows in (columns | {"valid": valid}).items()}
+
+
+def test_a_manifest_of_version_1_opens_whole():
+    batches = list(sp.ValStream(MANIFEST, batch_size=1))
+    assert [batch["__key__"] for batch in batches] == [[f"{n:02}"] for n in range(17)]
+    for n, batch in enumerate(batches):
+        width, height = [(8, 8), (12, 8), (8, 12), (16, 16), (24, 16)][n * n % 7 % 5]
+        assert batch["image"].shape == (1, 3, height, width) and batch["labels.cls"] == n * n
+        assert batch["txt"] == [None if n == 4 else f"caption {n}"]
+
+
+def test_the_same_tars_are_still_the_same_dataset(tmp_path):
+    again = sp.build_manifest(MANIFEST.parent / "train-*", tmp_path / "m.json", exclude=["17"])
+    first, second = (json.loads(path.read_text()) for path in (MANIFEST, again))
+    assert (first["dataset"], first["block"]) == (second["dataset"], second["block"])
+
+
+@pytest.mark.filterwarnings("ignore:.*mostly fillers")
+@pytest.mark.parametrize("name", STREAMS)
+def test_a_state_of_format_1_resumes_with_the_same_batches(name):
+    saved = json.loads((ROOT / "tests/fixtures/states-v1.json").read_text())[name]
+    loader = sp.Loader(sp.TrainStream(**STREAMS[name]))
+    loader.load_state_dict(saved["state"])
+    assert list(map(described, loader.batches(6))) == list(map(described, saved["next"]))
+
+
+def test_the_order_of_plan_1_is_literally_this():
+    world = World(population_of(np.ones((10, 2)), None), (2,), block=1)
+    assert rows(world.epoch()) == [2, 3, 4, 9, 1, 5, 8, 7, 6, 0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "digest"),
+    [
+        ({"batch_size": (8,), "world_size": 3, "block": 32}, "06ecf5e49eb2b5b1"),
+        ({"batch_size": (8,), "world_size": 3, "block": 1}, "e5eb214e11edd76b"),
+        ({"batch_size": (4,), "world_size": 5, "sync": False}, "e954d613334c4593"),
+        (
+            {"sources": (Share("a", 19_000, 9000, 32), Share("b", 1000, 6500, 3))},
+            "480d2e953327165b",
+        ),
+    ],
+)
+def test_plan_1_over_many_windows_and_a_rescale(arguments, digest):
+    numbers = np.arange(20_000)
+    population = population_of(np.stack([300 + numbers % 7 * 50, 200 + numbers**2 % 613], axis=1))
+    before, position = World(population, **arguments).batches(Position(3), 333)
+    after, _ = World(population, **arguments | {"batch_size": (50,)}).batches(position)
+    order = json.dumps([rows(before + after), valid_rows(after)])
+    assert hashlib.sha256(order.encode()).hexdigest()[:16] == digest

@@ -1,0 +1,62 @@
+"""What gets pinned, and for which GPU. CUDA's three calls are stood in for."""
+
+import threading
+from collections import OrderedDict, UserDict, namedtuple
+
+import pytest
+import torch
+
+import shardpipe as sp
+from shardpipe.runtime.pinning import pinner
+
+Pair = namedtuple("Pair", "left right")
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """This thread is on GPU 3, and any other starts on 0. A pinned copy notes its GPU."""
+    chosen = threading.local()
+    chosen.device = 3
+
+    def pin_memory(tensor):
+        copy = tensor.clone()
+        copy.pinned_for = torch.cuda.current_device()
+        return copy
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: getattr(chosen, "device", 0))
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: setattr(chosen, "device", device))
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
+
+
+@pytest.mark.parametrize("mapping", [dict, OrderedDict, UserDict])
+def test_containers_keep_their_types_and_the_original_is_untouched(gpu, mapping):
+    one = torch.ones(1)
+    batch = mapping(a=one, b=[Pair(one, "text"), (one, b"bytes", None)])
+    pinned = pinner(True)(batch)
+    pair, others = pinned["b"]
+    assert [type(x) for x in (pinned, pinned["b"], pair, others)] == [mapping, list, Pair, tuple]
+    assert [t.pinned_for for t in (pinned["a"], pair.left, others[0])] == [3, 3, 3]
+    assert pair.right == "text" and others[1:] == (b"bytes", None) and batch["a"] is one
+
+
+def test_a_class_may_pin_itself(gpu):
+    class Batch:
+        def pin_memory(self):
+            return "pinned"
+
+    assert pinner(True)([Batch()]) == ["pinned"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_pins_for_the_gpu_of_its_caller(gpu, manifest, workers):
+    stream = sp.TrainStream(manifest, batch_size=4, buckets=["64x48"])
+    [batch] = sp.Loader(stream, num_workers=workers, pin_memory=True).batches(1)
+    assert batch["image"].pinned_for == batch["valid"].pinned_for == 3
+
+
+def test_without_a_gpu_it_warns_and_changes_nothing(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    batch = {"a": torch.ones(1)}
+    with pytest.warns(UserWarning, match="no CUDA device"):
+        assert pinner(True)(batch) is batch
