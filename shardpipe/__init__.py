@@ -10,12 +10,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from shardpipe.decode.recipe import Decode as Decode
+    from shardpipe.decode.recipe import Skip as Skip
     from shardpipe.errors import ShardpipeError as ShardpipeError
     from shardpipe.manifest.indexing.build import build_manifest as build_manifest
     from shardpipe.plan.buckets import Buckets as Buckets
     from shardpipe.schedule.fields import Mask as Mask
-    from shardpipe.schedule.job import Decode as Decode
-    from shardpipe.schedule.job import Skip as Skip
     from shardpipe.schedule.mix import Mix as Mix
     from shardpipe.shardlist.batches import bucket_batches as bucket_batches
     from shardpipe.shardlist.reading import read_shards as read_shards
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Buckets": "plan.buckets",
-    "Decode": "schedule.job",
+    "Decode": "decode.recipe",
     "Loader": "stream.loader",
     "Mask": "schedule.fields",
     "Means": "stream.means",
@@ -37,7 +37,7 @@ _HOMES = {
     "Remote": "storage.access",
     "ShardList": "shardlist.source",
     "ShardpipeError": "errors",
-    "Skip": "schedule.job",
+    "Skip": "decode.recipe",
     "TrainStream": "stream.train",
     "ValStream": "stream.val",
     "allow_pipe": "storage.locations.expand",

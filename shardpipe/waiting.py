@@ -15,7 +15,6 @@ from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
 from shardpipe.errors import ShardpipeError, abridge, log
-from shardpipe.schedule.job import Job
 
 WARN_AFTER = 60.0  # seconds for one batch; again whenever the wait has doubled
 MAX_CLOSING = 2.0  # seconds; a thread that is still busy then ends later, by itself
@@ -36,16 +35,14 @@ class _Wait:
     timeout: float
     warn_after: float
     reason: WaitReason
-    job: Job | None
+    keys: Sequence[str]
 
     def seconds(self) -> float:
         return time.monotonic() - self.since
 
     def news(self) -> str:
-        which = ""
-        if job := self.job:
-            keys: Sequence[str] = [f'"{row.key}"' for row in job.rows]
-            which = f" Its keys are {abridge(keys, 32)}."
+        keys = abridge([f'"{key}"' for key in self.keys], 32)
+        which = f" Its keys are {keys}." if keys else ""
         who, advice = self.reason
         return f"A batch has waited {self.seconds():.1f} s for {who}.{which} {advice}"
 
@@ -80,11 +77,11 @@ class Watch:
             join([thread])
 
     @contextmanager
-    def during(self, reason: WaitReason, job: Job | None = None) -> Iterator[None]:
+    def during(self, reason: WaitReason, keys: Sequence[str] = ()) -> Iterator[None]:
         """One stage of the wait. The first after a `reset` starts the clock."""
         limit = self.timeout or math.inf
-        wait = self._wait = self._wait or _Wait(time.monotonic(), limit, WARN_AFTER, reason, job)
-        wait.reason, wait.job = reason, job
+        wait = self._wait = self._wait or _Wait(time.monotonic(), limit, WARN_AFTER, reason, keys)
+        wait.reason, wait.keys = reason, keys
         outer, _present.wait = _present.wait, wait
         try:
             yield
@@ -108,10 +105,11 @@ class Watch:
                 return
 
 
-def wait_for(done: Callable[[float], object], reason: WaitReason) -> None:
+def wait_for(done: Callable[[float], object], reason: WaitReason, keys: Sequence[str] = ()) -> None:
     """Call `done`, which may block for the seconds that it is given, until it says yes."""
-    wait = _present.wait or _Wait(0, math.inf, math.inf, reason, None)
+    wait = _present.wait or _Wait(0, math.inf, math.inf, reason, ())
     before, wait.reason = wait.reason, reason
+    wait.keys = keys or wait.keys
     while not done(min(max(wait.timeout - wait.seconds(), 0), 0.5)):
         if wait.seconds() >= wait.timeout:
             raise ShardpipeError(

@@ -10,9 +10,9 @@ import time
 import numpy as np
 from tqdm import tqdm
 
+from shardpipe.codecs.table import codec_for
 from shardpipe.errors import ShardpipeError, abridge, printable
-from shardpipe.formats.names import kind_of
-from shardpipe.machine import launched_as
+from shardpipe.launchers import launched_as
 from shardpipe.manifest.indexing.build import build_manifest
 from shardpipe.manifest.read import Manifest
 from shardpipe.plan.population import tally
@@ -123,8 +123,10 @@ def _shapes(manifest: Manifest, extension: str) -> str:
     if column is None:
         return ""
     used = np.flatnonzero(tally(column, len(manifest.shape_sides)))
-    if kind_of(extension) != "picture":
-        return f"shape {manifest.shape(used[0])}" if len(used) == 1 else f"{len(used):,} shapes"
+    codec = codec_for(extension)
+    if not codec.spatial:
+        only = f"shape {codec.describe(manifest.shape(used[0]))}"
+        return only if len(used) == 1 else f"{len(used):,} shapes"
     sizes = sorted(manifest.shape_sides[used, :2].tolist(), key=lambda size: size[0] * size[1])
-    least, most = (f"{width}x{height}" for height, width in (sizes[0], sizes[-1]))
+    least, most = (codec.describe(tuple(size)) for size in (sizes[0], sizes[-1]))
     return f"all {least}" if len(sizes) == 1 else f"{len(sizes):,} sizes, {least} to {most}"

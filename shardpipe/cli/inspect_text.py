@@ -7,8 +7,8 @@ from itertools import groupby
 from typing import Any
 
 from shardpipe.cli.common import size, table
+from shardpipe.codecs.table import codec_for
 from shardpipe.errors import abridge, describe
-from shardpipe.formats.names import kind_of
 from shardpipe.inspection.wording import MAX_LISTED, bucket_table, counted, fullest, left_out_lines
 
 MAX_LISTED_FIELDS = 30
@@ -117,4 +117,4 @@ def _runs(numbers: list[int]) -> list[str]:
 def _shape(extension: str, shape: list[int] | None) -> str:
     if not shape:
         return ""
-    return f"{shape[1]}x{shape[0]}" if kind_of(extension) == "picture" else str(tuple(shape))
+    return codec_for(extension).describe(tuple(shape))

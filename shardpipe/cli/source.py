@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from shardpipe.cli.common import at_least
+from shardpipe.codecs.table import is_spatial
 from shardpipe.errors import ShardpipeError, abridge
-from shardpipe.formats.names import kind_of
 from shardpipe.manifest.location import is_manifest
 from shardpipe.manifest.read import Manifest
 from shardpipe.packing.files import manifests_in
@@ -53,7 +53,7 @@ def source_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
             f"{f', but {what}' if what else ''}. "
             "`shardpipe index` writes one for tars, and `shardpipe pack` for a folder of pictures."
         )
-    has_pictures = "picture" in map(kind_of, Manifest(options.manifest).fields)
+    has_pictures = any(map(is_spatial, Manifest(options.manifest).fields))
     text = (options.buckets or (RESOLUTION if has_pictures else "none")).strip().lower()
     given = {
         "upscale": False if options.no_upscale else None,

@@ -12,10 +12,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from shardpipe.codecs.picture.pixels import decode_pixels
+from shardpipe.codecs.table import BYTES, codec_for
 from shardpipe.errors import ShardpipeError, abridge, describe, whole_number
-from shardpipe.formats.names import kind_of
-from shardpipe.formats.probe import picture_header, unzipped
+from shardpipe.formats.limits import unzipped
 from shardpipe.machine import usable_cores
 from shardpipe.manifest.indexing.review import MAX_LISTED_FAULTS
 from shardpipe.manifest.read import Manifest
@@ -71,19 +70,13 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _decode(extension: str, data: bytes) -> None:
-    data, kind = unzipped(extension, data), kind_of(extension)
-    if kind == "picture":  # at its smallest scale, which still reads all of a JPEG's data
-        decode_pixels(data, picture_header(data), (1, 1), (255, 255, 255))
-    elif kind != "bytes":
-        from shardpipe.decode.values import decode_value  # here, because it loads torch
-
-        decode_value(kind, data)
+    codec_for(extension).check(unzipped(extension, data))
 
 
 def _without_decoder(manifest: Manifest) -> dict[str, int]:
     """The number of members of each field that stays bytes."""
     fields = manifest.fields.items()
-    return {name: len(field.size) for name, field in fields if kind_of(name) == "bytes"}
+    return {name: len(field.size) for name, field in fields if codec_for(name) is BYTES}
 
 
 def _lacking(manifest: Manifest) -> dict[str, int]:

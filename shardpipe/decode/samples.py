@@ -1,62 +1,87 @@
 """One row read, decoded and fitted. Any number of threads may do this at once."""
 
+import errno
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from shardpipe.codecs.mask import fit_mask
-from shardpipe.codecs.picture.fit import copied, fit_picture
-from shardpipe.codecs.picture.pixels import Pixels
-from shardpipe.decode.values import as_tensor, decode_value
-from shardpipe.errors import ShardpipeError
-from shardpipe.formats.names import kind_of
-from shardpipe.formats.probe import unzipped
-from shardpipe.geometry import Geometry, from_the_start, geometry_of
-from shardpipe.schedule.fields import FIT_RECORD, GEOMETRY_KEYS
-from shardpipe.schedule.job import Recipe, Row, Sample, Size
+from shardpipe.codecs.base import Context
+from shardpipe.codecs.table import import_decoders
+from shardpipe.codecs.tensors import as_tensor
+from shardpipe.decode.recipe import Recipe
+from shardpipe.errors import ShardpipeError, describe
+from shardpipe.formats.limits import unzipped
+from shardpipe.geometry import Size, before_packing
+from shardpipe.schedule.fields import FIT_RECORD
+from shardpipe.schedule.rows import Row, Sample
 from shardpipe.storage.reader import Reader
 from shardpipe.storage.shard import Extent
+
+import_decoders()
 
 
 class Failed(Exception):
     """One sample cannot be made. The others may be sound."""
 
 
+def is_systemic(error: Exception) -> bool:
+    """Whether a disk or the process is at fault, so that skipping a sample would hide that."""
+    if isinstance(error, OSError):
+        codes = errno.EIO, errno.ESTALE, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENOMEM
+        return error.errno in codes
+    # On the CPU, torch raises a plain RuntimeError.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in str(error)
+
+
 def load_sample(
-    row: Row, target: Size | None, places: Mapping[str, Pixels], recipe: Recipe, reader: Reader
+    row: Row,
+    target: Size | None,
+    outs: Mapping[str, NDArray[np.uint8]],
+    recipe: Recipe,
+    reader: Reader,
 ) -> Sample | Failed:
-    """`places` are where the pictures belong in their batch, if that is known."""
+    """`outs` is the row's memory in the batch, for each field that is decoded straight into it."""
     sample: Sample = {"__key__": row.key, "__url__": row.url}
     if row.source is not None:
         sample["source"] = row.source
-    geometry = None
+    geometry, flipped = None, False
     if row.size:
-        geometry = geometry_of(row.size, target or row.size, recipe.crop, row.seed, recipe.flip)
-        sample |= _described(geometry, recipe.flip)
-    fitting = geometry if target else None  # with no buckets, each picture keeps its own size
-    mirror = bool(geometry and geometry.flipped and not fitting)
+        flipped = recipe.flip and row.seed >> 63 == 1
+        geometry = recipe.crop(row.size, target or row.size, row.seed, flipped)
+        sample["original_size"], sample["target_size"] = geometry.original, geometry.target
+        sample["crop_top_left"] = geometry.corner
+        if recipe.flip:
+            sample["flipped"] = flipped
+    fitting = geometry if target else None  # with no target, each picture keeps its own size
 
     for name, member in row.members.items():
-        record = name == FIT_RECORD and recipe.decode and geometry
+        is_record = name == FIT_RECORD and recipe.decode and geometry
         if member is None:
-            if not record:
+            if not is_record:
                 sample[name] = None
             continue
-        extension, source = member
-        data = source if isinstance(source, bytes) else _read(extension, source, reader)
-        if isinstance(data, Failed):
-            return data
+        extension, content = member
+        value: Any = content if isinstance(content, bytes) else _read(extension, content, reader)
+        if isinstance(value, Failed):
+            return value
         try:
-            value = _decode(name, extension, data, fitting, mirror, places.get(name), recipe)
-            if record and geometry:
-                sample |= _described(from_the_start(geometry, value), recipe.flip)
+            if recipe.decode:
+                context = Context(fitting, flipped, recipe.decode.background, outs.get(name))
+                value = _decode(name, extension, value, context, recipe)
+            if is_record and geometry:
+                sample["original_size"], sample["crop_top_left"] = before_packing(geometry, value)
             else:
                 sample[name] = value
-        except (ShardpipeError, MemoryError):  # not this sample's fault
+        except ShardpipeError:  # not this sample's fault
             raise
         except Exception as error:
-            return Failed(f".{extension}: {str(error) or type(error).__name__}")
+            cause = f".{extension}: {str(error) or type(error).__name__}"
+            if is_systemic(error):
+                raise ShardpipeError(describe(row.url, row.key, cause)) from error
+            return Failed(cause)
     return sample
 
 
@@ -68,30 +93,10 @@ def _read(extension: str, extent: Extent, reader: Reader) -> bytes | Failed:
         return Failed(f".{extension}: {error}")
 
 
-def _decode(
-    name: str,
-    extension: str,
-    data: bytes,
-    fitting: Geometry | None,
-    mirror: bool,
-    place: Pixels | None,
-    recipe: Recipe,
-) -> Any:
-    if not recipe.decode:
-        return data
-    data, kind = unzipped(extension, data), kind_of(extension)
-    if name in recipe.masks:
-        values = fit_mask(kind, data, fitting)
-        return as_tensor(values[..., ::-1] if mirror else values)
-    if kind != "picture":
-        return decode_value(kind, data)
-    pixels = fit_picture(data, fitting, recipe.decode.background, None if mirror else place)
-    if mirror:
-        pixels = copied(pixels[:, ::-1], place)
-    return torch.from_numpy(pixels.transpose(2, 0, 1))
-
-
-def _described(geometry: Geometry, flip: bool) -> Sample:
-    sizes = geometry.original, geometry.target, geometry.top_left
-    flipped = {"flipped": geometry.flipped} if flip else {}
-    return dict(zip(GEOMETRY_KEYS, sizes, strict=True)) | flipped
+def _decode(name: str, extension: str, data: bytes, context: Context, recipe: Recipe) -> Any:
+    codec = recipe.codec(name, extension)
+    value = codec.decode(unzipped(extension, data), context)
+    if not isinstance(value, np.ndarray):
+        return value
+    # A spatial value keeps its strides, since it may be a view of its row of the batch.
+    return torch.from_numpy(value) if codec.spatial else as_tensor(value)

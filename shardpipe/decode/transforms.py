@@ -1,21 +1,18 @@
 """Runs the user's transforms. What one does to a sample is kept or refused, never dropped."""
 
-import errno
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from shardpipe.decode.samples import Failed
+from shardpipe.decode.samples import Failed, is_systemic
 from shardpipe.decode.seeding import seed_generators
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.plan.draws import derive
 from shardpipe.schedule.fields import GEOMETRY_KEYS
-from shardpipe.schedule.job import Job, Row, Sample
-
-# Faults of a disk or of the process, which the next sample would meet too.
-_NOT_THE_SAMPLES = (errno.EIO, errno.ESTALE, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENOMEM)
+from shardpipe.schedule.job import Job
+from shardpipe.schedule.rows import Row, Sample
 
 
 def transform_sample(
@@ -25,11 +22,9 @@ def transform_sample(
     seed_generators(row.seed)
     try:
         result = transform(sample)
-    except MemoryError:
-        raise
     except Exception as error:
         cause = f"transform raised {error!r}"
-        if isinstance(error, OSError) and error.errno in _NOT_THE_SAMPLES:
+        if is_systemic(error):
             raise ShardpipeError(describe(row.url, row.key, f"{cause}.")) from error
         failed = Failed(cause)
         failed.__cause__ = error
@@ -46,14 +41,16 @@ def transform_sample(
     return result
 
 
-def transform_batch(transform: Callable[[Sample], Any], job: Job, batch: Sample) -> Any:
-    first = job.rows[0]
-    seed_generators(derive("batch", first.seed if job.seed is None else job.seed))
+def transform_batch(transform: Callable[[Sample], Any] | None, job: Job, batch: Sample) -> Any:
+    if transform is None:
+        return batch
+    url, key = job.rows.urls[0], job.rows.keys[0]
+    seed_generators(derive("batch", job.seed))
     try:
         return transform(batch)
     except Exception as error:
         cause = f"batch_transform raised {error!r} on the batch that starts here."
-        raise ShardpipeError(describe(first.url, first.key, cause)) from error
+        raise ShardpipeError(describe(url, key, cause)) from error
 
 
 def _flag(value: object, row: Row) -> bool:

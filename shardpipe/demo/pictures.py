@@ -8,9 +8,10 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 from webdataset import TarWriter
 
+from shardpipe.codecs.table import kind_of
 from shardpipe.errors import ShardpipeError, describe, log, printable
-from shardpipe.formats.names import kind_of, why_ignored
-from shardpipe.formats.probe import picture_header
+from shardpipe.formats.names import why_ignored
+from shardpipe.formats.pictures.header import picture_header
 
 SAMPLES_PER_SHARD = 100
 

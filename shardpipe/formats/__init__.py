@@ -1,0 +1,7 @@
+"""File formats, as far as they can be read without decoding. Nothing here imports torch.
+
+tar        walks the entries of a tar stream
+names      a member's name: its key and extension, or litter
+limits     the largest members, and `.gz`
+pictures/  a picture's header, and each format opened without its metadata
+"""

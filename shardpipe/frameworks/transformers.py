@@ -11,6 +11,7 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from shardpipe.errors import ShardpipeError
 from shardpipe.frameworks.epochs import Epochs, checked_loader
+from shardpipe.stream.base import cursor_of
 from shardpipe.stream.loader import Loader
 from shardpipe.stream.train import TrainStream
 from shardpipe.stream.val import ValStream
@@ -35,7 +36,7 @@ class Trainer(transformers.Trainer):
             )
         if self.train_dataset is not None:
             loader = checked_loader("train_dataset", self.train_dataset, TrainStream)
-            self.args.per_device_train_batch_size = max(loader.stream._batch_sizes)
+            self.args.per_device_train_batch_size = max(cursor_of(loader.stream).source.batch_sizes)
             self._train_batch_size = self.args.train_batch_size  # for the Trainer's own reports
         self.add_callback(ShardpipePosition)
 
@@ -63,7 +64,7 @@ class Trainer(transformers.Trainer):
         return checked_loader("test_dataset", test_dataset, ValStream)
 
     def num_examples(self, dataloader: Any) -> int:
-        return len(dataloader.loader.stream._selection)
+        return len(cursor_of(dataloader.loader.stream).source)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         """The stock loop, with a gather that allows for short batches and drops fillers."""
@@ -85,7 +86,7 @@ class Trainer(transformers.Trainer):
             return recursively_apply(lambda rows: of_all_ranks(rows)[kept], tensors)
 
         # The loop repeats a batch's loss this many times, and `gather` keeps one for each sample.
-        self.args.per_device_eval_batch_size = max(dataloader.stream._batch_sizes)
+        self.args.per_device_eval_batch_size = max(cursor_of(dataloader.stream).source.batch_sizes)
         self.gather_function = gather
         inputs: Any = _Inputs(dataloader, len(dataloader), arguments_of)
         return super().evaluation_loop(inputs, *args, **kwargs)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from shardpipe.formats.names import kind_of
+from shardpipe.codecs.table import is_spatial
 from shardpipe.inspection.dry_run import DryRun
 from shardpipe.plan.buckets import Buckets
-from shardpipe.schedule import batch_sizes as step_size
+from shardpipe.schedule import batch_sizes
 from shardpipe.schedule.fields import FIT_RECORD
 
 BAD_CROP = 0.25  # of a picture's area
@@ -20,7 +20,7 @@ def advice(run: DryRun, report: dict[str, Any]) -> Iterator[str]:
     if total - used > SOME * total:
         yield f"{1 - used / total:.0%} of the samples are left out. Check the reasons."
     yield from _gaps(run)
-    yield from step_size.advice(run.plan, run.batch_sizes)
+    yield from batch_sizes.advice(run.plan, run.batch_sizes)
     if fillers > SOME * (used + fillers):
         yield (
             f"{fillers / (used + fillers):.0%} of an epoch's rows are fillers. Mask the loss with "
@@ -37,7 +37,7 @@ def advice(run: DryRun, report: dict[str, Any]) -> Iterator[str]:
 def _gaps(run: DryRun) -> Iterator[str]:
     """Captions and labels that only some samples have, and that the stream does not insist on."""
     for extension, field in run.manifest.fields.items():
-        optional = extension in run.selection.names and kind_of(extension) != "picture"
+        optional = extension in run.selection.members and not is_spatial(extension)
         if optional and field.sample is not None and extension != FIT_RECORD:
             kept = run.selection.samples
             having = len(field.sample) if kept is None else np.isin(kept, field.sample).sum()

@@ -1,26 +1,27 @@
-"""A real training stream that opens no shard. Only this file knows how its plan is laid out."""
+"""A training run's plan, seen from all ranks. Only this file knows how a plan is laid out."""
 
-import warnings
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.formats.names import kind_of
+from shardpipe.codecs.table import codec_for, is_spatial
 from shardpipe.manifest.read import Manifest
 from shardpipe.plan.buckets import cropped, fills
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.population import tally
 from shardpipe.plan.segment import PlannedBatch, Segment
 from shardpipe.plan.state import Position
-from shardpipe.schedule.job import Row
-from shardpipe.schedule.schedule import TrainSchedule
+from shardpipe.schedule.fields import Fields
+from shardpipe.schedule.grouping import grouping_of
+from shardpipe.schedule.rows import Row
+from shardpipe.schedule.schedule import Topology
 from shardpipe.schedule.selection import Selection
+from shardpipe.schedule.source import TrainSource
 from shardpipe.storage.cache.unpacked import UnpackedShards
 from shardpipe.storage.reader import Reader
-from shardpipe.stream.train import TrainStream
 
 NEARBY = 16  # steps at a time in the search for a sample
 
@@ -34,41 +35,33 @@ class Fates(NamedTuple):
     enlarged: NDArray[np.bool_]
 
 
-class _Unchecked(Selection):
-    @cached_property
-    def refused(self) -> list[tuple[str, Ints]]:
-        """Each reason, with the manifest's numbers of all the samples that it leaves out."""
-        return []
-
-    def _leave_out(self, samples: Ints, reason: str) -> None:
-        super()._leave_out(samples, reason)
-        self.refused.append((reason, samples))
-
-    def check(self) -> None:
-        """The shards may be on another machine, and need no room in this one's cache."""
-        self.shards = []
-
-
-class _Stream(TrainStream):
-    def _select(self, source: Any) -> Selection:
-        return _Unchecked(Manifest(source), self.fields, True, self._grouping)
-
-
 class DryRun:
-    """One epoch, seen from all ranks. Samples have the selection's numbers, not the manifest's."""
+    """One epoch, seen from all ranks. Samples have the selection's numbers, not the manifest's.
 
-    def __init__(self, epoch: int, world_size: int, **arguments: Any) -> None:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the report says the same
-            self._stream = _Stream(**arguments, rank=0, world_size=world_size)
-        self._schedule = cast(TrainSchedule, self._stream._schedule())
-        self.selection = cast(_Unchecked, self._schedule.selection)
-        self.manifest, self.population = self.selection.manifest, self.selection.population
-        self.plan, self.epoch, self.world_size = self._schedule.plan, epoch, world_size
-        self.batch_sizes = self._stream._batch_sizes
+    The arguments after `world_size` are those of `TrainStream`. No shard is opened.
+    """
+
+    def __init__(
+        self,
+        epoch: int,
+        world_size: int,
+        *,
+        source: str,
+        buckets: object = None,
+        fields: Fields | None = None,
+        **order: Any,
+    ) -> None:
+        self.epoch, self.world_size, self.manifest = epoch, world_size, Manifest(source)
+        self.refused: list[tuple[str, Ints]] = []  # each reason, with the manifest's numbers
+        self.selection = Selection(
+            self.manifest, fields, True, grouping_of(buckets), lambda *out: self.refused.append(out)
+        )
+        planned = TrainSource(self.selection, **order)
+        schedule = planned.schedule(Topology(0, world_size))
+        self.population, self.batch_sizes = self.selection.population, planned.batch_sizes
+        self.plan, self.batches_per_step = schedule.plan, schedule.batches_per_step
         self.borders = self.plan.first_borders()
-        self.steps = self._stream.steps_per_epoch
-        self.batches_per_step = self._stream.batches_per_step
+        self.steps = self.plan.steps(Position())
         # [lane, part]: a step's rows go to the ranks in turn, a batch at a time.
         turns = np.tile(np.arange(world_size), self.batches_per_step)
         self._ranks = turns.reshape(self.plan.step_size.lanes, -1)
@@ -93,7 +86,7 @@ class DryRun:
     def step_of(self, sample: int) -> int:
         """A sample comes about as far into the epoch as it is in the sequence, so start there."""
         before = 0
-        for visits in self._segment()._sequence.chunks():
+        for visits in self._segment().sequence.chunks():
             if len(found := np.flatnonzero(visits == sample)):
                 break
             before += len(visits)
@@ -111,7 +104,7 @@ class DryRun:
         population, segment = self.population, self._segment()
         labels = segment.labels.between(0, len(population))
         bucket, done = np.empty_like(labels), 0
-        for visits in segment._sequence.chunks():
+        for visits in segment.sequence.chunks():
             bucket[visits] = labels[done : done + len(visits)]
             done += len(visits)
         shape_of, shapes, nearest = population.shape_of, population.shapes, population.nearest
@@ -131,7 +124,7 @@ class DryRun:
         population = self.population
         if population.buckets:
             return [list(size) for size in population.buckets.sizes]
-        if not self._stream.buckets:
+        if not self.selection.grouping.splits:
             return [None]
         used = np.flatnonzero(population.counts)
         firsts = used[np.unique(population.nearest[used], return_index=True)[1]]
@@ -141,22 +134,22 @@ class DryRun:
         shape = self.shapes[bucket]
         if shape is None:
             return "all"
-        return f"{shape[1]}x{shape[0]}" if self.has_pictures else str(tuple(shape))
+        return codec_for(self.selection.shaped[0]).describe(tuple(shape))
 
     @property
     def has_pictures(self) -> bool:
-        return "picture" in map(kind_of, self.selection._shaped)
+        return any(map(is_spatial, self.selection.shaped))
 
     @property
     def picture_name(self) -> str | None:
         """The batch key of the picture that picks the bucket."""
-        members, shaped = self.selection.members, self.selection._shaped
+        members, shaped = self.selection.members, self.selection.shaped
         return next((name for name in members if members[name] == shaped), None)
 
     def picture_counts(self) -> Ints:
         """How many samples have each of the manifest's shapes, as their main picture's."""
-        assert self.selection._shape_of is not None
-        return tally(self.selection._shape_of, len(self.manifest.shape_sides))
+        assert self.selection.shape_of is not None
+        return tally(self.selection.shape_of, len(self.manifest.shape_sides))
 
     def stored(self, samples: Ints) -> Ints:
         """The manifest's numbers for samples."""

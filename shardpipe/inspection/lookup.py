@@ -61,7 +61,7 @@ def left_out_report(run: DryRun) -> dict[str, Any]:
         {"shard": fault["shard"], "key": fault["key"], "reason": fault["cause"], "by": "index"}
         for fault in head["left_out"]
     ]
-    for reason, refused in run.selection.refused:
+    for reason, refused in run.refused:
         samples = refused.astype(np.int64)
         places = zip(manifest.shard_numbers(samples).tolist(), manifest.keys(samples), strict=True)
         entries += [

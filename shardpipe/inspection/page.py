@@ -84,18 +84,20 @@ def _table(rows: list[list[str]]) -> Element:
 
 
 def _figure(tile: Tile) -> Element:
-    size, cover, target, (top, left) = tile.geometry[:4]
+    size, (top, left, rows, columns) = tile.geometry.original, tile.geometry.source
     if tile.fault:
         picture = tag("div.fault", printable(tile.fault))
     else:
         height, width = shown_size(size, TILE)
         source = f"data:image/jpeg;base64,{b64encode(tile.jpeg).decode()}"
         box = (
-            f"top:{top / cover[0]:.2%};left:{left / cover[1]:.2%};"
-            f"height:{target[0] / cover[0]:.2%};width:{target[1] / cover[1]:.2%}"
+            f"top:{top / size[0]:.2%};left:{left / size[1]:.2%};"
+            f"height:{rows / size[0]:.2%};width:{columns / size[1]:.2%}"
         )
         image = tag("img", src=source, width=width, height=height, alt="")
-        picture = tag("div.picture", image, tag("div.crop", style=box) if cover != target else None)
+        picture = tag(
+            "div.picture", image, tag("div.crop", style=box) if (rows, columns) != size else None
+        )
     facts = [f"{size[1]}x{size[0]}", *[f"{tile.crop:.0%} lost"] * (tile.crop > 0)]
     facts += ["moved"] * tile.moved + ["enlarged"] * tile.enlarged
     key, caption = printable(tile.key), " ".join(tile.caption.split())

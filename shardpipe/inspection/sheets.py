@@ -8,16 +8,16 @@ from typing import NamedTuple
 import numpy as np
 import simplejpeg
 
+from shardpipe.codecs.base import Context
 from shardpipe.codecs.picture.fit import fit_picture
-from shardpipe.decode.values import decode_value
-from shardpipe.formats.names import kind_of
-from shardpipe.formats.probe import unzipped
-from shardpipe.geometry import Geometry, geometry_of
+from shardpipe.codecs.table import codec_for, kind_of
+from shardpipe.formats.limits import unzipped
+from shardpipe.geometry import Geometry, Size, center_crop
 from shardpipe.inspection.dry_run import DryRun
 from shardpipe.machine import default_threads
 from shardpipe.manifest.packed import NAME
 from shardpipe.plan.draws import Ints, draws
-from shardpipe.schedule.job import Decode, Row, Size
+from shardpipe.schedule.rows import Row
 from shardpipe.storage.reader import Reader
 
 MAX_SHEETS = 64  # of the fullest buckets; "stored" may give thousands
@@ -68,7 +68,7 @@ def sheets(
                 fates.enlarged[sample].item(),
                 fates.moved[sample].item(),
             )
-            empty = Tile(row.key, geometry_of(size, target, "center", 0), *fate)
+            empty = Tile(row.key, center_crop(size, target), *fate)
             try:
                 return _filled(empty, row, run.picture_name, reader)
             except ValueError as error:
@@ -101,7 +101,7 @@ def _filled(tile: Tile, row: Row, picture: str | None, reader: Reader) -> Tile:
     words.sort(key=lambda e: (kind_of(e) != "text", "." in e))
     for best in words[:1]:
         try:
-            caption = str(decode_value(kind_of(best), read(best)))
+            caption = str(codec_for(best).decode(read(best), Context()))
         except ValueError as error:
             caption = f"(.{best}: {error})"
         tile = tile._replace(
@@ -113,6 +113,6 @@ def _filled(tile: Tile, row: Row, picture: str | None, reader: Reader) -> Tile:
         return tile._replace(fault="its picture is not among the fields")
     size = tile.geometry.original
     small = shown_size(size, SIDE)
-    pixels = fit_picture(read(member[0]), Geometry(size, small, small, (0, 0)), Decode().background)
+    pixels = fit_picture(read(member[0]), Context(Geometry.whole(size, small)))
     jpeg = simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), 80, colorsubsampling="420")
     return tile._replace(jpeg=jpeg)

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from shardpipe.errors import ShardpipeError
 from shardpipe.inspection.memory import tree_total
 from shardpipe.machine import default_threads
+from shardpipe.stream.base import cursor_of
 from shardpipe.stream.loader import Loader
 from shardpipe.stream.train import TrainStream
 
@@ -71,7 +72,7 @@ def _timed(
         # Behind a model the queue is full, and that is when a loader takes the most.
         time.sleep(elapsed / count * turn * PREFETCH)
         peak = memory()
-    (batch_size,) = stream._batch_sizes
+    (batch_size,) = cursor_of(stream).source.batch_sizes
     samples = count * batch_size
     return {
         "batch_size": batch_size,

@@ -5,15 +5,13 @@ import timeit
 from collections.abc import Callable
 from typing import Any
 
-from shardpipe.codecs.picture.fit import fit_picture
-from shardpipe.codecs.picture.pixels import decode_pixels
-from shardpipe.decode.values import decode_value
+from shardpipe.codecs.base import Context
+from shardpipe.codecs.table import codec_for
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.formats.names import kind_of
-from shardpipe.formats.probe import picture_header, unzipped
-from shardpipe.geometry import geometry_of
+from shardpipe.formats.limits import unzipped
+from shardpipe.geometry import Geometry, center_crop
 from shardpipe.plan.state import Position
-from shardpipe.schedule.job import Decode, Size
+from shardpipe.stream.base import cursor_of
 from shardpipe.stream.loader import Loader
 from shardpipe.stream.train import TrainStream
 
@@ -23,7 +21,7 @@ SAMPLES = 256  # that are read; fewer are decoded if time runs out
 def stage_times(new_stream: Callable[..., TrainStream], seconds: float) -> dict[str, float]:
     """Seconds a sample. Reading is a loader's whole time with `decode=False`."""
     stream = new_stream(decode=False)
-    (batch_size,) = stream._batch_sizes
+    (batch_size,) = cursor_of(stream).source.batch_sizes
     with Loader(stream, threads=1, prefetch=1) as loader:
         batches = loader.batches(1 + -(-SAMPLES // batch_size))
         first = next(batches)  # waits for the plan too
@@ -31,16 +29,15 @@ def stage_times(new_stream: Callable[..., TrainStream], seconds: float) -> dict[
         others = list(batches)
         reading = (time.perf_counter() - start) / (len(others) * batch_size)
 
-    schedule = stream._schedule()
+    schedule = cursor_of(stream).schedule()
     decoding = resizing = count = 0.0
     for batch, position in zip([first, *others], schedule.positions(Position()), strict=False):
         job = schedule.job(position)
         for number, row in enumerate(job.rows):
+            geometry = center_crop(row.size, job.target) if row.size and job.target else None
             for name, member in row.members.items():
                 try:
-                    times = (
-                        _member(member[0], batch[name][number], job.target) if member else (0, 0)
-                    )
+                    times = _member(member[0], batch[name][number], geometry) if member else (0, 0)
                 except Exception as error:  # each decoder fails in its own way
                     raise ShardpipeError(describe(row.url, row.key, f"{error}.")) from None
                 decoding, resizing = decoding + times[0], resizing + times[1]
@@ -50,18 +47,13 @@ def stage_times(new_stream: Callable[..., TrainStream], seconds: float) -> dict[
     return {"reading": reading, "decoding": decoding / count, "resizing": max(0, resizing / count)}
 
 
-def _member(extension: str, data: bytes, target: Size | None) -> tuple[float, float]:
+def _member(extension: str, data: bytes, geometry: Geometry | None) -> tuple[float, float]:
     """Resizing is what fitting takes beyond the decoding that it begins with."""
-    if (kind := kind_of(extension)) != "picture":
-        return _seconds(lambda: decode_value(kind, unzipped(extension, data))), 0
-    data, background = unzipped(extension, data), Decode().background
-    header = picture_header(data)
-    geometry = geometry_of(header.upright, target or header.upright, "center", 0)
-    height, width = geometry.cover[:: -1 if header.orientation > 4 else 1]
-    decoding = _seconds(lambda: decode_pixels(data, header, (height, width), background))
-    if geometry.cover == geometry.original:
+    codec, context = codec_for(extension), Context(geometry)
+    decoding = _seconds(lambda: codec.decode_only(unzipped(extension, data), context))
+    if not (codec.spatial and geometry) or geometry.scaled == geometry.original:
         return decoding, 0
-    return decoding, _seconds(lambda: fit_picture(data, geometry, background)) - decoding
+    return decoding, _seconds(lambda: codec.decode(unzipped(extension, data), context)) - decoding
 
 
 def _seconds(work: Callable[[], Any]) -> float:

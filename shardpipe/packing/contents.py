@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from shardpipe.decode.values import decode_value
-from shardpipe.formats.names import kind_of, picture_order
-from shardpipe.formats.probe import open_picture, shape_of, unzipped
+from shardpipe.codecs.base import Context
+from shardpipe.codecs.table import codec_for, is_spatial, kind_of, preference, shape_of
+from shardpipe.codecs.text import read_text
+from shardpipe.formats.limits import unzipped
+from shardpipe.formats.pictures import open_picture
 from shardpipe.manifest.packed import NAME
 from shardpipe.packing.advice import advice_line
 from shardpipe.packing.labels import NUMBER
@@ -64,7 +66,7 @@ class Findings:
 
     def _left_behind(self, members: Members, fitted: Members) -> Iterator[Finding]:
         others = [name for name in members if name not in self._masks and name != NAME]
-        main = min((name for name in others if kind_of(name) == "picture"), key=picture_order)
+        main = min(filter(is_spatial, others), key=preference)
         before, after = shape_of(main, members[main]), shape_of("jpg", fitted["jpg"])
         for extension in others:
             kind, data = kind_of(extension), members[extension]
@@ -87,7 +89,7 @@ class Findings:
 
 
 def _in_caption(data: bytes) -> Iterator[Finding]:
-    text = decode_value("text", data)
+    text = read_text(data)
     if not text.strip():
         yield Finding("Samples whose caption file is empty", "Their txt is empty too.")
     elif _coordinates(text):
@@ -131,11 +133,11 @@ def _has_places(
 ) -> bool:
     kind = kind_of(extension)
     if kind == "text":
-        numbers = _coordinates(decode_value(kind, unzipped(extension, data)))
+        numbers = _coordinates(read_text(unzipped(extension, data)))
         cropped = before[0] * after[1] != before[1] * after[0]
         return bool(numbers) and (cropped or max(numbers) > 2)  # shares of a side survive a scaling
     if kind == "json":
-        return _in_json(decode_value(kind, unzipped(extension, data)))
+        return _in_json(codec_for(extension).decode(unzipped(extension, data), Context()))
     if kind == "array":  # channels first, which --mask does not take
         return _covers(shape_of(extension, data)[-2:], before) or _names_places(extension)
     if extension.endswith("xml"):

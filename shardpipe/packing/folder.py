@@ -8,9 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from shardpipe.codecs.table import kind_of
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
-from shardpipe.formats.names import kind_of, why_ignored
-from shardpipe.formats.probe import MAX_MEMBER_BYTES
+from shardpipe.formats.limits import MAX_MEMBER_BYTES
+from shardpipe.formats.names import why_ignored
 from shardpipe.manifest.packed import NAME
 from shardpipe.packing import columns, layout
 from shardpipe.packing.advice import advise

@@ -3,7 +3,7 @@
 import posixpath
 from typing import NamedTuple
 
-from shardpipe.formats.names import PICTURES
+from shardpipe.codecs.table import CODECS, codec_for
 
 
 class Format(NamedTuple):
@@ -45,7 +45,7 @@ _FORMATS = {
     for form, extensions in {
         TAR: "tar tgz tbz2 txz",
         TABLE: "csv tsv jsonl ndjson xlsx xls ods",
-        PICTURE: " ".join(PICTURES),
+        PICTURE: CODECS[codec_for("jpg")],
         _PARQUET: "parquet feather",
         _ARCHIVE: "zip 7z rar",
         _VIDEO: "mp4 m4v mov avi mkv webm mpg mpeg wmv flv",

@@ -4,8 +4,8 @@ import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from shardpipe.codecs.table import preference
 from shardpipe.errors import abridge
-from shardpipe.formats.names import picture_order
 from shardpipe.packing.advice import AS_PAIRS, advise
 from shardpipe.packing.formats import TABLE, Format, format_of
 from shardpipe.packing.splits import split_in
@@ -27,7 +27,7 @@ def paired_advice(pictures: Sequence[str]) -> Iterator[str]:
     )
     first: dict[str, str] = {}
     twins = []
-    for name in sorted(pictures, key=lambda name: picture_order(_extension(name))):
+    for name in sorted(pictures, key=lambda name: preference(_extension(name))):
         stem = posixpath.splitext(name)[0]
         other = first.get(stem) or first.get(posixpath.splitext(stem)[0])
         first.setdefault(stem, name)

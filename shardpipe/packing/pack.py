@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardpipe.decode.values import decode_value
+from shardpipe.codecs.table import BYTES, codec_for
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.formats.names import kind_of
-from shardpipe.formats.probe import shape_of, unzipped
+from shardpipe.formats.limits import unzipped
 from shardpipe.manifest.indexing.review import Notes
 from shardpipe.manifest.indexing.shard_scan import ShardScan
 from shardpipe.manifest.indexing.write import write_manifest
@@ -138,10 +137,8 @@ def _prepare(
     members = sample.read()
     for extension, data in members.items():
         try:
-            if (kind := kind_of(extension)) in ("picture", "array"):
-                shape_of(extension, data)
-            elif kind in ("text", "label", "json"):
-                decode_value(kind, unzipped(extension, data))
+            if (codec := codec_for(extension)) is not BYTES:
+                codec.check_quickly(unzipped(extension, data))
         except ValueError as error:
             raise ValueError(f"its .{extension}: {error}") from None
     fitted = prefit(members) if prefit else None

@@ -10,19 +10,21 @@ import simplejpeg
 from numpy.typing import NDArray
 from PIL import Image
 
-from shardpipe.codecs.mask import fit_mask
+from shardpipe.codecs.base import Context
+from shardpipe.codecs.mask import MaskOf
 from shardpipe.codecs.picture.depth import stored_values
 from shardpipe.codecs.picture.fit import fit_picture
 from shardpipe.codecs.picture.pixels import load_picture
+from shardpipe.codecs.table import codec_for, is_spatial
 from shardpipe.errors import ShardpipeError, abridge
-from shardpipe.formats.names import kind_of
+from shardpipe.formats.limits import unzipped
 from shardpipe.formats.pictures import open_picture
-from shardpipe.formats.probe import picture_header, unzipped
-from shardpipe.geometry import Geometry, from_the_start, geometry_of
+from shardpipe.formats.pictures.header import picture_header
+from shardpipe.geometry import Geometry, before_packing, center_crop
 from shardpipe.packing.sample import Collection, Members
-from shardpipe.plan.buckets import Buckets, nearest
+from shardpipe.plan.buckets import Buckets
 from shardpipe.schedule.fields import FIT_RECORD, lay_out
-from shardpipe.schedule.job import Decode
+from shardpipe.schedule.grouping import grouping_of
 
 FULL_COLOUR_QUALITY = 95  # below it, colour is stored at half size, which decodes much sooner
 
@@ -33,8 +35,8 @@ class Prefit:
     def __init__(
         self, source: Collection, buckets: Buckets, quality: int, masks: frozenset[str]
     ) -> None:
-        self._buckets, self._quality, self._masks = buckets, quality, masks
-        shaped = [e for e in source.extensions if kind_of(e) in ("picture", "array")]
+        self._grouping, self._quality, self._masks = grouping_of(buckets), quality, masks
+        shaped = [e for e in source.extensions if codec_for(e).maskable]
         if unknown := sorted(masks - set(shaped)):
             raise ShardpipeError(
                 f"--mask {abridge(unknown)} is none of the pictures and arrays: {abridge(shaped)}."
@@ -54,22 +56,22 @@ class Prefit:
         fitted = dict(members)
         data = unzipped(main, fitted.pop(main))
         size = picture_header(data).upright
-        target = self._buckets.sizes[nearest(self._buckets, np.array([size]))[0]]
-        geometry = geometry_of(size, target, "center", 0)
+        geometry = center_crop(size, self._grouping.bucket_of(size).target or size)
         for extension in fitted:
-            if extension in self._masks or kind_of(extension) == "picture":
+            if extension in self._masks or is_spatial(extension):
                 fit = _mask if extension in self._masks else _paired
                 content = fit(extension, unzipped(extension, members[extension]), geometry)
                 zipped = extension.endswith(".gz")
                 fitted[extension] = gzip.compress(content, mtime=0) if zipped else content
         fitted["jpg"] = data if _is_ready(data, geometry) else self._jpeg(data, geometry)
+        corner = geometry.corner
         if FIT_RECORD in members:  # it was fitted before
-            geometry = from_the_start(geometry, json.loads(members[FIT_RECORD]))
-        record = {"original_size": geometry.original, "crop_top_left": geometry.top_left}
+            size, corner = before_packing(geometry, json.loads(members[FIT_RECORD]))
+        record = {"original_size": size, "crop_top_left": corner}
         return fitted | {FIT_RECORD: json.dumps(record).encode()}
 
     def _jpeg(self, data: bytes, geometry: Geometry) -> bytes:
-        pixels = np.ascontiguousarray(fit_picture(data, geometry, Decode().background))
+        pixels = fit_picture(data, Context(geometry))
         colour = "444" if self._quality >= FULL_COLOUR_QUALITY else "420"
         jpeg: bytes = simplejpeg.encode_jpeg(pixels, self._quality, colorsubsampling=colour)
         return jpeg
@@ -84,7 +86,7 @@ def _is_ready(data: bytes, geometry: Geometry) -> bool:
 
 
 def _paired(extension: str, data: bytes, geometry: Geometry) -> bytes:
-    pixels = fit_picture(data, geometry, Decode().background)
+    pixels = fit_picture(data, Context(geometry))
     suffix = "." + extension.removesuffix(".gz").rpartition(".")[2]
     file, kind = io.BytesIO(), Image.registered_extensions().get(suffix, "PNG")
     Image.fromarray(pixels).save(file, kind, quality=95, lossless=True)
@@ -93,13 +95,13 @@ def _paired(extension: str, data: bytes, geometry: Geometry) -> bytes:
 
 def _mask(extension: str, data: bytes, geometry: Geometry) -> bytes:
     """With its type and palette, in a format that loses nothing."""
-    file, kind = io.BytesIO(), kind_of(extension)
-    values = fit_mask(kind, data, geometry).transpose(1, 2, 0)
+    file, codec = io.BytesIO(), codec_for(extension)
+    values = MaskOf(codec).decode(data, Context(geometry)).transpose(1, 2, 0)
 
     def like(stored: NDArray[Any]) -> NDArray[Any]:
         return np.ascontiguousarray(values[..., 0] if stored.ndim == 2 else values, stored.dtype)
 
-    if kind == "array":
+    if not codec.spatial:
         np.save(file, like(np.load(io.BytesIO(data))))
         return file.getvalue()
     with load_picture(data, picture_header(data)) as stored:

@@ -62,19 +62,21 @@ class Spares:
         turn = place % max(1, len(fresh))
         yield from chain(fresh[place::rows], fresh[turn:], fresh[:turn])
         yield from np.roll(batch.samples, -row).tolist()
-        yield from any_sample(self._population, batch.bucket, self._key)
+        yield from any_sample(self._population, batch.bucket, self._key, place)
 
 
-def any_sample(population: Population, bucket: int, key: int) -> Iterator[int]:
+def any_sample(population: Population, bucket: int, key: int, turn: int = 0) -> Iterator[int]:
     """Every sample, bucket by bucket, starting with those that suit this one.
 
     A row comes to another stored shape only when no sample of its own is sound. All rows of its
-    batch then come to the same one, so they still stack.
+    batch then come to the same one, so they still stack, and each begins `turn` samples into it.
     """
     yield from _suitable(population, bucket, key)
     sizes = np.bincount(population.nearest, population.counts)
     for other in np.argsort(-sizes, kind="stable").tolist():
-        yield from _having(population, population.nearest == other, key)
+        samples = _having(population, population.nearest == other, key)
+        passed = list(islice(samples, turn % max(1, int(sizes[other]))))
+        yield from chain(samples, passed)
 
 
 def _samples_in(population: Population, visits: list[Ints]) -> set[int]:

@@ -22,11 +22,11 @@ from numpy.typing import NDArray
 from shardpipe.plan.borders import Borders
 from shardpipe.plan.draws import Ints, derive, draws, golden_stride, narrowest
 from shardpipe.plan.labels import Labels
+from shardpipe.plan.memo import Memo
 from shardpipe.plan.population import CHUNK, Population, tally
 from shardpipe.plan.sequence import Sequence, Share
 from shardpipe.plan.state import StepSize
 from shardpipe.plan.window import Lot, deal_to_lanes, deal_together, in_turn
-from shardpipe.schedule.lookahead import Recent
 
 LAYERS = 4  # in a window
 MIN_WINDOW_PIECES = 128  # over all slots, so that a small global batch mixes as well as a large one
@@ -50,7 +50,10 @@ class _Window(NamedTuple):
 
 
 class Segment:
-    """Batches are numbered step by step and, within a step, lane by lane."""
+    """The part of an epoch that is run at one step size.
+
+    Its batches are numbered step by step and, within a step, lane by lane.
+    """
 
     def __init__(
         self,
@@ -60,9 +63,10 @@ class Segment:
         borders: Borders,
         step_size: StepSize,
         key: int,
+        windows: Memo[int, _Window],
     ) -> None:
         self.steps = borders.steps
-        self._sequence, self._key, self._lanes = sequence, key, step_size.lanes
+        self.sequence, self._key, self._lanes = sequence, key, step_size.lanes
         self._sizes, self._batch = borders.sizes, borders.batch
         self._source_ends = np.cumsum([share.samples for share in shares])
         self._repeats = any(share.quota != share.samples for share in shares)
@@ -75,8 +79,8 @@ class Segment:
         # With no neighbours to keep together, a window's length only spreads the cost of planning.
         depth = max(LAYERS, MIN_WINDOW_PIECES // slots) * (32 if piece == 1 else 1)
         layers = -(-length // (piece * slots))
-        windows = -(-layers // depth)
-        self._edges = np.minimum(np.arange(windows + 1) * layers // windows * piece * slots, length)
+        count = -(-layers // depth)
+        self._edges = np.minimum(np.arange(count + 1) * layers // count * piece * slots, length)
 
         self.labels = Labels(borders.assign(shapes_in(population, sequence), key), borders.dtype)
 
@@ -86,13 +90,13 @@ class Segment:
         self._visits_before = np.cumsum(counts, axis=0)
         self._batches_before = self._due()
         self._numbers_before: list[int] = self._batches_before[:-1].sum(axis=1).tolist()
-        self._windows: Recent[int, _Window] = Recent()
+        self._windows = windows
 
     def batch(self, number: int, part: int = 0, parts: int = 1) -> PlannedBatch:
         """A batch, or one of several equal parts of it."""
         window, row = self._locate(number)
         bucket, rows, valid = self._rows(window, row, part, parts)
-        return PlannedBatch(bucket, self._sequence.at(window.indexes[bucket][rows]), valid)
+        return PlannedBatch(bucket, self.sequence.at(window.indexes[bucket][rows]), valid)
 
     def window_steps(self) -> int:
         """The most steps over which a block's samples are spread: 1 if no neighbours are kept."""
@@ -100,8 +104,8 @@ class Segment:
             return 1
         windows = len(self._edges) - 1
         layer = self._piece * self._slots
-        longest = -(-len(self._sequence) // (layer * windows)) * layer
-        return min(self.steps, -(-self.steps * longest // len(self._sequence)))
+        longest = -(-len(self.sequence) // (layer * windows)) * layer
+        return min(self.steps, -(-self.steps * longest // len(self.sequence)))
 
     def prepare_after(self, number: int) -> None:
         following = self._locate(number)[0].number + 1
@@ -112,7 +116,7 @@ class Segment:
         """The visits that are still to come after some steps, in the order of the sequence."""
         number, share = divmod(steps * self._lanes, 1)
         window, row = self._locate(number)
-        unseen = np.empty(len(self._sequence), np.bool_)
+        unseen = np.empty(len(self.sequence), np.bool_)
         used = self._batches_before[window.number] * self._batch
         used_up = (self._visits_before[1:] <= used).sum(axis=0)  # [bucket]: windows
         for w, (start, stop) in enumerate(pairwise(self._edges)):
@@ -125,7 +129,7 @@ class Segment:
             bucket, rows, valid = self._rows(window, done)
             handed = len(rows) if done < row else int(len(rows) * share)
             unseen[window.indexes[bucket][rows[:handed][valid[:handed]]]] = False
-        return self._sequence.only(unseen)
+        return self.sequence.only(unseen)
 
     def _due(self) -> Ints:
         # A random phase lets a batch fall due before all its visits have, or rare buckets would
@@ -188,7 +192,7 @@ class Segment:
         return _Window(number, buckets[rows], starts[rows], real, indexes)
 
     def _cycles_in_turn(self, indexes: Ints) -> Ints:
-        rounds, samples = np.divmod(self._sequence.at(indexes), self._source_ends[-1])
+        rounds, samples = np.divmod(self.sequence.at(indexes), self._source_ends[-1])
         return indexes[in_turn(np.searchsorted(self._source_ends, samples, "right"), rounds)]
 
     def _lot(self, bucket: int, first: int, last: int) -> Lot:
@@ -198,7 +202,7 @@ class Segment:
         start, stop = self._edges[window], self._edges[np.searchsorted(before, last)]
         layer = self._piece * self._slots
         stride = max(1, CHUNK // layer) * layer
-        lot = np.empty((2, last - first), narrowest(len(self._sequence) + 2 * layer))
+        lot = np.empty((2, last - first), narrowest(len(self.sequence) + 2 * layer))
         done = before[window] - first  # negative while passing the visits of earlier batches
         for begin in range(start, stop, stride):
             labels = self.labels.between(begin, min(begin + stride, stop))
@@ -213,7 +217,7 @@ class Segment:
         """Indexes and their home slots, in order of layer, then of depth in a piece, then slot."""
         slots = self._slots
         layer, offset = np.divmod(indexes, self._piece * slots)
-        whole, rest = divmod(len(self._sequence), self._piece * slots)
+        whole, rest = divmod(len(self.sequence), self._piece * slots)
         lengths = np.where(layer < whole, self._piece, -(-rest // slots)).astype(indexes.dtype)
         piece, depth = np.divmod(offset, lengths)
         # Neighbours in the sequence may share a block or a source, so they go to distant slots.

@@ -12,7 +12,7 @@ PLAN_VERSION = 1
 MAX_EPOCH = 10**15
 MAX_SEGMENTS = 10_000  # rescales in one epoch
 
-Identity = Mapping[str, int | str]  # all that the order depends on, bar the step_size
+Identity = Mapping[str, int | str]  # all that the order depends on, bar the step size
 
 _MEANINGS = {
     "stream": "kind of stream",
@@ -36,13 +36,9 @@ class Position(NamedTuple):
     """How much all ranks together have handed over. It says nothing of any topology."""
 
     epoch: int = 0
-    steps: Fraction = Fraction(
-        0
-    )  # of the present segment; a part of one between accumulated batches
+    steps: Fraction = Fraction(0)  # of the present segment; a fraction between accumulated batches
     step_size: StepSize | None = None  # of the present segment; None at the start of an epoch
-    earlier: tuple[
-        tuple[Fraction, StepSize], ...
-    ] = ()  # the segments of this epoch that were cut short
+    earlier: tuple[tuple[Fraction, StepSize], ...] = ()  # this epoch's segments that were cut short
     phase: int = 0  # the epoch at which this data and these buckets came in
 
     def segment_start(self) -> "Position":
@@ -50,8 +46,10 @@ class Position(NamedTuple):
 
 
 def save(identity: Identity, position: Position) -> dict[str, Any]:
-    """`progress` lists the epoch's segments: "17@256 5/2@32x8" is 17 steps of 256 rows, then two and a
-    half of eight lanes of 32."""
+    """`progress` lists the epoch's segments.
+
+    "17@256 5/2@32x8" is 17 steps of 256 rows, then two and a half of eight lanes of 32.
+    """
     segments = [
         *position.earlier,
         *([(position.steps, position.step_size)] if position.step_size else []),

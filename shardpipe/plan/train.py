@@ -1,8 +1,10 @@
 """The training order: (population, shares, seed, position) gives a batch.
 
-An epoch is one segment. A run that comes back with another batch size starts a new segment, over the visits
-that the earlier ones left.
+An epoch is one segment. A run that comes back with another batch size starts a new segment, over
+the visits that the earlier ones left.
 """
+
+from typing import Any
 
 import numpy as np
 
@@ -10,11 +12,11 @@ from shardpipe.errors import ShardpipeError
 from shardpipe.plan.borders import Borders
 from shardpipe.plan.draws import derive
 from shardpipe.plan.fillers import with_distinct_fillers
+from shardpipe.plan.memo import Memo
 from shardpipe.plan.population import Population, tally
 from shardpipe.plan.segment import PlannedBatch, Segment, shapes_in
 from shardpipe.plan.sequence import Sequence, Share
 from shardpipe.plan.state import Position, StepSize
-from shardpipe.schedule.lookahead import Recent
 
 MIN_SLOW_SAMPLES = 200_000  # fewer are planned in a few milliseconds
 MAX_VISITS = 1 << 62  # over all epochs, so that they can be counted in 64 bits
@@ -22,22 +24,24 @@ EPOCH_LEAD = 1000  # steps before an epoch's end at which the next is begun
 
 
 class TrainPlan:
-    """Consecutive batches are cheap: the last segment, and its last window, are kept."""
+    """The batches of all ranks, at any position. A `memo` keeps the latest segment and window."""
 
     def __init__(
-        self, population: Population, shares: tuple[Share, ...], *, seed: int, step_size: StepSize
+        self,
+        population: Population,
+        shares: tuple[Share, ...],
+        *,
+        seed: int,
+        step_size: StepSize,
+        memo: type[Memo[Any, Any]] = Memo,
     ) -> None:
-        self.population, self.shares, self.seed, self.step_size = (
-            population,
-            shares,
-            seed,
-            step_size,
-        )
+        self.population, self.shares = population, shares
+        self.seed, self.step_size, self._memo = seed, step_size, memo
         self._once_each = all(share.quota == share.samples for share in shares)
         # Otherwise, each epoch's draw of samples decides how many remainders need fillers.
         self.even_epochs = self._once_each or population.has_one_remainder
         self._lengths: dict[Position, int] = {}
-        self._segments: Recent[Position, Segment] = Recent()
+        self._segments: Memo[Position, Segment] = memo()
 
     def first_borders(self) -> Borders:
         """Those of epoch 0, for advice before a run."""
@@ -64,7 +68,7 @@ class TrainPlan:
         return with_distinct_fillers(self.population, batches, key)
 
     def look_ahead(self, position: Position) -> None:
-        """In a large dataset, start on the next window or epoch, so that nobody waits for it."""
+        """In a large dataset, tell the memos which window and epoch come next."""
         if len(self.population) < MIN_SLOW_SAMPLES:
             return
         segment = self.segment(position)
@@ -100,8 +104,10 @@ class TrainPlan:
 
     def _segment(self, sequence: Sequence, epoch: int, number: int, step_size: StepSize) -> Segment:
         borders = self._borders(None if self._once_each and not number else sequence, step_size)
-        key = derive("segment", self.seed, epoch, number)
-        return Segment(self.population, self.shares, sequence, borders, step_size, key)
+        key = derive("leg", self.seed, epoch, number)  # the word is part of the stored order
+        return Segment(
+            self.population, self.shares, sequence, borders, step_size, key, self._memo()
+        )
 
     def _borders(self, sequence: Sequence | None, step_size: StepSize) -> Borders:
         """With no sequence, for one visit to every sample."""

@@ -1,17 +1,19 @@
 """The threads that wait on the store."""
 
 import threading
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from queue import PriorityQueue
 from typing import Generic, TypeVar
 
 from shardpipe.storage.retry import Abandoned, Outage
+from shardpipe.waiting import WaitReason, join, wait_for
 
 THREADS = 32  # requests in flight for one rank
-MAX_CLOSING = 2.0  # seconds; a thread in a stalled request ends later, by itself
+
+_FETCHING = WaitReason("its samples to be fetched", "Check the store that holds the data.")
 
 Range = TypeVar("Range")
 
@@ -44,31 +46,26 @@ class Fetchers(Generic[Range]):
             self._pool.append(_started(self._serve))
         return request
 
-    def wait(self, requests: Iterable[Request[Range]], timeout: float | None = None) -> None:
-        """Wait for all, and raise the first one's error, or `TimeoutError` after `timeout` seconds.
+    def wait(self, requests: Iterable[Request[Range]], keys: Sequence[str] = ()) -> None:
+        """Wait for all, and raise the first one's error. `keys` name the batch if it takes long.
 
         A request that gave up before it was waited for is made again: the store may be back by now.
         """
-        deadline = None if timeout is None else time.monotonic() + timeout
         for request in requests:
             if request.done and isinstance(request.error, Outage):
                 self._try_again(request)
-            with self._finished:
-                while not request.done:
-                    left = None if deadline is None else deadline - time.monotonic()
-                    if left is not None and left <= 0:
-                        raise TimeoutError(f"A batch's bytes did not arrive in {timeout:g} s.")
-                    self._finished.wait(left)
+            wait_for(partial(self._done_within, request), _FETCHING, keys)
             if request.error:
                 raise request.error
 
     def close(self) -> None:
         for _ in self._pool:
             self._queue.put((False, -next(self._order), None))
-        deadline = time.monotonic() + MAX_CLOSING
-        for thread in self._pool + self._second_tries:
-            if thread is not threading.current_thread():  # a collection may run on any thread
-                thread.join(max(0, deadline - time.monotonic()))
+        join(self._pool + self._second_tries)
+
+    def _done_within(self, request: Request[Range], seconds: float) -> bool:
+        with self._finished:
+            return self._finished.wait_for(lambda: request.done, seconds)
 
     def _try_again(self, request: Request[Range]) -> None:
         """On a thread of its own, since the whole pool may be waiting out the outage."""

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import repeat
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,6 @@ from shardpipe.prefetch.fetchers import Fetchers, Request
 from shardpipe.prefetch.planner import Members
 from shardpipe.prefetch.queue import MEMBER, ReadQueue, Step
 from shardpipe.schedule.job import Job
-from shardpipe.schedule.rows import Table
 from shardpipe.storage.shard import Data, Shard
 from shardpipe.storage.spool import SPOOLED, Spool
 
@@ -51,7 +50,6 @@ class Prefetcher:
     """Fetches the members that lie in `shards` into the spool, before their step is due.
 
     A member's field "shard" is its index in `shards`. Members of other shards stay where they are.
-    Waiting more than `timeout` seconds for a job's bytes raises `TimeoutError`.
     """
 
     def __init__(
@@ -61,9 +59,8 @@ class Prefetcher:
         spool: Spool,
         limits: Limits,
         on_short: Callable[[int], None],
-        timeout: float | None = None,
     ) -> None:
-        self.limits, self._timeout = limits, timeout
+        self.limits = limits
         self._numbers = {shard: number for number, shard in enumerate(shards)}
         self._to_spool = dict.fromkeys(shards, SPOOLED)
         room = max(limits.memory * limits.stride, limits.disk or 0)
@@ -84,7 +81,7 @@ class Prefetcher:
             position, job = pickle.loads(self._waiting.popleft())
             self._start(self._queue.take_due())
             if ours := queued.number % self.limits.stride == 0:
-                self._fetchers.wait(self._requests.pop(queued.number, ()), self._timeout)
+                self._fetchers.wait(self._requests.pop(queued.number, ()), job.rows.keys)
                 job = self._placed(job, queued.step.members, spares=False)
             self._queue.pop()
             # Only now, so that a run's first batch does not share the link with later ones.
@@ -107,7 +104,7 @@ class Prefetcher:
         return all(r.done and not r.error for r in self._requests.get(queued.number, ()))
 
     def with_spares(self, job: Job) -> Job:
-        """Fetch at once the oldest job under way, made again with spare rows."""
+        """Fetch at once the spares of the oldest job under way."""
         job, members = self._diverted(job)
         members["step"] = SPARE_STEP
         return self._placed(job, members, spares=True)
@@ -128,14 +125,13 @@ class Prefetcher:
 
     def _diverted(self, job: Job) -> tuple[Job, Members]:
         """The job with the spool in place of our shards, and the members that this leaves to us."""
-        table = cast(Table, job.rows)
-        extents = table.extents()
+        extents = job.rows.extents()
         members = np.zeros(len(extents.sizes), MEMBER)
         members["shard"] = list(map(self._numbers.get, extents.shards, repeat(-1)))
         members["offset"], members["size"], members["crc"] = extents[1:]
         members["cell"] = np.arange(len(members))
         shards = list(map(self._to_spool.get, extents.shards, extents.shards))
-        job = job._replace(rows=table.moved(extents._replace(shards=shards)))
+        job = job._replace(rows=job.rows.moved(extents._replace(shards=shards)))
         return job, members[(members["shard"] >= 0) & (members["size"] > 0)]
 
     def _start(self, reads: list[Members]) -> None:
@@ -155,13 +151,12 @@ class Prefetcher:
             reads = planner.join(absent).each()
             ranges = (_Range(read, np.ones(len(read), np.bool_)) for read in reads)
             requests = [self._fetchers.start(range, urgent=True) for range in ranges]
-            self._fetchers.wait(requests, self._timeout)
+            self._fetchers.wait(requests, job.rows.keys)
 
-        table = cast(Table, job.rows)
-        extents = table.extents()
+        extents = job.rows.extents()
         offsets = np.array(extents.offsets, np.int64)
         offsets[members["cell"]] = self._buffer.hand_over(members, spares=spares)
-        return job._replace(rows=table.moved(extents._replace(offsets=offsets.tolist())))
+        return job._replace(rows=job.rows.moved(extents._replace(offsets=offsets.tolist())))
 
 
 def _fetch(read: ReadRange, buffer: Buffer, range: _Range) -> None:

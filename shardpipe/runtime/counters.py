@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from shardpipe.decode.recipe import Skip
 from shardpipe.errors import ShardpipeError, describe, log
-from shardpipe.schedule.job import Job, Skip
-from shardpipe.schedule.rows import stored_bytes
+from shardpipe.schedule.job import Job
 
 MIN_ROWS = 1000  # that a share is taken of, so that one early failure does not end a run
 
 
 @dataclass
 class Counters:
+    """One rank's totals."""
+
     rows: int = 0  # fillers aside
     skipped: int = 0  # that failed
     rejected: int = 0  # by the transform
@@ -21,10 +23,6 @@ class Counters:
     @property
     def samples(self) -> int:
         return self.rows - self.skipped - self.rejected
-
-    def add(self, job: Job) -> None:
-        self.rows += sum(job.valid)
-        self.bytes_read += stored_bytes(job.rows)
 
     def add_rejected(self, job: Job, numbers: Sequence[int]) -> None:
         if numbers and not self.rejected:

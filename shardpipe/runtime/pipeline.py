@@ -1,118 +1,160 @@
-"""Jobs started ahead, and finished in order."""
+"""The one way from jobs to batches: jobs are started ahead, and finished in order."""
 
+import os
+import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from typing import Any, Protocol, TypeVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from shardpipe.errors import ShardpipeError
-from shardpipe.plan.state import Position
-from shardpipe.runtime.counters import Counters
-from shardpipe.schedule.job import BatchResult, Job, Recipe
-from shardpipe.schedule.schedule import Schedule
-from shardpipe.waiting import Threads, WaitReason, Watch
+from torch.utils.data import get_worker_info
+
+from shardpipe.decode.draft import BatchResult
+from shardpipe.decode.recipe import Recipe
+from shardpipe.machine import default_threads
+from shardpipe.runtime.jobs import Jobs
+from shardpipe.runtime.maker import BatchMaker, Finish
+from shardpipe.runtime.pinning import pinner
+from shardpipe.runtime.workers.pool import Workers
+from shardpipe.schedule.job import Job
+from shardpipe.storage.reader import Reader
+from shardpipe.waiting import WaitReason, Watch
 
 MAX_FAILED_SPARES = 4096  # for one batch, before the search for a sound sample is given up
 
-_SUPPLY = WaitReason(
-    "its samples to be fetched", "Check the store or the disk that holds the data."
-)
+_READ = WaitReason("its samples to be read", "Check the store or the disk that holds the data.")
 _TRANSFORM = WaitReason(
     "a transform in the trainer's own thread", "Only in a worker can that be interrupted."
 )
 
-T = TypeVar("T")
-Feed = Generator[Any, None, None]
+Batches = Generator[Any, None, None]
+Executor = BatchMaker | Workers
 
 
-class Crew(Protocol):
-    """Whatever makes batches: threads of this process, or worker processes."""
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """How a pipeline runs. None of it changes a batch. `Loader` describes each."""
 
-    recipe: Recipe
-
-    def start(self, job: Job) -> Callable[[], BatchResult]: ...
-    def rest(self) -> None: ...
-    def close(self) -> None: ...
-
-
-class Jobs:
-    """The jobs of a schedule, as they are for local shards: there as soon as they are asked for."""
-
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule = schedule
-
-    def at(self, positions: Iterable[Position]) -> Iterator[tuple[Position, Job]]:
-        return ((position, self.schedule.job(position)) for position in positions)
-
-    def ready(self, due: Position) -> bool:
-        """Whether the next job of `at` would come at once, while the consumer waits for `due`."""
-        return True
-
-    def with_spares(self, position: Position, spares: Mapping[int, int]) -> Job:
-        return self.schedule.job(position, spares)
-
-    def release_oldest(self) -> None:
-        """The batch of the oldest job under way has been made."""
-
-    def close(self) -> None:
-        """Stop whatever runs ahead."""
+    workers: int = 0
+    threads: int | None = None
+    prefetch: int = 1
+    pin_memory: bool = False
+    start_method: str | None = None
+    timeout: float | None = None
 
 
-def feed(
-    jobs: Jobs,
-    positions: Iterable[Position],
-    crew: Crew,
-    ahead: int,
-    counters: Counters,
-    timeout: float | None = None,
-) -> Feed:
-    """The batch of each position, with `ahead` more under way and `timeout` seconds for each."""
-    under_way: deque[tuple[Position, Job, Callable[[], BatchResult]]] = deque()
+class Pipeline:
+    """The threads or processes that make batches to one recipe. It stops when dropped, and at exit.
 
-    def supplied(function: Callable[..., T], *arguments: Any) -> T:
-        """A wait on the network can be given up only if another thread does the waiting."""
-        with watch.during(_SUPPLY):
-            return (
-                supplier.submit(function, *arguments).result() if timeout else function(*arguments)
+    After `start`, it is an iterator over the batches of those jobs. After `rest`, it holds no
+    batch, and can be started again with the same workers.
+    """
+
+    def __init__(self, recipe: Recipe, settings: Settings, reader: Reader) -> None:
+        self.recipe, self.reader, self._timeout = recipe, reader, settings.timeout
+        stock_worker = get_worker_info()
+        processes = settings.workers or (stock_worker.num_workers if stock_worker else 1)
+        new_maker = partial(
+            BatchMaker, recipe, reader, settings.threads or default_threads(processes)
+        )
+        pin = pinner(settings.pin_memory)
+        self._executor: Executor
+        if settings.workers:  # their batches are pinned as they arrive, on a thread
+            self._hand_over = pinner(False)
+            self._executor = Workers(
+                new_maker,
+                count=settings.workers,
+                prefetch=settings.prefetch,
+                start_method=settings.start_method,
+                arrive=pin,
+                timeout=settings.timeout,
             )
+        else:
+            self._hand_over, self._executor = pin, new_maker()
+        self._ahead = settings.prefetch * max(1, settings.workers)
+        self._pid = os.getpid()
+        self._running: list[Batches] = []  # one at most, in a list that the finalizer can see
+        self.close = weakref.finalize(self, _stop, self._executor, self._running, self._pid)
 
-    def finished(job: Job, finish: Callable[[], BatchResult]) -> BatchResult:
-        with watch.during(_TRANSFORM, job):  # the crew's own waits say who holds them up
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a forked child, which has none of the threads or workers."""
+        return self._pid != os.getpid()
+
+    def start(self, jobs: Jobs) -> None:
+        run = _Run(jobs, self._executor, self.recipe, Watch(self._timeout))
+        self._running.append(run.batches(self._ahead))
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return self._hand_over(next(self._running[0]))
+
+    def rest(self) -> None:
+        self._running.pop().close()
+        self._executor.rest()
+
+
+class _Run:
+    """One sequence of jobs on its way through an executor."""
+
+    def __init__(self, jobs: Jobs, executor: Executor, recipe: Recipe, watch: Watch) -> None:
+        self._jobs, self._executor, self._skip, self._watch = jobs, executor, recipe.skip, watch
+        self._under_way: deque[tuple[Job, Finish]] = deque()
+
+    def batches(self, ahead: int) -> Batches:
+        """The batch of each job, with `ahead` more under way."""
+        under_way, coming = self._under_way, iter(self._jobs)
+        with closing(self._jobs), self._watch.warning():
+            while job := self._waited(partial(next, coming, None)):
+                under_way.append((job, self._executor.start(job)))
+                while under_way and (not self._jobs.ready() or len(under_way) > ahead):
+                    yield from self._finish_oldest()
+            while under_way:
+                yield from self._finish_oldest()
+
+    def _finish_oldest(self) -> Iterator[Any]:
+        """Its batch, or nothing if it was given up. No frame holds a batch that was handed over."""
+        job, finish = self._under_way.popleft()
+        result = self._finished(job, finish)
+        failures = [line for row, line in result.failures.items() if job.valid[row]]
+        if result.failures:
+            result = self._with_spares(job, result)
+        self._jobs.finished(job)
+        self._jobs.counters.add_rejected(job, result.rejected)
+        self._jobs.counters.add_failures(failures, self._skip)
+        self._watch.reset()
+        made = [] if result.failures else [result.batch]
+        return (made.pop() for _ in range(len(made)))
+
+    def _with_spares(self, job: Job, result: BatchResult) -> BatchResult:
+        """Fill the rows that failed, each with the first of its spares that is sound."""
+        choices = self._jobs.spares(job, list(result.failures))
+        first, bad = next(iter(result.failures.values())), set[int]()
+        while result.failures:
+            spares = {r: next((s for s in choices[r] if s not in bad), -1) for r in result.failures}
+            if -1 in spares.values() or len(bad) > MAX_FAILED_SPARES:
+                self._jobs.give_up(first)
+                break
+            second = self._waited(partial(self._jobs.spare_job, job, spares))
+            result = self._finished(second, self._executor.start(second, result.draft))
+            bad.update(spares[row] for row in result.failures)
+        return result
+
+    def _waited(self, get: Callable[[], Any]) -> Any:
+        with self._watch.during(_READ):
+            return get()
+
+    def _finished(self, job: Job, finish: Finish) -> BatchResult:
+        with self._watch.during(_TRANSFORM, job.rows.keys):  # an executor's waits give their own
             return finish()
 
-    def finish_oldest() -> Any:
-        position, job, finish = under_way.popleft()
-        made = finished(job, finish)
-        failures = [line for row, line in made.failures.items() if job.valid[row]]
-        if made.failures:
-            made = replace_failures(position, job, made)
-        jobs.release_oldest()
-        counters.add(job)
-        counters.add_rejected(job, made.rejected)
-        counters.add_failures(failures, crew.recipe.skip)
-        watch.reset()
-        return made.batch
 
-    def replace_failures(position: Position, job: Job, made: BatchResult) -> BatchResult:
-        choices = jobs.schedule.spares(position, list(made.failures))
-        first, bad = next(iter(made.failures.values())), set[int]()
-        while made.failures:
-            spares = {r: next((v for v in choices[r] if v not in bad), -1) for r in made.failures}
-            if -1 in spares.values() or len(bad) > MAX_FAILED_SPARES:
-                raise ShardpipeError(f"{first} No sound sample was found to take its row.")
-            second = supplied(jobs.with_spares, position, spares)._replace(number=job.number)
-            made = finished(second, crew.start(second))
-            bad.update(spares[row] for row in made.failures)
-        return made
-
-    watch, supplier = Watch(timeout), Threads(1, "shardpipe-supply", _SUPPLY)
-    with closing(supplier), closing(jobs), watch.warning():
-        coming = enumerate(jobs.at(positions))
-        while found := supplied(next, coming, None):
-            number, (position, job) = found
-            job = job._replace(number=number)
-            under_way.append((position, job, crew.start(job)))
-            while under_way and (not jobs.ready(under_way[0][0]) or len(under_way) > ahead):
-                yield finish_oldest()
-        while under_way:
-            yield finish_oldest()
+def _stop(executor: Executor, running: list[Batches], pid: int) -> None:
+    if pid == os.getpid():  # a forked child inherits this finalizer, but not the executor
+        executor.close()
+        while running:
+            running.pop().close()

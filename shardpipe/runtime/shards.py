@@ -18,66 +18,71 @@ from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 from shardpipe.errors import log
+from shardpipe.manifest.read import Manifest
 from shardpipe.plan.state import Position
 from shardpipe.prefetch.planner import Members
 from shardpipe.prefetch.prefetcher import Limits, Prefetcher, Upcoming
 from shardpipe.runtime.counters import Counters
-from shardpipe.runtime.pipeline import Jobs
+from shardpipe.runtime.jobs import ScheduledJobs
 from shardpipe.schedule.job import Job
 from shardpipe.schedule.schedule import Schedule
 from shardpipe.storage.access import Remote
 from shardpipe.storage.address import is_remote
 from shardpipe.storage.cache.unpacked import UnpackedShards
 from shardpipe.storage.locations.expand import Location
+from shardpipe.storage.reader import Reader
 from shardpipe.storage.retry import Retrier
-from shardpipe.storage.shard import Data, Extent, Shard
+from shardpipe.storage.shard import Data, Extent
 from shardpipe.storage.spool import Spool
 
 if TYPE_CHECKING:
     from shardpipe.storage.remote.shards import RemoteShards
 
+MAX_CHECKED_SHARDS = 10_000  # of a manifest, at the start; every other is checked when it is opened
 CACHE_SHARE = 16  # read-ahead takes this fraction of the disk cache at most: 8 ranks, half each
 
 
 class StreamShards:
-    """The shards of a stream, local and remote. It gives the `Jobs` that suit them."""
+    """The shards of a stream, local and remote. Making one checks that they are still there."""
 
     def __init__(
         self,
-        shards: Sequence[Shard],
+        manifests: Sequence[Manifest],
         cache_dir: Location | None,
         cache_size: int | None,
         settings: Remote,
     ) -> None:
+        for manifest in manifests:
+            used = list(compress(manifest.shards, manifest.shard_used))
+            for shard in used[:: -(-len(used) // MAX_CHECKED_SHARDS)]:
+                shard.check()
+        shards = [shard for manifest in manifests for shard in manifest.shards]
         self._warned = False
         self._memory = settings.read_ahead
         self._remote: RemoteShards | None = None
         if any(is_remote(shard.url) for shard in shards):
-            from shardpipe.storage.remote import shards as remote
+            from shardpipe.storage.remote import shards as remote  # it loads an HTTP client
 
             self._remote = remote.RemoteShards(shards, cache_dir, cache_size)
-            self.unpacked = self._remote.unpacked
+            self._unpacked = self._remote.unpacked
         else:
-            self.unpacked = UnpackedShards.reserve(shards, cache_dir, cache_size)
+            self._unpacked = UnpackedShards.reserve(shards, cache_dir, cache_size)
 
-    def new_spool(self) -> Spool | None:
-        """For one crew, and the jobs that are made for it."""
-        return Spool() if self._remote else None
+    def new_reader(self) -> Reader:
+        """For one pipeline. If any shard is remote, it has a spool of its own."""
+        return Reader(self._unpacked, Spool() if self._remote else None)
 
     def jobs(
         self,
         schedule: Schedule,
-        spool: Spool | None,
+        positions: Iterable[Position],
+        reader: Reader,
         counters: Counters,
         workers: int = 1,
-        timeout: float | None = None,
-    ) -> Jobs:
-        """`workers` is how many processes of a stock DataLoader each ask this for themselves.
-
-        Waiting more than `timeout` seconds for a job's remote bytes raises `TimeoutError`.
-        """
-        if self._remote is None or spool is None:
-            return Jobs(schedule)
+    ) -> ScheduledJobs:
+        """`workers` is how many processes of a stock DataLoader each ask this for themselves."""
+        if self._remote is None or reader.spool is None:
+            return ScheduledJobs(schedule, positions, counters)
         worker = get_worker_info()
         if workers > 1 and worker and worker.id == 0 and not self._remote.shared:
             warnings.warn(
@@ -91,9 +96,9 @@ class StreamShards:
         retrier = Retrier()
         read = partial(_read_range, self._remote, retrier)
         prefetcher = Prefetcher(
-            self._remote.shards, read, spool, limits, self._warn_of_short_reads, timeout
+            self._remote.shards, read, reader.spool, limits, self._warn_of_short_reads
         )
-        return RemoteJobs(schedule, prefetcher, retrier, counters)
+        return PrefetchedJobs(schedule, positions, counters, prefetcher, retrier)
 
     def _warn_of_short_reads(self, needed: int) -> None:
         if not self._warned:
@@ -106,31 +111,29 @@ class StreamShards:
             )
 
 
-class RemoteJobs(Jobs):
+class PrefetchedJobs(ScheduledJobs):
     """The jobs of a schedule, with their remote members fetched by a `Prefetcher`."""
 
     def __init__(
-        self, schedule: Schedule, prefetcher: Prefetcher, retrier: Retrier, counters: Counters
+        self,
+        schedule: Schedule,
+        positions: Iterable[Position],
+        counters: Counters,
+        prefetcher: Prefetcher,
+        retrier: Retrier,
     ) -> None:
-        super().__init__(schedule)
-        self._prefetcher, self._retrier, self._counters = prefetcher, retrier, counters
+        super().__init__(schedule, positions, counters)
+        self._prefetcher, self._retrier = prefetcher, retrier
         self._retries = 0  # that are in the counters
 
-    def at(self, positions: Iterable[Position]) -> Iterator[tuple[Position, Job]]:
-        positions = iter(positions)
-        if self._prefetcher.limits.stride > 1 and (first := next(positions, None)):
-            positions = self.schedule.positions(first)  # the other workers' steps too
-        for position, job in self._prefetcher.jobs(_upcoming(self.schedule, positions)):
-            self._count_retries()
-            yield position, job
+    def ready(self) -> bool:
+        return self._prefetcher.ready(self._under_way[0].epoch)
 
-    def ready(self, due: Position) -> bool:
-        return self._prefetcher.ready(due.epoch)
+    def spare_job(self, job: Job, spares: Mapping[int, int]) -> Job:
+        return self._prefetcher.with_spares(super().spare_job(job, spares))
 
-    def with_spares(self, position: Position, spares: Mapping[int, int]) -> Job:
-        return self._prefetcher.with_spares(super().with_spares(position, spares))
-
-    def release_oldest(self) -> None:
+    def finished(self, job: Job) -> None:
+        super().finished(job)
         self._prefetcher.release_oldest()
 
     def close(self) -> None:
@@ -138,9 +141,17 @@ class RemoteJobs(Jobs):
         self._prefetcher.close()
         self._count_retries()
 
+    def _jobs(self) -> Iterator[tuple[Position, Job]]:
+        positions = self._positions
+        if self._prefetcher.limits.stride > 1 and (first := next(positions, None)):
+            positions = self._schedule.positions(first)  # the other workers' steps too
+        for position, job in self._prefetcher.jobs(_upcoming(self._schedule, positions)):
+            self._count_retries()
+            yield position, job
+
     def _count_retries(self) -> None:
         retries = self._retrier.retries
-        self._counters.retries += retries - self._retries
+        self.counters.retries += retries - self._retries
         self._retries = retries
 
 

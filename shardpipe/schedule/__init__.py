@@ -1,0 +1,12 @@
+"""A source and a position go in, this rank's job comes out. Nothing here opens a shard.
+
+source       the planned source: a selection and the rule for its order
+fields       which members become which keys of a batch
+grouping     which samples may share a batch
+selection    the samples of a manifest that a stream uses; `mix` joins several
+checks       warnings about columns, from the index
+batch_sizes  read from the arguments, and checked against the data
+schedule     a position gives a job: the plan joined to the selection, for one rank
+lookahead    plans the next window and epoch on a thread
+job          one batch to be made; `rows` is the form of its samples
+"""

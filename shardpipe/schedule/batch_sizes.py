@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from shardpipe.errors import ShardpipeError, whole_number
-from shardpipe.plan.buckets import Buckets
 from shardpipe.plan.state import StepSize
 from shardpipe.plan.train import TrainPlan
+from shardpipe.schedule.grouping import Grouping
 
 MAX_BADLY_CROPPED = 0.01  # share of the pictures, before a warning
 MAX_STEP_ROWS = 1 << 24  # in a global batch, for which a plan keeps several arrays
@@ -15,11 +15,11 @@ MAX_STEP_ROWS = 1 << 24  # in a global batch, for which a plan keeps several arr
 BatchSize = int | Mapping[int, int]
 
 
-def per_tier(name: str, value: BatchSize, buckets: object) -> tuple[int, ...]:
+def per_tier(name: str, value: BatchSize, grouping: Grouping) -> tuple[int, ...]:
     """One size, or where they differ one for each tier."""
     if not isinstance(value, Mapping):
         return (whole_number(name, value, least=1),)
-    tiers = sorted(set(buckets.tiers)) if isinstance(buckets, Buckets) else []
+    tiers = list(grouping.tiers)
     if not tiers or set(value) != set(tiers):
         raise ShardpipeError(
             f"{name} is given for the tiers {list(value)}, and the buckets have {tiers or 'none'}."
@@ -31,7 +31,7 @@ def per_tier(name: str, value: BatchSize, buckets: object) -> tuple[int, ...]:
 def step_size_of(
     batch: tuple[int, ...], whole: tuple[int, ...] | None, world_size: int, sync_buckets: bool
 ) -> tuple[StepSize, int]:
-    """The step_size for a batch size and a global batch size, and a rank's batches in one step."""
+    """The step size for a batch size and a global batch size, and a rank's batches in one step."""
     per_step = whole[0] // (batch[0] * world_size) if whole else 1
     rows = tuple(size * world_size * per_step for size in batch)
     if max(rows) > MAX_STEP_ROWS:
@@ -55,9 +55,8 @@ def advice(plan: TrainPlan, batch: tuple[int, ...]) -> Iterator[str]:
     """`batch` is one rank's."""
     borders, buckets = plan.first_borders(), plan.population.buckets
     total = int(borders.sizes.sum())
-    way_out = "Use a smaller batch" + (
-        ", sync_buckets=False" if plan.step_size.sizes != batch else ""
-    )
+    spans_ranks = plan.step_size.sizes != batch
+    way_out = "Use a smaller batch" + (", sync_buckets=False" if spans_ranks else "")
     if buckets and (bad := borders.badly_cropped()).sum() > MAX_BADLY_CROPPED * total:
         yield (
             f"{bad.sum():,} of {total:,} pictures lose over a quarter of their area, because every "
@@ -69,6 +68,6 @@ def advice(plan: TrainPlan, batch: tuple[int, ...]) -> Iterator[str]:
         fillers = int((borders.batch - borders.sizes)[thin].sum())
         yield (
             f"{len(thin):,} bucket(s) will be mostly fillers: they hold "
-            f"{borders.sizes[thin].sum():,} sample(s), which {fillers:,} repeats top up to whole "
+            f"{borders.sizes[thin].sum():,} sample(s), which {fillers:,} fillers top up to whole "
             f"batches. {way_out} or fewer shapes."
         )

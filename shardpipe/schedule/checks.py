@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from shardpipe.codecs.table import codec_for, kind_of
 from shardpipe.errors import printable
-from shardpipe.formats.names import kind_of
 from shardpipe.manifest.read import Manifest
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.population import CHUNK, Population
@@ -15,24 +15,23 @@ from shardpipe.schedule.selection import Selection
 
 RARE = 0.9  # a picture that fewer samples have than this share of another's
 
-_TENSOR_KINDS = ("picture", "array", "label")
-
 
 def rare_default(selection: Selection) -> str | None:
     """Says so if the member that picks the bucket, by default, is rarer than another would be."""
-    manifest, chosen = selection.manifest, selection.default_shaped
-    if not chosen:
+    manifest, chosen = selection.manifest, selection.shaped
+    if not (chosen and selection.shaped_by_default):
         return None
-    kind = kind_of(chosen[0])
+    codec = codec_for(chosen[0])
+    kind = codec.name
     counts = {e: len(field.size) for e, field in manifest.fields.items() if kind_of(e) == kind}
     having = sum(counts[extension] for extension in chosen)
     common = max(counts, key=lambda extension: (counts[extension], "." not in extension))
     if having >= RARE * counts[common]:
         return None
-    name = "image" if kind == "picture" else common
+    name = "image" if codec.spatial else common
     complete = (e for e, field in manifest.fields.items() if field.sample is None and e != common)
     fields = {name: common} | {e: e for e in complete if e != FIT_RECORD}
-    if kind == "picture" and "." not in common:  # another format of the same picture
+    if codec.spatial and "." not in common:  # another format of the same picture
         fields[name] = ";".join([common, *chosen])
     return printable(
         f"By default the main {kind} is {';'.join(chosen)}, which only {having:,} of "
@@ -49,9 +48,10 @@ def uneven_columns(
     `parts` are the selections that make up the population. `moves` says that pictures may go to
     another bucket than their nearest, so that any two may meet.
     """
-    for name in dict.fromkeys(name for part in parts for name in part.names):
-        kinds = {kind_of(e) for part in parts for e in part.members.get(name, ())}
-        if kinds.isdisjoint(_TENSOR_KINDS):
+    for name in dict.fromkeys(name for part in parts for name in part.members):
+        codecs = {codec_for(e) for part in parts for e in part.members.get(name, ())}
+        kinds = {codec.name for codec in codecs}
+        if not any(codec.stacks for codec in codecs):
             continue
         fitted = name in masks and population.buckets
         if lacking := sum(_lacking(part, part.members.get(name, ())) for part in parts):
@@ -61,7 +61,7 @@ def uneven_columns(
         elif len(kinds) > 1 and name not in masks:
             cause = f"its members are of several kinds ({', '.join(sorted(kinds))}). Name only one"
         elif (
-            (kinds == {"array"} or name in masks)
+            (all(codec.has_shape and not codec.spatial for codec in codecs) or name in masks)
             and not fitted
             and (shapes := _shapes_that_meet(parts, name, None if moves else population))
         ):

@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shardpipe.codecs.base import Codec
+from shardpipe.codecs.mask import MaskOf
+from shardpipe.codecs.table import codec_for, is_spatial, preference
 from shardpipe.errors import ShardpipeError, printable
-from shardpipe.formats.names import kind_of, picture_order
 
 GEOMETRY_KEYS = ("original_size", "target_size", "crop_top_left")
 OWN_KEYS = ("__key__", "__url__", "valid", "flipped", *GEOMETRY_KEYS)
@@ -16,17 +18,35 @@ Choices = tuple[str, ...]  # extensions, of which a sample's first is taken
 
 @dataclass(frozen=True)
 class Mask:
-    """Marks a field as a mask, whose values must stay intact: `{"seg": Mask("seg.png")}`."""
+    """A field whose values must stay intact: `fields={"image": "jpg", "seg": Mask("seg.png")}`.
+
+    It gets the main picture's scale, crop and flip, by nearest neighbour, and comes as
+    `[B, C, H, W]` of the stored values. A palette gives its indices, and 16 bits give `int32`.
+
+    Args:
+        extensions: Of a picture, or of an npy that is `[H, W]` or `[H, W, C]`. Several are joined
+            by ";", and a sample gives the first that it has.
+    """
 
     extensions: str
+
+    def codec(self, extension: str) -> Codec:
+        return MaskOf(codec_for(extension))
 
 
 Fields = Mapping[str, str | Mask]
 
 
 class Layout(NamedTuple):
+    """The members that a stream reads, and their names."""
+
     members: dict[str, Choices]  # by batch key
     picture: Choices  # the main picture, which picks the bucket and the crop
+    named: bool  # by `fields`, and not by default
+
+    @property
+    def reads_picture(self) -> bool:
+        return self.picture in self.members.values()
 
 
 def parse_fields(fields: object) -> dict[str, Choices]:
@@ -42,8 +62,7 @@ def parse_fields(fields: object) -> dict[str, Choices]:
         if not isinstance(name, str) or not isinstance(text, str) or not text.strip(" .;"):
             raise ShardpipeError(f"fields: {name!r}: {text!r} is not of the form {example}.")
         parsed[name] = tuple(filter(None, (part.strip(" .").lower() for part in text.split(";"))))
-        kinds = set(map(kind_of, parsed[name]))
-        if isinstance(value, Mask) and not kinds <= {"picture", "array"}:
+        if isinstance(value, Mask) and not all(codec_for(e).maskable for e in parsed[name]):
             raise ShardpipeError(
                 f'fields: the mask "{name}" must be a picture or an npy: {text!r}.'
             )
@@ -66,10 +85,10 @@ def lay_out(
     picture = _main_picture(extensions, together)
     if fields is not None:
         names = sorted(fields, key=lambda name: (name in masks, name != "image"))
-        pictures = (fields[n] for n in names if all(kind_of(e) == "picture" for e in fields[n]))
+        pictures = (fields[n] for n in names if all(map(is_spatial, fields[n])))
         picture = next(pictures, picture)
         fitted = decode and FIT_RECORD in extensions and picture in fields.values()
-        return Layout(fields | ({FIT_RECORD: (FIT_RECORD,)} if fitted else {}), picture)
+        return Layout(fields | ({FIT_RECORD: (FIT_RECORD,)} if fitted else {}), picture, True)
 
     members: dict[str, Choices] = {"image": picture} if decode and picture else {}
     for extension in extensions:
@@ -81,13 +100,13 @@ def lay_out(
             )
         if not (decode and extension in picture):
             members[extension] = (extension,)
-    return Layout(members, picture)
+    return Layout(members, picture, False)
 
 
 def _main_picture(extensions: list[str], together: Callable[[str, str], bool]) -> Choices:
     """Formats that take turns are one picture. A `png` beside a `jpg` is a second one."""
     chosen: list[str] = []
-    for extension in sorted((e for e in extensions if kind_of(e) == "picture"), key=picture_order):
+    for extension in sorted(filter(is_spatial, extensions), key=preference):
         if not any(together(extension, other) for other in chosen):
             chosen.append(extension)
     return tuple(chosen)

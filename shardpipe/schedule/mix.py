@@ -14,7 +14,7 @@ from shardpipe.errors import ShardpipeError, whole_number
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.population import Population
 from shardpipe.plan.sequence import Share
-from shardpipe.schedule.rows import Table
+from shardpipe.schedule.rows import Rows
 from shardpipe.schedule.selection import Selection
 from shardpipe.storage.address import redact
 from shardpipe.storage.locations.expand import Locations
@@ -26,8 +26,13 @@ MAX_EPOCH_SIZE = 2_000_000_000
 class Mix:
     """Several datasets as one source: `Mix({"web": ("web.json", 3), "art": ("art.json", 1)})`.
 
+    A training stream takes each source's samples in cycles, so one that is repeated or thinned goes
+    through all of them before any comes again. A validation stream ignores the weights. Batches get
+    a key "source", with each row's name.
+
     Args:
-        sources: For each name, a source and its weight. Weights are shares of an epoch's samples.
+        sources: For each name, a manifest or tars, and a weight. Weights are shares of an epoch's
+            samples, and 0 turns a source off.
         epoch_size: The samples in an epoch. Default: the sum of the sources' sizes.
     """
 
@@ -68,11 +73,11 @@ class MixedSelection:
         self.parts = list(parts.values())
         self._starts = np.cumsum([0, *map(len, parts.values())])
         self.population = Population.joined([part.population for part in parts.values()])
-        self.shards = [shard for part in parts.values() for shard in part.shards]
+        self.grouping = self.parts[0].grouping
         self.dataset = _digest({name: part.dataset for name, part in parts.items()})
         self.digest = _digest([part.digest for part in parts.values()])[:16]
         for name, part in parts.items():
-            if "source" in part.names:
+            if "source" in part.members:
                 raise ShardpipeError(
                     f'"{name}" has a field "source", which in a Mix is a key of every batch. '
                     'Rename it: fields={"my_source": "source", ...}.'
@@ -84,17 +89,13 @@ class MixedSelection:
     def __len__(self) -> int:
         return len(self.population)
 
-    def check(self) -> None:
-        for part in self._parts.values():
-            part.check()
-
-    def sources(self) -> tuple[Share, ...]:
+    def shares(self) -> tuple[Share, ...]:
         """Quotas by largest remainder. A weight counts as it is written, so 0.7 : 0.3 is 7 : 3."""
         size = self._mix.epoch_size or len(self)
         weights = [Fraction(repr(float(weight))) for _, weight in self._mix.sources.values()]
-        shares = [size * weight / sum(weights) for weight in weights]
-        quotas = list(map(math.floor, shares))
-        by_remainder = sorted(range(len(shares)), key=lambda i: quotas[i] - shares[i])
+        exact = [size * weight / sum(weights) for weight in weights]
+        quotas = list(map(math.floor, exact))
+        by_remainder = sorted(range(len(exact)), key=lambda i: quotas[i] - exact[i])
         for i in by_remainder[: size - sum(quotas)]:
             quotas[i] += 1
         for name, quota in zip(self._parts, quotas, strict=True):
@@ -104,18 +105,18 @@ class MixedSelection:
                     "epoch_size."
                 )
         return tuple(
-            part.sources()[0]._replace(name=name, quota=quota)
+            part.shares()[0]._replace(name=name, quota=quota)
             for (name, part), quota in zip(self._parts.items(), quotas, strict=True)
         )
 
-    def rows(self, numbers: Ints, seeds: Sequence[int]) -> Table:
+    def rows(self, numbers: Ints, seeds: Sequence[int]) -> Rows:
         owners = np.searchsorted(self._starts, numbers, "right") - 1
         names, tables = list(self._parts), {}
         for owner in dict.fromkeys(owners.tolist()):
             places = np.flatnonzero(owners == owner).tolist()
             own = numbers[places] - self._starts[owner]
             tables[names[owner]] = self._parts[names[owner]].rows(own, [seeds[i] for i in places])
-        return Table.mixed(tables, [names[owner] for owner in owners.tolist()])
+        return Rows.mixed(tables, [names[owner] for owner in owners.tolist()])
 
 
 def _shown(value: object) -> str:

@@ -1,69 +1,102 @@
-"""A job's rows, kept as columns. With small samples, an object for each would cost the most."""
+"""The rows of a batch, before they are read. They are kept as columns: with small samples, an
+object for each would be the largest cost."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from shardpipe.schedule.job import Member, Row, Size
+from shardpipe.geometry import Size
 from shardpipe.storage.shard import Extent, Extents, Shard
+
+Sample = dict[str, Any]
+Member = tuple[str, Extent | bytes]  # its extension, and its bytes or where they are
+
+
+class Row(NamedTuple):
+    """One visit to a sample, as `Rows` gives it to whoever decodes."""
+
+    key: str
+    url: str
+    seed: int  # 64 bits, for this visit
+    size: Size | None  # of the main picture, upright
+    members: dict[str, Member | None]  # by batch key
+    source: str | None = None  # its name in a Mix
 
 
 class Column(NamedTuple):
+    """One field of every row."""
+
     extensions: list[str | None]  # None where a sample lacks the member
-    extents: Extents
+    contents: Extents | list[bytes]  # where the members are or, with no index, their bytes
 
 
 @dataclass(frozen=True)
-class Table(Sequence[Row]):
+class Rows(Sequence[Row]):
+    """The rows of one job."""
+
     keys: list[str]
     urls: list[str]
     seeds: list[int]
     sizes: list[Size | None]
     columns: dict[str, Column]  # by batch key
     sources: list[str] | None = None  # in a Mix, the name of each row's source
-    names: dict[str, list[str]] = field(default_factory=dict)  # and the columns of each source
+    names: list[list[str]] | None = None  # the columns that each row has, if not all have all
 
     @classmethod
-    def mixed(cls, tables: Mapping[str, "Table"], sources: list[str]) -> "Table":
-        """One row for each of `sources`: the next of that source's table."""
+    def in_memory(cls, rows: Sequence[Row]) -> "Rows":
+        """From rows that hold their members' bytes."""
+        keys, urls, seeds, sizes, members, _ = map(list, zip(*rows, strict=True))
+        columns = {}
+        for name in dict.fromkeys(chain.from_iterable(members)):
+            found = [own.get(name) or (None, b"") for own in members]
+            columns[name] = Column(*map(list, zip(*found, strict=True)))
+        return cls(keys, urls, seeds, sizes, columns, names=list(map(list, members)))
+
+    @classmethod
+    def mixed(cls, parts: Mapping[str, "Rows"], sources: list[str]) -> "Rows":
+        """One row for each of `sources`: the next of that source's rows."""
 
         def merged(lists: Iterable[list[Any]]) -> list[Any]:
-            rest = dict(zip(tables, map(iter, lists), strict=True))
+            rest = dict(zip(parts, map(iter, lists), strict=True))
             return list(map(next, map(rest.__getitem__, sources)))
 
-        parts, columns = tables.values(), {}
-        for name in dict.fromkeys(name for part in parts for name in part.columns):
-            own = [part.columns.get(name) or _blank(len(part)) for part in parts]
-            extents = map(merged, zip(*(column.extents for column in own), strict=True))
+        every, columns = parts.values(), {}
+        for name in dict.fromkeys(name for part in every for name in part.columns):
+            own = [part.columns.get(name) or _blank(len(part)) for part in every]
+            extents = map(merged, zip(*(column.contents for column in own), strict=True))
             columns[name] = Column(merged(column.extensions for column in own), Extents(*extents))
         return cls(
-            merged(part.keys for part in parts),
-            merged(part.urls for part in parts),
-            merged(part.seeds for part in parts),
-            merged(part.sizes for part in parts),
+            merged(part.keys for part in every),
+            merged(part.urls for part in every),
+            merged(part.seeds for part in every),
+            merged(part.sizes for part in every),
             columns,
             sources,
-            {source: list(part.columns) for source, part in tables.items()},
+            merged([list(part.columns)] * len(part) for part in every),
         )
 
     def __len__(self) -> int:
         return len(self.keys)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._rows[index]
+        return self._each[index]
 
-    def __iter__(self) -> Any:
-        return iter(self._rows)
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self._each)
+
+    def stored_bytes(self) -> int:
+        contents = (column.contents for column in self.columns.values())
+        return sum(sum(c.sizes if isinstance(c, Extents) else map(len, c)) for c in contents)
 
     def extents(self) -> Extents:
         """Where all members are, column after column. One that a sample lacks has size 0."""
-        parts = [column.extents for column in self.columns.values()]
+        parts: list[Any] = [column.contents for column in self.columns.values()]
         fields = range(len(Extents._fields))
         return Extents(*(list(chain.from_iterable(part[i] for part in parts)) for i in fields))
 
-    def moved(self, extents: Extents) -> "Table":
+    def moved(self, extents: Extents) -> "Rows":
         """The same rows with their members at `extents` instead, and no secret in their URLs."""
         columns, count = {}, len(self)
         for i, (name, column) in enumerate(self.columns.items()):
@@ -72,26 +105,18 @@ class Table(Sequence[Row]):
         return replace(self, urls=list(map(str, self.urls)), columns=columns)
 
     @cached_property
-    def _rows(self) -> list[Row]:
-        sources = self.sources or [None] * len(self)
+    def _each(self) -> list[Row]:
         members: dict[str, list[Member | None]] = {}
-        for name, (extensions, extents) in self.columns.items():
-            pairs = zip(extensions, map(Extent, *extents), strict=True)
-            members[name] = [None if found is None else (found, extent) for found, extent in pairs]
-        own = [
-            {name: members[name][i] for name in (members if source is None else self.names[source])}
-            for i, source in enumerate(sources)
-        ]
+        for name, (extensions, contents) in self.columns.items():
+            each = map(Extent, *contents) if isinstance(contents, Extents) else contents
+            pairs = zip(extensions, each, strict=True)
+            members[name] = [None if pair[0] is None else cast(Member, pair) for pair in pairs]
+        names = self.names or [list(members)] * len(self)
+        own = [{name: members[name][i] for name in row} for i, row in enumerate(names)]
+        sources: Sequence[str | None] = self.sources or [None] * len(self)
         return list(map(Row, self.keys, self.urls, self.seeds, self.sizes, own, sources))
 
 
 def _blank(count: int) -> Column:
     zeros = [0] * count
     return Column([None] * count, Extents([Shard("", 0)] * count, zeros, zeros, zeros))
-
-
-def stored_bytes(rows: Sequence[Row]) -> int:
-    if isinstance(rows, Table):
-        return sum(sum(column.extents.sizes) for column in rows.columns.values())
-    sources = (member[1] for row in rows for member in row.members.values() if member)
-    return sum(len(source) if isinstance(source, bytes) else source.size for source in sources)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,13 +18,21 @@ from shardpipe.plan.val import ValPlan
 from shardpipe.schedule.job import Job
 from shardpipe.schedule.mix import MixedSelection
 from shardpipe.schedule.selection import Selection
-from shardpipe.stream.topology import Topology
 
 # In validation, a bucket with an eighth of an even share of the samples still fills in a window.
 STEPS_FOR_A_BUCKET, MAX_WAITING_BUCKETS = 8, 16
 
 
+class Topology(NamedTuple):
+    """Which rank this is, and of how many."""
+
+    rank: int
+    world_size: int
+
+
 class Schedule(ABC):
+    """One rank's batches, by position."""
+
     def __init__(self, selection: Selection | MixedSelection, topology: Topology) -> None:
         self.selection = selection
         self.topology = topology
@@ -43,7 +52,7 @@ class Schedule(ABC):
     def positions(self, start: Position, stride: int = 1) -> Iterator[Position]: ...
 
     @abstractmethod
-    def step(self, position: Position) -> PlannedBatch:
+    def planned(self, position: Position) -> PlannedBatch:
         """This rank's batch as planned, in which a filler repeats a valid row."""
 
     @abstractmethod
@@ -59,19 +68,20 @@ class Schedule(ABC):
 
     def job(self, position: Position, spares: Mapping[int, int] | None = None) -> Job:
         """A batch's job or, given the visit that is to replace each failed row, that of those."""
-        planned, key = self.step(position), self._seed_key(position)
+        planned, key = self.planned(position), self._seed_key(position)
         visits = np.array([*spares.values()]) if spares else self.visits(position, planned)
-        buckets = self.selection.population.buckets
         return Job(
             self.selection.rows(visits % len(self.selection), draws(key, visits).tolist()),
             valid=[False] * len(spares) if spares else planned.valid.tolist(),
-            target=buckets.sizes[planned.bucket] if buckets else None,
+            target=self.selection.grouping.target(planned.bucket),
             seed=int(draws(key, planned.samples[:1])[0]),
             replaces=list(spares or ()),
         )
 
 
 class TrainSchedule(Schedule):
+    """One rank's part of every global batch of a training plan."""
+
     def __init__(
         self,
         selection: Selection | MixedSelection,
@@ -118,8 +128,8 @@ class TrainSchedule(Schedule):
         self.plan.look_ahead(position)
         return job
 
-    def step(self, position: Position) -> PlannedBatch:
-        return self.plan.segment(position).batch(*self._place(position))
+    def planned(self, position: Position) -> PlannedBatch:
+        return self.plan.segment(position).batch(*self._locate(position))
 
     def visits(self, position: Position, planned: PlannedBatch) -> Ints:
         if planned.valid.all():
@@ -135,7 +145,7 @@ class TrainSchedule(Schedule):
 
     def _whole_step(self, position: Position) -> tuple[list[PlannedBatch], int, slice]:
         """The batch of each lane over all ranks, and the lane and rows that are this rank's."""
-        number, part, parts = self._place(position)
+        number, part, parts = self._locate(position)
         step, lane = divmod(number, self.plan.step_size.lanes)
         batches = self.plan.whole_step(position, step)
         size = len(batches[lane].samples) // parts
@@ -144,7 +154,7 @@ class TrainSchedule(Schedule):
     def _seed_key(self, position: Position) -> int:
         return derive("visit", self.plan.seed, position.epoch)
 
-    def _place(self, position: Position) -> tuple[int, int, int]:
+    def _locate(self, position: Position) -> tuple[int, int, int]:
         """The plan's batch that holds this rank's, which part of it that is, and of how many."""
         (rank, world_size), steps = self.topology, position.steps
         done = steps.numerator * self.batches_per_step // steps.denominator
@@ -153,7 +163,7 @@ class TrainSchedule(Schedule):
 
 
 class ValSchedule(Schedule):
-    """The pass ends with epoch 0."""
+    """One rank's validation pass, which ends with epoch 0."""
 
     def __init__(
         self,
@@ -180,15 +190,15 @@ class ValSchedule(Schedule):
         first = start.epoch * self.plan.steps + int(start.steps)
         return (Position(0, Fraction(step)) for step in range(first, self.plan.steps, stride))
 
-    def step(self, position: Position) -> PlannedBatch:
+    def planned(self, position: Position) -> PlannedBatch:
         return self.plan.step(int(position.steps))
 
     def spares(self, position: Position, rows: list[int]) -> dict[int, Iterator[int]]:
         """The batch's own samples come first, since they have just been read."""
-        bucket, samples, _ = self.step(position)
+        bucket, samples, _ = self.planned(position)
         population = self.selection.population
         return {
-            row: chain(np.roll(samples, -row).tolist()[1:], any_sample(population, bucket, 0))
+            row: chain(np.roll(samples, -row).tolist()[1:], any_sample(population, bucket, 0, row))
             for row in rows
         }
 

@@ -2,110 +2,109 @@
 
 import hashlib
 import json
-import warnings
-from itertools import compress
-from typing import Literal
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardpipe.codecs.table import is_spatial
 from shardpipe.errors import ShardpipeError, abridge, describe
-from shardpipe.formats.names import kind_of
+from shardpipe.geometry import Size
 from shardpipe.manifest.read import Manifest
-from shardpipe.plan.buckets import Buckets, nearest, refusals
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.population import Population
 from shardpipe.plan.sequence import Share
 from shardpipe.schedule.fields import Choices, Fields, lay_out, masks_in, parse_fields
-from shardpipe.schedule.job import Size
-from shardpipe.schedule.rows import Column, Table
-
-MAX_CHECKED_SHARDS = 10_000  # at the start; every other is checked when it is opened
-
-Grouping = Buckets | Literal["stored"] | None
+from shardpipe.schedule.grouping import Grouping
+from shardpipe.schedule.rows import Column, Rows
 
 
 class Selection:
-    """Samples are numbered from 0 with no gaps, as the plan wants them."""
+    """The samples of a manifest that have all the fields and keep to the buckets' limits.
+
+    They are numbered from 0 with no gaps, as the plan wants them. `on_left_out` is told each reason
+    for leaving samples out, with the manifest's numbers of those samples.
+
+    Attributes:
+        samples: The manifest's number of each, or None if all are selected.
+        members: The extensions to read, by batch key.
+        shaped: The extensions of the member whose shape is used, if any is.
+        shape_of: That member's shape in each sample, as a number into the manifest's shapes.
+        left_out: A line for each reason why samples are left out.
+    """
 
     def __init__(
-        self, manifest: Manifest, fields: Fields | None, decode: bool, buckets: Grouping
+        self,
+        manifest: Manifest,
+        fields: Fields | None,
+        decode: bool,
+        grouping: Grouping,
+        on_left_out: Callable[[str, Ints], object] | None = None,
     ) -> None:
-        self.manifest, self.shards, self.dataset = manifest, manifest.shards, manifest.dataset
-        self._arguments = manifest, fields, decode, buckets
-        self.left_out: list[str] = []  # one line for each reason
+        self.manifest, self.dataset, self.grouping = manifest, manifest.dataset, grouping
+        self.fields, self.decode = None if fields is None else dict(fields), decode
+        self.left_out: list[str] = []
+        self._on_left_out = on_left_out
 
         named = None if fields is None else self._existing(parse_fields(fields))
         layout = lay_out(named, manifest.fields, decode, self._together, masks_in(fields))
-        self.members = layout.members
-        self.names = list(layout.members)
-        reads_picture = layout.picture in layout.members.values()
-        # The member whose shape picks the bucket.
-        self._shaped = layout.picture if buckets or (decode and reads_picture) else ()
-        if buckets == "stored" and not (reads_picture or (fields is None and layout.picture)):
-            self._shaped = next(filter(_all_arrays, layout.members.values()), layout.picture)
-        if buckets and not self._shaped:
-            raise ShardpipeError(
-                "There is no picture to put in buckets: the samples have "
-                f"{abridge(sorted(manifest.fields))}."
-            )
+        self.members, self.shaped = layout.members, grouping.member(layout, decode)
+        self.shaped_by_default = not (layout.named and self.shaped in self.members.values())
+        needs = {f'"{name}"': self.members[name] for name in fields or ()}
+        if grouping.splits:
+            if not self.shaped:
+                raise ShardpipeError(
+                    "There is no picture to put in buckets: the samples have "
+                    f"{abridge(sorted(manifest.fields))}."
+                )
+            needs["a picture"] = self.shaped
 
-        named_it = fields is not None and self._shaped in layout.members.values()
-        self.default_shaped = () if named_it else self._shaped
-
-        needs = {f'"{name}"': layout.members[name] for name in fields or ()}
-        self.samples = self._having(needs | ({"a picture": self._shaped} if buckets else {}))
-        self._shape_of = self.shapes_of(self._shaped) if self._shaped else None
-        if isinstance(buckets, Buckets):
-            self._apply_limits(buckets)
-        if self._shape_of is None or buckets is None:
+        self.samples = self._having(needs)
+        self.shape_of = self.shapes_of(self.shaped) if self.shaped else None
+        if self.shape_of is None:
             count = len(manifest if self.samples is None else self.samples)
             self.population = Population.ungrouped(count)
-        elif isinstance(buckets, Buckets):
-            sizes = manifest.shape_sides[:, :2]
-            self.population = Population.resized(self._shape_of, sizes, buckets)
         else:
-            self.population = Population.stored(self._shape_of, manifest.shape_table())
-
-        digest = hashlib.sha256(json.dumps(sorted(self._shaped) if buckets else []).encode())
-        digest.update(b"" if self.samples is None else self.samples.data)
-        for field in (manifest.fields[extension] for extension in self._shaped if buckets):
-            digest.update(b"" if field.shard is None else field.crc.data)  # joined from elsewhere
-        self.digest = digest.hexdigest()[:16]
-
-    @property
-    def parts(self) -> "list[Selection]":
-        return [self]
+            self.shape_of = self._within_limits(self.shape_of)
+            self.population = grouping.population(self.shape_of, manifest.shape_table())
+        self.digest = self._digest()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Selection, self._arguments  # the tables are mapped again, not copied
+        """The tables are mapped again, not copied."""
+        return Selection, (self.manifest, self.fields, self.decode, self.grouping)
 
     def __len__(self) -> int:
         return len(self.population)
 
-    def check(self) -> None:
-        """Report, before the run, what is left out and any shard that is gone."""
-        for line in self.left_out:
-            warnings.warn(line, stacklevel=4)
-        used = list(compress(self.shards, self.manifest.shard_used))
-        for shard in used[:: -(-len(used) // MAX_CHECKED_SHARDS)]:
-            shard.check()
+    @property
+    def parts(self) -> "list[Selection]":
+        """One for each manifest, as in a `MixedSelection`."""
+        return [self]
 
-    def sources(self) -> tuple[Share, ...]:
+    def shares(self) -> tuple[Share, ...]:
         return (Share("", len(self), len(self), self.manifest.block),)
 
-    def rows(self, numbers: Ints, seeds: list[int]) -> Table:
+    def rows(self, numbers: Ints, seeds: list[int]) -> Rows:
         manifest = self.manifest
         samples = numbers if self.samples is None else self.samples[numbers].astype(np.int64)
         urls = [manifest.shards[shard].url for shard in manifest.shard_numbers(samples).tolist()]
         columns = {name: Column(*manifest.members(c, samples)) for name, c in self.members.items()}
-        return Table(manifest.keys(samples), urls, seeds, self._sizes(numbers), columns)
+        return Rows(manifest.keys(samples), urls, seeds, self._sizes(numbers), columns)
 
     def _sizes(self, numbers: Ints) -> list[Size | None]:
-        if self._shape_of is None or _all_arrays(self._shaped):
+        if self.shape_of is None or not is_spatial(self.shaped[0]):
             return [None] * len(numbers)
-        sides = self.manifest.shape_sides[self._shape_of[numbers], :2].tolist()
+        sides = self.manifest.shape_sides[self.shape_of[numbers], :2].tolist()
         return [(height, width) if height else None for height, width in sides]
+
+    def _digest(self) -> str:
+        """Of what the manifest's own digest does not cover, and the order depends on."""
+        grouped_by = self.shaped if self.grouping.splits else ()
+        digest = hashlib.sha256(json.dumps(sorted(grouped_by)).encode())
+        digest.update(b"" if self.samples is None else self.samples.data)
+        for field in (self.manifest.fields[extension] for extension in grouped_by):
+            digest.update(b"" if field.shard is None else field.crc.data)  # joined from elsewhere
+        return digest.hexdigest()[:16]
 
     def _existing(self, fields: dict[str, Choices]) -> dict[str, Choices]:
         known = self.manifest.fields
@@ -144,21 +143,22 @@ class Selection:
             raise ShardpipeError(f"No sample has all of {abridge(list(needs))}.")
         return np.flatnonzero(kept).astype(np.min_scalar_type(len(manifest)))
 
-    def _apply_limits(self, buckets: Buckets) -> None:
-        sizes = self.manifest.shape_sides[:, :2]
-        for reason, broken in refusals(buckets, sizes, nearest(buckets, sizes)).items():
-            assert self._shape_of is not None
-            if (out := broken[self._shape_of]).any():
-                total = len(self.manifest)
-                samples = self.samples
+    def _within_limits(self, shape_of: Ints) -> Ints:
+        """Leave out the samples that the grouping refuses, and return the shapes of the others."""
+        for reason, broken in self.grouping.refusals(self.manifest.shape_table()).items():
+            if (out := broken[shape_of]).any():
+                total, samples = len(self.manifest), self.samples
                 if samples is None:
                     samples = np.arange(total, dtype=np.min_scalar_type(total))
                 self._leave_out(samples[out], reason)
-                self.samples, self._shape_of = samples[~out], self._shape_of[~out]
+                self.samples, shape_of = samples[~out], shape_of[~out]
                 if out.all():
                     raise ShardpipeError(f"No picture is left. {' '.join(self.left_out)}")
+        return shape_of
 
     def _leave_out(self, samples: Ints, reason: str) -> None:
+        if self._on_left_out:
+            self._on_left_out(reason, samples)
         manifest, first = self.manifest, samples[:1].astype(np.int64)
         url = manifest.shards[manifest.shard_numbers(first)[0]].url
         pointer = " `shardpipe inspect --left-out` lists them all, given the same settings."
@@ -179,7 +179,3 @@ class Selection:
                 where = slice(None) if field.sample is None else field.sample
                 shapes[where] = 0 if field.shape is None else field.shape
         return shapes if self.samples is None else shapes[self.samples]
-
-
-def _all_arrays(choices: Choices) -> bool:
-    return all(kind_of(extension) == "array" for extension in choices)

@@ -2,25 +2,27 @@
 
 import warnings
 from bisect import bisect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import cycle, islice
-from typing import Any, Literal
+from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from shardpipe.decode.recipe import CropName, Decode, OnError, Recipe
 from shardpipe.errors import ShardpipeError, describe, whole_number
-from shardpipe.machine import default_threads
-from shardpipe.plan.buckets import Buckets, as_buckets
 from shardpipe.plan.draws import derive
 from shardpipe.runtime.counters import Counters
-from shardpipe.runtime.maker import BatchMaker
+from shardpipe.runtime.jobs import Jobs
+from shardpipe.runtime.pipeline import Pipeline, Settings
 from shardpipe.schedule.batch_sizes import BatchSize, per_tier
-from shardpipe.schedule.fields import Choices, Fields, masks_in, parse_fields
-from shardpipe.schedule.job import BatchResult, Crop, Decode, Job, OnError, Recipe, Row, Sample
+from shardpipe.schedule.fields import Fields
+from shardpipe.schedule.grouping import Bucket, BucketsArgument, Grouping, grouping_of
+from shardpipe.schedule.job import Job
+from shardpipe.schedule.rows import Row, Rows, Sample
 from shardpipe.shardlist.queues import Sorted, batched, shuffled
-from shardpipe.shardlist.rows import Grouping, Shape, Sorter, name_of
+from shardpipe.shardlist.rows import Sorter, name_of
 from shardpipe.shardlist.url import DealtURL
 from shardpipe.storage.reader import Reader
 from shardpipe.stream.guard import is_batched_again
@@ -28,12 +30,12 @@ from shardpipe.stream.topology import TopologyFinder
 
 
 def bucket_batches(
-    buckets: int | list[str] | Buckets | Literal["stored"] | None,
+    buckets: BucketsArgument,
     batch_size: BatchSize,
     *,
     shuffle: int = 0,
     seed: int = 0,
-    crop: Crop = "center",
+    crop: CropName = "center",
     flip: bool = False,
     fields: Fields | None = None,
     decode: bool | Decode = True,
@@ -44,8 +46,11 @@ def bucket_batches(
 ) -> Callable[[Iterable[Sample]], Iterator[Any]]:
     """A pipeline stage that sorts undecoded samples into buckets, and yields each as it fills.
 
-    At the end of a finite stream, each bucket's last batch may be short. The arguments that are not
-    listed here are those of `TrainStream`. docs/webdataset.md has the details.
+        data = wds.DataPipeline(ShardList(urls), read_shards(), bucket_batches(512, batch_size=32))
+        loader = DataLoader(data, batch_size=None, num_workers=2)
+
+    The batches are those of `TrainStream`, and so are the arguments that are not listed here. At
+    the end of a finite stream, each bucket's last batch may be short.
 
     Args:
         shuffle: Samples in each worker's shuffle buffer. 0 keeps their order.
@@ -53,14 +58,13 @@ def bucket_batches(
         queue_bytes: The most that waits in a worker's buckets, beside the fullest. Past it, the
             fullest leaves early, made up with fillers.
     """
-    stored = isinstance(buckets, str) and buckets == "stored"
-    grouping: Grouping = "stored" if stored else None if buckets is None else as_buckets(buckets)
+    grouping = grouping_of(buckets)
     return _Stage(
-        buckets=grouping,
+        grouping=grouping,
         batch_sizes=per_tier("batch_size", batch_size, grouping),
         shuffle=whole_number("shuffle, a number of samples,", shuffle or 0, least=0),
         seed=whole_number("seed", seed),
-        fields=None if fields is None else parse_fields(fields),
+        fields=fields,
         recipe=Recipe.from_arguments(
             decode=decode,
             crop=crop,
@@ -68,23 +72,25 @@ def bucket_batches(
             batch_transform=batch_transform,
             on_error=on_error,
             flip=flip,
-            masks=masks_in(fields),
+            fields=fields,
         ),
         queue_bytes=whole_number("queue_bytes", queue_bytes, least=0),
-        placement=TopologyFinder(None, None),
+        ranks=TopologyFinder(None, None),
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Stage:
-    buckets: Grouping
+    """What `bucket_batches` returns."""
+
+    grouping: Grouping
     batch_sizes: tuple[int, ...]  # one, or one for each tier
     shuffle: int
     seed: int
-    fields: dict[str, Choices] | None
+    fields: Fields | None
     recipe: Recipe
     queue_bytes: int
-    placement: TopologyFinder
+    ranks: TopologyFinder
 
     def __call__(self, samples: Iterable[Sample]) -> Iterator[Any]:
         if is_batched_again():  # no error: a later stage may take our batches apart
@@ -97,13 +103,15 @@ class _Stage:
         rows = self._rows(samples, counters)
         if self.shuffle:
             rows = shuffled(rows, self.shuffle)
-        batches = batched(rows, self._batch_size, self.queue_bytes)
-        yield from self._make((self._job(*batch, n) for n, batch in enumerate(batches)), counters)
+        jobs = _QueuedJobs(batched(rows, self._batch_size, self.queue_bytes), counters)
+        with closing(Pipeline(self.recipe, Settings(), Reader(None))) as pipeline:
+            pipeline.start(jobs)
+            yield from pipeline
 
     def _rows(self, samples: Iterable[Sample], counters: Counters) -> Iterator[Sorted]:
-        sorter = Sorter(self.buckets, self.fields, self.recipe)
+        sorter = Sorter(self.grouping, self.fields, bool(self.recipe.decode))
         worker = get_worker_info()
-        here = derive(self.placement.topology().rank, worker.id if worker else 0)
+        here = derive(self.ranks.topology().rank, worker.id if worker else 0)
         for number, sample in enumerate(samples):
             key, url = name_of(sample)
             # A ShardList has said who reads, and in which pass. Ranks that it gave one `rank`,
@@ -123,49 +131,33 @@ class _Stage:
             if row:
                 yield row
 
-    def _batch_size(self, bucket: Shape) -> int:
-        if len(self.batch_sizes) == 1 or not isinstance(self.buckets, Buckets):
-            return self.batch_sizes[0]
-        tiers = self.buckets.tiers
-        return self.batch_sizes[sorted(set(tiers)).index(tiers[self.buckets.sizes.index(bucket)])]
+    def _batch_size(self, bucket: Bucket) -> int:
+        return self.batch_sizes[bucket.tier if len(self.batch_sizes) > 1 else 0]
 
-    def _job(self, bucket: Shape, rows: list[Row], fillers: int, number: int) -> Job:
-        return Job(
-            rows=list(islice(cycle(rows), len(rows) + fillers)),
-            valid=[True] * len(rows) + [False] * fillers,
-            target=(bucket[0], bucket[1]) if isinstance(self.buckets, Buckets) else None,
-            number=number,
-        )
 
-    def _make(self, jobs: Iterator[Job], counters: Counters) -> Iterator[Any]:
-        """One job is decoded on threads while the samples of the next are read."""
-        worker = get_worker_info()
-        threads = default_threads(worker.num_workers if worker else 1)
-        with closing(BatchMaker(self.recipe, Reader(None), threads)) as maker:
-            previous = None
-            for job in jobs:
-                started = job, maker.start(job)
-                if previous:
-                    yield from self._finish(maker, *previous, counters)
-                previous = started
-            if previous:
-                yield from self._finish(maker, *previous, counters)
+class _QueuedJobs(Jobs):
+    """A job for each bucket as it fills. With no index, a job's own rows are its only spares."""
 
-    def _finish(
-        self, maker: BatchMaker, job: Job, finish: Callable[[], BatchResult], counters: Counters
-    ) -> Iterator[Any]:
-        """The job's batch, unless none of its rows is sound. Those are the only spares at hand."""
-        made = finish()
-        failures = [line for row, line in made.failures.items() if job.valid[row]]
-        counters.add_failures(failures, self.recipe.skip)
-        sound = [row for row in range(len(job.rows)) if row not in made.failures]
-        while made.failures and sound:
-            spares = {row: sound[bisect(sound, row) % len(sound)] for row in made.failures}
-            rows = [job.rows[spare] for spare in spares.values()]
-            made = maker.start(job._replace(rows=rows, replaces=list(spares)))()
-            sound = sorted(set(sound) - {spares[row] for row in made.failures})
-        if made.failures:
-            maker.discard(job)
-        else:
-            counters.add_rejected(job, made.rejected)
-            yield made.batch
+    def __init__(
+        self, batches: Iterable[tuple[Bucket, list[Row], int]], counters: Counters
+    ) -> None:
+        super().__init__(counters)
+        self._batches = batches
+
+    def __iter__(self) -> Iterator[Job]:
+        for bucket, rows, fillers in self._batches:
+            filled = Rows.in_memory(list(islice(cycle(rows), len(rows) + fillers)))
+            yield Job(filled, [True] * len(rows) + [False] * fillers, bucket.target, rows[0].seed)
+
+    def spares(self, job: Job, rows: list[int]) -> Mapping[int, Iterator[int]]:
+        """For each row, the sound ones that follow it."""
+        sound = sorted(set(range(len(job.rows))) - set(rows))
+        starts = {row: bisect(sound, row) for row in rows}
+        return {row: iter(sound[start:] + sound[:start]) for row, start in starts.items()}
+
+    def spare_job(self, job: Job, spares: Mapping[int, int]) -> Job:
+        rows = Rows.in_memory([job.rows[spare] for spare in spares.values()])
+        return job._replace(rows=rows, valid=[False] * len(rows), replaces=list(spares))
+
+    def give_up(self, failure: str) -> None:
+        """Ranks need not stay in step here, so a batch with no sound row is left out."""

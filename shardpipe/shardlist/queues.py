@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 from shardpipe.plan.draws import derive
-from shardpipe.schedule.job import Row
-from shardpipe.shardlist.rows import Shape
+from shardpipe.schedule.grouping import Bucket
+from shardpipe.schedule.rows import Row
 
 ROW_BYTES = 1024  # about what Python spends on a row, apart from its members
 
-Sorted = tuple[Shape, Row]
+Sorted = tuple[Bucket, Row]
 
 
 def shuffled(rows: Iterable[Sorted], size: int) -> Iterator[Sorted]:
@@ -31,14 +31,14 @@ def shuffled(rows: Iterable[Sorted], size: int) -> Iterator[Sorted]:
 
 
 def batched(
-    rows: Iterable[Sorted], batch_size: Callable[[Shape], int], most_bytes: int
-) -> Iterator[tuple[Shape, list[Row], int]]:
+    rows: Iterable[Sorted], batch_size: Callable[[Bucket], int], most_bytes: int
+) -> Iterator[tuple[Bucket, list[Row], int]]:
     """A bucket, its rows, and the number of fillers that the batch needs.
 
     At most `most_bytes` wait beside the longest queue. Past that, the longest leaves early.
     """
-    queues: dict[Shape, list[Row]] = {}
-    held: Counter[Shape] = Counter()
+    queues: dict[Bucket, list[Row]] = {}
+    held: Counter[Bucket] = Counter()
     total, warned = 0, False
     for bucket, row in rows:
         size = _bytes_of(row)
@@ -49,7 +49,7 @@ def batched(
             total -= held.pop(bucket)
             yield bucket, queues.pop(bucket), 0
         while total > most_bytes:
-            longest = max(queues, key=lambda shape: len(queues[shape]))
+            longest = max(queues, key=lambda other: len(queues[other]))
             if total - held[longest] <= most_bytes:
                 break
             if not warned:

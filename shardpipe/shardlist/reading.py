@@ -6,10 +6,10 @@ from itertools import groupby
 from typing import Any, Literal
 
 from shardpipe.errors import ShardpipeError, describe, log, one_of
+from shardpipe.formats.limits import MAX_MEMBER_BYTES
 from shardpipe.formats.names import split_name, why_ignored
-from shardpipe.formats.probe import MAX_MEMBER_BYTES
 from shardpipe.formats.tar import Entry, TarError, TarWalk
-from shardpipe.schedule.job import Sample
+from shardpipe.schedule.rows import Sample
 from shardpipe.shardlist.url import for_samples, place_of
 from shardpipe.storage.address import redact
 from shardpipe.storage.compression import STREAM_ERRORS, unpacking

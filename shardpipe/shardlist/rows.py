@@ -3,59 +3,55 @@
 from collections import Counter
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Literal
 
 import numpy as np
 
+from shardpipe.codecs.base import Shape
+from shardpipe.codecs.table import is_spatial, shape_of
 from shardpipe.errors import ShardpipeError, abridge, describe, log
-from shardpipe.formats.names import kind_of
-from shardpipe.formats.probe import shape_of
-from shardpipe.plan.buckets import Buckets, nearest, refusals
-from shardpipe.schedule.fields import Choices, Layout, lay_out
-from shardpipe.schedule.job import Member, Recipe, Row, Sample
+from shardpipe.schedule.fields import Choices, Fields, lay_out, masks_in, parse_fields
+from shardpipe.schedule.grouping import Bucket, Grouping
+from shardpipe.schedule.rows import Member, Row, Sample
 from shardpipe.shardlist.url import DealtURL
 from shardpipe.storage.address import redact
 
 MAX_LEFT_OUT = 100_000  # in a row, so that an endless source cannot spin
 
-Grouping = Buckets | Literal["stored"] | None
-Shape = tuple[int, ...]
-
 
 class Sorter:
-    """Reads headers only, so that a sample can wait for its batch as encoded bytes."""
+    """Finds a sample's bucket from its headers, so that it can wait there as encoded bytes."""
 
-    def __init__(
-        self, buckets: Grouping, fields: dict[str, Choices] | None, recipe: Recipe
-    ) -> None:
-        self._buckets, self._fields = buckets, fields
-        self._decode, self._masks = bool(recipe.decode), recipe.masks
+    def __init__(self, grouping: Grouping, fields: Fields | None, decode: bool) -> None:
+        self._grouping, self._decode, self._masks = grouping, decode, masks_in(fields)
+        self._fields = None if fields is None else parse_fields(fields)
         self._left_out: Counter[str] = Counter()  # by reason
         self._in_a_row = 0
         self._layout = lru_cache(256)(self._lay_out)
         self._bucket = lru_cache(4096)(self._bucket_of)
 
-    def sort(self, sample: Sample, seed: int) -> tuple[Shape, Row] | None:
-        """The shape that names a sample's bucket, and its row. A fault is a `ValueError`.
+    def sort(self, sample: Sample, seed: int) -> tuple[Bucket, Row] | None:
+        """A sample's bucket, and its row. A fault is a `ValueError`.
 
         A picture that the buckets' limits leave out is no fault, and gives None.
         """
-        layout = self._layout(tuple(name for name in sample if not name.startswith("__")))
-        members = {name: _first(sample, choices) for name, choices in layout.members.items()}
+        layout, grouped_by = self._layout(
+            tuple(name for name in sample if not name.startswith("__"))
+        )
+        members = {name: _first(sample, choices) for name, choices in layout.items()}
         for name, member in members.items():
             if member is None:
-                raise _lacking(sample, f'"{name}" ({abridge(layout.members[name])})')
+                raise _lacking(sample, f'"{name}" ({abridge(layout[name])})')
 
         shape: Shape = ()
         size = None
-        if shaped := _first(sample, layout.picture):
+        if shaped := _first(sample, grouped_by):
             extension, data = shaped
             try:
                 shape = shape_of(extension, data)
             except ValueError as error:
                 raise ValueError(f".{extension}: {error}") from None
-            size = (shape[0], shape[1]) if kind_of(extension) == "picture" else None
-        elif self._buckets:
+            size = (shape[0], shape[1]) if is_spatial(extension) else None
+        elif self._grouping.splits:
             raise _lacking(sample, "a picture")
         named: dict[str, Member | None] = dict(members)
         key, url = name_of(sample)
@@ -77,23 +73,15 @@ class Sorter:
         if (count := self._left_out[reason]).bit_count() == 1:  # the 1st, 2nd, 4th, 8th ...
             log.warning(f"shardpipe left out {line} That makes {count:,} for this reason.")
 
-    def _lay_out(self, extensions: tuple[str, ...]) -> Layout:
-        """The members to read, and as `picture` the one whose shape is needed, if any is."""
+    def _lay_out(self, extensions: tuple[str, ...]) -> tuple[dict[str, Choices], Choices]:
+        """The members to read, and the one whose shape is needed."""
         layout = lay_out(self._fields, extensions, self._decode, lambda *_: True, self._masks)
-        read = layout.picture in layout.members.values()
-        if self._buckets == "stored" and not (read or (self._fields is None and layout.picture)):
-            arrays = (c for c in layout.members.values() if all(kind_of(e) == "array" for e in c))
-            return layout._replace(picture=next(arrays, layout.picture))
-        return layout if self._buckets or (self._decode and read) else layout._replace(picture=())
+        return layout.members, self._grouping.member(layout, self._decode)
 
-    def _bucket_of(self, shape: Shape) -> tuple[Shape, str | None]:
-        """The bucket, and the first of its limits that a picture of this shape breaks."""
-        if not isinstance(self._buckets, Buckets):
-            return shape if self._buckets else (), None
-        sizes = np.array([shape])
-        chosen = nearest(self._buckets, sizes)
-        broken = refusals(self._buckets, sizes, chosen)
-        return self._buckets.sizes[int(chosen[0])], next((r for r in broken if broken[r][0]), None)
+    def _bucket_of(self, shape: Shape) -> tuple[Bucket, str | None]:
+        """The bucket, and the first of its limits that a sample of this shape breaks."""
+        broken = self._grouping.refusals(np.array([[len(shape), *shape]]))
+        return self._grouping.bucket_of(shape), next((r for r in broken if broken[r][0]), None)
 
 
 def name_of(sample: Sample) -> tuple[str, str]:

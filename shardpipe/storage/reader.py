@@ -79,6 +79,9 @@ class Reader:
         self.unpacked, self.spool = unpacked, spool
         _shards.fit_to_limit()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reader, (self.unpacked, self.spool)
+
     def read(self, extent: Extent) -> bytes:
         """A member's bytes.
 

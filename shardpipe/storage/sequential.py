@@ -50,7 +50,7 @@ def open_sequential(
 
 
 def look_up_all(urls: Sequence[str]) -> list[tuple[int, str] | None]:
-    """The size and version that `open_sequential` would give each remote shard; None if it is gone."""
+    """The size and version of each remote shard, or None if it is gone."""
     if not urls:
         return []
     from shardpipe.storage.remote.objects import Object, probe_all

@@ -21,14 +21,17 @@ class _SharedMemory:
     """Bytes that a stream shares with the DataLoader workers that it is given to."""
 
     def __init__(self, size: int) -> None:
-        self._shared = RawArray("B", size)
+        self._shared: Any = RawArray("B", size)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"shared": self._shared if get_spawning_popen() else bytes(self._shared)}
+        return vars(self) | {
+            "_shared": self._shared if get_spawning_popen() else bytes(self._shared)
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        shared = state["shared"]
-        self._shared = RawArray("B", shared) if isinstance(shared, bytes) else shared
+        vars(self).update(state)
+        if isinstance(self._shared, bytes):
+            self._shared = RawArray("B", self._shared)
 
 
 class TransformGuard(_SharedMemory):
@@ -36,15 +39,17 @@ class TransformGuard(_SharedMemory):
 
     def __init__(self) -> None:
         super().__init__(16)
+        self._assignments = 0  # of which this process knows
 
-    def announce(self, revision: int) -> None:
+    def announce(self) -> None:
+        self._assignments += 1
         if get_worker_info() is None:
-            np.frombuffer(memoryview(self._shared), np.int64)[:] = os.getpid(), revision
+            np.frombuffer(memoryview(self._shared), np.int64)[:] = os.getpid(), self._assignments
 
-    def check(self, revision: int) -> None:
+    def check(self) -> None:
         """In a worker. Ranks forked from one parent share the memory, hence the process id."""
         pid, latest = np.frombuffer(memoryview(self._shared), np.int64).tolist()
-        if (parent := parent_process()) and parent.pid == pid and latest > revision:
+        if (parent := parent_process()) and parent.pid == pid and latest > self._assignments:
             raise ShardpipeError(
                 "A transform was assigned after this DataLoader's workers had started, and cannot "
                 "reach them. Use shardpipe.Loader(stream), which passes it on."
@@ -81,7 +86,7 @@ class ReplayGuard(_SharedMemory):
 
 
 class RepeatingErrors(Iterator[Any]):
-    """A worker's batches. An error comes from `next`, and keeps coming.
+    """A worker's batches, among which an error comes from `next`, and keeps coming.
 
     One from `iter` would kill a persistent worker without a word, and a worker whose generator has
     ended drops out of the rotation in silence.

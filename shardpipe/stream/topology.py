@@ -1,18 +1,14 @@
 """Which rank this is, and of how many."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from shardpipe.errors import ShardpipeError, whole_number
-from shardpipe.machine import launched_as
+from shardpipe.launchers import launched_as
+from shardpipe.schedule.schedule import Topology
 from shardpipe.stream.guard import refuse_second_split
-
-
-class Topology(NamedTuple):
-    rank: int
-    world_size: int
 
 
 class TopologyFinder:

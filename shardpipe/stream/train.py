@@ -1,36 +1,75 @@
 """The endless, shuffled stream."""
 
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import closing
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, cast
+from functools import partial
+from typing import Any, Literal, cast
 
 from torch.utils.data import get_worker_info
 
-from shardpipe.errors import ShardpipeError, one_of, whole_number
-from shardpipe.plan import state
-from shardpipe.plan.draws import derive
-from shardpipe.plan.state import Identity, Position
-from shardpipe.plan.train import TrainPlan
-from shardpipe.schedule.batch_sizes import MAX_STEP_ROWS, BatchSize, advice, per_tier, step_size_of
-from shardpipe.schedule.mix import Mix
-from shardpipe.schedule.schedule import TrainSchedule
+from shardpipe.decode.recipe import Recipe
+from shardpipe.errors import one_of, whole_number
+from shardpipe.runtime.shards import StreamShards
+from shardpipe.schedule.batch_sizes import BatchSize
+from shardpipe.schedule.mix import MixedSelection
+from shardpipe.schedule.selection import Selection
+from shardpipe.schedule.source import TrainSource
 from shardpipe.stream.base import Stream
-from shardpipe.stream.guard import RepeatingErrors, ReplayGuard, refuse_batching
-from shardpipe.stream.topology import Topology
+from shardpipe.stream.cursor import TrainCursor
+from shardpipe.stream.guard import RepeatingErrors, refuse_batching
+from shardpipe.stream.topology import TopologyFinder
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class TrainStream(Stream):
     """This rank's training batches, epoch after epoch, each epoch in an order of its own.
 
-    Over all ranks, the valid rows of an epoch hold every sample once. The order depends on the
-    data, the buckets, `seed`, `shuffle` and the global batch size, and on nothing else.
-    docs/streams.md describes the arguments and the batches.
-    """
+    Run it with a `Loader`:
 
-    _moves_pictures: ClassVar[bool] = True
+        loader = Loader(TrainStream("train.json", batch_size=32, buckets=512))
+        for batch in loader:  # one epoch
+            loss = (losses(batch["image"], batch["txt"]) * batch["valid"]).mean()
+
+    Over all ranks, the valid rows of an epoch hold every sample once, and all ranks take the same
+    steps. The order depends only on the data, the buckets, `seed`, `shuffle` and the global batch
+    size.
+
+    A batch is a dict. "image" is `uint8[B, 3, H, W]`. "valid" is `bool[B]`, and False for a row
+    that only fills the batch. "__key__" and "__url__" name each sample and its shard.
+    "original_size", "target_size" and "crop_top_left" are `int64[B, 2]`, height first. Every other
+    member is under its extension: "txt" as a list of strings, "cls" as `int64[B]`, "json" as a
+    list, "npy" as a tensor, and an unknown kind as a list of bytes.
+
+    Args:
+        source: A manifest from `shardpipe index`, a `Mix`, or tars: paths, URLs, a folder, a glob
+            or a pattern such as "train-{000..127}.tar". Tars are indexed once, into the cache.
+        batch_size: The samples in a batch on one rank, or a dict of that for each resolution.
+        buckets: Which samples share a batch. A resolution such as 512, a list of resolutions or of
+            "WIDTHxHEIGHT", or a `Buckets` fits each picture to the size nearest in aspect ratio.
+            "stored" groups by stored shape, and None not at all. Neither resizes.
+        crop: "center" or "random".
+        flip: Mirror half of the samples, and add "flipped" to the batch.
+        fields: What to read and how to name it, as `{"image": "jpg;png", "caption": "txt"}`. A
+            value may be a `Mask`. Samples that lack a field are left out. Default: all members.
+        decode: False gives each member's bytes. A `Decode` holds further settings.
+        transform: Takes a decoded sample's dict and returns one. It may set "valid" to False. The
+            global generators of `random`, NumPy and torch are seeded for each visit to a sample.
+        batch_transform: Takes the batch and returns anything. Both can be assigned later.
+        on_error: "raise", or "skip" or a `Skip`, which make a filler of a sample that fails.
+        rank, world_size: Default: those of `torch.distributed`, or else of the launcher.
+        group: In their place, the data-parallel group, or that dimension of a device mesh.
+        cache_dir, cache_size: A folder, and a limit in bytes, for a disk cache of remote shards.
+            Compressed shards are unpacked there too.
+        remote: A `Remote`, with settings for shards in a store.
+        seed: The same on all ranks.
+        shuffle: "blocks" keeps neighbours together, so that reads are long. "full" does not.
+        sync_buckets: False lets each rank's batch have a bucket of its own.
+        global_batch_size: A multiple of `batch_size` x ranks, for gradient accumulation.
+
+    Raises:
+        ShardpipeError: For any fault of the arguments or the data.
+    """
 
     seed: int = 0
     shuffle: Literal["blocks", "full"] = "blocks"
@@ -42,107 +81,41 @@ class TrainStream(Stream):
         one_of("shuffle", self.shuffle, "blocks", "full")
         one_of("sync_buckets", self.sync_buckets, True, False)
         super().__post_init__(group)
-        self._guard = ReplayGuard()
-        self._worker: list[int] | None = None  # [id, count], once the position is one worker's
-        self._schedule()  # a global batch size that does not divide fails here, not mid-run
+        self._cursor.schedule()  # a global batch size that does not divide fails here, not mid-run
 
     @property
     def steps_per_epoch(self) -> int:
         """Global batches in an epoch."""
-        return self._schedule().length(self._position) // self.batches_per_step
+        return self._cursor.epoch_length() // self.batches_per_step
 
     @property
     def batches_per_step(self) -> int:
         """This rank's batches in a global batch: over 1 for gradient accumulation."""
-        return cast(TrainSchedule, self._schedule()).batches_per_step
-
-    def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed over: small, JSON, and equal on all ranks."""
-        saved = state.save(self._identity(), self._current())
-        return saved if self._worker is None else {**saved, "worker": list(self._worker)}
-
-    def load_state_dict(self, state_dict: Mapping[str, Any], *, new_phase: bool = False) -> None:
-        """Go on from a saved position, on any topology, reading nothing that came before it.
-
-        With `new_phase`, a state from the end of an epoch may come from other data, weights or
-        buckets: only its epoch count is kept.
-        """
-        position = state.load(state_dict, self._identity(), new_phase)
-        self._check_step_sizes(position)
-        worker = get_worker_info()
-        owner = state_dict.get("worker")
-        ours = worker and [worker.id, worker.num_workers]
-        if owner is not None and not (isinstance(owner, list | tuple) and list(owner) == ours):
-            raise ShardpipeError(
-                "This is the state of one DataLoader worker. Load it through the "
-                "StatefulDataLoader that saved it, with the same num_workers."
-            )
-        self._position, self._worker = position, None if owner is None else list(owner)
-        self._guard.clear(self._placement.topology().rank, worker.id if worker else None)
+        return cast(TrainCursor, self._cursor).schedule().batches_per_step
 
     def __iter__(self) -> Iterator[Any]:
         # Not a generator: a StatefulDataLoader asks for the state before the first batch.
         refuse_batching()
-        worker = get_worker_info()
-        if worker is None:
-            return self._batches(stride=1)
-        return RepeatingErrors(lambda: self._take_turns(worker.id, worker.num_workers))
+        cursor, worker = cast(TrainCursor, self._cursor), get_worker_info()
 
-    def _take_turns(self, worker: int, workers: int) -> Iterator[Any]:
-        self._guard.start(self._placement.topology().rank, worker)
-        if self._worker is None:
-            self._position = self._schedule().after(self._position, worker)
-            self._worker = [worker, workers]
-        return self._batches(stride=workers)
+        def begin() -> Iterator[Any]:
+            if worker:
+                cursor.join_workers(worker.id, worker.num_workers)
+            return self._batches(partial(cursor.loop, sys.maxsize))
 
-    def _batches(self, stride: int) -> Iterator[Any]:
-        while True:  # once more for a new transform, or whenever something else moves the position
-            schedule, position, revision = self._schedule(), self._current(), self._revision
-            with closing(self._make(schedule.positions(position, stride))) as batches:
-                while self._position is position and self._revision == revision:
-                    batch = next(batches)
-                    self._position = position = schedule.after(position, stride)
-                    yield batch
+        return RepeatingErrors(begin) if worker else begin()
 
-    def _check_step_sizes(self, position: Position) -> None:
-        buckets = self._selection.population.buckets
-        tiers = len(set(buckets.tiers)) if buckets else 1
-        for step_size in filter(
-            None, [position.step_size, *(step_size for _, step_size in position.earlier)]
-        ):
-            if (
-                len(step_size.sizes) not in (1, tiers)
-                or max(step_size.sizes) * step_size.lanes > MAX_STEP_ROWS
-            ):
-                raise ShardpipeError(
-                    f"The state is damaged: no run of this stream has steps of {step_size.lanes:,} "
-                    f"batch(es) of {list(step_size.sizes)} rows."
-                )
-
-    def _current(self) -> Position:
-        if get_worker_info() is None:
-            self._guard.check(self._placement.topology().rank)
-        return self._position
-
-    def _identity(self) -> Identity:
-        identity = {"stream": "train", **super()._identity()}
-        if isinstance(self.source, Mix):
-            quotas = [source.quota for source in self._selection.sources()]
-            identity["mix"] = f"{sum(quotas)} an epoch, {derive(*quotas):016x}"
-        return identity | {"seed": self.seed, "shuffle": self.shuffle}
-
-    def _new_schedule(self, topology: Topology) -> TrainSchedule:
-        whole = None
-        if self.global_batch_size is not None:
-            whole = per_tier("global_batch_size", self.global_batch_size, self._grouping)
-        step_size, per_step = step_size_of(
-            self._batch_sizes, whole, topology.world_size, self.sync_buckets
+    def _plan(self, selection: Selection | MixedSelection) -> TrainSource:
+        return TrainSource(
+            selection,
+            self.batch_size,
+            seed=self.seed,
+            shuffle=self.shuffle,
+            sync_buckets=self.sync_buckets,
+            global_batch_size=self.global_batch_size,
         )
-        sources = self._selection.sources()
-        if self.shuffle == "full":
-            sources = tuple(source._replace(block=1) for source in sources)
-        plan = TrainPlan(self._selection.population, sources, seed=self.seed, step_size=step_size)
-        if topology.rank == 0 and get_worker_info() is None:
-            for line in advice(plan, self._batch_sizes):
-                warnings.warn(line, stacklevel=5)
-        return TrainSchedule(self._selection, topology, plan, per_step)
+
+    def _new_cursor(
+        self, source: TrainSource, shards: StreamShards, recipe: Recipe, ranks: TopologyFinder
+    ) -> TrainCursor:
+        return TrainCursor(source, shards, recipe, ranks)

@@ -8,11 +8,17 @@ from PIL import Image
 from support.pictures import png, png16, rgb, tiff
 from support.reading import encoded
 
-from shardpipe.codecs.mask import fit_mask
-from shardpipe.geometry import geometry_of
+from shardpipe.codecs.base import Context
+from shardpipe.codecs.mask import MaskOf
+from shardpipe.codecs.table import codec_for
+from shardpipe.geometry import Geometry
 from shardpipe.packing.prefit import _mask
 
 DEFLATE, WHITE_IS_ZERO, PLANES = {259: 8}, {262: 0}, {284: 2}
+
+
+def as_mask(data):
+    return MaskOf(codec_for("png")).decode(data, Context())
 
 
 def row(values, dtype, tags=None):
@@ -65,13 +71,13 @@ def test_a_picture_is_scaled_by_its_declared_depth(name):
 @pytest.mark.parametrize("name", RAMPS)
 def test_a_mask_keeps_its_stored_values_also_when_packed(name):
     data, stored = RAMPS[name]
-    assert fit_mask("picture", data, None).tolist() == [[stored]]
-    whole = geometry_of((1, 3), (1, 3), "center", 0)
+    assert as_mask(data).tolist() == [[stored]]
+    whole = Geometry.whole((1, 3), (1, 3))
     if name == "unsigned 32":
         with pytest.raises(ValueError, match=r"only as \.npy"):
             _mask("tif", data, whole)
     else:
-        assert fit_mask("picture", _mask("tif", data, whole), None).tolist() == [[stored]]
+        assert as_mask(_mask("tif", data, whole)).tolist() == [[stored]]
 
 
 def test_signed_8_bits_end_at_127():
@@ -98,16 +104,16 @@ def test_16_bit_colour_in_planes(order):
 def test_values_that_do_not_fit_the_depth_are_refused_but_make_a_mask(values, dtype, cause):
     with pytest.raises(ValueError, match=cause):
         rgb(row(values, dtype))
-    assert fit_mask("picture", row(values, dtype), None).tolist() == [[values]]
+    assert as_mask(row(values, dtype)).tolist() == [[values]]
 
 
 @pytest.mark.parametrize("format", ["PNG", "TIFF", "BMP", "PPM"])
 def test_a_mask_of_one_bit(format):
     data = encoded(Image.fromarray(np.array([[True, False]])), format)
-    assert fit_mask("picture", data, None).tolist() == [[[1, 0]]]
+    assert as_mask(data).tolist() == [[[1, 0]]]
 
 
 def test_a_mask_that_would_lose_its_low_bits_is_refused():
     for data in png16(np.full((1, 1, 3), 300), 2), b"P6 1 1 1023\n" + b"\x01\x2c" * 3:
         with pytest.raises(ValueError, match=r"store it as \.npy"):
-            fit_mask("picture", data, None)
+            as_mask(data)

@@ -13,7 +13,7 @@ from support.reading import encoded, index, refusal, samples
 
 import shardpipe as sp
 from shardpipe.codecs.picture.pixels import decode_pixels
-from shardpipe.formats.probe import picture_header
+from shardpipe.formats.pictures.header import picture_header
 
 SCENE = Image.open(io.BytesIO(picture(96, 64, seed=3, format="PNG")))
 GREY = SCENE.convert("L")

@@ -12,7 +12,7 @@ from support import picture, valid_keys, write_tar
 
 import shardpipe as sp
 from shardpipe.decode.collate import collate
-from shardpipe.schedule.job import Row
+from shardpipe.schedule.rows import Row
 
 
 def column(*values):
@@ -45,6 +45,8 @@ def said(source, kind=sp.ValStream, **options):
         ([np.array([2**24 + 1], "i8"), np.array([1j], "c8")], torch.complex128),
         ([torch.tensor([257]), torch.tensor([1], dtype=torch.bfloat16)], torch.float64),
         ([np.array([2**53 + 1]), np.array([0.5])], None),
+        ([2**63 + 1, 2**63], torch.uint64),
+        ([2**100, 1], None),
         ([1, 0.5], torch.float64),
         ([2**53 + 1, 0.5], None),
         ([2**63 + 1, -1], None),

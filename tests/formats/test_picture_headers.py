@@ -9,7 +9,7 @@ from PIL import Image
 from support.pictures import png, rgb, tiff
 from support.reading import encoded, npy
 
-from shardpipe.formats.probe import picture_header
+from shardpipe.formats.pictures.header import picture_header
 
 pytestmark = pytest.mark.filterwarnings("error")
 

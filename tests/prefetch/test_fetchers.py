@@ -5,18 +5,24 @@ from contextlib import closing
 
 import pytest
 
+from shardpipe.errors import ShardpipeError
 from shardpipe.prefetch.fetchers import THREADS, Fetchers
 from shardpipe.storage.retry import Outage
+from shardpipe.waiting import WaitReason, Watch
+
+
+def times_out(fetchers, requests):
+    with Watch(0.01).during(WaitReason("", "")), pytest.raises(ShardpipeError, match="fetched"):
+        fetchers.wait(requests)
 
 
 def test_a_wait_can_time_out_and_be_taken_up_again():
     arrived = threading.Event()
     with closing(Fetchers(lambda _: arrived.wait())) as fetchers:
         requests = [fetchers.start("range")]
-        with pytest.raises(TimeoutError):
-            fetchers.wait(requests, 0.01)
+        times_out(fetchers, requests)
         arrived.set()
-        fetchers.wait(requests, 60)
+        fetchers.wait(requests)
 
 
 def test_a_read_that_gave_up_early_is_made_once_more_within_the_timeout():
@@ -32,8 +38,7 @@ def test_a_read_that_gave_up_early_is_made_once_more_within_the_timeout():
         request = fetchers.start("range")
         while not request.done:
             back.wait(0.001)
-        with pytest.raises(TimeoutError):
-            fetchers.wait([request], 0.01)
+        times_out(fetchers, [request])
         back.set()
         fetchers.wait([request])
     assert tries == ["range"] * 2

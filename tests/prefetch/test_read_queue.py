@@ -13,9 +13,8 @@ from shardpipe.plan.state import Position, StepSize
 from shardpipe.plan.train import TrainPlan
 from shardpipe.prefetch.planner import OPENING_STEPS
 from shardpipe.prefetch.queue import MEMBER, ReadQueue, Step
-from shardpipe.schedule.schedule import TrainSchedule, ValSchedule
+from shardpipe.schedule.schedule import Topology, TrainSchedule, ValSchedule
 from shardpipe.storage.access import Remote
-from shardpipe.stream.topology import Topology
 
 SHAPES = [(375, 500), (333, 500), (500, 375), (500, 333), (500, 500), (281, 500), (400, 500)]
 SHARES = [0.38, 0.24, 0.12, 0.08, 0.08, 0.02, 0.08]
@@ -37,7 +36,7 @@ class Samples:
 def steps_of(schedule):
     samples = schedule.selection
     for position in schedule.positions(Position()):
-        numbers = schedule.step(position).samples
+        numbers = schedule.planned(position).samples
         members = np.zeros(len(numbers), MEMBER)
         members["shard"], members["cell"] = numbers // SHARD_SAMPLES, np.arange(len(numbers))
         members["offset"], members["size"] = samples.offsets[numbers], samples.sizes[numbers]

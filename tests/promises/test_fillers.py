@@ -25,7 +25,7 @@ def steps(world, start):
     positions = world.ranks[0].positions(start)
     while (position := next(positions)).epoch == start.epoch:
         turns = [position, *(next(positions) for _ in range(world.per_step - 1))]
-        planned = [(rank, turn, rank.step(turn)) for turn in turns for rank in world.ranks]
+        planned = [(rank, turn, rank.planned(turn)) for turn in turns for rank in world.ranks]
         yield [step._replace(samples=rank.visits(turn, step)) for rank, turn, step in planned]
 
 

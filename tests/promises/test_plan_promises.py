@@ -195,5 +195,5 @@ def test_planning_ahead_on_a_thread_changes_nothing():
     plain, eager = (World(population, (64,), 8, block=8).ranks[3] for _ in range(2))
     for position in islice(eager.positions(eager.after(Position(), 400)), 200):
         eager.plan.look_ahead(position)
-        assert np.array_equal(eager.step(position).samples, plain.step(position).samples)
+        assert np.array_equal(eager.planned(position).samples, plain.planned(position).samples)
     assert position.epoch == 1

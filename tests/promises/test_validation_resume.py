@@ -47,6 +47,7 @@ def test_a_state_between_passes_fits_any_world_and_gives_a_whole_pass(manifest, 
     loop(loader := sp.Loader(stream(manifest, rank=0, world_size=2)))
     resumed = sp.Loader(stream(manifest, batch_size=5))
     resumed.load_state_dict(loader.state_dict())
+    assert resumed.epoch == (loop is list), "so a job can tell that its pass was completed"
     assert len(valid_keys(resumed)) == 101
 
 
@@ -73,7 +74,8 @@ def test_by_default_a_pass_starts_over_and_the_state_has_no_progress(manifest):
     assert saved_after(default, 2)[0] == stream(manifest).state_dict()
     state, _ = saved_after(stream(manifest), 2)
     assert list(state) == list(default.state_dict())
-    default.load_state_dict(state)
+    with pytest.warns(UserWarning, match="starts over"):
+        default.load_state_dict(state)
     assert len(valid_keys(default)) == 101
 
 

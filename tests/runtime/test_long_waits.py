@@ -17,6 +17,7 @@ from support import valid_keys
 
 import shardpipe as sp
 from shardpipe import waiting
+from shardpipe.runtime.workers import pool
 from shardpipe.storage.reader import Reader
 
 
@@ -122,7 +123,6 @@ def test_a_stuck_transform_on_the_trainers_thread_draws_a_warning(manifest, once
 
 
 def test_a_silent_store_times_out(manifest, monkeypatch, skip_time):
-    monkeypatch.setattr("shardpipe.prefetch.fetchers.MAX_CLOSING", 0.05)
     monkeypatch.setattr(waiting, "MAX_CLOSING", 0.05)
     answers, asked = threading.Event(), threading.Event()
     answers.set()
@@ -144,7 +144,7 @@ def test_a_silent_store_times_out(manifest, monkeypatch, skip_time):
             loader = sp.Loader(stream, num_workers=0, timeout=50)
             answers.clear()
             state = loader.state_dict()
-            with pytest.raises(sp.ShardpipeError, match=r"to be fetched.*timeout=50"):
+            with pytest.raises(sp.ShardpipeError, match=r"to be fetched.*Its keys.*timeout=50"):
                 next(iter(loader))
             assert asked.is_set() and loader.state_dict() == state
         finally:
@@ -156,13 +156,13 @@ def test_jobs_that_a_stopped_worker_does_not_take_never_block_the_trainer(
     manifest, monkeypatch, once_warned, skip_time
 ):
     once_warned("loader worker", skip_time)
-    listen = workers._Worker.listen
+    listen = pool._Worker.listen
 
     def stop_first(worker, arrive):
-        os.kill(worker._pid, signal.SIGSTOP)
+        os.kill(worker.pid, signal.SIGSTOP)
         listen(worker, arrive)
 
-    monkeypatch.setattr(workers._Worker, "listen", stop_first)
+    monkeypatch.setattr(pool._Worker, "listen", stop_first)
     stream = sp.TrainStream(manifest, batch_size=100, buckets=["32x32"])
     with pytest.raises(sp.ShardpipeError, match="has waited"):
         next(iter(sp.Loader(stream, num_workers=1, prefetch=60, timeout=50)))

@@ -134,3 +134,16 @@ def test_a_worker_that_imports_the_trainers_handlers_runs_none(manifest, tmp_pat
     (tmp_path / "script.py").write_text(SCRIPT)
     done = run(sys.executable, tmp_path / "script.py", manifest, start_new_session=True)
     assert len(done.stdout.split()) == 1 and done.stderr == ""
+
+
+def test_a_child_that_a_transform_forks_can_be_terminated(manifest):
+    def fork_and_terminate(_):
+        if not (child := os.fork()):
+            signal.raise_signal(signal.SIGTERM)
+            os._exit(0)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    stream = sp.ValStream(
+        manifest, batch_size=101, decode=False, batch_transform=fork_and_terminate
+    )
+    assert list(sp.Loader(stream, num_workers=1)) == [-signal.SIGTERM]

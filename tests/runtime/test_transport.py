@@ -30,7 +30,7 @@ class Link:
     def batch(self, fill):
         """A tensor that was made in a slab, as pictures are."""
         self.sender.take_back(self.receiver.returns())
-        return self.carry(torch.from_numpy(self.sender.allocate(SIZE)).fill_(fill))
+        return self.carry(torch.from_numpy(self.sender.buffers.allocate(SIZE)).fill_(fill))
 
 
 @pytest.fixture
@@ -107,7 +107,7 @@ def test_only_the_used_part_of_a_large_tensor_is_sent(link):
 
 
 def test_a_tensor_made_in_a_slab_is_not_copied(link):
-    made = torch.from_numpy(link.sender.allocate(SIZE)).fill_(1)
+    made = torch.from_numpy(link.sender.buffers.allocate(SIZE)).fill_(1)
     got = link.carry(made[::8])
     made.fill_(2)
     assert (got == 2).all()

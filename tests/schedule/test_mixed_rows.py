@@ -4,21 +4,27 @@ import numpy as np
 from support import write_shards
 
 import shardpipe as sp
-from shardpipe.schedule.rows import Table
+from shardpipe.schedule.rows import Rows
+from shardpipe.stream.base import cursor_of
 
 
 def test_each_row_has_its_own_sources_members_in_their_order(manifest, tmp_path):
     other = write_shards(tmp_path, 9, 1, make=lambda n, _: {f"s{n}.txt": b"a", f"s{n}.bin": b""})
     sources = {"big": manifest, "other": other}
     options = {"batch_size": 2, "decode": False}
-    alone = {name: sp.ValStream(one, **options)._selection for name, one in sources.items()}
+    alone = {
+        name: cursor_of(sp.ValStream(one, **options)).source.selection
+        for name, one in sources.items()
+    }
     mix = sp.Mix({name: (one, 1) for name, one in sources.items()})
-    table = sp.TrainStream(mix, **options)._selection.rows(np.array([103, 7, 101, 0]), [4, 3, 2, 1])
+    table = cursor_of(sp.TrainStream(mix, **options)).source.selection.rows(
+        np.array([103, 7, 101, 0]), [4, 3, 2, 1]
+    )
 
     expected = [
         alone[name].rows(np.array([number]), [seed])[0]._replace(source=name)
         for name, number, seed in [("other", 2, 4), ("big", 7, 3), ("other", 0, 2), ("big", 0, 1)]
     ]
-    assert isinstance(table, Table) and list(table) == expected
+    assert isinstance(table, Rows) and list(table) == expected
     assert [list(row.members) for row in table] == [list(row.members) for row in expected]
     assert list(table.moved(table.extents())) == expected

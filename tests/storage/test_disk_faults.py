@@ -7,7 +7,9 @@ import resource
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from support import picture, valid_keys, write_shards, write_tar
 from support.reading import flip, index, refusal
 
@@ -47,6 +49,8 @@ def test_a_bad_sample_that_is_alone_in_its_shape_is_skipped(tmp_path, kind, work
     with sp.Loader(stream, num_workers=workers) as loader:
         assert sorted(map(int, valid_keys(loader))) == list(range(20))
     assert loader.stats()["skipped"] == 1
+    if kind is sp.TrainStream:
+        assert all(len(set(batch["__key__"])) == 5 for batch in loader)
 
 
 @pytest.mark.parametrize("decode", [True, False])
@@ -113,6 +117,13 @@ def test_nor_is_a_full_disk_under_a_transform(manifest):
 
     stream = sp.ValStream(manifest, batch_size=4, decode=False, transform=write, on_error="skip")
     assert refusal(list, stream).endswith("'No space left on device').")
+
+
+@pytest.mark.parametrize("library", [np, torch])
+def test_nor_is_a_lack_of_memory(manifest, library):
+    options = {"decode": False, "transform": lambda _: library.empty(2**50), "on_error": "skip"}
+    message = refusal(list, sp.ValStream(manifest, batch_size=4, **options))
+    assert 'sample "00000": transform raised' in message and "No sound sample" not in message
 
 
 @pytest.fixture

@@ -148,3 +148,11 @@ def test_a_mix_shows_no_secret():
         with pytest.raises(sp.ShardpipeError) as caught:
             sp.Mix(wrong)
         assert "SECRET" not in str(caught.value)
+
+
+def test_a_loader_refuses_a_transform_and_an_absurd_prefetch(manifest):
+    stream = sp.ValStream(manifest, batch_size=4)
+    with pytest.raises(sp.ShardpipeError, match=r"loader\.stream\.transform"):
+        sp.Loader(stream).transform = dict
+    with pytest.raises(sp.ShardpipeError, match="prefetch is at most"):
+        sp.Loader(stream, prefetch=10**30)

@@ -5,11 +5,12 @@ import zlib
 
 import numpy as np
 
+from shardpipe.codecs.base import Context
 from shardpipe.codecs.picture.fit import fit_picture
 
 
 def rgb(data):
-    return fit_picture(data, None, (255, 255, 255))
+    return fit_picture(data, Context())
 
 
 def chunk(part, checksum=None):

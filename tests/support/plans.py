@@ -11,8 +11,7 @@ from shardpipe.plan.sequence import Share
 from shardpipe.plan.state import Position
 from shardpipe.plan.train import TrainPlan
 from shardpipe.schedule.batch_sizes import step_size_of
-from shardpipe.schedule.schedule import TrainSchedule
-from shardpipe.stream.topology import Topology
+from shardpipe.schedule.schedule import Topology, TrainSchedule
 
 BUCKETS = Buckets.for_resolution(512)
 
@@ -65,7 +64,7 @@ class World:
         for position in islice(self.ranks[0].positions(start), most):
             if position.epoch != start.epoch:
                 break
-            turns.append([rank.step(position) for rank in self.ranks])
+            turns.append([rank.planned(position) for rank in self.ranks])
         return turns, self.ranks[0].after(start, len(turns))
 
     def epoch(self, number=0):

@@ -18,7 +18,7 @@ from shardpipe.machine import usable_cores as usable_cores
 
 def spooled_bytes(loader: Any) -> int:
     """What has been read ahead into a file in memory, and so is in no process's RSS."""
-    spool = loader._run and loader._run.spool
+    spool = (pipeline := loader._runner.pipeline) and pipeline.reader.spool
     return os.fstat(spool.descriptor).st_blocks * 512 if spool else 0
 
 
@@ -30,7 +30,7 @@ def index_copies(manifest: Path, shard: Path, urls: list[str]) -> None:
 
     part = scan(str(shard), "first")
     parts = [(url, part) for url in urls]
-    write_manifest(manifest, lambda: parts, review(parts, False, "first"))
+    write_manifest(manifest, lambda: parts, review(parts, False, "first")[0])
 
 
 def index_zeros(

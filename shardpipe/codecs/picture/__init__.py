@@ -1,0 +1,69 @@
+"""Pictures. Format and size come from the bytes, never from the extension.
+
+pixels  a picture's bytes to RGB, as stored
+depth   its numbers, by the depth that its file declares
+fit     decoded, scaled, turned upright and cropped
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.codecs.base import Codec, Context, Shape, Unstackable
+from shardpipe.formats.pictures.header import picture_header
+from shardpipe.geometry import Size
+
+
+class Picture(Codec):
+    """A picture, as upright RGB: `uint8[3, height, width]`, with the channels last in memory."""
+
+    name = "picture"
+    has_shape = spatial = stacks = maskable = True
+    imports = ("shardpipe.codecs.picture.fit",)
+
+    def probe(self, data: bytes) -> Shape:
+        return picture_header(data).upright
+
+    def decode(self, data: bytes, context: Context) -> NDArray[np.uint8]:
+        from shardpipe.codecs.picture.fit import fit_picture
+
+        return self.view(fit_picture(data, context))
+
+    def collate(self, values: list[Any]) -> Any:
+        from shardpipe.codecs.tensors import first_odd_shape
+
+        column = super().collate(values)
+        if isinstance(column, list) and (row := first_odd_shape(column)):
+            raise Unstackable(row)
+        return column
+
+    def check(self, data: bytes) -> None:
+        from shardpipe.codecs.picture.pixels import decode_pixels
+
+        # At its smallest scale, which still reads all of a JPEG's data.
+        decode_pixels(data, picture_header(data), (1, 1), Context().background)
+
+    def decode_only(self, data: bytes, context: Context) -> None:
+        from shardpipe.codecs.picture.pixels import decode_pixels
+
+        header = picture_header(data)
+        scaled = context.geometry.scaled if context.geometry else header.upright
+        decode_pixels(data, header, header.as_stored(scaled), context.background)
+
+    def describe(self, shape: Shape) -> str:
+        return f"{shape[1]}x{shape[0]}"
+
+    def buffer_shape(self, size: Size) -> Shape:
+        return (*size, 3)
+
+    def view(self, buffer: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        return buffer.swapaxes(-1, -2).swapaxes(-2, -3)
+
+    def stored_values(self, data: bytes) -> NDArray[Any]:
+        from shardpipe.codecs.picture.depth import stored_values
+        from shardpipe.codecs.picture.pixels import load_picture, upright
+
+        header = picture_header(data)
+        with load_picture(data, header) as image:
+            return upright(stored_values(image), header.orientation)

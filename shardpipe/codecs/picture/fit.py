@@ -5,66 +5,57 @@ import torch
 from PIL import Image
 from torch.nn.functional import interpolate
 
-from shardpipe.codecs.picture.pixels import Colour, Pixels, decode_pixels
-from shardpipe.formats.probe import Header, picture_header
-from shardpipe.geometry import Geometry
-from shardpipe.schedule.job import Size
+from shardpipe.codecs.base import Context
+from shardpipe.codecs.picture.pixels import Pixels, decode_pixels, upright
+from shardpipe.formats.pictures.header import Header, picture_header
+from shardpipe.geometry import Geometry, Size
 
 MAX_WASTE = 4  # times the target's area that is scaled before cropping
 
 
-def fit_picture(
-    data: bytes, geometry: Geometry | None, background: Colour, place: Pixels | None = None
-) -> Pixels:
-    """The fitted picture, or with no geometry the whole of it: in `place`, if one is given."""
-    header = picture_header(data)
+def fit_picture(data: bytes, context: Context) -> Pixels:
+    """The fitted picture, or with no geometry the whole of it: in `context.out`, if that is set."""
+    header, (geometry, flipped, background, out) = picture_header(data), context
     size = header.height, header.width
-    as_stored = not geometry or (geometry.target == size and not geometry.flipped)
-    if place is not None and as_stored and header.orientation == 1 and place.shape[:2] == size:
-        pixels, _ = decode_pixels(data, header, size, background, place)
-        return place if np.may_share_memory(pixels, place) else copied(pixels, place)
-    return copied(_fitted(data, header, geometry, background), place)
+    resized = geometry and (geometry.scaled != size or geometry.is_padded)
+    turned = flipped or header.orientation != 1
+    if out is not None and out.shape[:2] == size and not (resized or turned):
+        pixels, _ = decode_pixels(data, header, size, background, out)
+        if not np.may_share_memory(pixels, out):
+            _copy(pixels, out)
+        return out
+
+    geometry = geometry or Geometry.whole(header.upright, header.upright)._replace(flipped=flipped)
+    pixels = _source_box(data, header, geometry, context)
+    if out is None:
+        out = np.empty((*geometry.target, 3), np.uint8)
+    if geometry.is_padded:
+        out[...] = background
+    _copy(pixels, out[geometry.paste])
+    return out
 
 
-def copied(pixels: Pixels, place: Pixels | None) -> Pixels:
-    """A view made contiguous."""
-    if place is None:
-        place = np.empty(pixels.shape, np.uint8)
+def _copy(pixels: Pixels, out: Pixels) -> None:
     if pixels.strides[1] == 3:
-        place[...] = pixels
+        out[...] = pixels
     else:  # mirrored or turned: NumPy's inner loop would be three bytes long
         for channel in range(3):
-            place[..., channel] = pixels[..., channel]
-    return place
+            out[..., channel] = pixels[..., channel]
 
 
-def _fitted(data: bytes, header: Header, geometry: Geometry | None, background: Colour) -> Pixels:
-    cover = geometry.cover if geometry else header.upright
-    stored_cover = (cover[1], cover[0]) if header.orientation > 4 else cover
-    pixels, shrink = decode_pixels(data, header, stored_cover, background)
-    if geometry is None:
-        return upright(pixels, header.orientation)
-
-    (top, left), (height, width) = geometry.top_left, geometry.target
+def _source_box(data: bytes, header: Header, geometry: Geometry, context: Context) -> Pixels:
+    """The pixels for the destination, perhaps as a view with any strides."""
+    scaled, (height, width) = geometry.scaled, geometry.target
+    stored = header.as_stored(scaled)
+    pixels, shrink = decode_pixels(data, header, stored, context.background)
     columns = -1 if geometry.flipped else 1
-    if cover[0] * cover[1] > MAX_WASTE * height * width and cover != header.upright:
-        return _scale_crop_only(upright(pixels, header.orientation)[:, ::columns], geometry)
+    if scaled[0] * scaled[1] > MAX_WASTE * height * width and scaled != header.upright:
+        return _scale_cut_only(upright(pixels, header.orientation)[:, ::columns], geometry)
     # The last row and column of a shrunk JPEG are only partly picture.
     extent = header.height / shrink, header.width / shrink
-    if extent != stored_cover:
-        pixels = _scale(pixels, extent, stored_cover)
-    return upright(pixels, header.orientation)[:, ::columns][
-        top : top + height, left : left + width
-    ]
-
-
-def upright(pixels: Pixels, orientation: int) -> Pixels:
-    """Undo an EXIF orientation, as a view."""
-    if orientation > 4:
-        pixels = pixels.swapaxes(0, 1)
-    rows = -1 if orientation in (3, 4, 7, 8) else 1
-    columns = -1 if orientation in (2, 3, 6, 7) else 1
-    return pixels[::rows, ::columns]
+    if extent != stored:
+        pixels = _scale(pixels, extent, stored)
+    return upright(pixels, header.orientation)[:, ::columns][geometry.cut]
 
 
 def _scale(pixels: Pixels, extent: tuple[float, float], size: Size) -> Pixels:
@@ -81,14 +72,14 @@ def _scale(pixels: Pixels, extent: tuple[float, float], size: Size) -> Pixels:
     return result[: size[0], : size[1]]
 
 
-def _scale_crop_only(pixels: Pixels, geometry: Geometry) -> Pixels:
-    """For a strip such as 1 x 10,000, whose cover would take gigabytes."""
-    (top, left), (height, width) = geometry.top_left, geometry.target
-    (h, w), (rows, columns) = pixels.shape[:2], geometry.cover
+def _scale_cut_only(pixels: Pixels, geometry: Geometry) -> Pixels:
+    """For a strip such as 1 x 10,000, which would take gigabytes if all of it were scaled."""
+    (h, w), (height, width), (rows, columns) = pixels.shape[:2], geometry.scaled, geometry.cut
     box = (
-        left * w / columns,
-        top * h / rows,
-        (left + width) * w / columns,
-        (top + height) * h / rows,
+        columns.start * w / width,
+        rows.start * h / height,
+        columns.stop * w / width,
+        rows.stop * h / height,
     )
-    return np.array(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC, box))
+    size = columns.stop - columns.start, rows.stop - rows.start
+    return np.array(Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC, box))

@@ -1,18 +1,19 @@
 """A picture's bytes to RGB, as stored: not yet upright. Damage is a `ValueError`."""
 
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 from PIL import Image
 
+from shardpipe.codecs.base import Colour
 from shardpipe.codecs.picture.depth import as_8_bits, depth_of, needs_scaling
 from shardpipe.formats.pictures import open_picture
-from shardpipe.formats.probe import Header
+from shardpipe.formats.pictures.header import Header
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
-Colour = tuple[int, int, int]
 
 MIN_SHRUNK_SIDE = 32  # under this, two of the decoder's scales can give the same size
 
@@ -65,6 +66,15 @@ def load_picture(data: bytes, header: Header) -> Image.Image:
     if (image.height, image.width) != (header.height, header.width):
         raise ValueError("picture is not of the size that its header states")
     return image
+
+
+def upright(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
+    """Undo an EXIF orientation, as a view."""
+    if orientation > 4:
+        pixels = pixels.swapaxes(0, 1)
+    rows = -1 if orientation in (3, 4, 7, 8) else 1
+    columns = -1 if orientation in (2, 3, 6, 7) else 1
+    return pixels[::rows, ::columns]
 
 
 def _as_rgb(image: Image.Image, background: Colour) -> Image.Image:

@@ -2,20 +2,17 @@
 
 import hashlib
 import json
-import re
-import sys
 from typing import Any
 
 import numpy as np
 import PIL
 from PIL import Image, ImageFile, PngImagePlugin
 
-from shardpipe.manifest.indexing import scan
+from shardpipe.formats import limits
+from shardpipe.formats.pictures import common
 
 SCAN_VERSION = 2  # raise it whenever the same tar would give another ShardScan
 
-# `scan`, and the modules that it judges a tar with.
-_JUDGES = re.compile(rf"{scan.__package__}\.(scan|tar|probe|formats\b.*)")
 # Globals that programs set, and that decide whether Pillow opens a picture.
 _PILLOW_SETTINGS = {
     "LOAD_TRUNCATED_IMAGES": ImageFile,
@@ -38,11 +35,6 @@ def adopt_pillow_settings(settings: dict[str, Any]) -> None:
 
 def fault_conditions() -> str:
     """A digest of the versions and limits that a fault may be due to."""
-    limits = sorted(
-        (name, value)
-        for module in filter(_JUDGES.fullmatch, list(sys.modules))
-        for name, value in vars(sys.modules[module]).items()
-        if name.startswith("MAX_") and isinstance(value, int)
-    )
-    facts = [PIL.__version__, np.__version__, limits]
+    bounds = [limits.MAX_MEMBER_BYTES, limits.MAX_UNZIPPED_BYTES, common.MAX_PIXELS]
+    facts = [PIL.__version__, np.__version__, bounds]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:8]

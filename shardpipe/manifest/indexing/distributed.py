@@ -9,7 +9,7 @@ from pathlib import Path
 
 from shardpipe.errors import ShardpipeError
 from shardpipe.formats.names import Split
-from shardpipe.machine import launched_as
+from shardpipe.launchers import launched_as
 from shardpipe.manifest.indexing.scanners import scan_all
 from shardpipe.storage.cache.folder import cache_folder
 

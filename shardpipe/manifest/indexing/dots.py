@@ -60,4 +60,4 @@ class Dots:
             return bool(re.fullmatch(r"[a-z][\w.-]*", family))
         several = counts.total() > holders or self._accompanied[family] == holders
         recurring = 2 * max(counts.values()) > holders  # unlike the fractions of timestamps
-        return several and recurring and len(counts) <= max(MAX_SERIES, 4 * holders)
+        return several and recurring and len(counts) <= max(MAX_SERIES, 8 * holders)

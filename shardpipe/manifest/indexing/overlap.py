@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardpipe.codecs.table import kind_of
 from shardpipe.errors import abridge, printable
-from shardpipe.formats.names import kind_of
 from shardpipe.manifest.indexing.shard_scan import ShardScan, ShardScans
 
 MAX_LAYOUTS = 8  # that are compared with each other

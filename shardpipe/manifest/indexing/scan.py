@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from shardpipe.formats.names import Split, kind_of, split_name, why_ignored
-from shardpipe.formats.probe import MAX_MEMBER_BYTES, shape_of
+from shardpipe.codecs.table import codec_for, shape_of
+from shardpipe.formats.limits import MAX_MEMBER_BYTES
+from shardpipe.formats.names import Split, split_name, why_ignored
 from shardpipe.formats.tar import TAR_BLOCK, Entry, TarError, TarWalk
 from shardpipe.manifest.indexing.shard_scan import MEMBER, Fault, ShardScan
 from shardpipe.storage.compression import STREAM_ERRORS, unpacking
@@ -234,8 +235,8 @@ def _probe(entry: Entry, extension: str, data: bytes) -> _Content:
 
 def _probed_as(extension: str) -> tuple[str, bool] | None:
     """How a member's shape is found, if it has one."""
-    kind = kind_of(extension)
-    return (kind, extension.endswith(".gz")) if kind in ("picture", "array") else None
+    codec = codec_for(extension)
+    return (codec.name, extension.endswith(".gz")) if codec.has_shape else None
 
 
 def _normal(name: str) -> str:

@@ -19,6 +19,7 @@ from typing import IO, Any
 
 from tqdm import tqdm
 
+from shardpipe.codecs.table import shaped_suffixes
 from shardpipe.errors import ShardpipeError, describe, log
 from shardpipe.formats.names import Split
 from shardpipe.manifest.indexing.conditions import (
@@ -39,7 +40,7 @@ _SERVE = f"import sys; sys.path = sys.argv[1:]; from {__name__} import serve; se
 
 def stamp(url: str, split: Split) -> str:
     """A name for a scan's result, which changes whenever a local file may have."""
-    facts: tuple[object, ...] = (SCAN_VERSION, pillow_settings(), url, split)
+    facts: tuple[object, ...] = (SCAN_VERSION, shaped_suffixes(), pillow_settings(), url, split)
     with suppress(OSError):
         stat = os.stat(url)
         facts += (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
@@ -55,7 +56,7 @@ def stamps(urls: Sequence[str]) -> str:
 def scan_all(
     urls: Sequence[str], split: Split, workers: int, folder: Path | None = None
 ) -> list[Path]:
-    """The file of each shard's `ShardScan`. Shards that an earlier run scanned are not read again."""
+    """The file of each shard's scan. Shards that an earlier run scanned are not read again."""
     folder = folder or cache_folder("scans")
     paths = [folder / stamp(url, split) for url in urls]
     faulty = f".{fault_conditions()}"

@@ -85,10 +85,22 @@ def hold_on(lifeline: Connection, trainer: int) -> None:
             signal.signal(number, signal.SIG_IGN)
         elif signal.getsignal(number) != signal.SIG_IGN:
             # SIG_IGN would pass on to a program that a transform starts, and may need to stop.
-            signal.signal(number, lambda *_: None)
+            signal.signal(number, _sit_out)
             signal.siginterrupt(number, False)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _OUTSIDE)
+    os.register_at_fork(after_in_child=_open_to_signals)
     threading.Thread(target=_end_with, args=(lifeline, trainer), daemon=True).start()
+
+
+def _open_to_signals() -> None:
+    """In a child that a transform forks, which is the transform's to stop."""
+    for number in _OUTSIDE:
+        if signal.getsignal(number) is _sit_out:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _sit_out(*_: object) -> None:
+    pass
 
 
 def _end_with(lifeline: Connection, trainer: int) -> None:

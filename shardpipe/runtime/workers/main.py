@@ -10,19 +10,28 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
+from typing import NamedTuple
 
 import torch
 
+from shardpipe.decode.draft import BatchResult, Draft
 from shardpipe.errors import ShardpipeError
 from shardpipe.runtime.maker import BatchMaker
 from shardpipe.runtime.workers.channel import Channel
 from shardpipe.runtime.workers.lifetime import hold_on
 from shardpipe.runtime.workers.transport import Sender
-from shardpipe.schedule.job import BatchResult, Recipe
 
 Started = SimpleQueue[tuple[Sender, Callable[[], BatchResult]]]
 
 _never_freed: list[object] = []
+_drafts: dict[int, Draft] = {}  # that wait for spares
+
+
+class HeldDraft(NamedTuple):
+    """Stands for a draft that stays in its worker, so that the sound rows need not travel."""
+
+    pid: int
+    number: int
 
 
 class Raised:
@@ -38,8 +47,7 @@ def serve(
     end: socket.socket,
     lifeline: Connection,
     trainer: int,
-    new_maker: Callable[[Recipe], BatchMaker],
-    recipe: Recipe,
+    new_maker: Callable[[], BatchMaker],
     slabs: int,
 ) -> None:
     """A worker's life. One thread starts jobs as they come; this one runs their transforms."""
@@ -50,7 +58,7 @@ def serve(
     channel = Channel(end)
     channel.send(b"")  # a sign of life
     started: Started = SimpleQueue()
-    arguments = channel, slabs, new_maker(recipe), started
+    arguments = channel, slabs, new_maker(), started
     threading.Thread(target=_start_jobs, args=arguments, daemon=True).start()
     while True:
         _finish_job(*started.get())
@@ -71,10 +79,11 @@ def _start_jobs(channel: Channel, slabs: int, maker: BatchMaker, started: Starte
     sender = Sender(channel, slabs)
     try:
         while True:
-            job, returned = pickle.loads(channel.receive()[0])
+            job, held, returned = pickle.loads(channel.receive()[0])
             sender.take_back(returned)
             if job:
-                started.put((sender, maker.start(job, sender.allocate)))
+                draft = _drafts.pop(held.number) if held else None
+                started.put((sender, maker.start(job, draft, sender.buffers)))
             else:
                 maker.rest()
                 sender.close()
@@ -89,6 +98,9 @@ def _start_jobs(channel: Channel, slabs: int, maker: BatchMaker, started: Starte
 def _finish_job(sender: Sender, finish: Callable[[], BatchResult]) -> None:
     try:
         made = finish()
+        if made.draft:
+            _drafts[id(made.draft)] = made.draft
+            made = made._replace(draft=HeldDraft(os.getpid(), id(made.draft)))
         for output in sys.stdout, sys.stderr:  # what a transform printed would die with us
             if output and not output.closed:
                 output.flush()

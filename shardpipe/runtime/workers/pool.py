@@ -11,18 +11,20 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
+from itertools import cycle
 from queue import SimpleQueue
 from typing import Any
 
 import psutil
 
+from shardpipe.decode.draft import BatchResult
 from shardpipe.errors import ShardpipeError
 from shardpipe.runtime.maker import BatchMaker
 from shardpipe.runtime.workers.channel import Channel
 from shardpipe.runtime.workers.lifetime import BlockingName, arm, new_lifeline, signals_blocked
-from shardpipe.runtime.workers.main import Raised, serve
+from shardpipe.runtime.workers.main import HeldDraft, Raised, serve
 from shardpipe.runtime.workers.transport import Receiver
-from shardpipe.schedule.job import BatchResult, Job, Recipe
+from shardpipe.schedule.job import Job
 from shardpipe.waiting import Task, WaitReason, Watch, join, wait_for
 
 FORK_PATIENCE = (5.0, 15.0, 60.0)  # seconds for a forked worker to show life, on each attempt
@@ -39,12 +41,14 @@ _START = WaitReason("the loader's workers to start", "See their output above.")
 
 
 class Workers:
-    """`arrive` is applied to each batch on a thread of the parent, ahead of the consumer."""
+    """A pool of worker processes, with the methods of a `BatchMaker`.
+
+    `arrive` is applied to each batch on a thread of the parent, ahead of the consumer.
+    """
 
     def __init__(
         self,
-        recipe: Recipe,
-        new_maker: Callable[[Recipe], BatchMaker],
+        new_maker: Callable[[], BatchMaker],
         *,
         count: int,
         prefetch: int,
@@ -52,10 +56,9 @@ class Workers:
         arrive: Callable[[Any], Any],
         timeout: float | None,
     ) -> None:
-        self.recipe = recipe
         self._workers: list[_Worker] = []
         context = multiprocessing.get_context(start_method)
-        new = partial(_Worker, context, new_maker, recipe, 8 + 4 * prefetch)
+        new = partial(_Worker, context, new_maker, 8 + 4 * prefetch)
         watch = Watch(timeout)
         try:
             if context.get_start_method() == "fork":
@@ -70,10 +73,13 @@ class Workers:
         except BaseException:
             self.close()
             raise
+        self._turns = cycle(self._workers)
 
-    def start(self, job: Job) -> Callable[[], BatchResult]:
-        """Spares have the number of their batch, so they reach the worker that holds it."""
-        return self._workers[job.number % len(self._workers)].start(job)
+    def start(self, job: Job, draft: HeldDraft | None = None) -> Callable[[], BatchResult]:
+        """Spares go to the worker that holds their draft."""
+        if draft:
+            return next(w for w in self._workers if w.pid == draft.pid).start(job, draft)
+        return next(self._turns).start(job, None)
 
     def rest(self) -> None:
         for worker in self._workers:
@@ -142,13 +148,13 @@ class _Worker:
                     f"Workers started by {context.get_start_method()} need transforms that can be "
                     f"pickled, such as a function at the top of a module: {error}"
                 ) from error
-            self._pid: int = self._process.pid
-            arm(their_lifeline, self._pid)
+            self.pid: int = self._process.pid
+            arm(their_lifeline, self.pid)
             # The exit hook of `multiprocessing` sends SIGTERM and waits, so this must come first.
             self.kill = multiprocessing.util.Finalize(self, self._process.kill, exitpriority=0)
             self._process.terminate = self._process.kill  # for whoever stops `active_children()`
         advice = f"{_IN_WORKER} {_AFTER_FORK}" if self._forked else _IN_WORKER
-        self._reason = WaitReason(f"loader worker {self._pid}", advice)
+        self._reason = WaitReason(f"loader worker {self.pid}", advice)
 
     def greets_within(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
@@ -165,7 +171,7 @@ class _Worker:
             return True
 
         advice = _AFTER_FORK if self._forked else f"{_IN_IMPORT}, which may be slow or stuck."
-        wait_for(settled, WaitReason(f"loader worker {self._pid} to start", advice))
+        wait_for(settled, WaitReason(f"loader worker {self.pid} to start", advice))
         return self._greeted
 
     def listen(self, arrive: Callable[[Any], Any]) -> None:
@@ -174,10 +180,10 @@ class _Worker:
             thread.start()
             self._threads.append(thread)
 
-    def start(self, job: Job) -> Callable[[], BatchResult]:
+    def start(self, job: Job, draft: HeldDraft | None) -> Callable[[], BatchResult]:
         task: Task[BatchResult] = Task(self._reason)
         self._awaited.put(task)
-        self._send(job)
+        self._send(job, draft)
         return partial(self._finish, task)
 
     def rest(self) -> None:
@@ -201,7 +207,7 @@ class _Worker:
         if self._process.exitcode not in (None, SERVER_GONE):
             return True
         try:
-            return psutil.Process(self._pid).status() == psutil.STATUS_ZOMBIE
+            return psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return True
 
@@ -227,13 +233,13 @@ class _Worker:
                     f" {_IN_IMPORT}, so its top-level code must stand under "
                     '`if __name__ == "__main__":`.'
                 )
-        return ShardpipeError(f"Loader worker {self._pid} {news}")
+        return ShardpipeError(f"Loader worker {self.pid} {news}")
 
     def _reap(self) -> int | None:
         """Its exit status, if we may learn it. `join` would wait for its children too."""
         deadline = time.monotonic() + MAX_DYING
         while (code := self._process.exitcode) is None and time.monotonic() < deadline:
-            if not psutil.pid_exists(self._pid):  # the fork server or the trainer has reaped it
+            if not psutil.pid_exists(self.pid):  # the fork server or the trainer has reaped it
                 deadline = min(deadline, time.monotonic() + 0.2)
             time.sleep(0.002)
         return None if code is None else int(code)
@@ -250,8 +256,8 @@ class _Worker:
         except _Died:
             raise self.death_error() from None
 
-    def _send(self, job: Job | None) -> None:
-        self._outbox.put(pickle.dumps((job, self._receiver.returns())))
+    def _send(self, job: Job | None, draft: HeldDraft | None = None) -> None:
+        self._outbox.put(pickle.dumps((job, draft, self._receiver.returns())))
 
     def _post(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])  # a trainer may let it kill

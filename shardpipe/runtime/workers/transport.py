@@ -9,15 +9,14 @@ import mmap
 import os
 import pickle
 import threading
-import weakref
-from collections import defaultdict, deque
+from collections import deque
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from shardpipe.errors import ShardpipeError
-from shardpipe.runtime.buffers import Bytes
+from shardpipe.runtime.buffers import BufferPool, Bytes
 from shardpipe.runtime.workers import tensors
 from shardpipe.runtime.workers.channel import Channel
 from shardpipe.runtime.workers.slabs import Slab
@@ -31,54 +30,45 @@ Return = tuple[int, bool]  # a slab, and whether it is retired
 _numbers = itertools.count()
 
 
+class _SharedMemory(mmap.mmap):
+    """A slab, as its worker sees it."""
+
+    number: int
+
+
 class Sender:
     """The worker's end. Past `most` slabs, as when a user keeps every batch, it sends copies."""
 
     def __init__(self, channel: Channel, most: int) -> None:
         self._channel = channel
-        self._most = most
-        self._lock = threading.Lock()
-        self._slabs: dict[int, mmap.mmap] = {}
-        self._free: defaultdict[int, list[int]] = defaultdict(list)  # by capacity
-        self._unsent: dict[int, int] = {}  # file descriptors
-        self._in_use: weakref.WeakValueDictionary[int, Bytes] = weakref.WeakValueDictionary()
-        self._releases: dict[int, weakref.finalize[Any, Any]] = {}
-        self._lent: dict[int, Bytes] = {}
-
-    def allocate(self, size: int) -> Bytes:
-        capacity = 1 << (size - 1).bit_length()  # pages that are never touched cost nothing
-        with self._lock:
-            free = self._free[capacity]
-            if size < MIN_SHARED_BYTES or not (free or len(self._slabs) < self._most):
-                return np.empty(size, np.uint8)
-            number = free.pop() if free else self._new_slab(capacity)
-            self._in_use[number] = whole = np.frombuffer(self._slabs[number], np.uint8)
-            self._releases[number] = weakref.finalize(whole, free.append, number)
-        return whole[:size]
+        self._room = threading.Semaphore(most)
+        self._unsent: dict[int, int] = {}  # the file descriptor of each slab, by its number
+        self._lent: dict[int, tuple[_SharedMemory, Bytes]] = {}
+        self.buffers = BufferPool(partial(_new_slab, self._room, self._unsent), MIN_SHARED_BYTES)
 
     def take_back(self, returns: list[Return]) -> None:
         for number, retired in returns:
-            if retired and number in self._lent:  # a child of the trainer may still read it
-                with self._lock:
-                    self._releases.pop(number).detach()
-                    del self._slabs[number], self._in_use[number]
-            self._lent.pop(number, None)
+            lent = self._lent.pop(number, None)
+            if lent and retired:  # a child of the trainer may still read it
+                self.buffers.retire(lent[0])
+                self._room.release()
 
     def send(self, value: object) -> None:
         spans: list[Span] = []
-        lent: dict[int, Bytes] = {}
+        lent: dict[int, tuple[_SharedMemory, Bytes]] = {}
 
         def in_band(buffer: pickle.PickleBuffer) -> bool:
             data = np.frombuffer(buffer.raw(), np.uint8)
             if len(data) < MIN_SHARED_BYTES:
                 return True
             if not (found := self._locate(data)):
-                copy = self.allocate(len(data))
+                copy = self.buffers.allocate(len(data))
                 if not (found := self._locate(copy)):
                     return True
                 copy[:] = data
-            number, offset, lent[number] = found
-            spans.append((number, offset, len(data)))
+            slab, whole, offset = found
+            lent[slab.number] = slab, whole
+            spans.append((slab.number, offset, len(data)))
             return False
 
         try:
@@ -100,20 +90,24 @@ class Sender:
         for descriptor in self._unsent.values():
             os.close(descriptor)
 
-    def _new_slab(self, capacity: int) -> int:
-        descriptor = nameless_file()
-        os.ftruncate(descriptor, capacity)
-        number = next(_numbers)
-        self._slabs[number], self._unsent[number] = mmap.mmap(descriptor, capacity), descriptor
-        return number
-
-    def _locate(self, data: Bytes) -> tuple[int, int, Bytes] | None:
-        with self._lock:
-            for number, whole in self._in_use.items():
-                offset = data.ctypes.data - whole.ctypes.data
-                if 0 <= offset < len(whole) and number not in self._lent:
-                    return number, offset, whole
+    def _locate(self, data: Bytes) -> tuple[_SharedMemory, Bytes, int] | None:
+        """The slab that holds some bytes, unless the parent has it, and their offset there."""
+        for slab, whole in self.buffers.in_use():
+            offset = data.ctypes.data - whole.ctypes.data
+            if 0 <= offset < len(whole) and slab.number not in self._lent:
+                return slab, whole, offset
         return None
+
+
+def _new_slab(room: threading.Semaphore, unsent: dict[int, int], size: int) -> _SharedMemory | None:
+    if not room.acquire(blocking=False):
+        return None
+    descriptor = nameless_file()
+    os.ftruncate(descriptor, size)
+    slab = _SharedMemory(descriptor, size)
+    slab.number = next(_numbers)
+    unsent[slab.number] = descriptor
+    return slab
 
 
 class Receiver:

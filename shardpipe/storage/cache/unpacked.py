@@ -58,7 +58,7 @@ class UnpackedShards:
     def open(
         self, shard: Shard, retrier: Retrier | None = None, known: "Object | None" = None
     ) -> int:
-        """A file descriptor of the shard's copy. The other arguments are those of `open_sequential`."""
+        """A file descriptor of the shard's copy. `open_sequential` has the other arguments."""
         path = self._path(shard)
         self.folder.mkdir(parents=True, exist_ok=True)  # a cleaner of /tmp may have removed it
         with FileLock(path.with_suffix(".lock")):

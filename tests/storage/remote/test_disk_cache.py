@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 import shardpipe as sp
 from shardpipe.storage.access import Remote
 from shardpipe.storage.locations.expand import allow_pipe
+from shardpipe.stream.base import cursor_of
 
 PASS = """
 import sys, shardpipe as sp
@@ -82,7 +83,7 @@ def test_it_keeps_to_its_size_throughout(server, originals, cache):
     limit, sizes = served(server) // 3, []
     options = {"cache_dir": cache, "cache_size": limit, "shuffle": "full", **OPTIONS}
     stream = sp.TrainStream(f"{server.url}/train.json", rank=0, world_size=4, **options)
-    quota = stream._supply._remote.cache.quota
+    quota = cursor_of(stream).shards._remote.cache.quota
     with sp.Loader(stream, num_workers=0) as loader:
         for _ in loader.batches(30):
             with quota.ledger():  # so that the sum is of one moment

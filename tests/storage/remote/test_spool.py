@@ -13,9 +13,11 @@ from support import sample, write_shards
 from support.fetching import OPTIONS, damage, epoch, index, plain, refusal
 
 import shardpipe as sp
+from shardpipe.plan.state import Position
 from shardpipe.prefetch.buffer import MIN_LARGE_BYTES
 from shardpipe.runtime.counters import Counters
 from shardpipe.storage.spool import Spool
+from shardpipe.stream.base import cursor_of
 
 
 def of_all_sizes(number, prefix):
@@ -84,7 +86,9 @@ def test_it_stays_within_the_bound_over_many_epochs(both):
     bound = 100 * MIN_LARGE_BYTES
     stream = sp.TrainStream(both[0], remote=sp.Remote(read_ahead=bound), decode=False, **OPTIONS)
     with sp.Loader(stream, num_workers=0, prefetch=1) as loader:
-        sizes = [size(loader._run.spool) for _ in loader.batches(5 * len(loader))]
+        sizes = [
+            size(loader._runner.pipeline.reader.spool) for _ in loader.batches(5 * len(loader))
+        ]
         assert loader.stats()["bytes_read"] > 10 * bound
         assert bound / 4 < max(sizes) <= bound
 
@@ -92,11 +96,11 @@ def test_it_stays_within_the_bound_over_many_epochs(both):
 def test_its_memory_is_given_back_after_a_pass_and_on_closing(both):
     with sp.Loader(sp.ValStream(both[0], **OPTIONS), num_workers=1) as loader:
         for _ in range(2):
-            *during, after = [size(loader._run.spool) for _ in loader]
+            *during, after = [size(loader._runner.pipeline.reader.spool) for _ in loader]
             assert all(during) and after == 0
     with sp.Loader(sp.TrainStream(both[0], **OPTIONS), num_workers=1) as loader:
         list(loader.batches(1))
-        assert size(spool := loader._run.spool)
+        assert size(spool := loader._runner.pipeline.reader.spool)
     assert size(spool) == 0
 
 
@@ -106,7 +110,7 @@ def test_it_is_closed_with_its_loader_and_not_left_to_the_collector(both, worker
     try:
         with sp.Loader(sp.TrainStream(both[0], **OPTIONS), num_workers=workers) as loader:
             list(loader.batches(2))
-            spool = weakref.ref(loader._run.spool)
+            spool = weakref.ref(loader._runner.pipeline.reader.spool)
         assert spool() is None
     finally:
         gc.enable()
@@ -124,10 +128,10 @@ def test_a_forked_child_does_not_clear_its_parents():
 
 def test_a_job_holds_neither_bytes_nor_secrets(both):
     stream = sp.ValStream(f"{both[0]}?Signature=hunter2", **OPTIONS)
-    schedule, supply = stream._schedule(), stream._supply
-    jobs = supply.jobs(schedule, supply.new_spool(), Counters())
-    sent = [pickle.dumps(job) for _, job in jobs.at([stream._current()])]
-    jobs.close()
+    cursor = cursor_of(stream)
+    reader = cursor.shards.new_reader()
+    with closing(cursor.shards.jobs(cursor.schedule(), [Position()], reader, Counters())) as jobs:
+        sent = list(map(pickle.dumps, jobs))
     assert len(sent[0]) < MIN_LARGE_BYTES and b"hunter2" not in sent[0]
 
 
@@ -137,12 +141,3 @@ def test_a_mix_of_remote_and_local_sources_arrives_as_from_a_disk(both, original
         for source in both
     )
     assert remote == local and {"big", "small"} == set(remote[0]["source"])
-
-
-def test_a_wait_for_a_jobs_bytes_can_time_out(server):
-    stream = sp.ValStream(f"{server.url}/train.json", **OPTIONS)
-    server.fault = lambda _: "503"
-    schedule, shards = stream._schedule(), stream._supply
-    jobs = shards.jobs(schedule, shards.new_spool(), Counters(), timeout=0.05)
-    with closing(jobs), pytest.raises(TimeoutError):
-        next(jobs.at([stream._current()]))

@@ -69,7 +69,8 @@ def test_with_no_version_to_tell_by_a_shard_is_scanned_again(server, tmp_path):
 def test_indexing_never_holds_a_shard_whole(server, tmp_path):
     write_tar(server.folder / "big.tar", {f"{n}.bin": bytes(1 << 20) for n in range(32)})
     script = (
-        "import sys, tracemalloc, shardpipe as sp, shardpipe.storage.remote.objects; sp.build_manifest;"
+        "import sys, tracemalloc, shardpipe as sp, shardpipe.storage.remote.objects;"
+        "sp.build_manifest;"
         "tracemalloc.start(); sp.build_manifest(*sys.argv[1:]);"
         "print(tracemalloc.get_traced_memory()[1])"
     )

@@ -1,24 +1,14 @@
-"""Shapes from headers. The decoder uses these same functions, so the two always agree.
+"""A picture's size and orientation. The index and the decoder share this, so they always agree.
 
-Format and size come from the bytes, never from the extension. A bad header is a `ValueError`.
+A bad header is a `ValueError`.
 """
 
-import io
-import math
 import struct
 from typing import NamedTuple
 
-import numpy as np
-from zlib_ng import gzip_ng
-
-from shardpipe.formats.names import kind_of
 from shardpipe.formats.pictures import open_picture
 from shardpipe.formats.pictures.common import check_size
 from shardpipe.formats.pictures.jpeg import FRAME_MARKERS
-from shardpipe.storage.compression import STREAM_ERRORS
-
-MAX_MEMBER_BYTES = 1 << 30
-MAX_UNZIPPED_BYTES = 1 << 28
 
 _ORIENTATION = 0x0112
 
@@ -31,27 +21,11 @@ class Header(NamedTuple):
 
     @property
     def upright(self) -> tuple[int, int]:
-        return (self.width, self.height) if self.orientation > 4 else (self.height, self.width)
+        return self.as_stored((self.height, self.width))
 
-
-def shape_of(extension: str, data: bytes) -> tuple[int, ...]:
-    """A picture's upright (height, width), or an array's shape."""
-    data = unzipped(extension, data)
-    return picture_header(data).upright if kind_of(extension) == "picture" else array_shape(data)
-
-
-def unzipped(extension: str, data: bytes) -> bytes:
-    """The content of a member, which `.gz` wraps."""
-    if not extension.endswith(".gz"):
-        return data
-    try:
-        with gzip_ng.GzipNGFile(fileobj=io.BytesIO(data)) as file:
-            data = file.read(MAX_UNZIPPED_BYTES + 1)
-    except STREAM_ERRORS as error:
-        raise ValueError(f"cannot be unzipped: {error}") from None
-    if len(data) > MAX_UNZIPPED_BYTES:
-        raise ValueError(f"unzips to more than the limit of {MAX_UNZIPPED_BYTES:,} bytes")
-    return data
+    def as_stored(self, size: tuple[int, int]) -> tuple[int, int]:
+        """An upright (height, width) as it lies in the file, or the other way round."""
+        return (size[1], size[0]) if self.orientation > 4 else size
 
 
 def picture_header(data: bytes) -> Header:
@@ -62,20 +36,6 @@ def picture_header(data: bytes) -> Header:
             header = Header(image.height, image.width, _orientation(image.info.get("exif")), False)
     check_size(header.width, header.height)
     return header
-
-
-def array_shape(data: bytes) -> tuple[int, ...]:
-    file, npy = io.BytesIO(data), np.lib.format
-    try:
-        old = npy.read_magic(file) == (1, 0)
-        shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
-    except Exception as error:  # the header is Python source, and so are its errors
-        raise ValueError(f"unreadable .npy header: {error}") from None
-    if not all(0 <= side < 1 << 32 for side in shape):
-        raise ValueError(f"unreadable .npy header: impossible shape {shape}")
-    if not dtype.hasobject and math.prod(shape) * dtype.itemsize > len(data) - file.tell():
-        raise ValueError(f"the array of shape {shape} is cut short")
-    return shape
 
 
 def _jpeg_header(data: bytes) -> Header | None:

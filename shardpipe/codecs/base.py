@@ -1,0 +1,100 @@
+"""What a codec must do, and may do."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.geometry import Geometry, Size
+
+Shape = tuple[int, ...]
+Colour = tuple[int, int, int]
+
+
+class Context(NamedTuple):
+    """What a sample's members are decoded for. Only spatial ones need it."""
+
+    geometry: Geometry | None = None  # None leaves a member at its own size
+    flipped: bool = False
+    background: Colour = (255, 255, 255)
+    out: NDArray[np.uint8] | None = None  # its row of the batch, if the codec has a `buffer_shape`
+
+
+class Codec:
+    """One kind of member. This base class is the kind that stays bytes.
+
+    A subclass needs a `name` and `decode`. Methods run on many threads at once, get the bytes with
+    any `.gz` undone, and raise `ValueError` for damage, with the cause as its text.
+
+    `shardpipe index` imports every codec and must start without torch. So a codec imports what is
+    heavy inside its methods, and lists those modules in `imports`.
+    """
+
+    name = "bytes"
+    has_shape = False  # the index records `probe`, and buckets="stored" can group by it
+    spatial = False  # its shape is (height, width): it can pick a bucket, and follows the crop
+    stacks = False  # its values become one tensor where they agree
+    maskable = False  # it has `stored_values`
+    imports: tuple[str, ...] = ()  # loaded before any thread decodes, since a fork may come then
+
+    def probe(self, data: bytes) -> Shape:
+        """The member's shape, from its header alone."""
+        return ()
+
+    def decode(self, data: bytes, context: Context) -> Any:
+        """The value of one sample. A NumPy array reaches the user as a tensor."""
+        return data
+
+    def collate(self, values: list[Any]) -> Any:
+        """A batch's column, from the values as a transform left them. None is among them."""
+        from shardpipe.codecs.tensors import stack
+
+        return stack(values)
+
+    def check_quickly(self, data: bytes) -> None:
+        """Find the damage that costs little to find. `pack` calls this."""
+        self.probe(data)
+
+    def check(self, data: bytes) -> None:
+        """Find all damage. `verify --decode` calls this."""
+        self.decode(data, Context())
+
+    def decode_only(self, data: bytes, context: Context) -> None:
+        """The part of `decode` that is not resizing, which `bench` times apart."""
+        self.decode(data, context)
+
+    def describe(self, shape: Shape) -> str:
+        """A shape as people write it."""
+        return str(shape)
+
+    def buffer_shape(self, size: Size) -> Shape | None:
+        """The bytes of one row, if `decode` can write straight into the batch."""
+        return None
+
+    def view(self, buffer: NDArray[np.uint8]) -> NDArray[Any]:
+        """One such row, or a batch of them, with its axes as the user gets them."""
+        return buffer
+
+    def stored_values(self, data: bytes) -> NDArray[Any]:
+        """The numbers in the file, as upright [height, width] or [height, width, channel]."""
+        raise NotImplementedError
+
+
+class Unstackable(Exception):
+    """The values of a column that must be a tensor have different shapes."""
+
+    def __init__(self, row: int) -> None:
+        self.row = row  # the first that differs from row 0
+
+
+@contextmanager
+def unreadable(name: str) -> Iterator[None]:
+    """Each library fails in its own way. This makes damage of whatever one raises."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise ValueError(f"unreadable {name}: {str(error) or type(error).__name__}") from None

@@ -1,0 +1,61 @@
+"""The codec of each extension. Nothing is unpickled: an unknown extension stays bytes."""
+
+from functools import lru_cache
+from importlib import import_module
+
+from shardpipe.codecs import archives, array, documents, picture, text
+from shardpipe.codecs.base import Codec, Shape
+from shardpipe.formats.limits import unzipped
+
+# Where a sample has several pictures, the earliest extension is its main one.
+CODECS: dict[Codec, str] = {
+    picture.Picture(): (
+        "jpg jpeg jfif jpe webp avif png apng tif tiff bmp gif ppm pgm pbm pnm image img"
+    ),
+    text.Text(): "txt text transcript caption",
+    text.Label(): "cls cls2 class count index inx id",
+    documents.Json(): "json jsn",
+    documents.MessagePack(): "mp msg msgpack",
+    array.Array(): "npy",
+    archives.Npz(): "npz",
+    archives.Safetensors(): "safetensors",
+    archives.Tenbin(): "ten tb",
+}
+BYTES = Codec()
+
+_BY_SUFFIX = {suffix: codec for codec, suffixes in CODECS.items() for suffix in suffixes.split()}
+
+
+@lru_cache(1024)
+def codec_for(extension: str) -> Codec:
+    """As in webdataset, the last part decides: `seg.png` is a picture, and `txt.gz` is text."""
+    return _BY_SUFFIX.get(extension.removesuffix(".gz").rpartition(".")[2], BYTES)
+
+
+def kind_of(extension: str) -> str:
+    return codec_for(extension).name
+
+
+def is_spatial(extension: str) -> bool:
+    return codec_for(extension).spatial
+
+
+def shape_of(extension: str, data: bytes) -> Shape:
+    return codec_for(extension).probe(unzipped(extension, data))
+
+
+def shaped_suffixes() -> list[str]:
+    return [suffix for suffix, codec in _BY_SUFFIX.items() if codec.has_shape]
+
+
+def preference(extension: str) -> tuple[bool, int, str]:
+    """Sorts the likeliest main picture first: `jpg` before `png`, and both before `depth.png`."""
+    name, _, suffix = extension.removesuffix(".gz").rpartition(".")
+    return bool(name), list(_BY_SUFFIX).index(suffix), name
+
+
+def import_decoders() -> None:
+    """A child that is forked while another thread imports a module would inherit its lock."""
+    for codec in CODECS:
+        for module in codec.imports:
+            import_module(module)

@@ -1,0 +1,73 @@
+"""Values to a column of a batch: a tensor where they agree, otherwise a list. None is changed."""
+
+from contextlib import suppress
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+
+def as_tensor(array: NDArray[Any]) -> Any:
+    """A tensor, unless torch has no type for the array's values."""
+    if array.dtype.kind not in "biufc" or array.dtype.char in "gG":  # long doubles
+        return array
+    native = np.dtype(array.dtype.str[1:])  # also for `ulonglong`, which is uint64 by another name
+    return torch.from_numpy(np.require(array, native, ["C", "W"]).view(native))
+
+
+def stack(values: list[Any]) -> Any:
+    if isinstance(values[0], str | bytes) or any(value is None for value in values):
+        return values
+    if all(isinstance(value, int | float | np.number | np.bool_) for value in values):
+        return _numbers(values)
+    # A subclass, such as a masked array, holds more than a tensor could.
+    values = [as_tensor(v) if type(v) in (np.ndarray, np.memmap) else v for v in values]
+    if all(isinstance(value, torch.Tensor) for value in values) and not first_odd_shape(values):
+        return _stacked(values)
+    return values
+
+
+def first_odd_shape(values: list[Any]) -> int | None:
+    """Among nothing but tensors, the first whose shape is not that of the one at 0."""
+    if not all(isinstance(value, torch.Tensor) for value in values):
+        return None
+    return next((i for i, value in enumerate(values) if value.shape != values[0].shape), None)
+
+
+def _numbers(values: list[Any]) -> Any:
+    """NumPy would round a large whole number that stands beside a float."""
+    array = np.array(values)
+    if array.dtype.hasobject:  # past 64 bits
+        return values
+    if array.dtype.kind == "f":
+        pairs = zip(values, array.tolist(), strict=True)
+        if any(isinstance(old, int | np.integer) and int(old) != new for old, new in pairs):
+            return values
+    return as_tensor(array)
+
+
+def _stacked(values: list[torch.Tensor]) -> Any:
+    """In the type that torch would pick, or a wider one if that would change a value."""
+    dtypes = {value.dtype for value in values}
+    if len(dtypes) == 1:
+        return torch.stack(values)
+    choices = [torch.int64, torch.float64, torch.complex128]
+    choices = choices[max(2 if d.is_complex else int(d.is_floating_point) for d in dtypes) :]
+    with suppress(RuntimeError):  # torch promotes no wide unsigned type
+        choices.insert(0, reduce(torch.promote_types, dtypes))
+    for dtype in choices:
+        if all(_holds(dtype, value) for value in values):
+            return torch.stack([value.to(dtype) for value in values])
+    return values
+
+
+def _holds(dtype: torch.dtype, value: torch.Tensor) -> bool:
+    converted = value.to(dtype)
+    if value.is_complex():
+        return dtype.is_complex
+    converted = converted.real if dtype.is_complex else converted
+    same = (converted.to(value.dtype) == value) | (converted.isnan() & value.isnan())
+    # An unsigned number that overflows into a signed one would come back unharmed.
+    return bool((same & ((converted.double() < 0) == (value.double() < 0))).all())

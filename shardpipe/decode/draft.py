@@ -1,0 +1,111 @@
+"""A batch in the making. This is the part of the work that keeps to one thread, in row order."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from shardpipe.decode.collate import collate
+from shardpipe.decode.recipe import Recipe
+from shardpipe.decode.samples import Failed
+from shardpipe.decode.seeding import borrowed_generators
+from shardpipe.decode.transforms import transform_batch, transform_sample
+from shardpipe.errors import ShardpipeError, describe
+from shardpipe.schedule.job import Job
+from shardpipe.schedule.rows import Row, Sample
+
+
+class BatchResult(NamedTuple):
+    """A finished batch or, if rows have failed, the draft that waits for their spares."""
+
+    batch: Any
+    rejected: Sequence[int] = ()  # the valid rows whose flag the transform cleared
+    failures: Mapping[int, str] = {}  # by row: a line that names the sample and the cause
+    draft: Any = None  # to be given back with the spares
+
+
+class Draft:
+    """The sound rows of a batch so far.
+
+    `columns` are the fields that were decoded straight into one array, by name.
+    """
+
+    def __init__(self, job: Job, recipe: Recipe, columns: Mapping[str, NDArray[Any]]) -> None:
+        self._job, self._recipe, self._columns = job, recipe, columns
+        self._rows, self._valid = list(job.rows), list(job.valid)
+        self._samples: dict[int, Sample] = {}  # by row
+        self._rejected: list[int] = []
+
+    def add(self, job: Job, loaded: Sequence[Sample | Failed]) -> BatchResult:
+        """Take the samples of the batch's own job, or of a later one with spares."""
+        transform, failures = self._recipe.transform, {}
+        numbers = job.replaces or range(len(loaded))
+        with _generators_for(self._recipe):
+            for number, row, sample in zip(numbers, job.rows, loaded, strict=True):
+                if transform and not isinstance(sample, Failed):
+                    sample = transform_sample(transform, row, sample)
+                if isinstance(sample, Failed):
+                    failures[number] = self._fail(number, row, sample)
+                else:
+                    self._keep(number, row, sample)
+            if failures:
+                return BatchResult(None, failures=failures, draft=self)
+            batch = transform_batch(self._recipe.batch_transform, self._job, self._collated())
+        return BatchResult(batch, self._rejected)
+
+    def _keep(self, number: int, row: Row, sample: Sample) -> None:
+        self._rows[number], self._samples[number] = row, sample
+        if not sample.pop("valid", True) and self._valid[number]:
+            self._valid[number] = False
+            self._rejected.append(number)
+
+    def _fail(self, number: int, row: Row, failed: Failed) -> str:
+        """A filler that fails is always replaced. Its sample is reported where it is valid."""
+        failure = describe(row.url, row.key, f"{str(failed).rstrip('.')}.")
+        if self._valid[number] and not self._recipe.skip:
+            way_out = 'Pass on_error="skip" to go on without it.'
+            raise ShardpipeError(f"{failure} {way_out}") from failed.__cause__
+        self._valid[number] = False
+        return failure
+
+    def _collated(self) -> Sample:
+        samples = [self._samples[number] for number in range(len(self._rows))]
+        stacked = {}
+        for name, column in self._columns.items():
+            whole = torch.from_numpy(column)
+            if _are_rows_of(whole, [sample.get(name) for sample in samples]):
+                stacked[name] = whole
+        return collate(self._rows, samples, self._valid, stacked)
+
+
+def undecoded_batch(job: Job, recipe: Recipe, columns: Mapping[str, Any]) -> BatchResult:
+    """The batch of a job whose members are only read, with no dict for each sample."""
+    rows = job.rows
+    batch = {
+        "__key__": rows.keys,
+        "__url__": rows.urls,
+        "valid": torch.from_numpy(np.array(job.valid)),
+    }
+    batch |= {"source": rows.sources, **columns} if rows.sources else columns
+    with _generators_for(recipe):
+        return BatchResult(transform_batch(recipe.batch_transform, job, batch))
+
+
+def _generators_for(recipe: Recipe) -> AbstractContextManager[None]:
+    return borrowed_generators() if recipe.transform or recipe.batch_transform else nullcontext()
+
+
+def _are_rows_of(whole: torch.Tensor, values: list[Any]) -> bool:
+    """A transform may have replaced a picture, or changed its shape or strides in place."""
+    start, step = whole.data_ptr(), whole.stride(0) * whole.element_size()
+    layout = whole.dtype, whole.shape[1:], whole.stride()[1:]
+    return all(
+        type(value) is torch.Tensor
+        and value.layout == torch.strided
+        and value.data_ptr() == start + number * step
+        and (value.dtype, value.shape, value.stride()) == layout
+        for number, value in enumerate(values)
+    )

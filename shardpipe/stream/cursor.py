@@ -1,0 +1,251 @@
+"""A stream's position, and the loops that move it."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from typing import Any, cast
+
+from torch.utils.data import get_worker_info
+
+from shardpipe.decode.recipe import Recipe
+from shardpipe.errors import ShardpipeError
+from shardpipe.plan import state
+from shardpipe.plan.state import Position, StepSize
+from shardpipe.runtime.shards import StreamShards
+from shardpipe.schedule.batch_sizes import advice
+from shardpipe.schedule.schedule import Schedule, Topology, TrainSchedule
+from shardpipe.schedule.source import PlannedSource, TrainSource
+from shardpipe.stream.guard import ReplayGuard
+from shardpipe.stream.topology import TopologyFinder
+
+# Makes the batch at a position, and gives the position after it. The number is the most batches
+# that the loop will ask for, this one included, or None if it knows no end.
+Take = Callable[[Position, int | None], tuple[Any, Position]]
+
+
+class Loop(ABC):
+    """One `for` over a stream or a loader."""
+
+    ended = False  # set as its last batch is handed over: a trainer may never ask for another
+
+    @abstractmethod
+    def next_batch(self, take: Take) -> Any: ...
+
+
+class Cursor(ABC):
+    """A stream without its arguments: what to make batches from, and where the next one is."""
+
+    endless: bool  # if so, batches are made ahead past the end of a loop
+
+    def __init__(
+        self, source: PlannedSource, shards: StreamShards, recipe: Recipe, ranks: TopologyFinder
+    ) -> None:
+        self.source, self.shards, self.recipe, self._ranks = source, shards, recipe, ranks
+        self._position = Position()
+        self._schedule: Schedule | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_schedule": None}
+
+    def schedule(self) -> Schedule:
+        """That of the present topology, which changes when a process group is made."""
+        topology = self._ranks.topology()
+        if self._schedule is None or self._schedule.topology != topology:
+            self._schedule = self._new_schedule(topology)
+        return self._schedule
+
+    def position(self) -> Position:
+        return self._position
+
+    def epoch_length(self) -> int:
+        """In this rank's batches."""
+        return self.schedule().length(self._position)
+
+    def state_dict(self) -> dict[str, Any]:
+        return state.save(self.source.identity(), self.position())
+
+    @abstractmethod
+    def load_state_dict(self, saved: Mapping[str, Any], new_phase: bool) -> None: ...
+
+    @abstractmethod
+    def loop(self, count: int | None) -> Loop:
+        """A loop of `count` batches at most or, with None, to the end of an epoch or pass."""
+
+    def _new_schedule(self, topology: Topology) -> Schedule:
+        return self.source.schedule(topology)
+
+
+class TrainCursor(Cursor):
+    """The position of a training stream, which every loop takes up where the last one left it."""
+
+    endless = True
+    source: TrainSource
+
+    def __init__(
+        self, source: TrainSource, shards: StreamShards, recipe: Recipe, ranks: TopologyFinder
+    ) -> None:
+        super().__init__(source, shards, recipe, ranks)
+        self._guard = ReplayGuard()
+        self._worker: list[int] | None = None  # [id, count], once the position is one worker's
+
+    def schedule(self) -> TrainSchedule:
+        return cast(TrainSchedule, super().schedule())
+
+    def position(self) -> Position:
+        if get_worker_info() is None:
+            self._guard.check(self._ranks.topology().rank)
+        return self._position
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        return saved if self._worker is None else {**saved, "worker": list(self._worker)}
+
+    def load_state_dict(self, saved: Mapping[str, Any], new_phase: bool) -> None:
+        position = state.load(saved, self.source.identity(), new_phase)
+        self.source.check(position)
+        worker, owner = get_worker_info(), saved.get("worker")
+        ours = worker and [worker.id, worker.num_workers]
+        if owner is not None and not (isinstance(owner, list | tuple) and list(owner) == ours):
+            raise ShardpipeError(
+                "This is the state of one DataLoader worker. Load it through the "
+                "StatefulDataLoader that saved it, with the same num_workers."
+            )
+        self._position, self._worker = position, None if owner is None else list(owner)
+        self._guard.clear(self._ranks.topology().rank, worker.id if worker else None)
+
+    def skip(self, batches: int) -> None:
+        self._position = self.schedule().after(self.position(), batches)
+
+    def join_workers(self, worker: int, workers: int) -> None:
+        """In a stock DataLoader's worker, which makes one in so many of the rank's batches."""
+        self._guard.start(self._ranks.topology().rank, worker)
+        if self._worker is None:
+            self.skip(worker)
+            self._worker = [worker, workers]
+
+    def loop(self, count: int | None) -> Loop:
+        return _TrainLoop(self, count)
+
+    def advance(self, take: Take) -> Any:
+        """The next batch. A loaded state or another loop may have moved the position."""
+        batch, self._position = take(self._position, None)
+        return batch
+
+    def _new_schedule(self, topology: Topology) -> TrainSchedule:
+        schedule = self.source.schedule(topology)
+        if topology.rank == 0 and get_worker_info() is None:
+            for line in advice(schedule.plan, self.source.batch_sizes):
+                warnings.warn(line, stacklevel=6)
+        return schedule
+
+
+class _TrainLoop(Loop):
+    def __init__(self, cursor: TrainCursor, count: int | None) -> None:
+        self._cursor, self._left, self._epoch = cursor, count, cursor.position().epoch
+        self.ended = count == 0
+
+    def next_batch(self, take: Take) -> Any:
+        batch = self._cursor.advance(take)
+        if self._left is None:
+            self.ended = self._cursor.position().epoch != self._epoch
+        else:
+            self._left -= 1
+            self.ended = not self._left
+        return batch
+
+
+class ValCursor(Cursor):
+    """The position of a validation stream. Unless it may `resume`, each loop keeps its own."""
+
+    endless = False
+
+    def __init__(
+        self,
+        source: PlannedSource,
+        shards: StreamShards,
+        recipe: Recipe,
+        ranks: TopologyFinder,
+        resume: bool,
+    ) -> None:
+        super().__init__(source, shards, recipe, ranks)
+        self._resume = resume
+        self._moves = 0  # loops begun and states loaded; only the latest loop may go on
+
+    def load_state_dict(self, saved: Mapping[str, Any], new_phase: bool) -> None:
+        position = state.load(saved, self.source.identity(), new_phase)
+        if self._resume:
+            self._check(position)
+            self._position = Position(position.epoch, position.steps, position.step_size)
+            self._moves += 1
+        elif position.steps:
+            warnings.warn(
+                "The state is from the middle of a validation pass, which starts over because this "
+                "stream has no resume=True.",
+                stacklevel=3,
+            )
+
+    def loop(self, count: int | None) -> Loop:
+        worker = get_worker_info()
+        if self._resume and worker:
+            raise ShardpipeError(
+                "A DataLoader's workers cannot tell their parent how far they got, so resume=True "
+                "cannot work in them. Use shardpipe.Loader(stream, num_workers=...)."
+            )
+        self._check(self._position)  # again: the process group may be new
+        self._moves += self._resume
+        start = int(self._position.steps)
+        if count is not None and start >= count:  # what is to be resumed is a longer pass
+            start = 0
+        return _ValLoop(self, start, count, self._moves)
+
+    def workers_loop(self, worker: int) -> Loop:
+        """The share of a stock DataLoader's worker, which begins with the batch of its number."""
+        return self.loop(None) if self._resume else _ValLoop(self, worker, None, self._moves)
+
+    def check_turn(self, moves: int) -> None:
+        if moves != self._moves:
+            raise ShardpipeError(
+                "Another loop, or a loaded state, has moved this validation pass while a loop over "
+                "it was under way. With resume=True, give a nested loop a stream of its own."
+            )
+
+    def record(self, steps: Fraction, completed: bool) -> None:
+        """After each batch: how far the pass has come, and whether that batch completed it."""
+        if self._resume:
+            step_size = self._step_size() if steps else None
+            self._position = Position(self._position.epoch + completed, steps, step_size)
+
+    def _check(self, position: Position) -> None:
+        _, steps, step_size, earlier, _ = position
+        if steps and step_size and step_size != self._step_size():
+            raise ShardpipeError(
+                f"The state is part-way through a pass with {_spelt(step_size)}, and this run has "
+                f"{_spelt(self._step_size())}. Each rank reads a stretch of its own, so a pass "
+                "resumes only as it began. To start it over, load no state."
+            )
+        if earlier or steps.denominator > 1 or steps >= self.epoch_length():
+            raise ShardpipeError(f"The state is damaged: its pass has no step {steps}.")
+
+    def _step_size(self) -> StepSize:
+        return StepSize(self.source.batch_sizes, self._ranks.topology().world_size)
+
+
+class _ValLoop(Loop):
+    def __init__(self, cursor: ValCursor, start: int, stop: int | None, moves: int) -> None:
+        self._cursor, self._stop, self._moves = cursor, stop, moves
+        self._position = Position(0, Fraction(start))
+        self.ended = start == stop or start >= cursor.epoch_length()
+
+    def next_batch(self, take: Take) -> Any:
+        self._cursor.check_turn(self._moves)
+        most = None if self._stop is None else self._stop - int(self._position.steps)
+        batch, self._position = take(self._position, most)
+        completed = self._position.epoch > 0
+        self.ended = completed or most == 1
+        self._cursor.record(Fraction(0) if self.ended else self._position.steps, completed)
+        return batch
+
+
+def _spelt(step_size: StepSize) -> str:
+    return f"batch_size={','.join(map(str, step_size.sizes))} and world_size={step_size.lanes}"

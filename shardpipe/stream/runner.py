@@ -1,0 +1,77 @@
+"""Keeps a pipeline running at a stream's position."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from shardpipe.errors import ShardpipeError
+from shardpipe.plan.state import Position
+from shardpipe.runtime.counters import Counters
+from shardpipe.runtime.pipeline import Pipeline, Settings
+from shardpipe.schedule.schedule import Schedule
+from shardpipe.stream.cursor import Cursor, Loop
+
+
+class Runner:
+    """Makes the batches that loops ask for, and those after them ahead of time.
+
+    It starts a new pipeline when the one it has is on the wrong track: after a loaded state, a new
+    transform, a new topology or a fork. With a `stride`, it makes one in so many of the batches.
+    """
+
+    def __init__(self, counters: Counters, stride: int = 1) -> None:
+        self._counters, self._stride = counters, stride
+        self.pipeline: Pipeline | None = None
+        self.position: Position | None = None  # of the pipeline's next batch; None at rest
+        self._schedule: Schedule | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "pipeline": None, "position": None, "_schedule": None}
+
+    def next_batch(self, cursor: Cursor, loop: Loop, settings: Callable[[], Settings]) -> Any:
+        """After an error nothing runs, and the cursor is where it was."""
+        try:
+            batch = loop.next_batch(partial(self._take, cursor, settings))
+        except BaseException:
+            self.close()
+            raise
+        if loop.ended and not cursor.endless and self.pipeline:
+            self.position = None
+            self.pipeline.rest()
+        return batch
+
+    def close(self) -> None:
+        pipeline, self.pipeline, self.position = self.pipeline, None, None
+        if pipeline:
+            pipeline.close()
+
+    def _take(
+        self, cursor: Cursor, settings: Callable[[], Settings], position: Position, most: int | None
+    ) -> tuple[Any, Position]:
+        schedule = cursor.schedule()
+        if not self._is_on_track(cursor, schedule, position):
+            self.close()
+        if self.pipeline is None:
+            self.pipeline = Pipeline(cursor.recipe, settings(), cursor.shards.new_reader())
+        if self.position is None:
+            positions = islice(schedule.positions(position, self._stride), most)
+            reader, counters = self.pipeline.reader, self._counters
+            self.pipeline.start(
+                cursor.shards.jobs(schedule, positions, reader, counters, self._stride)
+            )
+        try:
+            batch = next(self.pipeline)
+        except StopIteration:
+            raise ShardpipeError(
+                "A shorter loop over this validation loader was begun inside this one, and left "
+                "unfinished. Give a nested loop a Loader of its own."
+            ) from None
+        self._schedule, self.position = schedule, schedule.after(position, self._stride)
+        return batch, self.position
+
+    def _is_on_track(self, cursor: Cursor, schedule: Schedule, position: Position) -> bool:
+        pipeline = self.pipeline
+        if not pipeline or pipeline.is_inherited or pipeline.recipe is not cursor.recipe:
+            return False
+        return self.position is None or (self._schedule, self.position) == (schedule, position)
