@@ -4,6 +4,7 @@ A launch is slow, so each `ranks_*.py` script plays many scenarios and writes do
 """
 
 import json
+import multiprocessing
 import os
 import re
 import shutil
@@ -53,6 +54,8 @@ class Script:
     """One life of a user's script, which crashes when handed training batch `crash_after` + 1."""
 
     def __init__(self, save_every=1000, crash_after=None):
+        # A function that is defined in a block of the page can reach a worker in no other way.
+        multiprocessing.set_start_method("fork", force=True)
         self.crash_after = crash_after
         self.seen = {"train": [], "val": [], "printed": []}
         torch.manual_seed(0)
