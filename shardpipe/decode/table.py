@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
 from typing import Any, NamedTuple
 
 from shardpipe.decode.job import Member, Row, Size
@@ -59,9 +58,13 @@ class Table(Sequence[Row]):
 
     def extents(self) -> Extents:
         """Where all members are, column after column. One that a sample lacks has size 0."""
-        parts = [column.extents for column in self.columns.values()]
-        fields = range(len(Extents._fields))
-        return Extents(*(list(chain.from_iterable(part[i] for part in parts)) for i in fields))
+        joined = Extents([], [], [], [])
+        for _, (shards, offsets, sizes, crcs) in self.columns.values():
+            joined.shards.extend(shards)
+            joined.offsets.extend(offsets)
+            joined.sizes.extend(sizes)
+            joined.crcs.extend(crcs)
+        return joined
 
     def moved(self, extents: Extents) -> "Table":
         """The same rows with their members at `extents` instead, and no secret in their URLs."""
@@ -73,7 +76,7 @@ class Table(Sequence[Row]):
 
     @cached_property
     def _rows(self) -> list[Row]:
-        sources = self.sources or [None] * len(self)
+        sources: Sequence[str | None] = self.sources or (None,) * len(self)
         members: dict[str, list[Member | None]] = {}
         for name, (extensions, extents) in self.columns.items():
             pairs = zip(extensions, map(Extent, *extents), strict=True)

@@ -22,3 +22,10 @@ def test_each_row_has_its_own_sources_members_in_their_order(manifest, tmp_path)
     assert isinstance(table, Table) and list(table) == expected
     assert [list(row.members) for row in table] == [list(row.members) for row in expected]
     assert list(table.moved(table.extents())) == expected
+
+
+def test_a_batch_that_is_read_column_by_column_still_names_its_sources(tmp_path):
+    texts = write_shards(tmp_path, 8, 1, make=lambda n, _: {f"{n}.txt": b"a"})
+    mix = sp.Mix({"one": (texts, 1), "two": (texts, 1)})
+    batch = next(iter(sp.TrainStream(mix, batch_size=16, decode=False)))
+    assert sorted(batch["source"]) == ["one"] * 8 + ["two"] * 8
