@@ -172,7 +172,8 @@ class ValSchedule(Schedule):
         batch_sizes: tuple[int, ...],
     ) -> None:
         super().__init__(selection, topology)
-        batch_sizes = tuple(min(size, len(selection) + 1) for size in batch_sizes)  # none is fuller
+        most = len(selection.population) + 1  # a larger batch size would act the same
+        batch_sizes = tuple(min(size, most) for size in batch_sizes)
         self.plan = ValPlan(selection.population, batch_sizes=batch_sizes, **topology._asdict())
 
     def length(self, position: Position) -> int:

@@ -140,9 +140,10 @@ def gappy(tmp_path):
     return write_tar(tmp_path / "a.tar", files)
 
 
-@pytest.mark.filterwarnings("error")
 def test_rows_stay_aligned_where_a_field_is_lacking(gappy):
-    (batch,) = sp.ValStream(gappy, batch_size=6)
+    with pytest.warns(UserWarning, match="a list in others") as caught:
+        (batch,) = sp.ValStream(gappy, batch_size=6)
+    assert [str(warning.message).split('"')[1] for warning in caught] == ["image", "cls"]
     assert batch["txt"] == [None, "caption 1", "caption 2", None, "caption 4", "caption 5"]
     assert batch["cls"] == [0, None, 2, 3, 4, 5]
     assert [image is None for image in batch["image"]] == [False] * 4 + [True, False]
@@ -162,5 +163,5 @@ def test_a_sample_that_lacks_what_is_needed_is_left_out(gappy, stream, options, 
         with sp.Loader(stream(gappy, batch_size=2, **options)) as loader:
             epochs = [sorted(valid_keys(loader)) for _ in range(2)]
     assert epochs == [[f"0000{digit}" for digit in kept]] * 2
-    (message,) = (str(w.message) for w in caught if w.category is UserWarning)
+    (message,) = (str(w.message) for w in caught if "samples are left out" in str(w.message))
     assert all(part in message for part in warning)
