@@ -165,9 +165,9 @@ def _merge(
     def parts_of(urls: list[str]) -> Parts:
         return lambda: ((url, Part.load(scans[url])) for url in urls)
 
-    notes, doubts = review(parts_of(list(scans))(), skip_bad, split)
+    notes = review(parts_of(list(scans))(), skip_bad, split)
     parts, choices = parts_of(shards), dict[str, Any]()
-    doubts += overlaps(parts)
+    doubts = [*notes.warnings, *overlaps(parts)]
     for name, column in columns.items():
         parts, record = joined(parts, name, parts_of(column), choice.wants)
         choices.setdefault("joins", {})[name] = record

@@ -17,12 +17,11 @@ class Notes(NamedTuple):
 
     ignored: dict[str, dict[str, Any]]  # why: {"count", "first"}
     left_out: list[tuple[str, Fault]]  # with the shard's URL
+    warnings: tuple[str, ...] = ()  # for whoever indexes, and not stored
 
 
-def review(
-    parts: Iterable[tuple[str, Part]], skip_bad: bool, split: Split
-) -> tuple[Notes, list[str]]:
-    """The notes, and warnings. Raises with all faults at once, unless they may be skipped."""
+def review(parts: Iterable[tuple[str, Part]], skip_bad: bool, split: Split) -> Notes:
+    """Raise with all faults at once, unless they may be skipped."""
     notes, samples, dots = Notes({}, []), 0, Dots()
     fields: dict[str, None] = {}
     for url, part in parts:
@@ -47,7 +46,7 @@ def review(
             f"different fields. {advice or f'Among them: {abridge(list(fields), 5)}.'}"
         )
     left_out = f"Left out of the manifest: {_listed(notes.left_out, 10)}" if notes.left_out else ""
-    return notes, [warning for warning in (left_out, advice) if warning]
+    return notes._replace(warnings=tuple(filter(None, (left_out, advice))))
 
 
 def _listed(faults: list[tuple[str, Fault]], most: int = MAX_LISTED_FAULTS) -> str:
