@@ -30,7 +30,7 @@ def index_copies(manifest: Path, shard: Path, urls: list[str]) -> None:
 
     part = scan(str(shard), "first")
     parts = [(url, part) for url in urls]
-    write_manifest(manifest, lambda: parts, review(parts, False, "first")[0])
+    write_manifest(manifest, lambda: parts, review(parts, False, "first"))
 
 
 def index_zeros(
