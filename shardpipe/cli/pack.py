@@ -22,9 +22,9 @@ from shardpipe.inspection.wording import counted
 from shardpipe.machine import default_threads
 from shardpipe.manifest.location import is_manifest
 from shardpipe.manifest.read import Manifest
-from shardpipe.packing.folder import folder_source
+from shardpipe.packing.folder import collect_folder
 from shardpipe.packing.formats import TAR, format_of
-from shardpipe.packing.indexed import manifest_source
+from shardpipe.packing.indexed import collect_manifest
 from shardpipe.packing.output import CLASSES, check_free
 from shardpipe.packing.sample import Collection
 from shardpipe.storage.address import is_remote, redact
@@ -93,8 +93,8 @@ def run(options: argparse.Namespace) -> int:
         raise ShardpipeError("The output is a local folder, not a URL. Copy it there afterwards.")
     buckets = options.resize and parse_buckets(options.resize)[0]
     output = Path(options.output).expanduser()
-    source = _source(options.source, output, options.caption_column, options.allow_splits)
-    check_free(output, options.overwrite, source.shards)
+    collection = _collect(options.source, output, options.caption_column, options.allow_splits)
+    check_free(output, options.overwrite, collection.shards)
     masks = frozenset(extension.strip(" .").lower() for extension in options.mask)
     if masks and not buckets:
         raise ShardpipeError("--mask needs --resize. Without it, all bytes are copied as they are.")
@@ -109,18 +109,18 @@ def run(options: argparse.Namespace) -> int:
         shuffle=options.shuffle,
         seed=options.seed,
         val=options.val,
-        prefit=Prefit(source, buckets, quality, masks) if buckets else None,
+        prefit=Prefit(collection, buckets, quality, masks) if buckets else None,
         masks=masks,
         skip_bad=options.skip_bad,
         threads=default_threads(1),
     )
-    with progress(len(source.samples), "samples") as bar:
-        result = pack(source, output, settings, bar.update)
+    with progress(len(collection.samples), "samples") as bar:
+        result = pack(collection, output, settings, bar.update)
     show(result, options.json, _lines)
     return 0
 
 
-def _source(
+def _collect(
     location: str, output: Path, caption_column: str | None, allow_splits: bool
 ) -> Collection:
     path = Path(location).expanduser()
@@ -129,7 +129,7 @@ def _source(
             raise ShardpipeError(
                 "The output needs a folder of its own, which may be in the source."
             )
-        return folder_source(path, output, caption_column, allow_splits)
+        return collect_folder(path, output, caption_column, allow_splits)
     if not is_manifest(location):
         raise ShardpipeError(
             f"The source is a folder or a manifest, and {redact(location)} is neither: it "
@@ -137,7 +137,7 @@ def _source(
         )
     if caption_column:
         raise ShardpipeError("--caption-column is for a folder with metadata, not for a manifest.")
-    return manifest_source(Manifest(location))
+    return collect_manifest(Manifest(location))
 
 
 def _what_else(location: str) -> str:

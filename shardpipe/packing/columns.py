@@ -35,8 +35,8 @@ _ODD_CAPTIONS = {
 }
 
 
-def caption_column(rows: list[Record], wanted: str | None) -> str | None:
-    found = _present(rows, (wanted,) if wanted else CAPTION_COLUMNS)
+def caption_column(records: list[Record], wanted: str | None) -> str | None:
+    found = _present(records, (wanted,) if wanted else CAPTION_COLUMNS)
     if wanted and not found:
         raise ShardpipeError(
             f"The metadata has no column {wanted!r}, only {abridge(_columns(rows))}."
@@ -48,24 +48,24 @@ def caption_column(rows: list[Record], wanted: str | None) -> str | None:
     return found[0] if found else None
 
 
-def caption_advice(rows: list[Record], column: str) -> Iterator[str]:
+def caption_advice(records: list[Record], column: str) -> Iterator[str]:
     # A CSV has only strings, and one caption such as "1984" is text.
-    numeric = all(NUMBER.fullmatch(text) for row in rows if (text := row.text(column)))
+    numeric = all(NUMBER.fullmatch(text) for record in records if (text := record.text(column)))
     odd = defaultdict(list)
-    for row in rows:
-        if kind := _other_than_text(row, column, numeric):
-            odd[kind].append(row.place)
+    for record in records:
+        if kind := _other_than_text(record, column, numeric):
+            odd[kind].append(record.place)
     for kind, places in odd.items():
         what = f'Rows with {kind} in the caption column "{column}"'
         yield from advise(what, places, _ODD_CAPTIONS[kind])
 
 
-def no_caption_advice(rows: list[Record], tried: str | None) -> Iterator[str]:
+def no_caption_advice(records: list[Record], tried: str | None) -> Iterator[str]:
     """For a source in which no sample has a caption."""
     texts = dict.fromkeys(
         column
-        for row in rows
-        for column, cell in row.columns.items()
+        for record in records
+        for column, cell in record.columns.items()
         if isinstance(cell, str) and cell.lower() not in NO_NUMBER and not NUMBER.fullmatch(cell)
     )
     taken = ("file_name", "label", tried or "label")
@@ -74,33 +74,33 @@ def no_caption_advice(rows: list[Record], tried: str | None) -> Iterator[str]:
             "No column of the metadata was taken as the caption. To store one as txt, pass "
             f"--caption-column with its name: {abridge(free)}."
         )
-    for column in () if tried else _present(rows, _PLURALS):
-        lists = [row.place for row in rows if isinstance(row.value(column), list)]
+    for column in () if tried else _present(records, _PLURALS):
+        lists = [record.place for record in records if isinstance(record.value(column), list)]
         yield from advise(
             f'Rows with a list in the column "{column}"', lists, _ODD_CAPTIONS["a list"]
         )
 
 
-def label_advice(rows: list[Record], labels: Labels) -> Iterator[str]:
-    if not _present(rows, ("label",)):
-        if similar := _present(rows, _LIKE_LABEL):
+def label_advice(records: list[Record], labels: Labels) -> Iterator[str]:
+    if not _present(records, ("label",)):
+        if similar := _present(records, _LIKE_LABEL):
             yield (
                 f"Only a column named label gives cls, so {abridge(similar)} is in json alone. "
                 "Rename it if it holds one class for each row."
             )
         return
     several, spelt, fractions, gaps = [], [], [], []
-    for row, number in zip(rows, labels.numbers, strict=True):
-        text = row.text("label") or ""
-        if isinstance(row.value("label"), list | dict):
-            several.append(row.place)
+    for record, number in zip(records, labels.numbers, strict=True):
+        text = record.text("label") or ""
+        if isinstance(record.value("label"), list | dict):
+            several.append(record.place)
         elif _WRITTEN_OUT.fullmatch(text):
-            spelt.append(row.place)
+            spelt.append(record.place)
         elif NUMBER.fullmatch(text):
             if number is None and not is_class_number(Decimal(text)):
-                fractions.append(row.place)
+                fractions.append(record.place)
         elif number is None:
-            gaps.append(row.place)
+            gaps.append(record.place)
     for kind, places, result in (
         ("a list or object", several, "They have no cls, and the values are in json."),
         ("a list or object written as text", spelt, "Each spelling became a class."),
@@ -110,9 +110,9 @@ def label_advice(rows: list[Record], labels: Labels) -> Iterator[str]:
         yield from advise(f'Rows with {kind} in the column "label"', places, result)
 
 
-def split_advice(rows: list[Record]) -> Iterator[str]:
-    for column in _present(rows, _SPLIT_COLUMNS):
-        values = {row.text(column) or "" for row in rows}
+def split_advice(records: list[Record]) -> Iterator[str]:
+    for column in _present(records, _SPLIT_COLUMNS):
+        values = {record.text(column) or "" for record in records}
         if len(splits := sorted(filter(split_in, values))) > 1:
             yield printable(
                 f'The column "{column}" names the splits {abridge(splits)}, which were packed '
@@ -120,22 +120,22 @@ def split_advice(rows: list[Record]) -> Iterator[str]:
             )
 
 
-def picture_advice(rows: list[Record], unlisted: set[str]) -> Iterator[str]:
+def picture_advice(records: list[Record], unlisted: set[str]) -> Iterator[str]:
     """Of columns such as `mask_file_name`, whose pictures no sample has."""
     names = set(map(posixpath.basename, unlisted))
     places = defaultdict(list)
-    for row in rows if names else ():
-        for column, cell in row.columns.items():
+    for record in records if names else ():
+        for column, cell in record.columns.items():
             named = isinstance(cell, str) and cell.replace("\\", "/").rpartition("/")[2] in names
             if named and not same_column(column, "file_name"):
-                places[column].append(row.place)
+                places[column].append(record.place)
     for column, some in places.items():
         what = f'Rows whose column "{column}" names a picture that was not packed'
         yield from advise(what, some, AS_PAIRS)
 
 
-def _other_than_text(row: Record, column: str, numeric: bool) -> str | None:
-    value, text = row.value(column), row.text(column)
+def _other_than_text(record: Record, column: str, numeric: bool) -> str | None:
+    value, text = record.value(column), record.text(column)
     if isinstance(value, list | dict):
         return "a list" if isinstance(value, list) else "an object"
     if text is None:
@@ -151,10 +151,10 @@ def _other_than_text(row: Record, column: str, numeric: bool) -> str | None:
     return "a list or object written as text" if _WRITTEN_OUT.fullmatch(text) else None
 
 
-def _columns(rows: list[Record]) -> list[str]:
-    return list(dict.fromkeys(column for row in rows for column in row.columns))
+def _columns(records: list[Record]) -> list[str]:
+    return list(dict.fromkeys(column for record in records for column in record.columns))
 
 
-def _present(rows: list[Record], names: tuple[str, ...]) -> list[str]:
-    columns = _columns(rows)
+def _present(records: list[Record], names: tuple[str, ...]) -> list[str]:
+    columns = _columns(records)
     return [name for name in names if any(same_column(name, column) for column in columns)]

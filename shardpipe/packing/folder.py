@@ -19,7 +19,7 @@ from shardpipe.packing.files import Names, manifests_in, subfolders, walk
 from shardpipe.packing.formats import format_of
 from shardpipe.packing.keys import safe_keys
 from shardpipe.packing.labels import Labels, column_labels, folder_labels
-from shardpipe.packing.metadata import FILE_NAMES, Record, read_rows
+from shardpipe.packing.metadata import FILE_NAMES, Record, read_records
 from shardpipe.packing.sample import Collection, LooseSample, Members
 from shardpipe.packing.splits import check_splits
 
@@ -31,67 +31,67 @@ class _Entry(NamedTuple):
     members: dict[str, str | bytes]  # a path from the root, or the content
 
 
-def folder_source(
+def collect_folder(
     root: Path, output: Path, caption_column: str | None, allow_splits: bool
 ) -> Collection:
-    source = Collection()
+    collection = Collection()
     pictures: list[str] = []
     others: list[str] = []
     tables: list[str] = []
     for name in walk(root, avoid=output):
         if why := why_ignored(f"./{name}"):  # a leading __x__ means something only in a tar
-            source.ignored[why].append(name)
+            collection.ignored[why].append(name)
         elif posixpath.basename(name).lower() in FILE_NAMES:
             tables.append(name)
         elif (kind := kind_of(_extension(name))) == "bytes":
-            source.ignored[OTHER_TYPES].append(name)
+            collection.ignored[OTHER_TYPES].append(name)
         else:
             (pictures if kind == "picture" else others).append(name)
     if not pictures:
-        raise _no_picture(root, [*source.ignored[OTHER_TYPES], *tables])
+        raise _no_picture(root, [*collection.ignored[OTHER_TYPES], *tables])
 
-    rows: list[Record] = []
+    records: list[Record] = []
     column = None
     if tables:
-        entries, rows, column = _listed(root, tables, pictures, caption_column, source)
+        entries, records, column = _listed(root, tables, pictures, caption_column, collection)
     elif caption_column:
         raise ShardpipeError(f"--caption-column needs a {' or '.join(FILE_NAMES)} in the folder.")
     else:
         entries = [_Entry(name, {_extension(name): name}) for name in pictures]
     used = [entry.picture for entry in entries]
     if not allow_splits:
-        source.advice += advise(
+        collection.advice += advise(
             "Folders that are named like a split, and were packed with the rest",
             check_splits(used),
             "If they are held out, move them away and pack them on their own.",
         )
-        source.advice += layout.split_name_advice(used)
+        collection.advice += layout.split_name_advice(used)
     strays, seconds = _attach(others, pictures, entries)
-    source.ignored["files that no sample uses"] = [*strays, *seconds]
-    source.caption_files = not column
+    collection.ignored["files that no sample uses"] = [*strays, *seconds]
+    collection.caption_files = not column
     if column:  # a file beside the picture fills a gap in the column
-        pairs = zip(rows, entries, strict=True)
-        own = [row for row, entry in pairs if not isinstance(entry.members.get("txt"), str)]
-        source.advice += columns.caption_advice(own, column)
+        pairs = zip(records, entries, strict=True)
+        own = [record for record, entry in pairs if not isinstance(entry.members.get("txt"), str)]
+        collection.advice += columns.caption_advice(own, column)
     if not any("txt" in entry.members for entry in entries):
-        source.advice += columns.no_caption_advice(rows, column)
+        collection.advice += columns.no_caption_advice(records, column)
     if not tables:
-        _label_by_folder(root, output, entries, others, source)
+        _label_by_folder(root, output, entries, others, collection)
 
-    source.advice += layout.paired_advice(used)
-    source.advice += advise(
+    collection.advice += layout.paired_advice(used)
+    collection.advice += advise(
         "Files that were not packed, since their picture has that member already",
         [f"{name} (after {winner})" for name, winner in seconds.items()],
         "Remove the one that is not meant.",
     )
-    source.advice += layout.unused_advice([*strays, *source.ignored[OTHER_TYPES]], used)
-    source.extensions = sorted({extension for entry in entries for extension in entry.members})
+    collection.advice += layout.unused_advice([*strays, *collection.ignored[OTHER_TYPES]], used)
+    collection.extensions = sorted({extension for entry in entries for extension in entry.members})
     keys = safe_keys([entry.picture for entry in entries])
-    source.samples = [
+    collection.samples = [
         LooseSample(key, entry.picture, partial(_read, root, entry))
         for key, entry in zip(keys, entries, strict=True)
     ]
-    return source
+    return collection
 
 
 def _no_picture(root: Path, files: list[str]) -> ShardpipeError:
@@ -108,20 +108,20 @@ def _no_picture(root: Path, files: list[str]) -> ShardpipeError:
 
 
 def _label_by_folder(
-    root: Path, output: Path, entries: list[_Entry], others: list[str], source: Collection
+    root: Path, output: Path, entries: list[_Entry], others: list[str], collection: Collection
 ) -> None:
     if any("cls" in entry.members for entry in entries):
         why = "Other pictures have a .cls file beside them, so folders give no class."
     else:
         pictures = [entry.picture for entry in entries]
         labels = folder_labels(pictures, others, lambda folder: subfolders(root / folder, output))
-        source.classes = _label(entries, labels)
-        if not source.classes:
+        collection.classes = _label(entries, labels)
+        if not collection.classes:
             return
-        source.advice += layout.class_advice(source.classes)
+        collection.advice += layout.class_advice(collection.classes)
         why = "They lie beside the class folders, and in none of them."
     unlabelled = [entry.picture for entry in entries if "cls" not in entry.members]
-    source.advice += advise("Pictures with no cls", unlabelled, why)
+    collection.advice += advise("Pictures with no cls", unlabelled, why)
 
 
 def _listed(
@@ -129,41 +129,41 @@ def _listed(
     tables: list[str],
     pictures: list[str],
     caption_column: str | None,
-    source: Collection,
+    collection: Collection,
 ) -> tuple[list[_Entry], list[Record], str | None]:
     """An entry for each row of the metadata, those rows, and the column of their captions."""
     if len(set(map(posixpath.dirname, tables))) < len(tables):
         raise ShardpipeError(f"A folder has two metadata files. Keep one: {abridge(tables)}.")
-    names, entries, rows, lost = Names(pictures), [], [], []
+    names, entries, records, lost = Names(pictures), [], [], []
     for table in tables:
-        for row in read_rows(root / table):
-            typed = row.text("file_name") or ""
+        for record in read_records(root / table):
+            typed = record.text("file_name") or ""
             paths = (
                 os.path.relpath(root / posixpath.dirname(table) / spelling, root)
                 for spelling in (typed, typed.replace("\\", "/"))
             )
             if picture := next(filter(None, map(names.find, paths)), None):
-                document = json.dumps(row.columns).encode()
+                document = json.dumps(record.columns).encode()
                 entries.append(_Entry(picture, {_extension(picture): picture, "json": document}))
-                rows.append(row)
+                records.append(record)
             else:
                 cause = f'its file_name, "{typed}", is not a picture in the folder.'
-                source.faults.append(describe(row.place, None, cause))
-                lost.append(row)
+                collection.faults.append(describe(record.place, None, cause))
+                lost.append(record)
 
-    column = columns.caption_column(rows, caption_column) if rows else None
+    column = columns.caption_column(records, caption_column) if records else None
     if column:
-        for entry, row in zip(entries, rows, strict=True):
-            if (caption := row.text(column)) is not None:
+        for entry, record in zip(entries, records, strict=True):
+            if (caption := record.text(column)) is not None:
                 entry.members["txt"] = caption.encode(errors="surrogatepass")
-    numbers, classes = column_labels(rows + lost)  # a lost picture must not shift the classes
-    source.classes = _label(entries, Labels(numbers[: len(rows)], classes))
-    source.advice += columns.label_advice(rows + lost, Labels(numbers, classes))
-    source.advice += columns.split_advice(rows)
+    numbers, classes = column_labels(records + lost)  # a lost picture must not shift the classes
+    collection.classes = _label(entries, Labels(numbers[: len(records)], classes))
+    collection.advice += columns.label_advice(records + lost, Labels(numbers, classes))
+    collection.advice += columns.split_advice(records)
     unlisted = set(pictures) - {entry.picture for entry in entries}
-    source.ignored["pictures that the metadata does not list"] = list(unlisted)
-    source.advice += columns.picture_advice(rows, unlisted)
-    return entries, rows, column
+    collection.ignored["pictures that the metadata does not list"] = list(unlisted)
+    collection.advice += columns.picture_advice(records, unlisted)
+    return entries, records, column
 
 
 def _attach(

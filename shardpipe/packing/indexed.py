@@ -13,7 +13,7 @@ from shardpipe.storage.cache.unpacked import UnpackedShards
 from shardpipe.storage.reader import Reader
 
 
-def manifest_source(manifest: Manifest) -> Collection:
+def collect_manifest(manifest: Manifest) -> Collection:
     """Keys stay, unless they have a dot or came twice, in shards that may now be one."""
     reader = Reader(UnpackedShards.reserve(manifest.shards, None, None))
     names = manifest.keys(np.arange(len(manifest)))

@@ -48,9 +48,9 @@ def folder_labels(
     return Labels([None] * len(pictures), [])
 
 
-def column_labels(rows: list[Record]) -> Labels:
+def column_labels(records: list[Record]) -> Labels:
     """Whole numbers stay as they are, and names are numbered. Scores are no classes."""
-    texts = [row.text("label") or "" for row in rows]
+    texts = [record.text("label") or "" for record in records]
     given = [text for text in texts if text.lower() not in NO_NUMBER]
     numbers = [text for text in given if NUMBER.fullmatch(text)]
     names = [text for text in given if not NUMBER.fullmatch(text)]

@@ -36,21 +36,21 @@ def same_column(first: str, second: str) -> bool:
     return _folded(first) == _folded(second)
 
 
-def read_rows(path: Path) -> list[Record]:
+def read_records(path: Path) -> list[Record]:
     try:
         text = path.read_text("utf-8-sig")
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
         raise _bad(str(path), 'it is not UTF-8. Save it as such ("CSV UTF-8" in a spreadsheet).')
-    rows = list((_csv_rows if path.suffix.lower() == ".csv" else _json_rows)(path, text))
-    if rows and not any(row.text("file_name") for row in rows):
-        found = abridge(list(rows[0].columns))
+    records = list((_csv_records if path.suffix.lower() == ".csv" else _json_records)(path, text))
+    if records and not any(record.text("file_name") for record in records):
+        found = abridge(list(records[0].columns))
         raise _bad(str(path), f"no row has a file_name. The first has the columns {found}.")
-    return rows
+    return records
 
 
-def _json_rows(path: Path, text: str) -> Iterator[Record]:
+def _json_records(path: Path, text: str) -> Iterator[Record]:
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
@@ -64,7 +64,7 @@ def _json_rows(path: Path, text: str) -> Iterator[Record]:
         yield Record(place, columns)
 
 
-def _csv_rows(path: Path, text: str) -> Iterator[Record]:
+def _csv_records(path: Path, text: str) -> Iterator[Record]:
     above, delimiter = _find_header(path, text)
     lines = io.StringIO(text).readlines()[above:]
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)

@@ -39,16 +39,18 @@ class Settings:
 
 
 def pack(
-    source: Collection, output: Path, settings: Settings, tick: Callable[[], object]
+    collection: Collection, output: Path, settings: Settings, tick: Callable[[], object]
 ) -> dict[str, Any]:
     """Write the shards and manifests, and say what is in them. `tick` is called once a sample."""
-    if source.faults and not settings.skip_bad:
-        others = f" {len(source.faults) - 1:,} more like it." if len(source.faults) > 1 else ""
-        raise _refusal(source.faults[0] + others)
-    faults, splits = list(source.faults), _split(source.samples, settings)
+    if collection.faults and not settings.skip_bad:
+        others = (
+            f" {len(collection.faults) - 1:,} more like it." if len(collection.faults) > 1 else ""
+        )
+        raise _refusal(collection.faults[0] + others)
+    faults, splits = list(collection.faults), _split(collection.samples, settings)
     written = {}
     labels: set[bytes | None] = set()
-    findings = Findings(source.caption_files, settings.masks)
+    findings = Findings(collection.caption_files, settings.masks)
     with staged(output) as stage:
         for split, samples in splits.items():
             prepared = _prepared(samples, settings, faults, labels, findings, tick)
@@ -57,21 +59,21 @@ def pack(
             if not written[split]:
                 raise ShardpipeError(" ".join([f"No sample is left for {split}.", *faults[:1]]))
         # So that `inspect` can still tell what the source had and the shards lack.
-        notes = Notes(_counted({**source.ignored, DAMAGED: faults}), [])
+        notes = Notes(_counted({**collection.ignored, DAMAGED: faults}), [])
         for split, shards in written.items():
             write_manifest(stage / MANIFESTS[split], shards.copy, notes)
-        if source.classes:
-            (stage / CLASSES).write_text(json.dumps(source.classes, indent=0) + "\n")
+        if collection.classes:
+            (stage / CLASSES).write_text(json.dumps(collection.classes, indent=0) + "\n")
     return {
         "splits": {
             split: {"manifest": str(output / MANIFESTS[split]), **_totals(shards)}
             for split, shards in written.items()
         },
-        "classes": source.classes,
-        "empty_classes": [c for n, c in enumerate(source.classes) if b"%d" % n not in labels],
-        "ignored": _counted(source.ignored),
+        "classes": collection.classes,
+        "empty_classes": [c for n, c in enumerate(collection.classes) if b"%d" % n not in labels],
+        "ignored": _counted(collection.ignored),
         "left_out": faults,
-        "advice": [*source.advice, *findings.advice()],
+        "advice": [*collection.advice, *findings.advice()],
     }
 
 

@@ -33,15 +33,15 @@ class Prefit:
     """The main picture becomes a `jpg`. The others get its crop, and keep their names."""
 
     def __init__(
-        self, source: Collection, buckets: Buckets, quality: int, masks: frozenset[str]
+        self, collection: Collection, buckets: Buckets, quality: int, masks: frozenset[str]
     ) -> None:
         self._grouping, self._quality, self._masks = grouping_of(buckets), quality, masks
-        shaped = [e for e in source.extensions if codec_for(e).maskable]
+        shaped = [e for e in collection.extensions if codec_for(e).maskable]
         if unknown := sorted(masks - set(shaped)):
             raise ShardpipeError(
                 f"--mask {abridge(unknown)} is none of the pictures and arrays: {abridge(shaped)}."
             )
-        self._main = lay_out({}, set(shaped) - masks, False, source.together).picture
+        self._main = lay_out({}, set(shaped) - masks, False, collection.together).picture
         if not self._main or "jpg" in masks:
             raise ShardpipeError("--resize needs a picture that is no mask, and stores it as jpg.")
 
