@@ -4,10 +4,12 @@ import io
 import json
 import os
 import re
-from itertools import islice
+from collections import Counter
+from itertools import compress, islice
 
 import numpy as np
 import pytest
+import torch
 from support import ROOT, examples, picture, run, sample, write_shards, write_tar
 
 import shardpipe as sp
@@ -28,8 +30,41 @@ def pair(number, _):
     return sample(number) | {f"{number:05}.edges.png": png, f"{number:05}.seg.png": png}
 
 
+def check_rows(images, *columns):
+    """What the pages say of a batch: uint8 RGB pictures, and a value in each column for each."""
+    assert images.dtype == torch.uint8 and images.ndim == 4 and images.shape[1] == 3
+    assert all(len(column) == len(images) > 0 for column in columns)
+
+
+class Script:
+    """The functions that the examples leave to the reader. Each checks what it is given."""
+
+    def __init__(self):
+        self.trained, self.validated, self.saved = [], [], []
+
+    def step(self, images, captions):
+        check_rows(images, captions)
+        assert all(isinstance(caption, str) for caption in captions)
+        self.trained.append(len(images))
+
+    def loss(self, batch):
+        """1 for each row, so that a sum of losses counts rows."""
+        check_rows(batch["image"], batch["valid"], batch["__key__"])
+        self.validated += compress(batch["__key__"], batch["valid"])
+        return torch.ones(len(batch["image"]))
+
+    def save(self, state):
+        assert json.loads(json.dumps(state)) == state
+        self.saved.append(state)
+
+
 @pytest.fixture
-def names(tmp_path, monkeypatch):
+def script():
+    return Script()
+
+
+@pytest.fixture
+def names(script, tmp_path, monkeypatch):
     """The data and the functions that the examples take for granted."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")  # or importing it would ask the network
@@ -43,26 +78,24 @@ def names(tmp_path, monkeypatch):
         os.mkdir(folder)
         for number in range(count):
             os.link("data/train-000.tar", f"{folder}/{number:03}.tar")
-    saved = []
-    return {
-        "step": lambda images, captions: zip(images, captions, strict=True),
-        "loss": lambda batch: batch["image"].sum(dim=(1, 2, 3)),
-        "save": saved.append,
-        "saved": saved,
-    }
+    return {"step": script.step, "loss": script.loss, "save": script.save}
 
 
 @pytest.mark.filterwarnings("ignore:.*(left out|mostly fillers)")
 @pytest.mark.parametrize("page", PAGES)
-def test_the_examples_run(page, names):
+def test_the_examples_run(page, names, script):
     for commands in examples(page, "sh"):
         run("bash", "-ec", commands)
     assert examples(page)
     for code in examples(page):
         exec(code, names)
     if page == "README.md":
-        assert [state["epoch"] for state in names["saved"]] == [1, 2, 3] and names["total"] > 0
+        assert script.trained == [32] * 2 * 3  # 64 samples, for three epochs
+        assert list(Counter(script.validated).values()) == [3] * 10 and names["total"] == 10
+        assert [state["epoch"] for state in script.saved] == [1, 2, 3]
         assert [len(batch["txt"]) for batch in islice(names["loader"], 1)] == [32]
+    if page == "docs/loader.md":
+        assert script.trained == [8] * (8 + 20)  # an epoch, and then `batches(20)`
     names.clear()
 
 
@@ -77,7 +110,7 @@ def test_links_lead_somewhere():
         return {re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings}
 
     broken = []
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / name if name else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
