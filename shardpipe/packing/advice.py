@@ -1,13 +1,18 @@
 """The one form in which `pack` says what it could not use, or had to guess."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from shardpipe.errors import printable
 
-AS_PAIRS = (
-    "To keep each with its picture, put them in a tar as a.jpg and a.mask.png, run "
-    "`shardpipe index`, and pack the manifest."
-)
+
+class Finding(NamedTuple):
+    """Something that is noticed once a sample is read, and is counted over all of them."""
+
+    what: str
+    way_out: str
+    least_share: float = 0  # of all samples, below which it is chance
+    refused: bool = False  # it stops the run
 
 
 def advise(what: str, places: Sequence[str], way_out: str) -> Iterator[str]:

@@ -56,3 +56,11 @@ class Names:
 
 def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
+
+
+def stem_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def extension_of(name: str) -> str:
+    return name.rpartition(".")[2].lower()

@@ -1,0 +1,134 @@
+"""Boxes moved to the picture that --resize stores: scaled, cropped, clipped or dropped."""
+
+import json
+from itertools import pairwise
+from typing import Any, Literal
+
+from shardpipe.codecs.table import kind_of
+from shardpipe.codecs.text import read_text
+from shardpipe.formats.yolo import Corners, YoloObject, read_objects
+from shardpipe.geometry import Geometry
+from shardpipe.packing.advice import Finding
+from shardpipe.packing.sample import COCO_BOXES, YOLO_BOXES
+
+MIN_SIDE = 1e-6  # of what is left of a box, as a share of the picture; YOLO lines hold no less
+
+_DROPPED = Finding(
+    "Boxes that lay outside the crop of --resize", "They were dropped with their labels."
+)
+_CLIPPED = Finding("Boxes that reached past the crop of --resize", "They were clipped to it.")
+
+BoxFormat = Literal["yolo", "xywh"]
+Point = tuple[float, float]
+
+
+def box_format(extension: str, data: bytes) -> BoxFormat | None:
+    """The format of a member whose boxes can be moved. `data` is unzipped."""
+    extension = extension.removesuffix(".gz")
+    try:
+        if extension == COCO_BOXES:
+            # Without this mark, the same keys may as well hold corners.
+            document = json.loads(data)
+            return "xywh" if isinstance(document, dict) and document.get("format") == "xywh" else None
+        if extension == YOLO_BOXES:
+            return "yolo"
+        # Whole numbers alone are more likely a list of classes.
+        if kind_of(extension) == "text" and b"." in data and read_objects(read_text(data)):
+            return "yolo"
+    except ValueError:
+        pass
+    return None
+
+
+def move_boxes(form: BoxFormat, data: bytes, geometry: Geometry, found: list[Finding]) -> bytes:
+    crop = _Crop(geometry, found)
+    if form == "yolo":
+        objects = read_objects(read_text(data))
+        if geometry.scaled == geometry.target:  # shares of a side survive a scaling
+            return data
+        return "".join(_yolo_line(each, crop) for each in objects).encode()
+    document = json.loads(data)
+    try:
+        for group in filter(None, (document, document.get("crowd"))):
+            _move_group(group, crop, geometry)
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise ValueError("it needs boxes of four numbers, and as many labels as boxes") from None
+    return json.dumps(document).encode()
+
+
+class _Crop:
+    """The map from shares of the original picture to shares of the stored one."""
+
+    def __init__(self, geometry: Geometry, found: list[Finding]) -> None:
+        self._geometry, self._found = geometry, found
+
+    def point(self, x: float, y: float) -> Point:
+        geometry = self._geometry
+        (rows, columns), (top, left) = geometry.scaled, geometry.corner
+        return (x * columns - left) / geometry.target[1], (y * rows - top) / geometry.target[0]
+
+    def box(self, corners: Corners) -> Corners | None:
+        """What is left of it, if anything."""
+        moved = *self.point(*corners[:2]), *self.point(*corners[2:])
+        x0, y0, x1, y1 = map(_clamped, moved)
+        if min(x1 - x0, y1 - y0) < MIN_SIDE:
+            self._found.append(_DROPPED)
+            return None
+        if min(moved) < -MIN_SIDE or max(moved) > 1 + MIN_SIDE:
+            self._found.append(_CLIPPED)
+        return x0, y0, x1, y1
+
+
+def _move_group(group: dict[str, Any], crop: _Crop, geometry: Geometry) -> None:
+    (rows, columns), (height, width) = geometry.original, geometry.target
+    sizes = [w * h for _, _, w, h in group["boxes"]]
+    moved: dict[str, list[Any]] = {"boxes": [], "labels": [], "areas": []}
+    objects = zip(group["boxes"], group["labels"], group.get("areas", sizes), strict=True)
+    for (x, y, w, h), label, area in objects:
+        if left := crop.box((x / columns, y / rows, (x + w) / columns, (y + h) / rows)):
+            x0, y0, x1, y1 = left
+            box = x0 * width, y0 * height, (x1 - x0) * width, (y1 - y0) * height
+            moved["boxes"].append([round(value, 4) for value in box])
+            moved["labels"].append(label)
+            moved["areas"].append(round(area * box[2] * box[3] / (w * h), 4))
+    group.update({key: values for key, values in moved.items() if key in group})
+
+
+def _yolo_line(item: YoloObject, crop: _Crop) -> str:
+    if not (left := crop.box(item.corners)):
+        return ""
+    x0, y0, x1, y1 = left
+    numbers, rest = [(x0 + x1) / 2, (y0 + y1) / 2, x1 - x0, y1 - y0], item.numbers[4:]
+    if item.shape == "polygon":
+        numbers = _clipped_polygon(list(map(crop.point, item.numbers[::2], item.numbers[1::2])))
+    elif item.shape == "keypoints":
+        points = map(crop.point, rest[::3], rest[1::3])
+        for (x, y), visibility in zip(points, rest[2::3], strict=True):
+            numbers += (x, y, visibility) if visibility and 0 <= x <= 1 and 0 <= y <= 1 else (0,) * 3
+    else:
+        numbers += rest  # a confidence
+    return " ".join([str(item.label), *(f"{round(value, 7):.7g}" for value in numbers)]) + "\n"
+
+
+def _clipped_polygon(points: list[Point]) -> list[float]:
+    """Cut each edge where it crosses a side of the picture, and press what is outside to that side.
+
+    This keeps both the area inside and the clipped bounding box, which a stream would give.
+    """
+    numbers = []
+    for (x0, y0), (x1, y1) in pairwise([*points, points[0]]):
+        crossings = sorted(
+            (side - start) / (end - start)
+            for start, end in ((x0, x1), (y0, y1))
+            for side in (0, 1)
+            if min(start, end) < side < max(start, end)
+        )
+        for share in (0, *crossings):
+            numbers += [_clamped(x0 + share * (x1 - x0)), _clamped(y0 + share * (y1 - y0))]
+    if len(numbers) % 3 == 1:  # so many could be read as keypoints, now that some are 0 or 1
+        numbers += numbers[:2]
+    return numbers
+
+
+def _clamped(share: float) -> float:
+    return min(max(share, 0.0), 1.0)

@@ -1,0 +1,45 @@
+"""A picture in a folder, with the members that it is given while the folder is listed."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from shardpipe.formats.limits import MAX_MEMBER_BYTES
+from shardpipe.manifest.packed import NAME
+from shardpipe.packing.advice import Finding
+from shardpipe.packing.files import extension_of
+from shardpipe.packing.sample import Members
+
+# A path from the root, the bytes themselves, or a function of the members that were read before.
+Content = str | bytes | Callable[[Members, list[Finding]], bytes]
+
+
+class Entry(NamedTuple):
+    """A picture's path from the root, and where each member of its sample will come from."""
+
+    picture: str
+    members: dict[str, Content]
+
+    @classmethod
+    def of(cls, picture: str) -> "Entry":
+        return cls(picture, {extension_of(picture): picture})
+
+    def read(self, root: Path, found: list[Finding]) -> Members:
+        members = {NAME: os.fsencode(self.picture).decode(errors="backslashreplace").encode()}
+        for extension, content in self.members.items():
+            if isinstance(content, str):
+                content = read_file(root / content)
+            members[extension] = content if isinstance(content, bytes) else content(members, found)
+        return members
+
+
+def read_file(path: Path) -> bytes:
+    if not path.is_file():
+        raise ValueError(f"{path.name} is no regular file, or a link that leads nowhere")
+    try:
+        if (size := path.stat().st_size) > MAX_MEMBER_BYTES:
+            raise ValueError(f"{size:,} bytes is past the limit of {MAX_MEMBER_BYTES:,}")
+        return path.read_bytes()
+    except OSError as error:
+        raise ValueError(f"cannot read {path.name}: {error.strerror}") from None
