@@ -23,8 +23,8 @@ from shardpipe.machine import default_threads
 from shardpipe.manifest.location import is_manifest
 from shardpipe.manifest.read import Manifest
 from shardpipe.packing.folder import collect_folder
-from shardpipe.packing.formats import TAR, format_of
-from shardpipe.packing.indexed import collect_manifest
+from shardpipe.packing.unsupported import TAR, format_of
+from shardpipe.packing.manifest import collect_manifest
 from shardpipe.packing.output import CLASSES, check_free
 from shardpipe.packing.sample import Collection
 from shardpipe.storage.address import is_remote, redact
@@ -101,7 +101,7 @@ def run(options: argparse.Namespace) -> int:
 
     # These bring in torch, which neither --help nor a mistake above should wait for.
     from shardpipe.packing.pack import Settings, pack
-    from shardpipe.packing.prefit import Prefit
+    from shardpipe.packing.resize import Resizer
 
     quality = options.quality or DEFAULT_QUALITY
     settings = Settings(
@@ -109,7 +109,7 @@ def run(options: argparse.Namespace) -> int:
         shuffle=options.shuffle,
         seed=options.seed,
         val=options.val,
-        prefit=Prefit(collection, buckets, quality, masks) if buckets else None,
+        resizer=Resizer(collection, buckets, quality, masks) if buckets else None,
         masks=masks,
         skip_bad=options.skip_bad,
         threads=default_threads(1),

@@ -14,7 +14,7 @@ contents  boxes in place of a caption, and members that a resize leaves behind
 advice    the form of a line about any of these
 folder    a folder as a source: pictures, the files beside them, classes and metadata
 indexed   a manifest as a source
-prefit    a sample's pictures fitted to their bucket, as a stream would fit them
+resizer    a sample's pictures fitted to their bucket, as a stream would fit them
 shards    samples written to tars of a limited size, each indexed as it is closed
 output    the output folder, where nothing gets its name until everything is written
 pack      all of these in a row

@@ -16,7 +16,7 @@ from shardpipe.manifest.packed import NAME
 from shardpipe.packing import columns, layout
 from shardpipe.packing.advice import advise
 from shardpipe.packing.files import Names, manifests_in, subfolders, walk
-from shardpipe.packing.formats import format_of
+from shardpipe.packing.unsupported import format_of
 from shardpipe.packing.keys import safe_keys
 from shardpipe.packing.labels import Labels, column_labels, folder_labels
 from shardpipe.packing.metadata import FILE_NAMES, Record, read_records

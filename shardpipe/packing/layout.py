@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from shardpipe.codecs.table import preference
 from shardpipe.errors import abridge
 from shardpipe.packing.advice import AS_PAIRS, advise
-from shardpipe.packing.formats import TABLE, Format, format_of
+from shardpipe.packing.unsupported import TABLE, Format, format_of
 from shardpipe.packing.splits import split_in
 from shardpipe.packing.words import FILLERS, IMAGES, MASKS, is_filler, names_a_part, words
 

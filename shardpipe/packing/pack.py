@@ -16,9 +16,9 @@ from shardpipe.manifest.indexing.review import Notes
 from shardpipe.manifest.indexing.shard_scan import ShardScan
 from shardpipe.manifest.indexing.write import write_manifest
 from shardpipe.manifest.packed import DAMAGED
-from shardpipe.packing.contents import Finding, Findings
+from shardpipe.packing.findings import Finding, Findings
 from shardpipe.packing.output import CLASSES, MANIFESTS, staged
-from shardpipe.packing.prefit import Prefit
+from shardpipe.packing.resize import Resizer
 from shardpipe.packing.sample import Collection, LooseSample, Members
 from shardpipe.packing.shards import write_shards
 from shardpipe.plan.draws import derive
@@ -32,8 +32,8 @@ class Settings:
     shuffle: bool
     seed: int
     val: int | float  # a count of pictures, or a share of them
-    prefit: Prefit | None
-    masks: frozenset[str]  # the members that `prefit` treats as such
+    resizer: Resizer | None
+    masks: frozenset[str]  # the members that `resizer` treats as such
     skip_bad: bool
     threads: int
 
@@ -125,7 +125,7 @@ def _prepared(
 
     with ThreadPoolExecutor(settings.threads, "shardpipe-pack") as pool:
         for sample in samples:
-            under_way.append((sample, pool.submit(_prepare, sample, settings.prefit, findings)))
+            under_way.append((sample, pool.submit(_prepare, sample, settings.resizer, findings)))
             if len(under_way) > AHEAD * settings.threads:
                 yield from finish_oldest()
         while under_way:
@@ -133,7 +133,7 @@ def _prepared(
 
 
 def _prepare(
-    sample: LooseSample, prefit: Prefit | None, findings: Findings
+    sample: LooseSample, resizer: Resizer | None, findings: Findings
 ) -> tuple[Members, list[Finding]]:
     """A caption that would stop a run hours from now stops the packing instead."""
     members = sample.read()
@@ -143,7 +143,7 @@ def _prepare(
                 codec.check_quickly(unzipped(extension, data))
         except ValueError as error:
             raise ValueError(f"its .{extension}: {error}") from None
-    fitted = prefit(members) if prefit else None
+    fitted = resizer(members) if resizer else None
     return fitted or members, findings.look(members, fitted)
 
 

@@ -29,7 +29,7 @@ from shardpipe.schedule.grouping import grouping_of
 FULL_COLOUR_QUALITY = 95  # below it, colour is stored at half size, which decodes much sooner
 
 
-class Prefit:
+class Resizer:
     """The main picture becomes a `jpg`. The others get its crop, and keep their names."""
 
     def __init__(
