@@ -1,4 +1,4 @@
-"""Write WebDataset shards and their manifest, from a folder of pictures or from a manifest.
+"""Write WebDataset shards and their manifest, from a folder, a COCO file or a manifest.
 
 The folder may have caption files beside the pictures, a subfolder for each class, or a
 metadata.jsonl or metadata.csv with a column file_name.
@@ -6,10 +6,12 @@ metadata.jsonl or metadata.csv with a column file_name.
 examples:
   shardpipe pack photos -o shards --shuffle --val 2%
   shardpipe pack shards/manifest.json -o shards-512 --resize 512
+  shardpipe pack dataset/images/train -o shards --yolo
+  shardpipe pack coco/annotations/instances_train2017.json -o shards
+  shardpipe pack scenes -o shards --mask mask --pair depth
 """
 
 import argparse
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,14 +22,9 @@ from shardpipe.cli.source import BUCKET_FORMS, parse_buckets
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.inspection.wording import counted
 from shardpipe.machine import default_threads
-from shardpipe.manifest.location import is_manifest
-from shardpipe.manifest.read import Manifest
-from shardpipe.packing.folder import collect_folder
-from shardpipe.packing.unsupported import TAR, format_of
-from shardpipe.packing.manifest import collect_manifest
-from shardpipe.packing.output import CLASSES, check_free
-from shardpipe.packing.sample import Collection
-from shardpipe.storage.address import is_remote, redact
+from shardpipe.packing.output import ANNOTATION_RECORD, CLASSES, check_free
+from shardpipe.packing.sample import SourceOptions
+from shardpipe.packing.source import collect
 
 DEFAULT_QUALITY = 90
 MAX_LISTED_FAULTS = 20
@@ -35,7 +32,11 @@ MAX_LISTED_FAULTS = 20
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="SOURCE", help="a folder of pictures, or a manifest")
+    add(
+        "source",
+        metavar="SOURCE",
+        help="a folder of pictures, a COCO annotation file or a manifest",
+    )
     add("-o", "--output", required=True, metavar="OUT", help="the folder to write to")
     add(
         "--shard-size",
@@ -59,11 +60,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"store pictures fitted to their buckets: {BUCKET_FORMS}",
     )
     add(
-        "--mask",
+        "--copy",
         action="append",
         default=[],
         metavar="EXT",
-        help="a member whose values --resize must keep intact, as seg.png",
+        help="a member with boxes or points that --resize is to copy as it is",
     )
     add(
         "--quality",
@@ -71,6 +72,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"of the JPEGs that --resize writes, up to 100 (default: {DEFAULT_QUALITY})",
     )
+    add("--yolo", action="store_true", help="take boxes from YOLO label files")
+    add("--images", type=_path, metavar="FOLDER", help="where a COCO file's pictures are")
+    add(
+        "--mask",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a mask, whose values stay intact: a suffix, folder or column; in a manifest, a "
+        "member such as seg.png",
+    )
+    add(
+        "--pair",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a second picture for each sample: a suffix, folder or column",
+    )
+    add("--metadata", type=_path, metavar="FILE", help="a CSV or JSON lines of another name")
+    add("--picture-column", metavar="NAME", help="of the metadata (default: file_name)")
     add(
         "--caption-column",
         metavar="NAME",
@@ -93,11 +113,12 @@ def run(options: argparse.Namespace) -> int:
         raise ShardpipeError("The output is a local folder, not a URL. Copy it there afterwards.")
     buckets = options.resize and parse_buckets(options.resize)[0]
     output = Path(options.output).expanduser()
-    collection = _collect(options.source, output, options.caption_column, options.allow_splits)
-    check_free(output, options.overwrite, collection.shards)
-    masks = frozenset(extension.strip(" .").lower() for extension in options.mask)
-    if masks and not buckets:
-        raise ShardpipeError("--mask needs --resize. Without it, all bytes are copied as they are.")
+    copied = frozenset(extension.strip(" .").lower() for extension in options.copy)
+    if copied and not buckets:
+        raise ShardpipeError("--copy needs --resize. Without it, all bytes are copied as they are.")
+    reading = SourceOptions(**{name: getattr(options, name) for name in SourceOptions._fields})
+    collection = collect(options.source, output, reading)
+    check_free(output, options.overwrite, collection.needed)
 
     # These bring in torch, which neither --help nor a mistake above should wait for.
     from shardpipe.packing.pack import Settings, pack
@@ -109,8 +130,7 @@ def run(options: argparse.Namespace) -> int:
         shuffle=options.shuffle,
         seed=options.seed,
         val=options.val,
-        resizer=Resizer(collection, buckets, quality, masks) if buckets else None,
-        masks=masks,
+        resizer=Resizer(collection, buckets, quality, copied) if buckets else None,
         skip_bad=options.skip_bad,
         threads=default_threads(1),
     )
@@ -118,42 +138,6 @@ def run(options: argparse.Namespace) -> int:
         result = pack(collection, output, settings, bar.update)
     show(result, options.json, _lines)
     return 0
-
-
-def _collect(
-    location: str, output: Path, caption_column: str | None, allow_splits: bool
-) -> Collection:
-    path = Path(location).expanduser()
-    if os.path.isdir(path):  # which, unlike `Path.is_dir`, takes a URL too long to be a path
-        if path.resolve() == output.resolve():
-            raise ShardpipeError(
-                "The output needs a folder of its own, which may be in the source."
-            )
-        return collect_folder(path, output, caption_column, allow_splits)
-    if not is_manifest(location):
-        raise ShardpipeError(
-            f"The source is a folder or a manifest, and {redact(location)} is neither: it "
-            f"{_what_else(location)}"
-        )
-    if caption_column:
-        raise ShardpipeError("--caption-column is for a folder with metadata, not for a manifest.")
-    return collect_manifest(Manifest(location))
-
-
-def _what_else(location: str) -> str:
-    remote, path = is_remote(location), os.path.expanduser(location)
-    form = format_of(location.partition("?")[0] if remote else path)
-    shard_pattern = form == TAR and re.search(r"[*?{\[]", path)
-    if not (remote or shard_pattern or os.path.exists(path)):
-        return "does not exist."
-    if form:
-        return f"is {form.one}. {form.way_out}"
-    if remote:
-        return (
-            "is a URL that does not end in .json. Copy a folder of pictures to a disk first. For "
-            "tar shards, `shardpipe index` writes a manifest."
-        )
-    return "is a file of another kind. A manifest's name ends in .json."
 
 
 def _lines(result: dict[str, Any]) -> Iterator[str]:
@@ -173,6 +157,8 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
         yield f"Classes: {len(classes):,}, named in {CLASSES}: {abridge(classes, 5)}"
     if empty := result["empty_classes"]:
         yield f"Classes that have a number but no sample: {abridge(empty)}"
+    if names := list(result["box_classes"].values()):
+        yield f"Classes of boxes: {len(names):,}, named in {ANNOTATION_RECORD}: {abridge(names, 5)}"
     for why, note in result["ignored"].items():
         yield f"Ignored {why}: {note['count']:,}, such as {printable(note['first'])}"
     if faults := result["left_out"]:
@@ -181,6 +167,11 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
         if len(faults) > MAX_LISTED_FAULTS:
             yield "  and more, which --json lists"
     yield from result["advice"]
+    yield f"Read it with {result['read_with']}"
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
 
 
 def _byte_count(text: str) -> int:

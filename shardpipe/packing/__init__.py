@@ -1,21 +1,39 @@
-"""From loose pictures, or from a manifest, to new WebDataset shards with their own manifest.
+"""`shardpipe pack`: from loose files, or from a manifest, to new shards with their own manifest.
 
-sample    a sample to be packed, and a source as a list of them
-keys      any file name to a safe and unique key
-files     the files under a folder, found by names that were typed elsewhere
-metadata  the rows of a metadata.jsonl or metadata.csv
-labels    class numbers, from folders or from a column
-columns   the caption column, and cells that are no caption or label
-words     the words in a name, and those that datasets use for their parts
-splits    folders that are splits, told from classes
-formats   files that are not read, and the way out for each
-layout    masks, labels and other files that a folder's names give away
-contents  boxes in place of a caption, and members that a resize leaves behind
-advice    the form of a line about any of these
-folder    a folder as a source: pictures, the files beside them, classes and metadata
-indexed   a manifest as a source
-resizer    a sample's pictures fitted to their bucket, as a stream would fit them
-shards    samples written to tars of a limited size, each indexed as it is closed
-output    the output folder, where nothing gets its name until everything is written
-pack      all of these in a row
+`source.collect` lists every sample without reading any. `pack.pack` then reads, checks and resizes
+the samples on threads, and writes them in order.
+
+Listing the samples
+    source       tells a folder, a COCO file and a manifest apart
+    sample       what the listing gives: a `Collection` of samples that can be read
+    manifest     the samples of a manifest
+    folder       the samples of a folder, put together from the files below
+    files        the files under a folder, found by names that were typed elsewhere
+    entry        one picture, and where each of its members will come from
+    metadata     parses a metadata.jsonl or metadata.csv
+    rows         an entry for each of its rows
+    columns      its caption column, and cells that are no caption or label
+    labels       class numbers, from folders or from a column
+    coco         an entry for each image of a COCO file
+    coco_boxes   that image's annotations as `boxes.json`
+    yolo         each picture's label file as `boxes.txt`, and the names of the classes
+    pairs        masks and second pictures
+    keys         any file name to a safe and unique key
+
+Writing them
+    pack         splits, shuffles, checks, resizes and writes
+    resize       a sample's pictures fitted to their bucket, as a stream would fit them
+    boxes        its boxes moved with them
+    shards       samples written to tars of a limited size, each indexed as it is closed
+    output       the output folder, where nothing gets its name until everything is written
+
+Telling the user
+    fields       the `fields=` that reads what was written
+    advice       the form of a line about what was not used, or was guessed
+    findings     what the contents of the samples give away
+    coordinates  members with boxes or points that a resize cannot move
+    layout       what the names in a folder give away
+    splits       folders that are splits, told from classes
+    words        the words in a name, and those that datasets use for their parts
+    unsupported  files that are not read, and the way out for each
 """

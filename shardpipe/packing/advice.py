@@ -12,7 +12,7 @@ class Finding(NamedTuple):
     what: str
     way_out: str
     least_share: float = 0  # of all samples, below which it is chance
-    refused: bool = False  # it stops the run
+    stops: bool = False  # whether the run ends once that share is reached
 
 
 def advise(what: str, places: Sequence[str], way_out: str) -> Iterator[str]:

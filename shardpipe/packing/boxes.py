@@ -6,12 +6,17 @@ from typing import Any, Literal
 
 from shardpipe.codecs.table import kind_of
 from shardpipe.codecs.text import read_text
+from shardpipe.formats.limits import unzipped
 from shardpipe.formats.yolo import Corners, YoloObject, read_objects
 from shardpipe.geometry import Geometry
+from shardpipe.manifest.packed import NAME
 from shardpipe.packing.advice import Finding
 from shardpipe.packing.sample import COCO_BOXES, YOLO_BOXES
 
 MIN_SIDE = 1e-6  # of what is left of a box, as a share of the picture; YOLO lines hold no less
+
+# Any other key might hold a value for each box, and fall out of step when one is dropped.
+_JSON_KEYS = frozenset({"format", "boxes", "labels", "image_id", "crowd"})
 
 _DROPPED = Finding(
     "Boxes that lay outside the crop of --resize", "They were dropped with their labels."
@@ -22,36 +27,38 @@ BoxFormat = Literal["yolo", "xywh"]
 Point = tuple[float, float]
 
 
-def box_format(extension: str, data: bytes) -> BoxFormat | None:
-    """The format of a member whose boxes can be moved. `data` is unzipped."""
-    extension = extension.removesuffix(".gz")
+def box_format(extension: str, data: bytes, yolo: bool) -> BoxFormat | None:
+    """The format of a member whose boxes can be moved.
+
+    Rows of numbers may mean anything, so text is YOLO's only by its name, or if `yolo` says so.
+    """
+    name = extension.removesuffix(".gz")
     try:
-        if extension == COCO_BOXES:
-            # Without this mark, the same keys may as well hold corners.
-            document = json.loads(data)
-            return "xywh" if isinstance(document, dict) and document.get("format") == "xywh" else None
-        if extension == YOLO_BOXES:
-            return "yolo"
-        # Whole numbers alone are more likely a list of classes.
-        if kind_of(extension) == "text" and b"." in data and read_objects(read_text(data)):
-            return "yolo"
+        if name == COCO_BOXES:
+            # Without "format", the same keys may as well hold corners.
+            document = json.loads(unzipped(extension, data))
+            known = isinstance(document, dict) and document.keys() <= _JSON_KEYS
+            return "xywh" if known and document.get("format") == "xywh" else None
+        if name == YOLO_BOXES or (yolo and kind_of(name) == "text" and name != NAME):
+            objects = read_objects(read_text(unzipped(extension, data)))
+            return "yolo" if objects or name == YOLO_BOXES else None
     except ValueError:
-        pass
+        pass  # not of that format after all
     return None
 
 
 def move_boxes(form: BoxFormat, data: bytes, geometry: Geometry, found: list[Finding]) -> bytes:
+    """The member for the picture that `geometry` gives. What was cut off is added to `found`."""
     crop = _Crop(geometry, found)
     if form == "yolo":
-        objects = read_objects(read_text(data))
         if geometry.scaled == geometry.target:  # shares of a side survive a scaling
             return data
-        return "".join(_yolo_line(each, crop) for each in objects).encode()
+        return "".join(_yolo_line(each, crop) for each in read_objects(read_text(data))).encode()
     document = json.loads(data)
     try:
         for group in filter(None, (document, document.get("crowd"))):
             _move_group(group, crop, geometry)
-    except (AttributeError, LookupError, TypeError, ValueError):
+    except (LookupError, TypeError, ValueError):
         raise ValueError("it needs boxes of four numbers, and as many labels as boxes") from None
     return json.dumps(document).encode()
 
@@ -81,17 +88,14 @@ class _Crop:
 
 def _move_group(group: dict[str, Any], crop: _Crop, geometry: Geometry) -> None:
     (rows, columns), (height, width) = geometry.original, geometry.target
-    sizes = [w * h for _, _, w, h in group["boxes"]]
-    moved: dict[str, list[Any]] = {"boxes": [], "labels": [], "areas": []}
-    objects = zip(group["boxes"], group["labels"], group.get("areas", sizes), strict=True)
-    for (x, y, w, h), label, area in objects:
+    boxes, labels = [], []
+    for (x, y, w, h), label in zip(group["boxes"], group["labels"], strict=True):
         if left := crop.box((x / columns, y / rows, (x + w) / columns, (y + h) / rows)):
             x0, y0, x1, y1 = left
             box = x0 * width, y0 * height, (x1 - x0) * width, (y1 - y0) * height
-            moved["boxes"].append([round(value, 4) for value in box])
-            moved["labels"].append(label)
-            moved["areas"].append(round(area * box[2] * box[3] / (w * h), 4))
-    group.update({key: values for key, values in moved.items() if key in group})
+            boxes.append([round(value, 4) for value in box])
+            labels.append(label)
+    group.update(boxes=boxes, labels=labels)
 
 
 def _yolo_line(item: YoloObject, crop: _Crop) -> str:
@@ -104,7 +108,8 @@ def _yolo_line(item: YoloObject, crop: _Crop) -> str:
     elif item.shape == "keypoints":
         points = map(crop.point, rest[::3], rest[1::3])
         for (x, y), visibility in zip(points, rest[2::3], strict=True):
-            numbers += (x, y, visibility) if visibility and 0 <= x <= 1 and 0 <= y <= 1 else (0,) * 3
+            seen = visibility and 0 <= x <= 1 and 0 <= y <= 1
+            numbers += (x, y, visibility) if seen else (0, 0, 0)
     else:
         numbers += rest  # a confidence
     return " ".join([str(item.label), *(f"{round(value, 7):.7g}" for value in numbers)]) + "\n"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 
 from shardpipe.errors import ShardpipeError, abridge, printable
-from shardpipe.packing.advice import AS_PAIRS, advise
+from shardpipe.packing.advice import advise
 from shardpipe.packing.labels import NO_NUMBER, NUMBER, Labels, is_class_number
 from shardpipe.packing.metadata import Record, same_column
 from shardpipe.packing.splits import split_in
@@ -39,7 +39,7 @@ def caption_column(records: list[Record], wanted: str | None) -> str | None:
     found = _present(records, (wanted,) if wanted else CAPTION_COLUMNS)
     if wanted and not found:
         raise ShardpipeError(
-            f"The metadata has no column {wanted!r}, only {abridge(_columns(rows))}."
+            f"The metadata has no column {wanted!r}, only {abridge(_columns(records))}."
         )
     if len(found) > 1:
         raise ShardpipeError(
@@ -60,15 +60,15 @@ def caption_advice(records: list[Record], column: str) -> Iterator[str]:
         yield from advise(what, places, _ODD_CAPTIONS[kind])
 
 
-def no_caption_advice(records: list[Record], tried: str | None) -> Iterator[str]:
-    """For a source in which no sample has a caption."""
+def no_caption_advice(records: list[Record], tried: str | None, used: list[str]) -> Iterator[str]:
+    """For a source in which no sample has a caption. `used` are the columns of pictures."""
     texts = dict.fromkeys(
         column
         for record in records
         for column, cell in record.columns.items()
         if isinstance(cell, str) and cell.lower() not in NO_NUMBER and not NUMBER.fullmatch(cell)
     )
-    taken = ("file_name", "label", tried or "label")
+    taken = (*used, "label", tried or "label")
     if free := [c for c in texts if not any(same_column(c, name) for name in taken)]:
         yield (
             "No column of the metadata was taken as the caption. To store one as txt, pass "
@@ -120,18 +120,18 @@ def split_advice(records: list[Record]) -> Iterator[str]:
             )
 
 
-def picture_advice(records: list[Record], unlisted: set[str]) -> Iterator[str]:
+def picture_advice(records: list[Record], unlisted: set[str], used: list[str]) -> Iterator[str]:
     """Of columns such as `mask_file_name`, whose pictures no sample has."""
     names = set(map(posixpath.basename, unlisted))
     places = defaultdict(list)
     for record in records if names else ():
         for column, cell in record.columns.items():
             named = isinstance(cell, str) and cell.replace("\\", "/").rpartition("/")[2] in names
-            if named and not same_column(column, "file_name"):
+            if named and not any(same_column(column, name) for name in used):
                 places[column].append(record.place)
     for column, some in places.items():
         what = f'Rows whose column "{column}" names a picture that was not packed'
-        yield from advise(what, some, AS_PAIRS)
+        yield from advise(what, some, f"To pack it, pass --pair or --mask with {column}.")
 
 
 def _other_than_text(record: Record, column: str, numeric: bool) -> str | None:

@@ -4,13 +4,12 @@ import json
 from collections import defaultdict
 
 from shardpipe.codecs.table import is_spatial
-from shardpipe.formats.limits import unzipped
 from shardpipe.manifest.packed import NAME
 from shardpipe.packing.boxes import BoxFormat, box_format
 from shardpipe.packing.sample import Members
 from shardpipe.schedule.fields import FIT_RECORD, OWN_KEYS, lay_out
 
-_NAMES = {"txt": "caption", "cls": "label"}
+_BATCH_KEYS = {"txt": "caption", "cls": "label"}
 _BOX_ARGUMENTS = {
     "yolo": 'format="yolo"',
     "xywh": 'format="xywh", path="boxes", labels="labels"',
@@ -18,22 +17,19 @@ _BOX_ARGUMENTS = {
 
 
 class Inventory:
-    """The members that the written samples have."""
+    """The members that the written samples have. `yolo` is the flag of that name."""
 
-    def __init__(self, masks: frozenset[str]) -> None:
-        self._masks = masks
+    def __init__(self, masks: set[str], yolo: bool) -> None:
+        self._masks, self._yolo = masks, yolo
         self.labels: set[bytes | None] = set()  # the values of `cls`
-        self._samples: set[frozenset[str]] = set()  # each set of extensions that one has
-        self._boxes: dict[str, BoxFormat | None] = {}  # as the first that is not empty has them
+        self._samples: set[frozenset[str]] = set()  # each set of extensions that a sample has
+        self._boxes: dict[str, BoxFormat] = {}  # by extension
 
     def add(self, members: Members) -> None:
         self.labels.add(members.get("cls"))
         self._samples.add(frozenset(members))
         for extension in members.keys() - self._boxes.keys():
-            data = members[extension]
-            if extension.endswith((".txt.gz", ".json.gz")):
-                data = unzipped(extension, data)
-            if (form := box_format(extension, data)) or data.strip():
+            if form := box_format(extension, members[extension], self._yolo):
                 self._boxes[extension] = form
 
     def fields(self) -> str:
@@ -41,20 +37,24 @@ class Inventory:
         extensions = set[str]().union(*self._samples) - {NAME, FIT_RECORD}
         main = lay_out({}, extensions - self._masks, False, self._together).picture
         fields = {"image": json.dumps(";".join(main))} if main else {}
-        # Formats of one paired picture take turns, as mask.png and mask.gif.
-        groups: defaultdict[str, list[str]] = defaultdict(list)
-        for extension in sorted(extensions - set(main)):
-            stem = extension.rpartition(".")[0]
-            rivals = any(self._together(extension, other) for other in groups.get(stem, []))
-            groups[stem if stem and is_spatial(extension) and not rivals else extension].append(
-                extension
-            )
-        for name, group in groups.items():
-            name = "boxes" if self._boxes.get(group[0]) else _NAMES.get(name, name)
+        for name, group in self._grouped(extensions - set(main)).items():
+            name = "boxes" if group[0] in self._boxes else _BATCH_KEYS.get(name, name)
             while name in fields or name in OWN_KEYS:
                 name += "_"
             fields[name] = self._field(group)
         return "fields={" + ", ".join(f"{json.dumps(k)}: {v}" for k, v in fields.items()) + "}"
+
+    def _grouped(self, extensions: set[str]) -> dict[str, list[str]]:
+        """Formats that take turns, as mask.png and mask.gif, are one field."""
+        groups: defaultdict[str, list[str]] = defaultdict(list)
+        for extension in sorted(extensions):
+            stem = extension.rpartition(".")[0]
+            paired = stem and (is_spatial(extension) or extension in self._masks)
+            taken = stem in extensions or any(
+                self._together(extension, other) for other in groups.get(stem, [])
+            )
+            groups[stem if paired and not taken else extension].append(extension)
+        return groups
 
     def _field(self, group: list[str]) -> str:
         text = json.dumps(";".join(group))

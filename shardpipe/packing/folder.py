@@ -1,97 +1,173 @@
-"""A folder as a source: its pictures, with the files beside them, their class or their metadata."""
+"""The samples of a folder: its pictures, each with the files and the labels that belong to it."""
 
-import json
 import os
 import posixpath
 from collections import Counter, defaultdict
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from shardpipe.codecs.table import kind_of
-from shardpipe.errors import ShardpipeError, abridge, describe, printable
-from shardpipe.formats.limits import MAX_MEMBER_BYTES
+from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.formats.names import why_ignored
-from shardpipe.manifest.packed import NAME
 from shardpipe.packing import columns, layout
 from shardpipe.packing.advice import advise
-from shardpipe.packing.files import Names, manifests_in, subfolders, walk
-from shardpipe.packing.unsupported import format_of
+from shardpipe.packing.coco import CocoFile, coco_entries
+from shardpipe.packing.entry import Entry
+from shardpipe.packing.files import Names, extension_of, manifests_in, stem_of, subfolders, walk
 from shardpipe.packing.keys import safe_keys
-from shardpipe.packing.labels import Labels, column_labels, folder_labels
-from shardpipe.packing.metadata import FILE_NAMES, Record, read_records
-from shardpipe.packing.sample import Collection, LooseSample, Members
+from shardpipe.packing.labels import folder_labels, give_labels
+from shardpipe.packing.metadata import FILE_NAMES, PICTURE_COLUMN, Record, read_records
+from shardpipe.packing.pairs import pairings_of, set_aside
+from shardpipe.packing.rows import give_captions, row_entries
+from shardpipe.packing.sample import Collection, LooseSample, SourceOptions
 from shardpipe.packing.splits import check_splits
+from shardpipe.packing.unsupported import format_of
+from shardpipe.packing.yolo import add_yolo_labels
 
 OTHER_TYPES = "files of other types"
 
 
-class _Entry(NamedTuple):
-    picture: str  # its path from the root
-    members: dict[str, str | bytes]  # a path from the root, or the content
-
-
 def collect_folder(
-    root: Path, output: Path, caption_column: str | None, allow_splits: bool
+    root: Path, output: Path, options: SourceOptions, coco: CocoFile | None = None
 ) -> Collection:
+    """The samples are the images of `coco`, or the rows of the metadata, or else all pictures."""
     collection = Collection()
+    collection.needed = {path.resolve() for path in (options.metadata, coco and coco.path) if path}
+    pictures, others, tables = _list_files(root, output, collection)
+    records = None if coco else _read_metadata(root, tables, options)
+
+    # `--mask npy` needs no search, since a.npy is a member of a.jpg in any case.
+    arrays = [value for value in options.mask if value.strip(" .").lower() == "npy"]
+    pairings = pairings_of(root, [m for m in options.mask if m not in arrays], options.pair)
+    by_column = {column: p for p in pairings if (column := p.column(records or []))}
+    by_name = set_aside([p for p in pairings if p not in by_column.values()], pictures + others)
+    taken = {file for files in by_name.values() for file in files}
+    if not (pictures := [name for name in pictures if name not in taken]):
+        flags = " ".join(pairing.flag for pairing in by_name)
+        raise ShardpipeError(f"{flags} matches every picture, which leaves no sample.")
+
+    picture_column = options.picture_column or PICTURE_COLUMN
+    if coco:
+        entries = coco_entries(coco, pictures, collection)
+    elif records is None:
+        entries = [Entry.of(name) for name in pictures]
+    else:
+        entries, records = row_entries(
+            root, records, pictures, picture_column, by_column, collection
+        )
+    if not (coco or options.allow_splits):
+        _check_splits([entry.picture for entry in entries], collection)
+    for pairing, files in by_name.items():
+        pairing.attach(files, entries, collection)
+    if options.yolo:
+        taken |= add_yolo_labels(root, entries, collection)
+
+    column = columns.caption_column(records, options.caption_column) if records else None
+    if records and column:
+        give_captions(entries, records, column)
+    strays, seconds = _attach([name for name in others if name not in taken], pictures, entries)
+    collection.caption_files = not column
+    if records:
+        _advise_on_captions(entries, records, column, [picture_column, *by_column], collection)
+    if records is None and not (coco or options.yolo):
+        _label_by_folder(root, output, entries, [*others, *taken], collection)
+    collection.ignored["files that no sample uses"] = [*strays, *seconds]
+    if not coco:  # whose folder may hold other splits, with their annotations
+        unused = [name for name in strays + collection.ignored[OTHER_TYPES] if name not in taken]
+        _advise_on_files([entry.picture for entry in entries], unused, seconds, collection)
+    _add_samples(root, entries, collection)
+    collection.declare_masks(arrays)
+    return collection
+
+
+def _list_files(
+    root: Path, output: Path, collection: Collection
+) -> tuple[list[str], list[str], list[str]]:
+    """The pictures, the other files that could be members, and the metadata files."""
     pictures: list[str] = []
     others: list[str] = []
     tables: list[str] = []
+    named_by_flags = {os.path.relpath(path, root.resolve()) for path in collection.needed}
     for name in walk(root, avoid=output):
+        if name in named_by_flags:
+            continue
         if why := why_ignored(f"./{name}"):  # a leading __x__ means something only in a tar
             collection.ignored[why].append(name)
         elif posixpath.basename(name).lower() in FILE_NAMES:
             tables.append(name)
-        elif (kind := kind_of(_extension(name))) == "bytes":
+        elif (kind := kind_of(extension_of(name))) == "bytes":
             collection.ignored[OTHER_TYPES].append(name)
         else:
             (pictures if kind == "picture" else others).append(name)
     if not pictures:
         raise _no_picture(root, [*collection.ignored[OTHER_TYPES], *tables])
+    return pictures, others, tables
 
-    records: list[Record] = []
-    column = None
+
+def _read_metadata(root: Path, tables: list[str], options: SourceOptions) -> list[Record] | None:
+    """The rows of all metadata files, or None if there is no such file."""
+    column = options.picture_column or PICTURE_COLUMN
+    if options.metadata:
+        if not options.metadata.is_file():
+            raise ShardpipeError(printable(f"--metadata {options.metadata} is no file."))
+        return read_records(options.metadata, column)
+    if len(set(map(posixpath.dirname, tables))) < len(tables):
+        raise ShardpipeError(f"A folder has two metadata files. Keep one: {abridge(tables)}.")
     if tables:
-        entries, records, column = _listed(root, tables, pictures, caption_column, collection)
-    elif caption_column:
-        raise ShardpipeError(f"--caption-column needs a {' or '.join(FILE_NAMES)} in the folder.")
-    else:
-        entries = [_Entry(name, {_extension(name): name}) for name in pictures]
-    used = [entry.picture for entry in entries]
-    if not allow_splits:
-        collection.advice += advise(
-            "Folders that are named like a split, and were packed with the rest",
-            check_splits(used),
-            "If they are held out, move them away and pack them on their own.",
+        return [record for table in tables for record in read_records(root / table, column)]
+    if options.caption_column or options.picture_column:
+        flag = "--caption-column" if options.caption_column else "--picture-column"
+        raise ShardpipeError(
+            f"{flag} needs a {' or '.join(FILE_NAMES)} in the folder, or --metadata."
         )
-        collection.advice += layout.split_name_advice(used)
-    strays, seconds = _attach(others, pictures, entries)
-    collection.ignored["files that no sample uses"] = [*strays, *seconds]
-    collection.caption_files = not column
+    return None
+
+
+def _check_splits(pictures: list[str], collection: Collection) -> None:
+    collection.advice += advise(
+        "Folders that are named like a split, and were packed with the rest",
+        check_splits(pictures),
+        "If they are held out, move them away and pack them on their own.",
+    )
+    collection.advice += layout.split_name_advice(pictures)
+
+
+def _advise_on_captions(
+    entries: list[Entry],
+    records: list[Record],
+    column: str | None,
+    picture_columns: list[str],
+    collection: Collection,
+) -> None:
     if column:  # a file beside the picture fills a gap in the column
-        pairs = zip(records, entries, strict=True)
-        own = [record for record, entry in pairs if not isinstance(entry.members.get("txt"), str)]
+        rows = zip(records, entries, strict=True)
+        own = [record for record, entry in rows if not isinstance(entry.members.get("txt"), str)]
         collection.advice += columns.caption_advice(own, column)
     if not any("txt" in entry.members for entry in entries):
-        collection.advice += columns.no_caption_advice(records, column)
-    if not tables:
-        _label_by_folder(root, output, entries, others, collection)
+        collection.advice += columns.no_caption_advice(records, column, picture_columns)
 
-    collection.advice += layout.paired_advice(used)
+
+def _advise_on_files(
+    pictures: list[str], unused: list[str], seconds: dict[str, str], collection: Collection
+) -> None:
+    collection.advice += layout.paired_advice(pictures)
     collection.advice += advise(
         "Files that were not packed, since their picture has that member already",
         [f"{name} (after {winner})" for name, winner in seconds.items()],
         "Remove the one that is not meant.",
     )
-    collection.advice += layout.unused_advice([*strays, *collection.ignored[OTHER_TYPES]], used)
-    collection.extensions = sorted({extension for entry in entries for extension in entry.members})
+    collection.advice += layout.unused_advice(unused, pictures)
+
+
+def _add_samples(root: Path, entries: list[Entry], collection: Collection) -> None:
+    combinations = {frozenset(entry.members) for entry in entries}
+    collection.extensions = sorted(set[str]().union(*combinations))
+    collection.together = lambda first, second: any({first, second} <= c for c in combinations)
     keys = safe_keys([entry.picture for entry in entries])
     collection.samples = [
-        LooseSample(key, entry.picture, partial(_read, root, entry))
+        LooseSample(key, entry.picture, partial(entry.read, root))
         for key, entry in zip(keys, entries, strict=True)
     ]
-    return collection
 
 
 def _no_picture(root: Path, files: list[str]) -> ShardpipeError:
@@ -108,14 +184,15 @@ def _no_picture(root: Path, files: list[str]) -> ShardpipeError:
 
 
 def _label_by_folder(
-    root: Path, output: Path, entries: list[_Entry], others: list[str], collection: Collection
+    root: Path, output: Path, entries: list[Entry], others: list[str], collection: Collection
 ) -> None:
     if any("cls" in entry.members for entry in entries):
         why = "Other pictures have a .cls file beside them, so folders give no class."
     else:
         pictures = [entry.picture for entry in entries]
         labels = folder_labels(pictures, others, lambda folder: subfolders(root / folder, output))
-        collection.classes = _label(entries, labels)
+        give_labels(entries, labels.numbers)
+        collection.classes = labels.classes
         if not collection.classes:
             return
         collection.advice += layout.class_advice(collection.classes)
@@ -124,96 +201,21 @@ def _label_by_folder(
     collection.advice += advise("Pictures with no cls", unlabelled, why)
 
 
-def _listed(
-    root: Path,
-    tables: list[str],
-    pictures: list[str],
-    caption_column: str | None,
-    collection: Collection,
-) -> tuple[list[_Entry], list[Record], str | None]:
-    """An entry for each row of the metadata, those rows, and the column of their captions."""
-    if len(set(map(posixpath.dirname, tables))) < len(tables):
-        raise ShardpipeError(f"A folder has two metadata files. Keep one: {abridge(tables)}.")
-    names, entries, records, lost = Names(pictures), [], [], []
-    for table in tables:
-        for record in read_records(root / table):
-            typed = record.text("file_name") or ""
-            paths = (
-                os.path.relpath(root / posixpath.dirname(table) / spelling, root)
-                for spelling in (typed, typed.replace("\\", "/"))
-            )
-            if picture := next(filter(None, map(names.find, paths)), None):
-                document = json.dumps(record.columns).encode()
-                entries.append(_Entry(picture, {_extension(picture): picture, "json": document}))
-                records.append(record)
-            else:
-                cause = f'its file_name, "{typed}", is not a picture in the folder.'
-                collection.faults.append(describe(record.place, None, cause))
-                lost.append(record)
-
-    column = columns.caption_column(records, caption_column) if records else None
-    if column:
-        for entry, record in zip(entries, records, strict=True):
-            if (caption := record.text(column)) is not None:
-                entry.members["txt"] = caption.encode(errors="surrogatepass")
-    numbers, classes = column_labels(records + lost)  # a lost picture must not shift the classes
-    collection.classes = _label(entries, Labels(numbers[: len(records)], classes))
-    collection.advice += columns.label_advice(records + lost, Labels(numbers, classes))
-    collection.advice += columns.split_advice(records)
-    unlisted = set(pictures) - {entry.picture for entry in entries}
-    collection.ignored["pictures that the metadata does not list"] = list(unlisted)
-    collection.advice += columns.picture_advice(records, unlisted)
-    return entries, records, column
-
-
 def _attach(
-    files: list[str], pictures: list[str], entries: list[_Entry]
+    files: list[str], pictures: list[str], entries: list[Entry]
 ) -> tuple[list[str], dict[str, str]]:
     """Give `a.jpg` the files named `a.txt` or `a.jpg.txt`, and return the files left over.
 
     First come those of no sample, then those that came second, each with what came before it.
     """
-    owners = Names([*pictures, *map(_stem, pictures)])
+    owners = Names([*pictures, *map(stem_of, pictures)])
     beside: defaultdict[str | None, list[str]] = defaultdict(list)
     for name in files:
-        beside[owners.find(_stem(name))].append(name)
+        beside[owners.find(stem_of(name))].append(name)
     used, beaten = set(), {}
     for picture, members in entries:
-        for name in beside.get(picture, []) + beside.get(_stem(picture), []):
-            used.add(winner := members.setdefault(_extension(name), name))
+        for name in beside.get(picture, []) + beside.get(stem_of(picture), []):
+            used.add(winner := members.setdefault(extension_of(name), name))
             beaten[name] = winner if isinstance(winner, str) else "its row of the metadata"
     seconds = {name: winner for name, winner in beaten.items() if name not in used}
     return [name for name in files if name not in beaten], seconds
-
-
-def _label(entries: list[_Entry], labels: Labels) -> list[str]:
-    for entry, number in zip(entries, labels.numbers, strict=True):
-        if number is not None:
-            entry.members["cls"] = b"%d" % number
-    return labels.classes
-
-
-def _read(root: Path, entry: _Entry) -> Members:
-    members = {NAME: os.fsencode(entry.picture).decode(errors="backslashreplace").encode()}
-    for extension, content in entry.members.items():
-        members[extension] = content if isinstance(content, bytes) else _file(root / content)
-    return members
-
-
-def _file(path: Path) -> bytes:
-    if not path.is_file():
-        raise ValueError(f"{path.name} is no regular file, or a link that leads nowhere")
-    try:
-        if (size := path.stat().st_size) > MAX_MEMBER_BYTES:
-            raise ValueError(f"{size:,} bytes is past the limit of {MAX_MEMBER_BYTES:,}")
-        return path.read_bytes()
-    except OSError as error:
-        raise ValueError(f"cannot read {path.name}: {error.strerror}") from None
-
-
-def _stem(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
-def _extension(name: str) -> str:
-    return name.rpartition(".")[2].lower()

@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from shardpipe.errors import ShardpipeError, printable
+from shardpipe.packing.entry import Entry
 from shardpipe.packing.metadata import Record
 
 SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
@@ -16,6 +17,8 @@ NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.I)
 
 
 class Labels(NamedTuple):
+    """The classes of a list of pictures."""
+
     numbers: Sequence[int | None]  # one for each picture
     classes: list[str]  # the name of each number, if they had names
 
@@ -58,10 +61,10 @@ def column_labels(records: list[Record]) -> Labels:
         odd, usual = sorted((names, numbers), key=len)
         raise ShardpipeError(
             printable(
-                f'{rows[texts.index(odd[0])].place}: the label "{odd[0]}" is among labels such as '
-                f'"{usual[0]}". Labels are all numbers, which stay as they are, or all names, '
-                "which are numbered. Correct the cell, leave it empty for no label, or start "
-                "every label with a letter."
+                f'{records[texts.index(odd[0])].place}: the label "{odd[0]}" is among labels '
+                f'such as "{usual[0]}". Labels are all numbers, which stay as they are, or all '
+                "names, which are numbered. Correct the cell, leave it empty for no label, or "
+                "start every label with a letter."
             )
         )
     if names:
@@ -71,6 +74,12 @@ def column_labels(records: list[Record]) -> Labels:
     if all(map(is_class_number, values.values())):
         return Labels([int(values[text]) if text in values else None for text in texts], [])
     return Labels([None] * len(texts), [])
+
+
+def give_labels(entries: list[Entry], numbers: Sequence[int | None]) -> None:
+    for entry, number in zip(entries, numbers, strict=True):
+        if number is not None:
+            entry.members["cls"] = b"%d" % number
 
 
 def is_class_number(value: Decimal) -> bool:

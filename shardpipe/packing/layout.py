@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 
 from shardpipe.codecs.table import preference
 from shardpipe.errors import abridge
-from shardpipe.packing.advice import AS_PAIRS, advise
-from shardpipe.packing.unsupported import TABLE, Format, format_of
+from shardpipe.packing.advice import advise
+from shardpipe.packing.files import extension_of
 from shardpipe.packing.splits import split_in
+from shardpipe.packing.unsupported import TABLE, Format, format_of
 from shardpipe.packing.words import FILLERS, IMAGES, MASKS, is_filler, names_a_part, words
 
 _ABOUT_PICTURES = MASKS | {"metadata", "caption", "captions", "coco", "boxes", "bbox", "keypoints"}
@@ -23,18 +24,21 @@ def paired_advice(pictures: Sequence[str]) -> Iterator[str]:
     yield from advise(
         "Pictures that look like masks or targets, and became samples of their own",
         [f"{mask} (for {picture})" for mask, picture in masks.items()],
-        AS_PAIRS,
+        "To keep each with its picture, pass --mask or --pair with its suffix or folder, as in "
+        "`--mask mask`.",
     )
     first: dict[str, str] = {}
     twins = []
-    for name in sorted(pictures, key=lambda name: preference(_extension(name))):
+    for name in sorted(pictures, key=lambda name: preference(extension_of(name))):
         stem = posixpath.splitext(name)[0]
         other = first.get(stem) or first.get(posixpath.splitext(stem)[0])
         first.setdefault(stem, name)
-        if other and name not in masks and _extension(other) != _extension(name):
+        if other and name not in masks and extension_of(other) != extension_of(name):
             twins.append(f"{name} (beside {other})")
     yield from advise(
-        "Pictures that have another's name, and became samples of their own", twins, AS_PAIRS
+        "Pictures that have another's name, and became samples of their own",
+        twins,
+        "To keep them together, pass --pair or --mask with the ending, as in `--pair png`.",
     )
 
 
@@ -97,7 +101,7 @@ def unused_advice(unused: Sequence[str], pictures: Sequence[str]) -> Iterator[st
         "Files that look like labels or captions, and were not packed",
         labels,
         "A sample takes a.txt, a.json or a.npy from beside a.jpg, or a row of metadata.jsonl. "
-        "Convert YOLO, COCO and VOC annotations to one of these.",
+        "For YOLO labels pass --yolo, and for COCO give the annotation file as the source.",
     )
     yield from advise(
         "Files that look like lists of splits, and were not read",
@@ -125,7 +129,7 @@ def _masks(pictures: list[str]) -> dict[str, str]:
             return None
         folders = posixpath.dirname(picture[shared:]).strip("/")
         plain = not folders or any(split_in(f) or names_a_part(f) for f in folders.split("/"))
-        return picture if plain or _extension(picture) != _extension(mask) else None
+        return picture if plain or extension_of(picture) != extension_of(mask) else None
 
     found = {
         name: beside.get((posixpath.dirname(name), _subject(name))) or elsewhere(name)
@@ -138,7 +142,3 @@ def _subject(name: str) -> tuple[str, ...]:
     """What `ulm_7_leftImg8bit.png` and `ulm_7_gtFine_labelIds.png` have in common."""
     stem = posixpath.splitext(posixpath.basename(name))[0]
     return tuple(word for word in words(stem) if word not in _PARTS)
-
-
-def _extension(name: str) -> str:
-    return name.rpartition(".")[2].lower()

@@ -1,4 +1,4 @@
-"""A manifest as a source."""
+"""The samples of a manifest, to be packed again."""
 
 from functools import partial
 from pathlib import Path
@@ -7,6 +7,7 @@ import numpy as np
 
 from shardpipe.manifest.packed import NAME
 from shardpipe.manifest.read import Manifest
+from shardpipe.packing.advice import Finding
 from shardpipe.packing.keys import unique
 from shardpipe.packing.sample import Collection, LooseSample, Members
 from shardpipe.storage.cache.unpacked import UnpackedShards
@@ -20,7 +21,7 @@ def collect_manifest(manifest: Manifest) -> Collection:
     keys = unique([_without_dots(name) for name in names])
     renamed = keys != names
 
-    def read(number: int) -> Members:
+    def read(number: int, found: list[Finding]) -> Members:
         members = {NAME: names[number].encode(errors="backslashreplace")} if renamed else {}
         for extension in manifest.fields:
             if extent := manifest.extents(extension, np.array([number]))[0]:
@@ -35,7 +36,7 @@ def collect_manifest(manifest: Manifest) -> Collection:
         [LooseSample(key, key, partial(read, number)) for number, key in enumerate(keys)],
         extensions=list(manifest.fields),
         together=together,
-        shards={Path(shard.url).resolve() for shard in manifest.shards},
+        needed={Path(shard.url).resolve() for shard in manifest.shards},
     )
 
 

@@ -1,4 +1,4 @@
-"""The rows of a metadata.jsonl or metadata.csv, each of which names a picture in `file_name`."""
+"""The rows of a metadata.jsonl or metadata.csv, each of which names a picture."""
 
 import csv
 import io
@@ -13,10 +13,16 @@ from typing import Any, NamedTuple
 from shardpipe.errors import ShardpipeError, abridge, printable
 
 FILE_NAMES = ("metadata.jsonl", "metadata.csv")
+PICTURE_COLUMN = "file_name"
 DELIMITERS = ",;\t|"
+
+_PICK = "Name the column of the pictures with --picture-column."
 
 
 class Record(NamedTuple):
+    """One row of a metadata file."""
+
+    file: Path
     place: str  # the file and line, for messages
     columns: dict[str, Any]
 
@@ -36,17 +42,19 @@ def same_column(first: str, second: str) -> bool:
     return _folded(first) == _folded(second)
 
 
-def read_records(path: Path) -> list[Record]:
+def read_records(path: Path, column: str) -> list[Record]:
+    """`column` names each row's picture. A file that is no CSV or TSV holds JSON lines."""
     try:
         text = path.read_text("utf-8-sig")
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
         raise _bad(str(path), 'it is not UTF-8. Save it as such ("CSV UTF-8" in a spreadsheet).')
-    records = list((_csv_records if path.suffix.lower() == ".csv" else _json_records)(path, text))
-    if records and not any(record.text("file_name") for record in records):
+    is_csv = path.suffix.lower() in (".csv", ".tsv")
+    records = list(_csv_records(path, text, column) if is_csv else _json_records(path, text))
+    if records and not any(record.text(column) for record in records):
         found = abridge(list(records[0].columns))
-        raise _bad(str(path), f"no row has a file_name. The first has the columns {found}.")
+        raise _bad(str(path), f"no row has a {column}. The first has the columns {found}. {_PICK}")
     return records
 
 
@@ -61,11 +69,11 @@ def _json_records(path: Path, text: str) -> Iterator[Record]:
             raise _bad(place, f"{rule}: {error.msg}, at column {error.colno}.") from None
         if not isinstance(columns, dict):
             raise _bad(place, f"{rule}, and this is {line.strip()[:40]}.")
-        yield Record(place, columns)
+        yield Record(path, place, columns)
 
 
-def _csv_records(path: Path, text: str) -> Iterator[Record]:
-    above, delimiter = _find_header(path, text)
+def _csv_records(path: Path, text: str, column: str) -> Iterator[Record]:
+    above, delimiter = _find_header(path, text, column)
     lines = io.StringIO(text).readlines()[above:]
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
@@ -76,21 +84,23 @@ def _csv_records(path: Path, text: str) -> Iterator[Record]:
             if not header:
                 header = _checked(cells, place)
             elif any(cells) and cells != header:  # tables joined with `cat` repeat their header
-                yield Record(place, _named(cells, header, delimiter, place))
+                yield Record(path, place, _named(cells, header, delimiter, place))
             place = f"{path}, line {above + reader.line_num + 1}"
     except csv.Error as error:
         way_out = 'A cell in quotes must end in one, and a quote inside it is written "".'
         raise _bad(place, f"{error}. {way_out}") from None
 
 
-def _find_header(path: Path, text: str) -> tuple[int, str]:
-    """The header is the first line with a `file_name` cell, and that shows the delimiter too."""
+def _find_header(path: Path, text: str, column: str) -> tuple[int, str]:
+    """The header is the first line that has `column`, and that shows the delimiter too."""
     for number, line in enumerate(io.StringIO(text)):
         for delimiter in DELIMITERS:
-            if any(same_column(cell, "file_name") for cell in line.split(delimiter)):
+            if any(same_column(cell, column) for cell in line.split(delimiter)):
                 return number, delimiter
     first = text.strip().partition("\n")[0][:80]
-    raise _bad(str(path), f"it needs a header with a column file_name, and starts with {first!r}.")
+    raise _bad(
+        str(path), f"it needs a header with a column {column}, and starts with {first!r}. {_PICK}"
+    )
 
 
 def _checked(header: list[str], place: str) -> list[str]:

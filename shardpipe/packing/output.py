@@ -1,5 +1,6 @@
 """The output folder. Nothing gets its name there until everything is written."""
 
+import json
 import re
 import shutil
 from collections.abc import Iterator
@@ -9,18 +10,21 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from shardpipe.errors import ShardpipeError, abridge, printable
+from shardpipe.packing.sample import Collection
 
 UNFINISHED = ".part"  # after a shard's name, so that no search for tars finds it
 MANIFESTS = {"train": "manifest.json", "val": "val.json"}
 CLASSES = "classes.json"
+ANNOTATION_RECORD = "boxes-and-masks.json"  # the classes' names, and which members are masks
 
 _OURS = re.compile(
-    r"(train|val)-\d{6,}\.tar|(manifest|val|classes)\.json|(manifest|val)\.[0-9a-f]{8}\.tables"
+    r"(train|val)-\d{6,}\.tar|(manifest|val|classes|boxes-and-masks)\.json"
+    r"|(manifest|val)\.[0-9a-f]{8}\.tables"
 )
 
 
 def check_free(folder: Path, overwrite: bool, needed: set[Path]) -> None:
-    """`needed` are the shards of the source, which not even `overwrite` may replace."""
+    """`needed` are files of the source, which not even `overwrite` may replace."""
     if folder.exists() and not folder.is_dir():
         raise ShardpipeError(
             f"The output must be a folder, and {printable(str(folder))} is a file."
@@ -28,7 +32,7 @@ def check_free(folder: Path, overwrite: bool, needed: set[Path]) -> None:
     present = _packed_in(folder)
     if any(path.resolve() in needed for path in present):
         raise ShardpipeError(
-            "The output would replace the source's own shards. Pick another folder."
+            "The output would replace the source's own shards or annotations. Pick another folder."
         )
     if present and not overwrite:
         names = abridge([path.name for path in present], 3)
@@ -60,6 +64,32 @@ def staged(folder: Path) -> Iterator[Path]:
                 path.rename(folder / path.name.removesuffix(UNFINISHED))
         finally:
             shutil.rmtree(work, ignore_errors=True)
+
+
+def write_records(folder: Path, collection: Collection) -> None:
+    """The small files that lie beside the manifests."""
+    if collection.classes:
+        (folder / CLASSES).write_text(json.dumps(collection.classes, indent=0) + "\n")
+    if collection.box_classes or collection.masks:
+        record = {"box_classes": collection.box_classes, "masks": sorted(collection.masks)}
+        (folder / ANNOTATION_RECORD).write_text(json.dumps(record, indent=1) + "\n")
+
+
+def read_annotation_record(manifest: Path, collection: Collection) -> None:
+    """Shards that are packed again keep their masks and the names of their boxes' classes."""
+    path = manifest.with_name(ANNOTATION_RECORD)
+    if not path.is_file():
+        return
+    try:
+        record = json.loads(path.read_bytes())
+        names = {int(number): str(name) for number, name in record["box_classes"].items()}
+        collection.masks |= set(record["masks"]).intersection(collection.extensions)
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise ShardpipeError(
+            f"{printable(str(path))} is not as `pack` wrote it. Remove it, and name any masks with "
+            "--mask."
+        ) from None
+    collection.box_classes = names
 
 
 def _packed_in(folder: Path) -> list[Path]:

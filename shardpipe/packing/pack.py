@@ -1,11 +1,11 @@
-"""Packs a source: split, shuffle, check and fit on threads, write, index."""
+"""Packs a collection: split, shuffle, check and resize on threads, write, index."""
 
-import json
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,10 @@ from shardpipe.manifest.indexing.review import Notes
 from shardpipe.manifest.indexing.shard_scan import ShardScan
 from shardpipe.manifest.indexing.write import write_manifest
 from shardpipe.manifest.packed import DAMAGED
-from shardpipe.packing.findings import Finding, Findings
-from shardpipe.packing.output import CLASSES, MANIFESTS, staged
+from shardpipe.packing.advice import Finding
+from shardpipe.packing.fields import Inventory
+from shardpipe.packing.findings import Findings, in_caption
+from shardpipe.packing.output import MANIFESTS, staged, write_records
 from shardpipe.packing.resize import Resizer
 from shardpipe.packing.sample import Collection, LooseSample, Members
 from shardpipe.packing.shards import write_shards
@@ -28,12 +30,13 @@ AHEAD = 4  # samples under way for each thread
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The flags that say how to write the shards."""
+
     shard_size: int
     shuffle: bool
     seed: int
     val: int | float  # a count of pictures, or a share of them
     resizer: Resizer | None
-    masks: frozenset[str]  # the members that `resizer` treats as such
     skip_bad: bool
     threads: int
 
@@ -49,11 +52,12 @@ def pack(
         raise _refusal(collection.faults[0] + others)
     faults, splits = list(collection.faults), _split(collection.samples, settings)
     written = {}
-    labels: set[bytes | None] = set()
-    findings = Findings(collection.caption_files, settings.masks)
+    inventory = Inventory(collection.masks, collection.yolo)
+    findings = Findings(len(collection.samples))
+    prepare = partial(_prepare, collection.caption_files, settings.resizer)
     with staged(output) as stage:
         for split, samples in splits.items():
-            prepared = _prepared(samples, settings, faults, labels, findings, tick)
+            prepared = _prepared(samples, prepare, settings, faults, inventory, findings, tick)
             with closing(prepared):
                 written[split] = list(write_shards(prepared, stage, split, settings.shard_size))
             if not written[split]:
@@ -62,18 +66,21 @@ def pack(
         notes = Notes(_counted({**collection.ignored, DAMAGED: faults}), [])
         for split, shards in written.items():
             write_manifest(stage / MANIFESTS[split], shards.copy, notes)
-        if collection.classes:
-            (stage / CLASSES).write_text(json.dumps(collection.classes, indent=0) + "\n")
+        write_records(stage, collection)
     return {
         "splits": {
             split: {"manifest": str(output / MANIFESTS[split]), **_totals(shards)}
             for split, shards in written.items()
         },
         "classes": collection.classes,
-        "empty_classes": [c for n, c in enumerate(collection.classes) if b"%d" % n not in labels],
+        "empty_classes": [
+            name for n, name in enumerate(collection.classes) if b"%d" % n not in inventory.labels
+        ],
+        "box_classes": collection.box_classes,
         "ignored": _counted(collection.ignored),
         "left_out": faults,
         "advice": [*collection.advice, *findings.advice()],
+        "read_with": inventory.fields(),
     }
 
 
@@ -97,16 +104,17 @@ def _split(samples: list[LooseSample], settings: Settings) -> dict[str, list[Loo
 
 def _prepared(
     samples: list[LooseSample],
+    prepare: Callable[[LooseSample], tuple[Members, list[Finding]]],
     settings: Settings,
     faults: list[str],
-    labels: set[bytes | None],
+    inventory: Inventory,
     findings: Findings,
     tick: Callable[[], object],
 ) -> Generator[tuple[str, Members], None, None]:
     """The key and members of each sound sample, in order.
 
-    Its `cls` is added to `labels`, what looks wrong in it to `findings`, and the other
-    samples to `faults`.
+    It is added to `inventory`, and what looks wrong in it to `findings`. The other samples are
+    added to `faults`.
     """
     under_way: deque[tuple[LooseSample, Future[tuple[Members, list[Finding]]]]] = deque()
 
@@ -115,7 +123,7 @@ def _prepared(
         tick()
         if not isinstance(error := future.exception(), ValueError):
             members, found = future.result()
-            labels.add(members.get("cls"))
+            inventory.add(members)
             findings.add(sample.origin, found)
             yield sample.key, members
             return
@@ -125,7 +133,7 @@ def _prepared(
 
     with ThreadPoolExecutor(settings.threads, "shardpipe-pack") as pool:
         for sample in samples:
-            under_way.append((sample, pool.submit(_prepare, sample, settings.resizer, findings)))
+            under_way.append((sample, pool.submit(prepare, sample)))
             if len(under_way) > AHEAD * settings.threads:
                 yield from finish_oldest()
         while under_way:
@@ -133,18 +141,20 @@ def _prepared(
 
 
 def _prepare(
-    sample: LooseSample, resizer: Resizer | None, findings: Findings
+    caption_files: bool, resizer: Resizer | None, sample: LooseSample
 ) -> tuple[Members, list[Finding]]:
     """A caption that would stop a run hours from now stops the packing instead."""
-    members = sample.read()
+    found: list[Finding] = []
+    members = sample.read(found)
     for extension, data in members.items():
         try:
             if (codec := codec_for(extension)) is not BYTES:
                 codec.check_quickly(unzipped(extension, data))
         except ValueError as error:
             raise ValueError(f"its .{extension}: {error}") from None
-    fitted = resizer(members) if resizer else None
-    return fitted or members, findings.look(members, fitted)
+    if caption_files and "txt" in members:
+        found += in_caption(members["txt"])
+    return resizer(members, found) if resizer else members, found
 
 
 def _counted(names: dict[str, list[str]]) -> dict[str, dict[str, Any]]:

@@ -1,160 +1,184 @@
-"""Pictures that are members of another picture's sample, by their names or by a column."""
+"""Masks and second pictures, which are members of another picture's sample."""
 
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
 
-from shardpipe.codecs.table import kind_of
+from shardpipe.codecs.table import codec_for, is_spatial, shape_of
 from shardpipe.errors import ShardpipeError, abridge, printable
-from shardpipe.packing.advice import advise
-from shardpipe.packing.entry import Entry
+from shardpipe.formats.pictures.header import picture_header
+from shardpipe.packing.advice import Finding, advise
+from shardpipe.packing.entry import Entry, read_file
 from shardpipe.packing.files import extension_of, folded, stem_of
-from shardpipe.packing.metadata import Record
-from shardpipe.packing.sample import Collection
+from shardpipe.packing.metadata import Record, same_column
+from shardpipe.packing.sample import Collection, Members, same_ratio
+from shardpipe.packing.words import IMAGES, names_a_part, words
 
-_Path = tuple[str, ...]  # folders and then a stem, folded
+_Path = tuple[str, ...]  # folders and then a stem, in lower case
 _ANY_FOLDER = "/"  # in a `_Path`; no real folder has this name
+_ANY_PARTS = "//"  # starts a `_Path` that leaves out folders such as `images` and `annotations`
 
 
 class Pairing:
-    """What one --pair says: a name that ends a file's stem or a folder's, an extension, or both."""
+    """What one --pair or --mask says.
 
-    def __init__(self, flag: str) -> None:
-        self.flag, self._extension = flag, ""
-        if kind_of(extension_of(flag)) == "picture" and "." in flag:
-            flag, self._extension = stem_of(flag), extension_of(flag)
-        self._name = folded(flag.strip("._-/\\ "))
-        self._suffix = re.compile(rf"(^|[._ -]+){re.escape(self._name)}s?$")
-        self._member = member_name(self._name)
+    That is a column of the metadata, a name that ends a file's stem or a folder's, an extension,
+    or a name and an extension.
+    """
 
-    def matches(self, picture: str) -> bool:
-        named = not self._name or any(map(self._suffix.search, _path(picture)))
-        return named and self._extension in ("", extension_of(picture))
+    def __init__(self, root: Path, value: str, is_mask: bool) -> None:
+        self.flag = printable(f"--{'mask' if is_mask else 'pair'} {value}")
+        self._root, self._value, self._extension = root, value, ""
+        self._is_mask = is_mask or not {"mask", "masks"}.isdisjoint(words(value))
+        name = folded(value).strip("._-/\\* ")
+        if codec_for(name).maskable and name not in IMAGES:
+            name, self._extension = stem_of(name), extension_of(name)
+        self._name = name
+        self._suffix = re.compile(rf"(^|[._ -]+){re.escape(name)}s?$")
+        plain = re.findall(r"[a-z0-9]+", re.sub(r"[\W_]*file[\W_]?name$", "", name))
+        self.member = "_".join(plain) or ("mask" if is_mask else "pair")
 
-    def attach(self, paired: list[str], entries: list[Entry], collection: Collection) -> None:
-        """Give each of the pictures that match to the entries that it is named after."""
-        if not paired:
-            raise ShardpipeError(
-                printable(
-                    f"--pair {self.flag} matches no picture. `--pair mask` takes a_mask.png, "
-                    "a.mask.png or masks/a.png for a.jpg, all within the folder that is packed."
-                )
-            )
+    def column(self, records: list[Record]) -> str | None:
+        """The column that it names, as `mask` or `mask_file_name`, if there is one."""
+        present = dict.fromkeys(column for record in records for column in record.columns)
+        names = self._value, f"{self._value}_file_name"
+        return next((c for name in names for c in present if same_column(c, name)), None)
+
+    def matches(self, file: str) -> bool:
+        codec = codec_for(extension := extension_of(file))
+        usable = codec.maskable if self._is_mask else codec.spatial
+        named = not self._name or any(map(self._suffix.search, _path(file)))
+        return usable and named and self._extension in ("", extension)
+
+    def give(self, entry: Entry, file: str, collection: Collection) -> None:
+        """Make a file, given by its path from the root, a member of an entry."""
+        member = f"{self.member}.{extension_of(file)}"
+        entry.members[member] = partial(
+            _read_paired, self._root / file, member, extension_of(entry.picture)
+        )
+        if self._is_mask:
+            collection.masks.add(member)
+
+    def attach(self, files: list[str], entries: list[Entry], collection: Collection) -> None:
+        """Give each of the files that match to the entries that it is named after."""
         owners = defaultdict(list)
         for entry in entries:
             for path in _paths_to(entry.picture):
                 owners[path].append(entry)
         given: dict[str, str] = {}
         orphans = []
-        for name in paired:
-            found = next(filter(None, map(owners.get, self._owner_paths(name))), [])
+        for file in files:
+            found = next(filter(None, map(owners.get, self._owner_paths(file))), [])
             pictures = sorted({entry.picture for entry in found})
             if len(set(map(stem_of, pictures))) > 1:
                 raise ShardpipeError(
-                    f"{printable(name)} could belong to {abridge(pictures, 3)}. Name the other "
-                    "paired pictures with a --pair each, or move them away."
+                    f"{printable(file)} could belong to {abridge(pictures, 3)}. Name the other "
+                    "paired pictures with a --pair or --mask each, or move them away."
                 )
             for entry in found:
-                if (first := given.setdefault(entry.picture, name)) != name:
+                if (first := given.setdefault(entry.picture, file)) != file:
                     raise ShardpipeError(
                         printable(
-                            f"Both {first} and {name} match --pair {self.flag} for "
-                            f"{entry.picture}. Add the extension to the flag, or remove one."
+                            f"Both {first} and {file} match {self.flag} for {entry.picture}. "
+                            "Give more of the name or the extension, or remove one."
                         )
                     )
-                entry.members[f"{self._member}.{extension_of(name)}"] = name
+                self.give(entry, file, collection)
             if not found:
-                orphans.append(name)
-        collection.ignored["paired pictures that belong to no picture"] += orphans
+                orphans.append(file)
+        if not given:
+            raise ShardpipeError(
+                f"{self.flag} finds nothing for any picture. It takes a column of the metadata, "
+                "or a name: `mask` finds a_mask.png, a.mask.png or masks/a.png for a.jpg, within "
+                "the folder that is packed."
+            )
+        collection.ignored["paired files that belong to no picture"] += orphans
         collection.advice += advise(
-            f"Files that match --pair {self.flag}, but belong to no picture",
+            f"Files that match {self.flag}, but belong to no picture",
             orphans,
             "They were not packed.",
         )
         collection.advice += advise(
-            f"Pictures with nothing that matches --pair {self.flag}",
+            f"Pictures with nothing that matches {self.flag}",
             [entry.picture for entry in entries if entry.picture not in given],
-            "They were packed without that member.",
+            "They were packed without that member, and a stream that reads it leaves them out.",
         )
 
-    def _owner_paths(self, paired: str) -> Iterator[_Path]:
+    def _owner_paths(self, file: str) -> Iterator[_Path]:
         """Where its picture may be, the likeliest first."""
-        *folders, stem = _path(paired)
-        if not self._name:
-            yield *folders, stem
-            return
-        bare = self._suffix.sub("", stem)
-        if bare != stem:
-            yield *folders, bare
-        for depth, folder in enumerate(folders):
-            if self._suffix.search(folder):
-                for instead in ([_ANY_FOLDER], []):
-                    yield *folders[:depth], *instead, *folders[depth + 1 :], bare
+        *folders, stem = _path(file)
+        bare = self._suffix.sub("", stem) if self._name else stem
+        yield *folders, bare
+        named = [folder for folder in folders if self._name and self._suffix.search(folder)]
+        for depth in map(folders.index, named):
+            for instead in ([_ANY_FOLDER], []):
+                yield *folders[:depth], *instead, *folders[depth + 1 :], bare
+        yield _ANY_PARTS, *(f for f in _without_parts(file) if f not in named), bare
 
 
-def _path(name: str) -> _Path:
-    return tuple(folded(stem_of(name)).split("/"))
+def pairings_of(root: Path, masks: Sequence[str], pairs: Sequence[str]) -> list[Pairing]:
+    pairings = [Pairing(root, value, True) for value in dict.fromkeys(masks)]
+    pairings += [Pairing(root, value, False) for value in dict.fromkeys(pairs)]
+    first: dict[str, Pairing] = {}
+    for pairing in pairings:
+        if (other := first.setdefault(pairing.member, pairing)) is not pairing:
+            raise ShardpipeError(
+                f"{other.flag} and {pairing.flag} would both be stored as {pairing.member}. "
+                "Keep one: a name with no extension matches every format."
+            )
+    return pairings
+
+
+def set_aside(pairings: Sequence[Pairing], files: list[str]) -> dict[Pairing, list[str]]:
+    """The files that each pairing matches. Of `mask` and `hair_mask`, the longer name wins."""
+    paired: dict[Pairing, list[str]] = {pairing: [] for pairing in pairings}
+    longest_first = sorted(pairings, key=lambda pairing: -len(pairing.member))
+    for file in files:
+        if pairing := next((each for each in longest_first if each.matches(file)), None):
+            paired[pairing].append(file)
+    return paired
+
+
+def _path(file: str) -> _Path:
+    return tuple(folded(stem_of(file)).split("/"))
+
+
+def _without_parts(file: str) -> list[str]:
+    return [folded(folder) for folder in file.split("/")[:-1] if not names_a_part(folder)]
 
 
 def _paths_to(picture: str) -> Iterator[_Path]:
+    """Each `_Path` by which a paired file may point at it."""
     *folders, stem = _path(picture)
     for name in (stem, folded(posixpath.basename(picture)), ""):  # "": 7/mask.png for 7/image.png
         yield *folders, name
     for depth in range(len(folders)):
         yield *folders[:depth], _ANY_FOLDER, *folders[depth + 1 :], stem
+    yield _ANY_PARTS, *_without_parts(picture), stem
 
 
-def add_picture_columns(
-    records: list[Record],
-    entries: list[Entry],
-    find: Callable[[Record, str], str | None],
-    collection: Collection,
-) -> None:
-    """Give each entry the pictures that its record's other columns name.
-
-    A column counts if it names a picture that is no sample. One that only points at other samples,
-    as `duplicate_of` would, stays a value in the `json`.
-    """
-    samples = {entry.picture for entry in entries}
-    columns = dict.fromkeys(
-        column
-        for record in records
-        for column, cell in record.columns.items()
-        if isinstance(cell, str) and kind_of(extension_of(cell.strip())) == "picture"
-    )
-    taken: set[str] = set()
-    for column in columns:
-        pictures = [find(record, record.text(column) or "") for record in records]
-        if samples.issuperset(filter(None, pictures)):
-            continue
-        name = member_name(re.sub(r"(?i)[\W_]*file[\W_]?name$", "", column))
-        while name in taken:
-            name += "_"
-        taken.add(name)
-        for entry, picture in zip(entries, pictures, strict=True):
-            if picture:
-                entry.members[f"{name}.{extension_of(picture)}"] = picture
-        collection.advice += advise(
-            f'Rows whose column "{column}" names no picture in the folder',
-            [record.place for record, found in zip(records, pictures, strict=True) if not found],
-            "They were packed without that member.",
+def _read_paired(
+    path: Path, member: str, main: str, members: Members, found: list[Finding]
+) -> bytes:
+    """Its bytes, once it is known to lie the same way up as the picture in `members[main]`."""
+    data, header = read_file(path), picture_header(members[main])
+    try:
+        size = picture_header(data).upright if is_spatial(member) else shape_of(member, data)[:2]
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    if len(size) == 2 and not same_ratio(size, header.upright):
+        if header.orientation > 4 and same_ratio(size[::-1], header.upright):
+            raise ValueError(
+                f"its EXIF tag turns it, and {path} is not turned with it. Turn that file "
+                "upright, or remove the picture's tag"
+            )
+        found.append(
+            Finding(
+                f"Samples whose .{member} has another aspect ratio than their picture",
+                "Streams and --resize stretch it over the picture.",
+            )
         )
-
-
-def member_name(text: str) -> str:
-    return "_".join(re.findall(r"[a-z0-9]+", text.lower())) or "pair"
-
-
-def set_aside(
-    pairings: Sequence[Pairing], pictures: list[str]
-) -> tuple[list[str], dict[Pairing, list[str]]]:
-    """The pictures that are samples, and those that each pairing matches."""
-    paired: dict[Pairing, list[str]] = {pairing: [] for pairing in pairings}
-    samples: list[str] = []
-    for name in pictures:
-        next((paired[p] for p in pairings if p.matches(name)), samples).append(name)
-    if not samples:
-        flags = abridge([pairing.flag for pairing in pairings])
-        raise ShardpipeError(f"--pair {flags} matches every picture, which leaves no sample.")
-    return samples, paired
+    return data

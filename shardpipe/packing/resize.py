@@ -21,6 +21,9 @@ from shardpipe.formats.limits import unzipped
 from shardpipe.formats.pictures import open_picture
 from shardpipe.formats.pictures.header import picture_header
 from shardpipe.geometry import Geometry, before_packing, center_crop
+from shardpipe.packing.advice import Finding
+from shardpipe.packing.boxes import box_format, move_boxes
+from shardpipe.packing.findings import left_behind
 from shardpipe.packing.sample import Collection, Members
 from shardpipe.plan.buckets import Buckets
 from shardpipe.schedule.fields import FIT_RECORD, lay_out
@@ -30,22 +33,30 @@ FULL_COLOUR_QUALITY = 95  # below it, colour is stored at half size, which decod
 
 
 class Resizer:
-    """The main picture becomes a `jpg`. The others get its crop, and keep their names."""
+    """Fits samples to their buckets.
+
+    The main picture becomes a `jpg`. Other pictures, masks and boxes get its crop, and keep their
+    names. The members in `copied` may hold boxes that do not follow.
+    """
 
     def __init__(
-        self, collection: Collection, buckets: Buckets, quality: int, masks: frozenset[str]
+        self, collection: Collection, buckets: Buckets, quality: int, copied: frozenset[str]
     ) -> None:
-        self._grouping, self._quality, self._masks = grouping_of(buckets), quality, masks
-        shaped = [e for e in collection.extensions if codec_for(e).maskable]
-        if unknown := sorted(masks - set(shaped)):
+        self._grouping, self._quality, self._copied = grouping_of(buckets), quality, copied
+        self._masks, self._yolo = collection.masks, collection.yolo
+        pictures = set(filter(is_spatial, collection.extensions))
+        others = sorted(set(collection.extensions) - pictures - self._masks)
+        if unknown := sorted(copied - set(others)):
             raise ShardpipeError(
-                f"--mask {abridge(unknown)} is none of the pictures and arrays: {abridge(shaped)}."
+                f"--copy {abridge(unknown)} is none of the members that are no picture or mask: "
+                f"{abridge(others)}."
             )
-        self._main = lay_out({}, set(shaped) - masks, False, collection.together).picture
-        if not self._main or "jpg" in masks:
+        self._main = lay_out({}, pictures - self._masks, False, collection.together).picture
+        if not self._main or "jpg" in self._masks:
             raise ShardpipeError("--resize needs a picture that is no mask, and stores it as jpg.")
 
-    def __call__(self, members: Members) -> Members:
+    def __call__(self, members: Members, found: list[Finding]) -> Members:
+        """The members as they are stored. What was cut off or left behind is added to `found`."""
         main = next((extension for extension in self._main if extension in members), None)
         if main is None:
             wanted = abridge([f".{extension}" for extension in self._main])
@@ -57,18 +68,35 @@ class Resizer:
         data = unzipped(main, fitted.pop(main))
         size = picture_header(data).upright
         geometry = center_crop(size, self._grouping.bucket_of(size).target or size)
-        for extension in fitted:
-            if extension in self._masks or is_spatial(extension):
-                fit = _mask if extension in self._masks else _paired
-                content = fit(extension, unzipped(extension, members[extension]), geometry)
+        for extension, stored in fitted.items():
+            if extension in self._copied:
+                continue
+            if (content := self._follow(extension, stored, geometry, found)) is not None:
                 zipped = extension.endswith(".gz")
                 fitted[extension] = gzip.compress(content, mtime=0) if zipped else content
+            if extension not in self._masks and (content is None or is_spatial(extension)):
+                found += left_behind(extension, stored, geometry)
         fitted["jpg"] = data if _is_ready(data, geometry) else self._jpeg(data, geometry)
         corner = geometry.corner
         if FIT_RECORD in members:  # it was fitted before
             size, corner = before_packing(geometry, json.loads(members[FIT_RECORD]))
         record = {"original_size": size, "crop_top_left": corner}
         return fitted | {FIT_RECORD: json.dumps(record).encode()}
+
+    def _follow(
+        self, extension: str, stored: bytes, geometry: Geometry, found: list[Finding]
+    ) -> bytes | None:
+        """A member that follows the main picture, unzipped, or None for one that does not."""
+        try:
+            if extension in self._masks:
+                return _mask(extension, unzipped(extension, stored), geometry)
+            if is_spatial(extension):
+                return _paired(extension, unzipped(extension, stored), geometry)
+            if form := box_format(extension, stored, self._yolo):
+                return move_boxes(form, unzipped(extension, stored), geometry, found)
+        except ValueError as error:
+            raise ValueError(f"its .{extension}: {error}") from None
+        return None
 
     def _jpeg(self, data: bytes, geometry: Geometry) -> bytes:
         pixels = fit_picture(data, Context(geometry))

@@ -1,17 +1,32 @@
 """What there is to pack. All samples are listed before any is read."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from shardpipe.codecs.table import codec_for
+from shardpipe.errors import ShardpipeError, abridge
 from shardpipe.packing.advice import Finding
 
 Members = dict[str, bytes]  # by extension
 
 YOLO_BOXES = "boxes.txt"
 COCO_BOXES = "boxes.json"
+
+
+class SourceOptions(NamedTuple):
+    """The flags that say how to read the source, under their own names."""
+
+    allow_splits: bool
+    yolo: bool
+    images: Path | None
+    mask: list[str]
+    pair: list[str]
+    metadata: Path | None
+    picture_column: str | None
+    caption_column: str | None
 
 
 class LooseSample(NamedTuple):
@@ -32,12 +47,28 @@ class Collection:
 
     samples: list[LooseSample] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)  # the name of each `cls`
-    box_classes: list[str | None] = field(default_factory=list)  # of each box label; None in gaps
+    box_classes: dict[int, str] = field(default_factory=dict)  # the name of each box's label
     advice: list[str] = field(default_factory=list)  # on what was not used, or was guessed
     caption_files: bool = False  # whether `txt` is whatever file lay beside the picture
     faults: list[str] = field(default_factory=list)  # one line for each sample that is left out
     ignored: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     extensions: list[str] = field(default_factory=list)  # of all members
-    masks: frozenset[str] = frozenset()  # the paired pictures that are named as masks
+    masks: set[str] = field(default_factory=set)  # the extensions whose values must stay intact
+    yolo: bool = False  # whether text of any extension may be YOLO labels
     together: Callable[[str, str], bool] = lambda first, second: False  # in any one sample
-    shards: set[Path] = field(default_factory=set)  # that it reads, and which must stay
+    needed: set[Path] = field(default_factory=set)  # files that it reads, and which must stay
+
+    def declare_masks(self, typed: Iterable[str]) -> None:
+        """Take the values of --mask that name a member."""
+        masks = {extension.strip(" .").lower() for extension in typed}
+        usable = [extension for extension in self.extensions if codec_for(extension).maskable]
+        if unknown := sorted(masks - set(usable)):
+            raise ShardpipeError(
+                f"--mask {abridge(unknown)} is none of the pictures and arrays: {abridge(usable)}."
+            )
+        self.masks |= masks
+
+
+def same_ratio(first: Sequence[float], second: Sequence[float]) -> bool:
+    """Whether two sizes have one aspect ratio, give or take the pixel that a resize rounds away."""
+    return abs(first[0] * second[1] - first[1] * second[0]) <= max(*first, *second)

@@ -19,6 +19,8 @@ _SPLIT = re.compile(
 
 
 class _Name(NamedTuple):
+    """A folder's name, taken apart."""
+
     split: str  # the word that could name one
     subject: tuple[str, ...]  # what else it says: "cars" in `cars_train`, "tube" in `test_tube`
 

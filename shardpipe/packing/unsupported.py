@@ -7,6 +7,8 @@ from shardpipe.codecs.table import CODECS, codec_for
 
 
 class Format(NamedTuple):
+    """A kind of file, in the singular and the plural, and what to do with it."""
+
     one: str
     many: str
     way_out: str
@@ -21,7 +23,8 @@ TABLE = Format(
     "a table",
     "tables",
     "Captions and labels are read from a metadata.jsonl or metadata.csv in the folder of "
-    "pictures, with a column file_name.",
+    "pictures, with a column file_name. For other names, pack that folder with --metadata and "
+    "--picture-column.",
 )
 PICTURE = Format("a single picture", "pictures", "Give the folder that holds it.")
 _PARQUET = Format(

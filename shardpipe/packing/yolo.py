@@ -1,79 +1,75 @@
 """YOLO folders: `labels/a.txt` for `images/a.jpg`, and the names of the classes."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import cache, partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import yaml  # type: ignore[import-untyped]
+import yaml  # type: ignore[import-untyped, unused-ignore]
 
 from shardpipe.codecs.text import read_text
-from shardpipe.errors import printable
+from shardpipe.errors import ShardpipeError, printable
 from shardpipe.formats.yolo import read_objects
 from shardpipe.packing.advice import Finding, advise
 from shardpipe.packing.entry import Entry, read_file
 from shardpipe.packing.files import Names, stem_of
-from shardpipe.packing.labels import names_by_number
 from shardpipe.packing.sample import YOLO_BOXES, Collection, Members
 from shardpipe.packing.splits import split_in
 
-LABEL_FOLDERS = {"images": "labels", "Images": "Labels"}
-NAME_LISTS = ("classes.txt", "classes.names", "obj.names")
-MAX_PROBED = 100  # label files that are read to tell whether they are YOLO's
-
-_NUMBERS = re.compile(rb"\d[\d.e+-]*([ \t,]+[-+.]*\d[\d.e+-]*){4}", re.I)
+LABEL_FOLDERS = {"images": "labels", "Images": "Labels", "JPEGImages": "labels"}
+NAME_LISTS = ("classes.txt", "classes.names", "obj.names", "_darknet.labels")
 
 
 def add_yolo_labels(root: Path, entries: list[Entry], collection: Collection) -> set[str]:
-    """Give each picture its label file. Return the files accounted for, as paths from `root`.
-
-    There are none if this is no YOLO folder.
-    """
+    """Give each picture its label file. Return the files accounted for, as paths from `root`."""
     root = Path(os.path.abspath(root))  # links stay, since `images` is often one
-    listing = cache(_text_files)
-    finder = cache(lambda folder: Names(listing(folder)))
-    label_folder = cache(lambda folder: _label_folder(root / folder))
+    label_folder = cache(lambda parent: _label_folder(root / parent))
+    label_files = cache(lambda folder: Names(_text_files(folder)))
     labelled: list[tuple[Entry, Path]] = []
+    backgrounds = []
     folders: dict[Path, Path] = {}  # each folder of labels, with the folder that holds `labels`
     for entry in entries:
         parent, _, name = entry.picture.rpartition("/")
-        if found := label_folder(parent):
-            folder, folders[folder] = found
-            if file := finder(folder).find(f"{stem_of(name)}.txt") or finder(folder).find(
-                f"{name}.txt"
-            ):
-                labelled.append((entry, folder / file))
-    paths = [path for _, path in labelled]
-    if not _are_yolo(paths):
-        return set()
+        folder, home = label_folder(parent)
+        folders[folder], find = home, label_files(folder).find
+        if file := find(f"{stem_of(name)}.txt") or find(f"{name}.txt"):
+            labelled.append((entry, folder / file))
+        else:
+            backgrounds.append(entry.picture)
+    if entries and not labelled:
+        raise ShardpipeError(
+            f"--yolo finds no label file for any picture, such as {printable(backgrounds[0])}. "
+            "The labels of images/a.jpg are in labels/a.txt, or in a.txt beside it."
+        )
 
     descriptions = list(_descriptions(folders))
-    description = _read_description(descriptions, collection)
-    keypoints = _bare_keypoints(description)
+    keypoints = _bare_keypoints(_read_description(descriptions, collection))
     for entry, path in labelled:
         entry.members[YOLO_BOXES] = partial(_read_labels, path, keypoints)
 
-    present = {folder / name for folder in folders for name in listing(folder)}
-    orphans = sorted(os.path.relpath(path, root) for path in present - {*paths, *descriptions})
+    present = {folder / name for folder in folders for name in _text_files(folder)}
+    unused = present - {path for _, path in labelled} - set(descriptions)
+    orphans = sorted(os.path.relpath(path, root) for path in unused)
     collection.ignored["label files with no picture"] = orphans
+    collection.advice += advise("Label files with no picture", orphans, "They were not packed.")
     collection.advice += advise(
-        "Label files that have no picture, and were not packed",
-        orphans,
-        "labels/a.txt belongs to images/a.jpg. A picture with no label file is a background.",
+        "Pictures with no label file", backgrounds, "They are backgrounds, with no boxes."
     )
     return {os.path.relpath(path, root) for path in (*present, *descriptions)}
 
 
-def _label_folder(pictures: Path) -> tuple[Path, Path] | None:
-    """The path with its last `images` replaced by `labels`, and the part before that."""
+def _label_folder(pictures: Path) -> tuple[Path, Path]:
+    """The path with its last `images` replaced by `labels`, and the part before that.
+
+    Where there is no such folder, the labels lie beside the pictures, as Darknet keeps them.
+    """
     for folder in (pictures, *pictures.parents):
-        if labels := LABEL_FOLDERS.get(folder.name):
-            return folder.parent / labels / pictures.relative_to(folder), folder.parent
-    return None
+        if name := LABEL_FOLDERS.get(folder.name):
+            if (folder.parent / name).is_dir():
+                return folder.parent / name / pictures.relative_to(folder), folder.parent
+            break
+    return pictures, pictures.parent
 
 
 def _text_files(folder: Path) -> list[str]:
@@ -81,28 +77,15 @@ def _text_files(folder: Path) -> list[str]:
     return [name for name in names if name.lower().endswith(".txt") and not name.startswith(".")]
 
 
-def _are_yolo(paths: list[Path]) -> bool:
-    """A folder named labels may as well hold captions, class numbers or KITTI's rows."""
-    lines = list(islice(_first_lines(paths), MAX_PROBED))
-    return any(map(_NUMBERS.match, lines)) if lines else bool(paths)
-
-
-def _first_lines(paths: list[Path]) -> Iterator[bytes]:
-    for path in paths:
-        with suppress(ValueError):  # it is reported with its sample
-            # Without their NULs and byte-order mark, UTF-16 files are known too, and then refused.
-            data = read_file(path).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe").strip()
-            yield from data.splitlines()[:2]
-
-
 def _descriptions(folders: dict[Path, Path]) -> Iterator[Path]:
     """The files that may name the classes, the likeliest first."""
     homes = list(dict.fromkeys(folders.values()))
     homes += [home.parent for home in homes if split_in(home.name)]  # data/train/images
-    for home in homes:
-        yield from sorted(home.glob("*.y*ml"), key=lambda path: (path.stem != "data", path))
-    for folder in (*homes, *(home / "labels" for home in homes), *folders):
-        yield from filter(Path.is_file, (folder / name for name in NAME_LISTS))
+    places = dict.fromkeys([*folders, *(home / "labels" for home in homes), *homes])
+    for place in places:
+        yield from sorted(place.glob("*.y*ml"), key=lambda path: (path.stem != "data", path))
+    for place in places:
+        yield from filter(Path.is_file, (place / name for name in NAME_LISTS))
 
 
 def _read_description(paths: Iterable[Path], collection: Collection) -> dict[str, Any]:
@@ -117,7 +100,7 @@ def _read_description(paths: Iterable[Path], collection: Collection) -> dict[str
             names = description.get("names") if isinstance(description, dict) else None
             if names and isinstance(names, list | dict):
                 numbered = names.items() if isinstance(names, dict) else enumerate(names)
-                collection.box_classes = names_by_number({int(n): str(s) for n, s in numbered})
+                collection.box_classes = {int(number): str(name) for number, name in numbered}
                 return description
         except (ValueError, yaml.YAMLError) as error:
             cause = " ".join(str(error).split())

@@ -149,6 +149,6 @@ def test_a_bad_flag_gets_one_line(photos, tmp_path, flags, cause):
 
 def test_a_bad_source_gets_one_line(tmp_path):
     assert "holds no picture" in refusal("pack", tmp_path, "-o", tmp_path / "out")
-    assert "is neither" in refusal("pack", tmp_path / "gone", "-o", tmp_path / "out")
+    assert "is none of these" in refusal("pack", tmp_path / "gone", "-o", tmp_path / "out")
     (tmp_path / "other.json").write_text(json.dumps([1]))
     assert "not a shardpipe manifest" in refusal("pack", tmp_path / "other.json", "-o", tmp_path)
