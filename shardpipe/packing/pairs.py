@@ -153,10 +153,11 @@ def _without_parts(file: str) -> list[str]:
 def _paths_to(picture: str) -> Iterator[_Path]:
     """Each `_Path` by which a paired file may point at it."""
     *folders, stem = _path(picture)
-    for name in (stem, folded(posixpath.basename(picture)), ""):  # "": 7/mask.png for 7/image.png
+    yield *folders, ""  # 7/mask.png for 7/image.png
+    for name in stem, folded(posixpath.basename(picture)):
         yield *folders, name
-    for depth in range(len(folders)):
-        yield *folders[:depth], _ANY_FOLDER, *folders[depth + 1 :], stem
+        for depth in range(len(folders)):
+            yield *folders[:depth], _ANY_FOLDER, *folders[depth + 1 :], name
     yield _ANY_PARTS, *_without_parts(picture), stem
 
 

@@ -24,8 +24,8 @@ def one(**annotation):
         ("annotations/instances_val2017.json", "a.jpg", "val2017/a.jpg", ()),
         ("train/_annotations.coco.json", "a.jpg", "train/a.jpg", ()),  # Roboflow
         ("annotations/instances_default.json", "a.jpg", "images/default/a.jpg", ()),  # CVAT
-        ("result.json", "C:\\Users\\me\\images\\A.jpg", "images/a.jpg", ()),
-        ("boxes.json", "a.jpg", "elsewhere/a.jpg", ("--images", "elsewhere")),
+        ("result.json", "C:\\Users\\me\\images\\a.jpg", "images/a.jpg", ()),
+        ("boxes.json", "A.JPG", "elsewhere/a.jpg", ("--images", "elsewhere")),
     ],
 )
 def test_layouts(pack_files, out, source, file_name, picture, flags):

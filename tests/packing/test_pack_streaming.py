@@ -1,4 +1,4 @@
-"""What `pack` writes is streamed with the `fields=` that it prints, and boxes lie on their objects."""
+"""Packed shards are streamed with the `fields=` that `pack` prints, and their boxes still fit."""
 
 import json
 import shlex

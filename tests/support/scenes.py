@@ -8,7 +8,7 @@ from PIL import Image
 
 COLOURS = np.array([(255, 0, 0), (0, 255, 0), (0, 0, 255)], np.uint8)  # of labels 0, 1 and 2
 WIDTH, HEIGHT = 240, 120
-# x, y, width, height. A square from the centre keeps the first, cuts the second, and loses the third.
+# x, y, width, height. The centre square keeps the first, cuts the second, and loses the third.
 OBJECTS = {0: (72, 12, 48, 36), 1: (150, 60, 60, 48), 2: (6, 24, 30, 60)}
 
 # What makes an upright picture into the stored one, for each EXIF orientation.
