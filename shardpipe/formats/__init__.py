@@ -3,5 +3,6 @@
 tar        walks the entries of a tar stream
 names      a member's name: its key and extension, or litter
 limits     the largest members, and `.gz`
+yolo       the lines of a YOLO label file
 pictures/  a picture's header, and each format opened without its metadata
 """
