@@ -61,6 +61,7 @@ def collect_folder(
         pairing.attach(files, entries, collection)
     if options.yolo:
         taken |= add_yolo_labels(root, entries, collection)
+        collection.ignored[OTHER_TYPES] = sorted(set(collection.ignored[OTHER_TYPES]) - taken)
 
     column = columns.caption_column(records, options.caption_column) if records else None
     if records and column:
@@ -73,7 +74,7 @@ def collect_folder(
         _label_by_folder(root, output, entries, [*others, *taken], collection)
     collection.ignored["files that no sample uses"] = [*strays, *seconds]
     if not coco:  # whose folder may hold other splits, with their annotations
-        unused = [name for name in strays + collection.ignored[OTHER_TYPES] if name not in taken]
+        unused = strays + collection.ignored[OTHER_TYPES]
         _advise_on_files([entry.picture for entry in entries], unused, seconds, collection)
     _add_samples(root, entries, collection)
     collection.declare_masks(arrays)

@@ -70,4 +70,6 @@ def _what_else(location: str) -> str:
             "is a URL that does not end in .json. Copy a folder of pictures to a disk first. For "
             "tar shards, `shardpipe index` writes a manifest."
         )
+    if path.lower().endswith((".yaml", ".yml")):
+        return "is YAML. For a YOLO dataset, give the pictures' folder of one split, and --yolo."
     return "is a file of another kind. A manifest's name ends in .json."

@@ -195,6 +195,7 @@ def test_what_a_resize_leaves_behind(tmp_path, extension, data, flags, said):
         ("metadata.csv", "a table"),
         ("a.jpg", "a single picture"),
         ("a.mp4", "a video"),
+        ("data.yaml", "YAML"),
         ("a.bin", "a file of another kind"),
     ],
 )

@@ -26,7 +26,8 @@ def test_layouts(pack_files, out, source, picture, labels, names):
     report = pack_files(files, "--yolo", source=source)
     (members,) = unpacked(out).values()
     assert members.keys() == {"jpg", "name.txt", "boxes.txt"}
-    assert members["boxes.txt"].decode() == LABELS and not report["advice"]
+    assert members["boxes.txt"].decode() == LABELS
+    assert not report["advice"] and not report["ignored"]
     record = json.loads((out / "boxes-and-masks.json").read_text())
     assert report["box_classes"] == record["box_classes"] == {"0": "no", "1": "traffic light"}
 
