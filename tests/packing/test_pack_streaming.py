@@ -5,7 +5,7 @@ import shlex
 
 import numpy as np
 import pytest
-from support import examples
+from support import examples, picture
 from support.commands import printed, unpacked, write_folder
 from support.scenes import OBJECTS, classes, coco, encoded, scene, visible, yolo
 
@@ -57,6 +57,36 @@ def test_boxes_lie_on_their_objects(pack_files, out, make, sizes):
         assert sorted(counts)[:2] == [0, 0] and sorted(counts)[2] >= 2
 
 
+@pytest.mark.parametrize("form", ["yolo", "coco"])
+def test_resized_shards_give_the_boxes_that_a_stream_makes_of_the_originals(pack_files, out, form):
+    random, files, images, annotations = np.random.default_rng(0), {}, [], []
+    for n in range(30):
+        size = random.integers(20, 200, 2)
+        shares = np.hstack([random.uniform(0, 0.9, (5, 2)), random.uniform(0.02, 0.4, (5, 2))])
+        files[f"images/{n}.jpg"] = picture(*size.tolist(), n)
+        files[f"labels/{n}.txt"] = "".join(
+            f"{label} {x + w / 2} {y + h / 2} {w} {h}\n"
+            for label, (x, y, w, h) in enumerate(shares)
+        )
+        images.append({"id": n, "file_name": f"{n}.jpg"})
+        annotations += [
+            {"image_id": n, "category_id": label, "bbox": box}
+            for label, box in enumerate((shares * np.tile(size, 2)).tolist())
+        ]
+    files["c.json"] = json.dumps({"images": images, "annotations": annotations})
+    source, flags = (".", ["--yolo"]) if form == "yolo" else ("c.json", [])
+    fields = fields_in(pack_files(files, *flags, source=source, run=printed))
+    printed("pack", out / "manifest.json", "-o", out / "small", "--resize", "56x40")
+    (before,), (after,) = (
+        sp.ValStream(folder / "manifest.json", batch_size=30, buckets=["56x40"], fields=fields)
+        for folder in (out, out / "small")
+    )
+    assert 30 < sum(len(row["labels"]) for row in before["boxes"]) < 150  # some are dropped
+    for first, second in zip(before["boxes"], after["boxes"], strict=True):
+        assert first["labels"].equal(second["labels"])
+        assert np.allclose(first["boxes"], second["boxes"], atol=1e-3)
+
+
 def test_the_fields_leave_out_no_sample_that_lacks_a_caption(pack_files, out):
     output = pack_files({"cat/a.jpg": None, "cat/a.txt": "x", "dog/b.png": None}, run=printed)
     fields = fields_in(output)
@@ -65,12 +95,12 @@ def test_the_fields_leave_out_no_sample_that_lacks_a_caption(pack_files, out):
 
 
 def test_the_page_runs(tmp_path, monkeypatch):
-    picture, mask = scene(), encoded(classes())
+    photo, mask = scene(), encoded(classes())
     files = {"coco/annotations/instances_train2017.json": coco("0.jpg", "1.jpg")}
     rows = []
     for n in range(2):
         folders = "yolo/images/train", "coco/train2017", "scenes/images", "fill50k/images"
-        files |= {f"{folder}/{n}.jpg": picture for folder in folders}
+        files |= {f"{folder}/{n}.jpg": photo for folder in folders}
         files |= {f"{folder}/{n}.png": mask for folder in ("scenes/masks", "scenes/depth")}
         files |= {f"yolo/labels/train/{n}.txt": yolo(), f"fill50k/hints/{n}.png": mask}
         rows.append({"image": f"images/{n}.jpg", "conditioning_image": f"hints/{n}.png"})
