@@ -10,12 +10,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from shardpipe.crops import CenterCrop as CenterCrop
+    from shardpipe.crops import Letterbox as Letterbox
+    from shardpipe.crops import RandomResizedCrop as RandomResizedCrop
     from shardpipe.decode.recipe import Decode as Decode
     from shardpipe.decode.recipe import Skip as Skip
     from shardpipe.errors import ShardpipeError as ShardpipeError
+    from shardpipe.fields import Boxes as Boxes
+    from shardpipe.fields import Field as Field
+    from shardpipe.fields import Mask as Mask
+    from shardpipe.fields import Picture as Picture
     from shardpipe.manifest.indexing.build import build_manifest as build_manifest
     from shardpipe.plan.buckets import Buckets as Buckets
-    from shardpipe.schedule.fields import Mask as Mask
     from shardpipe.schedule.mix import Mix as Mix
     from shardpipe.shardlist.batches import bucket_batches as bucket_batches
     from shardpipe.shardlist.reading import read_shards as read_shards
@@ -28,12 +34,18 @@ if TYPE_CHECKING:
     from shardpipe.stream.val import ValStream as ValStream
 
 _HOMES = {
+    "Boxes": "fields",
     "Buckets": "plan.buckets",
+    "CenterCrop": "crops",
     "Decode": "decode.recipe",
+    "Field": "fields",
+    "Letterbox": "crops",
     "Loader": "stream.loader",
-    "Mask": "schedule.fields",
+    "Mask": "fields",
     "Means": "stream.means",
     "Mix": "schedule.mix",
+    "Picture": "fields",
+    "RandomResizedCrop": "crops",
     "Remote": "storage.access",
     "ShardList": "shardlist.source",
     "ShardpipeError": "errors",

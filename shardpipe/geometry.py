@@ -1,13 +1,22 @@
 """Where a picture's pixels go: a box of the picture is mapped to a box of the output.
 
-A crop is a function that picks the two boxes. Every codec that fits a member to a bucket follows
-its `Geometry`, so pictures and masks agree whatever the crop. Height always comes before width.
+A crop picks the two boxes (see `crops`). Every codec that fits a member to a bucket follows its
+`Geometry`, so pictures, masks and boxes agree whatever the crop. Height comes before width, except
+in `affine`, which maps points as x and y.
 """
 
-from collections.abc import Callable
+import re
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 Size = tuple[int, int]  # (height, width)
+Colour = tuple[int, int, int]
+Slices = tuple[slice, slice]  # rows and columns
+
+MAX_SIDE = 16384  # of a target
+RATIO_TOLERANCE = 0.01  # of aspect ratios that count as the same, beyond the rounding of a side
 
 
 class Box(NamedTuple):
@@ -20,18 +29,24 @@ class Box(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """The map from an upright picture to its row of a batch."""
+    """The map from an upright picture to its row of a batch.
+
+    Most crops scale the whole picture and cut whole pixels out of that. One with `cuts_first` cuts
+    whole pixels out of the original, and scales those.
+    """
 
     original: Size
     source: Box  # the part of the original that is used
     target: Size
     destination: Box  # the whole pixels of the target that it fills; the rest is padding
     flipped: bool = False  # mirrored within the destination
+    cuts_first: bool = False
+    fill: Colour = (0, 0, 0)  # of a picture's padding
 
     @classmethod
-    def whole(cls, original: Size, target: Size) -> "Geometry":
+    def whole(cls, original: Size, target: Size, flipped: bool = False) -> "Geometry":
         """All of a picture, stretched over all of the target."""
-        return cls(original, Box(0, 0, *original), target, Box(0, 0, *target))
+        return cls(original, Box(0, 0, *original), target, Box(0, 0, *target), flipped)
 
     @property
     def scaled(self) -> Size:
@@ -43,16 +58,21 @@ class Geometry(NamedTuple):
         )
 
     @property
-    def cut(self) -> tuple[slice, slice]:
+    def cut(self) -> Slices:
         """The source box, as rows and columns of the picture once it is scaled and flipped."""
-        (rows, columns), (_, _, height, width) = self.scaled, map(int, self.destination)
-        top = min(round(self.source.top * rows / self.original[0]), rows - height)
-        left = min(round(self.source.left * columns / self.original[1]), columns - width)
+        return self.source_at(self.scaled)
+
+    def source_at(self, size: Size) -> Slices:
+        """The source box, as rows and columns of the picture once it has a size and is flipped."""
+        (rows, columns), (h, w), source = size, self.original, self.source
+        height, width = round(source.height * rows / h), round(source.width * columns / w)
+        top = min(round(source.top * rows / h), rows - height)
+        left = min(round(source.left * columns / w), columns - width)
         left = columns - width - left if self.flipped else left
         return slice(top, top + height), slice(left, left + width)
 
     @property
-    def paste(self) -> tuple[slice, slice]:
+    def paste(self) -> Slices:
         """The destination box, as rows and columns of the target."""
         top, left, height, width = map(int, self.destination)
         return slice(top, top + height), slice(left, left + width)
@@ -67,44 +87,33 @@ class Geometry(NamedTuple):
         rows, columns = self.cut
         return rows.start - int(self.destination.top), columns.start - int(self.destination.left)
 
-
-# (original, target, the visit's seed, flipped)
-Crop = Callable[[Size, Size, int, bool], Geometry]
-
-
-def center_crop(original: Size, target: Size, seed: int = 0, flipped: bool = False) -> Geometry:
-    return _covering(original, target, flipped, lambda spare: spare // 2)
-
-
-def random_crop(original: Size, target: Size, seed: int, flipped: bool) -> Geometry:
-    # One seed serves both axes, since only one of them has pixels to spare.
-    return _covering(original, target, flipped, lambda spare: seed % (spare + 1))
-
-
-CROPS: dict[str, Crop] = {"center": center_crop, "random": random_crop}
-
-
-def before_packing(geometry: Geometry, record: Any) -> tuple[Size, tuple[int, int]]:
-    """The true original and corner of a picture that `pack --resize` has fitted once already."""
-    try:
-        (h, w), (top, left) = map(int, record["original_size"]), map(int, record["crop_top_left"])
-        packed = center_crop((h, w), geometry.original)
-    except (KeyError, TypeError, ValueError, ZeroDivisionError):
-        raise ValueError("it lacks a sound original_size or crop_top_left") from None
-    if geometry.flipped:
-        left = packed.scaled[1] - packed.target[1] - left
-    rows, columns = (now / then for now, then in zip(geometry.scaled, packed.target, strict=True))
-    corner = geometry.corner
-    return (h, w), (corner[0] + round(top * rows), corner[1] + round(left * columns))
+    @property
+    def affine(self) -> NDArray[np.float64]:
+        """[2, 3], from (x, y, 1) in the original to the target. Pixel 0 reaches from 0 to 1."""
+        source, destination = self.source, self.destination
+        across, down = destination.width / source.width, destination.height / source.height
+        left = destination.left
+        if self.flipped:
+            across, left = -across, left + destination.width
+        return np.array(
+            [
+                [across, 0, left - across * source.left],
+                [0, down, destination.top - down * source.top],
+            ]
+        )
 
 
-def _covering(original: Size, target: Size, flipped: bool, start: Callable[[int], int]) -> Geometry:
-    """Scale until the target is covered. `start` picks where to cut, given the pixels to spare."""
-    (h, w), (height, width) = original, target
-    scale = max(height / h, width / w)
-    rows, columns = max(height, round(h * scale)), max(width, round(w * scale))
-    top, left = start(rows - height), start(columns - width)
-    if flipped:  # the cut is counted in the mirrored picture
-        left = columns - width - left
-    source = Box(top * h / rows, left * w / columns, height * h / rows, width * w / columns)
-    return Geometry(original, source, target, Box(0, 0, height, width), flipped)
+def parse_size(text: object) -> Size | None:
+    """From "WIDTHxHEIGHT". It is None for anything else, and for a side that is out of range."""
+    pattern = r"\s*([0-9]{1,9})\s*[xX\N{MULTIPLICATION SIGN}]\s*([0-9]{1,9})\s*"
+    match = re.fullmatch(pattern, text) if isinstance(text, str) else None
+    if not match or not all(1 <= int(side) <= MAX_SIDE for side in match.groups()):
+        return None
+    return int(match[2]), int(match[1])
+
+
+def same_ratio(first: Any, second: Any) -> Any:
+    """Whether one size could be the other, scaled. Each side may be an array of `int64`."""
+    (h1, w1), (h2, w2) = first, second
+    rounding = np.maximum(h1 + w1, h2 + w2)
+    return abs(h1 * w2 - h2 * w1) < rounding + RATIO_TOLERANCE * h1 * w2

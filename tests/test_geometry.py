@@ -9,7 +9,8 @@ from PIL import Image
 from shardpipe.codecs.base import Context
 from shardpipe.codecs.mask import MaskOf
 from shardpipe.codecs.table import codec_for
-from shardpipe.geometry import Box, Geometry, random_crop
+from shardpipe.crops import random_crop
+from shardpipe.geometry import Box, Geometry
 
 
 def test_a_crop_keeps_to_whole_pixels_of_the_scaled_picture():
@@ -33,7 +34,7 @@ def test_a_crop_keeps_to_whole_pixels_of_the_scaled_picture():
 def test_the_source_box_lands_in_the_destination_box(codec, padding, flipped):
     values = np.arange(48, dtype=np.uint8).reshape(6, 8)
     Image.fromarray(values).save(file := io.BytesIO(), "PNG")
-    geometry = Geometry((6, 8), Box(1, 2, 3, 4), (5, 9), Box(2, 1, 3, 4), flipped)
+    geometry = Geometry((6, 8), Box(1, 2, 3, 4), (5, 9), Box(2, 1, 3, 4), flipped, fill=(255,) * 3)
     expected = np.full((5, 9), padding)
     expected[2:5, 1:5] = values[1:4, 2:6][:, :: -1 if flipped else 1]
     assert (codec.decode(file.getvalue(), Context(geometry, flipped))[0] == expected).all()

@@ -8,6 +8,11 @@ picture/   pictures, decoded and fitted to their bucket
 array      npy; `archives` has the formats that hold several arrays
 text       captions and labels
 documents  JSON and MessagePack
-mask       a picture or an array whose values must stay intact
 tensors    decoded values to a column of a batch
+
+These are in no table, since a field asks for them:
+
+mask       a picture or an array whose values must stay intact
+boxes      bounding boxes, from YOLO text or a document
+custom     a user's function, or one part of a document, which `paths` finds
 """

@@ -13,6 +13,7 @@ class Npz(Codec):
     """NumPy's archive, as a dict of tensors. `numpy.load` would unpack any amount."""
 
     name = "npz"
+    has_keys = True
     imports = ("shardpipe.codecs.tensors",)
 
     def decode(self, data: bytes, context: Context) -> dict[str, Any]:
@@ -38,6 +39,7 @@ class Safetensors(Codec):
     """A safetensors file, as a dict of tensors."""
 
     name = "safetensors"
+    has_keys = True
     imports = ("safetensors.torch",)
 
     def decode(self, data: bytes, context: Context) -> dict[str, Any]:

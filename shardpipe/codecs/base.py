@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.geometry import Geometry, Size
+from shardpipe.geometry import Colour, Geometry, Size
 
 Shape = tuple[int, ...]
-Colour = tuple[int, int, int]
 
 
 class Context(NamedTuple):
@@ -20,6 +19,10 @@ class Context(NamedTuple):
     flipped: bool = False
     background: Colour = (255, 255, 255)
     out: NDArray[np.uint8] | None = None  # its row of the batch, if the codec has a `buffer_shape`
+    color_profile: bool = False  # whether to convert from an embedded one to sRGB
+    size: Size | None = None  # of the main picture, upright
+    seed: int = 0  # of this visit to the sample
+    shared: dict[Any, Any] | None = None  # for work that the fields of one member share
 
 
 class Codec:
@@ -37,6 +40,8 @@ class Codec:
     spatial = False  # its shape is (height, width): it can pick a bucket, and follows the crop
     stacks = False  # its values become one tensor where they agree
     maskable = False  # it has `stored_values`
+    has_keys = False  # its value is a document, which a field's `path` can reach into
+    unzips = True  # False gives `decode` the bytes with any `.gz` left as it is
     imports: tuple[str, ...] = ()  # loaded before any thread decodes, since a fork may come then
 
     def probe(self, data: bytes) -> Shape:
@@ -69,8 +74,11 @@ class Codec:
         """A shape as people write it."""
         return str(shape)
 
-    def buffer_shape(self, size: Size) -> Shape | None:
-        """The bytes of one row, if `decode` can write straight into the batch."""
+    def buffer_shape(self, size: Size | None) -> Shape | None:
+        """The bytes of one row, if `decode` can write straight into the batch.
+
+        `size` is that of the fitted picture, or None where it is not known.
+        """
         return None
 
     def view(self, buffer: NDArray[np.uint8]) -> NDArray[Any]:

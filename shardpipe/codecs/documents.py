@@ -10,6 +10,8 @@ from shardpipe.codecs.base import Codec, Context, unreadable
 
 
 class _Document(Codec):
+    has_keys = True
+
     def collate(self, values: list[Any]) -> Any:
         """Documents stay a list, even where a batch of them happens to be all numbers."""
         if all(isinstance(value, int | float | np.number | np.bool_) for value in values):

@@ -9,7 +9,7 @@ from shardpipe.formats.limits import unzipped
 
 # Where a sample has several pictures, the earliest extension is its main one.
 CODECS: dict[Codec, str] = {
-    picture.Picture(): (
+    picture.PictureCodec(): (
         "jpg jpeg jfif jpe webp avif png apng tif tiff bmp gif ppm pgm pbm pnm image img"
     ),
     text.Text(): "txt text transcript caption",

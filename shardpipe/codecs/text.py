@@ -28,7 +28,10 @@ class Label(Codec):
         # "3.0" is how a column of floats saves a 3. int() alone would also read "1_2", as 12.
         match = re.fullmatch(r"([+-]?\d{1,19})(\.0{1,2})?", text.strip())
         if not match or not -(1 << 63) <= int(match[1]) < 1 << 63:
-            raise ValueError(f"label {text[:40]!r} is not a whole number of 64 bits")
+            raise ValueError(
+                f"label {text[:40]!r} is not a whole number of 64 bits. To read a name or a list, "
+                "use a Field with a decode function"
+            )
         return int(match[1])
 
     def check_quickly(self, data: bytes) -> None:

@@ -4,6 +4,6 @@ recipe      the arguments that say how: `Decode`, `Skip`, the crop and the trans
 samples     one row read, and each member decoded by its codec
 draft       a batch in the making: transforms, failures and their spares, then collation
 transforms  the user's functions; `seeding` lends them the global generators
-collate     samples to a batch
+collate     samples to a batch; `columns` stacks or pads where a field asks for that
 device      keeps the trainer's default device away from batches
 """

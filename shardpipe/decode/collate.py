@@ -1,4 +1,4 @@
-"""Samples to a batch. Each member's codec makes its column."""
+"""Samples to a batch. A column is made as its field asks, or else by its member's codec."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,17 +8,23 @@ import numpy as np
 import torch
 
 from shardpipe.codecs.base import Unstackable
-from shardpipe.codecs.table import BYTES, codec_for
+from shardpipe.codecs.table import BYTES
 from shardpipe.codecs.tensors import as_tensor
+from shardpipe.decode.columns import Unfit, padded, stacked
+from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.schedule.fields import GEOMETRY_KEYS
+from shardpipe.fields import GEOMETRY_KEYS, Collate
 from shardpipe.schedule.rows import Row, Sample
 
 
 def collate(
-    rows: list[Row], samples: list[Sample], valid: list[bool], stacked: Mapping[str, torch.Tensor]
+    rows: list[Row],
+    samples: list[Sample],
+    valid: list[bool],
+    in_place: Mapping[str, torch.Tensor],
+    recipe: Recipe,
 ) -> Sample:
-    """`stacked` has the columns that were decoded straight into their batch tensor."""
+    """`in_place` has the columns that were decoded straight into their batch tensor."""
     pairs = list(zip(rows, samples, strict=True))
     batch: Sample = {
         "__key__": [sample.get("__key__", row.key) for row, sample in pairs],
@@ -26,14 +32,36 @@ def collate(
         "valid": torch.from_numpy(np.array(valid)),
     }
     for name in dict.fromkeys(name for sample in samples for name in sample):
-        if name in stacked:
-            batch[name] = stacked[name]
+        if name in in_place:
+            batch[name] = in_place[name]
         elif name not in batch:
-            batch[name] = _column(name, [sample.get(name) for sample in samples], rows)
+            values = [sample.get(name) for sample in samples]
+            if collation := recipe.collation(name):
+                batch |= _as_asked(name, values, collation, rows)
+            else:
+                batch[name] = _by_codec(name, values, rows, recipe)
     return batch
 
 
-def _column(name: str, values: list[Any], rows: list[Row]) -> Any:
+def _as_asked(name: str, values: list[Any], collation: Collate, rows: list[Row]) -> Sample:
+    if callable(collation):
+        try:
+            return {name: collation(values)}
+        except Exception as error:
+            cause = (
+                f'the collate function of "{name}" raised {error!r} on the batch that starts here.'
+            )
+            raise ShardpipeError(describe(rows[0].url, rows[0].key, cause)) from error
+    try:
+        if collation == "pad":
+            return dict(zip((name, f"{name}_length"), padded(values), strict=True))
+        return {name: stacked(values) if collation == "stack" else values}
+    except Unfit as error:
+        cause = f'"{name}" has collate="{collation}", and {error}.'
+        raise ShardpipeError(describe(rows[error.row].url, rows[error.row].key, cause)) from None
+
+
+def _by_codec(name: str, values: list[Any], rows: list[Row], recipe: Recipe) -> Any:
     if name in GEOMETRY_KEYS:  # pairs of whole numbers, unless a transform has changed them
         with suppress(TypeError, ValueError, RuntimeError):
             array = np.array(values)
@@ -41,7 +69,7 @@ def _column(name: str, values: list[Any], rows: list[Row]) -> Any:
                 return as_tensor(array if array.dtype.kind == "f" else array.astype(np.int64))
     member = rows[0].members.get(name)
     try:
-        return (codec_for(member[0]) if member else BYTES).collate(values)
+        return (recipe.codec(name, member[0]) if member else BYTES).collate(values)
     except Unstackable as error:
         odd = rows[error.row]
         cause = (

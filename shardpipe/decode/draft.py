@@ -73,12 +73,12 @@ class Draft:
 
     def _collated(self) -> Sample:
         samples = [self._samples[number] for number in range(len(self._rows))]
-        stacked = {}
+        in_place = {}
         for name, column in self._columns.items():
             whole = torch.from_numpy(column)
             if _are_rows_of(whole, [sample.get(name) for sample in samples]):
-                stacked[name] = whole
-        return collate(self._rows, samples, self._valid, stacked)
+                in_place[name] = whole
+        return collate(self._rows, samples, self._valid, in_place, self._recipe)
 
 
 def undecoded_batch(job: Job, recipe: Recipe, columns: Mapping[str, Any]) -> BatchResult:

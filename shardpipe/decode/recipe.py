@@ -1,18 +1,20 @@
 """The arguments that say how rows become a batch."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Real
 from typing import Any, Literal
 
 from shardpipe.codecs.base import Codec
 from shardpipe.codecs.table import codec_for
+from shardpipe.crops import CROP_CLASSES, Crop, CropArgument, crop_of
 from shardpipe.errors import ShardpipeError, one_of
-from shardpipe.geometry import CROPS, Crop
-from shardpipe.schedule.fields import Fields, Mask, parse_fields
+from shardpipe.fields import Collate, Field, Fields, ParsedFields, Picture, parse_fields
+from shardpipe.schedule.grouping import Grouping
+from shardpipe.schedule.layout import has_boxes
 from shardpipe.schedule.rows import Sample
-
-CropName = Literal["center", "random"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,11 +23,15 @@ class Decode:
 
     Args:
         background: The red, green and blue, each 0 to 255, that show through transparency.
+        color_profile: Convert a picture that has an embedded ICC profile to sRGB, as viewers do.
+            By default profiles are ignored, as in Pillow and torchvision. Masks never change.
     """
 
     background: tuple[int, int, int] = (255, 255, 255)
+    color_profile: bool = False
 
     def __post_init__(self) -> None:
+        one_of("color_profile", self.color_profile, True, False)
         colour = tuple(self.background) if isinstance(self.background, Sequence) else ()
         if len(colour) != 3 or not all(type(c) is int and 0 <= c <= 255 for c in colour):
             raise ShardpipeError(
@@ -63,27 +69,28 @@ class Recipe:
     decode: Decode | None
     crop: Crop
     flip: bool
-    special_fields: Mapping[str, Mask]  # by batch key: those that bring a codec of their own
+    fields: ParsedFields  # empty if every member is read under its own extension
     transform: Callable[[Sample], Sample] | None
     batch_transform: Callable[[Sample], Any] | None
     skip: Skip | None
+    _codecs: dict[tuple[str, str], Codec] = field(default_factory=dict, init=False)
 
     @classmethod
     def from_arguments(
         cls,
+        grouping: Grouping,
         *,
         decode: bool | Decode,
-        crop: CropName,
+        crop: CropArgument,
         flip: bool,
         fields: Fields | None,
         transform: Callable[[Sample], Sample] | None,
         batch_transform: Callable[[Sample], Any] | None,
         on_error: OnError,
     ) -> "Recipe":
-        if fields is not None:
-            parse_fields(fields)
+        parsed = {} if fields is None else parse_fields(fields)
         one_of("flip", flip, True, False)
-        one_of("crop", crop, *CROPS)
+        _check_geometry(crop, flip, parsed, grouping)
         check_transform("transform", transform)
         check_transform("batch_transform", batch_transform)
         if not isinstance(decode, Decode):
@@ -92,18 +99,63 @@ class Recipe:
             one_of("on_error", on_error, "raise", "skip")
         return cls(
             decode=decode if isinstance(decode, Decode) else Decode() if decode else None,
-            crop=CROPS[crop],
+            crop=crop_of(crop),
             flip=bool(flip),
-            special_fields={k: v for k, v in (fields or {}).items() if not isinstance(v, str)},
+            fields=parsed,
             transform=transform,
             batch_transform=batch_transform,
             skip=on_error if isinstance(on_error, Skip) else Skip() if on_error == "skip" else None,
         )
 
+    @cached_property
+    def gives_affine(self) -> bool:
+        return isinstance(self.crop, CROP_CLASSES) or has_boxes(self.fields)
+
     def codec(self, name: str, extension: str) -> Codec:
         """The one that decodes a member under a batch key."""
-        field = self.special_fields.get(name)
-        return field.codec(extension) if field else codec_for(extension)
+        if name not in self.fields:
+            return codec_for(extension)
+        if (name, extension) not in self._codecs:
+            self._codecs[name, extension] = self.fields[name].codec(extension, name, self.fields)
+        return self._codecs[name, extension]
+
+    def absent(self, name: str) -> Any:
+        """The value of a batch key in a sample that has no member for it."""
+        if name not in self.fields:
+            return None
+        if self.fields[name].is_pattern:
+            return []
+        return self.fields[name].absent() if self.decode else None
+
+    def collation(self, name: str) -> Collate | None:
+        """How a field wants its column made, or None for the codec's own way."""
+        if name not in self.fields:
+            return None
+        asked = self.fields[name].collation
+        return asked if self.decode or not asked else "list"  # bytes cannot be stacked
+
+
+def _check_geometry(crop: object, flip: bool, fields: ParsedFields, grouping: Grouping) -> None:
+    """Refuse crops that would be dropped in silence."""
+    if isinstance(crop, CROP_CLASSES) and not grouping.resizes:
+        raise ShardpipeError(
+            f'crop={type(crop).__name__}() needs a size to fit to, such as buckets=["224x224"].'
+        )
+    own = [name for name, field in fields.items() if isinstance(field, Picture)]
+    followers = {name: field for name, field in fields.items() if field.follows_crop}
+    if not own or any(isinstance(field, Field) for field in followers.values()):
+        return
+    if followers:
+        raise ShardpipeError(
+            f'fields: "{next(iter(followers))}" follows the main picture, not the Picture '
+            f'"{own[0]}". Make that a plain field, and give the stream its size and crop, as '
+            'buckets=["224x224"].'
+        )
+    if flip or crop != "center":
+        warnings.warn(
+            f'The stream\'s crop and flip do nothing to "{own[0]}". Give them to its Picture.',
+            stacklevel=6,
+        )
 
 
 def check_transform(name: str, function: object) -> None:

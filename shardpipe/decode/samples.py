@@ -1,6 +1,7 @@
 """One row read, decoded and fitted. Any number of threads may do this at once."""
 
 import errno
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,17 +9,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardpipe.codecs.base import Context
-from shardpipe.codecs.table import import_decoders
+from shardpipe.codecs.base import Codec, Context
+from shardpipe.codecs.table import codec_for, import_decoders
 from shardpipe.codecs.tensors import as_tensor
+from shardpipe.crops import before_packing
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.formats.limits import unzipped
-from shardpipe.geometry import Size, before_packing
-from shardpipe.schedule.fields import FIT_RECORD
-from shardpipe.schedule.rows import Row, Sample
+from shardpipe.geometry import Geometry, Size, same_ratio
+from shardpipe.plan.draws import derive
+from shardpipe.schedule.layout import FIT_RECORD, MATCH
+from shardpipe.schedule.rows import Member, Row, Sample
 from shardpipe.storage.reader import Reader
-from shardpipe.storage.shard import Extent
 
 import_decoders()
 
@@ -44,59 +46,130 @@ def load_sample(
     reader: Reader,
 ) -> Sample | Failed:
     """`outs` is the row's memory in the batch, for each field that is decoded straight into it."""
-    sample: Sample = {"__key__": row.key, "__url__": row.url}
-    if row.source is not None:
-        sample["source"] = row.source
-    geometry, flipped = None, False
-    if row.size:
-        flipped = recipe.flip and row.seed >> 63 == 1
-        geometry = recipe.crop(row.size, target or row.size, row.seed, flipped)
-        sample["original_size"], sample["target_size"] = geometry.original, geometry.target
-        sample["crop_top_left"] = geometry.corner
-        if recipe.flip:
-            sample["flipped"] = flipped
-    fitting = geometry if target else None  # with no target, each picture keeps its own size
+    try:
+        return _SampleLoader(row, target, outs, recipe, reader).load()
+    except Failed as failed:
+        return failed.with_traceback(None)
 
-    for name, member in row.members.items():
-        is_record = name == FIT_RECORD and recipe.decode and geometry
-        if member is None:
-            if not is_record:
-                sample[name] = None
-            continue
-        extension, content = member
-        value: Any = content if isinstance(content, bytes) else _read(extension, content, reader)
-        if isinstance(value, Failed):
-            return value
-        try:
-            if recipe.decode:
-                context = Context(fitting, flipped, recipe.decode.background, outs.get(name))
-                value = _decode(name, extension, value, context, recipe)
-            if is_record and geometry:
-                sample["original_size"], sample["crop_top_left"] = before_packing(geometry, value)
+
+class _SampleLoader:
+    """The work on one row. Fields that name the same member share its reading."""
+
+    def __init__(
+        self,
+        row: Row,
+        target: Size | None,
+        outs: Mapping[str, NDArray[np.uint8]],
+        recipe: Recipe,
+        reader: Reader,
+    ) -> None:
+        self._row, self._target, self._outs = row, target, outs
+        self._recipe, self._reader = recipe, reader
+        self._bytes: dict[str, bytes] = {}  # by extension
+        self._shared: defaultdict[str, dict[Any, Any]] = defaultdict(dict)  # likewise
+        self._flipped = recipe.flip and row.seed >> 63 == 1
+        self._geometry = row.size and self._crop(row.size)
+
+    def load(self) -> Sample:
+        row, recipe, geometry = self._row, self._recipe, self._geometry
+        sample = self._own_keys()
+        for column, member in row.members.items():
+            name, is_match, _ = column.partition(MATCH)
+            if name == FIT_RECORD and recipe.decode and geometry:
+                if member:
+                    self._place_before_packing(sample, member, geometry)
+            elif not member:
+                if not is_match:
+                    sample[name] = recipe.absent(name)
+            elif is_match:
+                sample[name].append(self._value(name, member, is_match=True))
             else:
-                sample[name] = value
+                sample[name] = self._value(name, member)
+        return sample
+
+    def _crop(self, size: Size) -> Geometry:
+        return self._recipe.crop(size, self._target or size, self._row.seed, self._flipped)
+
+    def _own_keys(self) -> Sample:
+        row, recipe, geometry = self._row, self._recipe, self._geometry
+        sample: Sample = {"__key__": row.key, "__url__": row.url}
+        if row.source is not None:
+            sample["source"] = row.source
+        if geometry:
+            sample["original_size"], sample["target_size"] = geometry.original, geometry.target
+            sample["crop_top_left"] = geometry.corner
+            if recipe.flip:
+                sample["flipped"] = self._flipped
+            if recipe.gives_affine:
+                if "affine" in row.members:
+                    raise ShardpipeError(
+                        'With this crop, or with boxes, "affine" is a key of every batch. Give '
+                        'the field another name: fields={"my_affine": ...}.'
+                    )
+                sample["affine"] = _affine(geometry.affine)
+        return sample
+
+    def _place_before_packing(self, sample: Sample, record: Member, geometry: Geometry) -> None:
+        document = self._value(FIT_RECORD, record)
+        try:
+            placement = before_packing(geometry, document)
+        except ValueError as error:
+            raise Failed(f".{record[0]}: {error}") from None
+        sample["original_size"], sample["crop_top_left"] = placement.original, placement.corner
+        if self._recipe.gives_affine:
+            sample["affine"] = _affine(placement.affine)
+
+    def _value(self, name: str, member: Member, is_match: bool = False) -> Any:
+        extension, data = member[0], self._read(member)
+        if not (settings := self._recipe.decode):
+            return data
+        codec = self._recipe.codec(name, extension)
+        try:
+            data = unzipped(extension, data) if codec.unzips else data
+            context = Context(
+                geometry=self._geometry if self._target else None,
+                flipped=self._flipped and bool(self._geometry),
+                background=settings.background,
+                out=None if is_match else self._outs.get(name),
+                color_profile=settings.color_profile,
+                size=self._row.size,
+                seed=derive(self._row.seed, extension) if is_match else self._row.seed,
+                shared=self._shared[extension],
+            )
+            if is_match and codec.spatial and codec is codec_for(extension):
+                context = context._replace(geometry=self._unstretched(codec, data, context))
+            value = codec.decode(data, context)
         except ShardpipeError:  # not this sample's fault
             raise
         except Exception as error:
             cause = f".{extension}: {str(error) or type(error).__name__}"
             if is_systemic(error):
-                raise ShardpipeError(describe(row.url, row.key, cause)) from error
-            return Failed(cause)
-    return sample
+                raise ShardpipeError(describe(self._row.url, self._row.key, cause)) from error
+            raise Failed(cause) from error.__cause__
+        if not isinstance(value, np.ndarray):
+            return value
+        # A spatial value keeps its strides, since it may be a view of its row of the batch.
+        return torch.from_numpy(value) if codec.spatial else as_tensor(value)
+
+    def _unstretched(self, codec: Codec, data: bytes, context: Context) -> Geometry | None:
+        """A picture in a list need not show what the main one does, so it may get its own crop."""
+        height, width = codec.probe(data)
+        if context.geometry and not same_ratio((height, width), context.geometry.original):
+            return self._crop((height, width))
+        return context.geometry
+
+    def _read(self, member: Member) -> bytes:
+        extension, content = member
+        if isinstance(content, bytes):
+            return content
+        if extension not in self._bytes:
+            try:
+                self._bytes[extension] = self._reader.read(content)
+            except ValueError as error:
+                self._reader.check_shard(content)
+                raise Failed(f".{extension}: {error}") from None
+        return self._bytes[extension]
 
 
-def _read(extension: str, extent: Extent, reader: Reader) -> bytes | Failed:
-    try:
-        return reader.read(extent)
-    except ValueError as error:
-        reader.check_shard(extent)
-        return Failed(f".{extension}: {error}")
-
-
-def _decode(name: str, extension: str, data: bytes, context: Context, recipe: Recipe) -> Any:
-    codec = recipe.codec(name, extension)
-    value = codec.decode(unzipped(extension, data), context)
-    if not isinstance(value, np.ndarray):
-        return value
-    # A spatial value keeps its strides, since it may be a view of its row of the batch.
-    return torch.from_numpy(value) if codec.spatial else as_tensor(value)
+def _affine(matrix: NDArray[np.float64]) -> torch.Tensor:
+    return torch.from_numpy(matrix.astype(np.float32))

@@ -9,8 +9,8 @@ import torch
 from shardpipe.decode.samples import Failed, is_systemic
 from shardpipe.decode.seeding import seed_generators
 from shardpipe.errors import ShardpipeError, describe
+from shardpipe.fields import GEOMETRY_KEYS
 from shardpipe.plan.draws import derive
-from shardpipe.schedule.fields import GEOMETRY_KEYS
 from shardpipe.schedule.job import Job
 from shardpipe.schedule.rows import Row, Sample
 

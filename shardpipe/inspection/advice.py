@@ -9,7 +9,7 @@ from shardpipe.codecs.table import is_spatial
 from shardpipe.inspection.dry_run import DryRun
 from shardpipe.plan.buckets import Buckets
 from shardpipe.schedule import batch_sizes
-from shardpipe.schedule.fields import FIT_RECORD
+from shardpipe.schedule.layout import FIT_RECORD
 
 BAD_CROP = 0.25  # of a picture's area
 FEW, SOME, MANY = 0.01, 0.05, 0.25  # shares of the samples

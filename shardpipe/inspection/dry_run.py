@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.codecs.table import codec_for, is_spatial
+from shardpipe.fields import Fields
 from shardpipe.manifest.read import Manifest
 from shardpipe.plan.buckets import cropped, fills
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.population import tally
 from shardpipe.plan.segment import PlannedBatch, Segment
 from shardpipe.plan.state import Position
-from shardpipe.schedule.fields import Fields
 from shardpipe.schedule.grouping import grouping_of
 from shardpipe.schedule.rows import Row
 from shardpipe.schedule.schedule import Topology

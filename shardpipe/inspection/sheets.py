@@ -11,8 +11,9 @@ import simplejpeg
 from shardpipe.codecs.base import Context
 from shardpipe.codecs.picture.fit import fit_picture
 from shardpipe.codecs.table import codec_for, kind_of
+from shardpipe.crops import center_crop
 from shardpipe.formats.limits import unzipped
-from shardpipe.geometry import Geometry, Size, center_crop
+from shardpipe.geometry import Geometry, Size
 from shardpipe.inspection.dry_run import DryRun
 from shardpipe.machine import default_threads
 from shardpipe.manifest.packed import NAME

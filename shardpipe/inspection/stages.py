@@ -7,9 +7,10 @@ from typing import Any
 
 from shardpipe.codecs.base import Context
 from shardpipe.codecs.table import codec_for
+from shardpipe.crops import center_crop
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.formats.limits import unzipped
-from shardpipe.geometry import Geometry, center_crop
+from shardpipe.geometry import Geometry
 from shardpipe.plan.state import Position
 from shardpipe.stream.base import cursor_of
 from shardpipe.stream.loader import Loader

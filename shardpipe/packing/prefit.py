@@ -16,15 +16,16 @@ from shardpipe.codecs.picture.depth import stored_values
 from shardpipe.codecs.picture.fit import fit_picture
 from shardpipe.codecs.picture.pixels import load_picture
 from shardpipe.codecs.table import codec_for, is_spatial
+from shardpipe.crops import before_packing, center_crop
 from shardpipe.errors import ShardpipeError, abridge
 from shardpipe.formats.limits import unzipped
 from shardpipe.formats.pictures import open_picture
 from shardpipe.formats.pictures.header import picture_header
-from shardpipe.geometry import Geometry, before_packing, center_crop
+from shardpipe.geometry import Geometry
 from shardpipe.packing.sample import Collection, Members
 from shardpipe.plan.buckets import Buckets
-from shardpipe.schedule.fields import FIT_RECORD, lay_out
 from shardpipe.schedule.grouping import grouping_of
+from shardpipe.schedule.layout import FIT_RECORD, lay_out
 
 FULL_COLOUR_QUALITY = 95  # below it, colour is stored at half size, which decodes much sooner
 
@@ -66,7 +67,7 @@ class Prefit:
         fitted["jpg"] = data if _is_ready(data, geometry) else self._jpeg(data, geometry)
         corner = geometry.corner
         if FIT_RECORD in members:  # it was fitted before
-            size, corner = before_packing(geometry, json.loads(members[FIT_RECORD]))
+            size, corner, _ = before_packing(geometry, json.loads(members[FIT_RECORD]))
         record = {"original_size": size, "crop_top_left": corner}
         return fitted | {FIT_RECORD: json.dumps(record).encode()}
 

@@ -7,12 +7,14 @@ from functools import partial
 from typing import NamedTuple
 
 from shardpipe.codecs.base import Codec
+from shardpipe.codecs.table import is_spatial
 from shardpipe.decode.device import on_cpu
 from shardpipe.decode.draft import BatchResult, Draft, undecoded_batch
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed, load_sample
 from shardpipe.runtime.buffers import BufferPool, Bytes
 from shardpipe.schedule.job import Job
+from shardpipe.schedule.layout import MATCH
 from shardpipe.schedule.rows import Rows, Sample
 from shardpipe.storage.reader import Reader
 from shardpipe.storage.shard import Extents
@@ -103,20 +105,28 @@ class BatchMaker:
 
     def _outputs(self, job: Job, buffers: BufferPool) -> dict[str, _Output]:
         """Where the size is known, a codec can write straight to the batch."""
-        sizes = {job.target} if job.target else set(job.rows.sizes)
-        if job.replaces or not self._recipe.decode or len(sizes) > 1 or not (size := sizes.pop()):
+        recipe, codecs = self._recipe, {}
+        if job.replaces or not recipe.decode:
             return {}
-        found = {}
-        for name, column in job.rows.columns.items():
-            codecs = {e and self._recipe.codec(name, e) for e in set(column.extensions)}
-            if len(codecs) == 1 and (codec := codecs.pop()) and (row := codec.buffer_shape(size)):
-                found[name] = codec, (len(job.rows), *row)
-        if not job.target and len(found) > 1:  # only the main picture's size is known
-            return {}
-        return {
-            name: _Output(codec, buffers.allocate(math.prod(shape)).reshape(shape))
-            for name, (codec, shape) in found.items()
-        }
+        for name, (extensions, _) in job.rows.columns.items():
+            own = [recipe.codec(name, extension) for extension in set(extensions) if extension]
+            alike = None not in extensions and len(set(map(type, own))) == 1
+            if alike and MATCH not in name and not recipe.collation(name):
+                codecs[name] = own[0]
+        size, sizes = job.target, set(job.rows.sizes)
+        if not size and len(sizes) == 1 and self._spatial_columns(job.rows) == 1:
+            size = sizes.pop()  # only the main picture's own size is known
+        outputs = {}
+        for name, codec in codecs.items():
+            if row := codec.buffer_shape(size):
+                shape = len(job.rows), *row
+                outputs[name] = _Output(codec, buffers.allocate(math.prod(shape)).reshape(shape))
+        return outputs
+
+    @staticmethod
+    def _spatial_columns(rows: Rows) -> int:
+        extensions = (set(column.extensions) for column in rows.columns.values())
+        return sum(any(e and is_spatial(e) for e in own) for own in extensions)
 
     def _load(
         self, job: Job, outputs: Future[dict[str, _Output]], numbers: range

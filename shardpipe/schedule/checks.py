@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from shardpipe.codecs.table import codec_for, kind_of
-from shardpipe.errors import printable
+from shardpipe.errors import describe, printable
+from shardpipe.fields import Choices, Field, Mask
+from shardpipe.geometry import same_ratio
 from shardpipe.manifest.read import Manifest
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.population import CHUNK, Population
-from shardpipe.schedule.fields import FIT_RECORD, Choices
+from shardpipe.schedule.layout import FIT_RECORD, MATCH, paired, stretch_warning
 from shardpipe.schedule.selection import Selection
 
 RARE = 0.9  # a picture that fewer samples have than this share of another's
@@ -40,15 +42,47 @@ def rare_default(selection: Selection) -> str | None:
     )
 
 
+def unmatched(parts: Sequence[Selection]) -> Iterator[str]:
+    """A line for each field that samples may lack, and that all do: most likely, a slip."""
+    found = {c.partition(MATCH)[0] for part in parts for c, own in part.members.items() if own}
+    return (parts[0].no_sample_has(name) for name in parts[0].fields or () if name not in found)
+
+
+def stretched(selection: Selection) -> Iterator[str]:
+    """A line for each second picture or mask that has another aspect ratio than the main one."""
+    manifest, main = selection.manifest, selection.shape_of
+    if main is None or not selection.grouping.resizes:
+        return
+    sides = manifest.shape_sides[:, :2].astype(np.int64)
+    for name in paired(selection.fields, selection.members, selection.shaped):
+        own, count, first = selection.shapes_of(selection.members[name]), 0, None
+        for start in range(0, len(own), CHUNK):
+            rows = start + np.flatnonzero(own[start : start + CHUNK] != main[start : start + CHUNK])
+            rows = rows[sides[own[rows]].all(axis=1)]  # a sample that lacks it has no shape
+            rows = rows[~same_ratio(sides[own[rows]].T, sides[main[rows]].T)]
+            count, first = count + len(rows), rows[:1] if first is None and len(rows) else first
+        if first is not None:
+            row, size = selection.rows(first, [0])[0], sides[own[first[0]]].tolist()
+            yield f"{count:,} sample(s) will be stretched. The first is " + describe(
+                row.url, row.key, stretch_warning(name, size, row.size, selection.fields)
+            )
+
+
 def uneven_columns(
-    parts: Sequence[Selection], population: Population, masks: frozenset[str], moves: bool
+    parts: Sequence[Selection], population: Population, moves: bool
 ) -> Iterator[str]:
     """A line for each column that is a tensor in some batches and a list in others.
 
     `parts` are the selections that make up the population. `moves` says that pictures may go to
     another bucket than their nearest, so that any two may meet.
     """
-    for name in dict.fromkeys(name for part in parts for name in part.members):
+    fields = parts[0].fields or {}
+    masks = {name for name, field in fields.items() if isinstance(field, Mask)}
+    plain = {name for name, field in fields.items() if isinstance(field, Field) and field.is_plain}
+    names = dict.fromkeys(name for part in parts for name in part.members if MATCH not in name)
+    for name in names:
+        if name in fields and (fields[name].collation or name not in masks | plain):
+            continue
         codecs = {codec_for(e) for part in parts for e in part.members.get(name, ())}
         kinds = {codec.name for codec in codecs}
         if not any(codec.stacks for codec in codecs):
@@ -67,7 +101,7 @@ def uneven_columns(
         ):
             cause = (
                 f"the shapes {shapes[0]} and {shapes[1]} can meet in one batch. Group by it, as "
-                'the first of fields= with buckets="stored", or pad it in a transform'
+                'the first of fields= with buckets="stored", or pad it with Field(collate="pad")'
             )
         else:
             continue

@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 
 from shardpipe.codecs.base import Shape
 from shardpipe.codecs.table import codec_for
+from shardpipe.fields import Choices
 from shardpipe.geometry import Size
 from shardpipe.plan.buckets import Buckets, as_buckets, nearest, refusals, tier_spans
 from shardpipe.plan.draws import Ints, derive
 from shardpipe.plan.population import Population
-from shardpipe.schedule.fields import Choices, Layout
+from shardpipe.schedule.layout import MATCH, Layout
 
 BucketsArgument = int | list[int] | list[str] | Buckets | Literal["stored"] | None
 
@@ -90,7 +91,8 @@ class ByShape(Grouping):
         """The picture, unless there is none or `fields` leaves it out. Then the first array."""
         if layout.reads_picture or (layout.picture and not layout.named):
             return layout.picture
-        return next(filter(_are_arrays, layout.members.values()), layout.picture)
+        whole = (choices for column, choices in layout.members.items() if MATCH not in column)
+        return next(filter(_are_arrays, whole), layout.picture)
 
     def population(self, shape_of: Ints, shapes: Ints) -> Population:
         return Population.stored(shape_of, shapes)
@@ -140,4 +142,5 @@ def grouping_of(buckets: object) -> Grouping:
 
 
 def _are_arrays(choices: Choices) -> bool:
-    return all(codec.has_shape and not codec.spatial for codec in map(codec_for, choices))
+    codecs = list(map(codec_for, choices))
+    return bool(codecs) and all(codec.has_shape and not codec.spatial for codec in codecs)

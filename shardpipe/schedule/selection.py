@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 
 from shardpipe.codecs.table import is_spatial
 from shardpipe.errors import ShardpipeError, abridge, describe
+from shardpipe.fields import Choices, Fields, ParsedFields, parse_fields
 from shardpipe.geometry import Size
 from shardpipe.manifest.read import Manifest
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.population import Population
 from shardpipe.plan.sequence import Share
-from shardpipe.schedule.fields import Choices, Fields, lay_out, masks_in, parse_fields
 from shardpipe.schedule.grouping import Grouping
+from shardpipe.schedule.layout import has_boxes, lay_out
 from shardpipe.schedule.rows import Column, Rows
 
 
@@ -27,7 +28,7 @@ class Selection:
 
     Attributes:
         samples: The manifest's number of each, or None if all are selected.
-        members: The extensions to read, by batch key.
+        members: The extensions to read, as in a `Layout`.
         shaped: The extensions of the member whose shape is used, if any is.
         shape_of: That member's shape in each sample, as a number into the manifest's shapes.
         left_out: A line for each reason why samples are left out.
@@ -36,25 +37,26 @@ class Selection:
     def __init__(
         self,
         manifest: Manifest,
-        fields: Fields | None,
+        fields: Fields | ParsedFields | None,
         decode: bool,
         grouping: Grouping,
         on_left_out: Callable[[str, Ints], object] | None = None,
     ) -> None:
         self.manifest, self.dataset, self.grouping = manifest, manifest.dataset, grouping
-        self.fields, self.decode = None if fields is None else dict(fields), decode
+        self.decode = decode
         self.left_out: list[str] = []
         self._on_left_out = on_left_out
 
-        named = None if fields is None else self._existing(parse_fields(fields))
-        layout = lay_out(named, manifest.fields, decode, self._together, masks_in(fields))
+        self.fields = None if fields is None else parse_fields(fields)
+        layout = lay_out(self.fields, manifest.fields, decode, self._together)
         self.members, self.shaped = layout.members, grouping.member(layout, decode)
         self.shaped_by_default = not (layout.named and self.shaped in self.members.values())
-        needs = {f'"{name}"': self.members[name] for name in fields or ()}
-        if grouping.splits:
+        needs = self._required()
+        if grouping.splits or (decode and has_boxes(self.fields)):
             if not self.shaped:
+                purpose = "to put in buckets" if grouping.splits else "for the boxes to follow"
                 raise ShardpipeError(
-                    "There is no picture to put in buckets: the samples have "
+                    f"There is no picture {purpose}: the samples have "
                     f"{abridge(sorted(manifest.fields))}."
                 )
             needs["a picture"] = self.shaped
@@ -106,15 +108,21 @@ class Selection:
             digest.update(b"" if field.shard is None else field.crc.data)  # joined from elsewhere
         return digest.hexdigest()[:16]
 
-    def _existing(self, fields: dict[str, Choices]) -> dict[str, Choices]:
-        known = self.manifest.fields
-        for name, choices in fields.items():
-            if not any(extension in known for extension in choices):
-                raise ShardpipeError(
-                    f'fields: no sample has "{";".join(choices)}", wanted for "{name}". The '
-                    f"samples of {self.manifest} have {abridge(sorted(known), 30)}."
-                )
-        return {name: tuple(e for e in choices if e in known) for name, choices in fields.items()}
+    def _required(self) -> dict[str, Choices]:
+        """The members that a sample must have, by the words that name them in a message."""
+        fields = {name: field for name, field in (self.fields or {}).items() if field.required}
+        for name in fields:
+            if not self.members[name]:
+                raise ShardpipeError(self.no_sample_has(name))
+        return {f'"{name}"': self.members[name] for name in fields}
+
+    def no_sample_has(self, name: str) -> str:
+        """The message for a field that matches no member."""
+        assert self.fields
+        return (
+            f'fields: no sample has "{";".join(self.fields[name].choices)}", wanted for "{name}". '
+            f"The samples of {self.manifest} have {abridge(sorted(self.manifest.fields), 30)}."
+        )
 
     def _together(self, first: str, second: str) -> bool:
         return bool((self.has((first,)) & self.has((second,))).any())

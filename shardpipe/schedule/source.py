@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 from typing import Literal
 
 from shardpipe.errors import ShardpipeError
+from shardpipe.fields import Fields
 from shardpipe.manifest.read import Manifest
 from shardpipe.plan.draws import derive
 from shardpipe.plan.state import Identity, Position
 from shardpipe.plan.train import TrainPlan
 from shardpipe.schedule.batch_sizes import MAX_STEP_ROWS, BatchSize, per_tier, step_size_of
-from shardpipe.schedule.checks import rare_default, uneven_columns
-from shardpipe.schedule.fields import Fields, masks_in
+from shardpipe.schedule.checks import rare_default, stretched, uneven_columns, unmatched
 from shardpipe.schedule.grouping import Grouping
 from shardpipe.schedule.lookahead import Lookahead
 from shardpipe.schedule.mix import Mix, MixedSelection
@@ -69,9 +69,11 @@ class PlannedSource(ABC):
         for part in parts:
             yield from part.left_out
         yield from filter(None, map(rare_default, parts))
+        yield from unmatched(parts)
         if parts[0].decode:
+            yield from (line for part in parts for line in stretched(part))
             moves = self.moves_pictures and selection.grouping.resizes
-            yield from uneven_columns(parts, selection.population, masks_in(parts[0].fields), moves)
+            yield from uneven_columns(parts, selection.population, moves)
 
 
 class TrainSource(PlannedSource):

@@ -10,14 +10,15 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from shardpipe.decode.recipe import CropName, Decode, OnError, Recipe
+from shardpipe.crops import CropArgument
+from shardpipe.decode.recipe import Decode, OnError, Recipe
 from shardpipe.errors import ShardpipeError, describe, whole_number
+from shardpipe.fields import Fields
 from shardpipe.plan.draws import derive
 from shardpipe.runtime.counters import Counters
 from shardpipe.runtime.jobs import Jobs
 from shardpipe.runtime.pipeline import Pipeline, Settings
 from shardpipe.schedule.batch_sizes import BatchSize, per_tier
-from shardpipe.schedule.fields import Fields
 from shardpipe.schedule.grouping import Bucket, BucketsArgument, Grouping, grouping_of
 from shardpipe.schedule.job import Job
 from shardpipe.schedule.rows import Row, Rows, Sample
@@ -35,7 +36,7 @@ def bucket_batches(
     *,
     shuffle: int = 0,
     seed: int = 0,
-    crop: CropName = "center",
+    crop: CropArgument = "center",
     flip: bool = False,
     fields: Fields | None = None,
     decode: bool | Decode = True,
@@ -66,6 +67,7 @@ def bucket_batches(
         seed=whole_number("seed", seed),
         fields=fields,
         recipe=Recipe.from_arguments(
+            grouping,
             decode=decode,
             crop=crop,
             transform=transform,

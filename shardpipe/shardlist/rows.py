@@ -1,7 +1,9 @@
 """A sample's members named, and its bucket found: what the index does for the streams."""
 
+import warnings
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 
 import numpy as np
@@ -9,8 +11,10 @@ import numpy as np
 from shardpipe.codecs.base import Shape
 from shardpipe.codecs.table import is_spatial, shape_of
 from shardpipe.errors import ShardpipeError, abridge, describe, log
-from shardpipe.schedule.fields import Choices, Fields, lay_out, masks_in, parse_fields
+from shardpipe.fields import Choices, Fields, parse_fields
+from shardpipe.geometry import Size, same_ratio
 from shardpipe.schedule.grouping import Bucket, Grouping
+from shardpipe.schedule.layout import has_boxes, lay_out, paired, stretch_warning
 from shardpipe.schedule.rows import Member, Row, Sample
 from shardpipe.shardlist.url import DealtURL
 from shardpipe.storage.address import redact
@@ -22,8 +26,10 @@ class Sorter:
     """Finds a sample's bucket from its headers, so that it can wait there as encoded bytes."""
 
     def __init__(self, grouping: Grouping, fields: Fields | None, decode: bool) -> None:
-        self._grouping, self._decode, self._masks = grouping, decode, masks_in(fields)
+        self._grouping, self._decode = grouping, decode
         self._fields = None if fields is None else parse_fields(fields)
+        self._needs_picture = grouping.splits or (decode and has_boxes(self._fields))
+        self._stretched: set[str] = set()  # the fields that have been warned of
         self._left_out: Counter[str] = Counter()  # by reason
         self._in_a_row = 0
         self._layout = lru_cache(256)(self._lay_out)
@@ -34,13 +40,12 @@ class Sorter:
 
         A picture that the buckets' limits leave out is no fault, and gives None.
         """
-        layout, grouped_by = self._layout(
-            tuple(name for name in sample if not name.startswith("__"))
-        )
+        extensions = tuple(name for name in sample if not name.startswith("__"))
+        layout, grouped_by, seconds = self._layout(extensions)
         members = {name: _first(sample, choices) for name, choices in layout.items()}
-        for name, member in members.items():
-            if member is None:
-                raise _lacking(sample, f'"{name}" ({abridge(layout[name])})')
+        for name, field in (self._fields or {}).items():
+            if field.required and members[name] is None:
+                raise _lacking(sample, f'"{name}" ({abridge(field.choices)})')
 
         shape: Shape = ()
         size = None
@@ -51,7 +56,7 @@ class Sorter:
             except ValueError as error:
                 raise ValueError(f".{extension}: {error}") from None
             size = (shape[0], shape[1]) if is_spatial(extension) else None
-        elif self._grouping.splits:
+        elif self._needs_picture:
             raise _lacking(sample, "a picture")
         named: dict[str, Member | None] = dict(members)
         key, url = name_of(sample)
@@ -60,7 +65,20 @@ class Sorter:
             self._leave_out(describe(url, key, f"{refusal}."), refusal)
             return None
         self._in_a_row = 0
+        for name in seconds:
+            if size and name not in self._stretched and (second := members[name]):
+                self._warn_if_stretched(name, second, size, url, key)
         return bucket, Row(key=key, url=url, seed=seed, size=size, members=named)
+
+    def _warn_if_stretched(
+        self, name: str, member: tuple[str, bytes], main: Size, url: str, key: str
+    ) -> None:
+        with suppress(ValueError):  # a fault is reported when the member is decoded
+            height, width, *_ = shape_of(*member)
+            if not same_ratio((height, width), main):
+                self._stretched.add(name)
+                cause = stretch_warning(name, (height, width), main, self._fields)
+                warnings.warn(f"Samples are stretched: {describe(url, key, cause)}", stacklevel=1)
 
     def _leave_out(self, line: str, reason: str) -> None:
         self._left_out[reason] += 1
@@ -73,10 +91,14 @@ class Sorter:
         if (count := self._left_out[reason]).bit_count() == 1:  # the 1st, 2nd, 4th, 8th ...
             log.warning(f"shardpipe left out {line} That makes {count:,} for this reason.")
 
-    def _lay_out(self, extensions: tuple[str, ...]) -> tuple[dict[str, Choices], Choices]:
-        """The members to read, and the one whose shape is needed."""
-        layout = lay_out(self._fields, extensions, self._decode, lambda *_: True, self._masks)
-        return layout.members, self._grouping.member(layout, self._decode)
+    def _lay_out(
+        self, extensions: tuple[str, ...]
+    ) -> tuple[dict[str, Choices], Choices, list[str]]:
+        """The members to read, the one whose shape is needed, and the fields that get its crop."""
+        layout = lay_out(self._fields, extensions, self._decode, lambda *_: True)
+        fitted = self._decode and self._grouping.resizes
+        seconds = paired(self._fields, layout.members, layout.picture) if fitted else []
+        return layout.members, self._grouping.member(layout, self._decode), seconds
 
     def _bucket_of(self, shape: Shape) -> tuple[Bucket, str | None]:
         """The bucket, and the first of its limits that a sample of this shape breaks."""

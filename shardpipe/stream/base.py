@@ -12,14 +12,15 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from shardpipe.decode.recipe import CropName, Decode, OnError, Recipe, check_transform
+from shardpipe.crops import CropArgument
+from shardpipe.decode.recipe import Decode, OnError, Recipe, check_transform
 from shardpipe.errors import ShardpipeError, whole_number
+from shardpipe.fields import Fields
 from shardpipe.manifest.indexing.build import open_source
 from shardpipe.runtime.counters import Counters
 from shardpipe.runtime.pipeline import Settings
 from shardpipe.runtime.shards import StreamShards
 from shardpipe.schedule.batch_sizes import BatchSize, per_tier
-from shardpipe.schedule.fields import Fields
 from shardpipe.schedule.grouping import BucketsArgument, grouping_of
 from shardpipe.schedule.mix import Mix, MixedSelection
 from shardpipe.schedule.rows import Sample
@@ -41,7 +42,7 @@ class Stream(IterableDataset[Any]):
     _: KW_ONLY
     batch_size: BatchSize
     buckets: BucketsArgument = None
-    crop: CropName = "center"
+    crop: CropArgument = "center"
     flip: bool = False
     fields: Fields | None = None
     decode: bool | Decode = True
@@ -61,6 +62,7 @@ class Stream(IterableDataset[Any]):
         per_tier("batch_size", self.batch_size, grouping)
         self._check_storage_arguments()
         recipe = Recipe.from_arguments(
+            grouping,
             decode=self.decode,
             crop=self.crop,
             flip=self.flip,

@@ -193,7 +193,7 @@ def test_after_any_damage_the_decoder_agrees_with_the_index_or_refuses(name):
                 header = picture_header(bytes(damaged))
                 if header.height * header.width > 1 << 20:
                     continue
-                pixels, _ = decode_pixels(bytes(damaged), header, header[:2], (0, 0, 0))
+                pixels, _ = decode_pixels(bytes(damaged), header, header[:2], Context())
         except ValueError:
             continue
         assert (pixels.shape, pixels.dtype) == ((*header[:2], 3), np.uint8)

@@ -1,8 +1,10 @@
 """Pictures. Format and size come from the bytes, never from the extension.
 
-pixels  a picture's bytes to RGB, as stored
-depth   its numbers, by the depth that its file declares
-fit     decoded, scaled, turned upright and cropped
+pixels   a picture's bytes to RGB, as stored
+depth    its numbers, by the depth that its file declares
+profile  its colours, from an embedded profile to sRGB
+fit      decoded, scaled, turned upright and cropped
+views    the codec of a `Picture` field, which has crops of its own
 """
 
 from typing import Any
@@ -15,7 +17,7 @@ from shardpipe.formats.pictures.header import picture_header
 from shardpipe.geometry import Size
 
 
-class Picture(Codec):
+class PictureCodec(Codec):
     """A picture, as upright RGB: `uint8[3, height, width]`, with the channels last in memory."""
 
     name = "picture"
@@ -42,20 +44,20 @@ class Picture(Codec):
         from shardpipe.codecs.picture.pixels import decode_pixels
 
         # At its smallest scale, which still reads all of a JPEG's data.
-        decode_pixels(data, picture_header(data), (1, 1), Context().background)
+        decode_pixels(data, picture_header(data), (1, 1), Context())
 
     def decode_only(self, data: bytes, context: Context) -> None:
         from shardpipe.codecs.picture.pixels import decode_pixels
 
         header = picture_header(data)
         scaled = context.geometry.scaled if context.geometry else header.upright
-        decode_pixels(data, header, header.as_stored(scaled), context.background)
+        decode_pixels(data, header, header.as_stored(scaled), context)
 
     def describe(self, shape: Shape) -> str:
         return f"{shape[1]}x{shape[0]}"
 
-    def buffer_shape(self, size: Size) -> Shape:
-        return (*size, 3)
+    def buffer_shape(self, size: Size | None) -> Shape | None:
+        return (*size, 3) if size else None
 
     def view(self, buffer: NDArray[np.uint8]) -> NDArray[np.uint8]:
         return buffer.swapaxes(-1, -2).swapaxes(-2, -3)

@@ -1,38 +1,47 @@
 """A picture decoded, scaled, turned upright and cropped. Every heavy step releases the GIL."""
 
+import math
+
 import numpy as np
 import torch
 from PIL import Image
 from torch.nn.functional import interpolate
 
 from shardpipe.codecs.base import Context
-from shardpipe.codecs.picture.pixels import Pixels, decode_pixels, upright
+from shardpipe.codecs.picture.pixels import Decoded, Pixels, decode_pixels, stored_box, upright
 from shardpipe.formats.pictures.header import Header, picture_header
-from shardpipe.geometry import Geometry, Size
+from shardpipe.geometry import Box, Geometry, Size
 
 MAX_WASTE = 4  # times the target's area that is scaled before cropping
 
 
 def fit_picture(data: bytes, context: Context) -> Pixels:
     """The fitted picture, or with no geometry the whole of it: in `context.out`, if that is set."""
-    header, (geometry, flipped, background, out) = picture_header(data), context
+    header, geometry, out = picture_header(data), context.geometry, context.out
     size = header.height, header.width
     resized = geometry and (geometry.scaled != size or geometry.is_padded)
-    turned = flipped or header.orientation != 1
+    turned = context.flipped or header.orientation != 1
     if out is not None and out.shape[:2] == size and not (resized or turned):
-        pixels, _ = decode_pixels(data, header, size, background, out)
+        pixels, _ = decode_pixels(data, header, size, context, out)
         if not np.may_share_memory(pixels, out):
             _copy(pixels, out)
         return out
 
-    geometry = geometry or Geometry.whole(header.upright, header.upright)._replace(flipped=flipped)
-    pixels = _source_box(data, header, geometry, context)
+    geometry = geometry or Geometry.whole(header.upright, header.upright, context.flipped)
     if out is None:
         out = np.empty((*geometry.target, 3), np.uint8)
-    if geometry.is_padded:
-        out[...] = background
-    _copy(pixels, out[geometry.paste])
+    decoded = decode_pixels(data, header, header.as_stored(geometry.scaled), context)
+    fit_pixels(decoded, header, geometry, out)
     return out
+
+
+def fit_pixels(decoded: Decoded, header: Header, geometry: Geometry, out: Pixels) -> None:
+    """Write the part of a decoded picture that a geometry picks, and its padding."""
+    if geometry.is_padded:
+        out[0] = geometry.fill
+        out[1:] = out[0]  # whole rows at a time: NumPy would fill three bytes at a time
+    source_box = _cut_then_scale if geometry.cuts_first else _scale_then_cut
+    _copy(source_box(decoded, header, geometry), out[geometry.paste])
 
 
 def _copy(pixels: Pixels, out: Pixels) -> None:
@@ -43,19 +52,35 @@ def _copy(pixels: Pixels, out: Pixels) -> None:
             out[..., channel] = pixels[..., channel]
 
 
-def _source_box(data: bytes, header: Header, geometry: Geometry, context: Context) -> Pixels:
+def _scale_then_cut(decoded: Decoded, header: Header, geometry: Geometry) -> Pixels:
     """The pixels for the destination, perhaps as a view with any strides."""
-    scaled, (height, width) = geometry.scaled, geometry.target
-    stored = header.as_stored(scaled)
-    pixels, shrink = decode_pixels(data, header, stored, context.background)
+    (pixels, shrink), scaled, (height, width) = decoded, geometry.scaled, geometry.target
     columns = -1 if geometry.flipped else 1
     if scaled[0] * scaled[1] > MAX_WASTE * height * width and scaled != header.upright:
         return _scale_cut_only(upright(pixels, header.orientation)[:, ::columns], geometry)
     # The last row and column of a shrunk JPEG are only partly picture.
-    extent = header.height / shrink, header.width / shrink
+    extent, stored = (header.height / shrink, header.width / shrink), header.as_stored(scaled)
     if extent != stored:
         pixels = _scale(pixels, extent, stored)
     return upright(pixels, header.orientation)[:, ::columns][geometry.cut]
+
+
+def _cut_then_scale(decoded: Decoded, header: Header, geometry: Geometry) -> Pixels:
+    """The same, with no work spent on what lies outside the source box."""
+    (pixels, shrink), (rows, columns) = decoded, geometry.paste
+    size = header.as_stored((rows.stop - rows.start, columns.stop - columns.start))
+    # A paired picture may have another size than the one that the geometry was made for.
+    down, across = (own / main for own, main in zip(header.upright, geometry.original, strict=True))
+    top, left, height, width = geometry.source
+    box = stored_box(Box(top * down, left * across, height * down, width * across), header)
+    top, left, height, width = (length / shrink for length in box)
+    first_row, first_column = max(0, math.floor(top)), max(0, math.floor(left))
+    pixels = pixels[first_row : math.ceil(top + height), first_column : math.ceil(left + width)]
+    if (top, left) == (first_row, first_column):
+        pixels = _scale(pixels, (height, width), size)
+    else:
+        pixels = _scale_box(pixels, Box(top - first_row, left - first_column, height, width), size)
+    return upright(pixels, header.orientation)[:, :: -1 if geometry.flipped else 1]
 
 
 def _scale(pixels: Pixels, extent: tuple[float, float], size: Size) -> Pixels:
@@ -83,3 +108,10 @@ def _scale_cut_only(pixels: Pixels, geometry: Geometry) -> Pixels:
     )
     size = columns.stop - columns.start, rows.stop - rows.start
     return np.array(Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC, box))
+
+
+def _scale_box(pixels: Pixels, box: Box, size: Size) -> Pixels:
+    """Pillow is slower than torch, but takes a box that starts within a pixel."""
+    (h, w), top, left = pixels.shape[:2], max(0, box.top), max(0, box.left)
+    corners = left, top, min(w, left + box.width), min(h, top + box.height)
+    return np.array(Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BICUBIC, corners))

@@ -1,37 +1,44 @@
 """A picture's bytes to RGB, as stored: not yet upright. Damage is a `ValueError`."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 from PIL import Image
 
-from shardpipe.codecs.base import Colour
+from shardpipe.codecs.base import Context
 from shardpipe.codecs.picture.depth import as_8_bits, depth_of, needs_scaling
+from shardpipe.codecs.picture.profile import jpeg_profile, profile_of
 from shardpipe.formats.pictures import open_picture
 from shardpipe.formats.pictures.header import Header
+from shardpipe.geometry import Box
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
 
 MIN_SHRUNK_SIDE = 32  # under this, two of the decoder's scales can give the same size
+_UPSIDE_DOWN, _MIRRORED = (3, 4, 7, 8), (2, 3, 6, 7)  # orientations, once the sides are swapped
 
 # Pillow imports its plug-ins on first use. A fork during that import would inherit a held lock.
 Image.init()
+
+
+class Decoded(NamedTuple):
+    """A picture's pixels, and the factor by which the decoder has already shrunk them."""
+
+    pixels: Pixels
+    shrink: int
 
 
 def decode_pixels(
     data: bytes,
     header: Header,
     at_least: tuple[int, int],
-    background: Colour,
+    context: Context,
     buffer: Pixels | None = None,
-) -> tuple[Pixels, int]:
-    """The pixels, and the factor by which decoding has already shrunk them towards `at_least`.
-
-    A decoder that can do so writes them to `buffer`.
-    """
+) -> Decoded:
+    """A decoder that can do so shrinks the picture towards `at_least`, and writes to `buffer`."""
     if header.plain_jpeg:
         height, width = (max(side, MIN_SHRUNK_SIDE) for side in at_least)
         room = min(header.height // height, header.width // width)
@@ -40,9 +47,11 @@ def decode_pixels(
         height, width = -(-header.height // shrink), -(-header.width // shrink)
         with suppress(ValueError):  # it refuses blemishes that Pillow, like any viewer, reads past
             pixels = simplejpeg.decode_jpeg(data, min_height=height, min_width=width, buffer=buffer)
-            return pixels, shrink
+            if context.color_profile and (profile := jpeg_profile(data)):
+                pixels = np.array(profile.to_srgb(Image.fromarray(pixels)))
+            return Decoded(pixels, shrink)
     with load_picture(data, header) as image:
-        return np.array(_as_rgb(image, background)), 1
+        return Decoded(np.array(_as_rgb(image, context)), 1)
 
 
 def load_picture(data: bytes, header: Header) -> Image.Image:
@@ -72,15 +81,28 @@ def upright(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
     """Undo an EXIF orientation, as a view."""
     if orientation > 4:
         pixels = pixels.swapaxes(0, 1)
-    rows = -1 if orientation in (3, 4, 7, 8) else 1
-    columns = -1 if orientation in (2, 3, 6, 7) else 1
+    rows = -1 if orientation in _UPSIDE_DOWN else 1
+    columns = -1 if orientation in _MIRRORED else 1
     return pixels[::rows, ::columns]
 
 
-def _as_rgb(image: Image.Image, background: Colour) -> Image.Image:
+def stored_box(box: Box, header: Header) -> Box:
+    """Where a box of the upright picture lies in the stored one."""
+    (top, left, height, width), (h, w) = box, header.upright
+    top = h - top - height if header.orientation in _UPSIDE_DOWN else top
+    left = w - left - width if header.orientation in _MIRRORED else left
+    return (
+        Box(left, top, width, height) if header.orientation > 4 else Box(top, left, height, width)
+    )
+
+
+def _as_rgb(image: Image.Image, context: Context) -> Image.Image:
+    profile = context.color_profile and profile_of(image)
     if needs_scaling(image):
         image = as_8_bits(image)
+    if profile:
+        image = profile.to_srgb(image)
     if image.has_transparency_data:
-        below = Image.new("RGBA", image.size, background)
+        below = Image.new("RGBA", image.size, context.background)
         image = Image.alpha_composite(below, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -146,7 +146,8 @@ class _Worker:
                 self._channel.close()
                 raise ShardpipeError(
                     f"Workers started by {context.get_start_method()} need transforms that can be "
-                    f"pickled, such as a function at the top of a module: {error}"
+                    "pickled, such as a function at the top of a module. The same goes for the "
+                    f"functions of a Field: {error}"
                 ) from error
             self.pid: int = self._process.pid
             arm(their_lifeline, self.pid)

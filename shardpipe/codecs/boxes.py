@@ -1,0 +1,140 @@
+"""Bounding boxes with their labels, moved to where the main picture's pixels went."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.codecs.base import Codec, Context
+from shardpipe.codecs.paths import Missing, reach
+from shardpipe.codecs.text import read_text
+from shardpipe.formats.yolo import MAX_SHARE, MIN_SHARE, read_yolo
+from shardpipe.geometry import Geometry, Size
+
+Format = Literal["xyxy", "xywh", "yolo"]
+Corners = NDArray[np.float64]  # [N, 4]: x0, y0, x1, y1
+Labels = NDArray[np.int64]
+
+
+class BoxesIn(Codec):
+    """The boxes in YOLO text or, given the codec of a `document` such as JSON, in that."""
+
+    name = "boxes"
+
+    def __init__(
+        self, document: Codec | None, format: Format, path: str | None, labels: str | None
+    ) -> None:
+        self._document, self._format, self._path, self._labels = document, format, path, labels
+
+    def decode(self, data: bytes, context: Context) -> dict[str, Any]:
+        assert context.size  # a sample with no picture is left out
+        geometry = context.geometry or Geometry.whole(context.size, context.size, context.flipped)
+        return as_target(*moved(*self.read(data, context.size), geometry))
+
+    def read(self, data: bytes, size: Size) -> tuple[Corners, Labels]:
+        """The boxes in the pixels of an upright picture of that size, not yet clipped."""
+        if self._document and data.strip():
+            numbers, labels = self._from_document(self._document.decode(data, Context()))
+            corners = _corners(numbers, self._format)
+        else:
+            corners, labels = read_yolo(read_text(data))
+        return corners * (size[::-1] * 2 if self._format == "yolo" else 1), labels
+
+    def _from_document(self, document: Any) -> tuple[NDArray[np.float64], Labels]:
+        path, labels_path = self._path, self._labels
+        if path is None and isinstance(document, Mapping):
+            path = "boxes"
+            labels_path = labels_path or ("labels" if "labels" in document else None)
+        numbers = _rows_of_four(_reached(document, "path", path) if path else document)
+        if labels_path is None or not len(numbers):
+            return numbers, np.zeros(len(numbers), np.int64)
+        labels = _whole_numbers(_reached(document, "labels", labels_path))
+        if len(labels) != len(numbers):
+            raise ValueError(f"there are {len(numbers)} box(es) and {len(labels)} label(s)")
+        return numbers, labels
+
+
+def moved(corners: Corners, labels: Labels, geometry: Geometry) -> tuple[NDArray[Any], Labels]:
+    """Boxes in the target's pixels, clipped to the picture, without those that have no area."""
+    affine, (top, left, height, width) = geometry.affine, geometry.destination
+    points = corners.reshape(-1, 2, 2) * affine.diagonal() + affine[:, 2]  # [box, corner, axis]
+    points = np.sort(points, axis=1)  # a flip swaps left and right
+    # Rounded, so that a box that only touches the crop's edge leaves no sliver.
+    points = points.clip((left, top), (left + width, top + height)).round(6).astype(np.float32)
+    kept = (points[:, 1] > points[:, 0]).all(axis=1)
+    return points[kept].reshape(-1, 4), labels[kept]
+
+
+def as_target(boxes: NDArray[Any], labels: Labels) -> dict[str, Any]:
+    """The form that torchvision's detectors and torchmetrics take."""
+    from shardpipe.codecs.tensors import as_tensor
+
+    return {"boxes": as_tensor(boxes), "labels": as_tensor(labels)}
+
+
+def no_boxes() -> dict[str, Any]:
+    return as_target(np.zeros((0, 4), np.float32), np.zeros(0, np.int64))
+
+
+def _reached(document: Any, argument: str, path: str) -> Any:
+    try:
+        return reach(document, path)
+    except Missing as error:
+        raise ValueError(f'{argument}="{path}": {error}') from None
+
+
+def _rows_of_four(value: Any) -> NDArray[np.float64]:
+    """From a list of boxes, a single box, or null."""
+    rows = [] if value is None else value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(rows, list):
+        raise ValueError(f"boxes are a list, not {value!r:.60}. Say where they are with path=")
+    if len(rows) == 4 and not any(isinstance(item, list | Mapping) for item in rows):
+        rows = [rows]
+    for number, row in enumerate(rows, 1):
+        if not _is_box(row):
+            way_out = ". End path= in the key of its numbers" * isinstance(row, Mapping)
+            raise ValueError(f"box {number} is not four numbers: {row!r:.80}{way_out}")
+    return np.array(rows, np.float64).reshape(-1, 4)
+
+
+def _is_box(row: Any) -> bool:
+    """Numbers may be written as strings, as they are after a conversion from XML."""
+    try:
+        return isinstance(row, list) and len(row) == 4 and all(abs(float(n)) < 1e15 for n in row)
+    except (TypeError, ValueError, OverflowError):
+        return False
+
+
+def _whole_numbers(value: Any) -> Labels:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    labels = []
+    for number, label in enumerate(value if isinstance(value, list) else [value], 1):
+        try:
+            if float(label).is_integer():
+                labels.append(np.int64(label if isinstance(label, int) else int(float(label))))
+                continue
+        except (TypeError, ValueError, OverflowError):
+            pass
+        raise ValueError(f"label {number} is not a whole number: {label!r:.40}")
+    return np.array(labels, np.int64)
+
+
+def _corners(numbers: NDArray[np.float64], format: Format) -> Corners:
+    first, second = numbers[:, :2], numbers[:, 2:]
+    if format == "xyxy":
+        corners = numbers
+    elif format == "xywh":
+        corners = np.hstack([first, first + second])
+    else:
+        outside = ((numbers < MIN_SHARE) | (numbers > MAX_SHARE)).any(axis=1)
+        _refuse(numbers, outside, 'is not in shares of the picture, as format="yolo" has them')
+        corners = np.hstack([first - second / 2, first + second / 2])
+    inverted = (corners[:, 2:] < corners[:, :2]).any(axis=1)
+    _refuse(numbers, inverted, f'has a width or height below 0, read as format="{format}"')
+    return corners
+
+
+def _refuse(numbers: NDArray[np.float64], wrong: NDArray[np.bool_], cause: str) -> None:
+    for row in np.flatnonzero(wrong)[:1]:
+        raise ValueError(f"box {row + 1}, {numbers[row].tolist()}, {cause}")

@@ -1,0 +1,57 @@
+"""Pictures with a geometry of their own, and several views of one from a single decoding."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.codecs.base import Context, Shape
+from shardpipe.codecs.picture import PictureCodec
+from shardpipe.crops import Crop
+from shardpipe.formats.pictures.header import picture_header
+from shardpipe.geometry import Geometry, Size
+
+
+class ViewSpec(NamedTuple):
+    """What one `Picture` field asks for."""
+
+    name: str  # the batch key, so that two fields draw different crops
+    size: Size
+    crop: Crop
+    flip: bool
+    views: int | None
+
+    def geometries(self, original: Size, seed: int) -> list[Geometry]:
+        words = (ascii((seed, self.name, view)).encode() for view in range(self.views or 1))
+        seeds = (int.from_bytes(hashlib.sha256(word).digest()[:8], "big") for word in words)
+        return [self.crop(original, self.size, s, self.flip and s >> 63 == 1) for s in seeds]
+
+
+class Views(PictureCodec):
+    """The views of one field. It is one of `sharing`, the fields that use the same decoding."""
+
+    def __init__(self, spec: ViewSpec, sharing: Sequence[ViewSpec]) -> None:
+        self._spec, self._sharing = spec, sharing
+
+    def decode(self, data: bytes, context: Context) -> NDArray[np.uint8]:
+        from shardpipe.codecs.picture.fit import fit_pixels
+        from shardpipe.codecs.picture.pixels import decode_pixels
+
+        header, shared = picture_header(data), {} if context.shared is None else context.shared
+        if self._spec.name not in shared:
+            planned = {s.name: s.geometries(header.upright, context.seed) for s in self._sharing}
+            sizes = [geometry.scaled for own in planned.values() for geometry in own]
+            at_least = max(height for height, _ in sizes), max(width for _, width in sizes)
+            decoded = decode_pixels(data, header, header.as_stored(at_least), context)
+            shared.update({name: (decoded, own) for name, own in planned.items()})
+        decoded, own = shared[self._spec.name]
+        out = np.empty(self.buffer_shape(None), np.uint8) if context.out is None else context.out
+        for geometry, view in zip(own, out if self._spec.views else [out], strict=True):
+            fit_pixels(decoded, header, geometry, view)
+        return self.view(out)
+
+    def buffer_shape(self, size: Size | None) -> Shape:
+        shape = (*self._spec.size, 3)
+        return (self._spec.views, *shape) if self._spec.views else shape

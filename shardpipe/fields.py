@@ -1,0 +1,325 @@
+"""What a member becomes: the values of the `fields` argument. Each names the codec to use."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from numbers import Integral, Real
+from typing import Any, Literal
+
+from shardpipe.codecs.base import Codec
+from shardpipe.codecs.boxes import BoxesIn, Format, no_boxes
+from shardpipe.codecs.custom import Function, PartOf, Undecoded
+from shardpipe.codecs.mask import MaskOf
+from shardpipe.codecs.picture.views import Views, ViewSpec
+from shardpipe.codecs.table import codec_for, is_spatial
+from shardpipe.crops import CropArgument, crop_of
+from shardpipe.errors import ShardpipeError, one_of, whole_number
+from shardpipe.geometry import MAX_SIDE, Size, parse_size
+
+GEOMETRY_KEYS = ("original_size", "target_size", "crop_top_left")
+OWN_KEYS = ("__key__", "__url__", "valid", "flipped", *GEOMETRY_KEYS)
+MAX_VIEWS = 1024
+
+Choices = tuple[str, ...]  # extensions, of which a sample's first is taken
+Collate = Literal["list", "stack", "pad"] | Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class BaseField(ABC):
+    """What all kinds of field have in common."""
+
+    extensions: str
+
+    @cached_property
+    def choices(self) -> Choices:
+        parts = self.extensions.split(";") if isinstance(self.extensions, str) else ()
+        return tuple(filter(None, (part.strip(" .").lower() for part in parts)))
+
+    @property
+    def is_pattern(self) -> bool:
+        """Whether its value is a list of all the members that match."""
+        return any("*" in choice for choice in self.choices)
+
+    @property
+    def required(self) -> bool:
+        """Whether a sample that lacks the member is left out."""
+        return not self.is_pattern
+
+    @property
+    def follows_crop(self) -> bool:
+        """Whether it gets the main picture's scale, crop and flip."""
+        return False
+
+    @property
+    def collation(self) -> Collate | None:
+        """None leaves that to the codec."""
+        return None if self.required else "list"
+
+    def absent(self) -> Any:
+        """Its value in a sample that lacks the member."""
+        return None
+
+    def check(self, name: str) -> None:  # noqa: B027 (not every kind has more to check)
+        """Refuse extensions that this kind of field cannot read."""
+
+    @abstractmethod
+    def codec(self, extension: str, name: str, fields: "ParsedFields") -> Codec:
+        """For the member with an extension, when this is `name` among `fields`."""
+
+
+@dataclass(frozen=True)
+class Field(BaseField):
+    """A field with settings: `fields={"image": "jpg", "caption": Field("json", path="text")}`.
+
+    Args:
+        extensions: As for a plain field: of "jpg;png", a sample gives the first that it has. With a
+            star, as in "*.jpg", it gives a list of all that match, such as "0.jpg" and "1.jpg".
+        path: Reaches into JSON, MessagePack, npz or safetensors: "meta.captions.0". A sample in
+            which it leads nowhere, or to null, is faulty unless the field is optional.
+        decode: False gives the member's bytes. A function gets those, and returns the value. It
+            runs on the decoding threads, and an exception in it is that sample's fault.
+        optional: A sample that lacks the value gets None, instead of being left out.
+        collate: How the values become a column. "list" always gives a list, and "stack" always a
+            tensor. "pad" adds zeros along axis 0 up to the longest, and adds the key NAME_length.
+            A function gets the list of values. The default is the member's own way, or "list" for
+            a field that is optional or has a star.
+    """
+
+    _: KW_ONLY
+    path: str | None = None
+    decode: bool | Callable[[bytes], Any] = True
+    optional: bool = False
+    collate: Collate | None = None
+
+    def __post_init__(self) -> None:
+        _check_path("path", self.path)
+        one_of("optional", self.optional, True, False)
+        if not callable(self.decode):
+            one_of("decode, unless it is a function,", self.decode, True, False)
+        if not callable(self.collate):
+            one_of("collate, unless it is a function,", self.collate, None, "list", "stack", "pad")
+        if self.path and not self.decode:
+            raise ShardpipeError("path reaches into a decoded member, so it needs decode=True.")
+        if self.optional and self.collate == "stack":
+            raise ShardpipeError(
+                'An optional field may be None, which cannot be stacked. Use collate="pad", which '
+                "gives such a row the length 0, or a function."
+            )
+
+    @property
+    def required(self) -> bool:
+        return super().required and not self.optional
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its value is what the member's own codec gives."""
+        return bool(self.decode) and not callable(self.decode) and self.path is None
+
+    @property
+    def follows_crop(self) -> bool:
+        return self.is_plain and any(map(is_spatial, self.choices))
+
+    @property
+    def collation(self) -> Collate | None:
+        return self.collate or super().collation
+
+    def check(self, name: str) -> None:
+        if self.path and not callable(self.decode):
+            _check_documents(name, self)
+
+    def codec(self, extension: str, name: str, fields: "ParsedFields") -> Codec:
+        whole = codec_for(extension) if self.decode else Undecoded()
+        if callable(self.decode):
+            whole = Function(self.decode)
+        return PartOf(whole, self.path, self.optional) if self.path else whole
+
+
+@dataclass(frozen=True)
+class Mask(BaseField):
+    """A field whose values must stay intact: `fields={"image": "jpg", "seg": Mask("seg.png")}`.
+
+    It gets the main picture's scale, crop and flip, by nearest neighbour, and comes as
+    `[B, C, H, W]` of the stored values. A palette gives its indices, and 16 bits give `int32`.
+
+    Args:
+        extensions: Of a picture, or of an npy that is `[H, W]` or `[H, W, C]`. Several are joined
+            by ";", and a sample gives the first that it has.
+        fill: The value of the padding that `Letterbox` adds, such as the label that a loss ignores.
+            If the stored type cannot hold it, as with -100 in a PNG, the mask gets a wider type.
+    """
+
+    _: KW_ONLY
+    fill: float = 0
+
+    def __post_init__(self) -> None:
+        fill = self.fill
+        if not isinstance(fill, Real) or (abs(fill) >= 1 << 53 and abs(fill) != math.inf):
+            raise ShardpipeError(f"fill must be a number such as 0 or 255, not {fill!r}.")
+
+    @property
+    def follows_crop(self) -> bool:
+        return True
+
+    def check(self, name: str) -> None:
+        if not all(codec_for(extension).maskable for extension in self.choices):
+            raise ShardpipeError(
+                f'fields: the mask "{name}" must be a picture or an npy: {self.extensions!r}.'
+            )
+
+    def codec(self, extension: str, name: str, fields: "ParsedFields") -> Codec:
+        return MaskOf(codec_for(extension), self.fill)
+
+
+@dataclass(frozen=True)
+class Picture(BaseField):
+    """A picture with a size, crop and flip of its own, apart from the stream's buckets.
+
+        fields = {"image": "jpg", "style": Picture("ref.jpg", size=224)}
+        fields = {"views": Picture("jpg", size=224, crop=RandomResizedCrop(), flip=True, views=2)}
+
+    It comes as `uint8[B, 3, H, W]`. All `Picture` fields of one member share one decoding.
+
+    Args:
+        extensions: As for `Field`.
+        size: A square's side, or "WIDTHxHEIGHT".
+        crop, flip: As for a stream. Each field and each view draws its own, from the sample's seed.
+        views: The number of crops to take. The batch then has `uint8[B, views, 3, H, W]`.
+    """
+
+    _: KW_ONLY
+    size: int | str
+    crop: CropArgument = "center"
+    flip: bool = False
+    views: int | None = None
+
+    def __post_init__(self) -> None:
+        one_of("flip", self.flip, True, False)
+        if self.views is not None and whole_number("views", self.views, least=1) > MAX_VIEWS:
+            raise ShardpipeError(f"views is at most {MAX_VIEWS:,}, not {self.views:,}.")
+        self._spec("")
+
+    def check(self, name: str) -> None:
+        if not all(map(is_spatial, self.choices)):
+            raise ShardpipeError(f'fields: "{name}" must be a picture: {self.extensions!r}.')
+
+    def codec(self, extension: str, name: str, fields: "ParsedFields") -> Codec:
+        pictures = {n: field for n, field in fields.items() if isinstance(field, Picture)}
+        sharing = [f._spec(n) for n, f in pictures.items() if set(f.choices) == set(self.choices)]
+        return Views(self._spec(name), sharing)
+
+    def _spec(self, name: str) -> ViewSpec:
+        views = self.views and int(self.views)
+        return ViewSpec(name, _size(self.size), crop_of(self.crop), bool(self.flip), views)
+
+
+@dataclass(frozen=True)
+class Boxes(BaseField):
+    """Bounding boxes: `fields={"image": "jpg", "targets": Boxes("txt", format="yolo")}`.
+
+    Each row gets `{"boxes": float32[N, 4], "labels": int64[N]}`, as x0, y0, x1, y1 in the batch's
+    pixels. Boxes follow the main picture's scale, crop and flip, and are clipped to it. One with
+    nothing left drops out with its label. A sample that lacks the member has no boxes.
+
+    Stored boxes refer to the picture as viewers and labelling tools show it, which is after its
+    EXIF orientation. The batch gets "affine", `float32[B, 2, 3]`, from (x, y, 1) in that picture to
+    the batch's pixels.
+
+    Args:
+        extensions: Of YOLO text, or of JSON, MessagePack, npy, npz or safetensors.
+        format: "xyxy" is two corners, and "xywh" is COCO's corner and size, both in pixels. "yolo"
+            is the centre and size, in shares of the picture.
+        path: Where the boxes are, as for `Field`: "objects.bbox". Default: the whole of a list, or
+            a dict's "boxes" and "labels".
+        labels: Where their labels are, as whole numbers. With none, all labels are 0.
+    """
+
+    _: KW_ONLY
+    format: Format
+    path: str | None = None
+    labels: str | None = None
+
+    def __post_init__(self) -> None:
+        one_of("format", self.format, "xyxy", "xywh", "yolo")
+        _check_path("path", self.path)
+        _check_path("labels", self.labels)
+
+    @property
+    def required(self) -> bool:
+        return False
+
+    @property
+    def follows_crop(self) -> bool:
+        return True
+
+    def absent(self) -> Any:
+        return no_boxes()
+
+    def check(self, name: str) -> None:
+        if self.path or self.labels:
+            _check_documents(name, self)
+        elif self.format != "yolo" and not all(map(_holds_numbers, self.choices)):
+            raise ShardpipeError(
+                f'fields: "{name}" reads {self.extensions!r} as text, which needs format="yolo". '
+                "Boxes in pixels are read from JSON or an array."
+            )
+
+    def codec(self, extension: str, name: str, fields: "ParsedFields") -> BoxesIn:
+        document = codec_for(extension) if _holds_numbers(extension) else None
+        return BoxesIn(document, self.format, self.path, self.labels)
+
+
+FIELD_CLASSES = Field, Mask, Picture, Boxes
+Fields = Mapping[str, str | Field | Mask | Picture | Boxes]
+ParsedFields = Mapping[str, BaseField]  # by batch key
+
+
+def parse_fields(fields: object) -> dict[str, BaseField]:
+    """Read the `fields` argument."""
+    example = '{"image": "jpg;png", "caption": "txt"}'
+    if not isinstance(fields, Mapping):
+        raise ShardpipeError(f"fields maps names to extensions, as {example}, not {fields!r}.")
+    parsed = {}
+    for name, value in fields.items():
+        field = value if isinstance(value, BaseField) else Field(value)
+        if name in OWN_KEYS:
+            raise ShardpipeError(f'fields: "{name}" is a key of every batch. Pick another name.')
+        if not isinstance(name, str) or not field.choices:
+            raise ShardpipeError(
+                f"fields: {name!r}: {field.extensions!r} is not of the form {example}."
+            )
+        if field.collation == "pad" and f"{name}_length" in fields:
+            raise ShardpipeError(
+                f'fields: padding "{name}" adds the key "{name}_length". Pick another name for it.'
+            )
+        field.check(name)
+        parsed[name] = field
+    return parsed
+
+
+def _holds_numbers(extension: str) -> bool:
+    codec = codec_for(extension)
+    return codec.has_keys or (codec.has_shape and not codec.spatial)
+
+
+def _check_documents(name: str, field: BaseField) -> None:
+    if not all(codec_for(extension).has_keys for extension in field.choices):
+        raise ShardpipeError(
+            f'fields: "{name}" has a path, which reaches into JSON, MessagePack, npz or '
+            f"safetensors, not into {field.extensions!r}."
+        )
+
+
+def _check_path(name: str, path: object) -> None:
+    if path is not None and not (isinstance(path, str) and path):
+        raise ShardpipeError(f'{name} must be keys joined by dots, as "meta.text", not {path!r}.')
+
+
+def _size(size: object) -> Size:
+    if parsed := parse_size(f"{size}x{size}" if isinstance(size, Integral) else size):
+        return parsed
+    raise ShardpipeError(
+        f'size must be a number such as 224, or "WIDTHxHEIGHT", with sides from 1 to {MAX_SIDE}, '
+        f"not {size!r}."
+    )

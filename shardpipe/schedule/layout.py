@@ -1,0 +1,117 @@
+"""Which members are read for which keys of a batch, and which of them is the main picture."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from shardpipe.codecs.table import codec_for, is_spatial, preference
+from shardpipe.errors import ShardpipeError, printable
+from shardpipe.fields import OWN_KEYS, BaseField, Boxes, Choices, Field, Mask, ParsedFields
+from shardpipe.geometry import Size
+
+FIT_RECORD = "fit.json"  # beside a picture that `pack --resize` has fitted; it is no batch key
+MATCH = "\0"  # in the name of a column, between a field's name and an extension that it matches
+
+
+class Layout(NamedTuple):
+    """The members that a stream reads, and their names.
+
+    A field with a star has a column with no member, and then one for each extension that matches.
+    """
+
+    members: dict[str, Choices]  # by column: mostly, by batch key
+    picture: Choices  # the main picture, which picks the bucket and the crop
+    named: bool  # by `fields`, and not by default
+    reads_picture: bool  # or, for boxes, needs its size
+
+
+def lay_out(
+    fields: ParsedFields | None,
+    extensions: Iterable[str],
+    decode: bool,
+    together: Callable[[str, str], bool],
+) -> Layout:
+    """Name the members. `together` says whether any sample has both of two extensions."""
+    extensions = sorted(extensions)
+    picture = _default_picture(extensions, together)
+    if fields is not None:
+        return _named(fields, extensions, picture, decode)
+
+    members: dict[str, Choices] = {"image": picture} if decode and picture else {}
+    for extension in extensions:
+        if extension in OWN_KEYS or (extension in members and extension not in picture):
+            name = printable(extension)
+            raise ShardpipeError(
+                f'The member ".{name}" has the name of one of the batch\'s own keys. Rename it: '
+                f'fields={{"my_{name}": "{name}", ...}}.'
+            )
+        if not (decode and extension in picture):
+            members[extension] = (extension,)
+    return Layout(members, picture, False, picture in members.values())
+
+
+def matches(patterns: Choices, extensions: Iterable[str]) -> list[str]:
+    """The extensions that match, with "2.jpg" before "10.jpg"."""
+    pattern = "|".join(re.escape(choice).replace(r"\*", ".*") for choice in patterns)
+    found = [e for e in extensions if re.fullmatch(pattern, e) and e != FIT_RECORD]
+    return sorted(found, key=lambda e: (re.sub("[0-9]+", lambda run: run[0].zfill(20), e), e))
+
+
+def has_boxes(fields: ParsedFields | None) -> bool:
+    return any(isinstance(field, Boxes) for field in (fields or {}).values())
+
+
+def paired(fields: ParsedFields | None, members: dict[str, Choices], main: Choices) -> list[str]:
+    """The pictures and masks that get the crop of the `main` one."""
+    return [
+        name
+        for name, choices in members.items()
+        if choices and choices != main and all(codec_for(e).maskable for e in choices)
+        if (any(map(is_spatial, choices)) if fields is None else _is_paired(fields.get(name)))
+    ]
+
+
+def stretch_warning(name: str, size: Size, main: Size, fields: ParsedFields | None) -> str:
+    way_out = f'If it is unrelated, give it a crop of its own: "{name}": Picture(..., size=224).'
+    if isinstance((fields or {}).get(name), Mask):
+        way_out = "Check that it belongs to the picture, as viewers show that."
+    return (
+        f'"{name}" is {size[1]}x{size[0]}, and gets the shape of the main picture, '
+        f"{main[1]}x{main[0]}. {way_out}"
+    )
+
+
+def _is_paired(field: BaseField | None) -> bool:
+    return isinstance(field, Field | Mask) and field.follows_crop
+
+
+def _named(fields: ParsedFields, extensions: list[str], default: Choices, decode: bool) -> Layout:
+    members: dict[str, Choices] = {}
+    for name, field in fields.items():
+        if field.is_pattern:
+            found = matches(field.choices, extensions)
+            members |= {name: ()} | {f"{name}{MATCH}{e}": (e,) for e in found}
+        else:
+            members[name] = tuple(choice for choice in field.choices if choice in extensions)
+
+    def precedence(name: str) -> tuple[bool, bool, bool]:
+        return not fields[name].follows_crop, isinstance(fields[name], Mask), name != "image"
+
+    # A picture that stays bytes, or that a user's function decodes, can still pick the bucket.
+    names = [n for n, field in fields.items() if isinstance(field, Field | Mask) and field.required]
+    names = [name for name in names if members[name] and all(map(is_spatial, members[name]))]
+    main = min(names, key=precedence, default=None)
+    picture = default if main is None else members[main]
+    reads_picture = main is not None or has_boxes(fields)
+    if decode and FIT_RECORD in extensions and reads_picture:
+        members[FIT_RECORD] = (FIT_RECORD,)
+    return Layout(members, picture, True, reads_picture)
+
+
+def _default_picture(extensions: list[str], together: Callable[[str, str], bool]) -> Choices:
+    """Formats that take turns are one picture. A `png` beside a `jpg` is a second one."""
+    chosen: list[str] = []
+    for extension in sorted(filter(is_spatial, extensions), key=preference):
+        if not any(together(extension, other) for other in chosen):
+            chosen.append(extension)
+    return tuple(chosen)
