@@ -36,7 +36,7 @@ def read_coco(path: Path) -> CocoFile | None:
         if b'"file_name"' in data or b'"image_id"' in data:
             raise _bad(path, f"it is not JSON ({error}).") from None
         return None
-    if isinstance(document, list):
+    if isinstance(document, list) and b'"image_id"' in data:  # a detector's results
         raise _bad(path, 'it is a list, and a COCO file is an object with "images".')
     if not isinstance(document, dict) or "images" not in document:
         return None

@@ -4,10 +4,11 @@ import json
 from collections import defaultdict
 
 from shardpipe.codecs.table import is_spatial
+from shardpipe.fields import OWN_KEYS
 from shardpipe.manifest.packed import NAME
 from shardpipe.packing.boxes import BoxFormat, box_format
 from shardpipe.packing.sample import Members
-from shardpipe.schedule.fields import FIT_RECORD, OWN_KEYS, lay_out
+from shardpipe.schedule.layout import FIT_RECORD, lay_out
 
 _BATCH_KEYS = {"txt": "caption", "cls": "label"}
 _BOX_ARGUMENTS = {

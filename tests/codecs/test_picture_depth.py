@@ -12,7 +12,7 @@ from shardpipe.codecs.base import Context
 from shardpipe.codecs.mask import MaskOf
 from shardpipe.codecs.table import codec_for
 from shardpipe.geometry import Geometry
-from shardpipe.packing.prefit import _mask
+from shardpipe.packing.resize import _mask
 
 DEFLATE, WHITE_IS_ZERO, PLANES = {259: 8}, {262: 0}, {284: 2}
 
