@@ -187,7 +187,8 @@ def before_packing(geometry: Geometry, record: Any) -> Placement:
         packed = center_crop((h, w), geometry.original)
     except (KeyError, TypeError, ValueError, ZeroDivisionError):
         raise ValueError("it lacks a sound original_size or crop_top_left") from None
-    packing = [[packed.scaled[1] / w, 0, -left], [0, packed.scaled[0] / h, -top], [0, 0, 1]]
+    down, across = packed.scaled[0] / h, packed.scaled[1] / w
+    packing = np.array([[across, 0, -left], [0, down, -top], [0, 0, 1]])
     if geometry.flipped:
         left = packed.scaled[1] - packed.target[1] - left
     rows, columns = (now / then for now, then in zip(geometry.scaled, packed.target, strict=True))

@@ -127,14 +127,14 @@ def _corners(numbers: NDArray[np.float64], format: Format) -> Corners:
     elif format == "xywh":
         corners = np.hstack([first, first + second])
     else:
-        outside = ((numbers < MIN_SHARE) | (numbers > MAX_SHARE)).any(axis=1)
+        outside = (numbers < MIN_SHARE) | (numbers > MAX_SHARE)
         _refuse(numbers, outside, 'is not in shares of the picture, as format="yolo" has them')
         corners = np.hstack([first - second / 2, first + second / 2])
-    inverted = (corners[:, 2:] < corners[:, :2]).any(axis=1)
+    inverted = corners[:, 2:] < corners[:, :2]
     _refuse(numbers, inverted, f'has a width or height below 0, read as format="{format}"')
     return corners
 
 
 def _refuse(numbers: NDArray[np.float64], wrong: NDArray[np.bool_], cause: str) -> None:
-    for row in np.flatnonzero(wrong)[:1]:
+    for row in np.flatnonzero(wrong.any(axis=1))[:1]:
         raise ValueError(f"box {row + 1}, {numbers[row].tolist()}, {cause}")

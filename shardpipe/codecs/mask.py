@@ -56,5 +56,5 @@ def _source_box(values: NDArray[Any], geometry: Geometry) -> NDArray[Any]:
 def _nearest(stored: int, side: int, cut: slice, count: float) -> NDArray[np.int64]:
     """The stored pixel under the centre of each of `count` pixels that span a cut of `side`."""
     halves = 2 * int(count)  # in whole numbers throughout, so that all machines agree
-    centres: NDArray[np.int64] = np.arange(1, halves, 2) * (cut.stop - cut.start)
-    return (centres + cut.start * halves) * stored // (halves * side)
+    centres = np.arange(1, halves, 2) * (cut.stop - cut.start) + cut.start * halves
+    return np.asarray(centres * stored // (halves * side))

@@ -48,9 +48,7 @@ def _as_asked(name: str, values: list[Any], collation: Collate, rows: list[Row])
         try:
             return {name: collation(values)}
         except Exception as error:
-            cause = (
-                f'the collate function of "{name}" raised {error!r} on the batch that starts here.'
-            )
+            cause = f'collating "{name}" raised {error!r} on the batch that starts here.'
             raise ShardpipeError(describe(rows[0].url, rows[0].key, cause)) from error
     try:
         if collation == "pad":

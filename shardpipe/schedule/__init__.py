@@ -1,7 +1,7 @@
 """A source and a position go in, this rank's job comes out. Nothing here opens a shard.
 
 source       the planned source: a selection and the rule for its order
-fields       which members become which keys of a batch
+layout       which members are read for which keys of a batch
 grouping     which samples may share a batch
 selection    the samples of a manifest that a stream uses; `mix` joins several
 checks       warnings about columns, from the index

@@ -12,6 +12,7 @@ from support.pictures import png, png16
 from support.reading import encoded, index, refusal, samples
 
 import shardpipe as sp
+from shardpipe.codecs.base import Context
 from shardpipe.codecs.picture.pixels import decode_pixels
 from shardpipe.formats.pictures.header import picture_header
 

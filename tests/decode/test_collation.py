@@ -12,12 +12,15 @@ from support import picture, valid_keys, write_tar
 
 import shardpipe as sp
 from shardpipe.decode.collate import collate
+from shardpipe.decode.recipe import Recipe
 from shardpipe.schedule.rows import Row
 
 
 def column(*values):
     rows = [Row(str(n), "", 0, None, {}) for n in range(len(values))]
-    return collate(rows, [{"x": value} for value in values], [True] * len(values), {})["x"]
+    nothing = dict.fromkeys(["decode", "crop", "flip", "transform", "batch_transform", "skip"])
+    samples, recipe = [{"x": value} for value in values], Recipe(fields={}, **nothing)
+    return collate(rows, samples, [True] * len(values), {}, recipe)["x"]
 
 
 def npy(*shape):
