@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from shardpipe.plan.buckets import Buckets, cropped, fixed_ratios, refusals, tier_spans
+from shardpipe.plan.counting import occurring
 from shardpipe.plan.draws import Ints, derive, golden_stride
 from shardpipe.plan.population import Population
 from shardpipe.plan.state import StepSize
@@ -18,7 +19,7 @@ _TIER_SHIFT = 48  # above every ratio that a bucket can have
 
 
 class Borders:
-    """The size of each bucket, and the rule that fills it.
+    """The size of each bucket in one segment, and the rule that fills it.
 
     `counts` is the number of visits to each shape.
     """
@@ -28,7 +29,7 @@ class Borders:
         self.batch = batch = population.per_bucket(step_size.sizes)  # rows
         self.sizes = np.zeros(population.bucket_count, np.int64)
         np.add.at(self.sizes, population.nearest, counts)
-        # A ratio is split when a border runs through the pictures that share it.
+        # A ratio is split when a border runs through the pictures that have it.
         self._splits: list[tuple[int, int]] = []  # (start on the line, pictures)
         labels = population.nearest
         if population.buckets:
@@ -41,20 +42,23 @@ class Borders:
     def assign(self, chunks: Iterable[Ints], key: int) -> Iterator[Ints]:
         """The bucket of every visit, given their shapes in the epoch's order, chunk by chunk.
 
-        The pictures of a split ratio take their places on the line in golden-ratio strides, which
+        The pictures of a split ratio take their points on the line in golden-ratio strides, which
         spreads those that cross the border evenly through the epoch.
         """
         strides = [golden_stride(count) for _, count in self._splits]
         turns = [derive(key, "split", i) % count for i, (_, count) in enumerate(self._splits)]
+        ends = np.cumsum(self.sizes)
         for shapes in chunks:
             labels = self._labels.take(shapes)
-            split = np.flatnonzero(labels >= len(self.sizes))
-            which = labels[split] - len(self.sizes)
-            for i, (start, count) in enumerate(self._splits):
-                at = split[which == i]
-                places = (turns[i] + np.arange(len(at)) * strides[i]) % count
-                labels[at] = self._bucket_at(start + places)
-                turns[i] = (turns[i] + len(at) * strides[i]) % count
+            undecided = np.flatnonzero(labels >= len(self.sizes))
+            splits = labels[undecided] - len(self.sizes)
+            undecided = undecided[np.argsort(splits, kind="stable")]
+            found, visits = occurring(splits, len(self._splits))
+            for split, own in zip(found, np.split(undecided, np.cumsum(visits)), strict=False):
+                (start, count), turn, stride = self._splits[split], turns[split], strides[split]
+                points = start + (turn + np.arange(len(own)) * stride) % count
+                labels[own] = np.searchsorted(ends, points, "right")
+                turns[split] = (turn + len(own) * stride) % count
             yield labels
 
     def placements(self) -> tuple[Ints, Ints, Ints]:
@@ -79,6 +83,7 @@ class Borders:
         return np.bincount(buckets[bad], visits[bad], len(self.sizes)).astype(np.int64)
 
     def _move(self, buckets: Buckets, batch: Ints) -> Ints:
+        """Round the sizes to whole batches, and return the label of each shape."""
         population = self._population
         tier = np.unique(buckets.tiers, return_inverse=True)[1][population.nearest]
         ratio = np.minimum(fixed_ratios(population.shapes), (1 << _TIER_SHIFT) - 1)
@@ -88,6 +93,7 @@ class Borders:
         starts = np.cumsum(counts) - counts
 
         def reach() -> tuple[Ints, Ints]:
+            """The buckets of each ratio's first picture and of its last."""
             return self._bucket_at(starts), self._bucket_at(starts + counts - 1)
 
         for span in tier_spans(buckets):
@@ -113,19 +119,20 @@ class Borders:
             ).values()
         )
 
-    def _bucket_at(self, places: Ints) -> Ints:
-        return np.searchsorted(np.cumsum(self.sizes), places, "right")
+    def _bucket_at(self, points: Ints) -> Ints:
+        return np.searchsorted(np.cumsum(self.sizes), points, "right")
 
 
 def _whole_batches(sizes: Ints, batch: int) -> Ints:
     """Round the borders, with the fillers in the bucket where they save the most moves."""
     ends = np.cumsum(sizes)
     fillers = -int(ends[-1]) % batch
-    shift = fillers * np.triu(np.ones((len(sizes), len(sizes)), np.int64))  # [host, border]
-    rounded = (ends + shift + batch // 2) // batch * batch - shift
-    options = np.diff(rounded, prepend=0)
-    moves = np.abs(rounded - ends).sum(axis=1)
-    # A host that rounds to no batch at all has no place for the fillers. Some host always has.
-    moves[options.min(axis=1) < 0] = np.iinfo(np.int64).max
-    best: Ints = options[np.argmin(moves)]
-    return best
+    # The borders before the host of the fillers are rounded as they are, and the others with them.
+    without = (ends + batch // 2) // batch * batch
+    with_fillers = (ends + fillers + batch // 2) // batch * batch - fillers
+    moves_without, moves_with = np.abs(without - ends), np.abs(with_fillers - ends)
+    moves = np.cumsum(moves_without) - moves_without + np.cumsum(moves_with[::-1])[::-1]  # [host]
+    # A host that rounds to no batch at all has no room for the fillers. Some host always has.
+    moves[with_fillers < np.append(0, without[:-1])] = np.iinfo(np.int64).max
+    host = np.argmin(moves)
+    return np.diff(np.append(without[:host], with_fillers[host:]), prepend=0)

@@ -45,7 +45,7 @@ def permutation(key: int, length: int) -> Ints:
 
 
 def golden_stride(count: int) -> int:
-    """Steps of this length visit each of `count` places once, evenly spread at every moment."""
+    """Strides of this length visit each of `count` points once, evenly spread at every moment."""
     stride = count * 618_034 // 1_000_000
     while math.gcd(stride, count) != 1:
         stride += 1

@@ -12,8 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.plan.buckets import refusals
+from shardpipe.plan.counting import CHUNK
 from shardpipe.plan.draws import Ints, golden_stride
-from shardpipe.plan.population import CHUNK, Population
+from shardpipe.plan.population import Population
+from shardpipe.plan.rare import is_rare
 from shardpipe.plan.segment import PlannedBatch
 
 OWN_SPARES = 4  # tried for a row before it turns to samples that other rows may take too
@@ -58,11 +60,11 @@ class Spares:
             self._fresh[batch.bucket] = _unused(
                 self._population, batch.bucket, self._key, self._taken, OWN_SPARES * rows
             )
-        fresh, place = self._fresh[batch.bucket], self._starts[lane] + row
-        turn = place % max(1, len(fresh))
-        yield from chain(fresh[place::rows], fresh[turn:], fresh[:turn])
+        fresh, slot = self._fresh[batch.bucket], self._starts[lane] + row
+        turn = slot % max(1, len(fresh))
+        yield from chain(fresh[slot::rows], fresh[turn:], fresh[:turn])
         yield from np.roll(batch.samples, -row).tolist()
-        yield from any_sample(self._population, batch.bucket, self._key, place)
+        yield from any_sample(self._population, batch.bucket, self._key, slot)
 
 
 def any_sample(population: Population, bucket: int, key: int, turn: int = 0) -> Iterator[int]:
@@ -72,9 +74,9 @@ def any_sample(population: Population, bucket: int, key: int, turn: int = 0) -> 
     batch then come to the same one, so they still stack, and each begins `turn` samples into it.
     """
     yield from _suitable(population, bucket, key)
-    sizes = np.bincount(population.nearest, population.counts)
+    sizes = population.bucket_sizes
     for other in np.argsort(-sizes, kind="stable").tolist():
-        samples = _having(population, population.nearest == other, key)
+        samples = _nearest_to(population, other, key)
         passed = list(islice(samples, turn % max(1, int(sizes[other]))))
         yield from chain(samples, passed)
 
@@ -86,11 +88,6 @@ def _samples_in(population: Population, visits: list[Ints]) -> set[int]:
 def _unused(
     population: Population, bucket: int, key: int, taken: set[int], count: int
 ) -> list[int]:
-    if not population.buckets:  # a small bucket that is all in this step needs no search
-        size = population.counts[population.nearest == bucket].sum()
-        if size <= len(taken):
-            shapes = population.shape_of[np.fromiter(taken, np.int64)]
-            count = min(count, int(size - np.count_nonzero(population.nearest[shapes] == bucket)))
     return list(islice((s for s in _suitable(population, bucket, key) if s not in taken), count))
 
 
@@ -98,26 +95,45 @@ def _suitable(population: Population, bucket: int, key: int) -> Iterator[int]:
     """A bucket's samples and then, as pictures can be fitted to it, those of its tier's others."""
     buckets, nearest = population.buckets, population.nearest
     if buckets is None:
-        yield from _having(population, nearest == bucket, key)
+        yield from _nearest_to(population, bucket, key)
         return
     allowed = np.ones(len(nearest), np.bool_)
     for broken in refusals(buckets, population.shapes, np.full(len(nearest), bucket)).values():
         allowed &= ~broken
     tier = [other for other in range(len(buckets)) if buckets.tiers[other] == buckets.tiers[bucket]]
     for other in sorted(tier, key=lambda other: abs(other - bucket)):
-        yield from _having(population, allowed & (nearest == other), key)
+        yield from _nearest_to(population, other, key, allowed)
 
 
-def _having(population: Population, shapes: NDArray[np.bool_], key: int) -> Iterator[int]:
-    """The samples of some shapes, shuffled. It searches only as far as it is read."""
+def _nearest_to(
+    population: Population, bucket: int, key: int, allowed: NDArray[np.bool_] | None = None
+) -> Iterator[int]:
+    """A bucket's samples, shuffled. `allowed` says for each shape whether to take those of it."""
+    if not population.bucket_sizes[bucket]:
+        return
+    if is_rare(population.bucket_sizes[bucket], len(population)):
+        found = population.rare_samples[bucket]
+        if allowed is not None:
+            found = found[allowed[population.shape_of[found]]]
+        yield from _shuffled(found, key)
+    else:
+        shapes = population.nearest == bucket
+        yield from _search(population, shapes if allowed is None else shapes & allowed, key)
+
+
+def _search(population: Population, shapes: NDArray[np.bool_], key: int) -> Iterator[int]:
+    """The samples of some shapes, from a random chunk on. It goes only as far as it is read."""
     left, chunks = int(population.counts[shapes].sum()), -(-len(population) // CHUNK)
     for turn in range(chunks):
         if not left:
             return
         start = (key + turn) % chunks * CHUNK
         found = start + np.flatnonzero(shapes[population.shape_of[start : start + CHUNK]])
-        if count := len(found):
-            left -= count
-            # In strides, since neighbours often share a class.
-            order = (key // chunks % count + np.arange(count) * golden_stride(count)) % count
-            yield from map(int, found[order])
+        left -= len(found)
+        yield from _shuffled(found, key // chunks)
+
+
+def _shuffled(samples: Ints, key: int) -> Iterator[int]:
+    """In strides, since neighbours are often of one class."""
+    count, stride = len(samples), golden_stride(len(samples) or 1)
+    return (int(samples[(key + turn * stride) % count]) for turn in range(count))

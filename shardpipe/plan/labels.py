@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from zlib_ng import zlib_ng
 
+from shardpipe.plan.counting import CHUNK
 from shardpipe.plan.draws import Ints
-from shardpipe.plan.population import CHUNK
 
 OPEN_CHUNKS = 8  # kept inflated, so that a small window does not pay for a whole chunk
 
@@ -24,8 +24,11 @@ class Labels:
 
     def between(self, start: int, stop: int) -> Ints:
         first = start // CHUNK
-        chunks = map(self._chunk, range(first, max(first + 1, -(-stop // CHUNK))))
-        return np.concatenate(list(chunks))[start - first * CHUNK : stop - first * CHUNK]
+        parts = [
+            self._chunk(number)[max(0, start - number * CHUNK) : stop - number * CHUNK]
+            for number in range(first, max(first + 1, -(-stop // CHUNK)))
+        ]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def _deflate(chunk: Ints) -> bytes:

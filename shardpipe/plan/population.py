@@ -1,18 +1,20 @@
 """The samples as a plan sees them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from shardpipe.plan.buckets import Buckets, nearest
-from shardpipe.plan.draws import Ints
-
-CHUNK = 1 << 17  # samples at a time in a pass over all of them, so that temporaries stay in cache
+from shardpipe.plan.counting import CHUNK as CHUNK
+from shardpipe.plan.counting import tally as tally
+from shardpipe.plan.draws import Ints, narrowest
+from shardpipe.plan.rare import RareLists
 
 
 @dataclass(frozen=True)
 class Population:
-    """Samples are numbered in stored order, and each has one of a few distinct shapes.
+    """The samples that a plan orders: numbered as stored, each with one of a few distinct shapes.
 
     Every rule is worked out per shape. The only array as long as the dataset is `shape_of`, which
     can be the manifest's own memory-mapped column.
@@ -53,16 +55,38 @@ class Population:
         shapes, numbers = np.unique(np.concatenate(tables), axis=0, return_inverse=True)
         ends = np.cumsum(list(map(len, tables)))
         renumbered = np.split(numbers.ravel().astype(np.min_scalar_type(len(shapes))), ends[:-1])
-        shape_of = np.concatenate([n[p.shape_of] for n, p in zip(renumbered, parts, strict=True)])
+        shape_of, done = np.empty(sum(map(len, parts)), renumbered[0].dtype), 0
+        for part, new_numbers in zip(parts, renumbered, strict=True):
+            for start in range(0, len(part), CHUNK):  # or each part would be in memory twice
+                chunk = new_numbers.take(part.shape_of[start : start + CHUNK])
+                shape_of[done : done + len(chunk)] = chunk
+                done += len(chunk)
         buckets = parts[0].buckets
         return cls.resized(shape_of, shapes, buckets) if buckets else cls.stored(shape_of, shapes)
 
     def __len__(self) -> int:
         return len(self.shape_of)
 
-    @property
+    @cached_property
     def bucket_count(self) -> int:
         return len(self.buckets) if self.buckets else int(self.nearest.max()) + 1
+
+    @cached_property
+    def bucket_sizes(self) -> Ints:
+        """[bucket]: the samples to which it is nearest."""
+        return np.bincount(self.nearest, self.counts, self.bucket_count).astype(np.int64)
+
+    @cached_property
+    def rare_samples(self) -> RareLists:
+        """The samples of each rare bucket. The first use takes a pass over all samples."""
+        lists = RareLists(self.bucket_sizes, narrowest(len(self)))
+        rare_shapes = lists.is_rare[self.nearest]
+        buckets = self.nearest.astype(np.min_scalar_type(self.bucket_count))
+        for start in range(0, len(self), CHUNK):
+            shapes = self.shape_of[start : start + CHUNK]
+            found = np.flatnonzero(rare_shapes.take(shapes))
+            lists.extend(start + found, buckets[shapes[found]])
+        return lists
 
     @property
     def has_one_remainder(self) -> bool:
@@ -77,12 +101,3 @@ class Population:
         if len(per_tier) == 1 or not self.buckets:
             return np.full(self.bucket_count, per_tier[0])
         return np.array(per_tier)[np.unique(self.buckets.tiers, return_inverse=True)[1]]
-
-
-def tally(values: Ints, length: int) -> Ints:
-    """`np.bincount`, without the 8-byte copy of its whole input."""
-    counts = np.zeros(length, np.int64)
-    step = max(CHUNK, length)
-    for start in range(0, len(values), step):
-        counts += np.bincount(values[start : start + step].astype(np.intp), minlength=length)
-    return counts

@@ -15,11 +15,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardpipe.plan.counting import CHUNK
 from shardpipe.plan.draws import Ints, derive, draws, narrowest
-from shardpipe.plan.population import CHUNK
 
 
 class Share(NamedTuple):
+    """One source's part of an epoch."""
+
     name: str
     samples: int  # numbered on from those of the source before
     quota: int  # visits in an epoch
@@ -28,6 +30,8 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True)
 class Sequence:
+    """A list of visits, kept as runs of consecutive numbers. An index counts along the list."""
+
     edges: Ints  # [run + 1]: the index at which each run starts
     shifts: Ints  # [run]: what to add to an index to get its visit
 
@@ -39,21 +43,18 @@ class Sequence:
     @classmethod
     def of_epoch(cls, shares: tuple[Share, ...], key: int, epoch: int) -> "Sequence":
         total, length = sum(s.samples for s in shares), sum(s.quota for s in shares)
+        if len(shares) == 1:
+            return cls.of_runs(*_runs(shares[0], key, epoch, total))
         parts, first = [], 0
         for share in shares:
-            starts, lengths = _runs(share, derive(key, share.name), epoch, total)
-            if len(shares) == 1:
-                return cls.of_runs(starts, lengths)
+            starts, lengths = _runs(share, key, epoch, total)
+            # A run's time is how far its middle is through the source's quota, scaled to the epoch.
             middles = np.cumsum(lengths, dtype=np.int64) - (lengths + 1) // 2
-            parts.append(
-                (
-                    first + starts.astype(np.int64),
-                    lengths,
-                    (2 * middles + 1) * length // share.quota,
-                )
-            )
+            times = (2 * middles + 1) * length // share.quota
+            parts.append((first + starts.astype(np.int64), lengths, times))
             first += share.samples
         starts, lengths, times = map(np.concatenate, zip(*parts, strict=True))
+        del parts, middles
         order = np.argsort(times, kind="stable")
         return cls.of_runs(starts[order], lengths[order])
 
@@ -61,6 +62,7 @@ class Sequence:
         return int(self.edges[-1])
 
     def at(self, indexes: Ints) -> Ints:
+        """The visits at some indexes."""
         return np.add(indexes, self.shifts[self._runs_at(indexes)], dtype=np.int64)
 
     def chunks(self) -> Iterator[Ints]:
@@ -72,9 +74,22 @@ class Sequence:
             yield np.arange(start, stop) + np.repeat(self.shifts[first : last + 1], lengths)
 
     def only(self, kept: NDArray[np.bool_]) -> "Sequence":
-        cuts = np.union1d(self.edges, np.flatnonzero(kept[1:] != kept[:-1]) + 1)
-        stays = kept[cuts[:-1]]
-        return Sequence.of_runs(self.at(cuts[:-1][stays]), np.diff(cuts)[stays])
+        """The visits at the indexes where `kept` is True."""
+        starts, lengths = [], []
+        for start in range(0, len(self), CHUNK):
+            flags = kept[start : start + CHUNK]
+            if not flags.any():
+                continue
+            stop = start + len(flags)
+            first, last = self._runs_at(np.array([start, stop - 1]))
+            is_cut = np.append(True, flags[1:] != flags[:-1])
+            is_cut[self.edges[first + 1 : last + 1] - start] = True
+            cuts = np.flatnonzero(is_cut)
+            stays = flags[cuts]
+            runs = first + self.edges[first + 1 : last + 1].searchsorted(start + cuts, "right")
+            starts.append((start + cuts + self.shifts[runs])[stays].astype(self.edges.dtype))
+            lengths.append(np.diff(cuts, append=len(flags))[stays].astype(self.edges.dtype))
+        return Sequence.of_runs(np.concatenate(starts), np.concatenate(lengths))
 
     def _runs_at(self, indexes: Ints) -> Ints:
         # In the edges' own type: any other would make NumPy convert all of them.
@@ -83,15 +98,15 @@ class Sequence:
 
 def _runs(share: Share, key: int, epoch: int, total: int) -> tuple[Ints, Ints]:
     """The first visit and the length of each run that a source gives to an epoch."""
-    _, samples, quota, block = share
-    first, used = divmod(epoch * quota, samples)
-    rounds = np.arange(-(-(used + quota) // samples))[:, None]
-    keys = draws(key, first + rounds)
+    name, samples, quota, block = share
+    first, used = divmod(epoch * quota, samples)  # the cycle at which the epoch starts, and where
+    cycles = np.arange(-(-(used + quota) // samples))[:, None]
+    keys = draws(derive(key, name), first + cycles)
 
-    # [round, block]. The short block stays last; a rotation moves it, and every cut, each cycle.
+    # [cycle, block]. The short block stays last; a rotation moves it, and every cut, each cycle.
     whole, rest = divmod(samples, block)
-    dtype = narrowest((len(rounds) + 2) * total)
-    starts: Ints = np.full((len(rounds), whole + 1), whole, dtype)
+    dtype = narrowest((len(cycles) + 2) * total)
+    starts: Ints = np.full((len(cycles), whole + 1), whole, dtype)
     starts[:, :whole] = np.argsort(draws(keys, np.arange(1, whole + 1, dtype=dtype)), axis=1)
     starts = (starts * block + (keys % np.uint64(samples)).astype(dtype)) % samples
     lengths = np.full_like(starts, block)
@@ -100,10 +115,11 @@ def _runs(share: Share, key: int, epoch: int, total: int) -> tuple[Ints, Ints]:
     wraps = np.flatnonzero(starts + lengths > samples)  # a block that runs over the end is two runs
     overhang = starts.flat[wraps] + lengths.flat[wraps] - samples
     lengths.flat[wraps] -= overhang
-    starts += (rounds * total).astype(dtype)
+    starts += (cycles * total).astype(dtype)
     starts = np.insert(starts, wraps + 1, wraps // (whole + 1) * total)
     edges = _edges(np.insert(lengths, wraps + 1, overhang), dtype)
 
+    # Keep what this epoch takes of its first and last cycles.
     within = edges.clip(used, used + quota)
     starts += (within - edges)[:-1]
     lengths = np.diff(within)

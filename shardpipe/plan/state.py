@@ -58,8 +58,8 @@ def save(identity: Identity, position: Position) -> dict[str, Any]:
         f"{steps}@{','.join(map(str, sizes))}" + (f"x{lanes}" if lanes > 1 else "")
         for steps, (sizes, lanes) in segments
     )
-    place = {"phase": position.phase, "epoch": position.epoch, "progress": progress}
-    return {"format": STATE_FORMAT, "plan": PLAN_VERSION, **identity, **place}
+    where = {"phase": position.phase, "epoch": position.epoch, "progress": progress}
+    return {"format": STATE_FORMAT, "plan": PLAN_VERSION, **identity, **where}
 
 
 def load(state: object, identity: Identity, new_phase: bool = False) -> Position:

@@ -4,16 +4,18 @@ An epoch is one segment. A run that comes back with another batch size starts a 
 the visits that the earlier ones left.
 """
 
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardpipe.errors import ShardpipeError
 from shardpipe.plan.borders import Borders
+from shardpipe.plan.counting import occurring
 from shardpipe.plan.draws import derive
 from shardpipe.plan.fillers import with_distinct_fillers
 from shardpipe.plan.memo import Memo
-from shardpipe.plan.population import Population, tally
+from shardpipe.plan.population import Population
 from shardpipe.plan.segment import PlannedBatch, Segment, shapes_in
 from shardpipe.plan.sequence import Sequence, Share
 from shardpipe.plan.state import Position, StepSize
@@ -21,6 +23,13 @@ from shardpipe.plan.state import Position, StepSize
 MIN_SLOW_SAMPLES = 200_000  # fewer are planned in a few milliseconds
 MAX_VISITS = 1 << 62  # over all epochs, so that they can be counted in 64 bits
 EPOCH_LEAD = 1000  # steps before an epoch's end at which the next is begun
+
+
+class _Outline(NamedTuple):
+    """What a segment is made from. It is enough to tell the segment's length."""
+
+    sequence: Sequence
+    borders: Borders
 
 
 class TrainPlan:
@@ -41,23 +50,26 @@ class TrainPlan:
         # Otherwise, each epoch's draw of samples decides how many remainders need fillers.
         self.even_epochs = self._once_each or population.has_one_remainder
         self._lengths: dict[Position, int] = {}
+        self._outlines: Memo[Position, _Outline] = Memo()
         self._segments: Memo[Position, Segment] = memo()
 
     def first_borders(self) -> Borders:
         """Those of epoch 0, for advice before a run."""
-        sequence = None if self._once_each else self._sequence(Position())
-        return self._borders(sequence, self.step_size)
+        if self._once_each:
+            return Borders(self.population, self.population.counts, self.step_size)
+        return self._outline(Position()).borders
 
     def steps(self, position: Position) -> int:
         """The length of a position's segment."""
-        usual = self.even_epochs and not position.earlier
-        start = Position() if usual else position.segment_start()
+        if self.even_epochs and not position.earlier:
+            return self._epoch_steps
+        start = position.segment_start()
         if start not in self._lengths:
-            sequence = None if usual and self._once_each else self._sequence(start)
-            self._lengths[start] = self._borders(sequence, self.step_size).steps
+            self._lengths[start] = self._outline(start).borders.steps
         return self._lengths[start]
 
     def segment(self, position: Position) -> Segment:
+        """The segment that a position is in."""
         return self._segments.get(position.segment_start(), self._new_segment)
 
     def whole_step(self, position: Position, step: int) -> list[PlannedBatch]:
@@ -78,41 +90,51 @@ class TrainPlan:
                 Position(position.epoch + 1, phase=position.phase), self._ready_segment
             )
 
+    @cached_property
+    def _epoch_steps(self) -> int:
+        """The length of every epoch, where `even_epochs` holds."""
+        if self._once_each:
+            return self.first_borders().steps
+        # There is one remainder, so it does not matter which samples the epoch visits.
+        visits = sum(share.quota for share in self.shares)
+        return -(-visits // (self.step_size.sizes[0] * self.step_size.lanes))
+
     def _ready_segment(self, start: Position) -> Segment:
         segment = self._new_segment(start)
         segment.batch(0)
         return segment
 
     def _new_segment(self, start: Position) -> Segment:
-        segment = self._segment(
-            self._sequence(start), start.epoch, len(start.earlier), self.step_size
-        )
-        self._lengths[start] = segment.steps
-        return segment
+        outline = self._outline(start)
+        self._lengths[start] = outline.borders.steps
+        return self._segment(outline, start.epoch, len(start.earlier), self.step_size)
 
-    def _sequence(self, start: Position) -> Sequence:
+    def _outline(self, start: Position) -> _Outline:
+        """The latest is kept, since a segment's length is asked for before its batches are."""
+        return self._outlines.get(start, self._new_outline)
+
+    def _new_outline(self, start: Position) -> _Outline:
         if start.epoch * max(share.quota for share in self.shares) >= MAX_VISITS:
             raise ShardpipeError(f"Epoch {start.epoch:,} is past the last that can be planned.")
         key = derive("sequence", self.seed, start.phase)
         sequence = Sequence.of_epoch(self.shares, key, start.epoch - start.phase)
         for number, (steps, step_size) in enumerate(start.earlier):
-            segment = self._segment(sequence, start.epoch, number, step_size)
-            if steps >= segment.steps:
+            outline = self._with_borders(sequence, number, step_size)
+            if steps >= outline.borders.steps:
                 raise ShardpipeError(f"The state is damaged: its epoch has no step {steps}.")
-            sequence = segment.rest(steps)
-        return sequence
+            sequence = self._segment(outline, start.epoch, number, step_size).rest(steps)
+        return self._with_borders(sequence, len(start.earlier), self.step_size)
 
-    def _segment(self, sequence: Sequence, epoch: int, number: int, step_size: StepSize) -> Segment:
-        borders = self._borders(None if self._once_each and not number else sequence, step_size)
+    def _with_borders(self, sequence: Sequence, number: int, step_size: StepSize) -> _Outline:
+        """`number` counts the segments of the epoch."""
+        counts = self.population.counts
+        if number or not self._once_each:
+            counts = np.zeros_like(counts)
+            for shapes in shapes_in(self.population, sequence):
+                found, visits = occurring(shapes, len(counts))
+                counts[found] += visits
+        return _Outline(sequence, Borders(self.population, counts, step_size))
+
+    def _segment(self, outline: _Outline, epoch: int, number: int, step_size: StepSize) -> Segment:
         key = derive("leg", self.seed, epoch, number)  # the word is part of the stored order
-        return Segment(
-            self.population, self.shares, sequence, borders, step_size, key, self._memo()
-        )
-
-    def _borders(self, sequence: Sequence | None, step_size: StepSize) -> Borders:
-        """With no sequence, for one visit to every sample."""
-        population, counts = self.population, self.population.counts
-        if sequence is not None:
-            chunks = shapes_in(population, sequence)
-            counts = sum((tally(shapes, len(counts)) for shapes in chunks), np.zeros_like(counts))
-        return Borders(population, counts, step_size)
+        return Segment(self.population, self.shares, *outline, step_size, key, self._memo())

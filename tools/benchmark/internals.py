@@ -38,7 +38,7 @@ def index_zeros(
     shards: int,
     per_shard: int,
     sizes: dict[str, int],
-    shapes: Callable[[int], list[list[int]]],
+    shapes: Callable[[int], list[tuple[int, ...]]],
 ) -> None:
     """Write a manifest, and beside it sparse shards of zeros that match its checksums.
 
@@ -63,13 +63,13 @@ def index_zeros(
         with path.open("wb") as file:
             file.truncate(size)
 
+    endings = [f"{sample:04}" for sample in range(per_shard)]
+
     def parts() -> Iterator[tuple[str, ShardScan]]:
         for number, path in enumerate(paths):
-            keys = [f"{key:010}" for key in range(number * per_shard, (number + 1) * per_shard)]
-            table = [(), *map(tuple, shapes(number))]
-            yield (
-                str(path),
-                ShardScan(size, keys=keys, fields=[*sizes], shapes=table, members=members),
-            )
+            stem, table = path.stem, [(), *shapes(number)]
+            keys = [stem + ending for ending in endings]
+            scan = ShardScan(size, keys=keys, fields=[*sizes], shapes=table, members=members)
+            yield str(path), scan
 
     write_manifest(manifest, parts, Notes({}, []))

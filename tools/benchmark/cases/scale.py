@@ -6,6 +6,7 @@ In a --folder, the manifests stay for the next run.
 
 import os
 import time
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -50,17 +51,24 @@ def synthetic(folder: Path, samples: int) -> Path:
     manifest = folder / "manifest.json"
     if not manifest.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        index_zeros(manifest, samples // PER_SHARD, PER_SHARD, SIZES, _photo_sizes)
+        index_zeros(manifest, samples // PER_SHARD, PER_SHARD, SIZES, _sizes_in_shard)
     return manifest
 
 
-def _photo_sizes(seed: int) -> list[list[int]]:
-    """Half have one of a few common ratios. In all there are some 50,000 distinct sizes."""
+def _sizes_in_shard(number: int) -> list[tuple[int, ...]]:
+    """They repeat after a million samples, so that larger manifests differ only in length."""
+    return _photo_sizes(number % 1000)
+
+
+@cache
+def _photo_sizes(seed: int) -> list[tuple[int, ...]]:
+    """Half have one of a few common ratios. A million have some 34,000 distinct sizes."""
     rng = np.random.default_rng(seed)
     common = rng.choice([4 / 3, 3 / 2, 3 / 4, 1], PER_SHARD, p=[0.55, 0.2, 0.15, 0.1])
     ratios = np.where(rng.random(PER_SHARD) < 0.5, common, rng.lognormal(0.15, 0.3, PER_SHARD))
     heights = 48 * rng.integers(8, 28, PER_SHARD)
-    return list(np.stack([heights, np.rint(heights * ratios)], axis=1).astype(np.int64).tolist())
+    widths = np.rint(heights * ratios).astype(np.int64)
+    return list(zip(heights.tolist(), widths.tolist(), strict=True))
 
 
 def _start(manifest: Path, workers: int, resume: bool) -> Figures:

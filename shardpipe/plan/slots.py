@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from shardpipe.plan.counting import number_within, tally
 from shardpipe.plan.draws import Ints, narrowest
-from shardpipe.plan.population import tally
 
 
 def deal(homes: Ints, slots: int) -> Ints:
@@ -20,10 +20,12 @@ def deal(homes: Ints, slots: int) -> Ints:
     order = order.astype(narrowest(len(order)))
     own = tally(homes, slots)
     kept = np.minimum(own, depth)
-    stays = np.repeat(np.tile([True, False], slots), np.stack([kept, own - kept], axis=1).ravel())
+    # In that order, each slot has a run of samples that stay, and then one of surplus.
+    run_lengths = np.stack([kept, own - kept], axis=1).ravel()
+    stays = np.repeat(np.tile([True, False], slots), run_lengths)
     filled = (np.arange(depth) < kept[:, None]).ravel()
-    columns = np.empty_like(order)
-    columns[filled] = order[stays]
+    dealt = np.empty_like(order)
+    dealt[filled] = order[stays]
 
     surplus, gaps = order[~stays], np.flatnonzero(~filled)
     span = 1
@@ -33,12 +35,6 @@ def deal(homes: Ints, slots: int) -> Ints:
         given, supply = number_within(givers, slots)
         taken, demand = number_within(takers, slots)
         leaves, fills = given < demand[givers], taken < supply[takers]
-        columns[gaps[fills]] = surplus[leaves]
+        dealt[gaps[fills]] = surplus[leaves]
         surplus, gaps = surplus[~leaves], gaps[~fills]
-    return columns.reshape(slots, depth)
-
-
-def number_within(groups: Ints, group_count: int) -> tuple[Ints, Ints]:
-    """For sorted group numbers: each item's place in its group, and each group's size."""
-    sizes = np.bincount(groups, minlength=group_count)
-    return np.arange(len(groups)) - (np.cumsum(sizes) - sizes)[groups], sizes
+    return dealt.reshape(slots, depth)
