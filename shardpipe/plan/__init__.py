@@ -1,17 +1,31 @@
 """Which sample goes where. Shapes and a seed go in, sample numbers come out: NumPy alone, no I/O.
 
-buckets     the target sizes, and the rule that picks one; `presets` has the usual sets
+What is planned:
+buckets     the target sizes, and the rule that picks one
+presets     the usual sets of sizes
 population  the samples as a plan sees them: a shape and a nearest bucket each
+subset      the numbers of the samples that a limit leaves, kept small
+
+The training order, from the whole down to a row:
+train       the endless order: a segment for each epoch, and one more for each rescale
 sequence    an epoch's visits to samples, as shuffled runs of neighbours
+segment     a sequence cut into windows and batches, for one step size. It uses the next seven.
 borders     moves the borders between buckets until each holds whole batches
 labels      the bucket of every visit, deflated
-segment         a sequence cut into windows and batches, for one batch size
-window      deals a window's visits to rows and slots; `columns` does so for one bucket
-train       the endless order: a segment for each epoch, and one more for each rescale
+grid        lays a sequence over the slots of a step, and cuts it into windows
+timetable   the window in which each batch falls due
+finder      where a bucket's visits are in the sequence
+window      deals a window's visits to its batches
+slots       deals one bucket's visits to the slots
 fillers     the samples of filler rows, distinct within a step
-recent      keeps the segment and window in use, and works out the next on a thread
+state       a position in the order, as JSON
+
+Beside it, and under it:
 val         the order of a validation pass
-state       a position in the training order, as JSON
+footprint   the memory that a plan will take
+memo        keeps the segment and the window in use
+rare        lists what is in rare buckets, so that nothing has to search for it
+counting    counts and numbers the items of groups
 draws       the random numbers under all of it
 
 The training order is a stored format, since checkpoints point into it. Whatever changes it needs a

@@ -46,11 +46,14 @@ class TrainPlan:
     ) -> None:
         self.population, self.shares = population, shares
         self.seed, self.step_size, self._memo = seed, step_size, memo
+        self._visits = sum(share.quota for share in shares)  # in an epoch
         self._once_each = all(share.quota == share.samples for share in shares)
         # Otherwise, each epoch's draw of samples decides how many remainders need fillers.
         self.even_epochs = self._once_each or population.has_one_remainder
         self._lengths: dict[Position, int] = {}
-        self._outlines: Memo[Position, _Outline] = Memo()
+        # Two, or a question about the whole epoch's length would have its rescales planned again.
+        self._first_outline: Memo[Position, _Outline] = Memo()
+        self._later_outline: Memo[Position, _Outline] = Memo()
         self._segments: Memo[Position, Segment] = memo()
 
     def first_borders(self) -> Borders:
@@ -80,8 +83,8 @@ class TrainPlan:
         return with_distinct_fillers(self.population, batches, key)
 
     def look_ahead(self, position: Position) -> None:
-        """In a large dataset, tell the memos which window and epoch come next."""
-        if len(self.population) < MIN_SLOW_SAMPLES:
+        """In a large dataset or a long epoch, tell the memos which window and epoch come next."""
+        if max(len(self.population), self._visits) < MIN_SLOW_SAMPLES:
             return
         segment = self.segment(position)
         segment.prepare_after(int(position.steps * self.step_size.lanes))
@@ -96,8 +99,7 @@ class TrainPlan:
         if self._once_each:
             return self.first_borders().steps
         # There is one remainder, so it does not matter which samples the epoch visits.
-        visits = sum(share.quota for share in self.shares)
-        return -(-visits // (self.step_size.sizes[0] * self.step_size.lanes))
+        return -(-self._visits // (self.step_size.sizes[0] * self.step_size.lanes))
 
     def _ready_segment(self, start: Position) -> Segment:
         segment = self._new_segment(start)
@@ -106,12 +108,14 @@ class TrainPlan:
 
     def _new_segment(self, start: Position) -> Segment:
         outline = self._outline(start)
+        self._later_outline = Memo()  # from here on, it lasts as long as its segment
         self._lengths[start] = outline.borders.steps
         return self._segment(outline, start.epoch, len(start.earlier), self.step_size)
 
     def _outline(self, start: Position) -> _Outline:
         """The latest is kept, since a segment's length is asked for before its batches are."""
-        return self._outlines.get(start, self._new_outline)
+        memo = self._later_outline if start.earlier else self._first_outline
+        return memo.get(start, self._new_outline)
 
     def _new_outline(self, start: Position) -> _Outline:
         if start.epoch * max(share.quota for share in self.shares) >= MAX_VISITS:

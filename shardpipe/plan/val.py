@@ -1,7 +1,5 @@
 """The validation order: each rank walks one stretch of the data and emits batches as they fill."""
 
-from itertools import pairwise
-
 import numpy as np
 
 from shardpipe.plan.counting import occurring, ranges
@@ -27,26 +25,33 @@ class ValPlan:
             found, sizes = occurring(buckets, count)
             return found, sizes, -(-sizes // batch[found])
 
-        edges = [r * len(population) // world_size for r in range(world_size + 1)]
-        steps = [int(batches_of(buckets_of(*span))[2].sum()) for span in pairwise(edges)]
-        self.steps, self._own_steps = max(steps), steps[rank]
+        def stretch_of(rank: int) -> tuple[int, int]:
+            return rank * len(population) // world_size, (rank + 1) * len(population) // world_size
 
-        start, stop = edges[rank : rank + 2]
+        def steps_of(rank: int) -> int:
+            return int(batches_of(buckets_of(*stretch_of(rank)))[2].sum())
+
+        # With a rank for each sample or more, none has a second step, however many there are.
+        self.steps = max(map(steps_of, range(world_size))) if world_size < len(population) else 1
+        self._own_steps = steps_of(rank)
+
+        start, stop = stretch_of(rank)
         stretch = buckets_of(start, max(stop, start + 1))  # an empty one borrows a filler
-        self._samples = start + np.argsort(stretch, kind="stable")
+        self._samples = np.argsort(stretch, kind="stable")
+        self._samples += start
         found, sizes, batches = batches_of(stretch)
-        buckets = np.repeat(found, batches)  # [batch], and so are the arrays below
-        within = ranges(np.zeros_like(batches), batches)
-        starts = np.repeat(np.cumsum(sizes) - sizes, batches) + within * batch[buckets]
+        buckets = np.repeat(found.astype(nearest.dtype), batches)  # [batch], as are those below
+        starts = np.repeat(np.cumsum(sizes) - sizes, batches)  # of its bucket, in `_samples`
+        starts += ranges(np.zeros_like(batches), batches) * batch[buckets]
         stops = np.append(starts[1:], len(stretch))
         # A full batch is due at its last sample; short ones wait for the end of the stretch.
         full = stops - starts == batch[buckets]
-        due = np.where(full, self._samples[stops - 1], stop)
-        self._batches = np.stack([buckets, starts, stops], axis=1)[np.argsort(due, kind="stable")]
+        order = np.argsort(np.where(full, self._samples[stops - 1], stop), kind="stable")
+        self._buckets, self._starts, self._stops = buckets[order], starts[order], stops[order]
 
     def step(self, step: int) -> PlannedBatch:
         """One batch of this rank. A filler step repeats the last, so it brings no new shape."""
-        bucket, start, stop = self._batches[min(step, len(self._batches) - 1)]
-        samples = self._samples[start:stop]
+        number = min(step, len(self._buckets) - 1)
+        samples = self._samples[self._starts[number] : self._stops[number]]
         valid = np.full(len(samples), step < self._own_steps)
-        return PlannedBatch(int(bucket), samples, valid)
+        return PlannedBatch(int(self._buckets[number]), samples, valid)

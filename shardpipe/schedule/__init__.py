@@ -6,6 +6,7 @@ grouping     which samples may share a batch
 selection    the samples of a manifest that a stream uses; `mix` joins several
 checks       warnings about columns, from the index
 batch_sizes  read from the arguments, and checked against the data
+limits       refuses a plan that is too large for this machine
 schedule     a position gives a job: the plan joined to the selection, for one rank
 lookahead    plans the next window and epoch on a thread
 job          one batch to be made; `rows` is the form of its samples

@@ -33,7 +33,8 @@ class Mix:
     Args:
         sources: For each name, a manifest or tars, and a weight. Weights are shares of an epoch's
             samples, and 0 turns a source off.
-        epoch_size: The samples in an epoch. Default: the sum of the sources' sizes.
+        epoch_size: The samples in an epoch. Default: the sum of the sources' sizes. At most
+            2,000,000,000, and less where this machine could not hold the plan.
     """
 
     sources: Mapping[str, tuple[Locations, float]]
@@ -58,7 +59,11 @@ class Mix:
         if self.epoch_size is not None:
             size = whole_number("epoch_size", self.epoch_size, least=1)
             if size > MAX_EPOCH_SIZE:
-                raise ShardpipeError(f"epoch_size is at most {MAX_EPOCH_SIZE:,}, not {size:,}.")
+                raise ShardpipeError(
+                    f"epoch_size is at most {MAX_EPOCH_SIZE:,}, not {size:,}, because every rank "
+                    "plans a whole epoch at once. A long run needs no long epoch: the stream goes "
+                    "on from one to the next, and each source from where it was."
+                )
             object.__setattr__(self, "epoch_size", size)
 
     def __repr__(self) -> str:
@@ -113,9 +118,9 @@ class MixedSelection:
         owners = np.searchsorted(self._starts, numbers, "right") - 1
         names, tables = list(self._parts), {}
         for owner in dict.fromkeys(owners.tolist()):
-            places = np.flatnonzero(owners == owner).tolist()
-            own = numbers[places] - self._starts[owner]
-            tables[names[owner]] = self._parts[names[owner]].rows(own, [seeds[i] for i in places])
+            rows = np.flatnonzero(owners == owner).tolist()
+            own = numbers[rows] - self._starts[owner]
+            tables[names[owner]] = self._parts[names[owner]].rows(own, [seeds[i] for i in rows])
         return Rows.mixed(tables, [names[owner] for owner in owners.tolist()])
 
 

@@ -16,6 +16,7 @@ from shardpipe.plan.state import Position
 from shardpipe.plan.train import TrainPlan
 from shardpipe.plan.val import ValPlan
 from shardpipe.schedule.job import Job
+from shardpipe.schedule.limits import check_epoch, check_step, check_validation
 from shardpipe.schedule.mix import MixedSelection
 from shardpipe.schedule.selection import Selection
 
@@ -90,8 +91,11 @@ class TrainSchedule(Schedule):
         batches_per_step: int,
     ) -> None:
         super().__init__(selection, topology)
+        check_epoch(plan.shares)
+        check_step(plan.shares, plan.step_size)
         self.plan = plan
         self.batches_per_step = batches_per_step
+        self._checked = Position().earlier  # segments whose windows are known to fit
 
     def length(self, position: Position) -> int:
         return self.plan.steps(position._replace(earlier=())) * self.batches_per_step
@@ -105,6 +109,10 @@ class TrainSchedule(Schedule):
         epoch, steps, step_size, earlier, phase = position
         if steps and step_size and (step_size != plan.step_size or per_step % steps.denominator):
             steps, earlier = Fraction(0), (*earlier, (steps, step_size))
+        if earlier != self._checked:  # those of a loaded state are planned again
+            for _, earlier_size in earlier:
+                check_step(plan.shares, earlier_size)
+            self._checked = earlier
         start = Position(epoch, earlier=earlier, phase=phase)
         if steps >= plan.steps(start):
             raise ShardpipeError(f"The state is damaged: its epoch has no step {steps}.")
@@ -174,6 +182,7 @@ class ValSchedule(Schedule):
         super().__init__(selection, topology)
         most = len(selection.population) + 1  # a larger batch size would act the same
         batch_sizes = tuple(min(size, most) for size in batch_sizes)
+        check_validation(len(selection.population) // topology.world_size, max(batch_sizes))
         self.plan = ValPlan(selection.population, batch_sizes=batch_sizes, **topology._asdict())
 
     def length(self, position: Position) -> int:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +12,11 @@ from shardpipe.codecs.table import is_spatial
 from shardpipe.errors import ShardpipeError, abridge, describe
 from shardpipe.geometry import Size
 from shardpipe.manifest.read import Manifest
+from shardpipe.plan.counting import CHUNK
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.population import Population
 from shardpipe.plan.sequence import Share
+from shardpipe.plan.subset import Subset
 from shardpipe.schedule.fields import Choices, Fields, lay_out, masks_in, parse_fields
 from shardpipe.schedule.grouping import Grouping
 from shardpipe.schedule.rows import Column, Rows
@@ -101,7 +104,9 @@ class Selection:
         """Of what the manifest's own digest does not cover, and the order depends on."""
         grouped_by = self.shaped if self.grouping.splits else ()
         digest = hashlib.sha256(json.dumps(sorted(grouped_by)).encode())
-        digest.update(b"" if self.samples is None else self.samples.data)
+        if self.samples is not None:
+            for start in range(0, len(self.samples), CHUNK):
+                digest.update(self.samples[start : start + CHUNK].data)
         for field in (self.manifest.fields[extension] for extension in grouped_by):
             digest.update(b"" if field.shard is None else field.crc.data)  # joined from elsewhere
         return digest.hexdigest()[:16]
@@ -145,15 +150,24 @@ class Selection:
 
     def _within_limits(self, shape_of: Ints) -> Ints:
         """Leave out the samples that the grouping refuses, and return the shapes of the others."""
+        kept = None  # [sample of the manifest]
         for reason, broken in self.grouping.refusals(self.manifest.shape_table()).items():
-            if (out := broken[shape_of]).any():
-                total, samples = len(self.manifest), self.samples
-                if samples is None:
-                    samples = np.arange(total, dtype=np.min_scalar_type(total))
-                self._leave_out(samples[out], reason)
-                self.samples, shape_of = samples[~out], shape_of[~out]
-                if out.all():
-                    raise ShardpipeError(f"No picture is left. {' '.join(self.left_out)}")
+            if not (broken.any() and (out := broken[shape_of]).any()):
+                continue
+            if kept is None:
+                kept = np.zeros(len(self.manifest), np.bool_)
+                kept[slice(None) if self.samples is None else self.samples] = True
+            refused = np.zeros_like(kept)
+            refused[kept] = out
+            self._leave_out(np.asarray(Subset(refused)), reason)
+            if out.all():
+                raise ShardpipeError(f"No picture is left. {' '.join(self.left_out)}")
+            kept ^= refused
+            del refused
+            shape_of = shape_of[~out]
+        if kept is not None:
+            # An array of the numbers would be the largest thing that a rank holds.
+            self.samples = cast(Ints, Subset(kept))
         return shape_of
 
     def _leave_out(self, samples: Ints, reason: str) -> None:
@@ -178,4 +192,7 @@ class Selection:
             for field in reversed(fields):
                 where = slice(None) if field.sample is None else field.sample
                 shapes[where] = 0 if field.shape is None else field.shape
-        return shapes if self.samples is None else shapes[self.samples]
+        if self.samples is None:
+            return shapes
+        starts = range(0, len(self.samples), CHUNK)
+        return np.concatenate([shapes[self.samples[start : start + CHUNK]] for start in starts])

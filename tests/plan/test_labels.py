@@ -5,8 +5,8 @@ from itertools import combinations_with_replacement
 import numpy as np
 import pytest
 
+from shardpipe.plan.counting import CHUNK
 from shardpipe.plan.labels import OPEN_CHUNKS, Labels
-from shardpipe.plan.population import CHUNK
 
 
 @pytest.mark.parametrize("buckets", [17, 1000])

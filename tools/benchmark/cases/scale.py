@@ -1,13 +1,21 @@
 """Time and memory of one rank in 1,024, on synthetic manifests of so many --millions of samples.
 
-A real Loader reads sparse files of zeros, undecoded. It needs Linux, and 5 GB for 100 million.
+  plain     one manifest, in 17 buckets
+  mix       that and one a tenth of its size, 3 to 1, in epochs as long as the first
+  min-side  a limit that leaves out about a quarter of the pictures
+  rescale   the job has changed its size --rescales times, in the first tenth of the epoch
+  stored    a bucket for each of some 34,000 stored shapes
+
+A real Loader reads sparse files of zeros, undecoded. It needs Linux, and 6 GB for 100 million.
 In a --folder, the manifests stay for the next run.
 """
 
 import os
 import time
-from functools import cache
+from functools import cache, partial
+from itertools import cycle, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -22,29 +30,38 @@ SIZES = {"jpg": 100_000, "txt": 80, "json": 600}  # bytes
 RANKS, BATCH_SIZE = 1024, 32
 STEP = 0.1  # seconds of training
 THOUSAND_KIB = 1_024_000  # this table's MB
+CASES = ("plain", "mix", "min-side", "rescale", "stored")
+EPOCH = 7  # in which a run resumes
+STEPS_LEFT, STEPS_TAKEN = 150, 200  # by a resumed run, which so goes on into the next epoch
 
 
 def run(
-    scratch: Path, millions: tuple[int, ...] = (1, 10, 100), folder: Path | None = None
+    scratch: Path,
+    millions: tuple[int, ...] = (1, 10, 100),
+    cases: tuple[str, ...] = CASES,
+    rescales: int = 1,
+    folder: Path | None = None,
 ) -> Table:
     def measure(row: Row) -> Figures:
-        samples = row["millions"] * 10**6
-        manifest = synthetic((folder or scratch).absolute() / str(row["millions"]), samples)
+        samples, home = row["millions"] * 10**6, (folder or scratch).absolute()
+        manifest = synthetic(home / str(samples), samples)
         index = sum(path.stat().st_size for path in manifest.parent.glob("manifest.*"))
-        fresh = in_child(_start, manifest, 0, False)
-        alone, with_workers = (in_child(_start, manifest, workers, True) for workers in (0, 4))
+        arguments = _arguments(row["case"], manifest, samples)
+        start = partial(in_child, _start, arguments, rescales if row["case"] == "rescale" else 0)
+        fresh, alone, with_workers = start(0, False), start(0, True), start(4, True)
         return {
             "Index, bytes a sample": index / samples,
             "First batch, s": fresh["first"],
             "Resume, s": alone["first"],
             "Longest wait after it, ms": 1000 * max(alone["longest"], with_workers["longest"]),
-            "Memory, no worker, MB": alone["memory"] / THOUSAND_KIB,
+            "Memory, no worker, MB": max(fresh["memory"], alone["memory"]) / THOUSAND_KIB,
             "Memory, 4 workers, MB": with_workers["memory"] / THOUSAND_KIB,
             "Open files": max(alone["files"], with_workers["files"]),
         }
 
-    rows = take_rounds([Row(millions=count) for count in millions], measure)
-    return Table(f"One rank of {RANKS:,}, with batches of {BATCH_SIZE}.", rows)
+    rows = [Row(case=case, millions=count) for case in cases for count in millions]
+    about = f"One rank of {RANKS:,}, with batches of {BATCH_SIZE}. Rescales: {rescales}."
+    return Table(about, take_rounds(rows, measure))
 
 
 def synthetic(folder: Path, samples: int) -> Path:
@@ -71,24 +88,50 @@ def _photo_sizes(seed: int) -> list[tuple[int, ...]]:
     return list(zip(heights.tolist(), widths.tolist(), strict=True))
 
 
-def _start(manifest: Path, workers: int, resume: bool) -> Figures:
-    """Take one batch, or resume 150 steps before the end of epoch 7 and go 50 into the next."""
+def _arguments(case: str, manifest: Path, samples: int) -> dict[str, Any]:
+    """Those of a stream that tell the cases apart."""
+    if case == "mix":
+        small = synthetic(manifest.parent.with_name(str(samples // 10)), samples // 10)
+        mix = sp.Mix({"large": (manifest, 3), "small": (small, 1)}, epoch_size=samples)
+        return {"source": mix, "buckets": 512}
+    if case == "min-side":
+        return {"source": manifest, "buckets": sp.Buckets.for_resolution(512, min_side=512)}
+    return {"source": manifest, "buckets": "stored" if case == "stored" else 512}
+
+
+def _start(arguments: dict[str, Any], rescales: int, workers: int, resume: bool) -> Figures:
+    """Take the first batch, or the first after the rescales. Or resume near the epoch's end."""
     new_stream, new_loader = sp.TrainStream, sp.Loader  # importing torch is not ours to time
     with watching(_memory_and_files, pause=0.1, share=1) as readings:
         start, waits = time.perf_counter(), []
-        stream = new_stream(
-            manifest, batch_size=BATCH_SIZE, buckets=512, decode=False, rank=700, world_size=RANKS
+        stream = new_stream(  # rank 0 has the most to do, since it also gives advice
+            **arguments, batch_size=BATCH_SIZE, decode=False, rank=0, world_size=RANKS
         )
         with new_loader(stream, num_workers=workers) as loader:
-            if resume:
-                loader.skip(max(0, 8 * len(loader) - 150))
+            if rescales:
+                progress = _progress(len(loader), rescales, resume)
+                loader.load_state_dict(loader.state_dict() | {"epoch": EPOCH, "progress": progress})
+            elif resume:
+                loader.skip(max(0, (EPOCH + 1) * len(loader) - STEPS_LEFT))
                 loader.load_state_dict(loader.state_dict())
-            for _ in loader.batches(200 if resume else 1):
+            for _ in loader.batches(STEPS_TAKEN if resume else 1):
                 waits.append(time.perf_counter() - start)
                 time.sleep(STEP)
                 start = time.perf_counter()
     peak, files = map(max, zip(*readings.values(), strict=True))
     return {"first": waits[0], "longest": max(waits[1:], default=0), "memory": peak, "files": files}
+
+
+def _progress(epoch_steps: int, rescales: int, resume: bool) -> str:
+    """That of a job which ran on a half and a quarter of the ranks in turn, and then on all.
+
+    Early rescales cost the most, since each leaves nearly the whole epoch to be planned again.
+    """
+    rows, steps = RANKS * BATCH_SIZE, max(1, epoch_steps // 10 // rescales)  # steps of all ranks
+    segments = [f"{steps * n}@{rows // n}" for n in islice(cycle([2, 4]), rescales)]
+    if resume:
+        segments.append(f"{max(1, epoch_steps - rescales * steps - STEPS_LEFT)}@{rows}")
+    return " ".join(segments)
 
 
 def _memory_and_files() -> tuple[int, int]:
