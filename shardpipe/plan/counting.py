@@ -28,7 +28,8 @@ def occurring(values: Ints, length: int) -> tuple[Ints, Ints]:
 def ranges(starts: Ints, lengths: Ints) -> Ints:
     """Several `np.arange(start, start + length)`, one after the other."""
     before = np.cumsum(lengths) - lengths
-    return np.arange(lengths.sum()) + np.repeat(starts - before, lengths)
+    numbers: Ints = np.arange(lengths.sum()) + np.repeat(starts - before, lengths)
+    return numbers
 
 
 def number_within(groups: Ints, group_count: int) -> tuple[Ints, Ints]:

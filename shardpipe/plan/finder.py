@@ -56,11 +56,12 @@ class Finder:
         gone_up_to[self._common] = grid.edges[windows]
         left = np.ones(grid.length, np.bool_)
         for start, stop in grid.spans(0, int(gone_up_to.max())):
-            limits = gone_up_to.take(self._labels.between(start, stop))
-            left[start:stop] = np.arange(start, stop, dtype=grid.dtype) >= limits
-        for bucket, before, window in zip(self._common, self._before, windows, strict=True):
-            if before[window] < used[bucket]:
-                left[self.indexes(bucket, int(before[window]), int(used[bucket]))] = False
+            indexes: Ints = np.arange(start, stop, dtype=grid.dtype)
+            left[start:stop] = indexes >= gone_up_to.take(self._labels.between(start, stop))
+        for row, bucket in enumerate(self._common.tolist()):
+            gone = int(self._before[row, windows[row]])
+            if gone < used[bucket]:
+                left[self.indexes(bucket, gone, int(used[bucket]))] = False
         left[self._lists.heads(used)] = False
         return left
 

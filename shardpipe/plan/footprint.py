@@ -10,7 +10,7 @@ from shardpipe.plan.state import StepSize
 SHUFFLE_BYTES = 24  # for each block of the cycles that an epoch draws from one source
 INTERLEAVE_BYTES = 48  # for each block that a mix puts in its epoch
 WINDOW_BYTES = 16  # for each visit in a window
-VAL_SAMPLE_BYTES, VAL_BATCH_BYTES = 9, 48  # for each that a rank has in a pass
+VAL_SAMPLE_BYTES, VAL_BATCH_BYTES = 9, 32  # for each that a rank has in a pass
 
 
 def sequence_bytes(shares: tuple[Share, ...]) -> int:

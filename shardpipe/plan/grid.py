@@ -90,4 +90,5 @@ class Grid:
         first, last = layers.min(), layers.max()
         if last - first >= len(layers):
             return drawn(layers)
-        return drawn(np.arange(first, last + 1))[layers - first]  # once for each, as most repeat
+        # Most layers occur many times, and each is drawn once.
+        return drawn(np.arange(first, last + 1)).take(np.subtract(layers, first))

@@ -45,13 +45,18 @@ class Subset(NDArrayOperatorsMixin):
             given = np.asarray(indexes)
             wanted = np.flatnonzero(given) if given.dtype == np.bool_ else given.astype(np.int64)
             pages = self._pages_at(wanted % max(1, len(self))).astype(self.dtype)
-        return pages << 8 | low_bytes
+        numbers: Ints = pages << 8 | low_bytes
+        return numbers
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Ints:
         whole = np.empty(len(self), dtype or self.dtype)
         for start in range(0, len(self), CHUNK):
             whole[start : start + CHUNK] = self[start : start + CHUNK]
         return whole
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        arrays = [np.asarray(value) if value is self else value for value in inputs]
+        return getattr(ufunc, method)(*arrays, **options)
 
     def _pages_at(self, indexes: Ints) -> Ints:
         return self._before.searchsorted(indexes, "right") - 1

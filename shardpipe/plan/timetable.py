@@ -22,7 +22,7 @@ class Timetable:
         self._arrived = head_starts.astype(np.int64)  # [bucket]: visits
         self._held_back: Ints = np.empty(0, np.int64)  # buckets with a batch that is overdue
         self._dtype = narrowest(int(sizes.sum()) + len(sizes))
-        self._windows: list[Ints] = []
+        self._windows: list[Ints] = []  # each has the rows that `due_in` gives
         self._numbers = [0]  # of each window's first batch
         self.taken = np.zeros_like(sizes)  # [bucket]: the visits that the windows take
 
@@ -36,7 +36,8 @@ class Timetable:
         batches = due if self._lanes == 1 else _in_whole_steps(due, self._lanes)
         self._held_back = buckets[batches < due]
         self.taken[buckets] = last = first + batches * batch
-        self._windows.append(np.array([buckets, first, last], self._dtype).T[batches > 0])
+        entries: Ints = np.array([buckets, first, last], self._dtype).T
+        self._windows.append(entries[batches > 0])
         self._numbers.append(self._numbers[-1] + int(batches.sum()))
 
     def locate(self, batch: int) -> tuple[int, int]:
