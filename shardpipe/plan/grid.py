@@ -91,4 +91,5 @@ class Grid:
         if last - first >= len(layers):
             return drawn(layers)
         # Most layers occur many times, and each is drawn once.
-        return drawn(np.arange(first, last + 1)).take(np.subtract(layers, first))
+        rotations: Ints = drawn(np.arange(first, last + 1))[layers - first]
+        return rotations

@@ -36,7 +36,7 @@ class Timetable:
         batches = due if self._lanes == 1 else _in_whole_steps(due, self._lanes)
         self._held_back = buckets[batches < due]
         self.taken[buckets] = last = first + batches * batch
-        entries: Ints = np.array([buckets, first, last], self._dtype).T
+        entries: Ints = np.stack([buckets, first, last], axis=1).astype(self._dtype)
         self._windows.append(entries[batches > 0])
         self._numbers.append(self._numbers[-1] + int(batches.sum()))
 
