@@ -1,10 +1,10 @@
 """The validation order: each rank walks one stretch of the data and emits batches as they fill."""
 
-from itertools import pairwise
-
 import numpy as np
 
-from shardpipe.plan.population import Population, tally
+from shardpipe.plan.counting import occurring, ranges
+from shardpipe.plan.draws import Ints
+from shardpipe.plan.population import Population
 from shardpipe.plan.segment import PlannedBatch
 
 
@@ -15,26 +15,43 @@ class ValPlan:
         self, population: Population, *, batch_sizes: tuple[int, ...], rank: int, world_size: int
     ) -> None:
         count, batch = population.bucket_count, population.per_bucket(batch_sizes)
-        self._buckets = population.nearest.astype(np.min_scalar_type(count))[population.shape_of]
-        edges = [r * len(population) // world_size for r in range(world_size + 1)]
-        batches = [-(-tally(self._buckets[a:b], count) // batch) for a, b in pairwise(edges)]
-        self.steps = int(np.sum(batches, axis=1).max())
+        nearest = population.nearest.astype(np.min_scalar_type(count))
 
-        start, stop = edges[rank : rank + 2]
-        self._own_steps = int(batches[rank].sum())
-        stretch = self._buckets[start : max(stop, start + 1)]  # an empty one borrows a filler
-        self._samples = start + np.argsort(stretch, kind="stable")
-        bucket_edges = [0, *np.cumsum(tally(stretch, count)).tolist()]
-        starts = np.concatenate(list(map(np.arange, bucket_edges[:-1], bucket_edges[1:], batch)))
+        def buckets_of(start: int, stop: int) -> Ints:
+            return nearest[population.shape_of[start:stop]]
+
+        def batches_of(buckets: Ints) -> tuple[Ints, Ints, Ints]:
+            """The buckets that occur, with the samples and the batches of each."""
+            found, sizes = occurring(buckets, count)
+            return found, sizes, -(-sizes // batch[found])
+
+        def stretch_of(rank: int) -> tuple[int, int]:
+            return rank * len(population) // world_size, (rank + 1) * len(population) // world_size
+
+        def steps_of(rank: int) -> int:
+            return int(batches_of(buckets_of(*stretch_of(rank)))[2].sum())
+
+        # With a rank for each sample or more, none has a second step, however many there are.
+        self.steps = max(map(steps_of, range(world_size))) if world_size < len(population) else 1
+        self._own_steps = steps_of(rank)
+
+        start, stop = stretch_of(rank)
+        stretch = buckets_of(start, max(stop, start + 1))  # an empty one borrows a filler
+        self._samples = np.argsort(stretch, kind="stable")
+        self._samples += start
+        found, sizes, batches = batches_of(stretch)
+        buckets = np.repeat(found.astype(nearest.dtype), batches)  # [batch], as are those below
+        starts = np.repeat(np.cumsum(sizes) - sizes, batches)  # of its bucket, in `_samples`
+        starts += ranges(np.zeros_like(batches), batches) * batch[buckets]
         stops = np.append(starts[1:], len(stretch))
         # A full batch is due at its last sample; short ones wait for the end of the stretch.
-        full = stops - starts == batch[self._buckets[self._samples[starts]]]
-        due = np.where(full, self._samples[stops - 1], stop)
-        self._spans = np.stack([starts, stops], axis=1)[np.argsort(due, kind="stable")]
+        full = stops - starts == batch[buckets]
+        order = np.argsort(np.where(full, self._samples[stops - 1], stop), kind="stable")
+        self._buckets, self._starts, self._stops = buckets[order], starts[order], stops[order]
 
     def step(self, step: int) -> PlannedBatch:
         """One batch of this rank. A filler step repeats the last, so it brings no new shape."""
-        start, stop = self._spans[min(step, len(self._spans) - 1)]
-        samples = self._samples[start:stop]
+        number = min(step, len(self._buckets) - 1)
+        samples = self._samples[self._starts[number] : self._stops[number]]
         valid = np.full(len(samples), step < self._own_steps)
-        return PlannedBatch(int(self._buckets[samples[0]]), samples, valid)
+        return PlannedBatch(int(self._buckets[number]), samples, valid)
