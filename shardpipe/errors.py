@@ -6,6 +6,11 @@ from numbers import Integral
 
 log = logging.getLogger("shardpipe")
 
+BAD_CHECKSUM = (  # of a member, in a run and in `verify` alike
+    "its CRC-32 is not the one in the index, so the shard has changed or is damaged "
+    "(restore it; run `shardpipe index` again only if the change was meant)"
+)
+
 
 class ShardpipeError(Exception):
     """Base of every error that a user's data or arguments can cause.

@@ -1,25 +1,17 @@
 """Reads every member of a manifest as a run would, and lists those that a run would fail on."""
 
-import multiprocessing
-import os
-import pickle
-import shutil
-import signal
-import threading
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack, closing, contextmanager
-from functools import lru_cache, partial
+from contextlib import ExitStack, closing
+from functools import partial
 from itertools import groupby
-from multiprocessing.connection import Connection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import numpy as np
 
-from shardpipe.errors import ShardpipeError
+from shardpipe.errors import BAD_CHECKSUM, ShardpipeError
+from shardpipe.manifest.pool import ProcessPool, WorkerDied
 from shardpipe.manifest.read import Manifest
 from shardpipe.storage.address import is_remote
 from shardpipe.storage.cache.folder import cache_folder
@@ -30,11 +22,6 @@ from shardpipe.storage.shard import Extent, Shard
 
 STRETCH_BYTES = 16 << 20  # of one task; a dataset of one stretch is read without a new process
 MAX_GAP_BYTES = 256 << 10  # between remote members; a request costs more than reading over less
-
-_CHANGED = (
-    "its CRC-32 is not the one in the index, so the shard has changed or is damaged "
-    "(restore it; run `shardpipe index` again only if the change was meant)"
-)
 
 Check = Callable[[str, bytes], object]  # (extension, bytes), raising `ValueError` on damage
 
@@ -62,40 +49,18 @@ def verify(
         scratch = None
         if any(shard.digest for shard in manifest.shards):
             scratch = stack.enter_context(TemporaryDirectory(dir=cache_folder("verify")))
+        function = partial(_verify, manifest, check, scratch)
         if workers == 1 or sum(shard.size for shard in manifest.shards) <= STRETCH_BYTES:
-            yield from map(partial(_verify, manifest, check, scratch), stretches)
-        else:
-            pool = stack.enter_context(_pool(workers, scratch))
-            task = partial(_in_worker, pickle.dumps(manifest), check, scratch)
-            with _deaf_to_ctrl_c():
-                futures = [pool.submit(task, stretch) for stretch in stretches]
-            yield from (future.result() for future in futures)
-
-
-@contextmanager
-def _pool(workers: int, scratch: str | None) -> Iterator[ProcessPoolExecutor]:
-    context = multiprocessing.get_context("spawn")  # the clients of some stores hang after a fork
-    lifeline, held = context.Pipe(duplex=False)
-    with ProcessPoolExecutor(workers, context, _start_worker, (lifeline, scratch)) as pool:
+            yield from map(function, stretches)
+            return
+        pool = stack.enter_context(ProcessPool(function, workers, scratch=scratch))
         try:
-            yield pool
-            pool.shutdown()
-        except BrokenProcessPool:
+            for future in list(map(pool.submit, stretches)):
+                yield future.result()
+        except WorkerDied:
             raise ShardpipeError(
                 "A verifying process died, perhaps out of memory. Try fewer with --workers."
             ) from None
-        finally:
-            held.close()
-
-
-@contextmanager
-def _deaf_to_ctrl_c() -> Iterator[None]:
-    """Processes started meanwhile stay so, from their first import on."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _stretches(manifest: Manifest) -> Iterator[range]:
@@ -148,7 +113,7 @@ def _members(manifest: Manifest, stretch: range) -> dict[Extent, list[tuple[str,
 
 def _fault(check: Check | None, extension: str, data: bytes | None) -> str | None:
     if data is None:
-        return _CHANGED
+        return BAD_CHECKSUM
     try:
         if check:
             check(extension, data)
@@ -189,24 +154,3 @@ def _ranges(extents: list[Extent]) -> Iterator[list[Extent]]:
             neighbours = []
         neighbours.append(extent)
     yield neighbours
-
-
-_open_once = lru_cache(1)(pickle.loads)  # of what our own parent sent
-
-
-def _in_worker(
-    manifest: bytes, check: Check | None, scratch: str | None, stretch: range
-) -> Verified:
-    return _verify(_open_once(manifest), check, scratch, stretch)
-
-
-def _start_worker(lifeline: Connection, scratch: str | None) -> None:
-    """A worker ends at once, even amid a shard, when its parent is interrupted or killed."""
-
-    def follow_parent() -> None:
-        lifeline.poll(None)  # nothing is ever sent: it returns when the parent's end closes
-        if scratch:
-            shutil.rmtree(scratch, ignore_errors=True)
-        os._exit(1)
-
-    threading.Thread(target=follow_parent, daemon=True).start()

@@ -6,6 +6,7 @@ from PIL import ImageFile
 from support import valid_keys, write_tar
 
 import shardpipe as sp
+from shardpipe.manifest import pool
 from shardpipe.manifest.indexing import scan, scanners
 
 
@@ -44,12 +45,9 @@ def test_other_settings_of_pillow_renew_a_cached_manifest(tmp_path, monkeypatch,
 
 def test_scanner_processes_have_the_settings_of_their_parent(tmp_path, monkeypatch):
     shards = [write_tar(tmp_path / f"{key}.tar", {f"{key}.txt": b"x"}) for key in "ab"]
-    tell = "s.scan = lambda *_: s.ShardScan(version=str(s.pillow_settings())); s.serve()"
-    monkeypatch.setattr(
-        scanners,
-        "_SERVE",
-        f"{scanners._SERVE.partition('from')[0]}import {scanners.__name__} as s; {tell}",
-    )
+    tell = "s.scan = lambda *_: s.ShardScan(version=str(s.pillow_settings()))"
+    patched = f"import {scanners.__name__} as s; {tell}; _serve()"
+    monkeypatch.setattr(pool, "_SERVE", pool._SERVE.replace("_serve()", patched))
     monkeypatch.setattr(scanners, "MIN_PARALLEL_BYTES", 0)
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
     for path in scanners.scan_all(shards, "first", 2):

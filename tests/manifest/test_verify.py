@@ -146,7 +146,7 @@ def test_its_processes_end_when_it_is_stopped(large, how):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
     with psutil.Popen(command, cwd=ROOT, preexec_fn=heed, **pipes) as main:
-        while len(main.children()) < 3:  # two workers and the resource tracker
+        while len(main.children()) < 2:
             assert main.poll() is None
             time.sleep(0.05)
         main.send_signal(how)

@@ -1,21 +1,15 @@
-"""Scans shards side by side, each result going to a file of the cache.
-
-The scanners are plain subprocesses. `multiprocessing` would either fork a trainer that has threads
-and a GPU, or import the user's script again, which then needs a `__main__` guard.
-"""
+"""Scans shards side by side, each result going to a file of the cache."""
 
 import hashlib
 import json
 import os
-import subprocess
-import sys
 import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
-from typing import IO, Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -30,12 +24,12 @@ from shardpipe.manifest.indexing.conditions import (
 )
 from shardpipe.manifest.indexing.scan import scan
 from shardpipe.manifest.indexing.shard_scan import ShardScan
+from shardpipe.manifest.pool import ProcessPool, WorkerDied, ask_parent
 from shardpipe.storage.address import Address, is_remote
 from shardpipe.storage.cache.folder import cache_folder
 from shardpipe.storage.sequential import look_up_all
 
 MIN_PARALLEL_BYTES = 32 << 20  # less is scanned sooner than a process starts
-_SERVE = f"import sys; sys.path = sys.argv[1:]; from {__name__} import serve; serve()"
 
 
 def stamp(url: str, split: Split) -> str:
@@ -61,7 +55,8 @@ def scan_all(
     paths = [folder / stamp(url, split) for url in urls]
     faulty = f".{fault_conditions()}"
     pairs = list(zip(urls, paths, strict=True))
-    _forget_changed({u: kept for u, p in pairs if is_remote(u) and (kept := _kept(p, faulty))})
+    remote = {url: _kept(path, faulty) for url, path in pairs if is_remote(url)}
+    _forget_changed({url: path for url, path in remote.items() if path})
     todo = {url: path for url, path in pairs if not _kept(path, faulty)}
     sizes = {url: os.path.getsize(url) if os.path.isfile(url) else 0 for url in todo}
     workers = min(workers, len(todo))
@@ -108,88 +103,65 @@ def _scan_to(url: str, split: Split, path: Path, faulty: str) -> str:
     part = scan(url, split)
     # A broken shard goes under a name that no run looks for: its fault may be a passing one.
     broken = any(fault.key is None for fault in part.faults)
-    part.save(path.with_suffix(".broken" if broken else faulty if part.faults else ""))
+    if broken:
+        path = path.with_suffix(".broken")
+    elif part.faults:
+        path = path.with_suffix(faulty)
+    part.save(path)
     return url
 
 
+class _Task(NamedTuple):
+    """A shard to scan, in a form that pickles."""
+
+    url: str
+    secret: str | bool | None  # True for a function of the caller's, which stays in the parent
+    path: Path
+
+
 def _in_processes(todo: dict[str, Path], split: Split, faulty: str, workers: int) -> Iterator[str]:
-    scanners = [
-        subprocess.Popen(
-            [sys.executable, "-c", _SERVE, *map(str, sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            start_new_session=True,  # Ctrl-C is for the parent, which then stops them
-        )
-        for _ in range(workers)
-    ]
-    idle: SimpleQueue[subprocess.Popen[bytes]] = SimpleQueue()
-    for scanner in scanners:
-        idle.put(scanner)
+    failures: dict[str, Exception] = {}  # of the caller's signer, by shard
 
-    def ask(url: str) -> str:
-        secret: Any = getattr(url, "secret", None)
-        failure = None
-        request = [url, callable(secret) or secret, split, str(todo[url]), faulty]
-        scanner = idle.get()
-        assert scanner.stdin and scanner.stdout
+    def sign(url: str, signer: Any, name: str) -> object:
         try:
-            answer = _exchange(scanner.stdin, scanner.stdout, [pillow_settings(), *request])
-            while "sign" in answer:  # here, since the caller's function need not pickle
-                try:
-                    signed = {"url": _text_or_none(secret(answer["sign"]))}
-                except Exception as error:
-                    signed, failure = {}, error
-                answer = _exchange(scanner.stdin, scanner.stdout, signed)
-        except (BrokenPipeError, EOFError):
-            cause = "its scanner died, perhaps out of memory."
-            raise ShardpipeError(describe(url, None, cause)) from None
-        finally:
-            idle.put(scanner)
-        if answer["problem"]:
-            raise ShardpipeError(answer["problem"]) from failure
-        return url
+            signed = signer(name)
+        except Exception as error:
+            failures[url] = error
+            return _SignerFailed()
+        return str(signed) if isinstance(signed, str) else None
 
-    threads = ThreadPoolExecutor(workers)
-    try:
-        for future in as_completed([threads.submit(ask, url) for url in todo]):
-            yield future.result()
-    finally:
-        for scanner in scanners:
-            scanner.kill()
-        threads.shutdown(cancel_futures=True)
-        for scanner in scanners:
-            scanner.communicate()
-
-
-def _exchange(out: IO[bytes], back: IO[bytes], message: object) -> Any:
-    out.write(json.dumps(message).encode() + b"\n")
-    out.flush()
-    if not (line := back.readline()):
-        raise EOFError
-    return json.loads(line)
-
-
-def _text_or_none(value: object) -> str | None:
-    return value if isinstance(value, str) else None
-
-
-def serve() -> None:
-    """A scanner's life: one request a line, each answered with its problem or none."""
-    with open(sys.stdout.fileno(), "wb", buffering=0, closefd=False) as out:
-
-        def sign(url: str) -> Any:
-            """Fails, or returns what is no URL, if the parent's function did."""
-            return _exchange(out, sys.stdin.buffer, {"sign": url})["url"]
-
-        for line in sys.stdin.buffer:
-            settings, url, secret, split, path, faulty = json.loads(line)
-            adopt_pillow_settings(settings)
-            place = Address.of(url, sign if secret is True else secret) if is_remote(url) else url
-            problem = None
+    with ProcessPool(partial(_in_worker, pillow_settings(), split, faulty), workers) as pool:
+        urls = {}
+        for url, path in todo.items():
+            secret = getattr(url, "secret", None)
+            task = _Task(str(url), callable(secret) or secret, path)
+            urls[pool.submit(task, partial(sign, url, secret))] = url
+        for future in as_completed(urls):
+            url = urls[future]
             try:
-                _scan_to(place, split, Path(path), faulty)
+                future.result()
+            except WorkerDied:
+                cause = "its scanner died, perhaps out of memory."
+                raise ShardpipeError(describe(url, None, cause)) from None
             except ShardpipeError as error:
-                problem = str(error)
-            with suppress(BrokenPipeError):
-                out.write(json.dumps({"problem": problem}).encode() + b"\n")
+                raise error from failures.get(url)
+            yield url
+
+
+def _in_worker(settings: dict[str, Any], split: Split, faulty: str, task: _Task) -> None:
+    adopt_pillow_settings(settings)
+    url = task.url
+    if is_remote(url):
+        url = Address.of(url, _sign_in_parent if task.secret is True else task.secret or None)
+    _scan_to(url, split, task.path, faulty)
+
+
+class _SignerFailed(Exception):
+    """A stand-in for the error of the caller's signer, which need not pickle."""
+
+
+def _sign_in_parent(name: str) -> Any:
+    """Fails, or returns what is no URL, if the parent's function did."""
+    if isinstance(signed := ask_parent(str(name)), _SignerFailed):
+        raise signed
+    return signed
