@@ -13,9 +13,10 @@ BAD_CHECKSUM = (  # of a member, in a run and in `verify` alike
 
 
 class ShardpipeError(Exception):
-    """Base of every error that a user's data or arguments can cause.
+    """The error for whatever a user's data, arguments or storage can cause.
 
-    The message says everything, because a DataLoader rebuilds a worker's error from that alone.
+    Its message names the argument, or the shard and sample, and says what to do. It has no other
+    attributes, because a DataLoader rebuilds a worker's error from the message alone.
     """
 
 

@@ -39,6 +39,8 @@ class TarError(Exception):
 
 
 class Entry(NamedTuple):
+    """A file, link or folder in a tar, as its headers describe it."""
+
     name: str
     kind: Kind
     offset: int  # of the data
@@ -47,17 +49,17 @@ class Entry(NamedTuple):
 
 
 class TarWalk:
-    """Yields entries. Between two, `read` gives the data of the last; the rest is skipped."""
+    """An iterator over a tar's entries. `read` gives the data of the last; the rest is skipped."""
 
     def __init__(self, stream: BinaryIO, seekable: bool = False, name: str = "") -> None:
         self._name = name  # of the file, as a last clue to what it is if it is no tar
         self._stream = stream
         self._seekable = seekable  # at no cost: an unpacking stream seeks by reading
         self.position = 0
-        self._header_start = 0  # of the coming entry's first block
+        self._header_start = 0  # of the coming entry's first header
 
     def __iter__(self) -> Iterator[Entry]:
-        extra: dict[bytes, bytes] = {}  # what earlier blocks said about the coming entry
+        extra: dict[bytes, bytes] = {}  # what earlier headers said about the coming entry
         while (header := self._header()) is not None:
             flag, size = header[156:157], self._number(header[124:136])
             if flag in b"xXgLK":

@@ -4,5 +4,5 @@ epochs        a loader as such trainers expect one: a fixed length, and as many 
 lightning     a DataModule
 transformers  a Trainer
 
-Loops that users write themselves need no adapter. docs/frameworks.md has a recipe for each.
+Loops that users write themselves need no adapter.
 """

@@ -10,7 +10,7 @@ from shardpipe.stream.val import ValStream
 
 
 class Epochs:
-    """Each loop gives exactly the batches that the trainer will take.
+    """A loader whose every loop gives exactly the batches that the trainer will take.
 
     A trainer asks for the length once, and may then take fewer. It must neither run dry where the
     stream's epoch ends before its own, nor drop a loop half-way, which would stop the workers.

@@ -16,10 +16,18 @@ __all__ = ["DataModule"]
 
 
 class DataModule(lightning.LightningDataModule):
-    """Keeps the training loader's position in every checkpoint.
+    """A LightningDataModule that keeps the training loader's position in every checkpoint.
 
-    Lightning saves the state of a bare loader too, but does not restore it from the end of an
-    epoch, nor after a scheduler has asked for `estimated_stepping_batches`.
+        data = DataModule(Loader(TrainStream(...)), Loader(ValStream(...)))
+        trainer.fit(module, datamodule=data, ckpt_path="last")
+
+    A resume goes on at the very next batch. Lightning saves the state of a bare loader too, but
+    does not restore it from the end of an epoch, nor after a scheduler has asked for
+    `estimated_stepping_batches`.
+
+    Args:
+        train: A `Loader` of a `TrainStream`.
+        val: A `Loader` of a `ValStream`, or None for no validation. `Means` leaves out its fillers.
     """
 
     trainer: lightning.Trainer
@@ -65,7 +73,7 @@ class DataModule(lightning.LightningDataModule):
 
 
 class _TrainEpochs(Epochs):
-    """It has a state of its own, or Lightning would warn that it cannot be resumed."""
+    """The training epochs, with a state, or Lightning would warn that they cannot be resumed."""
 
     def __init__(self, loader: Loader, trainer: lightning.Trainer) -> None:
         super().__init__(loader, self._left)

@@ -22,9 +22,19 @@ Batch = Mapping[str, Any]
 
 
 class Trainer(transformers.Trainer):
-    """A Trainer whose `train_dataset` and `eval_dataset` are shardpipe loaders.
+    """A transformers Trainer whose `train_dataset` and `eval_dataset` are shardpipe loaders.
 
-    Checkpoints hold the training loader's position, and evaluation leaves out fillers.
+        def add_inputs(batch):
+            return batch | {"pixel_values": batch["image"] / 255, "labels": batch["cls"]}
+
+        train = Loader(TrainStream(..., batch_transform=add_inputs))
+        val = Loader(ValStream(..., batch_transform=add_inputs))
+        Trainer(model, arguments, train_dataset=train, eval_dataset=val).train()
+
+    It takes the arguments of `transformers.Trainer`, but the streams set the batch sizes, so
+    `data_collator` and the `dataloader_*` arguments have no effect. Keys that the model does not
+    take are dropped, unless `remove_unused_columns=False`. Checkpoints hold the training loader's
+    position, so a resume reads no batch twice. Evaluation leaves out fillers.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -105,6 +115,8 @@ class Trainer(transformers.Trainer):
 
 
 class _Inputs(Epochs):
+    """Epochs of a set length, with each batch turned into the model's arguments."""
+
     def __init__(self, loader: Loader, count: int, convert: Callable[[Batch], Batch]) -> None:
         super().__init__(loader, lambda: count)
         self._convert = convert
@@ -114,7 +126,10 @@ class _Inputs(Epochs):
 
 
 class ShardpipePosition(transformers.TrainerCallback):
-    """Keeps the position in trainer_state.json, under this class's name, which must not change."""
+    """A callback that keeps the position in trainer_state.json, under this class's name.
+
+    The name must therefore never change.
+    """
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         loader = kwargs["train_dataloader"].loader

@@ -55,7 +55,10 @@ class FieldTable:
 
 
 class Manifest:
-    """`origin` is its address if it is in a store, and `path` is then a copy in the cache."""
+    """The index of some shards: each sample's key, and the extent and shape of each member.
+
+    `origin` is its address if it is in a store, and `path` is then a copy in the cache.
+    """
 
     def __init__(
         self,
@@ -105,11 +108,12 @@ class Manifest:
         pairs = zip(extensions, map(Extent, *extents), strict=True)
         return [None if found is None else extent for found, extent in pairs]
 
-    def members(self, choices: Sequence[str], samples: Ints) -> tuple[list[str | None], Extents]:
+    def members(self, extensions: Sequence[str], samples: Ints) -> tuple[list[str | None], Extents]:
         """The first of some extensions that each sample has, or None, and where that member is."""
-        columns = np.zeros((5, len(samples)), np.int64)  # choice from 1, shard, offset, size, crc
+        # Rows: which extension (counted from 1, and 0 for none), shard, offset, size, CRC-32.
+        columns = np.zeros((5, len(samples)), np.int64)
         columns[1] = self.shard_numbers(samples)
-        for number, extension in enumerate(choices, 1):
+        for number, extension in enumerate(extensions, 1):
             field = self.fields[extension]
             rows = field.rows(samples)
             whole = field.sample is None and number == 1
@@ -120,7 +124,7 @@ class Manifest:
                     columns[i, where] = column[rows]
         columns[2] *= TAR_BLOCK
         chosen, shards, offsets, sizes, crcs = columns.tolist()
-        names = [None, *choices]
+        names = [None, *extensions]
         extents = Extents([self.shards[shard] for shard in shards], offsets, sizes, crcs)
         return [names[number] for number in chosen], extents
 
@@ -179,10 +183,10 @@ class Manifest:
                 "copy, move and rename the two together."
             ) from None
 
-        def column(place: str) -> Ints:
-            match = re.fullmatch(r"(uint(?:8|16|32|64))\[(\d+)\] at (\d+)", place)
+        def column(description: str) -> Ints:
+            match = re.fullmatch(r"(uint(?:8|16|32|64))\[(\d+)\] at (\d+)", description)
             if not match:
-                raise ValueError(f"bad column {place!r}")
+                raise ValueError(f"bad column {description!r}")
             dtype = np.dtype(match[1]).newbyteorder("<")
             return np.frombuffer(self._tables, dtype, int(match[2]), int(match[3]))
 
@@ -193,7 +197,9 @@ class Manifest:
         self._shape_ranks = column(head["shapes"]["rank"])
         self.shape_sides = column(head["shapes"]["sides"]).reshape(len(self._shape_ranks), -1)
         self.fields = {
-            extension: FieldTable(**{name: column(place) for name, place in field.items()})
+            extension: FieldTable(
+                **{name: column(description) for name, description in field.items()}
+            )
             for extension, field in head["fields"].items()
         }
         if not self.fields or self.shape_sides.shape[1] < 2:

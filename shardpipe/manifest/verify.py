@@ -27,12 +27,16 @@ Check = Callable[[str, bytes], object]  # (extension, bytes), raising `ValueErro
 
 
 class Damage(NamedTuple):
+    """A fault that a run would meet."""
+
     shard: str | None  # None where the manifest itself is at fault
     key: str | None  # None where the whole shard is
     cause: str
 
 
 class Verified(NamedTuple):
+    """The result of one task."""
+
     samples: int
     bytes_read: int
     damage: list[Damage]

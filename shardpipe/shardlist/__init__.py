@@ -1,4 +1,6 @@
-"""Whole shards for webdataset pipelines. There is no index, so each worker goes its own way.
+"""Shards' URLs go in, and the samples or batches of a webdataset pipeline come out.
+
+There is no index, so each worker reads whole shards and goes its own way.
 
 source   `ShardList`: the URLs of this worker's shards, pass after pass
 groups   its `source` argument, as named lists of shards

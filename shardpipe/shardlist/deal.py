@@ -64,9 +64,9 @@ def _even(sizes: Ints, workers: int) -> bool:
 def _shuffled(key: int, length: int, turn: int) -> Ints:
     """Shards 0 and 1 take turns to come first, so that chance cannot repeat the last order."""
     order = permutation(key, length)
-    places = np.flatnonzero(order < 2)
+    positions = np.flatnonzero(order < 2)
     if length > 1:
-        order[places] = turn % 2, 1 - turn % 2
+        order[positions] = turn % 2, 1 - turn % 2
     return order
 
 

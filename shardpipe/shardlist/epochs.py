@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 _RANKS = 256  # ranks started by one parent share the memory, so each has a row
-_NEXT, _EPOCH, _CREW = range(3)  # the first unused epoch; the newest crew's epoch; that crew
+# A row: the first unused epoch, the epoch of the newest iterator's workers, and who those are.
+_NEXT, _EPOCH, _WORKERS = range(3)
 
 
 class Epochs:
@@ -47,15 +48,16 @@ class Epochs:
 
 
 def _join(row: NDArray[np.int64], worker: int, workers: int) -> int:
-    """The epoch of a new worker's crew: the workers that were started with it.
+    """The epoch of a new worker, and of the others that were started with it.
 
-    A process numbers its children as it makes them, so a crew is a run of such numbers. No lock is
-    needed, since racing workers write the same values, and read them in the opposite order.
+    A process numbers its children as it makes them, so one iterator's workers have numbers in a
+    row. No lock is needed, since racing workers write the same values, and read them in the
+    opposite order.
     """
     parent, first = os.getppid(), current_process()._identity[-1] - worker
     unused = int(row[_NEXT])
-    crews_parent, crews_end = divmod(int(row[_CREW]), 1 << 32)
-    if parent != crews_parent or first >= crews_end:
+    newest_parent, newest_end = divmod(int(row[_WORKERS]), 1 << 32)
+    if parent != newest_parent or first >= newest_end:
         row[_EPOCH] = unused
-        row[_CREW] = (parent << 32) + first + workers
+        row[_WORKERS] = (parent << 32) + first + workers
     return int(row[_EPOCH])

@@ -24,6 +24,8 @@ ShardGroups = Locations | Mapping[str, Locations]
 
 
 class Group(NamedTuple):
+    """The shards under one name of a `ShardList`'s source."""
+
     name: str | None
     urls: list[str]
     sizes: Ints  # the samples of each shard, or all 1 if any group's are unknown

@@ -10,7 +10,7 @@ from shardpipe.formats.limits import MAX_MEMBER_BYTES
 from shardpipe.formats.names import split_name, why_ignored
 from shardpipe.formats.tar import Entry, TarError, TarWalk
 from shardpipe.schedule.rows import Sample
-from shardpipe.shardlist.url import for_samples, place_of
+from shardpipe.shardlist.url import for_samples, location_of
 from shardpipe.storage.address import redact
 from shardpipe.storage.compression import STREAM_ERRORS, unpacking
 from shardpipe.storage.sequential import open_sequential
@@ -25,12 +25,17 @@ def read_shards(
 ) -> Callable[[Items], Iterator[Sample]]:
     """A pipeline stage that reads each `{"url": ...}` from end to end, and yields its samples.
 
+    It takes the place of `wds.tarfile_to_samples()`, and raises where a tar was cut short. Shards
+    may be local or remote, plain or compressed.
+
+        wds.DataPipeline(ShardList("train-{000..511}.tar"), read_shards(), wds.decode("rgb8"))
+
     A sample has `__key__`, `__url__` and the bytes of each member under its extension. An item's
     `"bucket"` becomes `__bucket__`: webdataset would take a plain name for a member to decode.
 
     Args:
-        on_error: `"skip"` logs damage, and goes on with the next shard or sample. A shard that is
-            not there is an error either way.
+        on_error: `"raise"` stops at damage with a `ShardpipeError`. `"skip"` logs it, and goes on
+            with the next shard or sample. A shard that is not there is an error either way.
     """
     one_of("on_error", on_error, "raise", "skip")
     return partial(_read_all, skip=on_error == "skip")
@@ -46,7 +51,7 @@ def _read_all(items: Items, skip: bool) -> Iterator[Sample]:
             )
         url, bucket = for_samples(item["url"]), item.get("bucket")
         barren += 1
-        for sample in _read(place_of(item["url"]), url, skip):
+        for sample in _read(location_of(item["url"]), url, skip):
             barren = 0
             yield sample if bucket is None else {**sample, "__bucket__": bucket}
         if barren >= MAX_BARREN_SHARDS:
@@ -54,10 +59,10 @@ def _read_all(items: Items, skip: bool) -> Iterator[Sample]:
             raise ShardpipeError(describe(url, None, cause))
 
 
-def _read(place: str, url: str, skip: bool) -> Iterator[Sample]:
+def _read(location: str, url: str, skip: bool) -> Iterator[Sample]:
     where, compression = "", None
     try:
-        with open_sequential(place) as whole:
+        with open_sequential(location) as whole:
             stream, compression = unpacking(whole.file)
             for sample in _samples(url, TarWalk(stream), skip):
                 where = f' (last whole sample: "{sample["__key__"]}")'

@@ -26,19 +26,34 @@ Item = dict[str, Any]
 
 
 class ShardList(IterableDataset[Item]):
-    """This worker's shards, as `{"url": ..., "bucket": ...}`: the source of a webdataset pipeline.
+    """The source of a webdataset pipeline: this worker's shards, as `{"url": ..., "bucket": ...}`.
+
+    It takes the place of `SimpleShardList`, the shard shuffle, `split_by_node` and
+    `split_by_worker`, and needs no index:
+
+        data = wds.DataPipeline(
+            ShardList("train-{000..511}.tar"), read_shards(), bucket_batches(512, batch_size=32)
+        )
+        loader = DataLoader(data, batch_size=None, num_workers=4)
 
     Over all workers of all ranks, a pass holds every shard once. Each pass has an order of its
-    own, and so has each new iterator. docs/webdataset.md has the details.
+    own, and so has each new iterator, with no `set_epoch`. The stream never ends, so take the same
+    number of batches on every rank. All ranks need the same source, seed and `num_workers`, and
+    must make the same iterators: to look at a batch on one rank alone, build a second ShardList.
 
     Args:
-        source: URLs, a manifest, or a dict of either by aspect ratio, whose keys are the items'
+        source: Paths, URLs, folders, globs or brace patterns; a manifest; or a dict of either by
+            aspect ratio, such as `{"16:9": ..., "1:1": ...}`, whose keys are the items'
             `"bucket"`. A manifest's sample counts balance the deal.
-        seed: The same on all ranks.
-        infinite: False gives one pass, unshuffled, for evaluation.
+        seed: The seed of the order, the same on all ranks.
+        infinite: False gives one pass, unshuffled, for evaluation. Ranks may then take unequal
+            numbers of steps.
         one_bucket_per_worker: Give each worker the shards of only one of the dict's groups.
-        start_pass: The pass to begin with, counted from 0.
-        rank, world_size, group: As for `TrainStream`.
+        start_pass: The pass to begin with, counted from 0. After a restart, pass the number of
+            passes that were begun.
+        rank, world_size: This process among those that share the data. Default: as
+            torch.distributed or the launcher says.
+        group: The data-parallel process group, if that is not all ranks.
     """
 
     def __init__(
@@ -60,7 +75,7 @@ class ShardList(IterableDataset[Item]):
         self._infinite = infinite
         if self._start and not infinite:
             raise ShardpipeError("With infinite=False there is only one pass: drop start_pass.")
-        self._placement = TopologyFinder(rank, world_size, group)
+        self._ranks = TopologyFinder(rank, world_size, group)
         groups = read_groups(source)
         if one_bucket_per_worker and groups[0].name is None:
             raise ShardpipeError(
@@ -76,7 +91,7 @@ class ShardList(IterableDataset[Item]):
         return f"<ShardList of {len(self._buckets):,} shards>"
 
     def __iter__(self) -> Iterator[Item]:
-        rank, world_size = self._placement.topology()
+        rank, world_size = self._ranks.topology()
         info = get_worker_info()
         # Ranks count fastest, so that odd shards and small groups spread over them.
         worker = (info.id if info else 0) * world_size + rank

@@ -6,29 +6,29 @@ from shardpipe.storage.address import Address, address, is_remote
 
 
 class DealtURL(str):
-    """It knows more than it says, since a URL is all that webdataset carries into a sample."""
+    """A shard's URL that also says who reads it, since webdataset carries only the URL along."""
 
     place: str  # as storage names the shard: a path, or an `Address`, which shows no secret
     visit: int  # who reads it and in which pass, as a seed for later stages
 
     @classmethod
-    def of(cls, text: str, place: str, visit: int) -> "DealtURL":
+    def of(cls, text: str, location: str, visit: int) -> "DealtURL":
         url = cls(text)
-        url.place, url.visit = place, visit
+        url.place, url.visit = location, visit
         return url
 
     def __reduce__(self) -> tuple[Any, ...]:
         return str, (str(self),)  # so that no checkpoint depends on this class
 
 
-def in_full(place: str) -> str:
+def in_full(location: str) -> str:
     """With the signature, password or command that any other reader needs to open it."""
-    if not isinstance(place, Address) or not isinstance(place.secret, str):
-        return place
-    return f"pipe:{place.secret}" if place.scheme == "pipe" else place.secret
+    if not isinstance(location, Address) or not isinstance(location.secret, str):
+        return location
+    return f"pipe:{location.secret}" if location.scheme == "pipe" else location.secret
 
 
-def place_of(url: str) -> str:
+def location_of(url: str) -> str:
     """What to open. Only a `ShardList` can say that a command is allowed to run."""
     if isinstance(url, DealtURL):
         return url.place
@@ -37,5 +37,5 @@ def place_of(url: str) -> str:
 
 def for_samples(url: str) -> str:
     """With no secret, since samples end up in batches and logs."""
-    name = str(place_of(url))
+    name = str(location_of(url))
     return DealtURL.of(name, url.place, url.visit) if isinstance(url, DealtURL) else name

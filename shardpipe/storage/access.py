@@ -13,12 +13,16 @@ Urls = Locations | Callable[[str], str] | None
 
 @dataclass(frozen=True, kw_only=True)
 class Remote:
-    """Settings for `remote=`.
+    """Settings for a stream's `remote=` argument, which most streams do not need.
+
+        TrainStream("https://host/train.json", batch_size=32, remote=Remote(urls=sign))
 
     Args:
-        read_ahead: The most bytes that one rank holds in memory ahead of its batches.
-        urls: The signed URLs or commands of a manifest's shards, in any order; or a function from
-            a shard's URL to a signed one, which is called again when that is refused.
+        read_ahead: The most bytes that one rank holds in memory ahead of its batches. With less,
+            reads are shorter and requests are more.
+        urls: The signed URLs or commands of a manifest's shards, in any order, since a manifest
+            keeps no secret; or a function from a shard's URL to a signed one, which is called
+            again when that is refused. Wrap commands in `allow_pipe`. Default: `$SHARDPIPE_URLS`.
     """
 
     read_ahead: int = 800_000_000
@@ -29,7 +33,7 @@ class Remote:
 
 
 class Access:
-    """Gives the names in a manifest their secrets back."""
+    """The secrets of a run. Calling it gives a name from a manifest its secret back."""
 
     def __init__(self, urls: Urls = None) -> None:
         if urls is None and (given := os.environ.get("SHARDPIPE_URLS")):
@@ -38,7 +42,7 @@ class Access:
         listed = [] if urls is None or callable(urls) else expand(urls)
         self._known = {url: url for url in listed if isinstance(url, Address)}
 
-    def __call__(self, place: Address) -> Address:
-        if self._sign and place.is_web:
-            return Address.of(place, self._sign)
-        return self._known.get(place, place)
+    def __call__(self, name: Address) -> Address:
+        if self._sign and name.is_web:
+            return Address.of(name, self._sign)
+        return self._known.get(name, name)

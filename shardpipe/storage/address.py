@@ -19,7 +19,10 @@ _PIPE_NAME = re.compile(r"pipe:[\w.-]*#[0-9a-f]{12}")
 
 
 class Address(str):
-    """As a string it is the public name, so no message, manifest or state can hold the secret."""
+    """A remote location, with its secret if it has one.
+
+    As a string it is the public name, so no message, manifest or state can hold the secret.
+    """
 
     # What the caller gave, where that is more than the name: a URL with a password or a signed
     # query, a function that signs the name, or a command that the caller allows to run.

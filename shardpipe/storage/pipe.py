@@ -24,7 +24,7 @@ def command_of(address: Address) -> str:
 
 
 class Output(RawIOBase):
-    """Ends only with a command that has succeeded."""
+    """A command's output as a file, which ends only if the command has succeeded."""
 
     def __init__(self, address: Address, retrier: Retrier) -> None:
         self._address, self._retrier = address, retrier

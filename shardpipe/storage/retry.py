@@ -37,11 +37,11 @@ class Outage(ShardpipeError):
 
 
 class Abandoned(Exception):
-    """Nobody waits for this read any more."""
+    """The end of a read that nobody waits for any more."""
 
 
 class Retrier:
-    """What the reads for one consumer share. Any number of threads may use it."""
+    """The timeouts, retries and stop signal that one consumer's reads share, on any thread."""
 
     def __init__(self) -> None:
         self.timeout = _seconds("SHARDPIPE_TIMEOUT", TIMEOUT)

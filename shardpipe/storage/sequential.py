@@ -17,8 +17,10 @@ if TYPE_CHECKING:
 
 
 class OpenShard(NamedTuple):
+    """A shard that is open at its first byte."""
+
     file: "BufferedReader[Any]"
-    size: int  # 0 if the source does not say, as a command does not
+    size: int  # 0 if its store does not say, as a command does not
     version: str = ""  # what a store calls this content; a local file has none
 
 
@@ -37,16 +39,16 @@ def open_sequential(
         with BufferedReader(RetryingFile(url), 1 << 16) if regular else open(url, "rb") as file:
             yield OpenShard(file, os.fstat(file.fileno()).st_size)
         return
-    place, retrier = address(url), retrier or Retrier()
-    if place.scheme == "pipe":
-        with BufferedReader(Output(place, retrier), 1 << 16) as output:
+    name, retrier = address(url), retrier or Retrier()
+    if name.scheme == "pipe":
+        with BufferedReader(Output(name, retrier), 1 << 16) as output:
             yield OpenShard(output, 0)
         return
     from shardpipe.storage.remote.objects import Object
 
-    source = known or Object(place)
-    with source.open(retrier) as file:
-        yield OpenShard(file, source.size or 0, source.version)
+    remote = known or Object(name)
+    with remote.open(retrier) as file:
+        yield OpenShard(file, remote.size or 0, remote.version)
 
 
 def look_up_all(urls: Sequence[str]) -> list[tuple[int, str] | None]:
@@ -55,6 +57,6 @@ def look_up_all(urls: Sequence[str]) -> list[tuple[int, str] | None]:
         return []
     from shardpipe.storage.remote.objects import Object, probe_all
 
-    sources = [Object(address(url)) for url in urls]
-    gone = probe_all([source for source in sources if source.address.scheme != "pipe"])
-    return [None if source in gone else (source.size or 0, source.version) for source in sources]
+    objects = [Object(address(url)) for url in urls]
+    gone = probe_all([remote for remote in objects if remote.address.scheme != "pipe"])
+    return [None if remote in gone else (remote.size or 0, remote.version) for remote in objects]

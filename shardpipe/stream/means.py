@@ -16,6 +16,15 @@ Totals = dict[str, list[float]]  # by name: the sum of the valid rows, and their
 class Means:
     """Validation metrics in which every sample counts once, at any world size.
 
+    Fillers, the rows whose `valid` is False, are left out.
+
+        means = Means()
+        for batch in val_loader:
+            losses = cross_entropy(model(batch["image"]), batch["cls"], reduction="none")
+            means.update(batch["valid"], loss=losses)
+        print(means.compute()["loss"])  # on every rank
+        means.reset()
+
     Args:
         group: The data-parallel group, as given to the stream. Default: all ranks.
     """
@@ -46,6 +55,7 @@ class Means:
         return means
 
     def reset(self) -> None:
+        """Forget all batches, before the next validation."""
         self._totals.clear()
 
     def _gather(self, own: Totals) -> list[Totals]:

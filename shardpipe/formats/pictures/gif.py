@@ -14,7 +14,7 @@ _CONTROL = b"!\xf9"
 
 def open_gif(data: bytes) -> Image.Image:
     width, height, flags = struct.unpack_from("<HHB", data, 6)
-    at = blocks = 13 + (3 << (flags & 7) + 1 if flags & 0x80 else 0)  # after the palette
+    at = palette_end = 13 + (3 << (flags & 7) + 1 if flags & 0x80 else 0)
     control = b""
     while data[at] != _FRAME:
         if data[at] == _END:
@@ -31,5 +31,11 @@ def open_gif(data: bytes) -> Image.Image:
     sides = max(width, left + columns), max(height, top + rows)
     if max(sides) > 0xFFFF:
         raise Unreadable("has a frame that lies outside the largest possible picture")
-    parts = data[:6], struct.pack("<HH", *sides), data[10:blocks], control, memoryview(data)[at:]
-    return GifImageFile(io.BytesIO(b"".join(parts)))
+    pieces = (
+        data[:6],
+        struct.pack("<HH", *sides),
+        data[10:palette_end],
+        control,
+        memoryview(data)[at:],
+    )
+    return GifImageFile(io.BytesIO(b"".join(pieces)))

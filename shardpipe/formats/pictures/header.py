@@ -14,6 +14,8 @@ _ORIENTATION = 0x0112
 
 
 class Header(NamedTuple):
+    """What a picture's first bytes say of it."""
+
     height: int  # as stored
     width: int
     orientation: int  # EXIF's 1 to 8; from 5 on, the sides are swapped

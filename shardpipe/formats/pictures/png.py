@@ -26,6 +26,8 @@ _COLOUR_TYPES = {
 
 
 class _Chunk(NamedTuple):
+    """One chunk of a PNG file."""
+
     name: bytes
     whole: memoryview  # with its length, name and checksum
 

@@ -26,6 +26,8 @@ _NATIVE = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
 
 
 class _Tiff(TiffImageFile):
+    """Pillow's TIFF reader, under our pixel limit instead of its own."""
+
     def load_prepare(self) -> None:
         """Take the memory here, since Pillow would first apply its own pixel limit."""
         size = self.tag_v2[Tag.ImageWidth], self.tag_v2[Tag.ImageLength]

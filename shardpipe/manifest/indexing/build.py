@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from filelock import FileLock
@@ -19,13 +18,10 @@ from shardpipe.formats.names import Split
 from shardpipe.machine import rank_cores, usable_cores
 from shardpipe.manifest.head import VERSION, ListInstead
 from shardpipe.manifest.indexing.distributed import scan_together
-from shardpipe.manifest.indexing.join import expand_columns, joined, unmatched
-from shardpipe.manifest.indexing.overlap import overlaps
-from shardpipe.manifest.indexing.review import Notes, SkipBad, review
+from shardpipe.manifest.indexing.join import expand_columns
+from shardpipe.manifest.indexing.merge import merge
 from shardpipe.manifest.indexing.scanners import scan_all, stamps
-from shardpipe.manifest.indexing.shard_scan import ShardScan, ShardScans
-from shardpipe.manifest.indexing.subset import Choice, Keys, read_keys, subset
-from shardpipe.manifest.indexing.write import write_manifest
+from shardpipe.manifest.indexing.subset import KeyFilter, Keys, read_keys
 from shardpipe.manifest.location import is_manifest, origin_of, upload
 from shardpipe.manifest.read import Manifest
 from shardpipe.storage.access import Access, Urls
@@ -47,12 +43,18 @@ def build_manifest(
 ) -> Path | str:
     """Scan tar shards and write their manifest to `output`, which is returned.
 
+    A manifest is the index that `TrainStream` and `ValStream` read. The tars stay as they are. Each
+    is read once, and its scan is kept in the cache, so another call reads only those that changed.
+
+        build_manifest("data/train-{000..099}.tar", "data/train.json")
+
     Args:
         urls: Paths, URLs, folders, globs, brace patterns, `::` lists or a text file of these; or
-            a list of shards of timm, Cosmos or wids.
+            a list of shards of timm, Cosmos or wids. Tars may be compressed.
         output: A `.json` file, on a disk or in a store. Its tables are written beside it.
         skip_bad: Index what is sound and record the rest, instead of raising.
-        split: The dot of a file name at which the key ends and the extension begins.
+        split: The dot of a file name at which the key ends and the extension begins: "first"
+            or "last".
         workers: Processes that scan. Default: one a core.
         join: Parallel tars by name. Their members join the samples by key, as `name.extension`.
         keep: Index only these keys: a list, or a text file with one to a line.
@@ -74,7 +76,7 @@ def build_manifest(
     path = Path(os.path.abspath(os.path.expanduser(origin.key if origin else output)))
     if not is_manifest(origin or path):
         raise ShardpipeError(f"A manifest's name ends in .json, and {path.name} does not.")
-    choice = Choice(
+    key_filter = KeyFilter(
         None if keep is None else read_keys("keep", keep), read_keys("exclude", exclude)
     )
     found = Expansion(urls)
@@ -92,17 +94,20 @@ def build_manifest(
     everything = _all_tars(found.shards, columns)
     if not distributed:
         scans = scan_all(everything, split, workers)
-    elif not (scans := scan_together(everything, split, workers, None if origin else path) or []):
+    else:
+        scans = scan_together(everything, split, workers, None if origin else path) or []
+    if not scans:  # a rank other than 0
         return origin or path
     files = dict(zip(everything, scans, strict=True))
-    parts, notes, choices, doubts = _merge(files, found.shards, columns, choice, skip_bad, split)
-    for doubt in doubts:
-        warnings.warn(doubt, stacklevel=2)
+    merged = merge(files, found.shards, columns, key_filter, skip_bad, split)
+    for warning in merged.warnings:
+        warnings.warn(warning, stacklevel=2)
     if not origin:
-        write_manifest(path, parts, notes, **choices)
+        merged.write(path)
         return path
     with tempfile.TemporaryDirectory() as folder:
-        write_manifest(draft := Path(folder, path.name), parts, notes, origin, **choices)
+        draft = Path(folder, path.name)
+        merged.write(draft, origin)
         upload(draft, origin)
     return origin
 
@@ -129,8 +134,8 @@ def open_source(
             if not path.exists():
                 _index_into_cache(found, path, cache_dir, skip)
     with suppress(FileNotFoundError):  # every run hears them, not only the one that indexed
-        for doubt in json.loads(path.with_suffix(".warnings").read_bytes()):
-            warnings.warn(doubt, stacklevel=2)
+        for warning in json.loads(path.with_suffix(".warnings").read_bytes()):
+            warnings.warn(warning, stacklevel=2)
     signed = [url for url in tars if getattr(url, "secret", None)]
     return Manifest(path, access or Access(signed or None))
 
@@ -143,41 +148,13 @@ def refuse_manifests(shards: list[str]) -> None:
 def _index_into_cache(found: Expansion, path: Path, cache_dir: Location | None, skip: bool) -> None:
     tars = _all_tars(found.shards, found.columns)
     scans = scan_all(tars, "first", usable_cores(), cache_folder("scans", cache_dir))
-    files, everything = dict(zip(tars, scans, strict=True)), Choice(None, set())
-    parts, notes, choices, doubts = _merge(
-        files, found.shards, found.columns, everything, "samples" if skip else False
-    )
-    if doubts:
+    files, everything = dict(zip(tars, scans, strict=True)), KeyFilter(None, set())
+    merged = merge(files, found.shards, found.columns, everything, "samples" if skip else False)
+    if merged.warnings:
         with replacing(path.with_suffix(".warnings")) as file:
-            file.write(json.dumps(doubts).encode())
-    write_manifest(path, parts, notes, **choices)
+            file.write(json.dumps(merged.warnings).encode())
+    merged.write(path)
 
 
 def _all_tars(shards: list[str], columns: dict[str, list[str]]) -> list[str]:
     return list(dict.fromkeys(chain(shards, *columns.values())))
-
-
-def _merge(
-    scans: dict[str, Path],
-    shards: list[str],
-    columns: dict[str, list[str]],
-    choice: Choice,
-    skip_bad: SkipBad,
-    split: Split = "first",
-) -> tuple[ShardScans, Notes, dict[str, Any], list[str]]:
-    """The arguments of `write_manifest`, and then what the user should be warned of."""
-
-    def parts_of(urls: list[str]) -> ShardScans:
-        return lambda: ((url, ShardScan.load(scans[url])) for url in urls)
-
-    notes = review(parts_of(list(scans))(), skip_bad, split)
-    parts, choices = parts_of(shards), dict[str, Any]()
-    doubts = [*notes.warnings, *overlaps(parts)]
-    for name, column in columns.items():
-        parts, record = joined(parts, name, parts_of(column), choice.wants)
-        choices.setdefault("joins", {})[name] = record
-        doubts += unmatched(name, record)
-    if choice.keep is not None or choice.exclude:
-        parts, choices["excluded"], unseen = subset(parts, choice)
-        doubts += unseen
-    return parts, notes, choices, doubts

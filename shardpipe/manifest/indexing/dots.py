@@ -12,7 +12,10 @@ MAX_SERIES = 16  # numbered members of a sample, if there are few samples: not c
 
 
 class Dots:
-    """Counts over all shards. `0.jpg`, `1.jpg` and so on are one family of fields, `#.jpg`."""
+    """Counts of the fields that have a dot in their name, over all shards.
+
+    `0.jpg`, `1.jpg` and so on are one family of fields, `#.jpg`.
+    """
 
     def __init__(self) -> None:
         self._fields: defaultdict[str, Counter[str]] = defaultdict(Counter)  # by family
@@ -22,22 +25,22 @@ class Dots:
         self._examples: dict[str, tuple[str, str, str]] = {}  # shard, key, extension
         self._plain: set[str] = set()
 
-    def add(self, url: str, part: ShardScan) -> None:
-        dotted = np.array(["." in name.removesuffix(".gz") for name in part.fields], np.bool_)
-        self._plain.update(name for name, dot in zip(part.fields, dotted, strict=True) if not dot)
-        odd = dotted[part.members["field"]]
-        plain_holders = set(part.members["sample"][~odd].tolist()) if odd.any() else set()
+    def add(self, url: str, scan: ShardScan) -> None:
+        dotted = np.array(["." in name.removesuffix(".gz") for name in scan.fields], np.bool_)
+        self._plain.update(name for name, dot in zip(scan.fields, dotted, strict=True) if not dot)
+        odd = dotted[scan.members["field"]]
+        plain_holders = set(scan.members["sample"][~odd].tolist()) if odd.any() else set()
         holders: defaultdict[str, set[int]] = defaultdict(set)
-        families = [re.sub(r"^\d+\.", "#.", name) for name in part.fields]
-        for sample, field in part.members[["sample", "field"]][odd].tolist():
-            family, extension = families[field], part.fields[field]
+        families = [re.sub(r"^\d+\.", "#.", name) for name in scan.fields]
+        for sample, field in scan.members[["sample", "field"]][odd].tolist():
+            family, extension = families[field], scan.fields[field]
             holders[family].add(sample)
             self._fields[family][extension] += 1
-            self._examples.setdefault(family, (url, part.keys[sample], extension))
+            self._examples.setdefault(family, (url, scan.keys[sample], extension))
         for family, samples in holders.items():
             self._holders[family] += len(samples)
             self._accompanied[family] += len(samples & plain_holders)
-            self._chances[family] += len(part.keys)
+            self._chances[family] += len(scan.keys)
 
     def advice(self) -> str | None:
         if (family := next((f for f in self._fields if not self._is_field(f)), None)) is None:

@@ -41,13 +41,13 @@ def joined(
     """
     table = _Table(main, name, column)
 
-    def parts() -> Iterator[tuple[str, ShardScan]]:
-        for number, (url, part) in enumerate(main()):
-            yield url, table.added_to(part, number)
-        for url, part in column():
-            yield url, replace(part, keys=[], fields=[], shapes=[], joined=True)
+    def scans() -> Iterator[tuple[str, ShardScan]]:
+        for number, (url, scan) in enumerate(main()):
+            yield url, table.added_to(scan, number)
+        for url, scan in column():
+            yield url, replace(scan, keys=[], fields=[], shapes=[], joined=True)
 
-    return parts, table.report(main, column, wanted)
+    return scans, table.report(main, column, wanted)
 
 
 def unmatched(name: str, record: dict[str, Any]) -> list[str]:
@@ -66,20 +66,20 @@ class _Table:
         self._name = name
         self._fields: dict[str, int] = {}
         self._shapes: dict[tuple[int, ...], int] = {}
-        taken = [part.fields for _, part in main()]
+        taken = [scan.fields for _, scan in main()]
         members, samples = [], 0
-        for number, (_, part) in enumerate(column(), len(taken)):
+        for number, (_, scan) in enumerate(column(), len(taken)):
             fields = [
-                self._fields.setdefault(f"{name}.{e}", len(self._fields)) for e in part.fields
+                self._fields.setdefault(f"{name}.{e}", len(self._fields)) for e in scan.fields
             ]
-            shapes = [self._shapes.setdefault(shape, len(self._shapes)) for shape in part.shapes]
-            rows = part.members.copy()
+            shapes = [self._shapes.setdefault(shape, len(self._shapes)) for shape in scan.shapes]
+            rows = scan.members.copy()
             rows["field"] = np.array(fields, np.int64)[rows["field"]]
             rows["shape"] = np.array(shapes, np.int64)[rows["shape"]]
             rows["sample"] += samples
             rows["shard"] = number
             members.append(rows)
-            samples += len(part.keys)
+            samples += len(scan.keys)
         if not samples or not any(taken):
             raise ShardpipeError(f'Cannot join "{name}": one of the two sides holds no sample.')
         self._members = np.concatenate(members)
@@ -89,11 +89,12 @@ class _Table:
                 f"The samples have {abridge(sorted(clash))}: join as another name."
             )
 
-        # Where keys start again in every shard, only its place says which sample a member is for.
+        # Where keys start again in every shard, only the shard's number says which sample
+        # a member is for.
         self._by_shard = False
         repeated = self._repeated_key(main) or self._repeated_key(column)
         self._by_shard = repeated is not None
-        own_shards = sum(not part.joined for _, part in main())
+        own_shards = sum(not scan.joined for _, scan in main())
         if self._by_shard and own_shards != len(members):
             raise ShardpipeError(
                 f'Cannot join "{name}": the key {repeated!r} is in several shards, so shards must '
@@ -103,25 +104,25 @@ class _Table:
         self._order = np.argsort(digests)
         self._sorted = digests[self._order]
 
-    def added_to(self, part: ShardScan, number: int) -> ShardScan:
-        if not part.keys:
-            return part
-        found = self._find(part, number)
+    def added_to(self, scan: ShardScan, number: int) -> ShardScan:
+        if not scan.keys:
+            return scan
+        found = self._find(scan, number)
         owners = np.flatnonzero(found >= 0)
         starts = self._starts[found[owners]]
         counts = self._starts[found[owners] + 1] - starts
         shifts = np.repeat(starts - (np.cumsum(counts) - counts), counts)
         rows = self._members[np.arange(len(shifts)) + shifts]
-        fields, rows["field"] = _renumbered(rows["field"], len(part.fields))
-        shapes, rows["shape"] = _renumbered(rows["shape"], len(part.shapes))
+        fields, rows["field"] = _renumbered(rows["field"], len(scan.fields))
+        shapes, rows["shape"] = _renumbered(rows["shape"], len(scan.shapes))
         rows["sample"] = np.repeat(owners, counts)
         rows["shard"] -= number
-        members = np.concatenate([part.members, rows])
+        members = np.concatenate([scan.members, rows])
         names, sizes = list(self._fields), list(self._shapes)
         return replace(
-            part,
-            fields=[*part.fields, *(names[i] for i in fields)],
-            shapes=[*part.shapes, *(sizes[i] for i in shapes)],
+            scan,
+            fields=[*scan.fields, *(names[i] for i in fields)],
+            shapes=[*scan.shapes, *(sizes[i] for i in shapes)],
             members=members[np.argsort(members["sample"], kind="stable")],
         )
 
@@ -131,10 +132,10 @@ class _Table:
         used = np.zeros(len(self._order), np.bool_)
 
         def lacking() -> Iterator[str]:
-            for number, (_, part) in enumerate(main()):
-                found = self._find(part, number)
+            for number, (_, scan) in enumerate(main()):
+                found = self._find(scan, number)
                 used[found[found >= 0]] = True
-                yield from (part.keys[i] for i in np.flatnonzero(found < 0))
+                yield from (scan.keys[i] for i in np.flatnonzero(found < 0))
 
         record = {"samples without it": _counted(filter(wanted, lacking()))}
         if not used.any():
@@ -146,29 +147,29 @@ class _Table:
         strays = compress(_keys(column), ~used)
         return record | {"keys without a sample": _counted(filter(wanted, strays))}
 
-    def _find(self, part: ShardScan, number: int) -> NDArray[np.int64]:
+    def _find(self, scan: ShardScan, number: int) -> NDArray[np.int64]:
         """For each sample, its number in the column, or -1."""
-        digests = self._digests(part, number)
-        places = np.searchsorted(self._sorted, digests).clip(max=len(self._sorted) - 1)
-        return np.where(self._sorted[places] == digests, self._order[places], -1)
+        digests = self._digests(scan, number)
+        nearest = np.searchsorted(self._sorted, digests).clip(max=len(self._sorted) - 1)
+        return np.where(self._sorted[nearest] == digests, self._order[nearest], -1)
 
-    def _digests(self, part: ShardScan, number: int) -> NDArray[np.bytes_]:
+    def _digests(self, scan: ShardScan, number: int) -> NDArray[np.bytes_]:
         salt = str(number).encode() if self._by_shard else b""
-        keys = (key.encode(errors="surrogateescape") for key in part.keys)
+        keys = (key.encode(errors="surrogateescape") for key in scan.keys)
         digests = (hashlib.blake2b(key, digest_size=16, salt=salt).digest() for key in keys)
         return np.frombuffer(b"".join(digests), "S16")
 
-    def _all_digests(self, parts: ShardScans) -> NDArray[np.bytes_]:
-        return np.concatenate([self._digests(part, n) for n, (_, part) in enumerate(parts())])
+    def _all_digests(self, scans: ShardScans) -> NDArray[np.bytes_]:
+        return np.concatenate([self._digests(scan, n) for n, (_, scan) in enumerate(scans())])
 
-    def _repeated_key(self, parts: ShardScans) -> str | None:
-        _, firsts, counts = np.unique(self._all_digests(parts), True, return_counts=True)
-        keys = _keys(parts)
+    def _repeated_key(self, scans: ShardScans) -> str | None:
+        _, firsts, counts = np.unique(self._all_digests(scans), True, return_counts=True)
+        keys = _keys(scans)
         return next(islice(keys, firsts[counts > 1].min(), None)) if counts.max() > 1 else None
 
 
-def _keys(parts: ShardScans) -> Iterator[str]:
-    return (key for _, part in parts() for key in part.keys)
+def _keys(scans: ShardScans) -> Iterator[str]:
+    return (key for _, scan in scans() for key in scan.keys)
 
 
 def _counted(keys: Iterator[str]) -> dict[str, Any]:
@@ -177,6 +178,6 @@ def _counted(keys: Iterator[str]) -> dict[str, Any]:
 
 
 def _renumbered(numbers: NDArray[Any], first: int) -> tuple[list[int], NDArray[np.int64]]:
-    """The numbers that occur, and each replaced by its place among them, counted from `first`."""
-    used, places = np.unique(numbers, return_inverse=True)
-    return used.tolist(), first + places
+    """The numbers that occur, and each replaced by its rank among them, counted from `first`."""
+    used, ranks = np.unique(numbers, return_inverse=True)
+    return used.tolist(), first + ranks

@@ -24,19 +24,19 @@ class _First(NamedTuple):
     keys: frozenset[str]
 
 
-def overlaps(parts: ShardScans) -> list[str]:
+def overlaps(scans: ShardScans) -> list[str]:
     """Warnings. Neither case is refused, since a shard may be repeated to weigh it."""
     names: dict[bytes, str] = {}
     copies: list[str] = []
     firsts: dict[Layout, _First] = {}
-    for url, part in parts():
-        if not part.keys:
+    for url, scan in scans():
+        if not scan.keys:
             continue
-        if (original := names.setdefault(_digest(part), url)) != url:
+        if (original := names.setdefault(_digest(scan), url)) != url:
             copies.append(f"{url} repeats {original}")
-        if (layout := _layout(part)) not in firsts and len(firsts) < MAX_LAYOUTS:
-            firsts[layout] = _First(url, frozenset(part.keys))
-    return [*([repeated_shards(copies)] if copies else []), *_parallel(parts, firsts)]
+        if (layout := _layout(scan)) not in firsts and len(firsts) < MAX_LAYOUTS:
+            firsts[layout] = _First(url, frozenset(scan.keys))
+    return [*([repeated_shards(copies)] if copies else []), *_parallel(scans, firsts)]
 
 
 def repeated_shards(copies: list[str]) -> str:
@@ -46,29 +46,29 @@ def repeated_shards(copies: list[str]) -> str:
     )
 
 
-def _digest(part: ShardScan) -> bytes:
+def _digest(scan: ShardScan) -> bytes:
     """Of the samples alone, so that a copy is known even if it is compressed."""
-    digest = hashlib.sha256(json.dumps([part.keys, part.fields]).encode())
+    digest = hashlib.sha256(json.dumps([scan.keys, scan.fields]).encode())
     for column in "sample", "field", "size", "crc":
-        digest.update(part.members[column].tobytes())
+        digest.update(scan.members[column].tobytes())
     return digest.digest()
 
 
-def _layout(part: ShardScan) -> Layout:
-    counts = np.bincount(part.members["field"], minlength=len(part.fields))
-    return frozenset(part.fields[i] for i in np.flatnonzero(2 * counts > len(part.keys)))
+def _layout(scan: ShardScan) -> Layout:
+    counts = np.bincount(scan.members["field"], minlength=len(scan.fields))
+    return frozenset(scan.fields[i] for i in np.flatnonzero(2 * counts > len(scan.keys)))
 
 
-def _parallel(parts: ShardScans, firsts: dict[Layout, _First]) -> list[str]:
+def _parallel(scans: ShardScans, firsts: dict[Layout, _First]) -> list[str]:
     pairs = [(one, other) for one, other in permutations(firsts, 2) if one - other and other - one]
     if not pairs:
         return []
     shared: Counter[tuple[Layout, Layout]] = Counter()  # keys of a first shard, met in a layout
     partners: dict[tuple[Layout, Layout], str] = {}
-    for url, part in parts():
-        layout = _layout(part)
+    for url, scan in scans():
+        layout = _layout(scan)
         for one, first in firsts.items():
-            if url != first.url and (count := len(first.keys.intersection(part.keys))):
+            if url != first.url and (count := len(first.keys.intersection(scan.keys))):
                 shared[one, layout] += count
                 partners.setdefault((one, layout), url)
     for one, other in pairs:

@@ -22,18 +22,18 @@ class Notes(NamedTuple):
     warnings: tuple[str, ...] = ()  # for whoever indexes, and not stored
 
 
-def review(parts: Iterable[tuple[str, ShardScan]], skip_bad: SkipBad, split: Split) -> Notes:
+def review(scans: Iterable[tuple[str, ShardScan]], skip_bad: SkipBad, split: Split) -> Notes:
     """Raise with all faults at once, unless they may be skipped."""
     notes, samples, dots = Notes({}, []), 0, Dots()
     fields: dict[str, None] = {}
-    for url, part in parts:
-        samples += len(part.keys)
-        notes.left_out.extend((url, fault) for fault in part.faults)
-        for why, (count, first) in part.ignored.items():
+    for url, scan in scans:
+        samples += len(scan.keys)
+        notes.left_out.extend((url, fault) for fault in scan.faults)
+        for why, (count, first) in scan.ignored.items():
             notes.ignored.setdefault(why, {"count": 0, "first": first})["count"] += count
         if len(fields) <= MAX_FIELDS:
-            fields |= dict.fromkeys(part.fields)
-            dots.add(url, part)
+            fields |= dict.fromkeys(scan.fields)
+            dots.add(url, scan)
 
     if skip_bad == "samples":
         skip_bad = all(fault.key is not None for _, fault in notes.left_out)

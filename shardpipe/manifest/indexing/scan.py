@@ -22,6 +22,8 @@ MAX_LINK_DEPTH = 8
 
 
 class _Content(NamedTuple):
+    """Where an entry's bytes are and what a probe found in them, or else its fault."""
+
     offset: int = 0
     size: int = 0
     crc: int = 0
@@ -35,10 +37,12 @@ def scan(url: str, split: Split) -> ShardScan:
 
 
 class _Scan:
+    """A scan under way: the entries met so far, and the result that is made from them."""
+
     def __init__(self, url: str, split: Split) -> None:
         self._url = url
         self._split = split
-        self._part = ShardScan()
+        self._result = ShardScan()
         self._entries: list[Entry] = []
         self._names: list[tuple[str, str] | None] = []  # (key, extension), or None if ignored
         self._contents: dict[int, _Content] = {}  # by entry number, once known
@@ -56,9 +60,9 @@ class _Scan:
                     f' (last sample reached: "{keys[-1]}"; surely whole: {len(samples):,} of the '
                     f"{len(set(keys)):,} so far)"
                 )
-            self._part.faults.append(Fault(None, broken))
+            self._result.faults.append(Fault(None, broken))
         self._tabulate(samples)
-        return self._part
+        return self._result
 
     def _attempt(self, read: Callable[[], None]) -> str | None:
         """Why a pass over the shard broke off, if it did."""
@@ -69,7 +73,7 @@ class _Scan:
         except TarError as error:
             return str(error)
         except EOFError:
-            return f"the {self._part.compression} stream is cut short"
+            return f"the {self._result.compression} stream is cut short"
         except STREAM_ERRORS as error:
             return f"cannot be read: {getattr(error, 'strerror', None) or error}"
         return None
@@ -77,8 +81,8 @@ class _Scan:
     @contextmanager
     def _walk(self) -> Iterator[TarWalk]:
         with open_sequential(self._url) as (file, size, version):
-            self._part.size, self._part.version = size, version
-            stream, self._part.compression = unpacking(file)
+            self._result.size, self._result.version = size, version
+            stream, self._result.compression = unpacking(file)
             yield TarWalk(stream, seekable=stream is file and file.seekable(), name=self._url)
 
     def _read_entries(self) -> None:
@@ -89,19 +93,19 @@ class _Scan:
                     continue
                 name, extension = None, ""
                 if why := "special entries" if entry.kind == "special" else why_ignored(entry.name):
-                    count, first = self._part.ignored.get(why, (0, entry.name))
-                    self._part.ignored[why] = count + 1, first
+                    count, first = self._result.ignored.get(why, (0, entry.name))
+                    self._result.ignored[why] = count + 1, first
                 else:
                     key, extension = split_name(entry.name, self._split)
                     name = spellings.setdefault(key.removeprefix("./"), key), extension
                 self._entries.append(entry)
                 self._names.append(name)
-                if entry.size > MAX_MEMBER_BYTES and self._part.compression:
+                if entry.size > MAX_MEMBER_BYTES and self._result.compression:
                     # To get past it, all of it would have to be unpacked.
                     raise TarError(f'"{entry.name}": {_too_large(entry)}')
                 if entry.kind in ("file", "sparse"):  # ignored ones too: a link may lead to them
                     self._contents[len(self._names) - 1] = _read(tar, entry, extension)
-            self._part.unpacked_size = tar.position
+            self._result.unpacked_size = tar.position
 
     def _follow_links(self) -> dict[int, list[int]]:
         """Give each link its target's bytes.
@@ -172,9 +176,9 @@ class _Scan:
             members = samples.setdefault(key, {})
             fault = "appears twice in the tar" if extension in members else content.fault
             if fault:
-                self._part.faults.append(Fault(key, f".{extension}: {fault}"))
+                self._result.faults.append(Fault(key, f".{extension}: {fault}"))
             members[extension] = content
-        faulty = {fault.key for fault in self._part.faults}
+        faulty = {fault.key for fault in self._result.faults}
         return {key: members for key, members in samples.items() if key not in faulty}
 
     def _salvage(self, samples: dict[str, dict[str, _Content]]) -> dict[str, dict[str, _Content]]:
@@ -182,31 +186,24 @@ class _Scan:
         runs = [(key, len(list(run))) for key, run in groupby(n[0] for n in self._names if n)]
         most = max((length for _, length in runs), default=0)
         neighbours = most > 1 and len(runs) == len(dict(runs))
-        if not neighbours or self._part.compression:  # a broken stream cannot be unpacked to read
+        if not neighbours or self._result.compression:  # a broken stream cannot be unpacked to read
             return {}
         return {key: samples[key] for key, _ in runs[:-1] if len(samples.get(key, ())) == most}
 
     def _tabulate(self, samples: dict[str, dict[str, _Content]]) -> None:
         fields: dict[str, int] = {}
         shapes: dict[tuple[int, ...], int] = {}
-        rows = [
-            (
-                *(
-                    sample,
-                    fields.setdefault(extension, len(fields)),
-                    0,
-                    offset // TAR_BLOCK,
-                    size,
-                    crc,
-                ),
-                shapes.setdefault(shape if _probed_as(extension) else (), len(shapes)),
-            )
-            for sample, members in enumerate(samples.values())
-            for extension, (offset, size, crc, shape, _) in members.items()
-        ]
-        part = self._part
-        part.keys, part.fields, part.shapes = list(samples), list(fields), list(shapes)
-        part.members = np.array(rows, MEMBER)
+        rows = []
+        for sample, members in enumerate(samples.values()):
+            for extension, (offset, size, crc, shape, _) in members.items():
+                field = fields.setdefault(extension, len(fields))
+                shape_number = shapes.setdefault(
+                    shape if _probed_as(extension) else (), len(shapes)
+                )
+                rows.append((sample, field, 0, offset // TAR_BLOCK, size, crc, shape_number))
+        result = self._result
+        result.keys, result.fields, result.shapes = list(samples), list(fields), list(shapes)
+        result.members = np.array(rows, MEMBER)
 
 
 def _read(tar: TarWalk, entry: Entry, extension: str) -> _Content:

@@ -85,13 +85,13 @@ def _kept(path: Path, faulty: str) -> Path | None:
 def _forget_changed(paths: dict[str, Path]) -> None:
     """Drop the scans of remote shards that have changed since, or have no version to tell by."""
     for url, now in zip(paths, look_up_all(list(paths)), strict=True):
-        part = ShardScan.load(paths[url])
-        if not part.version or now != (part.size, part.version):
+        result = ShardScan.load(paths[url])
+        if not result.version or now != (result.size, result.version):
             paths[url].unlink(missing_ok=True)
 
 
 class _Progress(tqdm):  # type: ignore[type-arg]
-    """Without the thread and the named semaphore that tqdm leaves behind for good."""
+    """A progress bar, without the thread and the named semaphore that tqdm leaves behind."""
 
     monitor_interval = 0
     _lock = threading.RLock()
@@ -100,14 +100,14 @@ class _Progress(tqdm):  # type: ignore[type-arg]
 def _scan_to(url: str, split: Split, path: Path, faulty: str) -> str:
     if _kept(path, faulty):  # another rank got here first
         return url
-    part = scan(url, split)
+    result = scan(url, split)
     # A broken shard goes under a name that no run looks for: its fault may be a passing one.
-    broken = any(fault.key is None for fault in part.faults)
+    broken = any(fault.key is None for fault in result.faults)
     if broken:
         path = path.with_suffix(".broken")
-    elif part.faults:
+    elif result.faults:
         path = path.with_suffix(faulty)
-    part.save(path)
+    result.save(path)
     return url
 
 

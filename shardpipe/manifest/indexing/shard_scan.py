@@ -16,7 +16,7 @@ MEMBER = np.dtype(
         ("sample", "<u4"),  # within the shard
         ("field", "<u4"),  # into ShardScan.fields
         ("shard", "<i4"),  # where the bytes are, counted from the sample's own shard
-        ("offset", "<u8"),  # in tar blocks
+        ("offset", "<u8"),  # in units of TAR_BLOCK
         ("size", "<u4"),
         ("crc", "<u4"),
         ("shape", "<u4"),  # into ShardScan.shapes
@@ -25,12 +25,16 @@ MEMBER = np.dtype(
 
 
 class Fault(NamedTuple):
+    """Why a sample, or the rest of a shard, cannot be indexed."""
+
     key: str | None  # None where the whole shard is at fault
     cause: str
 
 
 @dataclass
 class ShardScan:
+    """The sound samples of one shard, with their members, and the faults of the others."""
+
     size: int = 0
     version: str = ""
     compression: str | None = None
@@ -58,6 +62,5 @@ class ShardScan:
         return cls(**head, members=np.frombuffer(table, MEMBER))
 
 
-ShardScans = Callable[
-    [], Iterable[tuple[str, ShardScan]]
-]  # (url, part) for each shard, as often as called
+# Gives each shard's URL and scan, as often as it is called.
+ShardScans = Callable[[], Iterable[tuple[str, ShardScan]]]

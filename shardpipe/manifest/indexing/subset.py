@@ -17,8 +17,8 @@ from shardpipe.storage.locations.expand import Location, as_path, shown
 Keys = Location | Iterable[str]  # a text file with one to a line, or the keys themselves
 
 
-class Choice(NamedTuple):
-    """The `keep` and `exclude` arguments, read."""
+class KeyFilter(NamedTuple):
+    """The keys that a manifest is to hold, as `keep` and `exclude` give them."""
 
     keep: set[str] | None
     exclude: set[str]
@@ -52,33 +52,33 @@ def _checked(key: object) -> str:
     return key
 
 
-def subset(parts: ShardScans, choice: Choice) -> tuple[ShardScans, int, list[str]]:
+def subset(scans: ShardScans, key_filter: KeyFilter) -> tuple[ShardScans, int, list[str]]:
     """The chosen samples, the number of the others, and warnings."""
 
-    def chosen(part: ShardScan) -> list[bool]:
-        return list(map(choice.wants, part.keys))
+    def chosen(scan: ShardScan) -> list[bool]:
+        return list(map(key_filter.wants, scan.keys))
 
-    unseen, kept, total, example = (choice.keep or set()) | choice.exclude, 0, 0, ""
-    for _, part in parts():
-        unseen.difference_update(part.keys)
-        kept, total = kept + sum(chosen(part)), total + len(part.keys)
-        example = example or "".join(part.keys[:1])
+    unseen, kept, total, example = (key_filter.keep or set()) | key_filter.exclude, 0, 0, ""
+    for _, scan in scans():
+        unseen.difference_update(scan.keys)
+        kept, total = kept + sum(chosen(scan)), total + len(scan.keys)
+        example = example or "".join(scan.keys[:1])
     hint = printable(f'A key is a member\'s name without its extension, such as "{example}".')
     if not kept:
         raise ShardpipeError(f"The lists of keys leave none of the {total:,} samples. {hint}")
     warning = f"{len(unseen):,} listed key(s) match no sample: {abridge(sorted(unseen))}. {hint}"
 
     def remaining() -> Iterator[tuple[str, ShardScan]]:
-        return ((url, _only(part, chosen(part))) for url, part in parts())
+        return ((url, _only(scan, chosen(scan))) for url, scan in scans())
 
     return remaining, total - kept, [warning] if unseen else []
 
 
-def _only(part: ShardScan, chosen: list[bool]) -> ShardScan:
+def _only(scan: ShardScan, chosen: list[bool]) -> ShardScan:
     if all(chosen):
-        return part
-    members = part.members[np.array(chosen)[part.members["sample"]]]
+        return scan
+    members = scan.members[np.array(chosen)[scan.members["sample"]]]
     members["sample"] = (np.cumsum(chosen) - 1)[members["sample"]]
     fields, members["field"] = np.unique(members["field"], return_inverse=True)
-    keys = [key for key, stays in zip(part.keys, chosen, strict=True) if stays]
-    return replace(part, keys=keys, fields=[part.fields[i] for i in fields], members=members)
+    keys = [key for key, stays in zip(scan.keys, chosen, strict=True) if stays]
+    return replace(scan, keys=keys, fields=[scan.fields[i] for i in fields], members=members)

@@ -1,4 +1,4 @@
-"""Merges the parts of all shards into a manifest, holding one part in memory at a time."""
+"""Merges the scans of all shards into a manifest, holding one scan in memory at a time."""
 
 import hashlib
 import json
@@ -28,17 +28,17 @@ Column = tuple[str, ...]  # its path in the JSON, such as ("fields", "jpg", "crc
 
 
 def write_manifest(
-    path: Path, parts: ShardScans, notes: Notes, origin: Address | None = None, **choices: Any
+    path: Path, scans: ShardScans, notes: Notes, origin: Address | None = None, **records: Any
 ) -> None:
     """Write the tables, then the JSON that names them: until then, an old manifest stays whole.
 
-    `choices` are further entries for the JSON, which record what was joined or excluded.
+    `records` are further entries for the JSON, which record what was joined or excluded.
     `origin` is where the manifest is to be uploaded, and so what its shards are relative to.
     """
-    survey = _Survey(parts())
+    survey = _Survey(scans())
     with drafted(path) as draft:
         with draft.open("w+b") as file:
-            places = _write_tables(file, parts(), survey)
+            layout = _write_tables(file, scans(), survey)
             tables = {"bytes": file.seek(0, os.SEEK_END), "crc32": _checksum(file)}
             os.fsync(file.fileno())
         current = draft.replace(tables_path(path, str(tables["crc32"])))
@@ -52,8 +52,8 @@ def write_manifest(
         "samples": samples,
         "block": max(1, block),
         "tables": tables,
-        **places,
-        **choices,
+        **layout,
+        **records,
         "ignored": notes.ignored,
         "left_out": [
             {"shard": _relative(url, origin or path), **fault._asdict()}
@@ -75,7 +75,7 @@ def write_manifest(
 class _Survey:
     """The first pass: how long and how wide each column is, and what identifies the data."""
 
-    def __init__(self, parts: Iterable[tuple[str, ShardScan]]) -> None:
+    def __init__(self, scans: Iterable[tuple[str, ShardScan]]) -> None:
         self.lengths: Counter[Column] = Counter()
         self.largest: defaultdict[Column, int] = defaultdict(int)
         self.shapes: dict[tuple[int, ...], int] = {(): 0}
@@ -83,23 +83,23 @@ class _Survey:
         self.joined: set[str] = set()  # fields with a member outside its sample's shard
         self.digest = hashlib.sha256()
         self.data_bytes = 1
-        for url, part, pieces in _pieces(parts, self.shapes):
+        for url, scan, pieces in _pieces(scans, self.shapes):
             self.measure(pieces)
-            members = part.members
-            self.joined |= {part.fields[i] for i in members["field"][members["shard"] != 0]}
-            shard = {"url": url, "samples": len(part.keys), "bytes": part.size}
-            if part.joined:
+            members = scan.members
+            self.joined |= {scan.fields[i] for i in members["field"][members["shard"] != 0]}
+            shard = {"url": url, "samples": len(scan.keys), "bytes": scan.size}
+            if scan.joined:
                 shard["joined"] = True
-            if part.keys:  # joined members have no say here, so they cannot reorder training
+            if scan.keys:  # joined members have no say here, so they cannot reorder training
                 sizes = members["size"][members["shard"] == 0]
                 self.data_bytes += int(sizes.sum()) + 512 * len(sizes)
                 own = {c: v for c, v in pieces.items() if c[0] == "keys" or c[1] not in self.joined}
                 self.digest.update(_digest(own, "text", "end", "sample", "size", "crc"))
-            if part.compression or (part.unpacked_size and not part.size):  # it cannot seek
-                layout = json.dumps([part.unpacked_size, part.keys]).encode() + members.tobytes()
-                shard["compression"] = part.compression
-                shard["unpacked_bytes"] = part.unpacked_size
-                shard["digest"] = hashlib.sha256(layout).hexdigest()[:32]
+            if scan.compression or (scan.unpacked_size and not scan.size):  # it cannot seek
+                content = json.dumps([scan.unpacked_size, scan.keys]).encode() + members.tobytes()
+                shard["compression"] = scan.compression
+                shard["unpacked_bytes"] = scan.unpacked_size
+                shard["digest"] = hashlib.sha256(content).hexdigest()[:32]
             self.shards.append(shard)
         self.measure(self.shape_table())
 
@@ -130,20 +130,20 @@ class _Survey:
 
 
 def _pieces(
-    parts: Iterable[tuple[str, ShardScan]], shapes: dict[tuple[int, ...], int]
+    scans: Iterable[tuple[str, ShardScan]], shapes: dict[tuple[int, ...], int]
 ) -> Iterator[tuple[str, ShardScan, dict[Column, Ints]]]:
     """Each shard's piece of every column, in the numbering of the whole manifest."""
     samples = key_bytes = 0
-    for number, (url, part) in enumerate(parts):
-        keys = [key.encode(errors="surrogateescape") for key in part.keys]
+    for number, (url, scan) in enumerate(scans):
+        keys = [key.encode(errors="surrogateescape") for key in scan.keys]
         text = np.frombuffer(b"".join(keys), np.uint8)
         pieces: dict[Column, Ints] = {
             ("keys", "text"): text,
             ("keys", "end"): key_bytes + np.cumsum(list(map(len, keys)), dtype=np.int64),
         }
-        shape_numbers = np.array([shapes.setdefault(shape, len(shapes)) for shape in part.shapes])
-        for field, extension in enumerate(part.fields):
-            members = part.members[part.members["field"] == field]
+        shape_numbers = np.array([shapes.setdefault(shape, len(shapes)) for shape in scan.shapes])
+        for field, extension in enumerate(scan.fields):
+            members = scan.members[scan.members["field"] == field]
             columns = {
                 "sample": samples + members["sample"].astype(np.int64),
                 "shard": number + members["shard"],
@@ -151,7 +151,7 @@ def _pieces(
                 "shape": shape_numbers[members["shape"]],
             }
             pieces |= {("fields", extension, name): values for name, values in columns.items()}
-        yield url, part, pieces
+        yield url, scan, pieces
         samples, key_bytes = samples + len(keys), key_bytes + len(text)
 
 
@@ -163,16 +163,16 @@ def _digest(pieces: dict[Column, Ints], *names: str) -> bytes:
 
 
 def _write_tables(
-    file: BinaryIO, parts: Iterable[tuple[str, ShardScan]], survey: _Survey
+    file: BinaryIO, scans: Iterable[tuple[str, ShardScan]], survey: _Survey
 ) -> dict[str, Any]:
     """The second pass. Returns the JSON that says where each column is."""
     dtypes = {c: dtype for c in sorted(survey.lengths) if (dtype := survey.dtype(c)) is not None}
-    places: dict[str, Any] = {}
+    layout: dict[str, Any] = {}
     cursors, end = {}, 0
     for column, dtype in dtypes.items():
         cursors[column] = start = end + -end % 8
         end = start + survey.lengths[column] * dtype.itemsize
-        branch = places
+        branch = layout
         for name in column[:-1]:
             branch = branch.setdefault(name, {})
         branch[column[-1]] = f"{dtype.name}[{survey.lengths[column]}] at {start}"
@@ -182,10 +182,10 @@ def _write_tables(
             file.seek(cursors[column])
             cursors[column] += file.write(pieces[column].astype(dtypes[column]).tobytes())
 
-    for _, _, pieces in _pieces(parts, survey.shapes):
+    for _, _, pieces in _pieces(scans, survey.shapes):
         append(pieces)
     append(survey.shape_table())
-    return places
+    return layout
 
 
 def _checksum(file: BinaryIO) -> str:

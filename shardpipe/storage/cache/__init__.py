@@ -1,0 +1,7 @@
+"""Bytes that were dear to get go in, and come out again for any process of the machine.
+
+folder    the user's cache folder, and writes that happen whole or not at all
+quota     keeps that folder to its size, across processes
+ranges    the ranges that were fetched from stores
+unpacked  shards that cannot be read by offset, copied once so that they can
+"""

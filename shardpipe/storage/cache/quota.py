@@ -24,6 +24,8 @@ _FOLDERS = ("ranges", "unpacked")
 
 @dataclass(frozen=True)
 class Quota:
+    """A cache folder, and the most bytes that it may hold."""
+
     root: Path
     limit: int
     kept: frozenset[str] = frozenset()  # the stems of files that this run cannot do without
@@ -47,6 +49,8 @@ class Quota:
 
 
 class Ledger:
+    """The count of a cache's bytes, while this thread alone may change it."""
+
     def __init__(self, quota: Quota, descriptor: int) -> None:
         self._quota, self._descriptor = quota, descriptor
         try:
@@ -103,7 +107,7 @@ class Ledger:
 
 
 class NoRoom(Exception):
-    pass
+    """A file that would not fit in the cache, even after eviction."""
 
 
 @contextmanager

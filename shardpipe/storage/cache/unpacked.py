@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class UnpackedShards:
+    """A folder of plain copies of shards, each made when it is first opened."""
+
     folder: Path
     quota: Quota | None = None  # None for a scratch folder, which is no part of the cache
 

@@ -1,0 +1,7 @@
+"""What a user typed goes in, and a list of shards comes out.
+
+expand      brace patterns, `::` lists, text files and `allow_pipe`; it calls the others
+folders     a folder or a glob on a disk
+listing     a folder or a glob in a store
+json_lists  the lists of shards that other libraries write
+"""

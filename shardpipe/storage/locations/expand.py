@@ -27,14 +27,22 @@ _WITH_SPLIT = re.compile(r"((?!pipe:).*\.json(?:\?.*)?)#([^#/]+)", re.I)  # _inf
 
 
 class _Allowed(str):
-    """Only code can make one, so no list or manifest can have a command run."""
+    """A location whose commands may run. Only code can make one, never a list or a manifest."""
 
     def __repr__(self) -> str:
         return f"allow_pipe({redact(self)!r})"
 
 
 def allow_pipe(urls: Locations) -> list[str]:
-    """Let the `pipe:` commands among these locations, or in the lists they name, run in a shell."""
+    """Let the `pipe:` commands among these locations, or in the lists they name, run in a shell.
+
+    Without this, a command is refused, so that no file of someone else's can run one. Pass the
+    result wherever shards are named:
+
+        ShardList(allow_pipe("pipe:ssh host cat train-{000..099}.tar"))
+
+    A manifest keeps no command, so its stream needs them again: `Remote(urls=allow_pipe(...))`.
+    """
     return [entry if isinstance(entry, Address) else _Allowed(entry) for entry in _entries(urls)]
 
 
@@ -183,13 +191,13 @@ def _spell_out(text: str, allowed: bool) -> Iterator[str]:
             elif match := _WITH_SPLIT.fullmatch(name):  # `address` would drop it as a fragment
                 listing = address(match[1])
                 yield Address.of(f"{listing}#{match[2]}", listing.secret)
-            elif (place := address(name, allowed)).scheme == "pipe" and not allowed:
+            elif (url := address(name, allowed)).scheme == "pipe" and not allowed:
                 raise ShardpipeError(
-                    f"{place} would run a shell command. If you trust it, pass "
+                    f"{url} would run a shell command. If you trust it, pass "
                     "shardpipe.allow_pipe(urls), or --allow-pipe to `shardpipe index`."
                 )
             else:
-                yield place
+                yield url
 
 
 def _found_at(path: str, alone: bool = False) -> list[str]:

@@ -19,7 +19,7 @@ TIMM_NAME = "_info.json"
 
 
 class Listed(NamedTuple):
-    """Locations as the list spells them. A relative one starts from the list's folder."""
+    """The locations in a list, as it spells them. A relative one starts from the list's folder."""
 
     shards: list[str]
     columns: dict[str, list[str]]  # parallel tars, by the name to join them as
@@ -135,14 +135,14 @@ def _cosmos_on_disk(path: str, root: str, keys: list[str], name: str) -> tuple[s
     """The root is where the data was written, and the keys may be left to a training config."""
     folder = os.path.dirname(os.path.abspath(path))
     stated = [] if is_remote(root) else [os.path.join(folder, root), os.path.abspath(root)]
-    for place in filter(os.path.isdir, [*stated, folder]):
-        holds = partial(_exists, place, name)
-        found = keys or ([""] if holds("") else sorted(filter(holds, os.listdir(place))))
+    for candidate in filter(os.path.isdir, [*stated, folder]):
+        holds = partial(_exists, candidate, name)
+        found = keys or ([""] if holds("") else sorted(filter(holds, os.listdir(candidate))))
         if any(map(holds, found)):
-            if place not in stated:
+            if candidate not in stated:
                 message = f"{path} gives the root {redact(root)}. The tars beside it are used."
                 warnings.warn(printable(message), stacklevel=1)
-            return place, found
+            return candidate, found
     return root, keys
 
 

@@ -12,38 +12,38 @@ _WILDCARDS = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 _HUB_KINDS = ("datasets", "models", "spaces", "buckets")
 
 
-def found_in_store(place: Address, suffixes: tuple[str, ...], alone: bool) -> list[str]:
+def found_in_store(url: Address, suffixes: tuple[str, ...], alone: bool) -> list[str]:
     """A name with no shard's suffix may be a folder, which is worth a request if it is `alone`."""
-    is_glob = "*" in urlsplit(place).path if place.is_web else glob.has_magic(place.key)
-    if place.scheme == "pipe" or (place.is_web and not is_glob and not place.endswith("/")):
-        return [place]
+    is_glob = "*" in urlsplit(url).path if url.is_web else glob.has_magic(url.key)
+    if url.scheme == "pipe" or (url.is_web and not is_glob and not url.endswith("/")):
+        return [url]
     if is_glob:
-        folder = re.split(r"[*?[]", place)[0].rpartition("/")[0]
-        pattern = re.compile(re.sub(r"\*\*/?|\[!?[^]]+\]|.", _translate, place, flags=re.S))
-        if found := list(filter(pattern.fullmatch, _below(folder, place))):
+        folder = re.split(r"[*?[]", url)[0].rpartition("/")[0]
+        pattern = re.compile(re.sub(r"\*\*/?|\[!?[^]]+\]|.", _translate, url, flags=re.S))
+        if found := list(filter(pattern.fullmatch, _below(folder, url))):
             return found
-        raise ShardpipeError(f"No object matches {printable(place)}.")
-    last = place.key.rpartition("/")[2]
-    repository = place.scheme == "hf" and place.key.count("/") <= (place.root in _HUB_KINDS)
+        raise ShardpipeError(f"No object matches {printable(url)}.")
+    last = url.key.rpartition("/")[2]
+    repository = url.scheme == "hf" and url.key.count("/") <= (url.root in _HUB_KINDS)
     blob = None
     if last and not repository:
         if last.lower().endswith(suffixes) or not alone:
-            return [place]
-        if (blob := look_up_all([place])[0]) and blob[0]:  # an empty one may stand for a folder
-            return [place]
-    if found := [url for url in _below(place, place) if url.lower().endswith(suffixes)]:
+            return [url]
+        if (blob := look_up_all([url])[0]) and blob[0]:  # an empty one may stand for a folder
+            return [url]
+    if found := [name for name in _below(url, url) if name.lower().endswith(suffixes)]:
         return found
     if blob:
-        return [place]
-    raise ShardpipeError(f"{printable(place)} is no shard, and no folder that holds a tar file.")
+        return [url]
+    raise ShardpipeError(f"{printable(url)} is no shard, and no folder that holds a tar file.")
 
 
-def _below(folder: str, place: Address) -> list[str]:
+def _below(folder: str, url: Address) -> list[str]:
     from shardpipe.storage.remote.requests import keys_below
 
-    keys = keys_below(Address.of(folder.rstrip("/") + "/", place.secret))
+    keys = keys_below(Address.of(folder.rstrip("/") + "/", url.secret))
     return [
-        Address.of(f"{place.scheme}://{place.root}/{key}", place.secret)
+        Address.of(f"{url.scheme}://{url.root}/{key}", url.secret)
         for key in sorted(keys)
         # Neither a folder's marker nor, as on a disk, a hidden file such as macOS's ._x.tar.
         if key.rpartition("/")[2][:1] not in ("", ".")

@@ -42,6 +42,8 @@ for _name in _TALKATIVE:
 
 
 class Request(NamedTuple):
+    """A URL, and what is needed to be let in there."""
+
     url: str
     credentials: Mapping[str, str] = {}  # headers for this URL's origin alone
     signer: int = 0  # changes with the key that signed the URL

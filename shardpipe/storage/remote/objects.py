@@ -26,7 +26,7 @@ from shardpipe.storage.shard import REINDEX, Data
 
 BUFFER = 1 << 19  # several photos, since every read of a socket gives up the GIL twice
 PROBES_AT_ONCE = 16
-MAX_ROUTE_FAILURES = 4  # in a row, before the place that a redirect led to is given up
+MAX_ROUTE_FAILURES = 4  # in a row, before the URL that a redirect led to is given up
 MAX_HEAD_START = 60.0  # seconds by which a rank may be ahead of one that borrows its links
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ _turns: dict[str, threading.Lock] = {}
 
 
 class Object:
-    """The first response fixes the version, and the size unless it is given."""
+    """A file in a store. The first response fixes its version, and its size unless that is given."""
 
     def __init__(self, address: Address, size: int | None = None) -> None:
         self.address = address
@@ -54,11 +54,11 @@ class Object:
         """Raises `FileNotFoundError` if there is no such object."""
         return BufferedReader(_Download(self, retrier, start, stop), BUFFER)
 
-    def parts(self, retrier: Retrier, places: Sequence[tuple[int, int]]) -> Iterator[Data]:
+    def parts(self, retrier: Retrier, spans: Sequence[tuple[int, int]]) -> Iterator[Data]:
         """The bytes from each start to its stop, in order: by one request, and seldom copied."""
-        chunk, at = memoryview(b""), places[0][0]
-        with _Download(self, retrier, at, max(at + 1, places[-1][1])) as download:
-            for start, stop in places:
+        chunk, at = memoryview(b""), spans[0][0]
+        with _Download(self, retrier, at, max(at + 1, spans[-1][1])) as download:
+            for start, stop in spans:
                 pieces = [chunk[max(0, start - at) : stop - at]]
                 while at + len(chunk) < stop and (data := download.next_chunk(BUFFER)):
                     chunk, at = memoryview(data), at + len(chunk)
@@ -151,27 +151,29 @@ class Object:
             self.first_seen = http.moment(headers.get("Date")) or 0.0
 
 
-def probe_all(sources: Sequence[Object]) -> set[Object]:
+def probe_all(objects: Sequence[Object]) -> set[Object]:
     """Probe objects side by side, and return those that are not there."""
     retrier = Retrier()
 
-    def gone(source: Object) -> bool:
+    def gone(remote: Object) -> bool:
         try:
-            source.probe(retrier)
+            remote.probe(retrier)
         except FileNotFoundError:
             return True
         return False
 
     with ThreadPoolExecutor(PROBES_AT_ONCE) as threads:
         try:
-            return set(compress(sources, threads.map(gone, sources)))
+            return set(compress(objects, threads.map(gone, objects)))
         finally:
             retrier.stopped.set()
 
 
 class _Download(RawIOBase):
-    def __init__(self, source: Object, retrier: Retrier, start: int, stop: int | None) -> None:
-        self._source, self._retrier = source, retrier
+    """A range of an object as a file, which goes on from the same byte after a cut."""
+
+    def __init__(self, remote: Object, retrier: Retrier, start: int, stop: int | None) -> None:
+        self._remote, self._retrier = remote, retrier
         self._position, self._stop = start, stop
         self._response: Response | None = None
         self._unwanted = 0  # bytes that the response has before the position
@@ -198,36 +200,36 @@ class _Download(RawIOBase):
 
     def _persist(self, attempt: Callable[[], T]) -> T:
         try:
-            return self._retrier.persist(self._source.address, attempt)
+            return self._retrier.persist(self._remote.address, attempt)
         except Refused as refusal:
-            raise explained(self._source.address, refusal, "read") from None
+            raise explained(self._remote.address, refusal, "read") from None
 
     def _connect(self) -> None:
-        source, start, stop = self._source, self._position, self._stop
+        remote, start, stop = self._remote, self._position, self._stop
         last = "" if stop is None else stop - 1
         asked = {"Range": f"bytes={start}-{last}"} if start or stop is not None else {}
         try:
-            self._response = response = source._get(asked, self._retrier.timeout)
+            self._response = response = remote._get(asked, self._retrier.timeout)
         except Refused as refusal:
             if refusal.status != 416:
                 raise
             stated = re.search(r"/([0-9]+)$", refusal.headers.get("Content-Range", ""))
-            source._check({}, int(stated[1]) if stated else start)  # it ends before the range
+            remote._check({}, int(stated[1]) if stated else start)  # it ends before the range
             self._stop = start
             return
         try:
             first, size = _span(response)
-            source._check(response.headers, size)
+            remote._check(response.headers, size)
             if first > start:
                 raise TransientError("the response holds another range than was asked for")
         except BaseException:
             self._hang_up()
             raise
         if asked and response.status != 206:
-            source.seekable = False
+            remote.seekable = False
         self._unwanted = start - first
-        if source.size is not None:
-            self._stop = source.size if stop is None else max(start, min(stop, source.size))
+        if remote.size is not None:
+            self._stop = remote.size if stop is None else max(start, min(stop, remote.size))
 
     def _receive(self, most: int) -> bytes:
         """At least one more byte, or none at the end of an object of unknown size."""

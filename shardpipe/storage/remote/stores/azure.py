@@ -35,6 +35,8 @@ _REJECTION = re.compile(
 
 
 class Azure(Store):
+    """Azure Blob Storage, for az:// locations."""
+
     advice = (
         "Credentials come from AZURE_STORAGE_CONNECTION_STRING, AZURE_STORAGE_KEY, "
         "AZURE_STORAGE_SAS_TOKEN, `az login` or the machine's identity."

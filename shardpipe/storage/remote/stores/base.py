@@ -16,7 +16,10 @@ Fetch = Callable[[Callable[[], Request]], tuple[bytes, Mapping[str, str]]]
 
 
 class Store(ABC):
-    """Methods raise `TransientError` or `Refused`, and may be called from many threads at once."""
+    """A provider of remote files: how to ask it for one, and how to list them.
+
+    Methods raise `TransientError` or `Refused`, and may be called from many threads at once.
+    """
 
     advice: str  # for whoever was refused: where credentials come from
     denials: tuple[int, ...] = (400, 401, 403)  # statuses that newer credentials may mend

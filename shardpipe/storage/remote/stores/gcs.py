@@ -18,6 +18,8 @@ SCOPE = "https://www.googleapis.com/auth/devstorage.read_write"
 
 
 class GCS(Store):
+    """Google Cloud Storage, for gs:// locations."""
+
     advice = (
         "Credentials come from GOOGLE_APPLICATION_CREDENTIALS, `gcloud auth application-default "
         "login` or the machine's service account."

@@ -15,22 +15,24 @@ from shardpipe.storage.remote.http import Refused, Request, same_origin
 from shardpipe.storage.remote.stores import missing_extra
 from shardpipe.storage.remote.stores.base import Fetch, Store
 
-_PLACE = re.compile(
+_HUB_PATH = re.compile(
     r"hf://(?:(?P<kind>dataset|space|model|bucket)s/)?(?!datasets/|buckets/)"
     r"(?P<repository>[^/@]+/[^/@]+)"
     r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?/(?P<path>.*)"
 )
 
 
-class _Place(NamedTuple):
+class _HubPath(NamedTuple):
+    """An hf:// location, taken apart."""
+
     kind: str
     repository: str
     revision: str
     path: str
 
     @classmethod
-    def of(cls, address: Address) -> "_Place":
-        if not (match := _PLACE.fullmatch(address)):
+    def of(cls, address: Address) -> "_HubPath":
+        if not (match := _HUB_PATH.fullmatch(address)):
             raise Refused(
                 "a file on the Hub is named hf://datasets/ORG/NAME[@REVISION]/PATH or "
                 "hf://buckets/ORG/NAME/PATH"
@@ -48,6 +50,8 @@ class _Place(NamedTuple):
 
 
 class Hub(Store):
+    """The Hugging Face Hub, for hf:// locations."""
+
     advice = "A private or gated repository needs a token: set HF_TOKEN, or run `hf auth login`."
     denials = (*Store.denials, 404)  # the answer for a private repository
 
@@ -61,15 +65,15 @@ class Hub(Store):
         return {"Authorization": f"Bearer {self._token}"} if self._token else {}
 
     def request(self, method: str, address: Address) -> Request:
-        place = _Place.of(address)
-        kind = "" if place.kind == "model" else f"{place.kind}s/"
-        url = f"{self._endpoint}/{kind}{place.repository}/resolve/{place.tail}"
+        file = _HubPath.of(address)
+        kind = "" if file.kind == "model" else f"{file.kind}s/"
+        url = f"{self._endpoint}/{kind}{file.repository}/resolve/{file.tail}"
         return Request(url, self._credentials)
 
     def keys(self, folder: Address, fetch: Fetch) -> Iterator[str]:
-        place = _Place.of(folder)
-        top = folder.key.removesuffix(place.path)
-        url = f"{self._endpoint}/api/{place.kind}s/{place.repository}/tree/{place.tail}"
+        file = _HubPath.of(folder)
+        top = folder.key.removesuffix(file.path)
+        url = f"{self._endpoint}/api/{file.kind}s/{file.repository}/tree/{file.tail}"
         url = f"{url.rstrip('/')}?recursive=true"
 
         def page() -> Request:
@@ -80,7 +84,7 @@ class Hub(Store):
             try:
                 paths = (entry["path"] for entry in json.loads(body) if entry["type"] == "file")
                 # A bucket lists by prefix, so "train" finds "train2/" too.
-                yield from (top + path for path in paths if path.startswith(place.path))
+                yield from (top + path for path in paths if path.startswith(file.path))
             except (ValueError, KeyError, TypeError, AttributeError):
                 raise Refused("its listing is not the Hub's") from None
             if not (more := re.search(r'<([^>]+)>; *rel="next"', headers.get("Link", ""))):
@@ -92,23 +96,25 @@ class Hub(Store):
             from huggingface_hub import CommitOperationAdd, HfApi
         except ImportError as error:
             raise missing_extra("Writes to the Hub", "hub", error) from None
-        places = list(map(_Place.of, files))
-        paths = zip(places, files.values(), strict=True)
+        targets = list(map(_HubPath.of, files))
+        paths = zip(targets, files.values(), strict=True)
         self.renew(time.monotonic())  # indexing may have outlasted the token
         api: Any = HfApi(self._endpoint, self._token or False)
-        if places[0].kind == "bucket" and not hasattr(api, "batch_bucket_files"):
+        if targets[0].kind == "bucket" and not hasattr(api, "batch_bucket_files"):
             raise Refused("buckets need a newer library: pip install --upgrade huggingface_hub")
         try:
-            if places[0].kind == "bucket":  # one by one, since a batch is neither whole nor ordered
-                for place, path in paths:
-                    api.batch_bucket_files(place.repository, add=[(path, place.path)])
+            if (
+                targets[0].kind == "bucket"
+            ):  # one by one, since a batch is neither whole nor ordered
+                for file, path in paths:
+                    api.batch_bucket_files(file.repository, add=[(path, file.path)])
             else:
                 api.create_commit(
-                    places[0].repository,
-                    [CommitOperationAdd(place.path, path) for place, path in paths],
-                    commit_message=f"Add {places[-1].path}",
-                    repo_type=places[0].kind,
-                    revision=places[0].revision,
+                    targets[0].repository,
+                    [CommitOperationAdd(file.path, path) for file, path in paths],
+                    commit_message=f"Add {targets[-1].path}",
+                    repo_type=targets[0].kind,
+                    revision=targets[0].revision,
                 )
         except Exception as error:  # its HTTP client, and so its errors, differ between releases
             status = getattr(getattr(error, "response", None), "status_code", 0)

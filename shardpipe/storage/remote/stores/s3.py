@@ -22,6 +22,8 @@ _BUSY = re.compile(r"Throttl|LimitExceeded|IDPCommunicationError")  # STS sends 
 
 
 class S3(Store):
+    """Amazon S3 and the stores that speak its protocol, for s3:// locations."""
+
     advice = (
         "Credentials and the region are found as by the AWS CLI: see `aws configure list`. "
         "A requester-pays bucket needs AWS_REQUEST_PAYER=requester."
@@ -30,7 +32,7 @@ class S3(Store):
     def __init__(self) -> None:
         super().__init__()
         self._regions: dict[str, str] = {}  # by bucket, where not the configured one
-        self._source = ""  # botocore's name for where credentials last came from
+        self._provider = ""  # botocore's name for where credentials last came from
         self._forget()
 
     def request(self, method: str, address: Address) -> Request:
@@ -103,12 +105,12 @@ class S3(Store):
 
     def _credentials(self) -> Any:
         """None reads public buckets."""
-        if self._clients and not self._source:  # botocore would search for them again
+        if self._clients and not self._provider:  # botocore would search for them again
             return None
         credentials = self._session.get_credentials()
-        if not credentials and self._source == "iam-role":  # botocore hides this server's faults
+        if not credentials and self._provider == "iam-role":  # botocore hides this server's faults
             raise TransientError("credentials cannot be renewed: the metadata server gives none")
-        self._source = credentials.method if credentials else ""
+        self._provider = credentials.method if credentials else ""
         return credentials
 
     def _client(self, region: str | None, signed: bool) -> Any:

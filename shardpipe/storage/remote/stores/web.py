@@ -13,6 +13,8 @@ from shardpipe.storage.remote.stores.base import Fetch, Store
 
 
 class Web(Store):
+    """Any web server, for http:// and https:// locations."""
+
     advice = (
         "A signature or password may be missing, or have expired. A manifest keeps neither: give "
         "a stream fresh URLs as remote=Remote(urls=...), and a command in SHARDPIPE_URLS."
