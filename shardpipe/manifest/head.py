@@ -37,7 +37,7 @@ _FORM = {
 
 
 class ListInstead(ShardpipeError):
-    """A JSON file that is no manifest but another library's list of shards, which can be indexed."""
+    """A JSON file that is no manifest but another library's list of shards, to be indexed."""
 
 
 def read_head(path: Path, name: str) -> dict[str, Any]:

@@ -15,6 +15,8 @@ from shardpipe.errors import ShardpipeError
 from shardpipe.storage.access import Access
 from shardpipe.storage.address import Address, address, is_remote
 from shardpipe.storage.cache.folder import cache_folder, replacing
+from shardpipe.storage.cache.pins import Pin
+from shardpipe.storage.cache.quota import count_in, trim
 from shardpipe.storage.locations.expand import Location, has_suffix
 from shardpipe.storage.sequential import open_sequential
 
@@ -35,8 +37,10 @@ def origin_of(location: Location) -> Address | None:
     return address(location) if isinstance(location, str) and is_remote(location) else None
 
 
-def download(origin: Address, access: Access, cache_dir: Location | None) -> Path:
-    """The path of a copy that never changes. The JSON is read every time, the tables only once."""
+def download(
+    origin: Address, access: Access, cache_dir: Location | None, cache_size: int | None
+) -> tuple[Path, Pin]:
+    """A copy that never changes, and its pin. The JSON is read every time, the tables only once."""
     try:
         with open_sequential(access(origin)) as whole:
             text = whole.file.read() if whole.size <= MAX_HEAD_BYTES else b""
@@ -45,6 +49,7 @@ def download(origin: Address, access: Access, cache_dir: Location | None) -> Pat
             f"Cannot read the manifest {origin}: {error.strerror}. `shardpipe index` writes one."
         ) from None
     name = hashlib.sha256(json.dumps(origin).encode() + text).hexdigest()[:32]
+    pin = Pin(cache_folder("manifests", cache_dir) / name)
     path = cache_folder(f"manifests/{name}", cache_dir) / posixpath.basename(origin.key)
     if not path.exists():
         with FileLock(path.parent / "lock"):
@@ -53,7 +58,9 @@ def download(origin: Address, access: Access, cache_dir: Location | None) -> Pat
                     _download_tables(origin, tables_path(path, crc), access)
                 with replacing(path) as file:
                     file.write(text)
-    return path
+                count_in(cache_dir, path.parent.iterdir())
+                trim(cache_dir, cache_size)
+    return path, pin
 
 
 def upload(path: Path, origin: Address) -> None:

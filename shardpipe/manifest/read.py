@@ -18,6 +18,7 @@ from shardpipe.manifest.head import read_head
 from shardpipe.manifest.location import download, origin_of, tables_path
 from shardpipe.storage.access import Access
 from shardpipe.storage.address import Address, address, is_remote
+from shardpipe.storage.cache.pins import Pin
 from shardpipe.storage.locations.expand import Location
 from shardpipe.storage.mapping import map_file
 from shardpipe.storage.shard import Extent, Extents, Shard
@@ -57,7 +58,8 @@ class FieldTable:
 class Manifest:
     """The index of some shards: each sample's key, and the extent and shape of each member.
 
-    `origin` is its address if it is in a store, and `path` is then a copy in the cache.
+    `origin` is its address if it is in a store, and `path` is then a copy in the cache. `pin` keeps
+    a manifest that is in the cache from being evicted.
     """
 
     def __init__(
@@ -65,12 +67,14 @@ class Manifest:
         path: Location,
         access: Access | None = None,
         cache_dir: Location | None = None,
+        cache_size: int | None = None,
         origin: Address | None = None,
+        pin: Pin | None = None,
     ) -> None:
-        self._access = access or Access()
+        self._access, self._pin = access or Access(), pin
         self.origin = origin or origin_of(path)
         if self.origin and not origin:
-            path = download(self.origin, self._access, cache_dir)
+            path, self._pin = download(self.origin, self._access, cache_dir, cache_size)
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         try:
             self.head = read_head(self.path, str(self))
@@ -82,7 +86,8 @@ class Manifest:
             self.check_tables()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.path, self.head["tables"]["crc32"], self._access, self.origin)
+        crc = self.head["tables"]["crc32"]
+        return _reopen, (self.path, crc, self._access, self.origin, self._pin)
 
     def __str__(self) -> str:
         return str(self.origin or self.path)
@@ -252,8 +257,10 @@ def _hex(text: str) -> str:
     return text
 
 
-def _reopen(path: Path, crc: str, access: Access, origin: Address | None) -> Manifest:
-    manifest = Manifest(path, access, origin=origin)
+def _reopen(
+    path: Path, crc: str, access: Access, origin: Address | None, pin: Pin | None = None
+) -> Manifest:
+    manifest = Manifest(path, access, origin=origin, pin=pin)
     if manifest.head["tables"]["crc32"] != crc:
         raise ShardpipeError(f"{path} was replaced while in use. Make a new stream from it.")
     return manifest

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from shardpipe.errors import ShardpipeError, describe, log
 
+READ_BYTES = 1 << 20  # at a time, where a file is read from front to back
 PAUSES = (0.0, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2)  # seconds before each further try
 _PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN)
 

@@ -8,7 +8,7 @@ from io import BufferedReader
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardpipe.storage.address import address, is_remote
-from shardpipe.storage.disk import RetryingFile, with_retries
+from shardpipe.storage.disk import READ_BYTES, RetryingFile, with_retries
 from shardpipe.storage.pipe import Output
 from shardpipe.storage.retry import Retrier
 
@@ -36,7 +36,7 @@ def open_sequential(
     """
     if not is_remote(url):
         regular = stat.S_ISREG(with_retries(url, lambda: os.stat(url)).st_mode)
-        with BufferedReader(RetryingFile(url), 1 << 16) if regular else open(url, "rb") as file:
+        with BufferedReader(RetryingFile(url), READ_BYTES) if regular else open(url, "rb") as file:
             yield OpenShard(file, os.fstat(file.fileno()).st_size)
         return
     name, retrier = address(url), retrier or Retrier()

@@ -72,7 +72,11 @@ class Stream(IterableDataset[Any]):
         ranks = TopologyFinder(self.rank, self.world_size, group)
 
         open_manifest = partial(
-            open_source, cache_dir=self.cache_dir, urls=self.remote.urls, skip=bool(recipe.skip)
+            open_source,
+            cache_dir=self.cache_dir,
+            cache_size=self.cache_size,
+            urls=self.remote.urls,
+            skip=bool(recipe.skip),
         )
         selection = select(self.source, open_manifest, self.fields, bool(self.decode), grouping)
         source = self._plan(selection)

@@ -4,6 +4,7 @@ build        `build_manifest`, and a stream's source: the steps below, in a row
 scan         one shard's samples, or its faults
 shard_scan   a scan's result, kept in the cache so that no shard is scanned twice
 conditions   what a scan depends on, apart from the tar
+versions     whether remote shards have changed, asked once for a machine's ranks
 scanners     many shards scanned side by side
 distributed  the same on many machines
 merge        all scans made ready for writing, by the next five

@@ -6,7 +6,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import chain
 from pathlib import Path
 
@@ -19,13 +19,17 @@ from shardpipe.machine import rank_cores, usable_cores
 from shardpipe.manifest.head import VERSION, ListInstead
 from shardpipe.manifest.indexing.distributed import scan_together
 from shardpipe.manifest.indexing.join import expand_columns
-from shardpipe.manifest.indexing.merge import merge
-from shardpipe.manifest.indexing.scanners import scan_all, stamps
+from shardpipe.manifest.indexing.merge import Merged, merge
+from shardpipe.manifest.indexing.scanners import pin_scans, scan_all, stamp
 from shardpipe.manifest.indexing.subset import KeyFilter, Keys, read_keys
+from shardpipe.manifest.indexing.versions import versions_digest
 from shardpipe.manifest.location import is_manifest, origin_of, upload
 from shardpipe.manifest.read import Manifest
 from shardpipe.storage.access import Access, Urls
+from shardpipe.storage.address import Address, is_remote
 from shardpipe.storage.cache.folder import cache_folder, replacing
+from shardpipe.storage.cache.pins import Pin
+from shardpipe.storage.cache.quota import count_in, trim
 from shardpipe.storage.locations.expand import Expansion, Location, Locations, as_path, shown
 
 
@@ -92,28 +96,30 @@ def build_manifest(
     except OSError as error:
         raise ShardpipeError(f"Cannot write {path}: {error.strerror}.") from None
     everything = _all_tars(found.shards, columns)
-    if not distributed:
-        scans = scan_all(everything, split, workers)
-    else:
-        scans = scan_together(everything, split, workers, None if origin else path) or []
-    if not scans:  # a rank other than 0
-        return origin or path
-    files = dict(zip(everything, scans, strict=True))
-    merged = merge(files, found.shards, columns, key_filter, skip_bad, split)
-    for warning in merged.warnings:
-        warnings.warn(warning, stacklevel=2)
-    if not origin:
-        merged.write(path)
-        return path
-    with tempfile.TemporaryDirectory() as folder:
-        draft = Path(folder, path.name)
-        merged.write(draft, origin)
-        upload(draft, origin)
-    return origin
+    uses_cache = bool(origin) or not distributed
+    with pin_scans() if uses_cache else nullcontext():
+        if not distributed:
+            scans = scan_all(everything, split, workers)
+        else:
+            scans = scan_together(everything, split, workers, None if origin else path) or []
+        if not scans:  # a rank other than 0
+            return origin or path
+        files = dict(zip(everything, scans, strict=True))
+        merged = merge(files, found.shards, columns, key_filter, skip_bad, split)
+        for warning in merged.warnings:
+            warnings.warn(warning, stacklevel=2)
+        _write(merged, path, origin)
+    if uses_cache:
+        trim(None, None)
+    return origin or path
 
 
 def open_source(
-    source: Locations, cache_dir: Location | None = None, urls: Urls = None, skip: bool = False
+    source: Locations,
+    cache_dir: Location | None = None,
+    urls: Urls = None,
+    skip: bool = False,
+    cache_size: int | None = None,
 ) -> Manifest:
     """A stream's source: a manifest, or tars, which the first process to get here indexes.
 
@@ -121,23 +127,29 @@ def open_source(
     """
     if isinstance(source, str | os.PathLike) and is_manifest(as_path("A source", source)):
         with suppress(ListInstead):
-            return Manifest(source, Access(urls), cache_dir)
+            return Manifest(source, Access(urls), cache_dir, cache_size)
     access = Access(urls) if urls else None
     found = Expansion(source, access)
     refuse_manifests(found.shards)
     tars = _all_tars(found.shards, found.columns)
-    facts = json.dumps([VERSION, stamps(tars), len(found.shards), list(found.columns), skip])
+    folder = cache_folder("manifests", cache_dir)
+    stamps = [stamp(url, "first") for url in tars]
+    versions = versions_digest(list(filter(is_remote, tars)), folder)
+    facts = json.dumps([VERSION, stamps, versions, len(found.shards), list(found.columns), skip])
     name = hashlib.sha256(facts.encode()).hexdigest()[:32]
-    path = cache_folder("manifests", cache_dir) / f"{name}.json"
+    path, pin = folder / f"{name}.json", Pin(folder / name)
     if not path.exists():
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
-                _index_into_cache(found, path, cache_dir, skip)
+                with pin_scans(cache_dir):
+                    _index_into_cache(found, path, cache_dir, skip)
+                count_in(cache_dir, folder.glob(f"{name}.*"))
+                trim(cache_dir, cache_size)
     with suppress(FileNotFoundError):  # every run hears them, not only the one that indexed
         for warning in json.loads(path.with_suffix(".warnings").read_bytes()):
             warnings.warn(warning, stacklevel=2)
     signed = [url for url in tars if getattr(url, "secret", None)]
-    return Manifest(path, access or Access(signed or None))
+    return Manifest(path, access or Access(signed or None), pin=pin)
 
 
 def refuse_manifests(shards: list[str]) -> None:
@@ -145,9 +157,19 @@ def refuse_manifests(shards: list[str]) -> None:
         raise ShardpipeError(f"A source is one manifest or a list of tars: {abridge(manifests)}.")
 
 
+def _write(merged: Merged, path: Path, origin: Address | None) -> None:
+    if not origin:
+        merged.write(path)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        draft = Path(folder, path.name)
+        merged.write(draft, origin)
+        upload(draft, origin)
+
+
 def _index_into_cache(found: Expansion, path: Path, cache_dir: Location | None, skip: bool) -> None:
     tars = _all_tars(found.shards, found.columns)
-    scans = scan_all(tars, "first", usable_cores(), cache_folder("scans", cache_dir))
+    scans = scan_all(tars, "first", usable_cores(), cache_dir)
     files, everything = dict(zip(tars, scans, strict=True)), KeyFilter(None, set())
     merged = merge(files, found.shards, found.columns, everything, "samples" if skip else False)
     if merged.warnings:

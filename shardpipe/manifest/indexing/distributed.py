@@ -25,8 +25,8 @@ def scan_together(
     rank, world_size = launched
     folder = cache_folder(f"{manifest.stem}.scans", manifest.parent) if manifest else None
     if rank:
-        scan_all(urls[rank::world_size], split, workers, folder)
+        scan_all(urls[rank::world_size], split, workers, outside=folder)
         return None
     order = sorted(range(len(urls)), key=lambda i: (i % world_size > 0, -i))
-    found = scan_all([urls[i] for i in order], split, workers, folder)
+    found = scan_all([urls[i] for i in order], split, workers, outside=folder)
     return [path for _, path in sorted(zip(order, found, strict=True))]

@@ -27,6 +27,9 @@ from shardpipe.manifest.indexing.shard_scan import ShardScan
 from shardpipe.manifest.pool import ProcessPool, WorkerDied, ask_parent
 from shardpipe.storage.address import Address, is_remote
 from shardpipe.storage.cache.folder import cache_folder
+from shardpipe.storage.cache.pins import Pin
+from shardpipe.storage.cache.quota import count_in
+from shardpipe.storage.locations.expand import Location
 from shardpipe.storage.sequential import look_up_all
 
 MIN_PARALLEL_BYTES = 32 << 20  # less is scanned sooner than a process starts
@@ -41,17 +44,23 @@ def stamp(url: str, split: Split) -> str:
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
 
-def stamps(urls: Sequence[str]) -> str:
-    """Text that changes whenever any of the shards may have."""
-    versions = look_up_all(list(filter(is_remote, urls)))
-    return "".join(stamp(url, "first") for url in urls) + "".join(map(str, versions))
+def pin_scans(cache_dir: Location | None = None) -> Pin:
+    """Hold this from before `scan_all` until its files have been read."""
+    return Pin(cache_folder("scans", cache_dir))
 
 
 def scan_all(
-    urls: Sequence[str], split: Split, workers: int, folder: Path | None = None
+    urls: Sequence[str],
+    split: Split,
+    workers: int,
+    cache_dir: Location | None = None,
+    outside: Path | None = None,
 ) -> list[Path]:
-    """The file of each shard's scan. Shards that an earlier run scanned are not read again."""
-    folder = folder or cache_folder("scans")
+    """The file of each shard's scan. Shards that an earlier run scanned are not read again.
+
+    The files are in the cache, unless a folder `outside` of it is given.
+    """
+    folder = outside or cache_folder("scans", cache_dir)
     paths = [folder / stamp(url, split) for url in urls]
     faulty = f".{fault_conditions()}"
     pairs = list(zip(urls, paths, strict=True))
@@ -72,9 +81,19 @@ def scan_all(
         for count, url in enumerate(done, 1):
             progress.set_description(f"{count:,}/{len(todo):,} shards", refresh=False)
             progress.update(sizes[url])
+            if not outside:
+                count_in(cache_dir, [_result(todo[url], faulty)])
     if len(todo) < len(urls):
         log.info(f"Scanned {len(todo):,} of {len(urls):,} shards; the others were scanned before.")
-    return [_kept(path, faulty) or path.with_suffix(".broken") for path in paths]
+    results = [_result(path, faulty) for path in paths]
+    with suppress(OSError):  # another user's files
+        for path in results:
+            os.utime(path)  # eviction goes by this
+    return results
+
+
+def _result(path: Path, faulty: str) -> Path:
+    return _kept(path, faulty) or path.with_suffix(".broken")
 
 
 def _kept(path: Path, faulty: str) -> Path | None:

@@ -2,6 +2,8 @@
 
 folder    the user's cache folder, and writes that happen whole or not at all
 quota     keeps that folder to its size, across processes
+eviction  what the folder holds, and what goes first
+pins      keeps scans and manifests from eviction while they are in use
 ranges    the ranges that were fetched from stores
 unpacked  shards that cannot be read by offset, copied once so that they can
 """

@@ -1,25 +1,26 @@
 """Keeps the cache to its size, across all the processes of a machine.
 
-A ledger holds the bytes in use, and is raised before a file is made. A crash can only leave it too
-high, and it is counted afresh whenever it says that the cache is full. Its lock is the kernel's,
-which ends with the process.
+A ledger holds the bytes in use. It is raised before a range or a copy is made, and just after a
+scan or a manifest, whose size is not known before. A crash may leave it a little off, so it is
+counted afresh whenever it says that the cache is full. Its lock is the kernel's, which ends with
+the process.
 """
 
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from shardpipe.errors import ShardpipeError
+from shardpipe.storage.cache.eviction import evict, in_eviction_order, items_in, size_of
 from shardpipe.storage.cache.folder import cache_folder
 from shardpipe.storage.locations.expand import Location
 
 FREE_SHARE = 0.9  # of the disk's free space, where no cache_size is given
 LOW_WATER = 0.9  # of the limit: eviction goes down to this, so that it is rare
-_FOLDERS = ("ranges", "unpacked")
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,16 @@ class Ledger:
 
     def __init__(self, quota: Quota, descriptor: int) -> None:
         self._quota, self._descriptor = quota, descriptor
+        self._is_new = False
         try:
             self.used = int(os.pread(descriptor, 20, 0))
         except ValueError:
-            self.used = sum(size for _, size, _ in self._files())
+            self.used = sum(item.size for item in items_in(quota.root))
+            self._is_new = True
+
+    def add(self, size: int) -> None:
+        """Count bytes that are on the disk already, where a new ledger has found them itself."""
+        self._record(self.used if self._is_new else self.used + size)
 
     def create(self, path: Path, size: int) -> int:
         """A descriptor of a new file that already has its full size, so that it counts."""
@@ -75,35 +82,42 @@ class Ledger:
             raise
         return descriptor
 
-    def make_room(self, size: int) -> None:
-        """Count afresh, and evict the files used longest ago if `size` more would not fit."""
-        files, limit = sorted(self._files()), self._quota.limit
-        used = sum(length for _, length, _ in files)
+    def make_room(self, size: int, spare_copies: bool = False) -> None:
+        """Count afresh, and evict if `size` more would not fit."""
+        root, limit = self._quota.root, self._quota.limit
+        items = in_eviction_order(items_in(root), limit)
+        used = sum(item.size for item in items)
         goal = LOW_WATER * limit if used + size > limit else limit
-        for _, length, name in files:
+        for item in items:
             if used + size <= goal:
                 break
-            if (path := Path(name)).stem not in self._quota.kept:
-                path.unlink(missing_ok=True)
-                used -= length
-                if path.parent.name not in _FOLDERS:
-                    with suppress(OSError):  # it is not empty yet
-                        path.parent.rmdir()
+            spared = item.name in self._quota.kept or (spare_copies and item.kind == "unpacked")
+            if not spared and evict(root, item):
+                used -= item.size
         self._record(used)
-
-    def _files(self) -> Iterator[tuple[float, int, str]]:
-        for top in _FOLDERS:
-            for folder, _, names in os.walk(self._quota.root / top):
-                for name in names:
-                    # Only our own kinds of file: cache_dir may be a folder that holds others.
-                    if name.endswith((".range", ".tar", ".part")):
-                        with suppress(FileNotFoundError):
-                            stat = os.stat(path := os.path.join(folder, name))
-                            yield stat.st_mtime, stat.st_size, path
 
     def _record(self, used: int) -> None:
         self.used = used
         os.pwrite(self._descriptor, b"%20d" % used, 0)
+
+
+def count_in(cache_dir: Location | None, paths: Iterable[Path]) -> None:
+    """Add the files of a new scan or manifest to the ledger. Indexing never fails for that."""
+    with suppress(OSError), Quota(cache_folder("", cache_dir), 0).ledger() as ledger:
+        ledger.add(size_of(paths))
+
+
+def trim(cache_dir: Location | None, cache_size: int | None) -> None:
+    """Bring the cache back to its size, after `count_in`.
+
+    Copies of shards stay, since it is not yet known which of them the stream needs. A `cache_size`
+    of 0 only says that this stream keeps no ranges, so it does not empty the cache of others.
+    """
+    with suppress(OSError, ShardpipeError):
+        quota = Quota.measure(cache_dir, cache_size or None)
+        with quota.ledger() as ledger:
+            if ledger.used > quota.limit:
+                ledger.make_room(0, spare_copies=True)
 
 
 class NoRoom(Exception):

@@ -34,7 +34,7 @@ _turns: dict[str, threading.Lock] = {}
 
 
 class Object:
-    """A file in a store. The first response fixes its version, and its size unless that is given."""
+    """A file in a store. The first response fixes its version, and its size if none is given."""
 
     def __init__(self, address: Address, size: int | None = None) -> None:
         self.address = address

@@ -1,0 +1,110 @@
+"""What a cache folder holds, in which order it goes, and how each thing is removed.
+
+Only our own kinds of file are listed, since `cache_dir` may be a folder that holds others.
+"""
+
+import os
+import re
+import shutil
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from shardpipe.storage.cache.pins import pin_path, unpinned
+
+# Of the limit. Within it, scans and manifests go last: to make one again, whole shards are read.
+INDEX_SHARE = 0.25
+_DIGEST = re.compile(r"\.?([0-9a-f]{32})(\..*)?")  # a draft has a dot in front
+
+
+class Item(NamedTuple):
+    """What is evicted as one: a range, a copy of a shard, a scan, or the files of a manifest."""
+
+    used_at: float
+    size: int
+    kind: str  # the folder of the cache that it is in
+    name: str
+    paths: list[str]
+
+
+def items_in(root: Path) -> Iterator[Item]:
+    for kind in "ranges", "unpacked":
+        for path in _files_below(root / kind):
+            if path.endswith((".range", ".tar", ".part")):
+                yield _item(kind, os.path.basename(path).rpartition(".")[0], [path])
+    for kind in "scans", "manifests":
+        groups: defaultdict[str, list[str]] = defaultdict(list)
+        with suppress(OSError):
+            for entry in list(os.scandir(root / kind)):
+                if match := _DIGEST.fullmatch(entry.name):
+                    groups[match[1]] += _files_below(entry.path) if entry.is_dir() else [entry.path]
+        yield from (_item(kind, name, paths) for name, paths in groups.items())
+
+
+def in_eviction_order(items: Iterable[Item], limit: int) -> list[Item]:
+    """Those used longest ago come first, but the newest scans and manifests come after all."""
+    early, late, index_bytes = [], [], 0
+    for item in sorted(items, reverse=True):
+        is_index = item.kind in ("scans", "manifests")
+        index_bytes += item.size if is_index else 0
+        if is_index and index_bytes <= INDEX_SHARE * limit:
+            late.append(item)
+        else:
+            early.append(item)
+    return [*reversed(early), *reversed(late)]
+
+
+def evict(root: Path, item: Item) -> bool:
+    """Remove an item, unless it is pinned. A reader of a range or a copy can do without it."""
+    if item.kind == "manifests":
+        return _evict_manifest(root / "manifests" / item.name, item.paths)
+    if item.kind == "scans":
+        with unpinned(root / "scans") as free:
+            if free:
+                _unlink(item.paths)
+            return free
+    _unlink(item.paths)
+    if (folder := Path(item.paths[0]).parent).name != item.kind:
+        with suppress(OSError):  # it is not empty yet
+            folder.rmdir()
+    return True
+
+
+def size_of(paths: Iterable[str | Path]) -> int:
+    return sum(stat.st_size for stat in _stats(paths))
+
+
+def _evict_manifest(stem: Path, paths: list[str]) -> bool:
+    """One made from tars is `stem.*`, and one copied from a store is in the folder `stem`."""
+    with unpinned(stem) as free:
+        if free:
+            # A JSON says that its tables are whole, so it goes first, even if `paths` lacks it.
+            copies = [path for path in stem.glob("*") if path.suffix.lower() == ".json"]
+            _unlink([stem.with_suffix(".json"), *copies])
+            _unlink(set(paths) - {str(pin_path(stem))})
+            shutil.rmtree(stem, ignore_errors=True)
+            _unlink([pin_path(stem)])  # last, since a new pin can be taken from here on
+        return free
+
+
+def _unlink(paths: Iterable[str | Path]) -> None:
+    for path in paths:
+        Path(path).unlink(missing_ok=True)
+
+
+def _item(kind: str, name: str, paths: list[str]) -> Item:
+    stats = list(_stats(paths))
+    used_at = max((stat.st_mtime for stat in stats), default=0.0)
+    return Item(used_at, sum(stat.st_size for stat in stats), kind, name, paths)
+
+
+def _stats(paths: Iterable[str | Path]) -> Iterator[os.stat_result]:
+    for path in paths:
+        with suppress(FileNotFoundError):
+            yield os.stat(path)
+
+
+def _files_below(top: str | Path) -> list[str]:
+    return [os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names]
