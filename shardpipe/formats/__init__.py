@@ -1,4 +1,4 @@
-"""File formats, as far as they can be read without decoding. Nothing here imports torch.
+"""Bytes go in, and tar entries, names and picture headers come out. Nothing here imports torch.
 
 tar        walks the entries of a tar stream
 names      a member's name: its key and extension, or litter

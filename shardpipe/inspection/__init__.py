@@ -1,4 +1,4 @@
-"""What a run would do, found out before it starts.
+"""A manifest and a stream's arguments go in, and a report of what a run would do comes out.
 
 dry_run    a real training stream that opens no shard: its steps, and each sample's fate
 summary    a dry run's counts, bucket by bucket
@@ -6,7 +6,10 @@ advice     what looks wrong in a summary, and the way out
 lookup     one step, one sample or one rank, or all that is left out
 wording    the parts of a summary that the terminal and the page both show
 sheets     each bucket's worst crops, as thumbnails
-page       the HTML report, built with `markup`; `histogram` draws its chart
+page       the HTML report, styled by page.css
+markup     the HTML elements that it is built from
+histogram  its chart
 speed      one setting's speed and memory, measured in a process of its own
+memory     the gauge of the memory that a process and its workers hold
 stages     where a sample's time goes: reading, decoding, resizing
 """

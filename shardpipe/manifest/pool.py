@@ -23,6 +23,8 @@ from shardpipe.errors import ShardpipeError
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
+MAX_THREADS = 128  # over all workers, since each takes one of the parent's open files
+
 _SERVE = f"import sys; sys.path = sys.argv[1:]; from {__name__} import _serve; _serve()"
 _serving = threading.local()  # in a worker: each thread's connection to the parent
 
@@ -32,7 +34,7 @@ class WorkerDied(Exception):
 
 
 class ProcessPool(Generic[Task, Result]):
-    """Processes that each call `function` on tasks, `threads` at a time.
+    """Processes that each call `function` on tasks, up to `threads` at a time.
 
     They end at once, even amid a task, when the `with` block is left or their parent is killed. In
     the second case they also remove the folder `scratch`, since the parent no longer can.
@@ -46,13 +48,18 @@ class ProcessPool(Generic[Task, Result]):
         scratch: str | None = None,
     ) -> None:
         pickled = pickle.dumps(function)
+        threads = max(1, min(threads, MAX_THREADS // workers))
         self._idle: SimpleQueue[Connection] = SimpleQueue()
         self._processes: list[subprocess.Popen[bytes]] = []
         self._threads = ThreadPoolExecutor(workers * threads)  # each waits for one task
         self._cleanup = ExitStack()
         with ExitStack() as on_failure:
             on_failure.push(self)
-            descriptors = [self._start(threads) for _ in range(workers)]
+            connections: list[Connection] = []
+            descriptors = [self._start(threads, connections) for _ in range(workers)]
+            for thread in range(threads):  # so that a few tasks go to as many processes
+                for connection in connections[thread::threads]:
+                    self._idle.put(connection)
             for process, its_own in zip(self._processes, descriptors, strict=True):
                 assert process.stdin
                 with suppress(BrokenPipeError):  # its first task will say that it died
@@ -76,13 +83,13 @@ class ProcessPool(Generic[Task, Result]):
         """
         return self._threads.submit(self._run, task, answer)
 
-    def _start(self, threads: int) -> list[int]:
-        """Start a worker, and return the descriptors of its ends of the connections."""
+    def _start(self, threads: int, ours: list[Connection]) -> list[int]:
+        """Start a worker. Our ends of its connections go to `ours`, and its own are returned."""
         with ExitStack() as theirs:
             descriptors = []
             for _ in range(threads):
                 near, far = Pipe()
-                self._idle.put(self._cleanup.enter_context(near))
+                ours.append(self._cleanup.enter_context(near))
                 descriptors.append(theirs.enter_context(far).fileno())
             process = subprocess.Popen(
                 [sys.executable, "-c", _SERVE, *map(str, sys.path)],

@@ -131,14 +131,14 @@ def _members(manifest: Manifest, stretch: _Stretch) -> dict[Extent, list[tuple[s
     """The key and extension of each extent, in stored order. Links give an extent several."""
     samples = np.arange(stretch.samples.start, stretch.samples.stop)
     own_shard = manifest.shard_numbers(samples[0:1])
-    parts = []
+    tables = []
     for number, field in enumerate(manifest.fields.values()):
         rows = field.rows(samples)
         owners, rows = samples[rows >= 0], rows[rows >= 0]
         shards = own_shard if field.shard is None else field.shard[rows]
         columns = shards, field.offset[rows], field.size[rows], field.crc[rows], owners, number
-        parts.append(np.array(np.broadcast_arrays(*columns), np.int64))
-    table = np.concatenate(parts, axis=1)
+        tables.append(np.array(np.broadcast_arrays(*columns), np.int64))
+    table = np.concatenate(tables, axis=1)
     order = np.lexsort((table[1], table[0]))  # by shard, and then by offset
     table = table[:, order[stretch.share_of(len(order))]]
 

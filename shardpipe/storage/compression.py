@@ -20,7 +20,10 @@ STREAM_ERRORS = (OSError, EOFError, lzma.LZMAError, zstd.ZstdError, cast(Any, zl
 
 
 class _Frames(RawIOBase):
-    """Frames in a row. bsdtar pads with zeros, which `lzma.open` and `zstd.open` refuse."""
+    """A file of xz or zstd frames, unpacked.
+
+    bsdtar pads the frames with zeros, which `lzma.open` and `zstd.open` refuse.
+    """
 
     def __init__(self, file: BinaryIO, new_frame: Callable[[], Any]) -> None:
         self._file, self._new_frame, self._frame = file, new_frame, new_frame()

@@ -33,7 +33,7 @@ class RateLimited(TransientError):
 
 
 class Outage(ShardpipeError):
-    """Failures that outlasted the patience."""
+    """The error for a store whose failures have outlasted the patience."""
 
 
 class Abandoned(Exception):

@@ -1,4 +1,4 @@
-"""A picture's bytes to an image of Pillow's that is not yet loaded, or to the reason why not.
+"""A picture's bytes go in, and a Pillow image that is not yet loaded comes out, or else an error.
 
 `Image.open` does not serve: it hides why a plug-in refused a file, and its limits can only be set
 for the whole process. The plug-ins also parse all metadata and fail with it. So a format's module
@@ -6,7 +6,10 @@ hands its plug-in only what the pixels need. The image's `info` still has `exif`
 where they are sound, and `depth` where the format has more than one.
 
 common   the pixel limit, `Depth`, and the errors of these modules
+header   the size and orientation alone, for indexing
 foreign  names for files of other kinds
+
+avif, gif, jpeg, png, ppm, tiff and webp each open one format.
 """
 
 import io

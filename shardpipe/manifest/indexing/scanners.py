@@ -33,6 +33,9 @@ from shardpipe.storage.locations.expand import Location
 from shardpipe.storage.sequential import look_up_all
 
 MIN_PARALLEL_BYTES = 32 << 20  # less is scanned sooner than a process starts
+# Each shard begins with a seek. Where shards are small that counts, so a process scans several.
+SMALL_SHARD_BYTES = 64 << 20
+THREADS = 3
 
 
 def stamp(url: str, split: Split) -> str:
@@ -74,7 +77,8 @@ def scan_all(
         sizes, unit = dict.fromkeys(todo, 1), "shard"
     total = sum(sizes.values())
     if workers > 1 and (total >= MIN_PARALLEL_BYTES or unit != "B"):
-        done = _in_processes(todo, split, faulty, workers)
+        small = unit == "B" and total < SMALL_SHARD_BYTES * len(todo)
+        done = _in_processes(todo, split, faulty, workers, THREADS if small else 1)
     else:
         done = (_scan_to(url, split, path, faulty) for url, path in todo.items())
     with _Progress(total=total, unit=unit, unit_scale=True, leave=False, disable=None) as progress:
@@ -138,7 +142,9 @@ class _Task(NamedTuple):
     path: Path
 
 
-def _in_processes(todo: dict[str, Path], split: Split, faulty: str, workers: int) -> Iterator[str]:
+def _in_processes(
+    todo: dict[str, Path], split: Split, faulty: str, workers: int, threads: int
+) -> Iterator[str]:
     failures: dict[str, Exception] = {}  # of the caller's signer, by shard
 
     def sign(url: str, signer: Any, name: str) -> object:
@@ -149,7 +155,8 @@ def _in_processes(todo: dict[str, Path], split: Split, faulty: str, workers: int
             return _SignerFailed()
         return str(signed) if isinstance(signed, str) else None
 
-    with ProcessPool(partial(_in_worker, pillow_settings(), split, faulty), workers) as pool:
+    function = partial(_in_worker, pillow_settings(), split, faulty)
+    with ProcessPool(function, workers, threads) as pool:
         urls = {}
         for url, path in todo.items():
             secret = getattr(url, "secret", None)

@@ -101,12 +101,12 @@ def _timm(info: dict[str, Any], path: str, split: str | None) -> Listed:
 def _wids(index: dict[str, Any]) -> Listed:
     """A dataset that is given by its `source_url` stays in the list, as another list."""
     shards = []
-    for part in index, *index.get("datasets", ()):
-        if "source_url" in part and part is not index:
-            shards += _names([part["source_url"]], "source_url")
+    for dataset in index, *index.get("datasets", ()):
+        if "source_url" in dataset and dataset is not index:
+            shards += _names([dataset["source_url"]], "source_url")
             continue
-        urls = _names([shard["url"] for shard in part.get("shardlist", ())], "url")
-        base = part.get("base") or index.get("base") or ""
+        urls = _names([shard["url"] for shard in dataset.get("shardlist", ())], "url")
+        base = dataset.get("base") or index.get("base") or ""
         shards += [url if is_remote(url) else _below(base, url) for url in urls]
     return Listed(shards, {})
 
