@@ -2,6 +2,12 @@
 
 A module's docstring is its help, `add_arguments` declares its flags, and `run` does the work and
 returns the exit status.
+
+index, verify, inspect, bench, pack and demo are the subcommands. They share these:
+
+common        kinds of argument, progress and output
+source        the flags that pick a stream's data and buckets
+inspect_text  the reports of `inspect`, as lines for a terminal
 """
 
 import argparse

@@ -7,9 +7,9 @@ lookup     one step, one sample or one rank, or all that is left out
 wording    the parts of a summary that the terminal and the page both show
 sheets     each bucket's worst crops, as thumbnails
 page       the HTML report, styled by page.css
-markup     the HTML elements that it is built from
-histogram  its chart
+markup     HTML as a tree, in which text stays text
+histogram  the page's chart
 speed      one setting's speed and memory, measured in a process of its own
-memory     the gauge of the memory that a process and its workers hold
+memory     how much memory a process and its descendants take
 stages     where a sample's time goes: reading, decoding, resizing
 """

@@ -26,6 +26,11 @@ Size = tuple[int, int]  # (height, width)
 class Buckets:
     """A set of target sizes, such as `Buckets(["640x384", "512x512"])`: width first, as spoken.
 
+    Pass it as `buckets=` to a stream or to `bucket_batches`. Each picture goes to the size nearest
+    to its aspect ratio, where it is scaled and cropped, and a batch holds pictures of one size.
+
+        TrainStream("train.json", batch_size=32, buckets=Buckets.for_resolution(512, min_side=256))
+
     Args:
         sizes: A list, or one for each resolution tier: `{256: [...], 512: [...]}`. A picture goes
             to the largest tier whose bucket it can fill.
