@@ -3,19 +3,20 @@
 import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
-from functools import partial
+from functools import lru_cache, partial
 from io import BufferedReader
-from itertools import groupby
+from itertools import groupby, starmap
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardpipe.errors import BAD_CHECKSUM, ShardpipeError, describe
 from shardpipe.formats.tar import TAR_BLOCK
 from shardpipe.manifest.pool import ProcessPool, WorkerDied
-from shardpipe.manifest.read import Manifest
+from shardpipe.manifest.read import FieldTable, Manifest
 from shardpipe.storage.address import is_remote
 from shardpipe.storage.cache.folder import cache_folder
 from shardpipe.storage.cache.unpacked import UnpackedShards
@@ -25,12 +26,12 @@ from shardpipe.storage.retry import Retrier
 from shardpipe.storage.shard import Extent, Shard
 
 STRETCH_BYTES = 16 << 20  # of one task; a dataset of one stretch is read without a new process
-MAX_STRETCHES = 64  # of one shard, since each task sorts all of the shard's members
 THREADS = 4  # of each process, so that some read while others wait for a seek or a response
 MAX_GAP_BYTES = 256 << 10  # between remote members; a request costs more than reading over less
 MAX_DISK_GAP_BYTES = 4 << 20  # the same for a seek: what a network disk delivers in 20 ms
 
 _checking = threading.Lock()  # so that a process holds only one decoded member at a time
+_sorting = threading.Lock()  # so that the threads of a process share one table of a shard
 
 Found = Iterator[tuple[Extent, bytes | None]]  # members of one shard, with None for a damaged one
 Check = Callable[[str, bytes], object]  # (extension, bytes), raising `ValueError` on damage
@@ -97,7 +98,7 @@ def _stretches(manifest: Manifest) -> Iterator[_Stretch]:
     start = 0
     for shard, count in zip(manifest.shards, manifest.shard_samples.tolist(), strict=True):
         # A compressed shard is one stretch, so that it is unpacked once.
-        runs = min(count, MAX_STRETCHES, 1 if shard.digest else shard.size // STRETCH_BYTES + 1)
+        runs = min(count, 1 if shard.digest else shard.size // STRETCH_BYTES + 1)
         yield from (_Stretch(range(start, start + count), number, runs) for number in range(runs))
         start += count
 
@@ -129,25 +130,35 @@ def _verify(
 
 def _members(manifest: Manifest, stretch: _Stretch) -> dict[Extent, list[tuple[str, str]]]:
     """The key and extension of each extent, in stored order. Links give an extent several."""
-    samples = np.arange(stretch.samples.start, stretch.samples.stop)
-    own_shard = manifest.shard_numbers(samples[0:1])
-    tables = []
-    for number, field in enumerate(manifest.fields.values()):
-        rows = field.rows(samples)
-        owners, rows = samples[rows >= 0], rows[rows >= 0]
-        shards = own_shard if field.shard is None else field.shard[rows]
-        columns = shards, field.offset[rows], field.size[rows], field.crc[rows], owners, number
-        tables.append(np.array(np.broadcast_arrays(*columns), np.int64))
-    table = np.concatenate(tables, axis=1)
-    order = np.lexsort((table[1], table[0]))  # by shard, and then by offset
-    table = table[:, order[stretch.share_of(len(order))]]
-
+    with _sorting:
+        table = _sorted_members(manifest, stretch.samples)
+    table = table[:, stretch.share_of(table.shape[1])]
     extensions, keys = list(manifest.fields), manifest.keys(table[4])
     members: dict[Extent, list[tuple[str, str]]] = {}
     for key, (shard, offset, size, crc, _, number) in zip(keys, table.T.tolist(), strict=True):
         extent = Extent(manifest.shards[shard], offset * TAR_BLOCK, size, crc)
         members.setdefault(extent, []).append((key, extensions[number]))
     return members
+
+
+@lru_cache(1)
+def _sorted_members(manifest: Manifest, of_shard: range) -> NDArray[np.int64]:
+    """The members of a shard's samples, by shard and offset: a joined one is in another shard.
+
+    The rows are shard, offset, size, CRC-32, sample, and the number of the field.
+    """
+    samples = np.arange(of_shard.start, of_shard.stop)
+    own_shard = manifest.shard_numbers(samples[:1])
+
+    def table_of(number: int, field: FieldTable) -> NDArray[np.int64]:
+        rows = field.rows(samples)
+        owners, rows = samples[rows >= 0], rows[rows >= 0]
+        shards = own_shard if field.shard is None else field.shard[rows]
+        values = shards, field.offset[rows], field.size[rows], field.crc[rows], owners, number
+        return np.array(np.broadcast_arrays(*values), np.int64)
+
+    table = np.hstack(list(starmap(table_of, enumerate(manifest.fields.values()))))
+    return table.take(np.lexsort((table[1], table[0])), axis=1)
 
 
 def _fault(check: Check | None, extension: str, data: bytes | None) -> str | None:
