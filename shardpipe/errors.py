@@ -6,11 +6,17 @@ from numbers import Integral
 
 log = logging.getLogger("shardpipe")
 
+BAD_CHECKSUM = (  # of a member, in a run and in `verify` alike
+    "its CRC-32 is not the one in the index, so the shard has changed or is damaged "
+    "(restore it; run `shardpipe index` again only if the change was meant)"
+)
+
 
 class ShardpipeError(Exception):
-    """Base of every error that a user's data or arguments can cause.
+    """The error for whatever a user's data, arguments or storage can cause.
 
-    The message says everything, because a DataLoader rebuilds a worker's error from that alone.
+    Its message names the argument, or the shard and sample, and says what to do. It has no other
+    attributes, because a DataLoader rebuilds a worker's error from the message alone.
     """
 
 

@@ -18,6 +18,7 @@ from shardpipe.manifest.head import read_head
 from shardpipe.manifest.location import download, origin_of, tables_path
 from shardpipe.storage.access import Access
 from shardpipe.storage.address import Address, address, is_remote
+from shardpipe.storage.cache.pins import Pin
 from shardpipe.storage.locations.expand import Location
 from shardpipe.storage.mapping import map_file
 from shardpipe.storage.shard import Extent, Extents, Shard
@@ -55,19 +56,25 @@ class FieldTable:
 
 
 class Manifest:
-    """`origin` is its address if it is in a store, and `path` is then a copy in the cache."""
+    """The index of some shards: each sample's key, and the extent and shape of each member.
+
+    `origin` is its address if it is in a store, and `path` is then a copy in the cache. `pin` keeps
+    a manifest that is in the cache from being evicted.
+    """
 
     def __init__(
         self,
         path: Location,
         access: Access | None = None,
         cache_dir: Location | None = None,
+        cache_size: int | None = None,
         origin: Address | None = None,
+        pin: Pin | None = None,
     ) -> None:
-        self._access = access or Access()
+        self._access, self._pin = access or Access(), pin
         self.origin = origin or origin_of(path)
         if self.origin and not origin:
-            path = download(self.origin, self._access, cache_dir)
+            path, self._pin = download(self.origin, self._access, cache_dir, cache_size)
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         try:
             self.head = read_head(self.path, str(self))
@@ -79,7 +86,8 @@ class Manifest:
             self.check_tables()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.path, self.head["tables"]["crc32"], self._access, self.origin)
+        crc = self.head["tables"]["crc32"]
+        return _reopen, (self.path, crc, self._access, self.origin, self._pin)
 
     def __str__(self) -> str:
         return str(self.origin or self.path)
@@ -105,11 +113,12 @@ class Manifest:
         pairs = zip(extensions, map(Extent, *extents), strict=True)
         return [None if found is None else extent for found, extent in pairs]
 
-    def members(self, choices: Sequence[str], samples: Ints) -> tuple[list[str | None], Extents]:
+    def members(self, extensions: Sequence[str], samples: Ints) -> tuple[list[str | None], Extents]:
         """The first of some extensions that each sample has, or None, and where that member is."""
-        columns = np.zeros((5, len(samples)), np.int64)  # choice from 1, shard, offset, size, crc
+        # Rows: which extension (counted from 1, and 0 for none), shard, offset, size, CRC-32.
+        columns = np.zeros((5, len(samples)), np.int64)
         columns[1] = self.shard_numbers(samples)
-        for number, extension in enumerate(choices, 1):
+        for number, extension in enumerate(extensions, 1):
             field = self.fields[extension]
             rows = field.rows(samples)
             whole = field.sample is None and number == 1
@@ -120,7 +129,7 @@ class Manifest:
                     columns[i, where] = column[rows]
         columns[2] *= TAR_BLOCK
         chosen, shards, offsets, sizes, crcs = columns.tolist()
-        names = [None, *choices]
+        names = [None, *extensions]
         extents = Extents([self.shards[shard] for shard in shards], offsets, sizes, crcs)
         return [names[number] for number in chosen], extents
 
@@ -179,10 +188,10 @@ class Manifest:
                 "copy, move and rename the two together."
             ) from None
 
-        def column(place: str) -> Ints:
-            match = re.fullmatch(r"(uint(?:8|16|32|64))\[(\d+)\] at (\d+)", place)
+        def column(description: str) -> Ints:
+            match = re.fullmatch(r"(uint(?:8|16|32|64))\[(\d+)\] at (\d+)", description)
             if not match:
-                raise ValueError(f"bad column {place!r}")
+                raise ValueError(f"bad column {description!r}")
             dtype = np.dtype(match[1]).newbyteorder("<")
             return np.frombuffer(self._tables, dtype, int(match[2]), int(match[3]))
 
@@ -193,7 +202,9 @@ class Manifest:
         self._shape_ranks = column(head["shapes"]["rank"])
         self.shape_sides = column(head["shapes"]["sides"]).reshape(len(self._shape_ranks), -1)
         self.fields = {
-            extension: FieldTable(**{name: column(place) for name, place in field.items()})
+            extension: FieldTable(
+                **{name: column(description) for name, description in field.items()}
+            )
             for extension, field in head["fields"].items()
         }
         if not self.fields or self.shape_sides.shape[1] < 2:
@@ -246,8 +257,10 @@ def _hex(text: str) -> str:
     return text
 
 
-def _reopen(path: Path, crc: str, access: Access, origin: Address | None) -> Manifest:
-    manifest = Manifest(path, access, origin=origin)
+def _reopen(
+    path: Path, crc: str, access: Access, origin: Address | None, pin: Pin | None = None
+) -> Manifest:
+    manifest = Manifest(path, access, origin=origin, pin=pin)
     if manifest.head["tables"]["crc32"] != crc:
         raise ShardpipeError(f"{path} was replaced while in use. Make a new stream from it.")
     return manifest

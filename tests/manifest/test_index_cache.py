@@ -6,6 +6,8 @@ from PIL import ImageFile
 from support import valid_keys, write_tar
 
 import shardpipe as sp
+from shardpipe.formats import limits
+from shardpipe.manifest import pool
 from shardpipe.manifest.indexing import scan, scanners
 
 
@@ -20,7 +22,8 @@ def scanned(monkeypatch):
 def test_a_fault_goes_with_its_limit(tmp_path, monkeypatch):
     shard = write_tar(tmp_path / "a.tar", {"a.txt": b"long"})
     with monkeypatch.context() as patch, pytest.raises(sp.ShardpipeError, match="past the limit"):
-        patch.setattr(scan, "MAX_MEMBER_BYTES", 3)
+        for module in limits, scan:
+            patch.setattr(module, "MAX_MEMBER_BYTES", 3)
         sp.ValStream(shard, batch_size=1)
     assert valid_keys(sp.ValStream(shard, batch_size=1)) == ["a"]
 
@@ -44,12 +47,9 @@ def test_other_settings_of_pillow_renew_a_cached_manifest(tmp_path, monkeypatch,
 
 def test_scanner_processes_have_the_settings_of_their_parent(tmp_path, monkeypatch):
     shards = [write_tar(tmp_path / f"{key}.tar", {f"{key}.txt": b"x"}) for key in "ab"]
-    tell = "s.scan = lambda *_: s.ShardScan(version=str(s.pillow_settings())); s.serve()"
-    monkeypatch.setattr(
-        scanners,
-        "_SERVE",
-        f"{scanners._SERVE.partition('from')[0]}import {scanners.__name__} as s; {tell}",
-    )
+    tell = "s.scan = lambda *_: s.ShardScan(version=str(s.pillow_settings()))"
+    patched = f"import {scanners.__name__} as s; {tell}; _serve()"
+    monkeypatch.setattr(pool, "_SERVE", pool._SERVE.replace("_serve()", patched))
     monkeypatch.setattr(scanners, "MIN_PARALLEL_BYTES", 0)
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
     for path in scanners.scan_all(shards, "first", 2):

@@ -1,21 +1,15 @@
-"""Scans shards side by side, each result going to a file of the cache.
-
-The scanners are plain subprocesses. `multiprocessing` would either fork a trainer that has threads
-and a GPU, or import the user's script again, which then needs a `__main__` guard.
-"""
+"""Scans shards side by side, each result going to a file of the cache."""
 
 import hashlib
 import json
 import os
-import subprocess
-import sys
 import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
-from typing import IO, Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -30,12 +24,18 @@ from shardpipe.manifest.indexing.conditions import (
 )
 from shardpipe.manifest.indexing.scan import scan
 from shardpipe.manifest.indexing.shard_scan import ShardScan
+from shardpipe.manifest.pool import ProcessPool, WorkerDied, ask_parent
 from shardpipe.storage.address import Address, is_remote
 from shardpipe.storage.cache.folder import cache_folder
+from shardpipe.storage.cache.pins import Pin
+from shardpipe.storage.cache.quota import count_in
+from shardpipe.storage.locations.expand import Location
 from shardpipe.storage.sequential import look_up_all
 
 MIN_PARALLEL_BYTES = 32 << 20  # less is scanned sooner than a process starts
-_SERVE = f"import sys; sys.path = sys.argv[1:]; from {__name__} import serve; serve()"
+# Each shard begins with a seek. Where shards are small that counts, so a process scans several.
+SMALL_SHARD_BYTES = 64 << 20
+THREADS = 3
 
 
 def stamp(url: str, split: Split) -> str:
@@ -47,21 +47,28 @@ def stamp(url: str, split: Split) -> str:
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
 
-def stamps(urls: Sequence[str]) -> str:
-    """Text that changes whenever any of the shards may have."""
-    versions = look_up_all(list(filter(is_remote, urls)))
-    return "".join(stamp(url, "first") for url in urls) + "".join(map(str, versions))
+def pin_scans(cache_dir: Location | None = None) -> Pin:
+    """Hold this from before `scan_all` until its files have been read."""
+    return Pin(cache_folder("scans", cache_dir))
 
 
 def scan_all(
-    urls: Sequence[str], split: Split, workers: int, folder: Path | None = None
+    urls: Sequence[str],
+    split: Split,
+    workers: int,
+    cache_dir: Location | None = None,
+    outside: Path | None = None,
 ) -> list[Path]:
-    """The file of each shard's scan. Shards that an earlier run scanned are not read again."""
-    folder = folder or cache_folder("scans")
+    """The file of each shard's scan. Shards that an earlier run scanned are not read again.
+
+    The files are in the cache, unless a folder `outside` of it is given.
+    """
+    folder = outside or cache_folder("scans", cache_dir)
     paths = [folder / stamp(url, split) for url in urls]
     faulty = f".{fault_conditions()}"
     pairs = list(zip(urls, paths, strict=True))
-    _forget_changed({u: kept for u, p in pairs if is_remote(u) and (kept := _kept(p, faulty))})
+    remote = {url: _kept(path, faulty) for url, path in pairs if is_remote(url)}
+    _forget_changed({url: path for url, path in remote.items() if path})
     todo = {url: path for url, path in pairs if not _kept(path, faulty)}
     sizes = {url: os.path.getsize(url) if os.path.isfile(url) else 0 for url in todo}
     workers = min(workers, len(todo))
@@ -70,16 +77,27 @@ def scan_all(
         sizes, unit = dict.fromkeys(todo, 1), "shard"
     total = sum(sizes.values())
     if workers > 1 and (total >= MIN_PARALLEL_BYTES or unit != "B"):
-        done = _in_processes(todo, split, faulty, workers)
+        small = unit == "B" and total < SMALL_SHARD_BYTES * len(todo)
+        done = _in_processes(todo, split, faulty, workers, THREADS if small else 1)
     else:
         done = (_scan_to(url, split, path, faulty) for url, path in todo.items())
     with _Progress(total=total, unit=unit, unit_scale=True, leave=False, disable=None) as progress:
         for count, url in enumerate(done, 1):
             progress.set_description(f"{count:,}/{len(todo):,} shards", refresh=False)
             progress.update(sizes[url])
+            if not outside:
+                count_in(cache_dir, [_result(todo[url], faulty)])
     if len(todo) < len(urls):
         log.info(f"Scanned {len(todo):,} of {len(urls):,} shards; the others were scanned before.")
-    return [_kept(path, faulty) or path.with_suffix(".broken") for path in paths]
+    results = [_result(path, faulty) for path in paths]
+    with suppress(OSError):  # another user's files
+        for path in results:
+            os.utime(path)  # eviction goes by this
+    return results
+
+
+def _result(path: Path, faulty: str) -> Path:
+    return _kept(path, faulty) or path.with_suffix(".broken")
 
 
 def _kept(path: Path, faulty: str) -> Path | None:
@@ -90,13 +108,13 @@ def _kept(path: Path, faulty: str) -> Path | None:
 def _forget_changed(paths: dict[str, Path]) -> None:
     """Drop the scans of remote shards that have changed since, or have no version to tell by."""
     for url, now in zip(paths, look_up_all(list(paths)), strict=True):
-        part = ShardScan.load(paths[url])
-        if not part.version or now != (part.size, part.version):
+        result = ShardScan.load(paths[url])
+        if not result.version or now != (result.size, result.version):
             paths[url].unlink(missing_ok=True)
 
 
 class _Progress(tqdm):  # type: ignore[type-arg]
-    """Without the thread and the named semaphore that tqdm leaves behind for good."""
+    """A progress bar, without the thread and the named semaphore that tqdm leaves behind."""
 
     monitor_interval = 0
     _lock = threading.RLock()
@@ -105,91 +123,71 @@ class _Progress(tqdm):  # type: ignore[type-arg]
 def _scan_to(url: str, split: Split, path: Path, faulty: str) -> str:
     if _kept(path, faulty):  # another rank got here first
         return url
-    part = scan(url, split)
+    result = scan(url, split)
     # A broken shard goes under a name that no run looks for: its fault may be a passing one.
-    broken = any(fault.key is None for fault in part.faults)
-    part.save(path.with_suffix(".broken" if broken else faulty if part.faults else ""))
+    broken = any(fault.key is None for fault in result.faults)
+    if broken:
+        path = path.with_suffix(".broken")
+    elif result.faults:
+        path = path.with_suffix(faulty)
+    result.save(path)
     return url
 
 
-def _in_processes(todo: dict[str, Path], split: Split, faulty: str, workers: int) -> Iterator[str]:
-    scanners = [
-        subprocess.Popen(
-            [sys.executable, "-c", _SERVE, *map(str, sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            start_new_session=True,  # Ctrl-C is for the parent, which then stops them
-        )
-        for _ in range(workers)
-    ]
-    idle: SimpleQueue[subprocess.Popen[bytes]] = SimpleQueue()
-    for scanner in scanners:
-        idle.put(scanner)
+class _Task(NamedTuple):
+    """A shard to scan, in a form that pickles."""
 
-    def ask(url: str) -> str:
-        secret: Any = getattr(url, "secret", None)
-        failure = None
-        request = [url, callable(secret) or secret, split, str(todo[url]), faulty]
-        scanner = idle.get()
-        assert scanner.stdin and scanner.stdout
+    url: str
+    secret: str | bool | None  # True for a function of the caller's, which stays in the parent
+    path: Path
+
+
+def _in_processes(
+    todo: dict[str, Path], split: Split, faulty: str, workers: int, threads: int
+) -> Iterator[str]:
+    failures: dict[str, Exception] = {}  # of the caller's signer, by shard
+
+    def sign(url: str, signer: Any, name: str) -> object:
         try:
-            answer = _exchange(scanner.stdin, scanner.stdout, [pillow_settings(), *request])
-            while "sign" in answer:  # here, since the caller's function need not pickle
-                try:
-                    signed = {"url": _text_or_none(secret(answer["sign"]))}
-                except Exception as error:
-                    signed, failure = {}, error
-                answer = _exchange(scanner.stdin, scanner.stdout, signed)
-        except (BrokenPipeError, EOFError):
-            cause = "its scanner died, perhaps out of memory."
-            raise ShardpipeError(describe(url, None, cause)) from None
-        finally:
-            idle.put(scanner)
-        if answer["problem"]:
-            raise ShardpipeError(answer["problem"]) from failure
-        return url
+            signed = signer(name)
+        except Exception as error:
+            failures[url] = error
+            return _SignerFailed()
+        return str(signed) if isinstance(signed, str) else None
 
-    threads = ThreadPoolExecutor(workers)
-    try:
-        for future in as_completed([threads.submit(ask, url) for url in todo]):
-            yield future.result()
-    finally:
-        for scanner in scanners:
-            scanner.kill()
-        threads.shutdown(cancel_futures=True)
-        for scanner in scanners:
-            scanner.communicate()
-
-
-def _exchange(out: IO[bytes], back: IO[bytes], message: object) -> Any:
-    out.write(json.dumps(message).encode() + b"\n")
-    out.flush()
-    if not (line := back.readline()):
-        raise EOFError
-    return json.loads(line)
-
-
-def _text_or_none(value: object) -> str | None:
-    return value if isinstance(value, str) else None
-
-
-def serve() -> None:
-    """A scanner's life: one request a line, each answered with its problem or none."""
-    with open(sys.stdout.fileno(), "wb", buffering=0, closefd=False) as out:
-
-        def sign(url: str) -> Any:
-            """Fails, or returns what is no URL, if the parent's function did."""
-            return _exchange(out, sys.stdin.buffer, {"sign": url})["url"]
-
-        for line in sys.stdin.buffer:
-            settings, url, secret, split, path, faulty = json.loads(line)
-            adopt_pillow_settings(settings)
-            place = Address.of(url, sign if secret is True else secret) if is_remote(url) else url
-            problem = None
+    function = partial(_in_worker, pillow_settings(), split, faulty)
+    with ProcessPool(function, workers, threads) as pool:
+        urls = {}
+        for url, path in todo.items():
+            secret = getattr(url, "secret", None)
+            task = _Task(str(url), callable(secret) or secret, path)
+            urls[pool.submit(task, partial(sign, url, secret))] = url
+        for future in as_completed(urls):
+            url = urls[future]
             try:
-                _scan_to(place, split, Path(path), faulty)
+                future.result()
+            except WorkerDied:
+                cause = "its scanner died, perhaps out of memory."
+                raise ShardpipeError(describe(url, None, cause)) from None
             except ShardpipeError as error:
-                problem = str(error)
-            with suppress(BrokenPipeError):
-                out.write(json.dumps({"problem": problem}).encode() + b"\n")
+                raise error from failures.get(url)
+            yield url
+
+
+def _in_worker(settings: dict[str, Any], split: Split, faulty: str, task: _Task) -> None:
+    adopt_pillow_settings(settings)
+    url = task.url
+    if is_remote(url):
+        url = Address.of(url, _sign_in_parent if task.secret is True else task.secret or None)
+    _scan_to(url, split, task.path, faulty)
+
+
+class _SignerFailed(Exception):
+    """A stand-in for the error of the caller's signer, which need not pickle."""
+
+
+def _sign_in_parent(name: str) -> Any:
+    """Fails, or returns what is no URL, if the parent's function did."""
+    if isinstance(signed := ask_parent(str(name)), _SignerFailed):
+        raise signed
+    return signed
