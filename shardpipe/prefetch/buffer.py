@@ -45,34 +45,34 @@ class Buffer:
         found = [list(map(kind.__contains__, keys)) for kind in (self._large, self._small)]
         return np.where(large, *found).astype(np.bool_)
 
-    def put(self, key: int, data: Data) -> None:
-        """Called on any thread, for a member that is reserved."""
-        if len(data) >= MIN_LARGE_BYTES:
-            self._spool.write(self._large[key], data)
+    def put(self, key: int, start: int, data: Data) -> None:
+        """A piece of a member that is reserved. Any thread may call this."""
+        if (offset := self._large.get(key)) is not None:
+            self._spool.write(offset + start, data)
         else:
             self._small[key] = bytes(data)
 
     def hand_over(self, members: Members, *, spares: bool) -> Ints:
         """The offsets of a job's members in the spool. `spares` belong to the oldest job under way.
 
-        A damaged member was never put, so it fails its check where it is read.
+        A damaged member fails its check where it is read.
         """
         sizes, offsets = members["size"], np.zeros(len(members), np.int64)
         large = sizes >= MIN_LARGE_BYTES
         offsets[large] = list(map(self._large.pop, keys_of(members[large])))
-        places = list(zip(offsets[large].tolist(), sizes[large].tolist(), strict=True))
+        spans = list(zip(offsets[large].tolist(), sizes[large].tolist(), strict=True))
         if len(small := sizes[~large]):
             found = map(self._small.pop, keys_of(members[~large]))
             data = b"".join(map(bytes.ljust, found, small.tolist()))
             start = self._spool.reserve(len(data))
             self._spool.write(start, data)
             offsets[~large] = start + np.cumsum(small) - small
-            places.append((start, len(data)))
+            spans.append((start, len(data)))
         self.free += int(sizes.sum())
         if spares:
-            self._under_way[0] += places
+            self._under_way[0] += spans
         else:
-            self._under_way.append(places)
+            self._under_way.append(spans)
         return offsets
 
     def release_oldest(self) -> None:

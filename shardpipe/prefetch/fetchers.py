@@ -1,4 +1,4 @@
-"""The threads that wait on the store."""
+"""The threads that wait on the store or the disk."""
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -13,13 +13,17 @@ from shardpipe.waiting import WaitReason, join, wait_for
 
 THREADS = 32  # requests in flight for one rank
 
-_FETCHING = WaitReason("its samples to be fetched", "Check the store that holds the data.")
+_FETCHING = WaitReason(
+    "its samples to be fetched", "Check the store or the disk that holds the data."
+)
 
 Range = TypeVar("Range")
 
 
 @dataclass(slots=True, eq=False)
 class Request(Generic[Range]):
+    """A read that has been started, and how it ended."""
+
     range: Range
     done: bool = False
     error: Exception | None = None

@@ -9,6 +9,7 @@ of a window, so a reader that looks a window ahead can fetch them in one request
    comes free, so the next window arrives while this one is trained on.
 4. A run may stop at an epoch's end, so `worth_risking` holds back most reads of the next epoch.
    `opening` then picks what its first steps lack, to be read without the neighbours.
+5. A run's first batch is read that way too, if `delays_start` says that it would wait for others.
 
 A read that is due starts whatever 3 and 4 say. That keeps to the bound on memory, since no read
 holds a member from beyond the horizon.
@@ -146,11 +147,16 @@ def worth_risking(reads: Reads, epoch: int, used: float, risked: int) -> int:
     return int(beyond.searchsorted(max(allowed, 0), "right"))
 
 
-def opening(reads: Reads, start: int, room: int) -> tuple[Reads, Reads]:
-    """Short reads for the first steps of the epoch that begins at step `start`, and the rest."""
-    steps, sizes = reads.members["step"], reads.members["size"]
-    totals = np.cumsum([sizes[steps == start + step].sum() for step in range(OPENING_STEPS)])
-    taken = steps < start + totals.searchsorted(room, "right")
+def delays_start(due: Ints, own_bytes: int) -> bool:
+    """Whether reads of these sizes would keep a run's first batch waiting for others' bytes."""
+    return int(due.sum()) - own_bytes > max(own_bytes, MAX_READ_BYTES)
+
+
+def opening(reads: Reads, start: int, room: int, steps: int = OPENING_STEPS) -> tuple[Reads, Reads]:
+    """Short reads for the first steps of the run or epoch that begins at `start`, and the rest."""
+    due, sizes = reads.members["step"], reads.members["size"]
+    totals = np.cumsum([sizes[due == start + step].sum() for step in range(steps)])
+    taken = due < start + totals.searchsorted(room, "right")
     return join(reads.members[taken]), reads.without(taken)
 
 

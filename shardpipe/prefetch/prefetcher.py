@@ -2,7 +2,7 @@
 
 import pickle
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import repeat
 from typing import NamedTuple
@@ -22,8 +22,11 @@ from shardpipe.storage.spool import SPOOLED, Spool
 
 SPARE_STEP = -1  # of a job with spares, which no plan foresees
 
-# Reads neighbours as one range, and yields the index and bytes of each sound one that is wanted.
-ReadRange = Callable[[Members, NDArray[np.bool_]], Iterable[tuple[int, Data]]]
+# Reads neighbours as one range, and yields pieces of those that are wanted: each with its member's
+# index, and how far into that member it begins.
+ReadRange = Callable[[Members, NDArray[np.bool_]], Iterable[tuple[int, int, Data]]]
+# The shards whose members are to be fetched, with the number by which `ReadRange` knows each.
+Numbers = Mapping[Shard, int]
 
 
 class Upcoming(NamedTuple):
@@ -31,38 +34,40 @@ class Upcoming(NamedTuple):
 
     position: Position
     job: Job
+    shards: Numbers
     window: int  # the steps over which the neighbours of its samples are spread
     epoch_length: int  # in steps
 
 
 class Limits(NamedTuple):
+    """The room that one process has to read ahead."""
+
     memory: int  # bytes that may wait in this process
     disk: int | None = None  # bytes that may wait in a disk cache behind `ReadRange`, if it has one
     stride: int = 1  # we make one in so many steps; DataLoader workers that share the disk the rest
 
 
 class _Range(NamedTuple):
+    """Neighbours that are read together."""
+
     members: Members
     wanted: NDArray[np.bool_]  # False for a member that only goes to the disk cache
 
 
 class Prefetcher:
-    """Fetches the members that lie in `shards` into the spool, before their step is due.
+    """The read-ahead of one process. It fetches members into the spool before their job is due.
 
-    A member's field "shard" is its index in `shards`. Members of other shards stay where they are.
+    Each job says which shards to fetch from. Members of other shards stay where they are.
     """
 
     def __init__(
         self,
-        shards: Sequence[Shard],
         read: ReadRange,
         spool: Spool,
         limits: Limits,
         on_short: Callable[[int], None],
     ) -> None:
         self.limits = limits
-        self._numbers = {shard: number for number, shard in enumerate(shards)}
-        self._to_spool = dict.fromkeys(shards, SPOOLED)
         room = max(limits.memory * limits.stride, limits.disk or 0)
         self._queue = ReadQueue(room, on_short)
         self._buffer = Buffer(spool, limits.memory)
@@ -103,9 +108,9 @@ class Prefetcher:
             return queued.step.epoch <= epoch
         return all(r.done and not r.error for r in self._requests.get(queued.number, ()))
 
-    def with_spares(self, job: Job) -> Job:
+    def with_spares(self, job: Job, shards: Numbers) -> Job:
         """Fetch at once the spares of the oldest job under way."""
-        job, members = self._diverted(job)
+        job, members = _diverted(job, shards)
         members["step"] = SPARE_STEP
         return self._placed(job, members, spares=True)
 
@@ -118,21 +123,10 @@ class Prefetcher:
         self._buffer.close()
 
     def _admit(self, upcoming: Upcoming) -> Step:
-        position, job, window, epoch_length = upcoming
-        job, members = self._diverted(job)
+        position, job, shards, window, epoch_length = upcoming
+        job, members = _diverted(job, shards)
         self._waiting.append(pickle.dumps((position, job)))
         return Step(members, len(job.rows), position.epoch, window, epoch_length)
-
-    def _diverted(self, job: Job) -> tuple[Job, Members]:
-        """The job with the spool in place of our shards, and the members that this leaves to us."""
-        extents = job.rows.extents()
-        members = np.zeros(len(extents.sizes), MEMBER)
-        members["shard"] = list(map(self._numbers.get, extents.shards, repeat(-1)))
-        members["offset"], members["size"], members["crc"] = extents[1:]
-        members["cell"] = np.arange(len(members))
-        shards = list(map(self._to_spool.get, extents.shards, extents.shards))
-        job = job._replace(rows=job.rows.moved(extents._replace(shards=shards)))
-        return job, members[(members["shard"] >= 0) & (members["size"] > 0)]
 
     def _start(self, reads: list[Members]) -> None:
         for members in reads:
@@ -159,7 +153,19 @@ class Prefetcher:
         return job._replace(rows=job.rows.moved(extents._replace(offsets=offsets.tolist())))
 
 
+def _diverted(job: Job, numbers: Numbers) -> tuple[Job, Members]:
+    """The job with the spool in place of some shards, and the members that this leaves to us."""
+    extents = job.rows.extents()
+    found = list(map(numbers.get, extents.shards, repeat(-1)))
+    members = np.zeros(len(found), MEMBER)
+    members["shard"], members["cell"] = found, np.arange(len(members))
+    members["offset"], members["size"], members["crc"] = extents[1:]
+    shards = [own if n < 0 else SPOOLED for own, n in zip(extents.shards, found, strict=True)]
+    job = job._replace(rows=job.rows.moved(extents._replace(shards=shards)))
+    return job, members[(members["shard"] >= 0) & (members["size"] > 0)]
+
+
 def _fetch(read: ReadRange, buffer: Buffer, range: _Range) -> None:
     keys = keys_of(range.members)
-    for index, data in read(*range):
-        buffer.put(keys[index], data)
+    for index, start, data in read(*range):
+        buffer.put(keys[index], start, data)

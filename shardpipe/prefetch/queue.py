@@ -31,6 +31,8 @@ class Step(NamedTuple):
 
 
 class Queued(NamedTuple):
+    """A batch that has come into view."""
+
     number: int  # counted from 0, as in the members' field "step"
     step: Step
     size: int  # of its members, in bytes
@@ -38,7 +40,7 @@ class Queued(NamedTuple):
 
 
 class ReadQueue:
-    """Says which reads to start at each step, so that at most `memory` bytes wait.
+    """The reads to come. It says which to start for each batch, so that at most `memory` bytes wait.
 
     `on_short` is told how much memory long reads would take, when there is far less than that.
     """
@@ -83,8 +85,12 @@ class ReadQueue:
 
     def take_due(self) -> list[Members]:
         """The reads that the next step cannot do without."""
-        number = self._planned[0].number
-        return self._take(int(self._reads.steps.searchsorted(number, "right")))
+        number, _, size, _ = self._planned[0]
+        due = int(self._reads.steps.searchsorted(number, "right"))
+        if number == 0 and planner.delays_start(self._reads.sizes[:due], size):
+            taken, self._reads = planner.opening(self._reads, 0, size, steps=1)
+            return self._count(taken)
+        return self._take(due)
 
     def take_early(self, epoch: int) -> list[Members]:
         """The reads to start before they are due, while the trainer is in `epoch`."""

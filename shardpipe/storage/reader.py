@@ -3,11 +3,12 @@
 import os
 import resource
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from itertools import repeat
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from zlib_ng.zlib_ng import crc32
 
@@ -25,11 +26,12 @@ if TYPE_CHECKING:
 MAX_OPEN_FILES = 128  # over all readers of a process, and at most a quarter of its limit
 HEADER = 512  # the bytes of the tar header before each member
 
+T = TypeVar("T")
 _DESCRIPTOR = attrgetter("descriptor")
 
 
 class _OpenFile:
-    """Closes with its last reference, so that a file evicted during another thread's read lasts."""
+    """An open shard. It closes with its last reference, so one evicted during a read lasts."""
 
     def __init__(self, unpacked: UnpackedShards | None, shard: Shard) -> None:
         self.descriptor = unpacked.open(shard) if unpacked and shard.digest else shard.open()
@@ -73,7 +75,7 @@ _shards = _OpenShards()
 
 
 class Reader:
-    """Reads the members of a stream's shards. Any number of threads may read at once."""
+    """The reader of a stream's members. Any number of threads may use it at once."""
 
     def __init__(self, unpacked: UnpackedShards | None, spool: Spool | None = None) -> None:
         self.unpacked, self.spool = unpacked, spool
@@ -121,16 +123,8 @@ class Reader:
         shard = extent.shard
         if not isinstance(file := _shards.get(self, shard), _OpenFile) or shard.digest:
             return
-        header, stated = self._bytes(shard, extent.offset - HEADER, HEADER), None
-        with suppress(ValueError):
-            stated = int(header[124:136].strip(b"\0 "), 8)  # the member's size
-        if os.fstat(file.descriptor).st_mtime_ns != file.modified:
-            cause = "was written to while it was in use"
-        elif stated != extent.size:
-            cause = f"no longer has the tar header that it had at byte {extent.offset - HEADER:,}"
-        else:
-            return
-        raise ShardpipeError(describe(shard.url, None, f"{cause}. {REINDEX}"))
+        header = self._bytes(shard, extent.offset - HEADER, HEADER)
+        check_unchanged(extent, header, os.fstat(file.descriptor).st_mtime_ns != file.modified)
 
     def close(self) -> None:
         _shards.close()
@@ -154,9 +148,37 @@ class Reader:
             file: Any = _shards.get(self, shard)
             return os.pread(file.descriptor, size, offset)
 
-        try:
-            return with_retries(shard.url, attempt, _shards.close)
-        except OSError as error:
-            place = f" ({error.filename})" if error.filename else ""
-            cause = f"cannot be read: {error.strerror}{place}."
-            raise ShardpipeError(describe(shard.url, None, cause)) from None
+        return persistently(shard, attempt, _shards.close)
+
+
+def most_open() -> int:
+    """The shards that this process may keep open."""
+    return _shards.most
+
+
+def close_shards() -> None:
+    _shards.close()
+
+
+def persistently(shard: Shard, attempt: Callable[[], T], reopen: Callable[[], object]) -> T:
+    """Read from a local shard, until a passing fault is over. Any other is a `ShardpipeError`."""
+    try:
+        return with_retries(shard.url, attempt, reopen)
+    except OSError as error:
+        path = f" ({error.filename})" if error.filename else ""
+        cause = f"cannot be read: {error.strerror}{path}."
+        raise ShardpipeError(describe(shard.url, None, cause)) from None
+
+
+def check_unchanged(extent: Extent, header: bytes, written_to: bool) -> None:
+    """Given the tar header before a member that failed its check: raises if the shard changed."""
+    stated = None
+    with suppress(ValueError):
+        stated = int(header[124:136].strip(b"\0 "), 8)  # the member's size
+    if written_to:
+        cause = "was written to while it was in use"
+    elif stated != extent.size:
+        cause = f"no longer has the tar header that it had at byte {extent.offset - HEADER:,}"
+    else:
+        return
+    raise ShardpipeError(describe(extent.shard.url, None, f"{cause}. {REINDEX}"))

@@ -1,4 +1,4 @@
-"""A shard as it was when indexed, and a member's place in it."""
+"""A shard as it was when indexed, and a member's extent in it."""
 
 import errno
 import os
@@ -20,6 +20,8 @@ class OutOfFiles(ShardpipeError):
 
 
 class Shard(NamedTuple):
+    """One tar file."""
+
     url: str  # a path, or an `Address`
     size: int  # of the file; 0 if its source does not say
     unpacked_size: int = 0  # of the tar inside, if the shard is read from a copy
@@ -56,6 +58,8 @@ class Shard(NamedTuple):
 
 
 class Extent(NamedTuple):
+    """Where a member's bytes are."""
+
     shard: Shard
     offset: int  # in the unpacked tar
     size: int
@@ -70,7 +74,7 @@ class Extent(NamedTuple):
 
 
 class Extents(NamedTuple):
-    """Many of them, as columns."""
+    """Many extents, as columns."""
 
     shards: list[Shard]
     offsets: list[int]

@@ -1,6 +1,6 @@
 """A file in memory, in which fetched members wait. Workers read it as they read a local shard.
 
-Its places are used again and again, since a fresh page costs the kernel more than filling it does.
+Its pages are used again and again, since a fresh page costs the kernel more than filling it does.
 """
 
 import os
@@ -26,7 +26,7 @@ def nameless_file() -> int:
 
 
 class Spool:
-    """One thread reserves and releases. Any may write, and any process that has it may read."""
+    """A file in memory. One thread reserves its space, any may write, and any process may read."""
 
     def __init__(self, inherited: Any = None) -> None:
         self.descriptor: int = inherited.detach() if inherited else nameless_file()

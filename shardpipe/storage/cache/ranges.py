@@ -27,6 +27,8 @@ Fetch = Callable[[Sequence[Extent]], Iterable[tuple[Extent, Data]]]
 
 
 class _Entry(NamedTuple):
+    """The file that holds one range of a shard."""
+
     start: int
     stop: int
     folder: Path
@@ -37,6 +39,8 @@ class _Entry(NamedTuple):
 
 
 class RangeCache:
+    """A folder of fetched ranges within a quota, which any number of processes may share."""
+
     def __init__(self, quota: Quota) -> None:
         self.quota = quota
         self._warned = False

@@ -14,16 +14,18 @@ from shardpipe.storage.cache.quota import Quota
 from shardpipe.storage.cache.ranges import RangeCache
 from shardpipe.storage.cache.unpacked import UnpackedShards, quota_for
 from shardpipe.storage.locations.expand import Location
+from shardpipe.storage.pieces import Piece, pieces_of
 from shardpipe.storage.pipe import command_of
 from shardpipe.storage.remote.objects import Object, probe_all
 from shardpipe.storage.retry import Retrier
 from shardpipe.storage.shard import REINDEX, Data, Extent, Shard
 
 MAX_PROBES = 16  # of one host's shards, at the start; every other is checked when it is read
+TRIES = 2  # what fails its check once may have been damaged on the way
 
 
 class RemoteShards:
-    """Making one checks the stores, and reserves disk for all shards that cannot seek.
+    """A stream's shards in stores. Making one checks them, and reserves disk for any copies.
 
     `shards` may include local ones, so that one reservation, `unpacked`, serves them too.
     """
@@ -91,10 +93,25 @@ class RemoteShards:
             else:
                 yield from ((extent, data) for extent, data in fetch(extents) if extent in wanted)
 
+    def pieces(
+        self, extents: Sequence[Extent], wanted: Container[Extent], retrier: Retrier
+    ) -> Iterator[Piece]:
+        """As `read`, with no wait for a whole member. So a damaged one may be passed on too."""
+        url = extents[0].shard.url
+        if self.cache or url in self._copies:
+            yield from ((extent, 0, data) for extent, data in self.read(extents, wanted, retrier))
+            return
+        source = self._objects[url]
+        with _reporting_absence(url):
+            for _ in range(TRIES):
+                if not (extents := (yield from pieces_of(extents, partial(source.parts, retrier)))):
+                    return
+        self._check_age(source)
+
     def _fetch(
         self, source: Object, retrier: Retrier, extents: Sequence[Extent]
     ) -> Iterator[tuple[Extent, Data]]:
-        for _ in range(2):  # what fails its check once may have been damaged on the way
+        for _ in range(TRIES):
             failed = []
             parts = source.parts(retrier, [(extent.offset, extent.end) for extent in extents])
             for extent, data in zip(extents, parts, strict=True):
