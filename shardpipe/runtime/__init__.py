@@ -1,10 +1,12 @@
 """Jobs go in, batches come out in the same order, made ahead on threads or in processes.
 
-pipeline  the one way from jobs to batches, for `Loader`, a bare stream and `bucket_batches`
-jobs      where a pipeline's jobs come from; `shards` gives those of a stream, fetched if remote
-maker     reads and decodes on threads, in the trainer's process or in a worker's
-workers/  the worker processes, and how batches come back from them
-buffers   memory for batches, used again
-pinning   batches copied to page-locked memory
-counters  what was handed over and what was skipped, with the limit on that
+pipeline    the one way from jobs to batches, for `Loader`, a bare stream and `bucket_batches`
+jobs        where a pipeline's jobs come from; `shards` gives those of a stream
+prefetched  those jobs, read ahead in long ranges from a store or a slow disk
+maker       reads and decodes on threads, in the trainer's process or in a worker's
+bulk        keeps batches of large, undecoded members away from the workers
+workers/    the worker processes, and how batches come back from them
+buffers     memory for batches, used again
+pinning     batches copied to page-locked memory
+counters    what was handed over and what was skipped, with the limit on that
 """

@@ -14,6 +14,7 @@ from torch.utils.data import get_worker_info
 from shardpipe.decode.draft import BatchResult
 from shardpipe.decode.recipe import Recipe
 from shardpipe.machine import default_threads
+from shardpipe.runtime.bulk import WorkersOrThreads, is_bulk
 from shardpipe.runtime.jobs import Jobs
 from shardpipe.runtime.maker import BatchMaker, Finish
 from shardpipe.runtime.pinning import pinner
@@ -30,7 +31,7 @@ _TRANSFORM = WaitReason(
 )
 
 Batches = Generator[Any, None, None]
-Executor = BatchMaker | Workers
+Executor = BatchMaker | WorkersOrThreads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +64,7 @@ class Pipeline:
         self._executor: Executor
         if settings.workers:  # their batches are pinned as they arrive, on a thread
             self._hand_over = pinner(False)
-            self._executor = Workers(
+            workers = Workers(
                 new_maker,
                 count=settings.workers,
                 prefetch=settings.prefetch,
@@ -71,6 +72,7 @@ class Pipeline:
                 arrive=pin,
                 timeout=settings.timeout,
             )
+            self._executor = WorkersOrThreads(workers, new_maker(), recipe, pin)
         else:
             self._hand_over, self._executor = pin, new_maker()
         self._ahead = settings.prefetch * max(1, settings.workers)
@@ -102,7 +104,7 @@ class _Run:
     """One sequence of jobs on its way through an executor."""
 
     def __init__(self, jobs: Jobs, executor: Executor, recipe: Recipe, watch: Watch) -> None:
-        self._jobs, self._executor, self._skip, self._watch = jobs, executor, recipe.skip, watch
+        self._jobs, self._executor, self._recipe, self._watch = jobs, executor, recipe, watch
         self._under_way: deque[tuple[Job, Finish]] = deque()
 
     def batches(self, ahead: int) -> Batches:
@@ -111,7 +113,8 @@ class _Run:
         with closing(self._jobs), self._watch.warning():
             while job := self._waited(partial(next, coming, None)):
                 under_way.append((job, self._executor.start(job)))
-                while under_way and (not self._jobs.ready() or len(under_way) > ahead):
+                most = 1 if is_bulk(job, self._recipe) else ahead  # more would only take memory
+                while under_way and (not self._jobs.ready() or len(under_way) > most):
                     yield from self._finish_oldest()
             while under_way:
                 yield from self._finish_oldest()
@@ -125,7 +128,7 @@ class _Run:
             result = self._with_spares(job, result)
         self._jobs.finished(job)
         self._jobs.counters.add_rejected(job, result.rejected)
-        self._jobs.counters.add_failures(failures, self._skip)
+        self._jobs.counters.add_failures(failures, self._recipe.skip)
         self._watch.reset()
         made = [] if result.failures else [result.batch]
         return (made.pop() for _ in range(len(made)))

@@ -15,6 +15,8 @@ SLACK_BYTES = 1 << 12  # between views, always worth sending to keep them togeth
 
 
 class _View(NamedTuple):
+    """A tensor, and the bytes that it spans."""
+
     start: int  # bytes into its storage
     stop: int
     number: int
@@ -25,18 +27,18 @@ def dumps(
     value: object,
     in_band: Callable[[pickle.PickleBuffer], bool],
     is_shared: Callable[[Bytes], bool],
-) -> bytes:
-    """`is_shared` says whether memory can be sent with no copy."""
-    body = io.BytesIO()
+) -> list[bytes]:
+    """A pickle in parts. `is_shared` says whether memory can be sent with no copy."""
+    body = _Parts()
     pickler = _Pickler(body)
     pickler.dump(value)
     blocks = [_block(views) for views in _groups(pickler.tensors, is_shared)]
     table = pickle.dumps((blocks, pickler.buffers), protocol=5, buffer_callback=in_band)
-    return b"".join([table, body.getbuffer()])
+    return [table, *body]
 
 
-def loads(data: bytes, buffers: Sequence[Bytes]) -> Any:
-    file = io.BytesIO(data)
+def loads(data: bytes | Bytes, buffers: Sequence[Bytes]) -> Any:
+    file = io.BufferedReader(_Memory(data))
     blocks, others = pickle.load(file, buffers=buffers)
     tensors = {}
     for block, layouts in blocks:
@@ -46,10 +48,31 @@ def loads(data: bytes, buffers: Sequence[Bytes]) -> Any:
     return _Unpickler(file, tensors, others).load()
 
 
-class _Pickler(pickle.Pickler):
-    """Leaves out tensors and other buffers. `persistent_id` would cost a call for every string."""
+class _Parts(list[bytes]):
+    """A file for a pickler, which hands over each large `bytes` as it is, with no copy."""
 
-    def __init__(self, file: io.BytesIO) -> None:
+    write = list.append
+
+
+class _Memory(io.RawIOBase):
+    """A file for an unpickler. `io.BytesIO` would begin with a copy."""
+
+    def __init__(self, data: bytes | Bytes) -> None:
+        self._rest = memoryview(data)  # type: ignore[arg-type]
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        part, self._rest = self._rest[: len(buffer)], self._rest[len(buffer) :]
+        buffer[: len(part)] = part
+        return len(part)
+
+
+class _Pickler(pickle.Pickler):
+    """A pickler that leaves out tensors and buffers. `persistent_id` costs a call for each string."""
+
+    def __init__(self, file: _Parts) -> None:
         self.tensors: list[torch.Tensor] = []
         self.buffers: list[pickle.PickleBuffer] = []
         super().__init__(file, protocol=5, buffer_callback=self.buffers.append)
@@ -67,7 +90,9 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, tensors: dict[int, torch.Tensor], buffers: Any) -> None:
+    """An unpickler that puts the tensors back."""
+
+    def __init__(self, file: Any, tensors: dict[int, torch.Tensor], buffers: Any) -> None:
         super().__init__(file, buffers=buffers)
         self._tensors = tensors
 

@@ -10,6 +10,7 @@ import os
 import pickle
 import threading
 from collections import deque
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from shardpipe.runtime.workers.slabs import Slab
 from shardpipe.storage.spool import nameless_file
 
 MIN_SHARED_BYTES = 1 << 16  # anything smaller goes down the pipe
+MIN_SHARED_PICKLE_BYTES = 1 << 20  # the same for all that is not a tensor, such as bytes
 
 Span = tuple[int, int, int]  # slab, offset, size
 Return = tuple[int, bool]  # a slab, and whether it is retired
@@ -57,27 +59,36 @@ class Sender:
         spans: list[Span] = []
         lent: dict[int, tuple[_SharedMemory, Bytes]] = {}
 
+        def lend(data: Bytes) -> bool:
+            if found := self._locate(data):
+                slab, whole, offset = found
+                lent[slab.number] = slab, whole
+                spans.append((slab.number, offset, len(data)))
+            return bool(found)
+
+        def lend_copy(parts: Sequence[Any]) -> bool:
+            copy, start = self.buffers.allocate(sum(map(len, parts))), 0
+            if not lend(copy):
+                return False
+            for part in parts:
+                copy[start : start + len(part)] = np.frombuffer(part, np.uint8)
+                start += len(part)
+            return True
+
         def in_band(buffer: pickle.PickleBuffer) -> bool:
             data = np.frombuffer(buffer.raw(), np.uint8)
-            if len(data) < MIN_SHARED_BYTES:
-                return True
-            if not (found := self._locate(data)):
-                copy = self.buffers.allocate(len(data))
-                if not (found := self._locate(copy)):
-                    return True
-                copy[:] = data
-            slab, whole, offset = found
-            lent[slab.number] = slab, whole
-            spans.append((slab.number, offset, len(data)))
-            return False
+            return len(data) < MIN_SHARED_BYTES or not (lend(data) or lend_copy([data]))
 
         try:
-            body = tensors.dumps(value, in_band, lambda data: bool(self._locate(data)))
+            parts = tensors.dumps(value, in_band, lambda data: bool(self._locate(data)))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise ShardpipeError(
                 f"A batch cannot leave its loader worker: {error}. Let the transforms return "
                 "values that can be pickled, or pass num_workers=0."
             ) from error
+        # An empty body says that the pickle itself is the last span.
+        large = sum(map(len, parts)) >= MIN_SHARED_PICKLE_BYTES
+        body = b"" if large and lend_copy(parts) else b"".join(parts)
         self._lent |= lent
         new = {number: self._unsent.pop(number) for number in lent if number in self._unsent}
         self._channel.send(pickle.dumps((list(new), spans)))
@@ -132,7 +143,8 @@ class Receiver:
             number: self._slabs[number].lend(partial(self._done_with.append, number))
             for number in {number for number, _, _ in spans}
         }
-        return tensors.loads(body, [wholes[n][at : at + size] for n, at, size in spans])
+        buffers = [wholes[number][at : at + size] for number, at, size in spans]
+        return tensors.loads(body or buffers.pop(), buffers)
 
     def returns(self) -> list[Return]:
         """The slabs to give back with the next job."""
