@@ -30,6 +30,9 @@ BENCHMARKS = {  # name: its function in cases/, and what it measures
     "remote-cost": ("remote_cost:run", "the requests and bytes that a rank asks of a store"),
     "remote-speed": ("remote_speed:run", "a store 50 ms away, against local files"),
     "remote-waits": ("remote_waits:run", "a trainer's longest waits for a batch"),
+    "slow-link": ("slow_link:run", "the first batch over a link of 20 MB/s"),
+    "slow-disk": ("slow_disk:run", "a mount with 20 ms a seek, against webdataset and no delay"),
+    "large-members": ("large_members:run", "CPU time and memory with members of 50 MB"),
     "validation": ("validation:run", "many short passes, with training in between"),
     "scale": ("scale:run", "one rank of 1,024, on up to 100 million samples"),
 }
@@ -68,7 +71,7 @@ def _parser(usage: str, description: str | None) -> argparse.ArgumentParser:
 
 
 def _names() -> argparse.ArgumentParser:
-    lines = [f"  {name:14}{about}" for name, (_, about) in BENCHMARKS.items()]
+    lines = [f"  {name:15}{about}" for name, (_, about) in BENCHMARKS.items()]
     parser = _parser("", "\n".join([__doc__, "", *lines]))
     parser.add_argument("name", choices=BENCHMARKS, metavar="NAME", help="see NAME --help")
     return parser

@@ -6,9 +6,10 @@ One shard of photos has as many names as are needed, so 64 ranks take no more di
 import multiprocessing
 import os
 import re
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
@@ -21,6 +22,7 @@ from tools.benchmark.internals import index_copies
 BATCH = 32
 SHARD_SAMPLES = 800
 DELAY = 0.05  # seconds
+PACKET_BYTES = 1 << 16  # that one request sends in its turn on a slow link
 PLACES = LOCAL, REMOTE = "Local", "HTTP, 50 ms"
 HEAD = (
     b"HTTP/1.1 206 Partial Content\r\nContent-Range: bytes %d-%d/%d\r\nContent-Length: %d\r\n"
@@ -61,14 +63,25 @@ class Store:
         return now
 
 
-@contextmanager
-def serving(scratch: Path, photos: Path, delay: float = DELAY) -> Iterator[Store]:
+def write_photo_shard(scratch: Path, photos: Path) -> Path:
     shard, paths = scratch / "shard.tar", islice(cycle(find_jpegs(photos)), SHARD_SAMPLES)
     samples = ({"jpg": path.read_bytes(), "txt": path.stem.encode()} for path in paths)
     write_tar(shard, ((f"{number:05}", sample) for number, sample in enumerate(samples)))
+    return shard
+
+
+def serving(
+    scratch: Path, photos: Path, delay: float = DELAY, rate: float | None = None
+) -> AbstractContextManager[Store]:
+    return serving_shard(write_photo_shard(scratch, photos), delay, rate)
+
+
+@contextmanager
+def serving_shard(shard: Path, delay: float = DELAY, rate: float | None = None) -> Iterator[Store]:
+    """`rate` is the bytes a second of a link that all requests share."""
     spawn = multiprocessing.get_context("spawn")
     counts, port = spawn.Array("q", 2), spawn.SimpleQueue()
-    process = spawn.Process(target=_serve, args=(shard, delay, counts, port), daemon=True)
+    process = spawn.Process(target=_serve, args=(shard, delay, rate, counts, port), daemon=True)
     process.start()
     try:
         yield Store(shard, f"http://127.0.0.1:{port.get()}", counts)
@@ -76,9 +89,22 @@ def serving(scratch: Path, photos: Path, delay: float = DELAY) -> Iterator[Store
         process.kill()
 
 
-def _serve(shard: Path, delay: float, counts: Any, port: Any) -> None:
+def _serve(shard: Path, delay: float, rate: float | None, counts: Any, port: Any) -> None:
     """As little of HTTP as will do: unlike a real store, it runs on the cores that are measured."""
     size, file = shard.stat().st_size, os.open(shard, os.O_RDONLY)
+    link = threading.Lock()
+
+    def take_turn(wanted: int) -> int:
+        """Wait for the link, and return how many of the bytes may be sent."""
+        if rate:
+            with link:
+                time.sleep((wanted := min(wanted, PACKET_BYTES)) / rate)
+        return wanted
+
+    def count(requests: int, sent: int) -> None:
+        with counts.get_lock():
+            counts[0] += requests
+            counts[1] += sent
 
     class Handler(StreamRequestHandler):
         disable_nagle_algorithm = True
@@ -86,13 +112,14 @@ def _serve(shard: Path, delay: float, counts: Any, port: Any) -> None:
         def handle(self) -> None:
             while asked := re.search(rb"bytes=(\d+)-(\d+)", self.connection.recv(4096)):
                 start, stop = int(asked[1]), min(int(asked[2]) + 1, size)
-                with counts.get_lock():
-                    counts[0] += 1
-                    counts[1] += stop - start
+                count(1, 0)
                 time.sleep(delay)
                 self.wfile.write(HEAD % (start, stop - 1, size, stop - start))
                 while start < stop:
-                    start += os.sendfile(self.connection.fileno(), file, start, stop - start)
+                    count(0, allowed := take_turn(stop - start))
+                    end = start + allowed
+                    while start < end:
+                        start += os.sendfile(self.connection.fileno(), file, start, end - start)
 
     class Server(ThreadingTCPServer):
         request_queue_size = 256

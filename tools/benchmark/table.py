@@ -35,7 +35,7 @@ class Row:
         return not (self.skipped or self.failed)
 
     def figures(self, name: str) -> list[float]:
-        return [run[name] for run in self.runs]
+        return [run[name] for run in self.runs if name in run]
 
     def record(self) -> dict[str, Any]:
         return self.settings | {"runs": self.runs, "skipped": self.skipped, "failed": self.failed}
