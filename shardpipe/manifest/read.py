@@ -90,11 +90,13 @@ class Manifest:
     def keys(self, samples: Ints) -> list[str]:
         starts, ends = self._key_ends[samples - 1], self._key_ends[samples]
         starts[samples == 0] = 0
-        base, tables = self._keys_at, self._tables
-        return [
-            str(tables[base + start : base + end], "utf-8", "surrogateescape")
-            for start, end in zip(starts.tolist(), ends.tolist(), strict=True)
-        ]
+        # One gather and one decoding for all, with a NUL after each, which no name in a tar holds.
+        lengths = (ends - starts).astype(np.int64) + 1
+        stops = lengths.cumsum()
+        wanted = np.repeat(ends.astype(np.int64) + 1 - stops, lengths) + np.arange(lengths.sum())
+        text = self._key_text.take(wanted, mode="clip")
+        text[stops - 1] = 0
+        return str(text.data, "utf-8", "surrogateescape").split("\0")[:-1]
 
     def shard_numbers(self, samples: Ints) -> Ints:
         return self._shard_ends.searchsorted(samples, "right")
@@ -119,10 +121,9 @@ class Manifest:
                 if column is not None:
                     columns[i, where] = column[rows]
         columns[2] *= TAR_BLOCK
-        chosen, shards, offsets, sizes, crcs = columns.tolist()
-        names = [None, *choices]
-        extents = Extents([self.shards[shard] for shard in shards], offsets, sizes, crcs)
-        return [names[number] for number in chosen], extents
+        offsets, sizes, crcs = columns[2:].tolist()
+        extents = Extents(self._shard_array[columns[1]].tolist(), offsets, sizes, crcs)
+        return np.array([None, *choices], object)[columns[0]].tolist(), extents
 
     def find(self, key: str) -> Ints:
         """The samples with a key. Keys differ most at their ends, so compare from there."""
@@ -188,7 +189,8 @@ class Manifest:
 
         self.dataset, self.block = _hex(head["dataset"]), head["block"]
         self._key_ends = column(head["keys"]["end"])
-        self._key_bytes = column(head["keys"]["text"]).nbytes
+        self._key_text = column(head["keys"]["text"]).view(np.uint8)
+        self._key_bytes = len(self._key_text)
         self._keys_at = int(head["keys"]["text"].rpartition(" ")[2])
         self._shape_ranks = column(head["shapes"]["rank"])
         self.shape_sides = column(head["shapes"]["sides"]).reshape(len(self._shape_ranks), -1)
@@ -205,6 +207,7 @@ class Manifest:
 
     def _list_shards(self, entries: list[Mapping[str, Any]]) -> None:
         self.shards = self._locate(entries)
+        self._shard_array = np.fromiter(self.shards, object, len(self.shards))
         self.shard_samples = np.array([entry["samples"] for entry in entries], np.int64)
         self.shard_used = (self.shard_samples > 0) | [bool(e.get("joined")) for e in entries]
         self.compressed_shards = sum(bool(entry.get("compression")) for entry in entries)

@@ -3,8 +3,9 @@ object for each would be the largest cost."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import chain
+from operator import iadd
 from typing import Any, NamedTuple, cast
 
 from shardpipe.geometry import Size
@@ -94,7 +95,7 @@ class Rows(Sequence[Row]):
         """Where all members are, column after column. One that a sample lacks has size 0."""
         parts: list[Any] = [column.contents for column in self.columns.values()]
         fields = range(len(Extents._fields))
-        return Extents(*(list(chain.from_iterable(part[i] for part in parts)) for i in fields))
+        return Extents(*(reduce(iadd, (part[i] for part in parts), []) for i in fields))
 
     def moved(self, extents: Extents) -> "Rows":
         """The same rows with their members at `extents` instead, and no secret in their URLs."""

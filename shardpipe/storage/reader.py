@@ -6,8 +6,6 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
-from itertools import repeat
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from zlib_ng.zlib_ng import crc32
@@ -27,7 +25,6 @@ MAX_OPEN_FILES = 128  # over all readers of a process, and at most a quarter of 
 HEADER = 512  # the bytes of the tar header before each member
 
 T = TypeVar("T")
-_DESCRIPTOR = attrgetter("descriptor")
 
 
 class _OpenFile:
@@ -104,15 +101,24 @@ class Reader:
         return data
 
     def read_all(self, extents: Extents) -> list[bytes] | None:
-        """Local or spooled members, with no Python call for each. On None, `read` says why."""
+        """Local or spooled members, with no Python call for each. On None, `read` says why.
+
+        From the page cache, cutting up one read of neighbours costs as much as a read for each.
+        """
         shards, offsets, sizes, crcs = extents
         found: list[bytes] = []
-        at_once = max(1, _shards.most // 2)  # these stay open, even if evicted
+        most = max(1, _shards.most // 2)  # these stay open, even if evicted
+        one_each = dict.fromkeys(shards)
+        at_once = len(shards) if len(one_each) <= most else most
         try:
             for start in range(0, len(shards), at_once):
                 part = slice(start, start + at_once)
-                files: list[Any] = list(map(_shards.get, repeat(self), shards[part]))
-                found += map(os.pread, map(_DESCRIPTOR, files), sizes[part], offsets[part])
+                needed = one_each if at_once == len(shards) else set(shards[part])
+                files: dict[Shard, Any] = {shard: _shards.get(self, shard) for shard in needed}
+                descriptors = {shard: file.descriptor for shard, file in files.items()}
+                found += map(
+                    os.pread, map(descriptors.get, shards[part]), sizes[part], offsets[part]
+                )
                 files.clear()
         except (OSError, OutOfFiles):
             return None
