@@ -111,7 +111,16 @@ def test_windows_and_epochs_arrive_before_they_begin():
 
 def test_a_run_does_not_start_by_fetching_everything():
     done = run(training(8))
-    assert done.bursts[0] < max(done.buffered) / 3 and max(done.bursts[1:]) < 60 * MB
+    assert max(done.bursts[:2]) < max(done.buffered) / 3 and max(done.bursts[2:]) < 60 * MB
+
+
+@pytest.mark.parametrize(("size", "block", "alone"), [(PHOTO, 29, True), (400, 64, False)])
+def test_the_first_batch_is_read_alone_if_its_neighbours_would_delay_it(size, block, alone):
+    queue = ReadQueue(DEFAULT, pytest.fail)
+    queue.follow(steps_of(training(8, size=size, block=block)))
+    own = len(queue.peek().step.members)
+    steps = np.concatenate(queue.take_due())["step"]
+    assert (steps == 0).sum() == own and (len(steps) == own) == alone
 
 
 @pytest.mark.parametrize("memory", [0, 20 * MB, 200 * MB, DEFAULT])

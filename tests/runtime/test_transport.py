@@ -199,3 +199,13 @@ def test_the_default_device_reaches_neither_batches_nor_transforms(manifest, wor
         torch.set_default_device(None)
     for got in within, after:
         assert all(a.is_cpu and torch.equal(a, b) for a, b in zip(got, expected, strict=True))
+
+
+def test_large_bytes_stay_out_of_the_socket_while_there_is_a_slab_for_them(link, monkeypatch):
+    sent, send = [], Channel.send
+    monkeypatch.setattr(Channel, "send", lambda *a: sent.append(len(a[1])) or send(*a))
+    batches = [{"mp4": [bytes([n]) * (1 << 20), b"short"], "n": torch.tensor(n)} for n in range(9)]
+    assert list(map(link.carry, batches)) == batches and max(sent) < 1000
+    _kept = [link.batch(n) for n in range(MOST)]
+    larger = [bytes(range(256)) * 20_000]
+    assert link.carry(larger) == larger and max(sent) > len(larger[0])

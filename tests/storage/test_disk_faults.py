@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from support import picture, valid_keys, write_shards, write_tar
+from support.disks import overwrite, vanish
 from support.reading import flip, index, refusal
 
 import shardpipe as sp
@@ -58,8 +59,8 @@ def test_a_bad_sample_that_is_alone_in_its_shape_is_skipped(tmp_path, kind, work
     ("damage", "message"),
     [
         (lambda path: os.truncate(path, 600), "has 600 bytes"),
-        (lambda path: Path(path).write_bytes(bytes(os.path.getsize(path))), "written to"),
-        (lambda path: (os.truncate(path, 0), os.remove(path)), "cannot open this shard"),
+        (overwrite, "written to"),
+        (vanish, "cannot open this shard"),
     ],
 )
 def test_a_shard_that_changes_in_the_run_ends_it(shards, tmp_path, damage, message, decode):
