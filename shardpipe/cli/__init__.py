@@ -6,7 +6,8 @@ returns the exit status.
 index, verify, inspect, bench, pack and demo are the subcommands. They share these:
 
 common        kinds of argument, progress and output
-source        the flags that pick a stream's data and buckets
+source        the flags that pick a stream's data, buckets and crop
+expressions   crops and fields, written as in Python
 inspect_text  the reports of `inspect`, as lines for a terminal
 """
 

@@ -1,7 +1,8 @@
 """Time the loader on your data and this machine, for several batch sizes and worker counts.
 
-example:
+examples:
   shardpipe bench train.json --buckets 512 --batch-sizes 16,32 --workers 0,2,4
+  shardpipe bench train.json --buckets 224x224 --crop 'RandomResizedCrop()' --flip
 """
 
 import argparse
@@ -16,6 +17,7 @@ from typing import Any
 
 from shardpipe.cli.common import add_json_flag, list_of, progress, show, size, table
 from shardpipe.cli.source import add_source_arguments, source_arguments
+from shardpipe.fields import Picture
 from shardpipe.machine import usable_cores
 
 
@@ -68,7 +70,7 @@ def run(options: argparse.Namespace) -> int:
         "seconds_per_sample_on_one_thread": stages,
         "recommended": smallest_good(results),
     }
-    show(result, options.json, _lines)
+    show(result, options.json, partial(_lines, can_fit_ahead=_can_fit_ahead(arguments)))
     return 0
 
 
@@ -80,7 +82,14 @@ def _stream(**arguments: Any) -> Any:
     return TrainStream(**arguments, seed=secrets.randbits(32), rank=0, world_size=1)
 
 
-def _lines(result: dict[str, Any]) -> Iterator[str]:
+def _can_fit_ahead(arguments: dict[str, Any]) -> bool:
+    """`pack --resize` keeps only the centre crop, so any other would change."""
+    fields = (arguments["fields"] or {}).values()
+    has_views = any(isinstance(field, Picture) for field in fields)
+    return arguments.get("crop", "center") == "center" and not has_views
+
+
+def _lines(result: dict[str, Any], can_fit_ahead: bool) -> Iterator[str]:
     chosen = result["recommended"]
     head = "batch size", "workers", "threads", "per batch", "per sample", "samples/s", "peak memory"
     rows = [
@@ -103,7 +112,7 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
     yield from table(
         [(name, f"{t * 1e3:,.3f} ms", f"{t / total:.0%}") for name, t in stages.items()]
     )
-    if stages["resizing"] > total / 3:
+    if can_fit_ahead and stages["resizing"] > total / 3:
         yield "  `shardpipe pack --resize` does the resizing once, ahead of training."
 
     best = max(setting["samples_per_second"] for setting in result["settings"])

@@ -5,6 +5,7 @@ To look up a step, a key or a rank of a run, give the settings of that run.
 examples:
   shardpipe inspect train.json --buckets 512 --batch-size 32 --world-size 8 --html report.html
   shardpipe inspect train.json --buckets 512 --batch-size 32 --world-size 8 --step 4120
+  shardpipe inspect train.json --buckets 640 --crop letterbox --html report.html
 """
 
 import argparse

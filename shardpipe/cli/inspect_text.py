@@ -66,7 +66,10 @@ def key_lines(report: dict[str, Any]) -> Iterator[str]:
             yield "It is left out with these settings. --left-out says why."
             continue
         notes = [f"{sample['crop']:.1%} cropped"] * (sample["crop"] > 0)
+        if sample.get("padding"):
+            notes.append(f"{sample['padding']:.1%} padding")
         notes += ["enlarged"] * sample["enlarged"] + ["moved from its nearest"] * sample["moved"]
+        notes += ["flipped"] * sample.get("flipped", False)
         yield ", ".join([f"Bucket {sample['bucket']}", *notes]) + "."
         yield (
             f"In epoch {report['epoch']} it comes at step {sample['step']:,} of the run, on rank "

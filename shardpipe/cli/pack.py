@@ -22,7 +22,8 @@ from shardpipe.cli.source import BUCKET_FORMS, parse_buckets
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.inspection.wording import counted
 from shardpipe.machine import default_threads
-from shardpipe.packing.output import ANNOTATION_RECORD, CLASSES, check_free
+from shardpipe.manifest.packed import ANNOTATION_RECORD
+from shardpipe.packing.output import CLASSES, check_free
 from shardpipe.packing.sample import SourceOptions
 from shardpipe.packing.source import collect
 

@@ -1,4 +1,4 @@
-"""The flags that pick a stream's data and buckets, for the commands that make a stream."""
+"""The flags that pick a stream's data, buckets and crop, for the commands that make a stream."""
 
 import argparse
 import os
@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from shardpipe.cli.common import at_least
+from shardpipe.cli.expressions import parse_crop, parse_field
 from shardpipe.codecs.table import is_spatial
 from shardpipe.errors import ShardpipeError, abridge
+from shardpipe.fields import parse_fields
 from shardpipe.manifest.location import is_manifest
 from shardpipe.manifest.read import Manifest
 from shardpipe.packing.files import manifests_in
 from shardpipe.plan.buckets import Buckets
+from shardpipe.schedule.layout import has_only_views
 from shardpipe.storage.address import redact
 from shardpipe.storage.filetypes import type_by_name
 from shardpipe.storage.locations.expand import has_suffix
@@ -32,16 +35,24 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     add("--min-side", type=at_least(0), metavar="N", help="leave out pictures with a shorter side")
     add("--max-crop", type=float, metavar="SHARE", help="leave out pictures that would lose more")
     add(
+        "--crop",
+        type=parse_crop,
+        help="center (the default), random, or as in Python: 'Letterbox()', 'CenterCrop(0.9)', "
+        "'RandomResizedCrop(scale=(0.2, 1))'",
+    )
+    add("--flip", action="store_true", help="mirror half of the samples")
+    add(
         "--field",
-        type=_field,
+        type=parse_field,
         action="append",
         metavar="NAME=EXT",
-        help="once for each of fields=, as 'image=jpg;png' (default: all members)",
+        help="once for each of fields=, as 'image=jpg;png' or "
+        """'targets=Boxes("txt", format="yolo")' (default: all members)""",
     )
 
 
 def source_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
-    """A stream's `source`, `buckets` and `fields`; and the buckets as they are written in code."""
+    """A stream's arguments for these flags, and the buckets as they are written in code."""
     folder = Path(options.manifest).expanduser()
     if os.path.isdir(folder) and (manifests := manifests_in(folder)):
         raise ShardpipeError(f"This is a folder. Give the manifest in it: {abridge(manifests)}")
@@ -53,7 +64,10 @@ def source_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
             f"{f', but {what}' if what else ''}. "
             "`shardpipe index` writes one for tars, and `shardpipe pack` for a folder of pictures."
         )
+    fields = options.field and dict(options.field)
     has_pictures = any(map(is_spatial, Manifest(options.manifest).fields))
+    if has_only_views(parse_fields(fields or {})):  # they have sizes of their own
+        has_pictures = False
     text = (options.buckets or (RESOLUTION if has_pictures else "none")).strip().lower()
     given = {
         "upscale": False if options.no_upscale else None,
@@ -68,8 +82,9 @@ def source_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
         raise ShardpipeError("--no-upscale, --min-side and --max-crop need buckets that resize.")
     else:
         buckets, code = (text, repr(text)) if text == "stored" else (None, "None")
-    fields = options.field and dict(options.field)
-    return {"source": options.manifest, "buckets": buckets, "fields": fields}, code
+    arguments = {"source": options.manifest, "buckets": buckets, "fields": fields}
+    asked = {"crop": options.crop, "flip": options.flip}
+    return arguments | {name: value for name, value in asked.items() if value}, code
 
 
 def parse_buckets(text: str, **limits: Any) -> tuple[Buckets, str]:
@@ -85,10 +100,3 @@ def parse_buckets(text: str, **limits: Any) -> tuple[Buckets, str]:
         make = Buckets.for_resolution
     code = f"{make.__qualname__}({', '.join([repr(value), *settings])})" if limits else repr(value)
     return make(value, **limits), code
-
-
-def _field(text: str) -> tuple[str, str]:
-    name, equals, extensions = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError(f"must be NAME=EXT, as caption=txt, not {text!r}")
-    return name.strip(), extensions

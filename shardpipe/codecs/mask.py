@@ -31,6 +31,9 @@ class MaskOf(Codec):
                 padded[geometry.paste], values = values, padded
         return np.array(values.transpose(2, 0, 1), dtype, order="C")
 
+    def decode_only(self, data: bytes, context: Context) -> None:
+        self._stored_as.stored_values(data)
+
     def collate(self, values: list[Any]) -> Any:
         return self._stored_as.collate(values)
 

@@ -111,6 +111,10 @@ class Recipe:
     def gives_affine(self) -> bool:
         return isinstance(self.crop, CROP_CLASSES) or has_boxes(self.fields)
 
+    def flips(self, seed: int) -> bool:
+        """Whether the visit with this seed is mirrored."""
+        return self.flip and seed >> 63 == 1
+
     def codec(self, name: str, extension: str) -> Codec:
         """The one that decodes a member under a batch key."""
         if name not in self.fields:

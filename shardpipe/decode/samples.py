@@ -2,7 +2,7 @@
 
 import errno
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ from shardpipe.storage.reader import Reader
 
 import_decoders()
 
+Decoder = Callable[[Codec, bytes, Context], Any]
+
 
 class Failed(Exception):
     """One sample cannot be made. The others may be sound."""
@@ -44,10 +46,14 @@ def load_sample(
     outs: Mapping[str, NDArray[np.uint8]],
     recipe: Recipe,
     reader: Reader,
+    decode: Decoder = lambda codec, data, context: codec.decode(data, context),
 ) -> Sample | Failed:
-    """`outs` is the row's memory in the batch, for each field that is decoded straight into it."""
+    """`outs` is the row's memory in the batch, for each field that is decoded straight into it.
+
+    `bench` passes a `decode` that stops before the resizing.
+    """
     try:
-        return _SampleLoader(row, target, outs, recipe, reader).load()
+        return _SampleLoader(row, target, outs, recipe, reader, decode).load()
     except Failed as failed:
         return failed.with_traceback(None)
 
@@ -62,12 +68,13 @@ class _SampleLoader:
         outs: Mapping[str, NDArray[np.uint8]],
         recipe: Recipe,
         reader: Reader,
+        decode: Decoder,
     ) -> None:
         self._row, self._target, self._outs = row, target, outs
-        self._recipe, self._reader = recipe, reader
+        self._recipe, self._reader, self._decode = recipe, reader, decode
         self._bytes: dict[str, bytes] = {}  # by extension
         self._shared: defaultdict[str, dict[Any, Any]] = defaultdict(dict)  # likewise
-        self._flipped = recipe.flip and row.seed >> 63 == 1
+        self._flipped = recipe.flips(row.seed)
         self._geometry = row.size and self._crop(row.size)
 
     def load(self) -> Sample:
@@ -138,7 +145,7 @@ class _SampleLoader:
             )
             if is_match and codec.spatial and codec is codec_for(extension):
                 context = context._replace(geometry=self._unstretched(codec, data, context))
-            value = codec.decode(data, context)
+            value = self._decode(codec, data, context)
         except ShardpipeError:  # not this sample's fault
             raise
         except Exception as error:

@@ -6,9 +6,13 @@ from typing import Any
 import numpy as np
 
 from shardpipe.codecs.table import is_spatial
+from shardpipe.crops import Letterbox, center_crop
+from shardpipe.fields import Boxes, Choices
+from shardpipe.inspection.boxes import PACKED
 from shardpipe.inspection.dry_run import DryRun
-from shardpipe.plan.buckets import Buckets
+from shardpipe.plan.buckets import Buckets, cropped
 from shardpipe.schedule import batch_sizes
+from shardpipe.schedule.checks import stretched, unmatched
 from shardpipe.schedule.layout import FIT_RECORD
 
 BAD_CROP = 0.25  # of a picture's area
@@ -19,52 +23,93 @@ def advice(run: DryRun, report: dict[str, Any]) -> Iterator[str]:
     total, used, fillers = report["samples"], report["samples_used"], report["fillers"]
     if total - used > SOME * total:
         yield f"{1 - used / total:.0%} of the samples are left out. Check the reasons."
-    yield from _gaps(run)
-    yield from batch_sizes.advice(run.plan, run.batch_sizes)
+    yield from unmatched([run.selection])
+    yield from _backgrounds(run) if run.recipe.fields else _gaps(run)
+    yield from stretched(run.selection)
+    yield from batch_sizes.advice(run.plan, run.batch_sizes, run.recipe.crop)
     if fillers > SOME * (used + fillers):
         yield (
             f"{fillers / (used + fillers):.0%} of an epoch's rows are fillers. Mask the loss with "
             'batch["valid"], or use a smaller batch.'
         )
-    if run.population.buckets:
+    if run.population.buckets and run.crops_picture:
         yield from _fitting(run, run.population.buckets)
-    elif run.has_pictures and run.shapes == [None]:
+    elif run.shapes == [None] and _stacks_pictures(run):
         sizes = np.count_nonzero(run.picture_counts())
         if sizes > 1:
             yield f"The pictures have {sizes:,} sizes, and will not stack. Pass buckets=512."
 
 
 def _gaps(run: DryRun) -> Iterator[str]:
-    """Captions and labels that only some samples have, and that the stream does not insist on."""
-    for extension, field in run.manifest.fields.items():
-        optional = extension in run.selection.members and not is_spatial(extension)
-        if optional and field.sample is not None and extension != FIT_RECORD:
-            kept = run.selection.samples
-            having = len(field.sample) if kept is None else np.isin(kept, field.sample).sum()
-            if lacking := len(run.population) - having:
-                yield (
-                    f'{lacking:,} sample(s) have no "{extension}", and get None for it. Name it in '
-                    "fields= to leave them out."
-                )
+    """With no `fields`: captions and labels that only some samples have."""
+    for extension in run.manifest.fields:
+        if extension not in run.selection.members or is_spatial(extension):
+            continue
+        if extension not in (FIT_RECORD, *PACKED) and (lacking := _lacking(run, (extension,))):
+            yield (
+                f'{lacking:,} sample(s) have no "{extension}", and get None for it. Name it in '
+                "fields= to leave them out."
+            )
+
+
+def _backgrounds(run: DryRun) -> Iterator[str]:
+    """Of all fields, only boxes may be lacking without the user having said so."""
+    used = len(run.population)
+    for name, field in run.recipe.fields.items():
+        choices = run.selection.members[name]
+        if (
+            isinstance(field, Boxes)
+            and choices
+            and (lacking := _lacking(run, choices)) > MANY * used
+        ):
+            yield (
+                f'{lacking / used:.0%} of the samples have no "{";".join(choices)}", and so are '
+                f'backgrounds with no boxes in "{name}". Check that no label files are missing.'
+            )
+
+
+def _lacking(run: DryRun, choices: Choices) -> int:
+    if any(run.manifest.fields[extension].sample is None for extension in choices):
+        return 0
+    has, kept = run.selection.has(choices), run.selection.samples
+    return len(run.population) - int(np.count_nonzero(has if kept is None else has[kept]))
+
+
+def _stacks_pictures(run: DryRun) -> bool:
+    """Whether a column needs the main pictures of a batch to have one size."""
+    fields = run.recipe.fields.values()
+    stacked = (f.follows_crop and f.collation in (None, "stack") for f in fields)
+    return run.crops_picture and (not fields or any(stacked))
 
 
 def _fitting(run: DryRun, buckets: Buckets) -> Iterator[str]:
-    fates, used = run.fates, len(run.population)
-    if (count := np.count_nonzero((fates.crop > BAD_CROP) & ~fates.moved)) > FEW * used:
+    population, crop = run.population, run.recipe.crop
+    fates, used = run.fates, len(population)
+    # By shape alone, as `max_crop` counts: a margin that the crop was asked for is no fault.
+    unfit = (cropped(buckets, population.shapes, population.nearest) > BAD_CROP)[
+        population.shape_of
+    ]
+    harm = batch_sizes.bad_fit(crop)
+    if harm and (count := np.count_nonzero(unfit & ~fates.moved)) > FEW * used:
+        where = "the nearest one" if isinstance(crop, Letterbox) else "their nearest bucket"
         yield (
-            f"{count:,} picture(s) lose over a quarter of their area even in their nearest bucket. "
-            f"Add buckets of their shape, or leave them out with max_crop={BAD_CROP}."
+            f"{count:,} picture(s) {harm} even in {where}. Add buckets of their shape, or leave "
+            f"them out with max_crop={BAD_CROP}."
         )
     areas = run.population.shapes.astype(np.int64).prod(axis=1)
     order = np.argsort(areas)
     median = order[np.searchsorted(np.cumsum(run.population.counts[order]), used / 2)]
     typical = "The median picture is {1}x{0}".format(*run.population.shapes[median])
     if (count := np.count_nonzero(fates.enlarged)) > MANY * used:
+        way_out = "leave them out with upscale=False"
+        if isinstance(crop, Letterbox):
+            way_out = "pad them with Letterbox(enlarge=False)"
         yield (
             f"{count / used:.0%} of the pictures are enlarged. {typical}: use a lower resolution, "
-            "add a smaller tier, or leave them out with upscale=False."
+            f"add a smaller tier, or {way_out}."
         )
-    elif areas[median] > 4 * max(buckets.tiers) ** 2:
+    # `pack --resize` keeps only the centre crop, so any other would change.
+    elif crop is center_crop and areas[median] > 4 * max(buckets.tiers) ** 2:
         yield (
             f"{typical}, over twice a bucket's size. `shardpipe pack --resize` writes a copy that "
             "is smaller and loads faster."

@@ -8,14 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.codecs.table import codec_for, is_spatial
-from shardpipe.fields import Fields
+from shardpipe.crops import CropArgument
+from shardpipe.decode.recipe import Recipe
+from shardpipe.fields import Choices, Fields, Picture
+from shardpipe.geometry import Geometry
+from shardpipe.inspection.losses import enlarged, loss_of, losses
 from shardpipe.manifest.read import Manifest
-from shardpipe.plan.buckets import cropped, fills
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.population import tally
 from shardpipe.plan.segment import PlannedBatch, Segment
 from shardpipe.plan.state import Position
 from shardpipe.schedule.grouping import grouping_of
+from shardpipe.schedule.layout import has_only_views
 from shardpipe.schedule.rows import Row
 from shardpipe.schedule.schedule import Topology
 from shardpipe.schedule.selection import Selection
@@ -31,7 +35,7 @@ class Fates(NamedTuple):
 
     bucket: Ints
     moved: NDArray[np.bool_]  # from its nearest bucket
-    crop: NDArray[np.float32]  # the share of its area that is lost
+    loss: NDArray[np.float32]  # the share that the run's `loss` names, or 0
     enlarged: NDArray[np.bool_]
 
 
@@ -49,15 +53,29 @@ class DryRun:
         source: str,
         buckets: object = None,
         fields: Fields | None = None,
+        crop: CropArgument = "center",
+        flip: bool = False,
         **order: Any,
     ) -> None:
         self.epoch, self.world_size, self.manifest = epoch, world_size, Manifest(source)
+        grouping = grouping_of(buckets)
+        self.recipe = Recipe.from_arguments(
+            grouping,
+            decode=True,
+            crop=crop,
+            flip=flip,
+            fields=fields,
+            transform=None,
+            batch_transform=None,
+            on_error="raise",
+        )
+        self.loss = loss_of(self.recipe.crop)
         self.refused: list[tuple[str, Ints]] = []  # each reason, with the manifest's numbers
         self.selection = Selection(
-            self.manifest, fields, True, grouping_of(buckets), lambda *out: self.refused.append(out)
+            self.manifest, fields, True, grouping, lambda *out: self.refused.append(out)
         )
         planned = TrainSource(self.selection, **order)
-        schedule = planned.schedule(Topology(0, world_size))
+        schedule = self._schedule = planned.schedule(Topology(0, world_size))
         self.population, self.batch_sizes = self.selection.population, planned.batch_sizes
         self.plan, self.batches_per_step = schedule.plan, schedule.batches_per_step
         self.borders = self.plan.first_borders()
@@ -112,11 +130,12 @@ class DryRun:
         if not (buckets := population.buckets):
             return Fates(bucket, moved, np.zeros(len(bucket), np.float32), np.zeros_like(moved))
         # Few pictures move, so all the others are worked out once for each shape.
-        crop = cropped(buckets, shapes, nearest).astype(np.float32)[shape_of]
-        enlarged = (~fills(buckets, shapes, nearest))[shape_of]
-        crop[moved] = cropped(buckets, shapes[shape_of[moved]], bucket[moved])
-        enlarged[moved] = ~fills(buckets, shapes[shape_of[moved]], bucket[moved])
-        return Fates(bucket, moved, crop, enlarged)
+        crop, movers = self.recipe.crop, shapes[shape_of[moved]]
+        loss = losses(crop, buckets, shapes, nearest).astype(np.float32)[shape_of]
+        larger = enlarged(crop, buckets, shapes, nearest)[shape_of]
+        loss[moved] = losses(crop, buckets, movers, bucket[moved])
+        larger[moved] = enlarged(crop, buckets, movers, bucket[moved])
+        return Fates(bucket, moved, loss, larger)
 
     @cached_property
     def shapes(self) -> list[list[int] | None]:
@@ -136,20 +155,23 @@ class DryRun:
             return "all"
         return codec_for(self.selection.shaped[0]).describe(tuple(shape))
 
-    @property
-    def has_pictures(self) -> bool:
-        return any(map(is_spatial, self.selection.shaped))
+    @cached_property
+    def picture(self) -> Choices:
+        """The one to show: the main picture or, without one, that of the first `Picture` field."""
+        if self.crops_picture:
+            return self.selection.shaped
+        own = (name for name, field in self.recipe.fields.items() if isinstance(field, Picture))
+        return next(filter(None, map(self.selection.members.get, own)), ())
 
-    @property
-    def picture_name(self) -> str | None:
-        """The batch key of the picture that picks the bucket."""
-        members, shaped = self.selection.members, self.selection.shaped
-        return next((name for name in members if members[name] == shaped), None)
+    @cached_property
+    def crops_picture(self) -> bool:
+        """Whether there is a main picture, which gets the stream's crop and flip."""
+        is_picture = any(map(is_spatial, self.selection.shaped))
+        return is_picture and not has_only_views(self.recipe.fields)
 
     def picture_counts(self) -> Ints:
-        """How many samples have each of the manifest's shapes, as their main picture's."""
-        assert self.selection.shape_of is not None
-        return tally(self.selection.shape_of, len(self.manifest.shape_sides))
+        """How many samples have each of the manifest's shapes, as their `picture`'s."""
+        return tally(self._picture_shapes, len(self.manifest.shape_sides))
 
     def stored(self, samples: Ints) -> Ints:
         """The manifest's numbers for samples."""
@@ -163,10 +185,28 @@ class DryRun:
         return found[0] if found else None
 
     def rows(self, samples: Ints) -> list[Row]:
-        return list(self.selection.rows(samples, [0] * len(samples)))
+        """With the seeds that they have in this epoch."""
+        seeds = self._schedule.seeds(Position(self.epoch), samples)
+        return list(self.selection.rows(samples, seeds))
+
+    def geometry(self, sample: int, row: Row) -> Geometry:
+        """Of a sample's `picture`, as the stream would crop and flip it in this epoch."""
+        height, width = self.manifest.shape_sides[self._picture_shapes[sample], :2].tolist()
+        size = max(1, height), max(1, width)
+        if not self.crops_picture:
+            return Geometry.whole(size, size)
+        target = self.selection.grouping.target(self.fates.bucket[sample]) or size
+        return self.recipe.crop(size, target, row.seed, self.recipe.flips(row.seed))
 
     def reader(self) -> Reader:
         return Reader(UnpackedShards.reserve(self.manifest.shards, None, None))
+
+    @cached_property
+    def _picture_shapes(self) -> Ints:
+        selection = self.selection
+        if self.picture == selection.shaped and selection.shape_of is not None:
+            return selection.shape_of
+        return selection.shapes_of(self.picture)
 
     def _segment(self) -> Segment:
         return self.plan.segment(Position(self.epoch))

@@ -7,6 +7,7 @@ import numpy as np
 
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.inspection.dry_run import DryRun
+from shardpipe.inspection.losses import cut_off
 from shardpipe.manifest.packed import DAMAGED
 from shardpipe.plan.draws import Ints
 
@@ -103,7 +104,7 @@ def _sample(run: DryRun, stored: int) -> dict[str, Any]:
         **facts,
         "left_out": False,
         "bucket": run.bucket_name(fates.bucket[sample]),
-        "crop": round(float(fates.crop[sample]), 6),
+        **_fit(run, sample),
         "enlarged": bool(fates.enlarged[sample]),
         "moved": bool(fates.moved[sample]),
         "step": step,
@@ -112,3 +113,17 @@ def _sample(run: DryRun, stored: int) -> dict[str, Any]:
         "batch": number // run.world_size,  # of the rank's in this step
         "row": row,
     }
+
+
+def _fit(run: DryRun, sample: int) -> dict[str, Any]:
+    """The sample's crop or padding in this epoch, and its flip if the run has any."""
+    facts: dict[str, Any] = {"crop": 0.0}
+    if run.loss:
+        facts[run.loss] = round(float(run.fates.loss[sample]), 6)
+    if run.crops_picture:
+        geometry = run.geometry(sample, run.rows(np.array([sample]))[0])
+        if not run.loss:
+            facts["crop"] = round(cut_off(geometry), 6)
+        if run.recipe.flip:
+            facts["flipped"] = geometry.flipped
+    return facts

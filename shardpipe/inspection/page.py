@@ -1,16 +1,18 @@
 """The HTML report: one file, with no script and nothing to fetch."""
 
-from base64 import b64encode
 from collections.abc import Iterator
 from importlib.resources import files
 from typing import Any
 from xml.etree.ElementTree import Element
 
 from shardpipe.errors import printable
+from shardpipe.inspection.canvas import Canvas, shown_size
 from shardpipe.inspection.dry_run import DryRun
+from shardpipe.inspection.figure import figure
 from shardpipe.inspection.histogram import histogram
+from shardpipe.inspection.losses import Loss, cut_off
 from shardpipe.inspection.markup import document, tag
-from shardpipe.inspection.sheets import Tile, shown_size
+from shardpipe.inspection.sheets import Tile
 from shardpipe.inspection.wording import (
     bucket_table,
     counted,
@@ -21,7 +23,7 @@ from shardpipe.inspection.wording import (
 )
 
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-TILE = 160  # CSS pixels
+TILE, BOXES_TILE = 160, 256  # CSS pixels; the labels of boxes need room
 
 
 def page(run: DryRun, report: dict[str, Any], sheets: dict[int, list[Tile]]) -> bytes:
@@ -37,23 +39,26 @@ def page(run: DryRun, report: dict[str, Any], sheets: dict[int, list[Tile]]) -> 
 
 def _body(run: DryRun, report: dict[str, Any], sheets: dict[int, list[Tile]]) -> Iterator[Element]:
     yield tag("code", printable(report["stream"]))
-    yield _figures(report)
+    yield _figures(report, run.loss)
     yield from (tag("p.advice", printable(line)) for line in report["advice"])
-    if run.has_pictures:
+    if run.picture:
         marked = report["buckets"] if run.population.buckets else []
         chart = histogram(run.manifest.shape_sides[:, :2], run.picture_counts(), marked, sheets)
         yield tag("h2", "Aspect ratios", tag("small", "pictures, on a square-root scale"))
         yield tag("div.wide", chart)
 
-    worst_first = sorted(sheets, key=lambda number: -report["buckets"][number]["worst_crop"])
+    tiles = [tile for sheet in sheets.values() for tile in sheet]
+    has_boxes = any(tile.boxes for tile in tiles)
+    if tiles:
+        yield tag("p.legend", " ".join(_legend(run.epoch, tiles)))
+    worst_first = sorted(sheets, key=lambda n: -report["buckets"][n].get(f"worst_{run.loss}", 0))
     for number in worst_first:
         bucket = report["buckets"][number]
         note = counted(bucket["samples"], "sample")
-        if run.population.buckets:
-            note += f", mean crop {bucket['mean_crop']:.1%}, worst first"
+        if run.population.buckets and run.loss:
+            note += f", mean {run.loss} {bucket[f'mean_{run.loss}']:.1%}, worst first"
         yield tag("h2", bucket["name"], tag("small", note), id=f"bucket-{number}")
-        tallest = max(shown_size(tile.geometry.original, TILE)[0] for tile in sheets[number])
-        yield tag("div.sheet", *map(_figure, sheets[number]), style=f"--tallest:{tallest}px")
+        yield _sheet(sheets[number], has_boxes)
 
     yield tag("h2", "Buckets")
     yield _table(bucket_table(report, fullest(report)))
@@ -63,7 +68,7 @@ def _body(run: DryRun, report: dict[str, Any], sheets: dict[int, list[Tile]]) ->
     yield from (tag("p", printable(line)) for line in list(left_out_lines(report)) or ["Nothing."])
 
 
-def _figures(report: dict[str, Any]) -> Element:
+def _figures(report: dict[str, Any], loss: Loss | None) -> Element:
     total = totals(report)
     figures = {
         "samples": f"{report['samples_used']:,}",
@@ -71,7 +76,7 @@ def _figures(report: dict[str, Any]) -> Element:
         "shards": f"{len(report['shards']):,}",
         "steps per epoch": f"{report['steps_per_epoch']:,}",
         "fillers": f"{report['fillers']:,}",
-        "mean crop": f"{total['mean_crop']:.1%}",
+        **({f"mean {loss}": f"{total[f'mean_{loss}']:.1%}"} if loss else {}),
         "enlarged": f"{total['enlarged'] / total['samples']:.1%}",
     }
     return tag("dl.figures", *(tag("div", tag("dt", k), tag("dd", v)) for k, v in figures.items()))
@@ -83,30 +88,21 @@ def _table(rows: list[list[str]]) -> Element:
     return tag("div.wide", tag("table", head, *body))
 
 
-def _figure(tile: Tile) -> Element:
-    size, (top, left, rows, columns) = tile.geometry.original, tile.geometry.source
-    if tile.fault:
-        picture = tag("div.fault", printable(tile.fault))
-    else:
-        height, width = shown_size(size, TILE)
-        source = f"data:image/jpeg;base64,{b64encode(tile.jpeg).decode()}"
-        box = (
-            f"top:{top / size[0]:.2%};left:{left / size[1]:.2%};"
-            f"height:{rows / size[0]:.2%};width:{columns / size[1]:.2%}"
-        )
-        image = tag("img", src=source, width=width, height=height, alt="")
-        picture = tag(
-            "div.picture", image, tag("div.crop", style=box) if (rows, columns) != size else None
-        )
-    facts = [f"{size[1]}x{size[0]}", *[f"{tile.crop:.0%} lost"] * (tile.crop > 0)]
-    facts += ["moved"] * tile.moved + ["enlarged"] * tile.enlarged
-    key, caption = printable(tile.key), " ".join(tile.caption.split())
-    name = printable(tile.name)
-    words = tag(
-        "figcaption",
-        tag("span.facts", ", ".join(facts)),
-        tag("span.caption", caption, title=caption) if caption else None,
-        tag("code", key, title=key),
-        tag("code", name, title=name) if name and name.rpartition(".")[0] != key else None,
-    )
-    return tag("figure", tag("div.well", picture), words)
+def _sheet(tiles: list[Tile], has_boxes: bool) -> Element:
+    side = BOXES_TILE if has_boxes else TILE
+    tallest = max(shown_size(Canvas(tile.geometry).size, side)[0] for tile in tiles)
+    figures = (figure(tile, side) for tile in tiles)
+    return tag("div.sheet", *figures, style=f"--side:{side}px;--tallest:{tallest}px")
+
+
+def _legend(epoch: int, tiles: list[Tile]) -> Iterator[str]:
+    """A sentence for each kind of mark that the thumbnails have."""
+    yield f"Thumbnails show each sample as it comes in epoch {epoch}."
+    if any(cut_off(tile.geometry) for tile in tiles):
+        yield "The darkened part is cut off."
+    if any(tile.geometry.is_padded for tile in tiles):
+        yield "The plain border is padding."
+    if any(tile.views for tile in tiles):
+        yield "Yellow frames are the crops of Picture fields."
+    if any(tile.boxes for tile in tiles):
+        yield "Solid boxes are in the batch, and dashed ones drop out."

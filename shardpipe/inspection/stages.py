@@ -3,15 +3,22 @@
 import time
 import timeit
 from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from itertools import islice
 from typing import Any
 
-from shardpipe.codecs.base import Context
-from shardpipe.codecs.table import codec_for
-from shardpipe.crops import center_crop
+from shardpipe.codecs.base import Codec, Context
+from shardpipe.codecs.mask import MaskOf
+from shardpipe.codecs.picture.views import Views
+from shardpipe.decode.recipe import Recipe
+from shardpipe.decode.samples import Failed, load_sample
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.formats.limits import unzipped
-from shardpipe.geometry import Geometry
+from shardpipe.geometry import Size
 from shardpipe.plan.state import Position
+from shardpipe.schedule.rows import Row
+from shardpipe.storage.cache.unpacked import UnpackedShards
+from shardpipe.storage.reader import Reader
 from shardpipe.stream.base import cursor_of
 from shardpipe.stream.loader import Loader
 from shardpipe.stream.train import TrainStream
@@ -20,41 +27,69 @@ SAMPLES = 256  # that are read; fewer are decoded if time runs out
 
 
 def stage_times(new_stream: Callable[..., TrainStream], seconds: float) -> dict[str, float]:
-    """Seconds a sample. Reading is a loader's whole time with `decode=False`."""
-    stream = new_stream(decode=False)
-    (batch_size,) = cursor_of(stream).source.batch_sizes
-    with Loader(stream, threads=1, prefetch=1) as loader:
-        batches = loader.batches(1 + -(-SAMPLES // batch_size))
-        first = next(batches)  # waits for the plan too
-        start = time.perf_counter()
-        others = list(batches)
-        reading = (time.perf_counter() - start) / (len(others) * batch_size)
+    """Seconds a sample, with the stream's own crop and codecs."""
+    cursor = cursor_of(new_stream())
+    (batch_size,) = cursor.source.batch_sizes
+    batches = -(-SAMPLES // batch_size)
+    reading = _reading(new_stream(decode=False), batches) / batch_size
 
-    schedule = cursor_of(stream).schedule()
+    schedule, (selection,) = cursor.schedule(), cursor.source.selection.parts
     decoding = resizing = count = 0.0
-    for batch, position in zip([first, *others], schedule.positions(Position()), strict=False):
-        job = schedule.job(position)
-        for number, row in enumerate(job.rows):
-            geometry = center_crop(row.size, job.target) if row.size and job.target else None
-            for name, member in row.members.items():
-                try:
-                    times = _member(member[0], batch[name][number], geometry) if member else (0, 0)
-                except Exception as error:  # each decoder fails in its own way
-                    raise ShardpipeError(describe(row.url, row.key, f"{error}.")) from None
+    with closing(Reader(UnpackedShards.reserve(selection.manifest.shards, None, None))) as reader:
+        end = time.perf_counter() + seconds
+        for job in map(schedule.job, islice(schedule.positions(Position()), batches)):
+            for row in job.rows:
+                times = _sample(row, job.target, cursor.recipe, reader)
                 decoding, resizing = decoding + times[0], resizing + times[1]
-        count += len(job.rows)
-        if decoding + resizing > seconds:
-            break
+            count += len(job.rows)
+            if time.perf_counter() > end:
+                break
     return {"reading": reading, "decoding": decoding / count, "resizing": max(0, resizing / count)}
 
 
-def _member(extension: str, data: bytes, geometry: Geometry | None) -> tuple[float, float]:
+def _reading(undecoded: TrainStream, count: int) -> float:
+    """A loader's whole time for one batch with `decode=False`."""
+    with Loader(undecoded, threads=1, prefetch=1) as loader:
+        batches = loader.batches(1 + count)
+        next(batches)  # waits for the plan too
+        start = time.perf_counter()
+        taken = sum(1 for _ in batches)
+        return (time.perf_counter() - start) / taken
+
+
+def _sample(row: Row, target: Size | None, recipe: Recipe, reader: Reader) -> tuple[float, float]:
     """Resizing is what fitting takes beyond the decoding that it begins with."""
-    codec, context = codec_for(extension), Context(geometry)
-    decoding = _seconds(lambda: codec.decode_only(unzipped(extension, data), context))
-    if not (codec.spatial and geometry) or geometry.scaled == geometry.original:
-        return decoding, 0
-    return decoding, _seconds(lambda: codec.decode(unzipped(extension, data), context)) - decoding
+    resized = False
+
+    def unfitted(codec: Codec, data: bytes, context: Context) -> Any:
+        nonlocal resized
+        if not _resizes(codec, context):
+            return codec.decode(data, context)
+        resized = True
+        return codec.decode_only(data, context)
+
+    try:
+        load = partial(load_sample, _in_memory(row, reader), target, {}, recipe, reader)
+        if isinstance(sample := load(), Failed):
+            raise sample
+    except (Failed, ValueError) as error:
+        raise ShardpipeError(describe(row.url, row.key, f"{str(error).rstrip('.')}.")) from None
+    decoding = _seconds(lambda: load(unfitted))
+    return decoding, _seconds(load) - decoding if resized else 0
+
+
+def _resizes(codec: Codec, context: Context) -> bool:
+    geometry = context.geometry if codec.spatial or isinstance(codec, MaskOf) else None
+    follows = geometry is not None and (geometry.scaled != geometry.original or geometry.is_padded)
+    return follows or isinstance(codec, Views)
+
+
+def _in_memory(row: Row, reader: Reader) -> Row:
+    members = dict(row.members)
+    for column, member in row.members.items():
+        if member and not isinstance(member[1], bytes):
+            members[column] = member[0], reader.read(member[1])
+    return row._replace(members=members)
 
 
 def _seconds(work: Callable[[], Any]) -> float:

@@ -47,21 +47,24 @@ def _buckets(run: DryRun) -> list[dict[str, Any]]:
     count, buckets = len(sizes), run.population.buckets
     lost, worst = np.zeros(count), np.zeros(count, np.float32)
     for start in range(0, len(fates.bucket), CHUNK):
-        bucket, crop = fates.bucket[start : start + CHUNK], fates.crop[start : start + CHUNK]
-        lost += np.bincount(bucket, crop, count)
-        np.maximum.at(worst, bucket, crop)
+        bucket, loss = fates.bucket[start : start + CHUNK], fates.loss[start : start + CHUNK]
+        lost += np.bincount(bucket, loss, count)
+        np.maximum.at(worst, bucket, loss)
 
     fillers = -sizes % batch
     for _, (number, _, valid) in run.step(run.epoch_steps()[-1]):
         # With a bucket for each rank, the last step may have more ranks than batches.
         if run.plan.step_size.lanes > 1 and not valid.any():
             fillers[number] += len(valid)
+    losses = {
+        f"mean_{run.loss}": (lost / np.maximum(sizes, 1)).round(6),
+        f"worst_{run.loss}": worst.astype(float).round(6),
+    }
     columns = {
         "samples": sizes,
         "share": sizes / sizes.sum(),
         "fillers": fillers,
-        "mean_crop": (lost / np.maximum(sizes, 1)).round(6),
-        "worst_crop": worst.astype(float).round(6),
+        **(losses if run.loss else {}),
         "enlarged": tally(fates.bucket[fates.enlarged], count),
         "moved": tally(fates.bucket[fates.moved], count),
     }

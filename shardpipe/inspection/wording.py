@@ -14,6 +14,8 @@ _COLUMNS = {
     "fillers": "{:,}",
     "mean_crop": "{:.1%}",
     "worst_crop": "{:.1%}",
+    "mean_padding": "{:.1%}",
+    "worst_padding": "{:.1%}",
     "enlarged": "{:,}",
     "moved": "{:,}",
 }
@@ -36,19 +38,20 @@ def left_out_total(report: dict[str, Any]) -> str:
 def totals(report: dict[str, Any]) -> dict[str, Any]:
     """All buckets as one."""
     buckets = report["buckets"]
-    return {
-        **{name: sum(bucket[name] for bucket in buckets) for name in _COLUMNS},
-        "name": "total",
-        "tier": "",
-        "mean_crop": sum(bucket["mean_crop"] * bucket["share"] for bucket in buckets),
-        "worst_crop": max(bucket["worst_crop"] for bucket in buckets),
-    }
+    total: dict[str, Any] = {"name": "total", "tier": ""}
+    for name in _COLUMNS.keys() & buckets[0].keys():
+        if name.startswith("mean_"):
+            total[name] = sum(bucket[name] * bucket["share"] for bucket in buckets)
+        else:
+            total[name] = (max if name.startswith("worst_") else sum)(b[name] for b in buckets)
+    return total
 
 
 def bucket_table(report: dict[str, Any], buckets: list[dict[str, Any]]) -> list[list[str]]:
     """A head, a row for each of `buckets`, and the totals. Crops are shown where there are any."""
     tiers = {bucket["tier"] for bucket in report["buckets"]}
-    forms = {"name": "{}", **({"tier": "{}"} if len(tiers) > 1 else {}), **_COLUMNS}
+    forms = {"name": "{}", **({"tier": "{}"} if len(tiers) > 1 else {})}
+    forms |= {name: form for name, form in _COLUMNS.items() if name in report["buckets"][0]}
     names = list(forms)[: 4 if tiers == {None} else None]
     rows = [[forms[name].format(row[name]) for name in names] for row in (*buckets, totals(report))]
     return [["bucket", *(name.replace("_", " ") for name in names[1:])], *rows]

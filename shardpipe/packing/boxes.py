@@ -9,9 +9,8 @@ from shardpipe.codecs.text import read_text
 from shardpipe.formats.limits import unzipped
 from shardpipe.formats.yolo import Corners, YoloObject, read_objects
 from shardpipe.geometry import Geometry
-from shardpipe.manifest.packed import NAME
+from shardpipe.manifest.packed import COCO_BOXES, NAME, YOLO_BOXES
 from shardpipe.packing.advice import Finding
-from shardpipe.packing.sample import COCO_BOXES, YOLO_BOXES
 
 MIN_SIDE = 1e-6  # of what is left of a box, as a share of the picture; YOLO lines hold no less
 

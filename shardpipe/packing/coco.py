@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardpipe.errors import ShardpipeError, describe, printable
+from shardpipe.manifest.packed import COCO_BOXES
 from shardpipe.packing.advice import advise
 from shardpipe.packing.coco_boxes import Object, boxes_member, is_crowd, named, whole
 from shardpipe.packing.entry import Entry
 from shardpipe.packing.files import Names, extension_of
-from shardpipe.packing.sample import COCO_BOXES, Collection
+from shardpipe.packing.sample import Collection
 
 MAX_PROBED = 100  # pictures that are looked for, to tell which folder holds them
 

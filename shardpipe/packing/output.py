@@ -10,12 +10,12 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from shardpipe.errors import ShardpipeError, abridge, printable
+from shardpipe.manifest.packed import ANNOTATION_RECORD
 from shardpipe.packing.sample import Collection
 
 UNFINISHED = ".part"  # after a shard's name, so that no search for tars finds it
 MANIFESTS = {"train": "manifest.json", "val": "val.json"}
 CLASSES = "classes.json"
-ANNOTATION_RECORD = "boxes-and-masks.json"  # the classes' names, and which members are masks
 
 _OURS = re.compile(
     r"(train|val)-\d{6,}\.tar|(manifest|val|classes|boxes-and-masks)\.json"

@@ -12,9 +12,6 @@ from shardpipe.packing.advice import Finding
 
 Members = dict[str, bytes]  # by extension
 
-YOLO_BOXES = "boxes.txt"
-COCO_BOXES = "boxes.json"
-
 
 class SourceOptions(NamedTuple):
     """The flags that say how to read the source, under their own names."""

@@ -11,10 +11,11 @@ import yaml  # type: ignore[import-untyped, unused-ignore]
 from shardpipe.codecs.text import read_text
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.formats.yolo import read_objects
+from shardpipe.manifest.packed import YOLO_BOXES
 from shardpipe.packing.advice import Finding, advise
 from shardpipe.packing.entry import Entry, read_file
 from shardpipe.packing.files import Names, stem_of
-from shardpipe.packing.sample import YOLO_BOXES, Collection, Members
+from shardpipe.packing.sample import Collection, Members
 from shardpipe.packing.splits import split_in
 
 LABEL_FOLDERS = {"images": "labels", "Images": "Labels", "JPEGImages": "labels"}

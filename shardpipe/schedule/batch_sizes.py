@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from shardpipe.crops import Crop, Letterbox, RandomResizedCrop
 from shardpipe.errors import ShardpipeError, whole_number
 from shardpipe.plan.state import StepSize
 from shardpipe.plan.train import TrainPlan
@@ -51,17 +52,26 @@ def step_size_of(
     return StepSize(rows) if sync_buckets else StepSize(batch, world_size * per_step), per_step
 
 
-def advice(plan: TrainPlan, batch: tuple[int, ...]) -> Iterator[str]:
+def bad_fit(crop: Crop) -> str | None:
+    """What befalls pictures in a bucket of another shape. A random box is the same in any."""
+    if isinstance(crop, RandomResizedCrop):
+        return None
+    if isinstance(crop, Letterbox):
+        return "leave over a quarter of their bucket to padding"
+    return "lose over a quarter of their area"
+
+
+def advice(plan: TrainPlan, batch: tuple[int, ...], crop: Crop) -> Iterator[str]:
     """`batch` is one rank's."""
     borders, buckets = plan.first_borders(), plan.population.buckets
     total = int(borders.sizes.sum())
     spans_ranks = plan.step_size.sizes != batch
     way_out = "Use a smaller batch" + (", sync_buckets=False" if spans_ranks else "")
-    if buckets and (bad := borders.badly_cropped()).sum() > MAX_BADLY_CROPPED * total:
+    harm = bad_fit(crop)
+    if buckets and harm and (bad := borders.badly_cropped()).sum() > MAX_BADLY_CROPPED * total:
         yield (
-            f"{bad.sum():,} of {total:,} pictures lose over a quarter of their area, because every "
-            f"bucket must hold whole batches of {borders.batch[bad.argmax()]:,}. {way_out} or "
-            "more data."
+            f"{bad.sum():,} of {total:,} pictures {harm}, because every bucket must hold whole "
+            f"batches of {borders.batch[bad.argmax()]:,}. {way_out} or more data."
         )
     thin = np.flatnonzero((borders.sizes > 0) & (2 * borders.sizes < borders.batch))
     if len(thin) and not plan.population.has_one_remainder:

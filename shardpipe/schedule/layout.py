@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shardpipe.codecs.table import codec_for, is_spatial, preference
 from shardpipe.errors import ShardpipeError, printable
-from shardpipe.fields import OWN_KEYS, BaseField, Boxes, Choices, Field, Mask, ParsedFields
+from shardpipe.fields import OWN_KEYS, BaseField, Boxes, Choices, Field, Mask, ParsedFields, Picture
 from shardpipe.geometry import Size
 
 FIT_RECORD = "fit.json"  # beside a picture that `pack --resize` has fitted; it is no batch key
@@ -59,6 +59,12 @@ def matches(patterns: Choices, extensions: Iterable[str]) -> list[str]:
 
 def has_boxes(fields: ParsedFields | None) -> bool:
     return any(isinstance(field, Boxes) for field in (fields or {}).values())
+
+
+def has_only_views(fields: ParsedFields) -> bool:
+    """Whether there are `Picture` fields, and none that the stream's own crop applies to."""
+    own = any(isinstance(field, Picture) for field in fields.values())
+    return own and not any(field.follows_crop for field in fields.values())
 
 
 def paired(fields: ParsedFields | None, members: dict[str, Choices], main: Choices) -> list[str]:

@@ -67,15 +67,19 @@ class Schedule(ABC):
         """What the rows of a planned batch hold in the end."""
         return planned.samples
 
+    def seeds(self, position: Position, visits: Ints) -> list[int]:
+        """Those of some visits in a position's epoch."""
+        return list(draws(self._seed_key(position), visits).tolist())
+
     def job(self, position: Position, spares: Mapping[int, int] | None = None) -> Job:
         """A batch's job or, given the visit that is to replace each failed row, that of those."""
-        planned, key = self.planned(position), self._seed_key(position)
+        planned = self.planned(position)
         visits = np.array([*spares.values()]) if spares else self.visits(position, planned)
         return Job(
-            self.selection.rows(visits % len(self.selection), draws(key, visits).tolist()),
+            self.selection.rows(visits % len(self.selection), self.seeds(position, visits)),
             valid=[False] * len(spares) if spares else planned.valid.tolist(),
             target=self.selection.grouping.target(planned.bucket),
-            seed=int(draws(key, planned.samples[:1])[0]),
+            seed=self.seeds(position, planned.samples[:1])[0],
             replaces=list(spares or ()),
         )
 

@@ -135,7 +135,7 @@ class TrainCursor(Cursor):
     def _new_schedule(self, topology: Topology) -> TrainSchedule:
         schedule = self.source.schedule(topology)
         if topology.rank == 0 and get_worker_info() is None:
-            for line in advice(schedule.plan, self.source.batch_sizes):
+            for line in advice(schedule.plan, self.source.batch_sizes, self.recipe.crop):
                 warnings.warn(line, stacklevel=6)
         return schedule
 

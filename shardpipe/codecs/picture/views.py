@@ -33,25 +33,30 @@ class Views(PictureCodec):
     """The views of one field. It is one of `sharing`, the fields that use the same decoding."""
 
     def __init__(self, spec: ViewSpec, sharing: Sequence[ViewSpec]) -> None:
-        self._spec, self._sharing = spec, sharing
+        self.spec, self._sharing = spec, sharing
 
     def decode(self, data: bytes, context: Context) -> NDArray[np.uint8]:
         from shardpipe.codecs.picture.fit import fit_pixels
+
+        shared = {} if context.shared is None else context.shared
+        self.decode_only(data, context._replace(shared=shared))
+        header, decoded, own = shared[self.spec.name]
+        out = np.empty(self.buffer_shape(None), np.uint8) if context.out is None else context.out
+        for geometry, view in zip(own, out if self.spec.views else [out], strict=True):
+            fit_pixels(decoded, header, geometry, view)
+        return self.view(out)
+
+    def decode_only(self, data: bytes, context: Context) -> None:
         from shardpipe.codecs.picture.pixels import decode_pixels
 
         header, shared = picture_header(data), {} if context.shared is None else context.shared
-        if self._spec.name not in shared:
+        if self.spec.name not in shared:
             planned = {s.name: s.geometries(header.upright, context.seed) for s in self._sharing}
             sizes = [geometry.scaled for own in planned.values() for geometry in own]
             at_least = max(height for height, _ in sizes), max(width for _, width in sizes)
             decoded = decode_pixels(data, header, header.as_stored(at_least), context)
-            shared.update({name: (decoded, own) for name, own in planned.items()})
-        decoded, own = shared[self._spec.name]
-        out = np.empty(self.buffer_shape(None), np.uint8) if context.out is None else context.out
-        for geometry, view in zip(own, out if self._spec.views else [out], strict=True):
-            fit_pixels(decoded, header, geometry, view)
-        return self.view(out)
+            shared.update({name: (header, decoded, own) for name, own in planned.items()})
 
     def buffer_shape(self, size: Size | None) -> Shape:
-        shape = (*self._spec.size, 3)
-        return (self._spec.views, *shape) if self._spec.views else shape
+        shape = (*self.spec.size, 3)
+        return (self.spec.views, *shape) if self.spec.views else shape
