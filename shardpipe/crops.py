@@ -90,7 +90,8 @@ class CenterCrop:
         ValStream(tars, batch_size=256, buckets=["224x224"], crop=CenterCrop(0.875))
 
     That scales the shorter side to 256 with antialiased bicubic, and keeps the middle 224 x 224.
-    Sizes are rounded as in torchvision. A batch gets "affine": see `Letterbox`.
+    So that published accuracies hold, sizes are rounded as in torchvision, and a JPEG is decoded at
+    its full size. A batch gets "affine": see `Letterbox`.
 
     Args:
         share: How much of the shorter side is kept. It is timm's `crop_pct`.
@@ -109,7 +110,8 @@ class CenterCrop:
         # The small sum makes a share of 224 / 232 give 232, however the division was rounded.
         (h, w), (height, width) = original, (int(side / self.share + 1e-6) for side in target)
         scaled = max(height, width * h // w), max(width, height * w // h)
-        return _cut(original, scaled, target, flipped, lambda spare: round(spare / 2))
+        geometry = _cut(original, scaled, target, flipped, lambda spare: round(spare / 2))
+        return geometry._replace(may_shrink=False)
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,7 @@ class Geometry(NamedTuple):
     flipped: bool = False  # mirrored within the destination
     cuts_first: bool = False
     fill: Colour = (0, 0, 0)  # of a picture's padding
+    may_shrink: bool = True  # while decoding, which is quicker and changes the pixels a little
 
     @classmethod
     def whole(cls, original: Size, target: Size, flipped: bool = False) -> "Geometry":
@@ -56,6 +57,11 @@ class Geometry(NamedTuple):
             round(height * destination.height / source.height),
             round(width * destination.width / source.width),
         )
+
+    @property
+    def least_decoded(self) -> Size:
+        """The size that a decoder may shrink the whole picture to."""
+        return self.scaled if self.may_shrink else self.original
 
     @property
     def cut(self) -> Slices:

@@ -1,7 +1,6 @@
 """The sizes that pictures are fitted to, and the rule that picks one."""
 
 import math
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -13,13 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.errors import ShardpipeError, one_of, whole_number
+from shardpipe.geometry import MAX_SIDE, Size, parse_size
 from shardpipe.plan import presets
 from shardpipe.plan.draws import Ints
 
-MAX_SIDE = 16384
 RATIO_BITS = 32
-
-Size = tuple[int, int]  # (height, width)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -215,14 +212,12 @@ def _tier(texts: Any) -> list[Size]:
 
 
 def _parse(text: object) -> Size:
-    pattern = r"\s*([0-9]{1,9})\s*[xX\N{MULTIPLICATION SIGN}]\s*([0-9]{1,9})\s*"
-    match = re.fullmatch(pattern, text) if isinstance(text, str) else None
-    if not match or not all(1 <= int(side) <= MAX_SIDE for side in match.groups()):
+    if not (size := parse_size(text)):
         raise ShardpipeError(
             f'Bad bucket {text!r}: write "WIDTHxHEIGHT" with sides from 1 to {MAX_SIDE}, such as '
             '"640x384". For a whole set, pass a number: buckets=512.'
         )
-    return int(match[2]), int(match[1])
+    return size
 
 
 def _spelt(sizes: Iterable[Size]) -> list[str]:

@@ -40,7 +40,7 @@ class Queued(NamedTuple):
 
 
 class ReadQueue:
-    """The reads to come. It says which to start for each batch, so that at most `memory` bytes wait.
+    """The reads to come. It picks those to start for each batch, so at most `memory` bytes wait.
 
     `on_short` is told how much memory long reads would take, when there is far less than that.
     """

@@ -48,10 +48,13 @@ class TrainStream(Stream):
         buckets: Which samples share a batch. A resolution such as 512, a list of resolutions or of
             "WIDTHxHEIGHT", or a `Buckets` fits each picture to the size nearest in aspect ratio.
             "stored" groups by stored shape, and None not at all. Neither resizes.
-        crop: "center" or "random".
+        crop: How a picture meets its bucket. "center" and "random" scale it to cover the bucket,
+            and cut off what is left over. A `RandomResizedCrop`, `CenterCrop` or `Letterbox` also
+            adds "affine" to the batch, which maps points of the original to the batch's pixels.
         flip: Mirror half of the samples, and add "flipped" to the batch.
         fields: What to read and how to name it, as `{"image": "jpg;png", "caption": "txt"}`. A
-            value may be a `Mask`. Samples that lack a field are left out. Default: all members.
+            value may be a `Field`, `Mask`, `Picture` or `Boxes`. Samples that lack a field are left
+            out, unless it says otherwise. Default: all members.
         decode: False gives each member's bytes. A `Decode` holds further settings.
         transform: Takes a decoded sample's dict and returns one. It may set "valid" to False. The
             global generators of `random`, NumPy and torch are seeded for each visit to a sample.

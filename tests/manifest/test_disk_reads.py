@@ -1,4 +1,4 @@
-"""`verify` and `index` sweep through a shard in long reads, since a network disk is slow to seek."""
+"""`verify` and `index` go through a shard in long reads, since a network disk is slow to seek."""
 
 import os
 import random

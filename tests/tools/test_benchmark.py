@@ -2,6 +2,9 @@
 
 import json
 import sys
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
 
 import pytest
 import torch
@@ -17,7 +20,8 @@ from tools.benchmark.cases.scale import synthetic
 from tools.benchmark.comparison.check import check
 from tools.benchmark.comparison.compare import COLUMNS, ratio_columns
 from tools.benchmark.comparison.fitting import fit_with_pillow
-from tools.benchmark.comparison.job import Job
+from tools.benchmark.comparison.job import Job, photo_job
+from tools.benchmark.contenders import CONTENDERS
 from tools.benchmark.data import Dataset, find_jpegs
 from tools.benchmark.internals import spooled_bytes
 from tools.benchmark.launch import Failure, in_child
@@ -67,6 +71,19 @@ def test_a_contender_that_does_other_work_fails(photos, name, bucket, rows, faul
     batch = {"txt": [name] * rows, "image": torch.stack([image.permute(2, 0, 1)] * rows)}
     with pytest.raises(Failure, match=fault):
         check(iter([batch]), job)
+
+
+@pytest.mark.parametrize("name", ["shardpipe", "webdataset", "webdataset-draft"])
+def test_random_crops_are_checked_against_the_boxes_that_a_contender_drew(photos, name):
+    job = replace(photo_job(photos, photos, 32), random_crop=True, batch_size=4)
+    sp.build_manifest(job.data.shards, job.data.manifest)
+    with closing(CONTENDERS[name].batches(job, 0)) as batches:
+        batches = list(islice(batches, 4))
+    assert check(iter(batches), job)["median"] > 38
+    with pytest.raises(Failure, match="not random"):
+        check(iter(batches[:1] * 4), job)
+    with pytest.raises(Failure, match="PSNR"):
+        check(iter(batch | {"image": batch["image"].flip(-1)} for batch in batches), job)
 
 
 def test_large_pictures_are_baseline_jpegs(photos):

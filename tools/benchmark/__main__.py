@@ -22,6 +22,8 @@ BENCHMARKS = {  # name: its function in cases/, and what it measures
     "photos-256": ("loading:photos_256", "photos fitted to 256, against the peers"),
     "photos-512": ("loading:photos_512", "the same, to 512"),
     "large": ("loading:large", "large baseline JPEGs to 512"),
+    "random-crop": ("loading:random_crop", "photos with RandomResizedCrop to 224, and a flip"),
+    "random-crop-large": ("loading:random_crop_large", "the same, with the large JPEGs"),
     "prefitted": ("loading:prefitted", "photos after `pack --resize 512`"),
     "small": ("loading:small", "samples of 4 KB, undecoded"),
     "index": ("indexing:run", "`shardpipe index` against `energon prepare`"),
@@ -71,7 +73,7 @@ def _parser(usage: str, description: str | None) -> argparse.ArgumentParser:
 
 
 def _names() -> argparse.ArgumentParser:
-    lines = [f"  {name:15}{about}" for name, (_, about) in BENCHMARKS.items()]
+    lines = [f"  {name:19}{about}" for name, (_, about) in BENCHMARKS.items()]
     parser = _parser("", "\n".join([__doc__, "", *lines]))
     parser.add_argument("name", choices=BENCHMARKS, metavar="NAME", help="see NAME --help")
     return parser

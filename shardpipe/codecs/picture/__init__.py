@@ -50,8 +50,8 @@ class PictureCodec(Codec):
         from shardpipe.codecs.picture.pixels import decode_pixels
 
         header = picture_header(data)
-        scaled = context.geometry.scaled if context.geometry else header.upright
-        decode_pixels(data, header, header.as_stored(scaled), context)
+        least = context.geometry.least_decoded if context.geometry else header.upright
+        decode_pixels(data, header, header.as_stored(least), context)
 
     def describe(self, shape: Shape) -> str:
         return f"{shape[1]}x{shape[0]}"

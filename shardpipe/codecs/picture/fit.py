@@ -30,7 +30,7 @@ def fit_picture(data: bytes, context: Context) -> Pixels:
     geometry = geometry or Geometry.whole(header.upright, header.upright, context.flipped)
     if out is None:
         out = np.empty((*geometry.target, 3), np.uint8)
-    decoded = decode_pixels(data, header, header.as_stored(geometry.scaled), context)
+    decoded = decode_pixels(data, header, header.as_stored(geometry.least_decoded), context)
     fit_pixels(decoded, header, geometry, out)
     return out
 

@@ -42,7 +42,7 @@ class Views(PictureCodec):
         header, shared = picture_header(data), {} if context.shared is None else context.shared
         if self._spec.name not in shared:
             planned = {s.name: s.geometries(header.upright, context.seed) for s in self._sharing}
-            sizes = [geometry.scaled for own in planned.values() for geometry in own]
+            sizes = [geometry.least_decoded for own in planned.values() for geometry in own]
             at_least = max(height for height, _ in sizes), max(width for _, width in sizes)
             decoded = decode_pixels(data, header, header.as_stored(at_least), context)
             shared.update({name: (decoded, own) for name, own in planned.items()})

@@ -70,7 +70,7 @@ class _Memory(io.RawIOBase):
 
 
 class _Pickler(pickle.Pickler):
-    """A pickler that leaves out tensors and buffers. `persistent_id` costs a call for each string."""
+    """A pickler that omits tensors and buffers. `persistent_id` costs a call for each string."""
 
     def __init__(self, file: _Parts) -> None:
         self.tensors: list[torch.Tensor] = []

@@ -44,8 +44,29 @@ def large(
     rounds: int = ROUNDS,
     seconds: float = SECONDS,
 ) -> Table:
-    data = write_shards(scratch / "large", find_jpegs(photos, baseline_only=True), "jpg")
-    return _table(dict.fromkeys(only, Job(data, 512, 4, 16)), rounds, seconds)
+    return _table(dict.fromkeys(only, _large_job(scratch, photos, 512)), rounds, seconds)
+
+
+def random_crop(
+    scratch: Path,
+    photos: Path = PHOTOS,
+    only: tuple[str, ...] = PHOTO_LOADERS[:-1],
+    rounds: int = ROUNDS,
+    seconds: float = SECONDS,
+) -> Table:
+    job = replace(photo_job(scratch, photos, 224), random_crop=True)
+    return _table(dict.fromkeys(only, job), rounds, seconds)
+
+
+def random_crop_large(
+    scratch: Path,
+    photos: Path = WALLPAPERS,
+    only: tuple[str, ...] = LARGE_LOADERS[:-1],
+    rounds: int = ROUNDS,
+    seconds: float = SECONDS,
+) -> Table:
+    job = replace(_large_job(scratch, photos, 224), random_crop=True)
+    return _table(dict.fromkeys(only, job), rounds, seconds)
 
 
 def prefitted(
@@ -73,6 +94,11 @@ def small(
         file.write_bytes(random.Random(number).randbytes(4096))
     job = Job(write_shards(scratch / "small", files, "bin"), None, 256, 1000)
     return _table(dict.fromkeys(only, job), rounds, seconds)
+
+
+def _large_job(scratch: Path, photos: Path, resolution: int) -> Job:
+    data = write_shards(scratch / "large", find_jpegs(photos, baseline_only=True), "jpg")
+    return Job(data, resolution, 4, 16)
 
 
 def _table(jobs: dict[str, Job], rounds: int, seconds: float) -> Table:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from shardpipe import Buckets
+from tools.benchmark.comparison.cropping import Cut
 from tools.benchmark.comparison.job import Job
 
 Size = tuple[int, int]  # height, width
@@ -36,7 +37,11 @@ def nearest_bucket(size: Size, resolution: int) -> Size:
 
 
 def bucket_of(sample: Sample, job: Job) -> Size | None:
-    return nearest_bucket(stored_size(sample["jpg"]), job.resolution) if job.resolution else None
+    if job.resolution is None:
+        return None
+    if job.random_crop:
+        return job.resolution, job.resolution
+    return nearest_bucket(stored_size(sample["jpg"]), job.resolution)
 
 
 def queued(samples: Iterable[Sample], job: Job) -> Iterator[tuple[Size | None, list[Sample]]]:
@@ -59,12 +64,32 @@ def cover(size: Size, bucket: Size) -> tuple[Size, int, int]:
     return (height, width), (height - bucket[0]) // 2, (width - bucket[1]) // 2
 
 
-def fit_with_pillow(jpeg: bytes, bucket: Size, draft: bool = False) -> NDArray[np.uint8]:
+def fit_with_pillow(
+    jpeg: bytes, bucket: Size, cut: Cut | None = None, draft: bool = False
+) -> NDArray[np.uint8]:
     """[height, width, 3]. With `draft`, the decoder shrinks a large picture on the way."""
     image: Image.Image = Image.open(io.BytesIO(jpeg))
+    if cut:
+        return np.array(_cropped(image, bucket, cut, draft))
     (height, width), top, left = cover((image.height, image.width), bucket)
     drafted = image.draft("RGB", (width, height)) if draft else None
     if image.mode != "RGB":
         image = image.convert("RGB")
     image = image.resize((width, height), Image.Resampling.BICUBIC, drafted and drafted[1])
     return np.array(image.crop((left, top, left + bucket[1], top + bucket[0])))
+
+
+def _cropped(image: Image.Image, size: Size, cut: Cut, draft: bool) -> Image.Image:
+    """Cut and then scaled, as torchvision's RandomResizedCrop does it to a Pillow image."""
+    (w, h), (top, left, height, width, flipped) = image.size, cut
+    least = math.ceil(w * size[1] / width), math.ceil(h * size[0] / height)
+    drafted = image.draft("RGB", least) if draft else None
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    box = left, top, left + width, top + height
+    if drafted and image.size != (w, h):
+        x0, y0, x1, y1 = (edge * drafted[1][2] / w for edge in box)
+        image = image.resize(size[::-1], Image.Resampling.BICUBIC, (x0, y0, x1, y1))
+    else:
+        image = image.crop(box).resize(size[::-1], Image.Resampling.BICUBIC)
+    return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flipped else image

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from nvidia.dali import Pipeline, fn, math, types
 
+from tools.benchmark.comparison.cropping import RATIO, SCALE
 from tools.benchmark.comparison.fitting import Size, bucket_sizes
 from tools.benchmark.comparison.job import Batch, Job
 from tools.benchmark.contenders import Batches
@@ -22,13 +23,35 @@ def on_cpu(job: Job, threads: int) -> Batches:
             random_shuffle=True,
             initial_fill=job.shuffle_buffer,
         )
-        pipeline.set_outputs(_fit(data, job.resolution) if job.resolution else data, names)
+        if job.resolution and job.random_crop:
+            pipeline.set_outputs(*_crop(data, job.resolution), names)
+        else:
+            pipeline.set_outputs(_fit(data, job.resolution) if job.resolution else data, names)
     pipeline.build()
+    while job.random_crop:
+        images, *cuts, names = (output.as_array() for output in pipeline.run())
+        images = torch.from_numpy(images).permute(0, 3, 1, 2)
+        yield {"txt": names, "image": images, "cuts": np.column_stack(cuts)}
     if job.resolution:
         yield from _by_bucket(pipeline, job.batch_size)
     while True:
         data, names = pipeline.run()
         yield {"txt": names.as_array(), "bin": data.as_array()}  # copies, as DALI reuses its own
+
+
+def _crop(jpeg: Any, side: int) -> tuple[Any, ...]:
+    """The picture and its cut. Only the box is decoded, as by `decoders.image_random_crop`."""
+    corner, size = fn.random_crop_generator(
+        fn.peek_image_shape(jpeg)[:2], random_area=SCALE, random_aspect_ratio=RATIO
+    )
+    flipped = fn.random.coin_flip()
+    image = fn.decoders.image_slice(
+        jpeg, corner, size, axis_names="HW", device="cpu", output_type=types.RGB
+    )
+    image = fn.resize_crop_mirror(
+        image, size=(side, side), mirror=flipped, interp_type=types.INTERP_CUBIC, antialias=True
+    )
+    return image, corner, size, flipped
 
 
 def _fit(jpeg: Any, resolution: int) -> Any:

@@ -33,7 +33,7 @@ class Encoder(energon.TaskEncoder):
     @energon.stateless
     def batch(self, samples: list[Undecoded]) -> Batch:
         members = [sample.members for sample in samples]
-        return make_batch(bucket_of(members[0], self.job), members, fit_with_pillow)
+        return make_batch(self.job, bucket_of(members[0], self.job), members, fit_with_pillow)
 
 
 def with_pillow(job: Job, workers: int) -> Batches:

@@ -19,6 +19,14 @@ def stock_dataloader(job: Job, workers: int) -> Batches:
 
 
 def _stream(job: Job) -> sp.TrainStream:
+    if job.random_crop:
+        return sp.TrainStream(
+            job.data.manifest,
+            batch_size=job.batch_size,
+            buckets=[f"{job.resolution}x{job.resolution}"],
+            crop=sp.RandomResizedCrop(),
+            flip=True,
+        )
     return sp.TrainStream(
         job.data.manifest,
         batch_size=job.batch_size,

@@ -23,7 +23,8 @@ def with_torchvision(job: Job, threads: int) -> Batches:
         PipelineBuilder()
         .add_source(queued(shuffle(job.shuffle_buffer)(_samples(job)), job))
         .pipe(
-            lambda queue: make_batch(queue[0], queue[1], fit_with_torchvision), concurrency=threads
+            lambda queue: make_batch(job, queue[0], queue[1], fit_with_torchvision),
+            concurrency=threads,
         )
         .add_sink(2)
         .build(num_threads=threads, max_failures=0)

@@ -35,4 +35,4 @@ def _batches(job: Job, workers: int, fit: Fit) -> Batches:
 
 def _batched(samples: Iterable[Sample], job: Job, fit: Fit) -> Iterator[Batch]:
     for bucket, group in queued(samples, job):
-        yield make_batch(bucket, group, fit)
+        yield make_batch(job, bucket, group, fit)
