@@ -13,6 +13,7 @@ from shardpipe.inspection.sheets import Tile
 
 MAX_DRAWN = 300  # boxes or views on one thumbnail
 MAX_NAMED = 20  # boxes; more labels would hide the picture, so they show only under the pointer
+LABEL_HEIGHT = 0.1  # about, as a share of a thumbnail's
 HUE_STEP = 137.5  # degrees from one label's colour to the next, which keeps any few apart
 
 
@@ -64,10 +65,17 @@ def _boxes(tile: Tile, canvas: Canvas) -> Iterator[Element]:
         if box.kept or (place.height and place.width):  # one beyond the picture is only counted
             yield tag(
                 "div.box" if box.kept else "div.box dropped",
-                tag("span", name) if len(boxes) <= MAX_NAMED else None,
+                _label(name, place) if len(boxes) <= MAX_NAMED else None,
                 style=f"{_placed(place)};--hue:{(box.label + 1) * HUE_STEP % 360:.0f}",
                 title=name + ": drops out" * (not box.kept),
             )
+
+
+def _label(name: str, place: Box) -> Element:
+    """Above its box where there is room, and reaching towards the middle of the picture."""
+    edge = "right" if place.left + place.width / 2 > 0.5 else "left"
+    level = "bottom:100%" if place.top > LABEL_HEIGHT else "top:0"
+    return tag("span", name, style=f"{edge}:-2px;{level}")
 
 
 def _facts(tile: Tile) -> Iterator[str]:

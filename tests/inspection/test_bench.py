@@ -2,17 +2,39 @@
 
 import json
 import re
+from functools import partial
 
 import pytest
 from support import picture, shardpipe, write_tar
 from support.commands import refusal
+from support.scenes import scene, yolo
 
 import shardpipe as sp
 from shardpipe.inspection.speed import smallest_good
+from shardpipe.inspection.stages import stage_times
+
+LABELS = {
+    "targets": sp.Boxes("txt", format="yolo"),
+    "note": sp.Field("json", path="note", optional=True),
+}
+
+
+@pytest.fixture(scope="module")
+def labelled(tmp_path_factory):
+    """Every other sample has nothing but its picture."""
+    extras = {"txt": yolo().encode(), "json": b"{}", "0.png": picture(300, 300, format="PNG")}
+    members = {}
+    for number in range(8):
+        members[f"{number}.jpg"] = scene()
+        members |= {f"{number}.{e}": data for e, data in extras.items() if number % 2}
+    folder = tmp_path_factory.mktemp("labelled")
+    return sp.build_manifest(write_tar(folder / "a.tar", members), folder / "a.json")
 
 
 def test_every_setting_is_measured_per_batch_and_per_sample(manifest):
     flags = "--buckets", 64, "--batch-sizes", "8,2", "--workers", "0,2", "--seconds", 0.05
+    flags += "--crop", "Letterbox()", "--flip", "--field", "image=jpg"
+    flags += "--field", 'targets=Boxes("boxes.txt", format="yolo")'
     report = json.loads(shardpipe("bench", manifest, *flags, "--json").stdout)
     settings = report["settings"]
     assert [(s["batch_size"], s["num_workers"]) for s in settings] == [
@@ -37,6 +59,27 @@ def test_the_table_labels_both_times_and_data_without_pictures_has_no_resizing(t
     text = shardpipe("bench", manifest, *flags).stdout
     assert re.search("per batch +per sample +samples/s +peak memory", text)
     assert re.search(r"resizing +0\.000 ms", text) and "batch_size=4, num_workers=0" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "resizes"),
+    [
+        ({"buckets": ["240x120"], "fields": {"image": "jpg"}}, False),
+        ({"buckets": ["240x120"], "fields": {"image": "jpg"}, "crop": sp.CenterCrop(0.5)}, True),
+        ({"fields": {"views": sp.Picture("jpg", size=96, views=4)}}, True),
+        ({"buckets": ["240x120"], "fields": {"image": "jpg", "more": "*.png", **LABELS}}, True),
+        ({"buckets": ["64x64"], "fields": {"raw": sp.Field("jpg", decode=False), **LABELS}}, False),
+    ],
+)
+def test_resizing_is_timed_where_the_crop_or_a_field_does_any(labelled, arguments, resizes):
+    stages = stage_times(partial(sp.TrainStream, labelled, batch_size=8, **arguments), 0.01)
+    assert stages["decoding"] > 0 and (stages["resizing"] > 0) == resizes
+
+
+def test_the_stages_use_the_codecs_of_the_fields(labelled):
+    fields = {"image": "jpg", "targets": sp.Boxes("json", format="xyxy", path="objects")}
+    with pytest.raises(sp.ShardpipeError, match=r'sample "\d+": \.json: path="objects"'):
+        stage_times(partial(sp.TrainStream, labelled, batch_size=8, fields=fields), 0.01)
 
 
 def test_the_smallest_setting_within_five_percent_is_recommended():
