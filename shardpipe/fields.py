@@ -74,8 +74,8 @@ class Field(BaseField):
     """A field with settings: `fields={"image": "jpg", "caption": Field("json", path="text")}`.
 
     Args:
-        extensions: As for a plain field: of "jpg;png", a sample gives the first that it has. With a
-            star, as in "*.jpg", it gives a list of all that match, such as "0.jpg" and "1.jpg".
+        extensions: Of several, as in "jpg;png", a sample gives the first that it has. With a star,
+            as in "*.jpg", it gives a list of all that match, such as "0.jpg" and "1.jpg".
         path: Reaches into JSON, MessagePack, npz or safetensors: "meta.captions.0". A sample in
             which it leads nowhere, or to null, is faulty unless the field is optional.
         decode: False gives the member's bytes. A function gets those, and returns the value. It
@@ -83,8 +83,8 @@ class Field(BaseField):
         optional: A sample that lacks the value gets None, instead of being left out.
         collate: How the values become a column. "list" always gives a list, and "stack" always a
             tensor. "pad" adds zeros along axis 0 up to the longest, and adds the key NAME_length.
-            A function gets the list of values. The default is the member's own way, or "list" for
-            a field that is optional or has a star.
+            A function gets the list of values. By default, pictures, labels and arrays of one shape
+            are stacked, unless the field is optional or has a star, and all else is a list.
     """
 
     _: KW_ONLY

@@ -70,9 +70,12 @@ def _by_codec(name: str, values: list[Any], rows: list[Row], recipe: Recipe) -> 
         return (recipe.codec(name, member[0]) if member else BYTES).collate(values)
     except Unstackable as error:
         odd = rows[error.row]
+        shape, first = tuple(values[error.row].shape), tuple(values[0].shape)
+        way_out = "Pass buckets=512, or another resolution, and keep one size a batch in any"
+        if shape[1:] == first[1:]:
+            way_out = "Store them all with the same channels, or make those agree in a"
         cause = (
-            f'"{name}" has shape {tuple(values[error.row].shape)} and cannot be stacked with '
-            f'{tuple(values[0].shape)} of "{rows[0].key}". Pass buckets=512, or another '
-            "resolution, and keep one size a batch in any transform."
+            f'"{name}" has shape {shape} and cannot be stacked with {first} of "{rows[0].key}". '
+            f"{way_out} transform."
         )
         raise ShardpipeError(describe(odd.url, odd.key, cause)) from None

@@ -33,7 +33,8 @@ class Buckets:
             to the largest tier whose bucket it can fill.
         upscale: False leaves out pictures that can fill no bucket, and never enlarges one.
         min_side: Leaves out pictures whose shorter side has fewer pixels.
-        max_crop: Leaves out pictures that would lose more than this share of their area.
+        max_crop: Leaves out pictures that would lose more than this share of their area. With
+            `Letterbox`, that is the share of padding.
 
     Attributes:
         sizes: As (height, width), like the batches: tier by tier, from tallest to widest.
@@ -191,7 +192,7 @@ def refusals(buckets: Buckets, sizes: Ints, chosen: Ints) -> dict[str, NDArray[n
     if not buckets.upscale:
         broken["it is smaller than its bucket, and upscale=False"] = ~fills(buckets, sizes, chosen)
     if buckets.max_crop < 1:
-        reason = f"its crop would be past max_crop={buckets.max_crop}"
+        reason = f"its crop or padding would be past max_crop={buckets.max_crop}"
         broken[reason] = cropped(buckets, sizes, chosen) > buckets.max_crop
     return broken
 

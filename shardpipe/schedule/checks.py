@@ -100,8 +100,9 @@ def uneven_columns(
             and (shapes := _shapes_that_meet(parts, name, None if moves else population))
         ):
             cause = (
-                f"the shapes {shapes[0]} and {shapes[1]} can meet in one batch. Group by it, as "
-                'the first of fields= with buckets="stored", or pad it with Field(collate="pad")'
+                f"the shapes {shapes[0]} and {shapes[1]} can meet in one batch. Pad it with "
+                'Field(collate="pad"). Or, if you read no picture, group by it, as the first of '
+                'fields= with buckets="stored"'
             )
         else:
             continue

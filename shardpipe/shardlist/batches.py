@@ -48,7 +48,7 @@ def bucket_batches(
     """A pipeline stage that sorts undecoded samples into buckets, and yields each as it fills.
 
         data = wds.DataPipeline(ShardList(urls), read_shards(), bucket_batches(512, batch_size=32))
-        loader = DataLoader(data, batch_size=None, num_workers=2)
+        loader = DataLoader(data, batch_size=None, num_workers=2)  # endless
 
     The batches are those of `TrainStream`, and so are the arguments that are not listed here. At
     the end of a finite stream, each bucket's last batch may be short.

@@ -85,7 +85,7 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """The epoch that the next batch belongs to. With `resume=True`, the passes completed."""
+        """The epoch of the next batch. For a `ValStream(resume=True)`, the passes completed."""
         return cursor_of(self.stream).position().epoch
 
     def __len__(self) -> int:

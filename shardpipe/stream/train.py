@@ -39,7 +39,7 @@ class TrainStream(Stream):
     that only fills the batch. "__key__" and "__url__" name each sample and its shard.
     "original_size", "target_size" and "crop_top_left" are `int64[B, 2]`, height first. Every other
     member is under its extension: "txt" as a list of strings, "cls" as `int64[B]`, "json" as a
-    list, "npy" as a tensor, and an unknown kind as a list of bytes.
+    list, "npy" as a tensor where the shapes agree, and an unknown kind as a list of bytes.
 
     Args:
         source: A manifest from `shardpipe index`, a `Mix`, or tars: paths, URLs, a folder, a glob
@@ -47,7 +47,8 @@ class TrainStream(Stream):
         batch_size: The samples in a batch on one rank, or a dict of that for each resolution.
         buckets: Which samples share a batch. A resolution such as 512, a list of resolutions or of
             "WIDTHxHEIGHT", or a `Buckets` fits each picture to the size nearest in aspect ratio.
-            "stored" groups by stored shape, and None not at all. Neither resizes.
+            "stored" groups by the stored shape of the picture, or else of the first array. None
+            does not group. Neither resizes.
         crop: How a picture meets its bucket. "center" and "random" scale it to cover the bucket,
             and cut off what is left over. A `RandomResizedCrop`, `CenterCrop` or `Letterbox` also
             adds "affine" to the batch, which maps points of the original to the batch's pixels.

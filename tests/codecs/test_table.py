@@ -4,6 +4,7 @@ import shutil
 import sys
 
 from support import ROOT, examples, picture, run
+from support.batches import from_stream
 
 SCRIPT = """
 import json, shardpipe as sp, webdataset as wds
@@ -33,6 +34,12 @@ def test_the_codec_of_the_architecture_page_works_everywhere(tmp_path):
     printed = run(sys.executable, "-c", SCRIPT, cwd=tmp_path).stdout
     assert printed.count("[[[0.0], [2.0]], [[1.0, 1.0], [3.0, 3.0]]]") == 2
     assert "Not decoded" not in printed and ".nums: could not convert" in printed
+
+
+def test_the_field_of_the_architecture_page_decodes(tmp_path):
+    exec("\n".join(examples("docs/architecture.md")), names := {})
+    batch = from_stream(tmp_path, [{"nums": "1 2"}], fields={"v": names["NumbersField"]("nums")})
+    assert batch["v"].tolist() == [[1, 2]]
 
 
 def test_the_table_imports_no_torch():

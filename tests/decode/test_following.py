@@ -74,7 +74,7 @@ def test_a_random_box_is_cut_and_scaled_as_pillow_would(tmp_path):
     batch = from_stream(tmp_path, samples, buckets=["40x32"], crop=crop)
     for image, affine in zip(batch["image"], batch["affine"].numpy(), strict=True):
         corners = (np.array([[0, 0], [40, 32]]) - affine[:, 2]) / affine.diagonal()
-        cut = Image.fromarray(noise).crop(corners.round().astype(int).ravel())
+        cut = Image.fromarray(noise).crop(tuple(corners.round().astype(int).ravel().tolist()))
         expected = np.array(cut.resize((40, 32), Image.Resampling.BICUBIC), int)
         assert abs(image.permute(1, 2, 0).numpy() - expected).max() <= 1
 
@@ -100,6 +100,12 @@ def test_padding_has_the_fill_of_the_crop_and_of_the_mask(tmp_path, fill, dtype)
     assert batch["mask"].dtype == dtype and batch["mask"][0, 0, padding].unique().tolist() == [fill]
     assert batch["mask"][0, 0, 10:30].unique().tolist() == [0, 1, 2, 3]
     assert batch["crop_top_left"].tolist() == [[-10, 0]]
+
+
+def test_masks_of_different_channels_are_refused_for_that(tmp_path):
+    samples = [scene(1), scene(1) | {"mask.png": scenes.scene(format="PNG")}]
+    with pytest.raises(sp.ShardpipeError, match="the same channels"):
+        from_stream(tmp_path, samples, buckets=32, fields=FIELDS)
 
 
 def test_letterboxed_batches_are_rectangles_and_max_crop_limits_their_padding(tmp_path):
