@@ -16,7 +16,8 @@ import shardpipe as sp
 
 PAGES = [
     "README.md",
-    *(f"docs/{p}.md" for p in ("streams", "transforms", "loader", "recipes", "manifest")),
+    *(f"docs/{p}.md" for p in ("streams", "fields", "crops", "transforms")),
+    *(f"docs/{p}.md" for p in ("loader", "recipes", "manifest")),
 ]
 
 
@@ -25,9 +26,21 @@ def latent(number, _):
     return {f"{number}.npy": file.getvalue()}
 
 
-def pair(number, _):
-    png = picture(20, 20, number, "PNG")
-    return sample(number) | {f"{number:05}.edges.png": png, f"{number:05}.seg.png": png}
+def thing(number, _):
+    """A sample of docs/fields.md. The first has the JSON that the page shows."""
+    (shown,) = examples("docs/fields.md", "json")
+    other = json.dumps({"caption": "a dog", "tags": [5], "objects": []})
+    members = {
+        "jpg": picture(64, 48, number),
+        "json": (other if number else shown).encode(),
+        "cls": b"dog\n" if number % 2 else b"cat",
+        "edges.png": picture(32, 24, number, "PNG"),
+        "seg.png": picture(32, 24, number, "PNG"),
+        "ref.png": picture(20, 50, number, "PNG"),
+    }
+    members |= {f"{page}.jpg": picture(30, 40, page) for page in range(number % 4)}
+    members |= {} if number else {"txt": b"blurry"}
+    return {f"{number}.{extension}": data for extension, data in members.items()}
 
 
 def check_rows(images, *columns):
@@ -70,7 +83,7 @@ def names(script, tmp_path, monkeypatch):
     monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")  # or importing it would ask the network
     sp.build_manifest(write_shards("data", 64, 4), "train.json")
     write_shards("data", 10, 2, "val")
-    for name, make in ("art", sample), ("latents", latent), ("pairs", pair):
+    for name, make in ("art", sample), ("latents", latent), ("things", thing):
         sp.build_manifest(write_shards("more", 8, 1, name, make=make), f"{name}.json")
     for half in range(2):
         write_tar(f"captions/{half:03}.tar", {f"{n:05}.txt": b"new" for n in range(half, 64, 2)})
@@ -110,7 +123,7 @@ def test_links_lead_somewhere():
         return {re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings}
 
     broken = []
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / name if name else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
