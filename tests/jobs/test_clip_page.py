@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-open_clip = pytest.importorskip("open_clip")
+pytest.importorskip("open_clip")
 
+import open_clip
 import torch
 from PIL import Image
 from support import SIZES, picture, write_shards
