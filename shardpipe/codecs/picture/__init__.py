@@ -1,10 +1,11 @@
 """Pictures. Format and size come from the bytes, never from the extension.
 
-pixels   a picture's bytes to RGB, as stored
-depth    its numbers, by the depth that its file declares
-profile  its colours, from an embedded profile to sRGB
-fit      decoded, scaled, turned upright and cropped
-views    the codec of a `Picture` field, which has crops of its own
+pixels    a picture's bytes to RGB, as stored
+jpeg_top  the same for a JPEG, down to the last row that a crop needs
+depth     its numbers, by the depth that its file declares
+profile   its colours, from an embedded profile to sRGB
+fit       decoded, scaled, turned upright and cropped
+views     the codec of a `Picture` field, which has crops of its own
 """
 
 from typing import Any
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from shardpipe.codecs.base import Codec, Context, Shape, Unstackable
 from shardpipe.formats.pictures.header import picture_header
-from shardpipe.geometry import Size
+from shardpipe.geometry import Geometry, Size
 
 
 class PictureCodec(Codec):
@@ -47,11 +48,11 @@ class PictureCodec(Codec):
         decode_pixels(data, picture_header(data), (1, 1), Context())
 
     def decode_only(self, data: bytes, context: Context) -> None:
-        from shardpipe.codecs.picture.pixels import decode_pixels
+        from shardpipe.codecs.picture.fit import decode_for
 
         header = picture_header(data)
-        least = context.geometry.least_decoded if context.geometry else header.upright
-        decode_pixels(data, header, header.as_stored(least), context)
+        geometry = context.geometry or Geometry.whole(header.upright, header.upright)
+        decode_for(data, header, [geometry], context)
 
     def describe(self, shape: Shape) -> str:
         return f"{shape[1]}x{shape[0]}"

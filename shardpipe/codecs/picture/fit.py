@@ -1,6 +1,7 @@
 """A picture decoded, scaled, turned upright and cropped. Every heavy step releases the GIL."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -30,9 +31,21 @@ def fit_picture(data: bytes, context: Context) -> Pixels:
     geometry = geometry or Geometry.whole(header.upright, header.upright, context.flipped)
     if out is None:
         out = np.empty((*geometry.target, 3), np.uint8)
-    decoded = decode_pixels(data, header, header.as_stored(geometry.least_decoded), context)
-    fit_pixels(decoded, header, geometry, out)
+    fit_pixels(decode_for(data, header, [geometry], context), header, geometry, out)
     return out
+
+
+def decode_for(
+    data: bytes, header: Header, geometries: Sequence[Geometry], context: Context
+) -> Decoded:
+    """Decode no more of a picture than some geometries need."""
+    heights, widths = zip(*(geometry.least_decoded for geometry in geometries), strict=True)
+    rows = None
+    if all(geometry.cuts_first for geometry in geometries):
+        boxes = (_stored_source(geometry, header) for geometry in geometries)
+        rows = math.ceil(max(box.top + box.height for box in boxes))
+    at_least = header.as_stored((max(heights), max(widths)))
+    return decode_pixels(data, header, at_least, context, rows=rows)
 
 
 def fit_pixels(decoded: Decoded, header: Header, geometry: Geometry, out: Pixels) -> None:
@@ -69,11 +82,7 @@ def _cut_then_scale(decoded: Decoded, header: Header, geometry: Geometry) -> Pix
     """The same, with no work spent on what lies outside the source box."""
     (pixels, shrink), (rows, columns) = decoded, geometry.paste
     size = header.as_stored((rows.stop - rows.start, columns.stop - columns.start))
-    # A paired picture may have another size than the one that the geometry was made for.
-    down, across = (own / main for own, main in zip(header.upright, geometry.original, strict=True))
-    top, left, height, width = geometry.source
-    box = stored_box(Box(top * down, left * across, height * down, width * across), header)
-    top, left, height, width = (length / shrink for length in box)
+    top, left, height, width = (length / shrink for length in _stored_source(geometry, header))
     first_row, first_column = max(0, math.floor(top)), max(0, math.floor(left))
     pixels = pixels[first_row : math.ceil(top + height), first_column : math.ceil(left + width)]
     if (top, left) == (first_row, first_column):
@@ -81,6 +90,13 @@ def _cut_then_scale(decoded: Decoded, header: Header, geometry: Geometry) -> Pix
     else:
         pixels = _scale_box(pixels, Box(top - first_row, left - first_column, height, width), size)
     return upright(pixels, header.orientation)[:, :: -1 if geometry.flipped else 1]
+
+
+def _stored_source(geometry: Geometry, header: Header) -> Box:
+    """The source box in a picture as it is stored, which as a paired one may have another size."""
+    down, across = (own / main for own, main in zip(header.upright, geometry.original, strict=True))
+    top, left, height, width = geometry.source
+    return stored_box(Box(top * down, left * across, height * down, width * across), header)
 
 
 def _scale(pixels: Pixels, extent: tuple[float, float], size: Size) -> Pixels:

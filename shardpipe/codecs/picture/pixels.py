@@ -10,6 +10,7 @@ from PIL import Image
 
 from shardpipe.codecs.base import Context
 from shardpipe.codecs.picture.depth import as_8_bits, depth_of, needs_scaling
+from shardpipe.codecs.picture.jpeg_top import decode_top
 from shardpipe.codecs.picture.profile import jpeg_profile, profile_of
 from shardpipe.formats.pictures import open_picture
 from shardpipe.formats.pictures.header import Header
@@ -37,8 +38,13 @@ def decode_pixels(
     at_least: tuple[int, int],
     context: Context,
     buffer: Pixels | None = None,
+    rows: int | None = None,
 ) -> Decoded:
-    """A decoder that can do so shrinks the picture towards `at_least`, and writes to `buffer`."""
+    """Decode a picture.
+
+    A decoder that can do so shrinks it towards `at_least`, writes to `buffer`, and stops soon after
+    the first `rows` of the stored picture.
+    """
     if header.plain_jpeg:
         height, width = (max(side, MIN_SHRUNK_SIDE) for side in at_least)
         room = min(header.height // height, header.width // width)
@@ -46,7 +52,11 @@ def decode_pixels(
         shrink = 8 if room >= 8 else 4 if room >= 4 else 2 if room >= 2 else 1
         height, width = -(-header.height // shrink), -(-header.width // shrink)
         with suppress(ValueError):  # it refuses blemishes that Pillow, like any viewer, reads past
-            pixels = simplejpeg.decode_jpeg(data, min_height=height, min_width=width, buffer=buffer)
+            pixels = decode_top(data, rows, shrink) if rows and width >= MIN_SHRUNK_SIDE else None
+            if pixels is None:
+                pixels = simplejpeg.decode_jpeg(
+                    data, min_height=height, min_width=width, buffer=buffer
+                )
             if context.color_profile and (profile := jpeg_profile(data)):
                 pixels = np.array(profile.to_srgb(Image.fromarray(pixels)))
             return Decoded(pixels, shrink)

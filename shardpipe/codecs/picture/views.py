@@ -47,14 +47,13 @@ class Views(PictureCodec):
         return self.view(out)
 
     def decode_only(self, data: bytes, context: Context) -> None:
-        from shardpipe.codecs.picture.pixels import decode_pixels
+        from shardpipe.codecs.picture.fit import decode_for
 
         header, shared = picture_header(data), {} if context.shared is None else context.shared
         if self.spec.name not in shared:
             planned = {s.name: s.geometries(header.upright, context.seed) for s in self._sharing}
-            sizes = [geometry.least_decoded for own in planned.values() for geometry in own]
-            at_least = max(height for height, _ in sizes), max(width for _, width in sizes)
-            decoded = decode_pixels(data, header, header.as_stored(at_least), context)
+            geometries = [geometry for own in planned.values() for geometry in own]
+            decoded = decode_for(data, header, geometries, context)
             shared.update({name: (header, decoded, own) for name, own in planned.items()})
 
     def buffer_shape(self, size: Size | None) -> Shape:
