@@ -141,7 +141,8 @@ class Letterbox:
         colour = self._colour
         if len(colour) != 3 or not all(isinstance(c, Integral) and 0 <= c <= 255 for c in colour):
             raise ShardpipeError(
-                f"fill must be a grey or (red, green, blue), each 0 to 255, not {self.fill!r}."
+                f"fill must be a grey or (red, green, blue), each 0 to 255, not {self.fill!r}. "
+                'The size goes in buckets, as buckets=["640x640"].'
             )
 
     def __call__(self, original: Size, target: Size, seed: int, flipped: bool) -> Geometry:
@@ -178,6 +179,7 @@ class Placement(NamedTuple):
     """Where a row lies in its original, as a batch reports it."""
 
     original: Size
+    scaled: Size  # all of the original, at the row's scale
     corner: tuple[int, int]
     affine: NDArray[np.float64]
 
@@ -186,16 +188,18 @@ def before_packing(geometry: Geometry, record: Any) -> Placement:
     """The placement in the true original of a picture that `pack --resize` has fitted already."""
     try:
         (h, w), (top, left) = map(int, record["original_size"]), map(int, record["crop_top_left"])
-        packed = center_crop((h, w), geometry.original)
+        rows, columns = map(int, record.get("scaled_size") or _covering((h, w), geometry.original))
+        packing = np.array([[columns / w, 0, -left], [0, rows / h, -top], [0, 0, 1]])
     except (KeyError, TypeError, ValueError, ZeroDivisionError):
         raise ValueError("it lacks a sound original_size or crop_top_left") from None
-    down, across = packed.scaled[0] / h, packed.scaled[1] / w
-    packing = np.array([[across, 0, -left], [0, down, -top], [0, 0, 1]])
     if geometry.flipped:
-        left = packed.scaled[1] - packed.target[1] - left
-    rows, columns = (now / then for now, then in zip(geometry.scaled, packed.target, strict=True))
-    corner = geometry.corner[0] + round(top * rows), geometry.corner[1] + round(left * columns)
-    return Placement((h, w), corner, geometry.affine @ packing)
+        left = columns - geometry.original[1] - left
+    down, across = (
+        now / then for now, then in zip(geometry.scaled, geometry.original, strict=True)
+    )
+    corner = geometry.corner[0] + round(top * down), geometry.corner[1] + round(left * across)
+    scaled = round(rows * down), round(columns * across)
+    return Placement((h, w), scaled, corner, geometry.affine @ packing)
 
 
 def _covering(original: Size, target: Size) -> Size:

@@ -1,6 +1,7 @@
 """What a member becomes: the values of the `fields` argument. Each names the codec to use."""
 
 import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -14,7 +15,7 @@ from shardpipe.codecs.custom import Function, PartOf, Undecoded
 from shardpipe.codecs.mask import MaskOf
 from shardpipe.codecs.picture.views import Views, ViewSpec
 from shardpipe.codecs.table import codec_for, is_spatial
-from shardpipe.crops import CropArgument, crop_of
+from shardpipe.crops import CropArgument, RandomResizedCrop, crop_of
 from shardpipe.errors import ShardpipeError, one_of, whole_number
 from shardpipe.geometry import MAX_SIDE, Size, parse_size
 
@@ -199,6 +200,12 @@ class Picture(BaseField):
         if self.views is not None and whole_number("views", self.views, least=1) > MAX_VIEWS:
             raise ShardpipeError(f"views is at most {MAX_VIEWS:,}, not {self.views:,}.")
         self._spec("")
+        is_random = self.flip or self.crop == "random" or isinstance(self.crop, RandomResizedCrop)
+        if (self.views or 1) > 1 and not is_random:
+            warnings.warn(
+                f"All {self.views} views will be the same. Pass crop=RandomResizedCrop().",
+                stacklevel=3,
+            )
 
     def check(self, name: str) -> None:
         if not all(map(is_spatial, self.choices)):
@@ -227,12 +234,13 @@ class Boxes(BaseField):
     the batch's pixels.
 
     Args:
-        extensions: Of YOLO text, or of JSON, MessagePack, npy, npz or safetensors.
+        extensions: The member: YOLO text, JSON, MessagePack, npy, npz or safetensors.
         format: "xyxy" is two corners, and "xywh" is COCO's corner and size, both in pixels. "yolo"
             is the centre and size, in shares of the picture.
         path: Where the boxes are, as for `Field`: "objects.bbox". Default: the whole of a list, or
-            a dict's "boxes" and "labels".
-        labels: Where their labels are, as whole numbers. With none, all labels are 0.
+            a dict's "boxes".
+        labels: Where their labels are, as whole numbers. Default: the "labels" beside those
+            "boxes". With none, all labels are 0.
     """
 
     _: KW_ONLY
@@ -285,6 +293,11 @@ def parse_fields(fields: object) -> dict[str, BaseField]:
         field = value if isinstance(value, BaseField) else Field(value)
         if name in OWN_KEYS:
             raise ShardpipeError(f'fields: "{name}" is a key of every batch. Pick another name.')
+        if isinstance(field.extensions, BaseField):
+            raise ShardpipeError(
+                f'fields: "{name}" has one field inside another. Each takes extensions, such as '
+                '"jpg". Do any further work in a transform.'
+            )
         if not isinstance(name, str) or not field.choices:
             raise ShardpipeError(
                 f"fields: {name!r}: {field.extensions!r} is not of the form {example}."

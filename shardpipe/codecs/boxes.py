@@ -1,7 +1,7 @@
 """Bounding boxes with their labels, moved to where the main picture's pixels went."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,8 +43,10 @@ class BoxesIn(Codec):
 
     def _from_document(self, document: Any) -> tuple[NDArray[np.float64], Labels]:
         path, labels_path = self._path, self._labels
-        if path is None and isinstance(document, Mapping):
-            path = "boxes"
+        if path in (None, "boxes") and isinstance(document, Mapping):
+            path, stated = "boxes", document.get("format")
+            if stated in get_args(Format) and stated != self._format:
+                raise ValueError(f'it says "format": "{stated}", and is read as "{self._format}"')
             labels_path = labels_path or ("labels" if "labels" in document else None)
         numbers = _rows_of_four(_reached(document, "path", path) if path else document)
         if labels_path is None or not len(numbers):

@@ -35,4 +35,5 @@ def _from_mapping(mapping: Mapping[Any, Any], path: str) -> Any:
         if key in mapping:
             return reach(mapping[key], rest) if rest else mapping[key]
     keys = abridge(list(map(str, mapping))) or "none"
-    raise Missing(f'there is no key "{parts[0]}" (the keys are {keys})')
+    hint = ', and an item of a list is written as in "captions.0"' * ("[" in parts[0])
+    raise Missing(f'there is no key "{parts[0]}" (the keys are {keys}{hint})')

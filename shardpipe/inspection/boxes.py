@@ -18,7 +18,7 @@ from shardpipe.manifest.packed import ANNOTATION_RECORD, COCO_BOXES, YOLO_BOXES
 
 PACKED = {
     YOLO_BOXES: Boxes(YOLO_BOXES, format="yolo"),
-    COCO_BOXES: Boxes(COCO_BOXES, format="xywh", path="boxes", labels="labels"),
+    COCO_BOXES: Boxes(COCO_BOXES, format="xywh"),
 }
 MAX_NAME = 60  # characters
 

@@ -11,10 +11,6 @@ from shardpipe.packing.sample import Members
 from shardpipe.schedule.layout import FIT_RECORD, lay_out
 
 _BATCH_KEYS = {"txt": "caption", "cls": "label"}
-_BOX_ARGUMENTS = {
-    "yolo": 'format="yolo"',
-    "xywh": 'format="xywh", path="boxes", labels="labels"',
-}
 
 
 class Inventory:
@@ -60,7 +56,7 @@ class Inventory:
     def _field(self, group: list[str]) -> str:
         text = json.dumps(";".join(group))
         if form := self._boxes.get(group[0]):
-            return f"sp.Boxes({text}, {_BOX_ARGUMENTS[form]})"
+            return f'sp.Boxes({text}, format="{form}")'
         if self._masks.intersection(group):
             return f"sp.Mask({text})"
         if is_spatial(group[0]) or all(group[0] in sample for sample in self._samples):

@@ -22,7 +22,7 @@ from shardpipe.packing.rows import give_captions, row_entries
 from shardpipe.packing.sample import Collection, LooseSample, SourceOptions
 from shardpipe.packing.splits import check_splits
 from shardpipe.packing.unsupported import format_of
-from shardpipe.packing.yolo import add_yolo_labels
+from shardpipe.packing.yolo import add_yolo_labels, unread_labels_advice
 
 OTHER_TYPES = "files of other types"
 
@@ -62,6 +62,8 @@ def collect_folder(
     if options.yolo:
         taken |= add_yolo_labels(root, entries, collection)
         collection.ignored[OTHER_TYPES] = sorted(set(collection.ignored[OTHER_TYPES]) - taken)
+    elif not coco:
+        collection.advice += unread_labels_advice(root)
 
     column = columns.caption_column(records, options.caption_column) if records else None
     if records and column:

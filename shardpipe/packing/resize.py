@@ -15,6 +15,7 @@ from shardpipe.codecs.mask import MaskOf
 from shardpipe.codecs.picture.depth import stored_values
 from shardpipe.codecs.picture.fit import fit_picture
 from shardpipe.codecs.picture.pixels import load_picture
+from shardpipe.codecs.picture.profile import profile_of
 from shardpipe.codecs.table import codec_for, is_spatial
 from shardpipe.crops import before_packing, center_crop
 from shardpipe.errors import ShardpipeError, abridge
@@ -78,10 +79,10 @@ class Resizer:
             if extension not in self._masks and (content is None or is_spatial(extension)):
                 found += left_behind(extension, stored, geometry)
         fitted["jpg"] = data if _is_ready(data, geometry) else self._jpeg(data, geometry)
-        corner = geometry.corner
-        if FIT_RECORD in members:  # it was fitted before
-            size, corner, _ = before_packing(geometry, json.loads(members[FIT_RECORD]))
-        record = {"original_size": size, "crop_top_left": corner}
+        record = {"original_size": size, "crop_top_left": geometry.corner}
+        if FIT_RECORD in members:  # it was fitted before, so its scale no longer follows from these
+            size, scaled, corner, _ = before_packing(geometry, json.loads(members[FIT_RECORD]))
+            record = {"original_size": size, "crop_top_left": corner, "scaled_size": scaled}
         return fitted | {FIT_RECORD: json.dumps(record).encode()}
 
     def _follow(
@@ -102,6 +103,10 @@ class Resizer:
     def _jpeg(self, data: bytes, geometry: Geometry) -> bytes:
         pixels = fit_picture(data, Context(geometry))
         colour = "444" if self._quality >= FULL_COLOUR_QUALITY else "420"
+        if profile := _kept_profile(data):  # which the quicker encoder cannot embed
+            options = {"quality": self._quality, "subsampling": ":".join(colour)}
+            Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", **options, **profile)
+            return file.getvalue()
         jpeg: bytes = simplejpeg.encode_jpeg(pixels, self._quality, colorsubsampling=colour)
         return jpeg
 
@@ -114,11 +119,19 @@ def _is_ready(data: bytes, geometry: Geometry) -> bool:
         return not image.info.get("progressive")
 
 
+def _kept_profile(data: bytes) -> dict[str, Any]:
+    """Pillow's option to keep an RGB profile, without which the colours would mean others."""
+    with open_picture(data) as image:
+        profile = profile_of(image)
+        is_rgb = profile and profile.mode == "RGB"
+        return {"icc_profile": image.info["icc_profile"]} if is_rgb else {}
+
+
 def _paired(extension: str, data: bytes, geometry: Geometry) -> bytes:
     pixels = fit_picture(data, Context(geometry))
     suffix = "." + extension.removesuffix(".gz").rpartition(".")[2]
     file, kind = io.BytesIO(), Image.registered_extensions().get(suffix, "PNG")
-    Image.fromarray(pixels).save(file, kind, quality=95, lossless=True)
+    Image.fromarray(pixels).save(file, kind, quality=95, lossless=True, **_kept_profile(data))
     return file.getvalue()
 
 

@@ -60,6 +60,13 @@ def add_yolo_labels(root: Path, entries: list[Entry], collection: Collection) ->
     return {os.path.relpath(path, root) for path in (*present, *descriptions)}
 
 
+def unread_labels_advice(root: Path) -> Iterator[str]:
+    """Of a folder that is packed without --yolo, and whose labels lie outside it."""
+    root = Path(os.path.abspath(root))
+    if (folder := _label_folder(root)[0]) != root and _text_files(folder):
+        yield printable(f"The files in {folder} were not packed. For YOLO labels, pass --yolo.")
+
+
 def _label_folder(pictures: Path) -> tuple[Path, Path]:
     """The path with its last `images` replaced by `labels`, and the part before that.
 

@@ -132,6 +132,7 @@ class _Stage:
                 continue
             if row:
                 yield row
+        sorter.warn_of_unmatched()
 
     def _batch_size(self, bucket: Bucket) -> int:
         return self.batch_sizes[bucket.tier if len(self.batch_sizes) > 1 else 0]

@@ -5,9 +5,11 @@ import io
 import numpy as np
 import pytest
 from PIL import Image, ImageCms
+from support import write_tar
 from support.batches import from_stream
 
 import shardpipe as sp
+from shardpipe.cli import main
 
 SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 # The same with the red and blue primaries swapped, which is easy to see.
@@ -41,6 +43,17 @@ def test_a_profile_is_used_only_when_asked_for(tmp_path, format, arguments):
 @pytest.mark.parametrize("profile", [None, SRGB, SWAPPED[:200], b"junk"], ids=range(4))
 def test_no_profile_srgb_and_a_damaged_one_change_nothing(tmp_path, profile):
     assert tuple(colour_of(tmp_path, saved("PNG", profile))) == COLOUR
+
+
+def test_pack_keeps_the_profile_of_a_picture_that_it_resizes(tmp_path):
+    members = {"0.jpg": saved("JPEG", SWAPPED), "0.second.png": saved("PNG", SWAPPED)}
+    tar = write_tar(tmp_path / "in.tar", members)
+    source = sp.build_manifest(tar, tmp_path / "in.json")
+    assert main(["pack", str(source), "-o", str(tmp_path / "out"), "--resize", "32x32"]) == 0
+    decode = sp.Decode(color_profile=True)
+    (batch,) = sp.ValStream(tmp_path / "out/manifest.json", batch_size=1, decode=decode)
+    for name in "image", "second.png":
+        assert abs(batch[name][0, :, 4, 4].numpy() - np.array(COLOUR[::-1])).max() <= 3
 
 
 def test_transparency_is_kept_and_masks_are_not_converted(tmp_path):

@@ -38,6 +38,7 @@ def read(folder, field, data, **arguments):
         (YOLO, "\ufeff3.0\t.2 .3 .2 .4 \r\n\r\n0 7.5e-1 0.5 0.5 1"),
         (sp.Boxes("txt.gz", format="yolo"), gzip.compress(b"3 .2 .3 .2 .4\n0 .75 .5 .5 1")),
         (sp.Boxes("json", format="xyxy"), {"boxes": BOXES, "labels": LABELS}),
+        (sp.Boxes("json", format="xyxy", path="boxes"), {"boxes": BOXES, "labels": LABELS}),
         (
             sp.Boxes("json", format="xywh", path="bbox", labels="category_id"),
             [
@@ -50,7 +51,7 @@ def read(folder, field, data, **arguments):
             {"objects": {"bbox": [[0.2, 0.3, 0.2, 0.4], [0.75, 0.5, 0.5, 1]], "category": LABELS}},
         ),
     ],
-    ids=["yolo", "yolo from Windows", "gzipped", "corners", "COCO", "Hub"],
+    ids=["yolo", "yolo from Windows", "gzipped", "corners", "named", "COCO", "Hub"],
 )
 def test_each_way_to_store_boxes_gives_the_same(tmp_path, field, data):
     assert read(tmp_path, field, data) == (BOXES, LABELS)
@@ -95,6 +96,7 @@ def test_an_empty_document_has_no_boxes(tmp_path, data):
     [
         (YOLO, "0 .5 .5 .1 .1\n\n0 .5 .5 .1\n", "line 3"),
         (YOLO, "0 100 50 20 20", "line 1"),
+        (sp.Boxes("json", format="xyxy"), {"boxes": BOXES, "format": "xywh"}, 'says .*"xywh"'),
         (sp.Boxes("json", format="xyxy"), [[0, 0, 5, 5], [1, 2, 3]], "box 2 is not four numbers"),
         (sp.Boxes("json", format="xyxy"), "[[0, 0, 5, NaN]]", "box 1 is not four numbers"),
         (sp.Boxes("json", format="xyxy"), [[50, 50, 10, 10]], 'below 0, read as format="xyxy"'),
@@ -115,9 +117,10 @@ def test_a_malformed_label_can_be_skipped(tmp_path):
     assert batch["valid"].tolist() == [True, False, True]
 
 
-def test_a_label_member_that_no_sample_has_draws_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="txt"):
-        from_stream(tmp_path, [{"jpg": JPEG}], fields={"image": "jpg", "t": YOLO})
+@pytest.mark.parametrize("make", WAYS)
+def test_a_label_member_that_no_sample_has_draws_a_warning(tmp_path, make):
+    with pytest.warns(UserWarning, match='has "txt", wanted for "t"'):
+        make(tmp_path, [{"jpg": JPEG}], batch_size=2, fields={"image": "jpg", "t": YOLO})
 
 
 @pytest.mark.parametrize(

@@ -146,6 +146,7 @@ def test_a_column_never_changes_its_type_to_fit_a_value(tmp_path, values, collat
         (lambda: {"a": sp.Field("npy", optional=True, collate="stack")}, "cannot be stacked"),
         (lambda: {"a": sp.Field("npy", collate="pad"), "a_length": "cls"}, "adds the key"),
         (lambda: {"a": sp.Picture("txt", size=8)}, "must be a picture"),
+        (lambda: {"a": sp.Field(sp.Picture("jpg", size=8))}, "one field inside another"),
     ],
 )
 def test_wrong_fields_name_their_cause(manifest, fields, cause):

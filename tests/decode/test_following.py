@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import picture, scenes, shardpipe
+from support import picture, scenes
 from support.batches import WAYS, from_stream, tar_of
 
 import shardpipe as sp
+from shardpipe.cli import main
 
 CROPS = ["center", "random", sp.RandomResizedCrop(), sp.CenterCrop(0.8), sp.Letterbox()]
 FIELDS = {
@@ -129,13 +130,17 @@ def test_the_released_crops_add_no_key(tmp_path, crop):
     assert "affine" not in from_stream(tmp_path, [scene(1)], buckets=32, crop=crop)
 
 
-def test_affine_reaches_the_true_original_of_a_picture_that_pack_resized(tmp_path):
+@pytest.mark.parametrize("sizes", [["160x100"], ["120x100", "160x100"]])
+def test_affine_reaches_the_true_original_of_a_picture_that_pack_resized(tmp_path, sizes):
     (tmp_path / "in").mkdir()
     for number in range(6):
         (tmp_path / f"in/{number}.jpg").write_bytes(scenes.scene())
-    shardpipe("pack", tmp_path / "in", "-o", tmp_path / "out", "--resize", "160x100")
+    source = tmp_path / "in"
+    for size in sizes:
+        assert main(["pack", str(source), "-o", str(tmp_path / size), "--resize", size]) == 0
+        source = tmp_path / size / "manifest.json"
     arguments = {"buckets": ["80x80"], "crop": sp.Letterbox(fill=0), "flip": True}
-    (batch,) = sp.ValStream(tmp_path / "out/manifest.json", batch_size=6, **arguments)
+    (batch,) = sp.ValStream(source, batch_size=6, **arguments)
     x, y, width, height = scenes.OBJECTS[0]
     for image, affine in zip(batch["image"], batch["affine"].numpy(), strict=True):
         corners = np.sort(affine @ [[x, x + width], [y, y + height], [1, 1]], axis=1)

@@ -64,6 +64,11 @@ def test_a_second_picture_that_is_only_smaller_draws_none(tmp_path, make):
     assert batch["low.jpg"].shape == batch["image"].shape
 
 
+def test_views_that_would_all_be_the_same_draw_a_warning():
+    with pytest.warns(UserWarning, match="All 2 views will be the same"):
+        sp.Picture("jpg", size=8, views=2)
+
+
 def test_a_crop_that_would_reach_no_picture_draws_a_warning(tmp_path):
     with pytest.warns(UserWarning, match='do nothing to "v"'):
         from_stream(tmp_path, [PAIR], flip=True, fields={"v": sp.Picture("jpg", size=8)})

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support import shardpipe
 from support.commands import by_name, refusal, unpacked
 from support.scenes import scene, yolo
 
@@ -73,3 +74,11 @@ def test_keypoints_with_no_visibility_get_one_and_so_are_no_polygon(pack_files, 
     files = {"images/a.jpg": PICTURE, "labels/a.txt": "0 0.5 0.5 0.4 0.4 0.45 0.5 0.6 0.6"}
     pack_files(files | {"data.yaml": "kpt_shape: [2, 2]\nnames:\n  0: hand"}, "--yolo")
     assert unpacked(out)["images/a"]["boxes.txt"] == b"0 0.5 0.5 0.4 0.4 0.45 0.5 2 0.6 0.6 2\n"
+
+
+def test_labels_outside_a_folder_that_is_packed_without_the_flag_are_pointed_out(tmp_path):
+    for name, data in ("images/train/a.jpg", PICTURE), ("labels/train/a.txt", b""):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_bytes(data)
+    done = shardpipe("pack", tmp_path / "images/train", "-o", tmp_path / "out")
+    assert "labels/train were not packed" in " ".join((done.stdout + done.stderr).split())

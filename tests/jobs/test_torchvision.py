@@ -1,4 +1,4 @@
-"""The standard crops against torchvision's own."""
+"""The standard crops against torchvision's own, and its transforms on our samples."""
 
 import io
 
@@ -36,3 +36,14 @@ def test_the_centre_crop_gives_torchvisions_pixels(tmp_path, resize, side):
     for image, jpeg in zip(batch["image"], jpegs, strict=True):
         expected = np.array(transforms.CenterCrop(side)(scale(Image.open(io.BytesIO(jpeg)))), int)
         assert abs(image.permute(1, 2, 0).numpy() - expected).max() <= 2
+
+
+@pytest.mark.parametrize("argument", ["transform", "batch_transform"])
+def test_a_bare_transform_changes_the_picture_and_nothing_else(tmp_path, argument):
+    from torchvision.transforms import v2
+
+    samples, arguments = [{"jpg": picture(40, 30)}], {"buckets": 32, "crop": sp.Letterbox()}
+    plain = from_stream(tmp_path, samples, **arguments)
+    batch = from_stream(tmp_path, samples, **arguments, **{argument: v2.RandomInvert(1)})
+    assert torch.equal(batch["image"], 255 - plain["image"])
+    assert all(torch.equal(batch[name], plain[name]) for name in ("original_size", "affine"))
