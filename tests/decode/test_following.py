@@ -130,7 +130,7 @@ def test_the_released_crops_add_no_key(tmp_path, crop):
     assert "affine" not in from_stream(tmp_path, [scene(1)], buckets=32, crop=crop)
 
 
-@pytest.mark.parametrize("sizes", [["160x100"], ["120x100", "160x100"]])
+@pytest.mark.parametrize("sizes", [["160x100"], ["120x100", "120x90"]])
 def test_affine_reaches_the_true_original_of_a_picture_that_pack_resized(tmp_path, sizes):
     (tmp_path / "in").mkdir()
     for number in range(6):

@@ -71,7 +71,11 @@ def test_resizing_twice_still_speaks_of_the_first_original(tmp_path):
     printed("pack", folder, "-o", tmp_path / "once", "--resize", "128x64")
     printed("pack", tmp_path / "once/manifest.json", "-o", tmp_path, "--resize", "32x32")
     record = json.loads(unpacked(tmp_path)["a"]["fit.json"])
-    assert record == {"original_size": [100, 400], "crop_top_left": [0, 48]}  # of 128 x 32
+    assert record == {
+        "original_size": [100, 400],
+        "crop_top_left": [0, 48],
+        "scaled_size": [32, 128],
+    }
 
 
 def test_a_second_picture_keeps_its_name_and_gets_the_same_crop(tmp_path):
