@@ -32,7 +32,11 @@ def run(
     with serving(scratch, photos) as store:
         for count in workers:
             rows += take_rounds([Row(shards=p, workers=count) for p in PLACES], measure, rounds)
-    shares = {"Of local": of_local("Samples/s"), "In epoch 2": of_local("Samples/s in epoch 2")}
+    shares = {
+        "Of local": of_local("Samples/s"),
+        "After the first batch": of_local("Samples/s after the first batch"),
+        "In epoch 2": of_local("Samples/s in epoch 2"),
+    }
     return Table(store.about, rows, plain(rows) | shares)
 
 
@@ -47,7 +51,8 @@ def _timed(manifest: Path, workers: int) -> Figures:
             start, peak = now, max(peak, memory.rss(process) + spooled_bytes(loader))
     first, *later = waits
     return {
-        "Samples/s": BATCH / mean(later),
+        "Samples/s": BATCH / mean(waits),  # from the making of the stream
+        "Samples/s after the first batch": BATCH / mean(later),
         "Samples/s in epoch 2": BATCH / mean(waits[len(waits) // 2 :]),  # its boundary included
         "First batch, s": first,
         "Longest wait, s": max(later[len(later) // 10 :]),
