@@ -5,6 +5,9 @@ address      a remote location: the name that may be shown, and the secret that 
 access       `Remote`, and the secrets that no manifest keeps
 shard        a shard as it was indexed, and a member's extent in it
 reader       members by offset, checked against their CRC-32
+scattered    many small reads in one system call
+local        neighbouring members of a path, in one long read
+pieces       a large member, passed on a part at a time
 sequential   a shard read once, from its first byte to its last
 compression  a shard as one stream, unpacked if need be
 filetypes    what a file is, if it is not the shard, list or manifest that it was taken for

@@ -15,6 +15,7 @@ from shardpipe.storage.address import is_remote
 from shardpipe.storage.cache.unpacked import UnpackedShards
 from shardpipe.storage.disk import with_retries
 from shardpipe.storage.retry import Retrier
+from shardpipe.storage.scattered import read_scattered
 from shardpipe.storage.shard import REINDEX, Extent, Extents, OutOfFiles, Shard
 from shardpipe.storage.spool import SPOOLED, Spool
 
@@ -116,9 +117,8 @@ class Reader:
                 needed = one_each if at_once == len(shards) else set(shards[part])
                 files: dict[Shard, Any] = {shard: _shards.get(self, shard) for shard in needed}
                 descriptors = {shard: file.descriptor for shard, file in files.items()}
-                found += map(
-                    os.pread, map(descriptors.get, shards[part]), sizes[part], offsets[part]
-                )
+                each = list(map(descriptors.__getitem__, shards[part]))
+                found += read_scattered(each, sizes[part], offsets[part])
                 files.clear()
         except (OSError, OutOfFiles):
             return None

@@ -7,6 +7,7 @@
   stored    a bucket for each of some 34,000 stored shapes
 
 A real Loader reads sparse files of zeros, undecoded. It needs Linux, and 6 GB for 100 million.
+A resume is run with each count of --workers; its time, and a fresh start, are with the first.
 In a --folder, the manifests stay for the next run.
 """
 
@@ -40,6 +41,7 @@ def run(
     millions: tuple[int, ...] = (1, 10, 100),
     cases: tuple[str, ...] = CASES,
     rescales: int = 1,
+    workers: tuple[int, ...] = (0, 4),
     folder: Path | None = None,
 ) -> Table:
     def measure(row: Row) -> Figures:
@@ -48,15 +50,18 @@ def run(
         index = sum(path.stat().st_size for path in manifest.parent.glob("manifest.*"))
         arguments = _arguments(row["case"], manifest, samples)
         start = partial(in_child, _start, arguments, rescales if row["case"] == "rescale" else 0)
-        fresh, alone, with_workers = start(0, False), start(0, True), start(4, True)
+        fresh, resumed = start(workers[0], False), [start(count, True) for count in workers]
+        peaks = [max(fresh["memory"], resumed[0]["memory"]), *(r["memory"] for r in resumed[1:])]
         return {
             "Index, bytes a sample": index / samples,
             "First batch, s": fresh["first"],
-            "Resume, s": alone["first"],
-            "Longest wait after it, ms": 1000 * max(alone["longest"], with_workers["longest"]),
-            "Memory, no worker, MB": max(fresh["memory"], alone["memory"]) / THOUSAND_KIB,
-            "Memory, 4 workers, MB": with_workers["memory"] / THOUSAND_KIB,
-            "Open files": max(alone["files"], with_workers["files"]),
+            "Resume, s": resumed[0]["first"],
+            "Longest wait after it, ms": 1000 * max(run["longest"] for run in resumed),
+            **{
+                f"Memory, {count} workers, MB": peak / THOUSAND_KIB
+                for count, peak in zip(workers, peaks, strict=True)
+            },
+            "Open files": max(run["files"] for run in resumed),
         }
 
     rows = [Row(case=case, millions=count) for case in cases for count in millions]
