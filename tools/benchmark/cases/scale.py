@@ -117,7 +117,8 @@ def _start(arguments: dict[str, Any], rescales: int, workers: int, resume: bool)
                 progress = _progress(len(loader), rescales, resume)
                 loader.load_state_dict(loader.state_dict() | {"epoch": EPOCH, "progress": progress})
             elif resume:
-                loader.skip(max(0, (EPOCH + 1) * len(loader) - STEPS_LEFT))
+                loader.load_state_dict(loader.state_dict() | {"epoch": EPOCH})
+                loader.skip(max(0, len(loader) - STEPS_LEFT))
                 loader.load_state_dict(loader.state_dict())
             for _ in loader.batches(STEPS_TAKEN if resume else 1):
                 waits.append(time.perf_counter() - start)

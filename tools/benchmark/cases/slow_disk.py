@@ -1,6 +1,7 @@
 """Photos on a mount where a seek takes --seek-ms, against the same mount with no delay.
 
 Every run starts cold. Its rate counts from the first batch, for --seconds or to the end of a pass.
+Training first reads a whole window of the shuffle, so a run of a few seconds shows only that.
 """
 
 import os
@@ -29,7 +30,7 @@ def run(
     only: tuple[str, ...] = WORK,
     seek_ms: float = 20,
     shards: int = 50,
-    seconds: float = 6,
+    seconds: float = 24,
     rounds: int = 1,
 ) -> Table:
     def measure(row: Row) -> Figures:
