@@ -68,7 +68,8 @@ def spool_size(loader):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("mixed", [False, True])
 def test_the_same_batches_take_few_seeks(disk, sound, manifest, mixed, kind, decode, workers):
-    source = sp.Mix({"large": (sound, 2), "small": (manifest, 1)}) if mixed else sound
+    # Weighted by size: a source this small has no blocks, so a part of it would be full of gaps.
+    source = sp.Mix({"large": (sound, SAMPLES), "small": (manifest, 101)}) if mixed else sound
     fast, slow = fast_and_slow(disk, epoch, source, workers, kind, decode=decode)
     assert fast == slow and len(slow) >= SAMPLES / 8
     assert 0 < disk.seeks() < SAMPLES / 4
