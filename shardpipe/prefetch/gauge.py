@@ -122,7 +122,7 @@ def _largest_members(rows: Rows) -> list[Extent]:
     for row in range(0, count, -(-count // PROBES)):
         cell = max(range(row, len(extents.sizes), count), key=extents.sizes.__getitem__, default=-1)
         if cell >= 0 and extents.sizes[cell] and is_on_disk(extents.shards[cell]):
-            found.append(Extent(*(column[cell] for column in extents)))
+            found.append(Extent._make(column[cell] for column in extents))
     return found
 
 
