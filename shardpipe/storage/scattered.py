@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 MIN_READS = 64  # fewer are sooner made one by one than listed
-MAX_READS = 1024  # in one call
+MAX_READS = 256  # in one call. Each queue takes so many of the slots that all programs share.
 
 
 class _Calls(NamedTuple):
