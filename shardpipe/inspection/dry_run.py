@@ -104,10 +104,10 @@ class DryRun:
     def step_of(self, sample: int) -> int:
         """A sample comes about as far into the epoch as it is in the sequence, so start there."""
         before = 0
-        for visits in self._segment().sequence.chunks():
-            if len(found := np.flatnonzero(visits == sample)):
+        for samples in self._segment().sequence.samples(len(self.population)):
+            if len(found := np.flatnonzero(samples == sample)):
                 break
-            before += len(visits)
+            before += len(samples)
         guess = (before + int(found[0])) * self.steps // len(self.population)
         starts = sorted(range(0, self.steps, NEARBY), key=lambda start: abs(start - guess))
         return next(
@@ -122,9 +122,9 @@ class DryRun:
         population, segment = self.population, self._segment()
         labels = segment.labels.between(0, len(population))
         bucket, done = np.empty_like(labels), 0
-        for visits in segment.sequence.chunks():
-            bucket[visits] = labels[done : done + len(visits)]
-            done += len(visits)
+        for samples in segment.sequence.samples(len(population)):
+            bucket[samples] = labels[done : done + len(samples)]
+            done += len(samples)
         shape_of, shapes, nearest = population.shape_of, population.shapes, population.nearest
         moved = bucket != nearest.astype(bucket.dtype)[shape_of]
         if not (buckets := population.buckets):

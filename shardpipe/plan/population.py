@@ -56,13 +56,16 @@ class Population:
         ends = np.cumsum(list(map(len, tables)))
         renumbered = np.split(numbers.ravel().astype(np.min_scalar_type(len(shapes))), ends[:-1])
         shape_of, done = np.empty(sum(map(len, parts)), renumbered[0].dtype), 0
+        counts = np.zeros(len(shapes), np.int64)
         for part, new_numbers in zip(parts, renumbered, strict=True):
+            np.add.at(counts, new_numbers, part.counts)
             for start in range(0, len(part), CHUNK):  # or each part would be in memory twice
                 chunk = new_numbers.take(part.shape_of[start : start + CHUNK])
                 shape_of[done : done + len(chunk)] = chunk
                 done += len(chunk)
-        buckets = parts[0].buckets
-        return cls.resized(shape_of, shapes, buckets) if buckets else cls.stored(shape_of, shapes)
+        if buckets := parts[0].buckets:
+            return cls(shape_of, shapes, counts, nearest(buckets, shapes), buckets)
+        return cls.stored(shape_of, shapes)
 
     def __len__(self) -> int:
         return len(self.shape_of)

@@ -180,6 +180,5 @@ class Segment:
 
 def shapes_in(population: Population, sequence: Sequence) -> Iterator[Ints]:
     """The shape of every visit, chunk by chunk."""
-    total = len(population)
-    for visits in sequence.chunks():
-        yield population.shape_of[visits if visits.max() < total else visits % total]
+    for samples in sequence.samples(len(population)):
+        yield population.shape_of[samples]

@@ -65,13 +65,15 @@ class Sequence:
         """The visits at some indexes."""
         return np.add(indexes, self.shifts[self._runs_at(indexes)], dtype=np.int64)
 
-    def chunks(self) -> Iterator[Ints]:
-        """All visits, in order."""
+    def samples(self, total: int) -> Iterator[Ints]:
+        """The sample of every visit, chunk by chunk. `total` is the samples of all sources."""
         for start in range(0, len(self), CHUNK):
             stop = min(start + CHUNK, len(self))
             first, last = self._runs_at(np.array([start, stop - 1]))
             lengths: Ints = np.diff(self.edges[first : last + 2].clip(start, stop))
-            yield np.arange(start, stop) + np.repeat(self.shifts[first : last + 1], lengths)
+            shifts = self.shifts[first : last + 1].astype(np.int64)
+            cycles = (self.edges[first : last + 1] + shifts) // total  # a run lies within one
+            yield np.arange(start, stop) + np.repeat(shifts - cycles * total, lengths)
 
     def only(self, kept: NDArray[np.bool_]) -> "Sequence":
         """The visits at the indexes where `kept` is True."""
