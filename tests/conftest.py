@@ -1,11 +1,18 @@
+import compileall
 import os
 
 import pytest
-from support import write_shards
+from support import ROOT, write_shards
 
 import shardpipe as sp
 
 LAUNCHERS = "SLURM_", "OMPI_", "MV2_", "PMI_", "MPI_LOCAL", "MASTER_"
+
+
+def pytest_sessionstart():
+    """Under PYTHONDONTWRITEBYTECODE, each of hundreds of child processes would compile us anew."""
+    for package in "shardpipe", "tools":
+        compileall.compile_dir(ROOT / package, quiet=2)
 
 
 @pytest.fixture(scope="session", autouse=True)
