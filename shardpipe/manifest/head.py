@@ -63,15 +63,21 @@ def read_head(path: Path, name: str) -> dict[str, Any]:
     return head
 
 
+def check_start(start: bytes, name: str) -> str:
+    """The kind of text that a file's first bytes show. It raises, so that no huge tar is read."""
+    what = file_type(start) or "JSON"
+    if not what.startswith(("JSON", "a manifest", "plain text")):
+        raise _other_file(name, what, "It is not JSON. ")
+    return what
+
+
 def _parsed(path: Path, name: str) -> Any:
     if os.path.isdir(path):
         raise _other_file(name, "a folder")
     try:
         with path.open("rb") as file:
             start = file.read(HEAD_BYTES)
-            what = file_type(start) or "JSON"
-            if not what.startswith(("JSON", "a manifest", "plain text")):
-                raise _other_file(name, what, "It is not JSON. ")  # so no huge tar is read
+            what = check_start(start, name)
             return json.loads(start + file.read())
     except OSError as error:
         raise ShardpipeError(

@@ -12,11 +12,13 @@ from pathlib import Path
 from filelock import FileLock
 
 from shardpipe.errors import ShardpipeError
+from shardpipe.manifest.head import check_start
 from shardpipe.storage.access import Access
 from shardpipe.storage.address import Address, address, is_remote
 from shardpipe.storage.cache.folder import cache_folder, replacing
 from shardpipe.storage.cache.pins import Pin
 from shardpipe.storage.cache.quota import count_in, trim
+from shardpipe.storage.filetypes import HEAD_BYTES
 from shardpipe.storage.locations.expand import Location, has_suffix
 from shardpipe.storage.sequential import open_sequential
 
@@ -43,7 +45,9 @@ def download(
     """A copy that never changes, and its pin. The JSON is read every time, the tables only once."""
     try:
         with open_sequential(access(origin)) as whole:
-            text = whole.file.read() if whole.size <= MAX_HEAD_BYTES else b""
+            start = whole.file.read(HEAD_BYTES)
+            check_start(start, str(origin))
+            text = start + whole.file.read() if whole.size <= MAX_HEAD_BYTES else b""
     except FileNotFoundError as error:
         raise ShardpipeError(
             f"Cannot read the manifest {origin}: {error.strerror}. `shardpipe index` writes one."

@@ -29,7 +29,7 @@ class Remote:
     urls: Urls = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        whole_number("read_ahead", self.read_ahead, least=0)
+        whole_number("read_ahead, in bytes,", self.read_ahead, least=0)
 
 
 class Access:

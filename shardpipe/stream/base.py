@@ -134,7 +134,7 @@ class Stream(IterableDataset[Any]):
         if not isinstance(self.cache_dir, str | os.PathLike | None):
             raise ShardpipeError(f"cache_dir must be a path, not {self.cache_dir!r}.")
         if self.cache_size is not None:
-            whole_number("cache_size", self.cache_size, least=0)
+            whole_number("cache_size, in bytes,", self.cache_size, least=0)
         if not isinstance(self.remote, Remote):
             raise ShardpipeError(f"remote must be a Remote, not a {type(self.remote).__name__}.")
 

@@ -110,6 +110,16 @@ def test_all_faults_come_together_and_skip_bad_records_them(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_a_stream_from_a_cut_tar_gives_advice_that_a_stream_can_follow(tmp_path, on_error):
+    shards = write_shards(tmp_path, 8, 2)
+    last = tmp_path / "train-001.tar"
+    os.truncate(last, last.read_bytes().index(b"00007.txt"))
+    message = refusal(sp.TrainStream, shards, batch_size=2, on_error=on_error)
+    assert "cut short" in message and "`shardpipe index --skip-bad`" in message
+    assert "skip_bad" not in message and "Nothing was written" not in message
+
+
 def test_what_is_saved_from_a_cut_tar_keeps_its_linked_members(tmp_path):
     entries = [entry("caption", b"a cat")]
     for key in "abc":

@@ -20,6 +20,7 @@ from shardpipe.manifest.head import VERSION, ListInstead
 from shardpipe.manifest.indexing.distributed import scan_together
 from shardpipe.manifest.indexing.join import expand_columns
 from shardpipe.manifest.indexing.merge import Merged, merge
+from shardpipe.manifest.indexing.review import TO_INDEXER, TO_STREAM, SkipBad
 from shardpipe.manifest.indexing.scanners import pin_scans, scan_all, stamp
 from shardpipe.manifest.indexing.subset import KeyFilter, Keys, read_keys
 from shardpipe.manifest.indexing.versions import versions_digest
@@ -105,7 +106,7 @@ def build_manifest(
         if not scans:  # a rank other than 0
             return origin or path
         files = dict(zip(everything, scans, strict=True))
-        merged = merge(files, found.shards, columns, key_filter, skip_bad, split)
+        merged = merge(files, found.shards, columns, key_filter, skip_bad, split, TO_INDEXER)
         for warning in merged.warnings:
             warnings.warn(warning, stacklevel=2)
         _write(merged, path, origin)
@@ -171,7 +172,8 @@ def _index_into_cache(found: Expansion, path: Path, cache_dir: Location | None, 
     tars = _all_tars(found.shards, found.columns)
     scans = scan_all(tars, "first", usable_cores(), cache_dir)
     files, everything = dict(zip(tars, scans, strict=True)), KeyFilter(None, set())
-    merged = merge(files, found.shards, found.columns, everything, "samples" if skip else False)
+    skip_bad: SkipBad = "samples" if skip else False
+    merged = merge(files, found.shards, found.columns, everything, skip_bad, "first", TO_STREAM)
     if merged.warnings:
         with replacing(path.with_suffix(".warnings")) as file:
             file.write(json.dumps(merged.warnings).encode())

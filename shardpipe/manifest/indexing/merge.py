@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from shardpipe.formats.names import Split
 from shardpipe.manifest.indexing.join import joined, unmatched
 from shardpipe.manifest.indexing.overlap import overlaps
-from shardpipe.manifest.indexing.review import Notes, SkipBad, review
+from shardpipe.manifest.indexing.review import Notes, SkipBad, Wording, review
 from shardpipe.manifest.indexing.shard_scan import ShardScan, ShardScans
 from shardpipe.manifest.indexing.subset import KeyFilter, subset
 from shardpipe.manifest.indexing.write import write_manifest
@@ -31,7 +31,8 @@ def merge(
     columns: dict[str, list[str]],
     key_filter: KeyFilter,
     skip_bad: SkipBad,
-    split: Split = "first",
+    split: Split,
+    wording: Wording,
 ) -> Merged:
     """Review, join and subset. `files` has the scan of each tar of `shards` and `columns`."""
 
@@ -39,7 +40,7 @@ def merge(
         return lambda: ((url, ShardScan.load(files[url])) for url in urls)
 
     every_scan = scans_of(list(files))
-    notes = review(every_scan(), skip_bad, split)
+    notes = review(every_scan(), skip_bad, split, wording)
     scans = scans_of(shards)
     records: dict[str, Any] = {}
     warnings = [*notes.warnings, *overlaps(scans)]

@@ -14,6 +14,22 @@ MAX_FIELDS = 1000
 SkipBad = bool | Literal["samples"]  # "samples" passes over no fault of a whole shard
 
 
+class Wording(NamedTuple):
+    """How a refusal opens, and the way past faults that is open to whoever asked."""
+
+    opening: str
+    way_out: str
+
+
+TO_INDEXER = Wording(
+    "Nothing was written.", "Pass --skip-bad (skip_bad=True) to index what is sound."
+)
+TO_STREAM = Wording(
+    "The tars cannot be indexed.",
+    "To use what is sound, write a manifest with `shardpipe index --skip-bad`, and pass that.",
+)
+
+
 class Notes(NamedTuple):
     """What the tars hold and the manifest does not."""
 
@@ -22,7 +38,9 @@ class Notes(NamedTuple):
     warnings: tuple[str, ...] = ()  # for whoever indexes, and not stored
 
 
-def review(scans: Iterable[tuple[str, ShardScan]], skip_bad: SkipBad, split: Split) -> Notes:
+def review(
+    scans: Iterable[tuple[str, ShardScan]], skip_bad: SkipBad, split: Split, wording: Wording
+) -> Notes:
     """Raise with all faults at once, unless they may be skipped."""
     notes, samples, dots = Notes({}, []), 0, Dots()
     fields: dict[str, None] = {}
@@ -38,15 +56,15 @@ def review(scans: Iterable[tuple[str, ShardScan]], skip_bad: SkipBad, split: Spl
     if skip_bad == "samples":
         skip_bad = all(fault.key is not None for _, fault in notes.left_out)
     if notes.left_out and not (skip_bad and samples):
-        way_out = "\nPass --skip-bad (skip_bad=True) to index what is sound." if samples else ""
-        raise ShardpipeError(f"Nothing was written. {_listed(notes.left_out)}{way_out}")
+        way_out = f"\n{wording.way_out}" if samples else ""
+        raise ShardpipeError(f"{wording.opening} {_listed(notes.left_out)}{way_out}")
     if not samples:
         ignored = abridge([f"{note['count']:,} {why}" for why, note in notes.ignored.items()])
         raise ShardpipeError(f"The source is empty: its shards hold {ignored or 'no file'}.")
     advice = dots.advice() if split == "first" else None
     if len(fields) > MAX_FIELDS:
         raise ShardpipeError(
-            f"Nothing was written. The samples have more than the limit of {MAX_FIELDS:,} "
+            f"{wording.opening} The samples have more than the limit of {MAX_FIELDS:,} "
             f"different fields. {advice or f'Among them: {abridge(list(fields), 5)}.'}"
         )
     left_out = f"Left out of the manifest: {_listed(notes.left_out, 10)}" if notes.left_out else ""

@@ -114,6 +114,12 @@ def test_a_missing_or_foreign_manifest_is_named_by_its_url(server):
         assert url in message and cause in message
 
 
+def test_a_tar_given_for_a_manifest_is_not_downloaded(server, tmp_path):
+    url, cache = f"{server.url}/train-000.tar", tmp_path / "unused cache"
+    assert f"{url} is not a shardpipe manifest but a tar" in refusal(Manifest, url, cache_dir=cache)
+    assert not cache.exists()
+
+
 def test_a_list_on_the_server_names_shards_beside_it(server, originals):
     lines = f"\ufeff# mine\r\ntrain-{{000..001}}.tar\r\n{server.url}/train-002.tar\r\n"
     (server.folder / "all.txt").write_text(lines)
