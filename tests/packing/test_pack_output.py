@@ -104,6 +104,7 @@ def test_a_killed_run_leaves_nothing_that_looks_whole_and_the_next_cleans_up(pho
 
 
 def test_two_runs_cannot_share_an_output(photos, tmp_path):
+    (tmp_path / ".packing").mkdir()
     with FileLock(tmp_path / ".packing" / "lock"):
         assert "Another run" in refusal("pack", photos, "-o", tmp_path)
 

@@ -4,6 +4,7 @@ import json
 import logging
 import sys
 import threading
+from importlib.metadata import version
 
 import pytest
 from cryptography.hazmat.primitives import serialization
@@ -114,6 +115,9 @@ def test_the_hubs_token_is_read_again(hub, tmp_path, status):
     assert whole(url) == first
 
 
+@pytest.mark.skipif(
+    version("huggingface_hub").startswith("0."), reason="its logins do not expire before 1.0"
+)
 def test_the_hubs_library_renews_a_login_that_has_expired(hub, tmp_path):
     stored = "[me]\nhf_token = hf_old\nrefresh_token = again\nexpires_at = 1\n"
     (tmp_path / "stored_tokens").write_text(stored)
