@@ -1,8 +1,10 @@
 """`shardpipe index`: what it takes, what it writes, and what it leaves alone."""
 
+import fcntl
 import json
 import os
 import pty
+import struct
 import subprocess
 import sys
 import termios
@@ -66,8 +68,8 @@ def test_progress_shows_on_a_terminal_only(tmp_path):
     write_shards(tmp_path, 4, 2)
     arguments = ["index", str(tmp_path), "-o", str(tmp_path / "m.json")]
     screen, terminal = pty.openpty()
-    getattr(termios, "tcsetwinsize", lambda *_: None)(terminal, (24, 80))
-    environment = os.environ | {"SHARDPIPE_CACHE": str(tmp_path / "cache"), "TQDM_NROWS": "24"}
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    environment = os.environ | {"SHARDPIPE_CACHE": str(tmp_path / "cache")}
     command = [sys.executable, "-m", "shardpipe", *arguments]
     subprocess.run(command, stderr=terminal, cwd=ROOT, env=environment, check=True)
     os.close(terminal)
