@@ -1,5 +1,7 @@
 import compileall
+import multiprocessing
 import os
+import sys
 
 import pytest
 from support import ROOT, write_shards
@@ -13,6 +15,12 @@ def pytest_sessionstart():
     """Under PYTHONDONTWRITEBYTECODE, each of hundreds of child processes would compile us anew."""
     for package in "shardpipe", "tools":
         compileall.compile_dir(ROOT / package, quiet=2)
+
+
+def pytest_configure():
+    """Tests that name no start method expect a fork, which Python 3.14 no longer defaults to."""
+    if sys.platform == "linux":
+        multiprocessing.set_start_method("fork", force=True)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -111,7 +111,7 @@ def test_terminate_stops_a_worker(manifest):
 
 
 SCRIPT = """
-import os, signal, sys
+import multiprocessing, os, signal, sys
 
 for number in signal.SIGTERM, signal.SIGUSR1:
     signal.signal(number, lambda *_: os.write(1, b"%d\\n" % os.getpid()))
@@ -121,6 +121,7 @@ if __name__ != "__main__":  # a worker, in the midst of its imports
 import shardpipe as sp
 
 if __name__ == "__main__":
+    multiprocessing.set_forkserver_preload([])  # or, on Python 3.14, the server does the imports
     stream = sp.TrainStream(sys.argv[1], batch_size=4, buckets=["32x32"])
     batches = iter(sp.Loader(stream, num_workers=1, start_method="forkserver"))
     next(batches)
