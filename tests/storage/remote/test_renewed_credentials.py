@@ -116,7 +116,7 @@ def test_the_hubs_token_is_read_again(hub, tmp_path, status):
 
 
 @pytest.mark.skipif(
-    version("huggingface_hub").startswith("0."), reason="its logins do not expire before 1.0"
+    version("huggingface_hub").startswith("0."), reason="version 0.36 cannot renew a login"
 )
 def test_the_hubs_library_renews_a_login_that_has_expired(hub, tmp_path):
     stored = "[me]\nhf_token = hf_old\nrefresh_token = again\nexpires_at = 1\n"
