@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from shardpipe.crops import CenterCrop as CenterCrop
     from shardpipe.crops import Letterbox as Letterbox
     from shardpipe.crops import RandomResizedCrop as RandomResizedCrop
-    from shardpipe.decode.recipe import Decode as Decode
-    from shardpipe.decode.recipe import Skip as Skip
+    from shardpipe.decode.settings import Decode as Decode
+    from shardpipe.decode.settings import Skip as Skip
     from shardpipe.errors import ShardpipeError as ShardpipeError
     from shardpipe.fields import Boxes as Boxes
     from shardpipe.fields import Field as Field
@@ -37,7 +37,7 @@ _HOMES = {
     "Boxes": "fields",
     "Buckets": "plan.buckets",
     "CenterCrop": "crops",
-    "Decode": "decode.recipe",
+    "Decode": "decode.settings",
     "Field": "fields",
     "Letterbox": "crops",
     "Loader": "stream.loader",
@@ -49,7 +49,7 @@ _HOMES = {
     "Remote": "storage.access",
     "ShardList": "shardlist.source",
     "ShardpipeError": "errors",
-    "Skip": "decode.recipe",
+    "Skip": "decode.settings",
     "TrainStream": "stream.train",
     "ValStream": "stream.val",
     "allow_pipe": "storage.locations.expand",

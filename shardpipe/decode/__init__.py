@@ -1,6 +1,7 @@
 """A job's rows go in, a batch comes out. Nothing here knows of a plan, or starts a thread.
 
-recipe      the arguments that say how: `Decode`, `Skip`, the crop and the transforms
+recipe      the arguments that say how: the fields, the crop and the transforms
+settings    two of those: `Decode` and `Skip`
 samples     one row read, and each member decoded by its codec
 draft       a batch in the making: transforms, failures and their spares, then collation
 transforms  the user's functions; `seeding` lends them the global generators

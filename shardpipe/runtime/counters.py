@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardpipe.decode.recipe import Skip
+from shardpipe.decode.settings import Skip
 from shardpipe.errors import ShardpipeError, describe, log
 from shardpipe.schedule.job import Job
 

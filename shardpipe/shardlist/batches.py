@@ -11,7 +11,8 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from shardpipe.crops import CropArgument
-from shardpipe.decode.recipe import Decode, OnError, Recipe
+from shardpipe.decode.recipe import Recipe
+from shardpipe.decode.settings import Decode, OnError
 from shardpipe.errors import ShardpipeError, describe, whole_number
 from shardpipe.fields import Fields
 from shardpipe.plan.draws import derive

@@ -13,7 +13,8 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardpipe.crops import CropArgument
-from shardpipe.decode.recipe import Decode, OnError, Recipe, check_transform
+from shardpipe.decode.recipe import Recipe, check_transform
+from shardpipe.decode.settings import Decode, OnError
 from shardpipe.errors import ShardpipeError, whole_number
 from shardpipe.fields import Fields
 from shardpipe.manifest.indexing.build import open_source

@@ -1,0 +1,53 @@
+"""The settings that a stream's `decode` and `on_error` take."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Literal
+
+from shardpipe.errors import ShardpipeError, one_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decode:
+    """Settings for a stream's `decode=`, as in `decode=Decode(background=(0, 0, 0))`.
+
+    Args:
+        background: The red, green and blue, each 0 to 255, that show through transparency.
+        color_profile: Convert a picture that has an embedded ICC profile to sRGB, as viewers do.
+            By default profiles are ignored, as in Pillow and torchvision. Masks never change.
+    """
+
+    background: tuple[int, int, int] = (255, 255, 255)
+    color_profile: bool = False
+
+    def __post_init__(self) -> None:
+        one_of("color_profile", self.color_profile, True, False)
+        colour = tuple(self.background) if isinstance(self.background, Sequence) else ()
+        if len(colour) != 3 or not all(type(c) is int and 0 <= c <= 255 for c in colour):
+            raise ShardpipeError(
+                f"background must be (red, green, blue), each 0 to 255, not {self.background!r}."
+            )
+        object.__setattr__(self, "background", colour)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Skip:
+    """Settings for a stream's `on_error=`, as in `on_error=Skip(limit=0.01)`.
+
+    A sample that fails to be checked, decoded or transformed is logged and counted, and its row
+    becomes a filler. A fault of a whole shard, a disk or a store is never skipped.
+
+    Args:
+        limit: The run stops once more than this share of a rank's rows so far have failed, or of
+            1,000 rows if that is more.
+    """
+
+    limit: float = 0.1
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.limit, Real) or not 0 <= self.limit < 1:
+            raise ShardpipeError(f"limit is a share, at least 0 and under 1, not {self.limit!r}.")
+
+
+OnError = Literal["raise", "skip"] | Skip
