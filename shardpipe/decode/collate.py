@@ -23,8 +23,12 @@ def collate(
     valid: list[bool],
     in_place: Mapping[str, torch.Tensor],
     recipe: Recipe,
+    edge: float | None = None,
 ) -> Sample:
-    """`in_place` has the columns that were decoded straight into their batch tensor."""
+    """`in_place` has the columns that were decoded straight into their batch tensor.
+
+    `edge` is that of a bucket by length.
+    """
     pairs = list(zip(rows, samples, strict=True))
     batch: Sample = {
         "__key__": [sample.get("__key__", row.key) for row, sample in pairs],
@@ -37,13 +41,33 @@ def collate(
         elif name not in batch:
             values = [sample.get(name) for sample in samples]
             if collation := recipe.collation(name):
-                batch |= _as_asked(name, values, collation, rows)
+                least = _least_length(name, samples, edge, recipe) if collation == "pad" else 0
+                batch |= _as_asked(name, values, collation, rows, least)
             else:
                 batch[name] = _by_codec(name, values, rows, recipe)
     return batch
 
 
-def _as_asked(name: str, values: list[Any], collation: Collate, rows: list[Row]) -> Sample:
+def _least_length(name: str, samples: list[Sample], edge: float | None, recipe: Recipe) -> int:
+    """The edge, if a padded field is what the buckets measure. A transcript beside audio is not."""
+    if edge is None:
+        return 0
+    if (measured := recipe.measured) is None or measured not in recipe.fields:
+        # Nothing says what a column counts, except that a float, as of seconds, is no count.
+        return edge if isinstance(edge, int) else 0
+    pairs = ((sample.get(name), sample.get(measured)) for sample in samples)
+    alike = all(own is None or _length(own) == _length(other) for own, other in pairs)
+    return int(edge) if alike else 0
+
+
+def _length(value: Any) -> int | None:
+    has_axis = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    return len(value) if has_axis else None
+
+
+def _as_asked(
+    name: str, values: list[Any], collation: Collate, rows: list[Row], least: int
+) -> Sample:
     if callable(collation):
         try:
             return {name: collation(values)}
@@ -52,7 +76,7 @@ def _as_asked(name: str, values: list[Any], collation: Collate, rows: list[Row])
             raise ShardpipeError(describe(rows[0].url, rows[0].key, cause)) from error
     try:
         if collation == "pad":
-            return dict(zip((name, f"{name}_length"), padded(values), strict=True))
+            return dict(zip((name, f"{name}_length"), padded(values, least), strict=True))
         return {name: stacked(values) if collation == "stack" else values}
     except Unfit as error:
         cause = f'"{name}" has collate="{collation}", and {error}.'
@@ -74,6 +98,8 @@ def _by_codec(name: str, values: list[Any], rows: list[Row], recipe: Recipe) -> 
         way_out = "Pass buckets=512, or another resolution, and keep one size a batch in any"
         if shape[1:] == first[1:]:
             way_out = "Store them all with the same channels, or make those agree in a"
+        elif len(shape) == len(first) == 4:  # clips
+            way_out = "Pass Buckets.for_resolution(256, frames=[17, 33]), and keep one shape in any"
         cause = (
             f'"{name}" has shape {shape} and cannot be stacked with {first} of "{rows[0].key}". '
             f"{way_out} transform."

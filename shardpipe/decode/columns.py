@@ -23,8 +23,11 @@ def stacked(values: list[Any]) -> torch.Tensor:
     return _one_tensor(tensors)
 
 
-def padded(values: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The column, and each row's length. None has the length 0, and a single number 1."""
+def padded(values: list[Any], least: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+    """The column, and each row's length. None has the length 0, and a single number 1.
+
+    Rows are padded to the longest, or to `least` if that is longer.
+    """
     is_empty = [
         value is None or (isinstance(value, list | tuple) and not value) for value in values
     ]
@@ -36,12 +39,12 @@ def padded(values: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
     }
     lengths = [len(tensors.get(row, ())) for row in range(len(values))]
     first = next(iter(tensors.values()), torch.zeros(0, dtype=torch.int64))
-    rows = []
+    rows, longest = [], max(least, *lengths)
     for row, length in enumerate(lengths):
         tensor = tensors.get(row, first[:0])
         if tensor.shape[1:] != first.shape[1:]:
             raise Unfit(row, f"{_shapes(tensor, first)} in more than axis 0")
-        rows.append(torch.cat([tensor, tensor.new_zeros(max(lengths) - length, *first.shape[1:])]))
+        rows.append(torch.cat([tensor, tensor.new_zeros(longest - length, *first.shape[1:])]))
     return _one_tensor(rows), torch.tensor(lengths, dtype=torch.int64)
 
 

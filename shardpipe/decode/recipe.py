@@ -28,6 +28,8 @@ class Recipe:
     transform: Callable[[Sample], Sample] | None
     batch_transform: Callable[[Sample], Any] | None
     skip: Skip | None
+    training: bool = True  # whether a clip's start is drawn from the seed, or is its middle
+    measured: str | None = None  # the field or column that `Buckets.by` names
     _codecs: dict[tuple[str, str], Codec] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -42,6 +44,7 @@ class Recipe:
         transform: Callable[[Sample], Sample] | None,
         batch_transform: Callable[[Sample], Any] | None,
         on_error: OnError,
+        training: bool = True,
     ) -> "Recipe":
         parsed = {} if fields is None else parse_fields(fields)
         one_of("flip", flip, True, False)
@@ -60,6 +63,8 @@ class Recipe:
             transform=transform,
             batch_transform=batch_transform,
             skip=on_error if isinstance(on_error, Skip) else Skip() if on_error == "skip" else None,
+            training=training,
+            measured=grouping.measured,
         )
 
     @cached_property

@@ -10,7 +10,7 @@ from shardpipe.crops import Letterbox, center_crop
 from shardpipe.fields import Boxes, Choices
 from shardpipe.inspection.boxes import PACKED
 from shardpipe.inspection.dry_run import DryRun
-from shardpipe.plan.buckets import Buckets, cropped
+from shardpipe.plan.buckets import Buckets, cropped, resolution_of
 from shardpipe.schedule import batch_sizes
 from shardpipe.schedule.checks import stretched, unmatched
 from shardpipe.schedule.layout import FIT_RECORD
@@ -109,7 +109,7 @@ def _fitting(run: DryRun, buckets: Buckets) -> Iterator[str]:
             f"add a smaller tier, or {way_out}."
         )
     # `pack --resize` keeps only the centre crop, so any other would change.
-    elif crop is center_crop and areas[median] > 4 * max(buckets.tiers) ** 2:
+    elif crop is center_crop and areas[median] > 4 * resolution_of(buckets.tiers[-1]) ** 2:
         yield (
             f"{typical}, over twice a bucket's size. `shardpipe pack --resize` writes a copy that "
             "is smaller and loads faster."

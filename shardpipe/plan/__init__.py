@@ -2,6 +2,7 @@
 
 What is planned:
 buckets     the target sizes, and the rule that picks one
+lengths     the edges of buckets by length, and the remainders that move up
 presets     the usual sets of sizes
 population  the samples as a plan sees them: a shape and a nearest bucket each
 subset      the numbers of the samples that a limit leaves, kept small

@@ -3,15 +3,25 @@
 Line up the pictures of a tier by aspect ratio: a bucket is a stretch of that line. Rounding each
 border to a multiple of the batch moves only the pictures closest to it, and absorbs remainders and
 tiny buckets alike. One bucket keeps the tier's own remainder, to be topped up with fillers.
+
+Buckets by length are one line too, but nothing may be cut, so their borders only move down.
 """
 
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from shardpipe.plan.buckets import Buckets, cropped, fixed_ratios, refusals, tier_spans
+from shardpipe.plan.buckets import (
+    Buckets,
+    cropped,
+    fixed_ratios,
+    refusals,
+    tier_numbers,
+    tier_spans,
+)
 from shardpipe.plan.counting import occurring
 from shardpipe.plan.draws import Ints, derive, golden_stride
+from shardpipe.plan.lengths import moved_up
 from shardpipe.plan.population import Population
 from shardpipe.plan.state import StepSize
 
@@ -27,13 +37,17 @@ class Borders:
     def __init__(self, population: Population, counts: Ints, step_size: StepSize) -> None:
         self._population, self._counts = population, counts
         self.batch = batch = population.per_bucket(step_size.sizes)  # rows
-        self.sizes = np.zeros(population.bucket_count, np.int64)
+        self.sizes: Ints = np.zeros(population.bucket_count, np.int64)
         np.add.at(self.sizes, population.nearest, counts)
         # A ratio is split when a border runs through the pictures that have it.
         self._splits: list[tuple[int, int]] = []  # (start on the line, pictures)
         labels = population.nearest
         if population.buckets:
-            labels = self._move(population.buckets, batch)
+            labels = self._move_by_ratio(population.buckets, batch)
+        elif population.edges:
+            self._line_up(population.nearest)
+            self.sizes = moved_up(self.sizes, batch, population.edges)
+            labels = self._label_shapes()
         batches = int((-(-self.sizes // batch)).sum())
         self.steps = -(-batches // step_size.lanes)
         self.dtype = np.min_scalar_type(len(self.sizes) + len(self._splits))
@@ -63,7 +77,7 @@ class Borders:
 
     def placements(self) -> tuple[Ints, Ints, Ints]:
         """(shape, bucket, visits) for resized pictures. Shapes of one ratio are interchangeable."""
-        shapes = np.argsort(self._ratio_of, kind="stable")
+        shapes = np.argsort(self._place_of, kind="stable")
         ends = np.cumsum(self._counts[shapes])
         cuts = np.union1d(np.append(0, ends), np.cumsum(self.sizes))
         starts = cuts[:-1]
@@ -82,35 +96,41 @@ class Borders:
         bad = (buckets != population.nearest[shapes]) & (lost > 0.25)
         return np.bincount(buckets[bad], visits[bad], len(self.sizes)).astype(np.int64)
 
-    def _move(self, buckets: Buckets, batch: Ints) -> Ints:
+    def _move_by_ratio(self, buckets: Buckets, batch: Ints) -> Ints:
         """Round the sizes to whole batches, and return the label of each shape."""
         population = self._population
-        tier = np.unique(buckets.tiers, return_inverse=True)[1][population.nearest]
+        tier = tier_numbers(buckets)[population.nearest]
         ratio = np.minimum(fixed_ratios(population.shapes), (1 << _TIER_SHIFT) - 1)
-        line, self._ratio_of = np.unique(tier << _TIER_SHIFT | ratio, return_inverse=True)
-        counts = np.zeros(len(line), np.int64)
-        np.add.at(counts, self._ratio_of, self._counts)
-        starts = np.cumsum(counts) - counts
-
-        def reach() -> tuple[Ints, Ints]:
-            """The buckets of each ratio's first picture and of its last."""
-            return self._bucket_at(starts), self._bucket_at(starts + counts - 1)
-
+        self._line_up(tier << _TIER_SHIFT | ratio)
+        limited = buckets.min_side or not buckets.upscale or buckets.max_crop < 1
         for span in tier_spans(buckets):
             before = self.sizes[span].copy()
             self.sizes[span] = _whole_batches(before, batch[span.start])
-            if self._breaks_a_limit(buckets, *reach()):
+            if limited and self._breaks_a_limit(buckets, *self._reach()):
                 self.sizes[span] = before  # and each of its buckets gets fillers instead
+        return self._label_shapes()
 
-        first, last = reach()
+    def _line_up(self, places: Ints) -> None:
+        """`places` orders the shapes. Those of one place, such as a ratio, are interchangeable."""
+        line, self._place_of = np.unique(places, return_inverse=True)
+        self._visits = np.zeros(len(line), np.int64)  # [place]
+        np.add.at(self._visits, self._place_of, self._counts)
+        self._starts = np.cumsum(self._visits) - self._visits
+
+    def _reach(self) -> tuple[Ints, Ints]:
+        """The buckets of each place's first visit and of its last."""
+        return self._bucket_at(self._starts), self._bucket_at(self._starts + self._visits - 1)
+
+    def _label_shapes(self) -> Ints:
+        first, last = self._reach()
         split = np.flatnonzero(first < last)
-        self._splits = [(int(starts[i]), int(counts[i])) for i in split]
+        self._splits = [(int(self._starts[i]), int(self._visits[i])) for i in split]
         first[split] = len(self.sizes) + np.arange(len(split))
-        return first[self._ratio_of]
+        return first[self._place_of]
 
     def _breaks_a_limit(self, buckets: Buckets, first: Ints, last: Ints) -> bool:
         used = self._counts > 0
-        sizes, ratios = self._population.shapes[used], self._ratio_of[used]
+        sizes, ratios = self._population.shapes[used], self._place_of[used]
         return any(
             broken.any()
             for offset in range(int((last - first).max()) + 1)

@@ -1,10 +1,10 @@
-"""The sizes that pictures are fitted to, and the rule that picks one."""
+"""The `Buckets` argument, and the rule that picks a size for a picture or a clip."""
 
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import pairwise
+from itertools import groupby, islice, pairwise
 from numbers import Integral, Real
 from typing import Any
 
@@ -15,8 +15,13 @@ from shardpipe.errors import ShardpipeError, one_of, whole_number
 from shardpipe.geometry import MAX_SIDE, Size, parse_size
 from shardpipe.plan import presets
 from shardpipe.plan.draws import Ints
+from shardpipe.plan.lengths import Edges, read_edges
 
 RATIO_BITS = 32
+MAX_TIERS = 1024
+
+Tier = float | tuple[int, int]  # a resolution, an edge, or (resolution, frames)
+Frames = int | Iterable[int] | Mapping[int, Iterable[int]]
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -31,6 +36,10 @@ class Buckets:
     Args:
         sizes: A list, or one for each resolution tier: `{256: [...], 512: [...]}`. A picture goes
             to the largest tier whose bucket it can fill.
+        frames: For a `Video` field, the frame counts, such as `[1, 17, 33]`, or a list for each
+            resolution. A clip gets the most that it can fill, and only then its resolution. A
+            picture gets 1. A clip under the smallest count above 1 is left out. A tier is then
+            (resolution, frames).
         upscale: False leaves out pictures that can fill no bucket, and never enlarges one.
         min_side: Leaves out pictures whose shorter side has fewer pixels.
         max_crop: Leaves out pictures that would lose more than this share of their area. With
@@ -38,19 +47,25 @@ class Buckets:
 
     Attributes:
         sizes: As (height, width), like the batches: tier by tier, from tallest to widest.
-        tiers: The tier of each size.
+        tiers: The tier of each bucket, which is its key in a `batch_size` for each tier.
+        frames: The frame count of each size, or empty.
+        name, edges: Those given to `Buckets.by`, whose buckets have no sizes.
     """
 
     sizes: tuple[Size, ...]
-    tiers: tuple[int, ...]
-    upscale: bool
-    min_side: int
-    max_crop: float
+    tiers: tuple[Tier, ...]
+    frames: tuple[int, ...] = ()
+    upscale: bool = True
+    min_side: int = 0
+    max_crop: float = 1.0
+    name: str | None = None
+    edges: Edges = ()
 
     def __init__(
         self,
         sizes: Iterable[str] | Mapping[int, Iterable[str]],
         *,
+        frames: Frames | None = None,
         upscale: bool = True,
         min_side: int = 0,
         max_crop: float = 1.0,
@@ -63,9 +78,14 @@ class Buckets:
         one_of("upscale", upscale, True, False)
         if not isinstance(max_crop, Real) or not 0 <= max_crop <= 1:
             raise ShardpipeError(f"max_crop is a share from 0 to 1, not {max_crop!r}.")
+        each: list[tuple[Tier, Size]] = [(t, size) for t in sorted(tiers) for size in tiers[t]]
+        if frames is not None:
+            pairs = _with_frames(sorted(tiers), frames)
+            each = [(pair, size) for pair in pairs for size in tiers[pair[0]]]
         vars(self).update(
-            sizes=tuple(size for tier in sorted(tiers) for size in tiers[tier]),
-            tiers=tuple(tier for tier in sorted(tiers) for _ in tiers[tier]),
+            sizes=tuple(size for _, size in each),
+            tiers=tuple(tier for tier, _ in each),
+            frames=tuple(tier[1] for tier, _ in each if isinstance(tier, tuple)),
             upscale=bool(upscale),
             min_side=whole_number("min_side", min_side, least=0),
             max_crop=float(max_crop),
@@ -76,6 +96,7 @@ class Buckets:
         cls,
         resolution: int | Iterable[int],
         *,
+        frames: Frames | None = None,
         step: int | None = None,
         max_ratio: float = 4,
         **limits: Any,
@@ -84,6 +105,7 @@ class Buckets:
 
         Args:
             resolution: Such as 512, or `[256, 512, 1024]`.
+            frames: For a `Video` field, as for `Buckets`.
             step: Sides are multiples of it. Default: 64, or below a resolution of 256 the largest
                 power of two that fits in it four times.
             max_ratio: The most that the long side may be of the short.
@@ -101,7 +123,7 @@ class Buckets:
             if unit > side:
                 raise ShardpipeError(f"step={unit} is larger than the resolution, {side}.")
             tiers[side] = _spelt(presets.equal_area(side, unit, max_ratio))
-        return cls(tiers, **limits)
+        return cls(tiers, frames=frames, **limits)
 
     @classmethod
     def sdxl(cls, **limits: Any) -> "Buckets":
@@ -113,17 +135,51 @@ class Buckets:
         """The 19 sizes of NovelAI's rule, as the tier 512."""
         return cls({512: _spelt(presets.novelai())}, **limits)
 
+    @classmethod
+    def by(cls, name: str, edges: Iterable[float] | None = None) -> "Buckets":
+        """Buckets by length, for tokens, audio or latents. Nothing is resized or cut.
+
+            edges = [64, 128, 512]
+            TrainStream(
+                "train.json",
+                buckets=Buckets.by("tokens", edges),
+                batch_size={edge: 16384 // edge for edge in edges},
+                fields={"tokens": Field("npy", collate="pad")},
+            )
+
+        A sample goes to the first edge that its length does not pass, and is left out if it passes
+        the last. In training a few move to a longer bucket, to make whole batches.
+
+        Args:
+            name: An array field, whose length is that of its axis 0, or a column of numbers.
+            edges: The longest that each bucket takes. Each is a tier, with a batch size of its own.
+                With none, a batch holds one stored shape of the field.
+        """
+        if not (isinstance(name, str) and name):
+            raise ShardpipeError(f"Buckets.by takes the name of a field or a column, not {name!r}.")
+        found = () if edges is None else read_edges(edges)
+        buckets = object.__new__(cls)
+        vars(buckets).update(sizes=(), tiers=found, name=name, edges=found)
+        return buckets
+
     def __len__(self) -> int:
-        return len(self.sizes)
+        return len(self.tiers)
 
     def __repr__(self) -> str:
-        tiers = {self.tiers[span.start]: _spelt(self.sizes[span]) for span in tier_spans(self)}
+        if self.name:
+            edges = f", edges={list(self.edges)}" if self.edges else ""
+            return f"Buckets.by({self.name!r}{edges})"
+        sizes, frames = {}, dict[float, list[int]]()
+        for span in tier_spans(self):
+            resolution = resolution_of(self.tiers[span.start])
+            sizes[resolution] = _spelt(self.sizes[span])
+            frames.setdefault(resolution, []).extend(self.frames[span][:1])
         limits = f"upscale={self.upscale}, min_side={self.min_side}, max_crop={self.max_crop}"
-        return f"Buckets({tiers}, {limits})"
+        return f"Buckets({sizes}, {f'frames={frames}, ' if self.frames else ''}{limits})"
 
 
 def as_buckets(value: object) -> Buckets:
-    """Read the forms of the `buckets` argument that resize."""
+    """Read the forms of the `buckets` argument that stand for a `Buckets`."""
     if isinstance(value, Buckets):
         return value
     if isinstance(value, Integral):
@@ -146,8 +202,18 @@ def as_buckets(value: object) -> Buckets:
 
 def tier_spans(buckets: Buckets) -> list[slice]:
     """The buckets of each tier, smallest tier first."""
-    starts = [buckets.tiers.index(tier) for tier in dict.fromkeys(buckets.tiers)]
-    return [slice(*span) for span in pairwise([*starts, len(buckets)])]
+    ends = np.cumsum([len(list(own)) for _, own in groupby(buckets.tiers)]).tolist()
+    return [slice(*span) for span in pairwise([0, *ends])]
+
+
+def tier_numbers(buckets: Buckets) -> Ints:
+    """The tier of each bucket, counted from 0."""
+    spans = tier_spans(buckets)
+    return np.repeat(np.arange(len(spans)), [span.stop - span.start for span in spans])
+
+
+def resolution_of(tier: Tier) -> float:
+    return tier[0] if isinstance(tier, tuple) else tier
 
 
 def fixed_ratios(sizes: Ints) -> Ints:
@@ -157,13 +223,30 @@ def fixed_ratios(sizes: Ints) -> Ints:
     return ratios
 
 
-def nearest(buckets: Buckets, sizes: Ints) -> Ints:
+def frame_counts(buckets: Buckets, frames: Ints) -> Ints:
+    """For clips that can fill `frames`: the most that a bucket has, or failing that the fewest."""
+    counts = np.unique(buckets.frames)
+    return np.asarray(counts[np.maximum(np.searchsorted(counts, frames, "right") - 1, 0)])
+
+
+def nearest(buckets: Buckets, sizes: Ints, frames: Ints | None = None) -> Ints:
     """For each (height, width), the bucket nearest in log aspect ratio; the taller on a tie.
 
     It is in the largest tier where the picture fills that bucket, or failing that the smallest.
+    For clips that can fill `frames`, only the tiers with their frame count are looked at.
     """
+    if frames is None:
+        return _nearest_among(buckets, tier_spans(buckets), sizes)
+    counts, chosen = frame_counts(buckets, frames), np.zeros(len(sizes), np.int64)
+    for count in np.unique(counts).tolist():
+        spans = [span for span in tier_spans(buckets) if buckets.frames[span.start] == count]
+        chosen[counts == count] = _nearest_among(buckets, spans, sizes[counts == count])
+    return chosen
+
+
+def _nearest_among(buckets: Buckets, tiers: list[slice], sizes: Ints) -> Ints:
     ratios, chosen = fixed_ratios(sizes), None
-    for span in tier_spans(buckets):
+    for span in tiers:
         geometric_means = [
             math.isqrt((w1 * w2 << 2 * RATIO_BITS) // (h1 * h2))
             for (h1, w1), (h2, w2) in pairwise(buckets.sizes[span])
@@ -195,6 +278,32 @@ def refusals(buckets: Buckets, sizes: Ints, chosen: Ints) -> dict[str, NDArray[n
         reason = f"its crop or padding would be past max_crop={buckets.max_crop}"
         broken[reason] = cropped(buckets, sizes, chosen) > buckets.max_crop
     return broken
+
+
+def _with_frames(resolutions: list[int], frames: Frames) -> list[tuple[int, int]]:
+    """Every tier as (resolution, frames), in order."""
+    if not isinstance(frames, Mapping):
+        frames = dict.fromkeys(resolutions, tuple(_frame_list(frames)))
+    if set(frames) != set(resolutions):
+        raise ShardpipeError(
+            f"frames is given for the resolutions {list(frames)}, and the buckets have "
+            f"{resolutions}."
+        )
+    tiers = [(r, count) for r in resolutions for count in _frame_list(frames[r])]
+    if len(tiers) > MAX_TIERS:
+        raise ShardpipeError(f"Resolutions times frame counts may be at most {MAX_TIERS:,}.")
+    return tiers
+
+
+def _frame_list(frames: Any) -> list[int]:
+    is_list = isinstance(frames, Iterable) and not isinstance(frames, str)
+    given = islice(frames, MAX_TIERS + 1) if is_list else [frames]
+    counts = sorted({whole_number("A frame count", count, least=1) for count in given})
+    if not counts:
+        raise ShardpipeError("The list of frames is empty. Give counts such as [1, 17, 33].")
+    if counts[-1] >= 1 << 32:
+        raise ShardpipeError(f"No clip has {counts[-1]:,} frames. Give counts such as [1, 17, 33].")
+    return counts
 
 
 def _tier(texts: Any) -> list[Size]:

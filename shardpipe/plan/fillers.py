@@ -72,10 +72,14 @@ def any_sample(population: Population, bucket: int, key: int, turn: int = 0) -> 
 
     A row comes to another stored shape only when no sample of its own is sound. All rows of its
     batch then come to the same one, so they still stack, and each begins `turn` samples into it.
+    Clips that are too short for the bucket come last.
     """
     yield from _suitable(population, bucket, key)
     sizes = population.bucket_sizes
-    for other in np.argsort(-sizes, kind="stable").tolist():
+    others = np.argsort(-sizes, kind="stable").tolist()
+    if population.buckets and (frames := population.buckets.frames):
+        others.sort(key=lambda other: frames[other] < frames[bucket])
+    for other in others:
         samples = _nearest_to(population, other, key)
         passed = list(islice(samples, turn % max(1, int(sizes[other]))))
         yield from chain(samples, passed)
@@ -92,10 +96,11 @@ def _unused(
 
 
 def _suitable(population: Population, bucket: int, key: int) -> Iterator[int]:
-    """A bucket's samples and then, as pictures can be fitted to it, those of its tier's others."""
+    """A bucket's samples, and then those that fit it too: its tier's pictures, or shorter ones."""
     buckets, nearest = population.buckets, population.nearest
     if buckets is None:
-        yield from _nearest_to(population, bucket, key)
+        for other in range(bucket, -1, -1) if population.edges else [bucket]:
+            yield from _nearest_to(population, other, key)
         return
     allowed = np.ones(len(nearest), np.bool_)
     for broken in refusals(buckets, population.shapes, np.full(len(nearest), bucket)).values():

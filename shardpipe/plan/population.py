@@ -5,10 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
-from shardpipe.plan.buckets import Buckets, nearest
+from shardpipe.plan.buckets import Buckets, frame_counts, nearest, tier_numbers
 from shardpipe.plan.counting import CHUNK as CHUNK
 from shardpipe.plan.counting import tally as tally
 from shardpipe.plan.draws import Ints, narrowest
+from shardpipe.plan.lengths import Edges
 from shardpipe.plan.rare import RareLists
 
 
@@ -24,12 +25,28 @@ class Population:
     shapes: Ints  # [shape, side]
     counts: Ints  # [shape]: how many samples have it
     nearest: Ints  # [shape]: its bucket before any border moves
-    buckets: Buckets | None  # None where samples are not resized, so cannot change bucket
+    buckets: Buckets | None  # None where samples are not resized
+    frames: Ints | None = None  # [shape]: the frame count that it gets, where `buckets` have frames
+    edges: Edges = ()  # of buckets by length, where a shape's only side is its nearest bucket
 
     @classmethod
-    def resized(cls, shape_of: Ints, sizes: Ints, buckets: Buckets) -> "Population":
-        """Pictures to be fitted to `buckets`. `sizes` is the (height, width) of each shape."""
-        return cls(shape_of, sizes, tally(shape_of, len(sizes)), nearest(buckets, sizes), buckets)
+    def resized(
+        cls, shape_of: Ints, sizes: Ints, buckets: Buckets, frames: Ints | None = None
+    ) -> "Population":
+        """Pictures to be fitted to `buckets`. `sizes` is the (height, width) of each shape.
+
+        Where the buckets have frames, `frames` is the most that each shape can fill.
+        """
+        counts = tally(shape_of, len(sizes))
+        frames = None if frames is None else frame_counts(buckets, frames)
+        return cls(shape_of, sizes, counts, nearest(buckets, sizes, frames), buckets, frames)
+
+    @classmethod
+    def by_length(cls, shape_of: Ints, numbers: Ints, edges: Edges) -> "Population":
+        """Samples that may move to a longer bucket. `numbers` is the first that each shape fits."""
+        numbers = np.minimum(numbers, len(edges) - 1)  # no sample has a shape that fits none
+        counts = tally(shape_of, len(numbers))
+        return cls(shape_of, numbers[:, None], counts, numbers, None, edges=edges)
 
     @classmethod
     def stored(cls, shape_of: Ints, shapes: Ints) -> "Population":
@@ -48,10 +65,12 @@ class Population:
     @classmethod
     def joined(cls, parts: "list[Population]") -> "Population":
         """The samples of several, one after the other. All must be grouped in the same way."""
-        if not any(part.shapes.any() for part in parts):
+        buckets, edges = parts[0].buckets, parts[0].edges
+        if not (edges or any(part.shapes.any() for part in parts)):
             return cls.ungrouped(sum(map(len, parts)))
-        width = max(part.shapes.shape[1] for part in parts)
-        tables = [np.pad(p.shapes, [(0, 0), (0, width - p.shapes.shape[1])]) for p in parts]
+        tables = [p.shapes if p.frames is None else np.c_[p.shapes, p.frames] for p in parts]
+        width = max(table.shape[1] for table in tables)
+        tables = [np.pad(table, [(0, 0), (0, width - table.shape[1])]) for table in tables]
         shapes, numbers = np.unique(np.concatenate(tables), axis=0, return_inverse=True)
         ends = np.cumsum(list(map(len, tables)))
         renumbered = np.split(numbers.ravel().astype(np.min_scalar_type(len(shapes))), ends[:-1])
@@ -63,8 +82,11 @@ class Population:
                 chunk = new_numbers.take(part.shape_of[start : start + CHUNK])
                 shape_of[done : done + len(chunk)] = chunk
                 done += len(chunk)
-        if buckets := parts[0].buckets:
-            return cls(shape_of, shapes, counts, nearest(buckets, shapes), buckets)
+        if buckets:
+            sizes, frames = shapes[:, :2], shapes[:, 2] if buckets.frames else None
+            return cls(shape_of, sizes, counts, nearest(buckets, sizes, frames), buckets, frames)
+        if edges:
+            return cls(shape_of, shapes, counts, shapes[:, 0], None, edges=edges)
         return cls.stored(shape_of, shapes)
 
     def __len__(self) -> int:
@@ -72,7 +94,7 @@ class Population:
 
     @cached_property
     def bucket_count(self) -> int:
-        return len(self.buckets) if self.buckets else int(self.nearest.max()) + 1
+        return len(self.buckets or self.edges) or int(self.nearest.max()) + 1
 
     @cached_property
     def bucket_sizes(self) -> Ints:
@@ -101,6 +123,6 @@ class Population:
 
     def per_bucket(self, per_tier: tuple[int, ...]) -> Ints:
         """Spread a batch size, or one for each tier, over the buckets."""
-        if len(per_tier) == 1 or not self.buckets:
+        if len(per_tier) == 1:
             return np.full(self.bucket_count, per_tier[0])
-        return np.array(per_tier)[np.unique(self.buckets.tiers, return_inverse=True)[1]]
+        return np.array(per_tier)[tier_numbers(self.buckets) if self.buckets else slice(None)]

@@ -1,6 +1,7 @@
 """Reads the batch sizes that a stream was given, and says when they suit the data badly."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +12,11 @@ from shardpipe.plan.train import TrainPlan
 from shardpipe.schedule.grouping import Grouping
 
 MAX_BADLY_CROPPED = 0.01  # share of the pictures, before a warning
+MAX_FILLERS = 0.05  # share of the rows of buckets by length, before a warning
+MAX_TIER_SIZES = 128  # a state lists them, and must stay small
 MAX_STEP_ROWS = 1 << 24  # in a global batch, for which a plan keeps several arrays
 
-BatchSize = int | Mapping[int, int]
+BatchSize = int | Mapping[Any, int]  # by `Tier`
 
 
 def per_tier(name: str, value: BatchSize, grouping: Grouping) -> tuple[int, ...]:
@@ -26,7 +29,14 @@ def per_tier(name: str, value: BatchSize, grouping: Grouping) -> tuple[int, ...]
             f"{name} is given for the tiers {list(value)}, and the buckets have {tiers or 'none'}."
         )
     sizes = tuple(whole_number(f"{name}[{tier}]", value[tier], least=1) for tier in tiers)
-    return sizes if len(set(sizes)) > 1 else sizes[:1]
+    if len(set(sizes)) == 1:
+        return sizes[:1]
+    if len(sizes) > MAX_TIER_SIZES:
+        raise ShardpipeError(
+            f"{name} can differ for at most {MAX_TIER_SIZES} tiers, not {len(sizes):,}, since a "
+            "state lists them all. Use fewer edges or frame counts."
+        )
+    return sizes
 
 
 def step_size_of(
@@ -73,6 +83,14 @@ def advice(plan: TrainPlan, batch: tuple[int, ...], crop: Crop) -> Iterator[str]
             f"{bad.sum():,} of {total:,} pictures {harm}, because every bucket must hold whole "
             f"batches of {borders.batch[bad.argmax()]:,}. {way_out} or more data."
         )
+    if plan.population.edges:  # a thin bucket is usual there, and harmless by itself
+        fillers = int((-borders.sizes % borders.batch).sum())
+        if fillers > MAX_FILLERS * (total + fillers) and not plan.population.has_one_remainder:
+            yield (
+                f"{fillers:,} fillers top up {total:,} sample(s), because every bucket must hold "
+                f"whole batches. {way_out} or fewer edges."
+            )
+        return
     thin = np.flatnonzero((borders.sizes > 0) & (2 * borders.sizes < borders.batch))
     if len(thin) and not plan.population.has_one_remainder:
         fillers = int((borders.batch - borders.sizes)[thin].sum())

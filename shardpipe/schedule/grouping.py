@@ -16,7 +16,7 @@ from shardpipe.codecs.base import Shape
 from shardpipe.codecs.table import codec_for
 from shardpipe.fields import Choices
 from shardpipe.geometry import Size
-from shardpipe.plan.buckets import Buckets, as_buckets, nearest, refusals, tier_spans
+from shardpipe.plan.buckets import Buckets, Tier, as_buckets, nearest, refusals, tier_spans
 from shardpipe.plan.draws import Ints, derive
 from shardpipe.plan.population import Population
 from shardpipe.schedule.layout import MATCH, Layout
@@ -42,7 +42,8 @@ class Grouping(ABC):
     name: str  # in a saved state, so it must change whenever the order would
     splits = True  # False if all samples are one group, and so need no shape
     resizes = False  # whether a picture can be fitted to another bucket than its own
-    tiers: tuple[int, ...] = ()  # the keys that a `batch_size` for each tier has
+    tiers: tuple[Tier, ...] = ()  # the keys that a `batch_size` for each tier has
+    measured: str | None = None  # the field or column that `Buckets.by` names
 
     @abstractmethod
     def member(self, layout: Layout, decode: bool) -> Choices:
@@ -108,7 +109,7 @@ class ByAspectRatio(Grouping):
 
     def __init__(self, buckets: Buckets) -> None:
         self._buckets = buckets
-        self.tiers = tuple(sorted(set(buckets.tiers)))
+        self.tiers = tuple(dict.fromkeys(buckets.tiers))
         sizes = [buckets.sizes[span] for span in tier_spans(buckets)]
         digest = derive(json.dumps([sizes, buckets.upscale, buckets.max_crop]))
         self.name = f"{len(buckets)} sizes, {digest:016x}"

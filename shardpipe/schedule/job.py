@@ -15,3 +15,5 @@ class Job(NamedTuple):
     target: Size | None  # None leaves pictures at their own size
     seed: int  # for `batch_transform`
     replaces: Sequence[int] = ()  # the row of the batch that each spare is for
+    frames: int | None = None  # of each clip; None gives all that it can fill
+    edge: float | None = None  # of a bucket by length
