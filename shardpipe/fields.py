@@ -14,7 +14,8 @@ from shardpipe.codecs.boxes import BoxesIn, Format, no_boxes
 from shardpipe.codecs.custom import Function, PartOf, Undecoded
 from shardpipe.codecs.mask import MaskOf
 from shardpipe.codecs.picture.views import Views, ViewSpec
-from shardpipe.codecs.table import codec_for, is_spatial
+from shardpipe.codecs.table import CLIP_SUFFIXES, codec_for, is_clip, is_spatial
+from shardpipe.codecs.video import VideoCodec, import_pyav
 from shardpipe.crops import CropArgument, RandomResizedCrop, crop_of
 from shardpipe.errors import ShardpipeError, one_of, whole_number
 from shardpipe.geometry import MAX_SIDE, Size, parse_size
@@ -22,6 +23,7 @@ from shardpipe.geometry import MAX_SIDE, Size, parse_size
 GEOMETRY_KEYS = ("original_size", "target_size", "crop_top_left")
 OWN_KEYS = ("__key__", "__url__", "valid", "flipped", *GEOMETRY_KEYS)
 MAX_VIEWS = 1024
+MAX_FPS = 10_000
 
 Choices = tuple[str, ...]  # extensions, of which a sample's first is taken
 Collate = Literal["list", "stack", "pad"] | Callable[[list[Any]], Any]
@@ -278,9 +280,66 @@ class Boxes(BaseField):
         return BoxesIn(document, self.format, self.path, self.labels)
 
 
-FIELD_CLASSES = Field, Mask, Picture, Boxes
-Fields = Mapping[str, str | Field | Mask | Picture | Boxes]
+@dataclass(frozen=True)
+class Video(BaseField):
+    """A clip, decoded: `fields={"video": Video("mp4", fps=16), "caption": "txt"}`.
+
+    It comes as `uint8[B, 3, T, H, W]`, where T is one of the buckets' `frames`. The batch also gets
+    NAME_times, `float64[B, T]`: when each frame is shown, in seconds from the file's first frame.
+    The start is drawn from the sample's seed in training, and is the middle in validation. The
+    stream's crop and flip apply to all frames alike.
+
+    It needs `pip install 'shardpipe[video]'`, and a manifest needs `shardpipe index --video`.
+
+    Args:
+        extensions: Of MP4, MOV, MKV or WebM. A picture is a clip of one frame, so "mp4;jpg" trains
+            on both.
+        fps: Frames are chosen by their timestamps to give this rate, so motion keeps its speed.
+            None takes consecutive frames.
+    """
+
+    _: KW_ONLY
+    fps: float | None = None
+
+    def __post_init__(self) -> None:
+        import_pyav(*VideoCodec.imports)
+        if (fps := self.fps) is None:
+            return
+        if isinstance(fps, bool) or not isinstance(fps, Real) or not 0 < float(fps) <= MAX_FPS:
+            raise ShardpipeError(
+                f"fps must be None, or a number above 0 and up to {MAX_FPS:,}, not {fps!r}."
+            )
+        object.__setattr__(self, "fps", float(fps))
+
+    @property
+    def follows_crop(self) -> bool:
+        return True
+
+    def check(self, name: str) -> None:
+        if self.is_pattern or not all(is_clip(e) or is_spatial(e) for e in self.choices):
+            raise ShardpipeError(
+                f'fields: "{name}" must be one clip ({", ".join(CLIP_SUFFIXES)}) or picture: '
+                f"{self.extensions!r}."
+            )
+
+    def codec(self, extension: str, name: str, fields: "ParsedFields") -> Codec:
+        return VideoCodec(self.fps, is_spatial(extension), planned=name == main_video(fields))
+
+
+FIELD_CLASSES = Field, Mask, Picture, Boxes, Video
+Fields = Mapping[str, str | Field | Mask | Picture | Boxes | Video]
 ParsedFields = Mapping[str, BaseField]  # by batch key
+
+
+def has_video(fields: Fields | ParsedFields | None) -> bool:
+    """Whether the index must have the shapes of clips."""
+    return isinstance(fields, Mapping) and any(isinstance(f, Video) for f in fields.values())
+
+
+def main_video(fields: ParsedFields) -> str | None:
+    """The `Video` field that picks the bucket: the one named "video", or else the first."""
+    names = [name for name, field in fields.items() if isinstance(field, Video)]
+    return min(names, key=lambda name: name != "video", default=None)
 
 
 def parse_fields(fields: object) -> dict[str, BaseField]:
@@ -305,6 +364,10 @@ def parse_fields(fields: object) -> dict[str, BaseField]:
         if field.collation == "pad" and f"{name}_length" in fields:
             raise ShardpipeError(
                 f'fields: padding "{name}" adds the key "{name}_length". Pick another name for it.'
+            )
+        if isinstance(field, Video) and f"{name}_times" in fields:
+            raise ShardpipeError(
+                f'fields: the video "{name}" adds the key "{name}_times". Pick another name for it.'
             )
         field.check(name)
         parsed[name] = field

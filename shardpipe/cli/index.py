@@ -43,6 +43,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the dot of a file name at which the extension begins (default: first)",
     )
     parser.add_argument(
+        "--video",
+        action="store_true",
+        help="record each clip's size, frames and length, which a Video field needs",
+    )
+    parser.add_argument(
         "--join",
         action="append",
         default=[],
@@ -82,6 +87,7 @@ def run(options: argparse.Namespace) -> int:
         keep=options.keep,
         exclude=options.exclude or (),
         distributed=options.distributed,
+        video=options.video,
     )
     if options.distributed and (launched_as() or [0])[0]:
         return 0  # rank 0 writes the manifest

@@ -13,6 +13,7 @@ tensors    decoded values to a column of a batch
 These are in no table, since a field asks for them:
 
 mask       a picture or an array whose values must stay intact
+video/     clips: some of their frames, decoded and fitted
 boxes      bounding boxes, from YOLO text or a document
 custom     a user's function, or one part of a document, which `paths` finds
 """

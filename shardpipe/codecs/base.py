@@ -23,6 +23,15 @@ class Context(NamedTuple):
     size: Size | None = None  # of the main picture, upright
     seed: int = 0  # of this visit to the sample
     shared: dict[Any, Any] | None = None  # for work that the fields of one member share
+    frames: int | None = None  # that a clip is cut to; None takes all of it
+    training: bool = False  # whether a clip's start is drawn from the seed, or is its middle
+
+
+class WithExtras(NamedTuple):
+    """A decoded value, and arrays that go beside it in the sample, as NAME_suffix."""
+
+    value: Any
+    extras: dict[str, NDArray[Any]]  # by suffix
 
 
 class Codec:

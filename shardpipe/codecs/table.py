@@ -3,7 +3,7 @@
 from functools import lru_cache
 from importlib import import_module
 
-from shardpipe.codecs import archives, array, documents, picture, text
+from shardpipe.codecs import archives, array, documents, picture, text, video
 from shardpipe.codecs.base import Codec, Shape
 from shardpipe.formats.limits import unzipped
 
@@ -22,6 +22,9 @@ CODECS: dict[Codec, str] = {
     archives.Tenbin(): "ten tb",
 }
 BYTES = Codec()
+# These stay bytes, unless a `Video` field or `index --video` asks for more.
+CLIP_SUFFIXES = ("mp4", "m4v", "mov", "mkv", "webm", "video")
+CLIPS = video.VideoCodec()
 
 _BY_SUFFIX = {suffix: codec for codec, suffixes in CODECS.items() for suffix in suffixes.split()}
 
@@ -29,7 +32,16 @@ _BY_SUFFIX = {suffix: codec for codec, suffixes in CODECS.items() for suffix in 
 @lru_cache(1024)
 def codec_for(extension: str) -> Codec:
     """As in webdataset, the last part decides: `seg.png` is a picture, and `txt.gz` is text."""
-    return _BY_SUFFIX.get(extension.removesuffix(".gz").rpartition(".")[2], BYTES)
+    return _BY_SUFFIX.get(_suffix(extension), BYTES)
+
+
+def is_clip(extension: str) -> bool:
+    return _suffix(extension) in CLIP_SUFFIXES
+
+
+def indexed_as(extension: str, video: bool) -> Codec:
+    """The codec that finds a member's shape. Clips are opened only with `video`."""
+    return CLIPS if video and is_clip(extension) else codec_for(extension)
 
 
 def kind_of(extension: str) -> str:
@@ -40,8 +52,8 @@ def is_spatial(extension: str) -> bool:
     return codec_for(extension).spatial
 
 
-def shape_of(extension: str, data: bytes) -> Shape:
-    return codec_for(extension).probe(unzipped(extension, data))
+def shape_of(extension: str, data: bytes, video: bool = False) -> Shape:
+    return indexed_as(extension, video).probe(unzipped(extension, data))
 
 
 def shaped_suffixes() -> list[str]:
@@ -59,3 +71,7 @@ def import_decoders() -> None:
     for codec in CODECS:
         for module in codec.imports:
             import_module(module)
+
+
+def _suffix(extension: str) -> str:
+    return extension.removesuffix(".gz").rpartition(".")[2]

@@ -25,6 +25,8 @@ class BatchResult(NamedTuple):
     rejected: Sequence[int] = ()  # the valid rows whose flag the transform cleared
     failures: Mapping[int, str] = {}  # by row: a line that names the sample and the cause
     draft: Any = None  # to be given back with the spares
+    cache_hits: int = 0  # pictures of valid rows that came from the pixel cache
+    cache_misses: int = 0  # and those that did not
 
 
 class Draft:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardpipe.codecs.base import Codec, Context
+from shardpipe.codecs.base import Codec, Context, WithExtras
 from shardpipe.codecs.table import codec_for, import_decoders
 from shardpipe.codecs.tensors import as_tensor
 from shardpipe.crops import before_packing
@@ -47,13 +47,14 @@ def load_sample(
     recipe: Recipe,
     reader: Reader,
     decode: Decoder = lambda codec, data, context: codec.decode(data, context),
+    frames: int | None = None,
 ) -> Sample | Failed:
     """`outs` is the row's memory in the batch, for each field that is decoded straight into it.
 
-    `bench` passes a `decode` that stops before the resizing.
+    `bench` passes a `decode` that stops before the resizing. `frames` is what clips are cut to.
     """
     try:
-        return _SampleLoader(row, target, outs, recipe, reader, decode).load()
+        return _SampleLoader(row, target, outs, recipe, reader, decode, frames).load()
     except Failed as failed:
         return failed.with_traceback(None)
 
@@ -69,8 +70,9 @@ class _SampleLoader:
         recipe: Recipe,
         reader: Reader,
         decode: Decoder,
+        frames: int | None,
     ) -> None:
-        self._row, self._target, self._outs = row, target, outs
+        self._row, self._target, self._frames, self._outs = row, target, frames, outs
         self._recipe, self._reader, self._decode = recipe, reader, decode
         self._bytes: dict[str, bytes] = {}  # by extension
         self._shared: defaultdict[str, dict[Any, Any]] = defaultdict(dict)  # likewise
@@ -91,7 +93,7 @@ class _SampleLoader:
             elif is_match:
                 sample[name].append(self._value(name, member, is_match=True))
             else:
-                sample[name] = self._value(name, member)
+                sample |= _by_key(name, self._value(name, member))
         return sample
 
     def _crop(self, size: Size) -> Geometry:
@@ -142,6 +144,7 @@ class _SampleLoader:
                 size=self._row.size,
                 seed=derive(self._row.seed, extension) if is_match else self._row.seed,
                 shared=self._shared[extension],
+                frames=self._frames,
             )
             if is_match and codec.spatial and codec is codec_for(extension):
                 context = context._replace(geometry=self._unstretched(codec, data, context))
@@ -153,10 +156,9 @@ class _SampleLoader:
             if is_systemic(error):
                 raise ShardpipeError(describe(self._row.url, self._row.key, cause)) from error
             raise Failed(cause) from error.__cause__
-        if not isinstance(value, np.ndarray):
-            return value
-        # A spatial value keeps its strides, since it may be a view of its row of the batch.
-        return torch.from_numpy(value) if codec.spatial else as_tensor(value)
+        if isinstance(value, WithExtras):
+            return value._replace(value=_for_torch(value.value, codec))
+        return _for_torch(value, codec)
 
     def _unstretched(self, codec: Codec, data: bytes, context: Context) -> Geometry | None:
         """A picture in a list need not show what the main one does, so it may get its own crop."""
@@ -176,6 +178,20 @@ class _SampleLoader:
                 self._reader.check_shard(content)
                 raise Failed(f".{extension}: {error}") from None
         return self._bytes[extension]
+
+
+def _for_torch(value: Any, codec: Codec) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    # A spatial value keeps its strides, since it may be a view of its row of the batch.
+    return torch.from_numpy(value) if codec.spatial else as_tensor(value)
+
+
+def _by_key(name: str, value: Any) -> Sample:
+    if not isinstance(value, WithExtras):
+        return {name: value}
+    extras = {f"{name}_{suffix}": as_tensor(array) for suffix, array in value.extras.items()}
+    return {name: value.value, **extras}
 
 
 def _affine(matrix: NDArray[np.float64]) -> torch.Tensor:

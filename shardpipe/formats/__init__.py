@@ -5,4 +5,5 @@ names      a member's name: its key and extension, or litter
 limits     the largest members, and `.gz`
 yolo       the lines of a YOLO label file
 pictures/  a picture's header, and each format opened without its metadata
+videos/    whether a clip is whole, and which way is up
 """

@@ -8,6 +8,7 @@ from pathlib import Path
 from webdataset import TarWriter
 
 from shardpipe.errors import ShardpipeError, describe
+from shardpipe.manifest.indexing.conditions import ScanOptions
 from shardpipe.manifest.indexing.scan import scan
 from shardpipe.manifest.indexing.shard_scan import ShardScan
 from shardpipe.packing.output import UNFINISHED
@@ -31,7 +32,7 @@ def write_shards(
                     sample, used = next(sized, None), used + size
             file.flush()
             os.fsync(file.fileno())
-        part = scan(name + UNFINISHED, "first")  # now, while the page cache still holds it
+        part = scan(name + UNFINISHED, ScanOptions())  # now, while the page cache still holds it
         if part.faults:
             raise ShardpipeError(describe(name, *part.faults[0]))
         yield name, part

@@ -9,6 +9,7 @@ import shardpipe as sp
 from shardpipe.formats import limits
 from shardpipe.manifest import pool
 from shardpipe.manifest.indexing import scan, scanners
+from shardpipe.manifest.indexing.conditions import ScanOptions
 
 
 @pytest.fixture
@@ -52,7 +53,7 @@ def test_scanner_processes_have_the_settings_of_their_parent(tmp_path, monkeypat
     monkeypatch.setattr(pool, "_SERVE", pool._SERVE.replace("_serve()", patched))
     monkeypatch.setattr(scanners, "MIN_PARALLEL_BYTES", 0)
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
-    for path in scanners.scan_all(shards, "first", 2):
+    for path in scanners.scan_all(shards, ScanOptions(), 2):
         assert "'LOAD_TRUNCATED_IMAGES': True" in scanners.ShardScan.load(path).version
 
 

@@ -9,6 +9,7 @@ import pytest
 from support.reading import entry
 
 from shardpipe.formats.tar import TarWalk
+from shardpipe.manifest.indexing.conditions import ScanOptions
 from shardpipe.manifest.indexing.scan import scan
 
 FORMS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
@@ -51,7 +52,7 @@ def scanned(path, data):
     """({name: bytes} by the scanner's offsets, its faults)."""
     path.unlink(missing_ok=True)  # overwriting would make some file systems flush
     path.write_bytes(data)
-    part, found = scan(str(path), "first"), {}
+    part, found = scan(str(path), ScanOptions()), {}
     for member in part.members:
         content = data[int(member["offset"]) * 512 :][: member["size"]]
         assert zlib.crc32(content) == member["crc"]

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from shardpipe.inspection import memory as memory
 from shardpipe.machine import usable_cores as usable_cores
+from shardpipe.manifest.indexing.conditions import ScanOptions
 
 
 def spooled_bytes(loader: Any) -> int:
@@ -28,7 +29,7 @@ def index_copies(manifest: Path, shard: Path, urls: list[str]) -> None:
     from shardpipe.manifest.indexing.scan import scan
     from shardpipe.manifest.indexing.write import write_manifest
 
-    part = scan(str(shard), "first")
+    part = scan(str(shard), ScanOptions())
     parts = [(url, part) for url in urls]
     write_manifest(manifest, lambda: parts, review(parts, False, "first", TO_INDEXER))
 

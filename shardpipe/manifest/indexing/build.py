@@ -13,10 +13,12 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from shardpipe.codecs.video import import_pyav
 from shardpipe.errors import ShardpipeError, abridge, one_of, whole_number
 from shardpipe.formats.names import Split
 from shardpipe.machine import rank_cores, usable_cores
 from shardpipe.manifest.head import VERSION, ListInstead
+from shardpipe.manifest.indexing.conditions import ScanOptions
 from shardpipe.manifest.indexing.distributed import scan_together
 from shardpipe.manifest.indexing.join import expand_columns
 from shardpipe.manifest.indexing.merge import Merged, merge
@@ -45,6 +47,7 @@ def build_manifest(
     keep: Keys | None = None,
     exclude: Keys = (),
     distributed: bool = False,
+    video: bool = False,
 ) -> Path | str:
     """Scan tar shards and write their manifest to `output`, which is returned.
 
@@ -66,14 +69,19 @@ def build_manifest(
         exclude: Keys to leave out, in the same form.
         distributed: Split the scanning among a launcher's ranks. Rank 0 writes the manifest; the
             others return as soon as their share is done, so before it exists.
+        video: Record each clip's size, frames and length, which a `Video` field needs. No frame
+            is decoded. It needs `pip install 'shardpipe[video]'`.
 
     Raises:
         ShardpipeError: Listing every fault found. An existing manifest is left as it was.
     """
     one_of("split", split if isinstance(split, str) else shown(split), "first", "last")
-    for name, flag in {"skip_bad": skip_bad, "distributed": distributed}.items():
+    for name, flag in {"skip_bad": skip_bad, "distributed": distributed, "video": video}.items():
         if flag is not None and not (isinstance(flag, int | np.bool_) and flag in (0, 1)):
             raise ShardpipeError(f"{name} must be True or False, not {shown(flag)}.")
+    if video:
+        import_pyav()
+    options = ScanOptions(split, bool(video))
     cores = rank_cores() if distributed else usable_cores()
     workers = cores if workers is None else whole_number("workers", workers, least=1)
     output = as_path("output", output, "the path or URL of a .json file")
@@ -100,9 +108,9 @@ def build_manifest(
     uses_cache = bool(origin) or not distributed
     with pin_scans() if uses_cache else nullcontext():
         if not distributed:
-            scans = scan_all(everything, split, workers)
+            scans = scan_all(everything, options, workers)
         else:
-            scans = scan_together(everything, split, workers, None if origin else path) or []
+            scans = scan_together(everything, options, workers, None if origin else path) or []
         if not scans:  # a rank other than 0
             return origin or path
         files = dict(zip(everything, scans, strict=True))
@@ -121,10 +129,11 @@ def open_source(
     urls: Urls = None,
     skip: bool = False,
     cache_size: int | None = None,
+    video: bool = False,
 ) -> Manifest:
     """A stream's source: a manifest, or tars, which the first process to get here indexes.
 
-    With `skip`, the faulty samples of such tars are left out.
+    With `skip`, the faulty samples of such tars are left out. With `video`, their clips are opened.
     """
     if isinstance(source, str | os.PathLike) and is_manifest(as_path("A source", source)):
         with suppress(ListInstead):
@@ -134,7 +143,8 @@ def open_source(
     refuse_manifests(found.shards)
     tars = _all_tars(found.shards, found.columns)
     folder = cache_folder("manifests", cache_dir)
-    stamps = [stamp(url, "first") for url in tars]
+    options = ScanOptions(video=video)
+    stamps = [stamp(url, options) for url in tars]
     versions = versions_digest(list(filter(is_remote, tars)), folder)
     facts = json.dumps([VERSION, stamps, versions, len(found.shards), list(found.columns), skip])
     name = hashlib.sha256(facts.encode()).hexdigest()[:32]
@@ -143,7 +153,7 @@ def open_source(
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
                 with pin_scans(cache_dir):
-                    _index_into_cache(found, path, cache_dir, skip)
+                    _index_into_cache(found, options, path, cache_dir, skip)
                 count_in(cache_dir, folder.glob(f"{name}.*"))
                 trim(cache_dir, cache_size)
     with suppress(FileNotFoundError):  # every run hears them, not only the one that indexed
@@ -168,9 +178,11 @@ def _write(merged: Merged, path: Path, origin: Address | None) -> None:
         upload(draft, origin)
 
 
-def _index_into_cache(found: Expansion, path: Path, cache_dir: Location | None, skip: bool) -> None:
+def _index_into_cache(
+    found: Expansion, options: ScanOptions, path: Path, cache_dir: Location | None, skip: bool
+) -> None:
     tars = _all_tars(found.shards, found.columns)
-    scans = scan_all(tars, "first", usable_cores(), cache_dir)
+    scans = scan_all(tars, options, usable_cores(), cache_dir)
     files, everything = dict(zip(tars, scans, strict=True)), KeyFilter(None, set())
     skip_bad: SkipBad = "samples" if skip else False
     merged = merge(files, found.shards, found.columns, everything, skip_bad, "first", TO_STREAM)

@@ -2,13 +2,14 @@
 
 import hashlib
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL
 from PIL import Image, ImageFile, PngImagePlugin
 
 from shardpipe.formats import limits
+from shardpipe.formats.names import Split
 from shardpipe.formats.pictures import common
 
 SCAN_VERSION = 2  # raise it whenever the same tar would give another ShardScan
@@ -20,6 +21,13 @@ _PILLOW_SETTINGS = {
     "MAX_TEXT_CHUNK": PngImagePlugin,
     "MAX_TEXT_MEMORY": PngImagePlugin,
 }
+
+
+class ScanOptions(NamedTuple):
+    """What a user has asked of a scan."""
+
+    split: Split = "first"
+    video: bool = False  # whether clips are opened, for their shapes
 
 
 def pillow_settings() -> dict[str, float | None]:

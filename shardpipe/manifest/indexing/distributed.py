@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shardpipe.errors import ShardpipeError
-from shardpipe.formats.names import Split
 from shardpipe.launchers import launched_as
+from shardpipe.manifest.indexing.conditions import ScanOptions
 from shardpipe.manifest.indexing.scanners import scan_all
 from shardpipe.storage.cache.folder import cache_folder
 
 
 def scan_together(
-    urls: Sequence[str], split: Split, workers: int, manifest: Path | None
+    urls: Sequence[str], options: ScanOptions, workers: int, manifest: Path | None
 ) -> list[Path] | None:
     """As `scan_all` on rank 0, and None on the others. `manifest` is None if it goes to a store."""
     if (launched := launched_as()) is None:
@@ -25,8 +25,8 @@ def scan_together(
     rank, world_size = launched
     folder = cache_folder(f"{manifest.stem}.scans", manifest.parent) if manifest else None
     if rank:
-        scan_all(urls[rank::world_size], split, workers, outside=folder)
+        scan_all(urls[rank::world_size], options, workers, outside=folder)
         return None
     order = sorted(range(len(urls)), key=lambda i: (i % world_size > 0, -i))
-    found = scan_all([urls[i] for i in order], split, workers, outside=folder)
+    found = scan_all([urls[i] for i in order], options, workers, outside=folder)
     return [path for _, path in sorted(zip(order, found, strict=True))]

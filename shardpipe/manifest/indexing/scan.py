@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from shardpipe.codecs.table import codec_for, shape_of
+from shardpipe.codecs.table import indexed_as, shape_of
 from shardpipe.formats.limits import MAX_MEMBER_BYTES
-from shardpipe.formats.names import Split, split_name, why_ignored
+from shardpipe.formats.names import split_name, why_ignored
 from shardpipe.formats.tar import TAR_BLOCK, Entry, TarError, TarWalk
+from shardpipe.manifest.indexing.conditions import ScanOptions
 from shardpipe.manifest.indexing.shard_scan import MEMBER, Fault, ShardScan
 from shardpipe.storage.compression import STREAM_ERRORS, unpacking
 from shardpipe.storage.sequential import open_sequential
@@ -31,17 +32,17 @@ class _Content(NamedTuple):
     fault: str | None = None
 
 
-def scan(url: str, split: Split) -> ShardScan:
+def scan(url: str, options: ScanOptions) -> ShardScan:
     """The sound samples of a shard, and every fault found on the way."""
-    return _Scan(url, split).run()
+    return _Scan(url, options).run()
 
 
 class _Scan:
     """A scan under way: the entries met so far, and the result that is made from them."""
 
-    def __init__(self, url: str, split: Split) -> None:
+    def __init__(self, url: str, options: ScanOptions) -> None:
         self._url = url
-        self._split = split
+        self._options = options
         self._result = ShardScan()
         self._entries: list[Entry] = []
         self._names: list[tuple[str, str] | None] = []  # (key, extension), or None if ignored
@@ -96,7 +97,7 @@ class _Scan:
                     count, first = self._result.ignored.get(why, (0, entry.name))
                     self._result.ignored[why] = count + 1, first
                 else:
-                    key, extension = split_name(entry.name, self._split)
+                    key, extension = split_name(entry.name, self._options.split)
                     name = spellings.setdefault(key.removeprefix("./"), key), extension
                 self._entries.append(entry)
                 self._names.append(name)
@@ -104,7 +105,7 @@ class _Scan:
                     # To get past it, all of it would have to be unpacked.
                     raise TarError(f'"{entry.name}": {_too_large(entry)}')
                 if entry.kind in ("file", "sparse"):  # ignored ones too: a link may lead to them
-                    self._contents[len(self._names) - 1] = _read(tar, entry, extension)
+                    self._contents[len(self._names) - 1] = self._read(tar, entry, extension)
             self._result.unpacked_size = tar.position
 
     def _follow_links(self) -> dict[int, list[int]]:
@@ -130,8 +131,10 @@ class _Scan:
                 )
                 continue
             content = self._contents[target]
-            probes = None, _probed_as(self._extension(target))
-            if _probed_as(self._extension(link)) in probes or not content.offset:  # or never read
+            probes = None, self._probed_as(self._extension(target))
+            if (
+                self._probed_as(self._extension(link)) in probes or not content.offset
+            ):  # or never read
                 self._contents[link] = content
             else:
                 unprobed.setdefault(content.offset, []).append(link)
@@ -144,7 +147,7 @@ class _Scan:
                 if entry.offset in links and entry.size <= MAX_MEMBER_BYTES:
                     data = tar.read(entry.size)
                     for link in links.pop(entry.offset):
-                        self._contents[link] = _probe(entry, self._extension(link), data)
+                        self._contents[link] = self._probe(entry, self._extension(link), data)
         if links:
             raise TarError("the tar changed while it was read")
 
@@ -198,42 +201,40 @@ class _Scan:
             for extension, (offset, size, crc, shape, _) in members.items():
                 field = fields.setdefault(extension, len(fields))
                 shape_number = shapes.setdefault(
-                    shape if _probed_as(extension) else (), len(shapes)
+                    shape if self._probed_as(extension) else (), len(shapes)
                 )
                 rows.append((sample, field, 0, offset // TAR_BLOCK, size, crc, shape_number))
         result = self._result
         result.keys, result.fields, result.shapes = list(samples), list(fields), list(shapes)
         result.members = np.array(rows, MEMBER)
 
+    def _read(self, tar: TarWalk, entry: Entry, extension: str) -> _Content:
+        if entry.kind == "sparse":
+            return _Content(fault="is stored as a sparse file (repack without that option)")
+        if entry.size > MAX_MEMBER_BYTES:
+            return _Content(fault=_too_large(entry))
+        if not self._probed_as(extension):
+            crc = 0
+            for chunk in tar.chunks(entry.size):
+                crc = crc32(chunk, crc)
+            return _Content(entry.offset, entry.size, crc)
+        return self._probe(entry, extension, tar.read(entry.size))
 
-def _read(tar: TarWalk, entry: Entry, extension: str) -> _Content:
-    if entry.kind == "sparse":
-        return _Content(fault="is stored as a sparse file (repack without that option)")
-    if entry.size > MAX_MEMBER_BYTES:
-        return _Content(fault=_too_large(entry))
-    if not _probed_as(extension):
-        crc = 0
-        for chunk in tar.chunks(entry.size):
-            crc = crc32(chunk, crc)
-        return _Content(entry.offset, entry.size, crc)
-    return _probe(entry, extension, tar.read(entry.size))
+    def _probe(self, entry: Entry, extension: str, data: bytes) -> _Content:
+        try:
+            shape = shape_of(extension, data, self._options.video)
+        except ValueError as error:
+            return _Content(entry.offset, entry.size, crc32(data), fault=str(error))
+        return _Content(entry.offset, entry.size, crc32(data), shape)
+
+    def _probed_as(self, extension: str) -> tuple[str, bool] | None:
+        """How a member's shape is found, if it has one."""
+        codec = indexed_as(extension, self._options.video)
+        return (codec.name, extension.endswith(".gz")) if codec.has_shape else None
 
 
 def _too_large(entry: Entry) -> str:
     return f"{entry.size:,} bytes is past the limit of {MAX_MEMBER_BYTES:,}"
-
-
-def _probe(entry: Entry, extension: str, data: bytes) -> _Content:
-    try:
-        return _Content(entry.offset, entry.size, crc32(data), shape_of(extension, data))
-    except ValueError as error:
-        return _Content(entry.offset, entry.size, crc32(data), fault=str(error))
-
-
-def _probed_as(extension: str) -> tuple[str, bool] | None:
-    """How a member's shape is found, if it has one."""
-    codec = codec_for(extension)
-    return (codec.name, extension.endswith(".gz")) if codec.has_shape else None
 
 
 def _normal(name: str) -> str:

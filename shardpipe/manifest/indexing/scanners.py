@@ -15,9 +15,9 @@ from tqdm import tqdm
 
 from shardpipe.codecs.table import shaped_suffixes
 from shardpipe.errors import ShardpipeError, describe, log
-from shardpipe.formats.names import Split
 from shardpipe.manifest.indexing.conditions import (
     SCAN_VERSION,
+    ScanOptions,
     adopt_pillow_settings,
     fault_conditions,
     pillow_settings,
@@ -38,9 +38,9 @@ SMALL_SHARD_BYTES = 64 << 20
 THREADS = 3
 
 
-def stamp(url: str, split: Split) -> str:
+def stamp(url: str, options: ScanOptions) -> str:
     """A name for a scan's result, which changes whenever a local file may have."""
-    facts: tuple[object, ...] = (SCAN_VERSION, shaped_suffixes(), pillow_settings(), url, split)
+    facts: tuple[object, ...] = (SCAN_VERSION, shaped_suffixes(), pillow_settings(), url, options)
     with suppress(OSError):
         stat = os.stat(url)
         facts += (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
@@ -54,7 +54,7 @@ def pin_scans(cache_dir: Location | None = None) -> Pin:
 
 def scan_all(
     urls: Sequence[str],
-    split: Split,
+    options: ScanOptions,
     workers: int,
     cache_dir: Location | None = None,
     outside: Path | None = None,
@@ -64,7 +64,7 @@ def scan_all(
     The files are in the cache, unless a folder `outside` of it is given.
     """
     folder = outside or cache_folder("scans", cache_dir)
-    paths = [folder / stamp(url, split) for url in urls]
+    paths = [folder / stamp(url, options) for url in urls]
     faulty = f".{fault_conditions()}"
     pairs = list(zip(urls, paths, strict=True))
     remote = {url: _kept(path, faulty) for url, path in pairs if is_remote(url)}
@@ -78,9 +78,9 @@ def scan_all(
     total = sum(sizes.values())
     if workers > 1 and (total >= MIN_PARALLEL_BYTES or unit != "B"):
         small = unit == "B" and total < SMALL_SHARD_BYTES * len(todo)
-        done = _in_processes(todo, split, faulty, workers, THREADS if small else 1)
+        done = _in_processes(todo, options, faulty, workers, THREADS if small else 1)
     else:
-        done = (_scan_to(url, split, path, faulty) for url, path in todo.items())
+        done = (_scan_to(url, options, path, faulty) for url, path in todo.items())
     with _Progress(total=total, unit=unit, unit_scale=True, leave=False, disable=None) as progress:
         for count, url in enumerate(done, 1):
             progress.set_description(f"{count:,}/{len(todo):,} shards", refresh=False)
@@ -120,10 +120,10 @@ class _Progress(tqdm):  # type: ignore[type-arg]
     _lock = threading.RLock()
 
 
-def _scan_to(url: str, split: Split, path: Path, faulty: str) -> str:
+def _scan_to(url: str, options: ScanOptions, path: Path, faulty: str) -> str:
     if _kept(path, faulty):  # another rank got here first
         return url
-    result = scan(url, split)
+    result = scan(url, options)
     # A broken shard goes under a name that no run looks for: its fault may be a passing one.
     broken = any(fault.key is None for fault in result.faults)
     if broken:
@@ -143,7 +143,7 @@ class _Task(NamedTuple):
 
 
 def _in_processes(
-    todo: dict[str, Path], split: Split, faulty: str, workers: int, threads: int
+    todo: dict[str, Path], options: ScanOptions, faulty: str, workers: int, threads: int
 ) -> Iterator[str]:
     failures: dict[str, Exception] = {}  # of the caller's signer, by shard
 
@@ -155,7 +155,7 @@ def _in_processes(
             return _SignerFailed()
         return str(signed) if isinstance(signed, str) else None
 
-    function = partial(_in_worker, pillow_settings(), split, faulty)
+    function = partial(_in_worker, pillow_settings(), options, faulty)
     with ProcessPool(function, workers, threads) as pool:
         urls = {}
         for url, path in todo.items():
@@ -174,12 +174,12 @@ def _in_processes(
             yield url
 
 
-def _in_worker(settings: dict[str, Any], split: Split, faulty: str, task: _Task) -> None:
+def _in_worker(settings: dict[str, Any], options: ScanOptions, faulty: str, task: _Task) -> None:
     adopt_pillow_settings(settings)
     url = task.url
     if is_remote(url):
         url = Address.of(url, _sign_in_parent if task.secret is True else task.secret or None)
-    _scan_to(url, split, task.path, faulty)
+    _scan_to(url, options, task.path, faulty)
 
 
 class _SignerFailed(Exception):

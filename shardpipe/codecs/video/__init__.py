@@ -1,0 +1,155 @@
+"""Clips, through PyAV. Format and size come from the bytes, never from the extension.
+
+timing  a clip's shape in the index, and which of its frames a row gets
+clip    its packets, their times and its size, with no decoding
+frames  the wanted frames, decoded with as few others as can be
+fit     those scaled, made RGB, turned upright and cropped
+"""
+
+import math
+import random
+from contextlib import AbstractContextManager
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.codecs.base import Codec, Context, Shape, WithExtras
+from shardpipe.codecs.picture import PictureCodec
+from shardpipe.codecs.video.timing import Ints, choose_frames, most_frames
+from shardpipe.errors import ShardpipeError
+from shardpipe.geometry import Geometry, Size
+
+if TYPE_CHECKING:
+    from shardpipe.codecs.video.clip import Clip
+
+MAX_CLIP_BYTES = 1 << 31  # of one row, decoded and fitted
+
+_PICTURES = PictureCodec()
+
+
+class VideoCodec(Codec):
+    """Some frames of a clip, as upright RGB: `uint8[3, time, height, width]`, and their times.
+
+    The channels are last in memory.
+
+    Args:
+        fps: None takes consecutive frames.
+        still: Whether the bytes are a picture, which is one frame.
+        planned: Whether the plan has gone by this member's length. It is then too short only in a
+            filler for which nothing longer was sound, and holds its last frame.
+    """
+
+    name = "video"
+    has_shape = spatial = stacks = True
+    imports = ("shardpipe.codecs.video.fit",)
+
+    def __init__(
+        self, fps: float | None = None, still: bool = False, planned: bool = False
+    ) -> None:
+        self._fps, self._still, self._planned = fps, still, planned
+
+    def probe(self, data: bytes) -> Shape:
+        if self._still:
+            return _PICTURES.probe(data)
+        with _open(data) as clip:
+            return clip.shape
+
+    def decode(self, data: bytes, context: Context) -> WithExtras:
+        pixels, times = (self._decode_still if self._still else self._decode_clip)(data, context)
+        return WithExtras(self.view(pixels), {"times": times})
+
+    def collate(self, values: list[Any]) -> Any:
+        return _PICTURES.collate(values)
+
+    def check(self, data: bytes) -> None:
+        with _open(data) as clip:
+            from shardpipe.codecs.video.frames import decode_all
+
+            for _ in decode_all(clip):
+                pass
+
+    def decode_only(self, data: bytes, context: Context) -> None:
+        if self._still:
+            _PICTURES.decode_only(data, context)
+            return
+        with _open(data) as clip:
+            from shardpipe.codecs.video.frames import decode_frames
+
+            for _ in decode_frames(clip, self._choose(clip, context, (1, 1)).tolist()):
+                pass
+
+    def describe(self, shape: Shape) -> str:
+        return _PICTURES.describe(shape) + (f" with {shape[2]:,} frames" if shape[2:] else "")
+
+    def buffer_shape(self, size: Size | None, frames: int | None = None) -> Shape | None:
+        if size and frames and math.prod(shape := (frames, *size, 3)) <= MAX_CLIP_BYTES:
+            return shape
+        return None
+
+    def view(self, buffer: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        return np.moveaxis(buffer, -1, -4)
+
+    def _decode_clip(self, data: bytes, context: Context) -> tuple[NDArray[np.uint8], NDArray[Any]]:
+        with _open(data) as clip:
+            from shardpipe.codecs.video.fit import fit_frames
+
+            size, out = clip.header.upright, context.out
+            geometry = context.geometry or Geometry.whole(size, size, context.flipped)
+            numbers = self._choose(clip, context, geometry.target)
+            shape = len(numbers), *geometry.target, 3
+            if out is None or out.shape != shape:
+                out = np.empty(shape, np.uint8)
+            fit_frames(clip, numbers, geometry, out)
+            return out, clip.times[numbers]
+
+    def _decode_still(
+        self, data: bytes, context: Context
+    ) -> tuple[NDArray[np.uint8], NDArray[Any]]:
+        count, out = self._count(1, context), context.out
+        picture = _PICTURES.decode(data, context._replace(out=None if out is None else out[0]))
+        if out is None:
+            out = picture.transpose(1, 2, 0)[None].repeat(count, axis=0)
+        out[1:] = out[0]
+        return out, np.zeros(count)
+
+    def _choose(self, clip: "Clip", context: Context, size: Size) -> Ints:
+        most = int(most_frames(np.array([clip.shape]), self._fps)[0])
+        count = self._count(most, context)
+        if (total := count * size[0] * size[1] * 3) > MAX_CLIP_BYTES:
+            raise ValueError(
+                f"{count:,} frames of {size[1]}x{size[0]} are {total:,} bytes, past the limit of "
+                f"{MAX_CLIP_BYTES:,} for a decoded clip (ask for fewer or smaller ones, as with "
+                "buckets=Buckets.for_resolution(256, frames=[33]))"
+            )
+        # Not `Random(seed)`, whose numbers the sample's transform gets.
+        place = random.Random(f"start {context.seed}").random() if context.training else None
+        numbers = choose_frames(clip.shape, clip.times, self._fps, min(count, most), place)
+        return np.pad(numbers, (0, count - len(numbers)), "edge")
+
+    def _count(self, most: int, context: Context) -> int:
+        """The frames of a row whose member can fill `most`."""
+        if (count := context.frames or most) > most and not self._planned:
+            raise ValueError(
+                f"it fills {most:,} frame(s), and its batch has {count:,}: a second Video must be "
+                "as long as the first"
+            )
+        return count
+
+
+def import_pyav(*modules: str) -> None:
+    """Import it, and any modules that need it. It is an extra, so it is imported late."""
+    try:
+        import_module("av")
+    except ImportError:
+        raise ShardpipeError("Video needs PyAV: pip install 'shardpipe[video]'") from None
+    for module in modules:
+        import_module(module)
+
+
+def _open(data: bytes) -> AbstractContextManager["Clip"]:
+    import_pyav()
+    from shardpipe.codecs.video.clip import open_clip
+
+    return open_clip(data)

@@ -1,0 +1,127 @@
+"""The wanted frames of a clip, exactly as a decoding from its start would give them.
+
+FFmpeg's own seeking misses frames with open GOPs and fragments. So the decoder is fed packets by
+hand, from the keyframe before a wanted frame, and passes over those that no wanted frame needs.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
+
+import av
+import numpy as np
+from av.video.codeccontext import VideoCodecContext
+
+from shardpipe.codecs.video.clip import MAX_FRAME_PIXELS, Clip, Packet
+
+Numbered = tuple[int, av.VideoFrame]
+
+
+class _Unsure(Exception):
+    """A shortcut did not give the frames that the packets promise."""
+
+
+def decode_frames(clip: Clip, wanted: Sequence[int]) -> Iterator[Numbered]:
+    """Each wanted frame with its number. If one comes twice, the later is the right one."""
+    decoder = _decoder(clip)
+    _number_packets(clip)
+    with suppress(_Unsure, av.FFmpegError):
+        for packets, frames in _runs(clip, wanted):
+            yield from _decode_run(clip, decoder, packets, frames)
+        return
+    numbers = set(wanted)
+    yield from (pair for pair in _decode_from_start(clip, decoder) if pair[0] in numbers)
+
+
+def decode_all(clip: Clip) -> Iterator[Numbered]:
+    _number_packets(clip)
+    return _decode_from_start(clip, _decoder(clip))
+
+
+def _decoder(clip: Clip) -> VideoCodecContext:
+    decoder = clip.stream.codec_context
+    # Clips are decoded side by side. FFmpeg's own threads would also hang a child that is forked.
+    decoder.thread_count = 1
+    decoder.options = {"max_pixels": str(MAX_FRAME_PIXELS)}  # whatever the header has claimed
+    return decoder
+
+
+def _runs(clip: Clip, wanted: Sequence[int]) -> list[tuple[range, list[int]]]:
+    """Stretches of packets that can be decoded by themselves, and the wanted frames in each."""
+    runs: list[tuple[range, list[int]]] = []
+    keys = np.array([number for number, packet in enumerate(clip.packets) if packet.is_keyframe])
+    for frame in sorted(set(wanted)):
+        packet = int(clip.packet_of[frame])
+        # In an open GOP, frames that are shown before their keyframe need the GOP before it.
+        start = int(keys[(keys <= packet) & (clip.stamps[keys] <= clip.stamps[packet])][-1])
+        if runs and start <= runs[-1][0].stop:
+            run, frames = runs.pop()
+            frames.append(frame)
+            runs.append((range(min(run.start, start), max(run.stop, packet + 1)), frames))
+        else:
+            runs.append((range(start, packet + 1), [frame]))
+    return runs
+
+
+def _number_packets(clip: Clip) -> None:
+    """A frame gets its packet's timestamp, so make that its number: timestamps can repeat."""
+    numbers = np.full(len(clip.packets), -1)
+    numbers[clip.packet_of] = np.arange(len(clip.packet_of))
+    for packet, number in zip(clip.packets, numbers.tolist(), strict=True):
+        packet.pts, packet.dts = number, None
+
+
+def _decode_run(
+    clip: Clip, decoder: VideoCodecContext, run: range, wanted: list[int]
+) -> Iterator[Numbered]:
+    if any(packet.has_sidedata("new_extradata") for packet in clip.packets[1 : run.start]):
+        raise _Unsure  # the clip is several in a row, each with settings of its own
+    # A file that was made from a raw stream has its timestamps in the order of decoding, whatever
+    # the true order is. That shows only if no frame is passed over.
+    in_order = bool((np.diff(clip.packet_of) > 0).all())
+    skips, missing = _can_skip(decoder) and not in_order, set(wanted)
+
+    def packets() -> Iterator[Packet]:
+        for packet in clip.packets[run.start : run.stop]:
+            decoder.skip_frame = "NONREF" if skips and packet.pts not in missing else "DEFAULT"
+            yield packet
+
+    last = None
+    for frame in _decoded(decoder, packets()):
+        if frame.is_corrupt or (in_order and last is not None and frame.pts != last + 1):
+            raise _Unsure
+        last = frame.pts
+        if frame.pts in missing:
+            missing.remove(frame.pts)
+            yield frame.pts, frame
+    if missing:
+        raise _Unsure
+
+
+def _can_skip(decoder: VideoCodecContext) -> bool:
+    """Whether no frame needs one that is marked "not for reference"."""
+    if decoder.name == "hevc":  # a higher temporal layer may, so there must be only one
+        settings = decoder.extradata or b""
+        return len(settings) > 21 and settings[21] >> 3 & 7 == 1
+    return decoder.name == "h264"
+
+
+def _decode_from_start(clip: Clip, decoder: VideoCodecContext) -> Iterator[Numbered]:
+    """Every frame, numbered as it comes, so that nothing depends on the timestamps."""
+    start = next(number for number, packet in enumerate(clip.packets) if packet.is_keyframe)
+    decoder.skip_frame, count = "DEFAULT", 0
+    for count, frame in enumerate(_decoded(decoder, clip.packets[start:]), 1):
+        if frame.is_corrupt:
+            raise ValueError(f"the clip is damaged at frame {count - 1:,}")
+        yield count - 1, frame
+    if count != len(clip.times):
+        raise ValueError(
+            f"the clip is damaged: it has {len(clip.times):,} frames, and gives {count:,}"
+        )
+
+
+def _decoded(decoder: VideoCodecContext, packets: Iterable[Packet]) -> Iterator[av.VideoFrame]:
+    """The frames that are shown, down to those that the decoder holds back at the end."""
+    decoder.flush_buffers()
+    for packet in chain(packets, [None]):
+        yield from (frame for frame in decoder.decode(packet) if frame.pts != -1)

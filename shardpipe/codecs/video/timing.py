@@ -1,0 +1,98 @@
+"""A clip's shape in the index, and which of its frames a row gets. It is NumPy alone.
+
+A shape is (height, width, frames, ticks, ticks a second): the upright size that a player shows, the
+number of frames, and the length as an exact fraction. Functions that take `sides` get one shape to
+a row, padded with zeros, so a picture is (height, width, 0, 0, 0) or just (height, width).
+
+At a rate of `fps`, frame i of a row is the one on show i / fps seconds after the row's first. A
+clip fills as many frames as there are such moments before its end. The plan and the decoder both
+count them with `_moments`, so a clip that the plan admits is never too short.
+"""
+
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.codecs.base import Shape
+from shardpipe.geometry import Size
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+
+CLIP_SIDES = 5
+MAX_SIDE = (1 << 32) - 1  # that a manifest can hold
+# Matroska rounds times to milliseconds. A frame that is due within this many seconds is on show.
+ROUNDING = 0.0015
+
+
+def clip_shape(size: Size, frames: int, seconds: Fraction) -> Shape:
+    length = seconds.limit_denominator(MAX_SIDE // (int(seconds) + 1))
+    return (*size, frames, length.numerator, length.denominator)
+
+
+def are_clips(sides: NDArray[Any]) -> NDArray[np.bool_]:
+    """False for a picture, and for a member with no shape."""
+    return np.asarray(_lengths(sides)[1] > 0)
+
+
+def clip_columns(sides: NDArray[Any]) -> dict[str, NDArray[Any]]:
+    """`frames`, the mean `fps`, and `seconds`. A picture has one frame, and 0 for the others."""
+    frames, ticks, rate = _lengths(sides)
+    return {"frames": frames, "fps": frames * rate / np.maximum(ticks, 1), "seconds": ticks / rate}
+
+
+def most_frames(sides: NDArray[Any], fps: float | None) -> Ints:
+    """The most frames that each can fill at a rate, or with None as they are stored."""
+    frames, ticks, rate = _lengths(sides)
+    if fps is None:
+        return frames
+    seconds = ticks / rate
+    return np.where(frames > 1, _moments(seconds, _slack(seconds, frames), fps), 1)
+
+
+def choose_frames(
+    shape: Shape, times: Floats, fps: float | None, count: int, place: float | None
+) -> Ints:
+    """The numbers of a row's frames, in order. One repeats where the clip is slower than `fps`.
+
+    Args:
+        shape: The clip's.
+        times: Of all its frames, in seconds from the first.
+        fps: None takes consecutive frames.
+        count: No more than the clip can fill.
+        place: Which of the frames that leave enough room is the first, from 0 up to 1. None takes
+            the middle of the clip.
+    """
+    if fps is None:
+        room = len(times) - count
+        first = room // 2 if place is None else int(place * (room + 1))
+        return np.arange(first, first + count)
+    seconds = shape[3] / shape[4]
+    slack = _slack(seconds, len(times))
+    starts = times[_moments(seconds - times, slack, fps) >= count]
+    start = starts[int(place * len(starts))] if place is not None else _middle(starts, slack)
+    return np.asarray(times.searchsorted(start + np.arange(count) / fps + slack, "right") - 1)
+
+
+def _middle(times: Floats, slack: float) -> float:
+    return float(times[times.searchsorted(times[-1] / 2 + slack, "right") - 1])
+
+
+def _moments(seconds: Any, slack: Any, fps: float) -> Ints:
+    """How many of 0, 1 / fps, 2 / fps and so on come before the end of some seconds."""
+    return np.asarray(np.ceil((seconds - slack) * fps).clip(1, MAX_SIDE), np.int64)
+
+
+def _slack(seconds: Any, frames: Any) -> Any:
+    """`ROUNDING`, but well under the time of one frame."""
+    return np.minimum(ROUNDING, seconds / frames / 3)
+
+
+def _lengths(sides: NDArray[Any]) -> tuple[Ints, Ints, Ints]:
+    """Frames, ticks and ticks a second."""
+    rest = np.zeros((3, len(sides)), np.int64)
+    if sides.shape[1] >= CLIP_SIDES:
+        rest[:] = sides[:, 2:CLIP_SIDES].T
+    return np.maximum(rest[0], 1), rest[1], np.maximum(rest[2], 1)
