@@ -80,7 +80,7 @@ class Draft:
             whole = torch.from_numpy(column)
             if _are_rows_of(whole, [sample.get(name) for sample in samples]):
                 in_place[name] = whole
-        return collate(self._rows, samples, self._valid, in_place, self._recipe)
+        return collate(self._rows, samples, self._valid, in_place, self._recipe, self._job.edge)
 
 
 def undecoded_batch(job: Job, recipe: Recipe, columns: Mapping[str, Any]) -> BatchResult:

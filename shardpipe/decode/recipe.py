@@ -11,7 +11,7 @@ from shardpipe.codecs.table import codec_for
 from shardpipe.crops import CROP_CLASSES, Crop, CropArgument, crop_of
 from shardpipe.decode.settings import Decode, OnError, Skip
 from shardpipe.errors import ShardpipeError, one_of
-from shardpipe.fields import Collate, Field, Fields, ParsedFields, Picture, parse_fields
+from shardpipe.fields import Collate, Field, Fields, ParsedFields, Picture, Video, parse_fields
 from shardpipe.schedule.grouping import Grouping
 from shardpipe.schedule.layout import has_boxes
 from shardpipe.schedule.rows import Sample
@@ -107,7 +107,7 @@ def _check_geometry(crop: object, flip: bool, fields: ParsedFields, grouping: Gr
         )
     own = [name for name, field in fields.items() if isinstance(field, Picture)]
     followers = {name: field for name, field in fields.items() if field.follows_crop}
-    if not own or any(isinstance(field, Field) for field in followers.values()):
+    if not own or any(isinstance(field, Field | Video) for field in followers.values()):
         return
     if followers:
         raise ShardpipeError(

@@ -58,7 +58,7 @@ class DryRun:
         **order: Any,
     ) -> None:
         self.epoch, self.world_size, self.manifest = epoch, world_size, Manifest(source)
-        grouping = grouping_of(buckets)
+        grouping = grouping_of(buckets, fields)
         self.recipe = Recipe.from_arguments(
             grouping,
             decode=True,
@@ -195,7 +195,7 @@ class DryRun:
         size = max(1, height), max(1, width)
         if not self.crops_picture:
             return Geometry.whole(size, size)
-        target = self.selection.grouping.target(self.fates.bucket[sample]) or size
+        target = self.selection.grouping.bucket(self.fates.bucket[sample]).target or size
         return self.recipe.crop(size, target, row.seed, self.recipe.flips(row.seed))
 
     def reader(self) -> Reader:

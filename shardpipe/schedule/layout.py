@@ -6,7 +6,18 @@ from typing import NamedTuple
 
 from shardpipe.codecs.table import codec_for, is_spatial, preference
 from shardpipe.errors import ShardpipeError, printable
-from shardpipe.fields import OWN_KEYS, BaseField, Boxes, Choices, Field, Mask, ParsedFields, Picture
+from shardpipe.fields import (
+    OWN_KEYS,
+    BaseField,
+    Boxes,
+    Choices,
+    Field,
+    Mask,
+    ParsedFields,
+    Picture,
+    Video,
+    main_video,
+)
 from shardpipe.geometry import Size
 
 FIT_RECORD = "fit.json"  # beside a picture that `pack --resize` has fitted; it is no batch key
@@ -20,7 +31,7 @@ class Layout(NamedTuple):
     """
 
     members: dict[str, Choices]  # by column: mostly, by batch key
-    picture: Choices  # the main picture, which picks the bucket and the crop
+    picture: Choices  # the main picture or clip, which picks the bucket and the crop
     named: bool  # by `fields`, and not by default
     reads_picture: bool  # or, for boxes, needs its size
 
@@ -59,6 +70,12 @@ def matches(patterns: Choices, extensions: Iterable[str]) -> list[str]:
 
 def has_boxes(fields: ParsedFields | None) -> bool:
     return any(isinstance(field, Boxes) for field in (fields or {}).values())
+
+
+def videos_in(fields: ParsedFields) -> dict[str, Video]:
+    """The main one first."""
+    videos = [(name, field) for name, field in fields.items() if isinstance(field, Video)]
+    return dict(sorted(videos, key=lambda pair: pair[0] != main_video(fields)))
 
 
 def has_only_views(fields: ParsedFields) -> bool:
@@ -106,7 +123,7 @@ def _named(fields: ParsedFields, extensions: list[str], default: Choices, decode
     # A picture that stays bytes, or that a user's function decodes, can still pick the bucket.
     names = [n for n, field in fields.items() if isinstance(field, Field | Mask) and field.required]
     names = [name for name in names if members[name] and all(map(is_spatial, members[name]))]
-    main = min(names, key=precedence, default=None)
+    main = main_video(fields) or min(names, key=precedence, default=None)
     picture = default if main is None else members[main]
     reads_picture = main is not None or has_boxes(fields)
     if decode and FIT_RECORD in extensions and reads_picture:

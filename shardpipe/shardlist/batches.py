@@ -14,7 +14,7 @@ from shardpipe.crops import CropArgument
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.settings import Decode, OnError
 from shardpipe.errors import ShardpipeError, describe, whole_number
-from shardpipe.fields import Fields
+from shardpipe.fields import Fields, ParsedFields, parse_fields
 from shardpipe.plan.draws import derive
 from shardpipe.runtime.counters import Counters
 from shardpipe.runtime.jobs import Jobs
@@ -22,6 +22,7 @@ from shardpipe.runtime.pipeline import Pipeline, Settings
 from shardpipe.schedule.batch_sizes import BatchSize, per_tier
 from shardpipe.schedule.grouping import Bucket, BucketsArgument, Grouping, grouping_of
 from shardpipe.schedule.job import Job
+from shardpipe.schedule.layout import lay_out
 from shardpipe.schedule.rows import Row, Rows, Sample
 from shardpipe.shardlist.queues import Sorted, batched, shuffled
 from shardpipe.shardlist.rows import Sorter, name_of
@@ -52,7 +53,8 @@ def bucket_batches(
         loader = DataLoader(data, batch_size=None, num_workers=2)  # endless
 
     The batches are those of `TrainStream`, and so are the arguments that are not listed here. At
-    the end of a finite stream, each bucket's last batch may be short.
+    the end of a finite stream, each bucket's last batch may be short. `Buckets.by` takes an array
+    field here, since columns are in the index.
 
     Args:
         shuffle: Samples in each worker's shuffle buffer. 0 keeps their order.
@@ -60,7 +62,9 @@ def bucket_batches(
         queue_bytes: The most that waits in a worker's buckets, beside the fullest. Past it, the
             fullest leaves early, made up with fillers.
     """
-    grouping = grouping_of(buckets)
+    grouping = grouping_of(buckets, fields)
+    if fields is not None:
+        _check_measured(grouping, parse_fields(fields))
     return _Stage(
         grouping=grouping,
         batch_sizes=per_tier("batch_size", batch_size, grouping),
@@ -80,6 +84,16 @@ def bucket_batches(
         queue_bytes=whole_number("queue_bytes", queue_bytes, least=0),
         ranks=TopologyFinder(None, None),
     )
+
+
+def _check_measured(grouping: Grouping, fields: ParsedFields) -> None:
+    extensions = {extension for field in fields.values() for extension in field.choices}
+    layout = lay_out(fields, extensions, True, lambda *_: True)
+    if grouping.measured and not grouping.sorted_by(layout, True):
+        raise ShardpipeError(
+            f'Buckets.by("{grouping.measured}") names no field of npy, npz or safetensors. '
+            "bucket_batches has no index, and so no columns: for those, use TrainStream."
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,7 +165,8 @@ class _QueuedJobs(Jobs):
     def __iter__(self) -> Iterator[Job]:
         for bucket, rows, fillers in self._batches:
             filled = Rows.in_memory(list(islice(cycle(rows), len(rows) + fillers)))
-            yield Job(filled, [True] * len(rows) + [False] * fillers, bucket.target, rows[0].seed)
+            valid = [True] * len(rows) + [False] * fillers
+            yield Job(filled, valid, bucket.target, rows[0].seed, (), bucket.frames, bucket.edge)
 
     def spares(self, job: Job, rows: list[int]) -> Mapping[int, Iterator[int]]:
         """For each row, the sound ones that follow it."""

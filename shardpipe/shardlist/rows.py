@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from shardpipe.codecs.base import Shape
-from shardpipe.codecs.table import is_spatial, shape_of
+from shardpipe.codecs.table import shape_of
 from shardpipe.errors import ShardpipeError, abridge, describe, log
 from shardpipe.fields import Choices, Fields, parse_fields
 from shardpipe.geometry import Size, same_ratio
@@ -21,6 +22,15 @@ from shardpipe.storage.address import redact
 
 MAX_LEFT_OUT = 100_000  # in a row, so that an endless source cannot spin
 UNMATCHED_AFTER = 1000  # samples
+
+
+class _Members(NamedTuple):
+    """What is done with the members of samples that have the same extensions."""
+
+    read: dict[str, Choices]
+    picture: Choices  # the main one, if its size is needed
+    sorted_by: list[Choices]
+    seconds: list[str]  # the fields that get its crop
 
 
 class Sorter:
@@ -41,10 +51,10 @@ class Sorter:
     def sort(self, sample: Sample, seed: int) -> tuple[Bucket, Row] | None:
         """A sample's bucket, and its row. A fault is a `ValueError`.
 
-        A picture that the buckets' limits leave out is no fault, and gives None.
+        A sample that the buckets' limits leave out is no fault, and gives None.
         """
         extensions = tuple(name for name in sample if not name.startswith("__"))
-        layout, grouped_by, seconds = self._layout(extensions)
+        layout, picture, sorted_by, seconds = self._layout(extensions)
         members = {name: _first(sample, choices) for name, choices in layout.items()}
         self._unmatched -= {column.partition(MATCH)[0] for column in members if members[column]}
         self._seen += 1
@@ -54,20 +64,15 @@ class Sorter:
             if field.required and members[name] is None:
                 raise _lacking(sample, f'"{name}" ({abridge(field.choices)})')
 
-        shape: Shape = ()
-        size = None
-        if shaped := _first(sample, grouped_by):
-            extension, data = shaped
-            try:
-                shape = shape_of(extension, data)
-            except ValueError as error:
-                raise ValueError(f".{extension}: {error}") from None
-            size = (shape[0], shape[1]) if is_spatial(extension) else None
-        elif self._needs_picture:
+        if not sorted_by and (measured := self._grouping.measured) and not self._fields:
+            raise _lacking(sample, f'an array "{measured}" to be grouped by')
+        if self._needs_picture and not (picture or (self._grouping.splits and sorted_by)):
             raise _lacking(sample, "a picture")
+        shapes = {choices: self._shape(sample, choices) for choices in {picture, *sorted_by}}
+        size = (shapes[picture][0], shapes[picture][1]) if picture else None
         named: dict[str, Member | None] = dict(members)
         key, url = name_of(sample)
-        bucket, refusal = self._bucket(shape)
+        bucket, refusal = self._bucket(tuple(shapes[own] for own in sorted_by))
         if refusal:
             self._leave_out(describe(url, key, f"{refusal}."), refusal)
             return None
@@ -88,6 +93,14 @@ class Sorter:
                     stacklevel=1,
                 )
 
+    def _shape(self, sample: Sample, choices: Choices) -> Shape:
+        if not (member := _first(sample, choices)):
+            return ()
+        try:
+            return shape_of(*member, video=bool(self._grouping.videos))
+        except ValueError as error:
+            raise ValueError(f".{member[0]}: {error}") from None
+
     def _warn_if_stretched(
         self, name: str, member: tuple[str, bytes], main: Size, url: str, key: str
     ) -> None:
@@ -103,25 +116,27 @@ class Sorter:
         self._in_a_row += 1
         if self._in_a_row >= MAX_LEFT_OUT:
             raise ShardpipeError(
-                f"{MAX_LEFT_OUT:,} pictures in a row are left out. The last is {line} Loosen the "
+                f"{MAX_LEFT_OUT:,} samples in a row are left out. The last is {line} Loosen the "
                 "limits of the buckets."
             )
         if (count := self._left_out[reason]).bit_count() == 1:  # the 1st, 2nd, 4th, 8th ...
             log.warning(f"shardpipe left out {line} That makes {count:,} for this reason.")
 
-    def _lay_out(
-        self, extensions: tuple[str, ...]
-    ) -> tuple[dict[str, Choices], Choices, list[str]]:
-        """The members to read, the one whose shape is needed, and the fields that get its crop."""
+    def _lay_out(self, extensions: tuple[str, ...]) -> _Members:
         layout = lay_out(self._fields, extensions, self._decode, lambda *_: True)
         fitted = self._decode and self._grouping.resizes
         seconds = paired(self._fields, layout.members, layout.picture) if fitted else []
-        return layout.members, self._grouping.member(layout, self._decode), seconds
+        is_needed = self._grouping.member(layout, self._decode) == layout.picture
+        sorted_by = self._grouping.sorted_by(layout, self._decode)
+        return _Members(layout.members, layout.picture if is_needed else (), sorted_by, seconds)
 
-    def _bucket_of(self, shape: Shape) -> tuple[Bucket, str | None]:
-        """The bucket, and the first of its limits that a sample of this shape breaks."""
-        broken = self._grouping.refusals(np.array([[len(shape), *shape]]))
-        return self._grouping.bucket_of(shape), next((r for r in broken if broken[r][0]), None)
+    def _bucket_of(self, stored: tuple[Shape, ...]) -> tuple[Bucket, str | None]:
+        """The bucket, and the first of its limits that a sample with these shapes breaks."""
+        tables = [np.array([[len(shape), *shape, 0, 0]]) for shape in stored or [()]]
+        shapes = self._grouping.combined(tables)
+        broken = self._grouping.refusals(shapes)
+        bucket = self._grouping.bucket_of(tuple(shapes[0, 1:].tolist()))
+        return bucket, next((r for r in broken if broken[r][0]), None)
 
 
 def name_of(sample: Sample) -> tuple[str, str]:

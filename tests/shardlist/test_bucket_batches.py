@@ -67,7 +67,7 @@ def test_pictures_past_the_buckets_limits_are_left_out_and_counted(manifest, cap
 def test_an_endless_stream_that_is_all_left_out_stops():
     (sample,) = samples(1)
     stage = sp.bucket_batches(sp.Buckets(["64x64"], upscale=False), 4)
-    with pytest.raises(sp.ShardpipeError, match=r"100,000 pictures in a row.*upscale=False"):
+    with pytest.raises(sp.ShardpipeError, match=r"100,000 samples in a row.*upscale=False"):
         next(stage(iter(lambda: sample, None)))
 
 
