@@ -5,16 +5,18 @@ example:
 """
 
 import argparse
+import math
 import time
 
 import numpy as np
 from tqdm import tqdm
 
-from shardpipe.codecs.table import codec_for
+from shardpipe.codecs.table import CLIPS, indexed_as, is_clip
+from shardpipe.codecs.video.timing import clip_columns
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.launchers import launched_as
 from shardpipe.manifest.indexing.build import build_manifest
-from shardpipe.manifest.read import Manifest
+from shardpipe.manifest.read import Ints, Manifest
 from shardpipe.plan.population import tally
 from shardpipe.storage.address import redact
 from shardpipe.storage.locations.expand import allow_pipe
@@ -127,12 +129,23 @@ def summary(manifest: Manifest) -> list[str]:
 def _shapes(manifest: Manifest, extension: str) -> str:
     column = manifest.fields[extension].shape
     if column is None:
-        return ""
+        return "as bytes (a Video field needs --video)" if is_clip(extension) else ""
     used = np.flatnonzero(tally(column, len(manifest.shape_sides)))
-    codec = codec_for(extension)
+    codec = indexed_as(extension, video=True)
     if not codec.spatial:
         only = f"shape {codec.describe(manifest.shape(used[0]))}"
         return only if len(used) == 1 else f"{len(used):,} shapes"
-    sizes = sorted(manifest.shape_sides[used, :2].tolist(), key=lambda size: size[0] * size[1])
-    least, most = (codec.describe(tuple(size)) for size in (sizes[0], sizes[-1]))
-    return f"all {least}" if len(sizes) == 1 else f"{len(sizes):,} sizes, {least} to {most}"
+    sides = manifest.shape_sides[used]
+    sizes = sorted(dict.fromkeys(map(tuple, sides[:, :2].tolist())), key=math.prod)
+    least, most = (codec.describe(size) for size in (sizes[0], sizes[-1]))
+    line = f"all {least}" if len(sizes) == 1 else f"{len(sizes):,} sizes, {least} to {most}"
+    return f"{line}; {_lengths(sides)}" if codec is CLIPS else line
+
+
+def _lengths(sides: Ints) -> str:
+    """Such as "48 to 300 frames, 24 fps, 2 to 12.5 seconds"."""
+    parts = []
+    for name, values in clip_columns(sides).items():
+        ends = dict.fromkeys(f"{round(end, 2):,.10g}" for end in (values.min(), values.max()))
+        parts.append(f"{' to '.join(ends)} {name}")
+    return ", ".join(parts)

@@ -1,20 +1,35 @@
 """The formats that hold several arrays in one member."""
 
 import io
+import json
 import zipfile
+from contextlib import suppress
 from typing import Any
 
-from shardpipe.codecs.array import read_array
-from shardpipe.codecs.base import Codec, Context, unreadable
+from shardpipe.codecs.array import read_array, read_header
+from shardpipe.codecs.base import Codec, Context, Shape, unreadable
 from shardpipe.formats.limits import MAX_UNZIPPED_BYTES
+
+MAX_HEADER_BYTES = 1 << 16  # of an npy
+MAX_SIDES = 64  # as in NumPy
+# Only these two, and only when asked for a size, unpack no more than is stated.
+_COMPRESSIONS = zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED
 
 
 class Npz(Codec):
     """NumPy's archive, as a dict of tensors. `numpy.load` would unpack any amount."""
 
     name = "npz"
-    has_keys = True
+    has_keys = has_tensors = True
     imports = ("shardpipe.codecs.tensors",)
+
+    def probe(self, data: bytes) -> Shape:
+        with suppress(ValueError), unreadable(self.name):
+            archive = zipfile.ZipFile(io.BytesIO(data))
+            (entry,) = archive.infolist()
+            if entry.compress_type in _COMPRESSIONS:
+                return read_header(io.BytesIO(archive.open(entry).read(MAX_HEADER_BYTES)))[0]
+        return ()
 
     def decode(self, data: bytes, context: Context) -> dict[str, Any]:
         from shardpipe.codecs.tensors import as_tensor
@@ -26,8 +41,7 @@ class Npz(Codec):
                     f"it unzips to {size:,} bytes, past the limit of {MAX_UNZIPPED_BYTES:,}"
                 )
             for entry in archive.infolist():
-                # Only these two, and only when asked for a size, unpack no more than is stated.
-                if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                if entry.compress_type not in _COMPRESSIONS:
                     raise ValueError("it is not compressed as numpy.savez_compressed does it")
                 with archive.open(entry) as file:
                     array = read_array(file.read(entry.file_size))
@@ -39,8 +53,16 @@ class Safetensors(Codec):
     """A safetensors file, as a dict of tensors."""
 
     name = "safetensors"
-    has_keys = True
+    has_keys = has_tensors = True
     imports = ("safetensors.torch",)
+
+    def probe(self, data: bytes) -> Shape:
+        with suppress(ValueError), unreadable(self.name):
+            header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+            (shape,) = (value["shape"] for key, value in header.items() if key != "__metadata__")
+            if len(shape) <= MAX_SIDES and all(type(n) is int and 0 <= n < 1 << 32 for n in shape):
+                return tuple(shape)
+        return ()
 
     def decode(self, data: bytes, context: Context) -> dict[str, Any]:
         import safetensors.torch

@@ -2,7 +2,7 @@
 
 import io
 import math
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,13 +35,18 @@ def read_array(data: bytes) -> NDArray[Any]:
     return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
 
 
-def _shape(data: bytes) -> Shape:
-    file, npy = io.BytesIO(data), np.lib.format
+def read_header(file: IO[bytes]) -> tuple[Shape, np.dtype[Any]]:
+    npy = np.lib.format
     with unreadable(".npy header"):  # the header is Python source, and so are its errors
         old = npy.read_magic(file) == (1, 0)
         shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
     if not all(0 <= side < 1 << 32 for side in shape):
         raise ValueError(f"unreadable .npy header: impossible shape {shape}")
+    return shape, dtype
+
+
+def _shape(data: bytes) -> Shape:
+    shape, dtype = read_header(file := io.BytesIO(data))
     if not dtype.hasobject and math.prod(shape) * dtype.itemsize > len(data) - file.tell():
         raise ValueError(f"the array of shape {shape} is cut short")
     return shape

@@ -50,8 +50,13 @@ class Codec:
     stacks = False  # its values become one tensor where they agree
     maskable = False  # it has `stored_values`
     has_keys = False  # its value is a document, which a field's `path` can reach into
+    has_tensors = False  # the index records `probe`, which is () unless it holds just one tensor
     unzips = True  # False gives `decode` the bytes with any `.gz` left as it is
     imports: tuple[str, ...] = ()  # loaded before any thread decodes, since a fork may come then
+
+    @property
+    def is_probed(self) -> bool:
+        return self.has_shape or self.has_tensors
 
     def probe(self, data: bytes) -> Shape:
         """The member's shape, from its header alone."""

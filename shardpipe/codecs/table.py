@@ -53,11 +53,17 @@ def is_spatial(extension: str) -> bool:
 
 
 def shape_of(extension: str, data: bytes, video: bool = False) -> Shape:
-    return indexed_as(extension, video).probe(unzipped(extension, data))
+    codec = indexed_as(extension, video)
+    try:
+        return codec.probe(unzipped(extension, data))
+    except ValueError:
+        if codec.has_tensors:  # its damage is a fault only in a stream that reads it
+            return ()
+        raise
 
 
 def shaped_suffixes() -> list[str]:
-    return [suffix for suffix, codec in _BY_SUFFIX.items() if codec.has_shape]
+    return [suffix for suffix, codec in _BY_SUFFIX.items() if codec.is_probed]
 
 
 def preference(extension: str) -> tuple[bool, int, str]:

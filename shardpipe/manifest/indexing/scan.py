@@ -230,7 +230,7 @@ class _Scan:
     def _probed_as(self, extension: str) -> tuple[str, bool] | None:
         """How a member's shape is found, if it has one."""
         codec = indexed_as(extension, self._options.video)
-        return (codec.name, extension.endswith(".gz")) if codec.has_shape else None
+        return (codec.name, extension.endswith(".gz")) if codec.is_probed else None
 
 
 def _too_large(entry: Entry) -> str:

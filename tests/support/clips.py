@@ -1,0 +1,91 @@
+"""Real clips, whose frames show their own numbers."""
+
+import io
+from fractions import Fraction
+from functools import cache
+
+import av
+import numpy as np
+
+QUIET = {"libx265": {"x265-params": "log-level=none:pools=none:frame-threads=1"}}
+
+
+def numbered_frame(number, size):
+    """Red is the last digit of its number, and green the one before. Blue is a moving pattern."""
+    rows, columns = np.indices(size)
+    frame = np.empty((*size, 3), np.uint8)
+    frame[..., :2] = 20 + 24 * (number % 10), 20 + 24 * (number // 10 % 10)
+    frame[..., 2] = 128 + 70 * np.sin((columns + number) / 5) * np.cos((rows - number / 2) / 7)
+    return frame
+
+
+def numbers_in(video):
+    """The last two digits of the number of each frame of [3, T, H, W], however it was cropped."""
+    _, frames, height, width = video.shape
+    middle = np.asarray(video)[:2, :, height // 3 : -(height // 3), width // 3 : -(width // 3)]
+    ones, tens = ((middle.reshape(2, frames, -1).mean(axis=2) - 20) / 24).round().astype(int)
+    return (10 * tens + ones).tolist()
+
+
+@cache
+def numbered_clip(frames, size=(32, 48), fps=24, **arguments):
+    """`size` is (height, width). The other arguments are those of `encoded`."""
+    return encoded([numbered_frame(number, size) for number in range(frames)], fps, **arguments)
+
+
+def encoded(
+    frames,
+    fps=24,
+    format="mp4",
+    codec="libx264",
+    options="",
+    pixels="yuv420p",
+    milliseconds=None,
+    matrix="itu601",
+    full_range=False,
+    prepare=lambda stream: None,
+):
+    """RGB arrays as a clip. `options` are the encoder's, as "g=8 bf=2". Times are optional."""
+    file = io.BytesIO()
+    with av.open(file, "w", format) as container:
+        chosen = {"g": "12", "crf": "12"} | dict(pair.split("=", 1) for pair in options.split())
+        for name, value in QUIET.get(codec, {}).items():
+            chosen[name] = ":".join(filter(None, [value, chosen.get(name)]))
+        stream = container.add_stream(codec, Fraction(fps), chosen)
+        stream.height, stream.width = frames[0].shape[:2]
+        stream.pix_fmt, stream.thread_count = pixels, 1
+        tick = Fraction(1, 1000) if milliseconds else 1 / Fraction(fps)
+        stream.codec_context.time_base = tick
+        prepare(stream)
+        colour = {"dst_colorspace": matrix, "dst_color_range": "JPEG" if full_range else "MPEG"}
+        for number, array in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(array, "rgb24")
+            frame = frame.reformat(format=pixels, threads=1, **colour)
+            frame.pts, frame.time_base = milliseconds[number] if milliseconds else number, tick
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return file.getvalue()
+
+
+def remuxed(clip, format="mp4", edit=lambda packets: packets, **options):
+    """The same packets in a new file, as `ffmpeg -c copy` makes it, after an `edit` of them."""
+    file = io.BytesIO()
+    with av.open(io.BytesIO(clip)) as source, av.open(file, "w", format, options) as container:
+        stream = container.add_stream_from_template(source.streams.video[0], opaque=True)
+        for packet in edit([packet for packet in source.demux(video=0) if packet.size]):
+            packet.stream = stream
+            container.mux(packet)
+    return file.getvalue()
+
+
+def plainly_decoded(clip):
+    """PyAV's frames, from the start."""
+    with av.open(io.BytesIO(clip)) as container:
+        container.streams.video[0].thread_count = 1
+        return list(container.decode(video=0))
+
+
+def scrambled(clip):
+    """An MP4 whose structure is sound, so that it can be indexed, but whose frames are not."""
+    start, stop = clip.index(b"mdat") + 4, clip.rindex(b"moov") - 4
+    return clip[:start] + b"\xff" * (stop - start) + clip[stop:]
