@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from numbers import Real
 from typing import Literal
 
+import torch
+
+from shardpipe.decode.device import Device, parse_device
 from shardpipe.errors import ShardpipeError, one_of
 
 
@@ -16,10 +20,14 @@ class Decode:
         background: The red, green and blue, each 0 to 255, that show through transparency.
         color_profile: Convert a picture that has an embedded ICC profile to sRGB, as viewers do.
             By default profiles are ignored, as in Pillow and torchvision. Masks never change.
+        device: A CUDA device that decodes and fits JPEGs, through torchcodec. Whole batches then
+            arrive there. The pixels differ slightly from the CPU's, and there can be no
+            `transform`; a `batch_transform` runs in the trainer's thread.
     """
 
     background: tuple[int, int, int] = (255, 255, 255)
     color_profile: bool = False
+    device: Device | None = None
 
     def __post_init__(self) -> None:
         one_of("color_profile", self.color_profile, True, False)
@@ -29,6 +37,38 @@ class Decode:
                 f"background must be (red, green, blue), each 0 to 255, not {self.background!r}."
             )
         object.__setattr__(self, "background", colour)
+        if self.device is not None:
+            object.__setattr__(self, "device", parse_device(self.device))
+        if self.gpu:
+            _check_gpu(self.gpu)
+
+    @property
+    def gpu(self) -> torch.device | None:
+        """The device that decodes JPEGs, unless that is the CPU."""
+        device = self.device
+        return device if isinstance(device, torch.device) and device.type != "cpu" else None
+
+    def check_transform(self, transform: object) -> None:
+        if self.gpu and transform:
+            raise ShardpipeError(
+                "A transform runs on the CPU, and with Decode(device=) there is no picture yet. "
+                "Use a batch_transform, which gets the batch on the GPU, or Field(decode=function)."
+            )
+
+
+def _check_gpu(device: torch.device) -> None:
+    if device.type != "cuda":
+        raise ShardpipeError(
+            f'Only a CUDA device decodes JPEGs, not "{device}". Loader(device=) moves batches to '
+            "any device."
+        )
+    try:
+        import_module("torchcodec.decoders").decode_jpeg  # noqa: B018 (older versions lack it)
+    except (ImportError, AttributeError, OSError, RuntimeError) as error:
+        raise ShardpipeError(
+            f"Decode(device=) needs torchcodec 0.16 or later, built for torch's CUDA ({error}). "
+            "Run: pip install 'shardpipe[gpu]'"
+        ) from None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from shardpipe.codecs.base import Codec
+from shardpipe.codecs.base import Codec, Context
+from shardpipe.codecs.picture import PictureCodec
 from shardpipe.codecs.table import is_spatial
 from shardpipe.decode.device import on_cpu
 from shardpipe.decode.draft import BatchResult, Draft, undecoded_batch
@@ -132,9 +133,20 @@ class BatchMaker:
         self, job: Job, outputs: Future[dict[str, _Output]], numbers: range
     ) -> list[Sample | Failed]:
         columns, loaded = outputs.result(), []
+        decode = _leave_encoded if self._recipe.decode and self._recipe.decode.gpu else _decode
         for number in numbers:
             outs = {name: output.buffer[number] for name, output in columns.items()}
             loaded.append(
-                load_sample(job.rows[number], job.target, outs, self._recipe, self._reader)
+                load_sample(job.rows[number], job.target, outs, self._recipe, self._reader, decode)
             )
         return loaded
+
+
+def _decode(codec: Codec, data: bytes, context: Context) -> Any:
+    return codec.decode(data, context)
+
+
+def _leave_encoded(codec: Codec, data: bytes, context: Context) -> Any:
+    """A picture that suits the GPU is decoded there, once its batch is in the trainer's process."""
+    encoded = isinstance(codec, PictureCodec) and codec.leave_encoded(data, context)
+    return encoded or codec.decode(data, context)

@@ -5,23 +5,21 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torch.utils.data import get_worker_info
-
 from shardpipe.decode.draft import BatchResult
 from shardpipe.decode.recipe import Recipe
-from shardpipe.machine import default_threads
-from shardpipe.runtime.bulk import WorkersOrThreads, is_bulk
+from shardpipe.runtime.bulk import is_bulk
+from shardpipe.runtime.executors import Executor, Settings, new_executor
 from shardpipe.runtime.jobs import Jobs
-from shardpipe.runtime.maker import BatchMaker, Finish
-from shardpipe.runtime.pinning import pinner
-from shardpipe.runtime.workers.pool import Workers
+from shardpipe.runtime.maker import Finish
+from shardpipe.runtime.on_device import OnDevice, Remake
 from shardpipe.schedule.job import Job
 from shardpipe.storage.reader import Reader
 from shardpipe.waiting import WaitReason, Watch
+
+__all__ = ["Pipeline", "Settings"]
 
 MAX_FAILED_SPARES = 4096  # for one batch, before the search for a sound sample is given up
 
@@ -31,19 +29,6 @@ _TRANSFORM = WaitReason(
 )
 
 Batches = Generator[Any, None, None]
-Executor = BatchMaker | WorkersOrThreads
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """How a pipeline runs. None of it changes a batch. `Loader` describes each."""
-
-    workers: int = 0
-    threads: int | None = None
-    prefetch: int = 1
-    pin_memory: bool = False
-    start_method: str | None = None
-    timeout: float | None = None
 
 
 class Pipeline:
@@ -55,27 +40,8 @@ class Pipeline:
 
     def __init__(self, recipe: Recipe, settings: Settings, reader: Reader) -> None:
         self.recipe, self.reader, self._timeout = recipe, reader, settings.timeout
-        stock_worker = get_worker_info()
-        processes = settings.workers or (stock_worker.num_workers if stock_worker else 1)
-        new_maker = partial(
-            BatchMaker, recipe, reader, settings.threads or default_threads(processes)
-        )
-        pin = pinner(settings.pin_memory)
-        self._executor: Executor
-        if settings.workers:  # their batches are pinned as they arrive, on a thread
-            self._hand_over = pinner(False)
-            workers = Workers(
-                new_maker,
-                count=settings.workers,
-                prefetch=settings.prefetch,
-                start_method=settings.start_method,
-                arrive=pin,
-                timeout=settings.timeout,
-            )
-            self._executor = WorkersOrThreads(workers, new_maker(), recipe, pin)
-        else:
-            self._hand_over, self._executor = pin, new_maker()
         self._ahead = settings.prefetch * max(1, settings.workers)
+        self._executor, self._hand_over = new_executor(recipe, settings, reader)
         self._pid = os.getpid()
         self._running: list[Batches] = []  # one at most, in a list that the finalizer can see
         self.close = weakref.finalize(self, _stop, self._executor, self._running, self._pid)
@@ -110,11 +76,12 @@ class _Run:
     def batches(self, ahead: int) -> Batches:
         """The batch of each job, with `ahead` more under way."""
         under_way, coming = self._under_way, iter(self._jobs)
+        sent_ahead = isinstance(self._executor, OnDevice)  # that batch is no longer being made
         with closing(self._jobs), self._watch.warning():
             while job := self._waited(partial(next, coming, None)):
                 under_way.append((job, self._executor.start(job)))
                 most = 1 if is_bulk(job, self._recipe) else ahead  # more would only take memory
-                while under_way and (not self._jobs.ready() or len(under_way) > most):
+                while under_way and (not self._jobs.ready() or len(under_way) > most + sent_ahead):
                     yield from self._finish_oldest()
             while under_way:
                 yield from self._finish_oldest()
@@ -122,16 +89,22 @@ class _Run:
     def _finish_oldest(self) -> Iterator[Any]:
         """Its batch, or nothing if it was given up. No frame holds a batch that was handed over."""
         job, finish = self._under_way.popleft()
-        result = self._finished(job, finish)
-        failures = [line for row, line in result.failures.items() if job.valid[row]]
-        if result.failures:
-            result = self._with_spares(job, result)
+        try:
+            result, failures = self._completed(job, finish)
+        except Remake as remake:
+            result, failures = self._completed(job, remake.start(job))
         self._jobs.finished(job)
         self._jobs.counters.add_rejected(job, result.rejected)
         self._jobs.counters.add_failures(failures, self._recipe.skip)
         self._watch.reset()
         made = [] if result.failures else [result.batch]
         return (made.pop() for _ in range(len(made)))
+
+    def _completed(self, job: Job, finish: Finish) -> tuple[BatchResult, list[str]]:
+        """The job's result, and a line for each valid row that has failed."""
+        result = self._finished(job, finish)
+        failures = [line for row, line in result.failures.items() if job.valid[row]]
+        return self._with_spares(job, result) if result.failures else result, failures
 
     def _with_spares(self, job: Job, result: BatchResult) -> BatchResult:
         """Fill the rows that failed, each with the first of its spares that is sound."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
+from shardpipe.decode.device import Device, parse_device
 from shardpipe.errors import ShardpipeError, one_of, whole_number
 from shardpipe.machine import default_workers
 from shardpipe.runtime.counters import Counters
@@ -40,6 +41,9 @@ class Loader:
         threads: Decoding threads in each process. Default: this rank's share of the cores.
         prefetch: Batches under way in each process.
         pin_memory: Hand over tensors in page-locked memory, for non-blocking copies to a GPU.
+        device: Hand over tensors on this device. To a CUDA device they are copied from page-locked
+            memory on a side stream, one batch ahead. "cuda" is the GPU that is current when the
+            first batch is asked for.
         start_method: "fork", "spawn" or "forkserver". Default: that of `multiprocessing`.
         timeout: Seconds to wait for one batch, after which the loop raises. Default: no limit,
             and a warning after a minute.
@@ -53,6 +57,7 @@ class Loader:
         threads: int | None = None,
         prefetch: int = 2,
         pin_memory: bool = False,
+        device: Device | None = None,
         start_method: str | None = None,
         timeout: float | None = None,
     ) -> None:
@@ -69,6 +74,7 @@ class Loader:
             threads=None if threads is None else whole_number("threads", threads, least=1),
             prefetch=whole_number("prefetch", prefetch, least=1),
             pin_memory=pin_memory,
+            device=None if device is None else parse_device(device),
             start_method=start_method,
             timeout=None if timeout is None else _seconds(timeout),
         )

@@ -56,6 +56,9 @@ class Views(PictureCodec):
             decoded = decode_for(data, header, geometries, context)
             shared.update({name: (header, decoded, own) for name, own in planned.items()})
 
+    def geometries(self, size: Size, context: Context) -> list[Geometry]:
+        return self.spec.geometries(size, context.seed)
+
     def buffer_shape(self, size: Size | None) -> Shape:
         shape = (*self.spec.size, 3)
         return (self.spec.views, *shape) if self.spec.views else shape
