@@ -88,10 +88,10 @@ class Codec:
         """A shape as people write it."""
         return str(shape)
 
-    def buffer_shape(self, size: Size | None) -> Shape | None:
+    def buffer_shape(self, size: Size | None, frames: int | None = None) -> Shape | None:
         """The bytes of one row, if `decode` can write straight into the batch.
 
-        `size` is that of the fitted picture, or None where it is not known.
+        `size` is that of the fitted picture, or None where it is not known. `frames` is a clip's.
         """
         return None
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from shardpipe.codecs.base import Codec, Context
 from shardpipe.codecs.picture import PictureCodec
-from shardpipe.codecs.table import is_spatial
+from shardpipe.codecs.table import is_clip, is_spatial
 from shardpipe.decode.device import on_cpu
 from shardpipe.decode.draft import BatchResult, Draft, undecoded_batch
 from shardpipe.decode.recipe import Recipe
@@ -119,7 +119,7 @@ class BatchMaker:
             size = sizes.pop()  # only the main picture's own size is known
         outputs = {}
         for name, codec in codecs.items():
-            if row := codec.buffer_shape(size):
+            if row := codec.buffer_shape(size, job.frames):
                 shape = len(job.rows), *row
                 outputs[name] = _Output(codec, buffers.allocate(math.prod(shape)).reshape(shape))
         return outputs
@@ -127,7 +127,7 @@ class BatchMaker:
     @staticmethod
     def _spatial_columns(rows: Rows) -> int:
         extensions = (set(column.extensions) for column in rows.columns.values())
-        return sum(any(e and is_spatial(e) for e in own) for own in extensions)
+        return sum(any(e and (is_spatial(e) or is_clip(e)) for e in own) for own in extensions)
 
     def _load(
         self, job: Job, outputs: Future[dict[str, _Output]], numbers: range
@@ -136,9 +136,8 @@ class BatchMaker:
         decode = _leave_encoded if self._recipe.decode and self._recipe.decode.gpu else _decode
         for number in numbers:
             outs = {name: output.buffer[number] for name, output in columns.items()}
-            loaded.append(
-                load_sample(job.rows[number], job.target, outs, self._recipe, self._reader, decode)
-            )
+            row, recipe, reader = job.rows[number], self._recipe, self._reader
+            loaded.append(load_sample(row, job.target, outs, recipe, reader, decode, job.frames))
         return loaded
 
 

@@ -77,7 +77,7 @@ class PictureCodec(Codec):
     def describe(self, shape: Shape) -> str:
         return f"{shape[1]}x{shape[0]}"
 
-    def buffer_shape(self, size: Size | None) -> Shape | None:
+    def buffer_shape(self, size: Size | None, frames: int | None = None) -> Shape | None:
         return (*size, 3) if size else None
 
     def view(self, buffer: NDArray[np.uint8]) -> NDArray[np.uint8]:

@@ -59,6 +59,6 @@ class Views(PictureCodec):
     def geometries(self, size: Size, context: Context) -> list[Geometry]:
         return self.spec.geometries(size, context.seed)
 
-    def buffer_shape(self, size: Size | None) -> Shape:
+    def buffer_shape(self, size: Size | None, frames: int | None = None) -> Shape:
         shape = (*self.spec.size, 3)
         return (self.spec.views, *shape) if self.spec.views else shape
