@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from shardpipe.fields import Field as Field
     from shardpipe.fields import Mask as Mask
     from shardpipe.fields import Picture as Picture
+    from shardpipe.fields import Video as Video
     from shardpipe.manifest.indexing.build import build_manifest as build_manifest
     from shardpipe.plan.buckets import Buckets as Buckets
     from shardpipe.schedule.mix import Mix as Mix
@@ -52,6 +53,7 @@ _HOMES = {
     "Skip": "decode.settings",
     "TrainStream": "stream.train",
     "ValStream": "stream.val",
+    "Video": "fields",
     "allow_pipe": "storage.locations.expand",
     "bucket_batches": "shardlist.batches",
     "build_manifest": "manifest.indexing.build",

@@ -2,7 +2,7 @@
 
 source       the planned source: a selection and the rule for its order
 layout       which members are read for which keys of a batch
-grouping     which samples may share a batch
+grouping     which samples may share a batch: a file for each rule
 selection    the samples of a manifest that a stream uses; `mix` joins several
 checks       warnings about columns, from the index
 batch_sizes  read from the arguments, and checked against the data

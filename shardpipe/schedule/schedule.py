@@ -75,12 +75,15 @@ class Schedule(ABC):
         """A batch's job or, given the visit that is to replace each failed row, that of those."""
         planned = self.planned(position)
         visits = np.array([*spares.values()]) if spares else self.visits(position, planned)
+        bucket = self.selection.grouping.bucket(planned.bucket)
         return Job(
             self.selection.rows(visits % len(self.selection), self.seeds(position, visits)),
             valid=[False] * len(spares) if spares else planned.valid.tolist(),
-            target=self.selection.grouping.target(planned.bucket),
+            target=bucket.target,
             seed=self.seeds(position, planned.samples[:1])[0],
             replaces=list(spares or ()),
+            frames=bucket.frames,
+            edge=bucket.edge,
         )
 
 

@@ -8,14 +8,13 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.codecs.table import is_spatial
+from shardpipe.codecs.table import is_clip
 from shardpipe.errors import ShardpipeError, abridge, describe
 from shardpipe.fields import Choices, Fields, ParsedFields, parse_fields
 from shardpipe.geometry import Size
 from shardpipe.manifest.read import Manifest
 from shardpipe.plan.counting import CHUNK
 from shardpipe.plan.draws import Ints
-from shardpipe.plan.population import Population
 from shardpipe.plan.sequence import Share
 from shardpipe.plan.subset import Subset
 from shardpipe.schedule.grouping import Grouping
@@ -53,8 +52,11 @@ class Selection:
         self.fields = None if fields is None else parse_fields(fields)
         layout = lay_out(self.fields, manifest.fields, decode, self._together)
         self.members, self.shaped = layout.members, grouping.member(layout, decode)
+        sorted_by = grouping.sorted_by(layout, decode)
+        self._has_size = bool(self.shaped) and self.shaped == layout.picture
         self.shaped_by_default = not (layout.named and self.shaped in self.members.values())
         needs = self._required()
+        self._check_clips()
         if grouping.splits or (decode and has_boxes(self.fields)):
             if not self.shaped:
                 purpose = "to put in buckets" if grouping.splits else "for the boxes to follow"
@@ -65,13 +67,13 @@ class Selection:
             needs["a picture"] = self.shaped
 
         self.samples = self._having(needs)
-        self.shape_of = self.shapes_of(self.shaped) if self.shaped else None
-        if self.shape_of is None:
-            count = len(manifest if self.samples is None else self.samples)
-            self.population = Population.ungrouped(count)
-        else:
-            self.shape_of = self._within_limits(self.shape_of)
-            self.population = grouping.population(self.shape_of, manifest.shape_table())
+        shape_of, shapes = grouping.shapes(self, sorted_by)
+        shape_of = self._within_limits(shape_of, shapes)
+        self.population = grouping.population(shape_of, shapes)
+        self.shape_of: Ints | None = None
+        if self.shaped:
+            is_main = sorted_by == [self.shaped]
+            self.shape_of = shape_of if is_main else self.shapes_of(self.shaped)
         self.digest = self._digest()
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -97,7 +99,7 @@ class Selection:
         return Rows(manifest.keys(samples), urls, seeds, self._sizes(numbers), columns)
 
     def _sizes(self, numbers: Ints) -> list[Size | None]:
-        if self.shape_of is None or not is_spatial(self.shaped[0]):
+        if self.shape_of is None or not self._has_size:
             return [None] * len(numbers)
         sides = self.manifest.shape_sides[self.shape_of[numbers], :2].tolist()
         return [(height, width) if height else None for height, width in sides]
@@ -111,6 +113,7 @@ class Selection:
                 digest.update(self.samples[start : start + CHUNK].data)
         for field in (self.manifest.fields[extension] for extension in grouped_by):
             digest.update(b"" if field.shard is None else field.crc.data)  # joined from elsewhere
+        digest.update(self.grouping.digest(self.population))
         return digest.hexdigest()[:16]
 
     def _required(self) -> dict[str, Choices]:
@@ -120,6 +123,15 @@ class Selection:
             if not self.members[name]:
                 raise ShardpipeError(self.no_sample_has(name))
         return {f'"{name}"': self.members[name] for name in fields}
+
+    def _check_clips(self) -> None:
+        for name in self.grouping.videos:
+            clips = (self.manifest.fields[e] for e in self.members[name] if is_clip(e))
+            if any(field.shape is None for field in clips):
+                raise ShardpipeError(
+                    f'fields: "{name}" is a Video, and {self.manifest} does not have the frames of '
+                    "its clips. Index the tars again with `shardpipe index --video` (video=True)."
+                )
 
     def no_sample_has(self, name: str) -> str:
         """The message for a field that matches no member."""
@@ -156,10 +168,10 @@ class Selection:
             raise ShardpipeError(f"No sample has all of {abridge(list(needs))}.")
         return np.flatnonzero(kept).astype(np.min_scalar_type(len(manifest)))
 
-    def _within_limits(self, shape_of: Ints) -> Ints:
+    def _within_limits(self, shape_of: Ints, shapes: Ints) -> Ints:
         """Leave out the samples that the grouping refuses, and return the shapes of the others."""
         kept = None  # [sample of the manifest]
-        for reason, broken in self.grouping.refusals(self.manifest.shape_table()).items():
+        for reason, broken in self.grouping.refusals(shapes).items():
             if not (broken.any() and (out := broken[shape_of]).any()):
                 continue
             if kept is None:
@@ -169,7 +181,8 @@ class Selection:
             refused[kept] = out
             self._leave_out(np.asarray(Subset(refused)), reason)
             if out.all():
-                raise ShardpipeError(f"No picture is left. {' '.join(self.left_out)}")
+                what = "sample" if self.grouping.measured or self.grouping.videos else "picture"
+                raise ShardpipeError(f"No {what} is left. {' '.join(self.left_out)}")
             kept ^= refused
             del refused
             shape_of = shape_of[~out]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import KW_ONLY, InitVar, dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -16,7 +16,7 @@ from shardpipe.crops import CropArgument
 from shardpipe.decode.recipe import Recipe, check_transform
 from shardpipe.decode.settings import Decode, OnError
 from shardpipe.errors import ShardpipeError, whole_number
-from shardpipe.fields import Fields
+from shardpipe.fields import Fields, has_video
 from shardpipe.manifest.indexing.build import open_source
 from shardpipe.runtime.counters import Counters
 from shardpipe.runtime.pipeline import Settings
@@ -57,9 +57,11 @@ class Stream(IterableDataset[Any]):
     cache_size: int | None = None
     remote: Remote = Remote()  # noqa: RUF009 (it is frozen)
 
+    _training: ClassVar[bool] = True
+
     def __post_init__(self, group: Any) -> None:
         # All arguments are checked first, since opening a source may mean indexing it.
-        grouping = grouping_of(self.buckets)
+        grouping = grouping_of(self.buckets, self.fields)
         per_tier("batch_size", self.batch_size, grouping)
         self._check_storage_arguments()
         recipe = Recipe.from_arguments(
@@ -71,6 +73,7 @@ class Stream(IterableDataset[Any]):
             transform=self.transform,
             batch_transform=self.batch_transform,
             on_error=self.on_error,
+            training=self._training,
         )
         ranks = TopologyFinder(self.rank, self.world_size, group)
 
@@ -80,6 +83,7 @@ class Stream(IterableDataset[Any]):
             cache_size=self.cache_size,
             urls=self.remote.urls,
             skip=bool(recipe.skip),
+            video=has_video(self.fields),
         )
         selection = select(self.source, open_manifest, self.fields, bool(self.decode), grouping)
         source = self._plan(selection)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 from torch.utils.data import get_worker_info
 
@@ -39,6 +39,7 @@ class ValStream(Stream):
     """
 
     resume: bool = False
+    _training: ClassVar[bool] = False
 
     def __post_init__(self, group: Any) -> None:
         one_of("resume", self.resume, True, False)
