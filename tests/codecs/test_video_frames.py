@@ -59,6 +59,7 @@ KINDS = {
     "vp8": (lambda: numbered_clip(FRAMES, format="webm", codec="libvpx"), 0),
     "vp9": (lambda: numbered_clip(FRAMES, format="webm", codec="libvpx-vp9"), 0),
     "av1": (lambda: numbered_clip(FRAMES, (64, 64), codec="libsvtav1", options="preset=12"), 0),
+    "mpeg4": (lambda: numbered_clip(FRAMES, codec="mpeg4", options="bf=2 qmax=3"), 0),
     "mov": (lambda: remuxed(h264(), "mov"), 0),
     "mkv": (lambda: remuxed(h265(), "matroska"), 0),
     "live mkv": (lambda: remuxed(h264(), "matroska", live="1"), 0),

@@ -87,5 +87,9 @@ def plainly_decoded(clip):
 
 def scrambled(clip):
     """An MP4 whose structure is sound, so that it can be indexed, but whose frames are not."""
-    start, stop = clip.index(b"mdat") + 4, clip.rindex(b"moov") - 4
-    return clip[:start] + b"\xff" * (stop - start) + clip[stop:]
+    data, at = bytearray(clip), clip.index(b"mdat") + 4
+    while at < clip.rindex(b"moov") - 4:  # each unit of H.264 is its length, its kind and the rest
+        length = int.from_bytes(data[at : at + 4], "big")
+        data[at + 5 : at + 4 + length] = b"\1" * (length - 1)
+        at += 4 + length
+    return bytes(data)

@@ -26,6 +26,11 @@ MAX_FRAME_PIXELS = 1 << 26  # twice those of 8K
 MAX_FRAMES = 1_000_000  # nine hours at 30 fps
 MAX_SECONDS = 1_000_000
 
+# FFmpeg decodes a frame or more as it opens a file. With these it only reads the headers of H.264
+# and H.265, which may be the one place that gives a pixel's shape. `skip_frame` would miss that.
+_NO_DECODING = {"codec_whitelist": "h264,hevc", "max_pixels": "1"}
+DECODING = {"max_pixels": str(MAX_FRAME_PIXELS)}  # whatever size the header has claimed
+
 Packet: TypeAlias = "av.Packet[Any]"
 
 
@@ -48,10 +53,8 @@ class Clip(NamedTuple):
 @contextmanager
 def open_clip(data: bytes) -> Iterator[Clip]:
     demuxer, orientation = read_container(data)
-    # With its format named, FFmpeg cannot take the bytes for a playlist, and open what that lists.
-    options = {"skip_frame": "all", "max_pixels": str(MAX_FRAME_PIXELS)}
     try:
-        with av.open(io.BytesIO(data), "r", demuxer, options, metadata_errors="ignore") as file:
+        with _open(data, demuxer) as file:
             yield _clip(file, orientation)
     except MemoryError:
         raise
@@ -59,20 +62,36 @@ def open_clip(data: bytes) -> Iterator[Clip]:
         raise ValueError(f"the clip is damaged ({error.strerror})") from None
 
 
-def _clip(file: InputContainer, orientation: int) -> Clip:
+def _open(data: bytes, demuxer: str) -> InputContainer:
+    """With its format named, FFmpeg cannot take it for a playlist, and open what that lists."""
+    with av.logging.Capture():  # of its complaints about the options, if its log is on
+        file = av.open(io.BytesIO(data), "r", demuxer, _NO_DECODING, metadata_errors="ignore")
+    if _video_stream(file).codec_context.width:
+        return file
+    file.close()  # as with MPEG-4 part 2, whose size only its decoder tells
+    return av.open(io.BytesIO(data), "r", demuxer, DECODING, metadata_errors="ignore")
+
+
+def _video_stream(file: InputContainer) -> VideoStream:
     cover = av.stream.Disposition.attached_pic
     stream = next((s for s in file.streams.video if not s.disposition & cover), None)
     if stream is None:
         raise ValueError("the clip has no video stream")
     if stream.codec_context is None:
         raise ValueError("the clip is in a video format that PyAV cannot decode")
+    return stream
+
+
+def _clip(file: InputContainer, orientation: int) -> Clip:
+    stream = _video_stream(file)
     header = Header(*_square_size(stream), orientation, False)
     packets = _packets(file, stream)
     stamps = np.array([packet.pts for packet in packets], np.int64)
     shown = _shown(packets, stamps, stream.codec_context.name)
     packet_of = shown[stamps[shown].argsort(kind="stable")]
     ticks, tick = stamps[packet_of] - stamps[packet_of[0]], cast(Fraction, stream.time_base)
-    seconds = _length(ticks, tick, packets[packet_of[-1]].duration or 0, stream.average_rate)
+    seconds = _length(ticks, tick, packets[packet_of[-1]].duration or 0)
+    seconds = _unrounded(seconds, len(ticks), stream)
     times = ticks * float(tick.numerator) / tick.denominator
     return Clip(stream, packets, stamps, packet_of, times, seconds, header)
 
@@ -123,15 +142,20 @@ def _shown(packets: list[Packet], stamps: Ints, codec: str) -> Ints:
         if codec != "vp8" or memoryview(packet)[0] & 0x10  # VP8 has frames for reference alone
     ]
     if not shown:
-        raise ValueError("the clip has no frames")
+        raise ValueError("the clip shows no frame, or has no keyframe to start from")
     return np.array(shown)
 
 
-def _length(ticks: Ints, tick: Fraction, last: int, rate: Fraction | None) -> Fraction:
+def _length(ticks: Ints, tick: Fraction, last: int) -> Fraction:
     """`last` is the last frame's duration. Without one, it stays as long as the others do."""
     span, frames = int(ticks[-1]), len(ticks)
     seconds = tick * (span + (max(last, 0) or Fraction(span, frames - 1 or 1) or 1))
     if seconds > MAX_SECONDS:
         raise ValueError(f"the clip is past the limit of {MAX_SECONDS:,} seconds")
-    # A constant rate gives the length without the rounding of the timestamps.
-    return frames / rate if rate and abs(frames / rate - seconds) <= ROUNDING else seconds
+    return seconds
+
+
+def _unrounded(seconds: Fraction, frames: int, stream: VideoStream) -> Fraction:
+    """A constant rate gives the length without the rounding of the timestamps."""
+    exact = (frames / rate for rate in (stream.base_rate, stream.average_rate) if rate)
+    return next((length for length in exact if abs(length - seconds) <= ROUNDING), seconds)

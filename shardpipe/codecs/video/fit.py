@@ -1,5 +1,7 @@
 """A clip's frames scaled, made RGB, turned upright and cropped. The heavy steps free the GIL."""
 
+from functools import partial
+
 import av
 import numpy as np
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
@@ -13,29 +15,46 @@ from shardpipe.codecs.video.timing import Ints
 from shardpipe.formats.pictures.header import Header
 from shardpipe.geometry import Geometry
 
-_SCALING = Interpolation.BICUBIC | Interpolation.FULL_CHR_H_INT | Interpolation.ACCURATE_RND
+_ACCURATE_RND = 0x40000  # which PyAV 17 has no name for; without it, colours are a level too dark
+_SCALING = Interpolation.BICUBIC | _ACCURATE_RND
 _UNTAGGED = 0, 2, 3  # FFmpeg's colour matrices: none, unspecified and reserved
 
 
 def fit_frames(clip: Clip, numbers: Ints, geometry: Geometry, out: NDArray[np.uint8]) -> None:
     """Write some frames to `out`, which is [frame, height, width, 3]."""
-    header, scaler = _converted_as(clip.header, geometry), VideoReformatter()
+    header = _converted_as(clip.header, geometry)
+    as_rgb = _Converter(header)
     for number, frame in decode_frames(clip, numbers.tolist()):
         first, stop = numbers.searchsorted([number, number + 1])
-        fit_pixels(Decoded(as_rgb(frame, header, scaler), 1), header, geometry, out[first])
+        fit_pixels(Decoded(as_rgb(frame), 1), header, geometry, out[first])
         out[first + 1 : stop] = out[first]
 
 
-def as_rgb(frame: av.VideoFrame, header: Header, scaler: VideoReformatter) -> Pixels:
-    """At the size that `header` states, and not yet upright."""
-    matrix = None
-    if frame.colorspace in _UNTAGGED and not frame.format.is_rgb:  # as players guess it
-        is_hd = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
-        matrix = Colorspace.ITU709 if is_hd else Colorspace.ITU601
-    height, width = header.height, header.width
-    rgb = scaler.reformat(frame, width, height, "rgb24", matrix, interpolation=_SCALING, threads=1)
-    plane = rgb.planes[0]
-    return np.ndarray((height, width, 3), np.uint8, memoryview(plane), 0, (plane.line_size, 3, 1))
+class _Converter:
+    """Makes frames RGB at the size that a header states. They are not yet upright.
+
+    FFmpeg gets there twice as fast by way of separate planes. Each step keeps its own tables, and
+    starts no thread, since one would hang a child that is forked later.
+    """
+
+    def __init__(self, header: Header) -> None:
+        self._height, self._width = header.height, header.width
+        self._scale = partial(VideoReformatter().reformat, interpolation=_SCALING, threads=1)
+        self._interleave = partial(VideoReformatter().reformat, format="rgb24", threads=1)
+
+    def __call__(self, frame: av.VideoFrame) -> Pixels:
+        planes = self._scale(frame, self._width, self._height, "gbrp", _guessed_matrix(frame))
+        (rgb,) = self._interleave(planes).planes
+        shape, strides = (self._height, self._width, 3), (rgb.line_size, 3, 1)
+        return np.ndarray(shape, np.uint8, memoryview(rgb), strides=strides)
+
+
+def _guessed_matrix(frame: av.VideoFrame) -> Colorspace | None:
+    """What players take for a frame that names none. FFmpeg would always take BT.601."""
+    if frame.colorspace not in _UNTAGGED or frame.format.is_rgb:
+        return None
+    is_hd = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
+    return Colorspace.ITU709 if is_hd else Colorspace.ITU601
 
 
 def _converted_as(header: Header, geometry: Geometry) -> Header:

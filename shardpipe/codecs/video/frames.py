@@ -12,7 +12,7 @@ import av
 import numpy as np
 from av.video.codeccontext import VideoCodecContext
 
-from shardpipe.codecs.video.clip import MAX_FRAME_PIXELS, Clip, Packet
+from shardpipe.codecs.video.clip import DECODING, Clip, Packet
 
 Numbered = tuple[int, av.VideoFrame]
 
@@ -42,7 +42,7 @@ def _decoder(clip: Clip) -> VideoCodecContext:
     decoder = clip.stream.codec_context
     # Clips are decoded side by side. FFmpeg's own threads would also hang a child that is forked.
     decoder.thread_count = 1
-    decoder.options = {"max_pixels": str(MAX_FRAME_PIXELS)}  # whatever the header has claimed
+    decoder.options = dict(DECODING)
     return decoder
 
 
@@ -77,12 +77,12 @@ def _decode_run(
     if any(packet.has_sidedata("new_extradata") for packet in clip.packets[1 : run.start]):
         raise _Unsure  # the clip is several in a row, each with settings of its own
     # A file that was made from a raw stream has its timestamps in the order of decoding, whatever
-    # the true order is. That shows only if no frame is passed over.
+    # the true order is. That shows only if no frame is passed over, and none is forced out early.
     in_order = bool((np.diff(clip.packet_of) > 0).all())
     skips, missing = _can_skip(decoder) and not in_order, set(wanted)
 
     def packets() -> Iterator[Packet]:
-        for packet in clip.packets[run.start : run.stop]:
+        for packet in clip.packets[run.start : None if in_order else run.stop]:
             decoder.skip_frame = "NONREF" if skips and packet.pts not in missing else "DEFAULT"
             yield packet
 
@@ -94,8 +94,9 @@ def _decode_run(
         if frame.pts in missing:
             missing.remove(frame.pts)
             yield frame.pts, frame
-    if missing:
-        raise _Unsure
+        if not missing:
+            return
+    raise _Unsure
 
 
 def _can_skip(decoder: VideoCodecContext) -> bool:
