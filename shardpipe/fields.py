@@ -85,9 +85,10 @@ class Field(BaseField):
             runs on the decoding threads, and an exception in it is that sample's fault.
         optional: A sample that lacks the value gets None, instead of being left out.
         collate: How the values become a column. "list" always gives a list, and "stack" always a
-            tensor. "pad" adds zeros along axis 0 up to the longest, and adds the key NAME_length.
-            A function gets the list of values. By default, pictures, labels and arrays of one shape
-            are stacked, unless the field is optional or has a star, and all else is a list.
+            tensor. "pad" adds zeros along axis 0, up to the edge of `Buckets.by` or else the
+            longest, and adds the key NAME_length. A function gets the list of values. By default,
+            pictures, labels and arrays of one shape are stacked, unless the field is optional or
+            has a star, and all else is a list.
     """
 
     _: KW_ONLY
@@ -287,7 +288,8 @@ class Video(BaseField):
     It comes as `uint8[B, 3, T, H, W]`, where T is one of the buckets' `frames`. The batch also gets
     NAME_times, `float64[B, T]`: when each frame is shown, in seconds from the file's first frame.
     The start is drawn from the sample's seed in training, and is the middle in validation. The
-    stream's crop and flip apply to all frames alike.
+    stream's crop and flip apply to all frames alike. A second `Video` field gets the start, crop
+    and flip of the first, or of the one named "video".
 
     It needs `pip install 'shardpipe[video]'`, and a manifest needs `shardpipe index --video`.
 
@@ -323,7 +325,7 @@ class Video(BaseField):
             )
 
     def codec(self, extension: str, name: str, fields: "ParsedFields") -> Codec:
-        return VideoCodec(self.fps, is_spatial(extension), planned=name == main_video(fields))
+        return VideoCodec(self.fps, still=is_spatial(extension))
 
 
 FIELD_CLASSES = Field, Mask, Picture, Boxes, Video

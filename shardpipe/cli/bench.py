@@ -3,6 +3,7 @@
 examples:
   shardpipe bench train.json --buckets 512 --batch-sizes 16,32 --workers 0,2,4
   shardpipe bench train.json --buckets 224x224 --crop 'RandomResizedCrop()' --flip
+  shardpipe bench clips.json --buckets 256 --frames 17,33 --field 'video=Video("mp4", fps=16)'
 """
 
 import argparse
@@ -17,7 +18,7 @@ from typing import Any
 
 from shardpipe.cli.common import add_json_flag, list_of, progress, show, size, table
 from shardpipe.cli.source import add_source_arguments, source_arguments
-from shardpipe.fields import Picture
+from shardpipe.fields import Picture, Video, has_video
 from shardpipe.machine import usable_cores
 
 
@@ -26,9 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--batch-sizes",
         type=list_of(1),
-        default=[16, 32, 64],
         metavar="N,N",
-        help="(default: 16,32,64)",
+        help="(default: 16,32,64, or for clips 1,2,4)",
     )
     parser.add_argument(
         "--workers",
@@ -55,9 +55,10 @@ def run(options: argparse.Namespace) -> int:
 
     cores = usable_cores()
     counts = options.workers or sorted({0, cores, *(1 << n for n in range(cores.bit_length()))})
-    settings, results = list(product(options.batch_sizes, counts)), []
+    sizes = options.batch_sizes or ([1, 2, 4] if has_video(arguments["fields"]) else [16, 32, 64])
+    settings, results = list(product(sizes, counts)), []
     with progress(len(settings) + 1, "runs") as bar:
-        smallest = partial(_stream, **arguments, batch_size=options.batch_sizes[0])
+        smallest = partial(_stream, **arguments, batch_size=sizes[0])
         stages, _ = apart(partial(stage_times, smallest, options.seconds))
         bar.update()
         for batch_size, workers in settings:
@@ -83,10 +84,10 @@ def _stream(**arguments: Any) -> Any:
 
 
 def _can_fit_ahead(arguments: dict[str, Any]) -> bool:
-    """`pack --resize` keeps only the centre crop, so any other would change."""
+    """`pack --resize` keeps only the centre crop, so any other would change, and takes no clip."""
     fields = (arguments["fields"] or {}).values()
-    has_views = any(isinstance(field, Picture) for field in fields)
-    return arguments.get("crop", "center") == "center" and not has_views
+    has_others = any(isinstance(field, Picture | Video) for field in fields)
+    return arguments.get("crop", "center") == "center" and not has_others
 
 
 def _lines(result: dict[str, Any], can_fit_ahead: bool) -> Iterator[str]:

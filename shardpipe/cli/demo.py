@@ -2,8 +2,9 @@
 
 It needs no input and no network, and leaves nothing behind.
 
-example:
+examples:
   shardpipe demo --images ~/Pictures
+  shardpipe demo --video
 """
 
 import argparse
@@ -13,15 +14,19 @@ from itertools import islice
 from pathlib import Path
 
 from shardpipe.cli.index import summary
+from shardpipe.codecs.video import import_pyav
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.manifest.indexing.build import build_manifest
 from shardpipe.manifest.read import Manifest
 
 MAX_PICTURES = 500
+CLIPS = 80
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--video", action="store_true", help="draw clips, and train on those")
+    source.add_argument(
         "--images",
         type=lambda name: Path(name).expanduser(),
         metavar="FOLDER",
@@ -32,7 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from shardpipe.demo import pictures, training  # torch would make --help slow
 
-    source = pictures.found_in(options.images) if options.images else pictures.drawn(MAX_PICTURES)
+    if options.video:
+        import_pyav()
+        from shardpipe.demo import clips
+
+        source, extension, task = clips.drawn(CLIPS), "mp4", training.on_clips()
+    else:
+        images, extension, task = options.images, "img", training.on_pictures()
+        source = pictures.found_in(images) if images else pictures.drawn(MAX_PICTURES)
     samples = list(islice(source, MAX_PICTURES))
     if len(samples) < 2:
         raise ShardpipeError(
@@ -45,12 +57,13 @@ def run(options: argparse.Namespace) -> int:
         os.environ["SHARDPIPE_CACHE"] = name
         for part, members in parts.items():
             print(f"Writing and indexing the {part} shards")
-            shards = pictures.write_shards(members, folder, part)
-            print(*summary(Manifest(build_manifest(shards, folder / f"{part}.json"))), sep="\n")
+            shards = pictures.write_shards(members, extension, folder, part)
+            manifest = build_manifest(shards, folder / f"{part}.json", video=options.video)
+            print(*summary(Manifest(manifest)), sep="\n")
         print(f"Training a denoiser on {training.RANKS} ranks", flush=True)
-        training.train_on_two_ranks(folder)
+        training.train_on_two_ranks(folder, task)
         print("Resuming from the middle of the next epoch, on 1 rank with twice the batch size")
-        if not training.resume_on_one_rank(folder):
+        if not training.resume_on_one_rank(folder, task):
             raise ShardpipeError("The resumed stream differs. This is a fault in shardpipe.")
     print("The two batches are the same.")
     return 0

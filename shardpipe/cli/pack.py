@@ -1,7 +1,7 @@
 """Write WebDataset shards and their manifest, from a folder, a COCO file or a manifest.
 
-The folder may have caption files beside the pictures, a subfolder for each class, or a
-metadata.jsonl or metadata.csv with a column file_name.
+The folder holds pictures or clips. It may have caption files beside them, a subfolder for each
+class, or a metadata.jsonl or metadata.csv with a column file_name.
 
 examples:
   shardpipe pack photos -o shards --shuffle --val 2%
@@ -19,6 +19,7 @@ from typing import Any
 
 from shardpipe.cli.common import add_json_flag, at_least, progress, show, size, table
 from shardpipe.cli.source import BUCKET_FORMS, parse_buckets
+from shardpipe.codecs.video import import_pyav
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.inspection.wording import counted
 from shardpipe.machine import default_threads
@@ -36,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "source",
         metavar="SOURCE",
-        help="a folder of pictures, a COCO annotation file or a manifest",
+        help="a folder of pictures or clips, a COCO annotation file or a manifest",
     )
     add("-o", "--output", required=True, metavar="OUT", help="the folder to write to")
     add(
@@ -73,6 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"of the JPEGs that --resize writes, up to 100 (default: {DEFAULT_QUALITY})",
     )
+    add("--video", action="store_true", help="pack clips too, where the folder has pictures")
     add("--yolo", action="store_true", help="take boxes from YOLO label files")
     add("--images", type=_path, metavar="FOLDER", help="where a COCO file's pictures are")
     add(
@@ -119,6 +121,8 @@ def run(options: argparse.Namespace) -> int:
         raise ShardpipeError("--copy needs --resize. Without it, all bytes are copied as they are.")
     reading = SourceOptions(**{name: getattr(options, name) for name in SourceOptions._fields})
     collection = collect(options.source, output, reading)
+    if collection.video:
+        import_pyav()
     check_free(output, options.overwrite, collection.needed)
 
     # These bring in torch, which neither --help nor a mistake above should wait for.

@@ -25,6 +25,7 @@ class Context(NamedTuple):
     shared: dict[Any, Any] | None = None  # for work that the fields of one member share
     frames: int | None = None  # that a clip is cut to; None takes all of it
     training: bool = False  # whether a clip's start is drawn from the seed, or is its middle
+    start: float | None = None  # of the main clip's row, in seconds, for a clip that follows it
 
 
 class WithExtras(NamedTuple):

@@ -15,6 +15,7 @@ from shardpipe.codecs.tensors import as_tensor
 from shardpipe.crops import before_packing
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, describe
+from shardpipe.fields import main_video
 from shardpipe.formats.limits import unzipped
 from shardpipe.geometry import Geometry, Size, same_ratio
 from shardpipe.plan.draws import derive
@@ -76,13 +77,17 @@ class _SampleLoader:
         self._recipe, self._reader, self._decode = recipe, reader, decode
         self._bytes: dict[str, bytes] = {}  # by extension
         self._shared: defaultdict[str, dict[Any, Any]] = defaultdict(dict)  # likewise
+        self._start: float | None = None  # of the main clip, once that is decoded
         self._flipped = recipe.flips(row.seed)
         self._geometry = row.size and self._crop(row.size)
 
     def load(self) -> Sample:
         row, recipe, geometry = self._row, self._recipe, self._geometry
         sample = self._own_keys()
-        for column, member in row.members.items():
+        members = row.members
+        if video := main_video(recipe.fields):  # it goes first, since other clips follow its start
+            members = {video: None} | members
+        for column, member in members.items():
             name, is_match, _ = column.partition(MATCH)
             if name == FIT_RECORD and recipe.decode and geometry:
                 if member:
@@ -94,6 +99,8 @@ class _SampleLoader:
                 sample[name].append(self._value(name, member, is_match=True))
             else:
                 sample |= _by_key(name, self._value(name, member))
+                if name == video and f"{name}_times" in sample:
+                    self._start = float(sample[f"{name}_times"][0])
         return sample
 
     def _crop(self, size: Size) -> Geometry:
@@ -145,6 +152,8 @@ class _SampleLoader:
                 seed=derive(self._row.seed, extension) if is_match else self._row.seed,
                 shared=self._shared[extension],
                 frames=self._frames,
+                training=self._recipe.training,
+                start=self._start,
             )
             if is_match and codec.spatial and codec is codec_for(extension):
                 context = context._replace(geometry=self._unstretched(codec, data, context))

@@ -18,19 +18,19 @@ SAMPLES_PER_SHARD = 100
 Captioned = tuple[bytes, str]
 
 _SIZES = [(256, 256), (320, 240), (240, 320), (384, 216), (216, 384), (300, 200), (360, 180)]
-_COLOURS = ["crimson", "orange", "gold", "seagreen", "teal", "royalblue", "orchid"]
-_SHAPES = {"triangle": 3, "square": 4, "hexagon": 6, "circle": 60}
+COLOURS = ["crimson", "orange", "gold", "seagreen", "teal", "royalblue", "orchid"]
+SHAPES = {"triangle": 3, "square": 4, "hexagon": 6, "circle": 60}
 
 
 def drawn(count: int) -> Iterator[Captioned]:
     choose = random.Random(0)
     for _ in range(count):
-        (width, height), shape = choose.choice(_SIZES), choose.choice(list(_SHAPES))
-        colour, ground = choose.sample(_COLOURS, 2)
+        (width, height), shape = choose.choice(_SIZES), choose.choice(list(SHAPES))
+        colour, ground = choose.sample(COLOURS, 2)
         centre = choose.uniform(0.35, 0.65) * width, choose.uniform(0.35, 0.65) * height
         circle = centre, choose.uniform(0.2, 0.35) * min(width, height)
         image, file = Image.new("RGB", (width, height), ground), io.BytesIO()
-        ImageDraw.Draw(image).regular_polygon(circle, _SHAPES[shape], choose.randrange(90), colour)
+        ImageDraw.Draw(image).regular_polygon(circle, SHAPES[shape], choose.randrange(90), colour)
         image.save(file, "JPEG", quality=90)
         yield file.getvalue(), f"{colour} {shape} on {ground}"
 
@@ -52,11 +52,13 @@ def found_in(folder: Path) -> Iterator[Captioned]:
             yield data, printable(path.stem)
 
 
-def write_shards(samples: Sequence[Captioned], folder: Path, name: str) -> list[Path]:
+def write_shards(
+    samples: Sequence[Captioned], extension: str, folder: Path, name: str
+) -> list[Path]:
     starts = range(0, len(samples), SAMPLES_PER_SHARD)
     paths = [folder / f"{name}-{number:03}.tar" for number in range(len(starts))]
     for start, path in zip(starts, paths, strict=True):
         with path.open("wb") as file, TarWriter(file, encoder=False) as tar:
             for i, (data, caption) in enumerate(samples[start : start + SAMPLES_PER_SHARD], start):
-                tar.write({"__key__": f"{name}{i:04}", "img": data, "txt": caption.encode()})
+                tar.write({"__key__": f"{name}{i:04}", extension: data, "txt": caption.encode()})
     return paths

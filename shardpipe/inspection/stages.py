@@ -14,8 +14,8 @@ from shardpipe.codecs.picture.views import Views
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed, load_sample
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.geometry import Size
 from shardpipe.plan.state import Position
+from shardpipe.schedule.job import Job
 from shardpipe.schedule.rows import Row
 from shardpipe.storage.cache.unpacked import UnpackedShards
 from shardpipe.storage.reader import Reader
@@ -37,11 +37,10 @@ def stage_times(new_stream: Callable[..., TrainStream], seconds: float) -> dict[
     decoding = resizing = count = 0.0
     with closing(Reader(UnpackedShards.reserve(selection.manifest.shards, None, None))) as reader:
         end = time.perf_counter() + seconds
-        for job in map(schedule.job, islice(schedule.positions(Position()), batches)):
-            for row in job.rows:
-                times = _sample(row, job.target, cursor.recipe, reader)
-                decoding, resizing = decoding + times[0], resizing + times[1]
-            count += len(job.rows)
+        jobs = map(schedule.job, islice(schedule.positions(Position()), batches))
+        for job, row in ((each, row) for each in jobs for row in each.rows):
+            times = _sample(row, job, cursor.recipe, reader)
+            decoding, resizing, count = decoding + times[0], resizing + times[1], count + 1
             if time.perf_counter() > end:
                 break
     return {"reading": reading, "decoding": decoding / count, "resizing": max(0, resizing / count)}
@@ -57,7 +56,7 @@ def _reading(undecoded: TrainStream, count: int) -> float:
         return (time.perf_counter() - start) / taken
 
 
-def _sample(row: Row, target: Size | None, recipe: Recipe, reader: Reader) -> tuple[float, float]:
+def _sample(row: Row, job: Job, recipe: Recipe, reader: Reader) -> tuple[float, float]:
     """Resizing is what fitting takes beyond the decoding that it begins with."""
     resized = False
 
@@ -69,7 +68,8 @@ def _sample(row: Row, target: Size | None, recipe: Recipe, reader: Reader) -> tu
         return codec.decode_only(data, context)
 
     try:
-        load = partial(load_sample, _in_memory(row, reader), target, {}, recipe, reader)
+        row = _in_memory(row, reader)
+        load = partial(load_sample, row, job.target, {}, recipe, reader, frames=job.frames)
         if isinstance(sample := load(), Failed):
             raise sample
     except (Failed, ValueError) as error:

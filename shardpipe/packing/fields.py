@@ -3,8 +3,8 @@
 import json
 from collections import defaultdict
 
-from shardpipe.codecs.table import is_spatial
-from shardpipe.fields import OWN_KEYS
+from shardpipe.codecs.table import is_clip, is_spatial
+from shardpipe.fields import OWN_KEYS, Choices
 from shardpipe.manifest.packed import NAME
 from shardpipe.packing.boxes import BoxFormat, box_format
 from shardpipe.packing.sample import Members
@@ -14,10 +14,10 @@ _BATCH_KEYS = {"txt": "caption", "cls": "label"}
 
 
 class Inventory:
-    """The members that the written samples have. `yolo` is the flag of that name."""
+    """The members that the written samples have. `yolo` and `video` are as in a `Collection`."""
 
-    def __init__(self, masks: set[str], yolo: bool) -> None:
-        self._masks, self._yolo = masks, yolo
+    def __init__(self, masks: set[str], yolo: bool, video: bool) -> None:
+        self._masks, self._yolo, self._video = masks, yolo, video
         self.labels: set[bytes | None] = set()  # the values of `cls`
         self._samples: set[frozenset[str]] = set()  # each set of extensions that a sample has
         self._boxes: dict[str, BoxFormat] = {}  # by extension
@@ -34,12 +34,24 @@ class Inventory:
         extensions = set[str]().union(*self._samples) - {NAME, FIT_RECORD}
         main = lay_out({}, extensions - self._masks, False, self._together).picture
         fields = {"image": json.dumps(";".join(main))} if main else {}
-        for name, group in self._grouped(extensions - set(main)).items():
+        if clips := self._taking_turns(extensions, main):
+            fields = {} if set(main) <= set(clips) else fields
+            fields = {"video": f"sp.Video({json.dumps(';'.join(clips))})"} | fields
+        for name, group in self._grouped(extensions - {*main, *clips}).items():
             name = "boxes" if group[0] in self._boxes else _BATCH_KEYS.get(name, name)
             while name in fields or name in OWN_KEYS:
                 name += "_"
             fields[name] = self._field(group)
         return "fields={" + ", ".join(f"{json.dumps(k)}: {v}" for k, v in fields.items()) + "}"
+
+    def _taking_turns(self, extensions: set[str], pictures: Choices) -> list[str]:
+        """The main clip's formats, and those of the pictures if no sample has both."""
+        clips: list[str] = []
+        for extension in sorted(filter(is_clip, extensions), key=lambda e: ("." in e, e)):
+            if self._video and not any(self._together(extension, other) for other in clips):
+                clips.append(extension)
+        apart = not any(self._together(clip, picture) for clip in clips for picture in pictures)
+        return [*clips, *pictures] if clips and apart else clips
 
     def _grouped(self, extensions: set[str]) -> dict[str, list[str]]:
         """Formats that take turns, as mask.png and mask.gif, are one field."""

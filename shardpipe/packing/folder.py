@@ -1,4 +1,7 @@
-"""The samples of a folder: its pictures, each with the files and the labels that belong to it."""
+"""The samples of a folder: its pictures, each with the files and the labels that belong to it.
+
+A clip that is packed counts as a picture throughout.
+"""
 
 import os
 import posixpath
@@ -6,7 +9,7 @@ from collections import Counter, defaultdict
 from functools import partial
 from pathlib import Path
 
-from shardpipe.codecs.table import kind_of
+from shardpipe.codecs.table import is_clip, kind_of
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.formats.names import why_ignored
 from shardpipe.packing import columns, layout
@@ -33,7 +36,9 @@ def collect_folder(
     """The samples are the images of `coco`, or the rows of the metadata, or else all pictures."""
     collection = Collection()
     collection.needed = {path.resolve() for path in (options.metadata, coco and coco.path) if path}
-    pictures, others, tables = _list_files(root, output, collection)
+    pictures, others, tables = _list_files(root, output, options.video, collection)
+    if collection.video and (coco or options.yolo or options.mask or options.pair):
+        raise ShardpipeError("Boxes, --mask and --pair are for pictures, and this packs clips.")
     records = None if coco else _read_metadata(root, tables, options)
 
     # `--mask npy` needs no search, since a.npy is a member of a.jpg in any case.
@@ -84,9 +89,12 @@ def collect_folder(
 
 
 def _list_files(
-    root: Path, output: Path, collection: Collection
+    root: Path, output: Path, video: bool, collection: Collection
 ) -> tuple[list[str], list[str], list[str]]:
-    """The pictures, the other files that could be members, and the metadata files."""
+    """The pictures, the other files that could be members, and the metadata files.
+
+    Clips among pictures are taken only with `video`, since a phone keeps one beside each photo.
+    """
     pictures: list[str] = []
     others: list[str] = []
     tables: list[str] = []
@@ -102,6 +110,11 @@ def _list_files(
             collection.ignored[OTHER_TYPES].append(name)
         else:
             (pictures if kind == "picture" else others).append(name)
+    if video or not pictures:
+        unknown = collection.ignored[OTHER_TYPES]
+        clips = {name for name in unknown if is_clip(extension_of(name))}
+        collection.ignored[OTHER_TYPES] = [name for name in unknown if name not in clips]
+        pictures, collection.video = pictures + sorted(clips), bool(clips)
     if not pictures:
         raise _no_picture(root, [*collection.ignored[OTHER_TYPES], *tables])
     return pictures, others, tables

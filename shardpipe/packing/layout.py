@@ -4,7 +4,7 @@ import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from shardpipe.codecs.table import preference
+from shardpipe.codecs.table import is_spatial, preference
 from shardpipe.errors import abridge
 from shardpipe.packing.advice import advise
 from shardpipe.packing.files import extension_of
@@ -29,7 +29,8 @@ def paired_advice(pictures: Sequence[str]) -> Iterator[str]:
     )
     first: dict[str, str] = {}
     twins = []
-    for name in sorted(pictures, key=lambda name: preference(extension_of(name))):
+    stills = (name for name in pictures if is_spatial(extension_of(name)))
+    for name in sorted(stills, key=lambda name: preference(extension_of(name))):
         stem = posixpath.splitext(name)[0]
         other = first.get(stem) or first.get(posixpath.splitext(stem)[0])
         first.setdefault(stem, name)

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shardpipe.codecs.table import BYTES, codec_for
+from shardpipe.codecs.table import BYTES, indexed_as
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.formats.limits import unzipped
 from shardpipe.manifest.indexing.review import Notes
@@ -52,14 +52,15 @@ def pack(
         raise _refusal(collection.faults[0] + others)
     faults, splits = list(collection.faults), _split(collection.samples, settings)
     written = {}
-    inventory = Inventory(collection.masks, collection.yolo)
+    inventory = Inventory(collection.masks, collection.yolo, collection.video)
     findings = Findings(len(collection.samples))
-    prepare = partial(_prepare, collection.caption_files, settings.resizer)
+    prepare = partial(_prepare, collection, settings.resizer)
     with staged(output) as stage:
         for split, samples in splits.items():
             prepared = _prepared(samples, prepare, settings, faults, inventory, findings, tick)
             with closing(prepared):
-                written[split] = list(write_shards(prepared, stage, split, settings.shard_size))
+                tars = write_shards(prepared, stage, split, settings.shard_size, collection.video)
+                written[split] = list(tars)
             if not written[split]:
                 raise ShardpipeError(" ".join([f"No sample is left for {split}.", *faults[:1]]))
         # So that `inspect` can still tell what the source had and the shards lack.
@@ -141,18 +142,18 @@ def _prepared(
 
 
 def _prepare(
-    caption_files: bool, resizer: Resizer | None, sample: LooseSample
+    collection: Collection, resizer: Resizer | None, sample: LooseSample
 ) -> tuple[Members, list[Finding]]:
     """A caption that would stop a run hours from now stops the packing instead."""
     found: list[Finding] = []
     members = sample.read(found)
     for extension, data in members.items():
         try:
-            if (codec := codec_for(extension)) is not BYTES:
+            if (codec := indexed_as(extension, collection.video)) is not BYTES:
                 codec.check_quickly(unzipped(extension, data))
         except ValueError as error:
             raise ValueError(f"its .{extension}: {error}") from None
-    if caption_files and "txt" in members:
+    if collection.caption_files and "txt" in members:
         found += in_caption(members["txt"])
     return resizer(members, found) if resizer else members, found
 

@@ -44,6 +44,8 @@ class Resizer:
     def __init__(
         self, collection: Collection, buckets: Buckets, quality: int, copied: frozenset[str]
     ) -> None:
+        if collection.video:
+            raise ShardpipeError("--resize is for pictures. Clips are packed as they are.")
         self._grouping, self._quality, self._copied = grouping_of(buckets), quality, copied
         self._masks, self._yolo = collection.masks, collection.yolo
         pictures = set(filter(is_spatial, collection.extensions))

@@ -17,6 +17,7 @@ class SourceOptions(NamedTuple):
     """The flags that say how to read the source, under their own names."""
 
     allow_splits: bool
+    video: bool
     yolo: bool
     images: Path | None
     mask: list[str]
@@ -52,6 +53,7 @@ class Collection:
     extensions: list[str] = field(default_factory=list)  # of all members
     masks: set[str] = field(default_factory=set)  # the extensions whose values must stay intact
     yolo: bool = False  # whether text of any extension may be YOLO labels
+    video: bool = False  # whether clips are checked, and indexed for a `Video` field
     together: Callable[[str, str], bool] = lambda first, second: False  # in any one sample
     needed: set[Path] = field(default_factory=set)  # files that it reads, and which must stay
 

@@ -16,7 +16,7 @@ from shardpipe.packing.sample import Members
 
 
 def write_shards(
-    samples: Iterable[tuple[str, Members]], folder: Path, split: str, limit: int
+    samples: Iterable[tuple[str, Members]], folder: Path, split: str, limit: int, video: bool
 ) -> Iterator[tuple[str, ShardScan]]:
     """Each shard's name and index. Only a sample over `limit` bytes makes a shard over it."""
     sized = ((key, members, _tar_bytes(key, members)) for key, members in samples)
@@ -32,7 +32,8 @@ def write_shards(
                     sample, used = next(sized, None), used + size
             file.flush()
             os.fsync(file.fileno())
-        part = scan(name + UNFINISHED, ScanOptions())  # now, while the page cache still holds it
+        # Now, while the page cache still holds it.
+        part = scan(name + UNFINISHED, ScanOptions(video=video))
         if part.faults:
             raise ShardpipeError(describe(name, *part.faults[0]))
         yield name, part

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from shardpipe.errors import ShardpipeError, printable
+from shardpipe.manifest.clips import has_clips
 from shardpipe.manifest.location import is_manifest
 from shardpipe.manifest.read import Manifest
 from shardpipe.packing.coco import picture_folder, read_coco
@@ -42,7 +43,8 @@ def collect(location: str, output: Path, options: SourceOptions) -> Collection:
     _refuse_flags(
         options, "a manifest", "caption_column", "picture_column", "metadata", "images", "pair"
     )
-    collection = collect_manifest(Manifest(location))
+    collection = collect_manifest(manifest := Manifest(location))
+    collection.video = options.video or has_clips(manifest)
     collection.declare_masks(options.mask)
     collection.yolo = options.yolo
     if is_json:

@@ -3,7 +3,7 @@
 import posixpath
 from typing import NamedTuple
 
-from shardpipe.codecs.table import CODECS, codec_for
+from shardpipe.codecs.table import CLIP_SUFFIXES, CODECS, codec_for
 
 
 class Format(NamedTuple):
@@ -33,10 +33,11 @@ _PARQUET = Format(
     "Save the rows as metadata.jsonl, with a column file_name, and any pictures in them as files.",
 )
 _ARCHIVE = Format("a {} archive", "{} archives", "Unpack first, and pack the folder.")
+_CLIP = Format("a video", "videos", "Pack the folder with --video.")
 _VIDEO = Format(
-    "a video",
-    "videos",
-    "Save frames as pictures, or put whole videos in a tar and run `shardpipe index`.",
+    "a video in {} format",
+    "videos in {} format",
+    "Convert to MP4 first, which `ffmpeg -i IN -c copy OUT.mp4` mostly does with no loss.",
 )
 _FOREIGN = Format(
     "a picture in {} format", "pictures in {} format", "Convert to JPEG or PNG first."
@@ -51,7 +52,8 @@ _FORMATS = {
         PICTURE: CODECS[codec_for("jpg")],
         _PARQUET: "parquet feather",
         _ARCHIVE: "zip 7z rar",
-        _VIDEO: "mp4 m4v mov avi mkv webm mpg mpeg wmv flv",
+        _CLIP: " ".join(CLIP_SUFFIXES),
+        _VIDEO: "avi mpg mpeg wmv flv",
         _FOREIGN: "heic heif jxl jp2 svg psd exr hdr tga dcm nii dng cr2 cr3 nef arw raf orf rw2",
         _RECORDS: "arrow tfrecord tfrecords h5 hdf5 mdb lmdb mds rec beton",
     }.items()
@@ -65,5 +67,5 @@ def format_of(name: str) -> Format | None:
     stem, extension = posixpath.splitext(name.lower())
     if extension in _COMPRESSIONS:
         inner = format_of(stem)
-        return None if inner == PICTURE else inner
+        return None if inner in (PICTURE, _CLIP) else inner
     return _FORMATS.get(extension[1:])

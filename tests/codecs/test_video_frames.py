@@ -1,16 +1,18 @@
 """A row's frames are those of a plain decoding from the start, chosen by their timestamps."""
 
 import random
+import sys
 from fractions import Fraction
 from functools import cache
 
 import numpy as np
+import psutil
 import pytest
 from support import SHARED, needs_shared
 from support.clips import numbered_clip, numbers_in, plainly_decoded, remuxed
 
 from shardpipe.codecs.base import Context
-from shardpipe.codecs.video import VideoCodec, frames
+from shardpipe.codecs.video import VideoCodec, fit, frames
 from shardpipe.codecs.video.clip import open_clip
 from shardpipe.codecs.video.timing import choose_frames, clip_columns, clip_shape, most_frames
 
@@ -118,6 +120,19 @@ def test_frames_that_no_wanted_one_needs_are_not_decoded(monkeypatch):
         list(frames.decode_frames(clip, [11, 35]))
     numbers = {frame.pts for frame in seen}
     assert numbers < {*range(12), *range(24, 36)} and len(numbers) <= 16
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a thread has no lasting ID")
+@pytest.mark.parametrize("kind", ["h264", "h265, open GOP", "vp9", "av1"])
+def test_ffmpeg_starts_no_thread_that_a_forked_child_would_wait_for(kind, monkeypatch):
+    def threads():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    clip, seen = clip_of(kind), []
+    monkeypatch.setattr(fit, "fit_pixels", lambda *_: seen.append(threads() - before))
+    before = threads()
+    VideoCodec().decode(clip, Context(frames=2))
+    assert seen == [set(), set()]
 
 
 @pytest.mark.parametrize("format", ["mp4", "matroska"])

@@ -32,23 +32,15 @@ _PICTURES = PictureCodec()
 class VideoCodec(Codec):
     """Some frames of a clip, as upright RGB: `uint8[3, time, height, width]`, and their times.
 
-    The channels are last in memory.
-
-    Args:
-        fps: None takes consecutive frames.
-        still: Whether the bytes are a picture, which is one frame.
-        planned: Whether the plan has gone by this member's length. It is then too short only in a
-            filler for which nothing longer was sound, and holds its last frame.
+    The channels are last in memory. With `still`, the bytes are a picture, which is one frame.
     """
 
     name = "video"
     has_shape = spatial = stacks = True
     imports = ("shardpipe.codecs.video.fit",)
 
-    def __init__(
-        self, fps: float | None = None, still: bool = False, planned: bool = False
-    ) -> None:
-        self._fps, self._still, self._planned = fps, still, planned
+    def __init__(self, fps: float | None = None, still: bool = False) -> None:
+        self._fps, self._still = fps, still
 
     def probe(self, data: bytes) -> Shape:
         if self._still:
@@ -107,7 +99,7 @@ class VideoCodec(Codec):
     def _decode_still(
         self, data: bytes, context: Context
     ) -> tuple[NDArray[np.uint8], NDArray[Any]]:
-        count, out = self._count(1, context), context.out
+        count, out = context.frames or 1, context.out
         picture = _PICTURES.decode(data, context._replace(out=None if out is None else out[0]))
         if out is None:
             out = picture.transpose(1, 2, 0)[None].repeat(count, axis=0)
@@ -115,8 +107,7 @@ class VideoCodec(Codec):
         return out, np.zeros(count)
 
     def _choose(self, clip: "Clip", context: Context, size: Size) -> Ints:
-        most = int(most_frames(np.array([clip.shape]), self._fps)[0])
-        count = self._count(most, context)
+        count = context.frames or int(most_frames(np.array([clip.shape]), self._fps)[0])
         if (total := count * size[0] * size[1] * 3) > MAX_CLIP_BYTES:
             raise ValueError(
                 f"{count:,} frames of {size[1]}x{size[0]} are {total:,} bytes, past the limit of "
@@ -125,17 +116,7 @@ class VideoCodec(Codec):
             )
         # Not `Random(seed)`, whose numbers the sample's transform gets.
         place = random.Random(f"start {context.seed}").random() if context.training else None
-        numbers = choose_frames(clip.shape, clip.times, self._fps, min(count, most), place)
-        return np.pad(numbers, (0, count - len(numbers)), "edge")
-
-    def _count(self, most: int, context: Context) -> int:
-        """The frames of a row whose member can fill `most`."""
-        if (count := context.frames or most) > most and not self._planned:
-            raise ValueError(
-                f"it fills {most:,} frame(s), and its batch has {count:,}: a second Video must be "
-                "as long as the first"
-            )
-        return count
+        return choose_frames(clip.shape, clip.times, self._fps, count, place, context.start)
 
 
 def import_pyav(*modules: str) -> None:

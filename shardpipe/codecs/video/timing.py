@@ -53,31 +53,44 @@ def most_frames(sides: NDArray[Any], fps: float | None) -> Ints:
 
 
 def choose_frames(
-    shape: Shape, times: Floats, fps: float | None, count: int, place: float | None
+    shape: Shape,
+    times: Floats,
+    fps: float | None,
+    count: int,
+    place: float | None,
+    start: float | None = None,
 ) -> Ints:
-    """The numbers of a row's frames, in order. One repeats where the clip is slower than `fps`.
+    """The numbers of a row's frames, in order.
+
+    One repeats where the clip is slower than `fps`. So does the last if the clip ends too soon, as
+    one may that follows another, or that is a filler because no longer one is sound.
 
     Args:
         shape: The clip's.
         times: Of all its frames, in seconds from the first.
         fps: None takes consecutive frames.
-        count: No more than the clip can fill.
+        count: The frames of the row.
         place: Which of the frames that leave enough room is the first, from 0 up to 1. None takes
             the middle of the clip.
+        start: When the row begins, if another clip has decided that.
     """
-    if fps is None:
-        room = len(times) - count
-        first = room // 2 if place is None else int(place * (room + 1))
-        return np.arange(first, first + count)
     seconds = shape[3] / shape[4]
     slack = _slack(seconds, len(times))
-    starts = times[_moments(seconds - times, slack, fps) >= count]
-    start = starts[int(place * len(starts))] if place is not None else _middle(starts, slack)
-    return np.asarray(times.searchsorted(start + np.arange(count) / fps + slack, "right") - 1)
 
+    def on_show(moments: Any) -> Any:
+        return times.searchsorted(moments + slack, "right") - 1
 
-def _middle(times: Floats, slack: float) -> float:
-    return float(times[times.searchsorted(times[-1] / 2 + slack, "right") - 1])
+    if start is not None:
+        first = on_show(start)
+    elif fps is None:
+        last = max(0, len(times) - count)
+        first = last // 2 if place is None else int(place * (last + 1))
+    else:
+        last = max(0, int((_moments(seconds - times, slack, fps) >= count).sum()) - 1)
+        first = min(last, on_show(times[last] / 2)) if place is None else int(place * (last + 1))
+    if fps is None:
+        return np.asarray(np.minimum(first + np.arange(count), len(times) - 1))
+    return np.asarray(on_show((times[first] if start is None else start) + np.arange(count) / fps))
 
 
 def _moments(seconds: Any, slack: Any, fps: float) -> Ints:

@@ -1,0 +1,116 @@
+"""`index`, `verify`, `pack`, `bench` and `demo` on clips."""
+
+import json
+import sys
+
+import pytest
+from support import picture, run, shardpipe, write_tar
+from support.clips import numbered_clip, numbers_in, remuxed, scrambled
+from support.commands import command, printed, refusal, result, unpacked, write_folder
+
+import shardpipe as sp
+from shardpipe.inspection.stages import stage_times
+
+SHORT, LONG = numbered_clip(12), numbered_clip(40, (48, 32), 30)
+
+
+def test_index_opens_clips_only_when_asked_and_keeps_the_dataset_the_same(tmp_path):
+    tar = write_tar(tmp_path / "a.tar", {"a.mp4": SHORT, "b.mp4": LONG, "c.MKV": SHORT})
+    assert "a Video field needs --video" in printed("index", tar, "-o", tmp_path / "a.json")
+    said = printed("index", tar, "-o", tmp_path / "b.json", "--video")
+    assert "12 to 40 frames, 24 to 30 fps, 0.5 to 1.33 seconds" in said
+    assert "all 48x32; 12 frames, 24 fps, 0.5 seconds" in said
+    first, second = (json.loads((tmp_path / f"{name}.json").read_text()) for name in "ab")
+    assert first["dataset"] == second["dataset"]
+
+
+def test_a_clip_that_is_cut_short_is_a_fault_like_any_other(tmp_path):
+    tar = write_tar(tmp_path / "a.tar", {"a.mp4": SHORT, "b.mp4": LONG[:-50]})
+    words = "index", tar, "-o", tmp_path / "a.json"
+    assert "2 samples" in printed(*words)
+    status, _, error = command(*words, "--video")
+    assert status == 1 and 'sample "b": .mp4: the clip is cut short' in error
+    assert "1 fault(s) skipped" in printed(*words, "--video", "--skip-bad")
+
+
+def test_pyav_is_needed_only_for_video_and_the_message_names_the_extra(tmp_path):
+    tar = write_tar(tmp_path / "a.tar", {"a.mp4": SHORT})
+    code = (
+        "import sys; from shardpipe.cli import main\n"
+        "main([*sys.argv[1:], '--video']); print('torch' in sys.modules)\n"
+        "sys.modules['av'] = None; print(main(sys.argv[1:]), main([*sys.argv[1:], '--video']))"
+    )
+    done = run(sys.executable, "-c", code, "index", tar, "-o", tmp_path / "a.json")
+    assert "\nFalse\n" in done.stdout and done.stdout.endswith("0 1\n")
+    assert done.stderr == "error: Video needs PyAV: pip install 'shardpipe[video]'\n"
+
+
+def test_verify_decodes_the_clips_of_a_manifest_that_has_them(tmp_path):
+    tar = write_tar(tmp_path / "a.tar", {"a.mp4": SHORT, "b.mp4": scrambled(LONG)})
+    plain = sp.build_manifest(tar, tmp_path / "a.json")
+    assert "shardpipe index --video" in printed("verify", plain, "--decode")
+    manifest = sp.build_manifest(tar, tmp_path / "b.json", video=True)
+    assert result("verify", manifest)["ok"]
+    status, out, _ = command("verify", manifest, "--decode", "--json")
+    (fault,) = json.loads(out)["faults"]
+    assert (status, fault["key"]) == (1, "b") and "the clip is damaged" in fault["cause"]
+
+
+@pytest.mark.parametrize(
+    "captions",
+    [
+        {"a.txt": "short", "b c.MKV.txt": "long"},
+        {"metadata.csv": "file_name,text\na.mp4,short\nb c.MKV,long\n"},
+    ],
+)
+def test_pack_takes_a_folder_of_clips_with_captions(tmp_path, captions):
+    clips = {"a.mp4": SHORT, "b c.MKV": remuxed(LONG, "matroska")}
+    folder, manifest = (
+        write_folder(tmp_path / "in", clips | captions),
+        tmp_path / "out/manifest.json",
+    )
+    report = result("pack", folder, "-o", tmp_path / "out")
+    assert not report["advice"] and not report["ignored"]
+    assert unpacked(tmp_path / "out")["a"]["mp4"] == SHORT
+    printed("pack", manifest, "-o", tmp_path / "again")
+    for source in manifest, tmp_path / "again/manifest.json":
+        batches = sp.ValStream(source, batch_size=1, **eval(f"dict({report['read_with']})"))
+        found = {batch["caption"][0]: numbers_in(batch["video"][0]) for batch in batches}
+        assert found == {"short": list(range(12)), "long": list(range(40))}
+
+
+def test_pack_takes_clips_beside_pictures_only_when_asked(tmp_path):
+    folder = write_folder(tmp_path / "in", {"a.jpg": picture(8, 8), "b.mp4": SHORT, "c.avi": "x"})
+    report = result("pack", folder, "-o", tmp_path / "pictures")
+    assert list(unpacked(tmp_path / "pictures")) == ["a"] and "--video" in report["advice"][0]
+    report = result("pack", folder, "-o", tmp_path / "both", "--video")
+    assert list(unpacked(tmp_path / "both")) == ["a", "b"]
+    assert report["read_with"] == 'fields={"video": sp.Video("mp4;jpg")}'
+    assert "Convert to MP4" in report["advice"][0]
+
+
+def test_pack_refuses_a_damaged_clip_and_what_is_for_pictures(tmp_path):
+    folder = write_folder(tmp_path / "in", {"a.mp4": SHORT, "b.mp4": LONG[:-50]})
+    words = "pack", folder, "-o", tmp_path / "out"
+    assert "b.mp4: its .mp4: the clip is cut short" in refusal(*words)
+    assert "--resize is for pictures" in refusal(*words, "--resize", "256")
+    assert "are for pictures" in refusal(*words, "--pair", "depth")
+    assert result(*words, "--skip-bad")["splits"]["train"]["samples"] == 1
+
+
+def test_bench_times_the_frames_that_a_row_gets(tmp_path, monkeypatch):
+    from shardpipe.codecs.video import frames
+
+    real, wanted = frames._runs, set()
+    monkeypatch.setattr(frames, "_runs", lambda c, w: wanted.add(len(w)) or real(c, w))
+    tar = write_tar(tmp_path / "a.tar", {f"{n}.mp4": LONG for n in range(4)})
+    buckets, fields = sp.Buckets(["16x16"], frames=[5]), {"video": sp.Video("mp4")}
+    options = {"batch_size": 4, "buckets": buckets, "fields": fields}
+    times = stage_times(lambda **more: sp.TrainStream(tar, **options | more), 0.01)
+    assert wanted == {5} and times["decoding"] > 0
+
+
+def test_the_demo_trains_on_drawn_clips():
+    done = shardpipe("demo", "--video")
+    assert done.stdout.count("in 6 shape(s), 64 samples seen, 64 distinct") == 3
+    assert done.stdout.endswith("The two batches are the same.\n") and done.stderr == ""
