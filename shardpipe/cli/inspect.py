@@ -6,6 +6,8 @@ examples:
   shardpipe inspect train.json --buckets 512 --batch-size 32 --world-size 8 --html report.html
   shardpipe inspect train.json --buckets 512 --batch-size 32 --world-size 8 --step 4120
   shardpipe inspect train.json --buckets 640 --crop letterbox --html report.html
+  shardpipe inspect clips.json --buckets 256 --frames 17,33 --fps 16 --batch-size 256x17:8,256x33:4
+  shardpipe inspect text.json --by npy --edges 128,256,512,1024 --budget 8192
 """
 
 import argparse
@@ -13,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from shardpipe.cli import inspect_text
+from shardpipe.cli.buckets import parse_batch_size
 from shardpipe.cli.common import add_json_flag, at_least, progress, show
 from shardpipe.cli.source import add_source_arguments, source_arguments
 from shardpipe.errors import ShardpipeError, log, printable
@@ -24,16 +27,22 @@ from shardpipe.storage.cache.folder import replacing
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
-    add = parser.add_argument_group("the run, as in TrainStream").add_argument
+    group = parser.add_argument_group("the run, as in TrainStream")
+    add = group.add_mutually_exclusive_group().add_argument
     add(
         "--batch-size",
-        type=_batch_size,
+        type=parse_batch_size,
         default=32,
         metavar="N",
-        help="on one rank (default: 32); for each tier: 256:64,512:16",
+        help="on one rank (default: 32); for each tier: 256:64,512:16; with frames: "
+        "256x1:64,256x17:8",
     )
+    add("--budget", type=at_least(1), metavar="N", help="with --edges: batches of N // edge rows")
+    add = group.add_argument
     add("--world-size", type=at_least(1), default=1, metavar="N", help="(default: 1)")
-    add("--global-batch-size", type=_batch_size, metavar="N", help="with gradient accumulation")
+    add(
+        "--global-batch-size", type=parse_batch_size, metavar="N", help="with gradient accumulation"
+    )
     add("--seed", type=int, default=0, metavar="N", help="(default: 0)")
     add("--shuffle", choices=("blocks", "full"), help="(default: blocks)")
     add("--no-sync-buckets", action="store_true", help="each rank's batch picks its own bucket")
@@ -104,7 +113,7 @@ def _stream_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]
     """Also as code, so that a setting that differs from those of a real run stands out."""
     source, buckets = source_arguments(options)
     given = source | {
-        "batch_size": options.batch_size,
+        "batch_size": _batch_size(options),
         "global_batch_size": options.global_batch_size,
         "seed": options.seed,
         "shuffle": options.shuffle,
@@ -118,8 +127,9 @@ def _stream_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]
     return arguments, f"TrainStream({code}) on {counted(options.world_size, 'rank')}"
 
 
-def _batch_size(text: str) -> int | dict[int, int]:
-    if ":" not in text:
-        return at_least(1)(text)
-    pairs = (part.partition(":") for part in text.strip(", ").split(","))
-    return {at_least(1)(tier): at_least(1)(size) for tier, _, size in pairs}
+def _batch_size(options: argparse.Namespace) -> Any:
+    if options.budget is None:
+        return options.batch_size
+    if not options.edges or min(options.edges) <= 0 or max(options.edges) > options.budget:
+        raise ShardpipeError("--budget needs --edges, each above 0 and at most the budget.")
+    return {edge: int(options.budget // edge) for edge in sorted(options.edges)}

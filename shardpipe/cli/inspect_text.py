@@ -7,9 +7,17 @@ from itertools import groupby
 from typing import Any
 
 from shardpipe.cli.common import size, table
-from shardpipe.codecs.table import codec_for
+from shardpipe.codecs.table import indexed_as
 from shardpipe.errors import abridge, describe
-from shardpipe.inspection.wording import MAX_LISTED, bucket_table, counted, fullest, left_out_lines
+from shardpipe.inspection.wording import (
+    MAX_LISTED,
+    bucket_table,
+    counted,
+    frames_table,
+    fullest,
+    left_out_lines,
+    waste_line,
+)
 
 MAX_LISTED_FIELDS = 30
 
@@ -34,6 +42,10 @@ def summary_lines(report: dict[str, Any]) -> Iterator[str]:
     if others := [bucket for bucket in report["buckets"] if bucket not in shown]:
         word = "smaller" if any(bucket["samples"] for bucket in others) else "empty"
         yield f"  {len(others):,} {word} bucket(s): {abridge([b['name'] for b in others], 6)}"
+    if "waste" in report:
+        yield waste_line(report["waste"])
+    if by_frames := frames_table(report):
+        yield from ("", "Frames by ratio", *table(by_frames))
 
     yield ""
     yield from _rank_lines(report)
@@ -120,4 +132,4 @@ def _runs(numbers: list[int]) -> list[str]:
 def _shape(extension: str, shape: list[int] | None) -> str:
     if not shape:
         return ""
-    return codec_for(extension).describe(tuple(shape))
+    return indexed_as(extension, video=True).describe(tuple(shape))

@@ -8,6 +8,7 @@ import numpy as np
 from shardpipe.codecs.table import is_spatial
 from shardpipe.crops import Letterbox, center_crop
 from shardpipe.fields import Boxes, Choices
+from shardpipe.inspection import waste
 from shardpipe.inspection.boxes import PACKED
 from shardpipe.inspection.dry_run import DryRun
 from shardpipe.plan.buckets import Buckets, cropped, resolution_of
@@ -26,7 +27,10 @@ def advice(run: DryRun, report: dict[str, Any]) -> Iterator[str]:
     yield from unmatched([run.selection])
     yield from _backgrounds(run) if run.recipe.fields else _gaps(run)
     yield from stretched(run.selection)
-    yield from batch_sizes.advice(run.plan, run.batch_sizes, run.recipe.crop)
+    if "waste" in report:
+        yield from waste.advice(run, report["waste"])
+    else:
+        yield from batch_sizes.advice(run.plan, run.batch_sizes, run.recipe.crop)
     if fillers > SOME * (used + fillers):
         yield (
             f"{fillers / (used + fillers):.0%} of an epoch's rows are fillers. Mask the loss with "
@@ -34,10 +38,22 @@ def advice(run: DryRun, report: dict[str, Any]) -> Iterator[str]:
         )
     if run.population.buckets and run.crops_picture:
         yield from _fitting(run, run.population.buckets)
-    elif run.shapes == [None] and _stacks_pictures(run):
-        sizes = np.count_nonzero(run.picture_counts())
-        if sizes > 1:
-            yield f"The pictures have {sizes:,} sizes, and will not stack. Pass buckets=512."
+    elif not run.selection.grouping.splits and _stacks_pictures(run):
+        yield from _unstackable(run)
+
+
+def _unstackable(run: DryRun) -> Iterator[str]:
+    grouping, sizes = run.selection.grouping, np.count_nonzero(run.picture_counts())
+    if sizes < 2:
+        return
+    if not grouping.videos:
+        way_out = "Read them as Picture(..., size=224)" if grouping.measured else "Pass buckets=512"
+        yield f"The pictures have {sizes:,} sizes, and will not stack. {way_out}."
+    elif max(run.batch_sizes) > 1:
+        yield (
+            f"The clips have {sizes:,} sizes or lengths, and will not stack. Pass "
+            "buckets=Buckets.for_resolution(256, frames=[17, 33])."
+        )
 
 
 def _gaps(run: DryRun) -> Iterator[str]:
@@ -99,6 +115,7 @@ def _fitting(run: DryRun, buckets: Buckets) -> Iterator[str]:
     areas = run.population.shapes.astype(np.int64).prod(axis=1)
     order = np.argsort(areas)
     median = order[np.searchsorted(np.cumsum(run.population.counts[order]), used / 2)]
+    largest = resolution_of(buckets.tiers[-1])
     typical = "The median picture is {1}x{0}".format(*run.population.shapes[median])
     if (count := np.count_nonzero(fates.enlarged)) > MANY * used:
         way_out = "leave them out with upscale=False"
@@ -109,7 +126,7 @@ def _fitting(run: DryRun, buckets: Buckets) -> Iterator[str]:
             f"add a smaller tier, or {way_out}."
         )
     # `pack --resize` keeps only the centre crop, so any other would change.
-    elif crop is center_crop and areas[median] > 4 * resolution_of(buckets.tiers[-1]) ** 2:
+    elif crop is center_crop and areas[median] > 4 * largest**2 and not buckets.frames:
         yield (
             f"{typical}, over twice a bucket's size. `shardpipe pack --resize` writes a copy that "
             "is smaller and loads faster."

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.codecs.table import codec_for, is_spatial
+from shardpipe.codecs.table import is_spatial
 from shardpipe.crops import CropArgument
 from shardpipe.decode.recipe import Recipe
-from shardpipe.fields import Choices, Fields, Picture
+from shardpipe.fields import Choices, Fields, Picture, has_video
 from shardpipe.geometry import Geometry
 from shardpipe.inspection.losses import enlarged, loss_of, losses
+from shardpipe.inspection.names import bucket_name, bucket_shapes
 from shardpipe.manifest.read import Manifest
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.population import tally
@@ -69,7 +70,7 @@ class DryRun:
             batch_transform=None,
             on_error="raise",
         )
-        self.loss = loss_of(self.recipe.crop)
+        self.loss = None if grouping.measured else loss_of(self.recipe.crop)
         self.refused: list[tuple[str, Ints]] = []  # each reason, with the manifest's numbers
         self.selection = Selection(
             self.manifest, fields, True, grouping, lambda *out: self.refused.append(out)
@@ -139,21 +140,11 @@ class DryRun:
 
     @cached_property
     def shapes(self) -> list[list[int] | None]:
-        """Of each bucket: (height, width) or an array's shape, or None if there are no buckets."""
-        population = self.population
-        if population.buckets:
-            return [list(size) for size in population.buckets.sizes]
-        if not self.selection.grouping.splits:
-            return [None]
-        used = np.flatnonzero(population.counts)
-        firsts = used[np.unique(population.nearest[used], return_index=True)[1]]
-        return [list(self.manifest.shape(number)) for number in firsts]
+        """Of each bucket."""
+        return bucket_shapes(self.population, self.selection)
 
     def bucket_name(self, bucket: int) -> str:
-        shape = self.shapes[bucket]
-        if shape is None:
-            return "all"
-        return codec_for(self.selection.shaped[0]).describe(tuple(shape))
+        return bucket_name(self.selection, int(bucket), self.shapes[bucket])
 
     @cached_property
     def picture(self) -> Choices:
@@ -166,7 +157,7 @@ class DryRun:
     @cached_property
     def crops_picture(self) -> bool:
         """Whether there is a main picture, which gets the stream's crop and flip."""
-        is_picture = any(map(is_spatial, self.selection.shaped))
+        is_picture = any(map(is_spatial, self.selection.shaped)) or has_video(self.recipe.fields)
         return is_picture and not has_only_views(self.recipe.fields)
 
     def picture_counts(self) -> Ints:

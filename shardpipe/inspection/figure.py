@@ -18,7 +18,12 @@ HUE_STEP = 137.5  # degrees from one label's colour to the next, which keeps any
 
 
 def figure(tile: Tile, side: int) -> Element:
-    picture = tag("div.fault", printable(tile.fault)) if tile.fault else _picture(tile, side)
+    if tile.fault:
+        picture = tag("div.fault", printable(tile.fault))
+    elif tile.strip:
+        picture = tag("div.strip", *(_picture(tile, frame.jpeg, side) for frame in tile.strip))
+    else:
+        picture = _picture(tile, tile.jpeg, side)
     key, caption = printable(tile.key), " ".join(tile.caption.split())
     name = printable(tile.name)
     words = tag(
@@ -33,10 +38,10 @@ def figure(tile: Tile, side: int) -> Element:
     return tag("figure", tag("div.well", picture), words)
 
 
-def _picture(tile: Tile, side: int) -> Element:
+def _picture(tile: Tile, jpeg: bytes, side: int) -> Element:
     geometry, canvas = tile.geometry, Canvas(tile.geometry)
     height, width = shown_size(canvas.size, side)
-    source = f"data:image/jpeg;base64,{b64encode(tile.jpeg).decode()}"
+    source = f"data:image/jpeg;base64,{b64encode(jpeg).decode()}"
     style = f"height:{height}px;width:{width}px"
     if geometry.is_padded:
         style += ";background:rgb({:d} {:d} {:d})".format(*geometry.fill)
@@ -81,6 +86,8 @@ def _label(name: str, place: Box) -> Element:
 def _facts(tile: Tile) -> Iterator[str]:
     geometry = tile.geometry
     yield "{1}x{0}".format(*geometry.original)
+    if len(tile.strip) > 1:
+        yield f"{tile.strip[0].seconds:.2f} to {tile.strip[-1].seconds:.2f} s"
     if tile.lost:
         yield f"{tile.lost:.0%} lost"
     if geometry.is_padded:

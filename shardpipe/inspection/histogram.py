@@ -58,7 +58,7 @@ def histogram(
             mark.append(tag("line", x1=at, x2=at, y1=TOP, y2=BOTTOM))
             if all(abs(at - other) >= 13 for other in labelled):  # a line's height
                 turn = f"translate({at + 2} {TOP - 4}) rotate(-60)"
-                mark.append(tag("text", bucket["name"], transform=turn))
+                mark.append(tag("text", "{1}x{0}".format(*bucket["shape"]), transform=turn))
                 labelled.append(at)
             yield mark
 

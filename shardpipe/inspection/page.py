@@ -16,14 +16,17 @@ from shardpipe.inspection.sheets import Tile
 from shardpipe.inspection.wording import (
     bucket_table,
     counted,
+    frames_table,
     fullest,
     left_out_lines,
     left_out_total,
     totals,
+    waste_line,
 )
 
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 TILE, BOXES_TILE = 160, 256  # CSS pixels; the labels of boxes need room
+STRIP_TILE, STRIP_GAP = 132, 2  # so that two strips fit side by side
 
 
 def page(run: DryRun, report: dict[str, Any], sheets: dict[int, list[Tile]]) -> bytes:
@@ -46,6 +49,8 @@ def _body(run: DryRun, report: dict[str, Any], sheets: dict[int, list[Tile]]) ->
         chart = histogram(run.manifest.shape_sides[:, :2], run.picture_counts(), marked, sheets)
         yield tag("h2", "Aspect ratios", tag("small", "pictures, on a square-root scale"))
         yield tag("div.wide", chart)
+    if by_frames := frames_table(report):
+        yield from (tag("h2", "Frames by ratio"), _table(by_frames))
 
     tiles = [tile for sheet in sheets.values() for tile in sheet]
     has_boxes = any(tile.boxes for tile in tiles)
@@ -62,6 +67,8 @@ def _body(run: DryRun, report: dict[str, Any], sheets: dict[int, list[Tile]]) ->
 
     yield tag("h2", "Buckets")
     yield _table(bucket_table(report, fullest(report)))
+    if "waste" in report:
+        yield tag("p", waste_line(report["waste"]))
     yield tag("h2", "Fields")
     yield _table([["field", "samples"], *([e, f"{n:,}"] for e, n in report["fields"].items())])
     yield tag("h2", "Left out")
@@ -79,6 +86,9 @@ def _figures(report: dict[str, Any], loss: Loss | None) -> Element:
         **({f"mean {loss}": f"{total[f'mean_{loss}']:.1%}"} if loss else {}),
         "enlarged": f"{total['enlarged'] / total['samples']:.1%}",
     }
+    if "waste" in report:
+        del figures["enlarged"]
+        figures["waste"] = f"{total['waste']:.1%}"
     return tag("dl.figures", *(tag("div", tag("dt", k), tag("dd", v)) for k, v in figures.items()))
 
 
@@ -89,15 +99,19 @@ def _table(rows: list[list[str]]) -> Element:
 
 
 def _sheet(tiles: list[Tile], has_boxes: bool) -> Element:
-    side = BOXES_TILE if has_boxes else TILE
+    frames = max(1, *(len(tile.strip) for tile in tiles))
+    side = BOXES_TILE if has_boxes else STRIP_TILE if frames > 1 else TILE
     tallest = max(shown_size(Canvas(tile.geometry).size, side)[0] for tile in tiles)
     figures = (figure(tile, side) for tile in tiles)
-    return tag("div.sheet", *figures, style=f"--side:{side}px;--tallest:{tallest}px")
+    width = frames * (side + STRIP_GAP) - STRIP_GAP
+    return tag("div.sheet", *figures, style=f"--side:{width}px;--tallest:{tallest}px")
 
 
 def _legend(epoch: int, tiles: list[Tile]) -> Iterator[str]:
     """A sentence for each kind of mark that the thumbnails have."""
     yield f"Thumbnails show each sample as it comes in epoch {epoch}."
+    if any(len(tile.strip) > 1 for tile in tiles):
+        yield "A clip's strip runs from the first frame that it gets to the last."
     if any(cut_off(tile.geometry) for tile in tiles):
         yield "The darkened part is cut off."
     if any(tile.geometry.is_padded for tile in tiles):

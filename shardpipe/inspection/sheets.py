@@ -6,19 +6,19 @@ from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
-import simplejpeg
 
 from shardpipe.codecs.base import Context
 from shardpipe.codecs.picture.fit import fit_picture
 from shardpipe.codecs.picture.views import Views
 from shardpipe.codecs.table import codec_for, kind_of
-from shardpipe.fields import Field
+from shardpipe.fields import Field, main_video
 from shardpipe.formats.limits import unzipped
 from shardpipe.geometry import Geometry
 from shardpipe.inspection.boxes import BoxFinder, LabelledBox
 from shardpipe.inspection.canvas import shown_size
 from shardpipe.inspection.dry_run import DryRun
 from shardpipe.inspection.losses import cut_off
+from shardpipe.inspection.strips import Frame, as_jpeg, strip
 from shardpipe.machine import default_threads
 from shardpipe.manifest.packed import NAME
 from shardpipe.plan.draws import Ints, draws
@@ -37,6 +37,7 @@ class Tile(NamedTuple):
     enlarged: bool
     moved: bool
     jpeg: bytes = b""
+    strip: Sequence[Frame] = ()  # in its place, for a clip
     caption: str = ""
     name: str = ""  # that `pack` kept
     fault: str = ""
@@ -96,6 +97,8 @@ class _TileMaker:
             if NAME in dict(filter(None, self._row.members.values())):
                 tile = tile._replace(name=self._read(NAME).decode(errors="replace")[:MAX_CAPTION])
             tile = tile._replace(caption=next(self._captions(), "")[:MAX_CAPTION])
+            if video := main_video(self._run.recipe.fields):
+                return self._with_boxes(tile._replace(strip=self._strip(video, tile.geometry)))
             return self._with_boxes(tile._replace(jpeg=self._thumbnail(tile.geometry)))
         except ValueError as error:
             return tile._replace(fault=str(error))
@@ -152,11 +155,14 @@ class _TileMaker:
             raise ValueError("it has no picture")
         small = shown_size(size, BOXES_SIDE if self._finder.fields else SIDE)
         whole = Geometry.whole(size, small, geometry.flipped)
-        pixels = fit_picture(self._read(extension), Context(whole, geometry.flipped))
-        jpeg: bytes = simplejpeg.encode_jpeg(
-            np.ascontiguousarray(pixels), 80, colorsubsampling="420"
-        )
-        return jpeg
+        return as_jpeg(fit_picture(self._read(extension), Context(whole, geometry.flipped)))
+
+    def _strip(self, name: str, geometry: Geometry) -> list[Frame]:
+        run, member = self._run, self._row.members[name]
+        assert member  # a sample that lacks it is left out
+        frames = run.selection.grouping.bucket(int(run.fates.bucket[self._sample])).frames
+        codec = run.recipe.codec(name, member[0])
+        return strip(codec, self._read(member[0]), geometry, frames, self._row.seed)
 
     def _with_boxes(self, tile: Tile) -> Tile:
         found: list[list[LabelledBox]] = []  # for each field that can be read

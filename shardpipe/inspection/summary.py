@@ -7,6 +7,7 @@ import numpy as np
 from shardpipe.inspection.advice import advice
 from shardpipe.inspection.dry_run import DryRun
 from shardpipe.inspection.lookup import samples_by_shard
+from shardpipe.inspection.waste import waste
 from shardpipe.plan.population import CHUNK, tally
 
 MAX_WALKED_ROWS = 1 << 19  # to see which shards the ranks read; the rest needs no walk
@@ -16,7 +17,7 @@ def summary(run: DryRun) -> dict[str, Any]:
     manifest, buckets = run.manifest, _buckets(run)
     rows = max(run.plan.step_size.sizes) * run.plan.step_size.lanes
     steps = run.epoch_steps()[: max(1, MAX_WALKED_ROWS // max(rows, 64))]
-    report = {
+    report: dict[str, Any] = {
         "samples": len(manifest),
         "samples_used": len(run.population),
         "shards": [shard.url for shard in manifest.shards],
@@ -39,12 +40,15 @@ def summary(run: DryRun) -> dict[str, Any]:
             "shards": [np.flatnonzero(row).tolist() for row in samples_by_shard(run, steps)],
         },
     }
+    if run.population.edges:
+        report["waste"] = waste(run, buckets)
     return {**report, "advice": list(advice(run, report))}
 
 
 def _buckets(run: DryRun) -> list[dict[str, Any]]:
     fates, sizes, batch = run.fates, run.borders.sizes, run.borders.batch
     count, buckets = len(sizes), run.population.buckets
+    tiers = buckets.tiers if buckets else run.population.edges
     lost, worst = np.zeros(count), np.zeros(count, np.float32)
     for start in range(0, len(fates.bucket), CHUNK):
         bucket, loss = fates.bucket[start : start + CHUNK], fates.loss[start : start + CHUNK]
@@ -73,7 +77,8 @@ def _buckets(run: DryRun) -> list[dict[str, Any]]:
             "number": number,
             "name": run.bucket_name(number),
             "shape": run.shapes[number],
-            "tier": buckets.tiers[number] if buckets else None,
+            "tier": tiers[number] if tiers else None,
+            **({"frames": buckets.frames[number]} if buckets and buckets.frames else {}),
             **{name: column[number].item() for name, column in columns.items()},
         }
         for number in range(count)

@@ -1,5 +1,6 @@
 """The parts of a summary that the terminal and the page both show."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ _COLUMNS = {
     "worst_padding": "{:.1%}",
     "enlarged": "{:,}",
     "moved": "{:,}",
+    "waste": "{:.1%}",
 }
 
 
@@ -44,7 +46,7 @@ def totals(report: dict[str, Any]) -> dict[str, Any]:
             total[name] = sum(bucket[name] * bucket["share"] for bucket in buckets)
         else:
             total[name] = (max if name.startswith("worst_") else sum)(b[name] for b in buckets)
-    return total
+    return total | ({"waste": report["waste"]["total"]} if "waste" in report else {})
 
 
 def bucket_table(report: dict[str, Any], buckets: list[dict[str, Any]]) -> list[list[str]]:
@@ -53,8 +55,31 @@ def bucket_table(report: dict[str, Any], buckets: list[dict[str, Any]]) -> list[
     forms = {"name": "{}", **({"tier": "{}"} if len(tiers) > 1 else {})}
     forms |= {name: form for name, form in _COLUMNS.items() if name in report["buckets"][0]}
     names = list(forms)[: 4 if tiers == {None} else None]
+    if "waste" in report:
+        names = [name for name in names if name not in ("tier", "enlarged")]
     rows = [[forms[name].format(row[name]) for name in names] for row in (*buckets, totals(report))]
     return [["bucket", *(name.replace("_", " ") for name in names[1:])], *rows]
+
+
+def frames_table(report: dict[str, Any]) -> list[list[str]]:
+    """The samples of each size, from tallest to widest, by frame count. Empty with no frames."""
+    buckets = [bucket for bucket in report["buckets"] if bucket["samples"] and "frames" in bucket]
+    counts = sorted({bucket["frames"] for bucket in buckets})
+    cells: defaultdict[tuple[int, int], Counter[int]] = defaultdict(Counter)
+    for bucket in sorted(buckets, key=lambda b: (b["shape"][1] / b["shape"][0], b["shape"])):
+        cells[bucket["shape"][0], bucket["shape"][1]][bucket["frames"]] += bucket["samples"]
+    rows = [(f"{w}x{h}", f"{w / h:.2f}", own) for (h, w), own in cells.items()]
+    rows.append(("total", "", sum(cells.values(), Counter[int]())))
+    head = ["size", "ratio", *(counted(count, "frame") for count in counts)]
+    body = ([size, ratio, *(f"{own[n]:,}" for n in counts)] for size, ratio, own in rows)
+    return [head, *body] if buckets else []
+
+
+def waste_line(waste: dict[str, float]) -> str:
+    return (
+        f"With each row as long as its edge, {waste['total']:.1%} is waste: "
+        f"{waste['padding']:.1%} from the edges, {waste['remainders']:.1%} from whole batches."
+    )
 
 
 def fullest(report: dict[str, Any], most: int = 100) -> list[dict[str, Any]]:
