@@ -96,6 +96,8 @@ def _by_codec(name: str, values: list[Any], rows: list[Row], recipe: Recipe) -> 
         odd = rows[error.row]
         shape, first = tuple(values[error.row].shape), tuple(values[0].shape)
         way_out = "Pass buckets=512, or another resolution, and keep one size a batch in any"
+        if recipe.measured:
+            way_out = "Give it one size, with Picture(..., size=224) or in a"
         if shape[1:] == first[1:]:
             way_out = "Store them all with the same channels, or make those agree in a"
         elif len(shape) == len(first) == 4:  # clips

@@ -72,13 +72,13 @@ def any_sample(population: Population, bucket: int, key: int, turn: int = 0) -> 
 
     A row comes to another stored shape only when no sample of its own is sound. All rows of its
     batch then come to the same one, so they still stack, and each begins `turn` samples into it.
-    Clips that are too short for the bucket come last.
+    Clips that are too short for the bucket come last, the longest of them first.
     """
     yield from _suitable(population, bucket, key)
     sizes = population.bucket_sizes
     others = np.argsort(-sizes, kind="stable").tolist()
     if population.buckets and (frames := population.buckets.frames):
-        others.sort(key=lambda other: frames[other] < frames[bucket])
+        others.sort(key=lambda other: -min(frames[other], frames[bucket]))
     for other in others:
         samples = _nearest_to(population, other, key)
         passed = list(islice(samples, turn % max(1, int(sizes[other]))))

@@ -73,9 +73,6 @@ class Grouping(ABC):
         """One of a population's."""
         return Bucket(number)
 
-    def target(self, number: int) -> Size | None:
-        return self.bucket(number).target
-
     def refusals(self, shapes: Ints) -> Refusals:
         return {}
 

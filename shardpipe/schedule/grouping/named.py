@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardpipe.codecs.base import Shape
 from shardpipe.codecs.table import codec_for
@@ -53,7 +54,7 @@ class ByName(Ungrouped):
         if not sorted_by:
             raise self.unknown(selection.members)
         for extension in sorted_by[0]:
-            if not codec_for(extension).has_shape and manifest.fields[extension].shape is None:
+            if codec_for(extension).has_tensors and manifest.fields[extension].shape is None:
                 raise ShardpipeError(
                     printable(
                         f'Buckets.by("{name}") needs the shapes of the .{extension} members, and '
@@ -74,8 +75,7 @@ class ByName(Ungrouped):
         )
 
     def _can_measure(self, choices: Choices) -> bool:
-        codecs = list(map(codec_for, choices))
-        return bool(codecs) and all(c.has_shape or c.name in ("npz", "safetensors") for c in codecs)
+        return bool(choices) and all(codec_for(extension).is_probed for extension in choices)
 
 
 class ByLength(ByName):
@@ -99,6 +99,10 @@ class ByLength(ByName):
     def refusals(self, shapes: Ints) -> Refusals:
         reason = f'its "{self.measured}" is past the last edge, {self._edges[-1]:,}'
         return super().refusals(shapes) | {reason: self._numbers(shapes) == len(self._edges)}
+
+    def lengths(self, selection: "Selection") -> NDArray[Any]:
+        """Of each sample of a finished selection."""
+        return np.asarray(selection.manifest.shape_sides[selection.population.shape_of, 0])
 
     def _numbers(self, shapes: Ints) -> Ints:
         return bucket_numbers(self._edges, shapes[:, 1])

@@ -1,0 +1,152 @@
+"""`Buckets.by`: what is measured, what is padded, and what is refused."""
+
+import io
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import webdataset as wds
+from support import picture, valid_keys
+from support.batches import tar_of
+from support.groups import TOKENS, npy, write_tokens
+
+import shardpipe as sp
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def in_stream(tar, buckets, **arguments):
+    return list(sp.ValStream(tar, buckets=buckets, **{"batch_size": 8} | arguments))
+
+
+def in_stage(tar, buckets, **arguments):
+    stage = sp.bucket_batches(buckets, **{"batch_size": 8} | arguments)
+    return list(wds.DataPipeline(wds.SimpleShardList([tar]), sp.read_shards(), stage))
+
+
+@pytest.fixture(params=[in_stream, in_stage])
+def batches(request, tmp_path):
+    """The batches of some samples, by their keys: "02" has the first and the third."""
+
+    def batches(samples, buckets, **arguments):
+        made = request.param(tar_of(tmp_path, samples), buckets, **arguments)
+        return {"".join(valid_keys([batch])): batch for batch in made}
+
+    return batches
+
+
+def npz(**arrays):
+    np.savez_compressed(file := io.BytesIO(), **arrays)
+    return file.getvalue()
+
+
+def tensors(**arrays):
+    return safetensors.numpy.save(arrays)
+
+
+def pad(extension, **settings):
+    return sp.Field(extension, collate="pad", **settings)
+
+
+def test_edges_are_inclusive_and_each_has_its_batch_size(batches):
+    samples = [{"npy": npy(np.ones((n, 2)))} for n in (4, 5, 0, 8, 9, 1, 6)]
+    buckets = sp.Buckets.by("x", np.array([8, 4, 4]))
+    made = batches(samples, buckets, fields={"x": pad("npy")}, batch_size={4: 3, 8: 2})
+    shapes = {keys: tuple(batch["x"].shape) for keys, batch in made.items()}
+    assert shapes == {"025": (3, 4, 2), "13": (2, 8, 2), "6": (1, 8, 2)}
+
+
+def test_only_fields_as_long_as_the_measured_one_are_padded_to_the_edge(batches):
+    samples = [
+        {"npy": npy(np.ones(n)), "labels.npy": npy(np.ones(n)), "json": str([7] * (n - 2))}
+        for n in (3, 5)
+    ]
+    fields = {"x": pad("npy"), "labels": pad("labels.npy"), "words": pad("json")}
+    batch = batches(samples, sp.Buckets.by("x", [16.0]), fields=fields)["01"]
+    assert [batch[name].shape[1] for name in fields] == [16, 16, 3]
+
+
+def test_a_row_that_a_transform_has_lengthened_is_not_cut(batches):
+    def doubled(sample):
+        return sample | {"x": sample["x"].repeat(2)}
+
+    samples, fields = [{"npy": npy(np.ones(n))} for n in (1, 3)], {"x": pad("npy")}
+    batch = batches(samples, sp.Buckets.by("x", [4]), fields=fields, transform=doubled)["01"]
+    assert batch["x"].shape == (2, 6) and batch["x_length"].tolist() == [2, 6]
+
+
+def test_an_optional_field_that_is_lacking_has_no_length(batches):
+    samples = [{"txt": "a"}, {"npy": npy(np.ones(7))}, {"npy": npy(np.ones(2))}]
+    made = batches(samples, sp.Buckets.by("x", [4, 8]), fields={"x": pad("npy", optional=True)})
+    assert made["02"]["x_length"].tolist() == [0, 2] and made["1"]["x"].shape == (1, 8)
+
+
+def test_pictures_come_along_with_their_sizes(batches):
+    samples = [{"npy": npy(np.ones(n)), "jpg": picture(48, 32)} for n in (9, 2, 12)]
+    made = batches(samples, sp.Buckets.by("npy", [4, 16]), flip=True)
+    assert made["02"]["image"].shape == (2, 3, 32, 48)
+    assert made["1"]["original_size"].tolist() == [[32, 48]]
+
+
+@pytest.mark.parametrize(("extension", "save"), [("npz", npz), ("safetensors", tensors)])
+def test_lone_tensors_that_others_wrote_are_grouped_by_shape(batches, extension, save):
+    shapes = [(4, 8, 6), (4, 6, 8), (4, 8, 6), (4, 8)]
+    samples = [{extension: save(z=np.ones(shape)), "jpg": picture(8, 8)} for shape in shapes]
+    samples.append({extension: save(z=np.ones((4, 8)), other=np.ones(1))})
+    fields = {"latent": sp.Field(extension, path="z")}
+    made = batches(samples, sp.Buckets.by("latent"), fields=fields)
+    shapes = {keys: tuple(batch["latent"].shape) for keys, batch in made.items()}
+    assert shapes == {"02": (2, 4, 8, 6), "1": (1, 4, 6, 8), "3": (1, 4, 8)}
+
+
+def test_stored_buckets_still_go_by_the_first_npy(batches):
+    samples = [{"a.npz": npz(z=np.ones(n)), "npy": npy(np.ones(3))} for n in (1, 2)]
+    assert list(batches(samples, "stored")) == ["01"]
+
+
+def test_members_with_no_shape_in_the_index_say_what_to_do(tmp_path):
+    tar = tar_of(tmp_path, [{"npz": npz(a=np.ones(2), b=np.ones(2))}])
+    with pytest.raises(sp.ShardpipeError, match="exactly one tensor, run `shardpipe index` again"):
+        in_stream(tar, sp.Buckets.by("npz"))
+
+
+def test_samples_past_the_last_edge_are_counted(tmp_path):
+    with pytest.warns(UserWarning, match=r'2 of 4 samples.*"tokens1-33".*past the last edge, 32'):
+        sp.TrainStream(write_tokens(tmp_path, [32, 33, 1, 99]), **TOKENS)
+
+
+def test_a_state_knows_the_edges_and_the_field(tmp_path):
+    tar = tar_of(
+        tmp_path, [{"a.npy": npy(np.ones(n)), "b.npy": npy(np.ones(9 - n))} for n in (1, 8)]
+    )
+
+    def stream(*by):
+        return sp.TrainStream(tar, batch_size=1, buckets=sp.Buckets.by(*by))
+
+    state = stream("a.npy", [4, 8]).state_dict()
+    stream("a.npy", [8.0, 4.0]).load_state_dict(state)
+    for other in stream("b.npy", [4, 8]), stream("a.npy", [5, 8]), stream("a.npy"):
+        with pytest.raises(sp.ShardpipeError, match="The state was saved with another"):
+            other.load_state_dict(state)
+
+
+@pytest.mark.parametrize("name", ["token", "txt", "image"])
+def test_a_name_that_has_no_length_is_refused(batches, name):
+    samples = [{"npy": npy(np.ones(2)), "txt": "a", "jpg": picture(8, 8)}]
+    fields = {"tokens": "npy", "txt": "txt", "image": "jpg"}
+    with pytest.raises(sp.ShardpipeError, match=rf'by\("{name}"\) names no'):
+        batches(samples, sp.Buckets.by(name, [4]), fields=fields)
+
+
+@pytest.mark.parametrize(
+    "edges", [[], 64, "64,128", [-1], [float("nan")], [float("inf")], ["64"], range(10**9)]
+)
+def test_bad_edges_are_refused(edges):
+    with pytest.raises(sp.ShardpipeError, match="edges"):
+        sp.Buckets.by("tokens", edges)
+
+
+def test_more_batch_sizes_than_a_state_can_list_are_refused():
+    edges = range(1, 200)
+    with pytest.raises(sp.ShardpipeError, match="at most 128 tiers"):
+        sp.bucket_batches(sp.Buckets.by("npy", edges), {edge: 999 // edge for edge in edges})
