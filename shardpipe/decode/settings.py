@@ -1,5 +1,6 @@
 """The settings that a stream's `decode` and `on_error` take."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -8,8 +9,11 @@ from typing import Literal
 
 import torch
 
+from shardpipe.codecs.picture.fit import MAX_WASTE
+from shardpipe.crops import CenterCrop, RandomResizedCrop
 from shardpipe.decode.device import Device, parse_device
 from shardpipe.errors import ShardpipeError, one_of
+from shardpipe.fields import ParsedFields, Picture
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +24,8 @@ class Decode:
         background: The red, green and blue, each 0 to 255, that show through transparency.
         color_profile: Convert a picture that has an embedded ICC profile to sRGB, as viewers do.
             By default profiles are ignored, as in Pillow and torchvision. Masks never change.
+        cache: Keep each picture's scaled pixels in the stream's disk cache, and decode it only on
+            its first visit. Batches are identical to those without it.
         device: A CUDA device that decodes and fits JPEGs, through torchcodec. Whole batches then
             arrive there. The pixels differ slightly from the CPU's, and there can be no
             `transform`; a `batch_transform` runs in the trainer's thread.
@@ -27,10 +33,12 @@ class Decode:
 
     background: tuple[int, int, int] = (255, 255, 255)
     color_profile: bool = False
+    cache: bool = False
     device: Device | None = None
 
     def __post_init__(self) -> None:
         one_of("color_profile", self.color_profile, True, False)
+        one_of("cache", self.cache, True, False)
         colour = tuple(self.background) if isinstance(self.background, Sequence) else ()
         if len(colour) != 3 or not all(type(c) is int and 0 <= c <= 255 for c in colour):
             raise ShardpipeError(
@@ -39,6 +47,11 @@ class Decode:
         object.__setattr__(self, "background", colour)
         if self.device is not None:
             object.__setattr__(self, "device", parse_device(self.device))
+        if self.gpu and self.cache:
+            raise ShardpipeError(
+                "The cache holds the CPU's pixels, so Decode takes cache=True or a device, not "
+                "both. With the cache, pass device= to the Loader."
+            )
         if self.gpu:
             _check_gpu(self.gpu)
 
@@ -48,12 +61,33 @@ class Decode:
         device = self.device
         return device if isinstance(device, torch.device) and device.type != "cpu" else None
 
+    def check(self, crop: object, fields: ParsedFields, transform: object) -> None:
+        """Say at the start which of a stream's other arguments do not go with these settings."""
+        self.check_transform(transform)
+        crops = {"the stream's": crop}
+        crops |= {f'"{n}"': f.crop for n, f in fields.items() if isinstance(f, Picture)}
+        for owner, own in crops.items():
+            if self.cache and (reason := _why_uncached(own)):
+                warnings.warn(
+                    f"Decode(cache=True) cannot serve {owner} crop, which {reason}. Those pictures "
+                    'are decoded on every visit. crop="random" and flip=True can be served.',
+                    stacklevel=6,
+                )
+
     def check_transform(self, transform: object) -> None:
         if self.gpu and transform:
             raise ShardpipeError(
                 "A transform runs on the CPU, and with Decode(device=) there is no picture yet. "
                 "Use a batch_transform, which gets the batch on the GPU, or Field(decode=function)."
             )
+
+
+def _why_uncached(crop: object) -> str | None:
+    if isinstance(crop, RandomResizedCrop):
+        return "draws a new scale for each visit"
+    if isinstance(crop, CenterCrop) and MAX_WASTE * crop.share**2 < 4 / 3:  # for a usual photo
+        return "keeps too little of a picture for all of it to be scaled"
+    return None
 
 
 def _check_gpu(device: torch.device) -> None:

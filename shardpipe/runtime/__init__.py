@@ -3,6 +3,7 @@
 pipeline    the one way from jobs to batches, for `Loader`, a bare stream and `bucket_batches`
 jobs        where a pipeline's jobs come from; `shards` gives those of a stream
 prefetched  those jobs, read ahead in long ranges from a store or a slow disk
+pixel_cache opens the cache of decoded pictures; `unfetched` keeps those from being fetched
 executors   who makes the batches, by the pipeline's settings
 maker       reads and decodes on threads, in the trainer's process or in a worker's
 bulk        keeps batches of large, undecoded members away from the workers

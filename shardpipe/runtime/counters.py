@@ -19,6 +19,8 @@ class Counters:
     rejected: int = 0  # by the transform
     bytes_read: int = 0
     retries: int = 0
+    cache_hits: int = 0  # pictures that the pixel cache had
+    cache_misses: int = 0
 
     @property
     def samples(self) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
+from shardpipe.decode.cached import PixelCache
 from shardpipe.decode.device import with_index
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError
@@ -37,21 +38,28 @@ class Settings:
 
 
 def new_executor(
-    recipe: Recipe, settings: Settings, reader: Reader
+    recipe: Recipe, settings: Settings, reader: Reader, pixels: PixelCache | None
 ) -> tuple[Executor, Callable[[Any], Any]]:
     """An executor, and what is left to do to each of its batches as that is handed over."""
     if device := _device_of(recipe, settings):
-        return _to_device(device, recipe, settings, reader), pinner(False)
+        return _to_device(device, recipe, settings, reader, pixels), pinner(False)
     pin = pinner(settings.pin_memory)  # a worker's batches are pinned as they arrive, on a thread
-    return _executor(recipe, settings, reader, pin), pinner(False) if settings.workers else pin
+    return _executor(recipe, settings, reader, pixels, pin), pinner(
+        False
+    ) if settings.workers else pin
 
 
 def _executor(
-    recipe: Recipe, settings: Settings, reader: Reader, arrive: Callable[[Any], Any]
+    recipe: Recipe,
+    settings: Settings,
+    reader: Reader,
+    pixels: PixelCache | None,
+    arrive: Callable[[Any], Any],
 ) -> BatchMaker | WorkersOrThreads:
     stock_worker = get_worker_info()
     processes = settings.workers or (stock_worker.num_workers if stock_worker else 1)
-    new_maker = partial(BatchMaker, recipe, reader, settings.threads or default_threads(processes))
+    threads = settings.threads or default_threads(processes)
+    new_maker = partial(BatchMaker, recipe, reader, threads, pixels)
     if not settings.workers:
         return new_maker()
     workers = Workers(
@@ -84,12 +92,16 @@ def _device_of(recipe: Recipe, settings: Settings) -> torch.device | None:
 
 
 def _to_device(
-    device: torch.device, recipe: Recipe, settings: Settings, reader: Reader
+    device: torch.device,
+    recipe: Recipe,
+    settings: Settings,
+    reader: Reader,
+    pixels: PixelCache | None,
 ) -> OnDevice:
     transfer, held_back, on_cpu = transfer_to(device), None, recipe
     if recipe.decode and recipe.decode.gpu:
         recipe.decode.check_transform(recipe.transform)  # it may have been assigned since
         held_back, recipe = recipe.batch_transform, replace(recipe, batch_transform=None)
         on_cpu = replace(recipe, decode=recipe.decode and replace(recipe.decode, device=None))
-    executor = _executor(recipe, settings, reader, transfer.stage)
+    executor = _executor(recipe, settings, reader, pixels, transfer.stage)
     return OnDevice(executor, transfer, BatchMaker(on_cpu, reader, default_threads(1)), held_back)

@@ -35,6 +35,10 @@ class Jobs(ABC):
     def spare_job(self, job: Job, spares: Mapping[int, int]) -> Job:
         """The job that makes the chosen spare of each row."""
 
+    def again(self, job: Job, trust_cache: bool) -> Job:
+        """The job once more, after the pixel cache has lacked a member that was not fetched."""
+        return job
+
     def give_up(self, failure: str) -> None:
         """No spare is sound. If this returns, the batch is left out."""
         raise ShardpipeError(f"{failure} No sound sample was found to take its row.")

@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 from shardpipe.codecs.base import Codec, Context
 from shardpipe.codecs.picture import PictureCodec
 from shardpipe.codecs.table import is_clip, is_spatial
+from shardpipe.decode.cached import Gone, Loaded, PixelCache
 from shardpipe.decode.device import on_cpu
 from shardpipe.decode.draft import BatchResult, Draft, undecoded_batch
 from shardpipe.decode.recipe import Recipe
@@ -16,7 +18,7 @@ from shardpipe.decode.samples import Failed, load_sample
 from shardpipe.runtime.buffers import BufferPool, Bytes
 from shardpipe.schedule.job import Job
 from shardpipe.schedule.layout import MATCH
-from shardpipe.schedule.rows import Rows, Sample
+from shardpipe.schedule.rows import Row, Rows, Sample
 from shardpipe.storage.reader import Reader
 from shardpipe.storage.shard import Extents
 from shardpipe.waiting import Threads, WaitReason
@@ -41,9 +43,11 @@ class BatchMaker:
     Any number of jobs may be under way. Each is finished by calling what `start` returned.
     """
 
-    def __init__(self, recipe: Recipe, reader: Reader, threads: int) -> None:
+    def __init__(
+        self, recipe: Recipe, reader: Reader, threads: int, pixels: PixelCache | None = None
+    ) -> None:
         self._recipe, self._reader, self._threads = recipe, reader, threads
-        self._buffers = BufferPool.private()
+        self._pixels, self._buffers = pixels, BufferPool.private()
         self._decoders = Threads(threads, "shardpipe-decode", _READING)
         self._bulk_reader = Threads(1, "shardpipe-read", _READING)
 
@@ -96,11 +100,17 @@ class BatchMaker:
         ]
 
         def finish() -> BatchResult:
-            loaded = [sample for load in loads for sample in load.result()]
+            loaded = [row for load in loads for row in load.result()]
+            samples = [row.sample for row in loaded if not isinstance(row.sample, Gone)]
+            if len(samples) < count:
+                return BatchResult(Gone())
             columns = {
                 name: codec.view(buffer) for name, (codec, buffer) in outputs.result().items()
             }
-            return (draft or Draft(job, self._recipe, columns)).add(job, loaded)
+            result = (draft or Draft(job, self._recipe, columns)).add(job, samples)
+            valid = list(compress(loaded, job.valid))
+            hits, misses = sum(row.hits for row in valid), sum(row.misses for row in valid)
+            return result._replace(cache_hits=hits, cache_misses=misses)
 
         return finish
 
@@ -129,16 +139,23 @@ class BatchMaker:
         extensions = (set(column.extensions) for column in rows.columns.values())
         return sum(any(e and (is_spatial(e) or is_clip(e)) for e in own) for own in extensions)
 
-    def _load(
-        self, job: Job, outputs: Future[dict[str, _Output]], numbers: range
-    ) -> list[Sample | Failed]:
-        columns, loaded = outputs.result(), []
-        decode = _leave_encoded if self._recipe.decode and self._recipe.decode.gpu else _decode
-        for number in numbers:
-            outs = {name: output.buffer[number] for name, output in columns.items()}
-            row, recipe, reader = job.rows[number], self._recipe, self._reader
-            loaded.append(load_sample(row, job.target, outs, recipe, reader, decode, job.frames))
-        return loaded
+    def _load(self, job: Job, outputs: Future[dict[str, _Output]], numbers: range) -> list[Loaded]:
+        columns = outputs.result().items()
+        return [
+            self._row(job, job.rows[n], {name: output.buffer[n] for name, output in columns})
+            for n in numbers
+        ]
+
+    def _row(self, job: Job, row: Row, outs: dict[str, Bytes]) -> Loaded:
+        recipe, reader = self._recipe, self._reader
+        decode = _leave_encoded if recipe.decode and recipe.decode.gpu else _decode
+
+        def load(row: Row) -> Sample | Failed:
+            return load_sample(row, job.target, outs, recipe, reader, decode, job.frames)
+
+        if self._pixels:
+            return self._pixels.load(row, job.target, outs, reader, load)
+        return Loaded(load(row))
 
 
 def _decode(codec: Codec, data: bytes, context: Context) -> Any:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from shardpipe.codecs.picture.gpu import Undecodable
+from shardpipe.decode.cached import Gone
 from shardpipe.decode.draft import BatchResult
 from shardpipe.decode.seeding import borrowed_generators
 from shardpipe.decode.transforms import transform_batch
@@ -76,15 +77,16 @@ class OnDevice:
 
     def _finish(self, upload: _Upload) -> BatchResult:
         """The upload is of the oldest job, of spares for it, or of its remaking."""
-        if self._coming and self._coming[0] is upload:
-            self._oldest = self._coming.popleft().job
+        if upload in self._coming:
+            self._coming.remove(upload)
+            self._oldest = upload.job
         job = self._oldest
         try:
             result = self._begin(upload).result()
         except Undecodable as error:
             self._warn(job, error)
             raise Remake(self._start_on_cpu) from None
-        if result.failures:
+        if not _is_complete(result):
             return result
         if self._coming:
             self._begin(self._coming[0])
@@ -117,4 +119,8 @@ class OnDevice:
 
 
 def _send(transfer: Transfer, result: BatchResult) -> BatchResult:
-    return result if result.failures else result._replace(batch=transfer.send(result.batch))
+    return result._replace(batch=transfer.send(result.batch)) if _is_complete(result) else result
+
+
+def _is_complete(result: BatchResult) -> bool:
+    return not (result.failures or isinstance(result.batch, Gone))

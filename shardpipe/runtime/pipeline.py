@@ -8,6 +8,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
+from shardpipe.decode.cached import Gone, PixelCache
 from shardpipe.decode.draft import BatchResult
 from shardpipe.decode.recipe import Recipe
 from shardpipe.runtime.bulk import is_bulk
@@ -15,6 +16,7 @@ from shardpipe.runtime.executors import Executor, Settings, new_executor
 from shardpipe.runtime.jobs import Jobs
 from shardpipe.runtime.maker import Finish
 from shardpipe.runtime.on_device import OnDevice, Remake
+from shardpipe.runtime.pixel_cache import pixel_cache
 from shardpipe.schedule.job import Job
 from shardpipe.storage.reader import Reader
 from shardpipe.waiting import WaitReason, Watch
@@ -38,10 +40,13 @@ class Pipeline:
     batch, and can be started again with the same workers.
     """
 
-    def __init__(self, recipe: Recipe, settings: Settings, reader: Reader) -> None:
+    def __init__(
+        self, recipe: Recipe, settings: Settings, reader: Reader, pixels: PixelCache | None = None
+    ) -> None:
         self.recipe, self.reader, self._timeout = recipe, reader, settings.timeout
+        self.pixels = pixels or pixel_cache(recipe)
         self._ahead = settings.prefetch * max(1, settings.workers)
-        self._executor, self._hand_over = new_executor(recipe, settings, reader)
+        self._executor, self._hand_over = new_executor(recipe, settings, reader, self.pixels)
         self._pid = os.getpid()
         self._running: list[Batches] = []  # one at most, in a list that the finalizer can see
         self.close = weakref.finalize(self, _stop, self._executor, self._running, self._pid)
@@ -103,6 +108,12 @@ class _Run:
     def _completed(self, job: Job, finish: Finish) -> tuple[BatchResult, list[str]]:
         """The job's result, and a line for each valid row that has failed."""
         result = self._finished(job, finish)
+        for trust_cache in True, False:
+            if isinstance(result.batch, Gone):
+                again = self._waited(partial(self._jobs.again, job, trust_cache))
+                result = self._finished(again, self._executor.start(again))
+        self._jobs.counters.cache_hits += result.cache_hits
+        self._jobs.counters.cache_misses += result.cache_misses
         failures = [line for row, line in result.failures.items() if job.valid[row]]
         return self._with_spares(job, result) if result.failures else result, failures
 

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from shardpipe.decode.cached import PixelCache
 from shardpipe.plan.state import Position
 from shardpipe.prefetch.gauge import DiskGauge, is_on_disk
 from shardpipe.prefetch.planner import Members
 from shardpipe.prefetch.prefetcher import Limits, Numbers, Prefetcher, Upcoming
 from shardpipe.runtime.counters import Counters
 from shardpipe.runtime.jobs import ScheduledJobs
+from shardpipe.runtime.unfetched import Unfetched
 from shardpipe.schedule.job import Job
 from shardpipe.schedule.schedule import Schedule
 from shardpipe.storage.local import LocalShards
@@ -77,8 +79,11 @@ class PrefetchedJobs(ScheduledJobs):
         spool: Spool,
         limits: Limits,
         on_short: Callable[[int], None],
+        pixels: PixelCache | None = None,
     ) -> None:
         super().__init__(schedule, positions, counters)
+        # With a stride, other processes finish some of the jobs that come into view here.
+        self._unfetched = pixels and Unfetched(pixels, expects=limits.stride == 1)
         self._ranges, self._stride, self._gauge = ranges, limits.stride, DiskGauge()
         self._new_prefetcher = partial(Prefetcher, ranges.read, spool, limits, on_short)
         self._prefetcher: Prefetcher | None = None
@@ -89,12 +94,17 @@ class PrefetchedJobs(ScheduledJobs):
         return not self._prefetcher or self._prefetcher.ready(self._under_way[0].epoch)
 
     def spare_job(self, job: Job, spares: Mapping[int, int]) -> Job:
-        job = super().spare_job(job, spares)
-        if self._prefetcher and self._ranges.in_stores:  # a disk's few are read where they are
-            return self._prefetcher.with_spares(job, self._ranges.in_stores)
-        return job
+        return self._fetched_now(super().spare_job(job, spares))
+
+    def again(self, job: Job, trust_cache: bool) -> Job:
+        job = self._schedule.job(self._under_way[0])
+        if self._unfetched and trust_cache:
+            job = self._unfetched.again(job, self._ranges.in_stores)
+        return self._fetched_now(job)
 
     def finished(self, job: Job) -> None:
+        if self._unfetched:
+            self._unfetched.finished(self._under_way[0])
         super().finished(job)
         if self._earlier:
             self._earlier -= 1
@@ -106,6 +116,11 @@ class PrefetchedJobs(ScheduledJobs):
         self._gauge.close()
         self._stop_prefetcher()
         self._count_retries()
+
+    def _fetched_now(self, job: Job) -> Job:
+        if self._prefetcher and self._ranges.in_stores:  # a disk's few are read where they are
+            return self._prefetcher.with_spares(job, self._ranges.in_stores)
+        return job
 
     def _jobs(self) -> Iterator[tuple[Position, Job]]:
         if self._stride > 1 and (first := next(self._positions, None)):
@@ -142,6 +157,8 @@ class PrefetchedJobs(ScheduledJobs):
         return ranges.everywhere if slow else ranges.in_stores
 
     def _upcoming(self, position: Position, job: Job, shards: Numbers) -> Upcoming:
+        if self._unfetched and shards:
+            job = self._unfetched.coming(position, job, shards)
         lengths = self._schedule.window(position), self._schedule.length(position)
         return Upcoming(position, job, shards, *lengths)
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from torch.utils.data import get_worker_info
 
+from shardpipe.decode.cached import PixelCache
 from shardpipe.errors import log
 from shardpipe.manifest.read import Manifest
 from shardpipe.plan.state import Position
@@ -22,6 +23,8 @@ from shardpipe.runtime.prefetched import PrefetchedJobs, Ranges
 from shardpipe.schedule.schedule import Schedule
 from shardpipe.storage.access import Remote
 from shardpipe.storage.address import is_remote
+from shardpipe.storage.cache.entries import Entries
+from shardpipe.storage.cache.quota import Quota
 from shardpipe.storage.cache.unpacked import UnpackedShards
 from shardpipe.storage.locations.expand import Location
 from shardpipe.storage.reader import Reader
@@ -50,6 +53,7 @@ class StreamShards:
                 shard.check()
         self._shards = shards = [shard for manifest in manifests for shard in manifest.shards]
         self._warned = False
+        self._cache, self._entries = (cache_dir, cache_size), dict[str, Entries]()
         self._memory = settings.read_ahead
         self._remote: RemoteShards | None = None
         if any(is_remote(shard.url) for shard in shards):
@@ -64,6 +68,16 @@ class StreamShards:
         """For one pipeline. Its spool must be there before its workers, and is free while empty."""
         return Reader(self._unpacked, Spool())
 
+    def entries(self, owner: str) -> Entries:
+        """Of the pixel cache. They are kept from eviction for as long as the stream lives."""
+        if owner not in self._entries:
+            quota = (self._unpacked and self._unpacked.quota) or Quota.measure(*self._cache)
+            reserved = sum(s.unpacked_size or s.size for s in set(self._shards) if s.digest)
+            if self._remote and self._remote.cache:
+                reserved += quota.limit // CACHE_SHARE
+            self._entries[owner] = Entries(quota, owner, reserved)
+        return self._entries[owner]
+
     def jobs(
         self,
         schedule: Schedule,
@@ -71,6 +85,7 @@ class StreamShards:
         reader: Reader,
         counters: Counters,
         workers: int = 1,
+        pixels: PixelCache | None = None,
     ) -> PrefetchedJobs:
         """`workers` is how many processes of a stock DataLoader each ask this for themselves."""
         assert reader.spool
@@ -85,8 +100,9 @@ class StreamShards:
         if remote and (cache := remote.cache):
             limits = limits._replace(disk=cache.quota.limit // CACHE_SHARE, stride=workers)
         ranges = Ranges(self._shards, remote)
+        spool, on_short = reader.spool, self._warn_of_short_reads
         return PrefetchedJobs(
-            schedule, positions, counters, ranges, reader.spool, limits, self._warn_of_short_reads
+            schedule, positions, counters, ranges, spool, limits, on_short, pixels
         )
 
     def _warn_of_short_reads(self, needed: int) -> None:

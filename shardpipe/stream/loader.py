@@ -125,9 +125,10 @@ class Loader:
         "samples" are the valid rows handed over, and "bytes_read" their batches' stored size.
         "wait_share" is the share of the time spent waiting for a batch. "retries" are requests sent
         again, "skipped" the samples that failed, and "rejected" those that a transform refused.
+        With `Decode(cache=True)`, "cache_hits" and "cache_misses" count those rows' pictures.
         """
         counters, elapsed = self._counters, self._waited + self._used or float("inf")
-        return {
+        stats = {
             "samples": counters.samples,
             "samples_per_second": counters.samples / elapsed,
             "wait_share": self._waited / elapsed,
@@ -136,6 +137,9 @@ class Loader:
             "skipped": counters.skipped,
             "rejected": counters.rejected,
         }
+        if (decode := cursor_of(self.stream).recipe.decode) and decode.cache:
+            stats |= {"cache_hits": counters.cache_hits, "cache_misses": counters.cache_misses}
+        return stats
 
     def close(self) -> None:
         """Stop all processes and threads. The position stays, and the next loop starts new ones."""

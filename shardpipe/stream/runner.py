@@ -9,6 +9,7 @@ from shardpipe.errors import ShardpipeError
 from shardpipe.plan.state import Position
 from shardpipe.runtime.counters import Counters
 from shardpipe.runtime.pipeline import Pipeline, Settings
+from shardpipe.runtime.pixel_cache import pixel_cache
 from shardpipe.schedule.schedule import Schedule
 from shardpipe.stream.cursor import Cursor, Loop
 
@@ -53,12 +54,14 @@ class Runner:
         if not self._is_on_track(cursor, schedule, position):
             self.close()
         if self.pipeline is None:
-            self.pipeline = Pipeline(cursor.recipe, settings(), cursor.shards.new_reader())
+            recipe, shards = cursor.recipe, cursor.shards
+            pixels = pixel_cache(recipe, partial(_data_of, cursor), shards.entries)
+            self.pipeline = Pipeline(recipe, settings(), shards.new_reader(), pixels)
         if self.position is None:
             positions = islice(schedule.positions(position, self._stride), most)
-            reader, counters = self.pipeline.reader, self._counters
+            reader, pixels, counters = self.pipeline.reader, self.pipeline.pixels, self._counters
             self.pipeline.start(
-                cursor.shards.jobs(schedule, positions, reader, counters, self._stride)
+                cursor.shards.jobs(schedule, positions, reader, counters, self._stride, pixels)
             )
         try:
             batch = next(self.pipeline)
@@ -75,3 +78,8 @@ class Runner:
         if not pipeline or pipeline.is_inherited or pipeline.recipe is not cursor.recipe:
             return False
         return self.position is None or (self._schedule, self.position) == (schedule, position)
+
+
+def _data_of(cursor: Cursor) -> object:
+    """A stream's samples and buckets, whatever their order."""
+    return [fact for fact in cursor.source.identity().items() if fact[0] not in ("seed", "shuffle")]

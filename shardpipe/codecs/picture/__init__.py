@@ -49,6 +49,10 @@ class PictureCodec(Codec):
         """One for each view that is made of a picture of this size."""
         return [context.geometry or Geometry.whole(size, size, context.flipped)]
 
+    def decoded_for(self, size: Size, context: Context) -> list[Geometry]:
+        """All that one decoding serves, which says how far the decoder may shrink the picture."""
+        return self.geometries(size, context)
+
     def collate(self, values: list[Any]) -> Any:
         from shardpipe.codecs.tensors import first_odd_shape
 

@@ -50,11 +50,35 @@ def decode_for(
 
 def fit_pixels(decoded: Decoded, header: Header, geometry: Geometry, out: Pixels) -> None:
     """Write the part of a decoded picture that a geometry picks, and its padding."""
+    source_box = _cut_then_scale if geometry.cuts_first else _scale_then_cut
+    _paste(source_box(decoded, header, geometry), geometry, out)
+
+
+def is_scaled_whole(geometry: Geometry) -> bool:
+    """Whether all of a picture is scaled before it is cut. Too much of a strip would be wasted."""
+    (rows, columns), (height, width) = geometry.scaled, geometry.target
+    return not geometry.cuts_first and rows * columns <= MAX_WASTE * height * width
+
+
+def scale_whole(decoded: Decoded, header: Header, size: Size) -> Pixels:
+    """The first half of `fit_pixels` for such a geometry: upright, and in one piece of memory."""
+    pixels = _scaled(decoded, header, size)
+    if pixels.flags.c_contiguous:
+        return pixels
+    _copy(pixels, whole := np.empty((*size, 3), np.uint8))
+    return whole
+
+
+def cut_scaled(pixels: Pixels, geometry: Geometry, out: Pixels) -> None:
+    """The second half, which alone differs between visits."""
+    _paste(_cut(pixels, geometry), geometry, out)
+
+
+def _paste(pixels: Pixels, geometry: Geometry, out: Pixels) -> None:
     if geometry.is_padded:
         out[0] = geometry.fill
         out[1:] = out[0]  # whole rows at a time: NumPy would fill three bytes at a time
-    source_box = _cut_then_scale if geometry.cuts_first else _scale_then_cut
-    _copy(source_box(decoded, header, geometry), out[geometry.paste])
+    _copy(pixels, out[geometry.paste])
 
 
 def _copy(pixels: Pixels, out: Pixels) -> None:
@@ -67,15 +91,23 @@ def _copy(pixels: Pixels, out: Pixels) -> None:
 
 def _scale_then_cut(decoded: Decoded, header: Header, geometry: Geometry) -> Pixels:
     """The pixels for the destination, perhaps as a view with any strides."""
-    (pixels, shrink), scaled, (height, width) = decoded, geometry.scaled, geometry.target
-    columns = -1 if geometry.flipped else 1
-    if scaled[0] * scaled[1] > MAX_WASTE * height * width and scaled != header.upright:
-        return _scale_cut_only(upright(pixels, header.orientation)[:, ::columns], geometry)
+    if is_scaled_whole(geometry) or geometry.scaled == header.upright:
+        return _cut(_scaled(decoded, header, geometry.scaled), geometry)
+    pixels = upright(decoded.pixels, header.orientation)
+    return _scale_cut_only(pixels[:, :: -1 if geometry.flipped else 1], geometry)
+
+
+def _scaled(decoded: Decoded, header: Header, size: Size) -> Pixels:
+    pixels, shrink = decoded
     # The last row and column of a shrunk JPEG are only partly picture.
-    extent, stored = (header.height / shrink, header.width / shrink), header.as_stored(scaled)
+    extent, stored = (header.height / shrink, header.width / shrink), header.as_stored(size)
     if extent != stored:
         pixels = _scale(pixels, extent, stored)
-    return upright(pixels, header.orientation)[:, ::columns][geometry.cut]
+    return upright(pixels, header.orientation)
+
+
+def _cut(scaled: Pixels, geometry: Geometry) -> Pixels:
+    return scaled[:, :: -1 if geometry.flipped else 1][geometry.cut]
 
 
 def _cut_then_scale(decoded: Decoded, header: Header, geometry: Geometry) -> Pixels:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from shardpipe.codecs.base import Context, Shape
 from shardpipe.codecs.picture import PictureCodec
-from shardpipe.crops import Crop
+from shardpipe.crops import CROP_CLASSES, Crop, RandomResizedCrop
 from shardpipe.formats.pictures.header import picture_header
 from shardpipe.geometry import Geometry, Size
 
@@ -59,6 +59,21 @@ class Views(PictureCodec):
     def geometries(self, size: Size, context: Context) -> list[Geometry]:
         return self.spec.geometries(size, context.seed)
 
+    def decoded_for(self, size: Size, context: Context) -> list[Geometry]:
+        return [g for spec in self._sharing for g in spec.geometries(size, context.seed)]
+
+    def scaling(self) -> tuple[object, ...] | None:
+        """What fixes the scaled pixels, unless a crop of the same decoding draws its scale."""
+        specs = self.spec, *self._sharing
+        if any(isinstance(spec.crop, RandomResizedCrop) for spec in specs):
+            return None
+        return tuple((spec.size, scale_rule(spec.crop)) for spec in specs)
+
     def buffer_shape(self, size: Size | None, frames: int | None = None) -> Shape:
         shape = (*self.spec.size, 3)
         return (self.spec.views, *shape) if self.spec.views else shape
+
+
+def scale_rule(crop: Crop) -> str:
+    """A name for how a crop scales, the same in every process. "center" and "random" agree."""
+    return repr(crop) if isinstance(crop, CROP_CLASSES) else "cover"

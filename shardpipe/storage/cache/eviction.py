@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from shardpipe.storage.cache import owners
 from shardpipe.storage.cache.pins import pin_path, unpinned
 
 # Of the limit. Within it, scans and manifests go last: to make one again, whole shards are read.
@@ -20,7 +21,7 @@ _DIGEST = re.compile(r"\.?([0-9a-f]{32})(\..*)?")  # a draft has a dot in front
 
 
 class Item(NamedTuple):
-    """What is evicted as one: a range, a copy of a shard, a scan, or the files of a manifest."""
+    """A range, a copy of a shard, a scan, the files of a manifest, or a stream's cached pixels."""
 
     used_at: float
     size: int
@@ -41,6 +42,10 @@ def items_in(root: Path) -> Iterator[Item]:
                 if match := _DIGEST.fullmatch(entry.name):
                     groups[match[1]] += _files_below(entry.path) if entry.is_dir() else [entry.path]
         yield from (_item(kind, name, paths) for name, paths in groups.items())
+    for listed in (root / owners.KIND).glob("*.list"):
+        with suppress(OSError), owners.OwnerList(listed) as own:
+            files = [str(listed), str(pin_path(listed.with_suffix("")))]
+            yield _item(owners.KIND, listed.stem, files)._replace(size=own.total())
 
 
 def in_eviction_order(items: Iterable[Item], limit: int) -> list[Item]:
@@ -56,8 +61,35 @@ def in_eviction_order(items: Iterable[Item], limit: int) -> list[Item]:
     return [*reversed(early), *reversed(late)]
 
 
-def evict(root: Path, item: Item) -> bool:
-    """Remove an item, unless it is pinned. A reader of a range or a copy can do without it."""
+def evict(root: Path, item: Item, wanted: float) -> int:
+    """The bytes freed by removing an item, unless it is pinned. Of pixels, only those wanted go."""
+    if item.kind == owners.KIND:
+        return _evict_pixels(root / item.kind / item.name, item, wanted)
+    return item.size if _evict_whole(root, item) else 0
+
+
+def size_of(paths: Iterable[str | Path]) -> int:
+    return sum(stat.st_size for stat in _stats(paths))
+
+
+def _evict_pixels(stem: Path, item: Item, wanted: float) -> int:
+    with unpinned(stem) as free:
+        if not free:
+            return 0
+        with owners.OwnerList(item.paths[0]) as own:
+            own.shorten(item.size - wanted)
+            left = own.total()
+        if left:
+            os.utime(
+                item.paths[0], (item.used_at, item.used_at)
+            )  # cutting it short is no use of it
+        else:
+            _unlink(item.paths)
+        return item.size - left
+
+
+def _evict_whole(root: Path, item: Item) -> bool:
+    """A reader of a range or a copy can do without it."""
     if item.kind == "manifests":
         return _evict_manifest(root / "manifests" / item.name, item.paths)
     if item.kind == "scans":
@@ -70,10 +102,6 @@ def evict(root: Path, item: Item) -> bool:
         with suppress(OSError):  # it is not empty yet
             folder.rmdir()
     return True
-
-
-def size_of(paths: Iterable[str | Path]) -> int:
-    return sum(stat.st_size for stat in _stats(paths))
 
 
 def _evict_manifest(stem: Path, paths: list[str]) -> bool:

@@ -1,8 +1,8 @@
 """Keeps the cache to its size, across all the processes of a machine.
 
-A ledger holds the bytes in use. It is raised before a range or a copy is made, and just after a
-scan or a manifest, whose size is not known before. A crash may leave it a little off, so it is
-counted afresh whenever it says that the cache is full. Its lock is the kernel's, which ends with
+A ledger holds the bytes in use. It is raised before a range, a copy or an entry is made, and just
+after a scan or a manifest, whose size is not known before. A crash may leave it a little off, so it
+is counted afresh whenever it says that the cache is full. Its lock is the kernel's, which ends with
 the process.
 """
 
@@ -65,13 +65,17 @@ class Ledger:
         """Count bytes that are on the disk already, where a new ledger has found them itself."""
         self._record(self.used if self._is_new else self.used + size)
 
-    def create(self, path: Path, size: int) -> int:
-        """A descriptor of a new file that already has its full size, so that it counts."""
+    def reserve(self, size: int, needed: bool = False) -> None:
+        """Count bytes that are about to be written. Only those `needed` may pass the limit."""
         if self.used + size > self._quota.limit:
             self.make_room(size)
-        if self.used + size > self._quota.limit and path.stem not in self._quota.kept:
+        if self.used + size > self._quota.limit and not needed:
             raise NoRoom
         self._record(self.used + size)
+
+    def create(self, path: Path, size: int) -> int:
+        """A descriptor of a new file that already has its full size, so that it counts."""
+        self.reserve(size, needed=path.stem in self._quota.kept)
         path.parent.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
@@ -92,8 +96,8 @@ class Ledger:
             if used + size <= goal:
                 break
             spared = item.name in self._quota.kept or (spare_copies and item.kind == "unpacked")
-            if not spared and evict(root, item):
-                used -= item.size
+            if not spared:
+                used -= evict(root, item, used + size - goal)
         self._record(used)
 
     def _record(self, used: int) -> None:

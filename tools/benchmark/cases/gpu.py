@@ -12,6 +12,7 @@
     cpu      the defaults; batches stay on the CPU, so this needs no GPU
     device   Loader(device="cuda")
     decode   Decode(device="cuda"), which needs torchcodec
+    cached   Loader(device="cuda") with Decode(cache=True), from the second epoch
 """
 
 import os
@@ -58,7 +59,7 @@ def overlap(
 def cores(
     scratch: Path,
     photos: Path = PHOTOS,
-    only: tuple[str, ...] = ("cpu", "device", "decode"),
+    only: tuple[str, ...] = ("cpu", "device", "decode", "cached"),
     cores: tuple[int, ...] = (1, 2, 4, 8, 16),
     resolution: int = 256,
     batch_size: int = 64,
@@ -127,13 +128,14 @@ def _train(way: str, manifest: Path, options: dict[str, Any], products: int, ste
 
 
 def _drain(way: str, job: Job, workers: int | None, seconds: float) -> Figures:
-    decode = sp.Decode(device="cuda" if way == "decode" else None)
+    decode = sp.Decode(device="cuda" if way == "decode" else None, cache=way == "cached")
     stream = sp.TrainStream(
         job.data.manifest, batch_size=job.batch_size, buckets=job.resolution, decode=decode
     )
     with sp.Loader(stream, num_workers=workers, device=None if way == "cpu" else 0) as loader:
         batches = loader.batches(10**9)
-        next(batches)
+        for _ in range(len(loader) if decode.cache else 1):
+            next(batches)
         consume(batches, job, 4, seconds / 2, 12 * job.batch_size)  # what was made ahead
         figures = consume(batches, job, workers or 4, seconds, 0)
     return {"Samples/s": figures[RATE], "CPU ms/sample": 1000 * figures["cpu_per_sample"]}

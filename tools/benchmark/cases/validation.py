@@ -1,8 +1,9 @@
 """The life cycle of validation: many short passes, with training in between.
 
-Four ways to run the same ValStream, each beside the same training loop:
+Five ways to run the same ValStream, each beside the same training loop:
 
     shardpipe  a Loader with its defaults, which decodes on threads
+    cached     the same, with Decode(cache=True); training does not use the cache
     workers    a Loader with --workers, which outlive a pass and then rest
     endless    one DataLoader iterator that never ends, and so prefetches the next pass
     rebuilt    a new DataLoader for every pass
@@ -31,11 +32,12 @@ from tools.benchmark.internals import memory
 from tools.benchmark.launch import Failure, in_child
 from tools.benchmark.table import Figures, Row, Table, plain, take_rounds
 
-WAYS = "shardpipe", "workers", "endless", "rebuilt"
+WAYS = "shardpipe", "cached", "workers", "endless", "rebuilt"
 
 
 def run(
     scratch: Path,
+    only: tuple[str, ...] = WAYS,
     epochs: int = 100,
     rounds: int = 3,
     samples: int = 128,
@@ -50,11 +52,11 @@ def run(
     sp.build_manifest(str(scratch / "data.tar"), scratch / "data.json")
     options = {"batch_size": batch_size, "buckets": [f"{side}x{side}"]}
     setting = scratch / "data.json", options, samples, workers, epochs, step_ms / 1000
-    rows = [Row(way=way) for way in WAYS]
+    rows = [Row(way=way) for way in only]
     take_rounds(rows, lambda row: in_child(_train, row["way"], *setting), rounds)
 
     def against_endless(row: Row) -> str:
-        endless = rows[WAYS.index("endless")].figures("Total, s")
+        endless = rows[only.index("endless")].figures("Total, s") if "endless" in only else []
         return f"{median(row.figures('Total, s')) / median(endless):.2f}" if endless else ""
 
     columns = plain(rows) | {"Against endless": against_endless}
@@ -82,7 +84,8 @@ def _train(
     step: float,
 ) -> Figures:
     counter = _Counter()
-    stream = sp.ValStream(manifest, batch_transform=counter, **options)
+    decode = sp.Decode(cache=way == "cached")
+    stream = sp.ValStream(manifest, decode=decode, batch_transform=counter, **options)
     train = sp.Loader(sp.TrainStream(manifest, **options), num_workers=workers)
 
     start = time.perf_counter()

@@ -1,0 +1,232 @@
+"""Rows made from the pixel cache, which keeps each picture scaled, but not yet cropped or flipped.
+
+A sample that had to be fetched has one more entry, with its small members. Without that, each
+caption would take a request of its own once the pictures around it are no longer read.
+"""
+
+import hashlib
+import struct
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import PIL
+import simplejpeg
+import torch
+from zlib_ng.zlib_ng import crc32
+
+from shardpipe.codecs.base import Context
+from shardpipe.codecs.picture import PictureCodec
+from shardpipe.codecs.picture.fit import cut_scaled, decode_for, is_scaled_whole, scale_whole
+from shardpipe.codecs.picture.pixels import Pixels
+from shardpipe.codecs.picture.views import Views
+from shardpipe.decode.recipe import Recipe
+from shardpipe.decode.samples import Failed
+from shardpipe.errors import ShardpipeError
+from shardpipe.formats.limits import unzipped
+from shardpipe.formats.pictures.header import picture_header
+from shardpipe.geometry import Geometry, Size
+from shardpipe.schedule.layout import MATCH
+from shardpipe.schedule.rows import Member, Row, Sample
+from shardpipe.storage.cache.entries import Entries
+from shardpipe.storage.reader import Reader
+from shardpipe.storage.shard import Extent, Shard
+from shardpipe.storage.spool import SPOOLED
+
+VERSION = 1  # raise it when an entry's layout changes, or the pixels that a picture is scaled to
+MAX_SMALL_BYTES = 1 << 20  # a larger member is worth a request of its own
+
+IN_CACHE = Shard("(the pixel cache)", 0)  # of a member that was not fetched, since it has an entry
+
+_SIZES = struct.Struct("<4I")  # before the pixels: the picture's own size, and theirs
+
+
+class Gone:
+    """In place of a sample or a batch: an entry that was counted on is missing or damaged."""
+
+
+class Loaded(NamedTuple):
+    """A row, and how many of its pictures the cache had."""
+
+    sample: Sample | Failed | Gone
+    hits: int = 0
+    misses: int = 0
+
+
+class _Picture(NamedTuple):
+    """A member of a row whose pixels can be cached."""
+
+    name: bytes  # of its entry
+    member: Member
+    codec: PictureCodec
+    context: Context
+
+
+def shaping(recipe: Recipe) -> str:
+    """All that shapes an entry's pixels, apart from the picture and the size that it is given."""
+    assert recipe.decode
+    versions = VERSION, torch.__version__, PIL.__version__, simplejpeg.__version__
+    kernel = torch.backends.cpu.get_cpu_capability()  # machines may share a disk
+    return repr((*versions, kernel, recipe.decode.background, bool(recipe.decode.color_profile)))
+
+
+def digest(*facts: object) -> bytes:
+    return hashlib.blake2b(ascii(facts).encode(), digest_size=16).digest()
+
+
+class PixelCache:
+    """The cached pictures of one recipe. Any number of threads may use it at once."""
+
+    def __init__(self, entries: Entries, recipe: Recipe) -> None:
+        assert recipe.decode
+        self.entries, self._recipe, self._settings = entries, recipe, recipe.decode
+        self._shaping = digest(shaping(recipe)).hex()
+
+    def names(self, row: Row, target: Size | None) -> dict[bytes, list[str]]:
+        """The entries that can serve a row, each with the columns that it stands for."""
+        names: dict[bytes, list[str]] = {}
+        pictures = self._pictures(row, target)
+        for column, picture in pictures.items():
+            names.setdefault(picture.name, []).append(column)
+        if small := _small_members(row, pictures):
+            names[_name_of_small(row, small)] = list(small)
+        return names
+
+    def load(
+        self,
+        row: Row,
+        target: Size | None,
+        outs: Mapping[str, Pixels],
+        reader: Reader,
+        load_rest: Callable[[Row], Sample | Failed],
+    ) -> Loaded:
+        """`load_rest` makes a sample in the usual way. It gets whatever the cache cannot serve."""
+        pictures, members = self._pictures(row, target), dict(row.members)
+        values, hits = {}, 0
+        for column, picture in pictures.items():
+            if found := self._stored(picture):
+                hits += 1
+            elif _shard_of(picture.member) == IN_CACHE:
+                return Loaded(Gone())
+            if found := found or self._made(picture, reader):
+                values[column], members[column] = _fitted(picture, *found, outs.get(column)), None
+        if not self._supply_small(row, _small_members(row, pictures), members, reader):
+            return Loaded(Gone())
+        sample = load_rest(row._replace(members=members))
+        if not isinstance(sample, Failed):
+            sample.update(values)
+        return Loaded(sample, hits, len(pictures) - hits)
+
+    def _pictures(self, row: Row, target: Size | None) -> dict[str, _Picture]:
+        pictures, context = {}, None
+        for column, member in row.members.items():
+            if not member or MATCH in column:
+                continue
+            codec = self._recipe.codec(column, member[0])
+            if isinstance(codec, PictureCodec):
+                context = context or self._context(row, target)
+                if scaling := _scaling(codec, context.geometry):
+                    name = digest(self._shaping, row.key, *_identity(member), scaling)
+                    pictures[column] = _Picture(name, member, codec, context)
+        return pictures
+
+    def _context(self, row: Row, target: Size | None) -> Context:
+        flipped = bool(row.size) and self._recipe.flips(row.seed)
+        return Context(
+            geometry=row.size and target and self._recipe.crop(row.size, target, row.seed, flipped),
+            flipped=flipped,
+            background=self._settings.background,
+            color_profile=self._settings.color_profile,
+            seed=row.seed,
+        )
+
+    def _stored(self, picture: _Picture) -> tuple[Size, Pixels] | None:
+        """A picture's own size, and its scaled pixels."""
+        if (entry := self.entries.get(picture.name)) is None:
+            return None
+        height, width, rows, columns = _SIZES.unpack_from(entry)
+        pixels = np.frombuffer(entry, np.uint8, offset=_SIZES.size)
+        return (height, width), pixels.reshape(rows, columns, 3)
+
+    def _made(self, picture: _Picture, reader: Reader) -> tuple[Size, Pixels] | None:
+        """The same, decoded and then stored. None leaves the picture to the usual way."""
+        name, member, codec, context = picture
+        try:
+            data = unzipped(member[0], _read(member, reader))
+            header = picture_header(data)
+            geometry = codec.geometries(header.upright, context)[0]
+            if not is_scaled_whole(geometry) and geometry.scaled != header.upright:
+                return None
+            decoded = decode_for(data, header, codec.decoded_for(header.upright, context), context)
+            pixels = scale_whole(decoded, header, geometry.scaled)
+        except ShardpipeError:
+            raise
+        except Exception:  # it fails there again, and is reported like any other
+            return None
+        sizes = _SIZES.pack(*header.upright, *geometry.scaled)
+        self.entries.put(name, [sizes, pixels.reshape(-1).data])
+        return header.upright, pixels
+
+    def _supply_small(
+        self, row: Row, small: Mapping[str, Extent], members: dict[str, Any], reader: Reader
+    ) -> bool:
+        """Read small members from their entry, or store those that were fetched. False if gone."""
+        shards = {extent.shard for extent in small.values()}
+        if IN_CACHE in shards:
+            if (entry := self.entries.get(_name_of_small(row, small))) is None:
+                return False
+            for column, extent in small.items():
+                data, entry = bytes(entry[: extent.size]), entry[extent.size :]
+                members[column] = members[column][0], data
+        elif shards == {SPOOLED}:
+            try:
+                contents = [reader.read(extent) for extent in small.values()]
+            except ValueError:
+                return True
+            self.entries.put(_name_of_small(row, small), [b"".join(contents)])
+        return True
+
+
+def _scaling(codec: PictureCodec, geometry: Geometry | None) -> object:
+    """What fixes a picture's scaled size and how it is decoded. None if each visit draws that."""
+    if isinstance(codec, Views):
+        return codec.scaling()
+    if geometry is None:
+        return "as it is"
+    scaled, is_whole = geometry.scaled, is_scaled_whole(geometry)
+    if is_whole or (scaled == geometry.original and not geometry.cuts_first):
+        return scaled, geometry.may_shrink, is_whole
+    return None
+
+
+def _fitted(picture: _Picture, size: Size, pixels: Pixels, out: Pixels | None) -> torch.Tensor:
+    codec, geometries = picture.codec, picture.codec.geometries(size, picture.context)
+    if out is None:
+        out = np.empty(codec.buffer_shape(geometries[0].target) or (), np.uint8)
+    for geometry, view in zip(geometries, out if out.ndim == 4 else [out], strict=True):
+        cut_scaled(pixels, geometry, view)
+    return torch.from_numpy(codec.view(out))
+
+
+def _small_members(row: Row, pictures: Mapping[str, _Picture]) -> dict[str, Extent]:
+    others = ((c, m[1]) for c, m in row.members.items() if pictures and m and c not in pictures)
+    return {c: e for c, e in others if isinstance(e, Extent) and e.size <= MAX_SMALL_BYTES}
+
+
+def _name_of_small(row: Row, small: Mapping[str, Extent]) -> bytes:
+    return digest(VERSION, row.key, [(extent.size, extent.crc) for extent in small.values()])
+
+
+def _identity(member: Member) -> tuple[int, int]:
+    """Its size and CRC-32."""
+    if isinstance(content := member[1], bytes):
+        return len(content), crc32(content)
+    return content.size, content.crc
+
+
+def _shard_of(member: Member) -> Shard | None:
+    return None if isinstance(member[1], bytes) else member[1].shard
+
+
+def _read(member: Member, reader: Reader) -> bytes:
+    return member[1] if isinstance(member[1], bytes) else reader.read(member[1])

@@ -1,0 +1,97 @@
+"""The pixel cache changes no batch: cold, warm or resumed on other ranks, with any crop."""
+
+import random
+
+import pytest
+from PIL import Image
+from support import SIZES, picture, sample, write_shards
+from support.contents import contents
+
+import shardpipe as sp
+
+SAMPLES = 24
+CROPS = ["center", "random", sp.CenterCrop(), sp.Letterbox(fill=(1, 2, 3)), sp.Letterbox(9, False)]
+FIELDS = {
+    "pair": "pair.png",
+    "mask": sp.Mask("jpg"),
+    "views": sp.Picture("jpg", size=12, crop="random", flip=True, views=2),
+    "thumb": sp.Picture("jpg", size="40x33", crop=sp.Letterbox()),
+    "maybe": sp.Field("extra.jpg", optional=True),
+    "all": sp.Field("*.png"),
+    "raw": sp.Field("jpg", decode=False),
+}
+
+
+def members(number, prefix):
+    """Every EXIF orientation, JPEGs that the decoder shrinks, a strip, and a damaged picture."""
+    key, exif = f"{number:05}", Image.Exif()
+    exif[0x0112] = number % 8 + 1
+    width, height = (side * (1 + number % 4) + number % 3 for side in SIZES[number % len(SIZES)])
+    jpeg = picture(*((600, 20) if number == 5 else (width, height)), number, exif=exif)
+    found = {f"{key}.jpg": jpeg, f"{key}.pair.png": picture(30, 30, number, "PNG")}
+    if number % 2:
+        found[f"{key}.extra.jpg"] = picture(40, 30, number)
+    if number == 9:
+        found[f"{key}.jpg"] = jpeg[:-200]
+    return sample(number) | found
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pixels")
+    return sp.build_manifest(write_shards(folder, SAMPLES, 2, make=members), folder / "train.json")
+
+
+@pytest.fixture(scope="module")
+def cache_dir(tmp_path_factory):
+    """One for all seeds, so that an entry which other settings wrongly took would show."""
+    return tmp_path_factory.mktemp("shared-cache")
+
+
+def brighten(sample):
+    sample["image"].add_(random.randrange(9))  # in place, which must not reach the cache
+    return sample
+
+
+@pytest.mark.filterwarnings("ignore:.*(left out|fillers|stretched|to padding)")
+@pytest.mark.parametrize("seed", range(10))
+def test_batches_are_identical_with_the_cache(source, cache_dir, seed):
+    draw = random.Random(seed)
+    arguments = {
+        "buckets": draw.choice([48, ["32x32"], [32, 48]]),
+        "crop": CROPS[seed % len(CROPS)],
+        "flip": seed > 1,
+        "fields": {"image": "jpg"} | dict(draw.sample(sorted(FIELDS.items()), 3)),
+        "transform": brighten if seed % 3 == 0 else None,
+        "on_error": "skip",
+        "cache_dir": cache_dir,
+    }
+
+    def loader(cache, workers=0, batch_size=4, **more):
+        decode = sp.Decode(cache=cache)
+        stream = sp.TrainStream(source, batch_size=batch_size, decode=decode, **arguments, **more)
+        return sp.Loader(stream, num_workers=workers)
+
+    with loader(False) as plain, loader(True, workers=2 * (seed % 4 == 1)) as cached:
+        assert contents(cached) == contents(plain)
+        state, expected = cached.state_dict(), list(plain)
+        assert contents(cached) == contents(expected)
+        assert cached.stats()["cache_hits"] >= SAMPLES / 2
+    with loader(True, batch_size=2, rank=1, world_size=2) as rank:
+        rank.load_state_dict(state)
+        halves = [{name: column[2:] for name, column in batch.items()} for batch in expected]
+        assert contents(rank, valid_only=True) == contents(halves, valid_only=True)
+        assert rank.stats()["cache_hits"] > rank.stats()["cache_misses"]
+
+
+@pytest.mark.parametrize("buckets", [None, "stored"])
+def test_pictures_at_their_own_size_are_identical_too(source, cache_dir, buckets):
+    def one_pass(decode):
+        arguments = {"fields": {"image": "jpg"}, "flip": True, "on_error": "skip"}
+        stream = sp.ValStream(
+            source, batch_size=1, buckets=buckets, decode=decode, cache_dir=cache_dir, **arguments
+        )
+        return contents(loader := sp.Loader(stream)), loader.stats().get("cache_hits")
+
+    (expected, _), (cold, _), warm = map(one_pass, [True, *[sp.Decode(cache=True)] * 2])
+    assert cold == expected and warm == (expected, SAMPLES - 1)

@@ -1,0 +1,191 @@
+"""What the pixel cache keeps, believes and evicts."""
+
+import errno
+import io
+import os
+import shutil
+import signal
+
+import pytest
+import torch
+from PIL import Image
+from support import picture, sample, write_shards
+from support.batches import from_stage, from_stream
+from support.contents import contents
+
+import shardpipe as sp
+from shardpipe.storage.cache import entries
+
+CACHED = sp.Decode(cache=True)
+ENTRY = 12288  # the blocks that a picture of 64 x 48 takes
+
+
+def dataset(folder, name, samples=40):
+    def make(number, prefix):
+        return sample(number, prefix) | {f"{prefix}{number:05}.jpg": picture(128, 96, number)}
+
+    return sp.build_manifest(
+        write_shards(folder, samples, 2, name, name, make), folder / f"{name}.json"
+    )
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    return [dataset(tmp_path_factory.mktemp(name), name) for name in "ab"]
+
+
+@pytest.fixture(scope="module")
+def expected(sources):
+    return contents(sp.ValStream(sources[0], batch_size=4, buckets=["64x48"]))
+
+
+def loader_of(source, cache_dir, kind=sp.ValStream, **more):
+    arguments = {"batch_size": 4, "buckets": ["64x48"], "decode": CACHED, "cache_dir": cache_dir}
+    return sp.Loader(kind(source, **arguments | more), num_workers=0)
+
+
+def hits_in(loader):
+    """Of one epoch."""
+    before = loader.stats()["cache_hits"]
+    list(loader)
+    return loader.stats()["cache_hits"] - before
+
+
+def files_in(cache_dir):
+    return sorted(cache_dir.glob("pixels/??/*"))
+
+
+def test_a_later_run_with_another_seed_and_crop_reads_no_picture(sources, tmp_path, monkeypatch):
+    first = loader_of(sources[0], tmp_path)
+    assert hits_in(first) == 0 and first.stats()["cache_misses"] == len(files_in(tmp_path)) == 40
+    sizes, read = [], os.pread
+    monkeypatch.setattr(os, "pread", lambda *call: (sizes.append(call[1]), read(*call))[1])
+    with loader_of(sources[0], tmp_path, sp.TrainStream, seed=5, crop="random", flip=True) as later:
+        assert hits_in(later) == 40 and 0 < max(sizes) < 100
+
+
+def test_an_entry_is_keyed_by_the_content_and_by_all_that_shapes_it(tmp_path, monkeypatch):
+    def transparent(colour):
+        Image.new("RGBA", (16, 16), (*colour, 128)).save(file := io.BytesIO(), "TIFF")
+        return file.getvalue()
+
+    red, blue, grey = transparent((255, 0, 0)), transparent((0, 0, 255)), (99, 99, 99)
+    assert len(red) == len(blue)
+    for data, side, settings in [
+        (red, 8, {}),
+        (blue, 8, {}),
+        (blue, 9, {}),
+        (blue, 9, {"background": grey}),
+        (blue, 9, {"background": grey, "color_profile": True}),
+    ]:
+        cached, plain = (
+            from_stream(
+                tmp_path,
+                [{"tif": data}],
+                buckets=[f"{side}x{side}"],
+                decode=sp.Decode(cache=cache, **settings),
+                cache_dir=tmp_path / "cache" if cache else tmp_path / data[-4:].hex(),
+            )
+            for cache in (True, False)
+        )
+        assert torch.equal(cached["image"], plain["image"])
+    assert len(files_in(tmp_path / "cache")) == 5
+
+
+def test_a_damaged_entry_is_never_believed_and_is_mended(sources, expected, tmp_path):
+    list(loader := loader_of(sources[0], tmp_path))
+    cut, empty, flipped, longer, swapped, removed, other, *_ = files_in(tmp_path)
+    cut.write_bytes(cut.read_bytes()[:5000])
+    empty.write_bytes(b"")
+    flipped.write_bytes((data := flipped.read_bytes())[:-1] + bytes([data[-1] ^ 1]))
+    longer.write_bytes(longer.read_bytes() + b"\0")
+    shutil.copy(other, swapped)
+    removed.unlink()
+    assert contents(loader) == expected and loader.stats()["cache_hits"] == 34
+    assert hits_in(loader) == 40
+    shutil.rmtree(tmp_path)
+    assert contents(loader) == expected and hits_in(loader) == 40
+
+
+def test_a_worker_killed_in_a_write_leaves_nothing_that_is_believed(
+    sources, expected, tmp_path, monkeypatch
+):
+    def die(descriptor, parts):
+        os.write(descriptor, b"".join(parts)[:5000])
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    stream = loader_of(sources[0], tmp_path).stream
+    with monkeypatch.context() as patch, pytest.raises(sp.ShardpipeError, match="SIGKILL"):
+        patch.setattr(os, "writev", die)
+        list(sp.Loader(stream, num_workers=1, threads=1))
+    assert [file.stat().st_size for file in files_in(tmp_path)] == [5000]
+    assert contents(loader := sp.Loader(stream)) == expected and hits_in(loader) == 40
+
+
+def test_a_full_disk_costs_only_time(sources, expected, tmp_path, monkeypatch, caplog):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    loader, write = loader_of(sources[0], tmp_path), os.write
+    with monkeypatch.context() as patch:
+        patch.setattr(entries, "PAUSE", 0)
+        patch.setattr(os, "writev", lambda descriptor, parts: write(descriptor, parts[0]))
+        patch.setattr(os, "write", full)
+        assert contents(loader) == expected and not files_in(tmp_path)
+    assert caplog.text.count("No space left on device") == 1
+    assert [hits_in(loader), hits_in(loader)] == [0, 40]
+
+
+def test_the_hit_rate_is_the_share_that_fits_in_this_run_and_the_next(sources, tmp_path):
+    def run(seed):
+        with loader_of(
+            sources[0], tmp_path, sp.TrainStream, cache_size=10 * ENTRY, seed=seed
+        ) as it:
+            return [hits_in(it) for _ in range(3)]
+
+    assert run(0) == [0, 10, 10]
+    kept = files_in(tmp_path)
+    assert run(1) == [10, 10, 10] and files_in(tmp_path) == kept
+
+
+def test_a_stream_evicts_what_it_needs_from_those_that_have_ended(sources, tmp_path, monkeypatch):
+    monkeypatch.setattr(entries, "PAUSE", 0)
+    first, second = (loader_of(source, tmp_path, cache_size=70 * ENTRY) for source in sources)
+    list(first)
+    assert [hits_in(second), hits_in(second), hits_in(first)] == [0, 30, 40]
+    first.close()
+    del first
+    assert [hits_in(second), hits_in(second)] == [30, 40]
+    assert 60 < len(files_in(tmp_path)) <= 70
+
+
+def test_a_smaller_size_shrinks_the_cache_and_a_size_of_0_leaves_it_alone(sources, tmp_path):
+    list(loader_of(sources[0], tmp_path))
+    assert hits_in(loader_of(sources[1], tmp_path, cache_size=0)) == 0
+    assert len(files_in(tmp_path)) == 40
+    assert 18 <= hits_in(loader_of(sources[0], tmp_path, cache_size=20 * ENTRY)) <= 20
+    assert len(files_in(tmp_path)) == 20
+
+
+def test_spawned_workers_share_the_cache(sources, expected, tmp_path):
+    stream = loader_of(sources[0], tmp_path).stream
+    with sp.Loader(stream, num_workers=1, start_method="spawn") as loader:
+        assert contents(loader) == expected
+    assert hits_in(sp.Loader(stream)) == 40
+
+
+def test_bucket_batches_uses_the_default_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDPIPE_CACHE", str(tmp_path / "cache"))
+    samples = [{"jpg": picture(64, 48, seed)} for seed in range(3)]
+    expected = contents([from_stage(tmp_path, samples, ["32x32"])])
+    assert contents([from_stage(tmp_path, samples, ["32x32"], decode=CACHED)]) == expected
+    monkeypatch.delattr("simplejpeg.decode_jpeg")
+    assert contents([from_stage(tmp_path, samples, ["32x32"], decode=CACHED)]) == expected
+
+
+def test_wrong_settings_are_refused(monkeypatch):
+    with pytest.raises(sp.ShardpipeError, match="cache must be True or False"):
+        sp.Decode(cache="/scratch")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(sp.ShardpipeError, match="not both"):
+        sp.Decode(cache=True, device="cuda")

@@ -1,0 +1,103 @@
+"""Decode(cache=True) against the same loader without it, in the first epoch and in later ones.
+
+    uncached  a Loader with its defaults
+    cached    the same with the cache, which starts empty
+    array     batches gathered from a memory-mapped array of squares, on a thread for each core
+
+The array is the limit: it has no buckets, crops, captions or checks.
+"""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import shardpipe as sp
+from tools.benchmark.comparison.job import Job
+from tools.benchmark.comparison.timing import RATE, consume
+from tools.benchmark.data import PHOTOS, find_jpegs, write_shards
+from tools.benchmark.internals import usable_cores
+from tools.benchmark.launch import Failure, in_child
+from tools.benchmark.table import Column, Figures, Row, Table, plain, ratios, spread, take_rounds
+
+FIRST, LATER = "First epoch, samples/s", "Later, samples/s"
+
+
+def run(
+    scratch: Path,
+    photos: Path = PHOTOS,
+    resolutions: tuple[int, ...] = (256, 512),
+    shards: int = 8,
+    batch_size: int = 16,
+    workers: int | None = None,
+    rounds: int = 3,
+    seconds: float = 2,
+) -> Table:
+    data = write_shards(scratch / "photos", find_jpegs(photos), "jpg", shards)
+    sp.build_manifest(data.shards, data.manifest)
+    samples, ways = shards * len(data.originals), ("uncached", "cached", "array")
+    rows = [Row(resolution=resolution, way=way) for resolution in resolutions for way in ways]
+
+    def measure(row: Row) -> Figures:
+        job = Job(data, row["resolution"], batch_size, 0)
+        if row["way"] == "array":
+            return in_child(_array, scratch / "array", samples, job, seconds)
+        return in_child(_epochs, job, row["way"] == "cached", workers, seconds)
+
+    def against_uncached(name: str) -> Column:
+        bases = {row["resolution"]: row for row in rows if row["way"] == "uncached"}
+        return lambda row: spread(ratios(row, bases[row["resolution"]], name), ".2f")
+
+    take_rounds(rows, measure, rounds)
+    columns = {"First, x uncached": FIRST, "Later, x uncached": LATER}
+    return Table(
+        f"{samples:,} samples, in batches of {batch_size}.",
+        rows,
+        plain(rows) | {title: against_uncached(name) for title, name in columns.items()},
+    )
+
+
+def _epochs(job: Job, cache: bool, workers: int | None, seconds: float) -> Figures:
+    stream = sp.TrainStream(
+        job.data.manifest,
+        batch_size=job.batch_size,
+        buckets=job.resolution,
+        decode=sp.Decode(cache=cache),
+    )
+    with sp.Loader(stream, num_workers=workers) as loader:
+        batches = loader.batches(10**9)
+        next(batches)
+        first = consume(batches, job, 1, 0, (len(loader) - 1) * job.batch_size)
+        consume(batches, job, 4, 0, 12 * job.batch_size)  # what was made ahead
+        before = loader.stats()
+        later = consume(batches, job, 4, seconds, 0)
+        after = loader.stats()
+    figures = {FIRST: first[RATE], LATER: later[RATE]}
+    figures["Later, CPU ms/sample"] = 1000 * later["cpu_per_sample"]
+    if cache:
+        hits, samples = (after[name] - before[name] for name in ("cache_hits", "samples"))
+        if hits < samples / 2:
+            raise Failure("the cache has no room for the pictures")
+        figures["Later, hits in %"] = 100 * hits / samples
+    return figures
+
+
+def _array(path: Path, samples: int, job: Job, seconds: float) -> Figures:
+    assert job.resolution
+    shape = samples, job.resolution, job.resolution, 3
+    array = np.memmap(path, np.uint8, "w+", shape=shape)
+    array[:] = np.random.default_rng(0).integers(0, 256, shape[1:], np.uint8)
+    path.unlink()
+
+    def gather(seed: int) -> int:
+        random, out, count = np.random.default_rng(seed), np.array(array[: job.batch_size]), 0
+        while time.perf_counter() < start + seconds:
+            array.take(random.integers(samples, size=len(out)), axis=0, out=out, mode="clip")
+            count += len(out)
+        return count
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        count = sum(pool.map(gather, range(usable_cores())))
+    return {LATER: count / (time.perf_counter() - start)}
