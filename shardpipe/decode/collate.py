@@ -52,12 +52,12 @@ def _least_length(name: str, samples: list[Sample], edge: float | None, recipe: 
     """The edge, if a padded field is what the buckets measure. A transcript beside audio is not."""
     if edge is None:
         return 0
-    if (measured := recipe.measured) is None or measured not in recipe.fields:
+    measured = [_length(sample.get(recipe.measured or "")) for sample in samples]
+    if set(measured) == {None}:
         # Nothing says what a column counts, except that a float, as of seconds, is no count.
         return edge if isinstance(edge, int) else 0
-    pairs = ((sample.get(name), sample.get(measured)) for sample in samples)
-    alike = all(own is None or _length(own) == _length(other) for own, other in pairs)
-    return int(edge) if alike else 0
+    pairs = zip((sample.get(name) for sample in samples), measured, strict=True)
+    return int(edge) if all(own is None or _length(own) == length for own, length in pairs) else 0
 
 
 def _length(value: Any) -> int | None:

@@ -76,7 +76,7 @@ def uneven_columns(
     `parts` are the selections that make up the population. `moves` says that pictures may go to
     another bucket than their nearest, so that any two may meet.
     """
-    fields = parts[0].fields or {}
+    fields, moves = parts[0].fields or {}, moves or bool(population.edges)
     masks = {name for name, field in fields.items() if isinstance(field, Mask)}
     plain = {name for name, field in fields.items() if isinstance(field, Field) and field.is_plain}
     names = dict.fromkeys(name for part in parts for name in part.members if MATCH not in name)
@@ -101,8 +101,8 @@ def uneven_columns(
         ):
             cause = (
                 f"the shapes {shapes[0]} and {shapes[1]} can meet in one batch. Pad it with "
-                'Field(collate="pad"). Or, if you read no picture, group by it, as the first of '
-                'fields= with buckets="stored"'
+                'Field(collate="pad"). Or, if no picture needs a bucket, group by its shape: '
+                f'buckets=Buckets.by("{name}")'
             )
         else:
             continue
