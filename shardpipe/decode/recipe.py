@@ -51,7 +51,9 @@ class Recipe:
         _check_geometry(crop, flip, parsed, grouping)
         check_transform("transform", transform)
         check_transform("batch_transform", batch_transform)
-        if not isinstance(decode, Decode):
+        if isinstance(decode, Decode):
+            decode.check(crop, parsed, transform)
+        else:
             one_of("decode", decode, True, False)
         if not isinstance(on_error, Skip):
             one_of("on_error", on_error, "raise", "skip")
