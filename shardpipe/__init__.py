@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from shardpipe.crops import CenterCrop as CenterCrop
     from shardpipe.crops import Letterbox as Letterbox
     from shardpipe.crops import RandomResizedCrop as RandomResizedCrop
+    from shardpipe.dataset import Dataset as Dataset
     from shardpipe.decode.settings import Decode as Decode
     from shardpipe.decode.settings import Skip as Skip
     from shardpipe.errors import ShardpipeError as ShardpipeError
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from shardpipe.manifest.indexing.build import build_manifest as build_manifest
     from shardpipe.plan.buckets import Buckets as Buckets
     from shardpipe.schedule.mix import Mix as Mix
+    from shardpipe.schedule.timeline import Timeline as Timeline
     from shardpipe.shardlist.batches import bucket_batches as bucket_batches
     from shardpipe.shardlist.reading import read_shards as read_shards
     from shardpipe.shardlist.source import ShardList as ShardList
@@ -38,6 +40,7 @@ _HOMES = {
     "Boxes": "fields",
     "Buckets": "plan.buckets",
     "CenterCrop": "crops",
+    "Dataset": "dataset",
     "Decode": "decode.settings",
     "Field": "fields",
     "Letterbox": "crops",
@@ -51,6 +54,7 @@ _HOMES = {
     "ShardList": "shardlist.source",
     "ShardpipeError": "errors",
     "Skip": "decode.settings",
+    "Timeline": "schedule.timeline",
     "TrainStream": "stream.train",
     "ValStream": "stream.val",
     "Video": "fields",

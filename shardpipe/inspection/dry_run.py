@@ -17,8 +17,8 @@ from shardpipe.inspection.names import bucket_name, bucket_shapes
 from shardpipe.manifest.read import Manifest
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.population import tally
+from shardpipe.plan.position import Position
 from shardpipe.plan.segment import PlannedBatch, Segment
-from shardpipe.plan.state import Position
 from shardpipe.schedule.grouping import grouping_of
 from shardpipe.schedule.layout import has_only_views
 from shardpipe.schedule.rows import Row
@@ -27,6 +27,7 @@ from shardpipe.schedule.selection import Selection
 from shardpipe.schedule.source import TrainSource
 from shardpipe.storage.cache.unpacked import UnpackedShards
 from shardpipe.storage.reader import Reader
+from shardpipe.views.view import View
 
 NEARBY = 16  # steps at a time in the search for a sample
 
@@ -73,10 +74,10 @@ class DryRun:
         self.loss = None if grouping.measured else loss_of(self.recipe.crop)
         self.refused: list[tuple[str, Ints]] = []  # each reason, with the manifest's numbers
         self.selection = Selection(
-            self.manifest, fields, True, grouping, lambda *out: self.refused.append(out)
+            View(self.manifest), fields, True, grouping, lambda *out: self.refused.append(out)
         )
         planned = TrainSource(self.selection, **order)
-        schedule = self._schedule = planned.schedule(Topology(0, world_size))
+        schedule = self._schedule = planned.schedule(Topology(0, world_size)).at(Position())
         self.population, self.batch_sizes = self.selection.population, planned.batch_sizes
         self.plan, self.batches_per_step = schedule.plan, schedule.batches_per_step
         self.borders = self.plan.first_borders()

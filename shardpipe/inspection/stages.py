@@ -14,7 +14,7 @@ from shardpipe.codecs.picture.views import Views
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed, load_sample
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.plan.state import Position
+from shardpipe.plan.position import Position
 from shardpipe.schedule.job import Job
 from shardpipe.schedule.rows import Row
 from shardpipe.storage.cache.unpacked import UnpackedShards

@@ -12,6 +12,7 @@ from shardpipe.storage.locations.json_lists import list_format
 
 FORMAT = "shardpipe-manifest"
 VERSION = 1
+VERSION_WITH_REPEATS = 2  # which a release that knows only version 1 would leave out in silence
 
 _COUNT = range(1 << 50)
 _UNMATCHED = {"count": _COUNT, "first": [str]}
@@ -33,6 +34,9 @@ _FORM = {
         | {"compression?": str | None, "digest?": str, "joined?": bool}
     ],
     "layout_crc32": str,
+    "columns?": {str: {"kind": str, "values": str, "missing?": int, "text?": str, "end?": str}},
+    "repeats?": {"group": str, "rate": str, "unit": _COUNT[1:]},
+    "view_of?": {"dataset": str, "samples": _COUNT, "numbers": str},
 }
 
 
@@ -54,10 +58,10 @@ def read_head(path: Path, name: str) -> dict[str, Any]:
         mds = isinstance(head, dict) and head.keys() == {"version", "shards"}
         raise _other_file(name, "the index of an MDS dataset" if mds else "some other JSON")
     _check(head, {"version": _COUNT[1:]}, "")
-    if head["version"] != VERSION:
+    if head["version"] > VERSION_WITH_REPEATS:
         raise ShardpipeError(
             f"{name} has format version {head['version']}, and this release reads "
-            f"version {VERSION}. Upgrade shardpipe."
+            f"versions up to {VERSION_WITH_REPEATS}. Upgrade shardpipe."
         )
     _check(head, _FORM, "")
     return head

@@ -14,6 +14,7 @@ from zlib_ng.zlib_ng import crc32
 
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.formats.tar import TAR_BLOCK
+from shardpipe.manifest.extras import read_extras
 from shardpipe.manifest.head import read_head
 from shardpipe.manifest.location import download, origin_of, tables_path
 from shardpipe.storage.access import Access
@@ -89,6 +90,10 @@ class Manifest:
         crc = self.head["tables"]["crc32"]
         return _reopen, (self.path, crc, self._access, self.origin, self._pin)
 
+    def with_access(self, access: Access) -> "Manifest":
+        """The same manifest, with other secrets for its shards."""
+        return _reopen(self.path, self.head["tables"]["crc32"], access, self.origin, self._pin)
+
     def __str__(self) -> str:
         return str(self.origin or self.path)
 
@@ -105,6 +110,18 @@ class Manifest:
         text = self._key_text.take(wanted, mode="clip")
         text[stops - 1] = 0
         return str(text.data, "utf-8", "surrogateescape").split("\0")[:-1]
+
+    def key_bytes(self, start: int, stop: int) -> tuple[NDArray[np.uint8], Ints]:
+        """The keys of a stretch of samples, end to end, and where each ends."""
+        first = int(self._key_ends[start - 1]) if start else 0
+        ends = self._key_ends[start:stop].astype(np.int64)
+        return self._key_text[first : ends[-1]], ends - first
+
+    def name_of(self, sample: int) -> str:
+        """A sample's shard and key, for a message."""
+        one = np.array([sample], np.int64)
+        url = self.shards[self.shard_numbers(one)[0]].url
+        return printable(f'sample "{self.keys(one)[0]}" of {url}')
 
     def shard_numbers(self, samples: Ints) -> Ints:
         return self._shard_ends.searchsorted(samples, "right")
@@ -164,9 +181,12 @@ class Manifest:
         for field in self.fields.values():
             bounds = {"offset": 1 << 50, "size": 1 << 32, "crc": 1 << 32, "sample": len(self)}
             bounds |= {"shard": len(self.shards), "shape": len(self._shape_ranks)}
-            columns = {name: column for name, column in vars(field).items() if column is not None}
-            limits += [(column, bounds[name]) for name, column in columns.items()]
+            stored = {name: column for name, column in vars(field).items() if column is not None}
+            limits += [(column, bounds[name]) for name, column in stored.items()]
             ascending += [] if field.sample is None else [field.sample]
+        columns, counts, _ = self.extras
+        limits += [(counts.group_of, len(counts.rates))] if counts else []
+        limits += [(c.values, len(c.labels) + 1) for c in columns.values() if c.labels]
         return all(int(column.max(initial=0)) < limit for column, limit in limits) and all(
             (column[:-1] <= column[1:]).all() for column in ascending
         )
@@ -189,13 +209,14 @@ class Manifest:
                 "copy, move and rename the two together."
             ) from None
 
-        def column(description: str) -> Ints:
-            match = re.fullmatch(r"(uint(?:8|16|32|64))\[(\d+)\] at (\d+)", description)
+        def column(description: str, types: str = "uint") -> NDArray[Any]:
+            match = re.fullmatch(rf"((?:{types})(?:8|16|32|64))\[(\d+)\] at (\d+)", description)
             if not match:
                 raise ValueError(f"bad column {description!r}")
             dtype = np.dtype(match[1]).newbyteorder("<")
             return np.frombuffer(self._tables, dtype, int(match[2]), int(match[3]))
 
+        self.extras = read_extras(head, lambda description: column(description, "u?int|float"))
         self.dataset, self.block = _hex(head["dataset"]), head["block"]
         self._key_ends = column(head["keys"]["end"])
         self._key_text = column(head["keys"]["text"]).view(np.uint8)

@@ -5,12 +5,15 @@ buckets     the target sizes, and the rule that picks one
 lengths     the edges of buckets by length, and the remainders that move up
 presets     the usual sets of sizes
 population  the samples as a plan sees them: a shape and a nearest bucket each
-subset      the numbers of the samples that a limit leaves, kept small
+subset      the numbers of the samples that a view or a limit leaves, kept small
 
 The training order, from the whole down to a row:
 train       the endless order: a segment for each epoch, and one more for each rescale
-sequence    an epoch's visits to samples, as shuffled runs of neighbours
-segment     a sequence cut into windows and batches, for one step size. It uses the next seven.
+epochs      an epoch's visits, interleaved from its sources
+cycles      one source's visits: a new shuffle of its blocks, again and again
+repeats     how often each sample is visited in a cycle
+sequence    a list of visits, as runs of neighbours
+segment     a sequence cut into windows and batches, for one step size. It uses the next eight.
 borders     moves the borders between buckets until each holds whole batches
 labels      the bucket of every visit, deflated
 grid        lays a sequence over the slots of a step, and cuts it into windows
@@ -18,8 +21,11 @@ timetable   the window in which each batch falls due
 finder      where a bucket's visits are in the sequence
 window      deals a window's visits to its batches
 slots       deals one bucket's visits to the slots
+apart       keeps a repeated sample's visits in different batches
 fillers     the samples of filler rows, distinct within a step
-state       a position in the order, as JSON
+position    how much of the order has been handed over
+progress    that as text
+state       and as the JSON of a checkpoint
 
 Beside it, and under it:
 val         the order of a validation pass

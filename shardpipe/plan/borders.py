@@ -23,7 +23,7 @@ from shardpipe.plan.counting import occurring
 from shardpipe.plan.draws import Ints, derive, golden_stride
 from shardpipe.plan.lengths import moved_up
 from shardpipe.plan.population import Population
-from shardpipe.plan.state import StepSize
+from shardpipe.plan.position import StepSize
 
 _TIER_SHIFT = 48  # above every ratio that a bucket can have
 

@@ -4,8 +4,8 @@ The estimates are on the low side, so that nothing is refused that would have fi
 """
 
 from shardpipe.plan.grid import Grid
+from shardpipe.plan.position import StepSize
 from shardpipe.plan.sequence import Share
-from shardpipe.plan.state import StepSize
 
 SHUFFLE_BYTES = 24  # for each block of the cycles that an epoch draws from one source
 INTERLEAVE_BYTES = 48  # for each block that a mix puts in its epoch
@@ -15,6 +15,7 @@ VAL_SAMPLE_BYTES, VAL_BATCH_BYTES = 9, 32  # for each that a rank has in a pass
 
 def sequence_bytes(shares: tuple[Share, ...]) -> int:
     """To put the blocks of an epoch in order."""
+    shares = tuple(s._replace(block=1) if s.repeats else s for s in shares)  # as a rule
     shuffled = max(-(-s.quota // s.samples) * -(-s.samples // s.block) for s in shares)
     interleaved = sum(s.quota // min(s.block, s.samples) for s in shares) if len(shares) > 1 else 0
     return max(SHUFFLE_BYTES * shuffled, INTERLEAVE_BYTES * interleaved)

@@ -12,11 +12,12 @@ import numpy as np
 
 from shardpipe.plan.counting import CHUNK
 from shardpipe.plan.draws import Ints, derive, draws, golden_stride, narrowest
+from shardpipe.plan.position import StepSize
 from shardpipe.plan.sequence import Share
-from shardpipe.plan.state import StepSize
 
 LAYERS = 4  # in a window
 MIN_WINDOW_PIECES = 128  # over all slots, so that a small global batch mixes as well as a large one
+ONE_WINDOW_VISITS = 1 << 14  # so few, with repeats, are one window, in which those are kept apart
 MAX_WINDOW_VISITS = 1 << 22  # pieces of small samples shrink, down to 32, to stay under this
 
 
@@ -39,6 +40,8 @@ class Grid:
             window_layers *= 32
         self._layers = -(-length // self.layer)
         self.windows = -(-self._layers // window_layers)
+        if length <= ONE_WINDOW_VISITS and any(share.repeats for share in shares):
+            self.windows = 1
 
     @cached_property
     def edges(self) -> Ints:

@@ -16,16 +16,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardpipe.plan.apart import kept_apart
 from shardpipe.plan.borders import Borders
 from shardpipe.plan.counting import number_within, occurring
 from shardpipe.plan.draws import Ints, derive
+from shardpipe.plan.epochs import Epochs
 from shardpipe.plan.finder import Finder
 from shardpipe.plan.grid import Grid
 from shardpipe.plan.labels import Labels
 from shardpipe.plan.memo import Memo
 from shardpipe.plan.population import Population
-from shardpipe.plan.sequence import Sequence, Share
-from shardpipe.plan.state import StepSize
+from shardpipe.plan.position import StepSize
+from shardpipe.plan.sequence import Sequence
 from shardpipe.plan.timetable import Timetable
 from shardpipe.plan.window import Lot, deal_to_lanes, deal_together, in_turn
 
@@ -34,7 +36,7 @@ class PlannedBatch(NamedTuple):
     """Rows that are all of one bucket."""
 
     bucket: int
-    samples: Ints  # in training these are visits: see `sequence`
+    samples: Ints  # in training these are visits: see `cycles`
     valid: NDArray[np.bool_]  # False for a filler
 
 
@@ -57,7 +59,7 @@ class Segment:
     def __init__(
         self,
         population: Population,
-        shares: tuple[Share, ...],
+        epochs: Epochs,
         sequence: Sequence,
         borders: Borders,
         step_size: StepSize,
@@ -67,10 +69,9 @@ class Segment:
         self.steps, self.sequence = borders.steps, sequence
         self._key, self._lanes, self._windows = key, step_size.lanes, windows
         self._sizes, self._batch = borders.sizes, borders.batch
-        self._source_ends = np.cumsum([share.samples for share in shares])
-        self._repeats = any(share.quota != share.samples for share in shares)
+        self._epochs = epochs
 
-        self._grid = Grid(len(sequence), shares, step_size, key)
+        self._grid = Grid(len(sequence), epochs.shares, step_size, key)
         self.labels = Labels(borders.assign(shapes_in(population, sequence), key), borders.dtype)
         self._finder = Finder(self.labels, self._grid, self._sizes)
         self._timetable = Timetable(self._sizes, self._batch, self._lanes, key)
@@ -146,9 +147,9 @@ class Segment:
             buckets = np.append(buckets, np.repeat(np.arange(len(batches)), batches))
             for bucket, left in self._remainders():
                 indexes[bucket] = np.append(indexes[bucket], left) if bucket in indexes else left
-        if self._repeats:
+        if not self._epochs.once_each:
             for bucket in indexes:
-                indexes[bucket] = self._cycles_in_turn(indexes[bucket])
+                indexes[bucket] = self._repeats_in_place(indexes[bucket], int(self._batch[bucket]))
 
         by_bucket = np.argsort(buckets, kind="stable")
         distinct, groups = np.unique(buckets[by_bucket], return_inverse=True)
@@ -173,9 +174,16 @@ class Segment:
         indexes = indexes[np.lexsort((self._grid.homes(indexes), np.repeat(buckets, counts)))]
         yield from zip(buckets.tolist(), np.split(indexes, np.cumsum(counts[:-1])), strict=True)
 
-    def _cycles_in_turn(self, indexes: Ints) -> Ints:
-        cycles, samples = np.divmod(self.sequence.at(indexes), self._source_ends[-1])
-        return indexes[in_turn(np.searchsorted(self._source_ends, samples, "right"), cycles)]
+    def _repeats_in_place(self, indexes: Ints, batch: int) -> Ints:
+        """One bucket's indexes, with each source's cycles in turn, and with `Repeats` apart."""
+        shares = self._epochs.shares
+        earlier, samples = np.divmod(self.sequence.at(indexes), self._epochs.total)
+        sources = np.cumsum([share.samples for share in shares]).searchsorted(samples, "right")
+        is_plain = np.array([not share.repeats for share in shares])  # so `earlier` counts cycles
+        order = in_turn(sources, earlier * is_plain[sources])
+        if self._epochs.has_repeats:
+            order = order[kept_apart(samples[order], batch)]
+        return indexes[order]
 
 
 def shapes_in(population: Population, sequence: Sequence) -> Iterator[Ints]:

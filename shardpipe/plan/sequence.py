@@ -1,12 +1,4 @@
-"""An epoch's visits to samples, as shuffled runs of neighbours. No batch size has a say in it.
-
-Each source goes through its samples in cycles, and each cycle is a new shuffle of its blocks. An
-epoch takes the next `quota` visits from every source, and interleaves them evenly. A plain dataset
-is the case of one source whose quota is one cycle.
-
-A visit is a number: the sample's, plus the total of samples for each earlier cycle of its source in
-this epoch. So a repeat differs from the first visit, and `visit % total` is the sample.
-"""
+"""A list of visits to samples, as runs of neighbours. `cycles` says how a visit is numbered."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.plan.counting import CHUNK
-from shardpipe.plan.draws import Ints, derive, draws, narrowest
+from shardpipe.plan.draws import Ints, narrowest
+from shardpipe.plan.repeats import Repeats
+
+Runs = tuple[Ints, Ints]  # the first visit of each, and its length
 
 
 class Share(NamedTuple):
@@ -26,6 +21,8 @@ class Share(NamedTuple):
     samples: int  # numbered on from those of the source before
     quota: int  # visits in an epoch
     block: int  # neighbours that stay together; 1 is a full shuffle
+    repeats: Repeats | None = None
+    alone: bool = False  # in no mix, so that an epoch is one cycle, and `quota` only their mean
 
 
 @dataclass(frozen=True)
@@ -40,24 +37,6 @@ class Sequence:
         edges = _edges(lengths, narrowest(int(starts.max()) + int(lengths.sum())))
         return cls(edges, np.subtract(starts, edges[:-1], dtype=edges.dtype))
 
-    @classmethod
-    def of_epoch(cls, shares: tuple[Share, ...], key: int, epoch: int) -> "Sequence":
-        total, length = sum(s.samples for s in shares), sum(s.quota for s in shares)
-        if len(shares) == 1:
-            return cls.of_runs(*_runs(shares[0], key, epoch, total))
-        parts, first = [], 0
-        for share in shares:
-            starts, lengths = _runs(share, key, epoch, total)
-            # A run's time is how far its middle is through the source's quota, scaled to the epoch.
-            middles = np.cumsum(lengths, dtype=np.int64) - (lengths + 1) // 2
-            times = (2 * middles + 1) * length // share.quota
-            parts.append((first + starts.astype(np.int64), lengths, times))
-            first += share.samples
-        starts, lengths, times = map(np.concatenate, zip(*parts, strict=True))
-        del parts, middles
-        order = np.argsort(times, kind="stable")
-        return cls.of_runs(starts[order], lengths[order])
-
     def __len__(self) -> int:
         return int(self.edges[-1])
 
@@ -65,15 +44,27 @@ class Sequence:
         """The visits at some indexes."""
         return np.add(indexes, self.shifts[self._runs_at(indexes)], dtype=np.int64)
 
+    def runs(self) -> Runs:
+        return self.edges[:-1] + self.shifts, np.diff(self.edges)
+
+    def visits(self) -> Iterator[Ints]:
+        """Every visit, chunk by chunk."""
+        for start, stop, runs, lengths in self._chunks():
+            yield np.arange(start, stop) + np.repeat(self.shifts[runs], lengths)
+
     def samples(self, total: int) -> Iterator[Ints]:
         """The sample of every visit, chunk by chunk. `total` is the samples of all sources."""
-        for start in range(0, len(self), CHUNK):
-            stop = min(start + CHUNK, len(self))
-            first, last = self._runs_at(np.array([start, stop - 1]))
-            lengths: Ints = np.diff(self.edges[first : last + 2].clip(start, stop))
-            shifts = self.shifts[first : last + 1].astype(np.int64)
-            cycles = (self.edges[first : last + 1] + shifts) // total  # a run lies within one
+        for start, stop, runs, lengths in self._chunks():
+            shifts = self.shifts[runs].astype(np.int64)
+            cycles = (self.edges[runs] + shifts) // total  # a run lies within one
             yield np.arange(start, stop) + np.repeat(shifts - cycles * total, lengths)
+
+    def counts(self, total: int) -> Ints:
+        """[sample]: its visits."""
+        counts = np.zeros(total, np.uint32)
+        for samples in self.samples(total):
+            np.add.at(counts, samples, np.uint32(1))
+        return narrowed(counts)
 
     def only(self, kept: NDArray[np.bool_]) -> "Sequence":
         """The visits at the indexes where `kept` is True."""
@@ -93,39 +84,30 @@ class Sequence:
             lengths.append(np.diff(cuts, append=len(flags))[stays].astype(self.edges.dtype))
         return Sequence.of_runs(np.concatenate(starts), np.concatenate(lengths))
 
+    def _chunks(self) -> Iterator[tuple[int, int, slice, Ints]]:
+        """Each chunk's first and last index, its runs, and how much of each run is in it."""
+        for start in range(0, len(self), CHUNK):
+            stop = min(start + CHUNK, len(self))
+            first, last = self._runs_at(np.array([start, stop - 1]))
+            lengths = np.diff(self.edges[first : last + 2].clip(start, stop))
+            yield start, stop, slice(first, last + 1), lengths
+
     def _runs_at(self, indexes: Ints) -> Ints:
         # In the edges' own type: any other would make NumPy convert all of them.
         return self.edges.searchsorted(indexes.astype(self.edges.dtype), "right") - 1
 
 
-def _runs(share: Share, key: int, epoch: int, total: int) -> tuple[Ints, Ints]:
-    """The first visit and the length of each run that a source gives to an epoch."""
-    name, samples, quota, block = share
-    first, used = divmod(epoch * quota, samples)  # the cycle at which the epoch starts, and where
-    cycles = np.arange(-(-(used + quota) // samples))[:, None]
-    keys = draws(derive(key, name), first + cycles)
-
-    # [cycle, block]. The short block stays last; a rotation moves it, and every cut, each cycle.
-    whole, rest = divmod(samples, block)
-    dtype = narrowest((len(cycles) + 2) * total)
-    starts: Ints = np.full((len(cycles), whole + 1), whole, dtype)
-    starts[:, :whole] = np.argsort(draws(keys, np.arange(1, whole + 1, dtype=dtype)), axis=1)
-    starts = (starts * block + (keys % np.uint64(samples)).astype(dtype)) % samples
-    lengths = np.full_like(starts, block)
-    lengths[:, whole] = rest
-
-    wraps = np.flatnonzero(starts + lengths > samples)  # a block that runs over the end is two runs
-    overhang = starts.flat[wraps] + lengths.flat[wraps] - samples
-    lengths.flat[wraps] -= overhang
-    starts += (cycles * total).astype(dtype)
-    starts = np.insert(starts, wraps + 1, wraps // (whole + 1) * total)
-    edges = _edges(np.insert(lengths, wraps + 1, overhang), dtype)
-
-    # Keep what this epoch takes of its first and last cycles.
-    within = edges.clip(used, used + quota)
-    starts += (within - edges)[:-1]
-    lengths = np.diff(within)
+def clipped(starts: Ints, lengths: Ints, skip: int, count: int) -> Runs:
+    """The `count` visits of some runs that come after the first `skip`."""
+    edges = _edges(lengths, narrowest(int(lengths.sum(dtype=np.int64))))
+    within = edges.clip(skip, skip + count)
+    starts, lengths = starts + (within - edges)[:-1], np.diff(within)
     return starts[lengths > 0], lengths[lengths > 0]
+
+
+def narrowed(counts: Ints) -> Ints:
+    """In the narrowest type, since there may be one for each sample."""
+    return counts.astype(np.min_scalar_type(int(counts.max(initial=0))))
 
 
 def _edges(lengths: Ints, dtype: type[np.int32] | type[np.int64]) -> Ints:

@@ -1,5 +1,6 @@
-"""Keeps the numbers of selected samples in a byte each, where an array would take four."""
+"""Keeps the numbers of selected samples in two bits a sample, where an array would take 32."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -7,9 +8,11 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import NDArray
 
 from shardpipe.plan.counting import CHUNK
-from shardpipe.plan.draws import Ints
+from shardpipe.plan.draws import Ints, narrowest
 
-PAGE = 256  # consecutive numbers, which differ only in their lowest byte
+PAGE = 64  # consecutive flags, for which the numbers before them are counted
+
+Flags = NDArray[np.bool_]
 
 
 class Subset(NDArrayOperatorsMixin):
@@ -18,34 +21,39 @@ class Subset(NDArrayOperatorsMixin):
     Indexing works out only what is asked for. Operators and NumPy's functions make the whole array.
     """
 
-    def __init__(self, flags: NDArray[np.bool_]) -> None:
-        self.dtype = np.min_scalar_type(len(flags))
-        self._low_bytes = np.empty(np.count_nonzero(flags), np.uint8)
-        counts, done = [np.zeros(1, np.int64)], 0
-        for start in range(0, len(flags), CHUNK):
-            found = np.flatnonzero(flags[start : start + CHUNK])
-            self._low_bytes[done : done + len(found)] = found.astype(np.uint8)
-            counts.append(np.diff(found.searchsorted(np.arange(0, CHUNK + 1, PAGE))))
-            done += len(found)
-        self._before = np.cumsum(np.concatenate(counts))  # [page + 1]: the numbers on earlier pages
+    def __init__(self, flags: Flags) -> None:
+        self._fill(len(flags), (flags[at : at + CHUNK] for at in range(0, len(flags), CHUNK)))
+
+    @classmethod
+    def of_chunks(cls, length: int, chunks: Iterable[Flags]) -> "Subset":
+        """From `length` flags that come `CHUNK` at a time, and so are never all in memory."""
+        subset = cls.__new__(cls)
+        subset._fill(length, chunks)
+        return subset
 
     def __len__(self) -> int:
-        return len(self._low_bytes)
+        return int(self._before[-1])
 
-    def __getitem__(self, indexes: Ints | NDArray[np.bool_] | slice) -> Ints:
-        low_bytes = self._low_bytes[indexes]
+    def __getitem__(self, indexes: Ints | Flags | slice) -> Ints:
         if isinstance(indexes, slice):
             start, stop, step = indexes.indices(len(self))
             if step != 1 or start >= stop:
                 return self[np.arange(start, stop, step)]
             first, last = self._pages_at(np.array([start, stop - 1]))
-            counts = np.diff(self._before[first : last + 2].clip(start, stop))
-            pages = np.repeat(np.arange(first, last + 1, dtype=self.dtype), counts)
-        else:
-            given = np.asarray(indexes)
-            wanted = np.flatnonzero(given) if given.dtype == np.bool_ else given.astype(np.int64)
-            pages = self._pages_at(wanted % max(1, len(self))).astype(self.dtype)
-        numbers: Ints = pages << 8 | low_bytes
+            found = np.flatnonzero(np.unpackbits(self._bits[first : last + 1]).view(np.bool_))
+            found = found[start - self._before[first] : stop - self._before[first]]
+            return (found + int(first) * PAGE).astype(self.dtype)
+        given = np.asarray(indexes)
+        wanted = np.flatnonzero(given) if given.dtype == np.bool_ else given.astype(np.int64)
+        if len(wanted) and not -len(self) <= wanted.min() <= wanted.max() < len(self):
+            raise IndexError(f"an index is outside the {len(self):,} numbers")
+        numbers = np.empty(len(wanted), self.dtype)
+        for start in range(0, len(wanted), CHUNK):
+            some = wanted[start : start + CHUNK] % len(self)
+            pages = self._pages_at(some)
+            counted = np.unpackbits(self._bits[pages], axis=1).cumsum(axis=1, dtype=np.uint8)
+            within = (counted > (some - self._before[pages]).astype(np.uint8)[:, None]).argmax(1)
+            numbers[start : start + CHUNK] = pages * PAGE + within
         return numbers
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Ints:
@@ -58,5 +66,31 @@ class Subset(NDArrayOperatorsMixin):
         arrays = [np.asarray(value) if value is self else value for value in inputs]
         return getattr(ufunc, method)(*arrays, **options)
 
+    def flags(self) -> Iterator[Flags]:
+        """Those that it was made from, `CHUNK` at a time."""
+        for start in range(0, self._length, CHUNK):
+            bits = self._bits[start // PAGE : (start + CHUNK) // PAGE]
+            yield np.unpackbits(bits, count=min(CHUNK, self._length - start)).view(np.bool_)
+
+    def count_before(self, numbers: Ints) -> Ints:
+        """How many of its numbers are smaller than each of these. For one of them, its index."""
+        pages, within = np.divmod(numbers.astype(np.int64), PAGE)
+        flags = np.unpackbits(self._bits.take(pages, axis=0, mode="clip"), axis=1)  # past the end
+        counts: Ints = (flags & (np.arange(PAGE) < within[:, None])).sum(axis=1, dtype=np.int64)
+        return counts + self._before[pages]
+
+    def _fill(self, length: int, chunks: Iterable[Flags]) -> None:
+        self._length, self.dtype = length, np.min_scalar_type(length)
+        pages = -(-length // PAGE)
+        self._bits = np.zeros((pages, PAGE // 8), np.uint8)
+        self._before = np.zeros(pages + 1, narrowest(length))  # the numbers on earlier pages
+        for start, flags in zip(range(0, length, CHUNK), chunks, strict=True):
+            padded = np.pad(flags, (0, -len(flags) % PAGE)).reshape(-1, PAGE)
+            first, last = start // PAGE, start // PAGE + len(padded)
+            self._bits[first:last] = np.packbits(padded, axis=1)
+            counts = padded.view(np.uint8).sum(axis=1, dtype=np.uint8)
+            self._before[first + 1 : last + 1] = self._before[first] + counts.cumsum(dtype=np.int64)
+
     def _pages_at(self, indexes: Ints) -> Ints:
-        return self._before.searchsorted(indexes, "right") - 1
+        # In the table's own type: any other would make NumPy convert all of it.
+        return self._before.searchsorted(indexes.astype(self._before.dtype), "right") - 1

@@ -1,7 +1,8 @@
 """The training order: (population, shares, seed, position) gives a batch.
 
 An epoch is one segment. A run that comes back with another batch size starts a new segment, over
-the visits that the earlier ones left.
+the visits that the earlier ones left. Each entry of a timeline has a plan of its own, which begins
+with a `Handover` from the one before.
 """
 
 from functools import cached_property
@@ -13,15 +14,15 @@ from shardpipe.errors import ShardpipeError
 from shardpipe.plan.borders import Borders
 from shardpipe.plan.counting import occurring
 from shardpipe.plan.draws import derive
+from shardpipe.plan.epochs import Epochs, Handover
 from shardpipe.plan.fillers import with_distinct_fillers
 from shardpipe.plan.memo import Memo
 from shardpipe.plan.population import Population
+from shardpipe.plan.position import Position, StepSize
 from shardpipe.plan.segment import PlannedBatch, Segment, shapes_in
 from shardpipe.plan.sequence import Sequence, Share
-from shardpipe.plan.state import Position, StepSize
 
 MIN_SLOW_SAMPLES = 200_000  # fewer are planned in a few milliseconds
-MAX_VISITS = 1 << 62  # over all epochs, so that they can be counted in 64 bits
 EPOCH_LEAD = 1000  # steps before an epoch's end at which the next is begun
 
 
@@ -43,13 +44,16 @@ class TrainPlan:
         seed: int,
         step_size: StepSize,
         memo: type[Memo[Any, Any]] = Memo,
+        handover: Handover | None = None,
     ) -> None:
         self.population, self.shares = population, shares
         self.seed, self.step_size, self._memo = seed, step_size, memo
         self._visits = sum(share.quota for share in shares)  # in an epoch
-        self._once_each = all(share.quota == share.samples for share in shares)
+        self.epochs = Epochs(shares, seed, handover)
+        self._once_each = self.epochs.once_each
+        same_length = all(s.repeats.are_even for s in shares if s.alone and s.repeats)
         # Otherwise, each epoch's draw of samples decides how many remainders need fillers.
-        self.even_epochs = self._once_each or population.has_one_remainder
+        self.even_epochs = self._once_each or (population.has_one_remainder and same_length)
         self._lengths: dict[Position, int] = {}
         # Two, or a question about the whole epoch's length would have its rescales planned again.
         self._first_outline: Memo[Position, _Outline] = Memo()
@@ -62,9 +66,13 @@ class TrainPlan:
             return Borders(self.population, self.population.counts, self.step_size)
         return self._outline(Position()).borders
 
+    def is_regular(self, position: Position) -> bool:
+        """Whether a position's segment is a whole epoch, as long as every later one."""
+        return self.even_epochs and not position.earlier and self.epochs.is_whole(position.epoch)
+
     def steps(self, position: Position) -> int:
         """The length of a position's segment."""
-        if self.even_epochs and not position.earlier:
+        if self.is_regular(position):
             return self._epoch_steps
         start = position.segment_start()
         if start not in self._lengths:
@@ -74,6 +82,16 @@ class TrainPlan:
     def segment(self, position: Position) -> Segment:
         """The segment that a position is in."""
         return self._segments.get(position.segment_start(), self._new_segment)
+
+    def left(self, start: Position) -> Sequence:
+        """The visits of an epoch that its `earlier` segments leave."""
+        sequence = self.epochs.sequence(start.epoch, start.phase)
+        for number, (steps, step_size) in enumerate(start.earlier):
+            outline = self._with_borders(sequence, start.epoch, number, step_size)
+            if steps >= outline.borders.steps:
+                raise ShardpipeError(f"The state is damaged: its epoch has no step {steps}.")
+            sequence = self._segment(outline, start.epoch, number, step_size).rest(steps)
+        return sequence
 
     def whole_step(self, position: Position, step: int) -> list[PlannedBatch]:
         """The batch of each lane in a step of a position's segment, with its fillers picked."""
@@ -118,21 +136,14 @@ class TrainPlan:
         return memo.get(start, self._new_outline)
 
     def _new_outline(self, start: Position) -> _Outline:
-        if start.epoch * max(share.quota for share in self.shares) >= MAX_VISITS:
-            raise ShardpipeError(f"Epoch {start.epoch:,} is past the last that can be planned.")
-        key = derive("sequence", self.seed, start.phase)
-        sequence = Sequence.of_epoch(self.shares, key, start.epoch - start.phase)
-        for number, (steps, step_size) in enumerate(start.earlier):
-            outline = self._with_borders(sequence, number, step_size)
-            if steps >= outline.borders.steps:
-                raise ShardpipeError(f"The state is damaged: its epoch has no step {steps}.")
-            sequence = self._segment(outline, start.epoch, number, step_size).rest(steps)
-        return self._with_borders(sequence, len(start.earlier), self.step_size)
+        return self._with_borders(self.left(start), start.epoch, len(start.earlier), self.step_size)
 
-    def _with_borders(self, sequence: Sequence, number: int, step_size: StepSize) -> _Outline:
+    def _with_borders(
+        self, sequence: Sequence, epoch: int, number: int, step_size: StepSize
+    ) -> _Outline:
         """`number` counts the segments of the epoch."""
         counts = self.population.counts
-        if number or not self._once_each:
+        if number or not (self._once_each and self.epochs.is_whole(epoch)):
             counts = np.zeros_like(counts)
             for shapes in shapes_in(self.population, sequence):
                 found, visits = occurring(shapes, len(counts))
@@ -141,4 +152,4 @@ class TrainPlan:
 
     def _segment(self, outline: _Outline, epoch: int, number: int, step_size: StepSize) -> Segment:
         key = derive("leg", self.seed, epoch, number)  # the word is part of the stored order
-        return Segment(self.population, self.shares, *outline, step_size, key, self._memo())
+        return Segment(self.population, self.epochs, *outline, step_size, key, self._memo())

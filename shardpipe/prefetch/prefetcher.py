@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.plan.state import Position
+from shardpipe.plan.position import Position
 from shardpipe.prefetch import planner
 from shardpipe.prefetch.buffer import Buffer, keys_of
 from shardpipe.prefetch.fetchers import Fetchers, Request

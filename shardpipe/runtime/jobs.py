@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 
 from shardpipe.errors import ShardpipeError
-from shardpipe.plan.state import Position
+from shardpipe.plan.position import Position
 from shardpipe.runtime.counters import Counters
 from shardpipe.schedule.job import Job
 from shardpipe.schedule.schedule import Schedule

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.decode.cached import PixelCache
-from shardpipe.plan.state import Position
+from shardpipe.plan.position import Position
 from shardpipe.prefetch.gauge import DiskGauge, is_on_disk
 from shardpipe.prefetch.planner import Members
 from shardpipe.prefetch.prefetcher import Limits, Numbers, Prefetcher, Upcoming

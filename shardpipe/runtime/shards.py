@@ -8,15 +8,14 @@ It then waits in the spool, and is read from there like a local one.
 import math
 import warnings
 from collections.abc import Iterable, Sequence
-from itertools import compress
+from itertools import chain, compress
 from typing import TYPE_CHECKING
 
 from torch.utils.data import get_worker_info
 
 from shardpipe.decode.cached import PixelCache
 from shardpipe.errors import log
-from shardpipe.manifest.read import Manifest
-from shardpipe.plan.state import Position
+from shardpipe.plan.position import Position
 from shardpipe.prefetch.prefetcher import Limits
 from shardpipe.runtime.counters import Counters
 from shardpipe.runtime.prefetched import PrefetchedJobs, Ranges
@@ -28,7 +27,9 @@ from shardpipe.storage.cache.quota import Quota
 from shardpipe.storage.cache.unpacked import UnpackedShards
 from shardpipe.storage.locations.expand import Location
 from shardpipe.storage.reader import Reader
+from shardpipe.storage.shard import Shard
 from shardpipe.storage.spool import Spool
+from shardpipe.views.view import View
 
 if TYPE_CHECKING:
     from shardpipe.storage.remote.shards import RemoteShards
@@ -38,20 +39,25 @@ CACHE_SHARE = 16  # read-ahead takes this fraction of the disk cache at most: 8 
 
 
 class StreamShards:
-    """The shards of a stream, local and remote. Making one checks that they are still there."""
+    """The shards of a stream, local and remote. Making one checks that they are still there.
+
+    `entries` has the views of each entry of a timeline. Only the last one's shards are checked,
+    since those of the others may be gone.
+    """
 
     def __init__(
         self,
-        manifests: Sequence[Manifest],
+        entries: Sequence[Sequence[View]],
         cache_dir: Location | None,
         cache_size: int | None,
         settings: Remote,
     ) -> None:
-        for manifest in manifests:
-            used = list(compress(manifest.shards, manifest.shard_used))
+        latest = [_shards_of(view) for view in entries[-1]]
+        for used in latest:
             for shard in used[:: -(-len(used) // MAX_CHECKED_SHARDS)]:
                 shard.check()
-        self._shards = shards = [shard for manifest in manifests for shard in manifest.shards]
+        views = dict.fromkeys(chain.from_iterable(entries))
+        self._shards = shards = list(dict.fromkeys(chain.from_iterable(map(_shards_of, views))))
         self._warned = False
         self._cache, self._entries = (cache_dir, cache_size), dict[str, Entries]()
         self._memory = settings.read_ahead
@@ -59,7 +65,8 @@ class StreamShards:
         if any(is_remote(shard.url) for shard in shards):
             from shardpipe.storage.remote import shards as remote  # it loads an HTTP client
 
-            self._remote = remote.RemoteShards(shards, cache_dir, cache_size)
+            retired = set(shards).difference(*latest)
+            self._remote = remote.RemoteShards(shards, cache_dir, cache_size, retired)
             self._unpacked = self._remote.unpacked
         else:
             self._unpacked = UnpackedShards.reserve(shards, cache_dir, cache_size)
@@ -114,3 +121,7 @@ class StreamShards:
                 f"remote=Remote(read_ahead={needed:_}), or a disk cache with "
                 f"cache_size={CACHE_SHARE * needed:_}, would take far fewer requests."
             )
+
+
+def _shards_of(view: View) -> list[Shard]:
+    return list(compress(view.manifest.shards, view.shards_used()))

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Container
 
 from shardpipe.decode.cached import IN_CACHE, PixelCache
-from shardpipe.plan.state import Position
+from shardpipe.plan.position import Position
 from shardpipe.schedule.job import Job
 from shardpipe.storage.shard import Shard
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardpipe.crops import Crop, Letterbox, RandomResizedCrop
 from shardpipe.errors import ShardpipeError, whole_number
-from shardpipe.plan.state import StepSize
+from shardpipe.plan.position import StepSize
 from shardpipe.plan.train import TrainPlan
 from shardpipe.schedule.grouping import Grouping
 

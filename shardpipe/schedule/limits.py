@@ -6,8 +6,8 @@ import psutil
 
 from shardpipe.errors import ShardpipeError
 from shardpipe.plan import footprint
+from shardpipe.plan.position import StepSize
 from shardpipe.plan.sequence import Share
-from shardpipe.plan.state import StepSize
 
 
 def check_epoch(shares: tuple[Share, ...]) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -13,13 +14,15 @@ import numpy as np
 from shardpipe.errors import ShardpipeError, whole_number
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.population import Population
+from shardpipe.plan.repeats import MAX_EPOCH_SIZE
 from shardpipe.plan.sequence import Share
 from shardpipe.schedule.rows import Rows
 from shardpipe.schedule.selection import Selection
 from shardpipe.storage.address import redact
 from shardpipe.storage.locations.expand import Locations
+from shardpipe.views.view import HasView
 
-MAX_EPOCH_SIZE = 2_000_000_000
+Source = Locations | HasView  # a manifest, tars or a `Dataset`
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,25 +34,25 @@ class Mix:
     a key "source", with each row's name.
 
     Args:
-        sources: For each name, a manifest or tars, and a weight. Weights are shares of an epoch's
-            samples, and 0 turns a source off.
-        epoch_size: The samples in an epoch. Default: the sum of the sources' sizes. At most
-            2,000,000,000, and less where this machine could not hold the plan.
+        sources: For each name, a manifest, tars or a `Dataset`, and a weight. Weights are shares of
+            an epoch's samples, and 0 turns a source off.
+        epoch_size: The samples in an epoch. Default: the sum of the sources' sizes, with their
+            repeats. At most 2,000,000,000, and less where this machine could not hold the plan.
     """
 
-    sources: Mapping[str, tuple[Locations, float]]
+    sources: Mapping[str, tuple[Source, float]]
     epoch_size: int | None = None
 
     def __post_init__(self) -> None:
         form = 'A Mix takes {"name": (source, weight), ...}'
         if not isinstance(self.sources, Mapping):
-            raise ShardpipeError(f"{form}, not {_shown(self.sources)}.")
+            raise ShardpipeError(f"{form}, not {spelt(self.sources)}.")
         for name, pair in self.sources.items():
             if not (isinstance(name, str) and isinstance(pair, tuple | list) and len(pair) == 2):
-                raise ShardpipeError(f"{form}, not {_shown({name: pair})}.")
+                raise ShardpipeError(f"{form}, not {spelt({name: pair})}.")
             if not isinstance(pair[1], Real) or not 0 <= pair[1] < math.inf:
                 raise ShardpipeError(
-                    f'The weight of "{name}" must be 0 or more, not {_shown(pair[1])}.'
+                    f'The weight of "{name}" must be 0 or more, not {spelt(pair[1])}.'
                 )
         # Sorted, so that the order in which they were typed cannot reorder training.
         used = {name: tuple(pair) for name, pair in sorted(self.sources.items()) if pair[1]}
@@ -67,17 +70,21 @@ class Mix:
             object.__setattr__(self, "epoch_size", size)
 
     def __repr__(self) -> str:
-        return f"Mix({_shown(self.sources)}, epoch_size={self.epoch_size})"
+        return f"Mix({spelt(self.sources)}, epoch_size={self.epoch_size})"
 
 
 class MixedSelection:
     """The selections of a mix, numbered one after the other. It stands in for a `Selection`."""
 
-    def __init__(self, mix: Mix, parts: dict[str, Selection]) -> None:
+    def __init__(
+        self, mix: Mix, parts: dict[str, Selection], population: Population | None = None
+    ) -> None:
+        """`population` is that of another mix of the same parts."""
         self._mix, self._parts = mix, parts
         self.parts = list(parts.values())
         self._starts = np.cumsum([0, *map(len, parts.values())])
-        self.population = Population.joined([part.population for part in parts.values()])
+        self.population = population or Population.joined([p.population for p in self.parts])
+        self.names = list(parts)
         self.grouping = self.parts[0].grouping
         self.dataset = _digest({name: part.dataset for name, part in parts.items()})
         self.digest = _digest([part.digest for part in parts.values()])[:16]
@@ -96,7 +103,8 @@ class MixedSelection:
 
     def shares(self) -> tuple[Share, ...]:
         """Quotas by largest remainder. A weight counts as it is written, so 0.7 : 0.3 is 7 : 3."""
-        size = self._mix.epoch_size or len(self)
+        own = [part.shares()[0] for part in self.parts]
+        size = self._mix.epoch_size or sum(share.quota for share in own)
         weights = [Fraction(repr(float(weight))) for _, weight in self._mix.sources.values()]
         exact = [size * weight / sum(weights) for weight in weights]
         quotas = list(map(math.floor, exact))
@@ -110,28 +118,32 @@ class MixedSelection:
                     "epoch_size."
                 )
         return tuple(
-            part.shares()[0]._replace(name=name, quota=quota)
-            for (name, part), quota in zip(self._parts.items(), quotas, strict=True)
+            share._replace(name=name, quota=quota, alone=False)
+            for name, share, quota in zip(self._parts, own, quotas, strict=True)
         )
 
-    def rows(self, numbers: Ints, seeds: Sequence[int]) -> Rows:
+    def owners(self, numbers: Ints) -> tuple[Ints, Ints]:
+        """The part that each sample is of, and its number there."""
         owners = np.searchsorted(self._starts, numbers, "right") - 1
+        return owners, numbers - self._starts[owners]
+
+    def rows(self, numbers: Ints, seeds: Sequence[int]) -> Rows:
+        owners, within = self.owners(numbers)
         names, tables = list(self._parts), {}
         for owner in dict.fromkeys(owners.tolist()):
             rows = np.flatnonzero(owners == owner).tolist()
-            own = numbers[rows] - self._starts[owner]
+            own = within[rows]
             tables[names[owner]] = self._parts[names[owner]].rows(own, [seeds[i] for i in rows])
         return Rows.mixed(tables, [names[owner] for owner in owners.tolist()])
 
 
-def _shown(value: object) -> str:
+def spelt(value: object) -> str:
     """Like `repr`, but with no password, signature or command."""
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{_shown(k)}: {_shown(v)}" for k, v in value.items()) + "}"
+        return "{" + ", ".join(f"{spelt(k)}: {spelt(v)}" for k, v in value.items()) + "}"
     if isinstance(value, tuple | list):
-        return ("({})" if isinstance(value, tuple) else "[{}]").format(
-            ", ".join(map(_shown, value))
-        )
+        return ("({})" if isinstance(value, tuple) else "[{}]").format(", ".join(map(spelt, value)))
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
     return repr(redact(value)) if isinstance(value, str) else redact(repr(value))
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from shardpipe.errors import ShardpipeError
 from shardpipe.plan.draws import Ints, derive, draws
 from shardpipe.plan.fillers import Spares, any_sample
+from shardpipe.plan.position import Position, Segments
 from shardpipe.plan.segment import PlannedBatch
-from shardpipe.plan.state import Position
 from shardpipe.plan.train import TrainPlan
 from shardpipe.plan.val import ValPlan
 from shardpipe.schedule.job import Job
@@ -22,6 +22,8 @@ from shardpipe.schedule.selection import Selection
 
 # In validation, a bucket with an eighth of an even share of the samples still fills in a window.
 STEPS_FOR_A_BUCKET, MAX_WAITING_BUCKETS = 8, 16
+# Of uneven epochs, so many are planned to count a run's steps. Later ones count as their mean.
+MAX_COUNTED_EPOCHS, MAX_COUNTED_VISITS = 1000, 20_000_000
 
 
 class Topology(NamedTuple):
@@ -40,7 +42,11 @@ class Schedule(ABC):
 
     @abstractmethod
     def length(self, position: Position) -> int:
-        """The batches on this rank in the whole of a position's epoch."""
+        """The batches on this rank in a whole epoch of a position's source."""
+
+    def epoch_length(self, position: Position) -> int:
+        """The same for the position's own epoch, in which the source may change."""
+        return self.length(position)
 
     @abstractmethod
     def window(self, position: Position) -> int:
@@ -61,7 +67,7 @@ class Schedule(ABC):
         """For some rows of a batch: the visits that may replace a failure there, best first."""
 
     @abstractmethod
-    def _seed_key(self, position: Position) -> int: ...
+    def seed_key(self, position: Position) -> int: ...
 
     def visits(self, position: Position, planned: PlannedBatch) -> Ints:
         """What the rows of a planned batch hold in the end."""
@@ -69,7 +75,7 @@ class Schedule(ABC):
 
     def seeds(self, position: Position, visits: Ints) -> list[int]:
         """Those of some visits in a position's epoch."""
-        return list(draws(self._seed_key(position), visits).tolist())
+        return list(draws(self.seed_key(position), visits).tolist())
 
     def job(self, position: Position, spares: Mapping[int, int] | None = None) -> Job:
         """A batch's job or, given the visit that is to replace each failed row, that of those."""
@@ -87,7 +93,46 @@ class Schedule(ABC):
         )
 
 
-class TrainSchedule(Schedule):
+class EndlessSchedule(Schedule):
+    """One rank's training batches: of one source, or of a timeline."""
+
+    def __init__(
+        self, selection: Selection | MixedSelection, topology: Topology, batches_per_step: int
+    ) -> None:
+        super().__init__(selection, topology)
+        self.batches_per_step = batches_per_step
+
+    @abstractmethod
+    def at(self, position: Position) -> "TrainSchedule":
+        """That of the source which a position is in."""
+
+    def entered(self, position: Position) -> Position:
+        """The same place, in whichever source begins there."""
+        return position
+
+    def positions(self, start: Position, stride: int = 1) -> Iterator[Position]:
+        position = self.after(start, 0)
+        while True:
+            yield position
+            position = self.after(position, stride)
+
+    def counted(self, position: Position) -> Position:
+        """With its step. The first release saved none, so earlier epochs count at today's size."""
+        if position.first_step is not None:
+            return position
+        plan, epochs = self.at(Position()).plan, position.epoch
+        if position.step_size and position.step_size != plan.step_size:
+            check_step(plan.shares, position.step_size)
+            plan = TrainPlan(
+                plan.population, plan.shares, seed=plan.seed, step_size=position.step_size
+            )
+        most = MAX_COUNTED_VISITS // sum(share.quota for share in plan.shares)
+        count = 1 if plan.even_epochs else max(1, min(epochs, most, MAX_COUNTED_EPOCHS))
+        steps = sum(plan.steps(Position(epoch)) for epoch in range(count))
+        return position._replace(first_step=steps * epochs // count)
+
+
+class TrainSchedule(EndlessSchedule):
     """One rank's part of every global batch of a training plan."""
 
     def __init__(
@@ -97,12 +142,21 @@ class TrainSchedule(Schedule):
         plan: TrainPlan,
         batches_per_step: int,
     ) -> None:
-        super().__init__(selection, topology)
+        super().__init__(selection, topology, batches_per_step)
         check_epoch(plan.shares)
         check_step(plan.shares, plan.step_size)
         self.plan = plan
-        self.batches_per_step = batches_per_step
-        self._checked = Position().earlier  # segments whose windows are known to fit
+        self._checked: Segments = ()  # whose windows are known to fit
+
+    def at(self, position: Position) -> "TrainSchedule":
+        return self
+
+    def check_segments(self, segments: Segments) -> None:
+        """Those of a loaded state are planned again, so they too must fit in memory."""
+        if segments != self._checked:
+            for _, step_size in segments:
+                check_step(self.plan.shares, step_size)
+            self._checked = segments
 
     def length(self, position: Position) -> int:
         return self.plan.steps(position._replace(earlier=())) * self.batches_per_step
@@ -113,30 +167,24 @@ class TrainSchedule(Schedule):
 
     def after(self, position: Position, batches: int = 1) -> Position:
         plan, per_step = self.plan, self.batches_per_step
-        epoch, steps, step_size, earlier, phase = position
+        steps, step_size, earlier = position.steps, position.step_size, position.earlier
         if steps and step_size and (step_size != plan.step_size or per_step % steps.denominator):
             steps, earlier = Fraction(0), (*earlier, (steps, step_size))
-        if earlier != self._checked:  # those of a loaded state are planned again
-            for _, earlier_size in earlier:
-                check_step(plan.shares, earlier_size)
-            self._checked = earlier
-        start = Position(epoch, earlier=earlier, phase=phase)
+        self.check_segments(earlier)
+        start = position._replace(steps=Fraction(0), step_size=None, earlier=earlier)
         if steps >= plan.steps(start):
             raise ShardpipeError(f"The state is damaged: its epoch has no step {steps}.")
 
         done = steps.numerator * per_step // steps.denominator + batches
         while done >= (length := plan.steps(start) * per_step):
-            epochs = done // length if plan.even_epochs and not start.earlier else 1
-            start, done = Position(start.epoch + epochs, phase=phase), done - epochs * length
+            epochs = done // length if plan.is_regular(start) else 1
+            first_step = (
+                None if start.first_step is None else start.step + epochs * plan.steps(start)
+            )
+            start, done = start.at_start(start.epoch + epochs, first_step), done - epochs * length
         if not (done or start.earlier):
             return start
         return start._replace(steps=Fraction(done, per_step), step_size=plan.step_size)
-
-    def positions(self, start: Position, stride: int = 1) -> Iterator[Position]:
-        position = self.after(start, 0)
-        while True:
-            yield position
-            position = self.after(position, stride)
 
     def job(self, position: Position, spares: Mapping[int, int] | None = None) -> Job:
         job = super().job(position, spares)
@@ -166,8 +214,9 @@ class TrainSchedule(Schedule):
         size = len(batches[lane].samples) // parts
         return batches, lane, slice(part * size, (part + 1) * size)
 
-    def _seed_key(self, position: Position) -> int:
-        return derive("visit", self.plan.seed, position.epoch)
+    def seed_key(self, position: Position) -> int:
+        entry = [len(position.changes)] if position.changes else []  # it numbers its visits anew
+        return derive("visit", self.plan.seed, position.epoch, *entry)
 
     def _locate(self, position: Position) -> tuple[int, int, int]:
         """The plan's batch that holds this rank's, which part of it that is, and of how many."""
@@ -219,5 +268,5 @@ class ValSchedule(Schedule):
             for row in rows
         }
 
-    def _seed_key(self, position: Position) -> int:
+    def seed_key(self, position: Position) -> int:
         return derive("validation")

@@ -1,9 +1,9 @@
-"""The samples of a manifest that a stream uses, and their rows."""
+"""The samples of a view that a stream uses, and their rows."""
 
 import hashlib
 import json
-from collections.abc import Callable
-from typing import cast
+from collections.abc import Callable, Iterator
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,24 +12,28 @@ from shardpipe.codecs.table import is_clip
 from shardpipe.errors import ShardpipeError, abridge, describe
 from shardpipe.fields import Choices, Fields, ParsedFields, parse_fields
 from shardpipe.geometry import Size
-from shardpipe.manifest.read import Manifest
-from shardpipe.plan.counting import CHUNK
+from shardpipe.manifest.fingerprints import fingerprints
+from shardpipe.manifest.keys import Hashes
 from shardpipe.plan.draws import Ints
+from shardpipe.plan.repeats import Repeats
 from shardpipe.plan.sequence import Share
-from shardpipe.plan.subset import Subset
+from shardpipe.plan.subset import Flags, Subset
 from shardpipe.schedule.grouping import Grouping
 from shardpipe.schedule.layout import has_boxes, lay_out
 from shardpipe.schedule.rows import Column, Rows
+from shardpipe.views.view import View
 
 
 class Selection:
-    """The samples of a manifest that have all the fields and keep to the buckets' limits.
+    """The samples of a view that have all the fields and keep to the buckets' limits.
 
     They are numbered from 0 with no gaps, as the plan wants them. `on_left_out` is told each reason
-    for leaving samples out, with the manifest's numbers of those samples.
+    for leaving samples out, with the manifest's numbers of those samples. Only in `training` do the
+    view's repeats count.
 
     Attributes:
-        samples: The manifest's number of each, or None if all are selected.
+        view: The given one, less the samples that are left out.
+        dataset: The digest of the manifest or, for a saved view, of the one that it was cut from.
         members: The extensions to read, as in a `Layout`.
         shaped: The extensions of the member whose shape is used, if any is.
         shape_of: That member's shape in each sample, as a number into the manifest's shapes.
@@ -38,14 +42,20 @@ class Selection:
 
     def __init__(
         self,
-        manifest: Manifest,
+        view: View,
         fields: Fields | ParsedFields | None,
         decode: bool,
         grouping: Grouping,
         on_left_out: Callable[[str, Ints], object] | None = None,
+        training: bool = True,
     ) -> None:
-        self.manifest, self.dataset, self.grouping = manifest, manifest.dataset, grouping
-        self.decode = decode
+        self._given = self.view = view.visited() if training else view
+        self.manifest = manifest = view.manifest
+        self.dataset = (manifest.extras.parent or manifest).dataset
+        self.grouping, self.decode, self._training = grouping, decode, training
+        if not len(self.view):
+            why = "repeats every sample 0 times" if len(view) else "has no sample"
+            raise ShardpipeError(f"The view of {manifest} {why}.")
         self.left_out: list[str] = []
         self._on_left_out = on_left_out
 
@@ -66,7 +76,7 @@ class Selection:
                 )
             needs["a picture"] = self.shaped
 
-        self.samples = self._having(needs)
+        self._keep_having(needs)
         shape_of, shapes = grouping.shapes(self, sorted_by)
         shape_of = self._within_limits(shape_of, shapes)
         self.population = grouping.population(shape_of, shapes)
@@ -74,11 +84,13 @@ class Selection:
         if self.shaped:
             is_main = sorted_by == [self.shaped]
             self.shape_of = shape_of if is_main else self.shapes_of(self.shaped)
+        self.repeats = self._repeats()
         self.digest = self._digest()
 
     def __reduce__(self) -> tuple[object, ...]:
         """The tables are mapped again, not copied."""
-        return Selection, (self.manifest, self.fields, self.decode, self.grouping)
+        arguments = self._given, self.fields, self.decode, self.grouping, None, self._training
+        return Selection, arguments
 
     def __len__(self) -> int:
         return len(self.population)
@@ -88,12 +100,26 @@ class Selection:
         """One for each manifest, as in a `MixedSelection`."""
         return [self]
 
+    @property
+    def samples(self) -> Ints | None:
+        """The manifest's number of each, or None if all are selected."""
+        return cast(Ints | None, self.view.samples)
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.view.columns)
+
     def shares(self) -> tuple[Share, ...]:
-        return (Share("", len(self), len(self), self.manifest.block),)
+        quota = round(self.repeats.mean) if self.repeats else len(self)
+        return (Share("", len(self), quota, self.manifest.block, self.repeats, alone=True),)
+
+    def owners(self, numbers: Ints) -> tuple[Ints, Ints]:
+        """The part that each sample is of, and its number there, as in a `MixedSelection`."""
+        return np.zeros_like(numbers), numbers
 
     def rows(self, numbers: Ints, seeds: list[int]) -> Rows:
         manifest = self.manifest
-        samples = numbers if self.samples is None else self.samples[numbers].astype(np.int64)
+        samples = self.view.numbers(numbers)
         urls = [manifest.shards[shard].url for shard in manifest.shard_numbers(samples).tolist()]
         columns = {name: Column(*manifest.members(c, samples)) for name, c in self.members.items()}
         return Rows(manifest.keys(samples), urls, seeds, self._sizes(numbers), columns)
@@ -104,17 +130,56 @@ class Selection:
         sides = self.manifest.shape_sides[self.shape_of[numbers], :2].tolist()
         return [(height, width) if height else None for height, width in sides]
 
+    def column(self, name: str) -> NDArray[Any]:
+        """One of the view's, for the samples that are selected, as `Dataset.column` gives it."""
+        return self.view.cells(name).array()
+
+    def fingerprint_chunks(self) -> Iterator[Hashes]:
+        pairs = zip(fingerprints(self.manifest), self.view.flags(), strict=True)
+        return (hashes[flags] for hashes, flags in pairs)
+
+    def fingerprints(self, wanted: Flags | None = None) -> Hashes:
+        """Those of all samples, or of some."""
+        found, done = [], 0
+        for hashes in self.fingerprint_chunks():
+            found.append(hashes if wanted is None else hashes[wanted[done : done + len(hashes)]])
+            done += len(hashes)
+        return np.concatenate(found)
+
+    def in_dataset(self) -> Flags:
+        """Which samples of `dataset` are selected."""
+        if not (parent := self.manifest.extras.parent):
+            return self.view.all_flags()
+        flags = np.zeros(parent.samples, np.bool_)
+        flags[self.view.by_index(parent.numbers)] = True
+        return flags
+
     def _digest(self) -> str:
-        """Of what the manifest's own digest does not cover, and the order depends on."""
+        """Of what the dataset's own digest does not cover, and the order depends on."""
         grouped_by = self.shaped if self.grouping.splits else ()
         digest = hashlib.sha256(json.dumps(sorted(grouped_by)).encode())
-        if self.samples is not None:
-            for start in range(0, len(self.samples), CHUNK):
-                digest.update(self.samples[start : start + CHUNK].data)
+        parent = self.manifest.extras.parent
+        if parent or self.samples is not None:
+            dtype = np.min_scalar_type(parent.samples if parent else len(self.manifest))
+            for span, flags in zip(self.view.spans(), self.view.flags(), strict=True):
+                numbers = span.start + np.flatnonzero(flags)
+                digest.update((parent.numbers[numbers] if parent else numbers).astype(dtype).data)
         for field in (self.manifest.fields[extension] for extension in grouped_by):
-            digest.update(b"" if field.shard is None else field.crc.data)  # joined from elsewhere
+            if field.shard is not None:  # joined from elsewhere
+                digest.update(self._given.own_rows(field, field.crc).data)
         digest.update(self.grouping.digest(self.population))
+        digest.update(self.repeats.digest() if self.repeats else b"")
         return digest.hexdigest()[:16]
+
+    def _repeats(self) -> Repeats | None:
+        if not (self._training and (counts := self.view.counts)):
+            return None
+        repeats = Repeats(self.view.by_index(counts.group_of), counts.rates, counts.unit)
+        if repeats.mean < 1:
+            raise ShardpipeError(
+                f"The repeats come to {repeats.mean:.2g} visits an epoch, and an epoch needs one."
+            )
+        return None if repeats.are_all_one else repeats
 
     def _required(self) -> dict[str, Choices]:
         """The members that a sample must have, by the words that name them in a message."""
@@ -151,56 +216,43 @@ class Selection:
             has[slice(None) if samples is None else samples] = True
         return has
 
-    def _having(self, needs: dict[str, Choices]) -> Ints | None:
-        """The samples that have all that is needed, or None if every one does."""
-        manifest, kept = self.manifest, None
+    def _keep_having(self, needs: dict[str, Choices]) -> None:
+        """Leave out the samples that lack something."""
         for what, choices in needs.items():
-            if any(manifest.fields[extension].sample is None for extension in choices):
+            if any(self.manifest.fields[extension].sample is None for extension in choices):
                 continue
             has = self.has(choices)
-            lacking = np.flatnonzero(~has if kept is None else kept & ~has)
-            if len(lacking):
+            if len(lacking := np.flatnonzero(self.view.all_flags() & ~has)):
                 self._leave_out(lacking, f"it lacks {what} ({abridge(choices)})")
-                kept = has if kept is None else kept & has
-        if kept is None:
-            return None
-        if not kept.any():
+                self.view = self.view.only(has)
+        if not len(self.view):
             raise ShardpipeError(f"No sample has all of {abridge(list(needs))}.")
-        return np.flatnonzero(kept).astype(np.min_scalar_type(len(manifest)))
 
     def _within_limits(self, shape_of: Ints, shapes: Ints) -> Ints:
         """Leave out the samples that the grouping refuses, and return the shapes of the others."""
-        kept = None  # [sample of the manifest]
         for reason, broken in self.grouping.refusals(shapes).items():
             if not (broken.any() and (out := broken[shape_of]).any()):
                 continue
-            if kept is None:
-                kept = np.zeros(len(self.manifest), np.bool_)
-                kept[slice(None) if self.samples is None else self.samples] = True
-            refused = np.zeros_like(kept)
-            refused[kept] = out
-            self._leave_out(np.asarray(Subset(refused)), reason)
+            refused = self.view.by_number(out)
+            self._leave_out(cast(Ints, Subset(refused)), reason)
             if out.all():
                 what = "sample" if self.grouping.measured or self.grouping.videos else "picture"
                 raise ShardpipeError(f"No {what} is left. {' '.join(self.left_out)}")
-            kept ^= refused
+            self.view = self.view.narrowed(~refused[span] for span in self.view.spans())
             del refused
             shape_of = shape_of[~out]
-        if kept is not None:
-            # An array of the numbers would be the largest thing that a rank holds.
-            self.samples = cast(Ints, Subset(kept))
         return shape_of
 
     def _leave_out(self, samples: Ints, reason: str) -> None:
         if self._on_left_out:
-            self._on_left_out(reason, samples)
+            self._on_left_out(reason, np.asarray(samples))
         manifest, first = self.manifest, samples[:1].astype(np.int64)
         url = manifest.shards[manifest.shard_numbers(first)[0]].url
         pointer = " `shardpipe inspect --left-out` lists them all, given the same settings."
         self.left_out.append(
-            f"{len(samples):,} of {len(manifest):,} samples are left out. The first is "
+            f"{len(samples):,} of {len(self._given):,} samples are left out. The first is "
             + describe(url, manifest.keys(first)[0], f"{reason}.")
-            + (pointer if 1 < len(samples) < len(manifest) else "")
+            + (pointer if 1 < len(samples) < len(self._given) else "")
         )
 
     def shapes_of(self, choices: Choices) -> Ints:
@@ -213,7 +265,4 @@ class Selection:
             for field in reversed(fields):
                 where = slice(None) if field.sample is None else field.sample
                 shapes[where] = 0 if field.shape is None else field.shape
-        if self.samples is None:
-            return shapes
-        starts = range(0, len(self.samples), CHUNK)
-        return np.concatenate([shapes[self.samples[start : start + CHUNK]] for start in starts])
+        return self.view.by_index(shapes)

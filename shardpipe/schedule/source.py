@@ -1,40 +1,33 @@
 """A source with its order worked out: all of a stream that needs no shard, thread or process."""
 
+import hashlib
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import Literal
+from base64 import urlsafe_b64encode
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any, Literal
 
-from shardpipe.errors import ShardpipeError
-from shardpipe.fields import Fields
-from shardpipe.manifest.read import Manifest
 from shardpipe.plan.draws import derive
-from shardpipe.plan.state import Identity, Position
+from shardpipe.plan.epochs import Handover
+from shardpipe.plan.progress import DIGEST_LENGTH
+from shardpipe.plan.sequence import Share
+from shardpipe.plan.state import Identity
 from shardpipe.plan.train import TrainPlan
-from shardpipe.schedule.batch_sizes import MAX_STEP_ROWS, BatchSize, per_tier, step_size_of
+from shardpipe.schedule.batch_sizes import BatchSize, per_tier, step_size_of
+from shardpipe.schedule.changing import Entry, TimelineSchedule
 from shardpipe.schedule.checks import rare_default, stretched, uneven_columns, unmatched
-from shardpipe.schedule.grouping import Grouping
 from shardpipe.schedule.lookahead import Lookahead
-from shardpipe.schedule.mix import Mix, MixedSelection
-from shardpipe.schedule.schedule import Schedule, Topology, TrainSchedule, ValSchedule
+from shardpipe.schedule.mix import MixedSelection
+from shardpipe.schedule.schedule import (
+    EndlessSchedule,
+    Schedule,
+    Topology,
+    TrainSchedule,
+    ValSchedule,
+)
 from shardpipe.schedule.selection import Selection
-from shardpipe.storage.locations.expand import Locations
-
-
-def select(
-    source: Locations | Mix,
-    open_manifest: Callable[[Locations], Manifest],
-    fields: Fields | None,
-    decode: bool,
-    grouping: Grouping,
-) -> Selection | MixedSelection:
-    """The samples of a source that a stream with these arguments uses."""
-    if not isinstance(source, Mix):
-        return Selection(open_manifest(source), fields, decode, grouping)
-    parts = {
-        name: Selection(open_manifest(locations), fields, decode, grouping)
-        for name, (locations, _) in source.sources.items()
-    }
-    return MixedSelection(source, parts)
+from shardpipe.schedule.sparse import costly_requests
 
 
 class PlannedSource(ABC):
@@ -45,6 +38,7 @@ class PlannedSource(ABC):
 
     def __init__(self, selection: Selection | MixedSelection, batch_size: BatchSize) -> None:
         self.selection = selection
+        self.selections = {0: selection}  # by the step at which each begins
         self.batch_sizes = per_tier("batch_size", batch_size, selection.grouping)
 
     def __len__(self) -> int:
@@ -65,10 +59,15 @@ class PlannedSource(ABC):
 
     def warnings(self) -> Iterator[str]:
         """What is left out, and columns that will not come as the user may expect."""
-        selection, parts = self.selection, self.selection.parts
+        lines = (line for own in self.selections.values() for line in self._warnings(own))
+        return iter(dict.fromkeys(lines))
+
+    def _warnings(self, selection: Selection | MixedSelection) -> Iterator[str]:
+        parts = selection.parts
         for part in parts:
             yield from part.left_out
         yield from filter(None, map(rare_default, parts))
+        yield from filter(None, map(costly_requests, parts))
         yield from unmatched(parts)
         if parts[0].decode:
             yield from (line for part in parts for line in stretched(part))
@@ -77,7 +76,7 @@ class PlannedSource(ABC):
 
 
 class TrainSource(PlannedSource):
-    """A source in the endless, shuffled order."""
+    """A source in the endless, shuffled order. `later` are a timeline's other entries, by step."""
 
     kind = "train"
     moves_pictures = True
@@ -87,12 +86,14 @@ class TrainSource(PlannedSource):
         selection: Selection | MixedSelection,
         batch_size: BatchSize,
         *,
+        later: Mapping[int, Selection | MixedSelection] | None = None,
         seed: int = 0,
         shuffle: Literal["blocks", "full"] = "blocks",
         sync_buckets: bool = True,
         global_batch_size: BatchSize | None = None,
     ) -> None:
         super().__init__(selection, batch_size)
+        self.selections |= later or {}
         self._seed, self._shuffle, self._sync_buckets = seed, shuffle, sync_buckets
         self._global_sizes = None
         if global_batch_size is not None:
@@ -100,35 +101,47 @@ class TrainSource(PlannedSource):
                 "global_batch_size", global_batch_size, selection.grouping
             )
 
-    def schedule(self, topology: Topology) -> TrainSchedule:
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "entries"}
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        entries = []
+        for step, selection in self.selections.items():
+            shares = selection.shares()
+            facts = json.dumps([selection.dataset, selection.digest, _weights(selection, shares)])
+            digest = urlsafe_b64encode(hashlib.sha256(facts.encode()).digest())[:DIGEST_LENGTH]
+            if self._shuffle == "full":
+                shares = tuple(share._replace(block=1) for share in shares)
+            entries.append(Entry(step, selection, shares, digest.decode()))
+        return entries
+
+    def schedule(self, topology: Topology) -> EndlessSchedule:
         step_size, batches_per_step = step_size_of(
             self.batch_sizes, self._global_sizes, topology.world_size, self._sync_buckets
         )
-        shares = self.selection.shares()
-        if self._shuffle == "full":
-            shares = tuple(share._replace(block=1) for share in shares)
-        plan = TrainPlan(
-            self.selection.population, shares, seed=self._seed, step_size=step_size, memo=Lookahead
-        )
-        return TrainSchedule(self.selection, topology, plan, batches_per_step)
+
+        def of_entry(entry: Entry, handover: Handover | None) -> TrainSchedule:
+            plan = TrainPlan(
+                entry.selection.population,
+                entry.shares,
+                seed=self._seed,
+                step_size=step_size,
+                memo=Lookahead,
+                handover=handover,
+            )
+            return TrainSchedule(entry.selection, topology, plan, batches_per_step)
+
+        if len(self.entries) == 1:
+            return of_entry(self.entries[0], None)
+        for entry in self.entries:
+            of_entry(entry, None)  # one that is too large is refused now, not at its step
+        return TimelineSchedule(self.entries, of_entry)
 
     def identity(self) -> Identity:
-        identity = dict(super().identity())
-        if isinstance(self.selection, MixedSelection):
-            quotas = [share.quota for share in self.selection.shares()]
-            identity["mix"] = f"{sum(quotas)} an epoch, {derive(*quotas):016x}"
-        return identity | {"seed": self._seed, "shuffle": self._shuffle}
-
-    def check(self, position: Position) -> None:
-        """Refuse a loaded position with steps that no run can have taken."""
-        tiers = len(self.selection.grouping.tiers)
-        step_sizes = [position.step_size, *(step_size for _, step_size in position.earlier)]
-        for sizes, lanes in filter(None, step_sizes):
-            if len(sizes) not in (1, tiers) or max(sizes) * lanes > MAX_STEP_ROWS:
-                raise ShardpipeError(
-                    f"The state is damaged: no run of this stream has steps of {lanes:,} "
-                    f"batch(es) of {list(sizes)} rows."
-                )
+        """Of a timeline, that of its first entry. A position knows the others that have begun."""
+        weights = _weights(self.selection, self.entries[0].shares)
+        return {**super().identity(), **weights, "seed": self._seed, "shuffle": self._shuffle}
 
 
 class ValSource(PlannedSource):
@@ -138,3 +151,10 @@ class ValSource(PlannedSource):
 
     def schedule(self, topology: Topology) -> ValSchedule:
         return ValSchedule(self.selection, topology, self.batch_sizes)
+
+
+def _weights(selection: Selection | MixedSelection, shares: tuple[Share, ...]) -> Identity:
+    if not isinstance(selection, MixedSelection):
+        return {}
+    quotas = [share.quota for share in shares]
+    return {"mix": f"{sum(quotas)} an epoch, {derive(*quotas):016x}"}

@@ -7,7 +7,6 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import KW_ONLY, InitVar, dataclass, replace
-from functools import partial
 from typing import Any, ClassVar
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -23,23 +22,26 @@ from shardpipe.runtime.pipeline import Settings
 from shardpipe.runtime.shards import StreamShards
 from shardpipe.schedule.batch_sizes import BatchSize, per_tier
 from shardpipe.schedule.grouping import BucketsArgument, grouping_of
-from shardpipe.schedule.mix import Mix, MixedSelection
+from shardpipe.schedule.mix import Mix, MixedSelection, Source
+from shardpipe.schedule.opening import selections
 from shardpipe.schedule.rows import Sample
 from shardpipe.schedule.selection import Selection
-from shardpipe.schedule.source import PlannedSource, select
-from shardpipe.storage.access import Remote
-from shardpipe.storage.locations.expand import Location, Locations
+from shardpipe.schedule.source import PlannedSource
+from shardpipe.schedule.timeline import Timeline
+from shardpipe.storage.access import Access, Remote
+from shardpipe.storage.locations.expand import Location
 from shardpipe.stream.cursor import Cursor, Loop
 from shardpipe.stream.guard import TransformGuard
 from shardpipe.stream.runner import Runner
 from shardpipe.stream.topology import TopologyFinder
+from shardpipe.views.view import HasView, View, view_of
 
 
 @dataclass(eq=False, repr=False)
 class Stream(IterableDataset[Any]):
     """The base of both streams. It checks their arguments, and leaves the rest to a `Cursor`."""
 
-    source: Locations | Mix
+    source: Source | Mix | Timeline
     _: KW_ONLY
     batch_size: BatchSize
     buckets: BucketsArgument = None
@@ -77,20 +79,16 @@ class Stream(IterableDataset[Any]):
         )
         ranks = TopologyFinder(self.rank, self.world_size, group)
 
-        open_manifest = partial(
-            open_source,
-            cache_dir=self.cache_dir,
-            cache_size=self.cache_size,
-            urls=self.remote.urls,
-            skip=bool(recipe.skip),
-            video=has_video(self.fields),
-        )
-        selection = select(self.source, open_manifest, self.fields, bool(self.decode), grouping)
-        source = self._plan(selection)
+        def select(source: Source) -> Selection:
+            view = self._open(source, skip=bool(recipe.skip))
+            decode = bool(self.decode)
+            return Selection(view, self.fields, decode, grouping, training=self._training)
+
+        source = self._plan(selections(self.source, select))
         for line in source.warnings():
             warnings.warn(line, stacklevel=4)
-        manifests = [part.manifest for part in selection.parts]
-        shards = StreamShards(manifests, self.cache_dir, self.cache_size, self.remote)
+        views = [[part.view for part in own.parts] for own in source.selections.values()]
+        shards = StreamShards(views, self.cache_dir, self.cache_size, self.remote)
         self._transform_guard = TransformGuard()
         self._cursor = self._new_cursor(source, shards, recipe, ranks)
 
@@ -128,12 +126,20 @@ class Stream(IterableDataset[Any]):
         self._cursor.load_state_dict(state_dict, new_phase)
 
     @abstractmethod
-    def _plan(self, selection: Selection | MixedSelection) -> PlannedSource: ...
+    def _plan(self, selections: Mapping[int, Selection | MixedSelection]) -> PlannedSource: ...
 
     @abstractmethod
     def _new_cursor(
         self, source: Any, shards: StreamShards, recipe: Recipe, ranks: TopologyFinder
     ) -> Cursor: ...
+
+    def _open(self, source: Source, skip: bool) -> View:
+        urls = self.remote.urls
+        if isinstance(source, HasView):
+            view = view_of(source)
+            return replace(view, manifest=view.manifest.with_access(Access(urls))) if urls else view
+        video = has_video(self.fields)
+        return View(open_source(source, self.cache_dir, urls, skip, self.cache_size, video))
 
     def _check_storage_arguments(self) -> None:
         if not isinstance(self.cache_dir, str | os.PathLike | None):

@@ -11,10 +11,11 @@ from torch.utils.data import get_worker_info
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError
 from shardpipe.plan import state
-from shardpipe.plan.state import Position, StepSize
+from shardpipe.plan.position import Position, StepSize
 from shardpipe.runtime.shards import StreamShards
 from shardpipe.schedule.batch_sizes import advice
-from shardpipe.schedule.schedule import Schedule, Topology, TrainSchedule
+from shardpipe.schedule.resuming import check_room, resumed
+from shardpipe.schedule.schedule import EndlessSchedule, Schedule, Topology
 from shardpipe.schedule.source import PlannedSource, TrainSource
 from shardpipe.stream.guard import ReplayGuard
 from shardpipe.stream.topology import TopologyFinder
@@ -60,7 +61,7 @@ class Cursor(ABC):
 
     def epoch_length(self) -> int:
         """In this rank's batches."""
-        return self.schedule().length(self._position)
+        return self.schedule().epoch_length(self._position)
 
     def state_dict(self) -> dict[str, Any]:
         return state.save(self.source.identity(), self.position())
@@ -83,27 +84,40 @@ class TrainCursor(Cursor):
     source: TrainSource
 
     def __init__(
-        self, source: TrainSource, shards: StreamShards, recipe: Recipe, ranks: TopologyFinder
+        self,
+        source: TrainSource,
+        shards: StreamShards,
+        recipe: Recipe,
+        ranks: TopologyFinder,
+        spelt_source: str,
     ) -> None:
         super().__init__(source, shards, recipe, ranks)
+        self._position, self._spelt_source = Position(first_step=0), spelt_source
         self._guard = ReplayGuard()
         self._worker: list[int] | None = None  # [id, count], once the position is one worker's
 
-    def schedule(self) -> TrainSchedule:
-        return cast(TrainSchedule, super().schedule())
+    def schedule(self) -> EndlessSchedule:
+        return cast(EndlessSchedule, super().schedule())
+
+    def check_room(self) -> None:
+        check_room(self.source.identity(), self.source.entries, self.schedule(), self._position)
 
     def position(self) -> Position:
         if get_worker_info() is None:
             self._guard.check(self._ranks.topology().rank)
         return self._position
 
+    def step(self) -> int:
+        """For a state of the first release it is worked out late, once the ranks are known."""
+        return self.schedule().counted(self.position()).step
+
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
         return saved if self._worker is None else {**saved, "worker": list(self._worker)}
 
     def load_state_dict(self, saved: Mapping[str, Any], new_phase: bool) -> None:
-        position = state.load(saved, self.source.identity(), new_phase)
-        self.source.check(position)
+        identity, entries = self.source.identity(), self.source.entries
+        position = resumed(saved, new_phase, identity, entries, self.schedule(), self._spelt_source)
         worker, owner = get_worker_info(), saved.get("worker")
         ours = worker and [worker.id, worker.num_workers]
         if owner is not None and not (isinstance(owner, list | tuple) and list(owner) == ours):
@@ -115,7 +129,8 @@ class TrainCursor(Cursor):
         self._guard.clear(self._ranks.topology().rank, worker.id if worker else None)
 
     def skip(self, batches: int) -> None:
-        self._position = self.schedule().after(self.position(), batches)
+        schedule = self.schedule()
+        self._position = schedule.after(schedule.counted(self.position()), batches)
 
     def join_workers(self, worker: int, workers: int) -> None:
         """In a stock DataLoader's worker, which makes one in so many of the rank's batches."""
@@ -129,13 +144,15 @@ class TrainCursor(Cursor):
 
     def advance(self, take: Take) -> Any:
         """The next batch. A loaded state or another loop may have moved the position."""
-        batch, self._position = take(self._position, None)
+        batch, self._position = take(self.schedule().counted(self._position), None)
         return batch
 
-    def _new_schedule(self, topology: Topology) -> TrainSchedule:
+    def _new_schedule(self, topology: Topology) -> EndlessSchedule:
         schedule = self.source.schedule(topology)
         if topology.rank == 0 and get_worker_info() is None:
-            for line in advice(schedule.plan, self.source.batch_sizes, self.recipe.crop):
+            for line in advice(
+                schedule.at(Position()).plan, self.source.batch_sizes, self.recipe.crop
+            ):
                 warnings.warn(line, stacklevel=6)
         return schedule
 
@@ -173,7 +190,10 @@ class ValCursor(Cursor):
         self._moves = 0  # loops begun and states loaded; only the latest loop may go on
 
     def load_state_dict(self, saved: Mapping[str, Any], new_phase: bool) -> None:
-        position = state.load(saved, self.source.identity(), new_phase)
+        theirs, position = state.read(saved)
+        names = state.differing(theirs, ours := self.source.identity())
+        if names and (not new_phase or position.step_size or names == ["stream"]):
+            raise ShardpipeError(state.mismatch(theirs, ours))
         if self._resume:
             self._check(position)
             self._position = Position(position.epoch, position.steps, position.step_size)
@@ -217,7 +237,7 @@ class ValCursor(Cursor):
             self._position = Position(self._position.epoch + completed, steps, step_size)
 
     def _check(self, position: Position) -> None:
-        _, steps, step_size, earlier, _ = position
+        steps, step_size, earlier = position.steps, position.step_size, position.earlier
         if steps and step_size and step_size != self._step_size():
             raise ShardpipeError(
                 f"The state is part-way through a pass with {_spelt(step_size)}, and this run has "

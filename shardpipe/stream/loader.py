@@ -94,6 +94,13 @@ class Loader:
         """The epoch of the next batch. For a `ValStream(resume=True)`, the passes completed."""
         return cursor_of(self.stream).position().epoch
 
+    @property
+    def step(self) -> int:
+        """The global steps that the run has completed, over all epochs, restarts and rescales."""
+        if not isinstance(cursor := cursor_of(self.stream), TrainCursor):
+            return int(cursor.position().steps)
+        return cursor.step()
+
     def __len__(self) -> int:
         """The batches in an epoch on this rank."""
         return cursor_of(self.stream).epoch_length()

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from shardpipe.errors import ShardpipeError
-from shardpipe.plan.state import Position
+from shardpipe.plan.position import Position
 from shardpipe.runtime.counters import Counters
 from shardpipe.runtime.pipeline import Pipeline, Settings
 from shardpipe.runtime.pixel_cache import pixel_cache

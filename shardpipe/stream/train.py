@@ -1,7 +1,8 @@
 """The endless, shuffled stream."""
 
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, cast
@@ -12,7 +13,7 @@ from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import one_of, whole_number
 from shardpipe.runtime.shards import StreamShards
 from shardpipe.schedule.batch_sizes import BatchSize
-from shardpipe.schedule.mix import MixedSelection
+from shardpipe.schedule.mix import MixedSelection, spelt
 from shardpipe.schedule.selection import Selection
 from shardpipe.schedule.source import TrainSource
 from shardpipe.stream.base import Stream
@@ -42,8 +43,9 @@ class TrainStream(Stream):
     list, "npy" as a tensor where the shapes agree, and an unknown kind as a list of bytes.
 
     Args:
-        source: A manifest from `shardpipe index`, a `Mix`, or tars: paths, URLs, a folder, a glob
-            or a pattern such as "train-{000..127}.tar". Tars are indexed once, into the cache.
+        source: A manifest from `shardpipe index`, a `Dataset`, a `Mix`, a `Timeline`, or tars:
+            paths, URLs, a folder, a glob or a pattern such as "train-{000..127}.tar". Tars are
+            indexed once, into the cache.
         batch_size: The samples in a batch on one rank, or a dict of that for each resolution.
         buckets: Which samples share a batch. A resolution such as 512, a list of resolutions or of
             "WIDTHxHEIGHT", or a `Buckets` fits each picture to the size nearest in aspect ratio.
@@ -86,6 +88,7 @@ class TrainStream(Stream):
         one_of("sync_buckets", self.sync_buckets, True, False)
         super().__post_init__(group)
         self._cursor.schedule()  # a global batch size that does not divide fails here, not mid-run
+        cast(TrainCursor, self._cursor).check_room()
 
     @property
     def steps_per_epoch(self) -> int:
@@ -109,10 +112,11 @@ class TrainStream(Stream):
 
         return RepeatingErrors(begin) if worker else begin()
 
-    def _plan(self, selection: Selection | MixedSelection) -> TrainSource:
+    def _plan(self, selections: Mapping[int, Selection | MixedSelection]) -> TrainSource:
         return TrainSource(
-            selection,
+            selections[0],
             self.batch_size,
+            later=selections,
             seed=self.seed,
             shuffle=self.shuffle,
             sync_buckets=self.sync_buckets,
@@ -122,4 +126,5 @@ class TrainStream(Stream):
     def _new_cursor(
         self, source: TrainSource, shards: StreamShards, recipe: Recipe, ranks: TopologyFinder
     ) -> TrainCursor:
-        return TrainCursor(source, shards, recipe, ranks)
+        code = spelt(self.source) if isinstance(self.source, str | os.PathLike) else "new_source"
+        return TrainCursor(source, shards, recipe, ranks, code)

@@ -1,6 +1,6 @@
 """The finite, unshuffled stream."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, cast
@@ -8,11 +8,12 @@ from typing import Any, ClassVar, cast
 from torch.utils.data import get_worker_info
 
 from shardpipe.decode.recipe import Recipe
-from shardpipe.errors import one_of
+from shardpipe.errors import ShardpipeError, one_of
 from shardpipe.runtime.shards import StreamShards
 from shardpipe.schedule.mix import MixedSelection
 from shardpipe.schedule.selection import Selection
 from shardpipe.schedule.source import ValSource
+from shardpipe.schedule.timeline import Timeline
 from shardpipe.stream.base import Stream
 from shardpipe.stream.cursor import ValCursor
 from shardpipe.stream.guard import refuse_batching
@@ -43,6 +44,8 @@ class ValStream(Stream):
 
     def __post_init__(self, group: Any) -> None:
         one_of("resume", self.resume, True, False)
+        if isinstance(self.source, Timeline):
+            raise ShardpipeError("A Timeline is for training. Give a ValStream one of its entries.")
         super().__post_init__(group)
 
     @property
@@ -65,8 +68,8 @@ class ValStream(Stream):
             partial(cursor.workers_loop, worker.id) if worker else partial(cursor.loop, None)
         )
 
-    def _plan(self, selection: Selection | MixedSelection) -> ValSource:
-        return ValSource(selection, self.batch_size)
+    def _plan(self, selections: Mapping[int, Selection | MixedSelection]) -> ValSource:
+        return ValSource(selections[0], self.batch_size)
 
     def _new_cursor(
         self, source: ValSource, shards: StreamShards, recipe: Recipe, ranks: TopologyFinder

@@ -5,9 +5,10 @@ import tracemalloc
 import pytest
 
 from shardpipe.plan import footprint
+from shardpipe.plan.epochs import Epochs
 from shardpipe.plan.population import Population
-from shardpipe.plan.sequence import Sequence, Share
-from shardpipe.plan.state import Position, StepSize
+from shardpipe.plan.position import Position, StepSize
+from shardpipe.plan.sequence import Share
 from shardpipe.plan.train import TrainPlan
 from shardpipe.plan.val import ValPlan
 
@@ -37,7 +38,9 @@ def assert_near_peak(estimate, work):
 )
 def test_an_epoch(shares):
     shares = tuple(Share(*share) for share in shares)
-    assert_near_peak(footprint.sequence_bytes(shares), lambda: Sequence.of_epoch(shares, 0, 0))
+    assert_near_peak(
+        footprint.sequence_bytes(shares), lambda: Epochs(shares, 0, None).sequence(0, 0)
+    )
 
 
 def test_a_window():

@@ -10,9 +10,9 @@ from support.plans import World, photo_sizes, population_of, rows, valid_rows
 from shardpipe.plan import fillers
 from shardpipe.plan.labels import Labels
 from shardpipe.plan.population import Population
+from shardpipe.plan.position import Position, StepSize
 from shardpipe.plan.segment import Segment
 from shardpipe.plan.sequence import Share
-from shardpipe.plan.state import Position, StepSize
 from shardpipe.plan.val import ValPlan
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from shardpipe.plan.buckets import as_buckets
 from shardpipe.plan.population import Population
+from shardpipe.plan.position import Position, StepSize
 from shardpipe.plan.sequence import Share
-from shardpipe.plan.state import Position, StepSize
 from shardpipe.plan.train import TrainPlan
 from shardpipe.prefetch.planner import OPENING_STEPS
 from shardpipe.prefetch.queue import MEMBER, ReadQueue, Step

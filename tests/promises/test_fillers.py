@@ -17,7 +17,7 @@ from support.plans import (
 
 import shardpipe as sp
 from shardpipe.plan.draws import derive, draws
-from shardpipe.plan.state import Position
+from shardpipe.plan.position import Position
 
 
 def steps(world, start):

@@ -19,8 +19,8 @@ from support.plans import (
 
 from shardpipe.plan import state
 from shardpipe.plan.buckets import cropped
+from shardpipe.plan.position import Position
 from shardpipe.plan.sequence import Share
-from shardpipe.plan.state import Position
 from shardpipe.plan.val import ValPlan
 
 

@@ -11,8 +11,8 @@ from shardpipe.plan.buckets import Buckets
 from shardpipe.plan.fillers import Spares
 from shardpipe.plan.lengths import bucket_numbers, moved_up
 from shardpipe.plan.population import Population
+from shardpipe.plan.position import Position
 from shardpipe.plan.sequence import Share
-from shardpipe.plan.state import Position
 from shardpipe.plan.val import ValPlan
 
 COUNTS = [1, 9, 10, 33]

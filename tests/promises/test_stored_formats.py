@@ -13,8 +13,8 @@ from support import ROOT
 from support.plans import World, population_of, rows, valid_rows
 
 import shardpipe as sp
+from shardpipe.plan.position import Position
 from shardpipe.plan.sequence import Share
-from shardpipe.plan.state import Position
 
 MANIFEST = ROOT / "tests/fixtures/manifest-v1/manifest.json"
 STREAMS = {

@@ -7,7 +7,7 @@ from support.plans import World
 
 import shardpipe as sp
 from shardpipe.plan.population import Population
-from shardpipe.plan.state import Position, StepSize
+from shardpipe.plan.position import Position, StepSize
 from shardpipe.schedule import limits
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from shardpipe.plan.buckets import Buckets, nearest, refusals
 from shardpipe.plan.population import Population
+from shardpipe.plan.position import Position
 from shardpipe.plan.sequence import Share
-from shardpipe.plan.state import Position
 from shardpipe.plan.train import TrainPlan
 from shardpipe.schedule.batch_sizes import step_size_of
 from shardpipe.schedule.schedule import Topology, TrainSchedule

@@ -36,6 +36,7 @@ BENCHMARKS = {  # name: its function in cases/, and what it measures
     "slow-disk": ("slow_disk:run", "a mount with 20 ms a seek, against webdataset and no delay"),
     "large-members": ("large_members:run", "CPU time and memory with members of 50 MB"),
     "validation": ("validation:run", "many short passes, with training in between"),
+    "lengths": ("lengths:run", "padding and fillers in batches under a token budget"),
     "scale": ("scale:run", "one rank of 1,024, on up to 100 million samples"),
 }
 MAY_BE_ZERO = ("workers", "step_ms")

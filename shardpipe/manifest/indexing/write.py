@@ -2,23 +2,20 @@
 
 import hashlib
 import json
-import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from zlib_ng.zlib_ng import crc32
 
+from shardpipe.manifest.files import finish_tables, relative, write_head
 from shardpipe.manifest.head import FORMAT, VERSION
 from shardpipe.manifest.indexing.review import Notes
 from shardpipe.manifest.indexing.shard_scan import ShardScan, ShardScans
-from shardpipe.manifest.location import tables_path
-from shardpipe.manifest.read import Ints, layout_crc
-from shardpipe.storage.address import Address, is_remote
-from shardpipe.storage.cache.folder import drafted, replacing
+from shardpipe.manifest.read import Ints
+from shardpipe.storage.address import Address
+from shardpipe.storage.cache.folder import drafted
 
 BLOCK_BYTES = 3_200_000  # of neighbouring samples that training reads together: about 32 photos
 MAX_BLOCK = 256  # which the format allows
@@ -39,9 +36,7 @@ def write_manifest(
     with drafted(path) as draft:
         with draft.open("w+b") as file:
             layout = _write_tables(file, scans(), survey)
-            tables = {"bytes": file.seek(0, os.SEEK_END), "crc32": _checksum(file)}
-            os.fsync(file.fileno())
-        current = draft.replace(tables_path(path, str(tables["crc32"])))
+        tables = finish_tables(draft, path)
 
     samples = survey.lengths["keys", "end"]
     block = min(BLOCK_BYTES * samples // survey.data_bytes, MAX_BLOCK, samples // MIN_BLOCKS)
@@ -56,20 +51,14 @@ def write_manifest(
         **records,
         "ignored": notes.ignored,
         "left_out": [
-            {"shard": _relative(url, origin or path), **fault._asdict()}
+            {"shard": relative(url, origin or path), **fault._asdict()}
             for url, fault in notes.left_out
         ],
         "shards": [
-            {**shard, "url": _relative(shard["url"], origin or path)} for shard in survey.shards
+            {**shard, "url": relative(shard["url"], origin or path)} for shard in survey.shards
         ],
     }
-    head["layout_crc32"] = layout_crc(head)
-    with replacing(path) as out:
-        out.write(_readable(head).encode(errors="backslashreplace"))
-    outdated = re.compile(re.escape(path.stem) + r"\.[0-9a-f]{8}\.tables")
-    for other in path.parent.iterdir():
-        if other != current and outdated.fullmatch(other.name):
-            other.unlink(missing_ok=True)
+    write_head(path, head)
 
 
 class _Survey:
@@ -186,39 +175,3 @@ def _write_tables(
         append(pieces)
     append(survey.shape_table())
     return layout
-
-
-def _checksum(file: BinaryIO) -> str:
-    crc = file.seek(0)
-    while chunk := file.read(1 << 20):
-        crc = crc32(chunk, crc)
-    return f"{crc:08x}"
-
-
-def _relative(url: str, manifest: Path | Address) -> str:
-    if isinstance(manifest, Address):
-        return manifest.relative(url)
-    if is_remote(url):
-        return str(url)
-    path = os.path.relpath(url, manifest.parent)
-    if path.startswith(".."):  # which leads out of where the folder really is, not out of a link
-        shard = Path(url)
-        path = os.path.relpath(shard.parent.resolve() / shard.name, manifest.parent.resolve())
-    return path
-
-
-def _readable(head: dict[str, Any]) -> str:
-    """JSON with one line for each shard, field and fault."""
-
-    def dump(value: object) -> str:
-        return json.dumps(value, ensure_ascii=False)
-
-    def lines(name: str, value: Any) -> str:
-        if value and isinstance(value, list):
-            return "[\n    " + ",\n    ".join(map(dump, value)) + "\n  ]"
-        if name == "fields":
-            items = (f"{dump(key)}: {dump(item)}" for key, item in value.items())
-            return "{\n    " + ",\n    ".join(items) + "\n  }"
-        return dump(value)
-
-    return "{\n" + ",\n".join(f'  "{k}": {lines(k, v)}' for k, v in head.items()) + "\n}\n"

@@ -27,12 +27,18 @@ TRIES = 2  # what fails its check once may have been damaged on the way
 class RemoteShards:
     """A stream's shards in stores. Making one checks them, and reserves disk for any copies.
 
-    `shards` may include local ones, so that one reservation, `unpacked`, serves them too.
+    `shards` may include local ones, so that one reservation, `unpacked`, serves them too. Those
+    that are `retired` need not exist any more.
     """
 
     def __init__(
-        self, shards: Sequence[Shard], cache_dir: Location | None, cache_size: int | None
+        self,
+        shards: Sequence[Shard],
+        cache_dir: Location | None,
+        cache_size: int | None,
+        retired: Container[Shard] = (),
     ) -> None:
+        self._retired = retired
         # One with neither size nor digest was missing when it was indexed, and was left out.
         remote = [s for s in shards if is_remote(s.url) and (s.size or s.digest)]
         self.shards = list(dict.fromkeys(remote))
@@ -49,11 +55,11 @@ class RemoteShards:
         self._copies = {shard.url: shard for shard in remote if shard.digest}
         for host, group in hosts.items():
             probed = self._probe(group[:: -(-len(group) // MAX_PROBES)])
-            self._started[host] = max(source.first_seen or 0 for source in probed)
-            if not all(source.seekable for source in probed):
+            self._started[host] = max((own.first_seen or 0 for own in probed.values()), default=0)
+            if not all(source.seekable for source in probed.values()):
                 plain = [shard for shard in group if not shard.digest]
                 quota_for(sum(shard.size for shard in plain), cache_dir, cache_size)
-                for shard, source in zip(plain, self._probe(plain), strict=True):
+                for shard, source in self._probe(plain).items():
                     copy = shard._replace(unpacked_size=shard.size, digest=_key(source))
                     self._copies[shard.url] = copy
 
@@ -146,12 +152,14 @@ class RemoteShards:
         if started and (source.modified or 0) > started:
             raise source.replaced()
 
-    def _probe(self, shards: Iterable[Shard]) -> list[Object]:
-        sources = [self._objects[shard.url] for shard in shards]
-        if gone := sorted(source.address for source in probe_all(sources)):
+    def _probe(self, shards: Iterable[Shard]) -> dict[Shard, Object]:
+        """Those that are there."""
+        sources = {shard: self._objects[shard.url] for shard in shards}
+        absent = {source.address for source in probe_all(list(sources.values()))}
+        if gone := sorted(s.url for s in sources if s.url in absent and s not in self._retired):
             cause = f"cannot be opened: no such object (HTTP 404). {REINDEX}"
             raise ShardpipeError(describe(abridge(gone), None, cause))
-        return sources
+        return {shard: source for shard, source in sources.items() if shard.url not in absent}
 
 
 def _key(source: Object) -> str:

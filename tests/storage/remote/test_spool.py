@@ -13,7 +13,7 @@ from support import sample, write_shards
 from support.fetching import OPTIONS, damage, epoch, index, plain, refusal
 
 import shardpipe as sp
-from shardpipe.plan.state import Position
+from shardpipe.plan.position import Position
 from shardpipe.prefetch.buffer import MIN_LARGE_BYTES
 from shardpipe.runtime.counters import Counters
 from shardpipe.storage.spool import Spool

@@ -1,0 +1,179 @@
+"""The samples of a manifest, to choose from, weigh and look at."""
+
+import copy
+import warnings
+from dataclasses import replace
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch.utils.data
+from numpy.typing import ArrayLike, NDArray
+
+from shardpipe.dataset import display
+from shardpipe.dataset.samples import SampleReader
+from shardpipe.errors import ShardpipeError, abridge, printable, whole_number
+from shardpipe.manifest.columns import BUILT_IN, Piece, assemble
+from shardpipe.manifest.indexing.build import open_source
+from shardpipe.manifest.indexing.subset import Keys, read_keys
+from shardpipe.manifest.keys import key_hashes, listed
+from shardpipe.plan.draws import derive, draws
+from shardpipe.plan.subset import Flags
+from shardpipe.schedule.mix import Mix
+from shardpipe.schedule.timeline import Timeline
+from shardpipe.storage.access import Remote
+from shardpipe.storage.locations.expand import Location, Locations, shown
+from shardpipe.views.save import save
+from shardpipe.views.view import HasView, View
+from shardpipe.views.weights import balanced, per_sample, repeated
+
+
+class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
+    """The samples of a manifest. Each method returns a new view, and none changes a shard.
+
+        data = Dataset("laion.json")
+        train, val = data.where("aesthetic > 5.5 and width >= 512").split(0.01)
+        stream = TrainStream(train.balance("source"), batch_size=32, buckets=512)
+
+    A view goes wherever a source does. `data[17]` and `data["key"]` give one decoded sample at its
+    own size, so it is a map-style torch dataset too.
+
+    Args:
+        source: A manifest, which opens no shard, or tars as a stream takes them.
+        cache_dir, cache_size, remote: As for a stream.
+    """
+
+    def __init__(
+        self,
+        source: Locations,
+        *,
+        cache_dir: Location | None = None,
+        cache_size: int | None = None,
+        remote: Remote = Remote(),  # noqa: B008 (it is frozen)
+    ) -> None:
+        if isinstance(source, Mix | Timeline | Dataset):
+            raise ShardpipeError(
+                f"A Dataset is made from one manifest, or from tars, not a {type(source).__name__}."
+            )
+        if not isinstance(remote, Remote):
+            raise ShardpipeError(f"remote must be a Remote, not a {type(remote).__name__}.")
+        manifest = open_source(source, cache_dir, remote.urls, cache_size=cache_size)
+        self._view, self._reader = View(manifest), SampleReader(manifest, cache_dir, cache_size)
+
+    def __len__(self) -> int:
+        return len(self._view)
+
+    def __getitem__(self, index: int | str) -> dict[str, Any]:
+        return self._reader.sample(self._reader.number(self._view, index))
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and bool(len(self._reader.with_key(self._view, key)))
+
+    def __repr__(self) -> str:
+        return display.text(self._view)
+
+    def _repr_html_(self) -> str:
+        return display.html(self._view)
+
+    @property
+    def fields(self) -> list[str]:
+        """The extensions of the manifest's members."""
+        return sorted(self._view.manifest.fields)
+
+    @property
+    def columns(self) -> list[str]:
+        """The names that `column`, `where`, `repeat` and `balance` take."""
+        return sorted(self._view.columns)
+
+    def keys(self) -> list[str]:
+        """The key of each sample."""
+        view = self._view
+        pairs = zip(view.spans(), view.flags(), strict=True)
+        chunks = (view.manifest.keys(span.start + np.flatnonzero(flags)) for span, flags in pairs)
+        return [key for chunk in chunks for key in chunk]
+
+    def column(self, name: str) -> NDArray[Any]:
+        """A value for each sample. Gaps are None in text, and else NaN, in an array of floats."""
+        return self._view.cells(name).array()
+
+    def with_column(self, name: str, values: ArrayLike) -> "Dataset":
+        """With one more column: a number, boolean or short text for each sample, or None."""
+        if not isinstance(name, str) or not name or name in BUILT_IN:
+            raise ShardpipeError(
+                f"A column's name is any text but {', '.join(BUILT_IN)}, not {shown(name)}."
+            )
+        view = self._view
+        where = slice(None) if view.samples is None else np.asarray(view.samples)
+        piece = Piece(where, per_sample(view, name, values), view.name_at)
+        column = assemble(name, len(view.manifest), [piece])
+        return self._of(replace(view, added={**view.added, name: column}))
+
+    def where(self, condition: str | ArrayLike) -> "Dataset":
+        """The samples that meet a condition, or for which an array is True.
+
+        A condition has comparisons, `in`, `and`, `or` and `not`, as in "score > 5 and lang in
+        ['en', 'de']". A missing value fails every comparison, and `score is None` finds those.
+        """
+        view = self._view
+        if isinstance(condition, str):
+            return self._of(view.where(condition))
+        kind, values, present, _ = per_sample(view, "A condition that is not text", condition)
+        if kind != "boolean" and len(view):
+            raise ShardpipeError(
+                f"where() takes text, or an array of True and False, not one of {kind}s."
+            )
+        return self._of(view.only(view.by_number(present & (values != 0))))
+
+    def keep(self, keys: Keys) -> "Dataset":
+        """The samples with these keys: a list, or a text file with one to a line."""
+        return self._of(self._view.only(self._listed(keys)))
+
+    def exclude(self, keys: Keys) -> "Dataset":
+        """The samples without these keys: a list, or a text file with one to a line."""
+        return self._of(self._view.only(~self._listed(keys)))
+
+    def split(self, share: float, seed: int = 0) -> "tuple[Dataset, Dataset]":
+        """(The rest, about that share). A sample's side depends only on its key and the seed."""
+        if isinstance(share, bool) or not isinstance(share, Real) or not 0 < float(share) < 1:
+            raise ShardpipeError(f"share must be between 0 and 1, as 0.01, not {shown(share)}.")
+        key, view = derive("split", whole_number("seed", seed)), self._view
+        limit = np.uint64(float(share) * 2**64)
+        held = np.concatenate([draws(key, hashes) < limit for hashes in key_hashes(view.manifest)])
+        return self._of(view.only(~held)), self._of(view.only(held))
+
+    def repeat(self, counts: float | str | ArrayLike) -> "Dataset":
+        """Visit each sample so many times in a training epoch: a number, an array or a column.
+
+        Fractions are met over epochs, and 0 leaves a sample out. The counts multiply any that the
+        view has. `len`, indexing and validation ignore them.
+        """
+        return self._of(repeated(self._view, counts))
+
+    def balance(self, name: str) -> "Dataset":
+        """Repeats that give each value of a column an equal share of an epoch of `len(self)`."""
+        return self._of(balanced(self._view, name))
+
+    def save(self, path: Location) -> Path | str:
+        """Write the view as a manifest, with its columns and repeats, and return its path."""
+        return save(self._view, path)
+
+    def _of(self, view: View) -> "Dataset":
+        other = copy.copy(self)
+        other._view = view
+        return other
+
+    def _listed(self, keys: Keys) -> Flags:
+        """Whether each sample of the manifest has one of some keys."""
+        manifest = self._view.manifest
+        samples, unseen = listed(manifest, read_keys("keys", keys))
+        if unseen:
+            example = printable(manifest.keys(np.zeros(1, np.int64))[0])
+            warnings.warn(
+                f"{len(unseen):,} listed key(s) match no sample: {abridge(sorted(unseen))}. A key "
+                f'is a member\'s name without its extension, such as "{example}".',
+                stacklevel=3,
+            )
+        flags = np.zeros(len(manifest), np.bool_)
+        flags[samples] = True
+        return flags

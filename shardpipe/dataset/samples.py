@@ -1,0 +1,103 @@
+"""One sample of a manifest, found by its index or key, and decoded at its own size."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from shardpipe.decode.recipe import Recipe
+from shardpipe.decode.samples import Failed, load_sample
+from shardpipe.errors import ShardpipeError, abridge, describe, printable
+from shardpipe.manifest.keys import KeyIndex
+from shardpipe.manifest.read import Ints, Manifest
+from shardpipe.schedule.grouping import grouping_of
+from shardpipe.schedule.rows import Sample
+from shardpipe.schedule.selection import Selection
+from shardpipe.storage.cache.unpacked import UnpackedShards
+from shardpipe.storage.locations.expand import Location, shown
+from shardpipe.storage.reader import Reader
+from shardpipe.views.view import View
+
+
+class NoSuchIndex(ShardpipeError, IndexError):
+    """Python's own error too, so that a loop over a dataset comes to an end."""
+
+
+class NoSuchKey(ShardpipeError, KeyError):
+    """Python's own error too, but with its message not put in quotes."""
+
+    __str__ = ShardpipeError.__str__
+
+
+class SampleReader:
+    """All views of a manifest share one. It sets up what it needs on first use, with no lock.
+
+    A lock could be inherited by a forked worker, and two threads at worst do the same work twice.
+    """
+
+    def __init__(
+        self, manifest: Manifest, cache_dir: Location | None, cache_size: int | None
+    ) -> None:
+        self._manifest, self._cache = manifest, (cache_dir, cache_size)
+        self._keys: KeyIndex | None = None
+        self._tools: tuple[Selection, Recipe, Reader] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SampleReader, (self._manifest, *self._cache)
+
+    def with_key(self, view: View, key: str) -> Ints:
+        """The manifest's numbers of a view's samples with a key."""
+        self._keys = self._keys or KeyIndex(self._manifest)
+        return view.numbers(view.indexes(self._keys.find([key])[1]))
+
+    def number(self, view: View, index: Any) -> int:
+        """The manifest's number for what is in the brackets of `data[...]`."""
+        if isinstance(index, str):
+            return self._only(view, index)
+        try:
+            index = operator.index(index)
+        except TypeError:
+            raise ShardpipeError(
+                f"A Dataset's index is a whole number or a key, not {shown(index)}. For several "
+                "samples, use where() or keep()."
+            ) from None
+        if not -len(view) <= index < len(view):
+            raise NoSuchIndex(f"There is no sample {index:,} among {len(view):,}.")
+        return int(view.numbers(np.array([index % len(view)]))[0])
+
+    def sample(self, number: int) -> Sample:
+        selection, recipe, reader = self._tools = self._tools or self._new_tools()
+        (row,) = selection.rows(np.array([number]), [0])
+        sample = load_sample(row, None, {}, recipe, reader)
+        if isinstance(sample, Failed):
+            raise ShardpipeError(describe(row.url, row.key, f"{sample}.")) from sample.__cause__
+        return sample
+
+    def _only(self, view: View, key: str) -> int:
+        numbers = self.with_key(view, key)
+        if len(numbers) > 1:
+            indexes = abridge([f"{index:,}" for index in view.indexes(numbers).tolist()])
+            raise ShardpipeError(
+                f'{len(numbers):,} samples have the key "{printable(key)}". Ask for one by its '
+                f"index: {indexes}."
+            )
+        if not len(numbers):
+            hint = " For the column, use column()." * (key in view.columns)
+            raise NoSuchKey(printable(f'No sample has the key "{key}".{hint}'))
+        return int(numbers[0])
+
+    def _new_tools(self) -> tuple[Selection, Recipe, Reader]:
+        grouping, manifest = grouping_of(None), self._manifest
+        recipe = Recipe.from_arguments(
+            grouping,
+            decode=True,
+            crop="center",
+            flip=False,
+            fields=None,
+            transform=None,
+            batch_transform=None,
+            on_error="raise",
+            training=False,
+        )
+        selection = Selection(View(manifest), None, True, grouping, training=False)
+        return selection, recipe, Reader(UnpackedShards.reserve(manifest.shards, *self._cache))

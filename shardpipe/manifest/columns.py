@@ -1,0 +1,216 @@
+"""A column: one number, boolean or short text for each sample, or none."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.errors import ShardpipeError, printable
+
+MAX_TEXT_BYTES = 255
+BUILT_IN = ("width", "height", "bytes")  # from the index itself, so no column is stored as these
+
+Kind = Literal["number", "boolean", "text"]
+Ints = NDArray[np.integer[Any]]
+Where = Ints | slice
+
+_KINDS: dict[type, Kind] = {bool: "boolean", int: "number", float: "number", str: "text"}
+_NOUNS = {"number": "a number", "boolean": "true or false", "text": "text"}
+
+
+class Labels:
+    """The distinct texts of a column, stored end to end and decoded when first needed."""
+
+    def __init__(self, text: NDArray[np.uint8], ends: Ints) -> None:
+        self.text, self.ends = text, ends
+
+    @classmethod
+    def of(cls, texts: Sequence[str]) -> "Labels":
+        encoded = [text.encode(errors="surrogatepass") for text in texts]
+        ends = np.cumsum(list(map(len, encoded)), dtype=np.int64)
+        return cls(np.frombuffer(b"".join(encoded), np.uint8), ends)
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    @cached_property
+    def strings(self) -> NDArray[np.object_]:
+        data, ends = self.text.tobytes(), self.ends.tolist()
+        spans = zip([0, *ends], ends, strict=False)
+        texts = (data[start:end].decode(errors="surrogatepass") for start, end in spans)
+        return np.fromiter(texts, object, len(ends))
+
+
+class Cells(NamedTuple):
+    """The values of some samples. Where one is not `present`, its value means nothing."""
+
+    kind: Kind
+    values: NDArray[Any]  # for text, numbers into `labels`
+    present: NDArray[np.bool_]
+    labels: Labels | None = None
+
+    def array(self) -> NDArray[Any]:
+        """As users get them: with NaN or None in the gaps, and in no type that soon overflows."""
+        if self.labels is not None:
+            texts = np.full(len(self.values), None, object)
+            texts[self.present] = self.labels.strings[self.values[self.present]]
+            return texts
+        values = self.values
+        if values.dtype.kind != "f" and not self.present.all():
+            return np.where(self.present, values, np.nan)
+        if self.kind == "boolean":
+            return values.astype(np.bool_)
+        is_narrow = values.dtype.kind in "iu" and values.dtype != np.uint64
+        return values.astype(np.int64 if is_narrow else values.dtype)
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column as it is stored. A float marks a gap with NaN, and all else with `missing`."""
+
+    kind: Kind
+    values: NDArray[Any]
+    missing: int | None = None
+    labels: Labels | None = None
+
+    def __call__(self, where: Where) -> Cells:
+        values = self.values[where]
+        if values.dtype.kind == "f":
+            present = values == values
+        elif self.missing is None:
+            present = np.ones(len(values), np.bool_)
+        else:
+            present = values != values.dtype.type(self.missing)
+        return Cells(self.kind, values, present, self.labels)
+
+
+class Piece(NamedTuple):
+    """Part of a column that is being put together."""
+
+    samples: Where
+    cells: Cells
+    origin: Callable[[int], str]  # names the place that a cell came from, for a message
+
+
+class Unfit(ShardpipeError):
+    """Values that make no column."""
+
+
+def cells_of(name: str, values: Sequence[Any], origin: Callable[[int], str]) -> Cells:
+    """From Python's values, with None or NaN for a gap."""
+    values = [value.item() if isinstance(value, np.generic) else value for value in values]
+    present = np.array([not _is_gap(value) for value in values], np.bool_)
+    rows = np.flatnonzero(present).tolist()
+    firsts = {_KINDS.get(type(values[row]), "other"): row for row in reversed(rows)}
+    if "other" in firsts:
+        row = firsts["other"]
+        raise _unfit(name, f"{origin(row)} has {values[row]!r:.40}, which is no single value")
+    if len(firsts) > 1:
+        first, second = sorted(firsts.values())[:2]
+        raise _mixed(name, *(f"{origin(row)} has {values[row]!r:.40}" for row in (first, second)))
+
+    given = [values[row] for row in rows]
+    kind, labels = _KINDS[type(given[0])] if given else "number", None
+    if kind == "text":
+        numbers: dict[str, int] = {}
+        given = [numbers.setdefault(text, len(numbers)) for text in given]
+        labels = Labels.of(list(numbers))
+    found = _numbers(given)
+    every = np.full(len(values), np.nan if found.dtype.kind == "f" else 0, found.dtype)
+    every[present] = found
+    return Cells(kind, every, present, labels)
+
+
+def cells_of_array(name: str, array: NDArray[Any], origin: Callable[[int], str]) -> Cells:
+    if array.dtype.kind not in "biuf":
+        return cells_of(name, array.tolist(), origin)
+    present = array == array
+    return Cells("boolean" if array.dtype.kind == "b" else "number", array, present)
+
+
+def assemble(name: str, length: int, pieces: Sequence[Piece]) -> Column:
+    """The narrowest column that holds some pieces. Samples that are in none have no value."""
+    pieces = [piece for piece in pieces if piece.cells.present.any()]
+    if not pieces:
+        return Column("number", np.full(length, np.nan, np.float32))
+    kind = pieces[0].cells.kind
+    for piece in pieces:
+        if piece.cells.kind != kind:
+            places = (
+                f"{origin(int(cells.present.argmax()))} has {_NOUNS[cells.kind]}"
+                for _, cells, origin in (pieces[0], piece)
+            )
+            raise _mixed(name, *places)
+    labels = None
+    if kind == "text":
+        labels, pieces = _with_common_labels(name, pieces)
+
+    found = [cells.values[cells.present] for _, cells, _ in pieces]
+    covered = np.zeros(length, np.bool_)
+    for samples, cells, _ in pieces:
+        covered[samples] |= cells.present
+    dtype, missing = _storage(found, has_gaps=not covered.all())
+    values = np.full(length, np.nan if dtype.kind == "f" else missing or 0, dtype)
+    for (samples, cells, _), own in zip(pieces, found, strict=True):
+        if isinstance(samples, slice):
+            values[samples][cells.present] = own
+        else:
+            values[samples[cells.present]] = own
+    return Column(kind, values, missing, labels)
+
+
+def _is_gap(value: object) -> bool:
+    return value is None or (isinstance(value, float) and value != value)
+
+
+def _numbers(given: list[Any]) -> NDArray[Any]:
+    """Whole numbers stay exact, as far as 64 bits go."""
+    if not any(isinstance(number, float) for number in given):
+        for dtype in np.int64, np.uint64:
+            limits = np.iinfo(dtype)
+            if limits.min <= min(given, default=0) and max(given, default=0) <= limits.max:
+                return np.array(given, dtype)
+    return np.array([float(str(n)) if isinstance(n, int) else n for n in given], np.float64)
+
+
+def _with_common_labels(name: str, pieces: Sequence[Piece]) -> tuple[Labels, list[Piece]]:
+    def used() -> Iterator[str]:
+        for _, (_, codes, present, labels), origin in pieces:
+            assert labels is not None
+            sizes = np.diff(labels.ends.astype(np.int64), prepend=0).take(codes, mode="clip")
+            if len(long := np.flatnonzero(present & (sizes > MAX_TEXT_BYTES))):
+                place, size = origin(int(long[0])), sizes[long[0]]
+                raise _unfit(name, f"{place} has a text of {size:,} bytes, past {MAX_TEXT_BYTES}")
+            yield from labels.strings[np.unique(codes[present])]
+
+    numbers = {text: number for number, text in enumerate(sorted(set(used())))}
+    renumbered = []
+    for piece in pieces:
+        assert piece.cells.labels is not None
+        new = np.array([numbers.get(text, 0) for text in piece.cells.labels.strings])
+        codes = new.take(piece.cells.values, mode="clip")
+        renumbered.append(piece._replace(cells=piece.cells._replace(values=codes)))
+    return Labels.of(list(numbers)), renumbered
+
+
+def _storage(found: list[NDArray[Any]], has_gaps: bool) -> tuple[np.dtype[Any], int | None]:
+    """The type to store some values in, and the whole number that marks a gap."""
+    if any(values.dtype.kind == "f" for values in found):
+        return np.result_type(np.float32, *(values.dtype for values in found)), None
+    low, high = min(int(v.min()) for v in found), max(int(v.max()) for v in found)
+    for name in "uint8", "int8", "uint16", "int16", "uint32", "int32", "int64", "uint64":
+        limits = np.iinfo(name)
+        if limits.min <= low and high + has_gaps <= limits.max:
+            return np.dtype(name), high + 1 if has_gaps else None
+    return np.dtype(np.float64), None
+
+
+def _mixed(name: str, *places: str) -> Unfit:
+    return _unfit(name, f"its values are of several types: {', and '.join(places)}")
+
+
+def _unfit(name: str, cause: str) -> Unfit:
+    return Unfit(printable(f'"{name}" cannot be a column: {cause}.'))

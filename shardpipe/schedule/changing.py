@@ -1,0 +1,140 @@
+"""One rank's batches over a timeline: each entry's own schedule, one after the other."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from shardpipe.plan.draws import Ints
+from shardpipe.plan.epochs import Handover
+from shardpipe.plan.position import Change, Position
+from shardpipe.plan.segment import PlannedBatch
+from shardpipe.plan.sequence import Share
+from shardpipe.schedule.job import Job
+from shardpipe.schedule.ledger import Ledger
+from shardpipe.schedule.mix import MixedSelection
+from shardpipe.schedule.schedule import EndlessSchedule, TrainSchedule
+from shardpipe.schedule.selection import Selection
+
+KEPT_SAMPLES = 50_000_000  # in the plans that are kept: read-ahead may be several changes ahead
+
+
+class Entry(NamedTuple):
+    """An entry of a timeline, opened."""
+
+    step: int
+    selection: Selection | MixedSelection
+    shares: tuple[Share, ...]
+    digest: str
+
+
+class _Stage(NamedTuple):
+    """An entry, as one history leads to it."""
+
+    schedule: TrainSchedule
+    ledger: Ledger
+
+
+class TimelineSchedule(EndlessSchedule):
+    """A position's `changes` say which entry it is in, and all that its plan depends on."""
+
+    def __init__(
+        self, entries: Sequence[Entry], make: Callable[[Entry, Handover | None], TrainSchedule]
+    ) -> None:
+        self._entries, self._make = entries, make
+        largest = max(len(entry.selection) for entry in entries)
+        self._stage = lru_cache(max(2, KEPT_SAMPLES // largest))(self._new_stage)
+        self._epoch_ends: dict[Position, int] = {}
+        first = self.at(Position())
+        super().__init__(first.selection, first.topology, first.batches_per_step)
+
+    def at(self, position: Position) -> TrainSchedule:
+        return self._stage(position.changes, position.phase if position.changes else 0).schedule
+
+    def length(self, position: Position) -> int:
+        return self.at(position).length(position)
+
+    def epoch_length(self, position: Position) -> int:
+        """With a change in the epoch, it is the steps so far and those that are still to come."""
+        position = self.after(position, 0)
+        start = position._replace(steps=Position().steps, step_size=None)
+        if start not in self._epoch_ends:
+            self._epoch_ends = {start: self._end_of_epoch(position)}
+        assert position.first_step is not None
+        ours = range(position.first_step + 1, self._epoch_ends[start] + 1)
+        if not any(entry.step in ours for entry in self._entries):
+            return self.length(position)
+        return len(ours) * self.batches_per_step
+
+    def window(self, position: Position) -> int:
+        return self.at(position).window(position)
+
+    def after(self, position: Position, batches: int = 1) -> Position:
+        while True:
+            position = self.entered(position)
+            schedule = self.at(position)
+            position = schedule.after(position, 0)
+            if not batches:
+                return position
+            taken = min(batches, self._until_change(position) or batches)
+            position, batches = schedule.after(position, taken), batches - taken
+
+    def entered(self, position: Position) -> Position:
+        position = self.counted(position)
+        for entry in self._entries[len(position.changes) + 1 :]:
+            if entry.step > position.step:
+                break
+            epoch, first_step = position.epoch, position.first_step
+            assert first_step is not None
+            segments = tuple(segment for segment in position.segments if segment[0])
+            change = Change(entry.step, entry.digest, epoch, first_step, segments)
+            position = position._replace(changes=(*position.changes, change))
+            position = position.at_start(epoch, first_step)
+            if segments and not self._has_visits_left(position):
+                position = position.at_start(epoch + 1, entry.step)
+        return position
+
+    def planned(self, position: Position) -> PlannedBatch:
+        return self.at(position).planned(position)
+
+    def spares(self, position: Position, rows: list[int]) -> dict[int, Iterator[int]]:
+        return self.at(position).spares(position, rows)
+
+    def visits(self, position: Position, planned: PlannedBatch) -> Ints:
+        return self.at(position).visits(position, planned)
+
+    def job(self, position: Position, spares: Mapping[int, int] | None = None) -> Job:
+        return self.at(position).job(position, spares)
+
+    def seed_key(self, position: Position) -> int:
+        return self.at(position).seed_key(position)
+
+    def _has_visits_left(self, position: Position) -> bool:
+        handover = self.at(position).plan.epochs.handover
+        return bool(handover and any(handover.left))
+
+    def _until_change(self, position: Position) -> int | None:
+        """In this rank's batches."""
+        if len(position.changes) + 1 == len(self._entries):
+            return None
+        steps = self._entries[len(position.changes) + 1].step - position.step
+        return int((steps - position.steps % 1) * self.batches_per_step)
+
+    def _end_of_epoch(self, position: Position) -> int:
+        """The step at which the next epoch begins."""
+        epoch = position.epoch
+        while position.epoch == epoch:
+            steps = self.at(position).plan.steps(position) - position.steps
+            left = int(steps * self.batches_per_step)
+            position = self.after(position, min(left, self._until_change(position) or left))
+        return position.step
+
+    def _new_stage(self, changes: tuple[Change, ...], phase: int) -> _Stage:
+        entry = self._entries[len(changes)]
+        if not changes:
+            return _Stage(self._make(entry, None), Ledger())
+        before, ledger = self._stage(changes[:-1], phase if changes[:-1] else 0)
+        before.check_segments(changes[-1].segments)
+        ledger = ledger.at_end(before.plan, before.selection.parts, changes[-1], phase)
+        ledger = ledger.at_start(entry.shares, entry.selection.parts)
+        handover = ledger.handover(entry.shares, before.plan.seed, phase)
+        return _Stage(self._make(entry, handover), ledger)

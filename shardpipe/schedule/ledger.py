@@ -1,0 +1,166 @@
+"""Carries over a timeline's change what the run has given so far, sample by sample.
+
+A source is followed by its name in a mix. Its samples are looked for in its next version first,
+and what the epoch has given of those that are not there, in every other source.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shardpipe.manifest.fingerprints import paired
+from shardpipe.manifest.keys import Hashes
+from shardpipe.plan.cycles import Progress
+from shardpipe.plan.draws import Ints
+from shardpipe.plan.epochs import Epochs, Handover
+from shardpipe.plan.position import Change, Position
+from shardpipe.plan.sequence import Share, narrowed
+from shardpipe.plan.subset import Flags
+from shardpipe.plan.train import TrainPlan
+from shardpipe.schedule.selection import Selection
+
+SIEVE = 1 << 24  # flags that spare most samples the search among the strays
+
+
+class Account(NamedTuple):
+    """One source, at a change."""
+
+    selection: Selection
+    progress: Progress  # through its cycles
+    given: Ints | None  # [sample]: its visits in this epoch, if there were any
+
+
+class Strays(NamedTuple):
+    """Samples that this epoch has visited, and that no source has now. They may come back."""
+
+    fingerprints: Hashes = np.zeros(0, np.uint64)
+    given: Ints = np.zeros(0, np.uint8)
+
+    def plus(self, selection: Selection, given: Ints) -> "Strays":
+        if not given.any():
+            return self
+        found = selection.fingerprints(given > 0)
+        return Strays(np.append(self.fingerprints, found), np.append(self.given, given[given > 0]))
+
+
+class Ledger(NamedTuple):
+    """What a run has given when an entry begins. Sources that it turns off stay in here."""
+
+    epoch: int = 0
+    accounts: dict[str | None, Account] = {}  # noqa: RUF012 (it is never changed)
+    strays: Strays = Strays()
+
+    def at_end(
+        self, plan: TrainPlan, parts: list[Selection], change: Change, phase: int
+    ) -> "Ledger":
+        """With all that an entry gave, up to the change that ends it."""
+        epoch, epochs = change.epoch, plan.epochs
+        ledger = self
+        if epoch != self.epoch:
+            accounts = {name: own._replace(given=None) for name, own in self.accounts.items()}
+            ledger = Ledger(epoch, accounts)
+        visits: Ints = np.zeros(epochs.total, np.uint8)
+        if change.segments:
+            left = plan.left(Position(epoch, earlier=change.segments, phase=phase))
+            visits = epochs.sequence(epoch, phase).counts(epochs.total) - left.counts(epochs.total)
+        accounts, ends = dict(ledger.accounts), np.cumsum(list(map(len, parts)))
+        for number, (share, own) in enumerate(
+            zip(plan.shares, np.split(visits, ends), strict=False)
+        ):
+            progress = (
+                Progress() if share.alone else epochs.progress(number, epoch, phase).plus(own)
+            )
+            before = accounts[_name(share)].given if _name(share) in accounts else None
+            accounts[_name(share)] = Account(parts[number], progress, _sum(before, own))
+        return ledger._replace(accounts=accounts)
+
+    def at_start(self, shares: tuple[Share, ...], parts: list[Selection]) -> "Ledger":
+        """In the terms of the next entry's samples."""
+        new = dict(zip(map(_name, shares), parts, strict=True))
+        accounts, strays, known = {}, self.strays, {}
+        for name, old in self.accounts.items():
+            if name in new:
+                accounts[name], known[name], lost = _carried(old, new[name])
+            else:
+                accounts[name], lost = old._replace(given=None), old.given
+            strays = strays if lost is None else strays.plus(old.selection, lost)
+        for name, selection in new.items():
+            account = accounts.get(name) or Account(selection, Progress(), None)
+            accounts[name], strays = _with_strays(account, known.get(name), strays)
+        return Ledger(self.epoch, accounts, strays)
+
+    def handover(self, shares: tuple[Share, ...], seed: int, phase: int) -> Handover:
+        """Each source gives what it is due in this epoch, less what it has given."""
+        progress, left = [], []
+        for share in shares:
+            _, own, given = self.accounts[_name(share)]
+            due = share.quota
+            if share.alone:
+                cycles, cycle = Epochs(shares, seed, None).cycles(0, phase), self.epoch - phase
+                due, own = cycles.before(cycle + 1) - cycles.before(cycle), Progress(cycle)
+                if given is not None:
+                    given = np.minimum(given, cycles.visits(cycle, cycle + 1))
+                    own = own.plus(given)
+            progress.append(own)
+            left.append(max(0, due - (0 if given is None else int(given.sum(dtype=np.int64)))))
+        return Handover(self.epoch, tuple(progress), tuple(left))
+
+
+def _name(share: Share) -> str | None:
+    return None if share.alone else share.name
+
+
+def _sum(first: Ints | None, second: Ints) -> Ints | None:
+    total = second if first is None else narrowed(np.add(first, second, dtype=np.uint32))
+    return total if total.any() else None
+
+
+def _carried(old: Account, selection: Selection) -> tuple[Account, Flags, Ints | None]:
+    """A source's account for its next version, which samples it had before, and what is lost."""
+    (cycle, seen), given = old.progress, old.given
+    known = np.zeros(len(selection), np.bool_)
+    if seen is None and given is None:
+        return Account(selection, old.progress, None), known, None
+    before, after = _matches(old.selection, selection)
+    known[after] = True
+
+    def moved(counts: Ints) -> Ints:
+        new = np.zeros(len(selection), counts.dtype)
+        new[after] = counts[before]
+        return new
+
+    progress = Progress(cycle) if seen is None else Progress(cycle).plus(moved(seen))
+    if given is None:
+        return Account(selection, progress, None), known, None
+    lost = given.copy()
+    lost[before] = 0
+    return Account(selection, progress, moved(given)), known, lost
+
+
+def _matches(old: Selection, new: Selection) -> tuple[Ints | Flags, Ints | Flags]:
+    """The samples that both have, as an index into each."""
+    if old.dataset != new.dataset:
+        return paired(old.fingerprints(), new.fingerprints())
+    before, after = old.in_dataset(), new.in_dataset()
+    return after[before], before[after]
+
+
+def _with_strays(account: Account, known: Flags | None, strays: Strays) -> tuple[Account, Strays]:
+    """Count strays as given, where the source has them. Its cycle has counted the `known`."""
+    selection, progress, given = account
+    if not len(strays.given):
+        return account, strays
+    sieve, mask = np.zeros(SIEVE, np.bool_), np.uint64(SIEVE - 1)
+    sieve[strays.fingerprints & mask] = True
+    likely = np.concatenate([sieve[some & mask] for some in selection.fingerprint_chunks()])
+    if given is not None:
+        likely &= given == 0
+    if not likely.any():
+        return account, strays
+    found, places = paired(strays.fingerprints, selection.fingerprints(likely))
+    visits = np.zeros(len(selection), strays.given.dtype)
+    visits[np.flatnonzero(likely)[places]] = strays.given[found]
+    # In a cycle that is under way, a newcomer sits out this one at most.
+    seen = visits if known is None else (np.minimum(visits, 1) * ~known)
+    rest = Strays(np.delete(strays.fingerprints, found), np.delete(strays.given, found))
+    return Account(selection, progress.plus(seen), _sum(given, visits)), rest

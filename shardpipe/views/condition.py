@@ -1,0 +1,208 @@
+"""A condition on columns, such as "score > 5 and lang in ['en', 'de']". It is parsed, never run."""
+
+import ast
+import keyword
+import operator
+import re
+from collections.abc import Callable, Container
+from functools import reduce
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardpipe.errors import ShardpipeError, printable
+from shardpipe.manifest.columns import Cells
+from shardpipe.plan.subset import Flags
+from shardpipe.views.built_in import ColumnReader
+
+MAX_LENGTH = 100_000  # characters
+
+Test = Callable[[slice], Flags]  # for a stretch of samples
+Value = bool | int | float | str
+
+_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+_SYNTAX = "and", "or", "not", "in", "is"
+_AS_IN_SQL = {word.upper(): word for word in _SYNTAX} | {"null": "None", "NULL": "None"}
+_AS_IN_SQL |= {"true": "True", "TRUE": "True", "false": "False", "FALSE": "False"}
+_WORD = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|`([^`]+)`|(?<![\w.])(\w+)|\s""")
+_RULE = (
+    "A condition compares columns with ==, !=, <, <=, >, >= or in, and joins comparisons with and, "
+    "or and not. Text goes in quotes, and a column with an unusual name in `backticks`."
+)
+
+
+class _Operand(NamedTuple):
+    """A column in a condition."""
+
+    name: str
+    read: ColumnReader
+
+    @property
+    def is_text(self) -> bool:
+        return self.read(slice(0)).kind == "text"
+
+
+def parse(text: str, columns: Container[str], reader: Callable[[str], ColumnReader]) -> Test:
+    """`reader` gives a column by name, or raises."""
+    if len(text) > MAX_LENGTH:
+        raise ShardpipeError(
+            f"A condition has at most {MAX_LENGTH:,} characters, not {len(text):,}. For a long "
+            "list, use keep(), or give where() an array."
+        )
+    return _Parser(text, columns, reader).parse()
+
+
+class _Parser:
+    """Turns each part of a condition into a `Test`, checking its names and types on the way."""
+
+    def __init__(
+        self, text: str, columns: Container[str], reader: Callable[[str], ColumnReader]
+    ) -> None:
+        self._text, self._columns, self._reader = text, columns, reader
+        self._names: dict[str, str] = {}  # of columns, by the identifier that stands for each
+
+    def parse(self) -> Test:
+        try:
+            tree = ast.parse(_WORD.sub(self._respelt, self._text).strip(), mode="eval")
+            return self._test(tree.body)
+        except (SyntaxError, ValueError):
+            raise self._wrong(f"there is a mistake of syntax. {_RULE}") from None
+        except (RecursionError, MemoryError):
+            raise self._wrong("the parts are nested too deeply.") from None
+
+    def _respelt(self, match: re.Match[str]) -> str:
+        """Python's spelling of a word. A column may be named `class`, which is no identifier."""
+        quoted, word = match.groups()
+        reserved = word and keyword.iskeyword(word) and word not in _SYNTAX
+        if quoted or (reserved and word in self._columns):
+            stand_in = f"__column_{len(self._names)}"
+            self._names[stand_in] = quoted or word
+            return f" {stand_in} "
+        if word and word not in self._columns:
+            return _AS_IN_SQL.get(word, word)
+        return " " if match[0].isspace() else match[0]
+
+    def _test(self, node: ast.expr) -> Test:
+        match node:
+            case ast.BoolOp(op, values):
+                join = operator.and_ if isinstance(op, ast.And) else operator.or_
+                return _joined(join, list(map(self._test, values)))
+            case ast.UnaryOp(ast.Not(), operand):
+                test = self._test(operand)
+                return lambda span: ~test(span)
+            case ast.Compare(left, ops, others):
+                pairs = zip(ops, pairwise([left, *others]), strict=True)
+                return _joined(operator.and_, [self._comparison(op, *pair) for op, pair in pairs])
+            case ast.Name():
+                column = self._column(node)
+                if column.read(slice(0)).kind != "boolean":
+                    raise self._wrong(f'"{column.name}" is not true or false, so compare it.')
+                return _each(column, lambda values: values != 0)
+        raise self._unknown(node)
+
+    def _comparison(self, op: ast.cmpop, left: ast.expr, right: ast.expr) -> Test:
+        if isinstance(right, ast.Constant) and right.value is None:
+            if isinstance(op, ast.Is | ast.IsNot):
+                read, wanted = self._column(left).read, isinstance(op, ast.IsNot)
+                return lambda span: read(span).present == wanted
+            raise self._wrong('write "x is None" for the samples that have no value.')
+        if isinstance(op, ast.In | ast.NotIn):
+            return self._membership(self._column(left), right, isinstance(op, ast.NotIn))
+        if type(op) not in _COMPARISONS:
+            raise self._wrong('"is" goes only with None. Use == instead.')
+        compare = _COMPARISONS[type(op)]
+        if isinstance(left, ast.Name) and isinstance(right, ast.Name):
+            return self._between_columns(compare, self._column(left), right)
+        if isinstance(right, ast.Name):
+            value = self._value(left, column := self._column(right))
+            return _each(column, lambda values: compare(value, values))
+        value = self._value(right, column := self._column(left))
+        return _each(column, lambda values: compare(values, value))
+
+    def _membership(self, column: _Operand, node: ast.expr, invert: bool) -> Test:
+        items = node.elts if isinstance(node, ast.List | ast.Tuple | ast.Set) else [node]
+        listed = {self._value(item, column) for item in items}
+
+        def is_listed(values: Any) -> Any:
+            if column.is_text:
+                return np.array([(text in listed) != invert for text in values], np.bool_)
+            exact = values.dtype if values.dtype.kind == "f" else None  # 0.1 as the column has it
+            return np.isin(values, np.array(list(listed), exact), invert=invert)
+
+        return _each(column, is_listed)
+
+    def _between_columns(
+        self, compare: Callable[[Any, Any], Any], first: _Operand, node: ast.Name
+    ) -> Test:
+        if first.is_text and self._names.get(node.id, node.id) not in self._columns:
+            raise self._wrong(f'there is no column "{node.id}". If it is text, put it in quotes.')
+        second = self._column(node)
+        if first.is_text != second.is_text:
+            raise self._wrong(f'only one of "{first.name}" and "{second.name}" is text.')
+
+        def test(span: slice) -> Flags:
+            cells = first.read(span), second.read(span)
+            both: Flags = cells[0].present & cells[1].present
+            both[both.copy()] = compare(*(_present(own, both) for own in cells))
+            return both
+
+        return test
+
+    def _column(self, node: ast.expr) -> _Operand:
+        if not isinstance(node, ast.Name):
+            raise self._unknown(node)
+        name = self._names.get(node.id, node.id)
+        return _Operand(name, self._reader(name))
+
+    def _value(self, node: ast.expr, column: _Operand) -> Value:
+        """A constant that a column is compared with."""
+        match node:
+            case ast.Constant(bool() | int() | float() | str() as value):
+                pass
+            case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
+                value = -number
+            case _:
+                raise self._unknown(node)
+        if isinstance(value, int) and abs(value) >> 64:
+            raise self._wrong("a whole number has at most 64 bits.")
+        if column.is_text != isinstance(value, str):
+            kind, hint = ("text", "Put it in") if column.is_text else ("numbers", "Leave out the")
+            raise self._wrong(f'"{column.name}" holds {kind}, unlike {value!r:.40}. {hint} quotes.')
+        return value
+
+    def _unknown(self, node: ast.expr) -> ShardpipeError:
+        part = re.sub(r"__column_\d+", lambda m: self._names.get(m[0], m[0]), ast.unparse(node))
+        way_out = " To compute a value, use with_column()." * isinstance(node, ast.BinOp | ast.Call)
+        return self._wrong(f"{part:.60} is not understood there. {_RULE}{way_out}")
+
+    def _wrong(self, cause: str) -> ShardpipeError:
+        return ShardpipeError(printable(f"In the condition {self._text!r:.200}, {cause}"))
+
+
+def _joined(join: Callable[[Flags, Flags], Flags], tests: list[Test]) -> Test:
+    return lambda span: reduce(join, (test(span) for test in tests))
+
+
+def _each(column: _Operand, holds: Callable[[Any], Any]) -> Test:
+    """A test of one column's values, which a sample with no value fails."""
+    labels = column.read(slice(0)).labels
+    by_label = None if labels is None else np.asarray(holds(labels.strings), np.bool_)
+
+    def test(span: slice) -> Flags:
+        _, values, present, _ = column.read(span)
+        passed = holds(values) if by_label is None else by_label.take(values, mode="clip")
+        return np.logical_and(passed, present)
+
+    return test
+
+
+def _present(cells: Cells, rows: Flags) -> Any:
+    return cells._replace(values=cells.values[rows], present=cells.present[rows]).array()
