@@ -3,7 +3,7 @@
 examples:
   shardpipe bench train.json --buckets 512 --batch-sizes 16,32 --workers 0,2,4
   shardpipe bench train.json --buckets 224x224 --crop 'RandomResizedCrop()' --flip
-  shardpipe bench clips.json --buckets 256 --frames 17,33 --field 'video=Video("mp4", fps=16)'
+  shardpipe bench clips.json --buckets 256 --frames 17,33 --fps 16
 """
 
 import argparse

@@ -17,8 +17,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from shardpipe.cli.buckets import BUCKET_FORMS, parse_buckets
 from shardpipe.cli.common import add_json_flag, at_least, progress, show, size, table
-from shardpipe.cli.source import BUCKET_FORMS, parse_buckets
 from shardpipe.codecs.video import import_pyav
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.inspection.wording import counted

@@ -56,9 +56,7 @@ def open_clip(data: bytes) -> Iterator[Clip]:
     try:
         with _open(data, demuxer) as file:
             yield _clip(file, orientation)
-    except MemoryError:
-        raise
-    except av.FFmpegError as error:  # many are also an `OSError`, which would blame the disk
+    except av.FFmpegError as error:  # as an OSError or a MemoryError, it would blame the machine
         raise ValueError(f"the clip is damaged ({error.strerror})") from None
 
 

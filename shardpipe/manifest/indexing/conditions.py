@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from importlib.metadata import distributions
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,4 +46,5 @@ def fault_conditions() -> str:
     """A digest of the versions and limits that a fault may be due to."""
     bounds = [limits.MAX_MEMBER_BYTES, limits.MAX_UNZIPPED_BYTES, common.MAX_PIXELS]
     facts = [PIL.__version__, np.__version__, bounds]
+    facts += [found.version for found in distributions(name="av")]  # PyAV, if it is installed
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:8]

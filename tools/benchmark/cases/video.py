@@ -118,7 +118,7 @@ def _measured(name: str, job: ClipJob, expected: Path, seconds: float) -> Figure
     with closing(VIDEO_CONTENDERS[name](job)) as batches:
         warm_up = list(islice(batches, -(-len(job.clips) // BATCH_SIZE) * usable_cores()))
         count, cpu, start = 0, _cpu_seconds(), time.perf_counter()
-        while time.perf_counter() - start < seconds:
+        while not count or time.perf_counter() - start < seconds:
             count += sum(BATCH_SIZE for _ in islice(batches, stretch))
         elapsed, cpu = time.perf_counter() - start, _cpu_seconds() - cpu
     figures = {RATE: count / elapsed, CPU: 1000 * cpu / count}
