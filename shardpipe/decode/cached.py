@@ -5,8 +5,11 @@ caption would take a request of its own once the pictures around it are no longe
 """
 
 import hashlib
+import math
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +42,8 @@ MAX_SMALL_BYTES = 1 << 20  # a larger member is worth a request of its own
 IN_CACHE = Shard("(the pixel cache)", 0)  # of a member that was not fetched, since it has an entry
 
 _SIZES = struct.Struct("<4I")  # before the pixels: the picture's own size, and theirs
+
+Outs = Mapping[str, Pixels]  # by column
 
 
 class Gone:
@@ -94,28 +99,41 @@ class PixelCache:
 
     def load(
         self,
-        row: Row,
+        rows: Sequence[tuple[Row, Outs]],
         target: Size | None,
-        outs: Mapping[str, Pixels],
         reader: Reader,
-        load_rest: Callable[[Row], Sample | Failed],
-    ) -> Loaded:
-        """`load_rest` makes a sample in the usual way. It gets whatever the cache cannot serve."""
-        pictures, members = self._pictures(row, target), dict(row.members)
-        values, hits = {}, 0
-        for column, picture in pictures.items():
-            if found := self._stored(picture):
-                hits += 1
-            elif _shard_of(picture.member) == IN_CACHE:
-                return Loaded(Gone())
-            if found := found or self._made(picture, reader):
-                values[column], members[column] = _fitted(picture, *found, outs.get(column)), None
-        if not self._supply_small(row, _small_members(row, pictures), members, reader):
-            return Loaded(Gone())
-        sample = load_rest(row._replace(members=members))
-        if not isinstance(sample, Failed):
-            sample.update(values)
-        return Loaded(sample, hits, len(pictures) - hits)
+        load_rest: Callable[[Row, Outs], Sample | Failed],
+    ) -> Iterator[Loaded]:
+        """Rows, each with its memory in the batch. `load_rest` gets what the cache cannot serve."""
+        every = [self._pictures(row, target) for row, _ in rows]
+        # One turn at the ledger for all rows: one for each would cost as much as the writing.
+        admitted = cache(partial(self._admit, [p for own in every for p in own.values()]))
+        for (row, outs), pictures in zip(rows, every, strict=True):
+            members, values, hits = dict(row.members), {}, 0
+            for column, picture in pictures.items():
+                found = self._stored(picture)
+                hits += bool(found)
+                if not found and _shard_of(picture.member) != IN_CACHE:
+                    found = self._made(picture, reader, picture.name in admitted())
+                if found:
+                    values[column] = _fitted(picture, *found, outs.get(column))
+                    members[column] = None
+            self._supply_small(row, _small_members(row, pictures), members, reader)
+            if any(member and _shard_of(member) == IN_CACHE for member in members.values()):
+                yield Loaded(Gone())
+            elif isinstance(sample := load_rest(row._replace(members=members), outs), Failed):
+                yield Loaded(sample, hits, len(pictures) - hits)
+            else:
+                yield Loaded(sample | values, hits, len(pictures) - hits)
+
+    def _admit(self, pictures: list[_Picture]) -> set[bytes]:
+        """Those whose scaled size is known before they are read."""
+        sizes = {
+            name: _SIZES.size + 3 * math.prod(context.geometry.scaled)
+            for name, _, codec, context in pictures
+            if context.geometry and not isinstance(codec, Views)
+        }
+        return self.entries.admit(sizes)
 
     def _pictures(self, row: Row, target: Size | None) -> dict[str, _Picture]:
         pictures, context = {}, None
@@ -142,49 +160,39 @@ class PixelCache:
 
     def _stored(self, picture: _Picture) -> tuple[Size, Pixels] | None:
         """A picture's own size, and its scaled pixels."""
-        if (entry := self.entries.get(picture.name)) is None:
+        if not (entry := self.entries.get(picture.name)):
             return None
         height, width, rows, columns = _SIZES.unpack_from(entry)
         pixels = np.frombuffer(entry, np.uint8, offset=_SIZES.size)
         return (height, width), pixels.reshape(rows, columns, 3)
 
-    def _made(self, picture: _Picture, reader: Reader) -> tuple[Size, Pixels] | None:
+    def _made(
+        self, picture: _Picture, reader: Reader, admitted: bool
+    ) -> tuple[Size, Pixels] | None:
         """The same, decoded and then stored. None leaves the picture to the usual way."""
-        name, member, codec, context = picture
-        try:
-            data = unzipped(member[0], _read(member, reader))
-            header = picture_header(data)
-            geometry = codec.geometries(header.upright, context)[0]
-            if not is_scaled_whole(geometry) and geometry.scaled != header.upright:
-                return None
-            decoded = decode_for(data, header, codec.decoded_for(header.upright, context), context)
-            pixels = scale_whole(decoded, header, geometry.scaled)
-        except ShardpipeError:
-            raise
-        except Exception:  # it fails there again, and is reported like any other
+        if not (made := _scaled(picture, reader)):
+            if admitted:  # an empty entry, or it would be counted again in every epoch
+                self.entries.write(picture.name, [])
             return None
-        sizes = _SIZES.pack(*header.upright, *geometry.scaled)
-        self.entries.put(name, [sizes, pixels.reshape(-1).data])
-        return header.upright, pixels
+        size, pixels = made
+        store = self.entries.write if admitted else self.entries.put
+        store(picture.name, [_SIZES.pack(*size, *pixels.shape[:2]), pixels.reshape(-1).data])
+        return made
 
     def _supply_small(
         self, row: Row, small: Mapping[str, Extent], members: dict[str, Any], reader: Reader
-    ) -> bool:
-        """Read small members from their entry, or store those that were fetched. False if gone."""
+    ) -> None:
+        """Put small members that were not fetched in `members`, or store those that were."""
         shards = {extent.shard for extent in small.values()}
         if IN_CACHE in shards:
-            if (entry := self.entries.get(_name_of_small(row, small))) is None:
-                return False
-            for column, extent in small.items():
-                data, entry = bytes(entry[: extent.size]), entry[extent.size :]
-                members[column] = members[column][0], data
+            if (entry := self.entries.get(_name_of_small(row, small))) is not None:
+                for column, extent in small.items():
+                    data, entry = bytes(entry[: extent.size]), entry[extent.size :]
+                    members[column] = members[column][0], data
         elif shards == {SPOOLED}:
-            try:
-                contents = [reader.read(extent) for extent in small.values()]
-            except ValueError:
-                return True
-            self.entries.put(_name_of_small(row, small), [b"".join(contents)])
-        return True
+            with suppress(ValueError):  # damage, which is reported where the member is decoded
+                contents = b"".join(map(reader.read, small.values()))
+                self.entries.put(_name_of_small(row, small), [contents])
 
 
 def _scaling(codec: PictureCodec, geometry: Geometry | None) -> object:
@@ -197,6 +205,22 @@ def _scaling(codec: PictureCodec, geometry: Geometry | None) -> object:
     if is_whole or (scaled == geometry.original and not geometry.cuts_first):
         return scaled, geometry.may_shrink, is_whole
     return None
+
+
+def _scaled(picture: _Picture, reader: Reader) -> tuple[Size, Pixels] | None:
+    _, member, codec, context = picture
+    try:
+        data = unzipped(member[0], _read(member, reader))
+        header = picture_header(data)
+        geometry = codec.geometries(header.upright, context)[0]
+        if not is_scaled_whole(geometry) and geometry.scaled != header.upright:
+            return None
+        decoded = decode_for(data, header, codec.decoded_for(header.upright, context), context)
+        return header.upright, scale_whole(decoded, header, geometry.scaled)
+    except ShardpipeError:
+        raise
+    except Exception:  # it fails again in the usual way, which reports it
+        return None
 
 
 def _fitted(picture: _Picture, size: Size, pixels: Pixels, out: Pixels | None) -> torch.Tensor:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from shardpipe.codecs.base import Codec, Context
 from shardpipe.codecs.picture import PictureCodec
 from shardpipe.codecs.table import is_clip, is_spatial
-from shardpipe.decode.cached import Gone, Loaded, PixelCache
+from shardpipe.decode.cached import Gone, Loaded, Outs, PixelCache
 from shardpipe.decode.device import on_cpu
 from shardpipe.decode.draft import BatchResult, Draft, undecoded_batch
 from shardpipe.decode.recipe import Recipe
@@ -140,22 +140,16 @@ class BatchMaker:
         return sum(any(e and (is_spatial(e) or is_clip(e)) for e in own) for own in extensions)
 
     def _load(self, job: Job, outputs: Future[dict[str, _Output]], numbers: range) -> list[Loaded]:
-        columns = outputs.result().items()
-        return [
-            self._row(job, job.rows[n], {name: output.buffer[n] for name, output in columns})
-            for n in numbers
-        ]
-
-    def _row(self, job: Job, row: Row, outs: dict[str, Bytes]) -> Loaded:
-        recipe, reader = self._recipe, self._reader
+        recipe, reader, columns = self._recipe, self._reader, outputs.result().items()
+        rows = [(job.rows[n], {name: out.buffer[n] for name, out in columns}) for n in numbers]
         decode = _leave_encoded if recipe.decode and recipe.decode.gpu else _decode
 
-        def load(row: Row) -> Sample | Failed:
+        def load(row: Row, outs: Outs) -> Sample | Failed:
             return load_sample(row, job.target, outs, recipe, reader, decode, job.frames)
 
         if self._pixels:
-            return self._pixels.load(row, job.target, outs, reader, load)
-        return Loaded(load(row))
+            return list(self._pixels.load(rows, job.target, reader, load))
+        return [Loaded(load(row, outs)) for row, outs in rows]
 
 
 def _decode(codec: Codec, data: bytes, context: Context) -> Any:

@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 from support import picture, sample, write_shards
-from support.batches import from_stage, from_stream
+from support.batches import from_stage, from_stream, tar_of
 from support.contents import contents
 
 import shardpipe as sp
@@ -84,7 +84,7 @@ def test_an_entry_is_keyed_by_the_content_and_by_all_that_shapes_it(tmp_path, mo
                 [{"tif": data}],
                 buckets=[f"{side}x{side}"],
                 decode=sp.Decode(cache=cache, **settings),
-                cache_dir=tmp_path / "cache" if cache else tmp_path / data[-4:].hex(),
+                cache_dir=tmp_path / "cache",
             )
             for cache in (True, False)
         )
@@ -120,6 +120,16 @@ def test_a_worker_killed_in_a_write_leaves_nothing_that_is_believed(
         list(sp.Loader(stream, num_workers=1, threads=1))
     assert [file.stat().st_size for file in files_in(tmp_path)] == [5000]
     assert contents(loader := sp.Loader(stream)) == expected and hits_in(loader) == 40
+
+
+def test_a_damaged_picture_is_reported_as_ever_and_counted_once(tmp_path):
+    tar = tar_of(tmp_path, [{"jpg": picture(64, 48)}, {"jpg": picture(64, 48)[:-200]}])
+    with pytest.raises(sp.ShardpipeError, match=r'sample "1": \.jpg: picture is cut short'):
+        list(loader_of(tar, tmp_path / "cache"))
+    used = (tmp_path / "cache" / "ledger").read_text()
+    [batch] = loader_of(tar, tmp_path / "cache", on_error="skip")
+    assert batch["valid"].tolist() == [True, False]
+    assert (tmp_path / "cache" / "ledger").read_text() == used
 
 
 def test_a_full_disk_costs_only_time(sources, expected, tmp_path, monkeypatch, caplog):
@@ -181,6 +191,21 @@ def test_bucket_batches_uses_the_default_folder(tmp_path, monkeypatch):
     assert contents([from_stage(tmp_path, samples, ["32x32"], decode=CACHED)]) == expected
     monkeypatch.delattr("simplejpeg.decode_jpeg")
     assert contents([from_stage(tmp_path, samples, ["32x32"], decode=CACHED)]) == expected
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"crop": sp.RandomResizedCrop()},
+        {"crop": sp.CenterCrop(0.4)},
+        {"fields": {"views": sp.Picture("jpg", size=8, crop=sp.RandomResizedCrop())}},
+    ],
+)
+def test_a_crop_that_cannot_be_served_says_so_at_the_start(sources, tmp_path, arguments):
+    with pytest.warns(UserWarning, match="cannot serve"):
+        loader = loader_of(sources[0], tmp_path, **arguments)
+    assert contents(loader) == contents(loader_of(sources[0], tmp_path, decode=True, **arguments))
+    assert not files_in(tmp_path)
 
 
 def test_wrong_settings_are_refused(monkeypatch):

@@ -9,7 +9,7 @@ and never its own: under a shuffle, each would be gone just before it was wanted
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -46,8 +46,11 @@ class Entries:
         self._pin = Pin(quota.root / KIND / owner)
 
     def has(self, name: bytes) -> bool:
-        """Whether an entry is there. Only reading it shows whether it is sound."""
-        return os.path.exists(entry_path(self._folder, name))
+        """Whether an entry is there, and not empty. Only reading it shows whether it is sound."""
+        try:
+            return os.stat(entry_path(self._folder, name)).st_size > _CRC_BYTES
+        except OSError:
+            return False
 
     def get(self, name: bytes) -> memoryview | None:
         try:
@@ -61,33 +64,46 @@ class Entries:
         content = data[_CRC_BYTES:]
         return content if data[:_CRC_BYTES] == _checksum(name, [content]) else None
 
-    def put(self, name: bytes, parts: Sequence[Data]) -> None:
-        """Keep the parts as one entry, if there is room. A name always has the same content."""
-        path, size = entry_path(self._folder, name), _CRC_BYTES + sum(map(len, parts))
-        is_new = not os.path.exists(path)  # or else it is damaged, and has been counted
-        if is_new and time.monotonic() < self._paused_until:
-            return
+    def admit(self, sizes: Mapping[bytes, int]) -> set[bytes]:
+        """Make room for entries with so many bytes each, and return those that may be written.
+
+        They are counted first, so that a kill leaves none that eviction cannot find.
+        """
+        # One that is there may be damaged or empty, but has been counted.
+        admitted = {name for name in sizes if os.path.exists(entry_path(self._folder, name))}
+        if len(admitted) == len(sizes) or time.monotonic() < self._paused_until:
+            return admitted
         try:
-            if is_new:
-                self._count(name, -(-size // BLOCK) * BLOCK)
-            _write(path, [_checksum(name, parts), *parts], size)
+            os.makedirs(self._folder, exist_ok=True)  # the user may clear the cache at any time
+            with self._quota.ledger() as ledger, OwnerList(self._list) as own:
+                total = own.total()
+                for name in [name for name in sizes if name not in admitted]:
+                    size = -(-(_CRC_BYTES + sizes[name]) // BLOCK) * BLOCK
+                    if (total := total + size) > self._room:
+                        raise NoRoom
+                    ledger.reserve(size)
+                    own.append(name, total)
+                    admitted.add(name)
         except (NoRoom, OSError) as error:
-            self._paused_until = time.monotonic() + PAUSE
+            self._pause(error)
+        return admitted
+
+    def write(self, name: bytes, parts: Sequence[Data]) -> None:
+        """An entry that was admitted. Others may write it too: a name has only one content."""
+        path = entry_path(self._folder, name)
+        try:
+            _write(path, [_checksum(name, parts), *parts])
+        except OSError as error:
             with suppress(OSError):
                 os.unlink(path)
-            self._complain(error)
+            self._pause(error)
 
-    def _count(self, name: bytes, size: int) -> None:
-        """Before the entry is written, so that a kill leaves none that eviction cannot find."""
-        if not os.path.isdir(self._folder):  # the user may clear the cache at any time
-            os.makedirs(self._folder, exist_ok=True)
-        with self._quota.ledger() as ledger, OwnerList(self._list) as own:
-            if (total := own.total() + size) > self._room:
-                raise NoRoom
-            ledger.reserve(size)
-            own.append(name, total)
+    def put(self, name: bytes, parts: Sequence[Data]) -> None:
+        if self.admit({name: sum(map(len, parts))}):
+            self.write(name, parts)
 
-    def _complain(self, error: Exception) -> None:
+    def _pause(self, error: Exception) -> None:
+        self._paused_until = time.monotonic() + PAUSE
         if isinstance(error, OSError) and not self._warned:
             self._warned = True
             log.warning(
@@ -103,7 +119,8 @@ def _checksum(name: bytes, parts: Sequence[Data]) -> bytes:
     return int(crc).to_bytes(_CRC_BYTES, "little")
 
 
-def _write(path: str, parts: Sequence[Data], size: int) -> None:
+def _write(path: str, parts: Sequence[Data]) -> None:
+    size = sum(map(len, parts))
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
     except FileNotFoundError:
@@ -113,7 +130,7 @@ def _write(path: str, parts: Sequence[Data], size: int) -> None:
         written = os.writev(descriptor, parts)
         while written < size:  # the disk has just filled up, and this write says so
             written += os.write(descriptor, b"".join(parts)[written:])
-        if os.fstat(descriptor).st_size > size:
+        if os.lseek(descriptor, 0, os.SEEK_END) > size:
             os.ftruncate(descriptor, size)
     finally:
         os.close(descriptor)

@@ -4,11 +4,14 @@
     cached    the same with the cache, which starts empty
     array     batches gathered from a memory-mapped array of squares, on a thread for each core
 
-The array is the limit: it has no buckets, crops, captions or checks.
+The array is the limit: it has no buckets, crops, captions or checks. Its first epoch is only the
+writing of its file, on one thread, which shows what that costs on this machine.
 """
 
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -86,8 +89,12 @@ def _epochs(job: Job, cache: bool, workers: int | None, seconds: float) -> Figur
 def _array(path: Path, samples: int, job: Job, seconds: float) -> Figures:
     assert job.resolution
     shape = samples, job.resolution, job.resolution, 3
-    array = np.memmap(path, np.uint8, "w+", shape=shape)
-    array[:] = np.random.default_rng(0).integers(0, 256, shape[1:], np.uint8)
+    picture, start = np.random.default_rng(0).bytes(math.prod(shape[1:])), time.perf_counter()
+    with path.open("wb") as file:
+        file.writelines(repeat(picture, samples))
+    writing = time.perf_counter() - start
+    array = np.memmap(path, np.uint8, "r", shape=shape)
+    array[:, ::8, 0].sum()  # maps its pages
     path.unlink()
 
     def gather(seed: int) -> int:
@@ -100,4 +107,4 @@ def _array(path: Path, samples: int, job: Job, seconds: float) -> Figures:
     start = time.perf_counter()
     with ThreadPoolExecutor(usable_cores()) as pool:
         count = sum(pool.map(gather, range(usable_cores())))
-    return {LATER: count / (time.perf_counter() - start)}
+    return {FIRST: samples / writing, LATER: count / (time.perf_counter() - start)}
