@@ -3,7 +3,7 @@
 recipe      the arguments that say how: the fields, the crop and the transforms
 settings    two of those: `Decode` and `Skip`
 samples     one row read, and each member decoded by its codec
-cached      the same, with its pictures from the pixel cache
+cached      the same, with its pictures from the pixel cache; `cache_keys` names its entries
 draft       a batch in the making: transforms, failures and their spares, then collation
 transforms  the user's functions; `seeding` lends them the global generators
 collate     samples to a batch; `columns` stacks or pads where a field asks for that

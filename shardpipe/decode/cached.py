@@ -4,7 +4,6 @@ A sample that had to be fetched has one more entry, with its small members. With
 caption would take a request of its own once the pictures around it are no longer read.
 """
 
-import hashlib
 import math
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,31 +12,23 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import PIL
-import simplejpeg
 import torch
-from zlib_ng.zlib_ng import crc32
 
-from shardpipe.codecs.base import Context
-from shardpipe.codecs.picture import PictureCodec
 from shardpipe.codecs.picture.fit import cut_scaled, decode_for, is_scaled_whole, scale_whole
 from shardpipe.codecs.picture.pixels import Pixels
 from shardpipe.codecs.picture.views import Views
+from shardpipe.decode.cache_keys import CachedPicture, Keys, name_of_small, small_members
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed
 from shardpipe.errors import ShardpipeError
 from shardpipe.formats.limits import unzipped
 from shardpipe.formats.pictures.header import picture_header
-from shardpipe.geometry import Geometry, Size
-from shardpipe.schedule.layout import MATCH
+from shardpipe.geometry import Size
 from shardpipe.schedule.rows import Member, Row, Sample
 from shardpipe.storage.cache.entries import Entries
 from shardpipe.storage.reader import Reader
 from shardpipe.storage.shard import Extent, Shard
 from shardpipe.storage.spool import SPOOLED
-
-VERSION = 1  # raise it when an entry's layout changes, or the pixels that a picture is scaled to
-MAX_SMALL_BYTES = 1 << 20  # a larger member is worth a request of its own
 
 IN_CACHE = Shard("(the pixel cache)", 0)  # of a member that was not fetched, since it has an entry
 
@@ -58,44 +49,11 @@ class Loaded(NamedTuple):
     misses: int = 0
 
 
-class _Picture(NamedTuple):
-    """A member of a row whose pixels can be cached."""
-
-    name: bytes  # of its entry
-    member: Member
-    codec: PictureCodec
-    context: Context
-
-
-def shaping(recipe: Recipe) -> str:
-    """All that shapes an entry's pixels, apart from the picture and the size that it is given."""
-    assert recipe.decode
-    versions = VERSION, torch.__version__, PIL.__version__, simplejpeg.__version__
-    kernel = torch.backends.cpu.get_cpu_capability()  # machines may share a disk
-    return repr((*versions, kernel, recipe.decode.background, bool(recipe.decode.color_profile)))
-
-
-def digest(*facts: object) -> bytes:
-    return hashlib.blake2b(ascii(facts).encode(), digest_size=16).digest()
-
-
 class PixelCache:
     """The cached pictures of one recipe. Any number of threads may use it at once."""
 
     def __init__(self, entries: Entries, recipe: Recipe) -> None:
-        assert recipe.decode
-        self.entries, self._recipe, self._settings = entries, recipe, recipe.decode
-        self._shaping = digest(shaping(recipe)).hex()
-
-    def names(self, row: Row, target: Size | None) -> dict[bytes, list[str]]:
-        """The entries that can serve a row, each with the columns that it stands for."""
-        names: dict[bytes, list[str]] = {}
-        pictures = self._pictures(row, target)
-        for column, picture in pictures.items():
-            names.setdefault(picture.name, []).append(column)
-        if small := _small_members(row, pictures):
-            names[_name_of_small(row, small)] = list(small)
-        return names
+        self.entries, self.keys = entries, Keys(recipe)
 
     def load(
         self,
@@ -105,7 +63,7 @@ class PixelCache:
         load_rest: Callable[[Row, Outs], Sample | Failed],
     ) -> Iterator[Loaded]:
         """Rows, each with its memory in the batch. `load_rest` gets what the cache cannot serve."""
-        every = [self._pictures(row, target) for row, _ in rows]
+        every = [self.keys.pictures(row, target) for row, _ in rows]
         # One turn at the ledger for all rows: one for each would cost as much as the writing.
         admitted = cache(partial(self._admit, [p for own in every for p in own.values()]))
         for (row, outs), pictures in zip(rows, every, strict=True):
@@ -118,7 +76,7 @@ class PixelCache:
                 if found:
                     values[column] = _fitted(picture, *found, outs.get(column))
                     members[column] = None
-            self._supply_small(row, _small_members(row, pictures), members, reader)
+            self._supply_small(row, small_members(row, pictures), members, reader)
             if any(member and _shard_of(member) == IN_CACHE for member in members.values()):
                 yield Loaded(Gone())
             elif isinstance(sample := load_rest(row._replace(members=members), outs), Failed):
@@ -126,7 +84,7 @@ class PixelCache:
             else:
                 yield Loaded(sample | values, hits, len(pictures) - hits)
 
-    def _admit(self, pictures: list[_Picture]) -> set[bytes]:
+    def _admit(self, pictures: list[CachedPicture]) -> set[bytes]:
         """Those whose scaled size is known before they are read."""
         sizes = {
             name: _SIZES.size + 3 * math.prod(context.geometry.scaled)
@@ -135,30 +93,7 @@ class PixelCache:
         }
         return self.entries.admit(sizes)
 
-    def _pictures(self, row: Row, target: Size | None) -> dict[str, _Picture]:
-        pictures, context = {}, None
-        for column, member in row.members.items():
-            if not member or MATCH in column:
-                continue
-            codec = self._recipe.codec(column, member[0])
-            if isinstance(codec, PictureCodec):
-                context = context or self._context(row, target)
-                if scaling := _scaling(codec, context.geometry):
-                    name = digest(self._shaping, row.key, *_identity(member), scaling)
-                    pictures[column] = _Picture(name, member, codec, context)
-        return pictures
-
-    def _context(self, row: Row, target: Size | None) -> Context:
-        flipped = bool(row.size) and self._recipe.flips(row.seed)
-        return Context(
-            geometry=row.size and target and self._recipe.crop(row.size, target, row.seed, flipped),
-            flipped=flipped,
-            background=self._settings.background,
-            color_profile=self._settings.color_profile,
-            seed=row.seed,
-        )
-
-    def _stored(self, picture: _Picture) -> tuple[Size, Pixels] | None:
+    def _stored(self, picture: CachedPicture) -> tuple[Size, Pixels] | None:
         """A picture's own size, and its scaled pixels."""
         if not (entry := self.entries.get(picture.name)):
             return None
@@ -167,7 +102,7 @@ class PixelCache:
         return (height, width), pixels.reshape(rows, columns, 3)
 
     def _made(
-        self, picture: _Picture, reader: Reader, admitted: bool
+        self, picture: CachedPicture, reader: Reader, admitted: bool
     ) -> tuple[Size, Pixels] | None:
         """The same, decoded and then stored. None leaves the picture to the usual way."""
         if not (made := _scaled(picture, reader)):
@@ -185,29 +120,17 @@ class PixelCache:
         """Put small members that were not fetched in `members`, or store those that were."""
         shards = {extent.shard for extent in small.values()}
         if IN_CACHE in shards:
-            if (entry := self.entries.get(_name_of_small(row, small))) is not None:
+            if (entry := self.entries.get(name_of_small(row, small))) is not None:
                 for column, extent in small.items():
                     data, entry = bytes(entry[: extent.size]), entry[extent.size :]
                     members[column] = members[column][0], data
         elif shards == {SPOOLED}:
             with suppress(ValueError):  # damage, which is reported where the member is decoded
                 contents = b"".join(map(reader.read, small.values()))
-                self.entries.put(_name_of_small(row, small), [contents])
+                self.entries.put(name_of_small(row, small), [contents])
 
 
-def _scaling(codec: PictureCodec, geometry: Geometry | None) -> object:
-    """What fixes a picture's scaled size and how it is decoded. None if each visit draws that."""
-    if isinstance(codec, Views):
-        return codec.scaling()
-    if geometry is None:
-        return "as it is"
-    scaled, is_whole = geometry.scaled, is_scaled_whole(geometry)
-    if is_whole or (scaled == geometry.original and not geometry.cuts_first):
-        return scaled, geometry.may_shrink, is_whole
-    return None
-
-
-def _scaled(picture: _Picture, reader: Reader) -> tuple[Size, Pixels] | None:
+def _scaled(picture: CachedPicture, reader: Reader) -> tuple[Size, Pixels] | None:
     _, member, codec, context = picture
     try:
         data = unzipped(member[0], _read(member, reader))
@@ -223,29 +146,13 @@ def _scaled(picture: _Picture, reader: Reader) -> tuple[Size, Pixels] | None:
         return None
 
 
-def _fitted(picture: _Picture, size: Size, pixels: Pixels, out: Pixels | None) -> torch.Tensor:
+def _fitted(picture: CachedPicture, size: Size, pixels: Pixels, out: Pixels | None) -> torch.Tensor:
     codec, geometries = picture.codec, picture.codec.geometries(size, picture.context)
     if out is None:
         out = np.empty(codec.buffer_shape(geometries[0].target) or (), np.uint8)
     for geometry, view in zip(geometries, out if out.ndim == 4 else [out], strict=True):
         cut_scaled(pixels, geometry, view)
     return torch.from_numpy(codec.view(out))
-
-
-def _small_members(row: Row, pictures: Mapping[str, _Picture]) -> dict[str, Extent]:
-    others = ((c, m[1]) for c, m in row.members.items() if pictures and m and c not in pictures)
-    return {c: e for c, e in others if isinstance(e, Extent) and e.size <= MAX_SMALL_BYTES}
-
-
-def _name_of_small(row: Row, small: Mapping[str, Extent]) -> bytes:
-    return digest(VERSION, row.key, [(extent.size, extent.crc) for extent in small.values()])
-
-
-def _identity(member: Member) -> tuple[int, int]:
-    """Its size and CRC-32."""
-    if isinstance(content := member[1], bytes):
-        return len(content), crc32(content)
-    return content.size, content.crc
 
 
 def _shard_of(member: Member) -> Shard | None:

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from shardpipe.codecs.picture.views import scale_rule
-from shardpipe.decode.cached import PixelCache, digest, shaping
+from shardpipe.decode.cache_keys import digest, shaping
+from shardpipe.decode.cached import PixelCache
 from shardpipe.decode.recipe import Recipe
 from shardpipe.fields import Picture
 from shardpipe.storage.cache.entries import Entries

@@ -56,7 +56,7 @@ class Unfetched:
         rows, extents = job.rows, job.rows.extents()
         starts = {column: number * len(rows) for number, column in enumerate(rows.columns)}
         for number, row in enumerate(rows):
-            for name, columns in self._cache.names(row, job.target).items():
+            for name, columns in self._cache.keys.names(row, job.target).items():
                 cells = [starts[column] + number for column in columns]
                 if all(extents.shards[cell] in shards for cell in cells) and counts(name):
                     for cell in cells:

@@ -11,7 +11,9 @@ import torch
 from PIL import Image
 from support import picture, sample, write_shards
 from support.batches import from_stage, from_stream, tar_of
+from support.clips import numbered_clip
 from support.contents import contents
+from support.disks import Disk
 
 import shardpipe as sp
 from shardpipe.storage.cache import entries
@@ -126,10 +128,11 @@ def test_a_damaged_picture_is_reported_as_ever_and_counted_once(tmp_path):
     tar = tar_of(tmp_path, [{"jpg": picture(64, 48)}, {"jpg": picture(64, 48)[:-200]}])
     with pytest.raises(sp.ShardpipeError, match=r'sample "1": \.jpg: picture is cut short'):
         list(loader_of(tar, tmp_path / "cache"))
-    used = (tmp_path / "cache" / "ledger").read_text()
+    [listed] = tmp_path.glob("cache/pixels/*.list")
+    before = listed.read_bytes()
     [batch] = loader_of(tar, tmp_path / "cache", on_error="skip")
     assert batch["valid"].tolist() == [True, False]
-    assert (tmp_path / "cache" / "ledger").read_text() == used
+    assert [own.read_bytes() for own in tmp_path.glob("cache/pixels/*.list")] == [before]
 
 
 def test_a_full_disk_costs_only_time(sources, expected, tmp_path, monkeypatch, caplog):
@@ -175,6 +178,30 @@ def test_a_smaller_size_shrinks_the_cache_and_a_size_of_0_leaves_it_alone(source
     assert len(files_in(tmp_path)) == 40
     assert 18 <= hits_in(loader_of(sources[0], tmp_path, cache_size=20 * ENTRY)) <= 20
     assert len(files_in(tmp_path)) == 20
+
+
+def test_a_slow_disk_is_not_read_again(sources, expected, tmp_path, monkeypatch):
+    disk, shards = Disk(monkeypatch), {tar.stat().st_ino for tar in sources[0].parent.glob("*.tar")}
+    loader = loader_of(sources[0], tmp_path)
+    for is_first in True, False:
+        disk.reads.clear()
+        assert contents(loader) == expected
+        assert any(read.file in shards for read in disk.reads) == is_first
+    for entry in files_in(tmp_path)[::7]:
+        entry.write_bytes(b"damaged")
+    assert contents(loader) == expected
+
+
+def test_clips_are_decoded_every_time_and_a_picture_beside_them_once(tmp_path):
+    tar = tar_of(tmp_path, [{"mp4": numbered_clip(9), "jpg": picture(48, 32, n)} for n in range(4)])
+    arguments = {
+        "fields": {"video": sp.Video("mp4"), "poster": "jpg"},
+        "buckets": sp.Buckets(["48x32"], frames=[5]),
+    }
+    expected = contents(loader_of(tar, tmp_path / "cache", decode=True, **arguments))
+    loader = loader_of(tar, tmp_path / "cache", **arguments)
+    assert contents(loader) == contents(loader) == expected
+    assert loader.stats()["cache_hits"] == len(files_in(tmp_path / "cache")) == 4
 
 
 def test_spawned_workers_share_the_cache(sources, expected, tmp_path):
