@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from support import picture, run, shardpipe, write_tar
+from support import picture, run, write_tar
 from support.clips import numbered_clip, numbers_in, remuxed, scrambled
 from support.commands import command, printed, refusal, result, unpacked, write_folder
 
@@ -110,7 +110,7 @@ def test_bench_times_the_frames_that_a_row_gets(tmp_path, monkeypatch):
     assert wanted == {5} and times["decoding"] > 0
 
 
-def test_the_demo_trains_on_drawn_clips():
-    done = shardpipe("demo", "--video")
-    assert done.stdout.count("in 6 shape(s), 64 samples seen, 64 distinct") == 3
-    assert done.stdout.endswith("The two batches are the same.\n") and done.stderr == ""
+def test_the_demo_trains_on_drawn_clips(capfd, monkeypatch, tmp_path):
+    monkeypatch.setenv("SHARDPIPE_CACHE", str(tmp_path))  # which the demo sets, and this restores
+    assert printed("demo", "--video").endswith("The two batches are the same.\n")
+    assert capfd.readouterr().out.count("in 6 shape(s), 64 samples seen, 64 distinct") == 3

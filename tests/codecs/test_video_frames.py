@@ -113,6 +113,14 @@ def test_from_any_start_frames_equal_those_of_a_plain_decoding(kind, monkeypatch
         assert found == {number: plain[number] for number in wanted}
 
 
+def test_a_frame_of_vp8_that_is_only_for_reference_does_not_count():
+    clip = bytearray(clip_of("vp8"))
+    with open_clip(bytes(clip)) as opened:
+        clip[clip.index(bytes(opened.packets[3]))] &= ~0x10
+    assert VideoCodec().probe(bytes(clip))[2] == FRAMES - 1 == len(plainly_decoded(clip))
+    assert decoded(bytes(clip))[0][:5] == [0, 1, 2, 4, 5]
+
+
 def test_frames_that_no_wanted_one_needs_are_not_decoded(monkeypatch):
     real, seen = frames._decoded, []
     monkeypatch.setattr(frames, "_decoded", lambda *a: (seen.append(f) or f for f in real(*a)))

@@ -108,6 +108,21 @@ def test_colours_are_right_for_every_matrix_range_and_depth(width, stored, tags)
         assert np.abs(row[len(row) // 10 :: len(row) // 5] - COLOURS.astype(int)).max() <= 3
 
 
+def test_a_matrix_that_cannot_be_converted_is_named():
+    for work in frames_of, VideoCodec().check:
+        with pytest.raises(ValueError, match="colour matrix, number 8 "):
+            work(encoded([SCENE], prepare=tagged(colorspace=8)))
+
+
+def test_the_fields_of_an_interlaced_frame_are_scaled_together():
+    combed = np.zeros((64, 64, 3), np.uint8)
+    combed[::2] = 200
+    clip = encoded([combed], options="crf=1 flags=+ildct")
+    assert plainly_decoded(clip)[0].interlaced_frame
+    frame = frames_of(clip, geometry=center_crop((64, 64), (16, 16)))[0]
+    assert np.abs(frame[2:-2].astype(int) - 100).max() <= 3
+
+
 @pytest.mark.parametrize("turned", [False, True])
 @pytest.mark.parametrize("flipped", [False, True])
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@
 timing  a clip's shape in the index, and which of its frames a row gets
 clip    its packets, their times and its size, with no decoding
 frames  the wanted frames, decoded with as few others as can be
-fit     those scaled, made RGB, turned upright and cropped
+colour  the matrix that makes a frame RGB
+fit     the frames scaled, made RGB, turned upright and cropped
 """
 
 import math
@@ -57,10 +58,11 @@ class VideoCodec(Codec):
 
     def check(self, data: bytes) -> None:
         with _open(data) as clip:
+            from shardpipe.codecs.video.colour import colour_matrix
             from shardpipe.codecs.video.frames import decode_all
 
-            for _ in decode_all(clip):
-                pass
+            for _, frame in decode_all(clip):
+                colour_matrix(frame)
 
     def decode_only(self, data: bytes, context: Context) -> None:
         if self._still:

@@ -4,12 +4,13 @@ from functools import partial
 
 import av
 import numpy as np
-from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
+from av.video.reformatter import Interpolation, VideoReformatter
 from numpy.typing import NDArray
 
 from shardpipe.codecs.picture.fit import MAX_WASTE, fit_pixels
 from shardpipe.codecs.picture.pixels import Decoded, Pixels
 from shardpipe.codecs.video.clip import Clip
+from shardpipe.codecs.video.colour import colour_matrix
 from shardpipe.codecs.video.frames import decode_frames
 from shardpipe.codecs.video.timing import Ints
 from shardpipe.formats.pictures.header import Header
@@ -17,16 +18,16 @@ from shardpipe.geometry import Geometry
 
 _ACCURATE_RND = 0x40000  # which PyAV 17 has no name for; without it, colours are a level too dark
 _SCALING = Interpolation.BICUBIC | _ACCURATE_RND
-_UNTAGGED = 0, 2, 3  # FFmpeg's colour matrices: none, unspecified and reserved
 
 
 def fit_frames(clip: Clip, numbers: Ints, geometry: Geometry, out: NDArray[np.uint8]) -> None:
     """Write some frames to `out`, which is [frame, height, width, 3]."""
-    header = _converted_as(clip.header, geometry)
-    as_rgb = _Converter(header)
+    scaling, whole = _Converter(_converted_as(clip.header, geometry)), _Converter(clip.header)
     for number, frame in decode_frames(clip, numbers.tolist()):
         first, stop = numbers.searchsorted([number, number + 1])
-        fit_pixels(Decoded(as_rgb(frame), 1), header, geometry, out[first])
+        # FFmpeg would scale the two fields of an interlaced frame apart, and coarsen their combing.
+        as_rgb = whole if frame.interlaced_frame else scaling
+        fit_pixels(Decoded(as_rgb(frame), 1), as_rgb.header, geometry, out[first])
         out[first + 1 : stop] = out[first]
 
 
@@ -38,23 +39,15 @@ class _Converter:
     """
 
     def __init__(self, header: Header) -> None:
-        self._height, self._width = header.height, header.width
+        self.header = header
         self._scale = partial(VideoReformatter().reformat, interpolation=_SCALING, threads=1)
         self._interleave = partial(VideoReformatter().reformat, format="rgb24", threads=1)
 
     def __call__(self, frame: av.VideoFrame) -> Pixels:
-        planes = self._scale(frame, self._width, self._height, "gbrp", _guessed_matrix(frame))
-        (rgb,) = self._interleave(planes).planes
-        shape, strides = (self._height, self._width, 3), (rgb.line_size, 3, 1)
-        return np.ndarray(shape, np.uint8, memoryview(rgb), strides=strides)
-
-
-def _guessed_matrix(frame: av.VideoFrame) -> Colorspace | None:
-    """What players take for a frame that names none. FFmpeg would always take BT.601."""
-    if frame.colorspace not in _UNTAGGED or frame.format.is_rgb:
-        return None
-    is_hd = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
-    return Colorspace.ITU709 if is_hd else Colorspace.ITU601
+        height, width = self.header.height, self.header.width
+        frame.colorspace = colour_matrix(frame)
+        (rgb,) = self._interleave(self._scale(frame, width, height, "gbrp")).planes
+        return np.ndarray((height, width, 3), np.uint8, memoryview(rgb), 0, (rgb.line_size, 3, 1))
 
 
 def _converted_as(header: Header, geometry: Geometry) -> Header:
