@@ -1,0 +1,59 @@
+"""What a stream reads of a manifest that `precompute` wrote."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from shardpipe.codecs.table import is_clip, is_spatial
+from shardpipe.fields import Choices, ParsedFields
+from shardpipe.manifest.precomputed import ENTRY, SIZES, SIZES_COLUMN
+from shardpipe.manifest.read import Manifest
+from shardpipe.schedule.layout import FIT_RECORD, Layout, lay_out
+
+
+def stored_values(manifest: Manifest) -> dict[str, Choices]:
+    """The extensions of each value. A saved view may have lost the last sample with one."""
+    values = manifest.head.get(ENTRY, {}).get("values", {})
+    return {name: tuple(e for e in own if e in manifest.fields) for name, own in values.items()}
+
+
+def is_picture_data(extension: str) -> bool:
+    """Whether a member is one that stored values stand in for."""
+    return is_spatial(extension) or is_clip(extension) or extension == FIT_RECORD
+
+
+def lay_out_values(
+    fields: ParsedFields | None,
+    manifest: Manifest,
+    decode: bool,
+    together: Callable[[str, str], bool],
+) -> Layout:
+    """Values go by their names, and pictures are read only where `fields` asks for them."""
+    values = stored_values(manifest)
+    if fields is None:
+        taken = {SIZES, *(extension for own in values.values() for extension in own)}
+        others = [e for e in manifest.fields if e not in taken and not is_picture_data(e)]
+        layout = lay_out(None, others, decode, together)
+        layout.members.update(values)
+    else:
+        by_name = {name.lower(): own for name, own in values.items() if own}
+        resolved = dict(fields)
+        for name, field in fields.items():
+            extensions = (e for choice in field.choices for e in by_name.get(choice, (choice,)))
+            resolved[name] = replace(field, extensions=";".join(extensions))
+        layout = lay_out(resolved, manifest.fields, decode, together)
+    if layout.reads_picture:
+        return layout
+    if decode and SIZES in manifest.fields:
+        layout.members[SIZES_COLUMN] = (SIZES,)
+    return layout._replace(picture=())
+
+
+def bucket_advice(manifest: Manifest) -> str:
+    """For a stream whose buckets need a picture, where stored values have taken its place."""
+    values = stored_values(manifest).items()
+    arrays = (n for n, own in values if any(manifest.fields[e].shape is not None for e in own))
+    return (
+        f"A stream of {manifest} reads precomputed values, and no picture to put in buckets. Group "
+        f'by a value, as in buckets=Buckets.by("{next(arrays, "NAME")}"), or ask for the pictures, '
+        'as in fields={"image": "jpg"}.'
+    )
