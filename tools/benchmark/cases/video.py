@@ -55,7 +55,7 @@ def real(
     scratch: Path,
     videos: Path = VIDEOS,
     only: tuple[str, ...] = ALL,
-    rounds: int = 2,
+    rounds: int = 1,
     seconds: float = 3,
 ) -> Table:
     clips = [path.read_bytes() for path in find_clips(videos, FRAMES / FPS)]
