@@ -11,6 +11,7 @@ from shardpipe.codecs.base import Codec, Context, Shape, unreadable
 from shardpipe.formats.limits import MAX_UNZIPPED_BYTES
 
 MAX_HEADER_BYTES = 1 << 16  # of an npy
+LONE_TENSOR = {"shardpipe": "tensor"}  # the metadata of a safetensors file that `precompute` wrote
 MAX_SIDES = 64  # as in NumPy
 # Only these two, and only when asked for a size, unpack no more than is stated.
 _COMPRESSIONS = zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED
@@ -50,7 +51,7 @@ class Npz(Codec):
 
 
 class Safetensors(Codec):
-    """A safetensors file, as a dict of tensors."""
+    """A safetensors file, as a dict of tensors. One that `precompute` wrote is just its tensor."""
 
     name = "safetensors"
     has_keys = has_tensors = True
@@ -58,17 +59,20 @@ class Safetensors(Codec):
 
     def probe(self, data: bytes) -> Shape:
         with suppress(ValueError), unreadable(self.name):
-            header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+            header = _header(data)
             (shape,) = (value["shape"] for key, value in header.items() if key != "__metadata__")
             if len(shape) <= MAX_SIDES and all(type(n) is int and 0 <= n < 1 << 32 for n in shape):
                 return tuple(shape)
         return ()
 
-    def decode(self, data: bytes, context: Context) -> dict[str, Any]:
+    def decode(self, data: bytes, context: Context) -> Any:
         import safetensors.torch
 
         with unreadable(self.name):
-            return dict(sorted(safetensors.torch.load(data).items()))
+            tensors = safetensors.torch.load(data)
+            if len(tensors) == 1 and _header(data).get("__metadata__") == LONE_TENSOR:
+                return tensors.popitem()[1]
+            return dict(sorted(tensors.items()))
 
 
 class Tenbin(Codec):
@@ -82,3 +86,7 @@ class Tenbin(Codec):
 
         with unreadable(self.name):
             return tenbin.read(io.BytesIO(data))  # decode_buffer would follow negative sizes
+
+
+def _header(safetensors: bytes) -> Any:
+    return json.loads(safetensors[8 : 8 + int.from_bytes(safetensors[:8], "little")])

@@ -21,7 +21,7 @@ def transform_sample(
     sample |= {k: torch.from_numpy(np.array(sample[k])) for k in GEOMETRY_KEYS if k in sample}
     seed_generators(row.seed)
     try:
-        result = _call(transform, sample)
+        result = call_transform(transform, sample)
     except Exception as error:
         cause = f"transform raised {error!r}"
         if is_systemic(error):
@@ -47,13 +47,13 @@ def transform_batch(transform: Callable[[Sample], Any] | None, job: Job, batch: 
     url, key = job.rows.urls[0], job.rows.keys[0]
     seed_generators(derive("batch", job.seed))
     try:
-        return _call(transform, batch)
+        return call_transform(transform, batch)
     except Exception as error:
         cause = f"batch_transform raised {error!r} on the batch that starts here."
         raise ShardpipeError(describe(url, key, cause)) from error
 
 
-def _call(transform: Callable[[Sample], Any], values: Sample) -> Any:
+def call_transform(transform: Callable[[Sample], Any], values: Sample) -> Any:
     # torchvision's transforms are modules, and take a dict's first tensor for the picture.
     if isinstance(transform, torch.nn.Module) and "image" in values:
         values = {"image": values["image"], **values}
