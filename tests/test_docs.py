@@ -17,7 +17,7 @@ import shardpipe as sp
 PAGES = [
     "README.md",
     *(f"docs/{p}.md" for p in ("streams", "fields", "crops", "transforms")),
-    *(f"docs/{p}.md" for p in ("loader", "recipes", "manifest")),
+    *(f"docs/{p}.md" for p in ("loader", "recipes", "manifest", "pixel-cache", "gpu")),
 ]
 
 

@@ -56,6 +56,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=URL",
         help="parallel tars, whose members join the samples by key as NAME.EXTENSION",
     )
+    parser.add_argument(
+        "--column",
+        action="append",
+        default=[],
+        metavar="MEMBER.PATH",
+        help="a value to record for each sample: cls, json.aesthetic, or NAME=json.a.b",
+    )
+    parser.add_argument(
+        "--table",
+        action="append",
+        metavar="FILES",
+        help="Parquet, CSV or JSON lines with more columns, joined by key; URL may then be a "
+        "manifest, and no shard is read",
+    )
     parser.add_argument("--keep", metavar="FILE", help="index only these keys, one to a line")
     parser.add_argument("--exclude", metavar="FILE", help="leave out these keys, one to a line")
     parser.add_argument(
@@ -86,6 +100,8 @@ def run(options: argparse.Namespace) -> int:
         split=options.split,
         workers=options.workers,
         join=columns,
+        columns=options.column,
+        table=options.table,
         keep=options.keep,
         exclude=options.exclude or (),
         distributed=options.distributed,
@@ -111,6 +127,8 @@ def summary(manifest: Manifest) -> list[str]:
         lines.append(line.rstrip())
     if rare := extensions[MAX_LISTED_FIELDS:]:
         lines.append(f"  rarer fields: {abridge(rare, 5)}")
+    if columns := manifest.extras.columns:
+        lines.append(f"  columns: {abridge(sorted(columns), 30)}")
     for why, note in head["ignored"].items():
         lines.append(f"  ignored: {note['count']:,} {why}, such as {printable(note['first'])}")
     if "excluded" in head:

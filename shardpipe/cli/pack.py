@@ -47,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="the most that a shard may take (default: 500MB)",
     )
+    add("--where", metavar="CONDITION", help="only these samples of a manifest, as 'score > 5'")
     add("--shuffle", action="store_true", help="store the training samples in random order")
     add(
         "--val",

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardpipe.errors import describe
+from shardpipe.manifest.indexing.tables import RECORD
 from shardpipe.manifest.packed import DAMAGED
 
 MAX_LISTED = 10  # of faults and of ranks
@@ -101,6 +102,7 @@ def left_out_lines(report: dict[str, Any]) -> Iterator[str]:
     for name, unmatched in left_out["joins"].items():
         for what, note in unmatched.items():
             if note["count"]:
-                yield f'The column "{name}", {what}: {note["count"]:,}, such as {note["first"][0]}'
+                joined = name.capitalize() if name == RECORD else f'The column "{name}"'
+                yield f"{joined}, {what}: {note['count']:,}, such as {note['first'][0]}"
     for why, note in left_out["ignored_files"].items():
         yield f"Ignored {why}: {note['count']:,}, such as {note['first']}"

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -205,6 +206,9 @@ def _storage(found: list[NDArray[Any]], has_gaps: bool) -> tuple[np.dtype[Any], 
         limits = np.iinfo(name)
         if limits.min <= low and high + has_gaps <= limits.max:
             return np.dtype(name), high + 1 if has_gaps else None
+        if limits.bits == 64 and limits.min <= low and high == limits.max:  # a hash, perhaps
+            free = (n for n in count(high, -1) if not any((v == n).any() for v in found))
+            return np.dtype(name), next(free)
     return np.dtype(np.float64), None
 
 

@@ -26,9 +26,13 @@ def rewrite(
     extras: Extras,
     path: Path,
     origin: Address | None = None,
+    **records: Any,
 ) -> None:
-    """`kept` says which samples stay, if not all do. `extras` are for those that stay."""
-    head = read_head(manifest.path, str(manifest))
+    """`kept` says which samples stay, if not all do. `extras` are for those that stay.
+
+    `records` replace entries of the JSON.
+    """
+    head = read_head(manifest.path, str(manifest)) | records
     counts = manifest.shard_samples
     if kept is not None:
         head["excluded"] = head.get("excluded", 0) + len(kept) - int(np.count_nonzero(kept))

@@ -10,8 +10,7 @@ Listing the samples
     folder       the samples of a folder, put together from the files below
     files        the files under a folder, found by names that were typed elsewhere
     entry        one picture, and where each of its members will come from
-    metadata     parses a metadata.jsonl or metadata.csv
-    rows         an entry for each of its rows
+    rows         an entry for each row of a metadata.jsonl or metadata.csv
     columns      its caption column, and cells that are no caption or label
     labels       class numbers, from folders or from a column
     coco         an entry for each image of a COCO file
@@ -25,6 +24,7 @@ Writing them
     resize       a sample's pictures fitted to their bucket, as a stream would fit them
     boxes        its boxes moved with them
     shards       samples written to tars of a limited size, each indexed as it is closed
+    recorded     the columns of their manifest
     output       the output folder, where nothing gets its name until everything is written
 
 Telling the user

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from decimal import Decimal
 
 from shardpipe.errors import ShardpipeError, abridge, printable
+from shardpipe.formats.records import Record, same_column
 from shardpipe.packing.advice import advise
 from shardpipe.packing.labels import NO_NUMBER, NUMBER, Labels, is_class_number
-from shardpipe.packing.metadata import Record, same_column
 from shardpipe.packing.splits import split_in
 
 CAPTION_COLUMNS = ("text", "caption", "prompt")

@@ -12,6 +12,7 @@ from pathlib import Path
 from shardpipe.codecs.table import is_clip, kind_of
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.formats.names import why_ignored
+from shardpipe.formats.records import Record, read_records
 from shardpipe.packing import columns, layout
 from shardpipe.packing.advice import advise
 from shardpipe.packing.coco import CocoFile, coco_entries
@@ -19,14 +20,16 @@ from shardpipe.packing.entry import Entry
 from shardpipe.packing.files import Names, extension_of, manifests_in, stem_of, subfolders, walk
 from shardpipe.packing.keys import safe_keys
 from shardpipe.packing.labels import folder_labels, give_labels
-from shardpipe.packing.metadata import FILE_NAMES, PICTURE_COLUMN, Record, read_records
 from shardpipe.packing.pairs import pairings_of, set_aside
+from shardpipe.packing.recorded import record_columns
 from shardpipe.packing.rows import give_captions, row_entries
 from shardpipe.packing.sample import Collection, LooseSample, SourceOptions
 from shardpipe.packing.splits import check_splits
 from shardpipe.packing.unsupported import format_of
 from shardpipe.packing.yolo import add_yolo_labels, unread_labels_advice
 
+FILE_NAMES = ("metadata.jsonl", "metadata.csv")
+PICTURE_COLUMN = "file_name"
 OTHER_TYPES = "files of other types"
 
 
@@ -84,6 +87,8 @@ def collect_folder(
         unused = strays + collection.ignored[OTHER_TYPES]
         _advise_on_files([entry.picture for entry in entries], unused, seconds, collection)
     _add_samples(root, entries, collection)
+    used = [picture_column, *by_column, *filter(None, [column])]
+    record_columns([entry.picture for entry in entries], records or [], used, collection)
     collection.declare_masks(arrays)
     return collection
 
@@ -123,14 +128,19 @@ def _list_files(
 def _read_metadata(root: Path, tables: list[str], options: SourceOptions) -> list[Record] | None:
     """The rows of all metadata files, or None if there is no such file."""
     column = options.picture_column or PICTURE_COLUMN
+
+    def read(path: Path) -> list[Record]:
+        way_out = "Name the column of the pictures with --picture-column."
+        return read_records(str(path), path.read_bytes(), column, way_out)
+
     if options.metadata:
         if not options.metadata.is_file():
             raise ShardpipeError(printable(f"--metadata {options.metadata} is no file."))
-        return read_records(options.metadata, column)
+        return read(options.metadata)
     if len(set(map(posixpath.dirname, tables))) < len(tables):
         raise ShardpipeError(f"A folder has two metadata files. Keep one: {abridge(tables)}.")
     if tables:
-        return [record for table in tables for record in read_records(root / table, column)]
+        return [record for table in tables for record in read(root / table)]
     if options.caption_column or options.picture_column:
         flag = "--caption-column" if options.caption_column else "--picture-column"
         raise ShardpipeError(

@@ -8,8 +8,8 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from shardpipe.errors import ShardpipeError, printable
+from shardpipe.formats.records import Record
 from shardpipe.packing.entry import Entry
-from shardpipe.packing.metadata import Record
 
 SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 NO_NUMBER = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}

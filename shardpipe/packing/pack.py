@@ -1,7 +1,7 @@
 """Packs a collection: split, shuffle, check and resize on threads, write, index."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,14 +12,17 @@ from typing import Any
 from shardpipe.codecs.table import BYTES, indexed_as
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.formats.limits import unzipped
+from shardpipe.manifest.indexing.annotate import write_with_columns
 from shardpipe.manifest.indexing.review import Notes
 from shardpipe.manifest.indexing.shard_scan import ShardScan
 from shardpipe.manifest.indexing.write import write_manifest
 from shardpipe.manifest.packed import DAMAGED
+from shardpipe.manifest.read import Manifest
 from shardpipe.packing.advice import Finding
 from shardpipe.packing.fields import Inventory
 from shardpipe.packing.findings import Findings, in_caption
 from shardpipe.packing.output import MANIFESTS, staged, write_records
+from shardpipe.packing.recorded import columns_for, label_of
 from shardpipe.packing.resize import Resizer
 from shardpipe.packing.sample import Collection, LooseSample, Members
 from shardpipe.packing.shards import write_shards
@@ -52,6 +55,7 @@ def pack(
         raise _refusal(collection.faults[0] + others)
     faults, splits = list(collection.faults), _split(collection.samples, settings)
     written = {}
+    labels: dict[str, int | None] = {}
     inventory = Inventory(collection.masks, collection.yolo, collection.video)
     findings = Findings(len(collection.samples))
     prepare = partial(_prepare, collection, settings.resizer)
@@ -59,14 +63,18 @@ def pack(
         for split, samples in splits.items():
             prepared = _prepared(samples, prepare, settings, faults, inventory, findings, tick)
             with closing(prepared):
-                tars = write_shards(prepared, stage, split, settings.shard_size, collection.video)
+                labelled = _noting_labels(prepared, labels)
+                tars = write_shards(labelled, stage, split, settings.shard_size, collection.video)
                 written[split] = list(tars)
             if not written[split]:
                 raise ShardpipeError(" ".join([f"No sample is left for {split}.", *faults[:1]]))
         # So that `inspect` can still tell what the source had and the shards lack.
         notes = Notes(_counted({**collection.ignored, DAMAGED: faults}), [])
         for split, shards in written.items():
-            write_manifest(stage / MANIFESTS[split], shards.copy, notes)
+            path, keys = stage / MANIFESTS[split], [key for _, own in shards for key in own.keys]
+            write_manifest(path, shards.copy, notes)
+            if columns := columns_for(collection, keys, labels):
+                write_with_columns(Manifest(path), columns, (), path)
         write_records(stage, collection)
     return {
         "splits": {
@@ -139,6 +147,14 @@ def _prepared(
                 yield from finish_oldest()
         while under_way:
             yield from finish_oldest()
+
+
+def _noting_labels(
+    samples: Iterable[tuple[str, Members]], labels: dict[str, int | None]
+) -> Iterator[tuple[str, Members]]:
+    for key, members in samples:
+        labels[key] = label_of(members)
+        yield key, members
 
 
 def _prepare(

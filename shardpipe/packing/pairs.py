@@ -10,10 +10,10 @@ from pathlib import Path
 from shardpipe.codecs.table import codec_for, is_spatial, shape_of
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.formats.pictures.header import picture_header
+from shardpipe.formats.records import Record, same_column
 from shardpipe.packing.advice import Finding, advise
 from shardpipe.packing.entry import Entry, read_file
 from shardpipe.packing.files import extension_of, folded, stem_of
-from shardpipe.packing.metadata import Record, same_column
 from shardpipe.packing.sample import Collection, Members, same_ratio
 from shardpipe.packing.words import IMAGES, names_a_part, words
 

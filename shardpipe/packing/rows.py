@@ -5,12 +5,12 @@ import os
 from pathlib import Path
 
 from shardpipe.errors import describe
+from shardpipe.formats.records import Record
 from shardpipe.packing import columns
 from shardpipe.packing.advice import advise
 from shardpipe.packing.entry import Entry
 from shardpipe.packing.files import Names
 from shardpipe.packing.labels import Labels, column_labels, give_labels
-from shardpipe.packing.metadata import Record
 from shardpipe.packing.pairs import Pairing
 from shardpipe.packing.sample import Collection
 
@@ -70,5 +70,5 @@ def _find(root: Path, names: Names, record: Record, column: str) -> str | None:
     """The picture that a cell names, as a path from `root`."""
     typed = record.text(column) or ""
     spellings = (typed, typed.replace("\\", "/"))
-    paths = (os.path.relpath(record.file.parent / spelling, root) for spelling in spellings)
+    paths = (os.path.relpath(Path(record.file).parent / spelling, root) for spelling in spellings)
     return next(filter(None, map(names.find, paths)), None)

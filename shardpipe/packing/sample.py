@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from shardpipe.codecs.table import codec_for
 from shardpipe.errors import ShardpipeError, abridge
+from shardpipe.manifest.columns import Cells
 from shardpipe.packing.advice import Finding
 
 Members = dict[str, bytes]  # by extension
@@ -25,6 +26,7 @@ class SourceOptions(NamedTuple):
     metadata: Path | None
     picture_column: str | None
     caption_column: str | None
+    where: str | None
 
 
 class LooseSample(NamedTuple):
@@ -44,6 +46,7 @@ class Collection:
     """The samples of the command's SOURCE, and what was learnt while they were listed."""
 
     samples: list[LooseSample] = field(default_factory=list)
+    columns: dict[str, Cells] = field(default_factory=dict)  # with a value for each sample
     classes: list[str] = field(default_factory=list)  # the name of each `cls`
     box_classes: dict[int, str] = field(default_factory=dict)  # the name of each box's label
     advice: list[str] = field(default_factory=list)  # on what was not used, or was guessed

@@ -15,6 +15,7 @@ from shardpipe.packing.output import read_annotation_record
 from shardpipe.packing.sample import Collection, SourceOptions
 from shardpipe.packing.unsupported import TAR, format_of
 from shardpipe.storage.address import is_remote, redact
+from shardpipe.views.view import View, chosen
 
 
 def collect(location: str, output: Path, options: SourceOptions) -> Collection:
@@ -23,13 +24,13 @@ def collect(location: str, output: Path, options: SourceOptions) -> Collection:
     is_json = os.path.isfile(path) and path.suffix.lower() == ".json"
     if is_json and (coco := read_coco(path)):
         _refuse_flags(
-            options, "a COCO file", "yolo", "metadata", "picture_column", "caption_column"
+            options, "a COCO file", "where", "yolo", "metadata", "picture_column", "caption_column"
         )
         if options.images and not options.images.is_dir():
             raise ShardpipeError(printable(f"--images {options.images} is no folder."))
         return collect_folder(options.images or picture_folder(coco), output, options, coco)
     if os.path.isdir(path):  # which, unlike `Path.is_dir`, takes a URL too long to be a path
-        _refuse_flags(options, "a folder", "images")
+        _refuse_flags(options, "a folder", "images", "where")
         if path.resolve() == output.resolve():
             raise ShardpipeError(
                 "The output needs a folder of its own, which may be in the source."
@@ -43,7 +44,8 @@ def collect(location: str, output: Path, options: SourceOptions) -> Collection:
     _refuse_flags(
         options, "a manifest", "caption_column", "picture_column", "metadata", "images", "pair"
     )
-    collection = collect_manifest(manifest := Manifest(location))
+    manifest = Manifest(location)
+    collection = collect_manifest(chosen(View(manifest), options.where))
     collection.video = options.video or has_clips(manifest)
     collection.declare_masks(options.mask)
     collection.yolo = options.yolo
@@ -55,7 +57,7 @@ def collect(location: str, output: Path, options: SourceOptions) -> Collection:
 def _refuse_flags(options: SourceOptions, source: str, *names: str) -> None:
     for name in names:
         if getattr(options, name):
-            use = "a COCO file" if name == "images" else "a folder"
+            use = {"images": "a COCO file", "where": "a manifest"}.get(name, "a folder")
             raise ShardpipeError(f"--{name.replace('_', '-')} is for {use}, not for {source}.")
 
 

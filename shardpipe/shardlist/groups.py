@@ -95,6 +95,8 @@ def _counted_shards(manifest: Manifest) -> tuple[list[str], list[int]]:
             "Whole shards come without those: use TrainStream to read them.",
             stacklevel=2,
         )
+    if manifest.extras.counts:
+        raise ShardpipeError(f"{manifest} has repeats, which need a TrainStream.")
     if excluded := manifest.head.get("excluded"):
         raise ShardpipeError(
             f"{manifest} leaves out {excluded:,} sample(s) by key, which whole shards would bring "

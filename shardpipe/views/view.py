@@ -145,6 +145,14 @@ class View:
         return used
 
 
+def chosen(view: View, condition: str | None) -> View:
+    """For a command's --where, which must leave a sample."""
+    narrower = view if condition is None else view.where(condition)
+    if not len(narrower):
+        raise ShardpipeError(printable(f"No sample of {view.manifest} meets {condition!r:.200}."))
+    return narrower
+
+
 class HasView:
     """What a stream sees of a `Dataset`, which lies in a higher layer since it decodes."""
 

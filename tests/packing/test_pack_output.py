@@ -5,12 +5,14 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 from filelock import FileLock
 from support import ROOT, picture, sample, valid_keys, write_tar
 from support.commands import by_name, printed, refusal, result, unpacked, write_folder
 
 import shardpipe as sp
+from shardpipe.manifest.read import Manifest
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +41,11 @@ def test_a_sample_over_the_limit_gets_a_shard_to_itself(photos, tmp_path):
 def test_the_manifest_is_the_one_that_indexing_gives(photos, tmp_path):
     printed("pack", photos, "-o", tmp_path, "--shard-size", "100kB")
     indexed = sp.build_manifest(tmp_path / "*.tar", tmp_path / "again.json")
-    assert indexed.read_text() == (tmp_path / "manifest.json").read_text()
+    ours, theirs = (Manifest(path) for path in (tmp_path / "manifest.json", indexed))
+    assert (ours.dataset, ours.block, ours.shards) == (theirs.dataset, theirs.block, theirs.shards)
+    for name in ours.fields | theirs.fields:  # ours has columns as well
+        np.testing.assert_equal(vars(ours.fields[name]), vars(theirs.fields[name]))
+    assert ours.shape_table().tolist() == theirs.shape_table().tolist()
 
 
 def test_the_seed_decides_the_order_and_the_split_and_so_every_byte(photos, tmp_path):

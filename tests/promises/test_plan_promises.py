@@ -75,7 +75,7 @@ def test_rescaling_again_and_again_leaves_exactly_the_unseen(seed):
     for most in [*rng.integers(0, 12, 5), None]:
         if position.epoch == 1:
             turns, position = random_world(rng, population, sources).batches(position, most)
-            position = state.load(state.save({}, position), {})
+            position = state.read(state.save({"selection": "all"}, position))[1]
             seen += valid_rows(turns)
     assert position == Position(2)
     assert sorted(seen) == sorted(valid_rows(World(population, sources=sources).epoch(1)))

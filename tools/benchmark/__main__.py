@@ -37,10 +37,18 @@ BENCHMARKS = {  # name: its function in cases/, and what it measures
     "large-members": ("large_members:run", "CPU time and memory with members of 50 MB"),
     "validation": ("validation:run", "many short passes, with training in between"),
     "lengths": ("lengths:run", "padding and fillers in batches under a token budget"),
+    "video": ("video:hd", "33 frames from 720p H.264, against PyAV and torchcodec"),
+    "video-real": ("video:real", "the same, from clips as they are"),
+    "video-memory": ("video:over_many", "memory over 5,000 clips"),
+    "pixel-cache": ("pixel_cache:run", "Decode(cache=True) against no cache, and a mapped array"),
+    "gpu-overlap": ("gpu:overlap", "whether copies to a GPU overlap its work"),
+    "cores": ("gpu:cores", "how speed grows with the cores, with and without a GPU"),
     "scale": ("scale:run", "one rank of 1,024, on up to 100 million samples"),
 }
 MAY_BE_ZERO = ("workers", "step_ms")
-PACKAGES = "torch|torchvision|pillow|simplejpeg|webdataset|megatron-energon|spdl|nvidia-dali.*"
+PACKAGES = (
+    "torch(vision|codec)?|av|pillow|simplejpeg|webdataset|megatron-energon|spdl|nvidia-dali.*"
+)
 
 
 def main(arguments: list[str]) -> int:

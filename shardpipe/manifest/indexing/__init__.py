@@ -14,4 +14,9 @@ overlap      shards that hold the same samples
 join         the members of parallel tars, added to samples by key
 subset       samples kept or excluded by a list of keys
 write        the stored format
+annotate     the same with columns, which come from the next three
+
+member_columns  values in the samples' own members
+tables          rows joined to the samples by key
+table_files     Parquet, CSV and JSON lines
 """

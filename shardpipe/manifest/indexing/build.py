@@ -3,9 +3,8 @@
 import hashlib
 import json
 import os
-import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from itertools import chain
 from pathlib import Path
@@ -17,23 +16,34 @@ from shardpipe.codecs.video import import_pyav
 from shardpipe.errors import ShardpipeError, abridge, one_of, whole_number
 from shardpipe.formats.names import Split
 from shardpipe.machine import rank_cores, usable_cores
+from shardpipe.manifest.files import destination, local_or_uploaded, make_folder
 from shardpipe.manifest.head import VERSION, ListInstead
+from shardpipe.manifest.indexing.annotate import drafted_manifest, write_with_columns
 from shardpipe.manifest.indexing.conditions import ScanOptions
 from shardpipe.manifest.indexing.distributed import scan_together
 from shardpipe.manifest.indexing.join import expand_columns
-from shardpipe.manifest.indexing.merge import Merged, merge
+from shardpipe.manifest.indexing.member_columns import member_columns, parse_columns
+from shardpipe.manifest.indexing.merge import merge
 from shardpipe.manifest.indexing.review import TO_INDEXER, TO_STREAM, SkipBad
 from shardpipe.manifest.indexing.scanners import pin_scans, scan_all, stamp
 from shardpipe.manifest.indexing.subset import KeyFilter, Keys, read_keys
+from shardpipe.manifest.indexing.table_files import SUFFIXES
 from shardpipe.manifest.indexing.versions import versions_digest
-from shardpipe.manifest.location import is_manifest, origin_of, upload
+from shardpipe.manifest.location import is_manifest
 from shardpipe.manifest.read import Manifest
 from shardpipe.storage.access import Access, Urls
-from shardpipe.storage.address import Address, is_remote
+from shardpipe.storage.address import is_remote
 from shardpipe.storage.cache.folder import cache_folder, replacing
 from shardpipe.storage.cache.pins import Pin
 from shardpipe.storage.cache.quota import count_in, trim
-from shardpipe.storage.locations.expand import Expansion, Location, Locations, as_path, shown
+from shardpipe.storage.locations.expand import (
+    Expansion,
+    Location,
+    Locations,
+    as_path,
+    expand_files,
+    shown,
+)
 
 
 def build_manifest(
@@ -48,6 +58,8 @@ def build_manifest(
     exclude: Keys = (),
     distributed: bool = False,
     video: bool = False,
+    columns: Sequence[str] = (),
+    table: Locations | None = None,
 ) -> Path | str:
     """Scan tar shards and write their manifest to `output`, which is returned.
 
@@ -71,6 +83,10 @@ def build_manifest(
             others return as soon as their share is done, so before it exists.
         video: Record each clip's size, frames and length, which a `Video` field needs. No frame
             is decoded. It needs `pip install 'shardpipe[video]'`.
+        columns: Values to record for a `Dataset`, from each sample's members: "cls", or a path such
+            as "json.aesthetic". The name is the last part, or is given as in "score=json.a.b".
+        table: Parquet, CSV or JSON lines files, whose rows give more columns by their "key". With
+            this, `urls` may be a manifest, and then no shard is read.
 
     Raises:
         ShardpipeError: Listing every fault found. An existing manifest is left as it was.
@@ -81,30 +97,31 @@ def build_manifest(
             raise ShardpipeError(f"{name} must be True or False, not {shown(flag)}.")
     if video:
         import_pyav()
-    options = ScanOptions(split, bool(video))
+    wanted, tables = parse_columns(columns), [] if table is None else expand_files(table, SUFFIXES)
     cores = rank_cores() if distributed else usable_cores()
     workers = cores if workers is None else whole_number("workers", workers, least=1)
-    output = as_path("output", output, "the path or URL of a .json file")
-    origin = origin_of(output)
-    path = Path(os.path.abspath(os.path.expanduser(origin.key if origin else output)))
-    if not is_manifest(origin or path):
-        raise ShardpipeError(f"A manifest's name ends in .json, and {path.name} does not.")
+    path, origin = destination("output", output)
+    if tables and (manifest := _manifest_among(urls)):
+        if wanted or join or keep is not None or exclude or video:
+            raise ShardpipeError("A manifest takes only a table. For the rest, index its tars.")
+        with local_or_uploaded(path, origin) as local:
+            write_with_columns(manifest, {}, tables, local, origin)
+        return origin or path
     key_filter = KeyFilter(
         None if keep is None else read_keys("keep", keep), read_keys("exclude", exclude)
     )
     found = Expansion(urls)
     if (origin or str(path)) in found.lists:
         raise ShardpipeError(f"{origin or path} is the list of shards. Choose another output.")
-    columns = expand_columns(join or {})
-    if clash := sorted(columns.keys() & found.columns.keys()):
+    joins = expand_columns(join or {})
+    if clash := sorted(joins.keys() & found.columns.keys()):
         raise ShardpipeError(f"The list of shards has {abridge(clash)}: join as another name.")
-    columns |= found.columns
-    try:
-        if not origin:
-            path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ShardpipeError(f"Cannot write {path}: {error.strerror}.") from None
-    everything = _all_tars(found.shards, columns)
+    joins |= found.columns
+    if not origin:
+        make_folder(path)
+    scanned = sorted({own.in_own_tar(joins) for own in wanted.values()})
+    options = ScanOptions(split, bool(video), tuple(scanned))
+    everything = _all_tars(found.shards, joins)
     uses_cache = bool(origin) or not distributed
     with pin_scans() if uses_cache else nullcontext():
         if not distributed:
@@ -114,10 +131,16 @@ def build_manifest(
         if not scans:  # a rank other than 0
             return origin or path
         files = dict(zip(everything, scans, strict=True))
-        merged = merge(files, found.shards, columns, key_filter, skip_bad, split, TO_INDEXER)
+        merged = merge(files, found.shards, joins, key_filter, skip_bad, split, TO_INDEXER)
         for warning in merged.warnings:
             warnings.warn(warning, stacklevel=2)
-        _write(merged, path, origin)
+        with local_or_uploaded(path, origin) as local:
+            if not (wanted or tables):
+                merged.write(local, origin)
+            else:
+                with drafted_manifest(local, merged.write) as draft:
+                    own = member_columns(draft, merged.scans(), wanted, joins, bool(skip_bad))
+                    write_with_columns(draft, own, tables, local, origin)
     if uses_cache:
         trim(None, None)
     return origin or path
@@ -168,14 +191,13 @@ def refuse_manifests(shards: list[str]) -> None:
         raise ShardpipeError(f"A source is one manifest or a list of tars: {abridge(manifests)}.")
 
 
-def _write(merged: Merged, path: Path, origin: Address | None) -> None:
-    if not origin:
-        merged.write(path)
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        draft = Path(folder, path.name)
-        merged.write(draft, origin)
-        upload(draft, origin)
+def _manifest_among(urls: Locations) -> Manifest | None:
+    """The one that `urls` names, if it names just that."""
+    only = urls[0] if isinstance(urls, list | tuple) and len(urls) == 1 else urls
+    if isinstance(only, str | os.PathLike) and is_manifest(only):
+        with suppress(ListInstead):
+            return Manifest(only)
+    return None
 
 
 def _index_into_cache(

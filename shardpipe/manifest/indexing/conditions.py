@@ -29,6 +29,7 @@ class ScanOptions(NamedTuple):
 
     split: Split = "first"
     video: bool = False  # whether clips are opened, for their shapes
+    columns: tuple[tuple[str, str], ...] = ()  # the extension of each, and its path in the member
 
 
 def pillow_settings() -> dict[str, float | None]:

@@ -15,6 +15,7 @@ from shardpipe.formats.limits import MAX_MEMBER_BYTES
 from shardpipe.formats.names import split_name, why_ignored
 from shardpipe.formats.tar import TAR_BLOCK, Entry, TarError, TarWalk
 from shardpipe.manifest.indexing.conditions import ScanOptions
+from shardpipe.manifest.indexing.member_columns import Wanted, values_in
 from shardpipe.manifest.indexing.shard_scan import MEMBER, Fault, ShardScan
 from shardpipe.storage.compression import STREAM_ERRORS, unpacking
 from shardpipe.storage.sequential import open_sequential
@@ -221,14 +222,24 @@ class _Scan:
         return self._probe(entry, extension, tar.read(entry.size))
 
     def _probe(self, entry: Entry, extension: str, data: bytes) -> _Content:
+        if paths := self._paths(extension):
+            for path, value in zip(paths, values_in(data, extension, paths), strict=True):
+                found = self._result.values.setdefault(str(Wanted(extension, path)), [])
+                found.append((entry.offset, value))
+            return _Content(entry.offset, entry.size, crc32(data))
         try:
             shape = shape_of(extension, data, self._options.video)
         except ValueError as error:
             return _Content(entry.offset, entry.size, crc32(data), fault=str(error))
         return _Content(entry.offset, entry.size, crc32(data), shape)
 
+    def _paths(self, extension: str) -> list[str]:
+        return [path for wanted, path in self._options.columns if wanted == extension]
+
     def _probed_as(self, extension: str) -> tuple[str, bool] | None:
-        """How a member's shape is found, if it has one."""
+        """How a member's shape or its columns are found, if it has any."""
+        if self._paths(extension):
+            return extension, False
         codec = indexed_as(extension, self._options.video)
         return (codec.name, extension.endswith(".gz")) if codec.is_probed else None
 

@@ -45,6 +45,8 @@ class ShardScan:
     members: NDArray[np.void] = field(default_factory=lambda: np.empty(0, MEMBER))  # by sample
     ignored: dict[str, tuple[int, str]] = field(default_factory=dict)  # why: (count, first name)
     faults: list[Fault] = field(default_factory=list)
+    # For each column that was asked for: the offset of each member, and its value.
+    values: dict[str, list[tuple[int, Any]]] = field(default_factory=dict)
     joined: bool = False  # its members belong to the samples of other shards
 
     def save(self, path: Path) -> None:

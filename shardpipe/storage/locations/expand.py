@@ -60,6 +60,21 @@ def expand(urls: Locations) -> list[str]:
     return found.shards
 
 
+def expand_files(urls: Locations, suffixes: tuple[str, ...]) -> list[str]:
+    """Like `expand`, for files that are no shards. A folder stands for those with some suffixes."""
+    found: list[str] = []
+    for name in (name for entry in _entries(urls) for name in _spell_out(entry, False)):
+        if isinstance(name, Address):
+            found += found_in_store(name, suffixes, alone=True)
+        elif not os.path.isdir(name):
+            found += found_on_disk(name)
+        elif inside := [p for p in glob.glob(f"{glob.escape(name)}/*") if has_suffix(p, *suffixes)]:
+            found += sorted(inside)
+        else:
+            raise ShardpipeError(printable(f"The folder {name} has no {', '.join(suffixes)} file."))
+    return list(dict.fromkeys(found))
+
+
 class Expansion:
     """The shards that some locations stand for, and the parallel tars that their lists name.
 

@@ -1,4 +1,4 @@
-"""The rows of a metadata.jsonl or metadata.csv, each of which names a picture."""
+"""The rows of a CSV or of JSON lines, as people really save them."""
 
 import csv
 import io
@@ -7,24 +7,20 @@ import math
 import re
 from collections.abc import Iterator
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardpipe.errors import ShardpipeError, abridge, printable
 
-FILE_NAMES = ("metadata.jsonl", "metadata.csv")
-PICTURE_COLUMN = "file_name"
 DELIMITERS = ",;\t|"
-
-_PICK = "Name the column of the pictures with --picture-column."
 
 
 class Record(NamedTuple):
-    """One row of a metadata file."""
+    """One row of a file."""
 
-    file: Path
+    file: str
     place: str  # the file and line, for messages
     columns: dict[str, Any]
+    delimiter: str = ""  # of a CSV, in which all values are text
 
     def value(self, name: str) -> Any:
         """However its column's name is capitalised and spaced."""
@@ -42,23 +38,24 @@ def same_column(first: str, second: str) -> bool:
     return _folded(first) == _folded(second)
 
 
-def read_records(path: Path, column: str) -> list[Record]:
-    """`column` names each row's picture. A file that is no CSV or TSV holds JSON lines."""
+def read_records(path: str, data: bytes, column: str, way_out: str) -> list[Record]:
+    """A file that is no CSV or TSV holds JSON lines. It must have `column`, or else `way_out`."""
     try:
-        text = path.read_text("utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
-        raise _bad(str(path), 'it is not UTF-8. Save it as such ("CSV UTF-8" in a spreadsheet).')
-    is_csv = path.suffix.lower() in (".csv", ".tsv")
-    records = list(_csv_records(path, text, column) if is_csv else _json_records(path, text))
+        raise _bad(path, 'it is not UTF-8. Save it as such ("CSV UTF-8" in a spreadsheet).')
+    is_csv = path.lower().endswith((".csv", ".tsv"))
+    rows = _csv_records(path, text, column, way_out) if is_csv else _json_records(path, text)
+    records = list(rows)
     if records and not any(record.text(column) for record in records):
         found = abridge(list(records[0].columns))
-        raise _bad(str(path), f"no row has a {column}. The first has the columns {found}. {_PICK}")
+        raise _bad(path, f"no row has a {column}. The first has the columns {found}. {way_out}")
     return records
 
 
-def _json_records(path: Path, text: str) -> Iterator[Record]:
+def _json_records(path: str, text: str) -> Iterator[Record]:
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
@@ -72,8 +69,8 @@ def _json_records(path: Path, text: str) -> Iterator[Record]:
         yield Record(path, place, columns)
 
 
-def _csv_records(path: Path, text: str, column: str) -> Iterator[Record]:
-    above, delimiter = _find_header(path, text, column)
+def _csv_records(path: str, text: str, column: str, way_out: str) -> Iterator[Record]:
+    above, delimiter = _find_header(path, text, column, way_out)
     lines = io.StringIO(text).readlines()[above:]
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
@@ -84,14 +81,14 @@ def _csv_records(path: Path, text: str, column: str) -> Iterator[Record]:
             if not header:
                 header = _checked(cells, place)
             elif any(cells) and cells != header:  # tables joined with `cat` repeat their header
-                yield Record(path, place, _named(cells, header, delimiter, place))
+                yield Record(path, place, _named(cells, header, delimiter, place), delimiter)
             place = f"{path}, line {above + reader.line_num + 1}"
     except csv.Error as error:
-        way_out = 'A cell in quotes must end in one, and a quote inside it is written "".'
-        raise _bad(place, f"{error}. {way_out}") from None
+        rule = 'A cell in quotes must end in one, and a quote inside it is written "".'
+        raise _bad(place, f"{error}. {rule}") from None
 
 
-def _find_header(path: Path, text: str, column: str) -> tuple[int, str]:
+def _find_header(path: str, text: str, column: str, way_out: str) -> tuple[int, str]:
     """The header is the first line that has `column`, and that shows the delimiter too."""
     for number, line in enumerate(io.StringIO(text)):
         for delimiter in DELIMITERS:
@@ -99,7 +96,7 @@ def _find_header(path: Path, text: str, column: str) -> tuple[int, str]:
                 return number, delimiter
     first = text.strip().partition("\n")[0][:80]
     raise _bad(
-        str(path), f"it needs a header with a column {column}, and starts with {first!r}. {_PICK}"
+        path, f"it needs a header with a column {column}, and starts with {first!r}. {way_out}"
     )
 
 
