@@ -147,3 +147,22 @@ def test_a_broken_clip_is_replaced_by_the_longest_that_there_is(tmp_path, kind, 
     assert sorted(valid_keys(batches)) == sorted(name[:-4] for name in members if "bad" not in name)
     (spare,) = (b for b in batches if b["video"].shape[2] == 9 and not b["valid"].any())
     assert spare["__key__"] == [sound]
+
+
+def test_a_timeline_adds_a_source_in_the_middle_of_an_epoch(case):
+    counts = {"a": (case.first, len(case.keys)), "b": (case.second, 10)}
+    old = sp.Mix({"a": counts["a"]})
+    timeline = sp.Timeline({0: old, 3: sp.Mix(counts, epoch_size=len(case.keys) + 10)})
+    before, state = turns_of(case.streams(2, source=old), 3)
+    after, _ = turns_of(loaded(case.streams(3, source=timeline), state))
+    assert Counter(valid_keys(flat(before + after))) == Counter(case.keys + 2 * case.other_keys)
+    for batch in flat(after):
+        case.check(batch)
+
+
+def test_a_view_repeats_its_samples(case):
+    view = sp.Dataset(case.first).exclude(case.keys[:5]).repeat(2)
+    batches = flat(turns_of(case.streams(2, source=view))[0])
+    assert Counter(valid_keys(batches)) == Counter(2 * case.keys[5:])
+    for batch in batches:
+        case.check(batch)

@@ -1,6 +1,7 @@
 """`Buckets.by`: what is measured, what is padded, and what is refused."""
 
 import io
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -150,3 +151,58 @@ def test_more_batch_sizes_than_a_state_can_list_are_refused():
     edges = range(1, 200)
     with pytest.raises(sp.ShardpipeError, match="at most 128 tiers"):
         sp.bucket_batches(sp.Buckets.by("npy", edges), {edge: 999 // edge for edge in edges})
+
+
+@pytest.fixture
+def documents(tmp_path):
+    """Lists of numbers in JSON, of the lengths 3, 8, 1 and 5, and arrays of one length."""
+    samples = [{"json": str([1] * n), "npy": npy(np.ones(2))} for n in (3, 8, 1, 5)]
+    return sp.Dataset(tar_of(tmp_path, samples))
+
+
+@pytest.mark.parametrize(
+    ("name", "edges", "widths"),
+    [("n", [4, 9], [4, 9]), ("n", [4.0, 9.0], [3, 8]), ("ids", [4.0, 9.0], [4, 9])],
+)
+def test_a_column_groups_and_whole_edges_pad(documents, name, edges, widths):
+    data = documents.with_column(name, [3, 8, 1, 5])
+    made = in_stream(data, sp.Buckets.by(name, edges), fields={"ids": pad("json")})
+    assert [batch["__key__"] for batch in made] == [["0", "2"], ["1", "3"]]
+    assert [batch["ids"].shape[1] for batch in made] == widths
+
+
+def test_a_column_s_gaps_and_excesses_are_counted_and_an_equal_value_fits(documents):
+    data = documents.with_column("s", np.array([0.1, np.nan, 0.11, 0.05], np.float32))
+    with pytest.warns(UserWarning) as caught:
+        assert valid_keys(in_stream(data, sp.Buckets.by("s", [0.1]))) == ["0", "3"]
+    gap, excess = (str(warning.message) for warning in caught)
+    assert '"1": it has no single array or number in "s"' in gap
+    assert '"2": its "s" is past the last edge, 0.1' in excess
+
+
+def test_a_column_follows_its_view_and_a_state_knows_it(documents):
+    def stream(lengths):
+        data = documents.with_column("n", lengths).exclude(["0"])
+        return sp.TrainStream(data, buckets=sp.Buckets.by("n", [4, 8]), batch_size={4: 1, 8: 2})
+
+    first = stream([3, 8, 1, 5])
+    state = first.state_dict()
+    assert sorted(sorted(batch["__key__"]) for batch in islice(first, 2)) == [["1", "3"], ["2"]]
+    stream([9, 7, 2, 6]).load_state_dict(state)
+    with pytest.raises(sp.ShardpipeError, match="The state was saved with another"):
+        stream([3, 1, 8, 5]).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("by", "message"),
+    [
+        (("npy", [4]), "both a column and an array field"),
+        (("bytes",), "needs edges"),
+        (("kind", [4]), "does not hold numbers"),
+        (("knid", [4]), "The columns are .*kind.*such fields: npy"),
+    ],
+)
+def test_columns_that_cannot_be_grouped_by_are_refused(documents, by, message):
+    data = documents.with_column("npy", [1] * 4).with_column("kind", list("abab"))
+    with pytest.raises(sp.ShardpipeError, match=message):
+        in_stream(data, sp.Buckets.by(*by))

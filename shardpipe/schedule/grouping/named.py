@@ -1,7 +1,6 @@
 """`Buckets.by`: samples sorted by a field or a column that the user names."""
 
 import json
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.fields import Choices, ParsedFields
 from shardpipe.plan.draws import Ints, derive
 from shardpipe.plan.lengths import Edges, bucket_numbers
-from shardpipe.plan.population import Population
+from shardpipe.plan.population import CHUNK, Population
 from shardpipe.schedule.grouping.base import Bucket, Refusals, Ungrouped
 from shardpipe.schedule.layout import MATCH, Layout
 
@@ -39,7 +38,7 @@ class ByName(Ungrouped):
         return Bucket(sides)
 
     def refusals(self, shapes: Ints) -> Refusals:
-        reason = f'it has no single array in "{self.measured}" to be grouped by'
+        reason = f'it has no single array or number in "{self.measured}" to be grouped by'
         return {} if self._optional else {reason: shapes[:, 0] == 0}
 
     def sorted_by(self, layout: Layout, decode: bool) -> list[Choices]:
@@ -50,29 +49,37 @@ class ByName(Ungrouped):
         return stored[0]
 
     def shapes(self, selection: "Selection", sorted_by: list[Choices]) -> tuple[Ints, Ints]:
-        name, manifest = self.measured, selection.manifest
+        is_column = self.measured in selection.columns
+        if is_column and sorted_by:
+            raise self._error(
+                "names both a column and an array field. Give the field another name in fields=, "
+                "and then name the one that you mean."
+            )
+        if is_column:
+            return self._of_column(selection.column(self.measured))
         if not sorted_by:
-            raise self.unknown(selection.members)
+            members = selection.members.items()
+            arrays = [name for name, own in members if MATCH not in name and self._can_measure(own)]
+            raise self._error(
+                "names no column, and no field of npy, npz or safetensors. The columns are "
+                f"{abridge(list(selection.columns), 30)}, and such fields: "
+                f"{abridge(arrays) or 'none'}."
+            )
         for extension in sorted_by[0]:
-            if codec_for(extension).has_tensors and manifest.fields[extension].shape is None:
-                raise ShardpipeError(
-                    printable(
-                        f'Buckets.by("{name}") needs the shapes of the .{extension} members, and '
-                        f"{manifest} has none. If each holds exactly one tensor, run `shardpipe "
-                        "index` again. Otherwise, group by a column."
-                    )
+            lacks_shapes = selection.manifest.fields[extension].shape is None
+            if codec_for(extension).has_tensors and lacks_shapes:
+                raise self._error(
+                    f"needs the shapes of the .{extension} members, and {selection.manifest} has "
+                    "none. If each holds exactly one tensor, run `shardpipe index` again. "
+                    "Otherwise, group by a column."
                 )
         return super().shapes(selection, sorted_by)
 
-    def unknown(self, members: Mapping[str, Choices]) -> ShardpipeError:
-        """The error for a name that cannot be grouped by."""
-        arrays = [n for n, own in members.items() if MATCH not in n and self._can_measure(own)]
-        return ShardpipeError(
-            printable(
-                f'Buckets.by("{self.measured}") names no field of npy, npz or safetensors. Those '
-                f"that are read: {abridge(arrays) or 'none'}."
-            )
-        )
+    def _of_column(self, values: NDArray[Any]) -> tuple[Ints, Ints]:
+        raise self._error("names a column, and so needs edges, such as edges=[64, 128, 512].")
+
+    def _error(self, rest: str) -> ShardpipeError:
+        return ShardpipeError(printable(f'Buckets.by("{self.measured}") {rest}'))
 
     def _can_measure(self, choices: Choices) -> bool:
         return bool(choices) and all(codec_for(extension).is_probed for extension in choices)
@@ -102,7 +109,21 @@ class ByLength(ByName):
 
     def lengths(self, selection: "Selection") -> NDArray[Any]:
         """Of each sample of a finished selection."""
+        if self.measured in selection.columns:
+            return np.asarray(np.nan_to_num(selection.column(self.measured)))
         return np.asarray(selection.manifest.shape_sides[selection.population.shape_of, 0])
+
+    def _of_column(self, values: NDArray[Any]) -> tuple[Ints, Ints]:
+        """Durations are nearly all distinct, so a sample's edge stands for its length."""
+        if values.dtype.kind not in "iuf":
+            raise self._error("needs lengths, and that column does not hold numbers.")
+        shapes = np.array([*([1, edge] for edge in self._edges), [1, np.inf], [0, 0]])
+        shape_of = np.empty(len(values), np.min_scalar_type(len(shapes)))
+        for start in range(0, len(values), CHUNK):
+            some = values[start : start + CHUNK]
+            numbers = bucket_numbers(self._edges, some)
+            shape_of[start : start + CHUNK] = np.where(np.isnan(some), len(shapes) - 1, numbers)
+        return shape_of, shapes
 
     def _numbers(self, shapes: Ints) -> Ints:
         return bucket_numbers(self._edges, shapes[:, 1])
