@@ -5,9 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from shardpipe.cli.buckets import BUCKET_FORMS as BUCKET_FORMS
 from shardpipe.cli.buckets import add_bucket_arguments, buckets_of
-from shardpipe.cli.buckets import parse_buckets as parse_buckets
 from shardpipe.cli.expressions import parse_crop, parse_field
 from shardpipe.codecs.table import is_clip, is_spatial, preference
 from shardpipe.errors import ShardpipeError, abridge

@@ -103,7 +103,7 @@ def test_rescaling_again_and_again_leaves_exactly_the_unseen(seed):
     for most in [*data.rng.integers(0, 8, 4), None]:
         if position.epoch == 1:
             turns, position = data.world().batches(position, most)
-            position = state.load(state.save({}, position), {})
+            _, position = state.read(state.save({"selection": ""}, position))
             seen += valid_rows(turns)
             for bucket, samples, _ in (batch for turn in turns for batch in turn):
                 data.assert_fit(samples, bucket)
