@@ -44,9 +44,8 @@ def new_executor(
     if device := _device_of(recipe, settings):
         return _to_device(device, recipe, settings, reader, pixels), pinner(False)
     pin = pinner(settings.pin_memory)  # a worker's batches are pinned as they arrive, on a thread
-    return _executor(recipe, settings, reader, pixels, pin), pinner(
-        False
-    ) if settings.workers else pin
+    executor = _executor(recipe, settings, reader, pixels, pin)
+    return executor, pinner(False) if settings.workers else pin
 
 
 def _executor(

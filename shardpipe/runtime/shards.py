@@ -15,6 +15,7 @@ from torch.utils.data import get_worker_info
 
 from shardpipe.decode.cached import PixelCache
 from shardpipe.errors import log
+from shardpipe.manifest.precomputed import ENTRY as PRECOMPUTED
 from shardpipe.plan.position import Position
 from shardpipe.prefetch.prefetcher import Limits
 from shardpipe.runtime.counters import Counters
@@ -52,9 +53,9 @@ class StreamShards:
         cache_size: int | None,
         settings: Remote,
     ) -> None:
-        latest = [_shards_of(view) for view in entries[-1]]
+        latest = [_needed(view) for view in entries[-1]]
         for used in latest:
-            for shard in used[:: -(-len(used) // MAX_CHECKED_SHARDS)]:
+            for shard in used[:: -(-len(used) // MAX_CHECKED_SHARDS) or 1]:
                 shard.check()
         views = dict.fromkeys(chain.from_iterable(entries))
         self._shards = shards = list(dict.fromkeys(chain.from_iterable(map(_shards_of, views))))
@@ -125,3 +126,9 @@ class StreamShards:
 
 def _shards_of(view: View) -> list[Shard]:
     return list(compress(view.manifest.shards, view.shards_used()))
+
+
+def _needed(view: View) -> list[Shard]:
+    """Precomputed values can be read when the shards that they were made from are gone."""
+    first = view.manifest.head.get(PRECOMPUTED, {}).get("source_shards", 0)
+    return list(compress(view.manifest.shards[first:], view.shards_used()[first:]))
