@@ -12,7 +12,7 @@ from shardpipe.storage.locations.json_lists import list_format
 
 FORMAT = "shardpipe-manifest"
 VERSION = 1
-VERSION_WITH_REPEATS = 2  # which a release that knows only version 1 would leave out in silence
+VERSION_2 = 2  # with repeats or precomputed values, which version 1's readers would misread
 
 _COUNT = range(1 << 50)
 _UNMATCHED = {"count": _COUNT, "first": [str]}
@@ -37,6 +37,7 @@ _FORM = {
     "columns?": {str: {"kind": str, "values": str, "missing?": int, "text?": str, "end?": str}},
     "repeats?": {"group": str, "rate": str, "unit": _COUNT[1:]},
     "view_of?": {"dataset": str, "samples": _COUNT, "numbers": str},
+    "precomputed?": {"values": {str: [str]}, "source_shards": _COUNT, "job": str},
 }
 
 
@@ -58,10 +59,10 @@ def read_head(path: Path, name: str) -> dict[str, Any]:
         mds = isinstance(head, dict) and head.keys() == {"version", "shards"}
         raise _other_file(name, "the index of an MDS dataset" if mds else "some other JSON")
     _check(head, {"version": _COUNT[1:]}, "")
-    if head["version"] > VERSION_WITH_REPEATS:
+    if head["version"] > VERSION_2:
         raise ShardpipeError(
             f"{name} has format version {head['version']}, and this release reads "
-            f"versions up to {VERSION_WITH_REPEATS}. Upgrade shardpipe."
+            f"versions up to {VERSION_2}. Upgrade shardpipe."
         )
     _check(head, _FORM, "")
     return head

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from shardpipe.manifest.extras import Extras, describe_extras
 from shardpipe.manifest.files import finish_tables, relative, write_head
-from shardpipe.manifest.head import VERSION, VERSION_WITH_REPEATS, read_head
+from shardpipe.manifest.head import VERSION, VERSION_2, read_head
 from shardpipe.manifest.keys import CHUNK
+from shardpipe.manifest.precomputed import ENTRY as PRECOMPUTED
 from shardpipe.manifest.read import FieldTable, Ints, Manifest
 from shardpipe.storage.address import Address
 from shardpipe.storage.cache.folder import drafted
@@ -40,7 +41,7 @@ def rewrite(
         head["dataset"] = digest.hexdigest()[:32]
         counts = np.array([np.count_nonzero(own) for own in np.split(kept, counts.cumsum()[:-1])])
     head["samples"] = int(counts.sum())
-    head["version"] = VERSION_WITH_REPEATS if extras.counts else VERSION
+    head["version"] = VERSION_2 if extras.counts or PRECOMPUTED in head else VERSION
     moved = {}
     for entry, shard, count in zip(head["shards"], manifest.shards, counts.tolist(), strict=True):
         moved[entry["url"]] = relative(shard.url, origin or path)
@@ -50,7 +51,7 @@ def rewrite(
 
     with drafted(path) as draft:
         with draft.open("wb") as file:
-            tables = _Tables(file)
+            tables = Tables(file)
             head |= _write_index(tables, manifest, kept)
             entries = describe_extras(extras, tables.store)
         head["tables"] = finish_tables(draft, path)
@@ -58,7 +59,7 @@ def rewrite(
     write_head(path, first | entries | {name: head[name] for name in _LISTS})
 
 
-class _Tables:
+class Tables:
     """A tables file, written one array after the other."""
 
     def __init__(self, file: BinaryIO) -> None:
@@ -78,7 +79,7 @@ class _Tables:
 
 
 def _write_index(
-    tables: _Tables, manifest: Manifest, kept: NDArray[np.bool_] | None
+    tables: Tables, manifest: Manifest, kept: NDArray[np.bool_] | None
 ) -> dict[str, Any]:
     kept = np.ones(len(manifest), np.bool_) if kept is None else kept
 
@@ -103,7 +104,7 @@ def _write_index(
     }
 
 
-def _write_field(tables: _Tables, field: FieldTable, kept: NDArray[np.bool_]) -> dict[str, str]:
+def _write_field(tables: Tables, field: FieldTable, kept: NDArray[np.bool_]) -> dict[str, str]:
     """Nothing, if no sample that stays has the field."""
     stays = kept if field.sample is None else kept[field.sample]
     if not stays.any():

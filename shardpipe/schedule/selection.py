@@ -14,12 +14,14 @@ from shardpipe.fields import Choices, Fields, ParsedFields, parse_fields
 from shardpipe.geometry import Size
 from shardpipe.manifest.fingerprints import fingerprints
 from shardpipe.manifest.keys import Hashes
+from shardpipe.manifest.precomputed import ENTRY as PRECOMPUTED
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.repeats import Repeats
 from shardpipe.plan.sequence import Share
 from shardpipe.plan.subset import Flags, Subset
 from shardpipe.schedule.grouping import Grouping
 from shardpipe.schedule.layout import has_boxes, lay_out
+from shardpipe.schedule.precomputed import bucket_advice, lay_out_values
 from shardpipe.schedule.rows import Column, Rows
 from shardpipe.views.view import View
 
@@ -60,7 +62,10 @@ class Selection:
         self._on_left_out = on_left_out
 
         self.fields = None if fields is None else parse_fields(fields)
-        layout = lay_out(self.fields, manifest.fields, decode, self._together)
+        if PRECOMPUTED in manifest.head:
+            layout = lay_out_values(self.fields, manifest, decode, self._together)
+        else:
+            layout = lay_out(self.fields, manifest.fields, decode, self._together)
         self.members, self.shaped = layout.members, grouping.member(layout, decode)
         sorted_by = grouping.sorted_by(layout, decode)
         self._has_size = bool(self.shaped) and self.shaped == layout.picture
@@ -68,6 +73,8 @@ class Selection:
         needs = self._required()
         self._check_clips()
         if grouping.splits or (decode and has_boxes(self.fields)):
+            if not self.shaped and grouping.splits and PRECOMPUTED in manifest.head:
+                raise ShardpipeError(bucket_advice(manifest))
             if not self.shaped:
                 purpose = "to put in buckets" if grouping.splits else "for the boxes to follow"
                 raise ShardpipeError(
@@ -108,6 +115,12 @@ class Selection:
     @property
     def columns(self) -> list[str]:
         return list(self.view.columns)
+
+    def also_reading(self, members: dict[str, Choices]) -> "Selection":
+        """The same samples, with more columns in their rows."""
+        other = object.__new__(Selection)
+        vars(other).update(vars(self), members=self.members | members)
+        return other
 
     def shares(self) -> tuple[Share, ...]:
         quota = round(self.repeats.mean) if self.repeats else len(self)
