@@ -101,7 +101,7 @@ def _check_gpu(device: torch.device) -> None:
     except (ImportError, AttributeError, OSError, RuntimeError) as error:
         raise ShardpipeError(
             f"Decode(device=) needs torchcodec 0.16 or later, built for torch's CUDA ({error}). "
-            "Run: pip install 'shardpipe[gpu]'"
+            "Run: pip install 'torchcodec>=0.16'"
         ) from None
 
 

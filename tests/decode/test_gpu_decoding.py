@@ -122,7 +122,7 @@ def test_another_device_or_a_missing_torchcodec_is_refused(monkeypatch):
         sp.Decode(device="meta")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setitem(sys.modules, "torchcodec.decoders", None)
-    with pytest.raises(sp.ShardpipeError, match=r"shardpipe\[gpu\]"):
+    with pytest.raises(sp.ShardpipeError, match="pip install .torchcodec"):
         sp.Decode(device="cuda")
 
 
