@@ -38,8 +38,9 @@ def lay_out_values(
         by_name = {name.lower(): own for name, own in values.items() if own}
         resolved = dict(fields)
         for name, field in fields.items():
-            extensions = (e for choice in field.choices for e in by_name.get(choice, (choice,)))
-            resolved[name] = replace(field, extensions=";".join(extensions))
+            if by_name.keys() & field.choices:
+                found = (e for choice in field.choices for e in by_name.get(choice, (choice,)))
+                resolved[name] = replace(field, extensions=";".join(found))
         layout = lay_out(resolved, manifest.fields, decode, together)
     if layout.reads_picture:
         return layout

@@ -1,0 +1,249 @@
+"""The manifest: the source's index, with the stored members joined to it. It reads no shard."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardpipe.errors import ShardpipeError
+from shardpipe.manifest.columns import Column, Piece, Unfit, assemble, cells_of
+from shardpipe.manifest.extras import Extras, describe_extras
+from shardpipe.manifest.files import finish_tables, local_or_uploaded, relative, write_head
+from shardpipe.manifest.fingerprints import paired
+from shardpipe.manifest.head import FORMAT, VERSION_2, read_head
+from shardpipe.manifest.indexing.write import BLOCK_BYTES, MAX_BLOCK, MIN_BLOCKS
+from shardpipe.manifest.keys import CHUNK
+from shardpipe.manifest.precomputed import ENTRY, SIZES
+from shardpipe.manifest.read import Ints
+from shardpipe.manifest.rewrite import Tables
+from shardpipe.precomputing.output import Output
+from shardpipe.precomputing.parts import Part, Parts
+from shardpipe.precomputing.task import Task
+from shardpipe.precomputing.values import extensions_of
+from shardpipe.schedule.precomputed import stored_values
+from shardpipe.storage.cache.folder import drafted
+from shardpipe.views.view import View
+
+MEMBER_ARRAYS = ("shard", "offset", "size", "crc", "shape")
+
+
+def write_result(task: Task, parts: Parts, output: Output) -> None:
+    with local_or_uploaded(output.path, output.origin) as path:
+        _Result(task, parts, output).write(path)
+
+
+class _Source:
+    """The samples of one source that have values, and where they go in the result."""
+
+    def __init__(self, name: str, view: View, first_sample: int, first_shard: int) -> None:
+        self.name, self.view, self.manifest = name, view, view.manifest
+        self.numbers = view.numbers(np.arange(len(view)))  # in its own manifest
+        self.span, self.first_shard = slice(first_sample, first_sample + len(view)), first_shard
+
+
+class _Result:
+    """Its samples are in the task's order. Its shards are the sources', then the parts'."""
+
+    def __init__(self, task: Task, parts: Parts, output: Output) -> None:
+        self._task, self._names, self._output = task, parts.names, output
+        stored = [part for part in parts.stored if part.tar]
+        ids = np.concatenate([np.zeros(0, np.uint64), *(part.ids for part in stored)])
+        wanted, rows = paired(task.ids, ids)
+        if not len(wanted):
+            raise ShardpipeError(
+                f"All {len(task.ids):,} samples failed, or were refused by the transform. Mend "
+                f"that, and remove {output}, which has them as done."
+            )
+        has_values = np.zeros(len(task.ids), np.bool_)
+        has_values[wanted] = True
+        self._ids, self._count = task.ids[has_values], len(wanted)
+
+        places = np.full(len(ids), -1)  # of each stored sample; -1 if the source has it no more
+        places[rows] = (has_values.cumsum() - 1)[wanted]
+        each = np.split(places, np.cumsum([len(part.ids) for part in stored])[:-1])
+        self._parts = [pair for pair in zip(stored, each, strict=True) if pair[1].max() >= 0]
+
+        self._sources: list[_Source] = []
+        samples = self._source_shards = 0
+        ends = np.cumsum(list(map(len, task.sources.values())))[:-1]
+        for (name, own), kept in zip(task.sources.items(), np.split(has_values, ends), strict=True):
+            if kept.any():
+                view = own.view.only(own.view.by_number(kept))
+                self._sources.append(_Source(name, view, samples, self._source_shards))
+                samples += len(view)
+                self._source_shards += len(view.manifest.shards)
+        self._shapes: dict[tuple[int, ...], int] = {(): 0}
+        self._stored_bytes = 0
+
+    def write(self, path: Path) -> None:
+        with drafted(path) as draft:
+            with draft.open("wb") as file:
+                tables = Tables(file)
+                index = self._write_index(tables)
+                extras = describe_extras(self._extras(), tables.store)
+            entry = finish_tables(draft, path)
+        facts = json.dumps([self._task.settings, self._names], sort_keys=True).encode()
+        block = BLOCK_BYTES * self._count // self._stored_bytes
+        head = {
+            "format": FORMAT,
+            "version": VERSION_2,
+            "dataset": hashlib.sha256(facts + self._ids.astype("<u8").tobytes()).hexdigest()[:32],
+            "samples": self._count,
+            "block": max(1, min(block, MAX_BLOCK, self._count // MIN_BLOCKS)),
+            "tables": entry,
+            **index,
+            **extras,
+            ENTRY: {
+                "values": self._values(index["fields"]),
+                "source_shards": self._source_shards,
+                "job": self._task.digest(self._output),
+            },
+            "excluded": len(self._task.ids) - self._count,
+            "ignored": {},
+            "left_out": [],
+            "shards": list(self._shards()),
+        }
+        write_head(path, head)
+
+    def _values(self, fields: dict[str, Any]) -> dict[str, list[str]]:
+        """A source that was itself precomputed keeps its values."""
+        names = {name for source in self._sources for name in stored_values(source.manifest)}
+        names.update(self._names)
+        return {name: [e for e in extensions_of(name) if e in fields] for name in sorted(names)}
+
+    def _shards(self) -> Iterator[dict[str, Any]]:
+        for source in self._sources:
+            manifest = source.manifest
+            entries = read_head(manifest.path, str(manifest))["shards"]
+            counts = source.view.shard_samples().tolist()
+            for entry, shard, count in zip(entries, manifest.shards, counts, strict=True):
+                yield entry | {"url": relative(shard.url, self._output.manifest), "samples": count}
+        for part, _ in self._parts:
+            yield {"url": part.tar, "samples": 0, "bytes": part.size, "joined": True}
+
+    def _write_index(self, tables: Tables) -> dict[str, Any]:
+        extensions = {e for source in self._sources for e in source.manifest.fields}
+        extensions.update(e for part, _ in self._parts for e in part.members)
+        own_shards = np.concatenate(
+            [s.first_shard + s.manifest.shard_numbers(s.numbers) for s in self._sources]
+        )
+        fields = {}
+        for extension in sorted(extensions):
+            members = self._members(extension)
+            if not len(having := np.flatnonzero(members[0] >= 0)):
+                continue
+            arrays = dict(zip(MEMBER_ARRAYS, members[:, having], strict=True))
+            if (arrays["shard"] == own_shards[having]).all():
+                del arrays["shard"]
+            if not arrays["shape"].any():
+                del arrays["shape"]
+            fields[extension] = {name: tables.store(_narrow(a)) for name, a in arrays.items()}
+            if len(having) < self._count:  # in a type that any sample's number can be looked up in
+                numbers = having.astype(np.min_scalar_type(self._count))
+                fields[extension]["sample"] = tables.store(numbers)
+
+        lengths: list[Ints] = []
+        text = tables.store_chunks(np.dtype(np.uint8), self._keys(lengths))
+        width = max(2, *map(len, self._shapes))
+        sides = np.array([(*shape, *[0] * (width - len(shape))) for shape in self._shapes])
+        ranks = np.array(list(map(len, self._shapes)))
+        return {
+            "fields": fields,
+            "keys": {"end": tables.store(_narrow(np.concatenate(lengths).cumsum())), "text": text},
+            "shapes": {"rank": tables.store(_narrow(ranks)), "sides": tables.store(_narrow(sides))},
+        }
+
+    def _keys(self, lengths: list[Ints]) -> Iterator[Ints]:
+        """Their text, in chunks. The length of each is added to `lengths`."""
+        for source in self._sources:
+            for span, flags in zip(source.view.spans(), source.view.flags(), strict=True):
+                text, ends = source.manifest.key_bytes(span.start, span.start + CHUNK)
+                own = np.diff(ends, prepend=0)
+                lengths.append(own[flags])
+                yield text[np.repeat(flags, own)]
+
+    def _members(self, extension: str) -> Ints:
+        """[MEMBER_ARRAYS, sample], with -1 where a sample has none."""
+        members = np.full((len(MEMBER_ARRAYS), self._count), -1)
+        for source in self._sources:
+            if field := source.manifest.fields.get(extension):
+                rows = field.rows(source.numbers)
+                has, rows = np.flatnonzero(rows >= 0), rows[rows >= 0]
+                shards = source.manifest.shard_numbers(source.numbers[has])
+                shards = shards if field.shard is None else field.shard[rows].astype(np.int64)
+                shapes = np.zeros_like(rows)
+                if field.shape is not None:
+                    used, shapes = np.unique(field.shape[rows], return_inverse=True)
+                    shapes = self._numbered(list(map(source.manifest.shape, used)))[shapes]
+                found = field.offset[rows], field.size[rows], field.crc[rows], shapes
+                members[:, source.span.start + has] = source.first_shard + shards, *found
+
+        is_copy = extension != SIZES and all(extension not in extensions_of(n) for n in self._names)
+        for shard, (part, places) in enumerate(self._parts, self._source_shards):
+            if (stored := part.members.get(extension)) is None:
+                continue
+            stored = stored[places[stored[:, 0]] >= 0]
+            if is_copy:  # the source may have had new captions joined to it since
+                stored = stored[
+                    (members[2:4, places[stored[:, 0]]] == stored[:, 2:4].T).all(axis=0)
+                ]
+            sample, offset, size, crc, shape = stored.T
+            shape = self._numbered(part.shapes)[shape]
+            members[:, places[sample]] = np.full_like(sample, shard), offset, size, crc, shape
+            self._stored_bytes += int(size.sum()) + 512 * len(size)
+        return members
+
+    def _numbered(self, shapes: list[tuple[int, ...]]) -> Ints:
+        return np.array([self._shapes.setdefault(s, len(self._shapes)) for s in shapes], np.int64)
+
+    def _extras(self) -> Extras:
+        pieces: dict[str, list[Piece]] = {}
+        for source in self._sources:
+            view = source.view
+            for name in {**view.manifest.extras.columns, **view.added}:
+                piece = Piece(source.span, view.cells(name), view.name_at)
+                pieces.setdefault(name, []).append(piece)
+        if "" not in self._task.sources:
+            pieces["source"] = list(map(_named, self._sources))
+        columns: dict[str, Column] = {}
+        for name, own in pieces.items():
+            with suppress(Unfit):  # the sources of a Mix have other types under one name
+                columns[name] = assemble(name, self._count, own)
+        for name in self._names:
+            if all(name in part.columns for part, _ in self._parts):
+                with suppress(Unfit):  # text in some parts, and numbers in others
+                    own = [_piece(name, *pair) for pair in self._parts]
+                    columns[name] = _in_float32(assemble(name, self._count, own))
+        source = self._sources[0]
+        counts = None if source.name else source.view.counts
+        return Extras(columns, counts and counts._replace(group_of=counts.group_of[source.numbers]))
+
+
+def _named(source: _Source) -> Piece:
+    cells, count = cells_of("source", [source.name], str), len(source.view)
+    cells = cells._replace(values=cells.values.repeat(count), present=cells.present.repeat(count))
+    return Piece(source.span, cells, source.view.name_at)
+
+
+def _piece(name: str, part: Part, places: Ints) -> Piece:
+    cells, used = part.columns[name], places >= 0
+    cells = cells._replace(values=cells.values[used], present=cells.present[used])
+    return Piece(places[used], cells, lambda _: str(part.tar))
+
+
+def _in_float32(column: Column) -> Column:
+    """If that loses nothing. A record is JSON, which gives every float back with 64 bits."""
+    if column.values.dtype != np.float64:
+        return column
+    with np.errstate(over="ignore"):
+        narrow = column.values.astype(np.float32)
+    is_exact = np.array_equal(narrow, column.values, equal_nan=True)
+    return Column(column.kind, narrow) if is_exact else column
+
+
+def _narrow(values: Ints) -> Ints:
+    return values.astype(np.min_scalar_type(int(values.max())))

@@ -1,0 +1,165 @@
+"""What a function returns for a batch, checked, and made into the members of each row."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from shardpipe.codecs.archives import LONE_TENSOR
+from shardpipe.codecs.tensors import as_tensor
+from shardpipe.errors import ShardpipeError, abridge, describe, printable
+from shardpipe.fields import GEOMETRY_KEYS, OWN_KEYS
+from shardpipe.manifest.columns import BUILT_IN, MAX_TEXT_BYTES
+from shardpipe.manifest.precomputed import SIZES
+from shardpipe.precomputing.share import Work
+from shardpipe.precomputing.task import Task
+from shardpipe.schedule.layout import FIT_RECORD
+from shardpipe.schedule.precomputed import stored_values
+
+SUFFIXES = ("safetensors", "json", "bin")  # for tensors and numbers, documents and text, and bytes
+SIZE_KEYS = (*GEOMETRY_KEYS, "flipped")
+
+
+class Computed(NamedTuple):
+    """One sample. With no members, it is one that failed or that a transform refused."""
+
+    number: int
+    key: str
+    members: dict[str, bytes]  # by extension
+    cells: dict[str, Any]  # those of its values that a column can hold
+
+
+def extensions_of(name: str) -> list[str]:
+    return [f"{name.lower()}.{suffix}" for suffix in SUFFIXES]
+
+
+def valid_rows(work: Work) -> list[bool]:
+    valid = work.collated["valid"].tolist()
+    later = _rows(work.batch.get("valid")) if isinstance(work.batch, Mapping) else None
+    if later is None or len(later) != len(valid):
+        return list(valid)
+    return [bool(first and second) for first, second in zip(valid, later, strict=True)]
+
+
+def sizes_of(work: Work) -> dict[str, Any]:
+    """The size keys as the function gets them, copied before it can change them."""
+    seen = {**work.collated, **(work.batch if isinstance(work.batch, Mapping) else {})}
+    return {name: _listed(seen[name]) for name in SIZE_KEYS if name in seen}
+
+
+def names_of(returned: object) -> list[str]:
+    """Those of the values. A size key is none: it takes the place of the batch's own."""
+    if not isinstance(returned, Mapping) or not returned.keys() - set(SIZE_KEYS):
+        raise ShardpipeError(
+            'The function must return a dict with a value for each row, as {"latent": latents}, '
+            f"not {returned!r:.60}."
+        )
+    for name in returned:
+        if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII)):
+            raise ShardpipeError(
+                f"A value's name has 1 to 100 letters, digits, _, . and -, not {name!r:.120}."
+            )
+    return sorted(returned.keys() - set(SIZE_KEYS))
+
+
+def check_names(names: list[str], task: Task) -> None:
+    taken = {
+        *OWN_KEYS,
+        *BUILT_IN,
+        SIZES,
+        FIT_RECORD,
+        *(["source"] if "" not in task.sources else []),
+    }
+    for part in task.sources.values():
+        taken.update(part.manifest.fields, map(str.lower, stored_values(part.manifest)))
+    for name in names:
+        if clash := taken & {name.lower(), *extensions_of(name)}:
+            raise ShardpipeError(
+                f'The function returns "{name}", and the dataset has "{abridge(sorted(clash))}" '
+                "already. Give the value another name."
+            )
+        taken.add(name.lower())
+
+
+def computed(work: Work, valid: list[bool], values: Mapping[str, Any]) -> Iterator[Computed]:
+    """Each row of a batch. `values` are what the function returned, and the size keys."""
+    columns = {name: _checked(name, value, len(valid)) for name, value in values.items()}
+    sizes = {name: _listed(columns.pop(name)) for name in SIZE_KEYS if name in columns}
+    for row, (number, key) in enumerate(zip(work.numbers.tolist(), work.rows.keys, strict=True)):
+        sample = Computed(number, key, {}, {})
+        if valid[row]:
+            copies = {extension: column[row] for extension, column in work.copies.items()}
+            sample.members.update({e: data for e, data in copies.items() if data is not None})
+            own = {name: column[row] for name, column in sizes.items() if column[row] is not None}
+            for name, value in [*((n, column[row]) for n, column in columns.items()), (SIZES, own)]:
+                try:
+                    _add(sample, name, value)
+                except (TypeError, ValueError, KeyError, RuntimeError, OverflowError) as error:
+                    cause = (
+                        f'"{name}" cannot be stored ({error}). A value is a tensor, an array, a '
+                        "number, text, bytes, None, or lists and dicts that JSON can hold."
+                    )
+                    raise ShardpipeError(describe(work.rows.urls[row], key, cause)) from None
+        yield sample
+
+
+def _add(sample: Computed, name: str, value: Any) -> None:
+    if name == SIZES:  # every sample has it, so none is without a member
+        sample.members[SIZES] = json.dumps(value).encode()
+        return
+    tensor, document, raw = extensions_of(name)
+    if isinstance(value, bool | int | float | np.ndarray | np.number | np.bool_):
+        value = as_tensor(np.asarray(value))
+    if isinstance(value, torch.Tensor):
+        whole = value.detach().cpu().contiguous()
+        sample.members[tensor] = safetensors.torch.save({name: whole}, LONE_TENSOR)
+        if not (value.ndim or value.is_complex()):
+            sample.cells[name] = whole.item()
+    elif value is None:
+        sample.cells[name] = None
+    elif isinstance(value, bytes | bytearray):
+        sample.members[raw] = bytes(value)
+    else:
+        sample.members[document] = json.dumps(value, default=_number).encode()
+        if isinstance(value, str) and len(value.encode(errors="replace")) <= MAX_TEXT_BYTES:
+            sample.cells[name] = str(value)
+
+
+def _number(value: object) -> object:
+    """JSON would lose an array's dtype and shape, so only single numbers are converted."""
+    if isinstance(value, np.number | np.bool_):
+        return value.item()
+    raise TypeError(f"it holds a {type(value).__name__}: return each array under a name of its own")
+
+
+def _checked(name: str, value: Any, count: int) -> Any:
+    if (rows := _rows(value)) is None or len(rows) != count:
+        found = f"{value!r:.60}" if rows is None else f"{len(rows):,} of them"
+        raise ShardpipeError(
+            printable(
+                f'"{name}" needs a value for each of the batch\'s {count:,} rows, fillers too, as '
+                f"a tensor, an array or a list. The function returned {found}."
+            )
+        )
+    return rows
+
+
+def _rows(value: Any) -> Any:
+    """Something to take a row of, or None. A tensor leaves its device in one copy."""
+    if isinstance(value, torch.Tensor) and value.is_nested:
+        return value.unbind()
+    if isinstance(value, torch.Tensor):
+        return value.detach().cpu() if value.ndim else None
+    if isinstance(value, np.ndarray):
+        return None if not value.ndim else value.tolist() if value.dtype.kind in "OSUT" else value
+    return value if isinstance(value, list | tuple) else None
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_listed, value))
+    return value.tolist() if hasattr(value, "tolist") else value
