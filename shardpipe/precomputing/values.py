@@ -13,7 +13,7 @@ from shardpipe.codecs.archives import LONE_TENSOR
 from shardpipe.codecs.tensors import as_tensor
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
 from shardpipe.fields import GEOMETRY_KEYS, OWN_KEYS
-from shardpipe.manifest.columns import BUILT_IN, MAX_TEXT_BYTES
+from shardpipe.manifest.columns import MAX_TEXT_BYTES
 from shardpipe.manifest.precomputed import SIZES
 from shardpipe.precomputing.share import Work
 from shardpipe.precomputing.task import Task
@@ -69,13 +69,13 @@ def names_of(returned: object) -> list[str]:
 def check_names(names: list[str], task: Task) -> None:
     taken = {
         *OWN_KEYS,
-        *BUILT_IN,
         SIZES,
         FIT_RECORD,
         *(["source"] if "" not in task.sources else []),
     }
     for part in task.sources.values():
         taken.update(part.manifest.fields, map(str.lower, stored_values(part.manifest)))
+        taken.update(map(str.lower, part.columns))
     for name in names:
         if clash := taken & {name.lower(), *extensions_of(name)}:
             raise ShardpipeError(
