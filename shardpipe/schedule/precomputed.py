@@ -16,6 +16,12 @@ def stored_values(manifest: Manifest) -> dict[str, Choices]:
     return {name: tuple(e for e in own if e in manifest.fields) for name, own in values.items()}
 
 
+def holds_scalars(manifest: Manifest, choices: Choices) -> bool:
+    """Whether a field is a stored value with no axis, so that it is the same as its column."""
+    is_value = choices in stored_values(manifest).values()
+    return is_value and all(manifest.fields[extension].shape is None for extension in choices)
+
+
 def is_picture_data(extension: str) -> bool:
     """Whether a member is one that stored values stand in for."""
     return is_spatial(extension) or is_clip(extension) or extension == FIT_RECORD
