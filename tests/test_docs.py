@@ -6,16 +6,20 @@ import os
 import re
 from collections import Counter
 from itertools import compress, islice
+from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import torch
 from support import ROOT, examples, picture, run, sample, write_shards, write_tar
+from support.commands import write_folder
 
 import shardpipe as sp
 
 PAGES = [
     "README.md",
+    *(f"docs/{p}.md" for p in ("datasets", "timeline")),
     *(f"docs/{p}.md" for p in ("streams", "fields", "crops", "transforms")),
     *(f"docs/{p}.md" for p in ("loader", "recipes", "manifest", "pixel-cache", "gpu")),
 ]
@@ -41,6 +45,20 @@ def thing(number, _):
     members |= {f"{page}.jpg": picture(30, 40, page) for page in range(number % 4)}
     members |= {} if number else {"txt": b"blurry"}
     return {f"{number}.{extension}": data for extension, data in members.items()}
+
+
+def write_scored():
+    """img2dataset's layout, and folders that are named for their repeats."""
+
+    def scored(number, _):
+        return sample(number) | {f"{number:05}.json": b'{"aesthetic": %d}' % (4 + number % 5)}
+
+    write_shards("laion", 64, 2, make=scored)
+    table = {"key": [f"{n:05}" for n in range(66)], "lang": ["en", "de", "fr"] * 22}
+    pyarrow.parquet.write_table(pyarrow.table(table), "laion/0.parquet")
+    folders = {"10_my-dog": range(4), "1_dogs": range(4, 12)}
+    files = {f"{name}/{n}.jpg": picture(64, 64, n) for name in folders for n in folders[name]}
+    write_folder(Path("subjects"), files)
 
 
 def check_rows(images, *columns):
@@ -97,6 +115,8 @@ def names(script, tmp_path, monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*(left out|mostly fillers)")
 @pytest.mark.parametrize("page", PAGES)
 def test_the_examples_run(page, names, script):
+    if page == "docs/datasets.md":
+        write_scored()
     for commands in examples(page, "sh"):
         run("bash", "-ec", commands)
     assert examples(page)

@@ -9,7 +9,6 @@ common        kinds of argument, progress and output
 source        the flags that pick a stream's data, buckets and crop
 buckets       those of them that stand for the `buckets` argument
 expressions   crops and fields, written as in Python
-inspect_text  the reports of `inspect`, as lines for a terminal
 """
 
 import argparse

@@ -16,10 +16,13 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from shardpipe.cli.common import add_json_flag, list_of, progress, show, size, table
+from shardpipe.cli.common import add_json_flag, list_of, progress, show
 from shardpipe.cli.source import add_source_arguments, source_arguments
 from shardpipe.fields import Picture, Video, has_video
+from shardpipe.inspection.terminal import size, table
 from shardpipe.machine import usable_cores
+from shardpipe.manifest.read import Manifest
+from shardpipe.views.view import View, chosen
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,6 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     arguments, _ = source_arguments(options)
+    chosen(View(Manifest(options.manifest)), options.where)  # a mistake in it is found here
+    arguments["where"] = options.where
 
     # These bring in torch, which neither --help nor a mistake above should wait for.
     from shardpipe.inspection.speed import apart, measure, smallest_good
@@ -75,12 +80,14 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _stream(**arguments: Any) -> Any:
+def _stream(source: str, where: str | None, **arguments: Any) -> Any:
     """Each run has its own order, or the first would fill the page cache for all the others."""
+    from shardpipe.dataset import Dataset
     from shardpipe.stream.train import TrainStream
 
     warnings.simplefilter("ignore")  # they would come once a run; `inspect` gives them
-    return TrainStream(**arguments, seed=secrets.randbits(32), rank=0, world_size=1)
+    data = source if where is None else Dataset(source).where(where)
+    return TrainStream(data, **arguments, seed=secrets.randbits(32), rank=0, world_size=1)
 
 
 def _can_fit_ahead(arguments: dict[str, Any]) -> bool:

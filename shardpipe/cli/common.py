@@ -3,7 +3,7 @@
 import argparse
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tqdm import tqdm
@@ -41,16 +41,3 @@ def progress(total: int, unit: str) -> "tqdm[Any]":
     """A bar on a terminal, and silence in a log."""
     tqdm.monitor_interval = 0  # no thread, since a command may fork
     return tqdm(total=total, unit=f" {unit}", leave=False, disable=None)
-
-
-def size(count: float) -> str:
-    text = tqdm.format_sizeof(count, "B") if count >= 1000 else f"{count:.0f}B"
-    return re.sub(r"(?=[a-zA-Z])", " ", text, count=1)
-
-
-def table(rows: Sequence[Sequence[object]], left: int = 1) -> list[str]:
-    """Aligned columns: the first `left` of them to the left, and the others to the right."""
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    forms = [f"{{:{'<' if i < left else '>'}{width}}}" for i, width in enumerate(widths)]
-    return [("  " + "  ".join(forms).format(*row)).rstrip() for row in cells]

@@ -11,18 +11,24 @@ examples:
 """
 
 import argparse
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
-from shardpipe.cli import inspect_text
 from shardpipe.cli.buckets import parse_batch_size
 from shardpipe.cli.common import add_json_flag, at_least, progress, show
 from shardpipe.cli.source import add_source_arguments, source_arguments
 from shardpipe.errors import ShardpipeError, log, printable
+from shardpipe.inspection import text
 from shardpipe.inspection.wording import counted
 from shardpipe.manifest.location import origin_of
-from shardpipe.storage.address import redact
-from shardpipe.storage.cache.folder import replacing
+from shardpipe.manifest.read import Manifest
+from shardpipe.plan.position import Position
+from shardpipe.storage.cache.unpacked import UnpackedShards
+from shardpipe.storage.reader import Reader
+from shardpipe.views.view import View, chosen
+
+if TYPE_CHECKING:
+    from shardpipe.inspection.report import Runs
+    from shardpipe.plan.draws import Ints
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,8 +59,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--key", metavar="K", help="a sample, and the step at which it comes")
     add("--rank", type=at_least(0), metavar="R", help="every shard that a rank reads in an epoch")
     add("--left-out", action="store_true", help="every sample that is left out, and why")
-    add("--html", metavar="FILE.html", help="also write a page with charts and contact sheets")
     add = group.add_argument
+    add("--html", metavar="FILE.html", help="also write a page with charts and a step's pictures")
     add("--epoch", type=at_least(0), metavar="N", help="the one to show (default: 0)")
     add(
         "--thumbnails",
@@ -67,46 +73,72 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.html and "://" in options.html:
-        raise ShardpipeError("The page is a local file, not a URL. Copy it there afterwards.")
-    if options.html and not options.html.lower().endswith((".html", ".htm")):
-        raise ShardpipeError(f"A page's name ends in .html, and {redact(options.html)} does not.")
     if options.step is not None and options.epoch is not None:
         raise ShardpipeError("--step counts from the start of the run, so it takes no --epoch.")
+    if options.html and (options.key is not None or options.rank is not None or options.left_out):
+        raise ShardpipeError("--html is not allowed with --key, --rank or --left-out.")
     arguments, code = _stream_arguments(options)
 
     # These bring in torch, which neither --help nor a mistake above should wait for.
-    from shardpipe.inspection import lookup, page, sheets, summary
-    from shardpipe.inspection.dry_run import DryRun
+    from shardpipe.inspection import lookup
+    from shardpipe.inspection.report import Report, page_path
+    from shardpipe.inspection.runs import TrainRun
 
-    dry_run = DryRun(options.epoch or 0, options.world_size, **arguments)
-    stream = {"stream": code}
+    page = options.html and page_path(options.html)
+    runs, refusals = _runs(options, **arguments)
+    (manifest,), stream = runs.present.manifests, {"stream": code}
+    report = Report(runs, code, lambda: Reader(UnpackedShards.reserve(manifest.shards, None, None)))
+    if page:
+        report.html(page, step=options.step, thumbnails=options.thumbnails)
     if options.step is not None:
-        show(
-            stream | lookup.step_report(dry_run, options.step),
-            options.json,
-            inspect_text.step_lines,
-        )
+        show(report.step(options.step), options.json, text.step_lines)
     elif options.key is not None:
-        show(stream | lookup.key_report(dry_run, options.key), options.json, inspect_text.key_lines)
+        found = lookup.key_report(cast(TrainRun, runs.present), options.key)
+        show(stream | found, options.json, text.key_lines)
     elif options.rank is not None:
-        with progress(dry_run.steps, "steps") as bar:
-            report = stream | lookup.rank_report(dry_run, options.rank, bar.update)
-        show(report, options.json, inspect_text.rank_lines)
+        with progress(len(runs.present.steps), "steps") as bar:
+            found = lookup.rank_report(runs.present, options.rank, bar.update)
+        show(stream | found, options.json, text.rank_lines)
     elif options.left_out:
-        show(stream | lookup.left_out_report(dry_run), options.json, inspect_text.left_out_list)
+        show(stream | lookup.left_out_report(manifest, refusals), options.json, text.left_out_list)
     else:
-        report = stream | summary.summary(dry_run)
-        if options.html:
-            chosen = sheets.picks(dry_run, options.thumbnails)
-            with progress(sum(map(len, chosen.values())), "pictures") as bar:
-                tiles = sheets.sheets(dry_run, chosen, bar.update)
-            with replacing(Path(options.html).expanduser()) as file:
-                file.write(page.page(dry_run, report, tiles))
-        show(report, options.json, inspect_text.summary_lines)
-        if options.html:
-            log.info(printable(f"Wrote {options.html}."))
+        show(report.summary, options.json, text.summary_lines)
+    if page:
+        log.info(printable(f"Wrote {options.html}."))
     return 0
+
+
+def _runs(
+    options: argparse.Namespace,
+    source: str,
+    buckets: object = None,
+    fields: Any = None,
+    crop: Any = "center",
+    flip: bool = False,
+    **order: Any,
+) -> "tuple[Runs, list[tuple[str, Ints]]]":
+    """As a `TrainStream` would, but it looks for no shard. Also why samples are left out."""
+    from shardpipe.decode.recipe import Recipe
+    from shardpipe.inspection.report import Runs
+    from shardpipe.schedule.grouping import grouping_of
+    from shardpipe.schedule.selection import Selection
+    from shardpipe.schedule.source import TrainSource
+
+    grouping, refusals = grouping_of(buckets, fields), []
+    recipe = Recipe.from_arguments(
+        grouping,
+        decode=True,
+        crop=crop,
+        flip=flip,
+        fields=fields,
+        transform=None,
+        batch_transform=None,
+        on_error="raise",
+    )
+    view = chosen(View(Manifest(source)), options.where)
+    selection = Selection(view, fields, True, grouping, lambda *out: refusals.append(out))
+    planned, start = TrainSource(selection, **order), Position(options.epoch or 0)
+    return Runs(planned, recipe, options.world_size, start), refusals
 
 
 def _stream_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
@@ -123,7 +155,8 @@ def _stream_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]
     spelt = {name: repr(value) for name, value in arguments.items()} | {"buckets": buckets}
     del spelt["source"]
     public = str(origin_of(options.manifest) or options.manifest)  # no password or signature
-    code = ", ".join([repr(public), *(f"{name}={value}" for name, value in spelt.items())])
+    data = f"Dataset({public!r}).where({options.where!r})" if options.where else repr(public)
+    code = ", ".join([data, *(f"{name}={value}" for name, value in spelt.items())])
     return arguments, f"TrainStream({code}) on {counted(options.world_size, 'rank')}"
 
 

@@ -18,9 +18,10 @@ from pathlib import Path
 from typing import Any
 
 from shardpipe.cli.buckets import BUCKET_FORMS, parse_buckets
-from shardpipe.cli.common import add_json_flag, at_least, progress, show, size, table
+from shardpipe.cli.common import add_json_flag, at_least, progress, show
 from shardpipe.codecs.video import import_pyav
 from shardpipe.errors import ShardpipeError, abridge, printable
+from shardpipe.inspection.terminal import size, table
 from shardpipe.inspection.wording import counted
 from shardpipe.machine import default_threads
 from shardpipe.manifest.packed import ANNOTATION_RECORD

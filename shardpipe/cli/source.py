@@ -23,6 +23,7 @@ from shardpipe.storage.locations.folders import SHARD_SUFFIXES
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("manifest", metavar="MANIFEST", help="from `shardpipe index` or `pack`")
     add = parser.add_argument_group("the data, as in TrainStream and Buckets").add_argument
+    add("--where", metavar="CONDITION", help="only the samples that meet it, as 'score > 5'")
     add_bucket_arguments(add)
     add(
         "--crop",

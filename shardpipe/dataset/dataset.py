@@ -2,7 +2,9 @@
 
 import copy
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from shardpipe.dataset import display
 from shardpipe.dataset.samples import SampleReader
-from shardpipe.errors import ShardpipeError, abridge, printable, whole_number
+from shardpipe.errors import ShardpipeError, abridge, one_of, printable, whole_number
 from shardpipe.manifest.columns import BUILT_IN, Piece, assemble
 from shardpipe.manifest.indexing.build import open_source
 from shardpipe.manifest.indexing.subset import Keys, read_keys
@@ -41,6 +43,7 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
 
     Args:
         source: A manifest, which opens no shard, or tars as a stream takes them.
+        video: For tars: record their clips, which gives the columns frames, fps and seconds.
         cache_dir, cache_size, remote: As for a stream.
     """
 
@@ -48,6 +51,7 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         self,
         source: Locations,
         *,
+        video: bool = False,
         cache_dir: Location | None = None,
         cache_size: int | None = None,
         remote: Remote = Remote(),  # noqa: B008 (it is frozen)
@@ -58,7 +62,10 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
             )
         if not isinstance(remote, Remote):
             raise ShardpipeError(f"remote must be a Remote, not a {type(remote).__name__}.")
-        manifest = open_source(source, cache_dir, remote.urls, cache_size=cache_size)
+        one_of("video", video, True, False)
+        source = list(source) if isinstance(source, Iterator) else source
+        self._open = partial(open_source, source, cache_dir, remote.urls, False, cache_size)
+        manifest = self._open(bool(video))
         self._view, self._reader = View(manifest), SampleReader(manifest, cache_dir, cache_size)
 
     def __len__(self) -> int:

@@ -11,10 +11,13 @@ from shardpipe.fields import Boxes, Choices
 from shardpipe.inspection import waste
 from shardpipe.inspection.boxes import PACKED
 from shardpipe.inspection.dry_run import DryRun
+from shardpipe.inspection.part import Part
+from shardpipe.inspection.runs import TrainRun
 from shardpipe.plan.buckets import Buckets, cropped, resolution_of
 from shardpipe.schedule import batch_sizes
 from shardpipe.schedule.checks import stretched, unmatched
 from shardpipe.schedule.layout import FIT_RECORD
+from shardpipe.schedule.sparse import costly_requests
 
 BAD_CROP = 0.25  # of a picture's area
 FEW, SOME, MANY = 0.01, 0.05, 0.25  # shares of the samples
@@ -24,26 +27,29 @@ def advice(run: DryRun, report: dict[str, Any]) -> Iterator[str]:
     total, used, fillers = report["samples"], report["samples_used"], report["fillers"]
     if total - used > SOME * total:
         yield f"{1 - used / total:.0%} of the samples are left out. Check the reasons."
-    yield from unmatched([run.selection])
-    yield from _backgrounds(run) if run.recipe.fields else _gaps(run)
-    yield from stretched(run.selection)
-    if "waste" in report:
+    yield from unmatched(run.selection.parts)
+    for part in run.parts:
+        yield from _backgrounds(part) if run.recipe.fields else _gaps(part)
+        yield from stretched(part.selection)
+        yield from filter(None, [costly_requests(part.selection)])
+    if isinstance(run, TrainRun) and "waste" in report:
         yield from waste.advice(run, report["waste"])
-    else:
-        yield from batch_sizes.advice(run.plan, run.batch_sizes, run.recipe.crop)
-    if fillers > SOME * (used + fillers):
+    elif isinstance(run, TrainRun):
+        yield from batch_sizes.advice(run.plan, run.borders, run.batch_sizes, run.recipe.crop)
+    if fillers > SOME * (rows := report["visits"] + fillers):
         yield (
-            f"{fillers / (used + fillers):.0%} of an epoch's rows are fillers. Mask the loss with "
+            f"{fillers / rows:.0%} of an epoch's rows are fillers. Mask the loss with "
             'batch["valid"], or use a smaller batch.'
         )
-    if run.population.buckets and run.crops_picture:
+    if run.population.buckets and any(part.crops_picture for part in run.parts):
         yield from _fitting(run, run.population.buckets)
-    elif not run.selection.grouping.splits and _stacks_pictures(run):
+    elif not run.grouping.splits and all(map(_stacks_pictures, run.parts)):
         yield from _unstackable(run)
 
 
 def _unstackable(run: DryRun) -> Iterator[str]:
-    grouping, sizes = run.selection.grouping, np.count_nonzero(run.picture_counts())
+    used = ((p.manifest, np.flatnonzero(p.picture_counts()).tolist()) for p in run.parts)
+    grouping, sizes = run.grouping, len({own.shape(n) for own, numbers in used for n in numbers})
     if sizes < 2:
         return
     if not grouping.videos:
@@ -56,27 +62,27 @@ def _unstackable(run: DryRun) -> Iterator[str]:
         )
 
 
-def _gaps(run: DryRun) -> Iterator[str]:
+def _gaps(part: Part) -> Iterator[str]:
     """With no `fields`: captions and labels that only some samples have."""
-    for extension in run.manifest.fields:
-        if extension not in run.selection.members or is_spatial(extension):
+    for extension in part.manifest.fields:
+        if extension not in part.selection.members or is_spatial(extension):
             continue
-        if extension not in (FIT_RECORD, *PACKED) and (lacking := _lacking(run, (extension,))):
+        if extension not in (FIT_RECORD, *PACKED) and (lacking := _lacking(part, (extension,))):
             yield (
                 f'{lacking:,} sample(s) have no "{extension}", and get None for it. Name it in '
                 "fields= to leave them out."
             )
 
 
-def _backgrounds(run: DryRun) -> Iterator[str]:
+def _backgrounds(part: Part) -> Iterator[str]:
     """Of all fields, only boxes may be lacking without the user having said so."""
-    used = len(run.population)
-    for name, field in run.recipe.fields.items():
-        choices = run.selection.members[name]
+    used = len(part.selection)
+    for name, field in part.recipe.fields.items():
+        choices = part.selection.members[name]
         if (
             isinstance(field, Boxes)
             and choices
-            and (lacking := _lacking(run, choices)) > MANY * used
+            and (lacking := _lacking(part, choices)) > MANY * used
         ):
             yield (
                 f'{lacking / used:.0%} of the samples have no "{";".join(choices)}", and so are '
@@ -84,26 +90,26 @@ def _backgrounds(run: DryRun) -> Iterator[str]:
             )
 
 
-def _lacking(run: DryRun, choices: Choices) -> int:
-    if any(run.manifest.fields[extension].sample is None for extension in choices):
+def _lacking(part: Part, choices: Choices) -> int:
+    if any(part.manifest.fields[extension].sample is None for extension in choices):
         return 0
-    has, kept = run.selection.has(choices), run.selection.samples
-    return len(run.population) - int(np.count_nonzero(has if kept is None else has[kept]))
+    has, kept = part.selection.has(choices), part.selection.samples
+    return len(part.selection) - int(np.count_nonzero(has if kept is None else has[kept]))
 
 
-def _stacks_pictures(run: DryRun) -> bool:
+def _stacks_pictures(part: Part) -> bool:
     """Whether a column needs the main pictures of a batch to have one size."""
-    fields = run.recipe.fields.values()
+    fields = part.recipe.fields.values()
     stacked = (f.follows_crop and f.collation in (None, "stack") for f in fields)
-    return run.crops_picture and (not fields or any(stacked))
+    return part.crops_picture and (not fields or any(stacked))
 
 
 def _fitting(run: DryRun, buckets: Buckets) -> Iterator[str]:
     population, crop = run.population, run.recipe.crop
-    fates, used = run.fates, len(population)
+    fates, used = run.fates, len(run.fates.visit)
     # By shape alone, as `max_crop` counts: a margin that the crop was asked for is no fault.
     unfit = (cropped(buckets, population.shapes, population.nearest) > BAD_CROP)[
-        population.shape_of
+        population.shape_of[fates.visit % len(population)]
     ]
     harm = batch_sizes.bad_fit(crop)
     if harm and (count := np.count_nonzero(unfit & ~fates.moved)) > FEW * used:
@@ -114,7 +120,7 @@ def _fitting(run: DryRun, buckets: Buckets) -> Iterator[str]:
         )
     areas = run.population.shapes.astype(np.int64).prod(axis=1)
     order = np.argsort(areas)
-    median = order[np.searchsorted(np.cumsum(run.population.counts[order]), used / 2)]
+    median = order[np.searchsorted(np.cumsum(run.population.counts[order]), len(population) / 2)]
     largest = resolution_of(buckets.tiers[-1])
     typical = "The median picture is {1}x{0}".format(*run.population.shapes[median])
     if (count := np.count_nonzero(fates.enlarged)) > MANY * used:

@@ -13,7 +13,7 @@ from shardpipe.codecs.table import codec_for
 from shardpipe.fields import Boxes
 from shardpipe.geometry import Geometry
 from shardpipe.inspection.canvas import Corners, mapped
-from shardpipe.inspection.dry_run import DryRun
+from shardpipe.inspection.part import Part
 from shardpipe.manifest.packed import ANNOTATION_RECORD, COCO_BOXES, YOLO_BOXES
 
 PACKED = {
@@ -31,13 +31,13 @@ class LabelledBox(NamedTuple):
 
 
 class BoxFinder:
-    """Reads the boxes of a dry run's samples. Any number of threads may use it."""
+    """Reads the boxes of one source's samples. Any number of threads may use it."""
 
-    def __init__(self, run: DryRun) -> None:
-        self._asked = [f for f in run.recipe.fields.values() if isinstance(f, Boxes)]
-        packed = [field for e, field in PACKED.items() if e in run.manifest.fields]
-        self.fields = self._asked or (packed if run.crops_picture else [])
-        self._names = _class_names(run)
+    def __init__(self, part: Part) -> None:
+        self._asked = [f for f in part.recipe.fields.values() if isinstance(f, Boxes)]
+        packed = [field for e, field in PACKED.items() if e in part.manifest.fields]
+        self.fields = self._asked or (packed if part.crops_picture else [])
+        self._names = _class_names(part)
 
     def understands(self, extension: str, data: bytes) -> bool:
         """Without its "format", JSON is not from `pack`, and may as well hold corners."""
@@ -59,9 +59,9 @@ class BoxFinder:
             yield LabelledBox(place, label, names.get(label, str(label)), number in kept)
 
 
-def _class_names(run: DryRun) -> dict[int, str]:
+def _class_names(part: Part) -> dict[int, str]:
     """Without a sound record beside the manifest, labels are shown as numbers."""
     with suppress(OSError, AttributeError, LookupError, TypeError, ValueError, RecursionError):
-        record = json.loads(run.manifest.path.with_name(ANNOTATION_RECORD).read_bytes())
+        record = json.loads(part.manifest.path.with_name(ANNOTATION_RECORD).read_bytes())
         return {int(label): str(name)[:MAX_NAME] for label, name in record["box_classes"].items()}
     return {}

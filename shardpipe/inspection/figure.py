@@ -85,6 +85,7 @@ def _label(name: str, place: Box) -> Element:
 
 def _facts(tile: Tile) -> Iterator[str]:
     geometry = tile.geometry
+    yield from filter(None, [printable(tile.source)])
     yield "{1}x{0}".format(*geometry.original)
     if len(tile.strip) > 1:
         yield f"{tile.strip[0].seconds:.2f} to {tile.strip[-1].seconds:.2f} s"

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from shardpipe.errors import ShardpipeError, printable
-from shardpipe.inspection.dry_run import DryRun
+from shardpipe.inspection.dry_run import DryRun, Fates
 from shardpipe.inspection.losses import cut_off
+from shardpipe.inspection.runs import TrainRun
 from shardpipe.manifest.packed import DAMAGED
+from shardpipe.manifest.read import Manifest
 from shardpipe.plan.draws import Ints
 
 MAX_MATCHES = 20  # samples that share a key
@@ -25,19 +27,21 @@ def step_report(run: DryRun, step: int) -> dict[str, Any]:
                 "bucket": run.bucket_name(bucket),
                 "keys": [row.key for row in rows],
                 "shards": [row.url for row in rows],
+                **({"sources": [row.source for row in rows]} if rows[0].source else {}),
                 "valid": valid.tolist(),
             }
         )
     batches.sort(key=lambda batch: batch["rank"])
-    epoch, within = divmod(step, run.steps)
-    return {"step": step, "epoch": epoch, "step_in_epoch": within, "batches": batches}
+    within = step - run.first_of_epoch
+    return {"step": step, "epoch": run.epoch, "step_in_epoch": within, "batches": batches}
 
 
-def key_report(run: DryRun, key: str) -> dict[str, Any]:
-    """Shards may use the same key, so there can be several samples."""
-    found = run.manifest.find(key).tolist()
+def key_report(run: TrainRun, key: str) -> dict[str, Any]:
+    """For a run of one manifest. Shards may use the same key, so there can be several samples."""
+    (manifest,) = run.manifests
+    found = manifest.find(key).tolist()
     if not found:
-        example = run.manifest.keys(np.zeros(1, np.int64))[0]
+        example = manifest.keys(np.zeros(1, np.int64))[0]
         raise ShardpipeError(
             printable(f'No sample has the key "{key}". A key has no extension, as "{example}".')
         )
@@ -50,19 +54,20 @@ def rank_report(run: DryRun, rank: int, tick: Callable[[int], object]) -> dict[s
         raise ShardpipeError(
             f"--rank {rank} is outside --world-size {run.world_size}: ranks count from 0."
         )
-    counts = samples_by_shard(run, run.epoch_steps(), tick)[rank].tolist()
-    shards = {shard.url: n for shard, n in zip(run.manifest.shards, counts, strict=True) if n}
+    counts = samples_by_shard(run, run.steps, tick)[rank].tolist()
+    urls = (shard.url for manifest in run.manifests for shard in manifest.shards)
+    shards = {url: count for url, count in zip(urls, counts, strict=True) if count}
     return {"rank": rank, "epoch": run.epoch, "shards": shards}
 
 
-def left_out_report(run: DryRun) -> dict[str, Any]:
-    """A key of None stands for the rest of a broken shard."""
-    manifest, head = run.manifest, run.manifest.head
+def left_out_report(manifest: Manifest, refusals: list[tuple[str, Ints]]) -> dict[str, Any]:
+    """`refusals` are a stream's, by reason. A key of None stands for the rest of a broken shard."""
+    head = manifest.head
     entries = [
         {"shard": fault["shard"], "key": fault["key"], "reason": fault["cause"], "by": "index"}
         for fault in head["left_out"]
     ]
-    for reason, refused in run.refused:
+    for reason, refused in refusals:
         samples = refused.astype(np.int64)
         places = zip(manifest.shard_numbers(samples).tolist(), manifest.keys(samples), strict=True)
         entries += [
@@ -75,53 +80,57 @@ def left_out_report(run: DryRun) -> dict[str, Any]:
 
 def samples_by_shard(run: DryRun, steps: range, tick: Callable[[int], object] = int) -> Ints:
     """[rank, shard]: the rows that are read in some steps, fillers included."""
-    counts = np.zeros((run.world_size, len(run.manifest.shards)), np.uint32)
+    counts = np.zeros((run.world_size, sum(len(m.shards) for m in run.manifests)), np.uint32)
     for start in range(0, len(steps), STRIDE):
-        ranks, samples = run.rows_by_rank(some := steps[start : start + STRIDE])
-        np.add.at(counts, (ranks, run.manifest.shard_numbers(run.stored(samples))), np.uint32(1))
+        ranks, visits = run.rows_by_rank(some := steps[start : start + STRIDE])
+        np.add.at(counts, (ranks, run.shard_numbers(visits)), np.uint32(1))
         tick(len(some))
     return counts
 
 
-def _sample(run: DryRun, stored: int) -> dict[str, Any]:
-    manifest, one = run.manifest, np.array([stored])
+def _sample(run: TrainRun, stored: int) -> dict[str, Any]:
+    (manifest,), one = run.manifests, np.array([stored])
     members = {}
     for extension, field in manifest.fields.items():
         if (row := field.rows(one)[0]) >= 0:
             shape = () if field.shape is None else manifest.shape(field.shape[row])
             members[extension] = {"bytes": int(field.size[row]), "shape": list(shape) or None}
     facts = {"shard": manifest.shards[manifest.shard_numbers(one)[0]].url, "members": members}
-    if (sample := run.selected(stored)) is None:
+    if not len(selected := run.parts[0].selection.view.indexes(one)):
         return {**facts, "left_out": True}
+    visits = np.flatnonzero(run.fates.visit % len(run.population) == selected[0])
+    facts |= {"left_out": False, "visits": len(visits)}
+    if not len(visits):
+        return facts
 
-    step, fates = run.step_of(sample), run.fates
+    step, index = min((run.step_of(index), index) for index in visits[:MAX_MATCHES].tolist())
+    fate = run.fates.at(np.array([index]))
     number, rank, row = next(
         (number, rank, row)
         for number, (rank, batch) in enumerate(run.step(step))
-        for row in np.flatnonzero((batch.samples == sample) & batch.valid).tolist()
+        for row in np.flatnonzero((batch.samples == fate.visit) & batch.valid).tolist()
     )
     return {
         **facts,
-        "left_out": False,
-        "bucket": run.bucket_name(fates.bucket[sample]),
-        **_fit(run, sample),
-        "enlarged": bool(fates.enlarged[sample]),
-        "moved": bool(fates.moved[sample]),
+        "bucket": run.bucket_name(fate.bucket[0]),
+        **_fit(run, int(selected[0]), fate),
+        "enlarged": fate.enlarged.item(),
+        "moved": fate.moved.item(),
         "step": step,
-        "step_in_epoch": step % run.steps,
+        "step_in_epoch": step - run.first_of_epoch,
         "rank": rank,
         "batch": number // run.world_size,  # of the rank's in this step
         "row": row,
     }
 
 
-def _fit(run: DryRun, sample: int) -> dict[str, Any]:
-    """The sample's crop or padding in this epoch, and its flip if the run has any."""
+def _fit(run: DryRun, sample: int, fate: Fates) -> dict[str, Any]:
+    """The crop or padding of one visit, and its flip if the run has any."""
     facts: dict[str, Any] = {"crop": 0.0}
     if run.loss:
-        facts[run.loss] = round(float(run.fates.loss[sample]), 6)
-    if run.crops_picture:
-        geometry = run.geometry(sample, run.rows(np.array([sample]))[0])
+        facts[run.loss] = round(fate.loss.item(), 6)
+    if (part := run.parts[0]).crops_picture:
+        geometry = part.geometry(sample, fate.bucket.item(), run.rows(fate.visit)[0].seed)
         if not run.loss:
             facts["crop"] = round(cut_off(geometry), 6)
         if run.recipe.flip:

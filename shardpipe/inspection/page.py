@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
-from shardpipe.errors import printable
+import numpy as np
+
+from shardpipe.errors import abridge, printable
 from shardpipe.inspection.canvas import Canvas, shown_size
+from shardpipe.inspection.column_charts import column_charts
 from shardpipe.inspection.dry_run import DryRun
 from shardpipe.inspection.figure import figure
 from shardpipe.inspection.histogram import histogram
@@ -20,6 +23,8 @@ from shardpipe.inspection.wording import (
     fullest,
     left_out_lines,
     left_out_total,
+    source_table,
+    timeline_table,
     totals,
     waste_line,
 )
@@ -29,28 +34,42 @@ TILE, BOXES_TILE = 160, 256  # CSS pixels; the labels of boxes need room
 STRIP_TILE, STRIP_GAP = 132, 2  # so that two strips fit side by side
 
 
-def page(run: DryRun, report: dict[str, Any], sheets: dict[int, list[Tile]]) -> bytes:
-    name = printable("/".join(run.manifest.path.parts[1:][-2:]))
+class Step(NamedTuple):
+    """The pictures of one step."""
+
+    number: int
+    batches: dict[str, list[Tile]]  # by heading
+
+
+def page(run: DryRun, report: dict[str, Any], sheets: dict[int, list[Tile]], step: Step) -> bytes:
+    names = ("/".join(manifest.path.parts[1:][-2:]) for manifest in run.manifests)
+    name = abridge([source["name"] for source in report.get("sources", ())] or list(names))
     head = [
         tag("meta", http_equiv="Content-Security-Policy", content=POLICY),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         tag("title", f"{name}: shardpipe inspect"),
         tag("style", files(__package__).joinpath("page.css").read_text("utf-8")),
     ]
-    return document(head, [tag("h1", name), *_body(run, report, sheets)])
+    return document(head, [tag("h1", name), *_body(run, report, sheets), *_step(step)])
 
 
 def _body(run: DryRun, report: dict[str, Any], sheets: dict[int, list[Tile]]) -> Iterator[Element]:
     yield tag("code", printable(report["stream"]))
     yield _figures(report, run.loss)
     yield from (tag("p.advice", printable(line)) for line in report["advice"])
-    if run.picture:
+    for title, rows in ("Timeline", timeline_table(report)), ("Sources", source_table(report)):
+        yield from (tag("h2", title), _table(rows)) if rows else ()
+    if pictured := [part for part in run.parts if part.picture and part.picture_counts().any()]:
+        sizes = np.concatenate([part.manifest.shape_sides[:, :2] for part in pictured])
+        counts = np.concatenate([part.picture_counts() for part in pictured])
         marked = report["buckets"] if run.population.buckets else []
-        chart = histogram(run.manifest.shape_sides[:, :2], run.picture_counts(), marked, sheets)
+        chart = histogram(sizes, counts, marked, sheets)
         yield tag("h2", "Aspect ratios", tag("small", "pictures, on a square-root scale"))
         yield tag("div.wide", chart)
     if by_frames := frames_table(report):
         yield from (tag("h2", "Frames by ratio"), _table(by_frames))
+    yield tag("h2", "Columns", tag("small", "as shares of the epoch's visits"))
+    yield tag("div.charts", *column_charts(run))
 
     tiles = [tile for sheet in sheets.values() for tile in sheet]
     has_boxes = any(tile.boxes for tile in tiles)
@@ -73,6 +92,15 @@ def _body(run: DryRun, report: dict[str, Any], sheets: dict[int, list[Tile]]) ->
     yield _table([["field", "samples"], *([e, f"{n:,}"] for e, n in report["fields"].items())])
     yield tag("h2", "Left out")
     yield from (tag("p", printable(line)) for line in list(left_out_lines(report)) or ["Nothing."])
+
+
+def _step(step: Step) -> Iterator[Element]:
+    parts = []
+    for heading, tiles in step.batches.items():
+        title = tag("h2", f"Step {step.number:,}", tag("small", heading))
+        parts += [title, _sheet(tiles, any(tile.boxes for tile in tiles))]
+    if parts:
+        yield tag("section", *parts, id="step")
 
 
 def _figures(report: dict[str, Any], loss: Loss | None) -> Element:

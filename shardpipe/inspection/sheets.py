@@ -1,9 +1,9 @@
-"""Each bucket's worst crops, as thumbnails. This is the only part of a report that reads shards."""
+"""Worst crops and a step's rows, as thumbnails. No other part of a report reads a shard."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,18 +16,22 @@ from shardpipe.formats.limits import unzipped
 from shardpipe.geometry import Geometry
 from shardpipe.inspection.boxes import BoxFinder, LabelledBox
 from shardpipe.inspection.canvas import shown_size
-from shardpipe.inspection.dry_run import DryRun
-from shardpipe.inspection.losses import cut_off
+from shardpipe.inspection.dry_run import DryRun, Fates
+from shardpipe.inspection.losses import Loss, cut_off
+from shardpipe.inspection.part import Part
 from shardpipe.inspection.strips import Frame, as_jpeg, strip
 from shardpipe.machine import default_threads
 from shardpipe.manifest.packed import NAME
-from shardpipe.plan.draws import Ints, draws
+from shardpipe.plan.draws import draws
 from shardpipe.schedule.rows import Row
 from shardpipe.storage.reader import Reader
 
 MAX_SHEETS = 64  # of the fullest buckets; "stored" may give thousands
 SIDE, BOXES_SIDE = 256, 384  # the page shows them smaller, so they are sharp on a dense screen
 MAX_CAPTION = 400  # characters
+STEP_SHEETS = 4  # a step gets the thumbnails of this many buckets
+
+Name = TypeVar("Name")
 
 
 class Tile(NamedTuple):
@@ -36,6 +40,7 @@ class Tile(NamedTuple):
     lost: float  # the share of its area that is cut off
     enlarged: bool
     moved: bool
+    source: str  # its name in a Mix
     jpeg: bytes = b""
     strip: Sequence[Frame] = ()  # in its place, for a clip
     caption: str = ""
@@ -46,50 +51,69 @@ class Tile(NamedTuple):
     box_faults: Sequence[str] = ()
 
 
-def picks(run: DryRun, count: int) -> dict[int, Ints]:
+def picks(run: DryRun, count: int) -> dict[int, Fates]:
     """Each bucket's samples that lose most, worst first. Equals come from all over the data."""
-    sizes, fates = run.borders.sizes, run.fates
-    chosen: dict[int, Ints] = {}
+    sizes, fates = run.sizes, run.fates
+    chosen: dict[int, Fates] = {}
     fullest = np.argsort(-sizes, kind="stable")[: min(MAX_SHEETS, np.count_nonzero(sizes))]
-    for bucket in fullest.tolist() if count and run.picture else ():
-        samples = np.flatnonzero(fates.bucket == bucket)
-        crops = fates.loss[samples]
+    for bucket in fullest.tolist() if count and _has_pictures(run) else ():
+        rows = np.flatnonzero(fates.bucket == bucket)
+        if fates.visit[rows].max() >= len(run.population):  # a repeated sample is shown once
+            rows = rows[np.unique(fates.visit[rows] % len(run.population), return_index=True)[1]]
+        crops = fates.loss[rows]
         bar = np.partition(crops, -min(count, len(crops)))[-min(count, len(crops))]
-        tied = samples[crops == bar]
-        samples = np.append(samples[crops > bar], tied[:: max(1, len(tied) // (64 * count))])
-        chosen[bucket] = samples[np.lexsort((draws(0, samples), -fates.loss[samples]))[:count]]
+        tied = rows[crops == bar]
+        rows = np.append(rows[crops > bar], tied[:: max(1, len(tied) // (64 * count))])
+        order = np.lexsort((draws(0, fates.visit[rows]), -fates.loss[rows]))
+        chosen[bucket] = fates.at(rows[order[:count]])
     return chosen
 
 
-def sheets(
-    run: DryRun, chosen: dict[int, Ints], tick: Callable[[], object]
-) -> dict[int, list[Tile]]:
-    if not chosen:
-        return {}
-    finder = BoxFinder(run)
-    with closing(run.reader()) as reader, ThreadPoolExecutor(default_threads(1)) as pool:
-
-        def tile(sample: int, row: Row) -> Tile:
-            try:
-                return _TileMaker(run, finder, reader, sample, row).tile()
-            finally:
-                tick()
-
-        return {
-            bucket: list(pool.map(tile, samples.tolist(), run.rows(samples)))
-            for bucket, samples in chosen.items()
-        }
+def of_step(run: DryRun, step: int, count: int) -> dict[str, Fates]:
+    """A step's valid rows in order, by a heading for each batch. They fill a few sheets at most."""
+    chosen, room = {}, STEP_SHEETS * count if _has_pictures(run) else 0
+    for number, (rank, (bucket, visits, valid)) in enumerate(run.step(step)):
+        if len(shown := visits[valid][:room]):
+            heading = f"rank {rank}, {run.bucket_name(bucket)}"
+            heading += f", batch {number // run.world_size}" * (run.batches_per_step > 1)
+            heading += f", the first {len(shown)} rows" * bool(len(shown) < valid.sum())
+            chosen[heading] = run.fates_of(shown, np.full(len(shown), bucket))
+            room -= len(shown)
+    return chosen
 
 
+def sheets(run: DryRun, chosen: dict[Name, Fates], reader: Reader) -> dict[Name, list[Tile]]:
+    finders = list(map(BoxFinder, run.parts))
+
+    def makers(fates: Fates) -> Iterator[_TileMaker]:
+        owners, samples = (numbers.tolist() for numbers in run.owners(fates.visit))
+        for number, row in enumerate(run.rows(fates.visit)):
+            part, finder = run.parts[owners[number]], finders[owners[number]]
+            fate = fates.at(slice(number, number + 1))
+            yield _TileMaker(part, finder, reader, samples[number], row, fate, run.loss)
+
+    with ThreadPoolExecutor(default_threads(1)) as pool:
+        return {name: list(pool.map(_TileMaker.tile, makers(own))) for name, own in chosen.items()}
+
+
+def _has_pictures(run: DryRun) -> bool:
+    return all(part.picture for part in run.parts)
+
+
+@dataclass
 class _TileMaker:
-    """The work on one sample. Whatever is damaged in it is said on its tile."""
+    """The work on one visit. Whatever is damaged in its sample is said on its tile."""
 
-    def __init__(
-        self, run: DryRun, finder: BoxFinder, reader: Reader, sample: int, row: Row
-    ) -> None:
-        self._run, self._finder, self._reader = run, finder, reader
-        self._sample, self._row = sample, row
-        self._stored = run.stored(np.array([sample]))
+    _part: Part
+    _finder: BoxFinder
+    _reader: Reader
+    _sample: int
+    _row: Row
+    _fate: Fates
+    _loss: Loss | None
+
+    def __post_init__(self) -> None:
+        self._stored = self._part.stored(np.array([self._sample]))
 
     def tile(self) -> Tile:
         tile = self._outline()
@@ -97,7 +121,7 @@ class _TileMaker:
             if NAME in dict(filter(None, self._row.members.values())):
                 tile = tile._replace(name=self._read(NAME).decode(errors="replace")[:MAX_CAPTION])
             tile = tile._replace(caption=next(self._captions(), "")[:MAX_CAPTION])
-            if video := main_video(self._run.recipe.fields):
+            if video := main_video(self._part.recipe.fields):
                 return self._with_boxes(tile._replace(strip=self._strip(video, tile.geometry)))
             return self._with_boxes(tile._replace(jpeg=self._thumbnail(tile.geometry)))
         except ValueError as error:
@@ -105,20 +129,19 @@ class _TileMaker:
 
     def _outline(self) -> Tile:
         """All that the index tells."""
-        run, sample, fates = self._run, self._sample, self._run.fates
-        geometry = run.geometry(sample, self._row)
+        part, fate = self._part, self._fate
+        geometry = part.geometry(self._sample, fate.bucket.item(), self._row.seed)
         views = list(self._views(geometry))
-        if len(views) == 1 and not run.crops_picture:  # the only crop is drawn as a stream's is
+        if len(views) == 1 and not part.crops_picture:  # the only crop is drawn as a stream's is
             geometry = views.pop()[1]
-        planned = run.crops_picture and run.loss == "crop"
-        lost = fates.loss[sample].item() if planned else cut_off(geometry)
-        enlarged = run.crops_picture and fates.enlarged[sample].item()
-        return Tile(
-            self._row.key, geometry, lost, enlarged, fates.moved[sample].item(), views=views
-        )
+        planned = part.crops_picture and self._loss == "crop"
+        lost = fate.loss.item() if planned else cut_off(geometry)
+        enlarged = part.crops_picture and fate.enlarged.item()
+        source = self._row.source or ""
+        return Tile(self._row.key, geometry, lost, enlarged, fate.moved.item(), source, views=views)
 
     def _views(self, main: Geometry) -> Iterator[tuple[str, Geometry]]:
-        recipe, shown = self._run.recipe, self._first(self._run.picture)
+        recipe, shown = self._part.recipe, self._first(self._part.picture)
         for name in recipe.fields:
             if (member := self._row.members[name]) and member[0] == shown:
                 codec = recipe.codec(name, member[0])
@@ -128,7 +151,7 @@ class _TileMaker:
 
     def _captions(self) -> Iterator[str]:
         """Best first: a text, a string that a field picks out of a document, or a label."""
-        recipe, members = self._run.recipe, self._row.members
+        recipe, members = self._part.recipe, self._row.members
         others = {NAME, *(e for field in self._finder.fields for e in field.choices)}
         extensions = [
             member[0] for member in members.values() if member and member[0] not in others
@@ -150,7 +173,7 @@ class _TileMaker:
                 yield value
 
     def _thumbnail(self, geometry: Geometry) -> bytes:
-        extension, size = self._first(self._run.picture), geometry.original
+        extension, size = self._first(self._part.picture), geometry.original
         if extension is None:
             raise ValueError("it has no picture")
         small = shown_size(size, BOXES_SIDE if self._finder.fields else SIDE)
@@ -158,10 +181,10 @@ class _TileMaker:
         return as_jpeg(fit_picture(self._read(extension), Context(whole, geometry.flipped)))
 
     def _strip(self, name: str, geometry: Geometry) -> list[Frame]:
-        run, member = self._run, self._row.members[name]
+        part, member = self._part, self._row.members[name]
         assert member  # a sample that lacks it is left out
-        frames = run.selection.grouping.bucket(int(run.fates.bucket[self._sample])).frames
-        codec = run.recipe.codec(name, member[0])
+        frames = part.selection.grouping.bucket(self._fate.bucket.item()).frames
+        codec = part.recipe.codec(name, member[0])
         return strip(codec, self._read(member[0]), geometry, frames, self._row.seed)
 
     def _with_boxes(self, tile: Tile) -> Tile:
@@ -183,10 +206,10 @@ class _TileMaker:
 
     def _first(self, choices: Sequence[str]) -> str | None:
         """The first of some extensions that the sample has, whether the stream reads it or not."""
-        manifest = self._run.manifest
+        manifest = self._part.manifest
         return manifest.members([e for e in choices if e in manifest.fields], self._stored)[0][0]
 
     def _read(self, extension: str) -> bytes:
-        (extent,) = self._run.manifest.extents(extension, self._stored)
+        (extent,) = self._part.manifest.extents(extension, self._stored)
         assert extent
         return unzipped(extension, self._reader.read(extent))

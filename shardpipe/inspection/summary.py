@@ -1,5 +1,6 @@
 """A dry run's counts, as the JSON that `shardpipe inspect` prints."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -9,31 +10,42 @@ from shardpipe.inspection.dry_run import DryRun
 from shardpipe.inspection.lookup import samples_by_shard
 from shardpipe.inspection.waste import waste
 from shardpipe.plan.population import CHUNK, tally
+from shardpipe.schedule.mix import MixedSelection
+from shardpipe.schedule.selection import Selection
+from shardpipe.schedule.source import PlannedSource
+from shardpipe.views.view import View
 
 MAX_WALKED_ROWS = 1 << 19  # to see which shards the ranks read; the rest needs no walk
 
 
 def summary(run: DryRun) -> dict[str, Any]:
-    manifest, buckets = run.manifest, _buckets(run)
-    rows = max(run.plan.step_size.sizes) * run.plan.step_size.lanes
-    steps = run.epoch_steps()[: max(1, MAX_WALKED_ROWS // max(rows, 64))]
+    buckets, heads = _buckets(run), [manifest.head for manifest in run.manifests]
+    shards = [shard for manifest in run.manifests for shard in manifest.shards]
+    rows = max(run.batch_sizes) * run.world_size * run.batches_per_step
+    steps = run.steps[: max(1, MAX_WALKED_ROWS // max(rows, 64))]
+    given = [part.selection.given for part in run.parts]
     report: dict[str, Any] = {
-        "samples": len(manifest),
+        "samples": sum(map(len, given)),
         "samples_used": len(run.population),
-        "shards": [shard.url for shard in manifest.shards],
-        "bytes": sum(shard.size for shard in manifest.shards),
-        "fields": {extension: len(field.size) for extension, field in manifest.fields.items()},
+        "visits": int(run.sizes.sum()),
+        "shards": [shard.url for shard in shards],
+        "bytes": sum(shard.size for shard in shards),
+        "fields": dict(sum(map(_field_counts, given), Counter[str]())),
+        "columns": sorted({name for view in given for name in view.columns}),
+        **({"sources": _sources(run)} if isinstance(run.selection, MixedSelection) else {}),
         "epoch": run.epoch,
-        "steps_per_epoch": run.steps,
+        "first_step": run.steps.start,
+        "steps_per_epoch": len(run.steps),
         "batches_per_step": run.batches_per_step,
         "fillers": sum(bucket["fillers"] for bucket in buckets),
         "buckets": buckets,
         "left_out": {
-            "by_the_stream": run.selection.left_out,
-            "by_the_index": manifest.head["left_out"],
-            "by_key": manifest.head.get("excluded", 0),
-            "joins": manifest.head.get("joins", {}),
-            "ignored_files": manifest.head["ignored"],
+            "by_the_stream": [line for part in run.selection.parts for line in part.left_out],
+            "by_the_view": sum(len(view.manifest) - len(view) for view in given),
+            "by_the_index": [fault for head in heads for fault in head["left_out"]],
+            "by_key": sum(head.get("excluded", 0) for head in heads),
+            "joins": {name: own for head in heads for name, own in head.get("joins", {}).items()},
+            "ignored_files": {why: own for head in heads for why, own in head["ignored"].items()},
         },
         "ranks": {
             "steps": len(steps),
@@ -45,8 +57,47 @@ def summary(run: DryRun) -> dict[str, Any]:
     return {**report, "advice": list(advice(run, report))}
 
 
+def timeline(source: PlannedSource) -> dict[str, Any]:
+    """The entries, if there are several."""
+    entries = [
+        {
+            "step": step,
+            "samples": len(selection),
+            "visits": sum(share.quota for share in selection.shares()),
+            "sources": _names(selection),
+        }
+        for step, selection in source.selections.items()
+    ]
+    return {"timeline": entries} if len(entries) > 1 else {}
+
+
+def _names(selection: Selection | MixedSelection) -> list[str]:
+    return selection.names if isinstance(selection, MixedSelection) else [str(selection.manifest)]
+
+
+def _field_counts(view: View) -> Counter[str]:
+    fields = view.manifest.fields.items()
+    return Counter(
+        {e: len(view if f.sample is None else view.own_rows(f, f.sample)) for e, f in fields}
+    )
+
+
+def _sources(run: DryRun) -> list[dict[str, Any]]:
+    visits = run.fates.visit
+    chunks = (
+        run.owners(visits[start : start + CHUNK])[0] for start in range(0, len(visits), CHUNK)
+    )
+    counts = np.sum([np.bincount(owners, minlength=len(run.parts)) for owners in chunks], axis=0)
+    return [
+        {"name": name, "samples": len(part), "visits": count, "share": count / len(visits)}
+        for name, part, count in zip(
+            _names(run.selection), run.selection.parts, counts.tolist(), strict=True
+        )
+    ]
+
+
 def _buckets(run: DryRun) -> list[dict[str, Any]]:
-    fates, sizes, batch = run.fates, run.borders.sizes, run.borders.batch
+    fates, sizes = run.fates, run.sizes
     count, buckets = len(sizes), run.population.buckets
     tiers = buckets.tiers if buckets else run.population.edges
     lost, worst = np.zeros(count), np.zeros(count, np.float32)
@@ -55,11 +106,6 @@ def _buckets(run: DryRun) -> list[dict[str, Any]]:
         lost += np.bincount(bucket, loss, count)
         np.maximum.at(worst, bucket, loss)
 
-    fillers = -sizes % batch
-    for _, (number, _, valid) in run.step(run.epoch_steps()[-1]):
-        # With a bucket for each rank, the last step may have more ranks than batches.
-        if run.plan.step_size.lanes > 1 and not valid.any():
-            fillers[number] += len(valid)
     losses = {
         f"mean_{run.loss}": (lost / np.maximum(sizes, 1)).round(6),
         f"worst_{run.loss}": worst.astype(float).round(6),
@@ -67,7 +113,7 @@ def _buckets(run: DryRun) -> list[dict[str, Any]]:
     columns = {
         "samples": sizes,
         "share": sizes / sizes.sum(),
-        "fillers": fillers,
+        "fillers": run.fillers(),
         **(losses if run.loss else {}),
         "enlarged": tally(fates.bucket[fates.enlarged], count),
         "moved": tally(fates.bucket[fates.moved], count),

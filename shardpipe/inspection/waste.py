@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.inspection.dry_run import DryRun
+from shardpipe.inspection.runs import TrainRun
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.lengths import moved_up
 from shardpipe.schedule.grouping.named import ByLength
@@ -23,11 +24,11 @@ def waste(run: DryRun, buckets: list[dict[str, Any]]) -> dict[str, float]:
     grouping, edges = run.selection.grouping, np.array(run.population.edges, float)
     assert isinstance(grouping, ByLength)
     lengths = np.concatenate([grouping.lengths(part) for part in run.selection.parts])
-    used = np.bincount(run.fates.bucket, lengths, len(edges))
+    used = np.bincount(run.fates.bucket, lengths[run.fates.visit % len(lengths)], len(edges))
     spent = edges * [bucket["samples"] + bucket["fillers"] for bucket in buckets]
     for bucket, share in zip(buckets, _share(spent - used, spent).tolist(), strict=True):
         bucket["waste"] = share
-    unmoved = edges @ run.population.bucket_sizes
+    unmoved = edges @ _nearest_sizes(run)
     lost = {
         "total": spent.sum() - used.sum(),
         "padding": unmoved - used.sum(),
@@ -36,7 +37,7 @@ def waste(run: DryRun, buckets: list[dict[str, Any]]) -> dict[str, float]:
     return {name: float(_share(amount, spent.sum())) for name, amount in lost.items()}
 
 
-def advice(run: DryRun, shares: dict[str, float]) -> Iterator[str]:
+def advice(run: TrainRun, shares: dict[str, float]) -> Iterator[str]:
     if shares["total"] <= MUCH:
         return
     start = f"{shares['total']:.0%} of what is computed is padding and fillers"
@@ -56,14 +57,21 @@ def advice(run: DryRun, shares: dict[str, float]) -> Iterator[str]:
     )
 
 
-def _cost(run: DryRun, stride: int) -> float:
+def _cost(run: TrainRun, stride: int) -> float:
     """Of an epoch that keeps only every so many edges, counted from the last."""
     edges = run.population.edges
     kept = np.arange(len(edges))[::-stride][::-1]
-    sizes: Ints = np.diff(np.cumsum(run.population.bucket_sizes)[kept], prepend=0)
+    sizes: Ints = np.diff(np.cumsum(_nearest_sizes(run))[kept], prepend=0)
     batch, fewer = run.borders.batch[kept], tuple(edges[number] for number in kept)
     sizes = moved_up(sizes, batch, fewer)
     return float((sizes + -sizes % batch) @ np.array(fewer, float))
+
+
+def _nearest_sizes(run: DryRun) -> Ints:
+    """The visits of each bucket, if none moved."""
+    population = run.population
+    shapes = population.shape_of[run.fates.visit % len(population)]
+    return np.bincount(population.nearest[shapes], minlength=population.bucket_count)
 
 
 def _share(part: Any, whole: Any) -> NDArray[np.float64]:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from shardpipe.errors import describe
+from shardpipe.errors import abridge, describe
 from shardpipe.manifest.indexing.tables import RECORD
 from shardpipe.manifest.packed import DAMAGED
 
@@ -34,6 +34,7 @@ def left_out_total(report: dict[str, Any]) -> str:
     damaged = {(fault["shard"], fault["key"]) for fault in left_out["by_the_index"]}
     named = sum(key is not None for _, key in damaged)
     count = report["samples"] - report["samples_used"] + named + left_out["by_key"]
+    count += left_out["by_the_view"]
     count += left_out["ignored_files"].get(DAMAGED, {}).get("count", 0)
     return f"{count:,}{'+' * (named < len(damaged))}"
 
@@ -76,6 +77,24 @@ def frames_table(report: dict[str, Any]) -> list[list[str]]:
     return [head, *body] if buckets else []
 
 
+def source_table(report: dict[str, Any]) -> list[list[str]]:
+    """Empty unless the source is a Mix."""
+    rows = [
+        [own["name"], f"{own['samples']:,}", f"{own['visits']:,}", f"{own['share']:.1%}"]
+        for own in report.get("sources", ())
+    ]
+    return rows and [["source", "samples", "visits", "share"], *rows]
+
+
+def timeline_table(report: dict[str, Any]) -> list[list[str]]:
+    """Empty unless the source is a Timeline."""
+    rows = [
+        [abridge(own["sources"]), f"{own['step']:,}", f"{own['samples']:,}", f"{own['visits']:,}"]
+        for own in report.get("timeline", ())
+    ]
+    return rows and [["entry", "from step", "samples", "visits an epoch"], *rows]
+
+
 def waste_line(waste: dict[str, float]) -> str:
     return (
         f"With each row as long as its edge, {waste['total']:.1%} is waste: "
@@ -97,6 +116,8 @@ def left_out_lines(report: dict[str, Any]) -> Iterator[str]:
         yield from (f"  {describe(f['shard'], f['key'], f['cause'])}" for f in faults[:MAX_LISTED])
         if len(faults) > MAX_LISTED:
             yield "  and more, which --left-out lists"
+    if left_out["by_the_view"]:
+        yield f"The view leaves out {counted(left_out['by_the_view'], 'sample')}."
     if left_out["by_key"]:
         yield f"The index excluded {counted(left_out['by_key'], 'sample')} by key."
     for name, unmatched in left_out["joins"].items():

@@ -29,15 +29,15 @@ _MEANINGS = {
 def save(identity: Identity, position: Position) -> dict[str, Any]:
     """A state keeps the keys of the first release, so its history follows the selection."""
     position = position.before_change()
-    history = history_text(position)
+    history, progress = history_text(position), progress_text(position.segments)
     return {
-        "format": FORMAT_WITH_HISTORY if history else STATE_FORMAT,
+        "format": FORMAT_WITH_HISTORY if history or "*" in progress else STATE_FORMAT,
         "plan": PLAN_VERSION,
         **identity,
         "selection": f"{identity['selection']} {history}".rstrip(),
         "phase": position.phase,
         "epoch": position.epoch,
-        "progress": progress_text(position.segments),
+        "progress": progress,
     }
 
 

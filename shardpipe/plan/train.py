@@ -62,9 +62,13 @@ class TrainPlan:
 
     def first_borders(self) -> Borders:
         """Those of epoch 0, for advice before a run."""
-        if self._once_each:
+        return self.borders(Position())
+
+    def borders(self, position: Position) -> Borders:
+        """Those of a position's segment."""
+        if self._once_each and self.is_regular(position):
             return Borders(self.population, self.population.counts, self.step_size)
-        return self._outline(Position()).borders
+        return self._outline(position.segment_start()).borders
 
     def is_regular(self, position: Position) -> bool:
         """Whether a position's segment is a whole epoch, as long as every later one."""
@@ -115,7 +119,7 @@ class TrainPlan:
     def _epoch_steps(self) -> int:
         """The length of every epoch, where `even_epochs` holds."""
         if self._once_each:
-            return self.first_borders().steps
+            return Borders(self.population, self.population.counts, self.step_size).steps
         # There is one remainder, so it does not matter which samples the epoch visits.
         return -(-self._visits // (self.step_size.sizes[0] * self.step_size.lanes))
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from shardpipe.crops import Crop, Letterbox, RandomResizedCrop
 from shardpipe.errors import ShardpipeError, whole_number
+from shardpipe.plan.borders import Borders
 from shardpipe.plan.position import StepSize
 from shardpipe.plan.train import TrainPlan
 from shardpipe.schedule.grouping import Grouping
@@ -71,9 +72,9 @@ def bad_fit(crop: Crop) -> str | None:
     return "lose over a quarter of their area"
 
 
-def advice(plan: TrainPlan, batch: tuple[int, ...], crop: Crop) -> Iterator[str]:
+def advice(plan: TrainPlan, borders: Borders, batch: tuple[int, ...], crop: Crop) -> Iterator[str]:
     """`batch` is one rank's."""
-    borders, buckets = plan.first_borders(), plan.population.buckets
+    buckets = plan.population.buckets
     total = int(borders.sizes.sum())
     spans_ranks = plan.step_size.sizes != batch
     way_out = "Use a smaller batch" + (", sync_buckets=False" if spans_ranks else "")

@@ -34,7 +34,8 @@ class Selection:
     view's repeats count.
 
     Attributes:
-        view: The given one, less the samples that are left out.
+        given: The view, in training without the samples that are repeated 0 times.
+        view: That, less the samples that are left out.
         dataset: The digest of the manifest or, for a saved view, of the one that it was cut from.
         members: The extensions to read, as in a `Layout`.
         shaped: The extensions of the member whose shape is used, if any is.
@@ -51,7 +52,7 @@ class Selection:
         on_left_out: Callable[[str, Ints], object] | None = None,
         training: bool = True,
     ) -> None:
-        self._given = self.view = view.visited() if training else view
+        self.given = self.view = view.visited() if training else view
         self.manifest = manifest = view.manifest
         self.dataset = (manifest.extras.parent or manifest).dataset
         self.grouping, self.decode, self._training = grouping, decode, training
@@ -96,7 +97,7 @@ class Selection:
 
     def __reduce__(self) -> tuple[object, ...]:
         """The tables are mapped again, not copied."""
-        arguments = self._given, self.fields, self.decode, self.grouping, None, self._training
+        arguments = self.given, self.fields, self.decode, self.grouping, None, self._training
         return Selection, arguments
 
     def __len__(self) -> int:
@@ -179,7 +180,7 @@ class Selection:
                 digest.update((parent.numbers[numbers] if parent else numbers).astype(dtype).data)
         for field in (self.manifest.fields[extension] for extension in grouped_by):
             if field.shard is not None:  # joined from elsewhere
-                digest.update(self._given.own_rows(field, field.crc).data)
+                digest.update(self.given.own_rows(field, field.crc).data)
         digest.update(self.grouping.digest(self.population))
         digest.update(self.repeats.digest() if self.repeats else b"")
         return digest.hexdigest()[:16]
@@ -263,9 +264,9 @@ class Selection:
         url = manifest.shards[manifest.shard_numbers(first)[0]].url
         pointer = " `shardpipe inspect --left-out` lists them all, given the same settings."
         self.left_out.append(
-            f"{len(samples):,} of {len(self._given):,} samples are left out. The first is "
+            f"{len(samples):,} of {len(self.given):,} samples are left out. The first is "
             + describe(url, manifest.keys(first)[0], f"{reason}.")
-            + (pointer if 1 < len(samples) < len(self._given) else "")
+            + (pointer if 1 < len(samples) < len(self.given) else "")
         )
 
     def shapes_of(self, choices: Choices) -> Ints:

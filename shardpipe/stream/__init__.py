@@ -7,4 +7,5 @@ loader    a runner with workers, and statistics
 topology  which rank this is, and of how many
 guard     stops a stock DataLoader from replaying, or dropping a transform, in silence
 means     per-sample values to means over all ranks
+display   what a stream prints
 """

@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import KW_ONLY, InitVar, dataclass, replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -30,11 +30,15 @@ from shardpipe.schedule.source import PlannedSource
 from shardpipe.schedule.timeline import Timeline
 from shardpipe.storage.access import Access, Remote
 from shardpipe.storage.locations.expand import Location
+from shardpipe.stream import display
 from shardpipe.stream.cursor import Cursor, Loop
 from shardpipe.stream.guard import TransformGuard
 from shardpipe.stream.runner import Runner
 from shardpipe.stream.topology import TopologyFinder
 from shardpipe.views.view import HasView, View, view_of
+
+if TYPE_CHECKING:
+    from shardpipe.inspection.report import Report
 
 
 @dataclass(eq=False, repr=False)
@@ -110,7 +114,19 @@ class Stream(IterableDataset[Any]):
         return twin
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} of {len(self._cursor.source):,} samples>"
+        return display.text(self, self._cursor)
+
+    def report(self) -> "Report":
+        """What `shardpipe inspect` shows, for this stream on all its ranks, from where it stands.
+
+        Print it for the summary, or see `Report.summary`, `Report.step` and `Report.html`.
+        """
+        from shardpipe.inspection.report import Report, Runs  # it lies above the streams
+
+        cursor = self._cursor
+        world_size = cursor.topology().world_size
+        runs = Runs(cursor.source, cursor.recipe, world_size, cursor.position())
+        return Report(runs, display.code(self, world_size), cursor.shards.new_reader)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed over: small, JSON, and equal on all ranks."""
@@ -134,11 +150,10 @@ class Stream(IterableDataset[Any]):
     ) -> Cursor: ...
 
     def _open(self, source: Source, skip: bool) -> View:
-        urls = self.remote.urls
+        urls, video = self.remote.urls, has_video(self.fields)
         if isinstance(source, HasView):
-            view = view_of(source)
+            view = view_of(source, video)
             return replace(view, manifest=view.manifest.with_access(Access(urls))) if urls else view
-        video = has_video(self.fields)
         return View(open_source(source, self.cache_dir, urls, skip, self.cache_size, video))
 
     def _check_storage_arguments(self) -> None:

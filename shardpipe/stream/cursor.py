@@ -59,6 +59,9 @@ class Cursor(ABC):
     def position(self) -> Position:
         return self._position
 
+    def topology(self) -> Topology:
+        return self._ranks.topology()
+
     def epoch_length(self) -> int:
         """In this rank's batches."""
         return self.schedule().epoch_length(self._position)
@@ -150,9 +153,9 @@ class TrainCursor(Cursor):
     def _new_schedule(self, topology: Topology) -> EndlessSchedule:
         schedule = self.source.schedule(topology)
         if topology.rank == 0 and get_worker_info() is None:
-            for line in advice(
-                schedule.at(Position()).plan, self.source.batch_sizes, self.recipe.crop
-            ):
+            plan = schedule.at(Position()).plan
+            sizes, crop = self.source.batch_sizes, self.recipe.crop
+            for line in advice(plan, plan.first_borders(), sizes, crop):
                 warnings.warn(line, stacklevel=6)
         return schedule
 

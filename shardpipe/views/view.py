@@ -1,6 +1,6 @@
 """Some samples of a manifest, with their columns and repeats."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.errors import ShardpipeError, abridge, printable
+from shardpipe.manifest.clips import has_clips
 from shardpipe.manifest.columns import Cells, Column
 from shardpipe.manifest.extras import Counts
 from shardpipe.manifest.read import FieldTable, Ints, Manifest
@@ -157,8 +158,14 @@ class HasView:
     """What a stream sees of a `Dataset`, which lies in a higher layer since it decodes."""
 
     _view: View
+    _open: Callable[[bool], Manifest]  # its source, with or without the shapes of clips
 
 
-def view_of(dataset: HasView) -> View:
-    """Users have no such attribute to rely on."""
-    return dataset._view
+def view_of(dataset: HasView, video: bool = False) -> View:
+    """Users have no such attribute to rely on. For `video`, bare tars are indexed again."""
+    view = dataset._view
+    if video and not has_clips(view.manifest):
+        manifest = dataset._open(True)
+        if manifest.dataset == view.manifest.dataset:
+            return replace(view, manifest=manifest)
+    return view

@@ -44,7 +44,7 @@ def figures(manifest, *flags):
     """By key."""
     page = manifest.with_name("page.html")
     printed("inspect", manifest, "--batch-size", 1, *flags, "--html", page)
-    found = re.findall("<figure>.*?</figure>", page.read_text(), re.S)
+    found = re.findall("<figure>.*?</figure>", page.read_text().partition("<section")[0], re.S)
     trees = (fromstring(re.sub("(<img.*?)>", r"\1/>", text)) for text in found)
     return {tree.find(".//code").text: tree for tree in trees}
 

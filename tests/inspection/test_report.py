@@ -18,7 +18,7 @@ class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
         self.tags, self.texts = [], []
-        self.feed(path.read_text("utf-8"))
+        self.feed(path.read_text("utf-8").partition("<section")[0])  # without the step's pictures
 
     def handle_starttag(self, tag, attributes):
         self.tags.append((tag, dict(attributes)))

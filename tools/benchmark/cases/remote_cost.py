@@ -6,12 +6,15 @@ The server counts from the making of the stream until it rests, so reading ahead
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import shardpipe as sp
 from tools.benchmark.data import PHOTOS
 from tools.benchmark.store import BATCH, REMOTE, serving
 from tools.benchmark.table import Figures, Row, Table, take_rounds
 
-STREAMS = ("Training", 0), ("Training", 4), ("Validation", 4)  # with their workers
+TENTH = "Training on a tenth"  # of each shard, picked at random
+STREAMS = ("Training", 0), ("Training", 4), (TENTH, 4), ("Validation", 4)  # with their workers
 
 
 def run(
@@ -22,11 +25,14 @@ def run(
     ranks: tuple[int, ...] = (1, 8, 64),
 ) -> Table:
     def count(row: Row) -> Figures:
-        kind = sp.TrainStream if row["stream"] == "Training" else sp.ValStream
+        kind = sp.ValStream if row["stream"] == "Validation" else sp.TrainStream
         options: dict[str, Any] = {"batch_size": BATCH, "buckets": 512, "decode": False}
         options |= {"rank": row["ranks"] // 2, "world_size": row["ranks"], "batch_transform": len}
-        manifest, before = store.manifest(REMOTE, steps * row["ranks"]), store.settled_counts()
-        with sp.Loader(kind(manifest, **options), num_workers=row["workers"]) as loader:
+        data = sp.Dataset(store.manifest(REMOTE, steps * row["ranks"]))
+        if row["stream"] == TENTH:
+            data = data.where(np.random.default_rng(0).random(len(data)) < 0.1)
+        before = store.settled_counts()
+        with sp.Loader(kind(data, **options), num_workers=row["workers"]) as loader:
             for _ in range(epochs):
                 sum(loader)
             requests, sent = (b - a for a, b in zip(before, store.settled_counts(), strict=True))

@@ -5,6 +5,8 @@
   min-side  a limit that leaves out about a quarter of the pictures
   rescale   the job has changed its size --rescales times, in the first tenth of the epoch
   stored    a bucket for each of some 34,000 stored shapes
+  view      a condition on two columns, which keeps about 85% of the samples
+  timeline  nine tenths of the shards, and from the middle of epoch 7 all, in another manifest
 
 A real Loader reads sparse files of zeros, undecoded. It needs Linux, and 6 GB for 100 million.
 A resume is run with each count of --workers; its time, and a fresh start, are with the first.
@@ -31,8 +33,9 @@ SIZES = {"jpg": 100_000, "txt": 80, "json": 600}  # bytes
 RANKS, BATCH_SIZE = 1024, 32
 STEP = 0.1  # seconds of training
 THOUSAND_KIB = 1_024_000  # this table's MB
-CASES = ("plain", "mix", "min-side", "rescale", "stored")
+CASES = ("plain", "mix", "min-side", "rescale", "stored", "view", "timeline")
 EPOCH = 7  # in which a run resumes
+CONDITION = "score > 0.1 and width >= 448"
 STEPS_LEFT, STEPS_TAKEN = 150, 200  # by a resumed run, which so goes on into the next epoch
 
 
@@ -49,7 +52,9 @@ def run(
         manifest = synthetic(home / str(samples), samples)
         index = sum(path.stat().st_size for path in manifest.parent.glob("manifest.*"))
         arguments = _arguments(row["case"], manifest, samples)
-        start = partial(in_child, _start, arguments, rescales if row["case"] == "rescale" else 0)
+        state = in_child(_past_the_change, arguments) if row["case"] == "timeline" else None
+        times = rescales if row["case"] == "rescale" else 0
+        start = partial(in_child, _start, arguments, times, state)
         fresh, resumed = start(workers[0], False), [start(count, True) for count in workers]
         peaks = [max(fresh["memory"], resumed[0]["memory"]), *(r["memory"] for r in resumed[1:])]
         return {
@@ -99,21 +104,56 @@ def _arguments(case: str, manifest: Path, samples: int) -> dict[str, Any]:
         small = synthetic(manifest.parent.with_name(str(samples // 10)), samples // 10)
         mix = sp.Mix({"large": (manifest, 3), "small": (small, 1)}, epoch_size=samples)
         return {"source": mix, "buckets": 512}
+    if case == "view":
+        return {"source": in_child(_scored, manifest), "where": CONDITION, "buckets": 512}
+    if case == "timeline":
+        fewer = samples * 9 // 10
+        before = synthetic(manifest.parent.with_name(str(fewer)), fewer)
+        steps = -(-fewer // (RANKS * BATCH_SIZE))
+        timeline = sp.Timeline({0: before, EPOCH * steps + steps // 2: manifest})
+        return {"source": timeline, "buckets": 512}
     if case == "min-side":
         return {"source": manifest, "buckets": sp.Buckets.for_resolution(512, min_side=512)}
     return {"source": manifest, "buckets": "stored" if case == "stored" else 512}
 
 
-def _start(arguments: dict[str, Any], rescales: int, workers: int, resume: bool) -> Figures:
-    """Take the first batch, or the first after the rescales. Or resume near the epoch's end."""
-    new_stream, new_loader = sp.TrainStream, sp.Loader  # importing torch is not ours to time
+def _scored(manifest: Path) -> Path:
+    path = manifest.with_name("scored.json")
+    if not path.exists():
+        data = sp.Dataset(manifest)
+        data.with_column("score", np.random.default_rng(0).random(len(data), np.float32)).save(path)
+    return path
+
+
+def _stream(source: Any, where: str | None = None, **arguments: Any) -> sp.TrainStream:
+    """Rank 0 has the most to do, since it also gives advice."""
+    source = sp.Dataset(source).where(where) if where else source
+    return sp.TrainStream(
+        source, **arguments, batch_size=BATCH_SIZE, decode=False, rank=0, world_size=RANKS
+    )
+
+
+def _past_the_change(arguments: dict[str, Any]) -> dict[str, Any]:
+    loader = sp.Loader(_stream(**arguments))
+    loader.skip(max(arguments["source"].entries) + 1)
+    return loader.state_dict()
+
+
+def _start(
+    arguments: dict[str, Any],
+    rescales: int,
+    state: dict[str, Any] | None,
+    workers: int,
+    resume: bool,
+) -> Figures:
+    """Take the first batch, or the first after the rescales. Or resume, by default late."""
+    _, new_loader = sp.Dataset, sp.Loader  # importing torch is not ours to time
     with watching(_memory_and_files, pause=0.1, share=1) as readings:
         start, waits = time.perf_counter(), []
-        stream = new_stream(  # rank 0 has the most to do, since it also gives advice
-            **arguments, batch_size=BATCH_SIZE, decode=False, rank=0, world_size=RANKS
-        )
-        with new_loader(stream, num_workers=workers) as loader:
-            if rescales:
+        with new_loader(_stream(**arguments), num_workers=workers) as loader:
+            if state and resume:
+                loader.load_state_dict(state)
+            elif rescales:
                 progress = _progress(len(loader), rescales, resume)
                 loader.load_state_dict(loader.state_dict() | {"epoch": EPOCH, "progress": progress})
             elif resume:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from shardpipe.cli.common import size, table
 from shardpipe.codecs.table import indexed_as
 from shardpipe.errors import abridge, describe
+from shardpipe.inspection.terminal import size, table
 from shardpipe.inspection.wording import (
     MAX_LISTED,
     bucket_table,
@@ -16,6 +16,8 @@ from shardpipe.inspection.wording import (
     frames_table,
     fullest,
     left_out_lines,
+    source_table,
+    timeline_table,
     waste_line,
 )
 
@@ -32,12 +34,18 @@ def summary_lines(report: dict[str, Any]) -> Iterator[str]:
     yield from table([(e, f"{n:,}", f"{n / total:.1%}") for e, n in fields[:MAX_LISTED_FIELDS]])
     if rare := [extension for extension, _ in fields[MAX_LISTED_FIELDS:]]:
         yield f"  rarer fields: {abridge(rare, 5)}"
+    yield f"  columns: {abridge(report['columns'], MAX_LISTED_FIELDS)}"
+    for rows in filter(None, [timeline_table(report), source_table(report)]):
+        yield from ("", *table(rows))
 
     yield ""
-    yield (
-        f"{counted(report['steps_per_epoch'], 'step')} per epoch, with "
-        f"{counted(report['samples_used'], 'sample')} and {counted(report['fillers'], 'filler')}"
-    )
+    span, used = "per epoch", counted(report["samples_used"], "sample")
+    if any(entry["step"] == report["first_step"] > 0 for entry in report.get("timeline", ())):
+        span = f"from step {report['first_step']:,} to the end of epoch {report['epoch']}"
+    if report["visits"] != report["samples_used"]:
+        used = f"{counted(report['visits'], 'visit')} to {used}"
+    fillers = counted(report["fillers"], "filler")
+    yield f"{counted(report['steps_per_epoch'], 'step')} {span}, with {used} and {fillers}"
     yield from table(bucket_table(report, shown))
     if others := [bucket for bucket in report["buckets"] if bucket not in shown]:
         word = "smaller" if any(bucket["samples"] for bucket in others) else "empty"
@@ -76,6 +84,10 @@ def key_lines(report: dict[str, Any]) -> Iterator[str]:
         yield from table([(e, _shape(e, m["shape"]), size(m["bytes"])) for e, m in members], 2)
         if sample["left_out"]:
             yield "It is left out with these settings. --left-out says why."
+            continue
+        if sample["visits"] != 1:
+            yield f"Epoch {report['epoch']} has {counted(sample['visits'], 'visit')} to it."
+        if not sample["visits"]:
             continue
         notes = [f"{sample['crop']:.1%} cropped"] * (sample["crop"] > 0)
         if sample.get("padding"):

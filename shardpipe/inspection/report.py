@@ -1,0 +1,120 @@
+"""What `stream.report()` returns, and `shardpipe inspect` prints."""
+
+from collections.abc import Callable
+from contextlib import closing
+from functools import cached_property
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from shardpipe.decode.recipe import Recipe
+from shardpipe.errors import ShardpipeError, printable, whole_number
+from shardpipe.inspection import lookup, page, sheets, summary, text
+from shardpipe.inspection.dry_run import DryRun
+from shardpipe.inspection.runs import TrainRun, ValRun
+from shardpipe.plan.position import Position
+from shardpipe.schedule.schedule import Topology
+from shardpipe.schedule.source import PlannedSource, TrainSource, ValSource
+from shardpipe.storage.address import redact
+from shardpipe.storage.cache.folder import replacing
+from shardpipe.storage.locations.expand import Location, as_path
+from shardpipe.storage.reader import Reader
+
+NOTEBOOK_THUMBNAILS = 6
+
+
+class Report:
+    """What a stream does on all ranks, worked out from the index through the real plan.
+
+    It is of the epoch that the stream's next batch is in. Print it, or show it in a notebook.
+    """
+
+    def __init__(self, runs: "Runs", code: str, new_reader: Callable[[], Reader]) -> None:
+        self._runs, self._code, self._new_reader = runs, code, new_reader
+
+    def __repr__(self) -> str:
+        return "\n".join(map(printable, text.summary_lines(self.summary)))
+
+    def _repr_html_(self) -> str:
+        """In a frame, so that the page's styles stay out of the notebook."""
+        document = escape(self.html(thumbnails=NOTEBOOK_THUMBNAILS))
+        return f'<iframe sandbox srcdoc="{document}" style="width:100%;height:720px"></iframe>'
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """The JSON of `shardpipe inspect --json`: buckets, steps, what is left out, and advice."""
+        timeline = summary.timeline(self._runs.source)
+        return {"stream": self._code, **summary.summary(self._runs.present), **timeline}
+
+    def step(self, step: int) -> dict[str, Any]:
+        """The keys of every rank's batches in a global step, as `Loader.step` counts them."""
+        step = whole_number("step", step, least=0)
+        return {"stream": self._code, **lookup.step_report(self._runs.at(step), step)}
+
+    def html(
+        self, path: Location | None = None, *, step: int | None = None, thumbnails: int = 12
+    ) -> str:
+        """The page, with charts and pictures. It is also written to `path`, if there is one.
+
+        Args:
+            step: The one whose pictures are shown. Default: the stream's next.
+            thumbnails: For each bucket. With 0, no shard is read.
+        """
+        target = None if path is None else page_path(path)
+        thumbnails = whole_number("thumbnails", thumbnails, least=0)
+        step = self._runs.next_step if step is None else whole_number("step", step, least=0)
+        report, run = self.summary, self._runs.present
+        shown, worst, batches = self._runs.at(step), {}, {}
+        if chosen := sheets.picks(run, thumbnails):
+            with closing(self._new_reader()) as reader:
+                worst = sheets.sheets(run, chosen, reader)
+                batches = sheets.sheets(shown, sheets.of_step(shown, step, thumbnails), reader)
+        document = page.page(run, report, worst, page.Step(step, batches))
+        if target:
+            with replacing(target) as file:
+                file.write(document)
+        return document.decode()
+
+
+class Runs:
+    """The dry runs of one stream, from where it stands."""
+
+    def __init__(
+        self, source: PlannedSource, recipe: Recipe, world_size: int, position: Position
+    ) -> None:
+        self.source, self._recipe, self._world_size = source, recipe, world_size
+        self._position, self.next_step = position, int(position.steps)
+        if isinstance(source, TrainSource):
+            self._schedule = source.schedule(Topology(0, world_size))
+            self._position = self._schedule.after(self._schedule.counted(position), 0)
+            self.next_step = self._position.step
+
+    @cached_property
+    def present(self) -> DryRun:
+        """The whole of the present epoch, or from a timeline's change on, at this batch size."""
+        if isinstance(self.source, ValSource):
+            return ValRun(self.source, self._world_size, self._recipe)
+        return self._train_run(self._position._replace(earlier=()))
+
+    def at(self, step: int) -> DryRun:
+        """Steps before the present segment are those of a run that always had this batch size."""
+        if isinstance(self.source, ValSource):
+            if step not in self.present.steps:
+                raise ShardpipeError(f"The pass has {len(self.present.steps):,} steps, from 0.")
+            return self.present
+        start = self._position._replace(steps=Position().steps, step_size=None)
+        start = start if start.step <= step else Position(first_step=0)
+        batches = (step - start.step) * self._schedule.batches_per_step
+        return self._train_run(self._schedule.after(start, batches))
+
+    def _train_run(self, position: Position) -> TrainRun:
+        return TrainRun(self._schedule, position, self._recipe, self.source.batch_sizes)
+
+
+def page_path(path: Location) -> Path:
+    name = as_path("path", path)
+    if "://" in name:
+        raise ShardpipeError("The page is a local file, not a URL. Copy it there afterwards.")
+    if not name.lower().endswith((".html", ".htm")):
+        raise ShardpipeError(f"A page's name ends in .html, and {redact(name)} does not.")
+    return Path(name).expanduser()

@@ -1,0 +1,41 @@
+"""What a stream prints. It plans nothing, and shows no secret of a URL."""
+
+from dataclasses import fields
+from typing import Any
+
+from shardpipe.errors import abridge, printable
+from shardpipe.schedule.mix import MixedSelection, spelt
+from shardpipe.stream.cursor import Cursor
+
+MAX_VALUE = 200  # characters
+
+_SHOWN = "batch_size", "global_batch_size", "buckets", "crop", "flip", "fields", "seed", "shuffle"
+
+
+def text(stream: Any, cursor: Cursor) -> str:
+    selections = cursor.source.selections
+    first = selections[0]
+    where = (
+        f"a Mix of {abridge(first.names)}" if isinstance(first, MixedSelection) else first.manifest
+    )
+    line = f"{type(stream).__name__} of {len(first):,} samples in {where}"
+    if changes := [f"{step:_}" for step in selections if step]:
+        line += f", changing at step {abridge(changes)}"
+    return printable(f"<{line}; {', '.join(_arguments(stream))}>")
+
+
+def code(stream: Any, world_size: int) -> str:
+    """Nearly as it is written, for the head of a report."""
+    arguments = ", ".join([_short(stream.source), *_arguments(stream)])
+    return f"{type(stream).__name__}({arguments}) on {world_size:,} rank{'s' * (world_size > 1)}"
+
+
+def _arguments(stream: Any) -> list[str]:
+    """Those that shape the batches, where they are not the default."""
+    values = ((own, getattr(stream, own.name)) for own in fields(stream) if own.name in _SHOWN)
+    return [f"{own.name}={_short(value)}" for own, value in values if value != own.default]
+
+
+def _short(value: object) -> str:
+    text = spelt(value)
+    return text if len(text) <= MAX_VALUE else f"{text[:MAX_VALUE]}..."
