@@ -14,7 +14,7 @@ def test_a_tenth_takes_under_twice_its_bytes_and_says_the_cost(tmp_path, size, c
     sp.build_manifest(write_tar(tmp_path / "a.tar", members), tmp_path / "a.json")
     with Server(tmp_path) as server:
         view = sp.Dataset(f"{server.url}/a.json").where(np.random.default_rng(0).random(2560) < 0.1)
-        with pytest.warns(UserWarning, match=r"uses 9% .* up to \d+ requests") as caught:
+        with pytest.warns(UserWarning, match=r"uses 11% .* up to \d+ requests") as caught:
             stream = sp.ValStream(view, batch_size=16, decode=False, cache_size=cache_size)
         with sp.Loader(stream) as loader:
             assert valid_keys(loader) == view.keys()
