@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from shardpipe.fields import Video as Video
     from shardpipe.manifest.indexing.build import build_manifest as build_manifest
     from shardpipe.plan.buckets import Buckets as Buckets
+    from shardpipe.precomputing.run import precompute as precompute
     from shardpipe.schedule.mix import Mix as Mix
     from shardpipe.schedule.timeline import Timeline as Timeline
     from shardpipe.shardlist.batches import bucket_batches as bucket_batches
@@ -61,6 +62,7 @@ _HOMES = {
     "allow_pipe": "storage.locations.expand",
     "bucket_batches": "shardlist.batches",
     "build_manifest": "manifest.indexing.build",
+    "precompute": "precomputing.run",
     "read_shards": "shardlist.reading",
 }
 

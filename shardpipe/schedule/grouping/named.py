@@ -15,6 +15,7 @@ from shardpipe.plan.lengths import Edges, bucket_numbers
 from shardpipe.plan.population import CHUNK, Population
 from shardpipe.schedule.grouping.base import Bucket, Refusals, Ungrouped
 from shardpipe.schedule.layout import MATCH, Layout
+from shardpipe.schedule.precomputed import holds_scalars
 
 if TYPE_CHECKING:
     from shardpipe.schedule.selection import Selection
@@ -50,7 +51,7 @@ class ByName(Ungrouped):
 
     def shapes(self, selection: "Selection", sorted_by: list[Choices]) -> tuple[Ints, Ints]:
         is_column = self.measured in selection.columns
-        if is_column and sorted_by:
+        if is_column and sorted_by and not holds_scalars(selection.manifest, sorted_by[0]):
             raise self._error(
                 "names both a column and an array field. Give the field another name in fields=, "
                 "and then name the one that you mean."
