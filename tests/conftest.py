@@ -1,4 +1,5 @@
 import compileall
+import gc
 import multiprocessing
 import os
 import sys
@@ -21,6 +22,11 @@ def pytest_configure():
     """Tests that name no start method expect a fork, which Python 3.14 no longer defaults to."""
     if sys.platform == "linux":
         multiprocessing.set_start_method("fork", force=True)
+
+
+def pytest_collection_finish():
+    """Or every full collection would walk all that the test modules have imported."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -47,4 +47,4 @@ def _sorted(hashes: Hashes) -> tuple[Hashes, Ints]:
     same = hashes[1:] == hashes[:-1]
     twins = np.flatnonzero(np.append(same, False) | np.append(False, same))
     order[twins] = order[twins][np.lexsort((order[twins], hashes[twins]))]
-    return hashes, order
+    return hashes, order.astype(np.min_scalar_type(len(order)))

@@ -87,3 +87,31 @@ def test_plan_1_over_many_windows_and_a_rescale(arguments, digest):
     after, _ = World(population, **arguments | {"batch_size": (50,)}).batches(position)
     order = json.dumps([rows(before + after), valid_rows(after)])
     assert hashlib.sha256(order.encode()).hexdigest()[:16] == digest
+
+
+VIEW = ROOT / "tests/fixtures/manifest-v2/view.json"
+
+
+def changing_source():
+    """Each entry is of another kind. The last lies past the saved state."""
+    whole, view = sp.Dataset(MANIFEST), sp.Dataset(VIEW)
+    mix = sp.Mix({"a": (view, 1), "b": (whole.split(0.5)[1], 2)}, epoch_size=20)
+    return sp.Timeline({0: view, 3: whole, 9: mix, 11: sp.Mix(mix.sources, 30), 16: view})
+
+
+def test_a_manifest_of_version_2_opens_whole():
+    view = sp.Dataset(VIEW)
+    assert view.keys() == [f"{n:02}" for n in range(1, 17)] and view[2]["labels.cls"] == 9
+    assert view.column("score").tolist() == [n / 4 for n in range(1, 17)]
+    assert view.column("kind").tolist() == [("rare", "é", "é", None)[n % 4] for n in range(1, 17)]
+    assert view.where("even").keys() == view.keys()[1::2] and "with 21 visits" in repr(view)
+
+
+@pytest.mark.parametrize("name", ["view", "timeline"])
+def test_a_state_of_format_2_resumes_with_the_same_batches(name):
+    saved = json.loads((ROOT / "tests/fixtures/states-v2.json").read_text())[name]
+    source = VIEW if name == "view" else changing_source()
+    loader = sp.Loader(sp.TrainStream(**STREAMS["plain"] | {"source": source}), num_workers=0)
+    loader.load_state_dict(saved["state"])
+    assert saved["state"]["format"] == 2 and loader.step == 14
+    assert list(map(described, loader.batches(8))) == saved["next"]
