@@ -11,6 +11,7 @@ from shardpipe.codecs.table import is_clip, is_spatial, preference
 from shardpipe.errors import ShardpipeError, abridge
 from shardpipe.fields import OWN_KEYS, Video, has_video, parse_fields
 from shardpipe.manifest.location import is_manifest
+from shardpipe.manifest.precomputed import ENTRY as PRECOMPUTED
 from shardpipe.manifest.read import Manifest
 from shardpipe.packing.files import manifests_in
 from shardpipe.schedule.layout import FIT_RECORD, has_only_views
@@ -66,6 +67,9 @@ def source_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
         )
     # `Picture` fields have sizes of their own, and clips are fitted only with --frames.
     unfitted = has_only_views(parse_fields(fields or {})) or has_video(fields)
+    unfitted |= PRECOMPUTED in manifest.head and not any(
+        field.follows_crop for field in parse_fields(fields or {}).values()
+    )
     buckets, code = buckets_of(options, any(map(is_spatial, manifest.fields)) and not unfitted)
     arguments = {"source": options.manifest, "buckets": buckets, "fields": fields}
     asked = {"crop": options.crop, "flip": options.flip}

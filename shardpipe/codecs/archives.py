@@ -66,13 +66,16 @@ class Safetensors(Codec):
         return ()
 
     def decode(self, data: bytes, context: Context) -> Any:
+        tensors = self.document(data, context)
+        with unreadable(self.name):
+            is_lone = len(tensors) == 1 and _header(data).get("__metadata__") == LONE_TENSOR
+        return tensors.popitem()[1] if is_lone else tensors
+
+    def document(self, data: bytes, context: Context) -> dict[str, Any]:
         import safetensors.torch
 
         with unreadable(self.name):
-            tensors = safetensors.torch.load(data)
-            if len(tensors) == 1 and _header(data).get("__metadata__") == LONE_TENSOR:
-                return tensors.popitem()[1]
-            return dict(sorted(tensors.items()))
+            return dict(sorted(safetensors.torch.load(data).items()))
 
 
 class Tenbin(Codec):

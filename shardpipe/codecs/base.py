@@ -67,6 +67,10 @@ class Codec:
         """The value of one sample. A NumPy array reaches the user as a tensor."""
         return data
 
+    def document(self, data: bytes, context: Context) -> Any:
+        """The value that a field's `path` reaches into."""
+        return self.decode(data, context)
+
     def collate(self, values: list[Any]) -> Any:
         """A batch's column, from the values as a transform left them. None is among them."""
         from shardpipe.codecs.tensors import stack

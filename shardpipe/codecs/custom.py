@@ -41,7 +41,7 @@ class PartOf(Codec):
 
     def decode(self, data: bytes, context: Context) -> Any:
         try:
-            if (value := reach(self._whole.decode(data, context), self._path)) is None:
+            if (value := reach(self._whole.document(data, context), self._path)) is None:
                 raise Missing("it is null")
         except Missing as error:
             if self._optional:

@@ -12,5 +12,5 @@ keys       samples found by key, in bulk; `fingerprints` tells them across manif
 clips      whether it knows its clips, or has them only as bytes
 verify     every member read back, on all cores
 pool       the processes that scan and verify
-packed     the marks that `pack` leaves and `inspect` reads
+packed     the marks that `pack` leaves and `inspect` reads; `precomputed` has those of `precompute`
 """

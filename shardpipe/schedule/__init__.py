@@ -3,6 +3,7 @@
 source       the planned source: a selection and the rule for its order
 opening      a stream's `source`, as selections
 layout       which members are read for which keys of a batch
+precomputed  the same for a manifest of stored values
 grouping     which samples may share a batch: a file for each rule
 selection    the samples of a view that a stream uses; `mix` joins several
 timeline     sources by the step at which each begins
