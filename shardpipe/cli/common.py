@@ -26,6 +26,14 @@ def list_of(least: int) -> Callable[[str], list[int]]:
     return lambda text: sorted({at_least(least)(part) for part in text.strip(", ").split(",")})
 
 
+class AllOf(argparse.Action):
+    """For a condition: given several times, all must hold."""
+
+    def __call__(self, parser: Any, options: argparse.Namespace, text: Any, *_: Any) -> None:
+        before = getattr(options, self.dest)
+        setattr(options, self.dest, text if before is None else f"({before}) and ({text})")
+
+
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
 

@@ -16,6 +16,7 @@ from shardpipe.codecs.video.timing import clip_columns
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.launchers import launched_as
 from shardpipe.manifest.indexing.build import build_manifest
+from shardpipe.manifest.indexing.subset import read_keys
 from shardpipe.manifest.read import Ints, Manifest
 from shardpipe.plan.population import tally
 from shardpipe.storage.address import redact
@@ -70,8 +71,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Parquet, CSV or JSON lines with more columns, joined by key; URL may then be a "
         "manifest, and no shard is read",
     )
-    parser.add_argument("--keep", metavar="FILE", help="index only these keys, one to a line")
-    parser.add_argument("--exclude", metavar="FILE", help="leave out these keys, one to a line")
+    parser.add_argument(
+        "--keep", action="append", metavar="FILE", help="index only these keys, one to a line"
+    )
+    parser.add_argument(
+        "--exclude", action="append", metavar="FILE", help="leave out these keys, one to a line"
+    )
     parser.add_argument(
         "--workers", type=int, metavar="N", help="processes that scan (default: one a core)"
     )
@@ -102,8 +107,8 @@ def run(options: argparse.Namespace) -> int:
         join=columns,
         columns=options.column,
         table=options.table,
-        keep=options.keep,
-        exclude=options.exclude or (),
+        keep=options.keep and _keys_in(options.keep),
+        exclude=_keys_in(options.exclude or []),
         distributed=options.distributed,
         video=options.video,
     )
@@ -112,6 +117,10 @@ def run(options: argparse.Namespace) -> int:
     print(f"Wrote {redact(options.output)} in {time.perf_counter() - start:.1f} s.")
     print(*summary(Manifest(path)), sep="\n")
     return 0
+
+
+def _keys_in(files: list[str]) -> list[str]:
+    return [key for file in files for key in read_keys("A list of keys", file)]
 
 
 def summary(manifest: Manifest) -> list[str]:

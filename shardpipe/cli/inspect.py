@@ -100,7 +100,8 @@ def run(options: argparse.Namespace) -> int:
             found = lookup.rank_report(runs.present, options.rank, bar.update)
         show(stream | found, options.json, text.rank_lines)
     elif options.left_out:
-        show(stream | lookup.left_out_report(manifest, refusals), options.json, text.left_out_list)
+        found = lookup.left_out_report(runs.present.parts[0].selection.given, refusals)
+        show(stream | found, options.json, text.left_out_list)
     else:
         show(report.summary, options.json, text.summary_lines)
     if page:

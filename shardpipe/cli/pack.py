@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from shardpipe.cli.buckets import BUCKET_FORMS, parse_buckets
-from shardpipe.cli.common import add_json_flag, at_least, progress, show
+from shardpipe.cli.common import AllOf, add_json_flag, at_least, progress, show
 from shardpipe.codecs.video import import_pyav
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.inspection.terminal import size, table
@@ -48,7 +48,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="the most that a shard may take (default: 500MB)",
     )
-    add("--where", metavar="CONDITION", help="only these samples of a manifest, as 'score > 5'")
+    add(
+        "--where",
+        action=AllOf,
+        metavar="CONDITION",
+        help="only these samples of a manifest, as 'score > 5'",
+    )
     add("--shuffle", action="store_true", help="store the training samples in random order")
     add(
         "--val",

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shardpipe.cli.buckets import add_bucket_arguments, buckets_of
+from shardpipe.cli.common import AllOf
 from shardpipe.cli.expressions import parse_crop, parse_field
 from shardpipe.codecs.table import is_clip, is_spatial, preference
 from shardpipe.errors import ShardpipeError, abridge
@@ -24,7 +25,12 @@ from shardpipe.storage.locations.folders import SHARD_SUFFIXES
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("manifest", metavar="MANIFEST", help="from `shardpipe index` or `pack`")
     add = parser.add_argument_group("the data, as in TrainStream and Buckets").add_argument
-    add("--where", metavar="CONDITION", help="only the samples that meet it, as 'score > 5'")
+    add(
+        "--where",
+        action=AllOf,
+        metavar="CONDITION",
+        help="only the samples that meet it, as 'score > 5'",
+    )
     add_bucket_arguments(add)
     add(
         "--crop",

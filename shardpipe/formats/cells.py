@@ -4,9 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from shardpipe.errors import ShardpipeError, printable
 from shardpipe.formats.records import Record
 
 _GAPS = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null", "<na>"}
+_GAPS |= {"#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!"}  # a formula that failed
 _BOOLEANS = {"true": True, "false": False}
 _WHOLE = re.compile(r"[+-]?(0|[1-9][0-9]{0,30})")  # with a leading zero, it is a name
 _FRACTION = re.compile(r"[+-]?(((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]{1,3})?|inf)")
@@ -24,6 +26,15 @@ def values_of(records: Sequence[Record], column: str) -> list[Any]:
     commas = [n for n, text in spelt.items() if "," in text]
     if any(records[n].delimiter == ";" or not _THOUSANDS.fullmatch(spelt[n]) for n in commas):
         spelt = {n: text.replace(",", ".") for n, text in spelt.items()}
+    dotted = [n for n, text in texts.items() if records[n].delimiter == ";" and "." in text]
+    if dotted and all(_THOUSANDS.fullmatch(texts[n].replace(".", ",")) for n in dotted):
+        raise ShardpipeError(
+            printable(
+                f'{records[dotted[0]].place}: the dot in "{column}", as in {texts[dotted[0]]}, may '
+                "mark thousands or a fraction. Save the table with commas between its cells, or "
+                "with no dots for thousands."
+            )
+        )
     typed = {n: value for n, text in spelt.items() if (value := _typed(text)) is not None}
     is_text = 2 * len(typed) <= len(spelt) and bool(spelt)
     for number, text in texts.items():

@@ -47,6 +47,20 @@ def advice(run: DryRun, report: dict[str, Any]) -> Iterator[str]:
         yield from _unstackable(run)
 
 
+def twice_in_a_batch(run: DryRun, steps: range) -> Iterator[str]:
+    """Counted over the global batches of some steps."""
+    if not isinstance(run, TrainRun) or run.plan.epochs.once_each:
+        return
+    batches = (batch for step in steps for batch in run.lanes(step))
+    samples = (batch.samples[batch.valid] % len(run.population) for batch in batches)
+    twice = [len(np.unique(own)) < len(own) for own in samples]
+    if (share := sum(twice) / len(twice)) > FEW:
+        way_out = "Its bucket has too few other samples: use fewer buckets, or a smaller batch."
+        if not run.plan.epochs.has_repeats:
+            way_out = "To keep its visits apart, weigh a source with Dataset.repeat()."
+        yield f"{share:.0%} of the batches have some sample twice. {way_out}"
+
+
 def _unstackable(run: DryRun) -> Iterator[str]:
     used = ((p.manifest, np.flatnonzero(p.picture_counts()).tolist()) for p in run.parts)
     grouping, sizes = run.grouping, len({own.shape(n) for own, numbers in used for n in numbers})

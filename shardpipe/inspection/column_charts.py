@@ -58,7 +58,7 @@ def _numbers(values: NDArray[Any]) -> Iterator[Element]:
             )
 
     yield tag("div.bars", *bars())
-    marks = f"{low:,.6g}", f"median {np.median(values):,.6g}", f"{high:,.6g}"
+    marks = _short(low), f"median {_short(np.median(values))}", _short(high)
     yield tag("div.axis", *(tag("span", mark) for mark in marks))
 
 
@@ -70,3 +70,7 @@ def _texts(arrays: list[NDArray[Any]], total: int) -> Iterator[Element]:
     for text, count in rows:
         label, share = printable(text) or '""', f"{count / total:.1%}"
         yield tag("div.share", tag("span", label, title=label), share, style=f"--share:{share}")
+
+
+def _short(number: float) -> str:
+    return f"{number:,.0f}" if 1000 <= abs(number) < 1e7 else f"{number:.3g}"

@@ -10,8 +10,8 @@ from shardpipe.inspection.dry_run import DryRun, Fates
 from shardpipe.inspection.losses import cut_off
 from shardpipe.inspection.runs import TrainRun
 from shardpipe.manifest.packed import DAMAGED
-from shardpipe.manifest.read import Manifest
 from shardpipe.plan.draws import Ints
+from shardpipe.views.view import View
 
 MAX_MATCHES = 20  # samples that share a key
 STRIDE = 256  # steps at a time
@@ -60,9 +60,9 @@ def rank_report(run: DryRun, rank: int, tick: Callable[[int], object]) -> dict[s
     return {"rank": rank, "epoch": run.epoch, "shards": shards}
 
 
-def left_out_report(manifest: Manifest, refusals: list[tuple[str, Ints]]) -> dict[str, Any]:
+def left_out_report(view: View, refusals: list[tuple[str, Ints]]) -> dict[str, Any]:
     """`refusals` are a stream's, by reason. A key of None stands for the rest of a broken shard."""
-    head = manifest.head
+    manifest, head = view.manifest, view.manifest.head
     entries = [
         {"shard": fault["shard"], "key": fault["key"], "reason": fault["cause"], "by": "index"}
         for fault in head["left_out"]
@@ -75,7 +75,7 @@ def left_out_report(manifest: Manifest, refusals: list[tuple[str, Ints]]) -> dic
             for shard, key in places
         ]
     unnamed = head.get("excluded", 0) + head["ignored"].get(DAMAGED, {}).get("count", 0)
-    return {"left_out": entries, "unnamed": unnamed}
+    return {"left_out": entries, "unnamed": unnamed, "by_the_view": len(manifest) - len(view)}
 
 
 def samples_by_shard(run: DryRun, steps: range, tick: Callable[[int], object] = int) -> Ints:

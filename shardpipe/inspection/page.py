@@ -23,6 +23,7 @@ from shardpipe.inspection.wording import (
     fullest,
     left_out_lines,
     left_out_total,
+    next_change,
     source_table,
     timeline_table,
     totals,
@@ -56,7 +57,9 @@ def page(run: DryRun, report: dict[str, Any], sheets: dict[int, list[Tile]], ste
 def _body(run: DryRun, report: dict[str, Any], sheets: dict[int, list[Tile]]) -> Iterator[Element]:
     yield tag("code", printable(report["stream"]))
     yield _figures(report, run.loss)
-    yield from (tag("p.advice", printable(line)) for line in report["advice"])
+    yield from (
+        tag("p.advice", printable(line)) for line in (*next_change(report), *report["advice"])
+    )
     for title, rows in ("Timeline", timeline_table(report)), ("Sources", source_table(report)):
         yield from (tag("h2", title), _table(rows)) if rows else ()
     if pictured := [part for part in run.parts if part.picture and part.picture_counts().any()]:

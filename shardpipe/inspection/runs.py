@@ -42,14 +42,14 @@ class TrainRun(DryRun):
         self._ranks = turns.reshape(self.plan.step_size.lanes, -1)
 
     def step(self, step: int) -> Iterator[tuple[int, PlannedBatch]]:
-        for ranks, (bucket, samples, valid) in zip(self._ranks, self._lanes(step), strict=True):
+        for ranks, (bucket, samples, valid) in zip(self._ranks, self.lanes(step), strict=True):
             samples, valid = samples.reshape(len(ranks), -1), valid.reshape(len(ranks), -1)
             for part, rank in enumerate(ranks.tolist()):
                 yield rank, PlannedBatch(bucket, samples[part], valid[part])
 
     def rows_by_rank(self, steps: range) -> tuple[Ints, Ints]:
         """With no object for each rank's batch, of which there may be millions."""
-        batches = [batch.samples for step in steps for batch in self._lanes(step)]
+        batches = [batch.samples for step in steps for batch in self.lanes(step)]
         parts = self._ranks.shape[1]
         lengths = np.repeat([len(batch) // parts for batch in batches], parts)
         return np.tile(self._ranks.ravel(), len(steps)).repeat(lengths), np.concatenate(batches)
@@ -70,7 +70,7 @@ class TrainRun(DryRun):
             step
             for start in starts
             for step in self.steps[start : start + NEARBY]
-            if any(visit in batch.samples[batch.valid] for batch in self._lanes(step))
+            if any(visit in batch.samples[batch.valid] for batch in self.lanes(step))
         )
 
     def _visits(self) -> Iterator[tuple[Ints, Ints]]:
@@ -78,7 +78,8 @@ class TrainRun(DryRun):
         for start, visits in zip(count(0, CHUNK), segment.sequence.visits()):
             yield visits, segment.labels.between(start, start + len(visits))
 
-    def _lanes(self, step: int) -> list[PlannedBatch]:
+    def lanes(self, step: int) -> list[PlannedBatch]:
+        """The batches of a step, each over all the ranks that share it."""
         return self.plan.whole_step(self._start, step - self.steps.start)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shardpipe.inspection.advice import advice
+from shardpipe.inspection.advice import advice, twice_in_a_batch
 from shardpipe.inspection.dry_run import DryRun
 from shardpipe.inspection.lookup import samples_by_shard
 from shardpipe.inspection.waste import waste
@@ -54,7 +54,7 @@ def summary(run: DryRun) -> dict[str, Any]:
     }
     if run.population.edges:
         report["waste"] = waste(run, buckets)
-    return {**report, "advice": list(advice(run, report))}
+    return {**report, "advice": [*advice(run, report), *twice_in_a_batch(run, steps)]}
 
 
 def timeline(source: PlannedSource) -> dict[str, Any]:
@@ -64,7 +64,9 @@ def timeline(source: PlannedSource) -> dict[str, Any]:
             "step": step,
             "samples": len(selection),
             "visits": sum(share.quota for share in selection.shares()),
-            "sources": _names(selection),
+            "sources": dict(
+                zip(_names(selection), (s.quota for s in selection.shares()), strict=True)
+            ),
         }
         for step, selection in source.selections.items()
     ]

@@ -16,6 +16,7 @@ from shardpipe.inspection.wording import (
     frames_table,
     fullest,
     left_out_lines,
+    next_change,
     source_table,
     timeline_table,
     waste_line,
@@ -46,6 +47,7 @@ def summary_lines(report: dict[str, Any]) -> Iterator[str]:
         used = f"{counted(report['visits'], 'visit')} to {used}"
     fillers = counted(report["fillers"], "filler")
     yield f"{counted(report['steps_per_epoch'], 'step')} {span}, with {used} and {fillers}"
+    yield from next_change(report)
     yield from table(bucket_table(report, shown))
     if others := [bucket for bucket in report["buckets"] if bucket not in shown]:
         word = "smaller" if any(bucket["samples"] for bucket in others) else "empty"
@@ -83,7 +85,7 @@ def key_lines(report: dict[str, Any]) -> Iterator[str]:
         members = sample["members"].items()
         yield from table([(e, _shape(e, m["shape"]), size(m["bytes"])) for e, m in members], 2)
         if sample["left_out"]:
-            yield "It is left out with these settings. --left-out says why."
+            yield "It is left out: by --where, or for the reason that --left-out gives."
             continue
         if sample["visits"] != 1:
             yield f"Epoch {report['epoch']} has {counted(sample['visits'], 'visit')} to it."
@@ -117,7 +119,9 @@ def left_out_list(report: dict[str, Any]) -> Iterator[str]:
             f"The manifest counts, but does not name, {counted(report['unnamed'], 'sample')} that "
             "`index` excluded by key or `pack` skipped."
         )
-    elif not report["left_out"]:
+    if report["by_the_view"]:
+        yield f"--where, or a count of 0, leaves out {counted(report['by_the_view'], 'sample')}."
+    if not (report["left_out"] or report["unnamed"] or report["by_the_view"]):
         yield "No sample is left out."
 
 

@@ -88,11 +88,24 @@ def source_table(report: dict[str, Any]) -> list[list[str]]:
 
 def timeline_table(report: dict[str, Any]) -> list[list[str]]:
     """Empty unless the source is a Timeline."""
-    rows = [
-        [abridge(own["sources"]), f"{own['step']:,}", f"{own['samples']:,}", f"{own['visits']:,}"]
-        for own in report.get("timeline", ())
-    ]
+    rows = []
+    for own in report.get("timeline", ()):
+        sources, visits = own["sources"], own["visits"]
+        shares = [f"{name} {quota / visits:.0%}" for name, quota in sources.items()]
+        name = abridge(shares if len(shares) > 1 else list(sources))
+        rows.append([name, f"{own['step']:,}", f"{own['samples']:,}", f"{visits:,}"])
     return rows and [["entry", "from step", "samples", "visits an epoch"], *rows]
+
+
+def next_change(report: dict[str, Any]) -> Iterator[str]:
+    """A line if a timeline's next entry begins before the steps of the report are over."""
+    first, count = report["first_step"], report["steps_per_epoch"]
+    steps = (own["step"] for own in report.get("timeline", ()) if own["step"] > first)
+    if (step := next(steps, first + count)) < first + count:
+        yield (
+            f"These counts are of the present entry, as if it lasted to the end of the epoch. The "
+            f"next one takes over at step {step:,}."
+        )
 
 
 def waste_line(waste: dict[str, float]) -> str:

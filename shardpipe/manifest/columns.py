@@ -213,7 +213,8 @@ def _storage(found: list[NDArray[Any]], has_gaps: bool) -> tuple[np.dtype[Any], 
 
 
 def _mixed(name: str, *places: str) -> Unfit:
-    return _unfit(name, f"its values are of several types: {', and '.join(places)}")
+    found = ", and ".join(places)
+    return _unfit(name, f"its values are of several types: {found}. Correct or empty the odd ones")
 
 
 def _unfit(name: str, cause: str) -> Unfit:

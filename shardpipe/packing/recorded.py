@@ -2,11 +2,13 @@
 
 import posixpath
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from shardpipe.codecs.base import Context
 from shardpipe.codecs.table import codec_for
+from shardpipe.errors import ShardpipeError
 from shardpipe.formats.cells import values_of
 from shardpipe.formats.records import Record, same_column
 from shardpipe.manifest.columns import (
@@ -14,7 +16,6 @@ from shardpipe.manifest.columns import (
     MAX_TEXT_BYTES,
     Column,
     Piece,
-    Unfit,
     assemble,
     cells_of,
 )
@@ -27,17 +28,19 @@ def record_columns(
     pictures: list[str], records: list[Record], used: Sequence[str], collection: Collection
 ) -> None:
     """For a folder's samples. `used` are the metadata's columns of pictures and captions."""
-    found = {FOLDER: list(map(posixpath.dirname, pictures))}
-    for name in dict.fromkeys(name for record in records for name in record.columns):
-        if not any(same_column(name, other) for other in used):
-            own = f"json_{name}" if name in (*BUILT_IN, FOLDER, LABEL) else name
-            found[own] = values_of(records, name)
-    for name, values in found.items():
+
+    def record(name: str, values: list[Any]) -> None:
         if all(map(_is_short, values)):  # the others are in the json alone
+            collection.columns[name] = cells_of(name, values, pictures.__getitem__)
+
+    record(FOLDER, list(map(posixpath.dirname, pictures)))
+    for name in dict.fromkeys(name for row in records for name in row.columns):
+        if not any(same_column(name, other) for other in used):
+            is_taken = name in (*BUILT_IN, FOLDER, LABEL)
             try:
-                collection.columns[name] = cells_of(name, values, pictures.__getitem__)
-            except Unfit as error:
-                collection.advice.append(f"{error} It is in the json alone.")
+                record(f"json_{name}" if is_taken else name, values_of(records, name))
+            except ShardpipeError as error:
+                collection.advice.append(f"{error} For now, it is in the json alone.")
 
 
 def label_of(members: Members) -> int | None:

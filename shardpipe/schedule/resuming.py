@@ -35,7 +35,11 @@ def resumed(
     else:
         _check_sizes(position, len(schedule.selection.grouping.tiers))
         position = schedule.counted(position) if len(entries) > 1 else position
-        fault = _other_entry(position, entries)
+        if (fault := _other_entry(position, entries)) and "worker" in theirs:
+            fault += (
+                " The state of a DataLoader's worker is that of its own next batch, so begin a new "
+                "entry num_workers steps after the checkpoint."
+            )
     if fault and new_phase and not position.step_size:
         position = Position(position.epoch, phase=position.epoch, first_step=position.first_step)
     elif fault:
@@ -79,6 +83,8 @@ def check_room(
 
 
 def _for_first_entry(position: Position, entries: Sequence[Entry], source: str) -> str:
+    if position.first_step == 0 == position.steps_begun:
+        return " It is from before the first step, so there is no need to load it."
     if len(entries) > 1 or position.changes:
         return (
             " So the entry at step 0 differs. Keep the entries that have begun as they were, and "
@@ -98,6 +104,7 @@ def _other_entry(position: Position, entries: Sequence[Entry]) -> str:
     for change, entry in zip_longest(position.changes, begun):
         if entry and (not change or entry.step < change.step):
             fault = f"has an entry at step {entry.step:,}, which that run did not have"
+            fault += " when it began that step" * (entry.step == position.step)
         elif not entry or change.step < entry.step:
             fault = f"lacks the entry at step {change.step:,} that that run had"
         elif change.digest != entry.digest:

@@ -10,7 +10,10 @@ from shardpipe.errors import ShardpipeError, describe
 from shardpipe.storage.address import is_remote
 from shardpipe.storage.disk import with_retries
 
-REINDEX = "Restore the shard or, if the change was meant, run `shardpipe index` again."
+REINDEX = (
+    "Restore the shard or, if the change was meant, run `shardpipe index` again. To resume a run "
+    "on it, keep the old manifest, and give the new one another name, as a Timeline's next entry."
+)
 
 Data = bytes | memoryview
 

@@ -4,7 +4,8 @@ from dataclasses import fields
 from typing import Any
 
 from shardpipe.errors import abridge, printable
-from shardpipe.schedule.mix import MixedSelection, spelt
+from shardpipe.schedule.mix import Mix, MixedSelection, spelt
+from shardpipe.schedule.timeline import Timeline
 from shardpipe.stream.cursor import Cursor
 
 MAX_VALUE = 200  # characters
@@ -26,7 +27,12 @@ def text(stream: Any, cursor: Cursor) -> str:
 
 def code(stream: Any, world_size: int) -> str:
     """Nearly as it is written, for the head of a report."""
-    arguments = ", ".join([_short(stream.source), *_arguments(stream)])
+    source = stream.source
+    if isinstance(source, Timeline):  # a table follows
+        spelling = f"Timeline({{{abridge([f'{step:_}: ...' for step in source.entries])}}})"
+    else:
+        spelling = "Mix(...)" if isinstance(source, Mix) else _short(source)
+    arguments = ", ".join([spelling, *_arguments(stream)])
     return f"{type(stream).__name__}({arguments}) on {world_size:,} rank{'s' * (world_size > 1)}"
 
 

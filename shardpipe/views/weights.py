@@ -55,6 +55,9 @@ def balanced(view: View, name: object) -> View:
 
 def per_sample(view: View, name: str, values: Any) -> Cells:
     """Check an argument that has one value for each sample."""
+    if hasattr(values, "detach"):  # a tensor, perhaps on a GPU or of a type that NumPy lacks
+        is_short = values.is_floating_point() and values.element_size() < 4
+        values = (values.float() if is_short else values).numpy(force=True)
     is_plain = isinstance(values, list | tuple)  # NumPy would make text of all, if one is text
     array = np.fromiter(values, object, len(values)) if is_plain else np.asarray(values)
     if array.shape != (len(view),):

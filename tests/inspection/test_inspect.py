@@ -155,7 +155,7 @@ def test_compressed_shards_are_unpacked_for_thumbnails_only(data, tmp_path, monk
     printed("inspect", manifest, "--html", tmp_path / "a.html", "--thumbnails", 0)
     assert not (tmp_path / "cache" / "unpacked").exists()
     printed("inspect", manifest, "--html", tmp_path / "a.html")
-    assert (tmp_path / "a.html").read_text().count("<img") == 4
+    assert (tmp_path / "a.html").read_text().count("<img") == 4 + 4  # and those of a step
 
 
 def test_everything_left_out_is_named_with_its_reason(tmp_path):

@@ -47,8 +47,20 @@ def test_steps_after_a_rescale_are_those_to_come(sources):
     for number, (rows, _) in enumerate(run.steps(12), 2):
         assert report.step(number)["batches"][0]["keys"] == [key for key, *_ in rows]
     run = Run(sources["timeline"])
+    assert "takes over at step 3" in str(run.loader.stream.report())
     run.steps(4)
     assert "from step 3 to the end of epoch 0" in str(run.loader.stream.report())
+
+
+def test_advice_on_a_sample_that_is_twice_in_a_batch(sources):
+    few = sources["plain"].where("n < 6")
+    for source, buckets, expected in [
+        (sp.Mix({"few": (few, 1)}, 60), None, "with Dataset.repeat"),
+        (few.repeat(10), "stored", "use fewer buckets"),
+        (few.repeat(10), None, None),
+    ]:
+        advice = Run(source, buckets=buckets).loader.stream.report().summary["advice"]
+        assert [expected in line for line in advice if "twice" in line] == [True] * bool(expected)
 
 
 def test_a_validation_pass(sources):

@@ -143,7 +143,7 @@ CLEAN = "key,score,lang,ok\n000,5.25,NA,true\n007,,de,false\n010,-1,,\n123,1e3,e
         ("t.csv", "sep=;\n" + CLEAN.replace(",", ";").replace("5.25", "5,250")),
         ("t.csv", CLEAN.replace("000,", "0,").replace("007,", "7.0,NaN").replace("010", "10")),
         ("t.csv", "".join(f"{n or ''}, {line}\n" for n, line in enumerate(CLEAN.split()))),
-        ("t.csv", CLEAN + CLEAN),
+        ("t.csv", CLEAN + CLEAN.replace("007,", "007,#DIV/0!")),
         (
             "t.jsonl",
             '{"key": 0, "score": 5.25, "lang": "NA", "ok": true}\r\n\n'
@@ -166,6 +166,7 @@ def test_tables_as_people_save_them(plain, name, content):
         ("t.csv", CLEAN.replace("-1", "low"), r"line 4 \(key \"010\"\) has 'low'"),
         ("t.csv", CLEAN + "000,6,NA,true\n", 'several rows for sample "000".*"score"'),
         ("t.csv", CLEAN.encode("utf-16"), "not UTF-8"),
+        ("t.csv", "key;n\n000;750\n007;1.050\n", "line 3.*may mark thousands or a fraction"),
         ("t.csv", "name,score\n000,1\n", "a column key"),
         ("t.csv", "key,score\n000.jpg,1\n", 'no key matches.*"000".*000.jpg'),
         ("t.parquet", {"id": [1]}, "no column key, only id"),
@@ -215,3 +216,15 @@ def test_pack_records_columns_and_takes_a_condition(tmp_path):
         "pack", view, "-o", tmp_path / "x", "--where", "score > 9"
     )
     assert "is for a manifest" in refusal("pack", tmp_path / "in", "-o", "x", "--where", "a")
+
+
+def test_flags_that_are_given_twice_both_count(tmp_path):
+    shard, manifest = tar(tmp_path, [{"n": n} for n in range(4)]), tmp_path / "m.json"
+    for key in KEYS[:2]:
+        (tmp_path / key).write_text(key)
+    lists = [f"--exclude={tmp_path / key}" for key in KEYS[:2]]
+    printed("index", shard, "-o", manifest, "--column=json.n", *lists)
+    assert sp.Dataset(manifest).keys() == KEYS[2:]
+    conditions = "--where=n < 3 or n > 9", "--where=n > 0"
+    assert "leaves out 1 sample" in printed("inspect", manifest, *conditions, "--left-out")
+    assert "Only a table" in refusal("index", manifest, "-o", manifest, "--column=cls")

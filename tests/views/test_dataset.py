@@ -29,7 +29,7 @@ def six(data):
         "lang": ["en", "de", None, "en", "", "it's"],
         "safe": [True, False, None, True, True, False],
         "class": np.arange(6, dtype=np.int8) - 2,
-        "my count": torch.arange(6) * 100,
+        "my count": torch.arange(6, dtype=torch.bfloat16, requires_grad=True) * 100,
     }
     view = data.where("n < 6")
     for name, values in columns.items():

@@ -101,9 +101,11 @@ def build_manifest(
     cores = rank_cores() if distributed else usable_cores()
     workers = cores if workers is None else whole_number("workers", workers, least=1)
     path, origin = destination("output", output)
-    if tables and (manifest := _manifest_among(urls)):
+    if (tables or wanted) and (manifest := _manifest_among(urls)):
         if wanted or join or keep is not None or exclude or video:
-            raise ShardpipeError("A manifest takes only a table. For the rest, index its tars.")
+            raise ShardpipeError(
+                "Only a table can be added to a manifest. For all else, index its tars."
+            )
         with local_or_uploaded(path, origin) as local:
             write_with_columns(manifest, {}, tables, local, origin)
         return origin or path
