@@ -29,7 +29,7 @@ def kept_apart(samples: Ints, batch: int) -> Ints:
         row = crowded.pop()
         if rows.is_crowded(row) and (other := next(rows.partners(row), None)) is not None:
             rows.swap(row, other)
-            order[[row, other]] = order[[other, row]]
+            order[row], order[other] = order[other], order[row]
             crowded.append(row)  # now with the other's sample
     return order
 
@@ -61,11 +61,12 @@ class _Rows:
             yield from (r for r, s in self._from(self._whole, slot) if self._has_room(s, own))
 
     def swap(self, first: int, second: int) -> None:
-        ours, theirs = self._in(first // self._batch), self._in(second // self._batch)
-        given, taken = self._samples[[first, second]].tolist()
-        ours.update({given: -1, taken: 1})
-        theirs.update({given: 1, taken: -1})
-        self._samples[[first, second]] = taken, given
+        given, taken = int(self._samples[first]), int(self._samples[second])
+        for row, old, new in (first, given, taken), (second, taken, given):
+            counts = self._in(row // self._batch)
+            counts[old] -= 1
+            counts[new] += 1
+            self._samples[row] = new
 
     def _has_room(self, sample: int, own: int) -> bool:
         others = (number for number in range(self._whole) if number != own)
