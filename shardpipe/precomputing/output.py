@@ -91,7 +91,7 @@ class Output:
     def sweep(self) -> None:
         """Remove the drafts that killed ranks have left. Call it only when all is stored."""
         if not self.origin:
-            for pattern in ".*.tar.*.tmp", f"{RECORDS}/.*.tmp":
+            for pattern in ".*.tar.*.tmp", f".{MANIFEST}.*.tmp", f"{RECORDS}/.*.tmp":
                 for draft in self.path.parent.glob(pattern):
                     draft.unlink(missing_ok=True)
 
