@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from shardpipe.crops import CROP_CLASSES
 from shardpipe.decode.recipe import Recipe
+from shardpipe.decode.settings import Decode
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.fields import BaseField
 from shardpipe.manifest.files import relative
@@ -87,7 +89,7 @@ def _settings(stream: ValStream, recipe: Recipe, version: str) -> dict[str, Any]
 
 def _plain(value: Any) -> Any:
     """As JSON. Defaults are left out, so that a later release can add a setting."""
-    if dataclasses.is_dataclass(value) and type(value).__module__.startswith("shardpipe."):
+    if isinstance(value, (BaseField, Decode, *CROP_CLASSES)):
         given = {
             field.name: _plain(getattr(value, field.name))
             for field in dataclasses.fields(value)
