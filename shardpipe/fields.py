@@ -289,7 +289,8 @@ class Video(BaseField):
     NAME_times, `float64[B, T]`: when each frame is shown, in seconds from the file's first frame.
     The start is drawn from the sample's seed in training, and is the middle in validation. The
     stream's crop and flip apply to all frames alike. A second `Video` field gets the start, crop
-    and flip of the first, or of the one named "video".
+    and flip of the first, or of the one named "video". With no `fps`, it gets the frames that are
+    on show at that one's times.
 
     It needs `pip install 'shardpipe[video]'`, and a manifest needs `shardpipe index --video`.
 

@@ -18,9 +18,12 @@ from typing import Any
 
 from shardpipe.cli.common import add_json_flag, list_of, progress, show
 from shardpipe.cli.source import add_source_arguments, source_arguments
+from shardpipe.errors import log
 from shardpipe.fields import Picture, Video, has_video
 from shardpipe.inspection.terminal import size, table
+from shardpipe.inspection.wording import clips_stay_bytes
 from shardpipe.machine import usable_cores
+from shardpipe.manifest.clips import clip_members
 from shardpipe.manifest.read import Manifest
 from shardpipe.views.view import View, chosen
 
@@ -51,8 +54,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     arguments, _ = source_arguments(options)
-    chosen(View(Manifest(options.manifest)), options.where)  # a mistake in it is found here
+    manifest = Manifest(options.manifest)
+    chosen(View(manifest), options.where)  # a mistake in it is found here
     arguments["where"] = options.where
+    if not arguments["fields"] and (clips := clip_members(manifest)):
+        log.warning(clips_stay_bytes(clips))
 
     # These bring in torch, which neither --help nor a mistake above should wait for.
     from shardpipe.inspection.speed import apart, measure, smallest_good

@@ -97,7 +97,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help="a second picture for each sample: a suffix, folder or column",
+        help="a second picture or clip for each sample: a suffix, folder or column",
     )
     add("--metadata", type=_path, metavar="FILE", help="a CSV or JSON lines of another name")
     add("--picture-column", metavar="NAME", help="of the metadata (default: file_name)")

@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from shardpipe.cli.buckets import add_bucket_arguments, buckets_of
 from shardpipe.cli.common import AllOf
 from shardpipe.cli.expressions import parse_crop, parse_field
@@ -83,7 +85,7 @@ def source_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
 
 
 def _video_fields(manifest: Manifest, fps: float | None, with_pictures: bool) -> dict[str, Any]:
-    """The clips as "video", and the members that every sample has."""
+    """The main clip as "video", and the members that every sample has."""
     choices = sorted(filter(is_clip, manifest.fields), key=lambda e: ("." in e, e))
     if not choices:
         raise ShardpipeError(
@@ -91,6 +93,21 @@ def _video_fields(manifest: Manifest, fps: float | None, with_pictures: bool) ->
         )
     if with_pictures:
         choices += sorted(filter(is_spatial, manifest.fields), key=preference)
+    choices = _taking_turns(manifest, choices)
     complete = (e for e, field in manifest.fields.items() if field.sample is None)
-    others = {e: e for e in complete if e not in (*choices, *OWN_KEYS, "video", FIT_RECORD)}
-    return {"video": Video(";".join(choices), fps=fps), **others}
+    others = (e for e in complete if e not in (*choices, *OWN_KEYS, "video", FIT_RECORD))
+    fields = {e: Video(e, fps=fps) if is_clip(e) else e for e in others}
+    return {"video": Video(";".join(choices), fps=fps), **fields}
+
+
+def _taking_turns(manifest: Manifest, extensions: list[str]) -> list[str]:
+    """The first, and those that stand in for it where it is lacking. A depth clip never does."""
+    chosen, covered = [], np.zeros(len(manifest), np.bool_)
+    for extension in extensions:
+        samples = manifest.fields[extension].sample
+        own = slice(None) if samples is None else samples
+        same_name = extension.rpartition(".")[0] == extensions[0].rpartition(".")[0]
+        if not (covered[own].all() if same_name else covered[own].any()):
+            chosen.append(extension)
+            covered[own] = True
+    return chosen

@@ -25,7 +25,8 @@ class Context(NamedTuple):
     shared: dict[Any, Any] | None = None  # for work that the fields of one member share
     frames: int | None = None  # that a clip is cut to; None takes all of it
     training: bool = False  # whether a clip's start is drawn from the seed, or is its middle
-    start: float | None = None  # of the main clip's row, in seconds, for a clip that follows it
+    main_times: NDArray[np.float64] | None = None  # of the main clip's row, for one that follows it
+    followers: tuple[tuple[Shape, float | None], ...] = ()  # of the main clip, each with its `fps`
 
 
 class WithExtras(NamedTuple):

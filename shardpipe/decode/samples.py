@@ -2,15 +2,16 @@
 
 import errno
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardpipe.codecs.base import Codec, Context, WithExtras
-from shardpipe.codecs.table import codec_for, import_decoders
+from shardpipe.codecs.base import Codec, Context, Shape, WithExtras
+from shardpipe.codecs.table import codec_for, import_decoders, is_clip, shape_of
 from shardpipe.codecs.tensors import as_tensor
 from shardpipe.crops import before_packing
 from shardpipe.decode.recipe import Recipe
@@ -20,7 +21,7 @@ from shardpipe.formats.limits import unzipped
 from shardpipe.geometry import Geometry, Size, same_ratio
 from shardpipe.manifest.precomputed import SIZES_COLUMN
 from shardpipe.plan.draws import derive
-from shardpipe.schedule.layout import FIT_RECORD, MATCH
+from shardpipe.schedule.layout import FIT_RECORD, MATCH, videos_in
 from shardpipe.schedule.rows import Member, Row, Sample
 from shardpipe.storage.reader import Reader
 
@@ -78,7 +79,8 @@ class _SampleLoader:
         self._recipe, self._reader, self._decode = recipe, reader, decode
         self._bytes: dict[str, bytes] = {}  # by extension
         self._shared: defaultdict[str, dict[Any, Any]] = defaultdict(dict)  # likewise
-        self._start: float | None = None  # of the main clip, once that is decoded
+        self._video = main_video(recipe.fields)
+        self._main_times: NDArray[np.float64] | None = None  # of that, once it is decoded
         self._flipped = recipe.flips(row.seed)
         self._geometry = row.size and self._crop(row.size)
 
@@ -86,7 +88,7 @@ class _SampleLoader:
         row, recipe, geometry = self._row, self._recipe, self._geometry
         sample = self._own_keys()
         members = row.members
-        if video := main_video(recipe.fields):  # it goes first, since other clips follow its start
+        if video := self._video:  # it goes first, since other clips follow its times
             members = {video: None} | members
         for column, member in members.items():
             name, is_match, _ = column.partition(MATCH)
@@ -104,7 +106,7 @@ class _SampleLoader:
             else:
                 sample |= _by_key(name, self._value(name, member))
                 if name == video and f"{name}_times" in sample:
-                    self._start = float(sample[f"{name}_times"][0])
+                    self._main_times = sample[f"{name}_times"].numpy()
         return sample
 
     def _crop(self, size: Size) -> Geometry:
@@ -144,6 +146,7 @@ class _SampleLoader:
         if not (settings := self._recipe.decode):
             return data
         codec = self._recipe.codec(name, extension)
+        followers = tuple(self._followers()) if name == self._video else ()
         try:
             data = unzipped(extension, data) if codec.unzips else data
             context = Context(
@@ -157,7 +160,8 @@ class _SampleLoader:
                 shared=self._shared[extension],
                 frames=self._frames,
                 training=self._recipe.training,
-                start=self._start,
+                main_times=self._main_times,
+                followers=followers,
             )
             if is_match and codec.spatial and codec is codec_for(extension):
                 context = context._replace(geometry=self._unstretched(codec, data, context))
@@ -172,6 +176,14 @@ class _SampleLoader:
         if isinstance(value, WithExtras):
             return value._replace(value=_for_torch(value.value, codec))
         return _for_torch(value, codec)
+
+    def _followers(self) -> Iterator[tuple[Shape, float | None]]:
+        """The shape and `fps` of each clip but the main one."""
+        for name, field in videos_in(self._recipe.fields).items():
+            member = self._row.members.get(name)
+            if name != self._video and member and is_clip(member[0]):
+                with suppress(ValueError):  # damage is reported when its own turn comes
+                    yield shape_of(member[0], self._read(member), video=True), field.fps
 
     def _unstretched(self, codec: Codec, data: bytes, context: Context) -> Geometry | None:
         """A picture in a list need not show what the main one does, so it may get its own crop."""

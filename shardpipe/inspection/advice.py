@@ -13,6 +13,8 @@ from shardpipe.inspection.boxes import PACKED
 from shardpipe.inspection.dry_run import DryRun
 from shardpipe.inspection.part import Part
 from shardpipe.inspection.runs import TrainRun
+from shardpipe.inspection.wording import clips_stay_bytes
+from shardpipe.manifest.clips import clip_members
 from shardpipe.plan.buckets import Buckets, cropped, resolution_of
 from shardpipe.schedule import batch_sizes
 from shardpipe.schedule.checks import stretched, unmatched
@@ -78,8 +80,10 @@ def _unstackable(run: DryRun) -> Iterator[str]:
 
 def _gaps(part: Part) -> Iterator[str]:
     """With no `fields`: captions and labels that only some samples have."""
+    if clips := clip_members(part.manifest):
+        yield clips_stay_bytes(clips)
     for extension in part.manifest.fields:
-        if extension not in part.selection.members or is_spatial(extension):
+        if extension not in part.selection.members or is_spatial(extension) or extension in clips:
             continue
         if extension not in (FIT_RECORD, *PACKED) and (lacking := _lacking(part, (extension,))):
             yield (
@@ -125,24 +129,24 @@ def _fitting(run: DryRun, buckets: Buckets) -> Iterator[str]:
     unfit = (cropped(buckets, population.shapes, population.nearest) > BAD_CROP)[
         population.shape_of[fates.visit % len(population)]
     ]
-    harm = batch_sizes.bad_fit(crop)
+    harm, noun = batch_sizes.bad_fit(crop), batch_sizes.noun_for(buckets)
     if harm and (count := np.count_nonzero(unfit & ~fates.moved)) > FEW * used:
         where = "the nearest one" if isinstance(crop, Letterbox) else "their nearest bucket"
         yield (
-            f"{count:,} picture(s) {harm} even in {where}. Add buckets of their shape, or leave "
+            f"{count:,} {noun}(s) {harm} even in {where}. Add buckets of their shape, or leave "
             f"them out with max_crop={BAD_CROP}."
         )
     areas = run.population.shapes.astype(np.int64).prod(axis=1)
     order = np.argsort(areas)
     median = order[np.searchsorted(np.cumsum(run.population.counts[order]), len(population) / 2)]
     largest = resolution_of(buckets.tiers[-1])
-    typical = "The median picture is {1}x{0}".format(*run.population.shapes[median])
+    typical = "The median {2} is {1}x{0}".format(*run.population.shapes[median][:2], noun)
     if (count := np.count_nonzero(fates.enlarged)) > MANY * used:
         way_out = "leave them out with upscale=False"
         if isinstance(crop, Letterbox):
             way_out = "pad them with Letterbox(enlarge=False)"
         yield (
-            f"{count / used:.0%} of the pictures are enlarged. {typical}: use a lower resolution, "
+            f"{count / used:.0%} of the {noun}s are enlarged. {typical}: use a lower resolution, "
             f"add a smaller tier, or {way_out}."
         )
     # `pack --resize` keeps only the centre crop, so any other would change.

@@ -62,5 +62,5 @@ def histogram(
                 labelled.append(at)
             yield mark
 
-    label = "Pictures by aspect ratio, with a line at each bucket"
+    label = "Samples by aspect ratio, with a line at each bucket"
     return tag("svg", *parts(), viewBox=f"0 0 {WIDTH} {HEIGHT}", role="img", aria_label=label)

@@ -67,7 +67,7 @@ def _body(run: DryRun, report: dict[str, Any], sheets: dict[int, list[Tile]]) ->
         counts = np.concatenate([part.picture_counts() for part in pictured])
         marked = report["buckets"] if run.population.buckets else []
         chart = histogram(sizes, counts, marked, sheets)
-        yield tag("h2", "Aspect ratios", tag("small", "pictures, on a square-root scale"))
+        yield tag("h2", "Aspect ratios", tag("small", "samples, on a square-root scale"))
         yield tag("div.wide", chart)
     if by_frames := frames_table(report):
         yield from (tag("h2", "Frames by ratio"), _table(by_frames))

@@ -28,6 +28,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def clips_stay_bytes(extensions: list[str]) -> str:
+    return (
+        f"The clips ({abridge(extensions)}) stay bytes, and are not decoded. To decode them, pass "
+        "--frames 17,33, or in a stream a Video field."
+    )
+
+
 def left_out_total(report: dict[str, Any]) -> str:
     """By the stream, the index and `pack`. Nobody knows how many a broken shard has lost."""
     left_out = report["left_out"]

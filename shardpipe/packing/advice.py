@@ -6,6 +6,18 @@ from typing import NamedTuple
 from shardpipe.errors import printable
 
 
+class Noun(NamedTuple):
+    """What messages call the files that become samples."""
+
+    one: str
+    many: str
+
+
+PICTURES = Noun("picture", "pictures")
+CLIPS = Noun("clip", "clips")
+BOTH = Noun("picture or clip", "pictures or clips")
+
+
 class Finding(NamedTuple):
     """Something that is noticed once a sample is read, and is counted over all of them."""
 

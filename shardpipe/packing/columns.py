@@ -8,7 +8,7 @@ from decimal import Decimal
 
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.formats.records import Record, same_column
-from shardpipe.packing.advice import advise
+from shardpipe.packing.advice import PICTURES, Noun, advise
 from shardpipe.packing.labels import NO_NUMBER, NUMBER, Labels, is_class_number
 from shardpipe.packing.splits import split_in
 
@@ -120,7 +120,9 @@ def split_advice(records: list[Record]) -> Iterator[str]:
             )
 
 
-def picture_advice(records: list[Record], unlisted: set[str], used: list[str]) -> Iterator[str]:
+def picture_advice(
+    records: list[Record], unlisted: set[str], used: list[str], noun: Noun
+) -> Iterator[str]:
     """Of columns such as `mask_file_name`, whose pictures no sample has."""
     names = set(map(posixpath.basename, unlisted))
     places = defaultdict(list)
@@ -130,8 +132,9 @@ def picture_advice(records: list[Record], unlisted: set[str], used: list[str]) -
             if named and not any(same_column(column, name) for name in used):
                 places[column].append(record.place)
     for column, some in places.items():
-        what = f'Rows whose column "{column}" names a picture that was not packed'
-        yield from advise(what, some, f"To pack it, pass --pair or --mask with {column}.")
+        what = f'Rows whose column "{column}" names a {noun.one} that was not packed'
+        flags = "--pair or --mask" if noun == PICTURES else "--pair"
+        yield from advise(what, some, f"To pack it, pass {flags} with {column}.")
 
 
 def _other_than_text(record: Record, column: str, numeric: bool) -> str | None:

@@ -59,6 +59,7 @@ class Inventory:
         for extension in sorted(extensions):
             stem = extension.rpartition(".")[0]
             paired = stem and (is_spatial(extension) or extension in self._masks)
+            paired = paired or (stem and self._video and is_clip(extension))
             taken = stem in extensions or any(
                 self._together(extension, other) for other in groups.get(stem, [])
             )
@@ -69,6 +70,8 @@ class Inventory:
         text = json.dumps(";".join(group))
         if form := self._boxes.get(group[0]):
             return f'sp.Boxes({text}, format="{form}")'
+        if self._video and is_clip(group[0]):
+            return f"sp.Video({text})"
         if self._masks.intersection(group):
             return f"sp.Mask({text})"
         if is_spatial(group[0]) or all(group[0] in sample for sample in self._samples):

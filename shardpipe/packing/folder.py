@@ -14,7 +14,7 @@ from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.formats.names import why_ignored
 from shardpipe.formats.records import Record, read_records
 from shardpipe.packing import columns, layout
-from shardpipe.packing.advice import advise
+from shardpipe.packing.advice import BOTH, CLIPS, advise
 from shardpipe.packing.coco import CocoFile, coco_entries
 from shardpipe.packing.entry import Entry
 from shardpipe.packing.files import Names, extension_of, manifests_in, stem_of, subfolders, walk
@@ -40,19 +40,24 @@ def collect_folder(
     collection = Collection()
     collection.needed = {path.resolve() for path in (options.metadata, coco and coco.path) if path}
     pictures, others, tables = _list_files(root, output, options.video, collection)
-    if collection.video and (coco or options.yolo or options.mask or options.pair):
-        raise ShardpipeError("Boxes, --mask and --pair are for pictures, and this packs clips.")
+    if collection.video and (coco or options.yolo or options.mask):
+        raise ShardpipeError(
+            "Boxes and --mask are for pictures, and this packs clips. A second clip takes --pair."
+        )
     records = None if coco else _read_metadata(root, tables, options)
 
     # `--mask npy` needs no search, since a.npy is a member of a.jpg in any case.
     arrays = [value for value in options.mask if value.strip(" .").lower() == "npy"]
-    pairings = pairings_of(root, [m for m in options.mask if m not in arrays], options.pair)
+    masks = [value for value in options.mask if value not in arrays]
+    pairings = pairings_of(root, masks, options.pair, collection.video)
     by_column = {column: p for p in pairings if (column := p.column(records or []))}
     by_name = set_aside([p for p in pairings if p not in by_column.values()], pictures + others)
     taken = {file for files in by_name.values() for file in files}
     if not (pictures := [name for name in pictures if name not in taken]):
         flags = " ".join(pairing.flag for pairing in by_name)
-        raise ShardpipeError(f"{flags} matches every picture, which leaves no sample.")
+        raise ShardpipeError(
+            f"{flags} matches every {collection.noun.one}, which leaves no sample."
+        )
 
     picture_column = options.picture_column or PICTURE_COLUMN
     if coco:
@@ -119,6 +124,8 @@ def _list_files(
         unknown = collection.ignored[OTHER_TYPES]
         clips = {name for name in unknown if is_clip(extension_of(name))}
         collection.ignored[OTHER_TYPES] = [name for name in unknown if name not in clips]
+        if clips:
+            collection.noun = BOTH if pictures else CLIPS
         pictures, collection.video = pictures + sorted(clips), bool(clips)
     if not pictures:
         raise _no_picture(root, [*collection.ignored[OTHER_TYPES], *tables])
@@ -155,7 +162,7 @@ def _check_splits(pictures: list[str], collection: Collection) -> None:
         check_splits(pictures),
         "If they are held out, move them away and pack them on their own.",
     )
-    collection.advice += layout.split_name_advice(pictures)
+    collection.advice += layout.split_name_advice(pictures, collection.noun)
 
 
 def _advise_on_captions(
@@ -176,13 +183,13 @@ def _advise_on_captions(
 def _advise_on_files(
     pictures: list[str], unused: list[str], seconds: dict[str, str], collection: Collection
 ) -> None:
-    collection.advice += layout.paired_advice(pictures)
+    collection.advice += layout.paired_advice(pictures, collection.noun)
     collection.advice += advise(
-        "Files that were not packed, since their picture has that member already",
+        f"Files that were not packed, since their {collection.noun.one} has that member already",
         [f"{name} (after {winner})" for name, winner in seconds.items()],
         "Remove the one that is not meant.",
     )
-    collection.advice += layout.unused_advice(unused, pictures)
+    collection.advice += layout.unused_advice(unused, pictures, collection.noun)
 
 
 def _add_samples(root: Path, entries: list[Entry], collection: Collection) -> None:
@@ -212,8 +219,9 @@ def _no_picture(root: Path, files: list[str]) -> ShardpipeError:
 def _label_by_folder(
     root: Path, output: Path, entries: list[Entry], others: list[str], collection: Collection
 ) -> None:
+    many = collection.noun.many
     if any("cls" in entry.members for entry in entries):
-        why = "Other pictures have a .cls file beside them, so folders give no class."
+        why = f"Other {many} have a .cls file beside them, so folders give no class."
     else:
         pictures = [entry.picture for entry in entries]
         labels = folder_labels(pictures, others, lambda folder: subfolders(root / folder, output))
@@ -221,10 +229,10 @@ def _label_by_folder(
         collection.classes = labels.classes
         if not collection.classes:
             return
-        collection.advice += layout.class_advice(collection.classes)
+        collection.advice += layout.class_advice(collection.classes, collection.noun)
         why = "They lie beside the class folders, and in none of them."
     unlabelled = [entry.picture for entry in entries if "cls" not in entry.members]
-    collection.advice += advise("Pictures with no cls", unlabelled, why)
+    collection.advice += advise(f"{many.capitalize()} with no cls", unlabelled, why)
 
 
 def _attach(

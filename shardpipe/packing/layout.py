@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from shardpipe.codecs.table import is_spatial, preference
 from shardpipe.errors import abridge
-from shardpipe.packing.advice import advise
+from shardpipe.packing.advice import PICTURES, Noun, advise
 from shardpipe.packing.files import extension_of
 from shardpipe.packing.splits import split_in
 from shardpipe.packing.unsupported import TABLE, Format, format_of
@@ -17,15 +17,19 @@ _DOCUMENTS = (".txt", ".json", ".xml", ".mat", ".npy", ".npz", ".pkl")
 _PARTS = IMAGES | MASKS | FILLERS
 
 
-def paired_advice(pictures: Sequence[str]) -> Iterator[str]:
+def paired_advice(pictures: Sequence[str], noun: Noun) -> Iterator[str]:
     """Of pictures that belong to another one, and yet are samples."""
     pictures = list(dict.fromkeys(pictures))
     masks = _masks(pictures)
+    flags, example = "--mask or --pair", "--mask mask"
+    if noun != PICTURES:
+        flags, example = "--pair", "--pair depth"
     yield from advise(
-        "Pictures that look like masks or targets, and became samples of their own",
+        f"{noun.many.capitalize()} that look like masks or targets, and became samples of "
+        "their own",
         [f"{mask} (for {picture})" for mask, picture in masks.items()],
-        "To keep each with its picture, pass --mask or --pair with its suffix or folder, as in "
-        "`--mask mask`.",
+        f"To keep each with its {noun.one}, pass {flags} with its suffix or folder, as in "
+        f"`{example}`.",
     )
     first: dict[str, str] = {}
     twins = []
@@ -39,11 +43,12 @@ def paired_advice(pictures: Sequence[str]) -> Iterator[str]:
     yield from advise(
         "Pictures that have another's name, and became samples of their own",
         twins,
-        "To keep them together, pass --pair or --mask with the ending, as in `--pair png`.",
+        f"To keep them together, pass {'--pair or --mask' if noun == PICTURES else flags} with the "
+        "ending, as in `--pair png`.",
     )
 
 
-def class_advice(classes: Sequence[str]) -> Iterator[str]:
+def class_advice(classes: Sequence[str], noun: Noun) -> Iterator[str]:
     """Of classes made from folders such as `images` and `annotations`."""
 
     def is_part(name: str) -> bool:
@@ -59,22 +64,22 @@ def class_advice(classes: Sequence[str]) -> Iterator[str]:
     if pictures or (all(map(is_part, classes)) and (labels or len(splits) > 1)):
         yield (
             f"The folders {abridge(classes, 5)} became classes, but are named like parts of a "
-            "dataset. If they are, cls means nothing: pack the folder of pictures alone."
+            f"dataset. If they are, cls means nothing: pack the folder of {noun.many} alone."
         )
 
 
-def split_name_advice(pictures: Sequence[str]) -> Iterator[str]:
+def split_name_advice(pictures: Sequence[str], noun: Noun) -> Iterator[str]:
     """Of a folder whose splits are in the names of its files, as `val_0001.jpg`."""
     stems = (posixpath.splitext(posixpath.basename(name))[0] for name in pictures)
     splits = Counter(filter(None, map(split_in, stems)))
     if len(splits) > 1 and 2 * splits.total() > len(pictures):
         yield (
-            f"The pictures are named after the splits {abridge(sorted(splits))}, which were packed "
-            "together. To pack one, list it in a metadata.csv."
+            f"The {noun.many} are named after the splits {abridge(sorted(splits))}, which were "
+            "packed together. To pack one, list it in a metadata.csv."
         )
 
 
-def unused_advice(unused: Sequence[str], pictures: Sequence[str]) -> Iterator[str]:
+def unused_advice(unused: Sequence[str], pictures: Sequence[str], noun: Noun) -> Iterator[str]:
     """Of files that are in no sample, and hold more than a README does."""
     if not unused:
         return
@@ -107,7 +112,7 @@ def unused_advice(unused: Sequence[str], pictures: Sequence[str]) -> Iterator[st
     yield from advise(
         "Files that look like lists of splits, and were not read",
         lists,
-        "All pictures were packed together. To pack one split, list it in a metadata.csv.",
+        f"All {noun.many} were packed together. To pack one split, list it in a metadata.csv.",
     )
 
 

@@ -53,7 +53,7 @@ def pack(
             f" {len(collection.faults) - 1:,} more like it." if len(collection.faults) > 1 else ""
         )
         raise _refusal(collection.faults[0] + others)
-    faults, splits = list(collection.faults), _split(collection.samples, settings)
+    faults, splits = list(collection.faults), _split(collection, settings)
     written = {}
     labels: dict[str, int | None] = {}
     inventory = Inventory(collection.masks, collection.yolo, collection.video)
@@ -93,15 +93,16 @@ def pack(
     }
 
 
-def _split(samples: list[LooseSample], settings: Settings) -> dict[str, list[LooseSample]]:
+def _split(collection: Collection, settings: Settings) -> dict[str, list[LooseSample]]:
     """Both orders are hashes of names, so that new files leave the old ones where they were."""
-    seed, held = settings.seed, set()
+    samples, seed, held = collection.samples, settings.seed, set()
     if settings.val and samples:
         origins = sorted({s.origin for s in samples}, key=lambda name: derive("val", seed, name))
         count = settings.val if settings.val >= 1 else max(1, round(settings.val * len(origins)))
         if count >= len(origins):
             raise ShardpipeError(
-                f"--val asks for {count:,} of {len(origins):,} picture(s), which leaves no others."
+                f"--val asks for {count:,} of {len(origins):,} {collection.noun.one}(s), which "
+                "leaves no others."
             )
         held = set(origins[: int(count)])
     train = [sample for sample in samples if sample.origin not in held]

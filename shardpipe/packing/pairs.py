@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from shardpipe.codecs.table import codec_for, is_spatial, shape_of
+from shardpipe.codecs.table import codec_for, is_clip, is_spatial, shape_of
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.formats.pictures.header import picture_header
 from shardpipe.formats.records import Record, same_column
@@ -29,17 +29,21 @@ class Pairing:
     or a name and an extension.
     """
 
-    def __init__(self, root: Path, value: str, is_mask: bool) -> None:
+    def __init__(self, root: Path, value: str, is_mask: bool, video: bool) -> None:
         self.flag = printable(f"--{'mask' if is_mask else 'pair'} {value}")
         self._root, self._value, self._extension = root, value, ""
+        self._video = video  # whether clips are packed
         self._is_mask = is_mask or not {"mask", "masks"}.isdisjoint(words(value))
         name = folded(value).strip("._-/\\* ")
-        if codec_for(name).maskable and name not in IMAGES:
+        if (codec_for(name).maskable and name not in IMAGES) or self._is_clip_format(name):
             name, self._extension = stem_of(name), extension_of(name)
         self._name = name
         self._suffix = re.compile(rf"(^|[._ -]+){re.escape(name)}s?$")
         plain = re.findall(r"[a-z0-9]+", re.sub(r"[\W_]*file[\W_]?name$", "", name))
         self.member = "_".join(plain) or ("mask" if is_mask else "pair")
+
+    def _is_clip_format(self, name: str) -> bool:
+        return self._video and is_clip(name) and name != "video"  # which is a folder's name
 
     def column(self, records: list[Record]) -> str | None:
         """The column that it names, as `mask` or `mask_file_name`, if there is one."""
@@ -50,6 +54,7 @@ class Pairing:
     def matches(self, file: str) -> bool:
         codec = codec_for(extension := extension_of(file))
         usable = codec.maskable if self._is_mask else codec.spatial
+        usable |= self._video and is_clip(extension)
         named = not self._name or any(map(self._suffix.search, _path(file)))
         return usable and named and self._extension in ("", extension)
 
@@ -59,12 +64,12 @@ class Pairing:
         entry.members[member] = partial(
             _read_paired, self._root / file, member, extension_of(entry.picture)
         )
-        if self._is_mask:
+        if self._is_mask and not is_clip(member):
             collection.masks.add(member)
 
     def attach(self, files: list[str], entries: list[Entry], collection: Collection) -> None:
         """Give each of the files that match to the entries that it is named after."""
-        owners = defaultdict(list)
+        owners, (one, many) = defaultdict(list), collection.noun
         for entry in entries:
             for path in _paths_to(entry.picture):
                 owners[path].append(entry)
@@ -76,7 +81,7 @@ class Pairing:
             if len(set(map(stem_of, pictures))) > 1:
                 raise ShardpipeError(
                     f"{printable(file)} could belong to {abridge(pictures, 3)}. Name the other "
-                    "paired pictures with a --pair or --mask each, or move them away."
+                    f"paired {many} with a --pair or --mask each, or move them away."
                 )
             for entry in found:
                 if (first := given.setdefault(entry.picture, file)) != file:
@@ -91,18 +96,18 @@ class Pairing:
                 orphans.append(file)
         if not given:
             raise ShardpipeError(
-                f"{self.flag} finds nothing for any picture. It takes a column of the metadata, "
+                f"{self.flag} finds nothing for any {one}. It takes a column of the metadata, "
                 "or a name: `mask` finds a_mask.png, a.mask.png or masks/a.png for a.jpg, within "
                 "the folder that is packed."
             )
-        collection.ignored["paired files that belong to no picture"] += orphans
+        collection.ignored[f"paired files that belong to no {one}"] += orphans
         collection.advice += advise(
-            f"Files that match {self.flag}, but belong to no picture",
+            f"Files that match {self.flag}, but belong to no {one}",
             orphans,
             "They were not packed.",
         )
         collection.advice += advise(
-            f"Pictures with nothing that matches {self.flag}",
+            f"{many.capitalize()} with nothing that matches {self.flag}",
             [entry.picture for entry in entries if entry.picture not in given],
             "They were packed without that member, and a stream that reads it leaves them out.",
         )
@@ -119,9 +124,11 @@ class Pairing:
         yield _ANY_PARTS, *(f for f in _without_parts(file) if f not in named), bare
 
 
-def pairings_of(root: Path, masks: Sequence[str], pairs: Sequence[str]) -> list[Pairing]:
-    pairings = [Pairing(root, value, True) for value in dict.fromkeys(masks)]
-    pairings += [Pairing(root, value, False) for value in dict.fromkeys(pairs)]
+def pairings_of(
+    root: Path, masks: Sequence[str], pairs: Sequence[str], video: bool
+) -> list[Pairing]:
+    pairings = [Pairing(root, value, True, video) for value in dict.fromkeys(masks)]
+    pairings += [Pairing(root, value, False, video) for value in dict.fromkeys(pairs)]
     first: dict[str, Pairing] = {}
     for pairing in pairings:
         if (other := first.setdefault(pairing.member, pairing)) is not pairing:
@@ -165,6 +172,8 @@ def _read_paired(
     path: Path, member: str, main: str, members: Members, found: list[Finding]
 ) -> bytes:
     """Its bytes, once it is known to lie the same way up as the picture in `members[main]`."""
+    if is_clip(main) or is_clip(member):
+        return read_file(path)
     data, header = read_file(path), picture_header(members[main])
     try:
         size = picture_header(data).upright if is_spatial(member) else shape_of(member, data)[:2]

@@ -31,7 +31,8 @@ def row_entries(
         found = {name: path for name in given if (path := _find(root, names, record, name))}
         if missing := next((column for column in given if column not in found), None):
             cause = (
-                f'its {missing}, "{record.text(missing) or ""}", is not a picture in the folder.'
+                f'its {missing}, "{record.text(missing) or ""}", is not a {collection.noun.one} in '
+                "the folder."
             )
             collection.faults.append(describe(record.place, None, cause))
             lost.append(record)
@@ -49,8 +50,9 @@ def row_entries(
     collection.classes = classes
     collection.advice += columns.label_advice(kept + lost, Labels(numbers, classes))
     collection.advice += columns.split_advice(kept)
-    collection.ignored["pictures that the metadata does not list"] = list(unlisted)
-    collection.advice += columns.picture_advice(kept, unlisted, [picture_column, *paired_columns])
+    collection.ignored[f"{collection.noun.many} that the metadata does not list"] = list(unlisted)
+    used = [picture_column, *paired_columns]
+    collection.advice += columns.picture_advice(kept, unlisted, used, collection.noun)
     for column in paired_columns:
         collection.advice += advise(
             f'Rows with no value in the column "{column}"',

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from shardpipe.codecs.table import codec_for
 from shardpipe.errors import ShardpipeError, abridge
 from shardpipe.manifest.columns import Cells
-from shardpipe.packing.advice import Finding
+from shardpipe.packing.advice import PICTURES, Finding, Noun
 
 Members = dict[str, bytes]  # by extension
 
@@ -57,6 +57,7 @@ class Collection:
     masks: set[str] = field(default_factory=set)  # the extensions whose values must stay intact
     yolo: bool = False  # whether text of any extension may be YOLO labels
     video: bool = False  # whether clips are checked, and indexed for a `Video` field
+    noun: Noun = PICTURES
     together: Callable[[str, str], bool] = lambda first, second: False  # in any one sample
     needed: set[Path] = field(default_factory=set)  # files that it reads, and which must stay
 

@@ -8,6 +8,7 @@ import numpy as np
 from shardpipe.crops import Crop, Letterbox, RandomResizedCrop
 from shardpipe.errors import ShardpipeError, whole_number
 from shardpipe.plan.borders import Borders
+from shardpipe.plan.buckets import Buckets
 from shardpipe.plan.position import StepSize
 from shardpipe.plan.train import TrainPlan
 from shardpipe.schedule.grouping import Grouping
@@ -63,6 +64,13 @@ def step_size_of(
     return StepSize(rows) if sync_buckets else StepSize(batch, world_size * per_step), per_step
 
 
+def noun_for(buckets: Buckets) -> str:
+    """What a message calls the things in them."""
+    if not buckets.frames:
+        return "picture"
+    return "sample" if 1 in buckets.frames else "clip"
+
+
 def bad_fit(crop: Crop) -> str | None:
     """What befalls pictures in a bucket of another shape. A random box is the same in any."""
     if isinstance(crop, RandomResizedCrop):
@@ -81,8 +89,8 @@ def advice(plan: TrainPlan, borders: Borders, batch: tuple[int, ...], crop: Crop
     harm = bad_fit(crop)
     if buckets and harm and (bad := borders.badly_cropped()).sum() > MAX_BADLY_CROPPED * total:
         yield (
-            f"{bad.sum():,} of {total:,} pictures {harm}, because every bucket must hold whole "
-            f"batches of {borders.batch[bad.argmax()]:,}. {way_out} or more data."
+            f"{bad.sum():,} of {total:,} {noun_for(buckets)}s {harm}, because every bucket must "
+            f"hold whole batches of {borders.batch[bad.argmax()]:,}. {way_out} or more data."
         )
     if plan.population.edges:  # a thin bucket is usual there, and harmless by itself
         fillers = int((-borders.sizes % borders.batch).sum())

@@ -95,11 +95,12 @@ def paired(fields: ParsedFields | None, members: dict[str, Choices], main: Choic
 
 
 def stretch_warning(name: str, size: Size, main: Size, fields: ParsedFields | None) -> str:
+    noun = "clip" if videos_in(fields or {}) else "picture"
     way_out = f'If it is unrelated, give it a crop of its own: "{name}": Picture(..., size=224).'
     if isinstance((fields or {}).get(name), Mask):
-        way_out = "Check that it belongs to the picture, as viewers show that."
+        way_out = f"Check that it belongs to the {noun}, as viewers show that."
     return (
-        f'"{name}" is {size[1]}x{size[0]}, and gets the shape of the main picture, '
+        f'"{name}" is {size[1]}x{size[0]}, and gets the shape of the main {noun}, '
         f"{main[1]}x{main[0]}. {way_out}"
     )
 

@@ -12,6 +12,7 @@ from shardpipe.codecs.table import is_clip
 from shardpipe.errors import ShardpipeError, abridge, describe
 from shardpipe.fields import Choices, Fields, ParsedFields, parse_fields
 from shardpipe.geometry import Size
+from shardpipe.manifest.clips import clip_members
 from shardpipe.manifest.fingerprints import fingerprints
 from shardpipe.manifest.keys import Hashes
 from shardpipe.manifest.precomputed import ENTRY as PRECOMPUTED
@@ -78,11 +79,16 @@ class Selection:
                 raise ShardpipeError(bucket_advice(manifest))
             if not self.shaped:
                 purpose = "to put in buckets" if grouping.splits else "for the boxes to follow"
+                for_clips = (
+                    ' For clips, pass fields={"video": Video("mp4")} and buckets with frames=, or '
+                    "to a command --frames 17,33."
+                )
                 raise ShardpipeError(
                     f"There is no picture {purpose}: the samples have "
                     f"{abridge(sorted(manifest.fields))}."
+                    + (for_clips if clip_members(manifest) else "")
                 )
-            needs["a picture"] = self.shaped
+            needs["a clip" if grouping.videos else "a picture"] = self.shaped
 
         self._keep_having(needs)
         shape_of, shapes = grouping.shapes(self, sorted_by)

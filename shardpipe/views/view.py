@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.errors import ShardpipeError, abridge, printable
-from shardpipe.manifest.clips import has_clips
+from shardpipe.manifest.clips import clip_members, has_clips
 from shardpipe.manifest.columns import Cells, Column
 from shardpipe.manifest.extras import Counts
 from shardpipe.manifest.read import FieldTable, Ints, Manifest
@@ -49,10 +49,15 @@ class View:
 
     def reader(self, name: object) -> ColumnReader:
         if not isinstance(name, str) or name not in self.columns:
+            way_out = "`shardpipe index` adds others, with --column or --table."
+            if clip_members(self.manifest) and not has_clips(self.manifest):
+                way_out += (
+                    " For the frames, fps, seconds and size of clips, read a manifest from "
+                    "`shardpipe index --video` or build_manifest(..., video=True)."
+                )
             raise ShardpipeError(
                 printable(f"There is no column {name!r:.80}. The columns of {self.manifest} are ")
-                + f"{abridge(sorted(self.columns), 50)}. `shardpipe index` adds others, with "
-                "--column or --table."
+                + f"{abridge(sorted(self.columns), 50)}. {way_out}"
             )
         return self.columns[name]
 

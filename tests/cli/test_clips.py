@@ -1,4 +1,4 @@
-"""`index`, `verify`, `pack`, `bench` and `demo` on clips."""
+"""`index`, `verify`, `pack`, `inspect` and `bench` on clips."""
 
 import json
 import sys
@@ -94,7 +94,7 @@ def test_pack_refuses_a_damaged_clip_and_what_is_for_pictures(tmp_path):
     words = "pack", folder, "-o", tmp_path / "out"
     assert "b.mp4: its .mp4: the clip is cut short" in refusal(*words)
     assert "--resize is for pictures" in refusal(*words, "--resize", "256")
-    assert "are for pictures" in refusal(*words, "--pair", "depth")
+    assert "are for pictures" in refusal(*words, "--mask", "depth")
     assert result(*words, "--skip-bad")["splits"]["train"]["samples"] == 1
 
 
@@ -110,7 +110,38 @@ def test_bench_times_the_frames_that_a_row_gets(tmp_path, monkeypatch):
     assert wanted == {5} and times["decoding"] > 0
 
 
-def test_the_demo_trains_on_drawn_clips(capfd, monkeypatch, tmp_path):
-    monkeypatch.setenv("SHARDPIPE_CACHE", str(tmp_path))  # which the demo sets, and this restores
-    assert printed("demo", "--video").endswith("The two batches are the same.\n")
-    assert capfd.readouterr().out.count("in 6 shape(s), 64 samples seen, 64 distinct") == 3
+@pytest.mark.parametrize(
+    ("second", "flag"),
+    [("{}.depth.mp4", "depth"), ("depth/{}.mp4", "depth"), ("{}_depth.mp4", "depth.mp4")],
+)
+def test_pack_pairs_clips_as_it_advises(tmp_path, second, flag):
+    files = {f"{key}.mp4": LONG for key in "ab"} | {second.format(key): SHORT for key in "ab"}
+    folder = write_folder(tmp_path / "in", files)
+    advice = " ".join(result("pack", folder, "-o", tmp_path / "apart")["advice"])
+    assert "--pair depth" in advice and "--mask" not in advice and "icture" not in advice
+    report = result("pack", folder, "-o", tmp_path / "out", "--pair", flag)
+    assert [members["depth.mp4"] for members in unpacked(tmp_path / "out").values()] == [SHORT] * 2
+    fields = 'fields={"video": sp.Video("mp4"), "depth": sp.Video("depth.mp4")}'
+    assert report["read_with"] == fields and not report["advice"]
+
+
+@pytest.fixture
+def with_depth(tmp_path):
+    files = {"a.mp4": SHORT, "a.depth.mp4": SHORT, "b.mov": SHORT, "b.depth.mp4": SHORT}
+    return sp.build_manifest(write_tar(tmp_path / "a.tar", files), tmp_path / "a.json", video=True)
+
+
+def test_only_formats_that_take_turns_are_one_field(with_depth):
+    said = printed("inspect", with_depth, "--frames", 5, "--batch-size", 1)
+    assert "'video': Video(extensions='mov;mp4'" in said
+    assert "'depth.mp4': Video(extensions='depth.mp4'" in said
+    assert "median clip" in said and "picture" not in said
+
+
+def test_messages_say_how_to_get_at_clips(with_depth, tmp_path):
+    with pytest.raises(sp.ShardpipeError, match=r"--video.*video=True"):
+        sp.Dataset(tmp_path / "a.tar").where("seconds > 2")
+    said = refusal("inspect", with_depth, "--buckets", 256)
+    assert "--frames" in said and "Video(" in said
+    said = printed("inspect", with_depth)
+    assert "stay bytes" in said and "have no" not in said

@@ -55,6 +55,26 @@ def test_bytes_after_the_end_do_no_harm(format, tail):
     assert VideoCodec().probe(FILES[format] + tail) == VideoCodec().probe(CLIP)
 
 
+@pytest.mark.parametrize("fill", [b"\0", b"\xff"])
+@pytest.mark.parametrize("format", ["mkv", "live mkv", "browser", "fragments"])
+def test_damage_between_frames_is_a_fault_and_never_a_shorter_clip(format, fill):
+    clip = FILES.get(format) or as_a_browser_records(FILES["live mkv"])
+    assert VideoCodec().probe(clip)[2] == 30
+    faults = 0
+    for at in range(len(clip) // 2, len(clip) - 700, 97):
+        try:
+            assert VideoCodec().probe(clip[:at] + fill * 600 + clip[at + 600 :])[2] == 30
+        except ValueError:
+            faults += 1
+    assert faults
+
+
+def as_a_browser_records(clip):
+    """With every cluster's length unknown."""
+    first, *clusters = clip.split(name := b"\x1f\x43\xb6\x75")
+    return name.join([first, *(b"\xff" + rest[9 - rest[0].bit_length() :] for rest in clusters)])
+
+
 def test_any_damage_is_a_value_error_or_leaves_all_the_frames(clip):
     draw, codec = random.Random(0), VideoCodec(16)
     context = Context(center_crop((32, 48), (16, 16)), frames=3)

@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
-from support import picture, valid_keys
+from support import picture, valid_keys, write_tar
 from support.clips import numbered_clip
 from support.groups import (
     AT_16_FPS,
@@ -166,3 +166,13 @@ def test_a_view_repeats_its_samples(case):
     assert Counter(valid_keys(batches)) == Counter(2 * case.keys[5:])
     for batch in batches:
         case.check(batch)
+
+
+def test_a_negative_length_is_left_out_and_counted(tmp_path):
+    lengths = {"a": "-1", "b": "0", "c": "1.5", "d": "-0.5"}
+    files = {f"{key}.json": f'{{"n": {length}}}'.encode() for key, length in lengths.items()}
+    tar = write_tar(tmp_path / "a.tar", files)
+    manifest = sp.build_manifest(tar, tmp_path / "a.json", columns=["json.n"])
+    with pytest.warns(UserWarning, match='2 of 4 samples are left out.*"n" is negative'):
+        stream = sp.ValStream(manifest, batch_size=2, buckets=sp.Buckets.by("n", [2]))
+    assert [batch["__key__"] for batch in stream] == [["b", "c"]]

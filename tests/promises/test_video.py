@@ -178,6 +178,19 @@ def test_a_second_clip_shows_the_same_moments_as_the_first(tmp_path, fps):
     assert len(Counter(batch["video_times"][:, 0].tolist())) > 3
 
 
+@pytest.mark.parametrize("kind", [sp.TrainStream, sp.ValStream])
+@pytest.mark.parametrize(("fps", "depth_fps"), [(None, None), (12, 12), (12, None)])
+def test_a_row_lies_within_a_second_clip_that_is_slower_and_shorter(tmp_path, kind, fps, depth_fps):
+    clips = {"mp4": numbered_clip(72), "depth.mp4": numbered_clip(8, fps=12)}
+    tar = write_tar(tmp_path / "a.tar", {f"{n}.{e}": clips[e] for n in range(8) for e in clips})
+    fields = {"video": sp.Video("mp4", fps=fps), "depth": sp.Video("depth.mp4", fps=depth_fps)}
+    buckets = sp.Buckets(["16x16"], frames=[5])
+    batch = next(iter(kind(tar, batch_size=8, buckets=buckets, fields=fields)))
+    for video, depth in zip(batch["video"], batch["depth"], strict=True):
+        assert numbers_in(depth) == [number // 2 for number in numbers_in(video)]
+    assert batch["video_times"][:, 0].any()
+
+
 SCRIPT = """
 import sys
 import shardpipe as sp

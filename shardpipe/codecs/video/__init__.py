@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from shardpipe.codecs.base import Codec, Context, Shape, WithExtras
 from shardpipe.codecs.picture import PictureCodec
-from shardpipe.codecs.video.timing import Ints, choose_frames, most_frames
+from shardpipe.codecs.video.timing import Ints, choose_frames, follow_frames, most_frames
 from shardpipe.errors import ShardpipeError
 from shardpipe.geometry import Geometry, Size
 
@@ -109,16 +109,21 @@ class VideoCodec(Codec):
         return out, np.zeros(count)
 
     def _choose(self, clip: "Clip", context: Context, size: Size) -> Ints:
-        count = context.frames or int(most_frames(np.array([clip.shape]), self._fps)[0])
+        main, fps = context.main_times, self._fps
+        count = context.frames or int(most_frames(np.array([clip.shape]), fps)[0])
+        if main is not None and fps is None:
+            count = len(main)
         if (total := count * size[0] * size[1] * 3) > MAX_CLIP_BYTES:
             raise ValueError(
                 f"{count:,} frames of {size[1]}x{size[0]} are {total:,} bytes, past the limit of "
                 f"{MAX_CLIP_BYTES:,} for a decoded clip (ask for fewer or smaller ones, as with "
                 "buckets=Buckets.for_resolution(256, frames=[33]))"
             )
+        if main is not None:
+            return follow_frames(clip.shape, clip.times, fps, count, main)
         # Not `Random(seed)`, whose numbers the sample's transform gets.
         place = random.Random(f"start {context.seed}").random() if context.training else None
-        return choose_frames(clip.shape, clip.times, self._fps, count, place, context.start)
+        return choose_frames(clip.shape, clip.times, fps, count, place, context.followers)
 
 
 def import_pyav(*modules: str) -> None:

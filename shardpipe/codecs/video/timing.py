@@ -9,6 +9,7 @@ clip fills as many frames as there are such moments before its end. The plan and
 count them with `_moments`, so a clip that the plan admits is never too short.
 """
 
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -58,7 +59,7 @@ def choose_frames(
     fps: float | None,
     count: int,
     place: float | None,
-    start: float | None = None,
+    followers: Sequence[tuple[Shape, float | None]] = (),
 ) -> Ints:
     """The numbers of a row's frames, in order.
 
@@ -72,25 +73,42 @@ def choose_frames(
         count: The frames of the row.
         place: Which of the frames that leave enough room is the first, from 0 up to 1. None takes
             the middle of the clip.
-        start: When the row begins, if another clip has decided that.
+        followers: The shape and `fps` of each clip that follows this one. They need room too.
     """
     seconds = shape[3] / shape[4]
     slack = _slack(seconds, len(times))
 
-    def on_show(moments: Any) -> Any:
-        return times.searchsorted(moments + slack, "right") - 1
+    def frame_after(first: Any, steps: Any) -> Ints:
+        if fps is None:
+            return np.asarray(np.minimum(first + steps, len(times) - 1))
+        return _on_show(shape, times, times[first] + steps / fps)
 
-    if start is not None:
-        first = on_show(start)
-    elif fps is None:
-        last = max(0, len(times) - count)
-        first = last // 2 if place is None else int(place * (last + 1))
+    numbers = np.arange(len(times))
+    has_room = numbers + count <= len(times)
+    if fps is not None:
+        has_room = _moments(seconds - times, slack, fps) >= count
+    for (_, _, frames, ticks, rate), other_fps in followers:
+        end, other_slack = ticks / rate, _slack(ticks / rate, frames)
+        if other_fps is None:
+            has_room &= times[frame_after(numbers, count - 1)] < end - other_slack
+        else:
+            has_room &= (times < end) & (_moments(end - times, other_slack, other_fps) >= count)
+    last = max(0, int(has_room.sum()) - 1)
+    if place is not None:
+        first = int(place * (last + 1))
     else:
-        last = max(0, int((_moments(seconds - times, slack, fps) >= count).sum()) - 1)
-        first = min(last, on_show(times[last] / 2)) if place is None else int(place * (last + 1))
-    if fps is None:
-        return np.asarray(np.minimum(first + np.arange(count), len(times) - 1))
-    return np.asarray(on_show((times[first] if start is None else start) + np.arange(count) / fps))
+        first = min(last, int(_on_show(shape, times, times[last] / 2))) if fps else last // 2
+    return frame_after(first, np.arange(count))
+
+
+def follow_frames(shape: Shape, times: Floats, fps: float | None, count: int, main: Floats) -> Ints:
+    """The same for a second clip. It starts with the `main` row, and with no `fps` keeps to it."""
+    return _on_show(shape, times, main if fps is None else main[0] + np.arange(count) / fps)
+
+
+def _on_show(shape: Shape, times: Floats, moments: Any) -> Ints:
+    slack = _slack(shape[3] / shape[4], len(times))
+    return np.asarray(times.searchsorted(moments + slack, "right") - 1)
 
 
 def _moments(seconds: Any, slack: Any, fps: float) -> Ints:

@@ -33,7 +33,7 @@ class Container(NamedTuple):
 
 
 def read_container(data: bytes) -> Container:
-    """Raises `ValueError` for a file that is cut short, or of another format."""
+    """Raises `ValueError` for a file that is not whole, or is of another format."""
     if data.startswith(matroska.MAGIC):
         demuxer, matrix = "matroska", matroska.display_matrix(data)
     elif data[4:8] in mp4.FIRST_BOXES:

@@ -23,6 +23,9 @@ def display_matrix(data: bytes) -> NDArray[np.float64]:
         raise ValueError("the clip is cut short")
     if not (movie := _find(memoryview(data), b"moov")):
         raise ValueError("the clip is cut short: it has no moov box, which lists its frames")
+    # Nothing lists the fragments, so FFmpeg would take a damaged one for the end of the file.
+    if _find(movie, b"mvex") and not all(box.name.isalnum() for box in _boxes(memoryview(data))):
+        raise ValueError("the clip is damaged between its fragments")
     for name, track, _ in _boxes(movie):
         if name == b"trak" and bytes(_find(track, b"mdia", b"hdlr")[8:12]) == b"vide":
             return _matrix(_find(track, b"tkhd"), 40) @ _matrix(_find(movie, b"mvhd"), 36)

@@ -106,7 +106,10 @@ class ByLength(ByName):
 
     def refusals(self, shapes: Ints) -> Refusals:
         reason = f'its "{self.measured}" is past the last edge, {self._edges[-1]:,}'
-        return super().refusals(shapes) | {reason: self._numbers(shapes) == len(self._edges)}
+        return super().refusals(shapes) | {
+            f'its "{self.measured}" is negative, and so is no length': shapes[:, 1] < 0,
+            reason: self._numbers(shapes) == len(self._edges),
+        }
 
     def lengths(self, selection: "Selection") -> NDArray[Any]:
         """Of each sample of a finished selection."""
@@ -118,11 +121,11 @@ class ByLength(ByName):
         """Durations are nearly all distinct, so a sample's edge stands for its length."""
         if values.dtype.kind not in "iuf":
             raise self._error("needs lengths, and that column does not hold numbers.")
-        shapes = np.array([*([1, edge] for edge in self._edges), [1, np.inf], [0, 0]])
+        shapes = np.array([*([1, edge] for edge in self._edges), [1, np.inf], [1, -1], [0, 0]])
         shape_of = np.empty(len(values), np.min_scalar_type(len(shapes)))
         for start in range(0, len(values), CHUNK):
             some = values[start : start + CHUNK]
-            numbers = bucket_numbers(self._edges, some)
+            numbers = np.where(some < 0, len(shapes) - 2, bucket_numbers(self._edges, some))
             shape_of[start : start + CHUNK] = np.where(np.isnan(some), len(shapes) - 1, numbers)
         return shape_of, shapes
 
