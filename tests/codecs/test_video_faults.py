@@ -56,12 +56,12 @@ def test_bytes_after_the_end_do_no_harm(format, tail):
 
 
 @pytest.mark.parametrize("fill", [b"\0", b"\xff"])
-@pytest.mark.parametrize("format", ["mkv", "live mkv", "browser", "fragments"])
-def test_damage_between_frames_is_a_fault_and_never_a_shorter_clip(format, fill):
+@pytest.mark.parametrize("format", ["mkv", "live mkv", "browser", "fragments", "mp4"])
+def test_a_damaged_stretch_is_a_fault_and_never_a_shorter_clip(format, fill):
     clip = FILES.get(format) or as_a_browser_records(FILES["live mkv"])
     assert VideoCodec().probe(clip)[2] == 30
     faults = 0
-    for at in range(len(clip) // 2, len(clip) - 700, 97):
+    for at in range(len(clip) // 10, len(clip) - 700, 97):
         try:
             assert VideoCodec().probe(clip[:at] + fill * 600 + clip[at + 600 :])[2] == 30
         except ValueError:

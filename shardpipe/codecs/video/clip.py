@@ -8,6 +8,7 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
+from itertools import takewhile
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import av
@@ -30,6 +31,9 @@ MAX_SECONDS = 1_000_000
 # and H.265, which may be the one place that gives a pixel's shape. `skip_frame` would miss that.
 _NO_DECODING = {"codec_whitelist": "h264,hevc", "max_pixels": "1"}
 DECODING = {"max_pixels": str(MAX_FRAME_PIXELS)}  # whatever size the header has claimed
+
+# A packet of these is units, each after its length. This byte of the settings says how wide it is.
+_UNIT_LENGTH_AT = {"h264": 4, "hevc": 21}
 
 Packet: TypeAlias = "av.Packet[Any]"
 
@@ -85,6 +89,7 @@ def _clip(file: InputContainer, orientation: int) -> Clip:
     header = Header(*_square_size(stream), orientation, False)
     packets = _packets(file, stream)
     stamps = np.array([packet.pts for packet in packets], np.int64)
+    _check_start(packets, stream)
     shown = _shown(packets, stamps, stream.codec_context.name)
     packet_of = shown[stamps[shown].argsort(kind="stable")]
     ticks, tick = stamps[packet_of] - stamps[packet_of[0]], cast(Fraction, stream.time_base)
@@ -125,6 +130,21 @@ def _packets(file: InputContainer, stream: VideoStream) -> list[Packet]:
     if (listed := stream.index_entries) and listed[-1].pos + listed[-1].size > (file.size or 0):
         raise ValueError("the clip is cut short")
     return packets
+
+
+def _check_start(packets: list[Packet], stream: VideoStream) -> None:
+    """A damaged keyframe is taken for none, so the clip would seem to be cut before the next."""
+    decoder = stream.codec_context
+    settings, place = decoder.extradata or b"", _UNIT_LENGTH_AT.get(decoder.name)
+    if place is None or len(settings) <= place or settings[0] != 1:
+        return
+    width = 1 + (settings[place] & 3)
+    for packet in takewhile(lambda packet: not packet.is_keyframe, packets):
+        data, at = memoryview(packet), 0
+        while length := int.from_bytes(data[at : at + width], "big"):
+            at += width + length
+        if at != len(data):
+            raise ValueError("the clip is damaged at its start")
 
 
 def _shown(packets: list[Packet], stamps: Ints, codec: str) -> Ints:
