@@ -19,7 +19,7 @@ from shardpipe.errors import ShardpipeError, describe
 from shardpipe.fields import main_video
 from shardpipe.formats.limits import unzipped
 from shardpipe.geometry import Geometry, Size, same_ratio
-from shardpipe.manifest.precomputed import SIZES_COLUMN
+from shardpipe.manifest.precomputed import AXES, SIZES_COLUMN
 from shardpipe.plan.draws import derive
 from shardpipe.schedule.layout import FIT_RECORD, MATCH, videos_in
 from shardpipe.schedule.rows import Member, Row, Sample
@@ -97,7 +97,8 @@ class _SampleLoader:
                     self._place_before_packing(sample, member, geometry)
             elif name == SIZES_COLUMN:
                 for key, value in (self._value(name, member) if member else {}).items():
-                    sample[key] = tuple(value) if isinstance(value, list) else value
+                    if key != AXES:
+                        sample[key] = tuple(value) if isinstance(value, list) else value
             elif not member:
                 if not is_match:
                     sample[name] = recipe.absent(name)

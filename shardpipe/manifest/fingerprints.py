@@ -5,12 +5,20 @@ from collections.abc import Iterator
 import numpy as np
 
 from shardpipe.manifest.keys import CHUNK, Hashes, hashes_of, key_hashes, mixed
+from shardpipe.manifest.precomputed import ENTRY as PRECOMPUTED
 from shardpipe.manifest.read import Ints, Manifest
+
+
+def own_extensions(manifest: Manifest) -> list[str]:
+    """Those that were not joined. A result of `precompute` has its source's, wherever they lie."""
+    if (own := manifest.head.get(PRECOMPUTED, {}).get("own")) is not None:
+        return [extension for extension in manifest.fields if extension in own]
+    return [extension for extension, field in manifest.fields.items() if field.shard is None]
 
 
 def fingerprints(manifest: Manifest) -> Iterator[Hashes]:
     """64 bits for each sample, `CHUNK` at a time. Joined members have no part in them."""
-    own = {extension: f for extension, f in manifest.fields.items() if f.shard is None}
+    own = {extension: manifest.fields[extension] for extension in own_extensions(manifest)}
     names = hashes_of(list(own))
     for start, hashes in zip(range(0, len(manifest), CHUNK), key_hashes(manifest), strict=True):
         stop = start + len(hashes)

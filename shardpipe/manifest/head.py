@@ -37,7 +37,7 @@ _FORM = {
     "columns?": {str: {"kind": str, "values": str, "missing?": int, "text?": str, "end?": str}},
     "repeats?": {"group": str, "rate": str, "unit": _COUNT[1:]},
     "view_of?": {"dataset": str, "samples": _COUNT, "numbers": str},
-    "precomputed?": {"values": {str: [str]}, "source_shards": _COUNT, "job": str},
+    "precomputed?": {"values": {str: [str]}, "own?": [str], "source_shards": _COUNT, "job?": str},
 }
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from shardpipe.manifest.columns import cells_of_array
 from shardpipe.manifest.packed import NAME
+from shardpipe.manifest.precomputed import ENTRY as PRECOMPUTED
 from shardpipe.packing.advice import Finding
 from shardpipe.packing.keys import unique
 from shardpipe.packing.sample import Collection, LooseSample, Members
@@ -43,6 +44,9 @@ def collect_manifest(view: View) -> Collection:
         together=together,
         needed={Path(shard.url).resolve() for shard in manifest.shards},
     )
+    if entry := manifest.head.get(PRECOMPUTED):  # without its job, so `precompute` never adds to it
+        kept = {name: value for name, value in entry.items() if name != "job"}
+        collection.entries[PRECOMPUTED] = kept | {"source_shards": 0}
     if counts := view.counts:
         rates = counts.rates[view.by_index(counts.group_of)]
         collection.columns[REPEATS] = cells_of_array(REPEATS, rates, view.name_at)

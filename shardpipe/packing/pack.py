@@ -12,12 +12,12 @@ from typing import Any
 from shardpipe.codecs.table import BYTES, indexed_as
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.formats.limits import unzipped
-from shardpipe.manifest.indexing.annotate import write_with_columns
 from shardpipe.manifest.indexing.review import Notes
 from shardpipe.manifest.indexing.shard_scan import ShardScan
 from shardpipe.manifest.indexing.write import write_manifest
 from shardpipe.manifest.packed import DAMAGED
 from shardpipe.manifest.read import Manifest
+from shardpipe.manifest.rewrite import rewrite
 from shardpipe.packing.advice import Finding
 from shardpipe.packing.fields import Inventory
 from shardpipe.packing.findings import Findings, in_caption
@@ -73,8 +73,10 @@ def pack(
         for split, shards in written.items():
             path, keys = stage / MANIFESTS[split], [key for _, own in shards for key in own.keys]
             write_manifest(path, shards.copy, notes)
-            if columns := columns_for(collection, keys, labels):
-                write_with_columns(Manifest(path), columns, (), path)
+            if (columns := columns_for(collection, keys, labels)) or collection.entries:
+                manifest = Manifest(path)
+                extras = manifest.extras._replace(columns=columns)
+                rewrite(manifest, None, extras, path, **collection.entries)
         write_records(stage, collection)
     return {
         "splits": {

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardpipe.codecs.table import codec_for
 from shardpipe.errors import ShardpipeError, abridge
@@ -60,6 +60,7 @@ class Collection:
     noun: Noun = PICTURES
     together: Callable[[str, str], bool] = lambda first, second: False  # in any one sample
     needed: set[Path] = field(default_factory=set)  # files that it reads, and which must stay
+    entries: dict[str, Any] = field(default_factory=dict)  # more for the manifest's JSON
 
     def declare_masks(self, typed: Iterable[str]) -> None:
         """Take the values of --mask that name a member."""

@@ -7,6 +7,7 @@ run       `precompute` itself, and the wait for the other ranks
 task      what is to be done: the settings, and an id for each sample
 share     one rank's samples, and their batches
 values    a function's values, as members of a tar
+sizes     whose size keys a sample keeps, when the source is itself a result
 parts     a shard and its record: written, and read back
 output    the folder, on a disk or in a store
 result    the manifest

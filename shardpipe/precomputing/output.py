@@ -2,19 +2,19 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.manifest.files import destination, make_folder
 from shardpipe.manifest.location import is_manifest, origin_of
+from shardpipe.manifest.precomputed import RECORDS
 from shardpipe.storage.cache.folder import drafted
 from shardpipe.storage.locations.expand import Location, as_path
-from shardpipe.storage.sequential import open_sequential
+from shardpipe.storage.sequential import look_up_all, open_sequential
 
 MANIFEST = "manifest.json"
-RECORDS = "records"
 WRITABLE = ("s3", "gs", "az")  # HTTP cannot list, and the Hub would take a commit for each shard
 
 
@@ -34,6 +34,7 @@ class Output:
         manifest = origin.beside(f"/{origin.key}/{MANIFEST}") if origin else Path(folder, MANIFEST)
         self.path, self.origin = destination("output", manifest)
         self.manifest = self.origin or self.path
+        self._sizes: dict[str, int] = {}
 
     def __str__(self) -> str:
         return self._name
@@ -58,6 +59,18 @@ class Output:
         except OSError as error:
             raise ShardpipeError(f"Cannot list the output {self}: {error.strerror}.") from None
         return found
+
+    def sizes(self, tars: Collection[str]) -> dict[str, int]:
+        """Of tars that were listed, or -1 if one has gone since. Each is looked up only once."""
+        new = [name for name in tars if name not in self._sizes]
+        if self.origin and new:
+            blobs = look_up_all([self.origin.beside(name) for name in new])
+            self._sizes |= {n: blob[0] if blob else -1 for n, blob in zip(new, blobs, strict=True)}
+        else:
+            for name in new:
+                with suppress(FileNotFoundError):
+                    self._sizes[name] = os.path.getsize(self.location(name))
+        return {name: self._sizes.get(name, -1) for name in tars}
 
     def read(self, name: str) -> bytes:
         try:

@@ -1,7 +1,7 @@
 """A part is a shard and its record, which says whose values it holds and where.
 
-The record is stored first, and counts once its shard is there. So whenever a rank is killed, the
-tars in the output hold what is done, and nothing else. docs/precompute.md describes the format.
+The record is stored first, and counts once its shard is there, whole. So whenever a rank is killed,
+the tars in the output hold what is done, and nothing else. docs/precompute.md has the format.
 """
 
 import io
@@ -22,13 +22,14 @@ from shardpipe.manifest.indexing.conditions import ScanOptions
 from shardpipe.manifest.indexing.scan import scan
 from shardpipe.manifest.indexing.shard_scan import Fault
 from shardpipe.manifest.keys import Hashes, among
+from shardpipe.manifest.precomputed import RECORD_FORMAT, RECORDS
 from shardpipe.manifest.read import Ints
 from shardpipe.plan.subset import Flags
-from shardpipe.precomputing.output import RECORDS, Output
+from shardpipe.precomputing.output import Output
 from shardpipe.precomputing.task import Task
 from shardpipe.precomputing.values import Computed, check_names
 
-FORMAT, VERSION = "shardpipe-precomputed", 1
+VERSION = 1
 SHARD_BYTES = 256_000_000  # held in memory until they are stored
 SHARD_SECONDS = 45.0  # which leaves time to store a shard within a minute of its first sample
 
@@ -52,14 +53,18 @@ class Parts:
         self._output, self._task = output, task
         self._read: dict[str, Part] = {}
         self.stored: list[Part] = []
+        self.cut: list[str] = []  # tars that are there, with another size than their record says
         self.names: list[str] = []
 
     def refresh(self, files: set[str]) -> None:
         records = sorted(n for n in files if n.startswith(f"{RECORDS}/") and n.endswith(".json"))
         records = [name for name in records if "/." not in name]  # such as macOS's ._x.json
         self._read |= {name: self._load(name) for name in records if name not in self._read}
-        parts = (self._read[name] for name in records)
-        self.stored = [part for part in parts if part.tar is None or part.tar in files]
+        parts = [self._read[name] for name in records]
+        written = {part.tar: part.size for part in parts if part.tar and part.tar in files}
+        sizes = self._output.sizes(written)
+        self.cut = [tar for tar in written if sizes[tar] != written[tar]]
+        self.stored = [p for p in parts if p.tar is None or sizes.get(p.tar) == p.size]
 
     def done(self) -> Flags:
         """For each sample of the task: whether it is stored, or was left out."""
@@ -84,14 +89,14 @@ class Parts:
         place = printable(self._output.location(name))
         try:
             record = json.loads(self._output.read(name))
-            if record["format"] != FORMAT:
+            if record["format"] != RECORD_FORMAT:
                 raise ValueError("it is some other JSON")
             if record["version"] > VERSION:
                 raise ShardpipeError(
                     f"{place} has format version {record['version']}, and this release reads "
                     f"versions up to {VERSION}. Upgrade shardpipe."
                 )
-            self._task.check(record["settings"], self._output)
+            self._task.check(record["settings"], record.get("buckets"), self._output)
             if record["values"]:
                 self.expect(record["values"])
             return _part(record, place)
@@ -140,9 +145,10 @@ class PartWriter:
         stem = f"{(numbers or left_out)[0]:010}-{uuid.uuid4().hex[:8]}"
         name, tar = f"{RECORDS}/{stem}.json", f"{stem}.tar"
         record = {
-            "format": FORMAT,
+            "format": RECORD_FORMAT,
             "version": VERSION,
             "settings": self._task.settings,
+            "buckets": self._task.buckets,
             "values": self._parts.names,
             "ids": ids[numbers].tolist(),
             "left_out": ids[left_out].tolist(),

@@ -13,7 +13,7 @@ from shardpipe.errors import ShardpipeError
 from shardpipe.manifest.columns import Column, Piece, Unfit, assemble, cells_of
 from shardpipe.manifest.extras import Extras, describe_extras
 from shardpipe.manifest.files import finish_tables, local_or_uploaded, relative, write_head
-from shardpipe.manifest.fingerprints import paired
+from shardpipe.manifest.fingerprints import own_extensions, paired
 from shardpipe.manifest.head import FORMAT, VERSION_2, read_head
 from shardpipe.manifest.indexing.write import BLOCK_BYTES, MAX_BLOCK, MIN_BLOCKS
 from shardpipe.manifest.keys import CHUNK
@@ -99,6 +99,7 @@ class _Result:
             **extras,
             ENTRY: {
                 "values": self._values(index["fields"]),
+                "own": sorted({e for s in self._sources for e in own_extensions(s.manifest)}),
                 "source_shards": self._source_shards,
                 "job": self._task.digest(self._output),
             },

@@ -89,13 +89,16 @@ class _Run:
             raise ShardpipeError(f"{output} holds the stream's own source. Choose another output.")
 
     def is_finished(self, files: set[str]) -> bool:
-        """Whether the manifest is that of this task, and none of its shards is gone."""
+        """Whether the manifest is that of this task, and none of its shards is gone or cut."""
         if MANIFEST not in files:
             return False
         with suppress(ValueError, KeyError, TypeError):
             head = json.loads(self.output.read(MANIFEST))
             own = head["shards"][head[ENTRY]["source_shards"] :]
-            return head[ENTRY]["job"] == self._digest and all(s["url"] in files for s in own)
+            sizes = {shard["url"]: shard["bytes"] for shard in own}
+            if head[ENTRY]["job"] != self._digest or not sizes.keys() <= files:
+                return False
+            return self.output.sizes(sizes) == sizes
         raise ShardpipeError(
             f"{self.output.manifest} is not one that precompute wrote, and would be replaced. "
             "Choose another output."
@@ -132,6 +135,12 @@ class _Run:
                         break
         self.output.sweep()
         write_result(self._task, self._parts, self.output)
+        if cut := self._parts.cut:
+            warnings.warn(
+                f"{abridge(cut)} in {self.output}: the size is not the one that was written, so "
+                "the result does without. Remove such tars before another library reads them.",
+                stacklevel=3,
+            )
 
     def result(self) -> Dataset:
         stream, sources = self._stream, self._task.sources.values()
@@ -152,13 +161,13 @@ class _Run:
         began = time.monotonic()
         with closing(batches(self._stream, self._task, numbers)) as all_work:
             for work in all_work:
-                valid, values = valid_rows(work), sizes_of(work)
+                valid, sizes = valid_rows(work), sizes_of(work)
+                values: Mapping[str, Any] = {}
                 if any(valid):
                     with torch.no_grad():
-                        returned = function(work.batch)
-                    self._parts.expect(names_of(returned))
-                    values |= returned
-                for sample in computed(work, valid, values):
+                        values = function(work.batch)
+                    self._parts.expect(names_of(values))
+                for sample in computed(work, valid, sizes, values):
                     writer.add(sample)
                 writer.flush_if_due(time.monotonic() - began)
                 began = time.monotonic()

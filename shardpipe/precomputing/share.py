@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 from shardpipe.decode.seeding import borrowed_generators
 from shardpipe.decode.transforms import call_transform, transform_batch
 from shardpipe.fields import Choices, Field
-from shardpipe.manifest.precomputed import SIZES
+from shardpipe.manifest.precomputed import ENTRY, SIZES
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.position import Position
 from shardpipe.plan.segment import PlannedBatch
@@ -122,7 +122,7 @@ def _copied(part: Selection) -> dict[str, Choices]:
     return {
         COPY + extension: (extension,)
         for extension, field in part.manifest.fields.items()
-        if not is_picture_data(extension) and extension != SIZES
+        if not is_picture_data(extension) and (extension != SIZES or ENTRY in part.manifest.head)
         if field.size.mean() <= MAX_COPIED_BYTES
     }
 

@@ -14,7 +14,9 @@ from shardpipe.decode.settings import Decode
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.fields import BaseField
 from shardpipe.manifest.files import relative
+from shardpipe.manifest.fingerprints import own_extensions
 from shardpipe.manifest.keys import Hashes, hashes_of, mixed
+from shardpipe.manifest.precomputed import SIZES
 from shardpipe.precomputing.output import Output
 from shardpipe.schedule.mix import MixedSelection
 from shardpipe.schedule.selection import Selection
@@ -27,6 +29,7 @@ class Task:
 
     Attributes:
         settings: All that shapes the values and can be compared, as JSON.
+        buckets: The argument as it is written in code, for messages. The settings have a digest.
         ids: 64 bits for each sample of the stream. They stay as they are when the source grows.
         sources: The selections by their names in a Mix. A plain source has the name "".
     """
@@ -37,16 +40,19 @@ class Task:
         names = selection.names if isinstance(selection, MixedSelection) else [""]
         self.sources = dict(zip(names, selection.parts, strict=True))
         self.settings = _settings(stream, cursor.recipe, version)
+        self.buckets = repr(stream.buckets)
         self.ids = _told_apart(np.concatenate([_ids(*pair) for pair in self.sources.items()]))
 
-    def check(self, theirs: Mapping[str, Any], output: Output) -> None:
+    def check(self, theirs: Mapping[str, Any], their_buckets: str | None, output: Output) -> None:
         """Refuse to add to values that were made in another way."""
-        changes = [
-            f"{name} {json.dumps(theirs.get(name))}, and this call has {json.dumps(ours)}"
+        changed = {
+            name: (json.dumps(theirs.get(name)), json.dumps(ours))
             for name, ours in self.settings.items()
             if theirs.get(name) != ours
-        ]
-        if changes:
+        }
+        if "buckets" in changed and their_buckets and their_buckets != self.buckets:
+            changed["buckets"] = their_buckets, self.buckets
+        if changes := [f"{n} {old}, and this call has {new}" for n, (old, new) in changed.items()]:
             raise ShardpipeError(
                 printable(f"The output {output} was made with {'; with '.join(changes)}. ")
                 + "Values made in two ways must not be mixed: choose another output, or remove it."
@@ -108,10 +114,11 @@ def _plain(value: Any) -> Any:
 
 
 def _ids(name: str, part: Selection) -> Hashes:
-    """A fingerprint leaves out joined members. Those that the function gets count here."""
+    """A fingerprint leaves out joined members. Those that are read count here."""
     ids, numbers = part.fingerprints(), part.view.numbers(np.arange(len(part)))
-    for extension in {extension for choices in part.members.values() for extension in choices}:
-        if (field := part.manifest.fields[extension]).shard is not None:
+    read = {SIZES, *(extension for choices in part.members.values() for extension in choices)}
+    for extension in read.difference(own_extensions(part.manifest)):
+        if field := part.manifest.fields.get(extension):
             rows = field.rows(numbers)
             has, rows = rows >= 0, rows[rows >= 0]
             content = field.size[rows].astype(np.uint64) << np.uint64(32) | field.crc[rows]

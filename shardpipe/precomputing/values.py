@@ -12,16 +12,16 @@ import torch
 from shardpipe.codecs.archives import LONE_TENSOR
 from shardpipe.codecs.tensors import as_tensor
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
-from shardpipe.fields import GEOMETRY_KEYS, OWN_KEYS
+from shardpipe.fields import OWN_KEYS
 from shardpipe.manifest.columns import MAX_TEXT_BYTES
-from shardpipe.manifest.precomputed import SIZES
+from shardpipe.manifest.precomputed import SIZES, SIZES_COLUMN
 from shardpipe.precomputing.share import Work
+from shardpipe.precomputing.sizes import SIZE_KEYS, Sizes, axes_of, kept
 from shardpipe.precomputing.task import Task
 from shardpipe.schedule.layout import FIT_RECORD
 from shardpipe.schedule.precomputed import stored_values
 
 SUFFIXES = ("safetensors", "json", "bin")  # for tensors and numbers, documents and text, and bytes
-SIZE_KEYS = (*GEOMETRY_KEYS, "flipped")
 
 
 class Computed(NamedTuple):
@@ -53,7 +53,7 @@ def sizes_of(work: Work) -> dict[str, Any]:
 
 def names_of(returned: object) -> list[str]:
     """Those of the values. A size key is none: it takes the place of the batch's own."""
-    if not isinstance(returned, Mapping) or not returned.keys() - set(SIZE_KEYS):
+    if not isinstance(returned, Mapping) or not returned:
         raise ShardpipeError(
             'The function must return a dict with a value for each row, as {"latent": latents}, '
             f"not {returned!r:.60}."
@@ -63,7 +63,12 @@ def names_of(returned: object) -> list[str]:
             raise ShardpipeError(
                 f"A value's name has 1 to 100 letters, digits, _, . and -, not {name!r:.120}."
             )
-    return sorted(returned.keys() - set(SIZE_KEYS))
+    if not (names := sorted(returned.keys() - set(SIZE_KEYS))):
+        raise ShardpipeError(
+            f"The function returns only {abridge(list(returned))}. A size key replaces the batch's "
+            "own, and is no value. Return a value too, or give this one another name."
+        )
+    return names
 
 
 def check_names(names: list[str], task: Task) -> None:
@@ -76,17 +81,26 @@ def check_names(names: list[str], task: Task) -> None:
     for part in task.sources.values():
         taken.update(part.manifest.fields, map(str.lower, stored_values(part.manifest)))
         taken.update(map(str.lower, part.columns))
+    ours: dict[str, str] = {}  # the name that each member or column would be of
     for name in names:
         if clash := taken & {name.lower(), *extensions_of(name)}:
             raise ShardpipeError(
                 f'The function returns "{name}", and the dataset has "{abridge(sorted(clash))}" '
                 "already. Give the value another name."
             )
-        taken.add(name.lower())
+        for stored in name.lower(), *extensions_of(name):
+            if (other := ours.setdefault(stored, name)) != name:
+                raise ShardpipeError(
+                    f'The function returns "{other}" and "{name}", which would both be stored as '
+                    f'"{stored}". Give one of them another name.'
+                )
 
 
-def computed(work: Work, valid: list[bool], values: Mapping[str, Any]) -> Iterator[Computed]:
-    """Each row of a batch. `values` are what the function returned, and the size keys."""
+def computed(
+    work: Work, valid: list[bool], seen: Mapping[str, Any], values: Mapping[str, Any]
+) -> Iterator[Computed]:
+    """Each row of a batch, from the size keys that the function has `seen`, and its `values`."""
+    seen = {name: _checked(name, value, len(valid)) for name, value in seen.items()}
     columns = {name: _checked(name, value, len(valid)) for name, value in values.items()}
     sizes = {name: _listed(columns.pop(name)) for name in SIZE_KEYS if name in columns}
     for row, (number, key) in enumerate(zip(work.numbers.tolist(), work.rows.keys, strict=True)):
@@ -94,8 +108,14 @@ def computed(work: Work, valid: list[bool], values: Mapping[str, Any]) -> Iterat
         if valid[row]:
             copies = {extension: column[row] for extension, column in work.copies.items()}
             sample.members.update({e: data for e, data in copies.items() if data is not None})
-            own = {name: column[row] for name, column in sizes.items() if column[row] is not None}
-            for name, value in [*((n, column[row]) for n, column in columns.items()), (SIZES, own)]:
+            own = {name: column[row] for name, column in columns.items()}
+            earlier = sample.members.pop(SIZES, None)
+            axes = None if earlier and SIZES_COLUMN in work.rows.columns else axes_of(own.values())
+            try:
+                own[SIZES] = kept(earlier, _sizes_at(seen, row), _sizes_at(sizes, row), axes)
+            except ShardpipeError as error:
+                raise ShardpipeError(describe(work.rows.urls[row], key, str(error))) from None
+            for name, value in own.items():
                 try:
                     _add(sample, name, value)
                 except (TypeError, ValueError, KeyError, RuntimeError, OverflowError) as error:
@@ -105,6 +125,10 @@ def computed(work: Work, valid: list[bool], values: Mapping[str, Any]) -> Iterat
                     )
                     raise ShardpipeError(describe(work.rows.urls[row], key, cause)) from None
         yield sample
+
+
+def _sizes_at(columns: Mapping[str, Any], row: int) -> Sizes:
+    return {name: column[row] for name, column in columns.items() if column[row] is not None}
 
 
 def _add(sample: Computed, name: str, value: Any) -> None:
@@ -117,7 +141,7 @@ def _add(sample: Computed, name: str, value: Any) -> None:
     if isinstance(value, torch.Tensor):
         whole = value.detach().cpu().contiguous()
         sample.members[tensor] = safetensors.torch.save({name: whole}, LONE_TENSOR)
-        if not (value.ndim or value.is_complex()):
+        if value.numel() == 1 and not value.is_complex():
             sample.cells[name] = whole.item()
     elif value is None:
         sample.cells[name] = None

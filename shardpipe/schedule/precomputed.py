@@ -1,9 +1,10 @@
 """What a stream reads of a manifest that `precompute` wrote."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from shardpipe.codecs.table import is_clip, is_spatial
+from shardpipe.errors import ShardpipeError
 from shardpipe.fields import Choices, ParsedFields
 from shardpipe.manifest.precomputed import ENTRY, SIZES, SIZES_COLUMN
 from shardpipe.manifest.read import Manifest
@@ -59,8 +60,23 @@ def bucket_advice(manifest: Manifest) -> str:
     """For a stream whose buckets need a picture, where stored values have taken its place."""
     values = stored_values(manifest).items()
     arrays = (n for n, own in values if any(manifest.fields[e].shape is not None for e in own))
+    name = next((name for name in arrays if name not in manifest.extras.columns), "NAME")
     return (
         f"A stream of {manifest} reads precomputed values, and no picture to put in buckets. Group "
-        f'by a value, as in buckets=Buckets.by("{next(arrays, "NAME")}"), or ask for the pictures, '
-        'as in fields={"image": "jpg"}.'
+        f'by a value, as in buckets=Buckets.by("{name}") or, to a command, --by {name}. Or ask for '
+        'the pictures, as in fields={"image": "jpg"} or --field image=jpg.'
     )
+
+
+def check_crop_and_flip(
+    manifest: Manifest, members: Mapping[str, Choices], crop: object, flip: bool
+) -> None:
+    """Refuse those that would do nothing, since stored values have taken the picture's place."""
+    if ENTRY not in manifest.head or (crop == "center" and not flip):
+        return
+    if not any(is_picture_data(e) for choices in members.values() for e in choices):
+        raise ShardpipeError(
+            f"{'flip=True' if flip else f'crop={crop!r}'} needs a picture, and a stream of "
+            f"{manifest} reads precomputed values, whose crop and flip are fixed. Give it to the "
+            'stream that precompute gets, or ask for the pictures, as in fields={"image": "jpg"}.'
+        )

@@ -24,6 +24,7 @@ from shardpipe.schedule.batch_sizes import BatchSize, per_tier
 from shardpipe.schedule.grouping import BucketsArgument, grouping_of
 from shardpipe.schedule.mix import Mix, MixedSelection, Source
 from shardpipe.schedule.opening import selections
+from shardpipe.schedule.precomputed import check_crop_and_flip
 from shardpipe.schedule.rows import Sample
 from shardpipe.schedule.selection import Selection
 from shardpipe.schedule.source import PlannedSource
@@ -86,7 +87,9 @@ class Stream(IterableDataset[Any]):
         def select(source: Source) -> Selection:
             view = self._open(source, skip=bool(recipe.skip))
             decode = bool(self.decode)
-            return Selection(view, self.fields, decode, grouping, training=self._training)
+            selection = Selection(view, self.fields, decode, grouping, training=self._training)
+            check_crop_and_flip(view.manifest, selection.members, self.crop, self.flip)
+            return selection
 
         source = self._plan(selections(self.source, select))
         for line in source.warnings():

@@ -81,9 +81,21 @@ def test_other_settings_are_refused(shards, output):
         for source in shards[:1], shards:
             with pytest.raises(sp.ShardpipeError, match=f"was made with {name} .* this call has"):
                 done_anew(source, output, **{name: value})
+    with pytest.raises(sp.ShardpipeError, match=r"buckets 32, and this call has \['8x8'\]"):
+        done_anew(shards, output, buckets=["8x8"])
     with pytest.raises(sp.ShardpipeError, match="were latent, score, and now are other"):
         sp.precompute(sp.ValStream(shards, **OPTIONS), lambda b: {"other": b["cls"]}, output)
     assert files(output) == before
+
+
+def test_a_tar_that_was_cut_short_is_made_again(shards, output):
+    expected = stored(done_anew(shards, output)[1])
+    (tar,) = output.glob("*.tar")
+    tar.write_bytes(tar.read_bytes()[:3000])
+    with pytest.warns(UserWarning, match=tar.name):
+        keys, data = done_anew(shards, output)
+    assert keys == list(range(12)) and stored(data) == expected
+    assert not done_anew(shards, output)[0]
 
 
 def test_what_was_done_before_an_error_is_kept(shards, output):

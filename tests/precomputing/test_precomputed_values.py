@@ -10,7 +10,7 @@ import torch
 import webdataset as wds
 from support import ROOT, picture, sample, valid_keys, write_shards, write_tar
 from support.clips import numbered_clip, numbers_in
-from support.commands import printed
+from support.commands import printed, refusal
 from support.precomputing import OPTIONS, Counting, by_a_loop, by_key, encode, keys_in_tars, stored
 
 import shardpipe as sp
@@ -72,6 +72,38 @@ def test_the_tars_alone_are_a_source_too_and_a_path_reaches_the_tensor(latents):
 def test_the_commands_take_the_manifest(latents):
     printed("verify", latents[1] / "manifest.json", "--decode", "--workers", "1")
     assert "101" in printed("inspect", latents[1] / "manifest.json")
+
+
+def test_what_needs_a_picture_is_refused_without_one(latents):
+    for name, value in ("flip", True), ("crop", "random"):
+        with pytest.raises(sp.ShardpipeError, match=f"{name}={value!r} needs a picture"):
+            sp.TrainStream(latents[0], batch_size=2, **{name: value})
+    assert "--by latent" in refusal("inspect", latents[1] / "manifest.json", "--buckets", "64")
+
+
+def test_the_folder_is_no_source_but_one_with_only_the_tars_is(latents, tmp_path):
+    for source in latents[1], f"{latents[1]}/", [latents[1]]:
+        for opening in sp.Dataset, stored:
+            with pytest.raises(sp.ShardpipeError, match=f'Pass "{latents[1]}/manifest.json"'):
+                opening(source)
+    for tar in latents[1].glob("*.tar"):
+        shutil.copy(tar, tmp_path)
+    assert len(sp.Dataset(tmp_path)) == len(sp.Dataset(f"{latents[1]}/*.tar")) == len(latents[0])
+
+
+def test_pack_keeps_names_columns_and_size_keys(small, tmp_path):
+    data, packed = run(small, encode, tmp_path / "out"), tmp_path / "packed"
+    printed("pack", tmp_path / "out/manifest.json", "-o", packed)
+    found = stored(packed / "manifest.json", buckets=sp.Buckets.by("latent"))
+    assert by_key(found) == stored(data) and "score" in sp.Dataset(packed / "manifest.json").columns
+    with pytest.raises(sp.ShardpipeError, match="not one that precompute wrote"):
+        run(small, encode, packed)
+
+
+def test_a_score_with_an_axis_is_a_column_too(small, tmp_path):
+    data = run(small, lambda b: {"n": torch.as_tensor(b["cls"])[:, None]}, tmp_path / "out")
+    assert data.column("n").tolist() == [data[n]["cls"] for n in range(10)]
+    assert data[3]["n"].shape == (1,)
 
 
 def test_training_needs_none_of_the_sources_shards(small, tmp_path):
@@ -231,7 +263,8 @@ def test_failed_and_refused_samples_are_left_out_and_transforms_see_only_their_o
         (lambda b: {"a/b": b["cls"]}, "name has 1 to 100 letters"),
         (lambda b: {"txt": b["txt"]}, 'has "txt" already'),
         (lambda b: {"width": b["cls"]}, 'has "width" already'),
-        (lambda b: {"x": b["cls"], "X": b["cls"]}, 'has "x" already'),
+        (lambda b: {"x": b["cls"], "X": b["cls"]}, 'returns "X" and "x", which would both'),
+        (lambda b: {"target_size": b["target_size"]}, "returns only target_size"),
         (lambda b: {"x": [{"y": c} for c in b["cls"]]}, r'sample "\d+": "x" cannot be stored'),
         (lambda b: {f"x{b['__key__'][0]}": b["cls"]}, "same names for every batch"),
     ],

@@ -1,6 +1,7 @@
 """A list of tars goes in, and a manifest's JSON and tables come out.
 
 build        `build_manifest`, and a stream's source: the steps below, in a row
+outputs      the folder of `precompute`, which is refused as a source
 scan         one shard's samples, or its faults
 shard_scan   a scan's result, kept in the cache so that no shard is scanned twice
 conditions   what a scan depends on, apart from the tar

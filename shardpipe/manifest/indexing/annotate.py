@@ -1,4 +1,4 @@
-"""Writes a manifest with columns: from its members, from tables, or from `pack`."""
+"""Writes a manifest with columns: from its members, or from tables."""
 
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence

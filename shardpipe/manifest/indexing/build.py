@@ -24,6 +24,7 @@ from shardpipe.manifest.indexing.distributed import scan_together
 from shardpipe.manifest.indexing.join import expand_columns
 from shardpipe.manifest.indexing.member_columns import member_columns, parse_columns
 from shardpipe.manifest.indexing.merge import merge
+from shardpipe.manifest.indexing.outputs import refuse_output_folders
 from shardpipe.manifest.indexing.review import TO_INDEXER, TO_STREAM, SkipBad
 from shardpipe.manifest.indexing.scanners import pin_scans, scan_all, stamp
 from shardpipe.manifest.indexing.subset import KeyFilter, Keys, read_keys
@@ -166,6 +167,7 @@ def open_source(
     access = Access(urls) if urls else None
     found = Expansion(source, access)
     refuse_manifests(found.shards)
+    refuse_output_folders(source, found.shards)
     tars = _all_tars(found.shards, found.columns)
     folder = cache_folder("manifests", cache_dir)
     options = ScanOptions(video=video)

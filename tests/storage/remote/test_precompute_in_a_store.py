@@ -58,3 +58,12 @@ def test_a_kill_between_a_record_and_its_shard_loses_only_that(s3, server, origi
 
     sp.precompute(sp.ValStream(source, **OPTIONS), function := Counting(), OUTPUT.rstrip("/"))
     assert not function.keys
+
+    with pytest.raises(sp.ShardpipeError, match="is an output of precompute"):
+        sp.Dataset(OUTPUT)
+    client = botocore.session.get_session().create_client("s3", "us-east-1")
+    tar = client.list_objects_v2(Bucket="bucket", Prefix="my latents/0")["Contents"][0]["Key"]
+    client.put_object(Bucket="bucket", Key=tar, Body=b"cut")
+    with pytest.warns(UserWarning, match="the size is not the one that was written"):
+        data = sp.precompute(sp.ValStream(source, **OPTIONS), encode, OUTPUT)
+    assert stored(data) == expected
