@@ -34,6 +34,7 @@ def _isolated(tmp_path_factory):
     """No test sees the user's cache, or the launcher that the tests were started under."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SHARDPIPE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)  # for sitecustomize
         for name in list(os.environ):
             if name.startswith(LAUNCHERS) or name.endswith(("RANK", "WORLD_SIZE")):
                 patch.delenv(name)

@@ -34,7 +34,7 @@ def kill_after_saving(step, *arguments, cwd, env):
     """SIGKILL for the launcher, the ranks and their workers, with no moment to tidy up."""
     launcher = sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"
     meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
-    env = os.environ | env | {"PYTHONPATH": str(ROOT)}
+    env = os.environ | env | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
     command = *launcher, *meeting, *arguments
     with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=cwd, env=env) as process:
         next(line for line in process.stdout if json.loads(line).get("saved") == step)
