@@ -80,9 +80,8 @@ class Task:
 def _settings(stream: ValStream, recipe: Recipe, version: str) -> dict[str, Any]:
     grouping, decode = cursor_of(stream).source.selection.grouping, recipe.decode
     decoding: object = False
-    if decode:  # the cache changes no pixel, and each rank has a GPU of its own
-        decoding = _plain(dataclasses.replace(decode, cache=False, device=None))
-        decoding = [decoding, "on a GPU"] if decode.gpu else decoding
+    if decode:  # the cache changes no pixel
+        decoding = _plain(dataclasses.replace(decode, cache=False))
     return {
         "version": version,
         "buckets": grouping.name + (f" of {grouping.measured}" if grouping.measured else ""),
