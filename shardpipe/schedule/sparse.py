@@ -19,7 +19,7 @@ def costly_requests(selection: Selection) -> str | None:
     if COSTLY * length > manifest.block or runs <= len(manifest.shards):
         return None
     return printable(
-        f"The stream uses {len(view) / len(manifest):.0%} of the samples of {manifest}, with about "
-        f"{length:.1f} of them in a row. Only their bytes are fetched, which takes up to {runs:,} "
+        f"The stream uses {len(view) / len(manifest):.0%} of the samples of {manifest}, with "
+        f"{length:.1f} of them in a row. Only their bytes are fetched, which takes about {runs:,} "
         "requests an epoch. `shardpipe pack` writes a saved view as shards that need far fewer."
     )

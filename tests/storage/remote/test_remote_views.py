@@ -14,14 +14,14 @@ def test_a_tenth_takes_under_twice_its_bytes_and_says_the_cost(tmp_path, size, c
     sp.build_manifest(write_tar(tmp_path / "a.tar", members), tmp_path / "a.json")
     with Server(tmp_path) as server:
         view = sp.Dataset(f"{server.url}/a.json").where(np.random.default_rng(0).random(2560) < 0.1)
-        with pytest.warns(UserWarning, match=r"uses 11% .* up to \d+ requests") as caught:
+        with pytest.warns(UserWarning, match=r"uses 11% .* takes about \d+ requests") as caught:
             stream = sp.ValStream(view, batch_size=16, decode=False, cache_size=cache_size)
         with sp.Loader(stream) as loader:
             assert valid_keys(loader) == view.keys()
         server.settle()
         reads = [seen for seen in server.reads() if seen.path.endswith(".tar")]
         assert sum(seen.sent for seen in reads) < 2 * view.column("bytes").sum()
-        said = int(str(caught[0].message).split("up to ")[1].split()[0])
+        said = int(str(caught[0].message).split("takes about ")[1].split()[0])
         assert 0.7 * said < len(reads) < 1.1 * said
 
 
