@@ -52,7 +52,7 @@ class Recipe:
         check_transform("transform", transform)
         check_transform("batch_transform", batch_transform)
         if isinstance(decode, Decode):
-            decode.check(crop, parsed, transform)
+            decode.check(crop, parsed)
         else:
             one_of("decode", decode, True, False)
         if not isinstance(on_error, Skip):

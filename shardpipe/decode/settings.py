@@ -3,15 +3,11 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from numbers import Real
 from typing import Literal
 
-import torch
-
 from shardpipe.codecs.picture.fit import MAX_WASTE
 from shardpipe.crops import CenterCrop, RandomResizedCrop
-from shardpipe.decode.device import Device, parse_device
 from shardpipe.errors import ShardpipeError, one_of
 from shardpipe.fields import ParsedFields, Picture
 
@@ -26,15 +22,11 @@ class Decode:
             By default profiles are ignored, as in Pillow and torchvision. Masks never change.
         cache: Keep each picture's scaled pixels in the stream's disk cache, and decode it only on
             its first visit. Batches are identical to those without it.
-        device: A CUDA device that decodes and fits JPEGs, through torchcodec. Whole batches then
-            arrive there. The pixels differ slightly from the CPU's, and there can be no
-            `transform`; a `batch_transform` runs in the trainer's thread.
     """
 
     background: tuple[int, int, int] = (255, 255, 255)
     color_profile: bool = False
     cache: bool = False
-    device: Device | None = None
 
     def __post_init__(self) -> None:
         one_of("color_profile", self.color_profile, True, False)
@@ -45,25 +37,9 @@ class Decode:
                 f"background must be (red, green, blue), each 0 to 255, not {self.background!r}."
             )
         object.__setattr__(self, "background", colour)
-        if self.device is not None:
-            object.__setattr__(self, "device", parse_device(self.device))
-        if self.gpu and self.cache:
-            raise ShardpipeError(
-                "The cache holds the CPU's pixels, so Decode takes cache=True or a device, not "
-                "both. With the cache, pass device= to the Loader."
-            )
-        if self.gpu:
-            _check_gpu(self.gpu)
 
-    @property
-    def gpu(self) -> torch.device | None:
-        """The device that decodes JPEGs, unless that is the CPU."""
-        device = self.device
-        return device if isinstance(device, torch.device) and device.type != "cpu" else None
-
-    def check(self, crop: object, fields: ParsedFields, transform: object) -> None:
-        """Say at the start which of a stream's other arguments do not go with these settings."""
-        self.check_transform(transform)
+    def check(self, crop: object, fields: ParsedFields) -> None:
+        """Say at the start which of a stream's crops the cache cannot serve."""
         crops = {"the stream's": crop}
         crops |= {f'"{n}"': f.crop for n, f in fields.items() if isinstance(f, Picture)}
         for owner, own in crops.items():
@@ -74,13 +50,6 @@ class Decode:
                     stacklevel=6,
                 )
 
-    def check_transform(self, transform: object) -> None:
-        if self.gpu and transform:
-            raise ShardpipeError(
-                "A transform runs on the CPU, and with Decode(device=) there is no picture yet. "
-                "Use a batch_transform, which gets the batch on the GPU, or Field(decode=function)."
-            )
-
 
 def _why_uncached(crop: object) -> str | None:
     if isinstance(crop, RandomResizedCrop):
@@ -88,21 +57,6 @@ def _why_uncached(crop: object) -> str | None:
     if isinstance(crop, CenterCrop) and MAX_WASTE * crop.share**2 < 4 / 3:  # for a usual photo
         return "keeps too little of a picture for all of it to be scaled"
     return None
-
-
-def _check_gpu(device: torch.device) -> None:
-    if device.type != "cuda":
-        raise ShardpipeError(
-            f'Only a CUDA device decodes JPEGs, not "{device}". Loader(device=) moves batches to '
-            "any device."
-        )
-    try:
-        import_module("torchcodec.decoders").decode_jpeg  # noqa: B018 (older versions lack it)
-    except (ImportError, AttributeError, OSError, RuntimeError) as error:
-        raise ShardpipeError(
-            f"Decode(device=) needs torchcodec 0.16 or later, built for torch's CUDA ({error}). "
-            "Run: pip install 'torchcodec>=0.16'"
-        ) from None
 
 
 @dataclass(frozen=True, kw_only=True)

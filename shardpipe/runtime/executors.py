@@ -1,7 +1,7 @@
 """Who makes a pipeline's batches, and where they go: threads or workers, then perhaps a GPU."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,6 @@ from torch.utils.data import get_worker_info
 from shardpipe.decode.cached import PixelCache
 from shardpipe.decode.device import with_index
 from shardpipe.decode.recipe import Recipe
-from shardpipe.errors import ShardpipeError
 from shardpipe.machine import default_threads
 from shardpipe.runtime.bulk import WorkersOrThreads
 from shardpipe.runtime.maker import BatchMaker
@@ -41,8 +40,10 @@ def new_executor(
     recipe: Recipe, settings: Settings, reader: Reader, pixels: PixelCache | None
 ) -> tuple[Executor, Callable[[Any], Any]]:
     """An executor, and what is left to do to each of its batches as that is handed over."""
-    if device := _device_of(recipe, settings):
-        return _to_device(device, recipe, settings, reader, pixels), pinner(False)
+    if settings.device and settings.device.type != "cpu":
+        transfer = transfer_to(with_index(settings.device))
+        executor = _executor(recipe, settings, reader, pixels, transfer.stage)
+        return OnDevice(executor, transfer), pinner(False)
     pin = pinner(settings.pin_memory)  # a worker's batches are pinned as they arrive, on a thread
     executor = _executor(recipe, settings, reader, pixels, pin)
     return executor, pinner(False) if settings.workers else pin
@@ -70,37 +71,3 @@ def _executor(
         timeout=settings.timeout,
     )
     return WorkersOrThreads(workers, new_maker(), recipe, arrive)
-
-
-def _device_of(recipe: Recipe, settings: Settings) -> torch.device | None:
-    """Where batches go, unless they stay on the CPU."""
-    decodes_on = recipe.decode and recipe.decode.gpu
-    if not decodes_on:
-        device = settings.device
-        return with_index(device) if device and device.type != "cpu" else None
-    if get_worker_info():
-        raise ShardpipeError(
-            "Decode(device=) cannot work in a DataLoader's workers. Use shardpipe.Loader(stream)."
-        )
-    if settings.device and with_index(settings.device) != with_index(decodes_on):
-        raise ShardpipeError(
-            f"The stream decodes on {with_index(decodes_on)}, where its batches arrive, and the "
-            f"Loader has device={settings.device}. Give both the same, or the Loader none."
-        )
-    return with_index(decodes_on)
-
-
-def _to_device(
-    device: torch.device,
-    recipe: Recipe,
-    settings: Settings,
-    reader: Reader,
-    pixels: PixelCache | None,
-) -> OnDevice:
-    transfer, held_back, on_cpu = transfer_to(device), None, recipe
-    if recipe.decode and recipe.decode.gpu:
-        recipe.decode.check_transform(recipe.transform)  # it may have been assigned since
-        held_back, recipe = recipe.batch_transform, replace(recipe, batch_transform=None)
-        on_cpu = replace(recipe, decode=recipe.decode and replace(recipe.decode, device=None))
-    executor = _executor(recipe, settings, reader, pixels, transfer.stage)
-    return OnDevice(executor, transfer, BatchMaker(on_cpu, reader, default_threads(1)), held_back)

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from shardpipe.codecs.base import Codec, Context
-from shardpipe.codecs.picture import PictureCodec
+from shardpipe.codecs.base import Codec
 from shardpipe.codecs.table import is_clip, is_spatial
 from shardpipe.decode.cached import Gone, Loaded, Outs, PixelCache
 from shardpipe.decode.device import on_cpu
@@ -142,21 +141,10 @@ class BatchMaker:
     def _load(self, job: Job, outputs: Future[dict[str, _Output]], numbers: range) -> list[Loaded]:
         recipe, reader, columns = self._recipe, self._reader, outputs.result().items()
         rows = [(job.rows[n], {name: out.buffer[n] for name, out in columns}) for n in numbers]
-        decode = _leave_encoded if recipe.decode and recipe.decode.gpu else _decode
 
         def load(row: Row, outs: Outs) -> Sample | Failed:
-            return load_sample(row, job.target, outs, recipe, reader, decode, job.frames)
+            return load_sample(row, job.target, outs, recipe, reader, frames=job.frames)
 
         if self._pixels:
             return list(self._pixels.load(rows, job.target, reader, load))
         return [Loaded(load(row, outs)) for row, outs in rows]
-
-
-def _decode(codec: Codec, data: bytes, context: Context) -> Any:
-    return codec.decode(data, context)
-
-
-def _leave_encoded(codec: Codec, data: bytes, context: Context) -> Any:
-    """A picture that suits the GPU is decoded there, once its batch is in the trainer's process."""
-    encoded = isinstance(codec, PictureCodec) and codec.leave_encoded(data, context)
-    return encoded or codec.decode(data, context)

@@ -15,7 +15,7 @@ from shardpipe.runtime.bulk import is_bulk
 from shardpipe.runtime.executors import Executor, Settings, new_executor
 from shardpipe.runtime.jobs import Jobs
 from shardpipe.runtime.maker import Finish
-from shardpipe.runtime.on_device import OnDevice, Remake
+from shardpipe.runtime.on_device import OnDevice
 from shardpipe.runtime.pixel_cache import pixel_cache
 from shardpipe.schedule.job import Job
 from shardpipe.storage.reader import Reader
@@ -94,10 +94,7 @@ class _Run:
     def _finish_oldest(self) -> Iterator[Any]:
         """Its batch, or nothing if it was given up. No frame holds a batch that was handed over."""
         job, finish = self._under_way.popleft()
-        try:
-            result, failures = self._completed(job, finish)
-        except Remake as remake:
-            result, failures = self._completed(job, remake.start(job))
+        result, failures = self._completed(job, finish)
         self._jobs.finished(job)
         self._jobs.counters.add_rejected(job, result.rejected)
         self._jobs.counters.add_failures(failures, self._recipe.skip)

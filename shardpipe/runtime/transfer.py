@@ -7,9 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardpipe.codecs.picture.encoded import EncodedColumn
-from shardpipe.codecs.picture.gpu import decode_column
-
 _PLAIN = frozenset([str, bytes, int, float, bool, type(None)])
 
 
@@ -45,12 +42,11 @@ class Transfer:
 
 
 class CudaTransfer(Transfer):
-    """Copies from page-locked memory on a side stream, and decodes there what is still encoded."""
+    """Copies from page-locked memory on a side stream."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        # With priority, or the small kernels that fit pictures would wait behind the model's.
-        self._stream = torch.cuda.Stream(device, priority=-1)
+        self._stream = torch.cuda.Stream(device)
 
     def stage(self, batch: Any) -> Any:
         torch.cuda.set_device(self.device)  # a new thread is on GPU 0
@@ -61,13 +57,10 @@ class CudaTransfer(Transfer):
         others: list[Any] = []
 
         def sent(value: Any) -> Any:
-            if isinstance(value, EncodedColumn):
-                tensors.append(decode_column(value, self.device))
-            elif _can_pin(value):
-                tensors.append(_pinned(value).to(self.device, non_blocking=True))
-            else:
+            if not _can_pin(value):
                 others.append(value)
                 return value
+            tensors.append(_pinned(value).to(self.device, non_blocking=True))
             return tensors[-1]
 
         torch.cuda.set_device(self.device)
@@ -96,7 +89,7 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
         mapped = copy.copy(value)
         mapped.update({name: map_leaves(function, item) for name, item in value.items()})
         return mapped
-    if _can_move(value) or isinstance(value, type | EncodedColumn):
+    if _can_move(value) or isinstance(value, type):
         return function(value)
     if isinstance(value, tuple) and hasattr(value, "_make"):
         return value._make(map_leaves(function, item) for item in value)

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 from support import sample, write_shards
-from support.gpus import DECODING_GPUS, GPUS, psnr, use_gpu
+from support.gpus import GPUS, use_gpu
 
 import shardpipe as sp
 
@@ -39,7 +39,7 @@ def arguments_for(seed):
     }
 
 
-def check_against_cpu(plain, moved, resumed, is_on_gpu, least_psnr=None):
+def check_against_cpu(plain, moved, resumed, is_on_gpu):
     """Batch by batch: the values, the state and the counts. Then a resume from the middle."""
 
     def check(batch, expected):
@@ -48,12 +48,9 @@ def check_against_cpu(plain, moved, resumed, is_on_gpu, least_psnr=None):
             if not isinstance(column, torch.Tensor):
                 assert batch[name] == column
                 continue
-            assert is_on_gpu(batch[name]) or (least_psnr and name == "noise")
+            assert is_on_gpu(batch[name])
             assert (batch[name].dtype, batch[name].shape) == (column.dtype, column.shape)
-            if least_psnr and name in ("image", "views"):
-                assert psnr(batch[name], column) > least_psnr
-            else:
-                assert torch.equal(batch[name].cpu(), column)
+            assert torch.equal(batch[name].cpu(), column)
 
     states, batches = [], []
     with plain, moved, resumed:
@@ -77,7 +74,7 @@ def stream_for(source, seed, **more):
 
 
 @pytest.mark.parametrize("gpu", GPUS)
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(5))
 def test_a_loader_with_a_device_hands_over_the_same(source, monkeypatch, gpu, seed):
     is_on_gpu = use_gpu(gpu, monkeypatch)
     check_against_cpu(
@@ -85,18 +82,4 @@ def test_a_loader_with_a_device_hands_over_the_same(source, monkeypatch, gpu, se
         sp.Loader(stream_for(source, seed), num_workers=seed % 2 * 2, device="cuda"),
         sp.Loader(stream_for(source, seed), num_workers=0, prefetch=1, device=0),
         is_on_gpu,
-    )
-
-
-@pytest.mark.parametrize("gpu", DECODING_GPUS)
-@pytest.mark.parametrize("seed", range(5))
-def test_decoding_on_a_gpu_changes_only_the_pixels_and_those_little(source, monkeypatch, gpu, seed):
-    is_on_gpu = use_gpu(gpu, monkeypatch)
-    decode = sp.Decode(device="cuda")
-    check_against_cpu(
-        sp.Loader(stream_for(source, seed), num_workers=0),
-        sp.Loader(stream_for(source, seed, decode=decode), num_workers=seed % 2 * 2),
-        sp.Loader(stream_for(source, seed, decode=decode), num_workers=0, device="cuda:0"),
-        is_on_gpu,
-        least_psnr=30,  # these pictures are all colour, whose halved planes nvJPEG does not smooth
     )

@@ -81,8 +81,7 @@ def test_the_error_of_the_batch_ahead_waits_for_its_turn(manifest, is_on_gpu, wo
 def test_another_kind_of_device_gets_plain_copies_and_the_cpu_none(manifest):
     [batch] = sp.Loader(stream_of(manifest), num_workers=0, device="meta").batches(1)
     assert batch["image"].is_meta and batch["valid"].is_meta and len(batch["txt"]) == 8
-    stream = stream_of(manifest, decode=sp.Decode(device="cpu"))
-    [batch] = sp.Loader(stream, num_workers=0, device="cpu").batches(1)
+    [batch] = sp.Loader(stream_of(manifest), num_workers=0, device="cpu").batches(1)
     assert torch.equal(batch["image"], next(iter(stream_of(manifest)))["image"])
 
 

@@ -235,9 +235,6 @@ def test_a_crop_that_cannot_be_served_says_so_at_the_start(sources, tmp_path, ar
     assert not files_in(tmp_path)
 
 
-def test_wrong_settings_are_refused(monkeypatch):
+def test_a_wrong_setting_is_refused():
     with pytest.raises(sp.ShardpipeError, match="cache must be True or False"):
         sp.Decode(cache="/scratch")
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    with pytest.raises(sp.ShardpipeError, match="not both"):
-        sp.Decode(cache=True, device="cuda")

@@ -5,7 +5,6 @@ jpeg_top  the same for a JPEG, down to the last row that a crop needs
 depth     its numbers, by the depth that its file declares
 profile   its colours, from an embedded profile to sRGB
 fit       decoded, scaled, turned upright and cropped
-encoded   JPEGs that are left for a GPU, which `gpu` decodes and fits
 views     the codec of a `Picture` field, which has crops of its own
 """
 
@@ -15,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.codecs.base import Codec, Context, Shape, Unstackable
-from shardpipe.codecs.picture.encoded import Encoded, EncodedColumn, suits_gpu
 from shardpipe.formats.pictures.header import picture_header
 from shardpipe.geometry import Geometry, Size
 
@@ -35,16 +33,6 @@ class PictureCodec(Codec):
 
         return self.view(fit_picture(data, context))
 
-    def leave_encoded(self, data: bytes, context: Context) -> Encoded | None:
-        """For a GPU to decode, if the row has a place in a stacked column and the file suits it."""
-        if context.out is None:
-            return None
-        size = picture_header(data).upright
-        geometries = self.geometries(size, context)
-        if not suits_gpu(data, size, geometries, context):
-            return None
-        return Encoded(data, size, geometries, self.view(context.out).shape)
-
     def geometries(self, size: Size, context: Context) -> list[Geometry]:
         """One for each view that is made of a picture of this size."""
         return [context.geometry or Geometry.whole(size, size, context.flipped)]
@@ -56,11 +44,6 @@ class PictureCodec(Codec):
     def collate(self, values: list[Any]) -> Any:
         from shardpipe.codecs.tensors import first_odd_shape
 
-        if any(isinstance(value, Encoded) for value in values):
-            shapes = [tuple(value.shape) for value in values]
-            if odd := [row for row, shape in enumerate(shapes) if shape != shapes[0]]:
-                raise Unstackable(odd[0])
-            return EncodedColumn(values)
         column = super().collate(values)
         if isinstance(column, list) and (row := first_odd_shape(column)):
             raise Unstackable(row)

@@ -11,7 +11,6 @@
 
     cpu      the defaults; batches stay on the CPU, so this needs no GPU
     device   Loader(device="cuda")
-    decode   Decode(device="cuda"), which needs torchcodec
     cached   Loader(device="cuda") with Decode(cache=True), from the second epoch
 """
 
@@ -59,7 +58,7 @@ def overlap(
 def cores(
     scratch: Path,
     photos: Path = PHOTOS,
-    only: tuple[str, ...] = ("cpu", "device", "decode", "cached"),
+    only: tuple[str, ...] = ("cpu", "device", "cached"),
     cores: tuple[int, ...] = (1, 2, 4, 8, 16),
     resolution: int = 256,
     batch_size: int = 64,
@@ -128,7 +127,7 @@ def _train(way: str, manifest: Path, options: dict[str, Any], products: int, ste
 
 
 def _drain(way: str, job: Job, workers: int | None, seconds: float) -> Figures:
-    decode = sp.Decode(device="cuda" if way == "decode" else None, cache=way == "cached")
+    decode = sp.Decode(cache=way == "cached")
     stream = sp.TrainStream(
         job.data.manifest, batch_size=job.batch_size, buckets=job.resolution, decode=decode
     )
