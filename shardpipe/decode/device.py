@@ -21,12 +21,23 @@ def parse_device(device: Device) -> torch.device:
             f'device must be a name such as "cuda" or "cuda:1", a GPU\'s number or a torch.device, '
             f"not {device!r}."
         ) from None
-    if parsed.type == "cuda" and (parsed.index or 0) >= (count := torch.cuda.device_count()):
-        raise ShardpipeError(
-            f'device is "{parsed}", and this torch ({torch.__version__}) sees {count} CUDA '
-            "device(s). Check the driver and CUDA_VISIBLE_DEVICES, or leave device out."
-        )
+    if lack := _why_missing(parsed):
+        raise ShardpipeError(f'device is "{parsed}", and {lack}, or leave device out.')
     return parsed
+
+
+def _why_missing(device: torch.device) -> str | None:
+    this = f"this torch ({torch.__version__})"
+    if device.type != "cuda":
+        try:
+            torch.empty(0, device=device)
+        except (RuntimeError, AssertionError, ImportError):  # each backend fails in its own way
+            return f"{this} cannot use such a device here. Name one that this machine has"
+    elif (device.index or 0) >= (count := torch.cuda.device_count()):
+        if not torch.backends.cuda.is_built():
+            return f"{this} is built without CUDA. Install a build that has it"
+        return f"{this} sees {count} CUDA device(s). Check the driver and CUDA_VISIBLE_DEVICES"
+    return None
 
 
 def with_index(device: torch.device) -> torch.device:

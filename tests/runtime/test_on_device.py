@@ -87,7 +87,14 @@ def test_another_kind_of_device_gets_plain_copies_and_the_cpu_none(manifest):
 
 @pytest.mark.parametrize(
     "device, message",
-    [("gpu", "must be a name"), (True, "must be a name"), (-1, "must be"), ("cuda:99", "sees")],
+    [
+        ("gpu", "must be a name"),
+        (True, "must be a name"),
+        (-1, "must be"),
+        ("cuda:99", "sees" if torch.backends.cuda.is_built() else "built without CUDA"),
+        ("hpu", "cannot use"),
+        ("ipu", "cannot use"),
+    ],
 )
 def test_a_wrong_device_is_refused_at_once(manifest, device, message):
     with pytest.raises(sp.ShardpipeError, match=message):
