@@ -41,18 +41,35 @@ def paired(first: Hashes, second: Hashes) -> tuple[Ints, Ints]:
     if not (len(first) and len(second)):
         return np.zeros(0, np.int64), np.zeros(0, np.int64)
     (ours, our_order), (theirs, their_order) = _sorted(first), _sorted(second)
-    places = theirs.searchsorted(ours)
-    twins = np.flatnonzero(ours[1:] == ours[:-1]) + 1
-    places[twins] += twins - ours.searchsorted(ours[twins])
-    found = (theirs.take(places, mode="clip") == ours) & (places < len(theirs))
-    return our_order[found], their_order[places[found]]
+    pairs = []
+    for start in range(0, len(ours), CHUNK):
+        some = ours[start : start + CHUNK]
+        places = theirs.searchsorted(some) + start + np.arange(len(some)) - ours.searchsorted(some)
+        found = (theirs.take(places, mode="clip") == some) & (places < len(theirs))
+        pairs.append((our_order[start : start + CHUNK][found], their_order[places[found]]))
+    del ours, theirs
+    return np.concatenate([own for own, _ in pairs]), np.concatenate([own for _, own in pairs])
 
 
 def _sorted(hashes: Hashes) -> tuple[Hashes, Ints]:
-    """As a stable sort would, which takes three times as long."""
-    order = np.argsort(hashes)
-    hashes = hashes[order]
-    same = hashes[1:] == hashes[:-1]
-    twins = np.flatnonzero(np.append(same, False) | np.append(False, same))
-    order[twins] = order[twins][np.lexsort((order[twins], hashes[twins]))]
-    return hashes, order.astype(np.min_scalar_type(len(order)))
+    """What a stable `argsort` would give, several times sooner.
+
+    Each index rides in the low bits of its hash through a plain sort. The few that tie in the other
+    bits are then put right.
+    """
+    low = np.uint64((1 << len(hashes).bit_length()) - 1)
+    spans = [slice(start, start + CHUNK) for start in range(0, len(hashes), CHUNK)]
+    entries, order = hashes & ~low, np.arange(len(hashes), dtype=np.min_scalar_type(len(hashes)))
+    entries |= order
+    entries.sort()
+    ties = np.zeros(len(hashes), np.bool_)
+    for span in spans:
+        order[span] = entries[span] & low
+        some = entries[span.start : span.stop + 1]
+        tied = span.start + np.flatnonzero(some[1:] ^ some[:-1] <= low)
+        ties[tied] = ties[tied + 1] = True
+        entries[span] = hashes[order[span]]
+    rows = np.flatnonzero(ties)
+    right = rows[np.lexsort((order[rows], entries[rows]))]
+    entries[rows], order[rows] = entries[right], order[right]
+    return entries, order

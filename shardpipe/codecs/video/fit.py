@@ -17,7 +17,6 @@ from shardpipe.formats.pictures.header import Header
 from shardpipe.geometry import Geometry
 
 _ACCURATE_RND = 0x40000  # which PyAV 17 has no name for; without it, colours are a level too dark
-_SCALING = Interpolation.BICUBIC | _ACCURATE_RND
 
 
 def fit_frames(clip: Clip, numbers: Ints, geometry: Geometry, out: NDArray[np.uint8]) -> None:
@@ -40,13 +39,16 @@ class _Converter:
 
     def __init__(self, header: Header) -> None:
         self.header = header
-        self._scale = partial(VideoReformatter().reformat, interpolation=_SCALING, threads=1)
+        self._scale = partial(VideoReformatter().reformat, format="gbrp", threads=1)
         self._interleave = partial(VideoReformatter().reformat, format="rgb24", threads=1)
 
     def __call__(self, frame: av.VideoFrame) -> Pixels:
         height, width = self.header.height, self.header.width
         frame.colorspace = colour_matrix(frame)
-        (rgb,) = self._interleave(self._scale(frame, width, height, "gbrp")).planes
+        # From half the size down, the mean of each pixel's area is close to bicubic, and quicker.
+        shrinks = 2 * height <= frame.height and 2 * width <= frame.width
+        method = (Interpolation.AREA if shrinks else Interpolation.BICUBIC) | _ACCURATE_RND
+        (rgb,) = self._interleave(self._scale(frame, width, height, interpolation=method)).planes
         return np.ndarray((height, width, 3), np.uint8, memoryview(rgb), 0, (rgb.line_size, 3, 1))
 
 
