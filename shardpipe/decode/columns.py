@@ -43,7 +43,8 @@ def padded(values: list[Any], least: int = 0) -> tuple[torch.Tensor, torch.Tenso
     for row, length in enumerate(lengths):
         tensor = tensors.get(row, first[:0])
         if tensor.shape[1:] != first.shape[1:]:
-            raise Unfit(row, f"{_shapes(tensor, first)} in more than axis 0")
+            cause = f"{_shapes(tensor, first)} in more than axis 0"
+            raise Unfit(row, f"{cause}. Only that is padded, so put the axis that varies first")
         rows.append(torch.cat([tensor, tensor.new_zeros(longest - length, *first.shape[1:])]))
     return _one_tensor(rows), torch.tensor(lengths, dtype=torch.int64)
 
@@ -58,6 +59,8 @@ def _tensor(row: int, value: Any) -> torch.Tensor:
         converted = torch.zeros(0, dtype=torch.int64)
     elif isinstance(value, int | float | np.generic | np.ndarray):
         converted = as_tensor(np.asarray(value))
+    if isinstance(value, bytes):
+        raise Unfit(row, "it is bytes. Give the field a decode= function that returns numbers")
     if not isinstance(converted, torch.Tensor):
         raise Unfit(row, f'{value!r:.60} is not numbers of one shape. Use "list", or a function')
     return converted

@@ -9,7 +9,7 @@ from shardpipe.errors import abridge
 from shardpipe.packing.advice import PICTURES, Noun, advise
 from shardpipe.packing.files import extension_of
 from shardpipe.packing.splits import split_in
-from shardpipe.packing.unsupported import TABLE, Format, format_of
+from shardpipe.packing.unsupported import TABLE, USE_TAR, Format, format_of
 from shardpipe.packing.words import FILLERS, IMAGES, MASKS, is_filler, names_a_part, words
 
 _ABOUT_PICTURES = MASKS | {"metadata", "caption", "captions", "coco", "boxes", "bbox", "keypoints"}
@@ -107,7 +107,8 @@ def unused_advice(unused: Sequence[str], pictures: Sequence[str], noun: Noun) ->
         "Files that look like labels or captions, and were not packed",
         labels,
         "A sample takes a.txt, a.json or a.npy from beside a.jpg, or a row of metadata.jsonl. "
-        "For YOLO labels pass --yolo, and for COCO give the annotation file as the source.",
+        "For YOLO labels pass --yolo, and for COCO give the annotation file as the source. "
+        + USE_TAR,
     )
     yield from advise(
         "Files that look like lists of splits, and were not read",

@@ -14,6 +14,8 @@ class Format(NamedTuple):
     way_out: str
 
 
+USE_TAR = "To keep all files as they are, put them in a tar and run `shardpipe index` on that."
+
 TAR = Format(
     "a tar archive",
     "tar archives",
@@ -42,6 +44,7 @@ _VIDEO = Format(
 _FOREIGN = Format(
     "a picture in {} format", "pictures in {} format", "Convert to JPEG or PNG first."
 )
+_AUDIO = Format("an audio file", "audio files", USE_TAR)
 _RECORDS = Format("a file in {} format", "files in {} format", "Save the pictures as files first.")
 
 _FORMATS = {
@@ -54,6 +57,7 @@ _FORMATS = {
         _ARCHIVE: "zip 7z rar",
         _CLIP: " ".join(CLIP_SUFFIXES),
         _VIDEO: "avi mpg mpeg wmv flv",
+        _AUDIO: "wav flac mp3 ogg opus m4a",
         _FOREIGN: "heic heif jxl jp2 svg psd exr hdr tga dcm nii dng cr2 cr3 nef arw raf orf rw2",
         _RECORDS: "arrow tfrecord tfrecords h5 hdf5 mdb lmdb mds rec beton",
     }.items()

@@ -102,7 +102,7 @@ def uneven_columns(
             cause = (
                 f"the shapes {shapes[0]} and {shapes[1]} can meet in one batch. Pad it with "
                 'Field(collate="pad"). Or, if no picture needs a bucket, group by its shape: '
-                f'buckets=Buckets.by("{name}")'
+                f'buckets=Buckets.by("{name}"), with no edges'
             )
         else:
             continue

@@ -127,13 +127,18 @@ def test_a_column_is_collated_as_its_field_asks(tmp_path, make):
     [
         ([[1], [1, 2]], "stack", r'"1".*shape \(2,\) differs.*"pad"'),
         ([1, "a"], "stack", "not numbers"),
-        ([[[1]], [[1, 2]]], "pad", "in more than axis 0"),
+        ([[[1]], [[1, 2]]], "pad", "in more than axis 0.*the axis that varies first"),
         ([1, "a"], sum, "raised TypeError"),
     ],
 )
 def test_a_column_never_changes_its_type_to_fit_a_value(tmp_path, values, collate, cause):
     with pytest.raises(sp.ShardpipeError, match=cause):
         column(tmp_path, values, collate=collate)
+
+
+def test_undecoded_bytes_cannot_be_padded(tmp_path):
+    with pytest.raises(sp.ShardpipeError, match="it is bytes. Give the field a decode="):
+        column(tmp_path, [[1], [1, 2]], decode=False, collate="pad")
 
 
 @pytest.mark.parametrize(

@@ -171,6 +171,12 @@ def test_a_column_groups_and_whole_edges_pad(documents, name, edges, widths):
     assert [batch["ids"].shape[1] for batch in made] == widths
 
 
+def test_a_column_with_a_field_s_name_pads_only_that_field_to_the_edge(documents):
+    data, fields = documents.with_column("ids", [3, 8, 1, 5]), {"ids": pad("json"), "x": pad("npy")}
+    (batch, _) = in_stream(data, sp.Buckets.by("ids", [64]), fields=fields)
+    assert [batch[name].shape[1] for name in fields] == [64, 2]
+
+
 def test_a_column_s_gaps_and_excesses_are_counted_and_an_equal_value_fits(documents):
     data = documents.with_column("s", np.array([0.1, np.nan, 0.11, 0.05], np.float32))
     with pytest.warns(UserWarning) as caught:
@@ -199,7 +205,7 @@ def test_a_column_follows_its_view_and_a_state_knows_it(documents):
         (("npy", [4]), "both a column and an array field"),
         (("bytes",), "needs edges"),
         (("kind", [4]), "does not hold numbers"),
-        (("knid", [4]), "The columns are .*kind.*such fields: npy"),
+        (("knid", [4]), "The columns are .*kind.*Such fields: npy.*--column json"),
     ],
 )
 def test_columns_that_cannot_be_grouped_by_are_refused(documents, by, message):

@@ -3,6 +3,7 @@
 import io
 import json
 import shlex
+import subprocess
 import wave
 
 import numpy as np
@@ -11,7 +12,7 @@ import safetensors.numpy
 import torch
 from support import examples, picture, valid_keys, write_tar
 from support.commands import printed
-from support.groups import npy, size_of, write_tokens
+from support.groups import size_of, write_tokens
 
 import shardpipe as sp
 
@@ -30,7 +31,10 @@ def run(word, language="python"):
     """Run the example that has a word. It gives its batches to `step`."""
     (code,) = (code for code in examples(PAGE, language) if word in code)
     if language == "sh":
-        return printed(*shlex.split(code)[1:])
+        *others, ours = map(shlex.split, code.splitlines())
+        for command in others:
+            subprocess.run(command, check=True)
+        return printed(*ours[1:])
     batches = []
     exec(code, names := {"sp": sp, "torch": torch, "step": batches.append})
     return names, batches
@@ -55,12 +59,12 @@ def test_latents_by_shape():
     assert {batch["latent"].shape[1:] for batch in batches} == set(shapes)
 
 
-def test_a_vision_language_batch():
-    members = {}
+def test_a_vision_language_batch(tmp_path):
+    (folder := tmp_path / "chats").mkdir()
     for number, length in enumerate(LENGTHS):
-        members[f"{number}-{length}.jpg"] = picture(40 + number, 32)
-        members[f"{number}-{length}.tokens.npy"] = npy(np.arange(length, dtype=np.uint16))
-    sp.build_manifest(write_tar("chats.tar", members), "chats.json")
+        (folder / f"{number}-{length}.jpg").write_bytes(picture(40 + number, 32))
+        np.save(folder / f"{number}-{length}.tokens.npy", np.arange(length, dtype=np.uint16))
+    run("chats.tar", "sh")
     _, batches = run("chats.json")
     assert sorted(map(size_of, valid_keys(batches))) == sorted(LENGTHS)
     for batch in batches:

@@ -63,8 +63,9 @@ class ByName(Ungrouped):
             arrays = [name for name, own in members if MATCH not in name and self._can_measure(own)]
             raise self._error(
                 "names no column, and no field of npy, npz or safetensors. The columns are "
-                f"{abridge(list(selection.columns), 30)}, and such fields: "
-                f"{abridge(arrays) or 'none'}."
+                f"{abridge(list(selection.columns), 30)}. Such fields: "
+                f"{abridge(arrays) or 'none'}. A value in each sample's JSON becomes a column with "
+                "`shardpipe index --column json.NAME`."
             )
         for extension in sorted_by[0]:
             lacks_shapes = selection.manifest.fields[extension].shape is None
@@ -120,7 +121,10 @@ class ByLength(ByName):
     def _of_column(self, values: NDArray[Any]) -> tuple[Ints, Ints]:
         """Durations are nearly all distinct, so a sample's edge stands for its length."""
         if values.dtype.kind not in "iuf":
-            raise self._error("needs lengths, and that column does not hold numbers.")
+            raise self._error(
+                "needs lengths, and that column does not hold numbers. If it holds them as text, "
+                'convert it: data.with_column("length", data.column(NAME).astype(float)).'
+            )
         shapes = np.array([*([1, edge] for edge in self._edges), [1, np.inf], [1, -1], [0, 0]])
         shape_of = np.empty(len(values), np.min_scalar_type(len(shapes)))
         for start in range(0, len(values), CHUNK):
