@@ -26,6 +26,8 @@ def transform_sample(
         cause = f"transform raised {error!r}"
         if is_systemic(error):
             raise ShardpipeError(describe(row.url, row.key, f"{cause}.")) from error
+        if "'dict'" in str(error):
+            cause += ". It gets the sample's dict, so wrap a function that takes a picture"
         failed = Failed(cause)
         failed.__cause__ = error
         return failed
@@ -55,9 +57,21 @@ def transform_batch(transform: Callable[[Sample], Any] | None, job: Job, batch: 
 
 def call_transform(transform: Callable[[Sample], Any], values: Sample) -> Any:
     # torchvision's transforms are modules, and take a dict's first tensor for the picture.
-    if isinstance(transform, torch.nn.Module) and "image" in values:
-        values = {"image": values["image"], **values}
+    if isinstance(transform, torch.nn.Module) and (name := _main_picture(values)):
+        values = {name: values[name], **values}
     return transform(values)
+
+
+def _main_picture(values: Sample) -> str | None:
+    """The one named "image", or else the first with three channels, or else the first clip."""
+    if "image" in values:
+        return "image"
+    shapes = {
+        name: value.shape
+        for name, value in values.items()
+        if isinstance(value, torch.Tensor) and value.ndim >= 3 and name != "affine"
+    }
+    return min(shapes, key=lambda name: shapes[name][-3] != 3, default=None)
 
 
 def _flag(value: object, row: Row) -> bool:

@@ -39,11 +39,20 @@ def test_the_centre_crop_gives_torchvisions_pixels(tmp_path, resize, side):
 
 
 @pytest.mark.parametrize("argument", ["transform", "batch_transform"])
-def test_a_bare_transform_changes_the_picture_and_nothing_else(tmp_path, argument):
+@pytest.mark.parametrize("name", ["image", "pixel_values"])
+def test_a_bare_transform_changes_the_picture_and_nothing_else(tmp_path, argument, name):
     from torchvision.transforms import v2
 
-    samples, arguments = [{"jpg": picture(40, 30)}], {"buckets": 32, "crop": sp.Letterbox()}
+    Image.new("L", (40, 30), 1).save(mask := io.BytesIO(), "PNG")
+    samples = [{"jpg": picture(40, 30), "mask.png": mask.getvalue()}] * 3
+    fields = {"mask": sp.Mask("mask.png"), name: "jpg"}
+    arguments = {"buckets": 32, "crop": sp.Letterbox(), "fields": fields}
     plain = from_stream(tmp_path, samples, **arguments)
     batch = from_stream(tmp_path, samples, **arguments, **{argument: v2.RandomInvert(1)})
-    assert torch.equal(batch["image"], 255 - plain["image"])
-    assert all(torch.equal(batch[name], plain[name]) for name in ("original_size", "affine"))
+    assert torch.equal(batch[name], 255 - plain[name])
+    assert all(torch.equal(batch[key], plain[key]) for key in ("original_size", "affine", "mask"))
+
+
+def test_a_transform_of_pictures_is_told_that_it_gets_a_dict(tmp_path):
+    with pytest.raises(sp.ShardpipeError, match="gets the sample's dict, so wrap"):
+        from_stream(tmp_path, [{"jpg": picture(40, 30)}], transform=transforms.ToTensor())
