@@ -9,7 +9,7 @@ import json
 import tarfile
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -72,6 +72,11 @@ class Parts:
             return np.zeros(len(self._task.ids), np.bool_)
         ids = [own for part in self.stored for own in (part.ids, part.left_out)]
         return among(self._task.ids, np.sort(np.concatenate(ids)))
+
+    def are_of_other_samples(self, tars: Collection[str]) -> bool:
+        """Whether these tars have records, and no sample of the task is in any of them."""
+        ids = [part.ids for part in self._read.values() if part.tar in tars]
+        return bool(ids) and not among(self._task.ids, np.sort(np.concatenate(ids))).any()
 
     def expect(self, names: list[str]) -> None:
         """Every batch of every run must have the same values."""

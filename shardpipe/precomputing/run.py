@@ -27,6 +27,7 @@ from shardpipe.schedule.schedule import Topology
 from shardpipe.storage.locations.expand import Location, shown
 from shardpipe.storage.retry import Retrier
 from shardpipe.stream.base import cursor_of
+from shardpipe.stream.loader import Loader
 from shardpipe.stream.val import ValStream
 
 SILENCE = 60.0  # seconds in which a living rank stores something; the patience comes on top
@@ -61,11 +62,13 @@ def precompute(
 
     Raises:
         ShardpipeError: If the output was made with other buckets, crop, flip, decoding, fields or
-            `version`, or if a rank that is waited for has stored nothing for three minutes.
+            `version`, or from wholly other samples. Or if a rank that is waited for has stored
+            nothing for three minutes.
     """
     if not isinstance(stream, ValStream):
         raise ShardpipeError(
             f"precompute takes a ValStream, which gives each sample once, not {shown(stream)}."
+            + " Pass loader.stream." * isinstance(stream, Loader)
         )
     if not callable(function):
         raise ShardpipeError(f"function must be a function of a batch, not {shown(function)}.")
@@ -90,15 +93,17 @@ class _Run:
 
     def is_finished(self, files: set[str]) -> bool:
         """Whether the manifest is that of this task, and none of its shards is gone or cut."""
+        job, sizes = self._listed(files)
+        return job == self._digest and sizes.keys() <= files and self.output.sizes(sizes) == sizes
+
+    def _listed(self, files: set[str]) -> tuple[str | None, dict[str, int]]:
+        """The digest of the task that the output's manifest is of, and the sizes of its tars."""
         if MANIFEST not in files:
-            return False
+            return None, {}
         with suppress(ValueError, KeyError, TypeError):
             head = json.loads(self.output.read(MANIFEST))
             own = head["shards"][head[ENTRY]["source_shards"] :]
-            sizes = {shard["url"]: shard["bytes"] for shard in own}
-            if head[ENTRY]["job"] != self._digest or not sizes.keys() <= files:
-                return False
-            return self.output.sizes(sizes) == sizes
+            return head[ENTRY]["job"], {shard["url"]: shard["bytes"] for shard in own}
         raise ShardpipeError(
             f"{self.output.manifest} is not one that precompute wrote, and would be replaced. "
             "Choose another output."
@@ -107,6 +112,11 @@ class _Run:
     def do_share(self, function: Function, files: set[str]) -> None:
         (rank, world_size), count = self._topology, len(self._task.ids)
         self._parts.refresh(files)
+        if self._parts.are_of_other_samples(self._listed(files)[1]):
+            raise ShardpipeError(
+                f"{self.output.manifest} has none of this stream's samples, and would be replaced. "
+                "Give each dataset or split an output of its own."
+            )
         own = owners(np.arange(count), count, world_size) == rank
         if not len(numbers := np.flatnonzero(own & ~self._parts.done())):
             return

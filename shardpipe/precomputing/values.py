@@ -56,7 +56,7 @@ def names_of(returned: object) -> list[str]:
     if not isinstance(returned, Mapping) or not returned:
         raise ShardpipeError(
             'The function must return a dict with a value for each row, as {"latent": latents}, '
-            f"not {returned!r:.60}."
+            f"not {'an empty one' if isinstance(returned, Mapping) else type(returned)}."
         )
     for name in returned:
         if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII)):

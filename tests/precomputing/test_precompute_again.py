@@ -67,6 +67,14 @@ def test_a_new_joined_caption_counts_if_the_stream_reads_it(shards, output, fiel
     assert [row["long.txt"] for row in stored(data)[:3]] == ["same", "new", None]
 
 
+def test_another_split_does_not_replace_the_manifest(shards, output):
+    done_anew(shards[:2], output)
+    before = files(output)
+    with pytest.raises(sp.ShardpipeError, match="none of this stream's samples"):
+        done_anew(shards[2:], output)
+    assert files(output) == before
+
+
 def test_other_settings_are_refused(shards, output):
     done_anew(shards[:1], output)
     before = files(output)
