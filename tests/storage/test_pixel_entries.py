@@ -57,6 +57,12 @@ def files_in(cache_dir):
     return sorted(cache_dir.glob("pixels/??/*"))
 
 
+@pytest.mark.parametrize(("size", "warnings"), [(200, 1), (10 * ENTRY, 0)])
+def test_a_cache_with_room_for_no_picture_says_so(sources, tmp_path, caplog, size, warnings):
+    assert not hits_in(loader_of(sources[0], tmp_path, cache_size=size))
+    assert caplog.text.count("bytes leave room for no picture") == warnings
+
+
 def test_a_later_run_with_another_seed_and_crop_reads_no_picture(sources, tmp_path, monkeypatch):
     first = loader_of(sources[0], tmp_path)
     assert hits_in(first) == 0 and first.stats()["cache_misses"] == len(files_in(tmp_path)) == 40

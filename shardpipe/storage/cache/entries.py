@@ -80,6 +80,8 @@ class Entries:
                 for name in [name for name in sizes if name not in admitted]:
                     size = -(-(_CRC_BYTES + sizes[name]) // BLOCK) * BLOCK
                     if (total := total + size) > self._room:
+                        if size > self._room:
+                            self._warn(f"its {self._quota.limit:,} bytes leave room for no picture")
                         raise NoRoom
                     ledger.reserve(size)
                     own.append(name, total)
@@ -104,10 +106,14 @@ class Entries:
 
     def _pause(self, error: Exception) -> None:
         self._paused_until = time.monotonic() + PAUSE
-        if isinstance(error, OSError) and not self._warned:
+        if isinstance(error, OSError):
+            self._warn(error.strerror)
+
+    def _warn(self, cause: str | None) -> None:
+        if not self._warned:
             self._warned = True
             log.warning(
-                f"shardpipe: cannot write to the cache in {self._quota.root}: {error.strerror}. "
+                f"shardpipe: cannot write to the cache in {self._quota.root}: {cause}. "
                 "Pictures that it cannot keep are decoded each time."
             )
 
