@@ -64,6 +64,8 @@ class Inventory:
                 self._together(extension, other) for other in groups.get(stem, [])
             )
             groups[stem if paired and not taken else extension].append(extension)
+        if {"txt", "caption"} <= extensions and not self._together("txt", "caption"):
+            groups["txt"] += groups.pop("caption")
         return groups
 
     def _field(self, group: list[str]) -> str:
@@ -74,7 +76,7 @@ class Inventory:
             return f"sp.Video({text})"
         if self._masks.intersection(group):
             return f"sp.Mask({text})"
-        if is_spatial(group[0]) or all(group[0] in sample for sample in self._samples):
+        if is_spatial(group[0]) or all(sample.intersection(group) for sample in self._samples):
             return text
         return f"sp.Field({text}, optional=True)"
 

@@ -13,6 +13,11 @@ import shardpipe as sp
 PICTURE, MASK = scene(), encoded(classes())
 
 
+def test_captions_in_two_kinds_of_file_are_one_field(pack_files):
+    report = pack_files({"a.jpg": PICTURE, "a.txt": b"one", "b.jpg": PICTURE, "b.caption": b"two"})
+    assert report["read_with"] == 'fields={"image": "jpg", "caption": "txt;caption"}'
+
+
 @pytest.mark.parametrize(
     ("flag", "picture", "mask", "member"),
     [
