@@ -40,12 +40,12 @@ class Decode:
 
     def check(self, crop: object, fields: ParsedFields) -> None:
         """Say at the start which of a stream's crops the cache cannot serve."""
-        crops = {"the stream's": crop}
-        crops |= {f'"{n}"': f.crop for n, f in fields.items() if isinstance(f, Picture)}
+        crops = {"the stream's crop": crop}
+        crops |= {f'the crop of "{n}"': f.crop for n, f in fields.items() if isinstance(f, Picture)}
         for owner, own in crops.items():
             if self.cache and (reason := _why_uncached(own)):
                 warnings.warn(
-                    f"Decode(cache=True) cannot serve {owner} crop, which {reason}. Those pictures "
+                    f"Decode(cache=True) cannot serve {owner}, which {reason}. Those pictures "
                     'are decoded on every visit. crop="random" and flip=True can be served.',
                     stacklevel=6,
                 )

@@ -174,8 +174,10 @@ class _Parser:
         if isinstance(value, int) and abs(value) >> 64:
             raise self._wrong("a whole number has at most 64 bits.")
         if column.is_text != isinstance(value, str):
-            kind, hint = ("text", "Put it in") if column.is_text else ("numbers", "Leave out the")
-            raise self._wrong(f'"{column.name}" holds {kind}, unlike {value!r:.40}. {hint} quotes.')
+            kind, hint = "numbers", "Give a number, with no quotes"
+            if column.is_text:
+                kind, hint = "text", "Put it in quotes"
+            raise self._wrong(f'"{column.name}" holds {kind}, unlike {value!r:.40}. {hint}.')
         return value
 
     def _unknown(self, node: ast.expr) -> ShardpipeError:

@@ -137,8 +137,8 @@ def test_a_column_never_changes_its_type_to_fit_a_value(tmp_path, values, collat
 
 
 def test_undecoded_bytes_cannot_be_padded(tmp_path):
-    with pytest.raises(sp.ShardpipeError, match="it is bytes. Give the field a decode="):
-        column(tmp_path, [[1], [1, 2]], decode=False, collate="pad")
+    with pytest.raises(sp.ShardpipeError, match="Give the field a decode= function"):
+        from_stream(tmp_path, [{"wav": b"RIFF"}], fields={"v": sp.Field("wav", collate="pad")})
 
 
 @pytest.mark.parametrize(

@@ -173,7 +173,7 @@ def test_a_column_groups_and_whole_edges_pad(documents, name, edges, widths):
 
 def test_a_column_with_a_field_s_name_pads_only_that_field_to_the_edge(documents):
     data, fields = documents.with_column("ids", [3, 8, 1, 5]), {"ids": pad("json"), "x": pad("npy")}
-    (batch, _) = in_stream(data, sp.Buckets.by("ids", [64]), fields=fields)
+    (batch,) = in_stream(data, sp.Buckets.by("ids", [64]), fields=fields)
     assert [batch[name].shape[1] for name in fields] == [64, 2]
 
 
