@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from shardpipe.decode.settings import Decode as Decode
     from shardpipe.decode.settings import Skip as Skip
     from shardpipe.errors import ShardpipeError as ShardpipeError
+    from shardpipe.errors import ShardpipeWarning as ShardpipeWarning
     from shardpipe.fields import Boxes as Boxes
     from shardpipe.fields import Field as Field
     from shardpipe.fields import Mask as Mask
@@ -54,6 +55,7 @@ _HOMES = {
     "Remote": "storage.access",
     "ShardList": "shardlist.source",
     "ShardpipeError": "errors",
+    "ShardpipeWarning": "errors",
     "Skip": "decode.settings",
     "Timeline": "schedule.timeline",
     "TrainStream": "stream.train",

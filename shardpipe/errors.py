@@ -1,10 +1,12 @@
-"""The error that users see, and the pieces its messages are made of."""
+"""The error and the warning that users see, and the pieces their messages are made of."""
 
+import inspect
 import logging
+import warnings
 from collections.abc import Sequence
 from numbers import Integral
 
-log = logging.getLogger("shardpipe")
+log = logging.getLogger("shardpipe")  # for what happens in a run: a retry, a long wait, a skip
 
 BAD_CHECKSUM = (  # of a member, in a run and in `verify` alike
     "its CRC-32 is not the one in the index, so the shard has changed or is damaged "
@@ -18,6 +20,18 @@ class ShardpipeError(Exception):
     Its message names the argument, or the shard and sample, and says what to do. It has no other
     attributes, because a DataLoader rebuilds a worker's error from the message alone.
     """
+
+
+class ShardpipeWarning(UserWarning):
+    """Something costs time or quality, or samples are left out. What comes is still right."""
+
+
+def warn(message: str) -> None:
+    """Give a `ShardpipeWarning`, from the line of the user's code that led to it."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("shardpipe."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, ShardpipeWarning, stacklevel=level)
 
 
 def printable(text: str) -> str:

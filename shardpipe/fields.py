@@ -1,7 +1,6 @@
 """What a member becomes: the values of the `fields` argument. Each names the codec to use."""
 
 import math
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -17,7 +16,7 @@ from shardpipe.codecs.picture.views import Views, ViewSpec
 from shardpipe.codecs.table import CLIP_SUFFIXES, codec_for, is_clip, is_spatial
 from shardpipe.codecs.video import VideoCodec, import_pyav
 from shardpipe.crops import CropArgument, RandomResizedCrop, crop_of
-from shardpipe.errors import ShardpipeError, one_of, whole_number
+from shardpipe.errors import ShardpipeError, one_of, warn, whole_number
 from shardpipe.geometry import MAX_SIDE, Size, parse_size
 
 GEOMETRY_KEYS = ("original_size", "target_size", "crop_top_left")
@@ -205,10 +204,7 @@ class Picture(BaseField):
         self._spec("")
         is_random = self.flip or self.crop == "random" or isinstance(self.crop, RandomResizedCrop)
         if (self.views or 1) > 1 and not is_random:
-            warnings.warn(
-                f"All {self.views} views will be the same. Pass crop=RandomResizedCrop().",
-                stacklevel=3,
-            )
+            warn(f"All {self.views} views will be the same. Pass crop=RandomResizedCrop().")
 
     def check(self, name: str) -> None:
         if not all(map(is_spatial, self.choices)):

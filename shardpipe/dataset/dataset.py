@@ -1,7 +1,6 @@
 """The samples of a manifest, to choose from, weigh and look at."""
 
 import copy
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -15,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from shardpipe.dataset import display
 from shardpipe.dataset.samples import SampleReader
-from shardpipe.errors import ShardpipeError, abridge, one_of, printable, whole_number
+from shardpipe.errors import ShardpipeError, abridge, one_of, printable, warn, whole_number
 from shardpipe.manifest.columns import BUILT_IN, Piece, assemble
 from shardpipe.manifest.indexing.build import open_source
 from shardpipe.manifest.indexing.subset import Keys, read_keys
@@ -176,10 +175,9 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         samples, unseen = listed(manifest, read_keys("keys", keys))
         if unseen:
             example = printable(manifest.keys(np.zeros(1, np.int64))[0])
-            warnings.warn(
+            warn(
                 f"{len(unseen):,} listed key(s) match no sample: {abridge(sorted(unseen))}. A key "
-                f'is a member\'s name without its extension, such as "{example}".',
-                stacklevel=3,
+                f'is a member\'s name without its extension, such as "{example}".'
             )
         flags = np.zeros(len(manifest), np.bool_)
         flags[samples] = True

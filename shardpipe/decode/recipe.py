@@ -1,6 +1,5 @@
 """The arguments that say how rows become a batch."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +9,7 @@ from shardpipe.codecs.base import Codec
 from shardpipe.codecs.table import codec_for
 from shardpipe.crops import CROP_CLASSES, Crop, CropArgument, crop_of
 from shardpipe.decode.settings import Decode, OnError, Skip
-from shardpipe.errors import ShardpipeError, one_of
+from shardpipe.errors import ShardpipeError, one_of, warn
 from shardpipe.fields import Collate, Field, Fields, ParsedFields, Picture, Video, parse_fields
 from shardpipe.schedule.grouping import Grouping
 from shardpipe.schedule.layout import has_boxes
@@ -118,10 +117,7 @@ def _check_geometry(crop: object, flip: bool, fields: ParsedFields, grouping: Gr
             'buckets=["224x224"].'
         )
     if flip or crop != "center":
-        warnings.warn(
-            f'The stream\'s crop and flip do nothing to "{own[0]}". Give them to its Picture.',
-            stacklevel=6,
-        )
+        warn(f'The stream\'s crop and flip do nothing to "{own[0]}". Give them to its Picture.')
 
 
 def check_transform(name: str, function: object) -> None:

@@ -1,6 +1,5 @@
 """The settings that a stream's `decode` and `on_error` take."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -8,7 +7,7 @@ from typing import Literal
 
 from shardpipe.codecs.picture.fit import MAX_WASTE
 from shardpipe.crops import CenterCrop, RandomResizedCrop
-from shardpipe.errors import ShardpipeError, one_of
+from shardpipe.errors import ShardpipeError, one_of, warn
 from shardpipe.fields import ParsedFields, Picture
 
 
@@ -44,10 +43,9 @@ class Decode:
         crops |= {f'the crop of "{n}"': f.crop for n, f in fields.items() if isinstance(f, Picture)}
         for owner, own in crops.items():
             if self.cache and (reason := _why_uncached(own)):
-                warnings.warn(
+                warn(
                     f"Decode(cache=True) cannot serve {owner}, which {reason}. Those pictures "
-                    'are decoded on every visit. crop="random" and flip=True can be served.',
-                    stacklevel=6,
+                    'are decoded on every visit. crop="random" and flip=True can be served.'
                 )
 
 

@@ -1,12 +1,12 @@
 """Loaders in Lightning, with a resume that goes on at the very next batch."""
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import lightning
 from torch.torch_version import TorchVersion
 
+from shardpipe.errors import warn
 from shardpipe.frameworks.epochs import Epochs, checked_loader
 from shardpipe.stream.loader import Loader
 from shardpipe.stream.train import TrainStream
@@ -49,10 +49,9 @@ class DataModule(lightning.LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if TorchVersion(lightning.__version__) < "2.5":
-            warnings.warn(
+            warn(
                 f"Lightning {lightning.__version__} can take one step too many after a resume. "
-                "Install shardpipe's lightning extra, which asks for a release that does not.",
-                stacklevel=2,
+                "Install shardpipe's lightning extra, which asks for a release that does not."
             )
         self._stateful.load_state_dict(state_dict)
 

@@ -3,7 +3,6 @@
 import json
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -14,7 +13,7 @@ import torch
 from tqdm import tqdm
 
 from shardpipe.dataset import Dataset
-from shardpipe.errors import ShardpipeError, abridge
+from shardpipe.errors import ShardpipeError, abridge, warn
 from shardpipe.manifest.precomputed import ENTRY
 from shardpipe.plan.draws import Ints
 from shardpipe.precomputing.output import MANIFEST, Output
@@ -146,10 +145,9 @@ class _Run:
         self.output.sweep()
         write_result(self._task, self._parts, self.output)
         if cut := self._parts.cut:
-            warnings.warn(
+            warn(
                 f"{abridge(cut)} in {self.output}: the size is not the one that was written, so "
-                "the result does without. Remove such tars before another library reads them.",
-                stacklevel=3,
+                "the result does without. Remove such tars before another library reads them."
             )
 
     def result(self) -> Dataset:
@@ -159,10 +157,9 @@ class _Run:
         cache = stream.cache_dir, stream.cache_size
         data = Dataset(self.output.manifest, cache_dir=cache[0], cache_size=cache[1], remote=remote)
         if (lacking := len(self._task.ids) - len(data)) and not self._topology.rank:
-            warnings.warn(
+            warn(
                 f"{lacking:,} of {len(self._task.ids):,} samples failed or were refused by the "
-                f"transform, and are not in {self.output.manifest}.",
-                stacklevel=3,
+                f"transform, and are not in {self.output.manifest}."
             )
         return data
 

@@ -1,18 +1,19 @@
 """Copies a batch's tensors to page-locked memory, from which a GPU reads without blocking."""
 
 import copy
-import warnings
 from collections.abc import Callable, MutableMapping
 from functools import partial
 from typing import Any
 
 import torch
 
+from shardpipe.errors import warn
+
 
 def pinner(pin_memory: bool) -> Callable[[Any], Any]:
     """A function for any thread, bound to the caller's GPU so that no rank touches GPU 0."""
     if pin_memory and not torch.cuda.is_available():
-        warnings.warn("pin_memory=True has no effect: there is no CUDA device.", stacklevel=2)
+        warn("pin_memory=True has no effect: there is no CUDA device.")
     elif pin_memory:
         return partial(_pinned_for, torch.cuda.current_device())
     return lambda batch: batch

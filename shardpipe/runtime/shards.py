@@ -6,7 +6,6 @@ It then waits in the spool, and is read from there like a local one.
 """
 
 import math
-import warnings
 from collections.abc import Iterable, Sequence
 from itertools import chain, compress
 from typing import TYPE_CHECKING
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING
 from torch.utils.data import get_worker_info
 
 from shardpipe.decode.cached import PixelCache
-from shardpipe.errors import log
+from shardpipe.errors import log, warn
 from shardpipe.manifest.precomputed import ENTRY as PRECOMPUTED
 from shardpipe.plan.position import Position
 from shardpipe.prefetch.prefetcher import Limits
@@ -99,10 +98,9 @@ class StreamShards:
         assert reader.spool
         remote, worker = self._remote, get_worker_info()
         if remote and workers > 1 and worker and worker.id == 0 and not remote.shared:
-            warnings.warn(
+            warn(
                 "A DataLoader's workers cannot share what they fetch, so remote shards are read a "
-                "sample or two at a time. Use shardpipe.Loader, or give the stream a cache_dir.",
-                stacklevel=1,
+                "sample or two at a time. Use shardpipe.Loader, or give the stream a cache_dir."
             )
         limits = Limits(self._memory // workers)
         if remote and (cache := remote.cache):

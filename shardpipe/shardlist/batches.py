@@ -1,6 +1,5 @@
 """Undecoded samples to the batches that `TrainStream` makes."""
 
-import warnings
 from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
@@ -13,7 +12,7 @@ from torch.utils.data import get_worker_info
 from shardpipe.crops import CropArgument
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.settings import Decode, OnError
-from shardpipe.errors import ShardpipeError, describe, whole_number
+from shardpipe.errors import ShardpipeError, describe, warn, whole_number
 from shardpipe.fields import Fields, ParsedFields, parse_fields
 from shardpipe.plan.draws import derive
 from shardpipe.runtime.counters import Counters
@@ -111,10 +110,9 @@ class _Stage:
 
     def __call__(self, samples: Iterable[Sample]) -> Iterator[Any]:
         if is_batched_again():  # no error: a later stage may take our batches apart
-            warnings.warn(
+            warn(
                 "bucket_batches yields whole batches, and this DataLoader batches them again. "
-                "Write DataLoader(pipeline, batch_size=None).",
-                stacklevel=1,
+                "Write DataLoader(pipeline, batch_size=None)."
             )
         counters = Counters()
         rows = self._rows(samples, counters)

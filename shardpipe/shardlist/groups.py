@@ -1,7 +1,6 @@
 """The `source` of a `ShardList`, as named lists of shards."""
 
 import os
-import warnings
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardpipe.errors import ShardpipeError, abridge, printable
+from shardpipe.errors import ShardpipeError, abridge, printable, warn
 from shardpipe.manifest.head import ListInstead
 from shardpipe.manifest.indexing.build import refuse_manifests
 from shardpipe.manifest.indexing.overlap import repeated_shards
@@ -68,7 +67,7 @@ def _warn_of_links(urls: list[str]) -> None:
             if stat.st_ino and original != url:  # some mounts number no file
                 copies.append(f"{url} repeats {original}")
     if copies:
-        warnings.warn(repeated_shards(copies), stacklevel=4)
+        warn(repeated_shards(copies))
 
 
 def _named_shards(name: str, source: Locations) -> tuple[list[str], list[int]]:
@@ -90,10 +89,9 @@ def _shards(source: Locations) -> tuple[list[str], list[int]]:
 
 def _counted_shards(manifest: Manifest) -> tuple[list[str], list[int]]:
     if joined := [name for name, field in manifest.fields.items() if field.shard is not None]:
-        warnings.warn(
+        warn(
             f"The manifest takes {abridge(joined)} from other tars than a sample's own. "
-            "Whole shards come without those: use TrainStream to read them.",
-            stacklevel=2,
+            "Whole shards come without those: use TrainStream to read them."
         )
     if manifest.extras.counts:
         raise ShardpipeError(f"{manifest} has repeats, which need a TrainStream.")

@@ -1,9 +1,9 @@
 """Where encoded rows wait: in the shuffle, and for their bucket to fill."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
+from shardpipe.errors import warn
 from shardpipe.plan.draws import derive
 from shardpipe.schedule.grouping import Bucket
 from shardpipe.schedule.rows import Row
@@ -54,12 +54,11 @@ def batched(
                 break
             if not warned:
                 warned = True
-                warnings.warn(
+                warn(
                     f"{len(queues)} buckets hold more than queue_bytes={most_bytes:,}, so batches "
                     f"leave early and are made up with fillers: the first has "
                     f"{len(queues[longest])} valid rows of {batch_size(longest)}. Raise "
-                    "queue_bytes, or use fewer buckets.",
-                    stacklevel=2,
+                    "queue_bytes, or use fewer buckets."
                 )
             total -= held.pop(longest)
             early = queues.pop(longest)

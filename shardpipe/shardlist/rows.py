@@ -1,6 +1,5 @@
 """A sample's members named, and its bucket found: what the index does for the streams."""
 
-import warnings
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,7 +10,7 @@ import numpy as np
 
 from shardpipe.codecs.base import Shape
 from shardpipe.codecs.table import shape_of
-from shardpipe.errors import ShardpipeError, abridge, describe, log
+from shardpipe.errors import ShardpipeError, abridge, describe, log, warn
 from shardpipe.fields import Choices, Fields, parse_fields
 from shardpipe.geometry import Size, same_ratio
 from shardpipe.schedule.grouping import Bucket, Grouping
@@ -87,10 +86,9 @@ class Sorter:
         for name, field in (self._fields or {}).items():
             if self._seen and name in self._unmatched:
                 self._unmatched.remove(name)
-                warnings.warn(
+                warn(
                     f'fields: none of the first {self._seen:,} sample(s) has "{field.extensions}", '
-                    f'wanted for "{name}".',
-                    stacklevel=1,
+                    f'wanted for "{name}".'
                 )
 
     def _shape(self, sample: Sample, choices: Choices) -> Shape:
@@ -109,7 +107,7 @@ class Sorter:
             if not same_ratio((height, width), main):
                 self._stretched.add(name)
                 cause = stretch_warning(name, (height, width), main, self._fields)
-                warnings.warn(f"Samples are stretched: {describe(url, key, cause)}", stacklevel=1)
+                warn(f"Samples are stretched: {describe(url, key, cause)}")
 
     def _leave_out(self, line: str, reason: str) -> None:
         self._left_out[reason] += 1

@@ -2,7 +2,6 @@
 
 import inspect
 import traceback
-import warnings
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
-from shardpipe.errors import ShardpipeError, abridge, one_of, whole_number
+from shardpipe.errors import ShardpipeError, abridge, one_of, warn, whole_number
 from shardpipe.plan.draws import derive
 from shardpipe.shardlist import deal
 from shardpipe.shardlist.epochs import Epochs
@@ -98,7 +97,7 @@ class ShardList(IterableDataset[Item]):
         teams = self._teams((info.num_workers if info else 1) * world_size, world_size)
         if self._infinite and worker == rank:  # once on each rank
             for line in filter(None, (_sharing(self._groups, teams), _bias(self._groups, teams))):
-                warnings.warn(line, stacklevel=2)
+                warn(line)
 
         team = int(np.searchsorted(np.cumsum(teams), worker, "right"))
         epoch = self._epochs.begin(rank) if self._infinite else 0

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
@@ -14,7 +13,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from shardpipe.crops import CropArgument
 from shardpipe.decode.recipe import Recipe, check_transform
 from shardpipe.decode.settings import Decode, OnError
-from shardpipe.errors import ShardpipeError, whole_number
+from shardpipe.errors import ShardpipeError, warn, whole_number
 from shardpipe.fields import Fields, has_video
 from shardpipe.manifest.indexing.build import open_source
 from shardpipe.runtime.counters import Counters
@@ -93,7 +92,7 @@ class Stream(IterableDataset[Any]):
 
         source = self._plan(selections(self.source, select))
         for line in source.warnings():
-            warnings.warn(line, stacklevel=4)
+            warn(line)
         views = [[part.view for part in own.parts] for own in source.selections.values()]
         shards = StreamShards(views, self.cache_dir, self.cache_size, self.remote)
         self._transform_guard = TransformGuard()

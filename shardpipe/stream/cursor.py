@@ -1,6 +1,5 @@
 """A stream's position, and the loops that move it."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from fractions import Fraction
@@ -9,7 +8,7 @@ from typing import Any, cast
 from torch.utils.data import get_worker_info
 
 from shardpipe.decode.recipe import Recipe
-from shardpipe.errors import ShardpipeError
+from shardpipe.errors import ShardpipeError, warn
 from shardpipe.plan import state
 from shardpipe.plan.position import Position, StepSize
 from shardpipe.runtime.shards import StreamShards
@@ -156,7 +155,7 @@ class TrainCursor(Cursor):
             plan = schedule.at(Position()).plan
             sizes, crop = self.source.batch_sizes, self.recipe.crop
             for line in advice(plan, plan.first_borders(), sizes, crop):
-                warnings.warn(line, stacklevel=6)
+                warn(line)
         return schedule
 
 
@@ -202,10 +201,9 @@ class ValCursor(Cursor):
             self._position = Position(position.epoch, position.steps, position.step_size)
             self._moves += 1
         elif position.steps:
-            warnings.warn(
+            warn(
                 "The state is from the middle of a validation pass, which starts over because this "
-                "stream has no resume=True.",
-                stacklevel=3,
+                "stream has no resume=True."
             )
 
     def loop(self, count: int | None) -> Loop:

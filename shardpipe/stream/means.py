@@ -1,13 +1,12 @@
 """Per-sample values to means over all ranks, with the fillers left out."""
 
 import math
-import warnings
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from shardpipe.errors import ShardpipeError
+from shardpipe.errors import ShardpipeError, warn
 from shardpipe.stream.topology import TopologyFinder, process_group
 
 Totals = dict[str, list[float]]  # by name: the sum of the valid rows, and their count
@@ -64,10 +63,9 @@ class Means:
             dist.all_gather_object(ranks, own, self._group)
             return ranks
         if (launched := TopologyFinder(None, None).topology().world_size) > 1:
-            warnings.warn(
+            warn(
                 f"These means cover one of {launched} ranks, because there is no process group to "
-                "reach the others. Call torch.distributed.init_process_group() first.",
-                stacklevel=3,
+                "reach the others. Call torch.distributed.init_process_group() first."
             )
         return [own]
 

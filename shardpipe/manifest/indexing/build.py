@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from itertools import chain
@@ -13,7 +12,7 @@ import numpy as np
 from filelock import FileLock
 
 from shardpipe.codecs.video import import_pyav
-from shardpipe.errors import ShardpipeError, abridge, one_of, whole_number
+from shardpipe.errors import ShardpipeError, abridge, one_of, warn, whole_number
 from shardpipe.formats.names import Split
 from shardpipe.machine import rank_cores, usable_cores
 from shardpipe.manifest.files import destination, local_or_uploaded, make_folder
@@ -136,7 +135,7 @@ def build_manifest(
         files = dict(zip(everything, scans, strict=True))
         merged = merge(files, found.shards, joins, key_filter, skip_bad, split, TO_INDEXER)
         for warning in merged.warnings:
-            warnings.warn(warning, stacklevel=2)
+            warn(warning)
         with local_or_uploaded(path, origin) as local:
             if not (wanted or tables):
                 merged.write(local, origin)
@@ -185,7 +184,7 @@ def open_source(
                 trim(cache_dir, cache_size)
     with suppress(FileNotFoundError):  # every run hears them, not only the one that indexed
         for warning in json.loads(path.with_suffix(".warnings").read_bytes()):
-            warnings.warn(warning, stacklevel=2)
+            warn(warning)
     signed = [url for url in tars if getattr(url, "secret", None)]
     return Manifest(path, access or Access(signed or None), pin=pin)
 

@@ -1,13 +1,12 @@
 """Columns from tables, joined to the samples by key. No shard is read."""
 
 import re
-import warnings
 from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
 
-from shardpipe.errors import ShardpipeError, abridge, printable
+from shardpipe.errors import ShardpipeError, abridge, printable, warn
 from shardpipe.manifest.columns import BUILT_IN, MAX_TEXT_BYTES, Cells, Column, Piece, assemble
 from shardpipe.manifest.indexing.join import EXAMPLES, unmatched
 from shardpipe.manifest.indexing.table_files import Table, read_table
@@ -25,12 +24,11 @@ def table_columns(manifest: Manifest, urls: list[str]) -> tuple[dict[str, Column
         join.add(read_table(url))
     record = join.record()
     for line in unmatched(RECORD, record):
-        warnings.warn(line.replace(f'"{RECORD}"', RECORD), stacklevel=4)
+        warn(line.replace(f'"{RECORD}"', RECORD))
     if join.passed:
-        warnings.warn(
+        warn(
             "Columns of the table that hold long or unique texts, or lists, were not taken: "
-            f"{abridge(sorted(join.passed))}.",
-            stacklevel=4,
+            f"{abridge(sorted(join.passed))}."
         )
     return join.columns(), record
 

@@ -3,11 +3,10 @@
 import glob
 import os
 import re
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 
-from shardpipe.errors import ShardpipeError, abridge, printable
+from shardpipe.errors import ShardpipeError, abridge, printable, warn
 from shardpipe.storage.compression import STREAM_ERRORS, unpacking
 from shardpipe.storage.filetypes import HEAD_BYTES, file_type, is_picture, type_by_name, with_advice
 from shardpipe.storage.locations.json_lists import TIMM_NAME, splits_listed_in
@@ -44,11 +43,10 @@ def found_on_disk(path: str) -> list[str]:
     else:
         found, passed = [path], []
     if passed:
-        warnings.warn(
+        warn(
             f"Passed over in {printable(path)}: {abridge(passed)}. Only the other "
             f"{len(found):,} shard(s) are used. A tar that is named by its path is read whatever "
-            "its suffix.",
-            stacklevel=1,
+            "its suffix."
         )
     return sorted(map(os.path.abspath, found))
 
@@ -64,7 +62,7 @@ def warn_of_splits(path: str, found: Sequence[str]) -> None:
     else:
         return
     message = f"{path} seems to hold more than one split: {how}. All are used. To keep them apart,"
-    warnings.warn(printable(f"{message} {way_out}."), stacklevel=1)
+    warn(printable(f"{message} {way_out}."))
 
 
 def _named_apart(found: Sequence[str]) -> list[str]:
