@@ -41,7 +41,7 @@ class RandomResizedCrop:
         TrainStream(tars, batch_size=256, buckets=["224x224"], crop=RandomResizedCrop(), flip=True)
 
     Boxes are drawn as torchvision draws them, from the seed of each visit to a sample, and are
-    scaled with antialiased bicubic. A batch gets "affine": see `Letterbox`.
+    scaled with antialiased bicubic.
 
     Args:
         scale: The least and the most of the picture's area that a box has.
@@ -91,7 +91,7 @@ class CenterCrop:
 
     That scales the shorter side to 256 with antialiased bicubic, and keeps the middle 224 x 224.
     So that published accuracies hold, sizes are rounded as in torchvision, and a JPEG is decoded at
-    its full size. A batch gets "affine": see `Letterbox`.
+    its full size.
 
     Args:
         share: How much of the shorter side is kept. It is timm's `crop_pct`.
@@ -123,8 +123,7 @@ class Letterbox:
     With buckets of several ratios, such as `buckets=640`, batches are rectangles with little
     padding, and `Buckets(max_crop=)` limits its share. Masks are padded with `Mask(fill=)`.
 
-    A batch gets "affine", `float32[B, 2, 3]`, which maps (x, y, 1) in the upright original to the
-    batch's pixels. Its "crop_top_left" is negative where there is padding.
+    A batch's "crop_top_left" is negative where there is padding.
 
     Args:
         fill: The padding's grey, or its red, green and blue, each 0 to 255.
@@ -157,7 +156,6 @@ class Letterbox:
         return self.fill if isinstance(self.fill, tuple) else (self.fill, self.fill, self.fill)
 
 
-# A crop that is listed here can be given to a stream, and adds "affine" to its batches.
 CROP_CLASSES = RandomResizedCrop, CenterCrop, Letterbox
 NAMED_CROPS: dict[str, Crop] = {"center": center_crop, "random": random_crop}
 CropArgument = Literal["center", "random"] | RandomResizedCrop | CenterCrop | Letterbox

@@ -229,8 +229,7 @@ class Boxes(BaseField):
     nothing left drops out with its label. A sample that lacks the member has no boxes.
 
     Stored boxes refer to the picture as viewers and labelling tools show it, which is after its
-    EXIF orientation. The batch gets "affine", `float32[B, 2, 3]`, from (x, y, 1) in that picture to
-    the batch's pixels.
+    EXIF orientation. The batch's "affine" leads from that picture to the batch's pixels.
 
     Args:
         extensions: The member: YOLO text, JSON, MessagePack, npy, npz or safetensors.
@@ -288,20 +287,29 @@ class Video(BaseField):
     and flip of the first, or of the one named "video". With no `fps`, it gets the frames that are
     on show at that one's times.
 
-    It needs `pip install 'shardpipe[video]'`, and a manifest needs `shardpipe index --video`.
+    It needs `pip install 'shardpipe[video]'`.
 
     Args:
         extensions: Of MP4, MOV, MKV or WebM. A picture is a clip of one frame, so "mp4;jpg" trains
             on both.
         fps: Frames are chosen by their timestamps to give this rate, so motion keeps its speed.
             None takes consecutive frames.
+        size: A square's side, or "WIDTHxHEIGHT", for a second camera. As in a `Picture`, its middle
+            is fitted to that, apart from the stream's crop and flip.
+        matrix: "bt601" or "bt709", for a clip that does not say how its colours are stored. By
+            default such a clip is BT.601, as in FFmpeg.
     """
 
     _: KW_ONLY
     fps: float | None = None
+    size: int | str | None = None
+    matrix: Literal["bt601", "bt709"] | None = None
 
     def __post_init__(self) -> None:
         import_pyav(*VideoCodec.imports)
+        one_of("matrix", self.matrix, None, "bt601", "bt709")
+        if self.size is not None:
+            _size(self.size)
         if (fps := self.fps) is None:
             return
         if isinstance(fps, bool) or not isinstance(fps, Real) or not 0 < float(fps) <= MAX_FPS:
@@ -312,7 +320,7 @@ class Video(BaseField):
 
     @property
     def follows_crop(self) -> bool:
-        return True
+        return self.size is None
 
     def check(self, name: str) -> None:
         if self.is_pattern or not all(is_clip(e) or is_spatial(e) for e in self.choices):
@@ -322,7 +330,9 @@ class Video(BaseField):
             )
 
     def codec(self, extension: str, name: str, fields: "ParsedFields") -> Codec:
-        return VideoCodec(self.fps, still=is_spatial(extension))
+        size = None if self.size is None else _size(self.size)
+        given: Any = {k: v for k, v in {"size": size, "matrix": self.matrix}.items() if v}
+        return VideoCodec(self.fps, still=is_spatial(extension), **given)
 
 
 FIELD_CLASSES = Field, Mask, Picture, Boxes, Video
@@ -336,9 +346,12 @@ def has_video(fields: Fields | ParsedFields | None) -> bool:
 
 
 def main_video(fields: ParsedFields) -> str | None:
-    """The `Video` field that picks the bucket: the one named "video", or else the first."""
+    """The `Video` field that picks the bucket: the one named "video", or else the first.
+
+    One with a size of its own comes last.
+    """
     names = [name for name, field in fields.items() if isinstance(field, Video)]
-    return min(names, key=lambda name: name != "video", default=None)
+    return min(names, key=lambda n: (not fields[n].follows_crop, n != "video"), default=None)
 
 
 def parse_fields(fields: object) -> dict[str, BaseField]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from shardpipe.codecs.base import Codec
@@ -12,7 +11,6 @@ from shardpipe.decode.settings import Decode, OnError, Skip
 from shardpipe.errors import ShardpipeError, one_of, warn
 from shardpipe.fields import Collate, Field, Fields, ParsedFields, Picture, Video, parse_fields
 from shardpipe.schedule.grouping import Grouping
-from shardpipe.schedule.layout import has_boxes
 from shardpipe.schedule.rows import Sample
 
 
@@ -67,10 +65,6 @@ class Recipe:
             training=training,
             measured=grouping.measured,
         )
-
-    @cached_property
-    def gives_affine(self) -> bool:
-        return isinstance(self.crop, CROP_CLASSES) or has_boxes(self.fields)
 
     def flips(self, seed: int) -> bool:
         """Whether the visit with this seed is mirrored."""

@@ -123,13 +123,12 @@ class _SampleLoader:
             sample["crop_top_left"] = geometry.corner
             if recipe.flip:
                 sample["flipped"] = self._flipped
-            if recipe.gives_affine:
-                if "affine" in row.members:
-                    raise ShardpipeError(
-                        'With this crop, or with boxes, "affine" is a key of every batch. Give '
-                        'the field another name: fields={"my_affine": ...}.'
-                    )
-                sample["affine"] = _affine(geometry.affine)
+            if "affine" in row.members:
+                raise ShardpipeError(
+                    '"affine" is a key of every batch with a picture. Give the field another '
+                    'name: fields={"my_affine": ...}.'
+                )
+            sample["affine"] = _affine(geometry.affine)
         return sample
 
     def _place_before_packing(self, sample: Sample, record: Member, geometry: Geometry) -> None:
@@ -139,8 +138,7 @@ class _SampleLoader:
         except ValueError as error:
             raise Failed(f".{record[0]}: {error}") from None
         sample["original_size"], sample["crop_top_left"] = placement.original, placement.corner
-        if self._recipe.gives_affine:
-            sample["affine"] = _affine(placement.affine)
+        sample["affine"] = _affine(placement.affine)
 
     def _value(self, name: str, member: Member, is_match: bool = False) -> Any:
         extension, data = member[0], self._read(member)

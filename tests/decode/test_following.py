@@ -126,8 +126,9 @@ def test_letterboxed_batches_are_rectangles_and_max_crop_limits_their_padding(tm
 
 
 @pytest.mark.parametrize("crop", ["center", "random"])
-def test_the_released_crops_add_no_key(tmp_path, crop):
-    assert "affine" not in from_stream(tmp_path, [scene(1)], buckets=32, crop=crop)
+def test_every_crop_gives_affine(tmp_path, crop):
+    batch = from_stream(tmp_path, [scene(1)], buckets=32, crop=crop)
+    assert batch["affine"].shape == (1, 2, 3)
 
 
 @pytest.mark.parametrize("sizes", [["160x100"], ["120x100", "120x90"]])
