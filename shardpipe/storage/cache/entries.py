@@ -12,10 +12,12 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from zlib_ng.zlib_ng import crc32
 
 from shardpipe.errors import log
+from shardpipe.storage.cache.folder import is_ours, make_private
 from shardpipe.storage.cache.owners import KIND, OwnerList, entry_path
 from shardpipe.storage.cache.pins import Pin
 from shardpipe.storage.cache.quota import NoRoom, Quota
@@ -40,7 +42,7 @@ class Entries:
         self._list = f"{self._folder}/{owner}.list"
         self._paused_until, self._warned = 0.0, False
         with suppress(OSError), quota.ledger() as ledger:
-            os.makedirs(self._folder, exist_ok=True)
+            make_private(Path(self._folder))
             if 0 < quota.limit < ledger.used:  # an earlier run had a larger cache
                 ledger.make_room(0)
         self._pin = Pin(quota.root / KIND / owner)
@@ -56,7 +58,8 @@ class Entries:
         try:
             descriptor = os.open(entry_path(self._folder, name), os.O_RDONLY)
             try:
-                data = memoryview(os.read(descriptor, os.fstat(descriptor).st_size))
+                status = os.fstat(descriptor)
+                data = memoryview(os.read(descriptor, status.st_size if is_ours(status) else 0))
             finally:
                 os.close(descriptor)
         except OSError:
@@ -74,7 +77,7 @@ class Entries:
         if len(admitted) == len(sizes) or time.monotonic() < self._paused_until:
             return admitted
         try:
-            os.makedirs(self._folder, exist_ok=True)  # the user may clear the cache at any time
+            make_private(Path(self._folder))  # the user may clear the cache at any time
             with self._quota.ledger() as ledger, OwnerList(self._list) as own:
                 total = own.total()
                 for name in [name for name in sizes if name not in admitted]:
@@ -128,11 +131,13 @@ def _checksum(name: bytes, parts: Sequence[Data]) -> bytes:
 def _write(path: str, parts: Sequence[Data]) -> None:
     size = sum(map(len, parts))
     try:
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
     except FileNotFoundError:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+        make_private(Path(path).parent)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
     try:
+        if not is_ours(os.fstat(descriptor)):
+            os.fchmod(descriptor, 0o600)
         written = os.writev(descriptor, parts)
         while written < size:  # the disk has just filled up, and this write says so
             written += os.write(descriptor, b"".join(parts)[written:])

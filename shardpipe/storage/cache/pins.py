@@ -71,6 +71,6 @@ def unpinned(stem: Path) -> Iterator[bool]:
 
 
 def _open(stem: Path, stack: ExitStack) -> int:
-    descriptor = os.open(pin_path(stem), os.O_RDWR | os.O_CREAT, 0o666)
+    descriptor = os.open(pin_path(stem), os.O_RDWR | os.O_CREAT, 0o600)
     stack.callback(os.close, descriptor)
     return descriptor

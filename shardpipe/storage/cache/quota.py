@@ -16,7 +16,7 @@ from pathlib import Path
 
 from shardpipe.errors import ShardpipeError
 from shardpipe.storage.cache.eviction import evict, in_eviction_order, items_in, size_of
-from shardpipe.storage.cache.folder import cache_folder
+from shardpipe.storage.cache.folder import cache_folder, make_private
 from shardpipe.storage.locations.expand import Location
 
 FREE_SHARE = 0.9  # of the disk's free space, where no cache_size is given
@@ -44,7 +44,7 @@ class Quota:
     @contextmanager
     def ledger(self) -> Iterator["Ledger"]:
         """No other thread or process adds or evicts a file in the meantime."""
-        descriptor = os.open(self.root / "ledger", os.O_RDWR | os.O_CREAT, 0o666)
+        descriptor = os.open(self.root / "ledger", os.O_RDWR | os.O_CREAT, 0o600)
         with locked(descriptor):
             yield Ledger(self, descriptor)
 
@@ -76,8 +76,9 @@ class Ledger:
     def create(self, path: Path, size: int) -> int:
         """A descriptor of a new file that already has its full size, so that it counts."""
         self.reserve(size, needed=path.stem in self._quota.kept)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        for folder in reversed(path.relative_to(self._quota.root).parents[:-1]):
+            make_private(self._quota.root / folder)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         try:
             os.ftruncate(descriptor, size)
         except OSError:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, BinaryIO
 from filelock import FileLock
 
 from shardpipe.errors import ShardpipeError, describe, log
-from shardpipe.storage.cache.folder import cache_folder
+from shardpipe.storage.cache.folder import cache_folder, make_private
 from shardpipe.storage.cache.quota import Quota
 from shardpipe.storage.compression import STREAM_ERRORS, unpacking
 from shardpipe.storage.locations.expand import Location
@@ -62,7 +62,7 @@ class UnpackedShards:
     ) -> int:
         """A file descriptor of the shard's copy. `open_sequential` has the other arguments."""
         path = self._path(shard)
-        self.folder.mkdir(parents=True, exist_ok=True)  # a cleaner of /tmp may have removed it
+        make_private(self.folder)  # a cleaner of /tmp may have removed it
         with FileLock(path.with_suffix(".lock")):
             if not _is_whole(shard, path.parent):
                 self._unpack(shard, retrier, known)
