@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import shutil
 from collections import Counter
 from itertools import compress, islice
 from pathlib import Path
@@ -108,7 +109,7 @@ def names(script, tmp_path, monkeypatch):
     for folder, count in ("wide", 512), ("square", 100):
         os.mkdir(folder)
         for number in range(count):
-            os.link("data/train-000.tar", f"{folder}/{number:03}.tar")
+            shutil.copy("data/train-000.tar", f"{folder}/{number:03}.tar")
     return {"step": script.step, "loss": script.loss, "save": script.save}
 
 

@@ -1,10 +1,11 @@
 """Undecoded samples to the batches that `TrainStream` makes."""
 
+import math
 from bisect import bisect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -12,7 +13,7 @@ from torch.utils.data import get_worker_info
 from shardpipe.crops import CropArgument
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.settings import Decode, OnError
-from shardpipe.errors import ShardpipeError, describe, warn, whole_number
+from shardpipe.errors import ShardpipeError, describe, whole_number
 from shardpipe.fields import Fields, ParsedFields, parse_fields
 from shardpipe.plan.draws import derive
 from shardpipe.runtime.counters import Counters
@@ -30,12 +31,14 @@ from shardpipe.storage.reader import Reader
 from shardpipe.stream.guard import is_batched_again
 from shardpipe.stream.topology import TopologyFinder
 
+BUFFER, BUFFER_BYTES = 1000, 512 << 20  # the most samples and bytes that are shuffled by default
+
 
 def bucket_batches(
     buckets: BucketsArgument,
     batch_size: BatchSize,
     *,
-    shuffle: int = 0,
+    shuffle: int | None = None,
     seed: int = 0,
     crop: CropArgument = "center",
     flip: bool = False,
@@ -56,7 +59,8 @@ def bucket_batches(
     field here, since columns are in the index.
 
     Args:
-        shuffle: Samples in each worker's shuffle buffer. 0 keeps their order.
+        shuffle: Samples in each worker's shuffle buffer. 0 keeps their order. By default it
+            is 1,000, within 512 MiB, but 0 after `ShardList(infinite=False)` or for a list.
         seed: For the shuffle, random crops and transforms. Each worker draws its own from it.
         queue_bytes: The most that waits in a worker's buckets, beside the fullest. Past it, the
             fullest leaves early, made up with fillers.
@@ -64,10 +68,12 @@ def bucket_batches(
     grouping = grouping_of(buckets, fields)
     if fields is not None:
         _check_measured(grouping, parse_fields(fields))
+    if shuffle is not None:
+        shuffle = whole_number("shuffle, a number of samples,", shuffle or 0, least=0)
     return _Stage(
         grouping=grouping,
         batch_sizes=per_tier("batch_size", batch_size, grouping),
-        shuffle=whole_number("shuffle, a number of samples,", shuffle or 0, least=0),
+        shuffle=shuffle,
         seed=whole_number("seed", seed),
         fields=fields,
         recipe=Recipe.from_arguments(
@@ -95,13 +101,19 @@ def _check_measured(grouping: Grouping, fields: ParsedFields) -> None:
         )
 
 
+def _may_be_endless(samples: list[Sample]) -> bool:
+    """Only a `ShardList` says that it gives one pass. Any other source is taken for training."""
+    urls = (sample.get("__url__") for sample in samples if isinstance(sample, Mapping))
+    return all(url.endless for url in urls if isinstance(url, DealtURL))
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Stage:
     """What `bucket_batches` returns."""
 
     grouping: Grouping
     batch_sizes: tuple[int, ...]  # one, or one for each tier
-    shuffle: int
+    shuffle: int | None
     seed: int
     fields: Fields | None
     recipe: Recipe
@@ -109,15 +121,19 @@ class _Stage:
     ranks: TopologyFinder
 
     def __call__(self, samples: Iterable[Sample]) -> Iterator[Any]:
-        if is_batched_again():  # no error: a later stage may take our batches apart
-            warn(
-                "bucket_batches yields whole batches, and this DataLoader batches them again. "
+        if is_batched_again():
+            raise ShardpipeError(
+                "bucket_batches yields whole batches, and this DataLoader would batch them again. "
                 "Write DataLoader(pipeline, batch_size=None)."
             )
         counters = Counters()
-        rows = self._rows(samples, counters)
+        rest = iter(samples)
+        first = list(islice(rest, 1))
+        rows = self._rows(chain(first, rest), counters)
         if self.shuffle:
-            rows = shuffled(rows, self.shuffle)
+            rows = shuffled(rows, self.shuffle, math.inf)
+        elif self.shuffle is None and not isinstance(samples, Sized) and _may_be_endless(first):
+            rows = shuffled(rows, BUFFER, BUFFER_BYTES)
         jobs = _QueuedJobs(batched(rows, self._batch_size, self.queue_bytes), counters)
         with closing(Pipeline(self.recipe, Settings(), Reader(None))) as pipeline:
             pipeline.start(jobs)
@@ -145,7 +161,6 @@ class _Stage:
                 continue
             if row:
                 yield row
-        sorter.warn_of_unmatched()
 
     def _batch_size(self, bucket: Bucket) -> int:
         return self.batch_sizes[bucket.tier if len(self.batch_sizes) > 1 else 0]

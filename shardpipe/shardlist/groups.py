@@ -89,9 +89,9 @@ def _shards(source: Locations) -> tuple[list[str], list[int]]:
 
 def _counted_shards(manifest: Manifest) -> tuple[list[str], list[int]]:
     if joined := [name for name, field in manifest.fields.items() if field.shard is not None]:
-        warn(
-            f"The manifest takes {abridge(joined)} from other tars than a sample's own. "
-            "Whole shards come without those: use TrainStream to read them."
+        raise ShardpipeError(
+            f"{manifest} takes {abridge(joined)} from other tars than a sample's own, and whole "
+            "shards would come without those. Use TrainStream, or name the tars themselves."
         )
     if manifest.extras.counts:
         raise ShardpipeError(f"{manifest} has repeats, which need a TrainStream.")

@@ -13,9 +13,10 @@ ROW_BYTES = 1024  # about what Python spends on a row, apart from its members
 Sorted = tuple[Bucket, Row]
 
 
-def shuffled(rows: Iterable[Sorted], size: int) -> Iterator[Sorted]:
-    """A buffer of `size` rows, from which one leaves at random as each arrives."""
+def shuffled(rows: Iterable[Sorted], size: int, most_bytes: float) -> Iterator[Sorted]:
+    """A buffer of up to `size` rows and `most_bytes`. Once it is full, rows leave at random."""
     buffer: list[Sorted] = []
+    held = 0
 
     def pick() -> Sorted:
         i = derive("shuffle", buffer[-1][1].seed, len(buffer)) % len(buffer)
@@ -24,8 +25,10 @@ def shuffled(rows: Iterable[Sorted], size: int) -> Iterator[Sorted]:
 
     for row in rows:
         buffer.append(row)
-        if len(buffer) >= size:
-            yield pick()
+        held += _bytes_of(row[1])
+        while len(buffer) >= size or held > most_bytes:
+            held -= _bytes_of((leaving := pick())[1])
+            yield leaving
     while buffer:
         yield pick()
 

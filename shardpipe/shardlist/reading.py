@@ -81,42 +81,36 @@ def _read(location: str, url: str, skip: bool) -> Iterator[Sample]:
 
 def _samples(url: str, tar: TarWalk, skip: bool) -> Iterator[Sample]:
     """A sample is yielded once the next header, or the end marker, shows that it is whole."""
-    seen: set[str] | None = set()
-    for key, members in groupby(_members(url, tar), lambda member: member[0]):
-        sample: Sample = {"__key__": key, "__url__": url}
+    seen: dict[str, frozenset[str]] = {}  # the extensions that each key last had
+    for key, members in groupby(_members(tar), lambda member: member[0]):
+        contents: dict[str, bytes] = {}
         sound = True
         for _, extension, entry in members:
-            if cause := "appears twice in the tar" if extension in sample else _unreadable(entry):
+            if cause := "appears twice in the tar" if extension in contents else _unreadable(entry):
                 _fail(describe(url, key, f".{extension}: {cause}."), skip)
                 sound = False
             else:
-                sample[extension] = tar.read(entry.size)
-        if seen is not None and key in seen:
-            seen = None  # once a shard is enough
+                contents[extension] = tar.read(entry.size)
+        if sound and key in seen and seen[key].isdisjoint(contents):
             cause = (
-                "its members are not neighbours, so it comes in pieces. Repack with tar "
+                "its members are not neighbours, so it would come in pieces. Repack with tar "
                 "--sort=name, or use TrainStream, which joins them."
             )
-            log.warning(f"shardpipe: {describe(url, key, cause)}")
-        elif seen is not None:
-            seen.add(key)
-        if sound:
-            yield sample
+            _fail(describe(url, key, cause), skip)
+        elif sound:
+            seen[key] = frozenset(contents)
+            yield {"__key__": key, "__url__": url, **contents}
 
 
-def _members(url: str, tar: TarWalk) -> Iterator[tuple[str, str, Entry]]:
+def _members(tar: TarWalk) -> Iterator[tuple[str, str, Entry]]:
     for entry in tar:
-        if entry.kind in ("folder", "special") or why_ignored(entry.name):
-            continue
-        key, extension = split_name(entry.name, "first")
-        if entry.kind in ("hardlink", "symlink"):
-            cause = f".{extension}: a link, which only an index can follow."
-            log.warning(f"shardpipe skipped {describe(url, key, cause)}")
-        else:
-            yield key, extension, entry
+        if entry.kind not in ("folder", "special") and not why_ignored(entry.name):
+            yield *split_name(entry.name, "first"), entry
 
 
 def _unreadable(entry: Entry) -> str | None:
+    if entry.kind in ("hardlink", "symlink"):
+        return "is a link, which only an index can follow (use TrainStream)"
     if entry.kind == "sparse":
         return "is stored as a sparse file (repack without that option)"
     if entry.size > MAX_MEMBER_BYTES:

@@ -14,13 +14,12 @@ from shardpipe.errors import ShardpipeError, abridge, describe, log, warn
 from shardpipe.fields import Choices, Fields, parse_fields
 from shardpipe.geometry import Size, same_ratio
 from shardpipe.schedule.grouping import Bucket, Grouping
-from shardpipe.schedule.layout import MATCH, has_boxes, lay_out, paired, stretch_warning
+from shardpipe.schedule.layout import has_boxes, lay_out, paired, stretch_warning
 from shardpipe.schedule.rows import Member, Row, Sample
 from shardpipe.shardlist.url import DealtURL
 from shardpipe.storage.address import redact
 
 MAX_LEFT_OUT = 100_000  # in a row, so that an endless source cannot spin
-UNMATCHED_AFTER = 1000  # samples
 
 
 class _Members(NamedTuple):
@@ -40,8 +39,6 @@ class Sorter:
         self._fields = None if fields is None else parse_fields(fields)
         self._needs_picture = grouping.splits or (decode and has_boxes(self._fields))
         self._stretched: set[str] = set()  # the fields that have been warned of
-        self._unmatched = {n for n, field in (self._fields or {}).items() if not field.required}
-        self._seen = 0  # samples
         self._left_out: Counter[str] = Counter()  # by reason
         self._in_a_row = 0
         self._layout = lru_cache(256)(self._lay_out)
@@ -55,10 +52,6 @@ class Sorter:
         extensions = tuple(name for name in sample if not name.startswith("__"))
         layout, picture, sorted_by, seconds = self._layout(extensions)
         members = {name: _first(sample, choices) for name, choices in layout.items()}
-        self._unmatched -= {column.partition(MATCH)[0] for column in members if members[column]}
-        self._seen += 1
-        if self._seen == UNMATCHED_AFTER:
-            self.warn_of_unmatched()
         for name, field in (self._fields or {}).items():
             if field.required and members[name] is None:
                 raise _lacking(sample, f'"{name}" ({abridge(field.choices)})')
@@ -80,16 +73,6 @@ class Sorter:
             if size and name not in self._stretched and (second := members[name]):
                 self._warn_if_stretched(name, second, size, url, key)
         return bucket, Row(key=key, url=url, seed=seed, size=size, members=named)
-
-    def warn_of_unmatched(self) -> None:
-        """Of each field that samples may lack, and that all so far did: most likely, a slip."""
-        for name, field in (self._fields or {}).items():
-            if self._seen and name in self._unmatched:
-                self._unmatched.remove(name)
-                warn(
-                    f'fields: none of the first {self._seen:,} sample(s) has "{field.extensions}", '
-                    f'wanted for "{name}".'
-                )
 
     def _shape(self, sample: Sample, choices: Choices) -> Shape:
         if not (member := _first(sample, choices)):
@@ -117,7 +100,9 @@ class Sorter:
                 f"{MAX_LEFT_OUT:,} samples in a row are left out. The last is {line} Loosen the "
                 "limits of the buckets."
             )
-        if (count := self._left_out[reason]).bit_count() == 1:  # the 1st, 2nd, 4th, 8th ...
+        if (count := self._left_out[reason]) == 1:
+            warn(f"Samples are left out, and counted in the log. The first is {line}")
+        if count.bit_count() == 1:  # the 1st, 2nd, 4th, 8th ...
             log.warning(f"shardpipe left out {line} That makes {count:,} for this reason.")
 
     def _lay_out(self, extensions: tuple[str, ...]) -> _Members:

@@ -115,7 +115,8 @@ class ShardList(IterableDataset[Item]):
         for number, hand in hands:
             visit = derive(key, epoch, number, worker)
             for url in (urls[shard] for shard in hand.tolist()):
-                yield {"url": DealtURL.of(in_full(url), url, visit), "bucket": self._buckets[url]}
+                dealt = DealtURL.of(in_full(url), url, visit, self._infinite)
+                yield {"url": dealt, "bucket": self._buckets[url]}
 
     def _teams(self, workers: int, world_size: int) -> list[int]:
         """How many workers read each group."""

@@ -10,11 +10,12 @@ class DealtURL(str):
 
     place: str  # as storage names the shard: a path, or an `Address`, which shows no secret
     visit: int  # who reads it and in which pass, as a seed for later stages
+    endless: bool  # whether more passes follow, as in training
 
     @classmethod
-    def of(cls, text: str, location: str, visit: int) -> "DealtURL":
+    def of(cls, text: str, location: str, visit: int, endless: bool) -> "DealtURL":
         url = cls(text)
-        url.place, url.visit = location, visit
+        url.place, url.visit, url.endless = location, visit, endless
         return url
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -38,4 +39,6 @@ def location_of(url: str) -> str:
 def for_samples(url: str) -> str:
     """With no secret, since samples end up in batches and logs."""
     name = str(location_of(url))
-    return DealtURL.of(name, url.place, url.visit) if isinstance(url, DealtURL) else name
+    if isinstance(url, DealtURL):
+        return DealtURL.of(name, url.place, url.visit, url.endless)
+    return name

@@ -59,7 +59,7 @@ class Cases(IterableDataset):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             seen = {name: list(islice(data, count)) for name, (data, count) in self.cases.items()}
-        seen["warnings"] = [str(w.message) for w in caught if w.category is UserWarning]
+        seen["warnings"] = [str(w.message) for w in caught if w.category is sp.ShardpipeWarning]
         yield pickle.dumps(seen)
 
 

@@ -1,6 +1,7 @@
 """`bucket_batches` makes the streams' batches, reproducibly, in bounded memory."""
 
 import io
+import itertools
 import threading
 from itertools import islice
 
@@ -110,7 +111,25 @@ def test_a_finite_stream_is_flushed(manifest, shuffle):
     assert len(short) == len(set(short)) > 1
 
 
-def test_the_shuffle_is_off_by_default_and_seeded_by_seed_and_rank(monkeypatch):
+def test_by_default_all_but_a_single_pass_is_shuffled(tmp_path):
+    urls, stage = write_shards(tmp_path, 40, 1), sp.bucket_batches(None, 20, decode=False)
+    stored = [f"{number:05}" for number in range(40)]
+    assert valid_keys(pipeline(urls, stage, infinite=False)) == stored
+    for source in sp.ShardList(urls), wds.ResampledShards(urls):
+        batch = next(iter(wds.DataPipeline(source, wds.tarfile_to_samples(), stage)))
+        assert batch["__key__"] != sorted(batch["__key__"])
+    unshuffled = sp.bucket_batches(None, 20, decode=False, shuffle=0)
+    assert next(iter(pipeline(urls, unshuffled)))["__key__"] == stored[:20]
+
+
+def test_the_default_buffer_holds_few_large_samples():
+    large, drawn = bytes(100 << 20), itertools.count()
+    endless = ({"__key__": str(number), "bin": large} for number in drawn)
+    next(sp.bucket_batches(None, 1)(endless))
+    assert 6 <= next(drawn) < 12
+
+
+def test_the_shuffle_is_off_for_a_list_and_seeded_by_seed_and_rank(monkeypatch):
     def order(**options):
         return valid_keys(sp.bucket_batches(None, 5, decode=False, **options)(samples(50)))
 
@@ -159,7 +178,7 @@ def test_ranks_that_are_given_one_rank_get_the_same_batches(manifest, monkeypatc
 def test_what_waits_does_not_grow_with_the_number_of_buckets(count):
     sizes = [(8 + n, 8) for n in range(count)]
     source = samples(count * 20, sizes, bin=bytes(100_000))
-    stage = sp.bucket_batches([f"{w}x{h}" for w, h in sizes], 8, queue_bytes=2_000_000)
+    stage = sp.bucket_batches([f"{w}x{h}" for w, h in sizes], 8, shuffle=0, queue_bytes=2_000_000)
     left, keys, waiting = iter(source), [], []
     with pytest.warns(UserWarning, match="queue_bytes=2,000,000") as caught:
         for batch in stage(left):

@@ -153,12 +153,12 @@ def test_a_manifests_counts_balance_the_deal(tmp_path):
         assert sorted(map(sorted, both)) == level
 
 
-def test_members_joined_from_other_tars_are_warned_of(tmp_path):
+def test_members_joined_from_other_tars_are_refused(tmp_path):
     main = write_tar(tmp_path / "main.tar", sample(0))
     column = write_tar(tmp_path / "column.tar", {"00000.txt": b"better"})
     manifest = sp.build_manifest(main, tmp_path / "a.json", join={"new": column}, workers=1)
-    with pytest.warns(UserWarning, match=r"takes new\.txt from other tars"):
-        assert names(sp.ShardList(manifest, infinite=False)) == ["main"]
+    with pytest.raises(sp.ShardpipeError, match=r"takes new\.txt from other tars"):
+        sp.ShardList(manifest)
 
 
 def buckets_of(source, workers, count=20, **options):

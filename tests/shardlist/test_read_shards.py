@@ -99,16 +99,23 @@ def test_a_member_that_appears_twice_costs_only_its_sample(tmp_path, caplog):
     assert 'sample "1"' in caplog.text
 
 
-def test_links_and_scattered_members_are_reported(tmp_path, caplog):
-    url = write_tar(tmp_path / "a.tar", dict.fromkeys(["1.a", "2.a", "1.b", "2.b"], b"x"))
+def test_a_sample_with_a_link_is_a_fault(tmp_path, caplog):
+    url = write_tar(tmp_path / "a.tar", dict.fromkeys(["1.a", "2.a"], b"x"))
     with tarfile.open(url, "a") as tar:
         link = tarfile.TarInfo("2.c")
         link.type, link.linkname = tarfile.LNKTYPE, "1.a"
         tar.addfile(link)
-    assert read(url) == plain(theirs(url))
-    scattered, linked = caplog.messages
-    assert 'sample "1": its members are not neighbours' in scattered
-    assert 'sample "2": .c: a link' in linked
+    with pytest.raises(sp.ShardpipeError, match=r'sample "2": \.c: is a link.*TrainStream'):
+        read(url)
+    assert keys(read(url, on_error="skip")) == ["1"] and 'sample "2"' in caplog.text
+
+
+def test_a_sample_in_pieces_is_a_fault_but_a_key_may_come_again(tmp_path):
+    pieces = write_tar(tmp_path / "a.tar", dict.fromkeys(["1.a", "2.a", "1.b", "2.b"], b"x"))
+    with pytest.raises(sp.ShardpipeError, match='sample "1": its members are not neighbours'):
+        read(pieces)
+    again = write_tar(tmp_path / "b.tar", [("1.a", b"x"), ("2.a", b"y"), ("1.a", b"z")])
+    assert [sample["a"] for sample in read(again)] == [b"x", b"y", b"z"]
 
 
 def test_an_endless_source_with_no_sample_stops(tmp_path):

@@ -14,9 +14,9 @@ def test_a_second_split_is_refused(manifest, stage):
         next(iter(wds.DataPipeline(sp.ShardList(manifest), stage, sp.read_shards())))
 
 
-def test_a_dataloader_that_batches_again_draws_a_warning(manifest):
+def test_a_dataloader_that_batches_again_is_refused(manifest):
     data = wds.DataPipeline(sp.ShardList(manifest), sp.read_shards(), sp.bucket_batches(32, 2))
-    with pytest.warns(UserWarning, match="batch_size=None"):
+    with pytest.raises(sp.ShardpipeError, match="batch_size=None"):
         next(iter(DataLoader(data)))
 
 
