@@ -119,5 +119,5 @@ class Rows(Sequence[Row]):
 
 
 def _blank(count: int) -> Column:
-    zeros = [0] * count
-    return Column([None] * count, Extents([Shard("", 0)] * count, zeros, zeros, zeros))
+    zeros = [[0] * count] * (len(Extents._fields) - 1)
+    return Column([None] * count, Extents([Shard("", 0)] * count, *zeros))
