@@ -3,8 +3,9 @@
 from functools import lru_cache
 from importlib import import_module
 
-from shardpipe.codecs import archives, array, documents, picture, text, video
+from shardpipe.codecs import archives, array, documents, picture, text
 from shardpipe.codecs.base import Codec, Shape
+from shardpipe.codecs.video import VideoCodec, pyav_version
 from shardpipe.formats.limits import unzipped
 
 # Where a sample has several pictures, the earliest extension is its main one.
@@ -22,9 +23,9 @@ CODECS: dict[Codec, str] = {
     archives.Tenbin(): "ten tb",
 }
 BYTES = Codec()
-# These stay bytes, unless a `Video` field or `index --video` asks for more.
+# These are indexed, but stay bytes unless a `Video` field says which of their frames it wants.
 CLIP_SUFFIXES = ("mp4", "m4v", "mov", "mkv", "webm", "video")
-CLIPS = video.VideoCodec()
+CLIPS = VideoCodec()
 
 _BY_SUFFIX = {suffix: codec for codec, suffixes in CODECS.items() for suffix in suffixes.split()}
 
@@ -39,9 +40,10 @@ def is_clip(extension: str) -> bool:
     return _suffix(extension) in CLIP_SUFFIXES
 
 
-def indexed_as(extension: str, video: bool) -> Codec:
-    """The codec that finds a member's shape. Clips are opened only with `video`."""
-    return CLIPS if video and is_clip(extension) else codec_for(extension)
+def indexed_as(extension: str, video: bool = True) -> Codec:
+    """The codec that finds a member's shape. Clips are opened with `video`, if there is PyAV."""
+    opens = video and is_clip(extension) and pyav_version()
+    return CLIPS if opens else codec_for(extension)
 
 
 def kind_of(extension: str) -> str:
@@ -53,6 +55,7 @@ def is_spatial(extension: str) -> bool:
 
 
 def shape_of(extension: str, data: bytes, video: bool = False) -> Shape:
+    """With `video`, it is the shape that a `Video` field sees."""
     codec = indexed_as(extension, video)
     try:
         return codec.probe(unzipped(extension, data))
@@ -62,8 +65,18 @@ def shape_of(extension: str, data: bytes, video: bool = False) -> Shape:
         raise
 
 
+def indexed_shape(extension: str, data: bytes, video: bool) -> Shape:
+    """What the index records. A bad clip has no shape, and is a fault only with `video`."""
+    try:
+        return shape_of(extension, data, video=True)
+    except ValueError:
+        if video or not is_clip(extension):
+            raise
+        return ()
+
+
 def shaped_suffixes() -> list[str]:
-    return [suffix for suffix, codec in _BY_SUFFIX.items() if codec.is_probed]
+    return [suffix for suffix in (*_BY_SUFFIX, *CLIP_SUFFIXES) if indexed_as(suffix).is_probed]
 
 
 def preference(extension: str) -> tuple[bool, int, str]:

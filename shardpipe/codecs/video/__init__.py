@@ -10,7 +10,10 @@ fit     the frames scaled, made RGB, turned upright and cropped
 import math
 import random
 from contextlib import AbstractContextManager
+from functools import cache
 from importlib import import_module
+from importlib.metadata import distributions
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -124,6 +127,12 @@ class VideoCodec(Codec):
         # Not `Random(seed)`, whose numbers the sample's transform gets.
         place = random.Random(f"start {context.seed}").random() if context.training else None
         return choose_frames(clip.shape, clip.times, fps, count, place, context.followers)
+
+
+@cache
+def pyav_version() -> str | None:
+    """None if it is not installed. This does not import it."""
+    return find_spec("av") and next((found.version for found in distributions(name="av")), "?")
 
 
 def import_pyav(*modules: str) -> None:

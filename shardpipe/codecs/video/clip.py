@@ -31,6 +31,8 @@ MAX_SECONDS = 1_000_000
 # and H.265, which may be the one place that gives a pixel's shape. `skip_frame` would miss that.
 _NO_DECODING = {"codec_whitelist": "h264,hevc", "max_pixels": "1"}
 DECODING = {"max_pixels": str(MAX_FRAME_PIXELS)}  # whatever size the header has claimed
+# Before version 19, PyAV refuses a file whose tags are not UTF-8 unless it is told not to.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__ < "19" else {}
 
 # A packet of these is units, each after its length. This byte of the settings says how wide it is.
 _UNIT_LENGTH_AT = {"h264": 4, "hevc": 21}
@@ -67,11 +69,11 @@ def open_clip(data: bytes) -> Iterator[Clip]:
 def _open(data: bytes, demuxer: str) -> InputContainer:
     """With its format named, FFmpeg cannot take it for a playlist, and open what that lists."""
     with av.logging.Capture():  # of its complaints about the options, if its log is on
-        file = av.open(io.BytesIO(data), "r", demuxer, _NO_DECODING, metadata_errors="ignore")
+        file = av.open(io.BytesIO(data), "r", demuxer, _NO_DECODING, **_ANY_TAGS)
     if _video_stream(file).codec_context.width:
         return file
     file.close()  # as with MPEG-4 part 2, whose size only its decoder tells
-    return av.open(io.BytesIO(data), "r", demuxer, DECODING, metadata_errors="ignore")
+    return av.open(io.BytesIO(data), "r", demuxer, DECODING, **_ANY_TAGS)
 
 
 def _video_stream(file: InputContainer) -> VideoStream:
