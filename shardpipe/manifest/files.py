@@ -13,8 +13,9 @@ from zlib_ng.zlib_ng import crc32
 
 from shardpipe.errors import ShardpipeError
 from shardpipe.manifest.location import is_manifest, origin_of, tables_path, upload
+from shardpipe.manifest.location import relative as relative
 from shardpipe.manifest.read import layout_crc
-from shardpipe.storage.address import Address, is_remote
+from shardpipe.storage.address import Address
 from shardpipe.storage.cache.folder import replacing
 from shardpipe.storage.locations.expand import Location, as_path
 
@@ -59,6 +60,10 @@ def finish_tables(draft: Path, manifest: Path) -> dict[str, Any]:
 
 def write_head(path: Path, head: dict[str, Any]) -> None:
     """Write the JSON, and remove the tables that it no longer names."""
+    roles = {name: role for name, role in head.get("roles", {}).items() if name in head["fields"]}
+    head = head | {"roles": dict(sorted(roles.items()))}
+    if not roles:
+        del head["roles"]
     with replacing(path) as out:
         text = _readable(head | {"layout_crc32": layout_crc(head)})
         out.write(text.encode(errors="backslashreplace"))
@@ -76,19 +81,6 @@ def _checksum(file: BinaryIO) -> str:
     return f"{crc:08x}"
 
 
-def relative(url: str, manifest: Path | Address) -> str:
-    """A shard's location as a manifest keeps it."""
-    if isinstance(manifest, Address):
-        return manifest.relative(url)
-    if is_remote(url):
-        return str(url)
-    path = os.path.relpath(url, manifest.parent)
-    if path.startswith(".."):  # which leads out of where the folder really is, not out of a link
-        shard = Path(url)
-        path = os.path.relpath(shard.parent.resolve() / shard.name, manifest.parent.resolve())
-    return path
-
-
 def _readable(head: dict[str, Any]) -> str:
     """JSON with one line for each shard, field, column and fault."""
 
@@ -98,7 +90,7 @@ def _readable(head: dict[str, Any]) -> str:
     def lines(name: str, value: Any) -> str:
         if value and isinstance(value, list):
             return "[\n    " + ",\n    ".join(map(dump, value)) + "\n  ]"
-        if name in ("fields", "columns"):
+        if name in ("fields", "roles", "columns"):
             items = (f"{dump(key)}: {dump(item)}" for key, item in value.items())
             return "{\n    " + ",\n    ".join(items) + "\n  }"
         return dump(value)

@@ -11,8 +11,8 @@ from shardpipe.storage.filetypes import HEAD_BYTES, file_type
 from shardpipe.storage.locations.json_lists import list_format
 
 FORMAT = "shardpipe-manifest"
-VERSION = 1
-VERSION_2 = 2  # with repeats or precomputed values, which version 1's readers would misread
+VERSION = 3  # 2 added repeats and precomputed values; 3 added members' digests and roles
+VERSION_2 = VERSION
 
 _COUNT = range(1 << 50)
 _UNMATCHED = {"count": _COUNT, "first": [str]}
@@ -25,6 +25,7 @@ _FORM = {
     "fields": {str: {str: str}},
     "keys": {"text": str, "end": str},
     "shapes": {"rank": str, "sides": str},
+    "roles?": {str: {"kind": str}},
     "joins?": {str: {"samples without it": _UNMATCHED, "keys without a sample": _UNMATCHED}},
     "excluded?": _COUNT,
     "ignored": {str: {"count": _COUNT, "first": str}},
@@ -59,10 +60,10 @@ def read_head(path: Path, name: str) -> dict[str, Any]:
         mds = isinstance(head, dict) and head.keys() == {"version", "shards"}
         raise _other_file(name, "the index of an MDS dataset" if mds else "some other JSON")
     _check(head, {"version": _COUNT[1:]}, "")
-    if head["version"] > VERSION_2:
+    if head["version"] > VERSION:
         raise ShardpipeError(
             f"{name} has format version {head['version']}, and this release reads "
-            f"versions up to {VERSION_2}. Upgrade shardpipe."
+            f"versions up to {VERSION}. Upgrade shardpipe."
         )
     _check(head, _FORM, "")
     return head

@@ -39,6 +39,19 @@ def origin_of(location: Location) -> Address | None:
     return address(location) if isinstance(location, str) and is_remote(location) else None
 
 
+def relative(url: str, manifest: Path | Address) -> str:
+    """A shard's location as a manifest keeps it."""
+    if isinstance(manifest, Address):
+        return manifest.relative(url)
+    if is_remote(url):
+        return str(url)
+    path = os.path.relpath(url, manifest.parent)
+    if path.startswith(".."):  # which leads out of where the folder really is, not out of a link
+        shard = Path(url)
+        path = os.path.relpath(shard.parent.resolve() / shard.name, manifest.parent.resolve())
+    return path
+
+
 def download(
     origin: Address, access: Access, cache_dir: Location | None, cache_size: int | None
 ) -> tuple[Path, Pin]:

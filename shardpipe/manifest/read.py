@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from shardpipe.errors import ShardpipeError, printable
 from shardpipe.formats.tar import TAR_BLOCK
 from shardpipe.manifest.extras import read_extras
 from shardpipe.manifest.head import read_head
-from shardpipe.manifest.location import download, origin_of, tables_path
+from shardpipe.manifest.location import download, origin_of, relative, tables_path
 from shardpipe.storage.access import Access
 from shardpipe.storage.address import Address, address, is_remote
 from shardpipe.storage.cache.pins import Pin
@@ -27,12 +28,15 @@ from shardpipe.storage.shard import Extent, Extents, Shard
 MAX_CHECKED_BYTES = 1 << 28  # of tables, on every opening; `shardpipe verify` checks any size
 
 Ints = NDArray[np.integer[Any]]
+# What the members with an extension are: {"kind": "mask"}, or {"kind": "boxes", "format": "yolo"}.
+Roles = Mapping[str, Mapping[str, Any]]
 
 
 def layout_crc(head: Mapping[str, Any]) -> str:
     """Of all in the JSON that gives the tables their meaning. Shards' URLs may be edited."""
     layout = [head[name] for name in ("dataset", "block", "keys", "shapes", "fields")]
     layout.append([shard["samples"] for shard in head["shards"]])
+    layout += [head["roles"]] if "roles" in head else []
     return f"{crc32(json.dumps(layout, sort_keys=True).encode()):08x}"
 
 
@@ -43,6 +47,7 @@ class FieldTable:
     offset: Ints
     size: Ints
     crc: Ints
+    digest: Ints | None = None  # None before format 3, and 0 for a member that dates from then
     sample: Ints | None = None  # ascending; None if every sample has this field
     shard: Ints | None = None  # None if every member is in its sample's shard
     shape: Ints | None = None  # None if no member has one
@@ -100,6 +105,28 @@ class Manifest:
     def __len__(self) -> int:
         return len(self._key_ends)
 
+    @property
+    def roles(self) -> Roles:
+        """What `pack` has recorded of its members, by extension."""
+        roles: Roles = self.head.get("roles", {})
+        return roles
+
+    def whole_head(self, place: Path | Address) -> dict[str, Any]:
+        """The JSON as it was on opening, for a manifest at `place`. The file may have changed."""
+        shards = []
+        for number, (url, size, unpacked_size, digest) in enumerate(self.shards):
+            samples = int(self.shard_samples[number])
+            entry = {"url": relative(url, place), "samples": samples, "bytes": size}
+            if self._joined[number]:
+                entry["joined"] = True
+            if digest:
+                entry["compression"] = self._compressions[number]
+                entry |= {"unpacked_bytes": unpacked_size, "digest": digest}
+            shards.append(entry)
+        locate = self._locator()
+        faults = [f | {"shard": relative(locate(f["shard"]), place)} for f in self.head["left_out"]]
+        return self.head | {"left_out": faults, "shards": shards}
+
     def keys(self, samples: Ints) -> list[str]:
         starts, ends = self._key_ends[samples - 1], self._key_ends[samples]
         starts[samples == 0] = 0
@@ -134,8 +161,8 @@ class Manifest:
 
     def members(self, extensions: Sequence[str], samples: Ints) -> tuple[list[str | None], Extents]:
         """The first of some extensions that each sample has, or None, and where that member is."""
-        # Rows: which extension (counted from 1, and 0 for none), shard, offset, size, CRC-32.
-        columns = np.zeros((5, len(samples)), np.int64)
+        # Rows: which extension (counted from 1, and 0 for none), shard, offset, size, CRC, digest.
+        columns = np.zeros((6, len(samples)), np.int64)
         columns[1] = self.shard_numbers(samples)
         for number, extension in enumerate(extensions, 1):
             field = self.fields[extension]
@@ -143,12 +170,12 @@ class Manifest:
             whole = field.sample is None and number == 1
             where = slice(None) if whole else (rows >= 0) & (columns[0] == 0)
             rows, columns[0, where] = rows[where], number
-            for i, column in enumerate((field.shard, field.offset, field.size, field.crc), 1):
+            stored = field.shard, field.offset, field.size, field.crc, field.digest
+            for i, column in enumerate(stored, 1):
                 if column is not None:
                     columns[i, where] = column[rows]
         columns[2] *= TAR_BLOCK
-        offsets, sizes, crcs = columns[2:].tolist()
-        extents = Extents(self._shard_array[columns[1]].tolist(), offsets, sizes, crcs)
+        extents = Extents(self._shard_array[columns[1]].tolist(), *columns[2:].tolist())
         return np.array([None, *extensions], object)[columns[0]].tolist(), extents
 
     def find(self, key: str) -> Ints:
@@ -180,7 +207,11 @@ class Manifest:
         ascending = [self._key_ends]
         for field in self.fields.values():
             bounds = {"offset": 1 << 50, "size": 1 << 32, "crc": 1 << 32, "sample": len(self)}
-            bounds |= {"shard": len(self.shards), "shape": len(self._shape_ranks)}
+            bounds |= {
+                "shard": len(self.shards),
+                "shape": len(self._shape_ranks),
+                "digest": 1 << 63,
+            }
             stored = {name: column for name, column in vars(field).items() if column is not None}
             limits += [(column, bounds[name]) for name, column in stored.items()]
             ascending += [] if field.sample is None else [field.sample]
@@ -241,13 +272,16 @@ class Manifest:
         self.shards = self._locate(entries)
         self._shard_array = np.fromiter(self.shards, object, len(self.shards))
         self.shard_samples = np.array([entry["samples"] for entry in entries], np.int64)
-        self.shard_used = (self.shard_samples > 0) | [bool(e.get("joined")) for e in entries]
-        self.compressed_shards = sum(bool(entry.get("compression")) for entry in entries)
+        self._joined = np.array([bool(entry.get("joined")) for entry in entries])
+        self.shard_used = (self.shard_samples > 0) | self._joined
+        self._compressions = [(name := e.get("compression")) and sys.intern(name) for e in entries]
+        self.compressed_shards = sum(map(bool, self._compressions))
         self._shard_ends = np.cumsum(self.shard_samples)
         if not sum(self.shard_samples.tolist()) == self.head["samples"] == len(self):
             raise ValueError("the counts of samples do not add up")
 
-    def _locate(self, entries: list[Mapping[str, Any]]) -> list[Shard]:
+    def _locator(self) -> Callable[[str], str]:
+        """A function from a `url` in the JSON to where that shard is."""
         folder = str(self.path.parent)
         real = os.path.realpath(folder)  # ".." leads out of where the folder really is
 
@@ -260,6 +294,10 @@ class Manifest:
                 return self._access(self.origin.beside(url))
             return os.path.normpath(os.path.join(real if url.startswith("..") else folder, url))
 
+        return locate
+
+    def _locate(self, entries: list[Mapping[str, Any]]) -> list[Shard]:
+        locate = self._locator()
         # New numbers: Python returns no memory that an object of the parsed JSON still lies in.
         pairs = ((entry["bytes"], entry.get("unpacked_bytes", 0)) for entry in entries)
         sizes = np.fromiter(pairs, (np.int64, 2)).T.tolist()

@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.manifest.extras import Extras, describe_extras
-from shardpipe.manifest.files import finish_tables, relative, write_head
-from shardpipe.manifest.head import VERSION, VERSION_2, read_head
+from shardpipe.manifest.files import finish_tables, write_head
+from shardpipe.manifest.head import VERSION
 from shardpipe.manifest.keys import CHUNK
-from shardpipe.manifest.precomputed import ENTRY as PRECOMPUTED
 from shardpipe.manifest.read import FieldTable, Ints, Manifest
 from shardpipe.storage.address import Address
 from shardpipe.storage.cache.folder import drafted
@@ -33,7 +32,7 @@ def rewrite(
 
     `records` replace entries of the JSON.
     """
-    head = read_head(manifest.path, str(manifest)) | records
+    head = manifest.whole_head(origin or path) | records | {"version": VERSION}
     counts = manifest.shard_samples
     if kept is not None:
         head["excluded"] = head.get("excluded", 0) + len(kept) - int(np.count_nonzero(kept))
@@ -41,13 +40,8 @@ def rewrite(
         head["dataset"] = digest.hexdigest()[:32]
         counts = np.array([np.count_nonzero(own) for own in np.split(kept, counts.cumsum()[:-1])])
     head["samples"] = int(counts.sum())
-    head["version"] = VERSION_2 if extras.counts or PRECOMPUTED in head else VERSION
-    moved = {}
-    for entry, shard, count in zip(head["shards"], manifest.shards, counts.tolist(), strict=True):
-        moved[entry["url"]] = relative(shard.url, origin or path)
-        entry.update(url=moved[entry["url"]], samples=count)
-    for fault in head["left_out"]:
-        fault["shard"] = moved.get(fault["shard"], fault["shard"])
+    for entry, count in zip(head["shards"], counts.tolist(), strict=True):
+        entry["samples"] = count
 
     with drafted(path) as draft:
         with draft.open("wb") as file:

@@ -159,7 +159,7 @@ def _diverted(job: Job, numbers: Numbers) -> tuple[Job, Members]:
     found = list(map(numbers.get, extents.shards, repeat(-1)))
     members = np.zeros(len(found), MEMBER)
     members["shard"], members["cell"] = found, np.arange(len(members))
-    members["offset"], members["size"], members["crc"] = extents[1:]
+    members["offset"], members["size"], members["crc"] = extents[1:4]
     shards = [own if n < 0 else SPOOLED for own, n in zip(extents.shards, found, strict=True)]
     job = job._replace(rows=job.rows.moved(extents._replace(shards=shards)))
     return job, members[(members["shard"] >= 0) & (members["size"] > 0)]

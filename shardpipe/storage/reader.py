@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from zlib_ng.zlib_ng import crc32
 
-from shardpipe.errors import ShardpipeError, describe
+from shardpipe.errors import BAD_CHECKSUM, ShardpipeError, describe
 from shardpipe.storage.address import is_remote
 from shardpipe.storage.cache.unpacked import UnpackedShards
 from shardpipe.storage.disk import with_retries
@@ -95,10 +95,7 @@ class Reader:
             if (data := self._sound(extent)) is None:
                 self.unpacked.discard(extent.shard)  # so that restoring the shard is enough
         if data is None:
-            raise ValueError(
-                "its CRC-32 is not the one in the index, so the shard has changed or is damaged "
-                "(restore it; run `shardpipe index` again only if the change was meant)"
-            )
+            raise ValueError(BAD_CHECKSUM)
         return data
 
     def read_all(self, extents: Extents) -> list[bytes] | None:
@@ -106,7 +103,7 @@ class Reader:
 
         From the page cache, cutting up one read of neighbours costs as much as a read for each.
         """
-        shards, offsets, sizes, crcs = extents
+        shards, offsets, sizes, crcs, _ = extents
         found: list[bytes] = []
         most = max(1, _shards.most // 2)  # these stay open, even if evicted
         one_each = dict.fromkeys(shards)

@@ -2,8 +2,10 @@
 
 import errno
 import os
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from xxhash import xxh3_64
 from zlib_ng.zlib_ng import crc32
 
 from shardpipe.errors import ShardpipeError, describe
@@ -66,7 +68,8 @@ class Extent(NamedTuple):
     shard: Shard
     offset: int  # in the unpacked tar
     size: int
-    crc: int
+    crc: int  # guards a read against damage
+    digest: int = 0  # tells it from other members; 0 if the manifest is too old to say
 
     @property
     def end(self) -> int:
@@ -83,3 +86,16 @@ class Extents(NamedTuple):
     offsets: list[int]
     sizes: list[int]
     crcs: list[int]
+    digests: list[int]
+
+
+def checksums(chunks: Iterable[Data]) -> tuple[int, int]:
+    """A member's CRC-32 and digest: the upper 63 bits of its XXH3, so that an int64 holds it.
+
+    A CRC-32 is no identity: a PNG holds its chunks' own CRCs, which cancel their content out.
+    """
+    crc, digest = 0, xxh3_64()
+    for chunk in chunks:
+        crc = crc32(chunk, crc)
+        digest.update(chunk)
+    return crc, digest.intdigest() >> 1

@@ -30,7 +30,9 @@ def rows(shard, count=PROBES, size=PHOTO):
     """Row n has a caption at byte 1,000 + n, and its largest member at byte n."""
     shards, zeros = [shard] * count, [0] * count
     columns = {
-        name: Column([name] * count, Extents(shards, [*range(at, at + count)], [n] * count, zeros))
+        name: Column(
+            [name] * count, Extents(shards, [*range(at, at + count)], [n] * count, zeros, zeros)
+        )
         for name, at, n in [("txt", 1000, 10), ("jpg", 0, size)]
     }
     return Rows(["key"] * count, [shard.url] * count, zeros, [None] * count, columns)

@@ -49,7 +49,7 @@ def repeated_shards(copies: list[str]) -> str:
 def _digest(scan: ShardScan) -> bytes:
     """Of the samples alone, so that a copy is known even if it is compressed."""
     digest = hashlib.sha256(json.dumps([scan.keys, scan.fields]).encode())
-    for column in "sample", "field", "size", "crc":
+    for column in "sample", "field", "size", "digest":
         digest.update(scan.members[column].tobytes())
     return digest.digest()
 

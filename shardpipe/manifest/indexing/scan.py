@@ -8,7 +8,6 @@ from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
-from zlib_ng.zlib_ng import crc32
 
 from shardpipe.codecs.table import indexed_as, shape_of
 from shardpipe.formats.limits import MAX_MEMBER_BYTES
@@ -19,6 +18,7 @@ from shardpipe.manifest.indexing.member_columns import Wanted, values_in
 from shardpipe.manifest.indexing.shard_scan import MEMBER, Fault, ShardScan
 from shardpipe.storage.compression import STREAM_ERRORS, unpacking
 from shardpipe.storage.sequential import open_sequential
+from shardpipe.storage.shard import checksums
 
 MAX_LINK_DEPTH = 8
 
@@ -29,6 +29,7 @@ class _Content(NamedTuple):
     offset: int = 0
     size: int = 0
     crc: int = 0
+    digest: int = 0
     shape: tuple[int, ...] = ()
     fault: str | None = None
 
@@ -199,12 +200,13 @@ class _Scan:
         shapes: dict[tuple[int, ...], int] = {}
         rows = []
         for sample, members in enumerate(samples.values()):
-            for extension, (offset, size, crc, shape, _) in members.items():
+            for extension, (offset, size, crc, digest, shape, _) in members.items():
                 field = fields.setdefault(extension, len(fields))
                 shape_number = shapes.setdefault(
                     shape if self._probed_as(extension) else (), len(shapes)
                 )
-                rows.append((sample, field, 0, offset // TAR_BLOCK, size, crc, shape_number))
+                block = offset // TAR_BLOCK
+                rows.append((sample, field, 0, block, size, crc, digest, shape_number))
         result = self._result
         result.keys, result.fields, result.shapes = list(samples), list(fields), list(shapes)
         result.members = np.array(rows, MEMBER)
@@ -215,23 +217,21 @@ class _Scan:
         if entry.size > MAX_MEMBER_BYTES:
             return _Content(fault=_too_large(entry))
         if not self._probed_as(extension):
-            crc = 0
-            for chunk in tar.chunks(entry.size):
-                crc = crc32(chunk, crc)
-            return _Content(entry.offset, entry.size, crc)
+            return _Content(entry.offset, entry.size, *checksums(tar.chunks(entry.size)))
         return self._probe(entry, extension, tar.read(entry.size))
 
     def _probe(self, entry: Entry, extension: str, data: bytes) -> _Content:
+        content = _Content(entry.offset, entry.size, *checksums([data]))
         if paths := self._paths(extension):
             for path, value in zip(paths, values_in(data, extension, paths), strict=True):
                 found = self._result.values.setdefault(str(Wanted(extension, path)), [])
                 found.append((entry.offset, value))
-            return _Content(entry.offset, entry.size, crc32(data))
+            return content
         try:
             shape = shape_of(extension, data, self._options.video)
         except ValueError as error:
-            return _Content(entry.offset, entry.size, crc32(data), fault=str(error))
-        return _Content(entry.offset, entry.size, crc32(data), shape)
+            return content._replace(fault=str(error))
+        return content._replace(shape=shape)
 
     def _paths(self, extension: str) -> list[str]:
         return [path for wanted, path in self._options.columns if wanted == extension]

@@ -19,6 +19,7 @@ MEMBER = np.dtype(
         ("offset", "<u8"),  # in units of TAR_BLOCK
         ("size", "<u4"),
         ("crc", "<u4"),
+        ("digest", "<u8"),
         ("shape", "<u4"),  # into ShardScan.shapes
     ]
 )

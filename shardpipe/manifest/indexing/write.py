@@ -9,10 +9,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from shardpipe.manifest.files import finish_tables, relative, write_head
+from shardpipe.manifest.files import finish_tables, write_head
 from shardpipe.manifest.head import FORMAT, VERSION
 from shardpipe.manifest.indexing.review import Notes
 from shardpipe.manifest.indexing.shard_scan import ShardScan, ShardScans
+from shardpipe.manifest.location import relative
 from shardpipe.manifest.read import Ints
 from shardpipe.storage.address import Address
 from shardpipe.storage.cache.folder import drafted
@@ -29,7 +30,7 @@ def write_manifest(
 ) -> None:
     """Write the tables, then the JSON that names them: until then, an old manifest stays whole.
 
-    `records` are further entries for the JSON, which record what was joined or excluded.
+    `records` are further entries for the JSON, such as `roles`, `joins` and `excluded`.
     `origin` is where the manifest is to be uploaded, and so what its shards are relative to.
     """
     survey = _Survey(scans())
@@ -83,6 +84,7 @@ class _Survey:
                 sizes = members["size"][members["shard"] == 0]
                 self.data_bytes += int(sizes.sum()) + 512 * len(sizes)
                 own = {c: v for c, v in pieces.items() if c[0] == "keys" or c[1] not in self.joined}
+                # States name the dataset by this, so it must never cover anything more.
                 self.digest.update(_digest(own, "text", "end", "sample", "size", "crc"))
             if scan.compression or (scan.unpacked_size and not scan.size):  # it cannot seek
                 content = json.dumps([scan.unpacked_size, scan.keys]).encode() + members.tobytes()
@@ -113,7 +115,7 @@ class _Survey:
                 largest = samples  # any sample's number can be looked up in it
             case ("fields", extension, "shard") if extension not in self.joined:
                 return None
-            case ("fields", _, "shape") if not largest:
+            case ("fields", _, "shape" | "digest") if not largest:
                 return None
         return np.min_scalar_type(largest).newbyteorder("<")
 
@@ -136,7 +138,7 @@ def _pieces(
             columns = {
                 "sample": samples + members["sample"].astype(np.int64),
                 "shard": number + members["shard"],
-                **{name: members[name] for name in ("offset", "size", "crc")},
+                **{name: members[name] for name in ("offset", "size", "crc", "digest")},
                 "shape": shape_numbers[members["shape"]],
             }
             pieces |= {("fields", extension, name): values for name, values in columns.items()}
