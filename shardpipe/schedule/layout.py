@@ -19,6 +19,7 @@ from shardpipe.fields import (
     main_video,
 )
 from shardpipe.geometry import Size
+from shardpipe.manifest.main_image import Presence, main_image
 
 FIT_RECORD = "fit.json"  # beside a picture that `pack --resize` has fitted; it is no batch key
 MATCH = "\0"  # in the name of a column, between a field's name and an extension that it matches
@@ -40,11 +41,15 @@ def lay_out(
     fields: ParsedFields | None,
     extensions: Iterable[str],
     decode: bool,
-    together: Callable[[str, str], bool],
+    picture: Choices | Callable[[str, str], bool] | None = None,
 ) -> Layout:
-    """Name the members. `together` says whether any sample has both of two extensions."""
+    """Name the members. `picture` is the main image by default: with None, that of one sample."""
     extensions = sorted(extensions)
-    picture = _default_picture(extensions, together)
+    if callable(picture):
+        picture = _default_picture(extensions, picture)
+    if picture is None:
+        picture = main_image(Presence.of_sample(extensions))
+    picture = tuple(extension for extension in picture if extension in extensions)
     if fields is not None:
         return _named(fields, extensions, picture, decode)
 
