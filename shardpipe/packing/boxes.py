@@ -101,7 +101,7 @@ def _yolo_line(item: YoloObject, crop: _Crop) -> str:
     if not (left := crop.box(item.corners)):
         return ""
     x0, y0, x1, y1 = left
-    numbers, rest = [(x0 + x1) / 2, (y0 + y1) / 2, x1 - x0, y1 - y0], item.numbers[4:]
+    numbers, rest = [(x0 + x1) / 2, (y0 + y1) / 2, x1 - x0, y1 - y0], item.numbers[4:] or item.rest
     if item.shape == "polygon":
         numbers = _clipped_polygon(list(map(crop.point, item.numbers[::2], item.numbers[1::2])))
     elif item.shape == "keypoints":
