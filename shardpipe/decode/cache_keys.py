@@ -7,7 +7,7 @@ from typing import NamedTuple
 import PIL
 import simplejpeg
 import torch
-from zlib_ng.zlib_ng import crc32
+from PIL import ImageFile
 
 from shardpipe.codecs.base import Context
 from shardpipe.codecs.picture import PictureCodec
@@ -17,9 +17,9 @@ from shardpipe.decode.recipe import Recipe
 from shardpipe.geometry import Geometry, Size
 from shardpipe.schedule.layout import MATCH
 from shardpipe.schedule.rows import Member, Row
-from shardpipe.storage.shard import Extent
+from shardpipe.storage.shard import Extent, checksums
 
-VERSION = 1  # raise it when an entry's layout changes, or the pixels that a picture is scaled to
+VERSION = 2  # raise it when an entry's layout changes, or the pixels that a picture is scaled to
 MAX_SMALL_BYTES = 1 << 20  # a larger member is worth a request of its own
 
 
@@ -37,7 +37,8 @@ def shaping(recipe: Recipe) -> str:
     assert recipe.decode
     versions = VERSION, torch.__version__, PIL.__version__, simplejpeg.__version__
     kernel = torch.backends.cpu.get_cpu_capability()  # machines may share a disk
-    return repr((*versions, kernel, recipe.decode.background, bool(recipe.decode.color_profile)))
+    settings = recipe.decode.background, bool(recipe.decode.color_profile)
+    return repr((*versions, kernel, *settings, bool(ImageFile.LOAD_TRUNCATED_IMAGES)))
 
 
 def digest(*facts: object) -> bytes:
@@ -45,10 +46,11 @@ def digest(*facts: object) -> bytes:
 
 
 class Keys:
-    """Names the entries of one recipe's rows."""
+    """Names the entries of one recipe's rows. `data` stands for the dataset that they come from."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, data: bytes) -> None:
         assert recipe.decode
+        self._data = data
         self._recipe, self._settings = recipe, recipe.decode
         self._shaping = digest(shaping(recipe)).hex()
 
@@ -59,7 +61,7 @@ class Keys:
         for column, picture in pictures.items():
             names.setdefault(picture.name, []).append(column)
         if small := small_members(row, pictures):
-            names[name_of_small(row, small)] = list(small)
+            names[self.name_of_small(row, small)] = list(small)
         return names
 
     def pictures(self, row: Row, target: Size | None) -> dict[str, CachedPicture]:
@@ -72,9 +74,18 @@ class Keys:
             if isinstance(codec, PictureCodec):
                 context = context or self._context(row, target)
                 if scaling := _scaling(codec, context.geometry):
-                    name = digest(self._shaping, row.key, *_identity(member), scaling)
+                    name = digest(self._shaping, row.key, self._identity(row, member[1]), scaling)
                     pictures[column] = CachedPicture(name, member, codec, context)
         return pictures
+
+    def name_of_small(self, row: Row, small: Mapping[str, Extent]) -> bytes:
+        return digest(VERSION, row.key, [self._identity(row, member) for member in small.values()])
+
+    def _identity(self, row: Row, member: Extent | bytes) -> tuple[object, ...]:
+        """A member's content. A manifest with no digests vouches for it only in its own place."""
+        if isinstance(member, bytes):
+            return len(member), *checksums([member])
+        return member.size, member.crc, member.digest or (self._data, str(row.url))
 
     def _context(self, row: Row, target: Size | None) -> Context:
         flipped = bool(row.size) and self._recipe.flips(row.seed)
@@ -95,7 +106,7 @@ def _scaling(codec: PictureCodec, geometry: Geometry | None) -> object:
         return "as it is"
     scaled, is_whole = geometry.scaled, is_scaled_whole(geometry)
     if is_whole or (scaled == geometry.original and not geometry.cuts_first):
-        return scaled, geometry.may_shrink, is_whole
+        return geometry.original, scaled, geometry.may_shrink, is_whole
     return None
 
 
@@ -103,14 +114,3 @@ def small_members(row: Row, pictures: Mapping[str, CachedPicture]) -> dict[str, 
     """The other members of a row that has cached pictures, which share one entry."""
     others = ((c, m[1]) for c, m in row.members.items() if pictures and m and c not in pictures)
     return {c: e for c, e in others if isinstance(e, Extent) and e.size <= MAX_SMALL_BYTES}
-
-
-def name_of_small(row: Row, small: Mapping[str, Extent]) -> bytes:
-    return digest(VERSION, row.key, [(extent.size, extent.crc) for extent in small.values()])
-
-
-def _identity(member: Member) -> tuple[int, int]:
-    """Its size and CRC-32."""
-    if isinstance(content := member[1], bytes):
-        return len(content), crc32(content)
-    return content.size, content.crc

@@ -17,8 +17,7 @@ import torch
 from shardpipe.codecs.picture.fit import cut_scaled, decode_for, is_scaled_whole, scale_whole
 from shardpipe.codecs.picture.pixels import Pixels
 from shardpipe.codecs.picture.views import Views
-from shardpipe.decode.cache_keys import CachedPicture, Keys, name_of_small, small_members
-from shardpipe.decode.recipe import Recipe
+from shardpipe.decode.cache_keys import CachedPicture, Keys, small_members
 from shardpipe.decode.samples import Failed
 from shardpipe.errors import ShardpipeError
 from shardpipe.formats.limits import unzipped
@@ -52,8 +51,8 @@ class Loaded(NamedTuple):
 class PixelCache:
     """The cached pictures of one recipe. Any number of threads may use it at once."""
 
-    def __init__(self, entries: Entries, recipe: Recipe) -> None:
-        self.entries, self.keys = entries, Keys(recipe)
+    def __init__(self, entries: Entries, keys: Keys) -> None:
+        self.entries, self.keys = entries, keys
 
     def load(
         self,
@@ -120,14 +119,14 @@ class PixelCache:
         """Put small members that were not fetched in `members`, or store those that were."""
         shards = {extent.shard for extent in small.values()}
         if IN_CACHE in shards:
-            if (entry := self.entries.get(name_of_small(row, small))) is not None:
+            if (entry := self.entries.get(self.keys.name_of_small(row, small))) is not None:
                 for column, extent in small.items():
                     data, entry = bytes(entry[: extent.size]), entry[extent.size :]
                     members[column] = members[column][0], data
         elif shards == {SPOOLED}:
             with suppress(ValueError):  # damage, which is reported where the member is decoded
                 contents = b"".join(map(reader.read, small.values()))
-                self.entries.put(name_of_small(row, small), [contents])
+                self.entries.put(self.keys.name_of_small(row, small), [contents])
 
 
 def _scaled(picture: CachedPicture, reader: Reader) -> tuple[Size, Pixels] | None:

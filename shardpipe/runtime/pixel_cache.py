@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from shardpipe.codecs.picture.views import scale_rule
-from shardpipe.decode.cache_keys import digest, shaping
+from shardpipe.decode.cache_keys import Keys, digest, shaping
 from shardpipe.decode.cached import PixelCache
 from shardpipe.decode.recipe import Recipe
 from shardpipe.fields import Picture
@@ -27,5 +27,6 @@ def pixel_cache(
         (field.choices, isinstance(field, Picture) and (field.size, repr(field.crop)))
         for field in recipe.fields.values()
     ]
-    owner = digest(data(), shaping(recipe), scale_rule(recipe.crop), fields)
-    return PixelCache(entries(owner.hex()), recipe)
+    origin = digest(data())
+    owner = digest(origin, shaping(recipe), scale_rule(recipe.crop), fields)
+    return PixelCache(entries(owner.hex()), Keys(recipe, origin))

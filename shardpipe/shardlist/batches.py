@@ -93,7 +93,7 @@ def bucket_batches(
 
 def _check_measured(grouping: Grouping, fields: ParsedFields) -> None:
     extensions = {extension for field in fields.values() for extension in field.choices}
-    layout = lay_out(fields, extensions, True, lambda *_: True)
+    layout = lay_out(fields, extensions, True)
     if grouping.measured and not grouping.sorted_by(layout, True):
         raise ShardpipeError(
             f'Buckets.by("{grouping.measured}") names no field of npy, npz or safetensors. '

@@ -106,7 +106,7 @@ class Sorter:
             log.warning(f"shardpipe left out {line} That makes {count:,} for this reason.")
 
     def _lay_out(self, extensions: tuple[str, ...]) -> _Members:
-        layout = lay_out(self._fields, extensions, self._decode, lambda *_: True)
+        layout = lay_out(self._fields, extensions, self._decode)
         fitted = self._decode and self._grouping.resizes
         seconds = paired(self._fields, layout.members, layout.picture) if fitted else []
         is_needed = self._grouping.member(layout, self._decode) == layout.picture

@@ -2,14 +2,16 @@
 
 import errno
 import io
+import itertools
 import os
 import shutil
 import signal
+import zlib
 
 import pytest
 import torch
 from PIL import Image
-from support import picture, sample, write_shards
+from support import picture, sample, write_shards, write_tar
 from support.batches import from_stage, from_stream, tar_of
 from support.clips import numbered_clip
 from support.contents import contents
@@ -244,3 +246,50 @@ def test_a_crop_that_cannot_be_served_says_so_at_the_start(sources, tmp_path, ar
 def test_a_wrong_setting_is_refused():
     with pytest.raises(sp.ShardpipeError, match="cache must be True or False"):
         sp.Decode(cache="/scratch")
+
+
+def first_image(source, cache_dir, cache=True, **more):
+    arguments = {"batch_size": 1, "buckets": ["64x64"], "decode": sp.Decode(cache=cache)} | more
+    return next(iter(sp.ValStream(source, cache_dir=cache_dir, **arguments)))["image"]
+
+
+def pngs_with_one_crc():
+    """A PNG holds its chunks' CRCs, so those of one length often share the CRC of the file."""
+    seen = {}
+    for left, width, value in itertools.product(range(40), range(5, 24), range(1, 20)):
+        image = Image.new("L", (64, 64))
+        image.paste(value, (left, 3, left + width, 20))
+        image.save(file := io.BytesIO(), "PNG")
+        data = file.getvalue()
+        if (other := seen.setdefault((len(data), zlib.crc32(data)), data)) != data:
+            return other, data
+    raise AssertionError("no two have the same CRC")
+
+
+def test_pictures_with_the_same_key_size_and_crc_are_told_apart(tmp_path):
+    images = []
+    for data in pngs_with_one_crc():
+        shard = write_tar(tmp_path / "a.tar", {"0.png": data})
+        source = sp.build_manifest(shard, tmp_path / f"{len(images)}.json")
+        images.append(first_image(source, tmp_path))
+        assert images[-1].equal(first_image(source, tmp_path, cache=False))
+    assert not images[0].equal(images[1])
+
+
+def test_a_picture_that_was_cached_as_a_partner_is_right_as_the_main_one(tmp_path):
+    members = {"0.lr.jpg": picture(32, 32), "0.jpg": picture(256, 256)}
+    source, crop = write_tar(tmp_path / "a.tar", members), sp.CenterCrop()
+    first_image(source, tmp_path, crop=crop, fields={"image": "lr.jpg", "hr": "jpg"})
+    main = {"crop": crop, "fields": {"image": "jpg"}}
+    assert first_image(source, tmp_path, **main).equal(first_image(source, tmp_path, False, **main))
+
+
+def test_a_cut_picture_that_a_lenient_run_cached_is_still_a_fault(tmp_path, monkeypatch):
+    whole = picture(256, 256)
+    shard = write_tar(tmp_path / "a.tar", {"0.jpg": whole[: len(whole) // 2]})
+    source = sp.build_manifest(shard, tmp_path / "a.json")
+    with monkeypatch.context() as patch:
+        patch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)
+        first_image(source, tmp_path)
+    with pytest.raises(sp.ShardpipeError, match="cut short"):
+        first_image(source, tmp_path)
