@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from shardpipe.codecs.base import Codec, Context, Shape, WithExtras
 from shardpipe.codecs.picture import PictureCodec
 from shardpipe.codecs.video.timing import Ints, choose_frames, follow_frames, most_frames
+from shardpipe.crops import center_crop
 from shardpipe.errors import ShardpipeError
 from shardpipe.geometry import Geometry, Size
 
@@ -43,8 +44,14 @@ class VideoCodec(Codec):
     has_shape = spatial = stacks = True
     imports = ("shardpipe.codecs.video.fit",)
 
-    def __init__(self, fps: float | None = None, still: bool = False) -> None:
-        self._fps, self._still = fps, still
+    def __init__(
+        self,
+        fps: float | None = None,
+        still: bool = False,
+        size: Size | None = None,
+        matrix: str | None = None,
+    ) -> None:
+        self._fps, self._still, self._size, self._matrix = fps, still, size, matrix
 
     def probe(self, data: bytes) -> Shape:
         if self._still:
@@ -53,6 +60,10 @@ class VideoCodec(Codec):
             return clip.shape
 
     def decode(self, data: bytes, context: Context) -> WithExtras:
+        if self._size:
+            height, width, *_ = self.probe(data)
+            geometry = center_crop((height, width), self._size)
+            context = context._replace(geometry=geometry, flipped=False)
         pixels, times = (self._decode_still if self._still else self._decode_clip)(data, context)
         return WithExtras(self.view(pixels), {"times": times})
 
@@ -81,6 +92,7 @@ class VideoCodec(Codec):
         return _PICTURES.describe(shape) + (f" with {shape[2]:,} frames" if shape[2:] else "")
 
     def buffer_shape(self, size: Size | None, frames: int | None = None) -> Shape | None:
+        size = self._size or size
         if size and frames and math.prod(shape := (frames, *size, 3)) <= MAX_CLIP_BYTES:
             return shape
         return None
