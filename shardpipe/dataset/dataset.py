@@ -18,15 +18,15 @@ from shardpipe.errors import ShardpipeError, abridge, one_of, printable, warn, w
 from shardpipe.manifest.columns import BUILT_IN, Piece, assemble
 from shardpipe.manifest.indexing.build import open_source
 from shardpipe.manifest.indexing.subset import Keys, read_keys
-from shardpipe.manifest.keys import key_hashes, listed
-from shardpipe.plan.draws import derive, draws
+from shardpipe.manifest.keys import listed
 from shardpipe.plan.subset import Flags
 from shardpipe.schedule.mix import Mix
 from shardpipe.schedule.timeline import Timeline
 from shardpipe.storage.access import Remote
 from shardpipe.storage.locations.expand import Location, Locations, shown
 from shardpipe.views.save import save
-from shardpipe.views.view import HasView, View
+from shardpipe.views.split import split_view
+from shardpipe.views.view import HasView, View, refuse_pair
 from shardpipe.views.weights import balanced, per_sample, repeated
 
 
@@ -59,6 +59,7 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
             raise ShardpipeError(
                 f"A Dataset is made from one manifest, or from tars, not a {type(source).__name__}."
             )
+        refuse_pair(source)
         if not isinstance(remote, Remote):
             raise ShardpipeError(f"remote must be a Remote, not a {type(remote).__name__}.")
         one_of("video", video, True, False)
@@ -139,14 +140,22 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         """The samples without these keys: a list, or a text file with one to a line."""
         return self._of(self._view.only(~self._listed(keys)))
 
-    def split(self, share: float, seed: int = 0) -> "tuple[Dataset, Dataset]":
-        """(The rest, about that share). A sample's side depends only on its key and the seed."""
+    def split(
+        self, share: float, seed: int | None = None, *, by: str | None = None
+    ) -> "tuple[Dataset, Dataset]":
+        """(The rest, about that share). A sample's side depends only on its key and the seed.
+
+        Samples that `pack` found to share an image stay together. Any other image on both sides is
+        refused, unless `by` says what goes together: equal values of a column, equal images
+        ("image"), or only equal keys ("key"). To split one side again, pass another `seed` than 0.
+        """
         if isinstance(share, bool) or not isinstance(share, Real) or not 0 < float(share) < 1:
             raise ShardpipeError(f"share must be between 0 and 1, as 0.01, not {shown(share)}.")
-        key, view = derive("split", whole_number("seed", seed)), self._view
-        limit = np.uint64(float(share) * 2**64)
-        held = np.concatenate([draws(key, hashes) < limit for hashes in key_hashes(view.manifest)])
-        return self._of(view.only(~held)), self._of(view.only(held))
+        if not isinstance(by, str | None):
+            raise ShardpipeError(f'by is a column\'s name, "image" or "key", not {shown(by)}.')
+        seed = None if seed is None else whole_number("seed", seed)
+        rest, held = split_view(self._view, float(share), seed, by, self._reader.read)
+        return self._of(rest), self._of(held)
 
     def repeat(self, counts: float | str | ArrayLike) -> "Dataset":
         """Visit each sample so many times in a training epoch: a number, an array or a column.

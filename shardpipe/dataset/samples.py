@@ -16,6 +16,7 @@ from shardpipe.schedule.selection import Selection
 from shardpipe.storage.cache.unpacked import UnpackedShards
 from shardpipe.storage.locations.expand import Location, shown
 from shardpipe.storage.reader import Reader
+from shardpipe.storage.shard import Extent
 from shardpipe.views.view import View
 
 
@@ -40,6 +41,7 @@ class SampleReader:
     ) -> None:
         self._manifest, self._cache = manifest, (cache_dir, cache_size)
         self._keys: KeyIndex | None = None
+        self._reader: Reader | None = None
         self._tools: tuple[Selection, Recipe, Reader] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -64,6 +66,12 @@ class SampleReader:
         if not -len(view) <= index < len(view):
             raise NoSuchIndex(f"There is no sample {index:,} among {len(view):,}.")
         return int(view.numbers(np.array([index % len(view)]))[0])
+
+    def read(self, extent: Extent) -> bytes:
+        self._reader = self._reader or Reader(
+            UnpackedShards.reserve(self._manifest.shards, *self._cache)
+        )
+        return self._reader.read(extent)
 
     def sample(self, number: int) -> Sample:
         selection, recipe, reader = self._tools = self._tools or self._new_tools()

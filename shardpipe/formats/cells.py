@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.formats.records import Record
@@ -10,9 +10,16 @@ from shardpipe.formats.records import Record
 _GAPS = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null", "<na>"}
 _GAPS |= {"#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!"}  # a formula that failed
 _BOOLEANS = {"true": True, "false": False}
-_WHOLE = re.compile(r"[+-]?(0|[1-9][0-9]{0,30})")  # with a leading zero, it is a name
+_WHOLE = re.compile(r"[+-]?(0|[1-9][0-9]{0,19})")
+_NAME = re.compile(r"0[0-9]+|[+-]?[0-9]{21,}")  # digits that a number would not keep
 _FRACTION = re.compile(r"[+-]?(((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]{1,3})?|inf)")
-_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
+_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_LIST = re.compile(r"[0-9]+(,[0-9]+){2,}")
+
+
+def is_gap(text: str) -> bool:
+    """Whether a cell is empty, or has a word that stands for no value among numbers."""
+    return text.strip().lower() in _GAPS
 
 
 def values_of(records: Sequence[Record], column: str) -> list[Any]:
@@ -21,27 +28,18 @@ def values_of(records: Sequence[Record], column: str) -> list[Any]:
     texts = {
         n: values[n] for n, row in enumerate(records) if row.delimiter and values[n] is not None
     }
-    spelt = {n: text.lower() for n, text in texts.items() if text.lower() not in _GAPS}
-    # "5,25" has a decimal comma. "5,250" may as well be thousands, unless the locale shows.
-    commas = [n for n, text in spelt.items() if "," in text]
-    if any(records[n].delimiter == ";" or not _THOUSANDS.fullmatch(spelt[n]) for n in commas):
-        spelt = {n: text.replace(",", ".") for n, text in spelt.items()}
-    dotted = [n for n, text in texts.items() if records[n].delimiter == ";" and "." in text]
-    if dotted and all(_THOUSANDS.fullmatch(texts[n].replace(".", ",")) for n in dotted):
-        raise ShardpipeError(
-            printable(
-                f'{records[dotted[0]].place}: the dot in "{column}", as in {texts[dotted[0]]}, may '
-                "mark thousands or a fraction. Save the table with commas between its cells, or "
-                "with no dots for thousands."
-            )
-        )
-    typed = {n: value for n, text in spelt.items() if (value := _typed(text)) is not None}
-    is_text = 2 * len(typed) <= len(spelt) and bool(spelt)
-    for number, text in texts.items():
-        if is_text:
+    filled = {n: text.lower() for n, text in texts.items() if not is_gap(text)}
+    typed = {
+        n: v for n, text in filled.items() if (v := _typed(text.replace(",", "."))) is not None
+    }
+    is_text = bool(filled) and 2 * len(typed) <= len(filled)
+    if is_text or any(map(_is_no_number, filled.values())):
+        for number, text in texts.items():
             values[number] = text or None  # "NA" may be a country
-        else:
-            values[number] = typed.get(number, text if number in spelt else None)
+        return values
+    _check_marks({n: filled[n] for n in typed}, records, column)
+    for number, text in texts.items():
+        values[number] = typed.get(number, text if number in filled else None)
     return values
 
 
@@ -49,3 +47,34 @@ def _typed(text: str) -> bool | int | float | None:
     if _WHOLE.fullmatch(text):
         return int(text)
     return float(text) if _FRACTION.fullmatch(text) else _BOOLEANS.get(text)
+
+
+def _is_no_number(text: str) -> bool:
+    """One such cell shows that its column holds codes or lists, whatever the others look like."""
+    if _WHOLE.fullmatch(text):
+        return not -(2**63) <= int(text) < 2**64
+    return bool(_NAME.fullmatch(text) or _LIST.fullmatch(text))
+
+
+def _check_marks(numbers: dict[int, str], records: Sequence[Record], column: str) -> None:
+    """Refuse dots and commas that may as well not be decimal points."""
+
+    def refuse(row: int, mark: str, meanings: str, way_out: str) -> NoReturn:
+        cell = f'{records[row].place}: the {mark} in "{column}", as in {numbers[row]},'
+        raise ShardpipeError(printable(f"{cell} may mark {meanings}. {way_out}"))
+
+    dots, commas = ({n: t for n, t in numbers.items() if mark in t} for mark in ".,")
+    if dots and all(records[n].delimiter == ";" and _THOUSANDS.fullmatch(dots[n]) for n in dots):
+        way_out = "Save the table with commas between its cells, or with no dots for thousands."
+        refuse(min(dots), "dot", "thousands or a fraction", way_out)
+    # Semicolons are how a spreadsheet with decimal commas saves, and no list has an item like "05".
+    is_decimal = any(
+        records[n].delimiter == ";"
+        or (re.search(",0[0-9]", text) and not _THOUSANDS.fullmatch(text))
+        for n, text in commas.items()
+    )
+    spellings = set(commas.values())
+    merges = len({_typed(text.replace(",", ".")) for text in spellings}) < len(spellings)
+    if commas and (dots or merges or not is_decimal):
+        way_out = "Write fractions with a dot, thousands with no mark, and lists with spaces."
+        refuse(min(commas), "comma", "a fraction, thousands or a list", way_out)

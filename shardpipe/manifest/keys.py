@@ -1,21 +1,29 @@
 """Finds samples by their keys in bulk, through a hash that NumPy works out for many at once.
 
-The hash decides the sides of `Dataset.split`, so it never changes.
+`KeyIndex` holds the one rule for which samples a key names. The hash decides the sides of
+`Dataset.split`, so it never changes.
 """
 
-from collections.abc import Iterator, Sequence
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardpipe.errors import ShardpipeError, printable
 from shardpipe.manifest.read import Ints, Manifest
 
 CHUNK = 1 << 17  # keys at a time
 
 Hashes = NDArray[np.uint64]
+Text = NDArray[np.uint8]
 
 _MASKS = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 _ROUNDS = np.array([(32, 0xD6E8FEB86659FD93), (29, 0xCF1BBCDCB7A56463)], np.uint64)
+_NUMBER = re.compile(r"(0|[1-9][0-9]*)(\.0)?")  # as a spreadsheet or a data frame writes a key
 
 
 def mixed(hashes: Hashes, words: Ints | int) -> Hashes:
@@ -29,53 +37,136 @@ def mixed(hashes: Hashes, words: Ints | int) -> Hashes:
 
 
 def hashes_of(keys: Sequence[str]) -> Hashes:
-    encoded = [key.encode(errors="surrogateescape") for key in keys]
-    ends = np.cumsum(list(map(len, encoded)), dtype=np.int64)
-    return _hashed(np.frombuffer(b"".join(encoded), np.uint8), ends)
+    text, ends = _end_to_end(keys)
+    return _hashed(text, ends, np.diff(ends, prepend=0))
 
 
 def key_hashes(manifest: Manifest) -> Iterator[Hashes]:
     """Those of all samples, `CHUNK` at a time."""
     for start in range(0, len(manifest), CHUNK):
-        yield _hashed(*manifest.key_bytes(start, start + CHUNK))
+        text, ends = manifest.key_bytes(start, start + CHUNK)
+        yield _hashed(text, ends, np.diff(ends, prepend=0))
+
+
+class Keyed(Protocol):
+    """Numbered keys: a `Manifest`, or a `KeyList`."""
+
+    def __len__(self) -> int: ...
+    def keys(self, samples: Ints) -> list[str]: ...
+    def key_bytes(self, start: int, stop: int) -> tuple[Text, Ints]: ...
+
+
+class KeyList:
+    """The keys of shards that have no manifest yet. Those of shard `n` begin at `starts[n]`."""
+
+    def __init__(self, shards: Iterable[Sequence[str]]) -> None:
+        parts = list(map(_end_to_end, shards))
+        self.starts = np.cumsum([0, *(len(ends) for _, ends in parts)])
+        self._text = b"".join(text.data for text, _ in parts)
+        self._edges = np.concatenate([[0], *(np.diff(e, prepend=0) for _, e in parts)]).cumsum()
+
+    def __len__(self) -> int:
+        return len(self._edges) - 1
+
+    def keys(self, samples: Ints) -> list[str]:
+        spans = zip(self._edges[samples].tolist(), self._edges[samples + 1].tolist(), strict=True)
+        return [self._text[start:end].decode(errors="surrogateescape") for start, end in spans]
+
+    def key_bytes(self, start: int, stop: int) -> tuple[Text, Ints]:
+        edges = self._edges[start : stop + 1]
+        return np.frombuffer(self._text, np.uint8)[edges[0] : edges[-1]], edges[1:] - edges[0]
 
 
 class KeyIndex:
-    """The samples of a manifest by key, in eight bytes a sample."""
+    """Samples by key, in eight bytes a sample.
 
-    def __init__(self, manifest: Manifest) -> None:
-        self._manifest = manifest
+    A leading "./", which `tar -C folder .` writes, is no part of a key on either side. A key that
+    no sample has as it is spelt names the one that differs only by leading zeros, which
+    spreadsheets drop, or by how its accents are composed, which macOS changes.
+    """
+
+    def __init__(self, samples: Keyed) -> None:
+        self._samples = samples
         # The low bits of each hash make way for the sample's number, so one sort orders both.
-        self._low = np.uint64((1 << len(manifest).bit_length()) - 1)
-        self._entries = np.empty(len(manifest), np.uint64)
-        for start, hashes in zip(range(0, len(manifest), CHUNK), key_hashes(manifest), strict=True):
-            numbers = np.arange(start, start + len(hashes), dtype=np.uint64)
+        self._low = np.uint64((1 << len(samples).bit_length()) - 1)
+        self._entries = np.empty(len(samples), np.uint64)
+        self._widths: set[int] = set()  # of the keys that begin with a zero
+        for start in range(0, len(samples), CHUNK):
+            text, ends = samples.key_bytes(start, start + CHUNK)
+            lengths, padded = np.diff(ends, prepend=0), np.append(text, np.zeros(2, np.uint8))
+            dot, slash = (padded[ends - lengths + n] == byte for n, byte in enumerate(b"./"))
+            lengths -= 2 * (dot & slash & (lengths > 1))
+            self._widths.update(np.unique(lengths[padded[ends - lengths] == ord("0")]).tolist())
+            numbers = np.arange(start, start + len(ends), dtype=np.uint64)
+            hashes = _hashed(text, ends, lengths)
             self._entries[start : start + CHUNK] = hashes & ~self._low | numbers
         self._entries.sort()
 
-    def find(self, keys: Sequence[str]) -> tuple[Ints, Ints]:
-        """Every match, as an index into `keys` and a sample with that key."""
-        hashes = hashes_of(keys)
-        firsts = self._entries.searchsorted(hashes & ~self._low)
-        counts = self._entries.searchsorted(hashes | self._low, "right") - firsts
+    @property
+    def example(self) -> str:
+        """A key to show in a message."""
+        return printable("".join(self._samples.keys(np.arange(min(1, len(self._samples))))))
+
+    @cached_property
+    def repeated(self) -> str | None:
+        """A key that several samples have."""
+        for start in range(0, len(self._entries), CHUNK):
+            some = self._entries[start : start + CHUNK + 1]
+            seen = set()
+            tied = np.flatnonzero(some[1:] ^ some[:-1] <= self._low)
+            for key in self._keys_of(some[np.union1d(tied, tied + 1)]):
+                if key in seen:
+                    return key
+                seen.add(key)
+        return None
+
+    def find(self, keys: Sequence[str], within: range | None = None) -> tuple[Ints, Ints]:
+        """Every match, as an index into `keys` and a sample, among all samples or those `within`."""
+        keys = [key.removeprefix("./") for key in keys]
+        within = range(len(self._samples)) if within is None else within
+        indexes, samples = self._find_exactly(keys, within)
+        left = np.flatnonzero(np.bincount(indexes, minlength=len(keys)) == 0).tolist()
+        others = [(index, other) for index in left for other in self._respell(keys[index])]
+        if not others:
+            return indexes, samples
+        hits, more = self._find_exactly([other for _, other in others], within)
+        free = ~np.isin(more, samples)  # a list with both "7" and "007" tells them apart
+        meant: dict[int, str] = {}
+        for index, other in (others[hit] for hit in hits[free].tolist()):
+            if meant.setdefault(index, other) != other:
+                either = f'The key "{keys[index]}" may be "{meant[index]}" or "{other}"'
+                raise ShardpipeError(printable(f"{either}. Spell it as its sample does."))
+        owners = np.array([index for index, _ in others])[hits[free]]
+        return np.append(indexes, owners), np.append(samples, more[free])
+
+    def _find_exactly(self, keys: Sequence[str], within: range) -> tuple[Ints, Ints]:
+        hashes = hashes_of(keys) & ~self._low
+        firsts = self._entries.searchsorted(hashes | np.uint64(within.start))
+        counts = self._entries.searchsorted(hashes | np.uint64(within.stop)) - firsts
         indexes = np.repeat(np.arange(len(keys)), counts)
         places = np.arange(len(indexes)) + np.repeat(firsts - counts.cumsum() + counts, counts)
-        samples = (self._entries[places] & self._low).astype(np.int64)
-        pairs = zip(indexes.tolist(), self._manifest.keys(samples), strict=True)
+        entries = self._entries[places]
+        pairs = zip(indexes.tolist(), self._keys_of(entries), strict=True)
         same = np.array([keys[index] == key for index, key in pairs], np.bool_)
-        return indexes[same], samples[same]
+        return indexes[same], (entries[same] & self._low).astype(np.int64)
+
+    def _keys_of(self, entries: Hashes) -> Iterator[str]:
+        for start in range(0, len(entries), CHUNK):
+            samples = (entries[start : start + CHUNK] & self._low).astype(np.int64)
+            yield from (key.removeprefix("./") for key in self._samples.keys(samples))
+
+    def _respell(self, key: str) -> list[str]:
+        if number := _NUMBER.fullmatch(key):
+            others = {number[1].zfill(width) for width in (0, *self._widths)}
+        else:
+            others = {unicodedata.normalize("NFC", key), unicodedata.normalize("NFD", key)}
+        return sorted(others - {key})
 
 
 def listed(manifest: Manifest, keys: set[str]) -> tuple[Ints, set[str]]:
-    """The samples that have one of some keys, and the keys that no sample has."""
-    wanted, unseen = np.sort(hashes_of(list(keys))), set(keys)
-    found = [np.zeros(0, np.int64)]
-    for start, hashes in zip(range(0, len(manifest), CHUNK), key_hashes(manifest), strict=True):
-        samples = start + np.flatnonzero(among(hashes, wanted))
-        names = manifest.keys(samples)
-        found.append(samples[np.array([name in keys for name in names], np.bool_)])
-        unseen.difference_update(names)
-    return np.concatenate(found), unseen
+    given = list(keys)
+    indexes, samples = KeyIndex(manifest).find(given)
+    return samples, keys - {given[index] for index in indexes.tolist()}
 
 
 def among(hashes: Hashes, wanted: Hashes) -> NDArray[np.bool_]:
@@ -86,9 +177,18 @@ def among(hashes: Hashes, wanted: Hashes) -> NDArray[np.bool_]:
     return found
 
 
-def _hashed(text: NDArray[np.uint8], ends: Ints) -> Hashes:
-    """Of keys that lie end to end, eight bytes at a time."""
-    lengths = np.diff(ends, prepend=0)
+def _end_to_end(keys: Sequence[str]) -> tuple[Text, Ints]:
+    try:
+        encoded = [key.encode(errors="surrogateescape") for key in keys]
+    except UnicodeEncodeError:  # half a surrogate pair, which JSON can spell and no tar can
+        keys = [re.sub("[\ud800-\udc7f\udd00-\udfff]", "?", key) for key in keys]
+        return _end_to_end(keys)
+    ends = np.cumsum(list(map(len, encoded)), dtype=np.int64)
+    return np.frombuffer(b"".join(encoded), np.uint8), ends
+
+
+def _hashed(text: Text, ends: Ints, lengths: Ints) -> Hashes:
+    """Of the keys that end at some places of a text, eight bytes at a time."""
     padded = np.concatenate([text, np.zeros(8, np.uint8)])
     words: Hashes = np.ndarray(len(text) + 1, "<u8", padded, strides=(1,))  # one at every byte
     hashes, starts = mixed(np.zeros(len(ends), np.uint64), lengths), ends - lengths

@@ -4,5 +4,6 @@ view       `View`: the samples, their columns and their repeats. `Dataset` is it
 built_in   the columns that the index itself gives, such as `width`
 condition  the text that `where` takes, parsed and evaluated
 weights    `repeat` and `balance`, as visits for each sample
+split      `split`, which keeps the samples of one image together
 save       a view written as a manifest
 """

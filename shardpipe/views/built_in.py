@@ -8,25 +8,37 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.codecs.table import is_clip, is_spatial, preference
-from shardpipe.codecs.video.timing import clip_columns
+from shardpipe.codecs.video.timing import are_clips, clip_columns
 from shardpipe.manifest.columns import Cells, Where
+from shardpipe.manifest.main_image import Extensions, Presence, main_clip, main_image
 from shardpipe.manifest.read import FieldTable, Ints, Manifest
 
 ColumnReader = Callable[[Where], Cells]  # by the manifest's numbers of samples
 
 
+def main_members(manifest: Manifest) -> Extensions:
+    """A sample's first of these is its clip, or else its main image."""
+    presence = Presence.of_manifest(manifest)
+    return main_clip(presence) + main_image(presence, but=manifest.roles)
+
+
 def built_in_columns(manifest: Manifest) -> dict[str, ColumnReader]:
-    """The sizes are those of a sample's clip or else of its main picture, upright."""
-    shaped = {name: field for name, field in manifest.fields.items() if field.shape is not None}
-    clips = sorted(filter(is_clip, shaped), key=lambda name: ("." in name, name))
-    pictures = sorted(filter(is_spatial, shaped), key=preference)
-    fields, sides = [shaped[name] for name in clips + pictures], manifest.shape_sides
+    """The sizes are those of a sample's clip or else of its main image, upright."""
+    others = sorted((e for e in manifest.fields if is_clip(e) or is_spatial(e)), key=_rank)
+    tables = (manifest.fields[e] for e in dict.fromkeys([*main_members(manifest), *others]))
+    fields, sides = [field for field in tables if field.shape is not None], manifest.shape_sides
     by_shape = {"width": sides[:, 1], "height": sides[:, 0]}
-    by_shape |= clip_columns(sides) if clips else {}
+    moving = are_clips(sides)
+    if moving.any() and any(moving[field.shape].any() for field in fields):
+        by_shape |= clip_columns(sides)
     columns: dict[str, ColumnReader] = {
         name: partial(_of_shape, len(manifest), fields, values) for name, values in by_shape.items()
     }
     return columns | {"bytes": partial(_bytes, manifest)}
+
+
+def _rank(extension: str) -> tuple[Any, ...]:
+    return (0, "." in extension, extension) if is_clip(extension) else (1, preference(extension))
 
 
 def _of_shape(length: int, fields: list[FieldTable], by_shape: NDArray[Any], where: Where) -> Cells:

@@ -31,6 +31,7 @@ class View:
     samples: Subset | None = None  # None if it has all
     added: Mapping[str, Column] = field(default_factory=dict)  # beside the manifest's own
     own_counts: Counts | None = None  # in place of the manifest's own
+    own_splits: tuple[str, ...] = ()  # beside the manifest's own
 
     def __getstate__(self) -> dict[str, Any]:
         """The manifest's columns are mapped again, not copied."""
@@ -43,6 +44,11 @@ class View:
     def counts(self) -> Counts | None:
         return self.own_counts or self.manifest.extras.counts
 
+    @property
+    def splits(self) -> list[str]:
+        """The `by` of each split with the default seed that these samples are one side of."""
+        return [*self.manifest.head.get("splits", ()), *self.own_splits]
+
     @cached_property
     def columns(self) -> dict[str, ColumnReader]:
         return {**built_in_columns(self.manifest), **self.manifest.extras.columns, **self.added}
@@ -51,10 +57,7 @@ class View:
         if not isinstance(name, str) or name not in self.columns:
             way_out = "`shardpipe index` adds others, with --column or --table."
             if clip_members(self.manifest) and not has_clips(self.manifest):
-                way_out += (
-                    " For the frames, fps, seconds and size of clips, read a manifest from "
-                    "`shardpipe index --video` or build_manifest(..., video=True)."
-                )
+                way_out += " For those of clips, index again with PyAV installed."
             raise ShardpipeError(
                 printable(f"There is no column {name!r:.80}. The columns of {self.manifest} are ")
                 + f"{abridge(sorted(self.columns), 50)}. {way_out}"
@@ -65,6 +68,21 @@ class View:
         """A whole column, by index."""
         read = self.reader(name)
         return read(slice(None) if self.samples is None else np.asarray(self.samples))
+
+    def filled_cells(self, name: object) -> Cells:
+        """A column that must have a value for each sample."""
+        return self.refuse_gaps(str(name), self.cells(name))
+
+    def refuse_gaps(self, name: str, cells: Cells) -> Cells:
+        if cells.present.all():
+            return cells
+        first, count = int(cells.present.argmin()), np.count_nonzero(~cells.present)
+        raise ShardpipeError(
+            printable(
+                f'"{name}" has no value for {count:,} sample(s), such as {self.name_at(first)}. '
+                f'Give them one, or leave them out first with where("{name} is not None").'
+            )
+        )
 
     def numbers(self, indexes: Ints) -> Ints:
         return indexes if self.samples is None else self.samples[indexes].astype(np.int64)
@@ -164,6 +182,15 @@ class HasView:
 
     _view: View
     _open: Callable[[bool], Manifest]  # its source, with or without the shapes of clips
+
+
+def refuse_pair(source: object) -> None:
+    """Call this wherever one source is expected."""
+    if isinstance(source, tuple | list) and any(isinstance(part, HasView) for part in source):
+        raise ShardpipeError(
+            "A source is one Dataset, not several. split() gives two, so unpack them: "
+            "train, val = data.split(0.1). To train on several, use a Mix."
+        )
 
 
 def view_of(dataset: HasView, video: bool = False) -> View:

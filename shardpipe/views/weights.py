@@ -32,7 +32,7 @@ def repeated(view: View, counts: object) -> View:
                 f"repeat() takes numbers, and {shown(counts)} is text. For equal shares, use "
                 "balance(). Otherwise, make an array with a count for each sample."
             )
-        factors, factor_of = _distinct(view, name, cells)
+        factors, factor_of = _numbered(view.refuse_gaps(name, cells).values)
     if len(wrong := np.flatnonzero(~(np.isfinite(factors) & (factors >= 0)))):
         first = int((factor_of == wrong[0]).argmax()) if len(factors) > 1 else None
         whose = "" if first is None else f", as {view.name_at(first)} has"
@@ -44,7 +44,7 @@ def repeated(view: View, counts: object) -> View:
 
 def balanced(view: View, name: object) -> View:
     """Repeats that the view has already still weigh the samples of one value against each other."""
-    values, value_of = _distinct(view, str(name), view.cells(name))
+    values, value_of = _numbered(view.filled_cells(name).values)
     group_of, value_numbers, rates = _crossed(view, value_of, len(values))
     totals = np.bincount(value_numbers, rates * tally(group_of, len(rates)), len(values))
     if not (classes := int(np.count_nonzero(totals))):
@@ -58,6 +58,12 @@ def per_sample(view: View, name: str, values: Any) -> Cells:
     if hasattr(values, "detach"):  # a tensor, perhaps on a GPU or of a type that NumPy lacks
         is_short = values.is_floating_point() and values.element_size() < 4
         values = (values.float() if is_short else values).numpy(force=True)
+    elif hasattr(values, "to_pylist"):  # Arrow, whose gaps would make floats of whole numbers
+        values = values.to_pylist()
+    elif hasattr(values, "isna") and values.ndim == 1 and values.isna().any():  # pandas, likewise
+        values = values.to_numpy(object, na_value=None)
+    elif np.ma.is_masked(values):
+        values = values.tolist()
     is_plain = isinstance(values, list | tuple)  # NumPy would make text of all, if one is text
     array = np.fromiter(values, object, len(values)) if is_plain else np.asarray(values)
     if array.shape != (len(view),):
@@ -66,19 +72,6 @@ def per_sample(view: View, name: str, values: Any) -> Cells:
             printable(f"{name} needs one value for each of the {len(view):,} samples, not {found}.")
         )
     return cells_of_array(name, array, view.name_at)
-
-
-def _distinct(view: View, name: str, cells: Cells) -> tuple[NDArray[Any], Ints]:
-    """The values that occur, and the number of each sample's among them."""
-    if not cells.present.all():
-        first, count = int(cells.present.argmin()), np.count_nonzero(~cells.present)
-        raise ShardpipeError(
-            printable(
-                f'"{name}" has no value for {count:,} sample(s), such as {view.name_at(first)}. '
-                f'Give them one, or leave them out first with where("{name} is not None").'
-            )
-        )
-    return _numbered(cells.values)
 
 
 def _numbered(values: NDArray[Any]) -> tuple[NDArray[Any], Ints]:
