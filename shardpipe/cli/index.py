@@ -11,7 +11,7 @@ import time
 import numpy as np
 from tqdm import tqdm
 
-from shardpipe.codecs.table import CLIPS, indexed_as, is_clip
+from shardpipe.codecs.table import CLIPS, codec_for, is_clip
 from shardpipe.codecs.video.timing import clip_columns
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.launchers import launched_as
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--video",
         action="store_true",
-        help="record each clip's size, frames and length, which a Video field needs",
+        help="make a clip that cannot be read a fault; clips are indexed whenever there is PyAV",
     )
     parser.add_argument(
         "--join",
@@ -156,9 +156,13 @@ def summary(manifest: Manifest) -> list[str]:
 def _shapes(manifest: Manifest, extension: str) -> str:
     column = manifest.fields[extension].shape
     if column is None:
-        return "as bytes (a Video field needs --video)" if is_clip(extension) else ""
-    used = np.flatnonzero(tally(column, len(manifest.shape_sides)))
-    codec = indexed_as(extension, video=True)
+        why = "as bytes (no PyAV, or none can be read: --video says which)"
+        return why if is_clip(extension) else ""
+    counts = tally(column, len(manifest.shape_sides))
+    used = 1 + np.flatnonzero(counts[1:])  # shape 0 is none
+    codec = CLIPS if is_clip(extension) else codec_for(extension)
+    if not len(used):
+        return ""
     if not codec.spatial:
         only = f"shape {codec.describe(manifest.shape(used[0]))}"
         return only if len(used) == 1 else f"{len(used):,} shapes"
@@ -166,7 +170,10 @@ def _shapes(manifest: Manifest, extension: str) -> str:
     sizes = sorted(dict.fromkeys(map(tuple, sides[:, :2].tolist())), key=math.prod)
     least, most = (codec.describe(size) for size in (sizes[0], sizes[-1]))
     line = f"all {least}" if len(sizes) == 1 else f"{len(sizes):,} sizes, {least} to {most}"
-    return f"{line}; {_lengths(sides)}" if codec is CLIPS else line
+    if codec is not CLIPS:
+        return line
+    unread = f"; {counts[0]:,} cannot be read (--video says why)" if counts[0] else ""
+    return f"{line}; {_lengths(sides)}{unread}"
 
 
 def _lengths(sides: Ints) -> str:

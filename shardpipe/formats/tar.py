@@ -10,7 +10,7 @@ from typing import BinaryIO, Literal, NamedTuple
 
 from zlib_ng.zlib_ng import adler32
 
-from shardpipe.storage.filetypes import file_type, with_advice
+from shardpipe.storage.filetypes import SHARD_SUFFIXES, identify, with_advice
 
 TAR_BLOCK = 512
 MAX_HEADER_BYTES = 1 << 20  # of all the long names and PAX records of one entry
@@ -188,6 +188,7 @@ def _checksum_holds(header: bytes) -> bool:
 def _what_else(start: bytes, name: str) -> str:
     if not start:
         return "not a tar: the file is empty"
-    if (what := file_type(start, name)) is None:
+    is_named_as_one = name.lower().endswith(SHARD_SUFFIXES)
+    if (what := identify(start, "" if is_named_as_one else name)) is None:
         return f"not a tar: it starts with {start[:24]!r}"
     return f"not a tar but {with_advice(what)}; it starts with {start[:24]!r}"

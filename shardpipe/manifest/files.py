@@ -1,6 +1,5 @@
 """Puts a manifest's two files in place: the tables first, so that an old one stays whole."""
 
-import json
 import os
 import re
 import tempfile
@@ -12,6 +11,8 @@ from typing import Any, BinaryIO
 from zlib_ng.zlib_ng import crc32
 
 from shardpipe.errors import ShardpipeError
+from shardpipe.manifest.head import dump_head
+from shardpipe.manifest.kept import check_replaceable, make_way
 from shardpipe.manifest.location import is_manifest, origin_of, tables_path, upload
 from shardpipe.manifest.location import relative as relative
 from shardpipe.manifest.read import layout_crc
@@ -42,10 +43,12 @@ def local_or_uploaded(path: Path, origin: Address | None) -> Iterator[Path]:
     """The path to write a manifest at. One that is for a store is uploaded at the end."""
     if not origin:
         make_folder(path)
+        check_replaceable(path)
         yield path
         return
     with tempfile.TemporaryDirectory() as folder:
         yield Path(folder, path.name)
+        make_way(origin, Path(folder, path.name))
         upload(Path(folder, path.name), origin)
 
 
@@ -64,9 +67,10 @@ def write_head(path: Path, head: dict[str, Any]) -> None:
     head = head | {"roles": dict(sorted(roles.items()))}
     if not roles:
         del head["roles"]
+    head["layout_crc32"] = layout_crc(head)
+    make_way(path, path, head)
     with replacing(path) as out:
-        text = _readable(head | {"layout_crc32": layout_crc(head)})
-        out.write(text.encode(errors="backslashreplace"))
+        out.write(dump_head(head))
     current = tables_path(path, head["tables"]["crc32"])
     outdated = re.compile(re.escape(path.stem) + r"\.[0-9a-f]{8}\.tables")
     for other in path.parent.iterdir():
@@ -79,20 +83,3 @@ def _checksum(file: BinaryIO) -> str:
     while chunk := file.read(1 << 20):
         crc = crc32(chunk, crc)
     return f"{crc:08x}"
-
-
-def _readable(head: dict[str, Any]) -> str:
-    """JSON with one line for each shard, field, column and fault."""
-
-    def dump(value: object) -> str:
-        return json.dumps(value, ensure_ascii=False)
-
-    def lines(name: str, value: Any) -> str:
-        if value and isinstance(value, list):
-            return "[\n    " + ",\n    ".join(map(dump, value)) + "\n  ]"
-        if name in ("fields", "roles", "columns"):
-            items = (f"{dump(key)}: {dump(item)}" for key, item in value.items())
-            return "{\n    " + ",\n    ".join(items) + "\n  }"
-        return dump(value)
-
-    return "{\n" + ",\n".join(f'  "{k}": {lines(k, v)}' for k, v in head.items()) + "\n}\n"

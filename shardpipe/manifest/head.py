@@ -69,6 +69,24 @@ def read_head(path: Path, name: str) -> dict[str, Any]:
     return head
 
 
+def dump_head(head: dict[str, Any]) -> bytes:
+    """JSON with one line for each shard, field, column and fault."""
+
+    def dump(value: object) -> str:
+        return json.dumps(value, ensure_ascii=False)
+
+    def lines(name: str, value: Any) -> str:
+        if value and isinstance(value, list):
+            return "[\n    " + ",\n    ".join(map(dump, value)) + "\n  ]"
+        if name in ("fields", "roles", "columns"):
+            items = (f"{dump(key)}: {dump(item)}" for key, item in value.items())
+            return "{\n    " + ",\n    ".join(items) + "\n  }"
+        return dump(value)
+
+    text = "{\n" + ",\n".join(f'  "{k}": {lines(k, v)}' for k, v in head.items()) + "\n}\n"
+    return text.encode(errors="backslashreplace")
+
+
 def check_start(start: bytes, name: str) -> str:
     """The kind of text that a file's first bytes show. It raises, so that no huge tar is read."""
     what = file_type(start) or "JSON"

@@ -65,7 +65,7 @@ class Manifest:
     """The index of some shards: each sample's key, and the extent and shape of each member.
 
     `origin` is its address if it is in a store, and `path` is then a copy in the cache. `pin` keeps
-    a manifest that is in the cache from being evicted.
+    a manifest that is in the cache from being evicted. `head` is its JSON, if not yet written.
     """
 
     def __init__(
@@ -76,6 +76,7 @@ class Manifest:
         cache_size: int | None = None,
         origin: Address | None = None,
         pin: Pin | None = None,
+        head: dict[str, Any] | None = None,
     ) -> None:
         self._access, self._pin = access or Access(), pin
         self.origin = origin or origin_of(path)
@@ -83,7 +84,7 @@ class Manifest:
             path, self._pin = download(self.origin, self._access, cache_dir, cache_size)
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         try:
-            self.head = read_head(self.path, str(self))
+            self.head = dict(head) if head else read_head(self.path, str(self))
             self._map_tables(self.head)
             self._list_shards(self.head.pop("shards"))  # 100,000 entries would keep 30 MB
         except (TypeError, ValueError, OverflowError) as error:

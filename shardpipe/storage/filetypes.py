@@ -2,80 +2,121 @@
 
 import codecs
 import re
-import struct
+from typing import Literal, NamedTuple
+
+import filetype
 
 HEAD_BYTES = 512
+SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.zst", ".tzst", ".tar.bz2")
 
-_PACK = "`shardpipe pack` writes shards from a folder of them"
-_REPACK = "unpack it, and store it as a tar, plain or with gzip, xz, zstd or bzip2"
-_CONVERT = "convert it to tar shards"
+Kind = Literal[
+    "picture", "video", "audio", "tar", "archive", "table", "records", "document", "text"
+]
 
-# What it is, how it starts, its suffixes, and the way to shards.
-_TYPES = (
-    ("a tar", rb".{257}ustar[\0 ]", "", ""),
-    ("a Parquet file", rb"PAR1", ".parquet", _CONVERT),
-    ("an Arrow file", rb"ARROW1|\xff{4}..\0\0", ".arrow .feather", _CONVERT),
-    ("a TFRecord file", None, ".tfrecord .tfrecords", _CONVERT),
-    ("an MDS shard", None, ".mds", _CONVERT),
-    ("an HDF5 file", rb"\x89HDF\r\n", ".h5 .hdf5", _CONVERT),
-    ("an LMDB database", rb".{16}\xde\xc0\xef\xbe", ".mdb", _CONVERT),
-    ("an SQLite database", rb"SQLite format 3", ".sqlite", _CONVERT),
-    ("a RecordIO file", rb"\x0a\x23\xd7\xce", ".rec", _CONVERT),
-    ("a NumPy array", rb"\x93NUMPY", ".npy", _CONVERT),
-    ("a safetensors file", rb'....\0{4}\{"', ".safetensors", _CONVERT),
-    ("a pickle", rb"\x80[\x02-\x05]", ".pkl .pickle", _CONVERT),
-    ("a PDF document", rb"%PDF-", ".pdf", _CONVERT),
-    ("a zip file", rb"PK\x03\x04|PK\x05\x06", ".zip", _REPACK),
-    ("a 7z archive", rb"7z\xbc\xaf\x27\x1c", ".7z", _REPACK),
-    ("a RAR archive", rb"Rar!\x1a\x07", ".rar", _REPACK),
-    ("an lz4 file", rb"\x04\x22\x4d\x18|\x02\x21\x4c\x18", ".lz4", _REPACK),
-    ("an lzip file", rb"LZIP", ".lz", _REPACK),
-    ("a gzip file", rb"\x1f\x8b\x08", "", _REPACK),
-    ("a JPEG picture", rb"\xff\xd8\xff", ".jpg .jpeg", _PACK),
-    ("a PNG picture", rb"\x89PNG", ".png", _PACK),
-    ("a WebP picture", rb"RIFF....WEBP", ".webp", _PACK),
-    ("a GIF picture", rb"GIF8[79]a", ".gif", _PACK),
-    ("a TIFF picture", rb"II[*+]\0|MM\0[*+]", ".tif .tiff", _PACK),
-    ("a BMP picture", rb"BM....\0{4}", ".bmp", _PACK),
-    ("an AVIF or HEIC picture", rb"....ftyp(avi[fs]|hei[cx]|mif1)", ".avif", _PACK),
-    ("an audio file", rb"RIFF....WAVE|fLaC|OggS|ID3[\2-\4]|....ftypM4A", ".wav .mp3", _CONVERT),
-    ("a video", rb"....ftyp|\x1aE\xdf\xa3|RIFF....AVI ", ".mp4 .mkv .webm .mov .avi", _CONVERT),
+
+class FileType(NamedTuple):
+    """What a file is. Whoever met it chooses the advice, by its kind."""
+
+    kind: Kind
+    name: str  # such as "a Parquet file"
+
+
+# The kind, the name, the suffixes, and how a file starts where `filetype` does not know that.
+_TYPES: tuple[tuple[Kind, str, str, bytes], ...] = (
+    ("tar", "a tar", "tar tgz tbz2 txz tzst", rb".{257}ustar[\0 ]"),
+    ("archive", "a zip file", "zip", b""),
+    ("archive", "a 7z archive", "7z", b""),
+    ("archive", "a RAR archive", "rar", b""),
+    ("archive", "a compressed file", "gz bz2 xz zst lz lzo br", b""),
+    ("archive", "an lz4 file", "lz4", b""),
+    ("table", "a table", "csv tsv jsonl ndjson xlsx xls ods", b""),
+    ("table", "a Parquet file", "parquet", rb"PAR1"),
+    ("table", "an Arrow file", "arrow feather", rb"ARROW1|\xff{4}..\0\0"),
+    ("records", "a TFRecord file", "tfrecord tfrecords", b""),
+    ("records", "an MDS shard", "mds", b""),
+    ("records", "an FFCV file", "beton", b""),
+    ("records", "an HDF5 file", "h5 hdf5", rb"\x89HDF\r\n"),
+    ("records", "an LMDB database", "mdb lmdb", rb".{16}\xde\xc0\xef\xbe"),
+    ("records", "an SQLite database", "sqlite", b""),
+    ("records", "a RecordIO file", "rec", rb"\x0a\x23\xd7\xce"),
+    ("document", "a NumPy array", "npy", rb"\x93NUMPY"),
+    ("document", "a safetensors file", "safetensors", rb'....\0{4}\{"'),
+    ("document", "a pickle", "pkl pickle", rb"\x80[\x02-\x05]"),
+    ("document", "a PDF document", "pdf", rb"%PDF-"),
+    ("picture", "a JPEG picture", "jpg jpeg", b""),
+    ("picture", "a WebP picture", "webp", b""),
+    ("picture", "a TIFF picture", "tif tiff", b""),
+    ("picture", "a HEIC picture", "heic heif", rb"....ftyp(hei[cx]|hevc)"),
+    ("picture", "a JPEG XL picture", "jxl", rb"\xff\x0a|\0\0\0\x0cJXL "),
+    ("picture", "a JPEG 2000 picture", "jp2 jpx j2k", rb"\xff\x4f\xff\x51|\0\0\0\x0cjP  "),
+    ("picture", "an OpenEXR picture", "exr", rb"v/1\x01"),
+    ("picture", "a Radiance HDR picture", "hdr", rb"#\?(RADIANCE|RGBE)"),
+    ("picture", "an SVG picture", "svg", rb"(<\?xml[^<]*(<![^<]*)*)?<svg"),
+    ("picture", "a Targa picture", "tga", b""),
+    ("picture", "a DICOM picture", "dcm", b""),
+    ("picture", "a NIfTI volume", "nii", rb".{344}n[+i]1\0"),
+    ("picture", "a raw photo", "dng cr2 cr3 nef arw raf orf rw2", rb"....ftypcrx |FUJIFILM"),
+    ("video", "a video", "mpeg", b""),
+    ("audio", "an audio file", "opus", b""),
 )
-_WAYS = {what: way for what, _, _, way in _TYPES if way}
+_BY_SUFFIX = {
+    suffix: FileType(kind, name)
+    for kind, name, suffixes, _ in _TYPES
+    for suffix in suffixes.split()
+}
 _REFUSAL = re.compile(
     r'^(error\b|[45]\d\d\b)|<error>|^\{[^{]*"(errors?|detail)"\s*:|access ?denied|forbidden'
     r"|unauthori[sz]ed|not ?found|has expired|too many requests|bad gateway|is restricted"
     r"|invalid (credentials|username|token)"
 )
+_TO_SHARDS: dict[Kind, str] = {
+    "picture": "`shardpipe pack` writes shards from a folder of them",
+    "video": "`shardpipe pack --video` writes shards from a folder of them",
+    "archive": "unpack it, and store it as a tar, plain or with gzip, xz, zstd or bzip2",
+    "table": "convert it to tar shards",
+    "records": "convert it to tar shards",
+}
+
+
+def identify(start: bytes = b"", name: str = "") -> FileType | None:
+    """By `start`, a file's first `HEAD_BYTES`. If those do not tell, by the suffix of `name`."""
+    for kind, what, _, signature in _TYPES:
+        if signature and re.match(signature, start, re.S):
+            return FileType(kind, what)
+    if text := _text_type(start):  # before `filetype`, to which "BMW" is a bitmap
+        return FileType("text", text)
+    suffix = re.sub(r"-\d+-of-\d+$", "", name.lower())  # as TensorFlow numbers its shards
+    suffix = suffix.rpartition(".")[2] if "." in suffix else ""
+    return _by_suffix(filetype.guess_extension(start) or "") or _by_suffix(suffix)
+
+
+def with_advice(what: FileType) -> str:
+    """A file's type, followed by the way from it to shards if there is one."""
+    return f"{what.name} ({_TO_SHARDS[what.kind]})" if what.kind in _TO_SHARDS else what.name
 
 
 def file_type(start: bytes, name: str = "") -> str | None:
-    """Such as "a Parquet file". `start` is the first `HEAD_BYTES` of the file."""
-    if not start:
-        return None
-    for what, magic, _, _ in _TYPES:
-        if magic and re.match(magic, start, re.S):
-            return what
-    if _is_tfrecord(start):
-        return "a TFRecord file"
-    if _is_mds(start):
-        return "an MDS shard"
-    return _text_type(start) or type_by_name(name)
+    """The name alone."""
+    return what.name if (what := identify(start, name)) else None
 
 
 def type_by_name(name: str) -> str | None:
-    name = re.sub(r"-\d+-of-\d+$", "", name.lower())  # as TensorFlow numbers its shards
-    named = (what for what, _, suffixes, _ in _TYPES if name.endswith(tuple(suffixes.split())))
-    return next(named, None)
+    return file_type(b"", name)
 
 
-def with_advice(what: str) -> str:
-    """A file's type, followed by the way from it to shards if there is one."""
-    return f"{what} ({_WAYS[what]})" if what in _WAYS else what
-
-
-def is_picture(name: str) -> bool:
-    return _WAYS.get(type_by_name(name) or "") == _PACK
+def _by_suffix(suffix: str) -> FileType | None:
+    if suffix in _BY_SUFFIX or not (known := filetype.get_type(ext=suffix)):
+        return _BY_SUFFIX.get(suffix)
+    match known.mime.partition("/")[0]:
+        case "image":
+            return FileType(
+                "picture", f"{'an' if suffix[0] in 'aix' else 'a'} {suffix.upper()} picture"
+            )
+        case "video":
+            return FileType("video", "a video")
+        case "audio":
+            return FileType("audio", "an audio file")
+    return FileType("document", f"a file in {suffix.upper()} format")
 
 
 def _text_type(start: bytes) -> str | None:
@@ -87,6 +128,8 @@ def _text_type(start: bytes) -> str | None:
         return None
     if text.startswith("version https://git-lfs"):
         return "a Git LFS pointer (run git lfs pull)"
+    if text.startswith("/annex/objects/"):
+        return "a git-annex pointer (run git annex get)"
     if '"shardpipe-manifest"' in text:
         return "a manifest: name the tars themselves"
     if text.startswith("<"):
@@ -95,20 +138,3 @@ def _text_type(start: bytes) -> str | None:
     what = "JSON" if re.match(r'\{\s*["}]|\[\s*[-\d"{[\]]', text) else "plain text"
     refusal = len(start) < HEAD_BYTES and _REFUSAL.search(text)
     return what + ", probably the error of a failed download" * bool(refusal)
-
-
-def _is_tfrecord(start: bytes) -> bool:
-    """A record opens with its length in 8 bytes, then their masked CRC-32C."""
-    crc = 0xFFFFFFFF
-    for byte in start[:8]:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
-    crc ^= 0xFFFFFFFF
-    return start[8:12] == struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
-
-
-def _is_mds(start: bytes) -> bool:
-    """A count of samples and their offsets. The first lies just past those and a little JSON."""
-    count, first, second = struct.unpack_from("<3I", start.ljust(12, b"\0"))
-    return bool(0 < count < 1 << 24 and 0 < first - 4 * (count + 2) < 1 << 14 and first < second)

@@ -92,7 +92,7 @@ class Extents(NamedTuple):
 def checksums(chunks: Iterable[Data]) -> tuple[int, int]:
     """A member's CRC-32 and digest: the upper 63 bits of its XXH3, so that an int64 holds it.
 
-    A CRC-32 is no identity: a PNG holds its chunks' own CRCs, which cancel their content out.
+    A CRC-32 is no identity: small PNGs of one size, which hold CRCs of their own, often share one.
     """
     crc, digest = 0, xxh3_64()
     for chunk in chunks:

@@ -1,5 +1,6 @@
 """Writes a view as a manifest."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,9 @@ from shardpipe.errors import ShardpipeError
 from shardpipe.manifest.columns import Piece, assemble
 from shardpipe.manifest.extras import Extras, Parent
 from shardpipe.manifest.files import destination, local_or_uploaded
+from shardpipe.manifest.read import Manifest
 from shardpipe.manifest.rewrite import rewrite
+from shardpipe.storage.address import Address
 from shardpipe.storage.locations.expand import Location
 from shardpipe.views.view import View
 
@@ -18,7 +21,7 @@ def save(view: View, output: Location) -> Path | str:
     if not len(view):
         raise ShardpipeError("The view has no sample, and a manifest needs one.")
     kept = None if view.samples is None else view.all_flags()
-    if kept is not None and (origin or path) == (view.manifest.origin or view.manifest.path):
+    if kept is not None and _is_at(view.manifest, path, origin):
         raise ShardpipeError(
             f"{view.manifest} is the manifest that this view is of, and would lose the other "
             "samples. Save the view under another name."
@@ -26,6 +29,14 @@ def save(view: View, output: Location) -> Path | str:
     with local_or_uploaded(path, origin) as local:
         rewrite(view.manifest, kept, _extras(view), local, origin)
     return origin or path
+
+
+def _is_at(manifest: Manifest, path: Path, origin: Address | None) -> bool:
+    if origin or manifest.origin:
+        return origin == manifest.origin
+    with suppress(OSError):  # one of them is not there
+        return path.samefile(manifest.path)
+    return False
 
 
 def _extras(view: View) -> Extras:

@@ -14,7 +14,7 @@ from support import picture, run, sample, shardpipe, write_shards, write_tar
 from support.reading import entry, index, link, members, needs, refusal, samples, write_entries
 
 import shardpipe as sp
-from shardpipe.manifest.head import VERSION_2
+from shardpipe.manifest.head import VERSION
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 
@@ -190,7 +190,7 @@ def test_a_damaged_or_newer_manifest_is_refused_with_the_reason(tmp_path):
     for damaged, reason in [
         (text[: len(text) // 2], "not JSON"),
         ("[]", "not a shardpipe manifest"),
-        (json.dumps(head | {"version": VERSION_2 + 1}), "Upgrade shardpipe"),
+        (json.dumps(head | {"version": VERSION + 1}), "Upgrade shardpipe"),
         (json.dumps(head | {"shards": head["shards"][:1]}), "damaged"),
         (json.dumps(head | {"fields": None}), "damaged"),
     ]:

@@ -3,7 +3,6 @@
 import gzip
 import os
 import shutil
-import struct
 import warnings
 from pathlib import Path
 
@@ -157,12 +156,11 @@ def test_a_join_is_silent_about_samples_that_a_subset_removed():
     ("data", "what"),
     [
         (b"PAR1\x15\x04" + bytes(9), "a Parquet file"),
-        (bytes.fromhex("0000000000000000 29039807 d8ea82a2"), "a TFRecord file"),
-        (struct.pack("<4I", 2, 116, 150, 190) + b'{"column_encodings"', "an MDS shard"),
+        (b"BMW and other cars", "plain text;"),
         (b"\xff\xff\xff\xff\x78\x02\0\0\x10", "an Arrow file"),
         (b"7z\xbc\xaf\x27\x1c\0\4", "a 7z archive"),
         (b"\x04\x22\x4d\x18\x64", "an lz4 file"),
-        (b"\0\0\0\x20ftypisom", "a video"),
+        (b"\0\0\0\x10ftypisom\0\0\0\0", "a video"),
         (PNG, "a PNG picture"),
         (b"trial and error\n", "plain text;"),
         (gzip.compress(b'{"error_rate": 0.5}\n'), "JSON;"),

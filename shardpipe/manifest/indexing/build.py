@@ -81,8 +81,8 @@ def build_manifest(
         exclude: Keys to leave out, in the same form.
         distributed: Split the scanning among a launcher's ranks. Rank 0 writes the manifest; the
             others return as soon as their share is done, so before it exists.
-        video: Record each clip's size, frames and length, which a `Video` field needs. No frame
-            is decoded. It needs `pip install 'shardpipe[video]'`.
+        video: Make a clip that cannot be read a fault. Clips' sizes, frames and lengths are
+            recorded whenever PyAV is installed: `pip install 'shardpipe[video]'`.
         columns: Values to record for a `Dataset`, from each sample's members: "cls", or a path such
             as "json.aesthetic". The name is the last part, or is given as in "score=json.a.b".
         table: Parquet, CSV or JSON lines files, whose rows give more columns by their "key". With
@@ -158,7 +158,7 @@ def open_source(
 ) -> Manifest:
     """A stream's source: a manifest, or tars, which the first process to get here indexes.
 
-    With `skip`, the faulty samples of such tars are left out. With `video`, their clips are opened.
+    With `skip`, the faulty samples of such tars are left out. With `video`, a bad clip is one.
     """
     if isinstance(source, str | os.PathLike) and is_manifest(as_path("A source", source)):
         with suppress(ListInstead):

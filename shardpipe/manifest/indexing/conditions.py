@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from importlib.metadata import distributions
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from shardpipe.formats import limits
 from shardpipe.formats.names import Split
 from shardpipe.formats.pictures import common
 
-SCAN_VERSION = 3  # raise it whenever the same tar would give another ShardScan
+SCAN_VERSION = 4  # raise it whenever the same tar would give another ShardScan
 
 # Globals that programs set, and that decide whether Pillow opens a picture.
 _PILLOW_SETTINGS = {
@@ -28,7 +27,7 @@ class ScanOptions(NamedTuple):
     """What a user has asked of a scan."""
 
     split: Split = "first"
-    video: bool = False  # whether clips are opened, for their shapes
+    video: bool = False  # whether a clip that cannot be read is a fault
     columns: tuple[tuple[str, str], ...] = ()  # the extension of each, and its path in the member
 
 
@@ -47,5 +46,4 @@ def fault_conditions() -> str:
     """A digest of the versions and limits that a fault may be due to."""
     bounds = [limits.MAX_MEMBER_BYTES, limits.MAX_UNZIPPED_BYTES, common.MAX_PIXELS]
     facts = [PIL.__version__, np.__version__, bounds]
-    facts += [found.version for found in distributions(name="av")]  # PyAV, if it is installed
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:8]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardpipe.codecs.table import indexed_as, shape_of
+from shardpipe.codecs.table import indexed_as, indexed_shape
 from shardpipe.formats.limits import MAX_MEMBER_BYTES
 from shardpipe.formats.names import split_name, why_ignored
 from shardpipe.formats.tar import TAR_BLOCK, Entry, TarError, TarWalk
@@ -228,7 +228,7 @@ class _Scan:
                 found.append((entry.offset, value))
             return content
         try:
-            shape = shape_of(extension, data, self._options.video)
+            shape = indexed_shape(extension, data, self._options.video)
         except ValueError as error:
             return content._replace(fault=str(error))
         return content._replace(shape=shape)
@@ -240,7 +240,7 @@ class _Scan:
         """How a member's shape or its columns are found, if it has any."""
         if self._paths(extension):
             return extension, False
-        codec = indexed_as(extension, self._options.video)
+        codec = indexed_as(extension)
         return (codec.name, extension.endswith(".gz")) if codec.is_probed else None
 
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from shardpipe.codecs.table import shaped_suffixes
+from shardpipe.codecs.video import pyav_version
 from shardpipe.errors import ShardpipeError, describe, log
 from shardpipe.manifest.indexing.conditions import (
     SCAN_VERSION,
@@ -40,7 +41,8 @@ THREADS = 3
 
 def stamp(url: str, options: ScanOptions) -> str:
     """A name for a scan's result, which changes whenever a local file may have."""
-    facts: tuple[object, ...] = (SCAN_VERSION, shaped_suffixes(), pillow_settings(), url, options)
+    facts: tuple[object, ...] = (SCAN_VERSION, shaped_suffixes(), pyav_version(), pillow_settings())
+    facts += (url, options)
     with suppress(OSError):
         stat = os.stat(url)
         facts += (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)

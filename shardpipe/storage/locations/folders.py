@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 from shardpipe.errors import ShardpipeError, abridge, printable, warn
 from shardpipe.storage.compression import STREAM_ERRORS, unpacking
-from shardpipe.storage.filetypes import HEAD_BYTES, file_type, is_picture, type_by_name, with_advice
+from shardpipe.storage.filetypes import HEAD_BYTES, identify, with_advice
+from shardpipe.storage.filetypes import SHARD_SUFFIXES as SHARD_SUFFIXES
 from shardpipe.storage.locations.json_lists import TIMM_NAME, splits_listed_in
 
-SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.zst", ".tzst", ".tar.bz2")
 MAX_VAIN_LOOKS = 20  # into files with one suffix: a folder may hold a million loose pictures
 
 _UNFINISHED = re.compile(r"\.t(ar|gz)\b.*\.(part|partial|crdownload|download|incomplete|tmp)$")
@@ -97,9 +97,9 @@ class _Search:
         if self.passed:
             return f"Passed over: {abridge(self.passed)}."
         for suffix, count in self._others.most_common():
-            if is_picture(suffix):
-                break
-            if what := type_by_name(suffix):
+            if what := identify(name=suffix):
+                if what.kind == "picture":
+                    break
                 return f"It holds {count:,} *{suffix}, each {with_advice(what)}."
         return "`shardpipe pack` writes shards from loose pictures."
 
@@ -160,6 +160,7 @@ def _holds_shards(folder: str) -> bool:
 def _is_tar(path: str) -> bool:
     try:
         with open(path, "rb") as file:
-            return file_type(unpacking(file)[0].read(HEAD_BYTES)) == "a tar"
+            what = identify(unpacking(file)[0].read(HEAD_BYTES))
+            return what is not None and what.kind == "tar"
     except STREAM_ERRORS:
         return False
