@@ -239,14 +239,19 @@ class Boxes(BaseField):
             a dict's "boxes".
         labels: Where their labels are, as whole numbers. Default: the "labels" beside those
             "boxes". With none, all labels are 0.
+        keypoints: How many follow the box in a line of YOLO text, or 0 for polygons. It is needed
+            only where a line could be either.
     """
 
     _: KW_ONLY
     format: Format
     path: str | None = None
     labels: str | None = None
+    keypoints: int | None = None
 
     def __post_init__(self) -> None:
+        if self.keypoints is not None:
+            whole_number("keypoints", self.keypoints, least=0)
         one_of("format", self.format, "xyxy", "xywh", "yolo")
         _check_path("path", self.path)
         _check_path("labels", self.labels)
@@ -273,7 +278,7 @@ class Boxes(BaseField):
 
     def codec(self, extension: str, name: str, fields: "ParsedFields") -> BoxesIn:
         document = codec_for(extension) if _holds_numbers(extension) else None
-        return BoxesIn(document, self.format, self.path, self.labels)
+        return BoxesIn(document, self.format, self.path, self.labels, self.keypoints)
 
 
 @dataclass(frozen=True)
@@ -290,8 +295,8 @@ class Video(BaseField):
     It needs `pip install 'shardpipe[video]'`.
 
     Args:
-        extensions: Of MP4, MOV, MKV or WebM. A picture is a clip of one frame, so "mp4;jpg" trains
-            on both.
+        extensions: Of MP4, MOV, MKV, WebM or AVI, or of an animated GIF, PNG, WebP or AVIF. A still
+            picture is a clip of one frame, so "mp4;jpg" trains on both.
         fps: Frames are chosen by their timestamps to give this rate, so motion keeps its speed.
             None takes consecutive frames.
         size: A square's side, or "WIDTHxHEIGHT", for a second camera. As in a `Picture`, its middle

@@ -23,8 +23,14 @@ class BoxesIn(Codec):
     name = "boxes"
 
     def __init__(
-        self, document: Codec | None, format: Format, path: str | None, labels: str | None
+        self,
+        document: Codec | None,
+        format: Format,
+        path: str | None,
+        labels: str | None,
+        keypoints: int | None = None,
     ) -> None:
+        self._keypoints = keypoints
         self._document, self._format, self._path, self._labels = document, format, path, labels
 
     def decode(self, data: bytes, context: Context) -> dict[str, Any]:
@@ -38,7 +44,7 @@ class BoxesIn(Codec):
             numbers, labels = self._from_document(self._document.decode(data, Context()))
             corners = _corners(numbers, self._format)
         else:
-            corners, labels = read_yolo(read_text(data))
+            corners, labels = read_yolo(read_text(data), self._keypoints)
         return corners * (size[::-1] * 2 if self._format == "yolo" else 1), labels
 
     def _from_document(self, document: Any) -> tuple[NDArray[np.float64], Labels]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,13 +75,17 @@ class Draft:
         return failure
 
     def _collated(self) -> Sample:
-        samples = [self._samples[number] for number in range(len(self._rows))]
+        rows, valid, columns = self._rows, self._valid, self._columns
+        samples = [self._samples[number] for number in range(len(rows))]
+        if self._recipe.valid_only and any(valid) and not all(valid):
+            rows, samples = list(compress(rows, valid)), list(compress(samples, valid))
+            valid, columns = [True] * len(rows), {}
         in_place = {}
-        for name, column in self._columns.items():
+        for name, column in columns.items():
             whole = torch.from_numpy(column)
             if _are_rows_of(whole, [sample.get(name) for sample in samples]):
                 in_place[name] = whole
-        return collate(self._rows, samples, self._valid, in_place, self._recipe, self._job.edge)
+        return collate(rows, samples, valid, in_place, self._recipe, self._job.edge)
 
 
 def undecoded_batch(job: Job, recipe: Recipe, columns: Mapping[str, Any]) -> BatchResult:

@@ -27,6 +27,7 @@ class Recipe:
     skip: Skip | None
     training: bool = True  # whether a clip's start is drawn from the seed, or is its middle
     measured: str | None = None  # the field or column that `Buckets.by` names
+    valid_only: bool = False  # a batch that has a valid row has no others, for a trainer's model
     _codecs: dict[tuple[str, str], Codec] = field(default_factory=dict, init=False)
 
     @classmethod

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from shardpipe.codecs.base import Codec, Context, Shape, WithExtras
-from shardpipe.codecs.table import codec_for, import_decoders, is_clip, shape_of
+from shardpipe.codecs.table import codec_for, import_decoders, shape_of
 from shardpipe.codecs.tensors import as_tensor
 from shardpipe.crops import before_packing
 from shardpipe.decode.recipe import Recipe
@@ -180,9 +180,10 @@ class _SampleLoader:
         """The shape and `fps` of each clip but the main one."""
         for name, field in videos_in(self._recipe.fields).items():
             member = self._row.members.get(name)
-            if name != self._video and member and is_clip(member[0]):
+            if name != self._video and member:
                 with suppress(ValueError):  # damage is reported when its own turn comes
-                    yield shape_of(member[0], self._read(member), video=True), field.fps
+                    if len(shape := shape_of(member[0], self._read(member), video=True)) > 2:
+                        yield shape, field.fps
 
     def _unstretched(self, codec: Codec, data: bytes, context: Context) -> Geometry | None:
         """A picture in a list need not show what the main one does, so it may get its own crop."""

@@ -45,6 +45,8 @@ def as_8_bits(image: Image.Image) -> Image.Image:
 
 def stored_values(image: Image.Image) -> NDArray[Any]:
     """The numbers in the file, with Pillow's scaling and inverting undone."""
+    if lost := image.info.get("lost"):
+        raise ValueError(f"a mask keeps all its values, and this TIFF has {lost}: store it as .npy")
     values, depth, white = _with_sign(image), depth_of(image), _loaded_white(image)
     if image.mode[0] == "P" or "depth" not in image.info:
         return values

@@ -13,6 +13,7 @@ from shardpipe.codecs.picture.depth import as_8_bits, depth_of, needs_scaling
 from shardpipe.codecs.picture.jpeg_top import decode_top
 from shardpipe.codecs.picture.profile import jpeg_profile, profile_of
 from shardpipe.formats.pictures import open_picture
+from shardpipe.formats.pictures.common import Unsupported
 from shardpipe.formats.pictures.header import Header
 from shardpipe.geometry import Box
 
@@ -61,11 +62,13 @@ def decode_pixels(
                 pixels = np.array(profile.to_srgb(Image.fromarray(pixels)))
             return Decoded(pixels, shrink)
     with load_picture(data, header) as image:
-        return Decoded(np.array(_as_rgb(image, context)), 1)
+        return Decoded(np.array(as_rgb(image, context)), 1)
 
 
 def load_picture(data: bytes, header: Header) -> Image.Image:
     image = open_picture(data)
+    if (bands := image.info.get("bands", 1)) > len(image.getbands()) < 3:
+        raise Unsupported.because(f"the TIFF has {bands} bands that are not colours")
     if image.format == "PNG" and image.mode in ("1", "L", "RGB") and "transparency" in image.info:
         # Pillow scales the pixels to 8 bits, but not the colour that stands for transparent.
         key, largest = image.info["transparency"], depth_of(image).largest
@@ -80,6 +83,10 @@ def load_picture(data: bytes, header: Header) -> Image.Image:
     except MemoryError:
         raise
     except Exception as error:  # each of Pillow's plug-ins fails in its own way
+        if "unknown raw mode" in str(error):
+            raise Unsupported.because(
+                f"the {image.format} stores its bands in an unusual way"
+            ) from None
         fault = "cut short" if "truncated" in str(error).lower() else f"damaged ({error})"
         raise ValueError(f"picture is {fault}") from None
     if (image.height, image.width) != (header.height, header.width):
@@ -106,7 +113,7 @@ def stored_box(box: Box, header: Header) -> Box:
     )
 
 
-def _as_rgb(image: Image.Image, context: Context) -> Image.Image:
+def as_rgb(image: Image.Image, context: Context) -> Image.Image:
     profile = context.color_profile and profile_of(image)
     if needs_scaling(image):
         image = as_8_bits(image)

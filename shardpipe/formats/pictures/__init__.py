@@ -21,7 +21,13 @@ from PIL import Image
 from PIL.BmpImagePlugin import BmpImageFile
 
 from shardpipe.formats.pictures import avif, gif, jpeg, png, ppm, tiff, webp
-from shardpipe.formats.pictures.common import CUT_SHORT, TooLarge, Unreadable, check_size
+from shardpipe.formats.pictures.common import (
+    CUT_SHORT,
+    TooLarge,
+    Unreadable,
+    Unsupported,
+    check_size,
+)
 from shardpipe.formats.pictures.foreign import what_else
 
 # Pillow knows many more, among them EPS, which runs an outside program.
@@ -38,12 +44,15 @@ _FORMATS: dict[str, tuple[bytes, Callable[[bytes], Image.Image]]] = {
 
 
 def open_picture(data: bytes) -> Image.Image:
-    """Raises `ValueError` if the header is unreadable, or the picture is past the limit."""
+    """Raises `ValueError` if the header is unreadable, or the picture is past the limit.
+
+    That is an `Unsupported` if the file is sound, and only of a kind that we do not decode.
+    """
     for name, (signature, open_format) in _FORMATS.items():
         if re.match(signature, data, re.DOTALL):
             try:
                 image = open_format(data)
-            except (TooLarge, MemoryError):
+            except (TooLarge, Unsupported, MemoryError):
                 raise
             except Exception as error:  # each of Pillow's plug-ins fails in its own way
                 raise ValueError(f"unreadable picture header: the {name} {_cause(error)}") from None

@@ -10,6 +10,21 @@ class Unreadable(ValueError):
     """Why a header is refused, in words that follow the format's name: "the PNG ..."."""
 
 
+class Unsupported(ValueError):
+    """A sound picture of a kind that we do not decode. A user's own decoder may still read it."""
+
+    def __init__(self, message: str, shape: tuple[int, ...] = ()) -> None:
+        super().__init__(message)
+        self.shape = shape  # the upright height and width, if the header gives them
+
+    @classmethod
+    def because(cls, what: str, height: int = 0, width: int = 0) -> "Unsupported":
+        way_out = "Convert it, or read it with a decoder of your own: Field(..., decode=function)"
+        shape = (height, width) if height and width else ()
+        message = f"unreadable picture header: {what}, which is not supported. {way_out}"
+        return cls(message, shape)
+
+
 class TooLarge(ValueError):
     """A picture with more pixels than the limit."""
 

@@ -7,7 +7,7 @@ import struct
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-from shardpipe.formats.pictures.common import CUT_SHORT, Unreadable
+from shardpipe.formats.pictures.common import CUT_SHORT, Unreadable, Unsupported
 
 FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 
@@ -26,10 +26,8 @@ def open_jpeg(data: bytes) -> Image.Image:
         if marker not in _WITHOUT_LENGTH:
             at += max(2, *struct.unpack_from(">H", data, at))
         content = data[start + 4 : at]
-        if marker == _JPEG_LS:
-            raise Unreadable("is JPEG-LS, which must be converted first")
-        if marker in FRAME_MARKERS:
-            _check_frame(content)
+        if marker in FRAME_MARKERS or marker == _JPEG_LS:
+            _check_frame(marker, content)
             framed = True
         if marker == _EXIF and content.startswith(b"Exif\0\0"):
             exif.append(content[6:])
@@ -44,12 +42,14 @@ def open_jpeg(data: bytes) -> Image.Image:
     return image
 
 
-def _check_frame(content: bytes) -> None:
-    bits, _, _, channels = struct.unpack_from(">BHHB", content)
+def _check_frame(marker: int, content: bytes) -> None:
+    bits, height, width, channels = struct.unpack_from(">BHHB", content)
+    if marker == _JPEG_LS:
+        raise Unsupported.because("the picture is JPEG-LS", height, width)
     if bits != 8:
-        raise Unreadable(f"has {bits}-bit samples, and only 8-bit JPEG is read")
+        raise Unsupported.because(f"the JPEG has {bits}-bit samples", height, width)
     if channels not in (1, 3, 4):
-        raise Unreadable(f"has {channels} channels, and only 1, 3 or 4 are read")
+        raise Unsupported.because(f"the JPEG has {channels} channels", height, width)
 
 
 def _is_about_colour(marker: int, content: bytes) -> bool:

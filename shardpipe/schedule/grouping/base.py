@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.codecs.base import Shape
+from shardpipe.codecs.table import is_spatial
 from shardpipe.codecs.video.timing import are_clips, most_frames
 from shardpipe.fields import Choices, ParsedFields
 from shardpipe.geometry import Size
@@ -93,6 +94,9 @@ class Grouping(ABC):
     def shapes(self, selection: "Selection", sorted_by: list[Choices]) -> tuple[Ints, Ints]:
         """The number of each sample's shape, and `shapes`."""
         table = selection.manifest.shape_table()
+        if not self.videos and sorted_by and all(map(is_spatial, sorted_by[0])):
+            # As a picture, an animation is like any other.
+            table = np.column_stack([table[:, 0].clip(max=2), table[:, 1:3], 0 * table[:, 3:]])
         columns = list(map(selection.shapes_of, sorted_by))
         if not columns:
             count = len(selection.manifest if selection.samples is None else selection.samples)
