@@ -126,18 +126,18 @@ def _runs(
     from shardpipe.schedule.source import TrainSource
 
     grouping, refusals = grouping_of(buckets, fields), []
+    view = chosen(View(Manifest(source)), options.where)
+    selection = Selection(view, fields, True, grouping, lambda *r: refusals.append(r), skip=True)
     recipe = Recipe.from_arguments(
         grouping,
         decode=True,
         crop=crop,
         flip=flip,
-        fields=fields,
+        fields=selection.decoded_as,
         transform=None,
         batch_transform=None,
         on_error="raise",
     )
-    view = chosen(View(Manifest(source)), options.where)
-    selection = Selection(view, fields, True, grouping, lambda *out: refusals.append(out))
     planned, start = TrainSource(selection, **order), Position(options.epoch or 0)
     return Runs(planned, recipe, options.world_size, start), refusals
 

@@ -5,23 +5,21 @@ import os
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from shardpipe.cli.buckets import add_bucket_arguments, buckets_of
 from shardpipe.cli.common import AllOf
 from shardpipe.cli.expressions import parse_crop, parse_field
-from shardpipe.codecs.table import is_clip, is_spatial, preference
+from shardpipe.codecs.table import is_clip, is_spatial
+from shardpipe.codecs.video.timing import are_clips
 from shardpipe.errors import ShardpipeError, abridge
 from shardpipe.fields import OWN_KEYS, Video, has_video, parse_fields
 from shardpipe.manifest.location import is_manifest
+from shardpipe.manifest.main_image import Presence, main_clip, main_image
 from shardpipe.manifest.precomputed import ENTRY as PRECOMPUTED
 from shardpipe.manifest.read import Manifest
 from shardpipe.packing.files import manifests_in
 from shardpipe.schedule.layout import FIT_RECORD, has_only_views
 from shardpipe.storage.address import redact
-from shardpipe.storage.filetypes import type_by_name
-from shardpipe.storage.locations.expand import has_suffix
-from shardpipe.storage.locations.folders import SHARD_SUFFIXES
+from shardpipe.storage.filetypes import identify
 
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,8 +56,8 @@ def source_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
     if os.path.isdir(folder) and (manifests := manifests_in(folder)):
         raise ShardpipeError(f"This is a folder. Give the manifest in it: {abridge(manifests)}")
     if not is_manifest(options.manifest):
-        what = "a folder" if os.path.isdir(folder) else type_by_name(options.manifest)
-        what = "a tar" if has_suffix(options.manifest, *SHARD_SUFFIXES) else what
+        found = identify(name=options.manifest)
+        what = "a folder" if os.path.isdir(folder) else found and found.name
         raise ShardpipeError(
             f"{redact(options.manifest)} is not a manifest, whose name ends in .json"
             f"{f', but {what}' if what else ''}. "
@@ -86,28 +84,18 @@ def source_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
 
 def _video_fields(manifest: Manifest, fps: float | None, with_pictures: bool) -> dict[str, Any]:
     """The main clip as "video", and the members that every sample has."""
-    choices = sorted(filter(is_clip, manifest.fields), key=lambda e: ("." in e, e))
-    if not choices:
+    presence = Presence.of_manifest(manifest)
+    clips, images = main_clip(presence), main_image(presence, but=manifest.roles)
+    shapes = (manifest.fields[extension].shape for extension in images)
+    is_animation = are_clips(manifest.shape_sides)
+    if not clips and not any(own is not None and is_animation[own].any() for own in shapes):
         raise ShardpipeError(
             f"--frames is for clips, and the samples have {abridge(sorted(manifest.fields))}."
         )
-    if with_pictures:
-        choices += sorted(filter(is_spatial, manifest.fields), key=preference)
-    choices = _taking_turns(manifest, choices)
+    choices = clips
+    if with_pictures or not clips:  # not a thumbnail, which only comes beside a clip
+        choices += tuple(extension for extension in images if presence.count(extension, clips))
     complete = (e for e, field in manifest.fields.items() if field.sample is None)
     others = (e for e in complete if e not in (*choices, *OWN_KEYS, "video", FIT_RECORD))
     fields = {e: Video(e, fps=fps) if is_clip(e) else e for e in others}
     return {"video": Video(";".join(choices), fps=fps), **fields}
-
-
-def _taking_turns(manifest: Manifest, extensions: list[str]) -> list[str]:
-    """The first, and those that stand in for it where it is lacking. A depth clip never does."""
-    chosen, covered = [], np.zeros(len(manifest), np.bool_)
-    for extension in extensions:
-        samples = manifest.fields[extension].sample
-        own = slice(None) if samples is None else samples
-        same_name = extension.rpartition(".")[0] == extensions[0].rpartition(".")[0]
-        if not (covered[own].all() if same_name else covered[own].any()):
-            chosen.append(extension)
-            covered[own] = True
-    return chosen

@@ -27,11 +27,13 @@ FEW, SOME, MANY = 0.01, 0.05, 0.25  # shares of the samples
 
 def advice(run: DryRun, report: dict[str, Any]) -> Iterator[str]:
     total, used, fillers = report["samples"], report["samples_used"], report["fillers"]
+    for refusal in filter(None, (part.refusal for part in run.selection.parts)):
+        yield f"A new run is refused. {refusal}"
     if total - used > SOME * total:
         yield f"{1 - used / total:.0%} of the samples are left out. Check the reasons."
     yield from unmatched(run.selection.parts)
     for part in run.parts:
-        yield from _backgrounds(part) if run.recipe.fields else _gaps(part)
+        yield from _gaps(part) if part.selection.fields is None else _backgrounds(part)
         yield from stretched(part.selection)
         yield from filter(None, [costly_requests(part.selection)])
     if isinstance(run, TrainRun) and "waste" in report:
@@ -95,7 +97,7 @@ def _gaps(part: Part) -> Iterator[str]:
 def _backgrounds(part: Part) -> Iterator[str]:
     """Of all fields, only boxes may be lacking without the user having said so."""
     used = len(part.selection)
-    for name, field in part.recipe.fields.items():
+    for name, field in part.selection.decoded_as.items():
         choices = part.selection.members[name]
         if (
             isinstance(field, Boxes)
@@ -117,7 +119,7 @@ def _lacking(part: Part, choices: Choices) -> int:
 
 def _stacks_pictures(part: Part) -> bool:
     """Whether a column needs the main pictures of a batch to have one size."""
-    fields = part.recipe.fields.values()
+    fields = (part.selection.fields or {}).values()
     stacked = (f.follows_crop and f.collation in (None, "stack") for f in fields)
     return part.crops_picture and (not fields or any(stacked))
 

@@ -9,6 +9,7 @@ from shardpipe.errors import ShardpipeError, printable
 from shardpipe.inspection.dry_run import DryRun, Fates
 from shardpipe.inspection.losses import cut_off
 from shardpipe.inspection.runs import TrainRun
+from shardpipe.manifest.keys import KeyIndex
 from shardpipe.manifest.packed import DAMAGED
 from shardpipe.plan.draws import Ints
 from shardpipe.views.view import View
@@ -39,7 +40,7 @@ def step_report(run: DryRun, step: int) -> dict[str, Any]:
 def key_report(run: TrainRun, key: str) -> dict[str, Any]:
     """For a run of one manifest. Shards may use the same key, so there can be several samples."""
     (manifest,) = run.manifests
-    found = manifest.find(key).tolist()
+    found = KeyIndex(manifest).find([key])[1].tolist()
     if not found:
         example = manifest.keys(np.zeros(1, np.int64))[0]
         raise ShardpipeError(

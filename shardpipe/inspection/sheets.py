@@ -143,7 +143,7 @@ class _TileMaker:
     def _views(self, main: Geometry) -> Iterator[tuple[str, Geometry]]:
         recipe, shown = self._part.recipe, self._first(self._part.picture)
         for name in recipe.fields:
-            if (member := self._row.members[name]) and member[0] == shown:
+            if (member := self._row.members.get(name)) and member[0] == shown:
                 codec = recipe.codec(name, member[0])
                 if isinstance(codec, Views):
                     own = codec.spec.geometries(main.original, self._row.seed)

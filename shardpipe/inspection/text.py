@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from shardpipe.codecs.table import indexed_as
+from shardpipe.codecs.table import CLIPS, codec_for, is_clip
 from shardpipe.errors import abridge, describe
 from shardpipe.inspection.terminal import size, table
 from shardpipe.inspection.wording import (
@@ -148,4 +148,4 @@ def _runs(numbers: list[int]) -> list[str]:
 def _shape(extension: str, shape: list[int] | None) -> str:
     if not shape:
         return ""
-    return indexed_as(extension, video=True).describe(tuple(shape))
+    return (CLIPS if is_clip(extension) else codec_for(extension)).describe(tuple(shape))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from fractions import Fraction
 from itertools import groupby, islice, pairwise
 from numbers import Integral, Real
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardpipe.arguments import frozen
 from shardpipe.errors import ShardpipeError, one_of, whole_number
 from shardpipe.geometry import MAX_SIDE, Size, parse_size
 from shardpipe.plan import presets
@@ -24,7 +24,7 @@ Tier = float | tuple[int, int]  # a resolution, an edge, or (resolution, frames)
 Frames = int | Iterable[int] | Mapping[int, Iterable[int]]
 
 
-@dataclass(frozen=True, init=False, repr=False)
+@frozen
 class Buckets:
     """A set of target sizes, such as `Buckets(["640x384", "512x512"])`: width first, as spoken.
 

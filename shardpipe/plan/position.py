@@ -22,6 +22,7 @@ class Change(NamedTuple):
     epoch: int
     first_step: int  # of that epoch
     segments: Segments  # that the entry before ran in that epoch
+    by_weight: bool = False  # whether a mix's rest of the epoch is in its weights' proportions
 
 
 class Position(NamedTuple):
@@ -68,7 +69,7 @@ class Position(NamedTuple):
         """
         if not self.changes or self.segments or self.changes[-1].step != self.step:
             return self
-        _, _, epoch, first_step, segments = self.changes[-1]
+        _, _, epoch, first_step, segments, _ = self.changes[-1]
         start = self._replace(changes=self.changes[:-1]).at_start(epoch, first_step)
         if not segments:
             return start

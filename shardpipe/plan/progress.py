@@ -3,6 +3,7 @@
 The progress lists segments: "17@256 5/2@32x8" is 17 steps of 256 rows, then two and a half of eight
 lanes of 32. The history has the rest. "2+800 @256 900:Xk3_a +1210" says that epoch 2 began at step
 800, that steps of 256 rows led to a change at step 900, and that the present epoch began at 1,210.
+A change with "=" in place of ":" shared the rest of its epoch by the weights of a mix.
 
 Many batch sizes that are in the same proportions as those before them are only a factor: "@*8".
 """
@@ -11,6 +12,7 @@ import math
 import re
 from collections.abc import Iterator
 from fractions import Fraction
+from itertools import pairwise
 
 from shardpipe.errors import ShardpipeError
 from shardpipe.plan.position import Change, Position, Segments, StepSize
@@ -24,7 +26,7 @@ _NUMBER = f"(?:0|{_COUNT})"
 _SIZES = rf"\*{_COUNT}|{_COUNT}(?:,{_COUNT})*"
 _SEGMENT = re.compile(rf"({_NUMBER}(?:/{_COUNT})?)?@({_SIZES})(?:x({_COUNT}))?")
 _EPOCH = re.compile(rf"({_NUMBER})?\+({_NUMBER})")
-_CHANGE = re.compile(rf"({_COUNT}):([\w-]{{{DIGEST_LENGTH}}})")
+_CHANGE = re.compile(rf"({_COUNT})([:=])([\w-]{{{DIGEST_LENGTH}}})")
 
 
 class _Sizes:
@@ -62,8 +64,10 @@ def progress_text(segments: Segments) -> str:
 
 
 def read_progress(text: object) -> Segments:
+    if not isinstance(text, str) or text.count(" ") > MAX_SEGMENTS:
+        raise ShardpipeError(f"The state is damaged: its progress is {text!r:.40}.")
     segments, sizes = [], _Sizes()
-    for word in _words("progress", text):
+    for word in text.split():
         if not (match := _SEGMENT.fullmatch(word)) or not match[1]:
             raise _damaged("progress", word)
         segments.append((Fraction(match[1]), sizes.read(match)))
@@ -84,7 +88,7 @@ def history_text(position: Position) -> str:
                 if step_size != change.segments[-1][1]:
                     step_size = change.segments[-1][1]
                     yield sizes.spelt(step_size)
-            yield f"{change.step}:{change.digest}"
+            yield f"{change.step}{'=' if change.by_weight else ':'}{change.digest}"
         if position.epoch != epoch and position.first_step is not None:
             yield f"+{position.first_step}"
 
@@ -95,7 +99,7 @@ def read_history(text: str, present: int) -> tuple[int | None, tuple[Change, ...
     """The first step of the `present` epoch, if it is known, and the changes."""
     epoch = first_step = step = 0
     step_size, segments, changes, sizes = None, [], [], _Sizes()
-    for word in _words("history", text):
+    for word in text.split():
         if match := _EPOCH.fullmatch(word):
             epoch, first_step = int(match[1] or present), int(match[2])
             step = first_step
@@ -107,20 +111,16 @@ def read_history(text: str, present: int) -> tuple[int | None, tuple[Change, ...
         elif (match := _CHANGE.fullmatch(word)) and (step_size or int(match[1]) <= step):
             if step_size and int(match[1]) > step:
                 segments.append((Fraction(int(match[1]) - step), step_size))
-            changes.append(Change(int(match[1]), match[2], epoch, first_step, tuple(segments)))
+            run = epoch, first_step, tuple(segments)
+            changes.append(Change(int(match[1]), match[3], *run, by_weight=match[2] == "="))
             step, segments = max(step, int(match[1])), []
         else:
             raise _damaged("history", word)
     epochs = [*(change.epoch for change in changes), epoch, present]
-    if epochs != sorted(epochs) or (changes and epoch != present):
+    in_order = epochs == sorted(epochs) and all(a.step < b.step for a, b in pairwise(changes))
+    if not in_order or (changes and epoch != present):
         raise _damaged("history", text)
     return first_step if epoch == present else None, tuple(changes)
-
-
-def _words(what: str, text: object) -> list[str]:
-    if not isinstance(text, str) or text.count(" ") > MAX_SEGMENTS:
-        raise ShardpipeError(f"The state is damaged: its {what} is {text!r:.40}.")
-    return text.split()
 
 
 def _damaged(what: str, word: str) -> ShardpipeError:

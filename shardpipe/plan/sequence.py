@@ -1,7 +1,9 @@
 """A list of visits to samples, as runs of neighbours. `cycles` says how a visit is numbered."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -95,6 +97,18 @@ class Sequence:
     def _runs_at(self, indexes: Ints) -> Ints:
         # In the edges' own type: any other would make NumPy convert all of them.
         return self.edges.searchsorted(indexes.astype(self.edges.dtype), "right") - 1
+
+
+def apportion(visits: int, weights: Iterable[int | Fraction]) -> list[int]:
+    """Whole numbers in the proportions of the weights, by largest remainder."""
+    fractions = list(map(Fraction, weights))
+    total = sum(fractions)
+    exact = [visits * weight / total for weight in fractions]
+    counts = list(map(math.floor, exact))
+    by_remainder = sorted(range(len(exact)), key=lambda i: counts[i] - exact[i])
+    for i in by_remainder[: visits - sum(counts)]:
+        counts[i] += 1
+    return counts
 
 
 def clipped(starts: Ints, lengths: Ints, skip: int, count: int) -> Runs:

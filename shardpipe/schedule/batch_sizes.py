@@ -15,7 +15,6 @@ from shardpipe.schedule.grouping import Grouping
 
 MAX_BADLY_CROPPED = 0.01  # share of the pictures, before a warning
 MAX_FILLERS = 0.05  # share of the rows of buckets by length, before a warning
-MAX_TIER_SIZES = 128  # a state lists them, and must stay small
 MAX_STEP_ROWS = 1 << 24  # in a global batch, for which a plan keeps several arrays
 
 BatchSize = int | Mapping[Any, int]  # by `Tier`
@@ -31,14 +30,7 @@ def per_tier(name: str, value: BatchSize, grouping: Grouping) -> tuple[int, ...]
             f"{name} is given for the tiers {list(value)}, and the buckets have {tiers or 'none'}."
         )
     sizes = tuple(whole_number(f"{name}[{tier}]", value[tier], least=1) for tier in tiers)
-    if len(set(sizes)) == 1:
-        return sizes[:1]
-    if len(sizes) > MAX_TIER_SIZES:
-        raise ShardpipeError(
-            f"{name} can differ for at most {MAX_TIER_SIZES} tiers, not {len(sizes):,}, since a "
-            "state lists them all. Use fewer edges or frame counts."
-        )
-    return sizes
+    return sizes[:1] if len(set(sizes)) == 1 else sizes
 
 
 def step_size_of(

@@ -1,7 +1,7 @@
 """One rank's batches over a timeline: each entry's own schedule, one after the other."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 from shardpipe.plan.draws import Ints
@@ -30,6 +30,7 @@ class Entry(NamedTuple):
 class _Stage(NamedTuple):
     """An entry, as one history leads to it."""
 
+    history: tuple[tuple[Change, ...], int]  # the changes, and the phase
     schedule: TrainSchedule
     ledger: Ledger
 
@@ -42,13 +43,21 @@ class TimelineSchedule(EndlessSchedule):
     ) -> None:
         self._entries, self._make = entries, make
         largest = max(len(entry.selection) for entry in entries)
-        self._stage = lru_cache(max(2, KEPT_SAMPLES // largest))(self._new_stage)
+        self._stages = OrderedDict[int, _Stage]()  # by entry, the latest used last
+        self._most_stages = max(2, KEPT_SAMPLES // largest)
         self._epoch_ends: dict[Position, int] = {}
         first = self.at(Position())
         super().__init__(first.selection, first.topology, first.batches_per_step)
 
     def at(self, position: Position) -> TrainSchedule:
-        return self._stage(position.changes, position.phase if position.changes else 0).schedule
+        changes, phase = position.changes, position.phase
+        number = len(changes)
+        while (stage := self._kept(changes[:number], phase)) is None and number:
+            number -= 1
+        stage = stage or self._keep(_Stage(((), 0), self._make(self._entries[0], None), Ledger()))
+        for count in range(number + 1, len(changes) + 1):
+            stage = self._keep(self._next_stage(stage, changes[:count], phase))
+        return stage.schedule
 
     def length(self, position: Position) -> int:
         return self.at(position).length(position)
@@ -86,7 +95,8 @@ class TimelineSchedule(EndlessSchedule):
             epoch, first_step = position.epoch, position.first_step
             assert first_step is not None
             segments = tuple(segment for segment in position.segments if segment[0])
-            change = Change(entry.step, entry.digest, epoch, first_step, segments)
+            by_weight = bool(segments) and len(entry.shares) > 1  # or both rules give the same
+            change = Change(entry.step, entry.digest, epoch, first_step, segments, by_weight)
             position = position._replace(changes=(*position.changes, change))
             position = position.at_start(epoch, first_step)
             if segments and not self._has_visits_left(position):
@@ -128,13 +138,23 @@ class TimelineSchedule(EndlessSchedule):
             position = self.after(position, min(left, self._until_change(position) or left))
         return position.step
 
-    def _new_stage(self, changes: tuple[Change, ...], phase: int) -> _Stage:
-        entry = self._entries[len(changes)]
-        if not changes:
-            return _Stage(self._make(entry, None), Ledger())
-        before, ledger = self._stage(changes[:-1], phase if changes[:-1] else 0)
-        before.check_segments(changes[-1].segments)
-        ledger = ledger.at_end(before.plan, before.selection.parts, changes[-1], phase)
+    def _kept(self, changes: tuple[Change, ...], phase: int) -> _Stage | None:
+        stage = self._stages.get(len(changes))
+        is_ours = stage and stage.history == (changes, phase if changes else 0)
+        return self._keep(stage) if stage and is_ours else None
+
+    def _keep(self, stage: _Stage) -> _Stage:
+        number = len(stage.history[0])
+        self._stages[number] = stage
+        self._stages.move_to_end(number)
+        if len(self._stages) > self._most_stages:
+            self._stages.popitem(last=False)
+        return stage
+
+    def _next_stage(self, stage: _Stage, changes: tuple[Change, ...], phase: int) -> _Stage:
+        (_, before, ledger), entry, change = stage, self._entries[len(changes)], changes[-1]
+        before.check_segments(change.segments)
+        ledger = ledger.at_end(before.plan, before.selection.parts, change, phase)
         ledger = ledger.at_start(entry.shares, entry.selection.parts)
-        handover = ledger.handover(entry.shares, before.plan.seed, phase)
-        return _Stage(self._make(entry, handover), ledger)
+        handover = ledger.handover(entry.shares, before.plan.seed, phase, change.by_weight)
+        return _Stage((changes, phase), self._make(entry, handover), ledger)

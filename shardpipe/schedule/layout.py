@@ -1,7 +1,7 @@
 """Which members are read for which keys of a batch, and which of them is the main picture."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from shardpipe.codecs.table import codec_for, is_spatial, preference
@@ -12,14 +12,17 @@ from shardpipe.fields import (
     Boxes,
     Choices,
     Field,
+    Fields,
     Mask,
     ParsedFields,
     Picture,
     Video,
     main_video,
+    parse_fields,
 )
 from shardpipe.geometry import Size
 from shardpipe.manifest.main_image import Presence, main_image
+from shardpipe.manifest.read import Roles
 
 FIT_RECORD = "fit.json"  # beside a picture that `pack --resize` has fitted; it is no batch key
 MATCH = "\0"  # in the name of a column, between a field's name and an extension that it matches
@@ -64,6 +67,30 @@ def lay_out(
         if not (decode and extension in picture):
             members[extension] = (extension,)
     return Layout(members, picture, False, picture in members.values())
+
+
+def recorded_fields(roles: Roles) -> dict[str, Mask | Boxes]:
+    """By extension: how to read the members whose role `pack` has recorded."""
+    fields: dict[str, Mask | Boxes] = {}
+    for extension, role in roles.items():
+        if role["kind"] == "mask":
+            fields[extension] = Mask(extension)
+        elif role["kind"] == "depth":
+            fields[extension] = Mask(extension, fill=0)
+        elif role["kind"] == "boxes":
+            fields[extension] = Boxes(extension, format=role.get("format", ""))
+    return fields
+
+
+def with_masks(fields: Fields | ParsedFields, recorded: Mapping[str, BaseField]) -> ParsedFields:
+    """Parse `fields`. Bare extensions that name only recorded masks stand for a `Mask`."""
+    parsed = parse_fields(fields)
+    for name, value in fields.items():
+        if isinstance(value, str) and name != "image":
+            masks = [m for m in map(recorded.get, parsed[name].choices) if isinstance(m, Mask)]
+            if len(masks) == len(parsed[name].choices):
+                parsed[name] = Mask(value, fill=masks[0].fill)
+    return parsed
 
 
 def matches(patterns: Choices, extensions: Iterable[str]) -> list[str]:

@@ -14,7 +14,7 @@ from shardpipe.plan.cycles import Progress
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.epochs import Epochs, Handover
 from shardpipe.plan.position import Change, Position
-from shardpipe.plan.sequence import Share, narrowed
+from shardpipe.plan.sequence import Share, apportion, narrowed
 from shardpipe.plan.subset import Flags
 from shardpipe.plan.train import TrainPlan
 from shardpipe.schedule.selection import Selection
@@ -89,9 +89,15 @@ class Ledger(NamedTuple):
             accounts[name], strays = _with_strays(account, known.get(name), strays)
         return Ledger(self.epoch, accounts, strays)
 
-    def handover(self, shares: tuple[Share, ...], seed: int, phase: int) -> Handover:
-        """Each source gives what it is due in this epoch, less what it has given."""
-        progress, left = [], []
+    def handover(
+        self, shares: tuple[Share, ...], seed: int, phase: int, by_weight: bool
+    ) -> Handover:
+        """The rest of the epoch: what is due, less what has been given.
+
+        With `by_weight`, that goes for all sources together, and they share it as their weights
+        say. Otherwise it goes for each, as in the changes that earlier releases made.
+        """
+        progress, owed = [], []
         for share in shares:
             _, own, given = self.accounts[_name(share)]
             due = share.quota
@@ -102,7 +108,11 @@ class Ledger(NamedTuple):
                     given = np.minimum(given, cycles.visits(cycle, cycle + 1))
                     own = own.plus(given)
             progress.append(own)
-            left.append(max(0, due - (0 if given is None else int(given.sum(dtype=np.int64)))))
+            owed.append(due - (0 if given is None else int(given.sum(dtype=np.int64))))
+        if by_weight:
+            left = apportion(max(0, sum(owed)), (share.quota for share in shares))
+        else:
+            left = [max(0, visits) for visits in owed]
         return Handover(self.epoch, tuple(progress), tuple(left))
 
 

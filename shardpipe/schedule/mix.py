@@ -4,28 +4,28 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from numbers import Real
 
 import numpy as np
 
+from shardpipe.arguments import frozen
 from shardpipe.errors import ShardpipeError, whole_number
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.population import Population
 from shardpipe.plan.repeats import MAX_EPOCH_SIZE
-from shardpipe.plan.sequence import Share
+from shardpipe.plan.sequence import Share, apportion
 from shardpipe.schedule.rows import Rows
 from shardpipe.schedule.selection import Selection
 from shardpipe.storage.address import redact
 from shardpipe.storage.locations.expand import Locations
-from shardpipe.views.view import HasView
+from shardpipe.views.view import HasView, refuse_pair
 
 Source = Locations | HasView  # a manifest, tars or a `Dataset`
 
 
-@dataclass(frozen=True, repr=False)
+@frozen
 class Mix:
     """Several datasets as one source: `Mix({"web": ("web.json", 3), "art": ("art.json", 1)})`.
 
@@ -48,8 +48,9 @@ class Mix:
         if not isinstance(self.sources, Mapping):
             raise ShardpipeError(f"{form}, not {spelt(self.sources)}.")
         for name, pair in self.sources.items():
-            if not (isinstance(name, str) and isinstance(pair, tuple | list) and len(pair) == 2):
+            if not (isinstance(name, str) and _is_list(pair) and len(pair) == 2):
                 raise ShardpipeError(f"{form}, not {spelt({name: pair})}.")
+            refuse_pair([pair[1]])
             if not isinstance(pair[1], Real) or not 0 <= pair[1] < math.inf:
                 raise ShardpipeError(
                     f'The weight of "{name}" must be 0 or more, not {spelt(pair[1])}.'
@@ -101,16 +102,15 @@ class MixedSelection:
     def __len__(self) -> int:
         return len(self.population)
 
+    def with_parts(self, convert: Callable[[Selection], Selection]) -> "MixedSelection":
+        return MixedSelection(self._mix, {name: convert(own) for name, own in self._parts.items()})
+
     def shares(self) -> tuple[Share, ...]:
-        """Quotas by largest remainder. A weight counts as it is written, so 0.7 : 0.3 is 7 : 3."""
+        """A weight counts as it is written, so 0.7 : 0.3 is 7 : 3."""
         own = [part.shares()[0] for part in self.parts]
         size = self._mix.epoch_size or sum(share.quota for share in own)
         weights = [Fraction(repr(float(weight))) for _, weight in self._mix.sources.values()]
-        exact = [size * weight / sum(weights) for weight in weights]
-        quotas = list(map(math.floor, exact))
-        by_remainder = sorted(range(len(exact)), key=lambda i: quotas[i] - exact[i])
-        for i in by_remainder[: size - sum(quotas)]:
-            quotas[i] += 1
+        quotas = apportion(size, weights)
         for name, quota in zip(self._parts, quotas, strict=True):
             if not quota:
                 raise ShardpipeError(
@@ -141,10 +141,15 @@ def spelt(value: object) -> str:
     """Like `repr`, but with no password, signature or command."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{spelt(k)}: {spelt(v)}" for k, v in value.items()) + "}"
-    if isinstance(value, tuple | list):
+    if isinstance(value, Sequence) and _is_list(value):
         return ("({})" if isinstance(value, tuple) else "[{}]").format(", ".join(map(spelt, value)))
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     return repr(redact(value)) if isinstance(value, str) else redact(repr(value))
+
+
+def _is_list(value: object) -> bool:
+    """Or a tuple, or a config's list. A `Dataset` is none."""
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | HasView)
 
 
 def _digest(value: object) -> str:

@@ -1,13 +1,14 @@
 """Turns a stream's `source` into the samples that it uses."""
 
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 
 from shardpipe.errors import ShardpipeError
 from shardpipe.plan.population import Population
 from shardpipe.schedule.mix import Mix, MixedSelection, Source
 from shardpipe.schedule.selection import Selection
 from shardpipe.schedule.timeline import Timeline
+from shardpipe.views.view import refuse_pair
 
 
 def selections(
@@ -22,6 +23,12 @@ def selections(
             raise ShardpipeError(
                 f"A Mix cannot hold a {type(source).__name__}. Put all sources in one Mix, and "
                 "mixes in a Timeline: Timeline({0: Mix(...), 1000: Mix(...)})."
+            )
+        refuse_pair(source)
+        if isinstance(source, Mapping):
+            raise ShardpipeError(
+                'A dict is no source. For weights, use Mix({"name": (source, weight), ...}), and '
+                "for a source that changes, Timeline({0: source, 1000: other})."
             )
         key = os.fspath(source) if isinstance(source, str | os.PathLike) else id(source)
         if key not in opened:

@@ -1,25 +1,49 @@
-"""Whether a saved state fits a training stream and, if not, what would make it fit."""
+"""Whether a saved state fits a stream and, if not, what would make it fit."""
 
-import json
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import zip_longest
+from typing import Any, TypeVar
 
-from shardpipe.errors import ShardpipeError
+from shardpipe.errors import ShardpipeError, abridge, printable, warn
+from shardpipe.manifest.kept import kept_beside
 from shardpipe.plan import state
 from shardpipe.plan.position import Position
-from shardpipe.plan.progress import DIGEST_LENGTH, progress_text
-from shardpipe.plan.state import Identity
 from shardpipe.schedule.batch_sizes import MAX_STEP_ROWS
 from shardpipe.schedule.changing import Entry
 from shardpipe.schedule.schedule import EndlessSchedule
+from shardpipe.schedule.source import PlannedSource, TrainSource
 
-EPOCH_DIGITS = 4  # that are kept free for an epoch's number, in an entry that is yet to begin
+Source = TypeVar("Source", bound=PlannedSource)
+
+
+def source_for(saved: object, present: Source) -> Source:
+    """The source by today's rules, unless the state is of a run that began under the first."""
+    theirs, position = state.read(saved)
+
+    def fits(source: PlannedSource) -> bool:
+        entries = source.entries[1:] if isinstance(source, TrainSource) else []
+        pairs = zip(position.changes, entries, strict=False)
+        same_entries = all(change.digest == entry.digest for change, entry in pairs)
+        return same_entries and not state.differing(theirs, source.identity())
+
+    latest: Source = present.latest or present
+    if fits(latest) or theirs.get("dataset") != latest.selection.dataset:
+        return latest
+    first = present
+    with suppress(ShardpipeError):  # no such run can have begun
+        first = present if present.latest else present.by_first_rules()
+    if not fits(first):
+        return latest
+    for line in (line for part in first.parts for line in part.left_out):
+        warn(f"This run goes on with the samples that it began with, in an earlier release. {line}")
+    return first
 
 
 def resumed(
     saved: object,
     new_phase: bool,
-    identity: Identity,
+    identity: state.Identity,
     entries: Sequence[Entry],
     schedule: EndlessSchedule,
     source: str,
@@ -30,6 +54,9 @@ def resumed(
         fault = state.mismatch(theirs, identity)
         if names == ["stream"]:
             raise ShardpipeError(fault)
+        manifest = entries[0].selection.parts[0].manifest
+        if "dataset" in names and (kept := kept_beside(manifest, str(theirs.get("dataset")))):
+            fault += printable(f" Its manifest was replaced, and is kept as {' or '.join(kept)}.")
         if set(names) <= set(state.DATA):
             fault += _for_first_entry(position, entries, source)
     else:
@@ -50,36 +77,30 @@ def resumed(
             f"{fault} To go on with any change, load a state from the end of an epoch with "
             f"new_phase=True{why_not}."
         )
-    position = schedule.entered(position)
-    check_room(identity, entries, schedule, position)
+    elif "worker" in theirs:
+        position = _as_other_workers(position, theirs["worker"], entries, schedule)
+    return schedule.entered(position)
+
+
+def check_room(*_: object) -> None:
+    pass
+
+
+def _as_other_workers(
+    position: Position, worker: Any, entries: Sequence[Entry], schedule: EndlessSchedule
+) -> Position:
+    """The states of a DataLoader's workers lie some batches past their checkpoint, each another.
+
+    If that is at a change's own step, only some have passed it. All must take the same rule there.
+    """
+    count = worker[-1] if isinstance(worker, list | tuple) and worker else None
+    if not (position.changes and isinstance(count, int)):
+        return position
+    change, batches = position.changes[-1], position.steps * schedule.batches_per_step
+    just_passed = change.epoch == position.epoch and not position.earlier and batches < count
+    if just_passed and change.segments and len(entries[len(position.changes)].shares) > 1:
+        return position._replace(changes=(*position.changes[:-1], change._replace(by_weight=True)))
     return position
-
-
-def check_room(
-    identity: Identity, entries: Sequence[Entry], schedule: EndlessSchedule, position: Position
-) -> None:
-    """Refuse a timeline whose history would outgrow the state, now rather than hours from now."""
-    if len(entries) == 1:
-        return
-    plan = schedule.at(position).plan
-    present = progress_text(((position.steps, plan.step_size),))
-    coming = entries[len(position.changes) + 1 :]
-    size = len(json.dumps(state.save(identity, position)))
-    size += len(present) * (1 + bool(coming)) + 2 * len(f" +{entries[-1].step}0")
-    # An entry that begins in the same epoch as the one before it needs no words for that epoch.
-    epoch_steps = sum(share.quota for share in plan.shares) // max(plan.step_size.sizes)
-    epoch_steps = max(1, epoch_steps // plan.step_size.lanes // 2)
-    epochs = min(len(coming), 1 + (entries[-1].step - position.step) // epoch_steps)
-    size += sum(len(f" {entry.step}:") + DIGEST_LENGTH for entry in coming)
-    size += sum(len(f" +{entry.step}") + EPOCH_DIGITS for entry in coming[::-1][:epochs])
-    if size > state.MAX_BYTES:
-        raise ShardpipeError(
-            f"This Timeline's history would make a state of about {size:,} bytes, and a state has "
-            f"at most {state.MAX_BYTES:,}. Each of its {len(entries):,} entries takes room, as "
-            "does each change of the global batch size before one. Use fewer entries, or keep the "
-            "global batch size. A new phase clears the history: at the end of an epoch, load the "
-            "state into a stream of the latest source alone, with new_phase=True."
-        )
 
 
 def _for_first_entry(position: Position, entries: Sequence[Entry], source: str) -> str:
@@ -123,7 +144,7 @@ def _line(position: Position, source: str) -> str:
     """Only the old source can tell the step of a state of the first release, after epoch 0."""
     step = "loader.step" if position.first_step is None else f"{position.steps_begun}"
     kept = ["0: old_source", *(f"{change.step}: ..." for change in position.changes)]
-    return f"Timeline({{{', '.join(kept)}, {step}: {source}}})"
+    return f"Timeline({{{abridge(kept)}, {step}: {source}}})"
 
 
 def _check_sizes(position: Position, tiers: int) -> None:

@@ -8,20 +8,22 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.codecs.table import is_clip
-from shardpipe.errors import ShardpipeError, abridge, describe
+from shardpipe.codecs.table import is_clip, is_spatial, preference
+from shardpipe.codecs.video.timing import are_clips
+from shardpipe.errors import ShardpipeError, abridge, describe, printable
 from shardpipe.fields import Choices, Fields, ParsedFields, parse_fields
 from shardpipe.geometry import Size
 from shardpipe.manifest.clips import clip_members
 from shardpipe.manifest.fingerprints import fingerprints
 from shardpipe.manifest.keys import Hashes
+from shardpipe.manifest.main_image import Presence, having, main_image
 from shardpipe.manifest.precomputed import ENTRY as PRECOMPUTED
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.repeats import Repeats
 from shardpipe.plan.sequence import Share
 from shardpipe.plan.subset import Flags, Subset
 from shardpipe.schedule.grouping import Grouping
-from shardpipe.schedule.layout import has_boxes, lay_out
+from shardpipe.schedule.layout import Layout, has_boxes, lay_out, recorded_fields, with_masks
 from shardpipe.schedule.precomputed import bucket_advice, lay_out_values
 from shardpipe.schedule.rows import Column, Rows
 from shardpipe.views.view import View
@@ -32,16 +34,22 @@ class Selection:
 
     They are numbered from 0 with no gaps, as the plan wants them. `on_left_out` is told each reason
     for leaving samples out, with the manifest's numbers of those samples. Only in `training` do the
-    view's repeats count.
+    view's repeats count. With `skip`, a clip that the index could not read is left out.
+
+    `first_rules` selects as the first two releases did, so that their states can be resumed.
 
     Attributes:
         given: The view, in training without the samples that are repeated 0 times.
         view: That, less the samples that are left out.
         dataset: The digest of the manifest or, for a saved view, of the one that it was cut from.
+        fields: The argument, parsed, or None.
+        decoded_as: Those or, with none, the fields that the manifest's roles stand for.
         members: The extensions to read, as in a `Layout`.
         shaped: The extensions of the member whose shape is used, if any is.
         shape_of: That member's shape in each sample, as a number into the manifest's shapes.
         left_out: A line for each reason why samples are left out.
+        refusal: Why no batch may be made, if that is so. It is not raised here, since a state of
+            an earlier release may yet be loaded.
     """
 
     def __init__(
@@ -52,6 +60,8 @@ class Selection:
         grouping: Grouping,
         on_left_out: Callable[[str, Ints], object] | None = None,
         training: bool = True,
+        skip: bool = False,
+        first_rules: bool = False,
     ) -> None:
         self.given = self.view = view.visited() if training else view
         self.manifest = manifest = view.manifest
@@ -61,19 +71,15 @@ class Selection:
             why = "repeats every sample 0 times" if len(view) else "has no sample"
             raise ShardpipeError(f"The view of {manifest} {why}.")
         self.left_out: list[str] = []
-        self._on_left_out = on_left_out
+        self.refusal: str | None = None
+        self._on_left_out, self._skip, self._first_rules = on_left_out, skip, first_rules
 
-        self.fields = None if fields is None else parse_fields(fields)
-        if PRECOMPUTED in manifest.head:
-            layout = lay_out_values(self.fields, manifest, decode, self._together)
-        else:
-            layout = lay_out(self.fields, manifest.fields, decode, self._together)
+        layout = self._lay_out(fields)
+        self._argument = None if fields is None else dict(fields)
         self.members, self.shaped = layout.members, grouping.member(layout, decode)
         sorted_by = grouping.sorted_by(layout, decode)
         self._has_size = bool(self.shaped) and self.shaped == layout.picture
-        self.shaped_by_default = not (layout.named and self.shaped in self.members.values())
         needs = self._required()
-        self._check_clips()
         if grouping.splits or (decode and has_boxes(self.fields)):
             if not self.shaped and grouping.splits and PRECOMPUTED in manifest.head:
                 raise ShardpipeError(bucket_advice(manifest))
@@ -91,20 +97,31 @@ class Selection:
             needs["a clip" if grouping.videos else "a picture"] = self.shaped
 
         self._keep_having(needs)
+        self._keep_readable_clips()
         shape_of, shapes = grouping.shapes(self, sorted_by)
+        is_main = sorted_by == [self.shaped]
+        if first_rules and (animated := self._animations()) is not None:
+            stills = np.column_stack([np.full(len(shapes), 2), shapes[:, 1:3], [1] * len(shapes)])
+            shape_of = shape_of + len(shapes) * animated
+            shapes, is_main = np.concatenate([shapes, stills]), False
         shape_of = self._within_limits(shape_of, shapes)
         self.population = grouping.population(shape_of, shapes)
         self.shape_of: Ints | None = None
         if self.shaped:
-            is_main = sorted_by == [self.shaped]
             self.shape_of = shape_of if is_main else self.shapes_of(self.shaped)
         self.repeats = self._repeats()
         self.digest = self._digest()
 
     def __reduce__(self) -> tuple[object, ...]:
         """The tables are mapped again, not copied."""
-        arguments = self.given, self.fields, self.decode, self.grouping, None, self._training
-        return Selection, arguments
+        return Selection, self._arguments(self._first_rules)
+
+    def by_first_rules(self) -> "Selection":
+        return Selection(*self._arguments(True))
+
+    def _arguments(self, first_rules: bool) -> tuple[Any, ...]:
+        settings = self._training, self._skip, first_rules
+        return self.given, self._argument, self.decode, self.grouping, None, *settings
 
     def __len__(self) -> int:
         return len(self.population)
@@ -177,7 +194,13 @@ class Selection:
     def _digest(self) -> str:
         """Of what the dataset's own digest does not cover, and the order depends on."""
         grouped_by = self.shaped if self.grouping.splits else ()
-        digest = hashlib.sha256(json.dumps(sorted(grouped_by)).encode())
+        marks = []  # that keep a state of the first rules from fitting where they differ
+        if not self._first_rules:
+            if len(grouped_by) > 1:  # a saved view knows no extension that its samples lack
+                grouped_by = tuple(e for e in grouped_by if self._presence().count(e, ()))
+            marks += ["refused"] * bool(self.refusal)
+            marks += ["animated"] * (self._animations() is not None)
+        digest = hashlib.sha256(json.dumps(sorted(grouped_by) + marks).encode())
         parent = self.manifest.extras.parent
         if parent or self.samples is not None:
             dtype = np.min_scalar_type(parent.samples if parent else len(self.manifest))
@@ -190,6 +213,48 @@ class Selection:
         digest.update(self.grouping.digest(self.population))
         digest.update(self.repeats.digest() if self.repeats else b"")
         return digest.hexdigest()[:16]
+
+    def _lay_out(self, fields: Fields | ParsedFields | None) -> Layout:
+        """It also sets `fields` and `decoded_as`."""
+        manifest, recorded = self.manifest, recorded_fields(self.manifest.roles)
+        self.fields = named = None if fields is None else with_masks(fields, recorded)
+        if self._first_rules:
+            named, image = None if fields is None else parse_fields(fields), self._first_image()
+        else:
+            image = main_image(self._presence(), but=recorded)
+        if PRECOMPUTED in manifest.head:
+            layout = lay_out_values(named, manifest, self.decode, image)
+        else:
+            layout = lay_out(named, manifest.fields, self.decode, image)
+        if self.fields is not None:
+            self.decoded_as = self.fields
+        else:
+            follows = self.decode and layout.reads_picture
+            self.decoded_as = {e: f for e, f in recorded.items() if follows and e in layout.members}
+        return layout
+
+    def _presence(self) -> Presence:
+        """Of the view, so that it selects the same once it is saved."""
+        flags = None if self.given.samples is None else self.given.all_flags
+        return Presence.of_manifest(self.manifest, flags)
+
+    def _first_image(self) -> Choices:
+        """The main image by the first rules: formats that no sample has together."""
+        chosen: Choices = ()
+        for extension in sorted(filter(is_spatial, self.manifest.fields), key=preference):
+            if not (chosen and (self.has((extension,)) & self.has(chosen)).any()):
+                chosen += (extension,)
+        return chosen
+
+    def _animations(self) -> Flags | None:
+        """The samples with an animation for a `Video`, if any. The first rules made them stills."""
+        found, is_clip_shape = None, are_clips(self.manifest.shape_sides)
+        for name in self.grouping.videos:
+            if any(map(is_spatial, choices := self.members[name])):
+                clips = self.view.by_index(self.has(tuple(filter(is_clip, choices))))
+                own = is_clip_shape[self.shapes_of(choices)] & ~clips
+                found = own if found is None else found | own
+        return found if found is not None and found.any() else None
 
     def _repeats(self) -> Repeats | None:
         if not (self._training and (counts := self.view.counts)):
@@ -209,7 +274,7 @@ class Selection:
                 raise ShardpipeError(self.no_sample_has(name))
         return {f'"{name}"': self.members[name] for name in fields}
 
-    def _check_clips(self) -> None:
+    def _keep_readable_clips(self) -> None:
         for name in self.grouping.videos:
             clips = (self.manifest.fields[e] for e in self.members[name] if is_clip(e))
             if any(field.shape is None for field in clips):
@@ -217,6 +282,18 @@ class Selection:
                     f'fields: "{name}" is a Video, and {self.manifest} does not have the frames of '
                     "its clips. Index the tars again with `shardpipe index --video` (video=True)."
                 )
+            if (unread := self.shapes_of(self.members[name]) == 0).any():
+                samples = self.view.numbers(np.flatnonzero(unread))
+                if unread.all() or not self._skip:
+                    raise ShardpipeError(
+                        f"The index could not read the clip of {len(samples):,} sample(s) for "
+                        f'"{name}". The first is {self.manifest.name_of(int(samples[0]))}. '
+                        "`shardpipe index --video` says why, and with --skip-bad leaves them out."
+                        + ' Or pass on_error="skip".'
+                        * (not unread.all())
+                    )
+                self._leave_out(samples, "its clip cannot be read")
+                self.view = self.view.only(~self.view.by_number(unread))
 
     def no_sample_has(self, name: str) -> str:
         """The message for a field that matches no member."""
@@ -226,27 +303,37 @@ class Selection:
             f"The samples of {self.manifest} have {abridge(sorted(self.manifest.fields), 30)}."
         )
 
-    def _together(self, first: str, second: str) -> bool:
-        return bool((self.has((first,)) & self.has((second,))).any())
-
     def has(self, choices: Choices) -> NDArray[np.bool_]:
-        has = np.zeros(len(self.manifest), np.bool_)
-        for extension in choices:
-            samples = self.manifest.fields[extension].sample
-            has[slice(None) if samples is None else samples] = True
-        return has
+        return having(self.manifest, choices)
 
     def _keep_having(self, needs: dict[str, Choices]) -> None:
         """Leave out the samples that lack something."""
+        lacked = {}
         for what, choices in needs.items():
             if any(self.manifest.fields[extension].sample is None for extension in choices):
                 continue
             has = self.has(choices)
             if len(lacking := np.flatnonzero(self.view.all_flags() & ~has)):
                 self._leave_out(lacking, f"it lacks {what} ({abridge(choices)})")
-                self.view = self.view.only(has)
+                self.view, lacked[what] = self.view.only(has), choices
         if not len(self.view):
             raise ShardpipeError(f"No sample has all of {abridge(list(needs))}.")
+        if 2 * len(self.view) < len(self.given) and not self._first_rules:
+            self.refusal = self._mostly_lacking(lacked)
+
+    def _mostly_lacking(self, needs: dict[str, Choices]) -> str:
+        presence, manifest = self._presence(), self.manifest
+        counts = sorted((-presence.count(e, ()), e) for e in manifest.fields)
+        present = abridge([f"{extension} ({-count:,})" for count, extension in counts if count])
+        listed = dict.fromkeys(";".join(choices) for choices in needs.values())
+        condition = " and ".join(f"has('{choices}')" for choices in listed)
+        return printable(
+            f"{len(self.given) - len(self.view):,} of {len(self.given):,} samples of {manifest} "
+            f"lack {' or '.join(f'{what} ({abridge(own)})' for what, own in needs.items())}, so "
+            f"most would be left out. They have {present}. "
+            'In fields=, name every format, as in "jpg;png", or use Field(..., optional=True). To '
+            f'use only the {len(self.view):,}, make the source Dataset(...).where("{condition}").'
+        )
 
     def _within_limits(self, shape_of: Ints, shapes: Ints) -> Ints:
         """Leave out the samples that the grouping refuses, and return the shapes of the others."""

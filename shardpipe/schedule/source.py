@@ -1,22 +1,24 @@
 """A source with its order worked out: all of a stream that needs no shard, thread or process."""
 
+import copy
 import hashlib
 import json
 from abc import ABC, abstractmethod
 from base64 import urlsafe_b64encode
 from collections.abc import Iterator, Mapping
-from functools import cached_property
-from typing import Any, Literal
+from functools import cache, cached_property
+from typing import Any, Literal, TypeVar
 
-from shardpipe.plan.draws import derive
+from shardpipe.errors import ShardpipeError, printable
+from shardpipe.fields import BaseField, Field, ParsedFields
 from shardpipe.plan.epochs import Handover
 from shardpipe.plan.progress import DIGEST_LENGTH
 from shardpipe.plan.sequence import Share
-from shardpipe.plan.state import Identity
+from shardpipe.plan.state import Identity, mix_text
 from shardpipe.plan.train import TrainPlan
 from shardpipe.schedule.batch_sizes import BatchSize, per_tier, step_size_of
 from shardpipe.schedule.changing import Entry, TimelineSchedule
-from shardpipe.schedule.checks import rare_default, stretched, uneven_columns, unmatched
+from shardpipe.schedule.checks import stretched, uneven_columns, unmatched
 from shardpipe.schedule.lookahead import Lookahead
 from shardpipe.schedule.mix import MixedSelection
 from shardpipe.schedule.schedule import (
@@ -29,6 +31,8 @@ from shardpipe.schedule.schedule import (
 from shardpipe.schedule.selection import Selection
 from shardpipe.schedule.sparse import costly_requests
 
+Self = TypeVar("Self", bound="PlannedSource")
+
 
 class PlannedSource(ABC):
     """Selected samples, and the rule for their order. It gives the schedule of any rank."""
@@ -40,6 +44,7 @@ class PlannedSource(ABC):
         self.selection = selection
         self.selections = {0: selection}  # by the step at which each begins
         self.batch_sizes = per_tier("batch_size", batch_size, selection.grouping)
+        self.latest: Any = None  # the same by today's rules, if this is by the first
 
     def __len__(self) -> int:
         return len(self.selection)
@@ -57,6 +62,44 @@ class PlannedSource(ABC):
             "buckets": self.selection.grouping.name,
         }
 
+    @property
+    def parts(self) -> list[Selection]:
+        """Those of all entries."""
+        return list(dict.fromkeys(p for own in self.selections.values() for p in own.parts))
+
+    def by_first_rules(self: Self) -> Self:
+        """With the samples that the first two releases selected."""
+        convert, other = cache(Selection.by_first_rules), copy.copy(self)
+        other.selections = {
+            step: convert(own) if isinstance(own, Selection) else own.with_parts(convert)
+            for step, own in self.selections.items()
+        }
+        other.selection, other.latest = other.selections[0], self
+        return other
+
+    def decoded_as(self) -> ParsedFields:
+        """The fields for the recipe: the argument, with what the manifests record of members."""
+        fields: dict[str, BaseField] = {}
+        for part in self.parts:
+            for name, field in part.decoded_as.items():
+                known = fields.setdefault(name, field)
+                if isinstance(known, Field):  # this manifest may record that it is a mask
+                    fields[name] = field
+                elif known != field and not isinstance(field, Field):
+                    raise ShardpipeError(
+                        printable(
+                            f'"{name}" is recorded as {known!r} in one source, and as {field!r} '
+                            f"in {part.manifest}. Say how to read it in fields=."
+                        )
+                    )
+        return fields
+
+    def check(self) -> None:
+        """Before the first batch, when it is known which state the stream goes on from."""
+        for part in self.parts:
+            if part.refusal:
+                raise ShardpipeError(part.refusal)
+
     def warnings(self) -> Iterator[str]:
         """What is left out, and columns that will not come as the user may expect."""
         lines = (line for own in self.selections.values() for line in self._warnings(own))
@@ -66,7 +109,6 @@ class PlannedSource(ABC):
         parts = selection.parts
         for part in parts:
             yield from part.left_out
-        yield from filter(None, map(rare_default, parts))
         yield from filter(None, map(costly_requests, parts))
         yield from unmatched(parts)
         if parts[0].decode:
@@ -156,5 +198,4 @@ class ValSource(PlannedSource):
 def _weights(selection: Selection | MixedSelection, shares: tuple[Share, ...]) -> Identity:
     if not isinstance(selection, MixedSelection):
         return {}
-    quotas = [share.quota for share in shares]
-    return {"mix": f"{sum(quotas)} an epoch, {derive(*quotas):016x}"}
+    return {"mix": mix_text([share.quota for share in shares])}

@@ -2,20 +2,21 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 
+from shardpipe.arguments import frozen
 from shardpipe.errors import ShardpipeError, whole_number
 from shardpipe.manifest.location import is_manifest
 from shardpipe.schedule.mix import Mix, Source, spelt
-from shardpipe.views.view import HasView
+from shardpipe.views.view import HasView, refuse_pair
 
 
-@dataclass(frozen=True, repr=False)
+@frozen
 class Timeline:
     """A training source that changes at global steps: `Timeline({0: first, 40_000: second})`.
 
     At a change, the rest of the epoch has the new source's visits, less those that the epoch has
-    given. In a `Mix`, each source's cycle goes on where it was. `Loader.step` counts the steps.
+    given. In a `Mix`, new weights hold from their step, and each source's cycle goes on where it
+    was. `Loader.step` counts the steps.
 
     A plain source counts as `{0: source}`. A state loads if the entries that begin before its step
     are the same, so to change a run, append an entry and restart. The manifests of earlier entries
@@ -39,6 +40,7 @@ class Timeline:
                 [own for own, _ in entry.sources.values()] if isinstance(entry, Mix) else [entry]
             )
             for part in parts:
+                refuse_pair(part)
                 if not _is_indexed(part):
                     raise ShardpipeError(
                         f"The Timeline's entry at step {step:,} has {spelt(part):.200}. An entry "
