@@ -4,6 +4,7 @@ Now and then a thread reads one byte of some members that are about to be used, 
 answer only picks the way to the bytes: no batch depends on it.
 """
 
+import ctypes
 import os
 import time
 from contextlib import suppress
@@ -23,6 +24,9 @@ BYTES_A_SECOND = 500e6
 MIN_SEEK, MAX_SEEK = 50e-6, 5e-3  # seconds
 
 _PROBING = WaitReason("its samples to be read", "Check the disk that holds the shards.")
+
+# From the C library, since conda's and some of uv's Pythons are built without `os.RWF_NOWAIT`.
+_preadv2, _RWF_NOWAIT = getattr(ctypes.CDLL(None), "preadv2", None), 8
 
 
 def is_on_disk(shard: Shard) -> bool:
@@ -128,7 +132,7 @@ def _largest_members(rows: Rows) -> list[Extent]:
 
 def _is_cached(descriptor: int, offset: int) -> bool:
     """Whether the kernel says so. It cannot for FUSE, nor on macOS."""
-    with suppress(OSError):
-        if hasattr(os, "RWF_NOWAIT"):
-            return os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT) == 1
-    return False
+    byte = ctypes.c_char()
+    vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)  # a `struct iovec`
+    place = ctypes.c_int64(offset)
+    return _preadv2 is not None and _preadv2(descriptor, vector, 1, place, _RWF_NOWAIT) == 1

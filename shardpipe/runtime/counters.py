@@ -15,6 +15,7 @@ class Counters:
     """One rank's totals."""
 
     rows: int = 0  # fillers aside
+    fillers: int = 0  # that were planned
     skipped: int = 0  # that failed
     rejected: int = 0  # by the transform
     bytes_read: int = 0

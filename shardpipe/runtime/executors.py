@@ -1,9 +1,7 @@
 """Who makes a pipeline's batches, and where they go: threads or workers, then perhaps a GPU."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch.utils.data import get_worker_info
@@ -15,7 +13,7 @@ from shardpipe.machine import default_threads
 from shardpipe.runtime.bulk import WorkersOrThreads
 from shardpipe.runtime.maker import BatchMaker
 from shardpipe.runtime.on_device import OnDevice
-from shardpipe.runtime.pinning import pinner
+from shardpipe.runtime.pinning import Step, pinners, unchanged
 from shardpipe.runtime.transfer import transfer_to
 from shardpipe.runtime.workers.pool import Workers
 from shardpipe.storage.reader import Reader
@@ -38,15 +36,15 @@ class Settings:
 
 def new_executor(
     recipe: Recipe, settings: Settings, reader: Reader, pixels: PixelCache | None
-) -> tuple[Executor, Callable[[Any], Any]]:
+) -> tuple[Executor, Step]:
     """An executor, and what is left to do to each of its batches as that is handed over."""
     if settings.device and settings.device.type != "cpu":
         transfer = transfer_to(with_index(settings.device))
-        executor = _executor(recipe, settings, reader, pixels, transfer.stage)
-        return OnDevice(executor, transfer), pinner(False)
-    pin = pinner(settings.pin_memory)  # a worker's batches are pinned as they arrive, on a thread
-    executor = _executor(recipe, settings, reader, pixels, pin)
-    return executor, pinner(False) if settings.workers else pin
+        executor = _executor(recipe, settings, reader, pixels, transfer.stage, unchanged)
+        return OnDevice(executor, transfer), unchanged
+    pin, pin_on_thread = pinners(settings.pin_memory)
+    executor = _executor(recipe, settings, reader, pixels, pin_on_thread, pin)
+    return executor, unchanged if settings.workers else pin
 
 
 def _executor(
@@ -54,8 +52,13 @@ def _executor(
     settings: Settings,
     reader: Reader,
     pixels: PixelCache | None,
-    arrive: Callable[[Any], Any],
+    arrive: Step,
+    finish: Step,
 ) -> BatchMaker | WorkersOrThreads:
+    """Given workers, a thread of ours applies `arrive` to their batches.
+
+    The consumer's applies `finish` to those that this process makes itself.
+    """
     stock_worker = get_worker_info()
     processes = settings.workers or (stock_worker.num_workers if stock_worker else 1)
     threads = settings.threads or default_threads(processes)
@@ -70,4 +73,4 @@ def _executor(
         arrive=arrive,
         timeout=settings.timeout,
     )
-    return WorkersOrThreads(workers, new_maker(), recipe, arrive)
+    return WorkersOrThreads(workers, new_maker(), recipe, finish)

@@ -74,6 +74,7 @@ class ScheduledJobs(Jobs):
     def finished(self, job: Job) -> None:
         self._under_way.popleft()
         self.counters.rows += sum(job.valid)
+        self.counters.fillers += job.valid.count(False)
         self.counters.bytes_read += job.rows.stored_bytes()
 
     def _jobs(self) -> Iterator[tuple[Position, Job]]:

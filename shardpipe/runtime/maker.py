@@ -54,7 +54,8 @@ class BatchMaker:
         self, job: Job, draft: Draft | None = None, buffers: BufferPool | None = None
     ) -> Finish:
         """With a `draft`, the job has spares for it."""
-        if draft or not self._only_reads(job.rows):
+        drops_rows = self._recipe.valid_only and not all(job.valid)
+        if draft or drops_rows or not self._only_reads(job.rows):
             return partial(on_cpu, self._start_by_row(job, draft, buffers or self._buffers))
         read = self._bulk_reader.submit(self._read_columns, job.rows)
         return partial(on_cpu, partial(self._finish_columns, job, read))

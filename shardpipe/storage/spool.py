@@ -3,6 +3,7 @@
 Its pages are used again and again, since a fresh page costs the kernel more than filling it does.
 """
 
+import ctypes
 import os
 import tempfile
 import threading
@@ -16,11 +17,14 @@ from shardpipe.storage.shard import Data, Shard
 
 SPOOLED = Shard("", 0)  # the shard of an extent that lies in the spool
 
+# From the C library, since conda's and some of uv's Pythons are built without `os.memfd_create`.
+_memfd_create, _MFD_CLOEXEC = getattr(ctypes.CDLL(None), "memfd_create", None), 1
+
 
 def nameless_file() -> int:
     """It cannot outlive its processes, and on Linux does not count against the size of /dev/shm."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("shardpipe")
+    if _memfd_create and (descriptor := _memfd_create(b"shardpipe", _MFD_CLOEXEC)) >= 0:
+        return int(descriptor)
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 

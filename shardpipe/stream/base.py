@@ -1,6 +1,7 @@
 """What the two streams share: their arguments, and batches without a `Loader`."""
 
 import copy
+import inspect
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -35,13 +36,26 @@ from shardpipe.stream.cursor import Cursor, Loop
 from shardpipe.stream.guard import TransformGuard
 from shardpipe.stream.runner import Runner
 from shardpipe.stream.topology import TopologyFinder
-from shardpipe.views.view import HasView, View, view_of
+from shardpipe.views.view import HasView, View, refuse_pair, view_of
 
 if TYPE_CHECKING:
+    from dataclasses import dataclass as with_arguments
+
     from shardpipe.inspection.report import Report
+else:
+
+    def with_arguments(cls):
+        """Give a class the `__init__` of a dataclass, which Hydra must not take it for."""
+        cls._arguments = getattr(cls, "_arguments", {}) | inspect.get_annotations(cls)
+        cls.__annotations__ = cls._arguments
+        del dataclass(eq=False, repr=False)(cls).__dataclass_fields__
+        return cls
 
 
-@dataclass(eq=False, repr=False)
+__all__ = ["Stream", "cursor_of", "with_arguments"]
+
+
+@with_arguments
 class Stream(IterableDataset[Any]):
     """The base of both streams. It checks their arguments, and leaves the rest to a `Cursor`."""
 
@@ -61,8 +75,9 @@ class Stream(IterableDataset[Any]):
     group: InitVar[Any] = None
     cache_dir: Location | None = None
     cache_size: int | None = None
-    remote: Remote = Remote()  # noqa: RUF009 (it is frozen)
+    remote: Remote = Remote()
 
+    _arguments: ClassVar[Mapping[str, object]]
     _training: ClassVar[bool] = True
 
     def __post_init__(self, group: Any) -> None:
@@ -99,7 +114,7 @@ class Stream(IterableDataset[Any]):
         self._cursor = self._new_cursor(source, shards, recipe, ranks)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_cursor" in vars(self) and name in self.__dataclass_fields__:
+        if "_cursor" in vars(self) and name in self._arguments:
             if name not in ("transform", "batch_transform"):
                 raise ShardpipeError(f"A stream's {name} cannot change. Make a new stream.")
             # The same object makes a new recipe too, since workers hold a copy of how it was.
@@ -152,6 +167,7 @@ class Stream(IterableDataset[Any]):
     ) -> Cursor: ...
 
     def _open(self, source: Source, skip: bool) -> View:
+        refuse_pair(source)
         urls, video = self.remote.urls, has_video(self.fields)
         if isinstance(source, HasView):
             view = view_of(source, video)

@@ -1,7 +1,8 @@
 """A stream's position, and the loops that move it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
 from typing import Any, cast
 
@@ -41,16 +42,17 @@ class Cursor(ABC):
     def __init__(
         self, source: PlannedSource, shards: StreamShards, recipe: Recipe, ranks: TopologyFinder
     ) -> None:
-        self.source, self.shards, self.recipe, self._ranks = source, shards, recipe, ranks
+        self.source, self.shards, self.recipe, self.ranks = source, shards, recipe, ranks
         self._position = Position()
         self._schedule: Schedule | None = None
+        self._batches = 0  # that this process has asked for
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_schedule": None}
 
     def schedule(self) -> Schedule:
         """That of the present topology, which changes when a process group is made."""
-        topology = self._ranks.topology()
+        topology = self.ranks.topology()
         if self._schedule is None or self._schedule.topology != topology:
             self._schedule = self._new_schedule(topology)
         return self._schedule
@@ -59,11 +61,20 @@ class Cursor(ABC):
         return self._position
 
     def topology(self) -> Topology:
-        return self._ranks.topology()
+        return self.ranks.topology()
 
     def epoch_length(self) -> int:
         """In this rank's batches."""
         return self.schedule().epoch_length(self._position)
+
+    def count_batch(self) -> None:
+        """Ranks compare their arguments at the second, so that one alone may look at a first."""
+        if self._batches == 1:
+            facts = {**self.source.identity(), "batch_size": self.source.batch_sizes}
+            if len(self.source.selections) > 1:
+                facts["timeline"] = [(s, own.dataset) for s, own in self.source.selections.items()]
+            self.ranks.check_agreement(self.source.kind, facts)
+        self._batches += 1
 
     def state_dict(self) -> dict[str, Any]:
         return state.save(self.source.identity(), self.position())
@@ -106,7 +117,7 @@ class TrainCursor(Cursor):
 
     def position(self) -> Position:
         if get_worker_info() is None:
-            self._guard.check(self._ranks.topology().rank)
+            self._guard.check(self.ranks.topology().rank)
         return self._position
 
     def step(self) -> int:
@@ -128,7 +139,15 @@ class TrainCursor(Cursor):
                 "StatefulDataLoader that saved it, with the same num_workers."
             )
         self._position, self._worker = position, None if owner is None else list(owner)
-        self._guard.clear(self._ranks.topology().rank, worker.id if worker else None)
+        self._guard.clear(self.ranks.topology().rank, worker.id if worker else None)
+
+    def epoch_lengths(self) -> Iterator[int]:
+        """In this rank's batches: what is left of the present epoch, and then each later one."""
+        schedule = self.schedule()
+        position = schedule.after(schedule.counted(self.position()), 0)
+        while True:
+            yield (left := _left_of_epoch(schedule, position))
+            position = schedule.after(position, left)
 
     def skip(self, batches: int) -> None:
         schedule = self.schedule()
@@ -136,7 +155,7 @@ class TrainCursor(Cursor):
 
     def join_workers(self, worker: int, workers: int) -> None:
         """In a stock DataLoader's worker, which makes one in so many of the rank's batches."""
-        self._guard.start(self._ranks.topology().rank, worker)
+        self._guard.start(self.ranks.topology().rank, worker)
         if self._worker is None:
             self.skip(worker)
             self._worker = [worker, workers]
@@ -157,6 +176,18 @@ class TrainCursor(Cursor):
             for line in advice(plan, plan.first_borders(), sizes, crop):
                 warn(line)
         return schedule
+
+
+def _left_of_epoch(schedule: EndlessSchedule, position: Position) -> int:
+    """It is the epoch's length less the batches so far, unless the batch size has changed."""
+
+    def ends(batches: int) -> bool:
+        return schedule.after(position, batches).epoch > position.epoch
+
+    most = schedule.epoch_length(position)
+    while not ends(most):
+        most *= 2
+    return bisect_left(range(most), True, key=ends) if ends(most - 1) else most
 
 
 class _TrainLoop(Loop):
@@ -249,7 +280,7 @@ class ValCursor(Cursor):
             raise ShardpipeError(f"The state is damaged: its pass has no step {steps}.")
 
     def _step_size(self) -> StepSize:
-        return StepSize(self.source.batch_sizes, self._ranks.topology().world_size)
+        return StepSize(self.source.batch_sizes, self.ranks.topology().world_size)
 
 
 class _ValLoop(Loop):

@@ -1,6 +1,5 @@
 """What a stream prints. It plans nothing, and shows no secret of a URL."""
 
-from dataclasses import fields
 from typing import Any
 
 from shardpipe.errors import abridge, printable
@@ -10,7 +9,7 @@ from shardpipe.stream.cursor import Cursor
 
 MAX_VALUE = 200  # characters
 
-_SHOWN = "batch_size", "global_batch_size", "buckets", "crop", "flip", "fields", "seed", "shuffle"
+_SHOWN = "batch_size", "buckets", "crop", "flip", "fields", "seed", "shuffle", "global_batch_size"
 
 
 def text(stream: Any, cursor: Cursor) -> str:
@@ -38,8 +37,8 @@ def code(stream: Any, world_size: int) -> str:
 
 def _arguments(stream: Any) -> list[str]:
     """Those that shape the batches, where they are not the default."""
-    values = ((own, getattr(stream, own.name)) for own in fields(stream) if own.name in _SHOWN)
-    return [f"{own.name}={_short(value)}" for own, value in values if value != own.default]
+    values = ((name, getattr(stream, name, None)) for name in _SHOWN)
+    return [f"{name}={_short(v)}" for name, v in values if v != getattr(type(stream), name, None)]
 
 
 def _short(value: object) -> str:

@@ -14,7 +14,7 @@ from shardpipe.runtime.counters import Counters
 from shardpipe.runtime.pipeline import Settings
 from shardpipe.stream.base import cursor_of
 from shardpipe.stream.cursor import TrainCursor
-from shardpipe.stream.runner import Runner
+from shardpipe.stream.runner import Adapt, Runner
 from shardpipe.stream.train import TrainStream
 from shardpipe.stream.val import ValStream
 
@@ -158,12 +158,12 @@ class Loader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _batches(self, count: int | None) -> Iterator[Any]:
+    def _batches(self, count: int | None, adapt: Adapt | None = None) -> Iterator[Any]:
         cursor, runner = cursor_of(self.stream), self._runner
         loop = cursor.loop(count)
         while not loop.ended:
             asked = time.perf_counter()
-            batch = runner.next_batch(cursor, loop, self._present_settings)
+            batch = runner.next_batch(cursor, loop, self._present_settings, adapt)
             handed, position = time.perf_counter(), runner.position
             self._waited += handed - asked
             try:
@@ -182,6 +182,16 @@ class Loader:
         if self._default_workers and busy and isinstance(self.stream, TrainStream):
             return replace(self._settings, workers=default_workers(self._settings.start_method))
         return self._settings
+
+
+def adapted_batches(loader: Loader, count: int, adapt: Adapt) -> Iterator[tuple[Any, int, int]]:
+    """For an adapter: `batches(count)`, each with its number of valid rows, and of planned rows."""
+    counters = loader._counters
+    before = replace(counters)
+    for batch in loader._batches(count, adapt):
+        rows = counters.rows + counters.fillers - before.rows - before.fillers
+        yield batch, counters.samples - before.samples, rows
+        before = replace(counters)
 
 
 def _seconds(timeout: object) -> float:

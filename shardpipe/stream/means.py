@@ -6,8 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardpipe.errors import ShardpipeError, warn
-from shardpipe.stream.topology import TopologyFinder, process_group
+from shardpipe.errors import ShardpipeError, one_of
+from shardpipe.launchers import launched_as
+from shardpipe.stream.topology import has_process_group, process_group, uses_xla
 
 Totals = dict[str, list[float]]  # by name: the sum of the valid rows, and their count
 
@@ -26,9 +27,12 @@ class Means:
 
     Args:
         group: The data-parallel group, as given to the stream. Default: all ranks.
+        distributed: False gives the means of this process alone.
     """
 
-    def __init__(self, *, group: Any = None) -> None:
+    def __init__(self, *, group: Any = None, distributed: bool = True) -> None:
+        one_of("distributed", distributed, True, False)
+        self._distributed = distributed
         self._group = None if group is None else process_group(group)
         self._totals: dict[str, torch.Tensor] = {}  # on the values' device, so `update` never waits
 
@@ -58,14 +62,15 @@ class Means:
         self._totals.clear()
 
     def _gather(self, own: Totals) -> list[Totals]:
-        if dist.is_available() and dist.is_initialized():
+        if self._distributed and has_process_group():
             ranks = [own] * dist.get_world_size(self._group)
             dist.all_gather_object(ranks, own, self._group)
             return ranks
-        if (launched := TopologyFinder(None, None).topology().world_size) > 1:
-            warn(
-                f"These means cover one of {launched} ranks, because there is no process group to "
-                "reach the others. Call torch.distributed.init_process_group() first."
+        if self._distributed and (uses_xla() or (launched_as() or (0, 1))[1] > 1):
+            raise ShardpipeError(
+                "These means would cover only this rank, because there is no process group to "
+                "reach the others. Call torch.distributed.init_process_group() first, or pass "
+                "Means(distributed=False) for this rank's own."
             )
         return [own]
 

@@ -5,6 +5,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError
 from shardpipe.plan.position import Position
 from shardpipe.runtime.counters import Counters
@@ -12,6 +13,9 @@ from shardpipe.runtime.pipeline import Pipeline, Settings
 from shardpipe.runtime.pixel_cache import pixel_cache
 from shardpipe.schedule.schedule import Schedule
 from shardpipe.stream.cursor import Cursor, Loop
+
+# Changes how a loop's batches are made, for a trainer. Those that are equal share a pipeline.
+Adapt = Callable[[Recipe], Recipe]
 
 
 class Runner:
@@ -26,13 +30,25 @@ class Runner:
         self.pipeline: Pipeline | None = None
         self.position: Position | None = None  # of the pipeline's next batch; None at rest
         self._schedule: Schedule | None = None
+        self._recipe: Recipe | None = None  # the pipeline's, before it was adapted
+        self._adapt: Adapt | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "pipeline": None, "position": None, "_schedule": None}
 
-    def next_batch(self, cursor: Cursor, loop: Loop, settings: Callable[[], Settings]) -> Any:
+    def next_batch(
+        self,
+        cursor: Cursor,
+        loop: Loop,
+        settings: Callable[[], Settings],
+        adapt: Adapt | None = None,
+    ) -> Any:
         """After an error nothing runs, and the cursor is where it was."""
+        if adapt != self._adapt:
+            self.close()
+            self._adapt = adapt
         try:
+            cursor.count_batch()
             batch = loop.next_batch(partial(self._take, cursor, settings))
         except BaseException:
             self.close()
@@ -54,7 +70,8 @@ class Runner:
         if not self._is_on_track(cursor, schedule, position):
             self.close()
         if self.pipeline is None:
-            recipe, shards = cursor.recipe, cursor.shards
+            self._recipe, shards = cursor.recipe, cursor.shards
+            recipe = self._adapt(cursor.recipe) if self._adapt else cursor.recipe
             pixels = pixel_cache(recipe, partial(_data_of, cursor), shards.entries)
             self.pipeline = Pipeline(recipe, settings(), shards.new_reader(), pixels)
         if self.position is None:
@@ -75,7 +92,7 @@ class Runner:
 
     def _is_on_track(self, cursor: Cursor, schedule: Schedule, position: Position) -> bool:
         pipeline = self.pipeline
-        if not pipeline or pipeline.is_inherited or pipeline.recipe is not cursor.recipe:
+        if not pipeline or pipeline.is_inherited or self._recipe is not cursor.recipe:
             return False
         return self.position is None or (self._schedule, self.position) == (schedule, position)
 

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY
 from functools import partial
 from typing import Any, Literal, cast
 
@@ -16,13 +16,13 @@ from shardpipe.schedule.batch_sizes import BatchSize
 from shardpipe.schedule.mix import MixedSelection, spelt
 from shardpipe.schedule.selection import Selection
 from shardpipe.schedule.source import TrainSource
-from shardpipe.stream.base import Stream
+from shardpipe.stream.base import Stream, with_arguments
 from shardpipe.stream.cursor import TrainCursor
 from shardpipe.stream.guard import RepeatingErrors, refuse_batching
 from shardpipe.stream.topology import TopologyFinder
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
+@with_arguments
 class TrainStream(Stream):
     """This rank's training batches, epoch after epoch, each epoch in an order of its own.
 
@@ -52,8 +52,8 @@ class TrainStream(Stream):
             "stored" groups by the stored shape of the picture, or else of the first array. None
             does not group. Neither resizes.
         crop: How a picture meets its bucket. "center" and "random" scale it to cover the bucket,
-            and cut off what is left over. A `RandomResizedCrop`, `CenterCrop` or `Letterbox` also
-            adds "affine" to the batch, which maps points of the original to the batch's pixels.
+            and cut off what is left over. There are also `RandomResizedCrop`, `CenterCrop` and
+            `Letterbox`. The batch's "affine" maps points of the original to its pixels.
         flip: Mirror half of the samples, and add "flipped" to the batch.
         fields: What to read and how to name it, as `{"image": "jpg;png", "caption": "txt"}`. A
             value may be a `Field`, `Mask`, `Picture` or `Boxes`. Samples that lack a field are left
@@ -68,7 +68,7 @@ class TrainStream(Stream):
         cache_dir, cache_size: A folder, and a limit in bytes, for a disk cache of remote shards.
             Compressed shards are unpacked there too.
         remote: A `Remote`, with settings for shards in a store.
-        seed: The same on all ranks.
+        seed: The same on all ranks, or the stream refuses.
         shuffle: "blocks" keeps neighbours together, so that reads are long. "full" does not.
         sync_buckets: False lets each rank's batch have a bucket of its own.
         global_batch_size: A multiple of `batch_size` x ranks, for gradient accumulation.
@@ -77,6 +77,7 @@ class TrainStream(Stream):
         ShardpipeError: For any fault of the arguments or the data.
     """
 
+    _: KW_ONLY
     seed: int = 0
     shuffle: Literal["blocks", "full"] = "blocks"
     sync_buckets: bool = True
@@ -87,8 +88,8 @@ class TrainStream(Stream):
         one_of("shuffle", self.shuffle, "blocks", "full")
         one_of("sync_buckets", self.sync_buckets, True, False)
         super().__post_init__(group)
-        self._cursor.schedule()  # a global batch size that does not divide fails here, not mid-run
-        cast(TrainCursor, self._cursor).check_room()
+        if self._cursor.ranks.is_known():  # a wrong global batch size fails here, not mid-run
+            cast(TrainCursor, self._cursor).check_room()
 
     @property
     def steps_per_epoch(self) -> int:

@@ -1,7 +1,7 @@
 """The finite, unshuffled stream."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY
 from functools import partial
 from typing import Any, ClassVar, cast
 
@@ -14,13 +14,13 @@ from shardpipe.schedule.mix import MixedSelection
 from shardpipe.schedule.selection import Selection
 from shardpipe.schedule.source import ValSource
 from shardpipe.schedule.timeline import Timeline
-from shardpipe.stream.base import Stream
+from shardpipe.stream.base import Stream, with_arguments
 from shardpipe.stream.cursor import ValCursor
 from shardpipe.stream.guard import refuse_batching
 from shardpipe.stream.topology import TopologyFinder
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
+@with_arguments
 class ValStream(Stream):
     """One pass over this rank's stretch of the data, in stored order.
 
@@ -39,6 +39,7 @@ class ValStream(Stream):
             True, both go on where the pass stopped. That needs the same batch size and world size.
     """
 
+    _: KW_ONLY
     resume: bool = False
     _training: ClassVar[bool] = False
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shardpipe as sp
-from shardpipe.runtime.pinning import pinner
+from shardpipe.runtime.pinning import pinners
 
 Pair = namedtuple("Pair", "left right")
 
@@ -33,7 +33,7 @@ def gpu(monkeypatch):
 def test_containers_keep_their_types_and_the_original_is_untouched(gpu, mapping):
     one = torch.ones(1)
     batch = mapping(a=one, b=[Pair(one, "text"), (one, b"bytes", None)])
-    pinned = pinner(True)(batch)
+    pinned = pinners(True)[0](batch)
     pair, others = pinned["b"]
     assert [type(x) for x in (pinned, pinned["b"], pair, others)] == [mapping, list, Pair, tuple]
     assert [t.pinned_for for t in (pinned["a"], pair.left, others[0])] == [3, 3, 3]
@@ -45,7 +45,7 @@ def test_a_class_may_pin_itself(gpu):
         def pin_memory(self):
             return "pinned"
 
-    assert pinner(True)([Batch()]) == ["pinned"]
+    assert pinners(True)[0]([Batch()]) == ["pinned"]
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -59,4 +59,4 @@ def test_without_a_gpu_it_warns_and_changes_nothing(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     batch = {"a": torch.ones(1)}
     with pytest.warns(UserWarning, match="no CUDA device"):
-        assert pinner(True)(batch) is batch
+        assert pinners(True)[0](batch) is batch

@@ -64,8 +64,10 @@ def test_other_mistakes_are_named():
         sp.Means(group="dp")
 
 
-def test_a_rank_that_cannot_reach_the_others_says_so(monkeypatch):
+def test_a_rank_that_cannot_reach_the_others_is_refused_unless_it_asks_for_its_own(monkeypatch):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "4")
-    with pytest.warns(UserWarning, match="one of 4 ranks"):
+    with pytest.raises(sp.ShardpipeError, match=r"no process group.*distributed=False"):
         sp.Means().compute()
+    (own := sp.Means(distributed=False)).update(BOTH, loss=torch.tensor([1, 2]))
+    assert own.compute() == {"loss": 1.5}
