@@ -14,12 +14,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from shardpipe.dataset import display
 from shardpipe.dataset.samples import SampleReader
-from shardpipe.errors import ShardpipeError, abridge, one_of, printable, warn, whole_number
+from shardpipe.errors import ShardpipeError, one_of, warn, whole_number
 from shardpipe.manifest.columns import BUILT_IN, Piece, assemble
 from shardpipe.manifest.indexing.build import open_source
-from shardpipe.manifest.indexing.subset import Keys, read_keys
-from shardpipe.manifest.keys import listed
-from shardpipe.plan.subset import Flags
+from shardpipe.manifest.indexing.subset import KeyFilter, Keys, read_keys
 from shardpipe.schedule.mix import Mix
 from shardpipe.schedule.timeline import Timeline
 from shardpipe.storage.access import Remote
@@ -101,7 +99,10 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         return [key for chunk in chunks for key in chunk]
 
     def column(self, name: str) -> NDArray[Any]:
-        """A value for each sample. Gaps are None in text, and else NaN, in an array of floats."""
+        """A value for each sample. Gaps are None in text, and else NaN.
+
+        Whole numbers with a gap come as floats or, if those would round them, as Python's own.
+        """
         return self._view.cells(name).array()
 
     def with_column(self, name: str, values: ArrayLike) -> "Dataset":
@@ -132,13 +133,17 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
             )
         return self._of(view.only(view.by_number(present & (values != 0))))
 
-    def keep(self, keys: Keys) -> "Dataset":
-        """The samples with these keys: a list, or a text file with one to a line."""
-        return self._of(self._view.only(self._listed(keys)))
+    def keep(self, keys: Keys, *, missing_ok: bool = False) -> "Dataset":
+        """The samples with these keys: a list, or a text file with one to a line.
 
-    def exclude(self, keys: Keys) -> "Dataset":
-        """The samples without these keys: a list, or a text file with one to a line."""
-        return self._of(self._view.only(~self._listed(keys)))
+        Unless `missing_ok`, a list is refused if none of its keys is in the manifest, or if one
+        only resembles a key, as a file's name does.
+        """
+        return self._filter(KeyFilter(read_keys("keys", keys), set(), missing_ok))
+
+    def exclude(self, keys: Keys, *, missing_ok: bool = False) -> "Dataset":
+        """The samples without these keys, which are given as for `keep`."""
+        return self._filter(KeyFilter(None, read_keys("keys", keys), missing_ok))
 
     def split(
         self, share: float, seed: int | None = None, *, by: str | None = None
@@ -178,16 +183,9 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         other._view = view
         return other
 
-    def _listed(self, keys: Keys) -> Flags:
-        """Whether each sample of the manifest has one of some keys."""
-        manifest = self._view.manifest
-        samples, unseen = listed(manifest, read_keys("keys", keys))
-        if unseen:
-            example = printable(manifest.keys(np.zeros(1, np.int64))[0])
-            warn(
-                f"{len(unseen):,} listed key(s) match no sample: {abridge(sorted(unseen))}. A key "
-                f'is a member\'s name without its extension, such as "{example}".'
-            )
-        flags = np.zeros(len(manifest), np.bool_)
-        flags[samples] = True
-        return flags
+    def _filter(self, key_filter: KeyFilter) -> "Dataset":
+        one_of("missing_ok", key_filter.missing_ok, True, False)
+        kept, warnings = key_filter.choose(self._reader.key_index())
+        for warning in warnings:
+            warn(warning)
+        return self._of(self._view.only(kept))

@@ -47,10 +47,13 @@ class SampleReader:
     def __reduce__(self) -> tuple[Any, ...]:
         return SampleReader, (self._manifest, *self._cache)
 
+    def key_index(self) -> KeyIndex:
+        self._keys = self._keys or KeyIndex(self._manifest)
+        return self._keys
+
     def with_key(self, view: View, key: str) -> Ints:
         """The manifest's numbers of a view's samples with a key."""
-        self._keys = self._keys or KeyIndex(self._manifest)
-        return view.numbers(view.indexes(self._keys.find([key])[1]))
+        return view.numbers(view.indexes(self.key_index().find([key])[1]))
 
     def number(self, view: View, index: Any) -> int:
         """The manifest's number for what is in the brackets of `data[...]`."""

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
 from functools import cached_property
-from itertools import count
+from itertools import count, filterfalse
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -20,6 +22,13 @@ Where = Ints | slice
 
 _KINDS: dict[type, Kind] = {bool: "boolean", int: "number", float: "number", str: "text"}
 _NOUNS = {"number": "a number", "boolean": "true or false", "text": "text"}
+
+
+def fits_float(values: NDArray[Any]) -> bool:
+    """Whether a float64 tells each of them from its neighbours."""
+    if values.dtype.kind not in "iu":
+        return True
+    return max(int(values.max(initial=0)), -int(values.min(initial=0))) <= 2**53
 
 
 class Labels:
@@ -53,15 +62,16 @@ class Cells(NamedTuple):
     present: NDArray[np.bool_]
     labels: Labels | None = None
 
-    def array(self) -> NDArray[Any]:
-        """As users get them: with NaN or None in the gaps, and in no type that soon overflows."""
+    def array(self, rows: NDArray[np.bool_] | None = None) -> NDArray[Any]:
+        """As users get them: with NaN or None in the gaps, exact, and in no narrow type."""
+        values, present = (a if rows is None else a[rows] for a in (self.values, self.present))
         if self.labels is not None:
-            texts = np.full(len(self.values), None, object)
-            texts[self.present] = self.labels.strings[self.values[self.present]]
+            texts = np.full(len(values), None, object)
+            texts[present] = self.labels.strings[values[present]]
             return texts
-        values = self.values
-        if values.dtype.kind != "f" and not self.present.all():
-            return np.where(self.present, values, np.nan)
+        if not present.all():
+            exact = values if fits_float(values[present]) else values.astype(object)
+            return np.where(present, exact, np.nan)
         if self.kind == "boolean":
             return values.astype(np.bool_)
         is_narrow = values.dtype.kind in "iu" and values.dtype != np.uint64
@@ -102,7 +112,7 @@ class Unfit(ShardpipeError):
 
 def cells_of(name: str, values: Sequence[Any], origin: Callable[[int], str]) -> Cells:
     """From Python's values, with None or NaN for a gap."""
-    values = [value.item() if isinstance(value, np.generic) else value for value in values]
+    values = [value if type(value) in _KINDS else _plain(value) for value in values]
     present = np.array([not _is_gap(value) for value in values], np.bool_)
     rows = np.flatnonzero(present).tolist()
     firsts = {_KINDS.get(type(values[row]), "other"): row for row in reversed(rows)}
@@ -119,7 +129,7 @@ def cells_of(name: str, values: Sequence[Any], origin: Callable[[int], str]) -> 
         numbers: dict[str, int] = {}
         given = [numbers.setdefault(text, len(numbers)) for text in given]
         labels = Labels.of(list(numbers))
-    found = _numbers(given)
+    found = _numbers(name, given)
     every = np.full(len(values), np.nan if found.dtype.kind == "f" else 0, found.dtype)
     every[present] = found
     return Cells(kind, every, present, labels)
@@ -127,7 +137,7 @@ def cells_of(name: str, values: Sequence[Any], origin: Callable[[int], str]) -> 
 
 def cells_of_array(name: str, array: NDArray[Any], origin: Callable[[int], str]) -> Cells:
     if array.dtype.kind not in "biuf":
-        return cells_of(name, array.tolist(), origin)
+        return cells_of(name, list(array) if array.dtype.kind in "Mm" else array.tolist(), origin)
     present = array == array
     return Cells("boolean" if array.dtype.kind == "b" else "number", array, present)
 
@@ -153,7 +163,7 @@ def assemble(name: str, length: int, pieces: Sequence[Piece]) -> Column:
     covered = np.zeros(length, np.bool_)
     for samples, cells, _ in pieces:
         covered[samples] |= cells.present
-    dtype, missing = _storage(found, has_gaps=not covered.all())
+    dtype, missing = _storage(name, found, has_gaps=not covered.all())
     values = np.full(length, np.nan if dtype.kind == "f" else missing or 0, dtype)
     for (samples, cells, _), own in zip(pieces, found, strict=True):
         if isinstance(samples, slice):
@@ -163,18 +173,29 @@ def assemble(name: str, length: int, pieces: Sequence[Piece]) -> Column:
     return Column(kind, values, missing, labels)
 
 
+def _plain(value: object) -> object:
+    """NumPy's numbers as Python's, and dates as text in ISO form."""
+    if isinstance(value, np.timedelta64):
+        return float(value / np.timedelta64(1, "s"))
+    if isinstance(value, date | np.datetime64):
+        return str(value).replace("T", " ") if value == value else None
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def _is_gap(value: object) -> bool:
     return value is None or (isinstance(value, float) and value != value)
 
 
-def _numbers(given: list[Any]) -> NDArray[Any]:
-    """Whole numbers stay exact, as far as 64 bits go."""
+def _numbers(name: str, given: list[Any]) -> NDArray[Any]:
+    """Whole numbers stay exact, or are refused."""
     if not any(isinstance(number, float) for number in given):
         for dtype in np.int64, np.uint64:
             limits = np.iinfo(dtype)
             if limits.min <= min(given, default=0) and max(given, default=0) <= limits.max:
                 return np.array(given, dtype)
-    return np.array([float(str(n)) if isinstance(n, int) else n for n in given], np.float64)
+    if large := next((n for n in given if isinstance(n, int) and abs(n) > 2**53), None):
+        raise _inexact(name, large)
+    return np.array(given, np.float64)
 
 
 def _with_common_labels(name: str, pieces: Sequence[Piece]) -> tuple[Labels, list[Piece]]:
@@ -197,19 +218,28 @@ def _with_common_labels(name: str, pieces: Sequence[Piece]) -> tuple[Labels, lis
     return Labels.of(list(numbers)), renumbered
 
 
-def _storage(found: list[NDArray[Any]], has_gaps: bool) -> tuple[np.dtype[Any], int | None]:
+def _storage(
+    name: str, found: list[NDArray[Any]], has_gaps: bool
+) -> tuple[np.dtype[Any], int | None]:
     """The type to store some values in, and the whole number that marks a gap."""
     if any(values.dtype.kind == "f" for values in found):
+        for values in filterfalse(fits_float, found):
+            raise _inexact(name, max(int(values.min()), int(values.max()), key=abs))
         return np.result_type(np.float32, *(values.dtype for values in found)), None
     low, high = min(int(v.min()) for v in found), max(int(v.max()) for v in found)
-    for name in "uint8", "int8", "uint16", "int16", "uint32", "int32", "int64", "uint64":
-        limits = np.iinfo(name)
+    for dtype in "uint8", "int8", "uint16", "int16", "uint32", "int32", "int64", "uint64":
+        limits = np.iinfo(dtype)
         if limits.min <= low and high + has_gaps <= limits.max:
-            return np.dtype(name), high + 1 if has_gaps else None
+            return np.dtype(dtype), high + 1 if has_gaps else None
         if limits.bits == 64 and limits.min <= low and high == limits.max:  # a hash, perhaps
             free = (n for n in count(high, -1) if not any((v == n).any() for v in found))
-            return np.dtype(name), next(free)
-    return np.dtype(np.float64), None
+            return np.dtype(dtype), next(free)
+    raise _inexact(name, high)
+
+
+def _inexact(name: str, number: int) -> Unfit:
+    cause = f"no 64-bit type holds both {Decimal(number):.30} and its other values exactly"
+    return _unfit(name, f"{cause}. Give them all as text, or all as whole numbers of one sign")
 
 
 def _mixed(name: str, *places: str) -> Unfit:

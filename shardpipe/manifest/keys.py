@@ -5,6 +5,7 @@
 """
 
 import re
+import string
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -14,15 +15,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.errors import ShardpipeError, printable
+from shardpipe.formats.names import split_name, why_ignored
 from shardpipe.manifest.read import Ints, Manifest
 
 CHUNK = 1 << 17  # keys at a time
 
 Hashes = NDArray[np.uint64]
+Flags = NDArray[np.bool_]
 Text = NDArray[np.uint8]
 
 _MASKS = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 _ROUNDS = np.array([(32, 0xD6E8FEB86659FD93), (29, 0xCF1BBCDCB7A56463)], np.uint64)
+_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
+_DEEPEST = 16  # folders of a key that are compared with another's
 _NUMBER = re.compile(r"(0|[1-9][0-9]*)(\.0)?")  # as a spreadsheet or a data frame writes a key
 
 
@@ -102,6 +107,9 @@ class KeyIndex:
             self._entries[start : start + CHUNK] = hashes & ~self._low | numbers
         self._entries.sort()
 
+    def __len__(self) -> int:
+        return len(self._entries)
+
     @property
     def example(self) -> str:
         """A key to show in a message."""
@@ -121,7 +129,7 @@ class KeyIndex:
         return None
 
     def find(self, keys: Sequence[str], within: range | None = None) -> tuple[Ints, Ints]:
-        """Every match, as an index into `keys` and a sample, among all samples or those `within`."""
+        """Every match, as an index into `keys` and a sample, of all or of those `within`."""
         keys = [key.removeprefix("./") for key in keys]
         within = range(len(self._samples)) if within is None else within
         indexes, samples = self._find_exactly(keys, within)
@@ -138,6 +146,28 @@ class KeyIndex:
                 raise ShardpipeError(printable(f"{either}. Spell it as its sample does."))
         owners = np.array([index for index, _ in others])[hits[free]]
         return np.append(indexes, owners), np.append(samples, more[free])
+
+    def find_misspelt(self, keys: Sequence[str], taken: Flags) -> tuple[str, str] | None:
+        """One of some keys that match nothing, and the key of a sample that it may be meant for.
+
+        They differ by folders, capitals, quotes, an extension or further cells on the line.
+        Samples that are `taken` do not count.
+        """
+        wholes = {form: key for key in keys for form in _plain_forms(key)}
+        tails = {tail: key for form, key in wholes.items() for tail in _tails(form)}
+        names = np.sort(hashes_of([tail for tail in tails if "/" not in tail]))
+        for start in range(0, len(self), CHUNK):
+            text, ends = self._samples.key_bytes(start, start + CHUNK)
+            slashes = np.append(-1, np.flatnonzero(text == ord("/")))
+            lengths = ends - 1 - slashes[slashes.searchsorted(ends) - 1]
+            lower = np.frombuffer(text.tobytes().lower(), np.uint8)
+            hashes = _hashed(lower, ends, np.minimum(lengths, np.diff(ends, prepend=0)))
+            alike = np.flatnonzero(among(hashes, names) & ~taken[start : start + CHUNK])
+            for own in self._samples.keys(start + alike):
+                forms = _tails(own.removeprefix("./").translate(_LOWER))
+                if key := tails.get(forms[0]) or next(filter(None, map(wholes.get, forms)), None):
+                    return key, own
+        return None
 
     def _find_exactly(self, keys: Sequence[str], within: range) -> tuple[Ints, Ints]:
         hashes = hashes_of(keys) & ~self._low
@@ -163,18 +193,26 @@ class KeyIndex:
         return sorted(others - {key})
 
 
-def listed(manifest: Manifest, keys: set[str]) -> tuple[Ints, set[str]]:
-    given = list(keys)
-    indexes, samples = KeyIndex(manifest).find(given)
-    return samples, keys - {given[index] for index in indexes.tolist()}
-
-
 def among(hashes: Hashes, wanted: Hashes) -> NDArray[np.bool_]:
     """Whether each hash is one of `wanted`, which are sorted."""
     if not len(wanted):
         return np.zeros(len(hashes), np.bool_)
     found: NDArray[np.bool_] = wanted.take(wanted.searchsorted(hashes), mode="clip") == hashes
     return found
+
+
+def _plain_forms(key: str) -> list[str]:
+    line = key.translate(_LOWER).replace("\\", "/")
+    cells = {line, *re.split(r"[,;\t|]", line)[:1], *line.split()[:1]}
+    paths = [cell.strip(" \t\r\n\"',[]").removeprefix("./") for cell in sorted(cells)]
+    named = [path for path in paths if not why_ignored(path)]
+    return [*paths, *(split_name(path, dot)[0] for path in named for dot in ("first", "last"))]
+
+
+def _tails(path: str) -> list[str]:
+    """The path, and what is left as its folders go one by one."""
+    parts = path.split("/")[-_DEEPEST:]
+    return [path, *("/".join(parts[n:]) for n in range(len(parts)))]
 
 
 def _end_to_end(keys: Sequence[str]) -> tuple[Text, Ints]:

@@ -4,15 +4,18 @@ import ast
 import keyword
 import operator
 import re
-from collections.abc import Callable, Container
-from functools import reduce
+from collections.abc import Callable, Container, Sequence
+from functools import partial, reduce
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardpipe.errors import ShardpipeError, printable
-from shardpipe.manifest.columns import Cells
+from shardpipe.formats.cells import as_moments
+from shardpipe.manifest.columns import fits_float
+from shardpipe.manifest.main_image import having
+from shardpipe.manifest.read import Manifest
 from shardpipe.plan.subset import Flags
 from shardpipe.views.built_in import ColumnReader
 
@@ -29,10 +32,14 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
+_MIRRORED: dict[Any, Any] = {operator.lt: operator.gt, operator.le: operator.ge}
+_MIRRORED |= {after: before for before, after in _MIRRORED.items()}
 _SYNTAX = "and", "or", "not", "in", "is"
 _AS_IN_SQL = {word.upper(): word for word in _SYNTAX} | {"null": "None", "NULL": "None"}
 _AS_IN_SQL |= {"true": "True", "TRUE": "True", "false": "False", "FALSE": "False"}
-_WORD = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|`([^`]+)`|(?<![\w.])(\w+)|\s""")
+# A quote that is never closed runs to the end, so that no text is gone through twice.
+_WORD = re.compile(r""""(?:\\.|[^"\\])*"?|'(?:\\.|[^'\\])*'?|`([^`]+)`|(?<![\w.])(\w+)|\s""", re.S)
+_NUMERAL = re.compile(r"[+-]?[0-9][0-9.,:/-]*([ T][0-9].*)?")  # a number or a date, of any form
 _RULE = (
     "A condition compares columns with ==, !=, <, <=, >, >= or in, and joins comparisons with and, "
     "or and not. Text goes in quotes, and a column with an unusual name in `backticks`."
@@ -49,24 +56,37 @@ class _Operand(NamedTuple):
     def is_text(self) -> bool:
         return self.read(slice(0)).kind == "text"
 
+    @property
+    def texts(self) -> list[str]:
+        """The distinct ones, by their numbers."""
+        labels = self.read(slice(0)).labels
+        return [] if labels is None else list(labels.strings)
 
-def parse(text: str, columns: Container[str], reader: Callable[[str], ColumnReader]) -> Test:
+
+def parse(
+    text: str, manifest: Manifest, columns: Container[str], reader: Callable[[str], ColumnReader]
+) -> Test:
     """`reader` gives a column by name, or raises."""
     if len(text) > MAX_LENGTH:
         raise ShardpipeError(
             f"A condition has at most {MAX_LENGTH:,} characters, not {len(text):,}. For a long "
             "list, use keep(), or give where() an array."
         )
-    return _Parser(text, columns, reader).parse()
+    return _Parser(text, manifest, columns, reader).parse()
 
 
 class _Parser:
     """Turns each part of a condition into a `Test`, checking its names and types on the way."""
 
     def __init__(
-        self, text: str, columns: Container[str], reader: Callable[[str], ColumnReader]
+        self,
+        text: str,
+        manifest: Manifest,
+        columns: Container[str],
+        reader: Callable[[str], ColumnReader],
     ) -> None:
         self._text, self._columns, self._reader = text, columns, reader
+        self._manifest = manifest
         self._names: dict[str, str] = {}  # of columns, by the identifier that stands for each
 
     def parse(self) -> Test:
@@ -106,6 +126,10 @@ class _Parser:
                 if column.read(slice(0)).kind != "boolean":
                     raise self._wrong(f'"{column.name}" is not true or false, so compare it.')
                 return _each(column, lambda values: values != 0)
+            case ast.Call(ast.Name("has"), [ast.Constant(str() as text)], []):
+                wanted = (extension.strip(" .").lower() for extension in text.split(";"))
+                known = tuple(filter(self._manifest.fields.__contains__, wanted))
+                return having(self._manifest, known).__getitem__
         raise self._unknown(node)
 
     def _comparison(self, op: ast.cmpop, left: ast.expr, right: ast.expr) -> Test:
@@ -115,6 +139,11 @@ class _Parser:
                 return lambda span: read(span).present == wanted
             raise self._wrong('write "x is None" for the samples that have no value.')
         if isinstance(op, ast.In | ast.NotIn):
+            if isinstance(right, ast.Name):
+                raise self._wrong(
+                    '"in" takes a list of values, and does not search a text. For that, give '
+                    "where() an array, as [word in (text or '') for text in data.column(name)]."
+                )
             return self._membership(self._column(left), right, isinstance(op, ast.NotIn))
         if type(op) not in _COMPARISONS:
             raise self._wrong('"is" goes only with None. Use == instead.')
@@ -122,22 +151,49 @@ class _Parser:
         if isinstance(left, ast.Name) and isinstance(right, ast.Name):
             return self._between_columns(compare, self._column(left), right)
         if isinstance(right, ast.Name):
-            value = self._value(left, column := self._column(right))
-            return _each(column, lambda values: compare(value, values))
+            left, right, compare = right, left, _MIRRORED.get(compare, compare)
         value = self._value(right, column := self._column(left))
-        return _each(column, lambda values: compare(values, value))
+        if compare in (operator.eq, operator.ne):
+            return self._listed(column, [value], compare is operator.ne)
+        if not isinstance(value, str):
+            return _each(column, lambda values: _compare(compare, values, value))
+        texts, (bound,) = self._comparable(column, [value], ordered=True)
+        if bound is None:
+            raise self._wrong(f'"{column.name}" holds dates, and {value!r} is none.')
+        return _by_label(column, [text is not None and compare(text, bound) for text in texts])
 
     def _membership(self, column: _Operand, node: ast.expr, invert: bool) -> Test:
         items = node.elts if isinstance(node, ast.List | ast.Tuple | ast.Set) else [node]
-        listed = {self._value(item, column) for item in items}
+        return self._listed(column, [self._value(item, column) for item in items], invert)
 
-        def is_listed(values: Any) -> Any:
-            if column.is_text:
-                return np.array([(text in listed) != invert for text in values], np.bool_)
-            exact = values.dtype if values.dtype.kind == "f" else None  # 0.1 as the column has it
-            return np.isin(values, np.array(list(listed), exact), invert=invert)
+    def _listed(self, column: _Operand, values: list[Any], invert: bool) -> Test:
+        if column.is_text:
+            texts, values = self._comparable(column, values, ordered=False)
+            listed = set(values)
+            return _by_label(column, [(text in listed) != invert for text in texts])
+        dtype = column.read(slice(0)).values.dtype  # 0.1 is meant as the column has it
+        if dtype.kind != "f":
+            low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+            values = [int(n) for n in values if low <= n <= high and n == int(n)]
+        return _each(column, partial(np.isin, test_elements=np.array(values, dtype), invert=invert))
 
-        return _each(column, is_listed)
+    def _comparable(
+        self, column: _Operand, others: list[str], ordered: bool
+    ) -> tuple[list[Any], list[Any]]:
+        """A column's distinct texts and some others: as moments, if they are dates."""
+        texts = column.texts
+        try:
+            if moments := as_moments(texts, others):
+                return moments
+        except ValueError as error:
+            raise self._wrong(f'"{column.name}" holds dates, and {error}.') from None
+        if ordered and any(map(_NUMERAL.fullmatch, others)) and (odd := _missorted(texts, others)):
+            raise self._wrong(
+                f'"{column.name}" holds text such as {odd!r:.40}, whose order is not that of '
+                "numbers or dates. Convert it with with_column(), to numbers or to dates such as "
+                "2024-01-31."
+            )
+        return texts, others
 
     def _between_columns(
         self, compare: Callable[[Any, Any], Any], first: _Operand, node: ast.Name
@@ -148,10 +204,20 @@ class _Parser:
         if first.is_text != second.is_text:
             raise self._wrong(f'only one of "{first.name}" and "{second.name}" is text.')
 
+        by_label: Sequence[Any] = None, None
+        if first.is_text:
+            ordered = compare in _MIRRORED
+            by_label = [np.array(t, object) for t in self._comparable(first, second.texts, ordered)]
+
         def test(span: slice) -> Flags:
             cells = first.read(span), second.read(span)
             both: Flags = cells[0].present & cells[1].present
-            both[both.copy()] = compare(*(_present(own, both) for own in cells))
+            sides = [own.values[both] for own in cells]
+            if first.is_text:
+                sides = [texts[codes] for texts, codes in zip(by_label, sides, strict=True)]
+                known = np.not_equal(sides[0], None) & np.not_equal(sides[1], None)
+                both[both.copy()], sides = known, [side[known] for side in sides]
+            both[both.copy()] = _compare(compare, *sides)
             return both
 
         return test
@@ -189,22 +255,37 @@ class _Parser:
         return ShardpipeError(printable(f"In the condition {self._text!r:.200}, {cause}"))
 
 
+def _missorted(texts: list[str], others: list[str]) -> str | None:
+    """One of some numerals that do not sort as text does, as "10" before "9"."""
+    if 2 * sum(bool(_NUMERAL.fullmatch(text)) for text in texts) < len(texts):
+        return None
+    forms = {re.sub("[0-9]", "0", text): text for text in (*others, *texts)}
+    odd = [text for form, text in forms.items() if not re.fullmatch("0+|(0000[-/:]|00:).*", form)]
+    return odd[-1] if odd else texts[0] if len(forms) > 1 and texts else None
+
+
 def _joined(join: Callable[[Flags, Flags], Flags], tests: list[Test]) -> Test:
     return lambda span: reduce(join, (test(span) for test in tests))
 
 
 def _each(column: _Operand, holds: Callable[[Any], Any]) -> Test:
     """A test of one column's values, which a sample with no value fails."""
-    labels = column.read(slice(0)).labels
-    by_label = None if labels is None else np.asarray(holds(labels.strings), np.bool_)
 
     def test(span: slice) -> Flags:
         _, values, present, _ = column.read(span)
-        passed = holds(values) if by_label is None else by_label.take(values, mode="clip")
-        return np.logical_and(passed, present)
+        return np.logical_and(holds(values), present)
 
     return test
 
 
-def _present(cells: Cells, rows: Flags) -> Any:
-    return cells._replace(values=cells.values[rows], present=cells.present[rows]).array()
+def _by_label(column: _Operand, passed: list[bool]) -> Test:
+    return _each(column, partial(np.array([*passed, False]).take, mode="clip"))
+
+
+def _compare(compare: Callable[[Any, Any], Any], values: Any, other: Any) -> Any:
+    """Exactly: NumPy would round large whole numbers to compare them with floats."""
+    if np.asarray(other).dtype.kind == "f" and not fits_float(values):
+        values = values.astype(object)
+    elif isinstance(other, np.ndarray) and values.dtype.kind == "f" and not fits_float(other):
+        other = other.astype(object)
+    return compare(values, other)

@@ -147,7 +147,8 @@ class View:
         return self.narrowed(wanted[span] for span in self.spans())
 
     def where(self, condition: str) -> "View":
-        return self.narrowed(map(parse(condition, self.columns, self.reader), self.spans()))
+        test = parse(condition, self.manifest, self.columns, self.reader)
+        return self.narrowed(map(test, self.spans()))
 
     def visited(self) -> "View":
         """Without the samples that are repeated 0 times."""

@@ -1,10 +1,8 @@
 """Adds the members of parallel tars to samples, by key."""
 
-import hashlib
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from itertools import compress, islice
 from typing import Any
 
 import numpy as np
@@ -12,6 +10,8 @@ from numpy.typing import NDArray
 
 from shardpipe.errors import ShardpipeError, abridge
 from shardpipe.manifest.indexing.shard_scan import ShardScan, ShardScans
+from shardpipe.manifest.keys import Flags, Keyed, KeyIndex, KeyList
+from shardpipe.manifest.read import Ints
 from shardpipe.storage.locations.expand import Locations, expand, shown
 
 EXAMPLES = 10  # of unmatched keys, kept in the manifest
@@ -32,7 +32,7 @@ def expand_columns(join: Mapping[str, Locations]) -> dict[str, list[str]]:
 
 
 def joined(
-    main: ShardScans, name: str, column: ShardScans, wanted: Callable[[str], bool]
+    main: ShardScans, name: str, column: ShardScans, wanted: Callable[[KeyIndex], Flags]
 ) -> tuple[ShardScans, dict[str, Any]]:
     """`main` with the column's members as `name`.extension, and a record of what did not match.
 
@@ -47,7 +47,7 @@ def joined(
         for url, scan in column():
             yield url, replace(scan, keys=[], fields=[], shapes=[], joined=True)
 
-    return scans, table.report(main, column, wanted)
+    return scans, table.report(wanted)
 
 
 def unmatched(name: str, record: dict[str, Any]) -> list[str]:
@@ -60,7 +60,7 @@ def unmatched(name: str, record: dict[str, Any]) -> list[str]:
 
 
 class _Table:
-    """All members of a column, found by a digest of their key."""
+    """All members of a column, and which sample of the column each main sample has."""
 
     def __init__(self, main: ShardScans, name: str, column: ShardScans) -> None:
         self._name = name
@@ -89,25 +89,35 @@ class _Table:
                 f"The samples have {abridge(sorted(clash))}: join as another name."
             )
 
+        self._ours, self._theirs = (KeyList(s.keys for _, s in side()) for side in (main, column))
+        self._indexes = KeyIndex(self._ours), KeyIndex(self._theirs)
         # Where keys start again in every shard, only the shard's number says which sample
         # a member is for.
-        self._by_shard = False
-        repeated = self._repeated_key(main) or self._repeated_key(column)
-        self._by_shard = repeated is not None
+        repeated = self._indexes[0].repeated or self._indexes[1].repeated
         own_shards = sum(not scan.joined for _, scan in main())
-        if self._by_shard and own_shards != len(members):
+        if repeated and own_shards != len(members):
             raise ShardpipeError(
                 f'Cannot join "{name}": the key {repeated!r} is in several shards, so shards must '
                 f"pair up, but there are {own_shards:,} of samples and {len(members):,} to join."
             )
-        digests = self._all_digests(column)
-        self._order = np.argsort(digests)
-        self._sorted = digests[self._order]
+        self._partners = np.full(len(self._ours), -1)  # [main sample]: its number in the column
+        for number, (_, scan) in enumerate(column()):
+            within = range(*self._ours.starts[number : number + 2]) if repeated else None
+            rows, owners = self._indexes[0].find(scan.keys, within)
+            self._give(owners, rows + self._theirs.starts[number])
+
+    def _give(self, owners: Ints, partners: Ints) -> None:
+        before = self._partners[owners]
+        self._partners[owners] = partners
+        rivals = np.where(before >= 0, before, self._partners[owners])
+        if len(clash := np.flatnonzero(rivals != partners)[:1]):
+            both = abridge(self._theirs.keys(np.append(rivals[clash], partners[clash])))
+            raise ShardpipeError(f'Cannot join "{self._name}": {both} name one sample. Keep one.')
 
     def added_to(self, scan: ShardScan, number: int) -> ShardScan:
         if not scan.keys:
             return scan
-        found = self._find(scan, number)
+        found = self._partners[slice(*self._ours.starts[number : number + 2])]
         owners = np.flatnonzero(found >= 0)
         starts = self._starts[found[owners]]
         counts = self._starts[found[owners] + 1] - starts
@@ -126,55 +136,24 @@ class _Table:
             members=members[np.argsort(members["sample"], kind="stable")],
         )
 
-    def report(
-        self, main: ShardScans, column: ShardScans, wanted: Callable[[str], bool]
-    ) -> dict[str, Any]:
-        used = np.zeros(len(self._order), np.bool_)
-
-        def lacking() -> Iterator[str]:
-            for number, (_, scan) in enumerate(main()):
-                found = self._find(scan, number)
-                used[found[found >= 0]] = True
-                yield from (scan.keys[i] for i in np.flatnonzero(found < 0))
-
-        record = {"samples without it": _counted(filter(wanted, lacking()))}
+    def report(self, wanted: Callable[[KeyIndex], Flags]) -> dict[str, Any]:
+        ours, theirs = self._indexes
+        used = np.zeros(len(theirs), np.bool_)
+        used[self._partners[self._partners >= 0]] = True
         if not used.any():
-            ours, theirs = (abridge(list(islice(_keys(side), 3))) for side in (main, column))
             raise ShardpipeError(
                 f'Cannot join "{self._name}": no key matches. The samples have keys such as '
-                f"{ours}, and the column has {theirs}."
+                f'"{ours.example}", and the column has "{theirs.example}".'
             )
-        strays = compress(_keys(column), ~used)
-        return record | {"keys without a sample": _counted(filter(wanted, strays))}
-
-    def _find(self, scan: ShardScan, number: int) -> NDArray[np.int64]:
-        """For each sample, its number in the column, or -1."""
-        digests = self._digests(scan, number)
-        nearest = np.searchsorted(self._sorted, digests).clip(max=len(self._sorted) - 1)
-        return np.where(self._sorted[nearest] == digests, self._order[nearest], -1)
-
-    def _digests(self, scan: ShardScan, number: int) -> NDArray[np.bytes_]:
-        salt = str(number).encode() if self._by_shard else b""
-        keys = (key.encode(errors="surrogateescape") for key in scan.keys)
-        digests = (hashlib.blake2b(key, digest_size=16, salt=salt).digest() for key in keys)
-        return np.frombuffer(b"".join(digests), "S16")
-
-    def _all_digests(self, scans: ShardScans) -> NDArray[np.bytes_]:
-        return np.concatenate([self._digests(scan, n) for n, (_, scan) in enumerate(scans())])
-
-    def _repeated_key(self, scans: ShardScans) -> str | None:
-        _, firsts, counts = np.unique(self._all_digests(scans), True, return_counts=True)
-        keys = _keys(scans)
-        return next(islice(keys, firsts[counts > 1].min(), None)) if counts.max() > 1 else None
+        return {
+            "samples without it": count_keys(self._ours, (self._partners < 0) & wanted(ours)),
+            "keys without a sample": count_keys(self._theirs, ~used & wanted(theirs)),
+        }
 
 
-def _keys(scans: ShardScans) -> Iterator[str]:
-    return (key for _, scan in scans() for key in scan.keys)
-
-
-def _counted(keys: Iterator[str]) -> dict[str, Any]:
-    first = list(islice(keys, EXAMPLES))
-    return {"count": len(first) + sum(1 for _ in keys), "first": first}
+def count_keys(samples: Keyed, flags: Flags) -> dict[str, Any]:
+    found = np.flatnonzero(flags)
+    return {"count": len(found), "first": samples.keys(found[:EXAMPLES])}
 
 
 def _renumbered(numbers: NDArray[Any], first: int) -> tuple[list[int], NDArray[np.int64]]:
