@@ -42,8 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--split",
         choices=("first", "last"),
-        default="first",
-        help="the dot of a file name at which the extension begins (default: first)",
+        help="the dot of a file name at which the extension begins (default: the first, if the "
+        "names leave no doubt)",
     )
     parser.add_argument(
         "--video",
@@ -76,6 +76,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--exclude", action="append", metavar="FILE", help="leave out these keys, one to a line"
+    )
+    parser.add_argument(
+        "--missing-ok", action="store_true", help="accept a list of keys that matches no sample"
+    )
+    parser.add_argument(
+        "--allow-overlap",
+        action="store_true",
+        help="accept shards that are copies, or have the same keys, as separate samples",
     )
     parser.add_argument(
         "--workers", type=int, metavar="N", help="processes that scan (default: one a core)"
@@ -111,6 +119,8 @@ def run(options: argparse.Namespace) -> int:
         exclude=_keys_in(options.exclude or []),
         distributed=options.distributed,
         video=options.video,
+        allow_overlap=options.allow_overlap,
+        missing_ok=options.missing_ok,
     )
     if options.distributed and (launched_as() or [0])[0]:
         return 0  # rank 0 writes the manifest

@@ -5,6 +5,7 @@ location   a manifest on a disk or in a store
 head       the stored JSON, checked
 read       `Manifest`: the stored tables, memory-mapped
 files      its two files, put in place
+kept       what a new one would overwrite: refused, or kept beside it
 columns    a value for each sample
 extras     its columns, its repeats, and the dataset that it was cut from
 rewrite    one manifest from another, with fewer samples or other extras

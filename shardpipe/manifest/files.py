@@ -64,9 +64,10 @@ def finish_tables(draft: Path, manifest: Path) -> dict[str, Any]:
 def write_head(path: Path, head: dict[str, Any]) -> None:
     """Write the JSON, and remove the tables that it no longer names."""
     roles = {name: role for name, role in head.get("roles", {}).items() if name in head["fields"]}
-    head = head | {"roles": dict(sorted(roles.items()))}
-    if not roles:
-        del head["roles"]
+    head = {name: value for name, value in head.items() if name != "roles"}
+    if roles:  # before the long lists
+        lists = {name: head.pop(name) for name in ("ignored", "left_out", "shards")}
+        head |= {"roles": dict(sorted(roles.items())), **lists}
     head["layout_crc32"] = layout_crc(head)
     make_way(path, path, head)
     with replacing(path) as out:

@@ -27,6 +27,7 @@ _FORM = {
     "shapes": {"rank": str, "sides": str},
     "roles?": {str: {"kind": str}},
     "joins?": {str: {"samples without it": _UNMATCHED, "keys without a sample": _UNMATCHED}},
+    "splits?": [str],
     "excluded?": _COUNT,
     "ignored": {str: {"count": _COUNT, "first": str}},
     "left_out": [{"shard": str, "key": str | None, "cause": str}],

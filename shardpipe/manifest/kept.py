@@ -25,6 +25,7 @@ from shardpipe.storage.access import Access
 from shardpipe.storage.address import Address
 from shardpipe.storage.cache.folder import drafted, replacing
 from shardpipe.storage.filetypes import HEAD_BYTES
+from shardpipe.storage.locations.expand import Location
 from shardpipe.storage.sequential import open_sequential
 
 Place = Path | Address
@@ -152,7 +153,7 @@ def _start_of(place: Place) -> bytes:
         raise ShardpipeError(printable(f"Cannot write {place}: {error.strerror}.")) from None
 
 
-def open_if_sound(place: Place) -> Manifest | None:
+def open_if_sound(place: Location, cache_dir: Location | None = None) -> Manifest | None:
     with suppress(ShardpipeError):
-        return Manifest(place)
+        return Manifest(place, cache_dir=cache_dir)
     return None

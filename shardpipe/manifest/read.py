@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from shardpipe.formats.tar import TAR_BLOCK
 from shardpipe.manifest.extras import read_extras
 from shardpipe.manifest.head import read_head
 from shardpipe.manifest.location import download, origin_of, relative, tables_path
+from shardpipe.manifest.packed import ANNOTATION_RECORD, COCO_BOXES, YOLO_BOXES
 from shardpipe.storage.access import Access
 from shardpipe.storage.address import Address, address, is_remote
 from shardpipe.storage.cache.pins import Pin
@@ -106,11 +108,13 @@ class Manifest:
     def __len__(self) -> int:
         return len(self._key_ends)
 
-    @property
+    @cached_property
     def roles(self) -> Roles:
         """What `pack` has recorded of its members, by extension."""
         roles: Roles = self.head.get("roles", {})
-        return roles
+        if self.head["version"] < 3 and not self.origin:
+            roles = _roles_beside(self.path)
+        return {extension: role for extension, role in roles.items() if extension in self.fields}
 
     def whole_head(self, place: Path | Address) -> dict[str, Any]:
         """The JSON as it was on opening, for a manifest at `place`. The file may have changed."""
@@ -311,6 +315,21 @@ class Manifest:
         return ShardpipeError(
             printable(f"The manifest {self} is damaged: {cause}. Run `shardpipe index` again.")
         )
+
+
+def _roles_beside(manifest: Path) -> Roles:
+    """Before format 3, `pack` kept them in a file of their own."""
+    try:
+        masks = json.loads(manifest.with_name(ANNOTATION_RECORD).read_bytes())["masks"]
+        boxes = {YOLO_BOXES: "yolo", COCO_BOXES: "xywh"}
+        return {extension: {"kind": "mask"} for extension in masks} | {
+            extension: {"kind": "boxes", "format": form} for extension, form in boxes.items()
+        }
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, LookupError, TypeError):
+        record = printable(str(manifest.with_name(ANNOTATION_RECORD)))
+        raise ShardpipeError(f"{record} is not as `pack` wrote it. Restore or remove it.") from None
 
 
 def _hex(text: str) -> str:

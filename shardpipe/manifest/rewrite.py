@@ -32,7 +32,11 @@ def rewrite(
 
     `records` replace entries of the JSON.
     """
-    head = manifest.whole_head(origin or path) | records | {"version": VERSION}
+    head = (
+        manifest.whole_head(origin or path)
+        | {"version": VERSION, "roles": manifest.roles}
+        | records
+    )
     counts = manifest.shard_samples
     if kept is not None:
         head["excluded"] = head.get("excluded", 0) + len(kept) - int(np.count_nonzero(kept))

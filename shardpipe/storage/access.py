@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, field
 
+from shardpipe.arguments import frozen
 from shardpipe.errors import whole_number
 from shardpipe.storage.address import Address
 from shardpipe.storage.locations.expand import Locations, allow_pipe, expand
@@ -11,7 +12,7 @@ from shardpipe.storage.locations.expand import Locations, allow_pipe, expand
 Urls = Locations | Callable[[str], str] | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Remote:
     """Settings for a stream's `remote=` argument, which most streams do not need.
 
@@ -25,6 +26,7 @@ class Remote:
             again when that is refused. Wrap commands in `allow_pipe`. Default: `$SHARDPIPE_URLS`.
     """
 
+    _: KW_ONLY
     read_ahead: int = 800_000_000
     urls: Urls = field(default=None, repr=False)
 
@@ -39,7 +41,7 @@ class Access:
         if urls is None and (given := os.environ.get("SHARDPIPE_URLS")):
             urls = allow_pipe(given)
         self._sign = urls if callable(urls) else None
-        listed = [] if urls is None or callable(urls) else expand(urls)
+        listed = [] if urls is None or callable(urls) else expand(urls, any_split=True)
         self._known = {url: url for url in listed if isinstance(url, Address)}
 
     def __call__(self, name: Address) -> Address:

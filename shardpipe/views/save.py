@@ -26,8 +26,9 @@ def save(view: View, output: Location) -> Path | str:
             f"{view.manifest} is the manifest that this view is of, and would lose the other "
             "samples. Save the view under another name."
         )
+    records = {"splits": view.splits} if view.splits else {}
     with local_or_uploaded(path, origin) as local:
-        rewrite(view.manifest, kept, _extras(view), local, origin)
+        rewrite(view.manifest, kept, _extras(view), local, origin, **records)
     return origin or path
 
 

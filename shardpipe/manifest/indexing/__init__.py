@@ -14,6 +14,7 @@ dots         whether a dot in a name starts a field or belongs to the key
 overlap      shards that hold the same samples
 join         the members of parallel tars, added to samples by key
 subset       samples kept or excluded by a list of keys
+inherited    the roles and columns that earlier manifests pass on
 write        the stored format
 annotate     the same with columns, which come from the next three
 

@@ -15,24 +15,27 @@ from shardpipe.codecs.video import import_pyav
 from shardpipe.errors import ShardpipeError, abridge, one_of, warn, whole_number
 from shardpipe.formats.names import Split
 from shardpipe.machine import rank_cores, usable_cores
+from shardpipe.manifest.columns import Column
 from shardpipe.manifest.files import destination, local_or_uploaded, make_folder
 from shardpipe.manifest.head import VERSION, ListInstead
 from shardpipe.manifest.indexing.annotate import drafted_manifest, write_with_columns
 from shardpipe.manifest.indexing.conditions import ScanOptions
 from shardpipe.manifest.indexing.distributed import scan_together
+from shardpipe.manifest.indexing.inherited import inherited_columns, inherited_roles
 from shardpipe.manifest.indexing.join import expand_columns
 from shardpipe.manifest.indexing.member_columns import member_columns, parse_columns
 from shardpipe.manifest.indexing.merge import merge
 from shardpipe.manifest.indexing.outputs import refuse_output_folders
-from shardpipe.manifest.indexing.review import TO_INDEXER, TO_STREAM, SkipBad
+from shardpipe.manifest.indexing.review import Choices
 from shardpipe.manifest.indexing.scanners import pin_scans, scan_all, stamp
 from shardpipe.manifest.indexing.subset import KeyFilter, Keys, read_keys
 from shardpipe.manifest.indexing.table_files import SUFFIXES
 from shardpipe.manifest.indexing.versions import versions_digest
+from shardpipe.manifest.kept import check_replaceable, open_if_sound, same_values
 from shardpipe.manifest.location import is_manifest
 from shardpipe.manifest.read import Manifest
 from shardpipe.storage.access import Access, Urls
-from shardpipe.storage.address import is_remote
+from shardpipe.storage.address import Address, is_remote
 from shardpipe.storage.cache.folder import cache_folder, replacing
 from shardpipe.storage.cache.pins import Pin
 from shardpipe.storage.cache.quota import count_in, trim
@@ -51,7 +54,7 @@ def build_manifest(
     output: Location,
     *,
     skip_bad: bool = False,
-    split: Split = "first",
+    split: Split | None = None,
     workers: int | None = None,
     join: Mapping[str, Locations] | None = None,
     keep: Keys | None = None,
@@ -60,6 +63,8 @@ def build_manifest(
     video: bool = False,
     columns: Sequence[str] = (),
     table: Locations | None = None,
+    allow_overlap: bool = False,
+    missing_ok: bool = False,
 ) -> Path | str:
     """Scan tar shards and write their manifest to `output`, which is returned.
 
@@ -71,10 +76,12 @@ def build_manifest(
     Args:
         urls: Paths, URLs, folders, globs, brace patterns, `::` lists or a text file of these; or
             a list of shards of timm, Cosmos or wids. Tars may be compressed.
-        output: A `.json` file, on a disk or in a store. Its tables are written beside it.
+        output: A `.json` file, on a disk or in a store. Its tables are written beside it. A
+            manifest that is there passes on its columns, and stays beside the new one if it has
+            other samples. Any other file is refused.
         skip_bad: Index what is sound and record the rest, instead of raising.
         split: The dot of a file name at which the key ends and the extension begins: "first"
-            or "last".
+            or "last". Default: the first, and names that leave it in doubt are refused.
         workers: Processes that scan. Default: one a core.
         join: Parallel tars by name. Their members join the samples by key, as `name.extension`.
         keep: Index only these keys: a list, or a text file with one to a line.
@@ -87,12 +94,17 @@ def build_manifest(
             as "json.aesthetic". The name is the last part, or is given as in "score=json.a.b".
         table: Parquet, CSV or JSON lines files, whose rows give more columns by their "key". With
             this, `urls` may be a manifest, and then no shard is read.
+        allow_overlap: Accept shards that are copies of each other, or have the same keys with
+            other extensions, and take all their samples as separate ones.
+        missing_ok: Accept a list of keys that matches no sample.
 
     Raises:
         ShardpipeError: Listing every fault found. An existing manifest is left as it was.
     """
-    one_of("split", split if isinstance(split, str) else shown(split), "first", "last")
-    for name, flag in {"skip_bad": skip_bad, "distributed": distributed, "video": video}.items():
+    if split is not None:
+        one_of("split", split if isinstance(split, str) else shown(split), "first", "last")
+    flags = {"skip_bad": skip_bad, "distributed": distributed, "video": video}
+    for name, flag in (flags | {"allow_overlap": allow_overlap, "missing_ok": missing_ok}).items():
         if flag is not None and not (isinstance(flag, int | np.bool_) and flag in (0, 1)):
             raise ShardpipeError(f"{name} must be True or False, not {shown(flag)}.")
     if video:
@@ -115,6 +127,9 @@ def build_manifest(
     found = Expansion(urls)
     if (origin or str(path)) in found.lists:
         raise ShardpipeError(f"{origin or path} is the list of shards. Choose another output.")
+    if not skip_bad:
+        found.refuse_missing()
+    replaces = check_replaceable(origin or path)
     joins = expand_columns(join or {})
     if clash := sorted(joins.keys() & found.columns.keys()):
         raise ShardpipeError(f"The list of shards has {abridge(clash)}: join as another name.")
@@ -122,7 +137,7 @@ def build_manifest(
     if not origin:
         make_folder(path)
     scanned = sorted({own.in_own_tar(joins) for own in wanted.values()})
-    options = ScanOptions(split, bool(video), tuple(scanned))
+    options = ScanOptions(split or "first", bool(video), tuple(scanned))
     everything = _all_tars(found.shards, joins)
     uses_cache = bool(origin) or not distributed
     with pin_scans() if uses_cache else nullcontext():
@@ -133,16 +148,19 @@ def build_manifest(
         if not scans:  # a rank other than 0
             return origin or path
         files = dict(zip(everything, scans, strict=True))
-        merged = merge(files, found.shards, joins, key_filter, skip_bad, split, TO_INDEXER)
+        replaced = open_if_sound(origin or path) if replaces else None
+        roles = inherited_roles(found.shards, joins, replaced)
+        choices = Choices(bool(skip_bad), split is not None, bool(allow_overlap))
+        merged = merge(files, found, joins, key_filter, roles, choices)
         for warning in merged.warnings:
             warn(warning)
         with local_or_uploaded(path, origin) as local:
-            if not (wanted or tables):
+            if not (wanted or tables or (replaced and replaced.extras.columns)):
                 merged.write(local, origin)
             else:
                 with drafted_manifest(local, merged.write) as draft:
                     own = member_columns(draft, merged.scans(), wanted, joins, bool(skip_bad))
-                    write_with_columns(draft, own, tables, local, origin)
+                    _write_with_all_columns(draft, own, tables, replaced, local, origin)
     if uses_cache:
         trim(None, None)
     return origin or path
@@ -155,10 +173,12 @@ def open_source(
     skip: bool = False,
     cache_size: int | None = None,
     video: bool = False,
+    dots_start_fields: bool = False,
 ) -> Manifest:
     """A stream's source: a manifest, or tars, which the first process to get here indexes.
 
     With `skip`, the faulty samples of such tars are left out. With `video`, a bad clip is one.
+    `dots_start_fields` says that `a.0.jpg` is surely the field `0.jpg` of the sample `a`.
     """
     if isinstance(source, str | os.PathLike) and is_manifest(as_path("A source", source)):
         with suppress(ListInstead):
@@ -167,19 +187,22 @@ def open_source(
     found = Expansion(source, access)
     refuse_manifests(found.shards)
     refuse_output_folders(source, found.shards)
+    found.refuse_missing()
     tars = _all_tars(found.shards, found.columns)
     folder = cache_folder("manifests", cache_dir)
     options = ScanOptions(video=video)
     stamps = [stamp(url, options) for url in tars]
     versions = versions_digest(list(filter(is_remote, tars)), folder)
-    facts = json.dumps([VERSION, stamps, versions, len(found.shards), list(found.columns), skip])
+    choices = Choices("samples" if skip else False, dots_start_fields, by_stream=True)
+    layout = len(found.shards), list(found.columns)
+    facts = json.dumps([VERSION, stamps, versions, layout, choices])
     name = hashlib.sha256(facts.encode()).hexdigest()[:32]
     path, pin = folder / f"{name}.json", Pin(folder / name)
     if not path.exists():
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
                 with pin_scans(cache_dir):
-                    _index_into_cache(found, options, path, cache_dir, skip)
+                    _index_into_cache(found, options, path, cache_dir, choices)
                 count_in(cache_dir, folder.glob(f"{name}.*"))
                 trim(cache_dir, cache_size)
     with suppress(FileNotFoundError):  # every run hears them, not only the one that indexed
@@ -203,14 +226,35 @@ def _manifest_among(urls: Locations) -> Manifest | None:
     return None
 
 
+def _write_with_all_columns(
+    draft: Manifest,
+    own: Mapping[str, Column],
+    tables: list[str],
+    replaced: Manifest | None,
+    path: Path,
+    origin: Address | None,
+) -> None:
+    """Those of the manifest that is replaced stay, unless the members or tables give them anew."""
+    inherited, added = inherited_columns(draft, replaced) if replaced else ({}, 0)
+    draft.extras = draft.extras._replace(columns=inherited)
+    write_with_columns(draft, own, tables, path, origin)
+    if added and inherited:
+        written = Manifest(path, origin=origin).extras.columns
+        if old := [name for name in inherited if same_values(inherited[name], written[name])]:
+            warn(
+                f"{added:,} new or changed sample(s) have no value in {abridge(old)}, so a "
+                "condition on those columns leaves them out. --column or --table fills them again."
+            )
+
+
 def _index_into_cache(
-    found: Expansion, options: ScanOptions, path: Path, cache_dir: Location | None, skip: bool
+    found: Expansion, options: ScanOptions, path: Path, cache_dir: Location | None, choices: Choices
 ) -> None:
     tars = _all_tars(found.shards, found.columns)
     scans = scan_all(tars, options, usable_cores(), cache_dir)
     files, everything = dict(zip(tars, scans, strict=True)), KeyFilter(None, set())
-    skip_bad: SkipBad = "samples" if skip else False
-    merged = merge(files, found.shards, found.columns, everything, skip_bad, "first", TO_STREAM)
+    roles = inherited_roles(found.shards, found.columns, cache_dir=cache_dir)
+    merged = merge(files, found, found.columns, everything, roles, choices)
     if merged.warnings:
         with replacing(path.with_suffix(".warnings")) as file:
             file.write(json.dumps(merged.warnings).encode())

@@ -12,7 +12,7 @@ from shardpipe.formats import limits
 from shardpipe.formats.names import Split
 from shardpipe.formats.pictures import common
 
-SCAN_VERSION = 4  # raise it whenever the same tar would give another ShardScan
+SCAN_VERSION = 5  # raise it whenever the same tar would give another ShardScan
 
 # Globals that programs set, and that decide whether Pillow opens a picture.
 _PILLOW_SETTINGS = {

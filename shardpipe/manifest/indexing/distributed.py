@@ -11,7 +11,7 @@ from shardpipe.errors import ShardpipeError
 from shardpipe.launchers import launched_as
 from shardpipe.manifest.indexing.conditions import ScanOptions
 from shardpipe.manifest.indexing.scanners import scan_all
-from shardpipe.storage.cache.folder import cache_folder
+from shardpipe.storage.cache.folder import make_private
 
 
 def scan_together(
@@ -23,7 +23,12 @@ def scan_together(
             "--distributed needs a launcher: start it with torchrun, srun or mpirun."
         )
     rank, world_size = launched
-    folder = cache_folder(f"{manifest.stem}.scans", manifest.parent) if manifest else None
+    folder = manifest and manifest.with_suffix(".scans")
+    if folder:
+        try:
+            make_private(folder)
+        except OSError as error:
+            raise ShardpipeError(f"Cannot keep the scans in {folder}: {error.strerror}.") from None
     if rank:
         scan_all(urls[rank::world_size], options, workers, outside=folder)
         return None

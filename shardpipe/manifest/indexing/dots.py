@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -42,15 +43,12 @@ class Dots:
             self._accompanied[family] += len(samples & plain_holders)
             self._chances[family] += len(scan.keys)
 
-    def advice(self) -> str | None:
+    def doubt(self) -> str | None:
+        """A member whose key may as well go on past its first dot, if there is one."""
         if (family := next((f for f in self._fields if not self._is_field(f)), None)) is None:
             return None
         url, key, extension = self._examples[family]
-        cause = (
-            f'a name is split at its first dot, so this sample has a field "{extension}". If the '
-            'dot belongs to the name, index with --split last (split="last").'
-        )
-        return describe(url, key, cause)
+        return describe(url, key, f'split at the first dot, it would have a field "{extension}".')
 
     def _is_field(self, family: str) -> bool:
         holders, counts = self._holders[family], self._fields[family]
@@ -63,4 +61,12 @@ class Dots:
             return bool(re.fullmatch(r"[a-z][\w.-]*", family))
         several = counts.total() > holders or self._accompanied[family] == holders
         recurring = 2 * max(counts.values()) > holders  # unlike the fractions of timestamps
-        return several and recurring and len(counts) <= max(MAX_SERIES, 8 * holders)
+        is_short = len(counts) <= max(MAX_SERIES, 8 * holders)
+        return several and recurring and (is_short or _are_frames(counts))
+
+
+def _are_frames(extensions: Iterable[str]) -> bool:
+    """Numbers that are padded with zeros to one width, and that have no gap."""
+    numbers = sorted(extension.partition(".")[0] for extension in extensions)
+    is_padded = numbers[0].startswith("0") and len(set(map(len, numbers))) == 1
+    return is_padded and int(numbers[-1]) - int(numbers[0]) + 1 == len(numbers)

@@ -3,14 +3,15 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardpipe.formats.names import Split
 from shardpipe.manifest.indexing.join import joined, unmatched
-from shardpipe.manifest.indexing.overlap import overlaps
-from shardpipe.manifest.indexing.review import Notes, SkipBad, Wording, review
+from shardpipe.manifest.indexing.overlap import find_overlap
+from shardpipe.manifest.indexing.review import Choices, Notes, review
 from shardpipe.manifest.indexing.shard_scan import ShardScan, ShardScans
 from shardpipe.manifest.indexing.subset import KeyFilter, subset
 from shardpipe.manifest.indexing.write import write_manifest
+from shardpipe.manifest.read import Roles
 from shardpipe.storage.address import Address
+from shardpipe.storage.locations.expand import Expansion
 
 
 class Merged(NamedTuple):
@@ -18,7 +19,7 @@ class Merged(NamedTuple):
 
     scans: ShardScans
     notes: Notes
-    records: dict[str, Any]  # entries of the JSON that say what was joined or excluded
+    records: dict[str, Any]  # entries of the JSON, such as what was joined or excluded
     warnings: list[str]
 
     def write(self, path: Path, origin: Address | None = None) -> None:
@@ -27,23 +28,35 @@ class Merged(NamedTuple):
 
 def merge(
     files: dict[str, Path],
-    shards: list[str],
+    found: Expansion,
     columns: dict[str, list[str]],
     key_filter: KeyFilter,
-    skip_bad: SkipBad,
-    split: Split,
-    wording: Wording,
+    roles: Roles,
+    choices: Choices,
 ) -> Merged:
-    """Review, join and subset. `files` has the scan of each tar of `shards` and `columns`."""
+    """Review, join and subset. `files` has the scan of each tar of `found` and `columns`."""
+    # If all samples are undecodable, they are meant for a decoder of the user's own.
+    skips_undecodable = choices.skip_bad and any(
+        len(scan.keys) > len({fault.key for fault in scan.undecodable})
+        for scan in map(ShardScan.load, files.values())
+    )
+
+    def load(url: str) -> ShardScan:
+        scan = ShardScan.load(files[url])
+        return scan.without_undecodable() if skips_undecodable else scan
 
     def scans_of(urls: list[str]) -> ShardScans:
-        return lambda: ((url, ShardScan.load(files[url])) for url in urls)
+        return lambda: ((url, load(url)) for url in urls)
 
-    every_scan = scans_of(list(files))
-    notes = review(every_scan(), skip_bad, split, wording)
-    scans = scans_of(shards)
-    records: dict[str, Any] = {}
-    warnings = [*notes.warnings, *overlaps(scans)]
+    notes = review(scans_of(list(files))(), found.missing, choices)
+    scans = scans_of(found.shards)
+    if not choices.allow_overlap and (overlap := find_overlap(scans)):
+        raise choices.refusal(
+            overlap,
+            " To use all as they are, run `shardpipe index --allow-overlap` (allow_overlap=True).",
+        )
+    records: dict[str, Any] = {"roles": roles}
+    warnings = list(notes.warnings)
     for name, column in columns.items():
         scans, record = joined(scans, name, scans_of(column), key_filter.wants)
         records.setdefault("joins", {})[name] = record

@@ -24,8 +24,8 @@ class _First(NamedTuple):
     keys: frozenset[str]
 
 
-def overlaps(scans: ShardScans) -> list[str]:
-    """Warnings. Neither case is refused, since a shard may be repeated to weigh it."""
+def find_overlap(scans: ShardScans) -> str | None:
+    """What is wrong and how to mend it, if some shards hold the same samples."""
     names: dict[bytes, str] = {}
     copies: list[str] = []
     firsts: dict[Layout, _First] = {}
@@ -36,22 +36,23 @@ def overlaps(scans: ShardScans) -> list[str]:
             copies.append(f"{url} repeats {original}")
         if (layout := _layout(scan)) not in firsts and len(firsts) < MAX_LAYOUTS:
             firsts[layout] = _First(url, frozenset(scan.keys))
-    return [*([repeated_shards(copies)] if copies else []), *_parallel(scans, firsts)]
+    return repeated_shards(copies) if copies else _parallel(scans, firsts)
 
 
 def repeated_shards(copies: list[str]) -> str:
     return (
-        f"{len(copies):,} shard(s) are links to another or copies of it, so their samples come "
-        f"more than once an epoch: {abridge(copies, 3)}. Name each shard once."
+        f"{len(copies):,} shard(s) are links to another or copies of it, so their samples would "
+        f"come more than once an epoch: {abridge(copies, 3)}. Name each shard once."
     )
 
 
 def _digest(scan: ShardScan) -> bytes:
-    """Of the samples alone, so that a copy is known even if it is compressed."""
-    digest = hashlib.sha256(json.dumps([scan.keys, scan.fields]).encode())
-    for column in "sample", "field", "size", "digest":
-        digest.update(scan.members[column].tobytes())
-    return digest.digest()
+    """Of the samples alone, so that a copy is known even if it is compressed or in another order."""
+    contents = np.zeros(len(scan.keys), np.uint64)
+    np.add.at(contents, scan.members["sample"], scan.members["digest"])
+    keys = (key.removeprefix("./") for key in scan.keys)
+    samples = sorted(zip(keys, contents.tolist(), strict=True))
+    return hashlib.sha256(json.dumps([samples, sorted(scan.fields)]).encode()).digest()
 
 
 def _layout(scan: ShardScan) -> Layout:
@@ -59,10 +60,10 @@ def _layout(scan: ShardScan) -> Layout:
     return frozenset(scan.fields[i] for i in np.flatnonzero(2 * counts > len(scan.keys)))
 
 
-def _parallel(scans: ShardScans, firsts: dict[Layout, _First]) -> list[str]:
+def _parallel(scans: ShardScans, firsts: dict[Layout, _First]) -> str | None:
     pairs = [(one, other) for one, other in permutations(firsts, 2) if one - other and other - one]
     if not pairs:
-        return []
+        return None
     shared: Counter[tuple[Layout, Layout]] = Counter()  # keys of a first shard, met in a layout
     partners: dict[tuple[Layout, Layout], str] = {}
     for url, scan in scans():
@@ -78,9 +79,9 @@ def _parallel(scans: ShardScans, firsts: dict[Layout, _First]) -> list[str]:
         if 2 * shared[one, other] > len(firsts[one].keys) and not (restarts and alike):
             message = (
                 f"{firsts[one].url} ({abridge(sorted(one))}) and {partners[one, other]} "
-                f"({abridge(sorted(other))}) have the same keys with other extensions, and are "
-                "indexed as separate samples. If they are parts of the same samples, index one "
+                f"({abridge(sorted(other))}) have the same keys with other extensions, and would "
+                "be separate samples. If they are parts of the same samples, index one "
                 "set of tars and add the other with --join NAME=URL (join={name: urls})."
             )
-            return [printable(message)]
-    return []
+            return printable(message)
+    return None

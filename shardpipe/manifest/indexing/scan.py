@@ -12,6 +12,7 @@ import numpy as np
 from shardpipe.codecs.table import indexed_as, indexed_shape
 from shardpipe.formats.limits import MAX_MEMBER_BYTES
 from shardpipe.formats.names import split_name, why_ignored
+from shardpipe.formats.pictures.common import Unsupported
 from shardpipe.formats.tar import TAR_BLOCK, Entry, TarError, TarWalk
 from shardpipe.manifest.indexing.conditions import ScanOptions
 from shardpipe.manifest.indexing.member_columns import Wanted, values_in
@@ -32,6 +33,7 @@ class _Content(NamedTuple):
     digest: int = 0
     shape: tuple[int, ...] = ()
     fault: str | None = None
+    undecodable: str | None = None  # why, if it is sound all the same
 
 
 def scan(url: str, options: ScanOptions) -> ShardScan:
@@ -199,8 +201,10 @@ class _Scan:
         fields: dict[str, int] = {}
         shapes: dict[tuple[int, ...], int] = {}
         rows = []
-        for sample, members in enumerate(samples.values()):
-            for extension, (offset, size, crc, digest, shape, _) in members.items():
+        for sample, (key, members) in enumerate(samples.items()):
+            for extension, (offset, size, crc, digest, shape, _, why) in members.items():
+                if why:
+                    self._result.undecodable.append(Fault(key, f".{extension}: {why}"))
                 field = fields.setdefault(extension, len(fields))
                 shape_number = shapes.setdefault(
                     shape if self._probed_as(extension) else (), len(shapes)
@@ -229,6 +233,8 @@ class _Scan:
             return content
         try:
             shape = indexed_shape(extension, data, self._options.video)
+        except Unsupported as error:
+            return content._replace(shape=error.shape, undecodable=str(error))
         except ValueError as error:
             return content._replace(fault=str(error))
         return content._replace(shape=shape)

@@ -130,7 +130,7 @@ def _scan_to(url: str, options: ScanOptions, path: Path, faulty: str) -> str:
     broken = any(fault.key is None for fault in result.faults)
     if broken:
         path = path.with_suffix(".broken")
-    elif result.faults:
+    elif result.faults or result.undecodable:
         path = path.with_suffix(faulty)
     result.save(path)
     return url

@@ -1,8 +1,9 @@
 """What one shard holds: the result of a scan, and the unit that the cache keeps."""
 
 import json
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,9 +47,27 @@ class ShardScan:
     members: NDArray[np.void] = field(default_factory=lambda: np.empty(0, MEMBER))  # by sample
     ignored: dict[str, tuple[int, str]] = field(default_factory=dict)  # why: (count, first name)
     faults: list[Fault] = field(default_factory=list)
+    # Samples that are indexed, though a member of theirs is of a kind that we do not decode.
+    undecodable: list[Fault] = field(default_factory=list)
     # For each column that was asked for: the offset of each member, and its value.
     values: dict[str, list[tuple[int, Any]]] = field(default_factory=dict)
     joined: bool = False  # its members belong to the samples of other shards
+
+    def only(self, chosen: Sequence[bool]) -> "ShardScan":
+        """With just the samples that `chosen` marks."""
+        if all(chosen):
+            return self
+        members = self.members[np.array(chosen)[self.members["sample"]]]
+        members["sample"] = (np.cumsum(chosen) - 1)[members["sample"]]
+        fields, members["field"] = np.unique(members["field"], return_inverse=True)
+        keys = list(compress(self.keys, chosen))
+        return replace(self, keys=keys, fields=[self.fields[i] for i in fields], members=members)
+
+    def without_undecodable(self) -> "ShardScan":
+        """With those samples among the faults."""
+        out = {fault.key for fault in self.undecodable}
+        rest = self.only([key not in out for key in self.keys])
+        return replace(rest, faults=self.faults + self.undecodable, undecodable=[])
 
     def save(self, path: Path) -> None:
         """One line of JSON, then the member table."""
@@ -61,7 +80,8 @@ class ShardScan:
         line, _, table = path.read_bytes().partition(b"\n")
         head: dict[str, Any] = json.loads(line)
         head["shapes"] = list(map(tuple, head["shapes"]))
-        head["faults"] = [Fault(*fault) for fault in head["faults"]]
+        for name in "faults", "undecodable":
+            head[name] = [Fault(*fault) for fault in head[name]]
         return cls(**head, members=np.frombuffer(table, MEMBER))
 
 

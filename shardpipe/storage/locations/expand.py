@@ -11,9 +11,11 @@ from braceexpand import braceexpand
 
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.storage.address import Address, address, is_remote, redact
-from shardpipe.storage.locations.folders import SHARD_SUFFIXES, found_on_disk, warn_of_splits
+from shardpipe.storage.filetypes import SHARD_SUFFIXES
+from shardpipe.storage.locations.folders import found_on_disk
 from shardpipe.storage.locations.json_lists import read_json_list
 from shardpipe.storage.locations.listing import found_in_store
+from shardpipe.storage.locations.splits import refuse_several_splits
 from shardpipe.storage.sequential import open_sequential
 
 Location = str | os.PathLike[str]
@@ -46,12 +48,13 @@ def allow_pipe(urls: Locations) -> list[str]:
     return [entry if isinstance(entry, Address) else _Allowed(entry) for entry in _entries(urls)]
 
 
-def expand(urls: Locations) -> list[str]:
+def expand(urls: Locations, any_split: bool = False) -> list[str]:
     """Absolute paths and `Address`es, in the order given; a folder or glob is sorted by name.
 
     A path that does not exist is kept, so that the caller can report all gaps together.
     """
-    found = Expansion(urls)
+    found = Expansion(urls, any_split=any_split)
+    found.refuse_missing()
     if found.columns:
         raise ShardpipeError(
             f"The list of shards has parallel tars ({abridge(list(found.columns))}), which only "
@@ -65,9 +68,9 @@ def expand_files(urls: Locations, suffixes: tuple[str, ...]) -> list[str]:
     found: list[str] = []
     for name in (name for entry in _entries(urls) for name in _spell_out(entry, False)):
         if isinstance(name, Address):
-            found += found_in_store(name, suffixes, alone=True)
+            found += found_in_store(name, suffixes, alone=True).shards
         elif not os.path.isdir(name):
-            found += found_on_disk(name)
+            found += found_on_disk(name).shards
         elif inside := [p for p in glob.glob(f"{glob.escape(name)}/*") if has_suffix(p, *suffixes)]:
             found += sorted(inside)
         else:
@@ -78,14 +81,21 @@ def expand_files(urls: Locations, suffixes: tuple[str, ...]) -> list[str]:
 class Expansion:
     """The shards that some locations stand for, and the parallel tars that their lists name.
 
-    `sign` gives each remote location its secret, before a list or a folder is read from it.
+    `sign` gives each remote location its secret, before a list or a folder is read from it. With
+    `any_split`, a folder or glob may hold several splits: these shards do not choose the samples.
     """
 
-    def __init__(self, urls: Locations, sign: Callable[[Address], Address] | None = None) -> None:
+    def __init__(
+        self,
+        urls: Locations,
+        sign: Callable[[Address], Address] | None = None,
+        any_split: bool = False,
+    ) -> None:
         self.shards: list[str] = []
+        self.missing: dict[str, str] = {}  # such as an unfinished download, and what it is
         self.columns: dict[str, list[str]] = {}
         self.lists: list[str] = []  # the JSON files that were read
-        self._sign = sign
+        self._sign, self._any_split = sign, any_split
         entries = _entries(urls)
         for entry in entries:
             if isinstance(entry, Address):  # expanded before
@@ -102,11 +112,32 @@ class Expansion:
         if not self.shards:
             raise ShardpipeError("The source is empty: it names no shard.")
         _refuse_repeats(self.shards)
+        for named in self.missing.keys() & self.shards:
+            del self.missing[named]
+
+    def refuse_missing(self) -> None:
+        if self.missing:
+            listed = abridge([f"{name} ({what})" for name, what in self.missing.items()])
+            raise ShardpipeError(
+                f"Some of the data cannot be read: {listed}. Mend or remove that. To use only the "
+                f"other {len(self.shards):,} shard(s), list them, or write a manifest with "
+                "`shardpipe index --skip-bad` (skip_bad=True)."
+            )
+
+    def _found_at(self, path: str, alone: bool) -> list[str]:
+        if isinstance(path, Address):
+            shards, missing = found_in_store(path, SHARD_SUFFIXES, alone)
+        else:
+            shards, missing = found_on_disk(path)
+        self.missing |= missing
+        if len(shards) > 1 and not self._any_split:
+            refuse_several_splits(path, shards)
+        return shards
 
     def _add(self, name: str, allowed: bool, alone: bool = False, depth: int = 0) -> None:
         name, split = _without_split(name)
         is_list = has_suffix(name, ".json")  # as `data/*` is not, though it may match one
-        for path in map(self._signed, _found_at(self._signed(name), alone)):
+        for path in map(self._signed, self._found_at(self._signed(name), alone)):
             listed = read_json_list(path, split) if is_list else None
             if listed is None and split is not None:
                 cause = f"cannot be read as a list of shards of timm, to find #{split} in it."
@@ -213,16 +244,6 @@ def _spell_out(text: str, allowed: bool) -> Iterator[str]:
                 )
             else:
                 yield url
-
-
-def _found_at(path: str, alone: bool = False) -> list[str]:
-    if isinstance(path, Address):
-        found = found_in_store(path, SHARD_SUFFIXES, alone)
-    else:
-        found = found_on_disk(path)
-    if len(found) > 1:
-        warn_of_splits(path, found)
-    return found
 
 
 def _listed_in(path: str, allowed: bool) -> list[str]:

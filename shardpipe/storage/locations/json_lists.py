@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from shardpipe.errors import ShardpipeError, abridge, printable, warn
+from shardpipe.errors import ShardpipeError, abridge, log, printable
 from shardpipe.storage.address import Address, is_remote, redact
 from shardpipe.storage.filetypes import HEAD_BYTES, file_type
 from shardpipe.storage.sequential import open_sequential
@@ -140,7 +140,7 @@ def _cosmos_on_disk(path: str, root: str, keys: list[str], name: str) -> tuple[s
         if any(map(holds, found)):
             if candidate not in stated:
                 message = f"{path} gives the root {redact(root)}. The tars beside it are used."
-                warn(printable(message))
+                log.info(printable(message))
             return candidate, found
     return root, keys
 

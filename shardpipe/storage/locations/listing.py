@@ -2,25 +2,28 @@
 
 import glob
 import re
+from collections.abc import Callable
+from itertools import filterfalse
 from urllib.parse import urlsplit
 
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.storage.address import Address
+from shardpipe.storage.locations.folders import Found, unfinished
 from shardpipe.storage.sequential import look_up_all
 
 _WILDCARDS = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 _HUB_KINDS = ("datasets", "models", "spaces", "buckets")
 
 
-def found_in_store(url: Address, suffixes: tuple[str, ...], alone: bool) -> list[str]:
+def found_in_store(url: Address, suffixes: tuple[str, ...], alone: bool) -> Found:
     """A name with no shard's suffix may be a folder, which is worth a request if it is `alone`."""
     is_glob = "*" in urlsplit(url).path if url.is_web else glob.has_magic(url.key)
     if url.scheme == "pipe" or (url.is_web and not is_glob and not url.endswith("/")):
-        return [url]
+        return Found([url], {})
     if is_glob:
         folder = re.split(r"[*?[]", url)[0].rpartition("/")[0]
         pattern = re.compile(re.sub(r"\*\*/?|\[!?[^]]+\]|.", _translate, url, flags=re.S))
-        if found := list(filter(pattern.fullmatch, _below(folder, url))):
+        if (found := _among(_below(folder, url), pattern.fullmatch)).shards:
             return found
         raise ShardpipeError(f"No object matches {printable(url)}.")
     last = url.key.rpartition("/")[2]
@@ -28,14 +31,19 @@ def found_in_store(url: Address, suffixes: tuple[str, ...], alone: bool) -> list
     blob = None
     if last and not repository:
         if last.lower().endswith(suffixes) or not alone:
-            return [url]
+            return Found([url], {})
         if (blob := look_up_all([url])[0]) and blob[0]:  # an empty one may stand for a folder
-            return [url]
-    if found := [name for name in _below(url, url) if name.lower().endswith(suffixes)]:
+            return Found([url], {})
+    if (found := _among(_below(url, url), lambda name: name.lower().endswith(suffixes))).shards:
         return found
     if blob:
-        return [url]
+        return Found([url], {})
     raise ShardpipeError(f"{printable(url)} is no shard, and no folder that holds a tar file.")
+
+
+def _among(names: list[str], is_wanted: Callable[[str], object]) -> Found:
+    shards = list(filter(is_wanted, names))
+    return Found(shards, unfinished(filterfalse(is_wanted, names), shards, is_wanted))
 
 
 def _below(folder: str, url: Address) -> list[str]:

@@ -1,0 +1,80 @@
+"""What no scan can find, and a new manifest takes from earlier ones: roles, and columns."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from shardpipe.errors import ShardpipeError, printable
+from shardpipe.manifest.columns import Column, Piece, assemble
+from shardpipe.manifest.fingerprints import fingerprints, paired
+from shardpipe.manifest.kept import open_if_sound
+from shardpipe.manifest.read import Manifest, Roles
+from shardpipe.storage.address import Address
+from shardpipe.storage.locations.expand import Location
+
+_PACKED_TAR = re.compile(r"(train|val)-\d{6,}\.tar")
+_PACKED_MANIFESTS = {"train": "manifest.json", "val": "val.json"}
+
+
+def inherited_roles(
+    shards: list[str],
+    joins: Mapping[str, list[str]],
+    replaced: Manifest | None = None,
+    cache_dir: Location | None = None,
+) -> Roles:
+    """From the manifest that is being replaced, and those that `pack` wrote beside the tars."""
+    roles: dict[str, Mapping[str, Any]] = {}
+    for prefix, tars in [("", shards), *((f"{name}.", tars) for name, tars in joins.items())]:
+        real = set(map(_real, tars))
+        for manifest in filter(None, [replaced, *_packed_beside(tars, cache_dir)]):
+            own = (s for s, n in zip(manifest.shards, manifest.shard_samples, strict=True) if n)
+            if not manifest.roles or real.isdisjoint(_real(shard.url) for shard in own):
+                continue
+            for extension, role in manifest.roles.items():
+                name = prefix + extension
+                roles[name] = _in_common(name, roles.get(name, role), role)
+    return roles
+
+
+def inherited_columns(new: Manifest, replaced: Manifest) -> tuple[dict[str, Column], int]:
+    """The columns of the samples that both have, and the number of samples that only `new` has."""
+    columns = dict(replaced.extras.columns)
+    if not columns or new.dataset == replaced.dataset:
+        return columns, 0
+    ours, theirs = paired(*(np.concatenate(list(fingerprints(m))) for m in (new, replaced)))
+    if not len(ours):
+        return {}, len(new)
+    for name, column in columns.items():
+        columns[name] = assemble(name, len(new), [Piece(ours, column(theirs), replaced.name_of)])
+    return columns, len(new) - len(ours)
+
+
+def _packed_beside(tars: Iterable[str], cache_dir: Location | None) -> Iterator[Manifest | None]:
+    places = {}
+    for tar in tars:
+        folder, _, name = tar.rpartition("/")
+        if match := _PACKED_TAR.fullmatch(name):
+            places[folder, _PACKED_MANIFESTS[match[1]]] = tar
+    for (folder, name), tar in places.items():
+        place = tar.beside(name) if isinstance(tar, Address) else f"{folder}/{name}"
+        yield open_if_sound(place, cache_dir)
+
+
+def _real(url: str) -> str:
+    return url if isinstance(url, Address) else os.path.realpath(url)
+
+
+def _in_common(
+    extension: str, first: Mapping[str, Any], second: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    if any(first.get(key) != second.get(key) for key in ("kind", "format")):
+        raise ShardpipeError(
+            printable(
+                f'The shards were packed with different meanings for "{extension}": {dict(first)} '
+                f"and {dict(second)}. Keep a manifest for each, and train on a Mix of them."
+            )
+        )
+    return {key: value for key, value in first.items() if second.get(key) == value}
