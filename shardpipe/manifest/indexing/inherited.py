@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -28,14 +29,11 @@ def inherited_roles(
     """From the manifest that is being replaced, and those that `pack` wrote beside the tars."""
     roles: dict[str, Mapping[str, Any]] = {}
     for prefix, tars in [("", shards), *((f"{name}.", tars) for name, tars in joins.items())]:
-        real = set(map(_real, tars))
         for manifest in filter(None, [replaced, *_packed_beside(tars, cache_dir)]):
-            own = (s for s, n in zip(manifest.shards, manifest.shard_samples, strict=True) if n)
-            if not manifest.roles or real.isdisjoint(_real(shard.url) for shard in own):
-                continue
-            for extension, role in manifest.roles.items():
-                name = prefix + extension
-                roles[name] = _in_common(name, roles.get(name, role), role)
+            if manifest.roles and _has_any(manifest, tars):
+                for extension, role in manifest.roles.items():
+                    name = prefix + extension
+                    roles[name] = _in_common(name, roles.get(name, role), role)
     return roles
 
 
@@ -63,8 +61,14 @@ def _packed_beside(tars: Iterable[str], cache_dir: Location | None) -> Iterator[
         yield open_if_sound(place, cache_dir)
 
 
-def _real(url: str) -> str:
-    return url if isinstance(url, Address) else os.path.realpath(url)
+def _has_any(manifest: Manifest, tars: list[str]) -> bool:
+    """Whether some of its samples are in these tars."""
+
+    def real(url: str) -> str:
+        return url if isinstance(url, Address) else os.path.realpath(url)
+
+    own = compress(manifest.shards, manifest.shard_samples)
+    return not set(map(real, tars)).isdisjoint(real(shard.url) for shard in own)
 
 
 def _in_common(

@@ -47,7 +47,7 @@ def repeated_shards(copies: list[str]) -> str:
 
 
 def _digest(scan: ShardScan) -> bytes:
-    """Of the samples alone, so that a copy is known even if it is compressed or in another order."""
+    """Of the samples alone, so that a copy is known though compressed or in another order."""
     contents = np.zeros(len(scan.keys), np.uint64)
     np.add.at(contents, scan.members["sample"], scan.members["digest"])
     keys = (key.removeprefix("./") for key in scan.keys)
