@@ -4,6 +4,7 @@ A source is followed by its name in a mix. Its samples are looked for in its nex
 and what the epoch has given of those that are not there, in every other source.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +50,7 @@ class Ledger(NamedTuple):
     epoch: int = 0
     accounts: dict[str | None, Account] = {}  # noqa: RUF012 (it is never changed)
     strays: Strays = Strays()
+    unfinished: tuple[tuple[Share, int], ...] = ()  # the visits that the last entry had left
 
     def at_end(
         self, plan: TrainPlan, parts: list[Selection], change: Change, phase: int
@@ -60,10 +62,14 @@ class Ledger(NamedTuple):
             accounts = {name: own._replace(given=None) for name, own in self.accounts.items()}
             ledger = Ledger(epoch, accounts)
         visits: Ints = np.zeros(epochs.total, np.uint8)
-        if change.segments:
-            left = plan.left(Position(epoch, earlier=change.segments, phase=phase))
-            visits = epochs.sequence(epoch, phase).counts(epochs.total) - left.counts(epochs.total)
         accounts, ends = dict(ledger.accounts), np.cumsum(list(map(len, parts)))
+        unfinished: tuple[tuple[Share, int], ...] = ()
+        if change.segments:
+            start = Position(epoch, earlier=change.segments, phase=phase)
+            left = plan.left(start).counts(epochs.total)
+            visits = epochs.sequence(epoch, phase).counts(epochs.total) - left
+            totals = (int(own.sum(dtype=np.int64)) for own in np.split(left, ends))
+            unfinished = tuple(zip(plan.shares, totals, strict=False))
         for number, (share, own) in enumerate(
             zip(plan.shares, np.split(visits, ends), strict=False)
         ):
@@ -72,7 +78,7 @@ class Ledger(NamedTuple):
             )
             before = accounts[_name(share)].given if _name(share) in accounts else None
             accounts[_name(share)] = Account(parts[number], progress, _sum(before, own))
-        return ledger._replace(accounts=accounts)
+        return ledger._replace(accounts=accounts, unfinished=unfinished)
 
     def at_start(self, shares: tuple[Share, ...], parts: list[Selection]) -> "Ledger":
         """In the terms of the next entry's samples."""
@@ -87,7 +93,7 @@ class Ledger(NamedTuple):
         for name, selection in new.items():
             account = accounts.get(name) or Account(selection, Progress(), None)
             accounts[name], strays = _with_strays(account, known.get(name), strays)
-        return Ledger(self.epoch, accounts, strays)
+        return self._replace(accounts=accounts, strays=strays)
 
     def handover(
         self, shares: tuple[Share, ...], seed: int, phase: int, by_weight: bool
@@ -109,11 +115,28 @@ class Ledger(NamedTuple):
                     own = own.plus(given)
             progress.append(own)
             owed.append(due - (0 if given is None else int(given.sum(dtype=np.int64))))
-        if by_weight:
-            left = apportion(max(0, sum(owed)), (share.quota for share in shares))
-        else:
-            left = [max(0, visits) for visits in owed]
+        left = self._shared(max(0, sum(owed)), shares) if by_weight else [max(0, n) for n in owed]
         return Handover(self.epoch, tuple(progress), tuple(left))
+
+    def _shared(self, visits: int, shares: tuple[Share, ...]) -> list[int]:
+        """Under the same weights as before, sources first give what they had left. That keeps the
+        shares of the whole epoch exact."""
+        quotas, carried = [share.quota for share in shares], [0] * len(shares)
+        if _same_weights([share for share, _ in self.unfinished], shares):
+            carried = [left for _, left in self.unfinished]
+        if visits < sum(carried):
+            return apportion(visits, carried)
+        more = apportion(visits - sum(carried), quotas)
+        return [first + second for first, second in zip(carried, more, strict=True)]
+
+
+def _same_weights(before: Sequence[Share], after: Sequence[Share]) -> bool:
+    """As far as quotas tell, which are rounded: to within one visit of the shorter epoch."""
+    old, new = (sum(share.quota for share in shares) for shares in (before, after))
+    return list(map(_name, before)) == list(map(_name, after)) and all(
+        abs(a.quota * new - b.quota * old) < max(old, new)
+        for a, b in zip(before, after, strict=True)
+    )
 
 
 def _name(share: Share) -> str | None:
