@@ -1,24 +1,38 @@
 """Loaders in the transformers Trainer, which would batch them again and replay them on resume."""
 
-from collections.abc import Callable, Iterator, Mapping
+import inspect
+import math
+from collections import deque
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
 import transformers
-from accelerate.utils import recursively_apply  # type: ignore[import-untyped]
 from transformers.trainer_utils import EvalLoopOutput
 
 from shardpipe.errors import ShardpipeError
-from shardpipe.frameworks.epochs import Epochs, checked_loader
+from shardpipe.frameworks.epochs import checked_loader, epoch_lengths
+from shardpipe.frameworks.evaluation import Results
+from shardpipe.frameworks.inputs import Batch, Inputs, ModelInputs, Signature
 from shardpipe.stream.base import cursor_of
 from shardpipe.stream.loader import Loader
+from shardpipe.stream.topology import uses_xla
 from shardpipe.stream.train import TrainStream
 from shardpipe.stream.val import ValStream
 
 __all__ = ["Trainer"]
 
-Batch = Mapping[str, Any]
+MAX_PLANNED_EPOCHS = 1000  # to count a run's steps; later ones count as the last of these
+
+_UNSUPPORTED = {
+    "batch_eval_metrics": "needs a DataLoader prepared by Accelerate. Leave it off, and save "
+    "memory with preprocess_logits_for_metrics.",
+    "auto_find_batch_size": "cannot change a stream. Leave it off, and lower its batch_size.",
+}
 
 
 class Trainer(transformers.Trainer):
@@ -32,115 +46,241 @@ class Trainer(transformers.Trainer):
         Trainer(model, arguments, train_dataset=train, eval_dataset=val).train()
 
     It takes the arguments of `transformers.Trainer`, but the streams set the batch sizes, so
-    `data_collator` and the `dataloader_*` arguments have no effect. Keys that the model does not
-    take are dropped, unless `remove_unused_columns=False`. Checkpoints hold the training loader's
-    position, so a resume reads no batch twice. Evaluation leaves out fillers.
+    `data_collator` and the `dataloader_*` arguments have no effect. Fillers and rejected rows reach
+    no loss and no metric. An epoch is the stream's, and checkpoints hold its position, so a resume
+    on any number of ranks loses no sample and repeats none.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if self.args.batch_eval_metrics:
-            raise ShardpipeError(
-                "batch_eval_metrics=True needs a DataLoader prepared by Accelerate. Leave it off, "
-                "and save memory with preprocess_logits_for_metrics."
-            )
+        for name, reason in _UNSUPPORTED.items():
+            if getattr(self.args, name):
+                raise ShardpipeError(f"{name}=True {reason}")
         if self.train_dataset is not None:
-            loader = checked_loader("train_dataset", self.train_dataset, TrainStream)
+            loader = self._loader("train_dataset", self.train_dataset, TrainStream)
             self.args.per_device_train_batch_size = max(cursor_of(loader.stream).source.batch_sizes)
             self._train_batch_size = self.args.train_batch_size  # for the Trainer's own reports
-        self.add_callback(ShardpipePosition)
-
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        if hasattr(transformers.Trainer, "get_resumed_dataloader"):
-            return super().train(*args, **kwargs)
-        # Releases without that hook, which are all that Python 3.10 has, call Accelerate outright.
-        with patch("transformers.trainer.skip_first_batches", self.get_resumed_dataloader):
-            return super().train(*args, **kwargs)
+        self._weights: deque[torch.Tensor | float] = deque()  # of the present step's batches
+        self._put_position_first()
 
     def get_train_dataloader(self) -> Any:
-        loader = checked_loader("train_dataset", self.train_dataset, TrainStream)
-        return _Inputs(loader, len(loader), self._arguments_of)
-
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        return _Inputs(dataloader.loader, len(dataloader) - num_batches, self._arguments_of)
+        return self._run
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         if isinstance(eval_dataset, str) and isinstance(self.eval_dataset, dict):
             eval_dataset = self.eval_dataset[eval_dataset]
         given = self.eval_dataset if eval_dataset is None else eval_dataset
-        return checked_loader("eval_dataset", given, ValStream)
+        return self._loader("eval_dataset", given, ValStream)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        return checked_loader("test_dataset", test_dataset, ValStream)
+        return self._loader("test_dataset", test_dataset, ValStream)
 
     def num_examples(self, dataloader: Any) -> int:
         return len(cursor_of(dataloader.loader.stream).source)
 
-    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> EvalLoopOutput:
-        """The stock loop, with a gather that allows for short batches and drops fillers."""
-        valid = torch.empty(0)
+    def set_initial_training_values(self, args: Any, *more: Any, **named: Any) -> Any:
+        """The Trainer would work out a resumed run's place from its steps, at today's batch size.
 
-        def arguments_of(batch: Batch) -> Batch:
-            nonlocal valid
-            if "valid" not in batch:
-                raise ShardpipeError('Evaluation needs batch["valid"]. Keep it in batch_transform.')
-            valid = batch["valid"].to(self.args.device, torch.int64)
-            return self._arguments_of(batch)
+        Told of one step an epoch, it skips no batch, and runs our epochs until the steps are done.
+        """
+        _, _, *reported, steps = super().set_initial_training_values(args, *more, **named)
+        steps = steps if args.max_steps > 0 else self._run.total_steps(args)
+        return steps, 1, *reported, steps
 
-        def of_all_ranks(rows: torch.Tensor) -> Any:
-            padded = self.accelerator.pad_across_processes(rows[: len(valid)].contiguous(), dim=0)
-            return self.accelerator.gather(padded)
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
+        """A step's batches. Their losses are weighted so that every valid row counts the same."""
+        step: list[Inputs] = list(islice(epoch_iterator, num_batches))
+        _, items = super().get_batch_samples(map(_counted_labels, step), num_batches, device)
+        weights: list[Any] = [float(inputs.rows > 0) for inputs in step]
+        if "valid" in self._signature.names:
+            weights = [1.0] * len(step)
+        elif items is None and step:  # else the model divides by the items of the whole step
+            shares = torch.tensor([inputs.share for inputs in step], device=device)
+            weights = list(shares / self.accelerator.gather(shares).mean().clamp(min=1e-9))
+        self._weights = deque(weights)
+        items = items.clamp(min=1) if isinstance(items, torch.Tensor) else items
+        return [inputs.arguments for inputs in step], items
 
-        def gather(tensors: Any) -> Any:
-            kept = of_all_ranks(valid).bool()
-            return recursively_apply(lambda rows: of_all_ranks(rows)[kept], tensors)
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        weight = self._weights.popleft() if self._weights else 1.0
+        compute_loss = self.compute_loss  # which may be a subclass's
 
-        # The loop repeats a batch's loss this many times, and `gather` keeps one for each sample.
-        self.args.per_device_eval_batch_size = max(cursor_of(dataloader.stream).source.batch_sizes)
-        self.gather_function = gather
-        inputs: Any = _Inputs(dataloader, len(dataloader), arguments_of)
-        return super().evaluation_loop(inputs, *args, **kwargs)
+        def weighted_loss(*args: Any, **kwargs: Any) -> Any:
+            loss: Any = compute_loss(*args, **kwargs)
+            return (loss[0] * weight, *loss[1:]) if isinstance(loss, tuple) else loss * weight
 
-    def _arguments_of(self, batch: Batch) -> Batch:
-        if not self.args.remove_unused_columns:
-            return batch
-        self._set_signature_columns_if_needed()
-        names = self._signature_columns or ()
-        if not (arguments := {name: batch[name] for name in batch if name in names}):
-            raise ShardpipeError(
-                f"The batch has {', '.join(batch)}, and the model takes none of them. Add its "
-                "arguments with the stream's batch_transform."
+        with patch.object(self, "compute_loss", weighted_loss):
+            return super().training_step(*args, **kwargs)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        """The stock loop prepares and runs the model, but is given no result to gather."""
+        results = Results(self, cursor_of(dataloader.stream).topology().rank)
+        batches = _Pass(ModelInputs(dataloader, self._signature, dataloader.__len__))
+        prediction_step, count_items = self.prediction_step, self._get_num_items_in_batch
+
+        def noted_step(model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
+            results.add(
+                batches.rows, inputs, *prediction_step(model, dict(inputs), *args, **kwargs)
             )
-        return arguments
+            return None, None, None
+
+        def own_items(*args: Any) -> Any:
+            """The Trainer divides the count among the ranks that it takes to have added to it."""
+            return None if (items := count_items(*args)) is None else items * self.get_tp_size()
+
+        own_loss = {"average_tokens_across_devices": False, "include_for_metrics": []}
+        with (
+            patch.multiple(self, prediction_step=noted_step, _get_num_items_in_batch=own_items),
+            patch.dict(vars(self.args), own_loss),
+        ):
+            loop: Any = super().evaluation_loop
+            stock = loop(batches, description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        return results.output(metric_key_prefix, stock.metrics)
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        loader = self._loader("train_dataset", self.train_dataset, TrainStream)
+        self._run = _Run(loader, self._signature)
+        if checkpoint := kwargs.get("resume_from_checkpoint"):
+            path = Path(checkpoint, "trainer_state.json")
+            if path.is_file() and not self.args.ignore_data_skip:
+                self._run.resume(transformers.TrainerState.load_from_json(str(path)))
+        return super()._inner_training_loop(*args, **kwargs)
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
+        """Releases that lack this method ask for the length of each epoch themselves."""
+        batches = len(self._run)
+        steps = math.ceil(batches / self.args.gradient_accumulation_steps)
+        kwargs |= {"steps_in_epoch": batches, "num_update_steps_per_epoch": steps}
+        return super()._run_epoch(*args, **kwargs)
+
+    def _load_callback_state(self) -> None:
+        super()._load_callback_state()  # which may add callbacks again, at the end
+        self._put_position_first()
+
+    def _put_position_first(self) -> None:
+        """Another callback may save a checkpoint, as that of `enable_jit_checkpoint` does."""
+        self.remove_callback(ShardpipePosition)
+        self.callback_handler.callbacks.insert(0, ShardpipePosition())
+
+    @cached_property
+    def _signature(self) -> Signature:
+        self._set_signature_columns_if_needed()
+        model = getattr(self.model, "get_base_model", lambda: self.model)()  # under PEFT
+        has_kwargs = inspect.getfullargspec(inspect.unwrap(model.forward)).varkw is not None
+        names = frozenset(self._signature_columns or ())
+        return Signature(names, has_kwargs, self.args.remove_unused_columns)
+
+    def _loader(self, name: str, value: object, kind: type[TrainStream | ValStream]) -> Loader:
+        """A checked loader, at the data-parallel rank. Ranks of one replica get the same batch."""
+        loader = checked_loader(name, value, kind)
+        config = getattr(self.accelerator, "parallelism_config", None)
+        if getattr(config, "sp_size", 1) > 1:
+            raise ShardpipeError(
+                "DeepSpeed's sequence parallelism needs a DataLoader. Use cp_size, not sp_size."
+            )
+        if not uses_xla():  # under its SPMD, the Trainer is rank 0 of 1 on every machine
+            mesh: Any = getattr(self.model, "_device_mesh", None)
+            stages = mesh["pp"].size() if mesh and "pp" in (mesh.mesh_dim_names or ()) else 1
+            stage = self.args.world_size // stages
+            replica = self.get_tp_size() * getattr(config, "cp_size", 1)
+            ranks = cursor_of(loader.stream).ranks
+            ranks.follow_trainer(self.args.process_index % stage // replica, stage // replica)
+        return loader
 
 
-class _Inputs(Epochs):
-    """Epochs of a set length, with each batch turned into the model's arguments."""
+def _counted_labels(inputs: Inputs) -> Batch:
+    """Those of a batch that only stands in are no items of the step."""
+    labels = {k: v for k, v in inputs.arguments.items() if k in ("labels", "shift_labels")}
+    if inputs.rows or not all(map(torch.is_tensor, labels.values())):
+        return inputs.arguments
+    return {
+        name: torch.full(value.shape, -100, device=value.device) for name, value in labels.items()
+    }
 
-    def __init__(self, loader: Loader, count: int, convert: Callable[[Batch], Batch]) -> None:
-        super().__init__(loader, lambda: count)
-        self._convert = convert
+
+class _Pass:
+    """An evaluation's arguments, with the valid rows of the latest."""
+
+    def __init__(self, inputs: ModelInputs) -> None:
+        self._inputs, self.loader, self.rows = inputs, inputs.loader, 0
+
+    def __len__(self) -> int:
+        return len(self._inputs)
 
     def __iter__(self) -> Iterator[Batch]:
-        return map(self._convert, super().__iter__())
+        for inputs in self._inputs:
+            self.rows = inputs.rows
+            yield inputs.arguments
+
+
+class _Run(ModelInputs):
+    """One call of `train`. Each loop goes to the end of the stream's epoch."""
+
+    def __init__(self, loader: Loader, signature: Signature) -> None:
+        super().__init__(loader, signature, lambda: next(epoch_lengths(loader)))
+        self._first_epoch, self._steps_done = loader.epoch, 0
+        self._left = self._whole = 1  # batches of the present epoch
+
+    def __iter__(self) -> Iterator[Inputs]:
+        self._measure_epoch()
+        for inputs in super().__iter__():
+            self._left -= 1
+            yield inputs
+
+    def resume(self, state: transformers.TrainerState) -> None:
+        if (saved := (state.stateful_callbacks or {}).get(ShardpipePosition.__name__)) is None:
+            raise ShardpipeError(
+                "The checkpoint was not saved by shardpipe's Trainer, so it has no position in the "
+                "data. Pass ignore_data_skip=True to start the data from its beginning."
+            )
+        self.loader.load_state_dict(saved)
+        self._measure_epoch()
+        self._first_epoch, self._steps_done = 0, state.global_step
+        self._first_epoch = max(0, round(self.epochs_done() - (state.epoch or 0)))
+
+    def epochs_done(self) -> float:
+        return self.loader.epoch - self._first_epoch + (1 - self._left / self._whole) % 1
+
+    def total_steps(self, args: transformers.TrainingArguments) -> int:
+        """Those of the checkpoint, and those that lead from there to `num_train_epochs`."""
+        accumulation, steps = args.gradient_accumulation_steps, self._steps_done
+        epochs = args.num_train_epochs - (self.loader.epoch - self._first_epoch)
+        planned = max(0, min(math.ceil(epochs), MAX_PLANNED_EPOCHS))
+        for number, batches in enumerate(islice(epoch_lengths(self.loader), planned)):
+            whole = batches if number else max(batches, len(self.loader))
+            unwanted = int(round(max(0, number + 1 - epochs) * whole, 6))  # of a fractional epoch
+            steps += (last := math.ceil(max(0, batches - unwanted) / accumulation))
+        return steps + math.ceil((epochs - planned) * last) if epochs > planned > 0 else steps
+
+    def _measure_epoch(self) -> None:
+        self._left = len(self)
+        self._whole = max(self._left, len(self.loader))
 
 
 class ShardpipePosition(transformers.TrainerCallback):
     """A callback that keeps the position in trainer_state.json, under this class's name.
 
-    The name must therefore never change.
+    The name must therefore never change. A checkpoint from within a step has the weights, and so
+    the position, from before it.
     """
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        loader = kwargs["train_dataloader"].loader
-        state.stateful_callbacks[type(self).__name__] = loader.state_dict()
-
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if not state.global_step or args.ignore_data_skip:
-            return
-        if (saved := state.stateful_callbacks.get(type(self).__name__)) is None:
-            raise ShardpipeError(
-                "The checkpoint was not saved by shardpipe's Trainer, so it has no position in the "
-                "data. Pass ignore_data_skip=True to start the data from its beginning."
-            )
-        kwargs["train_dataloader"].loader.load_state_dict(saved)
+        run: _Run = kwargs["train_dataloader"]
+        if args.max_steps > 0:
+            steps = math.ceil(len(run.loader) / args.gradient_accumulation_steps)
+            state.num_train_epochs = math.ceil(args.max_steps / steps)
+        else:
+            state.num_train_epochs = math.ceil(args.num_train_epochs)
+        state.stateful_callbacks[type(self).__name__] = run.loader.state_dict()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        run: _Run = kwargs["train_dataloader"]
+        state.epoch = run.epochs_done()
+        state.stateful_callbacks[type(self).__name__] = run.loader.state_dict()

@@ -1,0 +1,101 @@
+"""The results of a transformers evaluation, gathered whole from every replica of the model.
+
+The stock gather pads and cuts tensors along their first axis, which is not the rows of a
+detector's labels, nor of a padding-free batch.
+"""
+
+from collections.abc import Mapping
+from functools import reduce
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers
+from accelerate.utils import gather_object  # type: ignore[import-untyped]
+from transformers.trainer_pt_utils import nested_concat, nested_numpify
+from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
+
+from shardpipe.runtime.transfer import map_leaves
+
+
+class _Result(NamedTuple):
+    """Of one batch on one rank."""
+
+    rank: int  # the data-parallel one
+    rows: int
+    loss: float | None
+    predictions: Any
+    labels: Any
+    inputs: Any
+
+
+class Results:
+    """Takes each step's results on every rank, and works out the metrics from those of all."""
+
+    def __init__(self, trainer: transformers.Trainer, rank: int) -> None:
+        self._trainer, self._rank = trainer, rank
+        self._included = trainer.args.include_for_metrics
+        self._results: list[_Result] = []
+
+    def add(
+        self, rows: int, arguments: Mapping[str, Any], loss: Any, logits: Any, labels: Any
+    ) -> None:
+        trainer, inputs = self._trainer, None
+        if logits is not None and trainer.preprocess_logits_for_metrics:
+            logits = trainer.preprocess_logits_for_metrics(logits, labels)
+        if "inputs" in self._included:
+            inputs = arguments[getattr(trainer.model, "main_input_name", "input_ids")]
+        values = map_leaves(_to_numpy, (logits, labels, inputs))
+        own = _Result(self._rank, rows, None if loss is None else float(loss), *values)
+        ranks: list[_Result] = gather_object([own] if rows else [])
+        for rank in dict.fromkeys(result.rank for result in ranks):
+            replica = [result for result in ranks if result.rank == rank]
+            # Under context parallelism, each rank of a replica has a part of the loss.
+            losses = [result.loss for result in replica if result.loss is not None]
+            self._results.append(replica[0]._replace(loss=np.mean(losses) if losses else None))
+
+    def output(self, prefix: str, timings: dict[str, float]) -> EvalLoopOutput:
+        trainer, results = self._trainer, self._results
+        losses = self._joined(
+            [np.full(own.rows, own.loss, np.float32) for own in results if own.loss is not None]
+        )
+        predictions = self._joined([own.predictions for own in results])
+        labels = self._joined([own.labels for own in results], by_row=True)
+        metrics: dict[str, Any] = {}
+        if trainer.compute_metrics and predictions is not None and labels is not None:
+            inputs = self._joined([own.inputs for own in results], by_row=True)
+            shown = losses if "loss" in self._included else None
+            given = transformers.EvalPrediction(predictions, labels, inputs, shown)
+            metrics = denumpify_detensorize(trainer.compute_metrics(given))  # type: ignore[no-untyped-call]
+        if losses is not None:
+            each = np.hstack(losses) if isinstance(losses, list) else losses
+            if trainer.args.logging_nan_inf_filter and np.isfinite(each).any():
+                each = each[np.isfinite(each)]
+            metrics[f"{prefix}_loss"] = float(each.mean(dtype=np.float64))
+        metrics = {f"{prefix}_{k.removeprefix(f'{prefix}_')}": v for k, v in metrics.items()}
+        count = sum(own.rows for own in results)
+        return EvalLoopOutput(predictions, labels, metrics | timings, count)
+
+    def _joined(self, batches: list[Any], by_row: bool = False) -> Any:
+        if not batches or batches[0] is None:
+            return None
+        if not self._trainer.args.eval_do_concat_batches:
+            return batches
+        return _join_columns(batches) if by_row else reduce(nested_concat, batches)
+
+
+def _join_columns(batches: list[Any]) -> Any:
+    """A tuple holds several columns, and a list an entry for each row, as a detector's labels."""
+    if isinstance(batches[0], tuple):
+        return tuple(_join_columns(list(column)) for column in zip(*batches, strict=True))
+    if isinstance(batches[0], list):
+        return list(chain.from_iterable(batches))
+    return reduce(nested_concat, batches)
+
+
+def _to_numpy(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    whole = value.full_tensor() if hasattr(value, "full_tensor") else value  # of a DTensor
+    return nested_numpify(whole.detach())  # type: ignore[no-untyped-call]

@@ -1,0 +1,98 @@
+"""Batches for a model that never sees `valid`: its own arguments, made of the valid rows alone."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from shardpipe.decode.recipe import Recipe
+from shardpipe.decode.transforms import call_transform
+from shardpipe.errors import ShardpipeError
+from shardpipe.stream.loader import Loader, adapted_batches
+
+Batch = Mapping[str, Any]
+
+
+class Inputs(NamedTuple):
+    """A model's arguments, and how much their loss counts."""
+
+    arguments: Batch
+    rows: int  # that are valid; with none, the arguments only stand in
+    share: float  # of a full batch
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a model takes. It adapts a stream's recipe to that."""
+
+    names: frozenset[str]
+    has_kwargs: bool
+    drops_unused: bool
+
+    def __call__(self, recipe: Recipe) -> Recipe:
+        return replace(
+            recipe,
+            valid_only=not (recipe.training and "valid" in self.names),
+            batch_transform=partial(_noting_keys, recipe.batch_transform),
+        )
+
+    def arguments(self, batch: Batch, stored: list[str]) -> Batch:
+        """As in a stock Trainer, `**kwargs` gets what a collator adds, but no stored column."""
+        if not isinstance(batch, Mapping):
+            raise ShardpipeError(
+                f"batch_transform must return the model's arguments as a dict, not {type(batch)}."
+            )
+        if "valid" in self.names and "valid" not in batch:
+            raise ShardpipeError('The model takes batch["valid"]. Keep it in batch_transform.')
+        if not self.drops_unused:
+            return batch
+        taken = self.names | (batch.keys() - stored if self.has_kwargs else set())
+        if taken.isdisjoint(batch):
+            raise ShardpipeError(
+                f"The batch has {', '.join(batch)}, and the model takes none of them. Add its "
+                "arguments with the stream's batch_transform."
+            )
+        if "cu_seq_lens_q" in batch.keys() - taken:
+            raise ShardpipeError(
+                "The batch is padding-free, and the model does not take cu_seq_lens_q, so it could "
+                "attend across samples. Pad the batch in batch_transform, or drop that key there "
+                "if the model needs only position_ids."
+            )
+        return {name: value for name, value in batch.items() if name in taken}
+
+
+class ModelInputs:
+    """A loader's batches as a model's arguments. Its length is that of the next loop.
+
+    Fillers and rejected rows are taken out before they are collated, so a `batch_transform` may
+    give any layout. A rank with no row left must still join the others in the model's collectives,
+    and runs an earlier batch again, whose loss does not count.
+    """
+
+    def __init__(self, loader: Loader, signature: Signature, length: Callable[[], int]) -> None:
+        self.loader, self._signature, self._length = loader, signature, length
+        self._stand_in: tuple[Batch, list[str]] | None = None
+
+    def __len__(self) -> int:
+        return self._length()
+
+    def __iter__(self) -> Iterator[Inputs]:
+        sees_valid = "valid" in self._signature.names
+        for batch, rows, planned in adapted_batches(self.loader, len(self), self._signature):
+            if rows:
+                self._stand_in = batch
+            elif not sees_valid:
+                batch = self._stand_in = self._stand_in or self._look_ahead() or batch
+            yield Inputs(self._signature.arguments(*batch), rows, rows / planned)
+
+    def _look_ahead(self) -> Any:
+        """The next batch that has a valid row, if an epoch has one. The loader does not move."""
+        with Loader(copy.copy(self.loader.stream), num_workers=0) as ahead:
+            batches = adapted_batches(ahead, len(ahead), self._signature)
+            return next((batch for batch, rows, _ in batches if rows), None)
+
+
+def _noting_keys(transform: Callable[[Any], Any] | None, batch: Any) -> tuple[Any, list[str]]:
+    stored = list(batch)
+    return call_transform(transform, batch) if transform else batch, stored
