@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import KW_ONLY, InitVar, dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -15,7 +16,7 @@ from shardpipe.crops import CropArgument
 from shardpipe.decode.recipe import Recipe, check_transform
 from shardpipe.decode.settings import Decode, OnError
 from shardpipe.errors import ShardpipeError, warn, whole_number
-from shardpipe.fields import Fields, has_video
+from shardpipe.fields import Fields, has_video, parse_fields
 from shardpipe.manifest.indexing.build import open_source
 from shardpipe.runtime.counters import Counters
 from shardpipe.runtime.pipeline import Settings
@@ -36,7 +37,7 @@ from shardpipe.stream.cursor import Cursor, Loop
 from shardpipe.stream.guard import TransformGuard
 from shardpipe.stream.runner import Runner
 from shardpipe.stream.topology import TopologyFinder
-from shardpipe.views.view import HasView, View, refuse_pair, view_of
+from shardpipe.views.view import HasView, View, view_of
 
 if TYPE_CHECKING:
     from dataclasses import dataclass as with_arguments
@@ -85,27 +86,30 @@ class Stream(IterableDataset[Any]):
         grouping = grouping_of(self.buckets, self.fields)
         per_tier("batch_size", self.batch_size, grouping)
         self._check_storage_arguments()
-        recipe = Recipe.from_arguments(
+        recipe_for = partial(
+            Recipe.from_arguments,
             grouping,
             decode=self.decode,
             crop=self.crop,
             flip=self.flip,
-            fields=self.fields,
             transform=self.transform,
             batch_transform=self.batch_transform,
             on_error=self.on_error,
             training=self._training,
         )
+        recipe = recipe_for(fields=self.fields)
+        skip, decode = bool(recipe.skip), bool(self.decode)
         ranks = TopologyFinder(self.rank, self.world_size, group)
 
         def select(source: Source) -> Selection:
-            view = self._open(source, skip=bool(recipe.skip))
-            decode = bool(self.decode)
-            selection = Selection(view, self.fields, decode, grouping, training=self._training)
+            view = self._open(source, skip)
+            selection = Selection(view, self.fields, decode, grouping, None, self._training, skip)
             check_crop_and_flip(view.manifest, selection.members, self.crop, self.flip)
             return selection
 
         source = self._plan(selections(self.source, select))
+        if (fields := source.decoded_as()) != recipe.fields:
+            recipe = recipe_for(fields=fields)
         for line in source.warnings():
             warn(line)
         views = [[part.view for part in own.parts] for own in source.selections.values()]
@@ -167,12 +171,13 @@ class Stream(IterableDataset[Any]):
     ) -> Cursor: ...
 
     def _open(self, source: Source, skip: bool) -> View:
-        refuse_pair(source)
         urls, video = self.remote.urls, has_video(self.fields)
         if isinstance(source, HasView):
             view = view_of(source, video)
             return replace(view, manifest=view.manifest.with_access(Access(urls))) if urls else view
-        return View(open_source(source, self.cache_dir, urls, skip, self.cache_size, video))
+        fields = {} if self.fields is None else parse_fields(self.fields)
+        dotted = any("." in choice for field in fields.values() for choice in field.choices)
+        return View(open_source(source, self.cache_dir, urls, skip, self.cache_size, video, dotted))
 
     def _check_storage_arguments(self) -> None:
         if not isinstance(self.cache_dir, str | os.PathLike | None):

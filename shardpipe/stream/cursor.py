@@ -14,7 +14,7 @@ from shardpipe.plan import state
 from shardpipe.plan.position import Position, StepSize
 from shardpipe.runtime.shards import StreamShards
 from shardpipe.schedule.batch_sizes import advice
-from shardpipe.schedule.resuming import check_room, resumed
+from shardpipe.schedule.resuming import resumed, source_for
 from shardpipe.schedule.schedule import EndlessSchedule, Schedule, Topology
 from shardpipe.schedule.source import PlannedSource, TrainSource
 from shardpipe.stream.guard import ReplayGuard
@@ -112,9 +112,6 @@ class TrainCursor(Cursor):
     def schedule(self) -> EndlessSchedule:
         return cast(EndlessSchedule, super().schedule())
 
-    def check_room(self) -> None:
-        check_room(self.source.identity(), self.source.entries, self.schedule(), self._position)
-
     def position(self) -> Position:
         if get_worker_info() is None:
             self._guard.check(self.ranks.topology().rank)
@@ -129,8 +126,10 @@ class TrainCursor(Cursor):
         return saved if self._worker is None else {**saved, "worker": list(self._worker)}
 
     def load_state_dict(self, saved: Mapping[str, Any], new_phase: bool) -> None:
-        identity, entries = self.source.identity(), self.source.entries
-        position = resumed(saved, new_phase, identity, entries, self.schedule(), self._spelt_source)
+        source = source_for(saved, self.source)
+        schedule = self.schedule() if source is self.source else source.schedule(self.topology())
+        identity, entries = source.identity(), source.entries
+        position = resumed(saved, new_phase, identity, entries, schedule, self._spelt_source)
         worker, owner = get_worker_info(), saved.get("worker")
         ours = worker and [worker.id, worker.num_workers]
         if owner is not None and not (isinstance(owner, list | tuple) and list(owner) == ours):
@@ -138,6 +137,7 @@ class TrainCursor(Cursor):
                 "This is the state of one DataLoader worker. Load it through the "
                 "StatefulDataLoader that saved it, with the same num_workers."
             )
+        self.source, self._schedule = source, schedule
         self._position, self._worker = position, None if owner is None else list(owner)
         self._guard.clear(self.ranks.topology().rank, worker.id if worker else None)
 
@@ -161,6 +161,7 @@ class TrainCursor(Cursor):
             self._worker = [worker, workers]
 
     def loop(self, count: int | None) -> Loop:
+        self.source.check()
         return _TrainLoop(self, count)
 
     def advance(self, take: Take) -> Any:
@@ -224,9 +225,12 @@ class ValCursor(Cursor):
 
     def load_state_dict(self, saved: Mapping[str, Any], new_phase: bool) -> None:
         theirs, position = state.read(saved)
-        names = state.differing(theirs, ours := self.source.identity())
+        source = source_for(saved, self.source)
+        names = state.differing(theirs, ours := source.identity())
         if names and (not new_phase or position.step_size or names == ["stream"]):
             raise ShardpipeError(state.mismatch(theirs, ours))
+        if source is not self.source:
+            self.source, self._schedule = source, None
         if self._resume:
             self._check(position)
             self._position = Position(position.epoch, position.steps, position.step_size)
@@ -244,6 +248,7 @@ class ValCursor(Cursor):
                 "A DataLoader's workers cannot tell their parent how far they got, so resume=True "
                 "cannot work in them. Use shardpipe.Loader(stream, num_workers=...)."
             )
+        self.source.check()
         self._check(self._position)  # again: the process group may be new
         self._moves += self._resume
         start = int(self._position.steps)

@@ -89,7 +89,7 @@ class TrainStream(Stream):
         one_of("sync_buckets", self.sync_buckets, True, False)
         super().__post_init__(group)
         if self._cursor.ranks.is_known():  # a wrong global batch size fails here, not mid-run
-            cast(TrainCursor, self._cursor).check_room()
+            self._cursor.schedule()
 
     @property
     def steps_per_epoch(self) -> int:

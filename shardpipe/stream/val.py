@@ -48,6 +48,8 @@ class ValStream(Stream):
         if isinstance(self.source, Timeline):
             raise ShardpipeError("A Timeline is for training. Give a ValStream one of its entries.")
         super().__post_init__(group)
+        if not self.resume:  # or an earlier release's pass may yet be resumed
+            self._cursor.source.check()
 
     @property
     def steps_per_epoch(self) -> int:
