@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -40,7 +39,7 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
 
     Args:
         source: A manifest, which opens no shard, or tars as a stream takes them.
-        video: For tars: record their clips, which gives the columns frames, fps and seconds.
+        video: For tars: refuse a clip that cannot be read, as `shardpipe index --video` does.
         cache_dir, cache_size, remote: As for a stream.
     """
 
@@ -62,8 +61,7 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
             raise ShardpipeError(f"remote must be a Remote, not a {type(remote).__name__}.")
         one_of("video", video, True, False)
         source = list(source) if isinstance(source, Iterator) else source
-        self._open = partial(open_source, source, cache_dir, remote.urls, False, cache_size)
-        manifest = self._open(bool(video))
+        manifest = open_source(source, cache_dir, remote.urls, False, cache_size, bool(video))
         self._view, self._reader = View(manifest), SampleReader(manifest, cache_dir, cache_size)
 
     def __len__(self) -> int:
@@ -122,6 +120,7 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
 
         A condition has comparisons, `in`, `and`, `or` and `not`, as in "score > 5 and lang in
         ['en', 'de']". A missing value fails every comparison, and `score is None` finds those.
+        `has('txt')` holds for the samples with that member.
         """
         view = self._view
         if isinstance(condition, str):

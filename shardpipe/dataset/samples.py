@@ -42,7 +42,7 @@ class SampleReader:
         self._manifest, self._cache = manifest, (cache_dir, cache_size)
         self._keys: KeyIndex | None = None
         self._reader: Reader | None = None
-        self._tools: tuple[Selection, Recipe, Reader] | None = None
+        self._tools: tuple[Selection, Recipe] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SampleReader, (self._manifest, *self._cache)
@@ -71,15 +71,12 @@ class SampleReader:
         return int(view.numbers(np.array([index % len(view)]))[0])
 
     def read(self, extent: Extent) -> bytes:
-        self._reader = self._reader or Reader(
-            UnpackedShards.reserve(self._manifest.shards, *self._cache)
-        )
-        return self._reader.read(extent)
+        return self._open_reader().read(extent)
 
     def sample(self, number: int) -> Sample:
-        selection, recipe, reader = self._tools = self._tools or self._new_tools()
+        selection, recipe = self._tools = self._tools or self._new_tools()
         (row,) = selection.rows(np.array([number]), [0])
-        sample = load_sample(row, None, {}, recipe, reader)
+        sample = load_sample(row, None, {}, recipe, self._open_reader())
         if isinstance(sample, Failed):
             raise ShardpipeError(describe(row.url, row.key, f"{sample}.")) from sample.__cause__
         return sample
@@ -97,18 +94,23 @@ class SampleReader:
             raise NoSuchKey(printable(f'No sample has the key "{key}".{hint}'))
         return int(numbers[0])
 
-    def _new_tools(self) -> tuple[Selection, Recipe, Reader]:
+    def _new_tools(self) -> tuple[Selection, Recipe]:
         grouping, manifest = grouping_of(None), self._manifest
+        selection = Selection(View(manifest), None, True, grouping, training=False)
         recipe = Recipe.from_arguments(
             grouping,
             decode=True,
             crop="center",
             flip=False,
-            fields=None,
+            fields=selection.decoded_as or None,
             transform=None,
             batch_transform=None,
             on_error="raise",
             training=False,
         )
-        selection = Selection(View(manifest), None, True, grouping, training=False)
-        return selection, recipe, Reader(UnpackedShards.reserve(manifest.shards, *self._cache))
+        return selection, recipe
+
+    def _open_reader(self) -> Reader:
+        if self._reader is None:
+            self._reader = Reader(UnpackedShards.reserve(self._manifest.shards, *self._cache))
+        return self._reader

@@ -1,6 +1,6 @@
 """Some samples of a manifest, with their columns and repeats."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -182,7 +182,6 @@ class HasView:
     """What a stream sees of a `Dataset`, which lies in a higher layer since it decodes."""
 
     _view: View
-    _open: Callable[[bool], Manifest]  # its source, with or without the shapes of clips
 
 
 def refuse_pair(source: object) -> None:
@@ -195,10 +194,5 @@ def refuse_pair(source: object) -> None:
 
 
 def view_of(dataset: HasView, video: bool = False) -> View:
-    """Users have no such attribute to rely on. For `video`, bare tars are indexed again."""
-    view = dataset._view
-    if video and not has_clips(view.manifest):
-        manifest = dataset._open(True)
-        if manifest.dataset == view.manifest.dataset:
-            return replace(view, manifest=manifest)
-    return view
+    """Users have no such attribute to rely on."""
+    return dataset._view

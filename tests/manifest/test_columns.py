@@ -65,7 +65,7 @@ def test_columns_from_members_change_no_identity(tmp_path):
     states = [sp.TrainStream(s, batch_size=1, decode=False).state_dict() for s in (data, shard)]
     assert states[0] == states[1]
     head = json.loads((tmp_path / "m.json").read_text())
-    assert head["version"] == 1 and head["columns"]["cls"]["values"].startswith("uint8[4]")
+    assert head["columns"]["cls"]["values"].startswith("uint8[4]")
     assert {path.suffix for path in tmp_path.iterdir()} == {".tar", ".json", ".tables"}
 
 

@@ -61,9 +61,9 @@ def test_keys_that_start_again_in_each_shard_join_shard_by_shard(tmp_path):
 
 def test_a_join_that_cannot_be_right_is_refused(tmp_path):
     shards = write_shards(tmp_path, 3, 1)
-    other = write_tar(tmp_path / "other.tar", {"./00000.txt": b""})
+    other = write_tar(tmp_path / "other.tar", {"x/00000.txt": b""})
     for join, message in [
-        ({"new": other}, r"no key matches.*00000.*\./00000"),
+        ({"new": other}, r"no key matches.*00000.*x/00000"),
         ({"New Captions": other}, "lower-case"),
         ({"new": tmp_path / "gone.tar"}, "gone.tar: no such file"),
         ({"new": write_tar(tmp_path / "empty.tar", {})}, "no sample"),
@@ -84,8 +84,8 @@ def test_a_joined_dataset_moves_whole_and_a_lost_column_is_noticed_at_the_start(
 
 def test_lists_of_keys_select_a_subset_with_its_joined_members(tmp_path):
     shards, new = write_shards(tmp_path, 9, 3), captions(tmp_path / "new.tar", range(9))
-    (tmp_path / "keep.txt").write_bytes(b"\xef\xbb\xbf00001\r\n\r\n 00007 \r\n00008\r\n00002.jpg")
-    with pytest.warns(UserWarning, match=r"1 listed key\(s\) match no sample: 00002.jpg"):
+    (tmp_path / "keep.txt").write_bytes(b"\xef\xbb\xbf00001\r\n\r\n 00007 \r\n00008\r\n00777")
+    with pytest.warns(UserWarning, match=r"1 listed key\(s\) match no sample: 00777"):
         manifest = sp.build_manifest(
             shards,
             tmp_path / "m.json",

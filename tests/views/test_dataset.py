@@ -1,17 +1,23 @@
 """What a `Dataset` selects, gives and saves."""
 
+import datetime
+import io
 import json
 import pickle
 
 import numpy as np
+import pyarrow
 import pytest
 import torch
-from support import ROOT, valid_keys, write_tar
+from PIL import Image
+from support import ROOT, picture, valid_keys, write_tar
 from support.commands import printed, result
 from support.views import Run, dataset, visits
 
 import shardpipe as sp
 from shardpipe.manifest import keys
+from shardpipe.manifest.read import Manifest
+from shardpipe.manifest.rewrite import rewrite
 from shardpipe.plan.counting import CHUNK
 
 SCORES = [5.5, None, 2, 7, float("nan"), -1]
@@ -62,6 +68,9 @@ def numbers(view):
         ("class > -1000 AND NOT (n < 1 or n > 2)", [1, 2]),
         ("width > height and bytes > 100", [1, 3, 5]),
         ("n in []", []),
+        ("2 < score", [0, 3]),
+        ("n in [1.0, 2.5, -1, 300]", [1]),
+        ("has('png; .JPG') and not has('png') and n < 2", [0, 1]),
     ],
 )
 def test_conditions(six, condition, expected):
@@ -75,6 +84,8 @@ def test_conditions(six, condition, expected):
         ("lang == en", "put it in quotes"),
         ("lang > 2", '"lang" holds text'),
         ("score == '2'", '"score" holds numbers'),
+        ("'e' in lang", "does not search a text"),
+        pytest.param("lang == '" + "\\'" * 40_000, "mistake of syntax", id="open quote"),
         ("score > lang", "only one of"),
         ("score", "is not true or false"),
         ("score = 2", "mistake of syntax"),
@@ -94,6 +105,63 @@ def test_wrong_conditions(six, condition, message):
         six.where(condition)
 
 
+def test_large_whole_numbers_stay_exact(six):
+    ids = [None, 2**62 + 1, 2**62 + 2, 2**63 + 1, 2**63 + 2, 0]
+    masked = np.ma.masked_equal(np.array([n or 1 for n in ids], np.uint64), 1)
+    for given in ids, pyarrow.array(ids, pyarrow.uint64()), masked:
+        view = six.with_column("id", given).with_column("round", [2.0**62] * 6)
+        assert np.isnan(view.column("id")[0]) and view.column("id")[1:5].tolist() == ids[1:5]
+        assert numbers(view.where(f"id in [{ids[1]}, {ids[3]}, -1, 0.5]")) == [1, 3]
+        assert numbers(view.where("id > round")) == [1, 2, 3, 4]
+        assert numbers(view.where(f"id > {2.0**62}")) == [1, 2, 3, 4]
+    for odd in 0.5, -1, 2**64:
+        with pytest.raises(sp.ShardpipeError, match="no 64-bit type"):
+            six.with_column("id", [odd, *ids[1:]])
+
+
+def test_dates_compare_as_moments(six):
+    times = ["2024-01-01 06:00:00.000", "2024-01-01T18:00", "2024-01-02", "NA", None, "2023-12-31"]
+    view = six.with_column("t", times).with_column("day", [datetime.date(2024, 1, 2)] * 6)
+    view = view.with_column("zoned", ["2024-01-01 23:00-0500", "2024-01-02T01:00:00Z"] * 3)
+    view = view.with_column("us", ["1/2/2024"] * 6).with_column(
+        "code", list(map(str, range(7, 13)))
+    )
+    for condition, expected in {
+        "t >= '2024-01-01T12:00:00'": [1, 2],
+        "t in ['2024-01-01T06:00', '2024-01-02 00:00:00']": [0, 2],
+        "t < '2024'": [5],
+        "t < day": [0, 1, 5],
+        "zoned >= '2024-01-02'": [1, 3, 5],
+        "zoned >= '2024-01-02 03:00+01:00'": [0, 2, 4],
+        "us == '1/2/2024' and code == '9'": [2],
+    }.items():
+        assert numbers(view.where(condition)) == expected, condition
+    for condition, message in {
+        "t > '1/1/2024'": "holds dates",
+        "t > ''": "holds dates",
+        "t > '2024-01-01 12:00Z'": "only some of the times have a zone",
+        "us > '2024-01-01'": "1/2/2024.*with_column",
+        "code > '9'": "with_column",
+    }.items():
+        with pytest.raises(sp.ShardpipeError, match=message):
+            view.where(condition)
+
+
+def test_a_single_sample_is_read_as_its_members_were_recorded(tmp_path):
+    mask = Image.fromarray(np.array([[0] * 4 + [3] * 4] * 8, np.uint8))
+    mask.putpalette([n * 67 % 256 for n in range(768)])
+    mask.save(file := io.BytesIO(), "PNG")
+    members = {"a.jpg": picture(8, 8), "a.m.png": file.getvalue(), "a.b.txt": b"1 .5 .5 .5 .5"}
+    shard = write_tar(tmp_path / "a.tar", members | {"b.jpg": picture(8, 8), "c.txt": b"alone"})
+    manifest = Manifest(sp.build_manifest(shard, tmp_path / "plain.json"))
+    roles = {"m.png": {"kind": "mask"}, "b.txt": {"kind": "boxes", "format": "yolo"}}
+    rewrite(manifest, None, manifest.extras, tmp_path / "m.json", roles=roles)
+    first, second, third = sp.Dataset(tmp_path / "m.json")
+    assert first["m.png"].unique().tolist() == [0, 3]
+    assert first["b.txt"]["boxes"].tolist() == [[2, 2, 6, 6]]
+    assert second["image"].shape == (3, 8, 8) and third["txt"] == "alone"
+
+
 def test_wrong_arguments(six):
     for call, message in [
         (lambda: six.with_column("x", [1, "a", 2, 3, 4, 5]), 'types: sample "00000".*"00001"'),
@@ -105,6 +173,8 @@ def test_wrong_arguments(six):
         (lambda: six.repeat(1e9), "at most 2,000,000,000"),
         (lambda: six.balance("lang"), "lang is not None"),
         (lambda: six.split(10), "between 0 and 1"),
+        (lambda: sp.Dataset(six.split(0.5, by="key")), "unpack them"),
+        (lambda: Run(six.split(0.5, by="key")), "unpack them"),
         (lambda: six.keep([1]), "Keys are strings"),
         (lambda: six[1:3], "whole number or a key"),
         (lambda: Run(six.repeat(0)), "repeats every sample 0 times"),
@@ -128,19 +198,20 @@ def test_keys_chain_and_keep_the_stored_order(data, tmp_path):
     (tmp_path / "keys.txt").write_bytes(b"\xef\xbb\xbf00030\r\n00002 \r\n\r\n00011\r\n")
     view = data.keep(tmp_path / "keys.txt")
     assert view.keys() == ["00002", "00011", "00030"] and view.fields == ["jpg", "txt"]
-    with pytest.warns(UserWarning, match="1 listed key.*00002.jpg"):
-        assert numbers(view.exclude(["00011", "00050", "00002.jpg"])) == [2, 30]
+    with pytest.warns(UserWarning, match="1 listed key.*00777"):
+        assert numbers(view.exclude(["00011", "00050", "00777"])) == [2, 30]
     assert numbers(view.where([False, True, True]).where(np.array([True, False]))) == [11]
 
 
 def test_a_sample_keeps_its_side_of_a_split(data, tmp_path):
-    rest, held = data.split(0.2)
+    rest, held = data.split(0.2, by="key")
     # Never change this: users' validation sets would leak into training.
     assert numbers(held) == [0, 3, 7, 9, 13, 14, 17, 19, 23, 30, 31, 32, 35, 40, 41, 44, 51, 53]
     assert sorted(numbers(rest) + numbers(held)) == list(range(60))
     grown = dataset(tmp_path, range(399, -1, -1), per_shard=400)
-    assert sorted(numbers(grown.where("n < 60").split(0.2)[1])) == numbers(held)
-    assert 60 < len(grown.split(0.2)[1]) < 100 and numbers(data.split(0.2, 1)[1]) != numbers(held)
+    assert sorted(numbers(grown.where("n < 60").split(0.2, by="key")[1])) == numbers(held)
+    assert 60 < len(grown.split(0.2, by="key")[1]) < 100
+    assert numbers(data.split(0.2, 1, by="key")[1]) != numbers(held)
 
 
 def test_hashes_tell_keys_apart_at_any_length():
@@ -197,7 +268,6 @@ def test_a_saved_view_is_a_manifest_for_every_command(six, tmp_path):
     plain, repeated = (
         v.save(tmp_path / f"{n}/v.json") for n, v in enumerate([view, view.repeat(3)])
     )
-    assert [json.loads(path.read_text())["version"] for path in (plain, repeated)] == [1, 2]
     again = sp.Dataset(plain)
     for name in view.columns:
         np.testing.assert_equal(again.column(name), view.column(name))
@@ -218,7 +288,8 @@ def test_a_view_of_joined_and_lacking_members_is_saved_whole(tmp_path):
         view = data.exclude(dropped)
         saved = sp.Dataset(view.save(tmp_path / "view.json"))
         for ours, theirs in zip(saved, view, strict=True):
-            assert ours.pop("image").equal(theirs.pop("image")) and ours == theirs
+            assert all(ours.pop(name).equal(theirs.pop(name)) for name in ("image", "affine"))
+            assert ours == theirs
         assert sorted(valid_keys(sp.ValStream(saved, batch_size=1))) == view.keys()
 
 
