@@ -7,13 +7,13 @@ pixel, and returns the `Geometry` that the codecs follow.
 import math
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardpipe.arguments import frozen
 from shardpipe.errors import ShardpipeError, one_of
 from shardpipe.geometry import Box, Colour, Geometry, Size
 
@@ -34,7 +34,7 @@ def random_crop(original: Size, target: Size, seed: int, flipped: bool) -> Geome
     return _cut(original, scaled, target, flipped, lambda spare: seed % (spare + 1))
 
 
-@dataclass(frozen=True)
+@frozen
 class RandomResizedCrop:
     """The crop of ImageNet training: a random box of the picture, stretched over the bucket.
 
@@ -83,7 +83,7 @@ class RandomResizedCrop:
         return Box((h - height) // 2, (w - width) // 2, height, width)
 
 
-@dataclass(frozen=True)
+@frozen
 class CenterCrop:
     """The crop of ImageNet validation: torchvision's `Resize`, then its `CenterCrop`.
 
@@ -114,7 +114,7 @@ class CenterCrop:
         return geometry._replace(may_shrink=False)
 
 
-@dataclass(frozen=True)
+@frozen
 class Letterbox:
     """The crop of detection, which cuts nothing: the picture is scaled to fit, and padded.
 
@@ -135,7 +135,7 @@ class Letterbox:
 
     def __post_init__(self) -> None:
         one_of("enlarge", self.enlarge, True, False)
-        if isinstance(self.fill, list):
+        if isinstance(self.fill, Sequence):
             object.__setattr__(self, "fill", tuple(self.fill))
         colour = self._colour
         if len(colour) != 3 or not all(isinstance(c, Integral) and 0 <= c <= 255 for c in colour):

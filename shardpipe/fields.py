@@ -3,20 +3,21 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from functools import cached_property
 from numbers import Integral, Real
 from typing import Any, Literal
 
-from shardpipe.codecs.base import Codec
+from shardpipe.arguments import frozen
+from shardpipe.codecs.base import Codec, Shape
 from shardpipe.codecs.boxes import BoxesIn, Format, no_boxes
 from shardpipe.codecs.custom import Function, PartOf, Undecoded
-from shardpipe.codecs.mask import MaskOf
+from shardpipe.codecs.mask import Channels, MaskOf
 from shardpipe.codecs.picture.views import Views, ViewSpec
 from shardpipe.codecs.table import CLIP_SUFFIXES, codec_for, is_clip, is_spatial
 from shardpipe.codecs.video import VideoCodec, import_pyav
 from shardpipe.crops import CropArgument, RandomResizedCrop, crop_of
-from shardpipe.errors import ShardpipeError, one_of, warn, whole_number
+from shardpipe.errors import ShardpipeError, one_of, whole_number
 from shardpipe.geometry import MAX_SIDE, Size, parse_size
 
 GEOMETRY_KEYS = ("original_size", "target_size", "crop_top_left")
@@ -28,11 +29,12 @@ Choices = tuple[str, ...]  # extensions, of which a sample's first is taken
 Collate = Literal["list", "stack", "pad"] | Callable[[list[Any]], Any]
 
 
-@dataclass(frozen=True)
 class BaseField(ABC):
     """What all kinds of field have in common."""
 
     extensions: str
+    stretch = False  # whether it may have another aspect ratio than the main picture
+    as_stored = False  # whether the user has said that it follows no crop or flip
 
     @cached_property
     def choices(self) -> Choices:
@@ -55,6 +57,11 @@ class BaseField(ABC):
         return False
 
     @property
+    def own_size(self) -> Size | None:
+        """That it is fitted to, apart from the stream's buckets."""
+        return None
+
+    @property
     def collation(self) -> Collate | None:
         """None leaves that to the codec."""
         return None if self.required else "list"
@@ -71,7 +78,7 @@ class BaseField(ABC):
         """For the member with an extension, when this is `name` among `fields`."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Field(BaseField):
     """A field with settings: `fields={"image": "jpg", "caption": Field("json", path="text")}`.
 
@@ -88,21 +95,28 @@ class Field(BaseField):
             longest, and adds the key NAME_length. A function gets the list of values. By default,
             pictures, labels and arrays of one shape are stacked, unless the field is optional or
             has a star, and all else is a list.
+        stretch: A second picture shows all that the main one does, though it is stored with
+            another aspect ratio, so stretch it over that. Otherwise such a sample is faulty.
+        as_stored: An array, or a function's value, that has the main picture's shape comes as it
+            is, and any crop or flip of it is up to you. Otherwise the stream refuses it.
     """
 
+    extensions: str
     _: KW_ONLY
     path: str | None = None
     decode: bool | Callable[[bytes], Any] = True
     optional: bool = False
     collate: Collate | None = None
+    stretch: bool = False
+    as_stored: bool = False
 
     def __post_init__(self) -> None:
         _check_path("path", self.path)
-        one_of("optional", self.optional, True, False)
+        _check_collate(self.collate)
+        for flag in "optional", "stretch", "as_stored":
+            one_of(flag, getattr(self, flag), True, False)
         if not callable(self.decode):
             one_of("decode, unless it is a function,", self.decode, True, False)
-        if not callable(self.collate):
-            one_of("collate, unless it is a function,", self.collate, None, "list", "stack", "pad")
         if self.path and not self.decode:
             raise ShardpipeError("path reaches into a decoded member, so it needs decode=True.")
         if self.optional and self.collate == "stack":
@@ -131,6 +145,11 @@ class Field(BaseField):
     def check(self, name: str) -> None:
         if self.path and not callable(self.decode):
             _check_documents(name, self)
+        if self.as_stored and self.follows_crop:
+            raise ShardpipeError(
+                f'fields: "{name}" is a picture, which follows the crop. as_stored=True is for an '
+                "array, or for what your own decode= returns."
+            )
 
     def codec(self, extension: str, name: str, fields: "ParsedFields") -> Codec:
         whole = codec_for(extension) if self.decode else Undecoded()
@@ -139,7 +158,7 @@ class Field(BaseField):
         return PartOf(whole, self.path, self.optional) if self.path else whole
 
 
-@dataclass(frozen=True)
+@frozen
 class Mask(BaseField):
     """A field whose values must stay intact: `fields={"image": "jpg", "seg": Mask("seg.png")}`.
 
@@ -147,23 +166,36 @@ class Mask(BaseField):
     `[B, C, H, W]` of the stored values. A palette gives its indices, and 16 bits give `int32`.
 
     Args:
-        extensions: Of a picture, or of an npy that is `[H, W]` or `[H, W, C]`. Several are joined
-            by ";", and a sample gives the first that it has.
-        fill: The value of the padding that `Letterbox` adds, such as the label that a loss ignores.
+        extensions: Of a picture, or of an npy with two or three axes. Several are joined by ";",
+            and a sample gives the first that it has.
+        fill: The value of the padding, such as the label that a loss ignores. `Letterbox` needs it.
             If the stored type cannot hold it, as with -100 in a PNG, the mask gets a wider type.
+        channels: "last" for an npy of `[H, W, C]`, or "first" for one of `[C, H, W]`.
+        collate, stretch: As for `Field`.
     """
 
+    extensions: str
     _: KW_ONLY
-    fill: float = 0
+    fill: float | None = None
+    channels: Channels = "last"
+    collate: Collate | None = None
+    stretch: bool = False
 
     def __post_init__(self) -> None:
-        fill = self.fill
+        one_of("channels", self.channels, "first", "last")
+        one_of("stretch", self.stretch, True, False)
+        _check_collate(self.collate)
+        fill = 0 if self.fill is None else self.fill
         if not isinstance(fill, Real) or (abs(fill) >= 1 << 53 and abs(fill) != math.inf):
             raise ShardpipeError(f"fill must be a number such as 0 or 255, not {fill!r}.")
 
     @property
     def follows_crop(self) -> bool:
         return True
+
+    @property
+    def collation(self) -> Collate | None:
+        return self.collate or super().collation
 
     def check(self, name: str) -> None:
         if not all(codec_for(extension).maskable for extension in self.choices):
@@ -172,10 +204,10 @@ class Mask(BaseField):
             )
 
     def codec(self, extension: str, name: str, fields: "ParsedFields") -> Codec:
-        return MaskOf(codec_for(extension), self.fill)
+        return MaskOf(codec_for(extension), self.fill or 0, self.channels)
 
 
-@dataclass(frozen=True)
+@frozen
 class Picture(BaseField):
     """A picture with a size, crop and flip of its own, apart from the stream's buckets.
 
@@ -191,6 +223,7 @@ class Picture(BaseField):
         views: The number of crops to take. The batch then has `uint8[B, views, 3, H, W]`.
     """
 
+    extensions: str
     _: KW_ONLY
     size: int | str
     crop: CropArgument = "center"
@@ -204,7 +237,14 @@ class Picture(BaseField):
         self._spec("")
         is_random = self.flip or self.crop == "random" or isinstance(self.crop, RandomResizedCrop)
         if (self.views or 1) > 1 and not is_random:
-            warn(f"All {self.views} views will be the same. Pass crop=RandomResizedCrop().")
+            raise ShardpipeError(
+                f"All {self.views} views would be the same. Pass crop=RandomResizedCrop(), or take "
+                "one view and copy it in a transform."
+            )
+
+    @property
+    def own_size(self) -> Size:
+        return _size(self.size)
 
     def check(self, name: str) -> None:
         if not all(map(is_spatial, self.choices)):
@@ -217,10 +257,10 @@ class Picture(BaseField):
 
     def _spec(self, name: str) -> ViewSpec:
         views = self.views and int(self.views)
-        return ViewSpec(name, _size(self.size), crop_of(self.crop), bool(self.flip), views)
+        return ViewSpec(name, self.own_size, crop_of(self.crop), bool(self.flip), views)
 
 
-@dataclass(frozen=True)
+@frozen
 class Boxes(BaseField):
     """Bounding boxes: `fields={"image": "jpg", "targets": Boxes("txt", format="yolo")}`.
 
@@ -237,16 +277,17 @@ class Boxes(BaseField):
             is the centre and size, in shares of the picture.
         path: Where the boxes are, as for `Field`: "objects.bbox". Default: the whole of a list, or
             a dict's "boxes".
-        labels: Where their labels are, as whole numbers. Default: the "labels" beside those
-            "boxes". With none, all labels are 0.
+        labels: Where their labels are, as whole numbers. Default: the "labels" beside the
+            boxes. With none, or with False, all labels are 0.
         keypoints: How many follow the box in a line of YOLO text, or 0 for polygons. It is needed
             only where a line could be either.
     """
 
+    extensions: str
     _: KW_ONLY
     format: Format
     path: str | None = None
-    labels: str | None = None
+    labels: str | Literal[False] | None = None
     keypoints: int | None = None
 
     def __post_init__(self) -> None:
@@ -254,7 +295,8 @@ class Boxes(BaseField):
             whole_number("keypoints", self.keypoints, least=0)
         one_of("format", self.format, "xyxy", "xywh", "yolo")
         _check_path("path", self.path)
-        _check_path("labels", self.labels)
+        if self.labels is not False:
+            _check_path("labels", self.labels)
 
     @property
     def required(self) -> bool:
@@ -281,7 +323,7 @@ class Boxes(BaseField):
         return BoxesIn(document, self.format, self.path, self.labels, self.keypoints)
 
 
-@dataclass(frozen=True)
+@frozen
 class Video(BaseField):
     """A clip, decoded: `fields={"video": Video("mp4", fps=16), "caption": "txt"}`.
 
@@ -305,6 +347,7 @@ class Video(BaseField):
             default such a clip is BT.601, as in FFmpeg.
     """
 
+    extensions: str
     _: KW_ONLY
     fps: float | None = None
     size: int | str | None = None
@@ -327,6 +370,10 @@ class Video(BaseField):
     def follows_crop(self) -> bool:
         return self.size is None
 
+    @property
+    def own_size(self) -> Size | None:
+        return None if self.size is None else _size(self.size)
+
     def check(self, name: str) -> None:
         if self.is_pattern or not all(is_clip(e) or is_spatial(e) for e in self.choices):
             raise ShardpipeError(
@@ -335,9 +382,8 @@ class Video(BaseField):
             )
 
     def codec(self, extension: str, name: str, fields: "ParsedFields") -> Codec:
-        size = None if self.size is None else _size(self.size)
-        given: Any = {k: v for k, v in {"size": size, "matrix": self.matrix}.items() if v}
-        return VideoCodec(self.fps, still=is_spatial(extension), **given)
+        still, size = is_spatial(extension), self.own_size
+        return VideoCodec(self.fps, still=still, size=size, matrix=self.matrix)
 
 
 FIELD_CLASSES = Field, Mask, Picture, Boxes, Video
@@ -391,6 +437,30 @@ def parse_fields(fields: object) -> dict[str, BaseField]:
     return parsed
 
 
+def explain_stretch(name: str, field: BaseField | None, size: Size, main: Size) -> str:
+    """Why a member of another aspect ratio cannot follow the main picture, and the ways on."""
+    way_out = "If it shows the same, and is only stored squeezed, pass {}(..., stretch=True)"
+    if isinstance(field, Video):
+        way_out = "Give it a size of its own: Video(..., size=224)"
+    elif isinstance(field, Mask):
+        way_out = way_out.format("Mask")
+    else:
+        way_out = f"{way_out.format('Field')}. If it is unrelated, use Picture(..., size=224)"
+    return (
+        f'"{name}" is {size[1]}x{size[0]}, and would be stretched over a main picture of '
+        f"{main[1]}x{main[0]}. {way_out}"
+    )
+
+
+def explain_left_behind(name: str, shape: Shape, main: Size) -> str:
+    """Why an array that lies over the main picture is refused, and the ways on."""
+    return (
+        f'"{name}", of shape {shape}, lies over the picture of {main[1]}x{main[0]}, and would not '
+        "follow its crop and flip. An npy follows them as a Mask. To get it as it is, and move it "
+        'yourself by "affine" if need be, pass Field(..., as_stored=True).'
+    )
+
+
 def _holds_numbers(extension: str) -> bool:
     codec = codec_for(extension)
     return codec.has_keys or (codec.has_shape and not codec.spatial)
@@ -402,6 +472,11 @@ def _check_documents(name: str, field: BaseField) -> None:
             f'fields: "{name}" has a path, which reaches into JSON, MessagePack, npz or '
             f"safetensors, not into {field.extensions!r}."
         )
+
+
+def _check_collate(collate: object) -> None:
+    if not callable(collate):
+        one_of("collate, unless it is a function,", collate, None, "list", "stack", "pad")
 
 
 def _check_path(name: str, path: object) -> None:

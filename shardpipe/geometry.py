@@ -59,11 +59,6 @@ class Geometry(NamedTuple):
         )
 
     @property
-    def least_decoded(self) -> Size:
-        """The size that a decoder may shrink the whole picture to."""
-        return self.scaled if self.may_shrink else self.original
-
-    @property
     def cut(self) -> Slices:
         """The source box, as rows and columns of the picture once it is scaled and flipped."""
         return self.source_at(self.scaled)
@@ -86,6 +81,11 @@ class Geometry(NamedTuple):
     @property
     def is_padded(self) -> bool:
         return self.destination[2:] != self.target
+
+    @property
+    def only_scales(self) -> bool:
+        """Whether all of the picture fills the target, the same way round."""
+        return self.scaled == self.target and not (self.flipped or self.is_padded)
 
     @property
     def corner(self) -> tuple[int, int]:
@@ -119,7 +119,10 @@ def parse_size(text: object) -> Size | None:
 
 
 def same_ratio(first: Any, second: Any) -> Any:
-    """Whether one size could be the other, scaled. Each side may be an array of `int64`."""
+    """Whether one size could be the other, scaled. Each side may be an array of `int64`.
+
+    `pack` and the streams share this rule, so whatever is packed as a pair is read as one.
+    """
     (h1, w1), (h2, w2) = first, second
     rounding = np.maximum(h1 + w1, h2 + w2)
-    return abs(h1 * w2 - h2 * w1) < rounding + RATIO_TOLERANCE * h1 * w2
+    return abs(h1 * w2 - h2 * w1) < rounding + RATIO_TOLERANCE * np.maximum(h1 * w2, h2 * w1)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import zipfile
 from contextlib import suppress
 from typing import Any
@@ -12,6 +13,7 @@ from shardpipe.formats.limits import MAX_UNZIPPED_BYTES
 
 MAX_HEADER_BYTES = 1 << 16  # of an npy
 LONE_TENSOR = {"shardpipe": "tensor"}  # the metadata of a safetensors file that `precompute` wrote
+MAX_PROBED = 256  # arrays in an npz that has a shape in the index
 MAX_SIDES = 64  # as in NumPy
 # Only these two, and only when asked for a size, unpack no more than is stated.
 _COMPRESSIONS = zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED
@@ -27,9 +29,12 @@ class Npz(Codec):
     def probe(self, data: bytes) -> Shape:
         with suppress(ValueError), unreadable(self.name):
             archive = zipfile.ZipFile(io.BytesIO(data))
-            (entry,) = archive.infolist()
-            if entry.compress_type in _COMPRESSIONS:
-                return read_header(io.BytesIO(archive.open(entry).read(MAX_HEADER_BYTES)))[0]
+            entries = archive.infolist()
+            if len(entries) <= MAX_PROBED and all(
+                e.compress_type in _COMPRESSIONS for e in entries
+            ):
+                starts = (archive.open(entry).read(MAX_HEADER_BYTES) for entry in entries)
+                return _main_shape([read_header(io.BytesIO(start))[0] for start in starts])
         return ()
 
     def decode(self, data: bytes, context: Context) -> dict[str, Any]:
@@ -60,9 +65,9 @@ class Safetensors(Codec):
     def probe(self, data: bytes) -> Shape:
         with suppress(ValueError), unreadable(self.name):
             header = _header(data)
-            (shape,) = (value["shape"] for key, value in header.items() if key != "__metadata__")
-            if len(shape) <= MAX_SIDES and all(type(n) is int and 0 <= n < 1 << 32 for n in shape):
-                return tuple(shape)
+            shapes = [tuple(own["shape"]) for key, own in header.items() if key != "__metadata__"]
+            if all(map(_is_shape, shapes)):
+                return _main_shape(shapes)
         return ()
 
     def decode(self, data: bytes, context: Context) -> Any:
@@ -89,6 +94,15 @@ class Tenbin(Codec):
 
         with unreadable(self.name):
             return tenbin.read(io.BytesIO(data))  # decode_buffer would follow negative sizes
+
+
+def _is_shape(sides: tuple[Any, ...]) -> bool:
+    return len(sides) <= MAX_SIDES and all(type(n) is int and 0 <= n < 1 << 32 for n in sides)
+
+
+def _main_shape(shapes: list[Shape]) -> Shape:
+    """The index has room for one. A latent has more axes than the sizes that are kept beside it."""
+    return max(shapes, key=lambda shape: (len(shape), math.prod(shape)), default=())
 
 
 def _header(safetensors: bytes) -> Any:

@@ -25,8 +25,10 @@ class Array(Codec):
 
     def stored_values(self, data: bytes) -> NDArray[Any]:
         values = self.decode(data, Context())
-        if values.ndim not in (2, 3) or not values.size:
-            raise ValueError(f"a mask is [height, width] or has channels last, not {values.shape}")
+        if values.ndim not in (2, 3) or values.dtype.kind not in "biufc":
+            raise ValueError(
+                f"a mask is numbers with 2 or 3 axes, not {values.dtype} of shape {values.shape}"
+            )
         return values
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.geometry import Colour, Geometry, Size
+from shardpipe.geometry import Colour, Geometry, Size, same_ratio
 
 Shape = tuple[int, ...]
 
@@ -27,6 +27,24 @@ class Context(NamedTuple):
     training: bool = False  # whether a clip's start is drawn from the seed, or is its middle
     main_times: NDArray[np.float64] | None = None  # of the main clip's row, for one that follows it
     followers: tuple[tuple[Shape, float | None], ...] = ()  # of the main clip, each with its `fps`
+    stretch: bool = False  # whether a member may have another aspect ratio than the main picture
+
+    def geometry_for(self, size: Size) -> Geometry:
+        """That of a member of this upright size."""
+        if not self.geometry:
+            return Geometry.whole(size, size, self.flipped)
+        main = self.geometry.original
+        if size != main and not self.stretch and not same_ratio(size, main):
+            raise Stretched(size, main)
+        return self.geometry
+
+
+class Stretched(ValueError):
+    """A member cannot follow the main picture's crop, since its aspect ratio is another."""
+
+    def __init__(self, size: Size, main: Size) -> None:
+        super().__init__(f"it is {size[1]}x{size[0]}, and its picture is {main[1]}x{main[0]}")
+        self.size, self.main = size, main
 
 
 class WithExtras(NamedTuple):
@@ -52,7 +70,7 @@ class Codec:
     stacks = False  # its values become one tensor where they agree
     maskable = False  # it has `stored_values`
     has_keys = False  # its value is a document, which a field's `path` can reach into
-    has_tensors = False  # the index records `probe`, which is () unless it holds just one tensor
+    has_tensors = False  # the index records `probe`: the shape of its main tensor, or ()
     unzips = True  # False gives `decode` the bytes with any `.gz` left as it is
     imports: tuple[str, ...] = ()  # loaded before any thread decodes, since a fork may come then
 

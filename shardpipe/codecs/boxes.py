@@ -1,5 +1,6 @@
 """Bounding boxes with their labels, moved to where the main picture's pixels went."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
@@ -16,6 +17,9 @@ Format = Literal["xyxy", "xywh", "yolo"]
 Corners = NDArray[np.float64]  # [N, 4]: x0, y0, x1, y1
 Labels = NDArray[np.int64]
 
+# Beside boxes that have no "labels", one of these means that 0 for all would be wrong.
+_LIKE_LABELS = r"(gt_|class_)?(labels?|cls|class(es)?|categor(y|ies))(_?(ids?|names?))?"
+
 
 class BoxesIn(Codec):
     """The boxes in YOLO text or, given the codec of a `document` such as JSON, in that."""
@@ -27,7 +31,7 @@ class BoxesIn(Codec):
         document: Codec | None,
         format: Format,
         path: str | None,
-        labels: str | None,
+        labels: str | Literal[False] | None,
         keypoints: int | None = None,
     ) -> None:
         self._keypoints = keypoints
@@ -45,17 +49,21 @@ class BoxesIn(Codec):
             corners = _corners(numbers, self._format)
         else:
             corners, labels = read_yolo(read_text(data), self._keypoints)
+        if self._labels is False:
+            labels = np.zeros_like(labels)
         return corners * (size[::-1] * 2 if self._format == "yolo" else 1), labels
 
     def _from_document(self, document: Any) -> tuple[NDArray[np.float64], Labels]:
-        path, labels_path = self._path, self._labels
-        if path in (None, "boxes") and isinstance(document, Mapping):
-            path, stated = "boxes", document.get("format")
-            if stated in get_args(Format) and stated != self._format:
-                raise ValueError(f'it says "format": "{stated}", and is read as "{self._format}"')
-            labels_path = labels_path or ("labels" if "labels" in document else None)
+        path = self._path or ("boxes" if isinstance(document, Mapping) else None)
         numbers = _rows_of_four(_reached(document, "path", path) if path else document)
-        if labels_path is None or not len(numbers):
+        parent, beside = _beside(document, path) if path else ("", {})
+        stated = beside.get("format")
+        if isinstance(stated, str) and stated in get_args(Format) and stated != self._format:
+            raise ValueError(f'it says "format": "{stated}", and is read as "{self._format}"')
+        labels_path = self._labels
+        if labels_path is None and len(numbers):
+            labels_path = _labels_among(beside, parent)
+        if not labels_path or not len(numbers):
             return numbers, np.zeros(len(numbers), np.int64)
         labels = _whole_numbers(_reached(document, "labels", labels_path))
         if len(labels) != len(numbers):
@@ -92,9 +100,43 @@ def _reached(document: Any, argument: str, path: str) -> Any:
         raise ValueError(f'{argument}="{path}": {error}') from None
 
 
+def _beside(document: Any, path: str) -> tuple[str, Mapping[Any, Any]]:
+    """The start of a path, up to its last dot, and the keys there: in a list, its first item's."""
+    parent = path[: path.rfind(".") + 1]
+    try:
+        holder = reach(document, parent[:-1]) if parent else document
+    except Missing:  # the dots are part of the keys
+        flat = document.items() if isinstance(document, Mapping) else ()
+        holder = {str(k).removeprefix(parent): v for k, v in flat if str(k).startswith(parent)}
+    holder = holder[0] if isinstance(holder, list) and holder else holder
+    return parent, holder if isinstance(holder, Mapping) else {}
+
+
+def _labels_among(keys: Mapping[Any, Any], parent: str) -> str | None:
+    """The path of the labels, if there are any."""
+    if "labels" in keys:
+        return f"{parent}labels"
+    for key in keys:
+        if re.fullmatch(_LIKE_LABELS, str(key), re.IGNORECASE):
+            raise ValueError(
+                f'the boxes have no "labels" beside them, but "{key}". Pass '
+                f'labels="{parent}{key}", or labels=False to make every label 0'
+            )
+    return None
+
+
+def _as_list(value: Any) -> Any:
+    """An array's header can state billions of rows that take no bytes."""
+    if not hasattr(value, "tolist"):
+        return value
+    if value.ndim and len(value) and not value.nbytes:
+        raise ValueError(f"the array of shape {tuple(value.shape)} holds no numbers")
+    return value.tolist()
+
+
 def _rows_of_four(value: Any) -> NDArray[np.float64]:
     """From a list of boxes, a single box, or null."""
-    rows = [] if value is None else value.tolist() if hasattr(value, "tolist") else value
+    rows = [] if value is None else _as_list(value)
     if not isinstance(rows, list):
         raise ValueError(f"boxes are a list, not {value!r:.60}. Say where they are with path=")
     if len(rows) == 4 and not any(isinstance(item, list | Mapping) for item in rows):
@@ -115,7 +157,7 @@ def _is_box(row: Any) -> bool:
 
 
 def _whole_numbers(value: Any) -> Labels:
-    value = value.tolist() if hasattr(value, "tolist") else value
+    value = _as_list(value)
     labels = []
     for number, label in enumerate(value if isinstance(value, list) else [value], 1):
         try:

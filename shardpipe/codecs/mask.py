@@ -1,12 +1,14 @@
 """Masks: fitted like the main picture, but by nearest neighbour, so that no value is invented."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.codecs.base import Codec, Context
-from shardpipe.geometry import Geometry
+from shardpipe.codecs.base import Codec, Context, Shape
+from shardpipe.geometry import Geometry, Size, same_ratio
+
+Channels = Literal["first", "last"]
 
 _WIDER = {"b1": np.uint8, "u2": np.int32, "u4": np.int64}  # types that every torch operation takes
 
@@ -16,15 +18,16 @@ class MaskOf(Codec):
 
     name = "mask"
 
-    def __init__(self, stored_as: Codec, fill: float = 0) -> None:
-        self._stored_as, self._fill = stored_as, fill
+    def __init__(self, stored_as: Codec, fill: float = 0, channels: Channels = "last") -> None:
+        self._stored_as, self._fill, self._channels = stored_as, fill, channels
 
     def decode(self, data: bytes, context: Context) -> NDArray[Any]:
-        values = np.atleast_3d(self._stored_as.stored_values(data))
+        values = self._channels_last(self._stored_as.stored_values(data), context.size)
         dtype = _holding(np.dtype(_WIDER.get(values.dtype.str[1:], values.dtype)), self._fill)
         if context.flipped:
             values = values[:, ::-1]
-        if geometry := context.geometry:
+        if context.geometry:
+            geometry = context.geometry_for(values.shape[:2])
             values = _source_box(values, geometry)
             if geometry.is_padded:
                 padded = np.full((*geometry.target, values.shape[2]), self._fill, dtype)
@@ -36,6 +39,33 @@ class MaskOf(Codec):
 
     def collate(self, values: list[Any]) -> Any:
         return self._stored_as.collate(values)
+
+    def _channels_last(self, values: NDArray[Any], main: Size | None) -> NDArray[Any]:
+        if not self._stored_as.spatial and values.ndim == 3:
+            if main and (cause := wrong_channels(values.shape, self._channels, main)):
+                raise ValueError(cause)
+            values = np.moveaxis(values, 0, -1) if self._channels == "first" else values
+        if 0 in values.shape[:2]:
+            raise ValueError(f"a mask of {values.shape[1]}x{values.shape[0]} has no pixels")
+        return np.atleast_3d(values)
+
+
+def mask_size(shape: Shape, channels: Channels) -> Shape:
+    """The height and width among the axes of an array."""
+    return shape[-2:] if channels == "first" else shape[:2]
+
+
+def wrong_channels(shape: Shape, channels: Channels, main: Size) -> str | None:
+    """Says so if an array fits the main picture only with its channels at the other end."""
+    other: Channels = "first" if channels == "last" else "last"
+    if same_ratio(mask_size(shape, channels), main) or not same_ratio(
+        mask_size(shape, other), main
+    ):
+        return None
+    return (
+        f"the mask of shape {shape} fits its picture of {main[1]}x{main[0]} only with its channels "
+        f'{other}. Pass Mask(..., channels="{other}")'
+    )
 
 
 def _holding(dtype: np.dtype[Any], fill: float) -> np.dtype[Any]:

@@ -1,11 +1,14 @@
 """Columns that are a tensor in every batch: a `Field`'s collate="stack" and collate="pad"."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 
 from shardpipe.codecs.tensors import as_tensor, first_odd_shape, stack
+
+MAX_PADDED_BYTES, MAX_GROWTH = 1 << 30, 1024  # a column past both is refused
 
 
 class Unfit(Exception):
@@ -23,23 +26,39 @@ def stacked(values: list[Any]) -> torch.Tensor:
     return _one_tensor(tensors)
 
 
-def padded(values: list[Any], least: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+def is_blank(value: Any) -> bool:
+    """An empty list says no more than None of a column's type, or of its other axes."""
+    return value is None or (isinstance(value, list | tuple) and not value)
+
+
+def no_rows(value: Any = ()) -> torch.Tensor:
+    """A tensor of length 0, with the type and the other axes of a value that is numbers."""
+    try:
+        return torch.atleast_1d(_tensor(0, value))[:0].clone()
+    except Unfit:
+        return no_rows()
+
+
+def padded(
+    values: list[Any], least: int = 0, like: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
     """The column, and each row's length. None has the length 0, and a single number 1.
 
-    Rows are padded to the longest, or to `least` if that is longer.
+    Rows are padded to the longest, or to `least` if that is longer. If all are blank, the column
+    has the type and the other axes of `like`.
     """
-    is_empty = [
-        value is None or (isinstance(value, list | tuple) and not value) for value in values
-    ]
-    # An empty list says nothing of the type, or of the other axes.
     tensors = {
         row: torch.atleast_1d(_tensor(row, value))
         for row, value in enumerate(values)
-        if not is_empty[row]
+        if not is_blank(value)
     }
     lengths = [len(tensors.get(row, ())) for row in range(len(values))]
-    first = next(iter(tensors.values()), torch.zeros(0, dtype=torch.int64))
+    first = next(iter(tensors.values()), no_rows() if like is None else like)
     rows, longest = [], max(least, *lengths)
+    size = len(values) * longest * math.prod(first.shape[1:]) * first.element_size()
+    if size > max(MAX_PADDED_BYTES, MAX_GROWTH * sum(t.nbytes for t in tensors.values())):
+        cause = f"padding its shape {tuple(first.shape)} to {longest:,} would take {size:,} bytes"
+        raise Unfit(next(iter(tensors), 0), f"{cause}, nearly all of them zeros")
     for row, length in enumerate(lengths):
         tensor = tensors.get(row, first[:0])
         if tensor.shape[1:] != first.shape[1:]:

@@ -44,19 +44,21 @@ class Draft:
 
     def add(self, job: Job, loaded: Sequence[Sample | Failed]) -> BatchResult:
         """Take the samples of the batch's own job, or of a later one with spares."""
-        transform, failures = self._recipe.transform, {}
+        failures = {}
         numbers = job.replaces or range(len(loaded))
         with _generators_for(self._recipe):
             for number, row, sample in zip(numbers, job.rows, loaded, strict=True):
-                if transform and not isinstance(sample, Failed):
-                    sample = transform_sample(transform, row, sample)
+                if not isinstance(sample, Failed):
+                    sample = transform_sample(self._recipe, row, sample)
                 if isinstance(sample, Failed):
                     failures[number] = self._fail(number, row, sample)
                 else:
                     self._keep(number, row, sample)
             if failures:
                 return BatchResult(None, failures=failures, draft=self)
-            batch = transform_batch(self._recipe.batch_transform, self._job, self._collated())
+            batch = transform_batch(
+                self._recipe.batch_transform, self._job, self._collated(), self._recipe
+            )
         return BatchResult(batch, self._rejected)
 
     def _keep(self, number: int, row: Row, sample: Sample) -> None:

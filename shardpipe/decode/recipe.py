@@ -1,17 +1,26 @@
 """The arguments that say how rows become a batch."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
 
 from shardpipe.codecs.base import Codec
-from shardpipe.codecs.table import codec_for
+from shardpipe.codecs.table import codec_for, is_spatial
 from shardpipe.crops import CROP_CLASSES, Crop, CropArgument, crop_of
 from shardpipe.decode.settings import Decode, OnError, Skip
-from shardpipe.errors import ShardpipeError, one_of, warn
-from shardpipe.fields import Collate, Field, Fields, ParsedFields, Picture, Video, parse_fields
+from shardpipe.errors import ShardpipeError, one_of
+from shardpipe.fields import Collate, Field, Fields, ParsedFields, Video, parse_fields
+from shardpipe.schedule import checks
 from shardpipe.schedule.grouping import Grouping
-from shardpipe.schedule.rows import Sample
+from shardpipe.schedule.layout import MATCH
+from shardpipe.schedule.rows import Member, Sample
+
+if TYPE_CHECKING:
+    from shardpipe.schedule.source import PlannedSource
+
+_PLAIN = Field("jpg")  # stands for any picture that comes under its own extension
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +37,13 @@ class Recipe:
     training: bool = True  # whether a clip's start is drawn from the seed, or is its middle
     measured: str | None = None  # the field or column that `Buckets.by` names
     valid_only: bool = False  # a batch that has a valid row has no others, for a trainer's model
+    uneven: frozenset[str] = frozenset()  # columns that would stack in only some batches
+    examples: Mapping[str, Sequence[Member]] = field(default_factory=dict)  # of padded fields
+
+    # What a process learns as it decodes: for each padded column a row of length 0, and the
+    # columns that need follow no crop.
+    blanks: dict[str, torch.Tensor] = field(default_factory=dict, init=False, compare=False)
+    checked: set[str] = field(default_factory=set, init=False, compare=False)
     _codecs: dict[tuple[str, str], Codec] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -47,6 +63,8 @@ class Recipe:
         parsed = {} if fields is None else parse_fields(fields)
         one_of("flip", flip, True, False)
         _check_geometry(crop, flip, parsed, grouping)
+        if decode:
+            checks.check_fills(parsed, crop_of(crop))
         check_transform("transform", transform)
         check_transform("batch_transform", batch_transform)
         if isinstance(decode, Decode):
@@ -66,6 +84,23 @@ class Recipe:
             training=training,
             measured=grouping.measured,
         )
+
+    def for_source(self, source: "PlannedSource") -> "Recipe":
+        """With what the index says of the fields. It refuses those that would not come right."""
+        if not self.decode:
+            return self
+        parts, fields = source.parts, self.fields
+        checks.check_sources(parts, self.crop, self.flip, skip=bool(self.skip))
+        uneven = frozenset(checks.find_uneven(source, fields))
+        examples = {n: checks.examples(parts, n) for n, f in fields.items() if f.collation == "pad"}
+        return replace(self, uneven=uneven, examples=examples)
+
+    def following(self, members: Mapping[str, Member | None]) -> ParsedFields:
+        """The fields of a row that get the main picture's crop."""
+        unnamed = (name for name in members if MATCH not in name and name not in self.fields)
+        plain = {name: _PLAIN for name in unnamed if (m := members[name]) and is_spatial(m[0])}
+        named = {name: field for name, field in self.fields.items() if field.follows_crop}
+        return {**plain, **named} if self.decode else {}
 
     def flips(self, seed: int) -> bool:
         """Whether the visit with this seed is mirrored."""
@@ -89,9 +124,9 @@ class Recipe:
 
     def collation(self, name: str) -> Collate | None:
         """How a field wants its column made, or None for the codec's own way."""
-        if name not in self.fields:
-            return None
-        asked = self.fields[name].collation
+        asked = self.fields[name].collation if name in self.fields else None
+        if not asked and name in self.uneven and not self.transform:
+            return "list"
         return asked if self.decode or not asked else "list"  # bytes cannot be stacked
 
 
@@ -101,18 +136,20 @@ def _check_geometry(crop: object, flip: bool, fields: ParsedFields, grouping: Gr
         raise ShardpipeError(
             f'crop={type(crop).__name__}() needs a size to fit to, such as buckets=["224x224"].'
         )
-    own = [name for name, field in fields.items() if isinstance(field, Picture)]
+    own = [name for name, field in fields.items() if field.own_size]
     followers = {name: field for name, field in fields.items() if field.follows_crop}
     if not own or any(isinstance(field, Field | Video) for field in followers.values()):
         return
+    kind = type(fields[own[0]]).__name__
     if followers:
         raise ShardpipeError(
-            f'fields: "{next(iter(followers))}" follows the main picture, not the Picture '
-            f'"{own[0]}". Make that a plain field, and give the stream its size and crop, as '
+            f'fields: "{next(iter(followers))}" follows the main picture, not the {kind} '
+            f'"{own[0]}". Give that no size of its own, and give the stream its size and crop, as '
             'buckets=["224x224"].'
         )
     if flip or crop != "center":
-        warn(f'The stream\'s crop and flip do nothing to "{own[0]}". Give them to its Picture.')
+        way_out = "Give them to its Picture" if kind == "Picture" else "Drop them, or its size="
+        raise ShardpipeError(f'The stream\'s crop and flip do nothing to "{own[0]}". {way_out}.')
 
 
 def check_transform(name: str, function: object) -> None:

@@ -4,19 +4,22 @@ import errno
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from itertools import chain, filterfalse
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 
-from shardpipe.codecs.base import Codec, Context, Shape, WithExtras
+from shardpipe.codecs.base import Codec, Context, Shape, Stretched, WithExtras
 from shardpipe.codecs.table import codec_for, import_decoders, shape_of
 from shardpipe.codecs.tensors import as_tensor
 from shardpipe.crops import before_packing
+from shardpipe.decode.columns import is_blank, no_rows
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.fields import main_video
+from shardpipe.fields import Field, Video, explain_left_behind, explain_stretch, main_video
 from shardpipe.formats.limits import unzipped
 from shardpipe.geometry import Geometry, Size, same_ratio
 from shardpipe.manifest.precomputed import AXES, SIZES_COLUMN
@@ -108,7 +111,55 @@ class _SampleLoader:
                 sample |= _by_key(name, self._value(name, member))
                 if name == video and f"{name}_times" in sample:
                     self._main_times = sample[f"{name}_times"].numpy()
+        if recipe.decode:
+            self._learn_blanks(sample)
+            self._check_left_behind(sample)
         return sample
+
+    def _learn_blanks(self, sample: Sample) -> None:
+        """A padded column keeps its type and axes in a batch whose rows all lack it."""
+        recipe = self._recipe
+        for name, field in recipe.fields.items():
+            if name not in recipe.blanks and field.collation == "pad":
+                values = chain([sample.get(name)], self._examples(name))
+                if (value := next(filterfalse(is_blank, values), None)) is not None:
+                    recipe.blanks.setdefault(name, no_rows(value))
+                elif name in recipe.examples:  # so that they are read only once
+                    recipe.blanks.setdefault(name, no_rows())
+
+    def _examples(self, name: str) -> Iterator[Any]:
+        for member in self._recipe.examples.get(name, ()):
+            row = self._row._replace(size=None, members={name: member})
+            loader = _SampleLoader(row, None, {}, self._recipe, self._reader, self._decode, None)
+            with suppress(Failed):  # which is reported in that sample's own turn
+                yield loader._value(name, member)
+
+    def _check_left_behind(self, sample: Sample) -> None:
+        """Refuse a value with the very size of a picture that has moved without it.
+
+        Only a field's first value is looked at, or sooner or later one would match by chance.
+        """
+        row, recipe, geometry = self._row, self._recipe, self._geometry
+        unchecked = row.members.keys() - recipe.checked
+        if not (geometry and unchecked) or geometry.only_scales or SIZES_COLUMN in row.members:
+            return
+        following = recipe.following(row.members)
+        # Beside a cropped picture, a decoder of the user's own is the way to the uncropped truth.
+        allows_own = not geometry.flipped and (
+            not following or any(isinstance(field, Field | Video) for field in following.values())
+        )
+        for name in unchecked:
+            field, value = recipe.fields.get(name), sample.get(name, ())
+            if value is None or (
+                allows_own and isinstance(field, Field) and callable(field.decode)
+            ):
+                continue
+            if name not in following and not (field and (field.as_stored or field.own_size)):
+                for shape in _shapes_in(value):
+                    if geometry.original in (shape[:2], shape[-2:]):
+                        cause = explain_left_behind(name, shape, geometry.original)
+                        raise ShardpipeError(describe(row.url, row.key, cause))
+            recipe.checked.add(name)
 
     def _crop(self, size: Size) -> Geometry:
         return self._recipe.crop(size, self._target or size, self._row.seed, self._flipped)
@@ -123,11 +174,6 @@ class _SampleLoader:
             sample["crop_top_left"] = geometry.corner
             if recipe.flip:
                 sample["flipped"] = self._flipped
-            if "affine" in row.members:
-                raise ShardpipeError(
-                    '"affine" is a key of every batch with a picture. Give the field another '
-                    'name: fields={"my_affine": ...}.'
-                )
             sample["affine"] = _affine(geometry.affine)
         return sample
 
@@ -144,7 +190,7 @@ class _SampleLoader:
         extension, data = member[0], self._read(member)
         if not (settings := self._recipe.decode):
             return data
-        codec = self._recipe.codec(name, extension)
+        codec, field = self._recipe.codec(name, extension), self._recipe.fields.get(name)
         followers = tuple(self._followers()) if name == self._video else ()
         try:
             data = unzipped(extension, data) if codec.unzips else data
@@ -161,12 +207,20 @@ class _SampleLoader:
                 training=self._recipe.training,
                 main_times=self._main_times,
                 followers=followers,
+                stretch=name == self._video or bool(field and field.stretch),
             )
-            if is_match and codec.spatial and codec is codec_for(extension):
+            if is_match and codec.spatial and codec is codec_for(extension) and not context.stretch:
                 context = context._replace(geometry=self._unstretched(codec, data, context))
+            if self._target and not context.stretch and isinstance(field, Video) and not field.size:
+                height, width, *_ = codec.probe(data)
+                context.geometry_for((height, width))  # refuses a second camera of another ratio
             value = self._decode(codec, data, context)
+            if name == self._recipe.measured and isinstance(field, Field) and field.path:
+                self._check_measured(name, extension, data, value)
         except ShardpipeError:  # not this sample's fault
             raise
+        except Stretched as error:
+            raise Failed(explain_stretch(name, field, error.size, error.main)) from None
         except Exception as error:
             cause = f".{extension}: {str(error) or type(error).__name__}"
             if is_systemic(error):
@@ -175,6 +229,18 @@ class _SampleLoader:
         if isinstance(value, WithExtras):
             return value._replace(value=_for_torch(value.value, codec))
         return _for_torch(value, codec)
+
+    def _check_measured(self, name: str, extension: str, data: bytes, value: Any) -> None:
+        """Of a member with several arrays, the index has only one shape."""
+        if not (codec_for(extension).has_tensors and hasattr(value, "shape")):
+            return
+        if (indexed := shape_of(extension, data)) and indexed != tuple(value.shape):
+            cause = (
+                f'Buckets.by("{name}") sorts by the array with the most axes in a member, which is '
+                f"{indexed} here, and the field reads one of {tuple(value.shape)}. Group by a "
+                "column, or store that array as a member of its own."
+            )
+            raise ShardpipeError(describe(self._row.url, self._row.key, cause))
 
     def _followers(self) -> Iterator[tuple[Shape, float | None]]:
         """The shape and `fps` of each clip but the main one."""
@@ -210,6 +276,16 @@ def _for_torch(value: Any, codec: Codec) -> Any:
         return value
     # A spatial value keeps its strides, since it may be a view of its row of the batch.
     return torch.from_numpy(value) if codec.spatial else as_tensor(value)
+
+
+def _shapes_in(value: Any) -> Iterator[Shape]:
+    """Of an array or a Pillow image, or of those in a dict or a list."""
+    items = value.values() if isinstance(value, dict) else value if type(value) is list else [value]
+    for item in items:
+        if isinstance(item, Image.Image):
+            yield item.height, item.width
+        elif isinstance(item, np.ndarray | torch.Tensor):
+            yield tuple(item.shape)
 
 
 def _by_key(name: str, value: Any) -> Sample:

@@ -1,17 +1,18 @@
 """The settings that a stream's `decode` and `on_error` take."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY
 from numbers import Real
 from typing import Literal
 
+from shardpipe.arguments import frozen
 from shardpipe.codecs.picture.fit import MAX_WASTE
 from shardpipe.crops import CenterCrop, RandomResizedCrop
 from shardpipe.errors import ShardpipeError, one_of, warn
 from shardpipe.fields import ParsedFields, Picture
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Decode:
     """Settings for a stream's `decode=`, as in `decode=Decode(background=(0, 0, 0))`.
 
@@ -23,6 +24,7 @@ class Decode:
             its first visit. Batches are identical to those without it.
     """
 
+    _: KW_ONLY
     background: tuple[int, int, int] = (255, 255, 255)
     color_profile: bool = False
     cache: bool = False
@@ -57,7 +59,7 @@ def _why_uncached(crop: object) -> str | None:
     return None
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Skip:
     """Settings for a stream's `on_error=`, as in `on_error=Skip(limit=0.01)`.
 
@@ -69,6 +71,7 @@ class Skip:
             1,000 rows if that is more.
     """
 
+    _: KW_ONLY
     limit: float = 0.1
 
     def __post_init__(self) -> None:

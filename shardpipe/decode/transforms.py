@@ -1,27 +1,32 @@
 """Runs the user's transforms. What one does to a sample is kept or refused, never dropped."""
 
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed, is_systemic
 from shardpipe.decode.seeding import seed_generators
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.fields import GEOMETRY_KEYS
+from shardpipe.fields import GEOMETRY_KEYS, BaseField, Field, ParsedFields, Video
 from shardpipe.plan.draws import derive
 from shardpipe.schedule.job import Job
 from shardpipe.schedule.rows import Row, Sample
 
+HIDDEN = "\1"  # begins the name of a column that no transform sees
 
-def transform_sample(
-    transform: Callable[[Sample], Sample], row: Row, sample: Sample
-) -> Sample | Failed:
+
+def transform_sample(recipe: Recipe, row: Row, sample: Sample) -> Sample | Failed:
+    if recipe.transform is None:
+        return sample
     sample |= {k: torch.from_numpy(np.array(sample[k])) for k in GEOMETRY_KEYS if k in sample}
+    hidden = {name: sample.pop(name) for name in list(sample) if name.startswith(HIDDEN)}
     seed_generators(row.seed)
     try:
-        result = call_transform(transform, sample)
+        result = call_transform(recipe.transform, sample, recipe, [row])
     except Exception as error:
         cause = f"transform raised {error!r}"
         if is_systemic(error):
@@ -37,33 +42,53 @@ def transform_sample(
             'return it with "valid": False.'
         )
         raise ShardpipeError(describe(row.url, row.key, cause))
-    result = dict(result)
+    result = {**result, **hidden}
     if "valid" in result:
         result["valid"] = _flag(result["valid"], row)
     return result
 
 
-def transform_batch(transform: Callable[[Sample], Any] | None, job: Job, batch: Sample) -> Any:
+def transform_batch(
+    transform: Callable[[Sample], Any] | None, job: Job, batch: Sample, recipe: Recipe | None = None
+) -> Any:
     if transform is None:
         return batch
     url, key = job.rows.urls[0], job.rows.keys[0]
     seed_generators(derive("batch", job.seed))
     try:
-        return call_transform(transform, batch)
+        return call_transform(transform, batch, recipe, job.rows)
     except Exception as error:
         cause = f"batch_transform raised {error!r} on the batch that starts here."
         raise ShardpipeError(describe(url, key, cause)) from error
 
 
-def call_transform(transform: Callable[[Sample], Any], values: Sample) -> Any:
-    # torchvision's transforms are modules, and take a dict's first tensor for the picture.
-    if isinstance(transform, torch.nn.Module) and (name := _main_picture(values)):
-        values = {name: values[name], **values}
-    return transform(values)
+def call_transform(
+    transform: Callable[[Sample], Any],
+    values: Sample,
+    recipe: Recipe | None = None,
+    rows: Sequence[Row] = (),
+) -> Any:
+    """`values` are the sample or the batch of `rows`."""
+    if not isinstance(transform, torch.nn.Module):
+        return transform(values)
+    following = recipe.following(rows[0].members) if recipe else {}
+    if not (main := _main_picture(values, following)):
+        return transform(values)
+    values = {main: values[main], **values}  # torchvision takes the first tensor for the picture
+    if not _is_v2(transform):
+        return transform(values)
+    field = recipe.fields.get(main) if recipe else None
+    return _call_v2(transform, values, main, {} if field and field.own_size else following, field)
 
 
-def _main_picture(values: Sample) -> str | None:
-    """The one named "image", or else the first with three channels, or else the first clip."""
+def _is_v2(transform: object) -> bool:
+    v2 = sys.modules.get("torchvision.transforms.v2")
+    parts = transform if isinstance(transform, torch.nn.Sequential) else [transform]
+    return v2 is not None and any(isinstance(part, v2.Transform) for part in parts)
+
+
+def _main_picture(values: Sample, following: ParsedFields) -> str | None:
+    """The one named "image", or else the first picture or clip, or else the likeliest tensor."""
     if "image" in values:
         return "image"
     shapes = {
@@ -71,7 +96,57 @@ def _main_picture(values: Sample) -> str | None:
         for name, value in values.items()
         if isinstance(value, torch.Tensor) and value.ndim >= 3 and name != "affine"
     }
-    return min(shapes, key=lambda name: shapes[name][-3] != 3, default=None)
+
+    def precedence(name: str) -> tuple[bool, bool, bool]:
+        is_picture = isinstance(following.get(name), Field | Video)
+        return not is_picture, name != "video", shapes[name][-3] != 3
+
+    return min(shapes, key=precedence, default=None)
+
+
+def _call_v2(
+    transform: Callable[[Sample], Any],
+    values: Sample,
+    main: str,
+    following: ParsedFields,
+    field: BaseField | None,
+) -> Any:
+    """Give all that follows the picture the types by which torchvision moves it too.
+
+    A second picture goes as a mask, which is moved but keeps its colours.
+    """
+    types = sys.modules["torchvision.tv_tensors"]
+    if isinstance(picture := values[main], list):
+        raise ValueError(f'torchvision would change only the first of the list in "{main}"')
+
+    def wrap(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(wrap, value))
+        if isinstance(value, dict):
+            boxes = types.BoundingBoxes(
+                value["boxes"], format="XYXY", canvas_size=picture.shape[-2:]
+            )
+            return value | {"boxes": boxes}
+        return types.Mask(value) if isinstance(value, torch.Tensor) else value
+
+    def unwrap(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(unwrap, value))
+        if not isinstance(value, dict):
+            return value.as_subclass(torch.Tensor) if isinstance(value, types.TVTensor) else value
+        plain, boxes = {key: unwrap(item) for key, item in value.items()}, value.get("boxes")
+        if isinstance(boxes, types.BoundingBoxes) and boxes.format.name == "XYXY":
+            kept = (plain["boxes"][:, 2:] > plain["boxes"][:, :2]).all(dim=1)  # as in a crop
+            plain |= {key: plain[key][kept] for key in ("boxes", "labels")}
+        return plain
+
+    values |= {name: wrap(values[name]) for name in (following.keys() & values.keys()) - {main}}
+    if not isinstance(field, Video):
+        return unwrap(transform(values))
+    values[main] = types.Video(values[main].transpose(-4, -3))  # there, time comes before colour
+    result = unwrap(transform(values))
+    result[main] = result[main].transpose(-4, -3)
+    return result
 
 
 def _flag(value: object, row: Row) -> bool:

@@ -1,114 +1,202 @@
-"""Warnings about a stream's columns, worked out from the index before the first batch."""
+"""What the index says of a stream's fields before the first batch, and the refusals that follow."""
 
-import json
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from shardpipe.codecs.table import codec_for, kind_of
-from shardpipe.errors import describe, printable
-from shardpipe.fields import Choices, Field, Mask
-from shardpipe.geometry import same_ratio
-from shardpipe.manifest.read import Manifest
+from shardpipe.codecs.base import Shape
+from shardpipe.codecs.mask import mask_size, wrong_channels
+from shardpipe.codecs.table import codec_for, is_clip, is_spatial
+from shardpipe.crops import Crop, Letterbox
+from shardpipe.errors import ShardpipeError, describe
+from shardpipe.fields import (
+    BaseField,
+    Boxes,
+    Choices,
+    Field,
+    Mask,
+    ParsedFields,
+    explain_left_behind,
+    explain_stretch,
+)
+from shardpipe.geometry import Size, same_ratio
 from shardpipe.plan.draws import Ints
-from shardpipe.plan.population import CHUNK, Population
-from shardpipe.schedule.layout import FIT_RECORD, MATCH, paired, stretch_warning
+from shardpipe.plan.population import CHUNK
+from shardpipe.schedule.layout import MATCH
+from shardpipe.schedule.precomputed import stored_values
+from shardpipe.schedule.rows import Member
 from shardpipe.schedule.selection import Selection
 
-RARE = 0.9  # a picture that fewer samples have than this share of another's
+if TYPE_CHECKING:
+    from shardpipe.schedule.mix import MixedSelection
+    from shardpipe.schedule.source import PlannedSource
+
+LOOKED_AT = 64  # samples, spread over a source, where some can speak for all
+MIN_MAP_SIDE = 16  # a smaller array with a picture's ratio is more likely a matrix, such as a pose
 
 
-def rare_default(selection: Selection) -> str | None:
-    """Says so if the member that picks the bucket, by default, is rarer than another would be."""
-    manifest, chosen = selection.manifest, selection.shaped
-    if not (chosen and selection.shaped_by_default):
-        return None
-    codec = codec_for(chosen[0])
-    kind = codec.name
-    counts = {e: len(field.size) for e, field in manifest.fields.items() if kind_of(e) == kind}
-    having = sum(counts[extension] for extension in chosen)
-    common = max(counts, key=lambda extension: (counts[extension], "." not in extension))
-    if having >= RARE * counts[common]:
-        return None
-    name = "image" if codec.spatial else common
-    complete = (e for e, field in manifest.fields.items() if field.sample is None and e != common)
-    fields = {name: common} | {e: e for e in complete if e != FIT_RECORD}
-    if codec.spatial and "." not in common:  # another format of the same picture
-        fields[name] = ";".join([common, *chosen])
-    return printable(
-        f"By default the main {kind} is {';'.join(chosen)}, which only {having:,} of "
-        f"{len(manifest):,} samples have, while {counts[common]:,} have {common}. To use that, "
-        f"pass fields={json.dumps(fields)}"
-    )
+def check_fills(fields: ParsedFields, crop: Crop) -> None:
+    for name, field in fields.items():
+        if isinstance(crop, Letterbox) and isinstance(field, Mask) and field.fill is None:
+            raise ShardpipeError(
+                f'Letterbox pads the mask "{name}", and any value could be a class. Give the one '
+                f'that your loss ignores, as fields={{"{name}": Mask("{field.extensions}", '
+                "fill=255), ...}."
+            )
+
+
+def check_flip(has_picture: bool) -> None:
+    """For flip=True. `has_picture` is what `reads_main_picture` says."""
+    if not has_picture:
+        raise ShardpipeError(
+            "flip=True mirrors a sample's main picture and all that follows it, and no field is "
+            "one: an array or an optional picture is not. Drop flip=, and mirror in a transform."
+        )
+
+
+def reads_main_picture(fields: ParsedFields, members: dict[str, Choices], main: Choices) -> bool:
+    """Whether `main`, the member whose shape is used, is a picture that is read or followed."""
+    if not (main and all(is_spatial(e) or is_clip(e) for e in main)):
+        return False
+    return main in members.values() or any(field.follows_crop for field in fields.values())
+
+
+def check_sources(parts: Sequence[Selection], crop: Crop, flip: bool, skip: bool) -> None:
+    """Refuse fields that would come empty, stretched, or out of line with their picture."""
+    for line in unmatched(parts):
+        raise ShardpipeError(f"{line} Correct the field, or drop it.")
+    pictured = [p for p in parts if reads_main_picture(p.decoded_as, p.members, p.shaped)]
+    if flip:
+        check_flip(bool(pictured))
+    for part in pictured:
+        _check_arrays(part, crop, flip)
+        for line in () if skip else stretched(part):
+            raise ShardpipeError(f'{line} To go on without them, pass on_error="skip".')
 
 
 def unmatched(parts: Sequence[Selection]) -> Iterator[str]:
-    """A line for each field that samples may lack, and that all do: most likely, a slip."""
+    """A line for each field that samples may lack, and that all do."""
     found = {c.partition(MATCH)[0] for part in parts for c, own in part.members.items() if own}
     return (parts[0].no_sample_has(name) for name in parts[0].fields or () if name not in found)
 
 
-def stretched(selection: Selection) -> Iterator[str]:
-    """A line for each second picture or mask that has another aspect ratio than the main one."""
-    manifest, main = selection.manifest, selection.shape_of
-    if main is None or not selection.grouping.resizes:
+def stretched(part: Selection) -> Iterator[str]:
+    """A line for each picture, clip or mask that has another aspect ratio than the main one."""
+    if part.shape_of is None or not part.grouping.resizes:
         return
-    sides = manifest.shape_sides[:, :2].astype(np.int64)
-    for name in paired(selection.fields, selection.members, selection.shaped):
-        own, count, first = selection.shapes_of(selection.members[name]), 0, None
+    sides, main = part.manifest.shape_sides.astype(np.int64), part.shape_of
+    for column, choices in part.members.items():
+        name = column.partition(MATCH)[0]
+        field = part.decoded_as.get(name)
+        if choices == part.shaped or not _must_fit(field, choices):
+            continue
+        own, sizes, count, first = part.shapes_of(choices), sides[:, :2], 0, None
+        if isinstance(field, Mask) and field.channels == "first" and sides.shape[1] > 2:
+            sizes = np.where(part.manifest.shape_table()[:, :1] == 3, sides[:, 1:3], sizes)
         for start in range(0, len(own), CHUNK):
             rows = start + np.flatnonzero(own[start : start + CHUNK] != main[start : start + CHUNK])
-            rows = rows[sides[own[rows]].all(axis=1)]  # a sample that lacks it has no shape
-            rows = rows[~same_ratio(sides[own[rows]].T, sides[main[rows]].T)]
+            rows = rows[own[rows] != 0]  # a sample that lacks it has no shape
+            rows = rows[~same_ratio(sizes[own[rows]].T, sides[main[rows], :2].T)]
             count, first = count + len(rows), rows[:1] if first is None and len(rows) else first
         if first is not None:
-            row, size = selection.rows(first, [0])[0], sides[own[first[0]]].tolist()
-            yield f"{count:,} sample(s) will be stretched. The first is " + describe(
-                row.url, row.key, stretch_warning(name, size, row.size, selection.fields)
+            (row,), shape = part.rows(first, [0]), part.manifest.shape(own[first[0]])
+            height, width = sizes[own[first[0]]].tolist()
+            cause = explain_stretch(name, field, (height, width), row.size)
+            if isinstance(field, Mask) and len(shape) == 3:
+                cause = wrong_channels(shape, field.channels, row.size) or cause
+            first_one = describe(row.url, row.key, f"{cause}.")
+            yield f"{count:,} sample(s) cannot be fitted to a bucket. The first is {first_one}"
+
+
+def _must_fit(field: BaseField | None, choices: Choices) -> bool:
+    """A picture in a list gets a crop of its own if it needs one."""
+    if field is None:
+        return bool(choices) and all(map(is_spatial, choices))
+    is_exempt = isinstance(field, Boxes) or (isinstance(field, Field) and field.is_pattern)
+    return bool(choices) and field.follows_crop and not (field.stretch or is_exempt)
+
+
+def _check_arrays(part: Selection, crop: Crop, flip: bool) -> None:
+    """Refuse an array that in most samples lies over a picture that moves without it."""
+    precomputed = {e for choices in stored_values(part.manifest).values() for e in choices}
+    for column, choices in part.members.items():
+        field = part.decoded_as.get(name := column.partition(MATCH)[0], Field(""))
+        is_read = isinstance(field, Field) and field.decode is True and not field.as_stored
+        is_array = all(codec_for(e).is_probed and not is_spatial(e) for e in choices)
+        if not (choices and is_read and is_array) or precomputed.intersection(choices):
+            continue
+        numbers, shapes = _spread(part, choices), part.shapes_of(choices)
+        over, moves = [], flip
+        for number, row in zip(numbers, part.rows(numbers, [0] * len(numbers)), strict=True):
+            if row.size and _lies_over(shape := part.manifest.shape(shapes[number]), row.size):
+                over.append((row, shape))
+                moves = moves or _is_cut(part, number, row.size, crop)
+        if moves and 2 * len(over) > len(numbers):
+            row, shape = over[0]
+            raise ShardpipeError(
+                describe(row.url, row.key, explain_left_behind(name, shape, row.size))
             )
 
 
-def uneven_columns(
-    parts: Sequence[Selection], population: Population, moves: bool
-) -> Iterator[str]:
-    """A line for each column that is a tensor in some batches and a list in others.
+def _lies_over(shape: Shape, size: Size) -> bool:
+    """With its other axes first or last, at the picture's size or scaled."""
+    pairs = (shape[:2], shape[-2:]) if len(shape) > 1 else ()
+    return any(p == size or (min(p) >= MIN_MAP_SIDE and same_ratio(p, size)) for p in pairs)
 
-    `parts` are the selections that make up the population. `moves` says that pictures may go to
-    another bucket than their nearest, so that any two may meet.
-    """
-    fields, moves = parts[0].fields or {}, moves or bool(population.edges)
-    masks = {name for name, field in fields.items() if isinstance(field, Mask)}
-    plain = {name for name, field in fields.items() if isinstance(field, Field) and field.is_plain}
-    names = dict.fromkeys(name for part in parts for name in part.members if MATCH not in name)
-    for name in names:
-        if name in fields and (fields[name].collation or name not in masks | plain):
-            continue
-        codecs = {codec_for(e) for part in parts for e in part.members.get(name, ())}
-        kinds = {codec.name for codec in codecs}
-        if not any(codec.stacks for codec in codecs):
-            continue
-        fitted = name in masks and population.buckets
-        if lacking := sum(_lacking(part, part.members.get(name, ())) for part in parts):
-            if lacking == len(population):
-                continue
-            cause = f"{lacking:,} sample(s) lack it. Name it in fields= to leave those out"
-        elif len(kinds) > 1 and name not in masks:
-            cause = f"its members are of several kinds ({', '.join(sorted(kinds))}). Name only one"
-        elif (
-            (all(codec.has_shape and not codec.spatial for codec in codecs) or name in masks)
-            and not fitted
-            and (shapes := _shapes_that_meet(parts, name, None if moves else population))
-        ):
-            cause = (
-                f"the shapes {shapes[0]} and {shapes[1]} can meet in one batch. Pad it with "
-                'Field(collate="pad"). Or, if no picture needs a bucket, group by its shape: '
-                f'buckets=Buckets.by("{name}"), with no edges'
-            )
-        else:
-            continue
-        yield printable(
-            f'"{name}" is a tensor in some batches and a list in others, because {cause}.'
-        )
+
+def _is_cut(part: Selection, number: int, size: Size, crop: Crop) -> bool:
+    """Whether a picture is cut or padded in its nearest bucket."""
+    if not part.grouping.resizes:
+        return False
+    target = part.grouping.bucket(part.population.nearest[part.population.shape_of[number]]).target
+    return not crop(size, target or size, 0, False).only_scales
+
+
+def examples(parts: Sequence[Selection], name: str) -> list[Member]:
+    """Some members of a column."""
+    found: list[Member] = []
+    for part in parts:
+        if len(numbers := _spread(part, part.members.get(name, ()))):
+            found += [row.members[name] for row in part.rows(numbers, [0] * len(numbers))]
+    return found
+
+
+def _spread(part: Selection, choices: Choices) -> Ints:
+    """The numbers of a few samples that have a member."""
+    having = None
+    if all(part.manifest.fields[extension].sample is not None for extension in choices):
+        having = np.flatnonzero(part.view.by_index(part.has(choices)))
+    count = len(part if having is None else having)
+    places = np.arange(0, count, max(1, -(-count // LOOKED_AT)))
+    return places if having is None else having[places]
+
+
+def find_uneven(source: "PlannedSource", fields: ParsedFields) -> Iterator[str]:
+    """The columns that, as they are stored, would stack in some batches and not in others."""
+    for selection in source.selections.values():
+        columns = (column for part in selection.parts for column in part.members)
+        for name in dict.fromkeys(column for column in columns if MATCH not in column):
+            if _is_uneven(source, selection, name, fields.get(name, Field(""))):
+                yield name
+
+
+def _is_uneven(
+    source: "PlannedSource", selection: "Selection | MixedSelection", name: str, field: BaseField
+) -> bool:
+    is_mask, parts = isinstance(field, Mask), selection.parts
+    if field.collation or not (is_mask or (isinstance(field, Field) and field.is_plain)):
+        return False
+    codecs = {codec_for(e) for part in parts for e in part.members.get(name, ())}
+    if not any(codec.stacks or codec.has_tensors for codec in codecs):
+        return False
+    if any(_lacking(part, part.members.get(name, ())) for part in parts):
+        return True
+    if not is_mask and len({codec.name for codec in codecs}) > 1:
+        return True
+    if max(source.batch_sizes) == 1 or all(codec.spatial for codec in codecs):
+        return False  # pictures of several sizes are refused when they meet
+    return _shapes_meet(selection, name, field, source.moves_pictures)
 
 
 def _lacking(part: Selection, choices: Choices) -> int:
@@ -118,28 +206,38 @@ def _lacking(part: Selection, choices: Choices) -> int:
     return len(part) - int(np.count_nonzero(has if part.samples is None else has[part.samples]))
 
 
-def _shapes_that_meet(
-    parts: Sequence[Selection], name: str, population: Population | None
-) -> tuple[tuple[int, ...], ...]:
-    """Two shapes of a column in one bucket of `population`, or anywhere if that is None."""
-    numbers: dict[tuple[int, ...], int] = {}  # every manifest numbers its shapes in its own way
-    seen, done = np.full(population.bucket_count if population else 1, -1), 0  # [bucket]: a shape
-    for part in parts:
+def _shapes_meet(
+    selection: "Selection | MixedSelection", name: str, field: BaseField, moves: bool
+) -> bool:
+    """Whether a column can have two shapes in one batch. `moves` is that of the source."""
+    population, resizes = selection.population, selection.grouping.resizes
+    by_bucket = not (population.edges or (moves and resizes))
+    numbers: dict[Shape, int] = {}  # every manifest numbers its shapes in its own way
+    seen, done = np.full(population.bucket_count, -1), 0  # [bucket]: a shape
+    for part in selection.parts:
+        shapes = (tuple(sides[:rank]) for rank, *sides in part.manifest.shape_table().tolist())
+        if isinstance(field, Mask):
+            shapes = (_as_mask(shape, field, resizes) for shape in shapes)
+        renumbered = np.array([numbers.setdefault(shape, len(numbers)) for shape in shapes])
         shape_of = part.shapes_of(part.members[name])
-        renumbered = _renumbered(part.manifest, numbers)
         for start in range(0, len(shape_of), CHUNK):
-            shapes = renumbered[shape_of[start : start + CHUNK]]
-            buckets: Ints = np.zeros(len(shapes), np.intp)
-            if population:
-                buckets = population.nearest[population.shape_of[done : done + len(shapes)]]
+            own = renumbered[shape_of[start : start + CHUNK]]
+            buckets: Ints = np.zeros(len(own), np.intp)
+            if by_bucket:
+                buckets = population.nearest[population.shape_of[done : done + len(own)]]
             new = seen[buckets] < 0
-            seen[buckets[new]] = shapes[new]
-            if len(odd := np.flatnonzero(seen[buckets] != shapes)):
-                return list(numbers)[shapes[odd[0]]], list(numbers)[seen[buckets[odd[0]]]]
-            done += len(shapes)
-    return ()
+            seen[buckets[new]] = own[new]
+            if (seen[buckets] != own).any():
+                return True
+            done += len(own)
+    return False
 
 
-def _renumbered(manifest: Manifest, numbers: dict[tuple[int, ...], int]) -> Ints:
-    shapes = (tuple(sides[:rank]) for rank, *sides in manifest.shape_table().tolist())
-    return np.array([numbers.setdefault(shape, len(numbers)) for shape in shapes])
+def _as_mask(shape: Shape, field: Mask, fitted: bool) -> Shape:
+    """The channels of a stored shape and, unless it is fitted to a bucket, its size."""
+    channels = shape[0 if field.channels == "first" else 2] if len(shape) == 3 else 1
+    return (channels,) if fitted else (channels, *mask_size(shape, field.channels))
+
+
+def uneven_columns(*_: object) -> Iterator[str]:
+    return iter(())

@@ -35,7 +35,7 @@ class PictureCodec(Codec):
 
     def geometries(self, size: Size, context: Context) -> list[Geometry]:
         """One for each view that is made of a picture of this size."""
-        return [context.geometry or Geometry.whole(size, size, context.flipped)]
+        return [context.geometry_for(size)]
 
     def decoded_for(self, size: Size, context: Context) -> list[Geometry]:
         """All that one decoding serves, which says how far the decoder may shrink the picture."""

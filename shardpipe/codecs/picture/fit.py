@@ -18,9 +18,9 @@ MAX_WASTE = 4  # times the target's area that is scaled before cropping
 
 def fit_picture(data: bytes, context: Context) -> Pixels:
     """The fitted picture, or with no geometry the whole of it: in `context.out`, if that is set."""
-    header, geometry, out = picture_header(data), context.geometry, context.out
-    size = header.height, header.width
-    resized = geometry and (geometry.scaled != size or geometry.is_padded)
+    header, out = picture_header(data), context.out
+    size, geometry = (header.height, header.width), context.geometry_for(header.upright)
+    resized = geometry.scaled != size or geometry.is_padded
     turned = context.flipped or header.orientation != 1
     if out is not None and out.shape[:2] == size and not (resized or turned):
         pixels, _ = decode_pixels(data, header, size, context, out)
@@ -28,7 +28,6 @@ def fit_picture(data: bytes, context: Context) -> Pixels:
             _copy(pixels, out)
         return out
 
-    geometry = geometry or Geometry.whole(header.upright, header.upright, context.flipped)
     if out is None:
         out = np.empty((*geometry.target, 3), np.uint8)
     fit_pixels(decode_for(data, header, [geometry], context), header, geometry, out)
@@ -39,7 +38,9 @@ def decode_for(
     data: bytes, header: Header, geometries: Sequence[Geometry], context: Context
 ) -> Decoded:
     """Decode no more of a picture than some geometries need."""
-    heights, widths = zip(*(geometry.least_decoded for geometry in geometries), strict=True)
+    # Its own size, and not the geometry's original: a paired picture may be the larger.
+    sizes = (geometry.scaled if geometry.may_shrink else header.upright for geometry in geometries)
+    heights, widths = zip(*sizes, strict=True)
     rows = None
     if all(geometry.cuts_first for geometry in geometries):
         boxes = (_stored_source(geometry, header) for geometry in geometries)

@@ -7,7 +7,6 @@ where they are sound, and `depth` where the format has more than one.
 
 common   the pixel limit, `Depth`, and the errors of these modules
 header   the size and orientation alone, for indexing
-foreign  names for files of other kinds
 
 avif, gif, jpeg, png, ppm, tiff and webp each open one format.
 """
@@ -28,7 +27,7 @@ from shardpipe.formats.pictures.common import (
     Unsupported,
     check_size,
 )
-from shardpipe.formats.pictures.foreign import what_else
+from shardpipe.storage.filetypes import HEAD_BYTES, identify
 
 # Pillow knows many more, among them EPS, which runs an outside program.
 _FORMATS: dict[str, tuple[bytes, Callable[[bytes], Image.Image]]] = {
@@ -58,7 +57,16 @@ def open_picture(data: bytes) -> Image.Image:
                 raise ValueError(f"unreadable picture header: the {name} {_cause(error)}") from None
             check_size(*image.size)
             return image
-    raise ValueError(f"unreadable picture header: {what_else(data)}")
+    raise ValueError(f"unreadable picture header: {_what_else(data)}")
+
+
+def _what_else(data: bytes) -> str:
+    start = data[:HEAD_BYTES]
+    if not start.strip(b"\0"):
+        return "it starts with zeros, as after an interrupted copy" if data else "it is empty"
+    if not (what := identify(start)):
+        return f"it is in no known format, or is damaged: it starts with {start[:16]!r}"
+    return f"it is {what.name}" + ", which must be converted first" * (what.kind == "picture")
 
 
 def _cause(error: Exception) -> str:

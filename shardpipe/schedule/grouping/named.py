@@ -72,8 +72,7 @@ class ByName(Ungrouped):
             if codec_for(extension).has_tensors and lacks_shapes:
                 raise self._error(
                     f"needs the shapes of the .{extension} members, and {selection.manifest} has "
-                    "none. If each holds exactly one tensor, run `shardpipe index` again. "
-                    "Otherwise, group by a column."
+                    "none. Run `shardpipe index` again."
                 )
         return super().shapes(selection, sorted_by)
 
