@@ -1,12 +1,18 @@
-"""Tells the same sample in two manifests: by its key, and its own members' sizes and CRCs."""
+"""Tells the same sample in two manifests.
 
-from collections.abc import Iterator
+A fingerprint is of its key, and its own members' sizes and CRCs. Every manifest has those, but two
+PNGs of one size often share a CRC-32, since each of their chunks ends in its own. So where both
+manifests have the members' digests, those must agree too.
+"""
+
+from collections.abc import Callable, Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardpipe.manifest.keys import CHUNK, Hashes, hashes_of, key_hashes, mixed
 from shardpipe.manifest.precomputed import ENTRY as PRECOMPUTED
-from shardpipe.manifest.read import Ints, Manifest
+from shardpipe.manifest.read import FieldTable, Ints, Manifest
 
 
 def own_extensions(manifest: Manifest) -> list[str]:
@@ -18,10 +24,39 @@ def own_extensions(manifest: Manifest) -> list[str]:
 
 def fingerprints(manifest: Manifest) -> Iterator[Hashes]:
     """64 bits for each sample, `CHUNK` at a time. Joined members have no part in them."""
+    sums = _sum_members(manifest, size_and_crc)
+    return (keys + members for keys, members in zip(key_hashes(manifest), sums, strict=True))
+
+
+def digests(manifest: Manifest) -> Iterator[Hashes]:
+    """The same from the members' digests. It is 0 for a sample that was indexed without them."""
+    return _sum_members(manifest, digest_of)
+
+
+def may_be_same(first: Hashes, second: Hashes) -> NDArray[np.bool_]:
+    """For the digests of samples whose fingerprints are equal."""
+    return np.asarray((first == second) | (first == 0) | (second == 0))
+
+
+def size_and_crc(field: FieldTable, rows: Ints | slice) -> Hashes:
+    return np.asarray(field.size[rows].astype(np.uint64) << np.uint64(32) | field.crc[rows])
+
+
+def digest_of(field: FieldTable, rows: Ints | slice) -> Hashes:
+    if field.digest is None:
+        return np.zeros(len(field.size[rows]), np.uint64)
+    return field.digest[rows].astype(np.uint64)
+
+
+def _sum_members(
+    manifest: Manifest, content_of: Callable[[FieldTable, slice], Hashes]
+) -> Iterator[Hashes]:
+    """A sum, so that no order of fields matters."""
     own = {extension: manifest.fields[extension] for extension in own_extensions(manifest)}
     names = hashes_of(list(own))
-    for start, hashes in zip(range(0, len(manifest), CHUNK), key_hashes(manifest), strict=True):
-        stop = start + len(hashes)
+    for start in range(0, len(manifest), CHUNK):
+        stop = min(start + CHUNK, len(manifest))
+        sums, known = np.zeros(stop - start, np.uint64), np.ones(stop - start, np.bool_)
         for name, field in zip(names, own.values(), strict=True):
             rows: slice = slice(start, stop)
             samples: Ints | slice = slice(None)
@@ -30,10 +65,10 @@ def fingerprints(manifest: Manifest) -> Iterator[Hashes]:
                     *field.sample.searchsorted(np.array([start, stop], field.sample.dtype))
                 )
                 samples = field.sample[rows].astype(np.int64) - start
-            content = field.size[rows].astype(np.uint64) << np.uint64(32)
-            content |= field.crc[rows]
-            hashes[samples] += mixed(content, name)  # a sum, so that no order of fields matters
-        yield hashes
+            sums[samples] += mixed(content := content_of(field, rows), name)
+            if content_of is digest_of:
+                known[samples] &= content != 0
+        yield sums * known
 
 
 def paired(first: Hashes, second: Hashes) -> tuple[Ints, Ints]:

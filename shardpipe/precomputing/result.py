@@ -14,7 +14,7 @@ from shardpipe.manifest.columns import Column, Piece, Unfit, assemble, cells_of
 from shardpipe.manifest.extras import Extras, describe_extras
 from shardpipe.manifest.files import finish_tables, local_or_uploaded, relative, write_head
 from shardpipe.manifest.fingerprints import own_extensions, paired
-from shardpipe.manifest.head import FORMAT, VERSION_2, read_head
+from shardpipe.manifest.head import FORMAT, VERSION, read_head
 from shardpipe.manifest.indexing.write import BLOCK_BYTES, MAX_BLOCK, MIN_BLOCKS
 from shardpipe.manifest.keys import CHUNK
 from shardpipe.manifest.precomputed import ENTRY, SIZES
@@ -90,7 +90,7 @@ class _Result:
         block = BLOCK_BYTES * self._count // self._stored_bytes
         head = {
             "format": FORMAT,
-            "version": VERSION_2,
+            "version": VERSION,
             "dataset": hashlib.sha256(facts + self._ids.astype("<u8").tobytes()).hexdigest()[:32],
             "samples": self._count,
             "block": max(1, min(block, MAX_BLOCK, self._count // MIN_BLOCKS)),

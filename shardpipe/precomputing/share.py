@@ -1,14 +1,13 @@
 """One rank's share of the samples, and the batches of those that are not stored yet."""
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import replace
 from fractions import Fraction
-from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from shardpipe.decode.seeding import borrowed_generators
-from shardpipe.decode.transforms import call_transform, transform_batch
+from shardpipe.decode.transforms import transform_batch
 from shardpipe.fields import Choices, Field
 from shardpipe.manifest.precomputed import ENTRY, SIZES
 from shardpipe.plan.draws import Ints
@@ -69,7 +68,6 @@ def batches(stream: ValStream, task: Task, numbers: Ints) -> Generator[Work, Non
     recipe = replace(
         whole.recipe,
         fields={**whole.recipe.fields, **fields},
-        transform=whole.recipe.transform and partial(_without_copies, whole.recipe.transform),
         batch_transform=None,
     )
     source = _Share(selection, stream, numbers)
@@ -83,7 +81,7 @@ def batches(stream: ValStream, task: Task, numbers: Ints) -> Generator[Work, Non
             job = schedule.job(position)
             if transform := whole.recipe.batch_transform:
                 with borrowed_generators():
-                    batch = transform_batch(transform, job, batch)
+                    batch = transform_batch(transform, job, batch, whole.recipe)
             yield Work(batch, schedule.planned(position).samples, job.rows, collated, copies)
 
 
@@ -125,9 +123,3 @@ def _copied(part: Selection) -> dict[str, Choices]:
         if not is_picture_data(extension) and (extension != SIZES or ENTRY in part.manifest.head)
         if field.size.mean() <= MAX_COPIED_BYTES
     }
-
-
-def _without_copies(transform: Callable[[Sample], Sample], sample: Sample) -> Sample:
-    copies = {name: sample.pop(name) for name in list(sample) if name.startswith(COPY)}
-    result = call_transform(transform, sample)
-    return {**result, **copies} if isinstance(result, Mapping) else cast(Sample, result)

@@ -1,6 +1,5 @@
 """What is to be computed: with which settings, and for which samples."""
 
-import dataclasses
 import hashlib
 import json
 from collections.abc import Mapping
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from shardpipe.arguments import given_arguments, replace
 from shardpipe.crops import CROP_CLASSES
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.settings import Decode
@@ -81,7 +81,7 @@ def _settings(stream: ValStream, recipe: Recipe, version: str) -> dict[str, Any]
     grouping, decode = cursor_of(stream).source.selection.grouping, recipe.decode
     decoding: object = False
     if decode:  # the cache changes no pixel
-        decoding = _plain(dataclasses.replace(decode, cache=False))
+        decoding = _plain(replace(decode, cache=False))
     return {
         "version": version,
         "buckets": grouping.name + (f" of {grouping.measured}" if grouping.measured else ""),
@@ -95,11 +95,7 @@ def _settings(stream: ValStream, recipe: Recipe, version: str) -> dict[str, Any]
 def _plain(value: Any) -> Any:
     """As JSON. Defaults are left out, so that a later release can add a setting."""
     if isinstance(value, (BaseField, Decode, *CROP_CLASSES)):
-        given = {
-            field.name: _plain(getattr(value, field.name))
-            for field in dataclasses.fields(value)
-            if getattr(value, field.name) != field.default
-        }
+        given = {name: _plain(own) for name, own in given_arguments(value).items()}
         if isinstance(value, BaseField):
             given["extensions"] = ";".join(value.choices)
         return {type(value).__name__: given}

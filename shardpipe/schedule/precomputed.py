@@ -1,13 +1,16 @@
 """What a stream reads of a manifest that `precompute` wrote."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 
+import numpy as np
+
+from shardpipe.arguments import replace
 from shardpipe.codecs.table import is_clip, is_spatial
 from shardpipe.errors import ShardpipeError
-from shardpipe.fields import Choices, ParsedFields
-from shardpipe.manifest.precomputed import ENTRY, SIZES, SIZES_COLUMN
-from shardpipe.manifest.read import Manifest
+from shardpipe.fields import Choices, ParsedFields, Picture
+from shardpipe.manifest.precomputed import ENTRY, LATENT_AXES, SIZES, SIZES_COLUMN, VISIT_COLUMN
+from shardpipe.manifest.read import Ints, Manifest
+from shardpipe.plan.subset import Flags
 from shardpipe.schedule.layout import FIT_RECORD, Layout, lay_out
 
 
@@ -15,6 +18,31 @@ def stored_values(manifest: Manifest) -> dict[str, Choices]:
     """The extensions of each value. A saved view may have lost the last sample with one."""
     values = manifest.head.get(ENTRY, {}).get("values", {})
     return {name: tuple(e for e in own if e in manifest.fields) for name, own in values.items()}
+
+
+def aligned_values(manifest: Manifest) -> list[str]:
+    """The names of those that were made from an image and have a latent's axes."""
+    if (names := manifest.head.get(ENTRY, {}).get("aligned")) is not None:
+        return list(names)
+    # Format 1 does not say. Where no image was read, no sample has size keys.
+    if SIZES not in manifest.fields or manifest.fields[SIZES].size.max() <= len("{}"):
+        return []
+    is_latent = has_latent_axes(manifest.shape_table())
+    return [
+        name
+        for name, own in stored_values(manifest).items()
+        if any((of := manifest.fields[e].shape) is not None and is_latent[of].any() for e in own)
+    ]
+
+
+def has_latent_axes(shapes: Ints) -> Flags:
+    """For each row of a manifest's `shape_table`."""
+    return np.asarray((shapes[:, 0] >= LATENT_AXES) & (shapes[:, 1:].max(axis=1) > 1))
+
+
+def reads_aligned(manifest: Manifest, members: Mapping[str, Choices]) -> bool:
+    values, read = stored_values(manifest), {e for own in members.values() for e in own}
+    return any(read.intersection(values.get(name, ())) for name in aligned_values(manifest))
 
 
 def holds_scalars(manifest: Manifest, choices: Choices) -> bool:
@@ -32,14 +60,18 @@ def lay_out_values(
     fields: ParsedFields | None,
     manifest: Manifest,
     decode: bool,
-    together: Callable[[str, str], bool],
+    picture: Choices,
+    follow: bool = True,
 ) -> Layout:
-    """Values go by their names, and pictures are read only where `fields` asks for them."""
+    """Values go by their names, and pictures are read only where `fields` asks for them.
+
+    With `follow`, those that are read beside a latent get the crop that it was made from.
+    """
     values = stored_values(manifest)
     if fields is None:
         taken = {SIZES, *(extension for own in values.values() for extension in own)}
         others = [e for e in manifest.fields if e not in taken and not is_picture_data(e)]
-        layout = lay_out(None, others, decode, together)
+        layout = lay_out(None, others, decode, picture)
         layout.members.update(values)
     else:
         by_name = {name.lower(): own for name, own in values.items() if own}
@@ -48,12 +80,17 @@ def lay_out_values(
             if by_name.keys() & field.choices:
                 found = (e for choice in field.choices for e in by_name.get(choice, (choice,)))
                 resolved[name] = replace(field, extensions=";".join(found))
-        layout = lay_out(resolved, manifest.fields, decode, together)
-    if layout.reads_picture:
-        return layout
+        layout = lay_out(resolved, manifest.fields, decode, picture)
     if decode and SIZES in manifest.fields:
-        layout.members[SIZES_COLUMN] = (SIZES,)
-    return layout._replace(picture=())
+        if follow and crops_any(fields or {}) and reads_aligned(manifest, layout.members):
+            layout.members[VISIT_COLUMN] = (SIZES,)
+        elif not layout.reads_picture:
+            layout.members[SIZES_COLUMN] = (SIZES,)
+    return layout if layout.reads_picture else layout._replace(picture=())
+
+
+def crops_any(fields: ParsedFields) -> bool:
+    return any(field.follows_crop or isinstance(field, Picture) for field in fields.values())
 
 
 def bucket_advice(manifest: Manifest) -> str:
