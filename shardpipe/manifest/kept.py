@@ -36,7 +36,7 @@ def check_replaceable(place: Place) -> bool:
     if not (start := _start_of(place)):
         return False
     # Our own JSON opens with its format, but a tool may have sorted the keys since.
-    if f'"{FORMAT}"'.encode() not in start and not open_if_sound(place):
+    if f'"format": "{FORMAT}"'.encode() not in start and not open_if_sound(place):
         raise ShardpipeError(
             printable(
                 f"{place} is not a shardpipe manifest, and would be lost. Choose another name."
@@ -149,6 +149,10 @@ def _start_of(place: Place) -> bytes:
             return whole.file.read(HEAD_BYTES)
     except (FileNotFoundError, NotADirectoryError):
         return b""
+    except ShardpipeError as error:  # S3 says 403 for a missing object, to whoever may not list
+        if getattr(error.__context__, "status", None) == 403:
+            return b""
+        raise
     except OSError as error:
         raise ShardpipeError(printable(f"Cannot write {place}: {error.strerror}.")) from None
 

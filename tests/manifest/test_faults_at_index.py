@@ -118,7 +118,7 @@ def test_a_stream_from_a_cut_tar_gives_advice_that_a_stream_can_follow(tmp_path,
     os.truncate(last, last.read_bytes().index(b"00007.txt"))
     message = refusal(sp.TrainStream, shards, batch_size=2, on_error=on_error)
     assert "cut short" in message and "`shardpipe index --skip-bad`" in message
-    assert "skip_bad" not in message and "Nothing was written" not in message
+    assert "pass that manifest" in message and "Nothing was written" not in message
 
 
 def test_what_is_saved_from_a_cut_tar_keeps_its_linked_members(tmp_path):

@@ -40,10 +40,10 @@ def test_the_splits_of_timm_are_never_mixed():
     assert {Path(shard["url"]).stem for shard in islice(sp.ShardList(info), 4)} == {"a", "b"}
 
 
-def test_a_folder_is_warned_of_for_splits_that_only_its_list_names():
+def test_a_folder_is_refused_for_splits_that_only_its_list_names():
     splits = {"query": {"filenames": ["a.tar"]}, "gallery": {"filenames": ["b.tar", "c.tar"]}}
     saved("d/_info.json", {"splits": splits})
-    with pytest.warns(UserWarning, match=r"query, gallery.*d/_info\.json#query"):
+    with pytest.raises(sp.ShardpipeError, match=r"query, gallery.*d/_info\.json#query"):
         sp.build_manifest("d", "m.json")
 
 
@@ -69,8 +69,7 @@ def test_the_keys_of_cosmos_are_joined(stated):
     info = {"data_list": ["part_0/0.tar"], "total_key_count": 1, "chunk_size": 1, **stated}
     (batch,) = sp.ValStream(saved("wdinfo.json", info | {"root": "c"}), batch_size=1)
     assert batch["captions.txt"] == ["a cat"] and "image" in batch
-    with pytest.warns(UserWarning, match="The tars beside it are used"):
-        assert keys(saved("c/wdinfo.json", info | {"root": "/where/it/was/written"})) == "k"
+    assert keys(saved("c/wdinfo.json", info | {"root": "/where/it/was/written"})) == "k"
     with pytest.raises(sp.ShardpipeError, match=r"parallel tars \(captions\)"):
         sp.ShardList("wdinfo.json")
 

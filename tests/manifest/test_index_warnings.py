@@ -1,8 +1,9 @@
-"""Indexing says what it passed over or found twice, and raises no false alarm."""
+"""Indexing refuses what would train on the wrong samples, and raises no false alarm."""
 
 import gzip
 import os
 import shutil
+import tarfile
 import warnings
 from pathlib import Path
 
@@ -26,23 +27,61 @@ def said(source="d", **options):
     return "\n".join(str(warning.message) for warning in caught)
 
 
+def refusal(source="d", **options):
+    """Or "", if it is indexed."""
+    try:
+        sp.build_manifest(source, "m.json", **options)
+    except sp.ShardpipeError as error:
+        return str(error)
+    return ""
+
+
 def tar(path, keys=range(4), extensions=("txt",)):
     pictures = {"jpg": JPEG, "png": PNG}
     names = [(f"{key}.{e}", e[-3:]) for key in keys for e in extensions]
     return write_tar(path, {name: pictures.get(e, f"{path} {name}".encode()) for name, e in names})
 
 
-def test_what_looks_like_a_shard_and_is_passed_over_is_named():
+def test_what_may_have_been_put_aside_is_left_out_with_a_warning():
     data = Path(tar("d/a.tar")).read_bytes()
-    files = {"b.tar.part": b"", "c.tar.lz4": b"x", "e.zip": b"x", "f": data, ".g.tar": data}
-    files |= {"h.gz": gzip.compress(data), "i.tar.ab": b"x"}
+    files = {"e.zip": b"x", "f": data, ".g.tar": data, "h.gz": gzip.compress(data)}
     for name, content in files.items():
         Path("d", name).write_bytes(content)
-    os.symlink("gone", "d/j.tar")
     tar("d/.old/k.tar")
     message = said()
-    assert all(f"{name} (" in message for name in [*files, "j.tar", ".old"])
-    assert "d/j.tar (a broken link)" in said("d/*.tar")
+    assert all(f"{name} (" in message for name in [*files, ".old"])
+
+
+@pytest.mark.parametrize("source", ["d", "d/*.tar", "d/**/s-?.tar"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "s-1.tar.part",
+        "s-1.tar.crdownload",
+        "s-1.tar_.gstmp",
+        "s-1.tar.6EdA3f1b",
+        ".s-1.tar.Xb3kQ9",
+        "s-1.tar.ab",
+        "s-1.tar.lz4",
+    ],
+)
+def test_what_stands_in_the_place_of_a_shard_is_refused(source, name):
+    tar("d/s-0.tar")
+    Path("d", name).write_bytes(b"x")
+    for opening in sp.Dataset, sp.ShardList, lambda urls: sp.build_manifest(urls, "m.json"):
+        with pytest.raises(sp.ShardpipeError, match=f"{name} .*--skip-bad"):
+            opening(source)
+    assert name in said(source, skip_bad=True) and name in Path("m.json").read_text()
+    assert len(sp.Dataset("d/s-0*.tar")) == 4
+    tar("d/s-1.tar")  # now it is only a leftover
+    assert len(sp.Dataset(source)) == 8
+
+
+@pytest.mark.parametrize("source", ["d", "d/*.tar"])
+def test_a_broken_link_is_refused(source):
+    tar("d/a.tar")
+    os.symlink("gone", "d/j.tar")
+    assert "d/j.tar (a broken link)" in refusal(source)
 
 
 def test_a_folder_that_cannot_be_listed_is_named(monkeypatch):
@@ -53,7 +92,7 @@ def test_a_folder_that_cannot_be_listed_is_named(monkeypatch):
 
     tar("d/a.tar"), tar("d/locked/b.tar")
     monkeypatch.setattr(os, "scandir", refusing)
-    assert "locked (a folder that cannot be listed: Permission denied)" in said()
+    assert "locked (a folder that cannot be listed: Permission denied)" in refusal()
 
 
 def test_what_usually_lies_beside_shards_draws_no_warning():
@@ -80,6 +119,7 @@ def test_what_usually_lies_beside_shards_draws_no_warning():
         ("train", "dev", True),
         ("a", "held_out", True),
         ("test-rig-train-0", "test-rig-val-0", True),
+        ("trainval", "test", True),
         ("val-0", "validation-1", False),
         ("flux-dev-0", "flux-pro-0", False),
         ("latest", "interval", False),
@@ -88,35 +128,49 @@ def test_what_usually_lies_beside_shards_draws_no_warning():
 )
 def test_splits_are_known_by_their_usual_names(one, other, mixed):
     tar(f"d/{one}.tar"), tar(f"d/{other}.tar")
-    assert ("more than one split" in said()) == mixed
+    assert ("more than one split" in refusal()) == mixed
+
+
+@pytest.mark.parametrize("opening", [sp.Dataset, sp.ShardList])
+def test_splits_go_together_only_when_each_is_named(opening):
+    tar("d/train-0.tar"), tar("d/val-0.tar", "ab")
+    for source in "d", "d/*.tar", "d/*-0.tar", ["d/**"]:
+        with pytest.raises(sp.ShardpipeError, match=r"named like val-0\.tar"):
+            opening(source)
+    for source in "d/train-*.tar", "d/{train,val}-*.tar", ["d/train-0.tar", "d/val-0.tar"]:
+        opening(source)
+    assert len(sp.Dataset("d/{train,val}-*.tar")) == 6
 
 
 def compress(source, target):
     Path(target).write_bytes(gzip.compress(Path(source).read_bytes()))
 
 
-@pytest.mark.parametrize("repeat", [os.symlink, os.link, shutil.copy, compress])
-def test_one_shard_under_two_names_is_warned_of_in_every_run(repeat):
+def reverse(source, target):
+    with tarfile.open(source) as old:
+        write_tar(target, {f"./{m.name}": old.extractfile(m).read() for m in reversed(list(old))})
+
+
+@pytest.mark.parametrize("repeat", [os.symlink, os.link, shutil.copy, compress, reverse])
+def test_one_shard_under_two_names_is_refused(repeat):
     repeat(os.path.abspath(tar("d/a.tar")), "d/b.tar")
-    assert "b.tar repeats" in said()
-    for _ in range(2):
-        with pytest.warns(UserWarning, match=r"b\.tar repeats .*a\.tar"):
-            sp.ValStream("d", batch_size=1)
+    assert "b.tar repeats" in refusal(skip_bad=True)
+    with pytest.raises(sp.ShardpipeError, match=r"b\.tar repeats .*a\.tar.*--allow-overlap"):
+        sp.ValStream("d", batch_size=1)
+    assert not refusal(allow_overlap=True) and len(sp.Dataset("m.json")) == 8
 
 
-def test_a_linked_folder_is_warned_of_with_no_scan_too():
+def test_a_linked_folder_is_refused():
     tar("d/all/a.tar")
     os.symlink("all", "d/latest")
-    assert "latest/a.tar repeats" in said()
-    with pytest.warns(UserWarning, match="latest/a.tar repeats"):
-        sp.ShardList("d")
+    assert "latest/a.tar repeats" in refusal()
 
 
 def test_parallel_tars_want_a_join():
     tar("d/images.tar", range(6), ["jpg", "json"])
     tar("d/captions-0.tar", [0, 1, 2]), tar("d/captions-1.tar", [3, 4])
-    assert "--join" in said()
-    assert "--join" not in said("d/images.tar", join={"c": "d/captions-*.tar"})
+    assert "--join" in refusal() and not refusal(allow_overlap=True)
+    assert not refusal("d/images.tar", join={"c": "d/captions-*.tar"})
 
 
 def test_other_keys_or_keys_that_start_again_are_not_parallel():
@@ -136,12 +190,16 @@ def test_other_keys_or_keys_that_start_again_are_not_parallel():
         ("v2.0.jpg v2.1.jpg a.jpg b.jpg c.jpg", True),
         ("17.25.jpg 17.75.jpg 18.31.jpg 18.81.jpg", True),
         (" ".join(f"{pet}.{n}.jpg" for pet in ("cat", "dog") for n in range(40)), True),
+        (" ".join(f"episode.{n:04}.jpg" for n in range(30)), False),
+        (" ".join(f"photo.{n * n:04}.jpg" for n in range(30)), True),
     ],
-    ids=range(7),
+    ids=range(9),
 )
-def test_split_last_is_advised_only_where_it_fits(names, stray):
+def test_a_dot_that_may_belong_to_the_key_needs_split(names, stray):
     write_tar("d/a.tar", dict.fromkeys(names.split(), JPEG))
-    assert ("--split last" in said()) == stray
+    assert ("--split last" in refusal()) == stray
+    assert not refusal(split="first")
+    assert sp.Dataset("m.json").keys() == list({name.split(".")[0]: 0 for name in names.split()})
 
 
 def test_a_join_is_silent_about_samples_that_a_subset_removed():

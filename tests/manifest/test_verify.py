@@ -126,7 +126,8 @@ def large(tmp_path):
     """Two shards, of two stretches each."""
     filling = bytes(STRETCH_BYTES // 4)
     files = {f"{number}.bin": b"member %d" % number + filling for number in range(5)}
-    return index(tmp_path, *(write_tar(tmp_path / f"{name}.tar", files) for name in "ab"))
+    tars = (write_tar(tmp_path / f"{name}.tar", files) for name in "ab")
+    return index(tmp_path, *tars, allow_overlap=True)
 
 
 def test_any_number_of_processes_gives_one_report(large):

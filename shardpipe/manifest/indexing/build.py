@@ -122,7 +122,9 @@ def build_manifest(
             write_with_columns(manifest, {}, tables, local, origin)
         return origin or path
     key_filter = KeyFilter(
-        None if keep is None else read_keys("keep", keep), read_keys("exclude", exclude)
+        None if keep is None else read_keys("keep", keep),
+        read_keys("exclude", exclude),
+        bool(missing_ok),
     )
     found = Expansion(urls)
     if (origin or str(path)) in found.lists:

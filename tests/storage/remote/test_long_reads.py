@@ -30,7 +30,7 @@ def write_dataset(folder, size, shards):
     write_tar(folder / "0.tar", members)
     for number in range(1, shards):
         os.link(folder / "0.tar", folder / f"{number}.tar")
-    index(folder / f"{{0..{shards - 1}}}.tar", folder / "all.json")
+    index(folder / f"{{0..{shards - 1}}}.tar", folder / "all.json", allow_overlap=True)
     return folder
 
 
@@ -147,7 +147,7 @@ def test_reading_ahead_keeps_no_object_for_each_member(store):
 
 def test_resuming_reads_no_consumed_sample(store):
     url, consumed = f"{store.url}/all.json", set()
-    manifest = Manifest(store.folder / "all.json")
+    manifest = Manifest(store.folder / "all.json", allow_overlap=True)
     with sp.Loader(
         sp.TrainStream(manifest.path, rank=0, world_size=4, **OPTIONS), num_workers=0
     ) as loader:

@@ -108,7 +108,8 @@ def _compare(
 def _indexed(scratch: Path, shards: list[str]) -> tuple[Path, float]:
     """The manifest, and the seconds that it took for each clip."""
     start = time.perf_counter()
-    sp.build_manifest(shards, manifest := scratch / "clips.json", video=True, workers=1)
+    manifest = scratch / "clips.json"
+    sp.build_manifest(shards, manifest, video=True, workers=1, allow_overlap=True)
     return manifest, (time.perf_counter() - start) / json.loads(manifest.read_text())["samples"]
 
 
