@@ -39,7 +39,10 @@ _AS_IN_SQL = {word.upper(): word for word in _SYNTAX} | {"null": "None", "NULL":
 _AS_IN_SQL |= {"true": "True", "TRUE": "True", "false": "False", "FALSE": "False"}
 # A quote that is never closed runs to the end, so that no text is gone through twice.
 _WORD = re.compile(r""""(?:\\.|[^"\\])*"?|'(?:\\.|[^'\\])*'?|`([^`]+)`|(?<![\w.])(\w+)|\s""", re.S)
-_NUMERAL = re.compile(r"[+-]?[0-9][0-9.,:/-]*([ T][0-9].*)?")  # a number or a date, of any form
+_NUMERAL = re.compile(  # a number or a date, of any form
+    r"[+-]?[0-9][0-9.,:/-]*([ T][0-9].*)?"
+    r"|(?i:(\w+\W+){0,2}(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W+[0-9].*)"
+)
 _RULE = (
     "A condition compares columns with ==, !=, <, <=, >, >= or in, and joins comparisons with and, "
     "or and not. Text goes in quotes, and a column with an unusual name in `backticks`."

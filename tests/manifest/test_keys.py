@@ -2,7 +2,7 @@
 
 import pytest
 from support import write_tar
-from support.commands import printed, refusal, result
+from support.commands import printed, result
 
 import shardpipe as sp
 
@@ -65,5 +65,7 @@ def test_a_list_may_be_for_a_larger_dataset(tmp_path):
     assert len(data.exclude(["dogs/b"], missing_ok=True)) == len(data.exclude([])) == 2
 
     (tmp_path / "gone.txt").write_text("dogs/b")
+    with pytest.raises(sp.ShardpipeError, match="--missing-ok"):
+        sp.build_manifest(shard, tmp_path / "n.json", exclude=tmp_path / "gone.txt")
     words = "index", shard, "-o", tmp_path / "n.json", "--exclude", tmp_path / "gone.txt"
-    assert "--missing-ok" in refusal(*words) and "2 samples" in printed(*words, "--missing-ok")
+    assert "2 samples" in printed(*words, "--missing-ok")

@@ -126,6 +126,7 @@ def test_dates_compare_as_moments(six):
     view = view.with_column("us", ["1/2/2024"] * 6).with_column(
         "code", list(map(str, range(7, 13)))
     )
+    view = view.with_column("named", ["31 Jan 2024"] * 6)
     for condition, expected in {
         "t >= '2024-01-01T12:00:00'": [1, 2],
         "t in ['2024-01-01T06:00', '2024-01-02 00:00:00']": [0, 2],
@@ -141,6 +142,7 @@ def test_dates_compare_as_moments(six):
         "t > ''": "holds dates",
         "t > '2024-01-01 12:00Z'": "only some of the times have a zone",
         "us > '2024-01-01'": "1/2/2024.*with_column",
+        "named < '2024-02-01'": "31 Jan 2024.*with_column",
         "code > '9'": "with_column",
     }.items():
         with pytest.raises(sp.ShardpipeError, match=message):
@@ -153,7 +155,7 @@ def test_a_single_sample_is_read_as_its_members_were_recorded(tmp_path):
     mask.save(file := io.BytesIO(), "PNG")
     members = {"a.jpg": picture(8, 8), "a.m.png": file.getvalue(), "a.b.txt": b"1 .5 .5 .5 .5"}
     shard = write_tar(tmp_path / "a.tar", members | {"b.jpg": picture(8, 8), "c.txt": b"alone"})
-    manifest = Manifest(sp.build_manifest(shard, tmp_path / "plain.json"))
+    manifest = Manifest(sp.build_manifest(shard, tmp_path / "plain.json", split="first"))
     roles = {"m.png": {"kind": "mask"}, "b.txt": {"kind": "boxes", "format": "yolo"}}
     rewrite(manifest, None, manifest.extras, tmp_path / "m.json", roles=roles)
     first, second, third = sp.Dataset(tmp_path / "m.json")

@@ -28,7 +28,7 @@ def expand_columns(join: Mapping[str, Locations]) -> dict[str, list[str]]:
             raise ShardpipeError(
                 f"A joined column is named in lower-case letters, digits, _ and -, not {name!r}."
             )
-    return {name: expand(join[name]) for name in sorted(join)}
+    return {name: expand(join[name], any_split=True) for name in sorted(join)}
 
 
 def joined(

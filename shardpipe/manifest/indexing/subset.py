@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -96,16 +95,9 @@ def subset(scans: ShardScans, key_filter: KeyFilter) -> tuple[ShardScans, int, l
     by_shard = np.split(kept, keys.starts[1:-1])
 
     def remaining() -> Iterator[tuple[str, ShardScan]]:
-        return ((url, _only(scan, own)) for (url, scan), own in zip(scans(), by_shard, strict=True))
+        return (
+            (url, scan.only(own.tolist()))
+            for (url, scan), own in zip(scans(), by_shard, strict=True)
+        )
 
     return remaining, len(kept) - int(np.count_nonzero(kept)), warnings
-
-
-def _only(scan: ShardScan, chosen: Flags) -> ShardScan:
-    if chosen.all():
-        return scan
-    members = scan.members[chosen[scan.members["sample"]]]
-    members["sample"] = (np.cumsum(chosen) - 1)[members["sample"]]
-    fields, members["field"] = np.unique(members["field"], return_inverse=True)
-    keys = [key for key, stays in zip(scan.keys, chosen.tolist(), strict=True) if stays]
-    return replace(scan, keys=keys, fields=[scan.fields[i] for i in fields], members=members)
