@@ -6,6 +6,7 @@ example:
 
 import argparse
 import math
+import os
 import time
 
 import numpy as np
@@ -20,7 +21,9 @@ from shardpipe.manifest.indexing.subset import read_keys
 from shardpipe.manifest.read import Ints, Manifest
 from shardpipe.plan.population import tally
 from shardpipe.storage.address import redact
-from shardpipe.storage.locations.expand import allow_pipe
+from shardpipe.storage.filetypes import SHARD_SUFFIXES
+from shardpipe.storage.locations.expand import allow_pipe, has_suffix
+from shardpipe.storage.locations.splits import refuse_several_splits
 
 MAX_LISTED_FIELDS = 10
 
@@ -81,6 +84,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--missing-ok", action="store_true", help="accept a list of keys that matches no sample"
     )
     parser.add_argument(
+        "--allow-splits", action="store_true", help="accept shards of several splits as one dataset"
+    )
+    parser.add_argument(
         "--allow-overlap",
         action="store_true",
         help="accept shards that are copies, or have the same keys, as separate samples",
@@ -106,6 +112,9 @@ def run(options: argparse.Namespace) -> int:
         if not url:
             raise ShardpipeError(f"--join takes NAME=URL, such as captions=a.tar, not {text!r}.")
         columns.setdefault(name, []).append(url)
+    tars = [url for url in options.urls if has_suffix(url, *SHARD_SUFFIXES) and os.path.isfile(url)]
+    if tars and not options.allow_splits:  # the shell may have made these from one glob
+        refuse_several_splits("The list of tars", list(map(os.path.abspath, tars)))
     path = build_manifest(
         allow_pipe(options.urls) if options.allow_pipe else options.urls,
         options.output,
@@ -119,6 +128,7 @@ def run(options: argparse.Namespace) -> int:
         exclude=_keys_in(options.exclude or []),
         distributed=options.distributed,
         video=options.video,
+        allow_splits=options.allow_splits,
         allow_overlap=options.allow_overlap,
         missing_ok=options.missing_ok,
     )

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from shardpipe.errors import ShardpipeError, printable
-from shardpipe.storage.filetypes import HEAD_BYTES, file_type
+from shardpipe.storage.filetypes import HEAD_BYTES, identify
 from shardpipe.storage.locations.json_lists import list_format
 
 FORMAT = "shardpipe-manifest"
 VERSION = 3  # 2 added repeats and precomputed values; 3 added members' digests and roles
-VERSION_2 = VERSION
 
 _COUNT = range(1 << 50)
 _UNMATCHED = {"count": _COUNT, "first": [str]}
@@ -90,7 +89,7 @@ def dump_head(head: dict[str, Any]) -> bytes:
 
 def check_start(start: bytes, name: str) -> str:
     """The kind of text that a file's first bytes show. It raises, so that no huge tar is read."""
-    what = file_type(start) or "JSON"
+    what = found.name if (found := identify(start)) else "JSON"
     if not what.startswith(("JSON", "a manifest", "plain text")):
         raise _other_file(name, what, "It is not JSON. ")
     return what

@@ -183,15 +183,6 @@ class Manifest:
         extents = Extents(self._shard_array[columns[1]].tolist(), *columns[2:].tolist())
         return np.array([None, *extensions], object)[columns[0]].tolist(), extents
 
-    def find(self, key: str) -> Ints:
-        """The samples with a key. Keys differ most at their ends, so compare from there."""
-        wanted, ends = key.encode(errors="surrogateescape"), self._key_ends
-        text = np.frombuffer(self._tables, np.uint8, int(ends[-1]), self._keys_at)
-        found = np.flatnonzero(np.diff(ends, prepend=ends.dtype.type(0)) == len(wanted))
-        for back, byte in enumerate(reversed(wanted), 1):
-            found = found[text[ends[found].astype(np.int64) - back] == byte]
-        return found
-
     def shape(self, number: int) -> tuple[int, ...]:
         return tuple(self.shape_sides[number, : self._shape_ranks[number]].tolist())
 
@@ -257,7 +248,6 @@ class Manifest:
         self._key_ends = column(head["keys"]["end"])
         self._key_text = column(head["keys"]["text"]).view(np.uint8)
         self._key_bytes = len(self._key_text)
-        self._keys_at = int(head["keys"]["text"].rpartition(" ")[2])
         self._shape_ranks = column(head["shapes"]["rank"])
         self.shape_sides = column(head["shapes"]["sides"]).reshape(len(self._shape_ranks), -1)
         self.fields = {

@@ -95,15 +95,6 @@ def with_advice(what: FileType) -> str:
     return f"{what.name} ({_TO_SHARDS[what.kind]})" if what.kind in _TO_SHARDS else what.name
 
 
-def file_type(start: bytes, name: str = "") -> str | None:
-    """The name alone."""
-    return what.name if (what := identify(start, name)) else None
-
-
-def type_by_name(name: str) -> str | None:
-    return file_type(b"", name)
-
-
 def _by_suffix(suffix: str) -> FileType | None:
     if suffix in _BY_SUFFIX or not (known := filetype.get_type(ext=suffix)):
         return _BY_SUFFIX.get(suffix)

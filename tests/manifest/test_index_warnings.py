@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 
 import pytest
-from support import picture, valid_keys, write_tar
+from support import commands, picture, valid_keys, write_tar
 
 import shardpipe as sp
 
@@ -142,6 +142,13 @@ def test_splits_go_together_only_when_each_is_named(opening):
     assert len(sp.Dataset("d/{train,val}-*.tar")) == 6
 
 
+def test_a_glob_that_the_shell_has_expanded_is_refused_too():
+    tars = tar("d/train-0.tar"), tar("d/val-0.tar", "ab")
+    assert "--allow-splits" in commands.refusal("index", *tars, "-o", "m.json")
+    for source in tars, ["d"]:
+        assert "6 samples" in commands.printed("index", *source, "-o", "m.json", "--allow-splits")
+
+
 def compress(source, target):
     Path(target).write_bytes(gzip.compress(Path(source).read_bytes()))
 
@@ -170,7 +177,7 @@ def test_parallel_tars_want_a_join():
     tar("d/images.tar", range(6), ["jpg", "json"])
     tar("d/captions-0.tar", [0, 1, 2]), tar("d/captions-1.tar", [3, 4])
     assert "--join" in refusal() and not refusal(allow_overlap=True)
-    assert not refusal("d/images.tar", join={"c": "d/captions-*.tar"})
+    assert "1 samples without it" in said("d/images.tar", join={"c": "d/captions-*.tar"})
 
 
 def test_other_keys_or_keys_that_start_again_are_not_parallel():

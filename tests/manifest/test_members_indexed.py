@@ -65,3 +65,13 @@ def test_skip_bad_leaves_such_a_picture_out_from_among_others(tmp_path):
     without = json.loads(index(tmp_path, write_tar(tmp_path / "b.tar", photo)).read_text())
     assert skipped["dataset"] == without["dataset"]
     assert valid_keys(sp.ValStream(both, batch_size=2, decode=False)) == ["a", "b"]
+
+
+def test_a_manifest_of_version_3_opens_whole():
+    path = ROOT / "tests/fixtures/manifest-v3/manifest.json"
+    data, manifest = sp.Dataset(path), Manifest(path)
+    assert data.keys() == ["0", "1", "2"] and data.column("score").tolist() == [0, 0.5, 1]
+    boxes = {"kind": "boxes", "format": "yolo"}
+    assert manifest.roles == {"boxes.txt": boxes, "mask.png": {"kind": "mask"}}
+    (extent,) = manifest.extents("txt", np.array([2]))
+    assert data[2]["txt"] == "caption 2" and extent.digest == 0x5BE43CF13A2790B5

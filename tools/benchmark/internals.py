@@ -25,13 +25,13 @@ def spooled_bytes(loader: Any) -> int:
 
 def index_copies(manifest: Path, shard: Path, urls: list[str]) -> None:
     """Write a manifest of one shard under many names. Scanning each would give the same."""
-    from shardpipe.manifest.indexing.review import TO_INDEXER, review
+    from shardpipe.manifest.indexing.review import Choices, review
     from shardpipe.manifest.indexing.scan import scan
     from shardpipe.manifest.indexing.write import write_manifest
 
     part = scan(str(shard), ScanOptions())
     parts = [(url, part) for url in urls]
-    write_manifest(manifest, lambda: parts, review(parts, False, "first", TO_INDEXER))
+    write_manifest(manifest, lambda: parts, review(parts, {}, Choices()))
 
 
 def index_zeros(

@@ -63,6 +63,7 @@ def build_manifest(
     video: bool = False,
     columns: Sequence[str] = (),
     table: Locations | None = None,
+    allow_splits: bool = False,
     allow_overlap: bool = False,
     missing_ok: bool = False,
 ) -> Path | str:
@@ -94,6 +95,7 @@ def build_manifest(
             as "json.aesthetic". The name is the last part, or is given as in "score=json.a.b".
         table: Parquet, CSV or JSON lines files, whose rows give more columns by their "key". With
             this, `urls` may be a manifest, and then no shard is read.
+        allow_splits: Accept a folder or glob that holds several splits, such as train and val.
         allow_overlap: Accept shards that are copies of each other, or have the same keys with
             other extensions, and take all their samples as separate ones.
         missing_ok: Accept a list of keys that matches no sample.
@@ -104,7 +106,8 @@ def build_manifest(
     if split is not None:
         one_of("split", split if isinstance(split, str) else shown(split), "first", "last")
     flags = {"skip_bad": skip_bad, "distributed": distributed, "video": video}
-    for name, flag in (flags | {"allow_overlap": allow_overlap, "missing_ok": missing_ok}).items():
+    flags |= {"allow_splits": allow_splits, "allow_overlap": allow_overlap}
+    for name, flag in (flags | {"missing_ok": missing_ok}).items():
         if flag is not None and not (isinstance(flag, int | np.bool_) and flag in (0, 1)):
             raise ShardpipeError(f"{name} must be True or False, not {shown(flag)}.")
     if video:
@@ -126,7 +129,7 @@ def build_manifest(
         read_keys("exclude", exclude),
         bool(missing_ok),
     )
-    found = Expansion(urls)
+    found = Expansion(urls, any_split=bool(allow_splits))
     if (origin or str(path)) in found.lists:
         raise ShardpipeError(f"{origin or path} is the list of shards. Choose another output.")
     if not skip_bad:

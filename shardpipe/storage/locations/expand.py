@@ -82,7 +82,7 @@ class Expansion:
     """The shards that some locations stand for, and the parallel tars that their lists name.
 
     `sign` gives each remote location its secret, before a list or a folder is read from it. With
-    `any_split`, a folder or glob may hold several splits: these shards do not choose the samples.
+    `any_split`, a folder or glob may hold several splits.
     """
 
     def __init__(

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from shardpipe.errors import ShardpipeError, abridge, printable, warn
 from shardpipe.storage.compression import STREAM_ERRORS, unpacking
-from shardpipe.storage.filetypes import HEAD_BYTES, identify, with_advice
-from shardpipe.storage.filetypes import SHARD_SUFFIXES as SHARD_SUFFIXES
+from shardpipe.storage.filetypes import HEAD_BYTES, SHARD_SUFFIXES, identify, with_advice
 
 MAX_VAIN_LOOKS = 20  # into files with one suffix: a folder may hold a million loose pictures
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from shardpipe.errors import ShardpipeError, abridge, log, printable
 from shardpipe.storage.address import Address, is_remote, redact
-from shardpipe.storage.filetypes import HEAD_BYTES, file_type
+from shardpipe.storage.filetypes import HEAD_BYTES, identify
 from shardpipe.storage.sequential import open_sequential
 
 MAX_LIST_BYTES = 1 << 28
@@ -75,7 +75,8 @@ def _parsed(path: str) -> Any:
     try:
         with open_sequential(path) as whole:
             start = whole.file.read(HEAD_BYTES)
-            if whole.size > MAX_LIST_BYTES or not (file_type(start) or "").startswith("JSON"):
+            what = identify(start)
+            if whole.size > MAX_LIST_BYTES or not (what and what.name.startswith("JSON")):
                 return None
             return json.loads(start + whole.file.read(MAX_LIST_BYTES))
     except (OSError, ValueError, RecursionError):

@@ -63,7 +63,8 @@ def refuse_several_splits(location: str, shards: Sequence[str]) -> None:
     raise ShardpipeError(
         printable(
             f"{location} holds more than one split, which would all end up in training: {how}. "
-            f"{way_out}. To use them all, list the shards, or a pattern for each split."
+            f"{way_out}. To use them all, give a pattern in quotes for each, or run "
+            "`shardpipe index --allow-splits` (allow_splits=True)."
         )
     )
 
