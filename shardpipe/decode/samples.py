@@ -17,12 +17,13 @@ from shardpipe.codecs.table import codec_for, import_decoders, shape_of
 from shardpipe.codecs.tensors import as_tensor
 from shardpipe.crops import before_packing
 from shardpipe.decode.columns import is_blank, no_rows
+from shardpipe.decode.encoded import load_as_encoded
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.fields import Field, Video, explain_left_behind, explain_stretch, main_video
 from shardpipe.formats.limits import unzipped
 from shardpipe.geometry import Geometry, Size, same_ratio
-from shardpipe.manifest.precomputed import AXES, SIZES_COLUMN
+from shardpipe.manifest.precomputed import SIZES_COLUMN, VISIT_COLUMN, size_keys
 from shardpipe.plan.draws import derive
 from shardpipe.schedule.layout import FIT_RECORD, MATCH, videos_in
 from shardpipe.schedule.rows import Member, Row, Sample
@@ -59,8 +60,20 @@ def load_sample(
 
     `bench` passes a `decode` that stops before the resizing. `frames` is what clips are cut to.
     """
-    try:
+
+    def load(
+        row: Row,
+        target: Size | None,
+        outs: Mapping[str, NDArray[np.uint8]],
+        recipe: Recipe,
+        frames: int | None,
+    ) -> Sample:
         return _SampleLoader(row, target, outs, recipe, reader, decode, frames).load()
+
+    try:
+        if VISIT_COLUMN in row.members:
+            return load_as_encoded(load, row, target, outs, recipe, frames)
+        return load(row, target, outs, recipe, frames)
     except Failed as failed:
         return failed.with_traceback(None)
 
@@ -99,9 +112,7 @@ class _SampleLoader:
                 if member:
                     self._place_before_packing(sample, member, geometry)
             elif name == SIZES_COLUMN:
-                for key, value in (self._value(name, member) if member else {}).items():
-                    if key != AXES:
-                        sample[key] = tuple(value) if isinstance(value, list) else value
+                sample |= size_keys(self._value(name, member)) if member else {}
             elif not member:
                 if not is_match:
                     sample[name] = recipe.absent(name)

@@ -1,0 +1,178 @@
+"""An image or clip that is read beside its latents gets the crop, flip and frames that they have.
+
+`precompute` stores what fixed those for each sample, and the row is loaded with that again.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.arguments import given_arguments
+from shardpipe.codecs.table import is_clip
+from shardpipe.codecs.video.timing import ROUNDING
+from shardpipe.crops import CROP_CLASSES, NAMED_CROPS, Crop, center_crop
+from shardpipe.decode.recipe import Recipe
+from shardpipe.errors import ShardpipeError, describe
+from shardpipe.fields import Picture, main_video
+from shardpipe.geometry import Size, same_ratio
+from shardpipe.manifest.precomputed import AXES, LATENT_AXES, VISIT, VISIT_COLUMN, size_keys
+from shardpipe.schedule.job import Job
+from shardpipe.schedule.rows import Row, Sample
+
+Outs = Mapping[str, NDArray[np.uint8]]
+Load = Callable[[Row, Size | None, Outs, Recipe, int | None], Sample]
+
+_AGAIN = "Precompute into a new output, and leave cropping and flipping to that call's stream."
+
+
+class Visit(NamedTuple):
+    """How a sample was loaded for `precompute`. It is stored as JSON."""
+
+    seed: int
+    crop: str | dict[str, Any]  # a name, or a class with its arguments
+    flip: bool
+    size: Any = None  # of the main image, if it had one
+    target: Any = None  # its bucket, if it was fitted to one
+    frames: int | None = None
+    fps: float | None = None
+    times: Any = None  # of the main clip's first and last frame
+    pictures: Any = ()  # the names of the `Picture` fields
+
+
+def describe_visit(job: Job, row: Row, recipe: Recipe, times: Any) -> dict[str, Any]:
+    """`times` are those of the row's main clip, or None."""
+    visit = Visit(
+        row.seed,
+        _describe_crop(recipe.crop),
+        recipe.flip,
+        row.size,
+        job.target,
+        job.frames,
+        _fps(recipe),
+        None if times is None else [float(times[0]), float(times[-1])],
+        _picture_fields(recipe),
+    )
+    return given_arguments(visit)
+
+
+def load_as_encoded(
+    load: Load, row: Row, target: Size | None, outs: Outs, recipe: Recipe, frames: int | None
+) -> Sample:
+    """`load` takes the other arguments, and makes a row in the usual way."""
+    members = dict(row.members)
+    alone = row._replace(size=None, members={"json": members.pop(VISIT_COLUMN)})
+    document = load(alone, None, {}, replace(recipe, fields={}), None)["json"] or {}
+    row, keys = row._replace(members=members), size_keys(document)
+    if not (keys or document.get(VISIT)) or document.get(AXES, LATENT_AXES) < LATENT_AXES:
+        return load(row, target, outs, recipe, frames)
+
+    visit = _read_visit(document, row, recipe, frames)
+    if cause := _conflict(visit, row, target, recipe, frames):
+        raise _refusal(row, cause)
+    # A `Picture` that was not encoded has a geometry of its own, which each visit draws anew.
+    unrelated = {n: members.pop(n) for n in _picture_fields(recipe) if n not in visit.pictures}
+    sample = load(
+        row._replace(seed=visit.seed, size=row.size and _size(visit.size)),
+        target or _size(visit.target),
+        outs if target else {},
+        replace(recipe, crop=_make_crop(visit.crop), flip=visit.flip, training=False),
+        frames or visit.frames,
+    )
+    if row.size and (cause := _difference(sample, keys, visit, recipe)):
+        raise _refusal(row, cause)
+    if unrelated:
+        others = replace(recipe, fields={name: recipe.fields[name] for name in unrelated})
+        sample |= load(row._replace(size=None, members=unrelated), None, outs, others, None)
+    return sample | keys
+
+
+def _read_visit(document: Mapping[str, Any], row: Row, recipe: Recipe, frames: int | None) -> Visit:
+    """Format 1 has only the size keys. They show afterwards whether this crop was the one."""
+    if VISIT in document:
+        return Visit(**document[VISIT]) if document[VISIT] else Visit(0, "center", False)
+    video = main_video(recipe.fields)
+    if video and not frames and (member := row.members.get(video)) and is_clip(member[0]):
+        raise _refusal(row, "frames that were not recorded. Pass the buckets that precompute had.")
+    seed, flip = bool(document.get("flipped")) << 63, "flipped" in document
+    crop, target = _describe_crop(recipe.crop), document.get("target_size")
+    return Visit(seed, crop, flip, row.size, target, frames, _fps(recipe))
+
+
+def _conflict(
+    visit: Visit, row: Row, target: Size | None, recipe: Recipe, frames: int | None
+) -> str | None:
+    """What the stream asks for, and the stored values were not made with."""
+    if not row.size:
+        return None
+    if not visit.size:
+        return f"an image that the stream did not crop, so their crop is not known. {_AGAIN}"
+    if not same_ratio(visit.size, row.size):
+        return (
+            f"an image of {_spell(visit.size)}, and this one is {_spell(row.size)}. If it is "
+            "unrelated, give it a crop of its own, with Picture(..., size=224)."
+        )
+    buckets = "Pass the buckets that precompute had, or Buckets.by() with the value's name."
+    if target and target != (encoded := _size(visit.target or visit.size)):
+        return f"a crop of {_spell(encoded)}, and its bucket here is {_spell(target)}. {buckets}"
+    if visit.frames and frames and visit.frames != frames:
+        return f"{visit.frames} frames, and its bucket here has {frames}. {buckets}"
+    if (visit.frames or visit.times) and main_video(recipe.fields) and visit.fps != _fps(recipe):
+        return f"frames at another rate. Pass Video(..., fps={visit.fps})."
+    if recipe.crop not in (center_crop, _make_crop(visit.crop)):
+        return "another crop, which the image must have too. Leave out crop=."
+    if recipe.flip and not visit.flip:
+        return "an image that was never flipped. Leave out flip=True."
+    return None
+
+
+def _difference(sample: Sample, keys: Sample, visit: Visit, recipe: Recipe) -> str | None:
+    """There is one if a transform or the function has cropped, flipped or cut by itself."""
+    for name in "target_size", "crop_top_left", "flipped":
+        if (ours := sample.get(name, False)) != (theirs := keys.get(name, False)):
+            return f"an image with {name} {theirs}, and this stream can only give {ours}. {_AGAIN}"
+    times = sample.get(f"{main_video(recipe.fields)}_times")
+    if visit.times and times is not None:
+        first, last = visit.times
+        if max(abs(times[0] - first), abs(times[-1] - last)) > ROUNDING:
+            return (
+                f"the frames from {first:g} s to {last:g} s, and this stream can only give those "
+                f"from {times[0]:g} s to {times[-1]:g} s. Pass the same Video fields."
+            )
+    return None
+
+
+def _refusal(row: Row, cause: str) -> ShardpipeError:
+    return ShardpipeError(describe(row.url, row.key, f"its stored values were made from {cause}"))
+
+
+def _describe_crop(crop: Crop) -> str | dict[str, Any]:
+    if isinstance(crop, CROP_CLASSES):
+        return {type(crop).__name__: given_arguments(crop)}
+    return next(name for name, named in NAMED_CROPS.items() if named is crop)
+
+
+def _make_crop(described: str | Mapping[str, Any]) -> Crop:
+    if isinstance(described, str):
+        return NAMED_CROPS[described]
+    ((name, arguments),) = described.items()
+    crop: Crop = {kind.__name__: kind for kind in CROP_CLASSES}[name](**arguments)
+    return crop
+
+
+def _picture_fields(recipe: Recipe) -> tuple[str, ...]:
+    return tuple(name for name, field in recipe.fields.items() if isinstance(field, Picture))
+
+
+def _fps(recipe: Recipe) -> float | None:
+    return getattr(recipe.fields.get(main_video(recipe.fields) or ""), "fps", None)
+
+
+def _size(sides: Any) -> Size | None:
+    return (sides[0], sides[1]) if sides else None
+
+
+def _spell(size: Any) -> str:
+    return f"{size[1]}x{size[0]}"
