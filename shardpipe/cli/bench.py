@@ -18,7 +18,7 @@ from typing import Any
 
 from shardpipe.cli.common import add_json_flag, list_of, progress, show
 from shardpipe.cli.source import add_source_arguments, source_arguments
-from shardpipe.errors import log
+from shardpipe.errors import warn
 from shardpipe.fields import Picture, Video, has_video
 from shardpipe.inspection.terminal import size, table
 from shardpipe.inspection.wording import clips_stay_bytes
@@ -58,7 +58,7 @@ def run(options: argparse.Namespace) -> int:
     chosen(View(manifest), options.where)  # a mistake in it is found here
     arguments["where"] = options.where
     if not arguments["fields"] and (clips := clip_members(manifest)):
-        log.warning(clips_stay_bytes(clips))
+        warn(clips_stay_bytes(clips))
 
     # These bring in torch, which neither --help nor a mistake above should wait for.
     from shardpipe.inspection.speed import apart, measure, smallest_good

@@ -58,7 +58,7 @@ def run(options: argparse.Namespace) -> int:
         for part, members in parts.items():
             print(f"Writing and indexing the {part} shards")
             shards = pictures.write_shards(members, extension, folder, part)
-            manifest = build_manifest(shards, folder / f"{part}.json", video=options.video)
+            manifest = build_manifest(shards, folder / f"{part}.json")
             print(*summary(Manifest(manifest)), sep="\n")
         print(f"Training a denoiser on {training.RANKS} ranks", flush=True)
         training.train_on_two_ranks(folder, task)

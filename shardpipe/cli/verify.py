@@ -8,17 +8,14 @@ examples:
 import argparse
 import json
 from contextlib import closing
-from functools import partial
 from typing import Any
 
 from tqdm import tqdm
 
-from shardpipe.codecs.table import BYTES, indexed_as, is_clip
-from shardpipe.codecs.video import import_pyav
+from shardpipe.codecs.table import BYTES, as_video, is_clip
 from shardpipe.errors import ShardpipeError, abridge, describe, whole_number
 from shardpipe.formats.limits import unzipped
 from shardpipe.machine import usable_cores
-from shardpipe.manifest.clips import has_clips
 from shardpipe.manifest.indexing.review import MAX_LISTED_FAULTS
 from shardpipe.manifest.read import Manifest
 from shardpipe.manifest.verify import Damage, verify
@@ -52,14 +49,10 @@ def run(options: argparse.Namespace) -> int:
     try:
         manifest = Manifest(options.manifest)
         report |= {"lacking": _lacking(manifest), "left_out": manifest.head.get("left_out", [])}
-        check, video = None, has_clips(manifest)
         if options.decode:
-            if video:
-                import_pyav()
-            check = partial(_decode, video)
-            report["not_decoded"] = _without_decoder(manifest, video)
+            report["not_decoded"] = _without_decoder(manifest)
         with (
-            closing(verify(manifest, check, workers)) as stretches,
+            closing(verify(manifest, _decode if options.decode else None, workers)) as stretches,
             tqdm(total=len(manifest), unit=" samples", leave=False, disable=None) as progress,
         ):
             for done in stretches:
@@ -76,14 +69,14 @@ def run(options: argparse.Namespace) -> int:
     return 1 if faults else 0
 
 
-def _decode(video: bool, extension: str, data: bytes) -> None:
-    indexed_as(extension, video).check(unzipped(extension, data))
+def _decode(extension: str, data: bytes) -> None:
+    as_video(extension).check(unzipped(extension, data))
 
 
-def _without_decoder(manifest: Manifest, video: bool) -> dict[str, int]:
+def _without_decoder(manifest: Manifest) -> dict[str, int]:
     """The number of members of each field that stays bytes."""
     fields = manifest.fields.items()
-    return {name: len(field.size) for name, field in fields if indexed_as(name, video) is BYTES}
+    return {name: len(field.size) for name, field in fields if as_video(name) is BYTES}
 
 
 def _lacking(manifest: Manifest) -> dict[str, int]:
@@ -105,7 +98,7 @@ def _lines(report: dict[str, Any]) -> list[str]:
     if raw := [f".{name} ({count:,})" for name, count in report.get("not_decoded", {}).items()]:
         lines.append(f"  Not decoded, only checked against their CRC-32: {', '.join(raw)}.")
     if any(map(is_clip, report.get("not_decoded", ()))):
-        lines.append("  Clips are decoded if the manifest is from `shardpipe index --video`.")
+        lines.append("  To decode clips, install PyAV: pip install 'shardpipe[video]'")
     if lacking := [f".{name} ({count:,})" for name, count in report["lacking"].items()]:
         lines.append(f"  Some samples lack a field: {abridge(lacking)}.")
     if count := len(report["left_out"]):

@@ -24,8 +24,9 @@ CODECS: dict[Codec, str] = {
 }
 BYTES = Codec()
 # These are indexed, but stay bytes unless a `Video` field says which of their frames it wants.
-CLIP_SUFFIXES = ("mp4", "m4v", "mov", "mkv", "webm", "video")
+CLIP_SUFFIXES = ("mp4", "m4v", "mov", "mkv", "webm", "avi", "video")
 CLIPS = VideoCodec()
+_ANIMATIONS = VideoCodec(still=True)
 
 _BY_SUFFIX = {suffix: codec for codec, suffixes in CODECS.items() for suffix in suffixes.split()}
 
@@ -46,6 +47,11 @@ def indexed_as(extension: str, video: bool = True) -> Codec:
     return CLIPS if opens else codec_for(extension)
 
 
+def as_video(extension: str) -> Codec:
+    """The same, except that a picture which is animated is a clip."""
+    return _ANIMATIONS if is_spatial(extension) else indexed_as(extension)
+
+
 def kind_of(extension: str) -> str:
     return codec_for(extension).name
 
@@ -56,7 +62,7 @@ def is_spatial(extension: str) -> bool:
 
 def shape_of(extension: str, data: bytes, video: bool = False) -> Shape:
     """With `video`, it is the shape that a `Video` field sees."""
-    codec = indexed_as(extension, video)
+    codec = as_video(extension) if video else codec_for(extension)
     try:
         return codec.probe(unzipped(extension, data))
     except ValueError:
@@ -70,9 +76,9 @@ def indexed_shape(extension: str, data: bytes, video: bool) -> Shape:
     try:
         return shape_of(extension, data, video=True)
     except ValueError:
-        if video or not is_clip(extension):
+        if video:
             raise
-        return ()
+        return shape_of(extension, data)
 
 
 def shaped_suffixes() -> list[str]:

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from webdataset import TarWriter
 
 from shardpipe.codecs.table import kind_of
-from shardpipe.errors import ShardpipeError, describe, log, printable
+from shardpipe.errors import ShardpipeError, describe, printable, warn
 from shardpipe.formats.names import why_ignored
 from shardpipe.formats.pictures.header import picture_header
 
@@ -47,7 +47,7 @@ def found_in(folder: Path) -> Iterator[Captioned]:
             data = path.read_bytes()
             picture_header(data)
         except (OSError, ValueError) as error:
-            log.warning(describe(str(path), None, f"left out: {error}"))
+            warn(describe(str(path), None, f"left out: {error}"))
         else:
             yield data, printable(path.stem)
 

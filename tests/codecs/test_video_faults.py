@@ -69,6 +69,20 @@ def test_a_damaged_stretch_is_a_fault_and_never_a_shorter_clip(format, fill):
     assert faults
 
 
+def test_an_avi_that_lacks_frames_is_a_fault():
+    clip = numbered_clip(30, format="avi", codec="mpeg4")
+    with pytest.raises(ValueError, match="cut short"):
+        VideoCodec().probe(clip[: clip.index(b"idx1") - 100])
+    at = clip.index(b"00dc", (clip.index(b"movi") + clip.index(b"idx1")) // 2)
+    with pytest.raises(ValueError, match="damaged between its frames"):
+        VideoCodec().probe(clip[:at] + bytes(8) + clip[at + 8 :])
+
+
+def test_tags_need_not_be_utf_8():
+    clip = FILES["mkv"].replace(b"Lavf", b"L\xe4vf")
+    assert clip != FILES["mkv"] and VideoCodec().probe(clip) == VideoCodec().probe(CLIP)
+
+
 def as_a_browser_records(clip):
     """With every cluster's length unknown."""
     first, *clusters = clip.split(name := b"\x1f\x43\xb6\x75")
@@ -118,7 +132,7 @@ def test_sound_alone_is_no_clip():
 
 @pytest.mark.parametrize("data", [b"", picture(8, 8), b"ffconcat version 1.0\nfile other.mp4\n"])
 def test_other_files_are_not_opened(data):
-    with pytest.raises(ValueError, match="not an MP4, MOV, MKV or WebM clip"):
+    with pytest.raises(ValueError, match="not an MP4, MOV, MKV, WebM or AVI clip"):
         VideoCodec().probe(data)
 
 

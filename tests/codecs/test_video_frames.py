@@ -1,15 +1,24 @@
 """A row's frames are those of a plain decoding from the start, chosen by their timestamps."""
 
+import io
 import random
 import sys
 from fractions import Fraction
 from functools import cache
 
+import av
 import numpy as np
 import psutil
 import pytest
 from support import SHARED, needs_shared
-from support.clips import numbered_clip, numbers_in, plainly_decoded, remuxed
+from support.clips import (
+    as_matroska,
+    numbered_clip,
+    numbered_frame,
+    numbers_in,
+    plainly_decoded,
+    remuxed,
+)
 
 from shardpipe.codecs.base import Context
 from shardpipe.codecs.video import VideoCodec, fit, frames
@@ -18,6 +27,7 @@ from shardpipe.codecs.video.timing import choose_frames, clip_columns, clip_shap
 
 FRAMES = 40
 B_FRAMES = "x264-params=b-adapt=0:scenecut=0"
+REFRESH = ":intra-refresh=1:ref=1:bframes=0"
 OPEN_GOP = "x265-params=keyint=12:min-keyint=12:b-adapt=0:bframes=4:scenecut=0"
 
 
@@ -51,6 +61,57 @@ def in_decoding_order(packets):
     return packets
 
 
+def cut_at_zero(blocks):
+    """Frames that are shown before the keyframe are then due before 0."""
+    start = [n for n, (_, is_key, _) in enumerate(blocks) if is_key][1]
+    return [(time - blocks[start][0], *rest) for time, *rest in blocks[start:]]
+
+
+def vp9_with_hidden_frames_apart():
+    """Each is taken out of the packet of the next frame, whose last byte says how many it holds."""
+
+    def apart(blocks):
+        for time, is_key, data in blocks:
+            if data[-1] >> 5 == 6:
+                width = 1 + (data[-1] >> 3 & 3)
+                assert data[-1] & 7 == 1
+                length = int.from_bytes(data[-1 - 2 * width :][:width], "little")
+                hidden.append(data[:length])
+                yield time, False, hidden[-1]
+                data = data[length : -2 - 2 * width]
+            yield time, is_key, data
+
+    hidden, options = (
+        [],
+        "crf=-1 b=60k auto-alt-ref=1 lag-in-frames=16 deadline=realtime cpu-used=5",
+    )
+    clip = numbered_clip(FRAMES, format="webm", codec="libvpx-vp9", options="g=99 " + options)
+    clip = as_matroska(clip, apart)
+    assert hidden
+    return clip
+
+
+def avi(codec, options=""):
+    return numbered_clip(
+        FRAMES, format="avi", codec=codec, options="qmax=3 sc_threshold=999999 " + options
+    )
+
+
+def packed_as_by_xvid(packets):
+    """A B-frame goes into the packet before it, and leaves a stub."""
+    is_b_frame = [bytes(p).partition(b"\0\0\1\xb6")[2][0] >> 6 == 2 for p in packets]
+    contents = list(map(bytes, packets))
+    contents[0] = contents[0].replace(b"\0\0\1\xb6", b"\0\0\1\xb2DivX503b1393p\0\0\1\xb6")
+    for number in np.flatnonzero(is_b_frame):
+        contents[number - 1] += contents[number]
+        contents[number] = b"\0\0\1\xb6\x51\x9f"
+    for number, (old, content) in enumerate(zip(packets, contents, strict=True)):
+        new = av.Packet(content)
+        new.pts = new.dts = number
+        new.time_base, new.is_keyframe = old.time_base, old.is_keyframe
+        yield new
+
+
 # Each makes a clip, and has the number that its first frame shows.
 KINDS = {
     "h264": (h264, 0),
@@ -71,8 +132,21 @@ KINDS = {
     "cut at an open GOP": (lambda: remuxed(h265(), "matroska", from_second_keyframe), 12),
     "cut between keyframes": (lambda: remuxed(h264(), "matroska", lambda all: all[5:]), 12),
     "times in decoding order": (lambda: remuxed(h264(), edit=in_decoding_order), 0),
+    "h265 cut before 0": (lambda: as_matroska(h265(), cut_at_zero), 12),
+    "h264 cut before 0": (lambda: as_matroska(h264(":open-gop=1"), cut_at_zero), 12),
+    "cut at an intra refresh": (lambda: as_matroska(h264(REFRESH), cut_at_zero), 13),
+    "vp9 with hidden frames": (vp9_with_hidden_frames_apart, 0),
+    "avi": (lambda: avi("mpeg4"), 0),
+    "avi of DivX 3": (lambda: avi("msmpeg4"), 0),
+    "avi with B-frames": (lambda: avi("mpeg4", "bf=2"), 0),
+    "avi of h264": (lambda: numbered_clip(FRAMES, format="avi", options=B_FRAMES), 0),
+    "avi, packed": (lambda: remuxed(avi("mpeg4", "bf=1"), "avi", packed_as_by_xvid), 0),
+    "avi, cut": (lambda: remuxed(avi("mpeg4", "bf=2"), "avi", from_second_keyframe), 12),
 }
-NEED_PLAIN_DECODING = "h264, intra refresh", "times in decoding order"
+NEED_PLAIN_DECODING = (
+    *("h264, intra refresh", "cut at an intra refresh", "times in decoding order"),
+    *("avi with B-frames", "avi of h264", "avi, packed", "avi, cut"),
+)
 
 
 @cache
@@ -119,6 +193,32 @@ def test_a_frame_of_vp8_that_is_only_for_reference_does_not_count():
         clip[clip.index(bytes(opened.packets[3]))] &= ~0x10
     assert VideoCodec().probe(bytes(clip))[2] == FRAMES - 1 == len(plainly_decoded(clip))
     assert decoded(bytes(clip))[0][:5] == [0, 1, 2, 4, 5]
+
+
+@pytest.mark.parametrize("format", ["matroska", "mp4"])
+@pytest.mark.parametrize(
+    ("tracks", "main"),  # each is its frames, its side, and whether it is marked as the default
+    [
+        ([(9, 48, False), (5, 32, True)], 1),
+        ([(5, 32, True), (9, 48, False)], 0),
+        ([(1, 48, True), (5, 32, False)], 1),
+        ([(9, 32, True), (5, 48, True)], 1),
+        ([(9, 32, True), (5, 32, True)], 0),
+    ],
+)
+def test_of_several_tracks_the_default_is_read_unless_it_is_a_cover(format, tracks, main):
+    with av.open(file := io.BytesIO(), "w", format) as container:
+        streams = [container.add_stream("libx264", 24, width=n, height=n) for _, n, _ in tracks]
+        for stream, (_, _, is_default) in zip(streams, tracks, strict=True):
+            stream.disposition = av.stream.Disposition.default.value * is_default
+        for stream, (count, side, _) in zip(streams, tracks, strict=True):
+            for number in range(count):
+                frame = av.VideoFrame.from_ndarray(numbered_frame(number, (side, side)), "rgb24")
+                container.mux(stream.encode(frame.reformat(format="yuv420p", threads=1)))
+            container.mux(stream.encode())
+    count, side, _ = tracks[main]
+    assert VideoCodec().probe(file.getvalue())[:3] == (side, side, count)
+    assert decoded(file.getvalue())[0] == list(range(count))
 
 
 def test_frames_that_no_wanted_one_needs_are_not_decoded(monkeypatch):

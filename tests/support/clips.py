@@ -1,6 +1,7 @@
 """Real clips, whose frames show their own numbers."""
 
 import io
+import struct
 from fractions import Fraction
 from functools import cache
 
@@ -53,13 +54,13 @@ def encoded(
             chosen[name] = ":".join(filter(None, [value, chosen.get(name)]))
         stream = container.add_stream(codec, Fraction(fps), chosen)
         stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt, stream.thread_count = pixels, 1
+        stream.pix_fmt, stream.codec_context.thread_count = pixels, 1
         tick = Fraction(1, 1000) if milliseconds else 1 / Fraction(fps)
         stream.codec_context.time_base = tick
         prepare(stream)
         colour = {"dst_colorspace": matrix, "dst_color_range": "JPEG" if full_range else "MPEG"}
         for number, array in enumerate(frames):
-            frame = av.VideoFrame.from_ndarray(array, "rgb24")
+            frame = av.VideoFrame.from_ndarray(array, "rgba" if array.shape[2] == 4 else "rgb24")
             frame = frame.reformat(format=pixels, threads=1, **colour)
             frame.pts, frame.time_base = milliseconds[number] if milliseconds else number, tick
             container.mux(stream.encode(frame))
@@ -78,10 +79,43 @@ def remuxed(clip, format="mp4", edit=lambda packets: packets, **options):
     return file.getvalue()
 
 
+def blocks_of(clip):
+    """Each packet as (milliseconds, whether it is a keyframe, bytes)."""
+    with av.open(io.BytesIO(clip)) as source:
+        packets = [packet for packet in source.demux(video=0) if packet.size]
+        return [(round(1000 * p.pts * p.time_base), p.is_keyframe, bytes(p)) for p in packets]
+
+
+def as_matroska(clip, edit=lambda blocks: blocks, video=()):
+    """A clip of 24 fps as other writers leave it, which FFmpeg's would mend or cannot write.
+
+    `video` has more elements for its track, by their IDs: numbers, or dicts of elements.
+    """
+    with av.open(io.BytesIO(clip)) as source:
+        codec = source.streams.video[0].codec_context
+        name = {"h264": "MPEG4/ISO/AVC", "hevc": "MPEGH/ISO/HEVC"}.get(codec.name, codec.name)
+        track = {0xD7: 1, 0x83: 1, 0x86: f"V_{name.upper()}".encode(), 0x23E383: 10**9 // 24}
+        track[0x63A2] = codec.extradata or b""
+        track[0xE0] = {0xB0: codec.width, 0xBA: codec.height, **dict(video)}
+    cluster = _element(0xE7, 0)
+    for time, is_key, data in edit(blocks_of(clip)):
+        cluster += _element(0xA3, b"\x81" + struct.pack(">hB", time, is_key << 7) + data)
+    segment = {0x1549A966: {0x2AD7B1: 10**6}, 0x1654AE6B: {0xAE: track}, 0x1F43B675: cluster}
+    return _element(0x1A45DFA3, {0x4282: b"matroska"}) + _element(0x18538067, segment)
+
+
+def _element(name, value):
+    if isinstance(value, dict):
+        value = b"".join(_element(*item) for item in value.items())
+    elif isinstance(value, int):
+        value = struct.pack(">I", value)
+    return struct.pack(">I", name).lstrip(b"\0") + struct.pack(">I", 1 << 28 | len(value)) + value
+
+
 def plainly_decoded(clip):
     """PyAV's frames, from the start."""
     with av.open(io.BytesIO(clip)) as container:
-        container.streams.video[0].thread_count = 1
+        container.streams.video[0].codec_context.thread_count = 1
         return list(container.decode(video=0))
 
 

@@ -1,14 +1,17 @@
 """Clips, through PyAV. Format and size come from the bytes, never from the extension.
 
-timing  a clip's shape in the index, and which of its frames a row gets
-clip    its packets, their times and its size, with no decoding
-frames  the wanted frames, decoded with as few others as can be
-colour  the matrix that makes a frame RGB
-fit     the frames scaled, made RGB, turned upright and cropped
+timing     a clip's shape in the index, and which of its frames a row gets
+clip       its track, its packets, their times and its size
+packets    which of those give a frame
+frames     the wanted frames, decoded with as few others as can be
+colour     what makes a frame ordinary RGB: its matrix, and the mapping of HDR
+fit        the frames scaled, made RGB, turned upright and cropped
+animation  an animated picture as a clip, through Pillow
 """
 
 import math
 import random
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from functools import cache
 from importlib import import_module
@@ -21,7 +24,8 @@ from numpy.typing import NDArray
 
 from shardpipe.codecs.base import Codec, Context, Shape, WithExtras
 from shardpipe.codecs.picture import PictureCodec
-from shardpipe.codecs.video.timing import Ints, choose_frames, follow_frames, most_frames
+from shardpipe.codecs.video.animation import Animation, decode_animation, open_animation
+from shardpipe.codecs.video.timing import Floats, Ints, choose_frames, follow_frames, most_frames
 from shardpipe.crops import center_crop
 from shardpipe.errors import ShardpipeError
 from shardpipe.geometry import Geometry, Size
@@ -31,13 +35,16 @@ if TYPE_CHECKING:
 
 MAX_CLIP_BYTES = 1 << 31  # of one row, decoded and fitted
 
+Row = tuple[NDArray[np.uint8], Floats]  # [frame, height, width, 3], and when each is shown
+
 _PICTURES = PictureCodec()
 
 
 class VideoCodec(Codec):
     """Some frames of a clip, as upright RGB: `uint8[3, time, height, width]`, and their times.
 
-    The channels are last in memory. With `still`, the bytes are a picture, which is one frame.
+    The channels are last in memory. With `still`, the bytes are a picture, which is one frame
+    unless it is animated. `size` and `matrix` are those of a `Video` field.
     """
 
     name = "video"
@@ -54,6 +61,8 @@ class VideoCodec(Codec):
         self._fps, self._still, self._size, self._matrix = fps, still, size, matrix
 
     def probe(self, data: bytes) -> Shape:
+        if animation := open_animation(data):
+            return animation.shape
         if self._still:
             return _PICTURES.probe(data)
         with _open(data) as clip:
@@ -64,29 +73,42 @@ class VideoCodec(Codec):
             height, width, *_ = self.probe(data)
             geometry = center_crop((height, width), self._size)
             context = context._replace(geometry=geometry, flipped=False)
-        pixels, times = (self._decode_still if self._still else self._decode_clip)(data, context)
+        if animation := self._animation(data, context):
+            pixels, times = self._decode_animation(data, animation, context)
+        elif self._still:
+            pixels, times = self._decode_still(data, context)
+        else:
+            pixels, times = self._decode_clip(data, context)
         return WithExtras(self.view(pixels), {"times": times})
 
     def collate(self, values: list[Any]) -> Any:
         return _PICTURES.collate(values)
 
     def check(self, data: bytes) -> None:
-        with _open(data) as clip:
-            from shardpipe.codecs.video.colour import colour_matrix
-            from shardpipe.codecs.video.frames import decode_all
+        if animation := open_animation(data):
+            every = range(len(animation.times))
+            _exhaust(decode_animation(data, animation.header, every, Context()))
+        elif self._still:
+            _PICTURES.check(data)
+        else:
+            with _open(data) as clip:
+                from shardpipe.codecs.video.colour import colour_tags
+                from shardpipe.codecs.video.frames import decode_all
 
-            for _, frame in decode_all(clip):
-                colour_matrix(frame)
+                for _, frame in decode_all(clip):
+                    colour_tags(frame, clip.tags, clip.decoder.name, None)
 
     def decode_only(self, data: bytes, context: Context) -> None:
-        if self._still:
+        if animation := self._animation(data, context):
+            numbers = self._choose(animation, context, (1, 1)).tolist()
+            _exhaust(decode_animation(data, animation.header, numbers, context))
+        elif self._still:
             _PICTURES.decode_only(data, context)
-            return
-        with _open(data) as clip:
-            from shardpipe.codecs.video.frames import decode_frames
+        else:
+            with _open(data) as clip:
+                from shardpipe.codecs.video.frames import decode_frames
 
-            for _ in decode_frames(clip, self._choose(clip, context, (1, 1)).tolist()):
-                pass
+                _exhaust(decode_frames(clip, self._choose(clip, context, (1, 1)).tolist()))
 
     def describe(self, shape: Shape) -> str:
         return _PICTURES.describe(shape) + (f" with {shape[2]:,} frames" if shape[2:] else "")
@@ -100,22 +122,31 @@ class VideoCodec(Codec):
     def view(self, buffer: NDArray[np.uint8]) -> NDArray[np.uint8]:
         return np.moveaxis(buffer, -1, -4)
 
-    def _decode_clip(self, data: bytes, context: Context) -> tuple[NDArray[np.uint8], NDArray[Any]]:
+    def _animation(self, data: bytes, context: Context) -> Animation | None:
+        """A row of one frame gets an animation's first, which is the picture that it stands for."""
+        is_picture = self._still and context.frames == 1 and context.main_times is None
+        return None if is_picture else open_animation(data)
+
+    def _decode_clip(self, data: bytes, context: Context) -> Row:
         with _open(data) as clip:
             from shardpipe.codecs.video.fit import fit_frames
 
-            size, out = clip.header.upright, context.out
-            geometry = context.geometry or Geometry.whole(size, size, context.flipped)
-            numbers = self._choose(clip, context, geometry.target)
-            shape = len(numbers), *geometry.target, 3
-            if out is None or out.shape != shape:
-                out = np.empty(shape, np.uint8)
-            fit_frames(clip, numbers, geometry, out)
+            geometry, numbers, out = self._lay_out(clip, context)
+            fit_frames(clip, numbers, geometry, out, self._matrix, context.background)
             return out, clip.times[numbers]
 
-    def _decode_still(
-        self, data: bytes, context: Context
-    ) -> tuple[NDArray[np.uint8], NDArray[Any]]:
+    def _decode_animation(self, data: bytes, animation: Animation, context: Context) -> Row:
+        from shardpipe.codecs.picture.fit import fit_pixels
+        from shardpipe.codecs.picture.pixels import Decoded
+
+        geometry, numbers, out = self._lay_out(animation, context)
+        for number, pixels in decode_animation(data, animation.header, numbers.tolist(), context):
+            first, stop = numbers.searchsorted([number, number + 1])
+            fit_pixels(Decoded(pixels, 1), animation.header, geometry, out[first])
+            out[first + 1 : stop] = out[first]
+        return out, animation.times[numbers]
+
+    def _decode_still(self, data: bytes, context: Context) -> Row:
         count, out = context.frames or 1, context.out
         picture = _PICTURES.decode(data, context._replace(out=None if out is None else out[0]))
         if out is None:
@@ -123,7 +154,19 @@ class VideoCodec(Codec):
         out[1:] = out[0]
         return out, np.zeros(count)
 
-    def _choose(self, clip: "Clip", context: Context, size: Size) -> Ints:
+    def _lay_out(
+        self, clip: "Clip | Animation", context: Context
+    ) -> tuple[Geometry, Ints, NDArray[np.uint8]]:
+        """A row's crop, the numbers of its frames, and the memory for them."""
+        size, out = clip.header.upright, context.out
+        geometry = context.geometry or Geometry.whole(size, size, context.flipped)
+        numbers = self._choose(clip, context, geometry.target)
+        shape = len(numbers), *geometry.target, 3
+        if out is None or out.shape != shape:
+            out = np.empty(shape, np.uint8)
+        return geometry, numbers, out
+
+    def _choose(self, clip: "Clip | Animation", context: Context, size: Size) -> Ints:
         main, fps = context.main_times, self._fps
         count = context.frames or int(most_frames(np.array([clip.shape]), fps)[0])
         if main is not None and fps is None:
@@ -162,3 +205,8 @@ def _open(data: bytes) -> AbstractContextManager["Clip"]:
     from shardpipe.codecs.video.clip import open_clip
 
     return open_clip(data)
+
+
+def _exhaust(frames: Iterable[object]) -> None:
+    for _ in frames:
+        pass

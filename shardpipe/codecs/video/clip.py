@@ -1,4 +1,4 @@
-"""A clip's packets, their times and its size, found with no decoding. Damage is a `ValueError`.
+"""A clip's track, its packets, their times and its size. Damage is a `ValueError`.
 
 Frames are counted from the packets. A header's count is 0 in MKV, WebM and fragmented MP4, and too
 high after a cut that copies the stream.
@@ -8,60 +8,58 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
-from itertools import takewhile
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, cast
 
 import av
-import numpy as np
 from av.container import InputContainer
+from av.stream import Disposition
+from av.video.codeccontext import VideoCodecContext
 from av.video.stream import VideoStream
 
 from shardpipe.codecs.base import Shape
-from shardpipe.codecs.video.timing import ROUNDING, Floats, Ints, clip_shape
+from shardpipe.codecs.video.colour import Tags
+from shardpipe.codecs.video.packets import Packet, find_frames
+from shardpipe.codecs.video.timing import MAX_FRAMES, ROUNDING, Floats, Ints, clip_shape
 from shardpipe.formats.limits import MAX_MEMBER_BYTES
 from shardpipe.formats.pictures.header import Header
-from shardpipe.formats.videos import read_container
-from shardpipe.geometry import Size
+from shardpipe.formats.videos import Container, read_container
+from shardpipe.formats.videos.track import Crop, Track
+from shardpipe.geometry import Box, Size
 
 MAX_FRAME_PIXELS = 1 << 26  # twice those of 8K
-MAX_FRAMES = 1_000_000  # nine hours at 30 fps
-MAX_SECONDS = 1_000_000
 
 # FFmpeg decodes a frame or more as it opens a file. With these it only reads the headers of H.264
 # and H.265, which may be the one place that gives a pixel's shape. `skip_frame` would miss that.
 _NO_DECODING = {"codec_whitelist": "h264,hevc", "max_pixels": "1"}
-DECODING = {"max_pixels": str(MAX_FRAME_PIXELS)}  # whatever size the header has claimed
+_DECODING = {"max_pixels": str(MAX_FRAME_PIXELS)}  # whatever size the header has claimed
 # Before version 19, PyAV refuses a file whose tags are not UTF-8 unless it is told not to.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__ < "19" else {}
 
-# A packet of these is units, each after its length. This byte of the settings says how wide it is.
-_UNIT_LENGTH_AT = {"h264": 4, "hevc": 21}
-
-Packet: TypeAlias = "av.Packet[Any]"
+# WebM keeps transparency beside the frames, where FFmpeg's own decoders do not look.
+_WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 
 
 class Clip(NamedTuple):
     """An open clip. Its frames are numbered from 0, in the order in which they are shown."""
 
-    stream: VideoStream
+    decoder: VideoCodecContext
     packets: list[Packet]  # in the order of decoding
     stamps: Ints  # [packet]: when it is shown, in the stream's own units
     packet_of: Ints  # [frame]
     times: Floats  # [frame]: in seconds from the first
-    seconds: Fraction  # until the last frame ends
-    header: Header  # of a frame once its pixels are square
-
-    @property
-    def shape(self) -> Shape:
-        return clip_shape(self.header.upright, len(self.times), self.seconds)
+    shape: Shape
+    stored: Size  # of a frame as it is decoded
+    window: Box  # the part of that which is shown
+    header: Header  # of that part once its pixels are square
+    tags: Tags  # as they are before any frame is decoded
 
 
 @contextmanager
 def open_clip(data: bytes) -> Iterator[Clip]:
-    demuxer, orientation = read_container(data)
+    container = read_container(data)
     try:
-        with _open(data, demuxer) as file:
-            yield _clip(file, orientation)
+        with _open(data, container.demuxer) as file:
+            yield _clip(file, container)
     except av.FFmpegError as error:  # as an OSError or a MemoryError, it would blame the machine
         raise ValueError(f"the clip is damaged ({error.strerror})") from None
 
@@ -70,109 +68,111 @@ def _open(data: bytes, demuxer: str) -> InputContainer:
     """With its format named, FFmpeg cannot take it for a playlist, and open what that lists."""
     with av.logging.Capture():  # of its complaints about the options, if its log is on
         file = av.open(io.BytesIO(data), "r", demuxer, _NO_DECODING, **_ANY_TAGS)
-    if _video_stream(file).codec_context.width:
+    if all(stream.codec_context.width for stream in _video_streams(file)):
         return file
     file.close()  # as with MPEG-4 part 2, whose size only its decoder tells
-    return av.open(io.BytesIO(data), "r", demuxer, DECODING, **_ANY_TAGS)
+    return av.open(io.BytesIO(data), "r", demuxer, _DECODING, **_ANY_TAGS)
 
 
-def _video_stream(file: InputContainer) -> VideoStream:
-    cover = av.stream.Disposition.attached_pic
-    stream = next((s for s in file.streams.video if not s.disposition & cover), None)
-    if stream is None:
+def _video_streams(file: InputContainer) -> list[VideoStream]:
+    streams = [s for s in file.streams.video if not s.disposition & Disposition.attached_pic]
+    if not streams:
         raise ValueError("the clip has no video stream")
-    if stream.codec_context is None:
+    if not (streams := [stream for stream in streams if stream.codec_context is not None]):
         raise ValueError("the clip is in a video format that PyAV cannot decode")
-    return stream
+    return streams
 
 
-def _clip(file: InputContainer, orientation: int) -> Clip:
-    stream = _video_stream(file)
-    header = Header(*_square_size(stream), orientation, False)
-    packets = _packets(file, stream)
-    stamps = np.array([packet.pts for packet in packets], np.int64)
-    _check_start(packets, stream)
-    shown = _shown(packets, stamps, stream.codec_context.name)
-    packet_of = shown[stamps[shown].argsort(kind="stable")]
+def _clip(file: InputContainer, container: Container) -> Clip:
+    stream, packets = _main_stream(file)
+    track, context = _track_of(stream, file, container), stream.codec_context
+    stored, tags = (context.height, context.width), Tags.of(context)
+    window = (track.crop or Crop(*stored)).box_in(stored)
+    pixel = 1 if track.has_square_pixels else stream.sample_aspect_ratio or 1
+    header = Header(*_square_size(stored, window, pixel), track.orientation, False)
+    has_times = container.demuxer != "avi"
+    # FFmpeg passes over damage between an AVI's frames. Its index still lists those that are lost.
+    if not has_times and len(packets) < len(stream.index_entries):
+        raise ValueError("the clip is damaged between its frames")
+
+    decoder = _decoder(stream)
+    stamps, packet_of = find_frames(packets, decoder, has_times)
     ticks, tick = stamps[packet_of] - stamps[packet_of[0]], cast(Fraction, stream.time_base)
-    seconds = _length(ticks, tick, packets[packet_of[-1]].duration or 0)
-    seconds = _unrounded(seconds, len(ticks), stream)
+    seconds = _length(ticks, tick, has_times * (packets[packet_of[-1]].duration or 0))
+    shape = clip_shape(header.upright, len(ticks), _unrounded(seconds, len(ticks), stream))
     times = ticks * float(tick.numerator) / tick.denominator
-    return Clip(stream, packets, stamps, packet_of, times, seconds, header)
+    return Clip(decoder, packets, stamps, packet_of, times, shape, stored, window, header, tags)
 
 
-def _square_size(stream: VideoStream) -> Size:
+def _main_stream(file: InputContainer) -> tuple[VideoStream, list[Packet]]:
+    """The default track, or of several the largest. A cover picture may be a track, and default."""
+    streams = _video_streams(file)
+    packets = _packets(file, streams)
+
+    def merit(stream: VideoStream) -> tuple[bool, bool, int]:
+        area = stream.codec_context.height * stream.codec_context.width
+        return len(packets[stream.index]) > 1, bool(stream.disposition & Disposition.default), area
+
+    stream = max(streams, key=merit)
+    if (listed := stream.index_entries) and listed[-1].pos + listed[-1].size > (file.size or 0):
+        raise ValueError("the clip is cut short")
+    return stream, packets[stream.index]
+
+
+def _packets(file: InputContainer, streams: list[VideoStream]) -> dict[int, list[Packet]]:
+    """By the number of their stream."""
+    packets: dict[int, list[Packet]] = {stream.index: [] for stream in streams}
+    size = 0
+    for count, packet in enumerate(filter(lambda packet: packet.size, file.demux(*streams)), 1):
+        if packet.is_corrupt:
+            raise ValueError("the clip is cut short")
+        packets[packet.stream_index].append(packet)
+        size += packet.size  # an edit list can play the same bytes again and again
+        if count > MAX_FRAMES or size > MAX_MEMBER_BYTES:
+            raise ValueError(
+                f"the clip is past the limit of {MAX_FRAMES:,} frames or {MAX_MEMBER_BYTES:,} bytes"
+            )
+    return packets
+
+
+def _track_of(stream: VideoStream, file: InputContainer, container: Container) -> Track:
+    """FFmpeg makes a stream of each track, and of each picture in the file's tags."""
+    earlier = [other.disposition for other in file.streams.video if other.index < stream.index]
+    number = sum(
+        not flags & Disposition.attached_pic or bool(flags & Disposition.timed_thumbnails)
+        for flags in earlier
+    )
+    return container.tracks[number] if number < len(container.tracks) else Track()
+
+
+def _square_size(stored: Size, window: Box, pixel: Fraction | int) -> Size:
     """Pixels that are not square change the width, as in players."""
-    height, stored_width = stream.codec_context.height, stream.codec_context.width
-    width = round(stored_width * (stream.sample_aspect_ratio or 1))
-    if height * max(width, stored_width) > MAX_FRAME_PIXELS:
+    height, width = int(window.height), round(window.width * pixel)
+    if stored[0] * max(width, stored[1]) > MAX_FRAME_PIXELS:
         raise ValueError(
             f"the clip's frames are past the limit of {MAX_FRAME_PIXELS:,} pixels: they are "
-            f"{max(width, stored_width):,} x {height:,}"
+            f"{max(width, stored[1]):,} x {stored[0]:,}"
         )
     if not height * width:
         raise ValueError("the clip does not state its size")
     return height, width
 
 
-def _packets(file: InputContainer, stream: VideoStream) -> list[Packet]:
-    packets, size = [], 0
-    for packet in file.demux(stream):
-        if packet.is_corrupt:
-            raise ValueError("the clip is cut short")
-        if packet.size and packet.pts is None:
-            raise ValueError("the clip has frames with no timestamp")
-        if packet.size:
-            packets.append(packet)
-        size += packet.size  # an edit list can play the same bytes again and again
-        if len(packets) > MAX_FRAMES or size > MAX_MEMBER_BYTES:
-            raise ValueError(
-                f"the clip is past the limit of {MAX_FRAMES:,} frames or {MAX_MEMBER_BYTES:,} bytes"
-            )
-    if (listed := stream.index_entries) and listed[-1].pos + listed[-1].size > (file.size or 0):
-        raise ValueError("the clip is cut short")
-    return packets
-
-
-def _check_start(packets: list[Packet], stream: VideoStream) -> None:
-    """A damaged keyframe is taken for none, so the clip would seem to be cut before the next."""
+def _decoder(stream: VideoStream) -> VideoCodecContext:
     decoder = stream.codec_context
-    settings, place = decoder.extradata or b"", _UNIT_LENGTH_AT.get(decoder.name)
-    if place is None or len(settings) <= place or settings[0] != 1:
-        return
-    width = 1 + (settings[place] & 3)
-    for packet in takewhile(lambda packet: not packet.is_keyframe, packets):
-        data, at = memoryview(packet), 0
-        while length := int.from_bytes(data[at : at + width], "big"):
-            at += width + length
-        if at != len(data):
-            raise ValueError("the clip is damaged at its start")
-
-
-def _shown(packets: list[Packet], stamps: Ints, codec: str) -> Ints:
-    """The packets that give a frame.
-
-    An edit list hides some. So does a cut, after which the first few refer to frames that are gone.
-    """
-    start = next((n for n, packet in enumerate(packets) if packet.is_keyframe), len(packets))
-    shown = [
-        number
-        for number, packet in enumerate(packets[start:], start)
-        if stamps[number] >= stamps[start] and not packet.is_discard
-        if codec != "vp8" or memoryview(packet)[0] & 0x10  # VP8 has frames for reference alone
-    ]
-    if not shown:
-        raise ValueError("the clip shows no frame, or has no keyframe to start from")
-    return np.array(shown)
+    has_alpha = any(name.lower() == "alpha_mode" for name in stream.metadata)
+    if has_alpha and decoder.name in _WITH_ALPHA:
+        decoder = cast(VideoCodecContext, av.CodecContext.create(_WITH_ALPHA[decoder.name], "r"))
+    # Clips are decoded side by side. FFmpeg's own threads would also hang a child that is forked.
+    decoder.thread_count = 1
+    decoder.options = dict(_DECODING)
+    return decoder
 
 
 def _length(ticks: Ints, tick: Fraction, last: int) -> Fraction:
     """`last` is the last frame's duration. Without one, it stays as long as the others do."""
     span, frames = int(ticks[-1]), len(ticks)
-    seconds = tick * (span + (max(last, 0) or Fraction(span, frames - 1 or 1) or 1))
-    if seconds > MAX_SECONDS:
-        raise ValueError(f"the clip is past the limit of {MAX_SECONDS:,} seconds")
-    return seconds
+    return tick * (span + (max(last, 0) or Fraction(span, frames - 1 or 1) or 1))
 
 
 def _unrounded(seconds: Fraction, frames: int, stream: VideoStream) -> Fraction:

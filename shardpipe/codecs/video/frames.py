@@ -12,7 +12,8 @@ import av
 import numpy as np
 from av.video.codeccontext import VideoCodecContext
 
-from shardpipe.codecs.video.clip import DECODING, Clip, Packet
+from shardpipe.codecs.video.clip import Clip
+from shardpipe.codecs.video.packets import Packet
 
 Numbered = tuple[int, av.VideoFrame]
 
@@ -23,27 +24,18 @@ class _Unsure(Exception):
 
 def decode_frames(clip: Clip, wanted: Sequence[int]) -> Iterator[Numbered]:
     """Each wanted frame with its number. If one comes twice, the later is the right one."""
-    decoder = _decoder(clip)
     _number_packets(clip)
     with suppress(_Unsure, av.FFmpegError):
         for packets, frames in _runs(clip, wanted):
-            yield from _decode_run(clip, decoder, packets, frames)
+            yield from _decode_run(clip, packets, frames)
         return
     numbers = set(wanted)
-    yield from (pair for pair in _decode_from_start(clip, decoder) if pair[0] in numbers)
+    yield from (pair for pair in _decode_from_start(clip) if pair[0] in numbers)
 
 
 def decode_all(clip: Clip) -> Iterator[Numbered]:
     _number_packets(clip)
-    return _decode_from_start(clip, _decoder(clip))
-
-
-def _decoder(clip: Clip) -> VideoCodecContext:
-    decoder = clip.stream.codec_context
-    # Clips are decoded side by side. FFmpeg's own threads would also hang a child that is forked.
-    decoder.thread_count = 1
-    decoder.options = dict(DECODING)
-    return decoder
+    return _decode_from_start(clip)
 
 
 def _runs(clip: Clip, wanted: Sequence[int]) -> list[tuple[range, list[int]]]:
@@ -71,13 +63,15 @@ def _number_packets(clip: Clip) -> None:
         packet.pts, packet.dts = number, None
 
 
-def _decode_run(
-    clip: Clip, decoder: VideoCodecContext, run: range, wanted: list[int]
-) -> Iterator[Numbered]:
-    if any(packet.has_sidedata("new_extradata") for packet in clip.packets[1 : run.start]):
+def _decode_run(clip: Clip, run: range, wanted: list[int]) -> Iterator[Numbered]:
+    decoder = clip.decoder
+    passed = clip.packets[: run.start]
+    if any(packet.has_sidedata("new_extradata") for packet in passed[1:]):
         raise _Unsure  # the clip is several in a row, each with settings of its own
-    # A file that was made from a raw stream has its timestamps in the order of decoding, whatever
-    # the true order is. That shows only if no frame is passed over, and none is forced out early.
+    if any(packet.has_sidedata("palette") for packet in passed):
+        raise _Unsure  # a keyframe does not repeat it
+    # AVI, and a file made from a raw stream, have timestamps in the order of decoding, whatever the
+    # true order is. That shows only if no frame is passed over, and none is forced out early.
     in_order = bool((np.diff(clip.packet_of) > 0).all())
     skips, missing = _can_skip(decoder) and not in_order, set(wanted)
 
@@ -90,12 +84,13 @@ def _decode_run(
     for frame in _decoded(decoder, packets()):
         if frame.is_corrupt or (in_order and last is not None and frame.pts != last + 1):
             raise _Unsure
-        last = frame.pts
         if frame.pts in missing:
             missing.remove(frame.pts)
             yield frame.pts, frame
-        if not missing:
+        # It takes two frames to show that they come in order.
+        if not missing and not (in_order and last is None and frame.pts != len(clip.times) - 1):
             return
+        last = frame.pts
     raise _Unsure
 
 
@@ -107,8 +102,9 @@ def _can_skip(decoder: VideoCodecContext) -> bool:
     return decoder.name == "h264"
 
 
-def _decode_from_start(clip: Clip, decoder: VideoCodecContext) -> Iterator[Numbered]:
+def _decode_from_start(clip: Clip) -> Iterator[Numbered]:
     """Every frame, numbered as it comes, so that nothing depends on the timestamps."""
+    decoder = clip.decoder
     start = next(number for number, packet in enumerate(clip.packets) if packet.is_keyframe)
     decoder.skip_frame, count = "DEFAULT", 0
     for count, frame in enumerate(_decoded(decoder, clip.packets[start:]), 1):

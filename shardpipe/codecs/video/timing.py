@@ -23,12 +23,18 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
 CLIP_SIDES = 5
+MAX_FRAMES = 1_000_000  # nine hours at 30 fps
+MAX_SECONDS = 1_000_000
 MAX_SIDE = (1 << 32) - 1  # that a manifest can hold
 # Matroska rounds times to milliseconds. A frame that is due within this many seconds is on show.
 ROUNDING = 0.0015
 
 
 def clip_shape(size: Size, frames: int, seconds: Fraction) -> Shape:
+    if frames > MAX_FRAMES or seconds > MAX_SECONDS:
+        raise ValueError(
+            f"the clip is past the limit of {MAX_FRAMES:,} frames or {MAX_SECONDS:,} seconds"
+        )
     length = seconds.limit_denominator(MAX_SIDE // (int(seconds) + 1))
     return (*size, frames, length.numerator, length.denominator)
 

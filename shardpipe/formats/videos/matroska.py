@@ -5,31 +5,54 @@ import struct
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
+
+from shardpipe.formats.videos.track import Crop, Track, nearest_orientation
 
 MAGIC = b"\x1a\x45\xdf\xa3"
 
 _SEGMENT, _TRACKS, _TRACK, _VIDEO, _PROJECTION = 0x18538067, 0x1654AE6B, 0xAE, 0xE0, 0x7670
 _YAW, _ROLL = 0x7673, 0x7675
+_HEIGHT, _WIDTH = 0xBA, 0xB0
+_CROPS = 0x54BB, 0x54AA, 0x54CC, 0x54DD  # top, bottom, left and right
+_READ = {_VIDEO, _YAW, _ROLL, _HEIGHT, _WIDTH, *_CROPS}
 _CLUSTER, _BLOCK_GROUP, _BLOCKS = 0x1F43B675, 0xA0, (0xA3, 0xA1)
 _ENTERED = {_SEGMENT, _TRACKS, _TRACK, _VIDEO, _PROJECTION, _CLUSTER, _BLOCK_GROUP}
 
 
-def display_matrix(data: bytes) -> NDArray[np.float64]:
-    """[2, 2], of the first video track. Raises `ValueError` if the file is not whole."""
-    videos, degrees = 0, {_YAW: 0.0, _ROLL: 0.0}
+def read_tracks(data: bytes) -> list[Track]:
+    """Raises `ValueError` if the file is not whole."""
+    videos: list[dict[int, bytes]] = []
     for element, content in _elements(data):
-        videos += element == _VIDEO
-        if videos == 1 and element in degrees and len(content) in (4, 8):
-            (value,) = struct.unpack(">f" if len(content) == 4 else ">d", content)
-            degrees[element] = value if math.isfinite(value) else 0.0
-    cos, sin = math.cos(roll := math.radians(degrees[_ROLL])), math.sin(roll)
-    mirror = -1 if abs(degrees[_YAW]) == 180 else 1
-    return np.array([[mirror * cos, -mirror * sin], [sin, cos]])
+        if element == _VIDEO:
+            videos.append({})
+        elif videos:
+            videos[-1][element] = content
+    return [Track(_orientation(video), _crop(video)) for video in videos]
+
+
+def _orientation(video: dict[int, bytes]) -> int:
+    yaw, roll = _degrees(video.get(_YAW, b"")), math.radians(_degrees(video.get(_ROLL, b"")))
+    cos, sin, mirror = math.cos(roll), math.sin(roll), -1 if abs(yaw) == 180 else 1
+    return nearest_orientation(np.array([[mirror * cos, -mirror * sin], [sin, cos]]))
+
+
+def _degrees(content: bytes) -> float:
+    if len(content) not in (4, 8):
+        return 0.0
+    value: float = struct.unpack(">f" if len(content) == 4 else ">d", content)[0]
+    return value if math.isfinite(value) else 0.0
+
+
+def _crop(video: dict[int, bytes]) -> Crop | None:
+    numbers = (int.from_bytes(video.get(e, b"")[:8], "big") for e in (_HEIGHT, _WIDTH, *_CROPS))
+    height, width, top, bottom, left, right = numbers
+    if not (top or bottom or left or right):
+        return None
+    return Crop(height - top - bottom, width - left - right, (top - bottom) / 2, (left - right) / 2)
 
 
 def _elements(data: bytes) -> Iterator[tuple[int, bytes]]:
-    """Those that `display_matrix` reads, in the order of the file.
+    """Those that `read_tracks` reads, in the order of the file.
 
     It steps over every frame too. FFmpeg passes over damage between frames, and drops the rest of
     their cluster with no error.
@@ -52,7 +75,7 @@ def _elements(data: bytes) -> Iterator[tuple[int, bytes]]:
         if element in _BLOCKS:
             if stop - start < 4 or not data[start]:  # it starts with its track and its time
                 raise _damaged(at)
-        elif element in (_VIDEO, _YAW, _ROLL):
+        elif element in _READ:
             yield element, data[start:stop]
         elif element == _SEGMENT:
             end = stop  # bytes may be appended to it
