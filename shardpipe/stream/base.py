@@ -110,6 +110,7 @@ class Stream(IterableDataset[Any]):
         source = self._plan(selections(self.source, select))
         if (fields := source.decoded_as()) != recipe.fields:
             recipe = recipe_for(fields=fields)
+        recipe = recipe.for_source(source)
         for line in source.warnings():
             warn(line)
         views = [[part.view for part in own.parts] for own in source.selections.values()]
@@ -173,7 +174,7 @@ class Stream(IterableDataset[Any]):
     def _open(self, source: Source, skip: bool) -> View:
         urls, video = self.remote.urls, has_video(self.fields)
         if isinstance(source, HasView):
-            view = view_of(source, video)
+            view = view_of(source)
             return replace(view, manifest=view.manifest.with_access(Access(urls))) if urls else view
         fields = {} if self.fields is None else parse_fields(self.fields)
         dotted = any("." in choice for field in fields.values() for choice in field.choices)
