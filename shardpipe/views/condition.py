@@ -218,7 +218,7 @@ class _Parser:
             sides = [own.values[both] for own in cells]
             if first.is_text:
                 sides = [texts[codes] for texts, codes in zip(by_label, sides, strict=True)]
-                known = np.not_equal(sides[0], None) & np.not_equal(sides[1], None)
+                known = (sides[0] != None) & (sides[1] != None)  # noqa: E711 (of arrays)
                 both[both.copy()], sides = known, [side[known] for side in sides]
             both[both.copy()] = _compare(compare, *sides)
             return both
@@ -276,7 +276,8 @@ def _each(column: _Operand, holds: Callable[[Any], Any]) -> Test:
 
     def test(span: slice) -> Flags:
         _, values, present, _ = column.read(span)
-        return np.logical_and(holds(values), present)
+        passed: Flags = holds(values) & present
+        return passed
 
     return test
 

@@ -82,7 +82,7 @@ def _groups(view: View, by: str | None) -> Hashes:
 def _hash_values(cells: Cells) -> Hashes:
     """The same for a value, whatever type its column is stored in."""
     if cells.labels is not None:
-        return hashes_of(cells.labels.strings.tolist())[cells.values]
+        return hashes_of(cells.labels.strings.tolist()).take(cells.values)
     values = cells.values
     if values.dtype.kind == "f":
         values = values.astype(np.float64)
@@ -119,7 +119,7 @@ def _leaks(view: View, held: Flags, read: Callable[[Extent], bytes]) -> Iterator
     suspects = suspects[np.argsort(images[suspects], kind="stable")]
 
     def digest_of(sample: Ints) -> int:
-        extent = Extent(*(column[0] for column in view.manifest.members(members, sample)[1]))
+        (extent,) = map(Extent, *view.manifest.members(members, sample)[1])
         try:
             return extent.digest or checksums([read(extent)])[1]
         except (ShardpipeError, ValueError) as error:

@@ -193,6 +193,6 @@ def refuse_pair(source: object) -> None:
         )
 
 
-def view_of(dataset: HasView, video: bool = False) -> View:
+def view_of(dataset: HasView) -> View:
     """Users have no such attribute to rely on."""
     return dataset._view

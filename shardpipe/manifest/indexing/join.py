@@ -103,8 +103,8 @@ class _Table:
         self._partners = np.full(len(self._ours), -1)  # [main sample]: its number in the column
         for number, (_, scan) in enumerate(column()):
             within = range(*self._ours.starts[number : number + 2]) if repeated else None
-            rows, owners = self._indexes[0].find(scan.keys, within)
-            self._give(owners, rows + self._theirs.starts[number])
+            partners, owners = self._indexes[0].find(scan.keys, within)
+            self._give(owners, partners + self._theirs.starts[number])
 
     def _give(self, owners: Ints, partners: Ints) -> None:
         before = self._partners[owners]

@@ -8,7 +8,7 @@ import numpy as np
 from shardpipe.codecs.base import Context
 from shardpipe.codecs.paths import Missing, reach
 from shardpipe.codecs.table import codec_for
-from shardpipe.errors import ShardpipeError, abridge, log, printable
+from shardpipe.errors import ShardpipeError, abridge, printable, warn
 from shardpipe.formats.limits import unzipped
 from shardpipe.formats.tar import TAR_BLOCK
 from shardpipe.manifest.columns import BUILT_IN, MAX_TEXT_BYTES, Column, Piece, assemble, cells_of
@@ -118,7 +118,7 @@ class _Finder:
             text = printable(f'{len(faults):,} value(s) of "{self._name}" are unfit: {faults[0]}.')
             if not self._skip_bad:
                 raise ShardpipeError(f"{text} With --skip-bad, they count as missing.")
-            log.warning(f"{text} They count as missing.")
+            warn(f"{text} They count as missing.")
         if self._hint and not any(piece.cells.present.any() for piece in self._pieces):
             raise ShardpipeError(printable(f"No sample has {self._wanted}: {self._hint}."))
         return assemble(self._name, len(self._manifest), self._pieces)
