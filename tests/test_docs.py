@@ -2,9 +2,7 @@
 
 import io
 import json
-import os
 import re
-import shutil
 from collections import Counter
 from itertools import compress, islice
 from pathlib import Path
@@ -106,10 +104,11 @@ def names(script, tmp_path, monkeypatch):
         sp.build_manifest(write_shards("more", 8, 1, name, make=make), f"{name}.json")
     for half in range(2):
         write_tar(f"captions/{half:03}.tar", {f"{n:05}.txt": b"new" for n in range(half, 64, 2)})
+    image = picture(48, 48)
     for folder, count in ("wide", 512), ("square", 100):
-        os.mkdir(folder)
         for number in range(count):
-            shutil.copy("data/train-000.tar", f"{folder}/{number:03}.tar")
+            members = {f"{folder}{number}.jpg": image, f"{folder}{number}.txt": b"a caption"}
+            write_tar(f"{folder}/{number:03}.tar", members)
     return {"step": script.step, "loss": script.loss, "save": script.save}
 
 

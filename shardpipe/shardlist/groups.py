@@ -1,7 +1,8 @@
 """The `source` of a `ShardList`, as named lists of shards."""
 
+import filecmp
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import filterfalse
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardpipe.errors import ShardpipeError, abridge, printable, warn
+from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.manifest.head import ListInstead
 from shardpipe.manifest.indexing.build import refuse_manifests
 from shardpipe.manifest.indexing.overlap import repeated_shards
@@ -43,7 +44,7 @@ def read_groups(source: ShardGroups) -> list[Group]:
     if twice := next((url for url, times in listed.items() if times > 1), None):
         names = " and ".join(repr(name) for name, urls, _ in found if twice in urls)
         raise ShardpipeError(printable(f"{twice} is listed under {names}. Keep it in one group."))
-    _warn_of_links([url for _, urls, counts in found if not counts for url in urls])
+    _refuse_copies([url for _, urls, counts in found if not counts for url in urls])
     counted = all(counts for _, _, counts in found)
     return [
         Group(name, urls, np.array(counts if counted else [1] * len(urls), np.int64))
@@ -56,18 +57,19 @@ def merged(groups: list[Group]) -> Group:
     return Group(None, urls, np.concatenate([group.sizes for group in groups]))
 
 
-def _warn_of_links(urls: list[str]) -> None:
-    """With no scan to compare, only a file that has two names can be told."""
-    names: dict[tuple[int, int], str] = {}
-    copies = []
+def _refuse_copies(urls: list[str]) -> None:
+    """Only local files of one size are opened, and only those that begin alike are compared."""
+    by_size: defaultdict[int, list[str]] = defaultdict(list)
     for url in filterfalse(is_remote, urls):
         with suppress(OSError):  # reading it will say so
-            stat = os.stat(url)
-            original = names.setdefault((stat.st_dev, stat.st_ino), url)
-            if stat.st_ino and original != url:  # some mounts number no file
-                copies.append(f"{url} repeats {original}")
-    if copies:
-        warn(repeated_shards(copies))
+            by_size[os.path.getsize(url)].append(url)
+    firsts: dict[tuple[int, bytes], str] = {}
+    for size, alike in by_size.items():
+        for url in alike if size and len(alike) > 1 else ():
+            with suppress(OSError), open(url, "rb") as file:
+                original = firsts.setdefault((size, file.read(1024)), url)
+                if original != url and filecmp.cmp(original, url, shallow=False):
+                    raise ShardpipeError(repeated_shards([f"{url} repeats {original}"]))
 
 
 def _named_shards(name: str, source: Locations) -> tuple[list[str], list[int]]:

@@ -91,6 +91,9 @@ class ShardList(IterableDataset[Item]):
 
     def __iter__(self) -> Iterator[Item]:
         rank, world_size = self._ranks.topology()
+        if self._infinite:
+            facts = {"seed": self._seed, "start_pass": self._start, "shards": len(self._buckets)}
+            self._ranks.check_agreement("shards", facts)
         info = get_worker_info()
         # Ranks count fastest, so that odd shards and small groups spread over them.
         worker = (info.id if info else 0) * world_size + rank

@@ -1,5 +1,8 @@
 """What a user who comes from webdataset leaves in, or leaves out."""
 
+import os
+import shutil
+
 import pytest
 import webdataset as wds
 from support import write_shards
@@ -24,3 +27,11 @@ def test_excluded_samples_do_not_come_back_with_whole_shards(tmp_path):
     subset = sp.build_manifest(write_shards(tmp_path, 4, 1), tmp_path / "m.json", exclude=["00001"])
     with pytest.raises(sp.ShardpipeError, match="leaves out 1 sample"):
         sp.ShardList(subset)
+
+
+@pytest.mark.parametrize("repeat", [shutil.copy, os.link, os.symlink])
+def test_a_shard_under_two_names_is_refused(tmp_path, repeat):
+    first, _ = write_shards(tmp_path, 4, 2)
+    repeat(first, tmp_path / "train-000 (1).tar")
+    with pytest.raises(sp.ShardpipeError, match="Name each shard once"):
+        sp.ShardList(tmp_path)
