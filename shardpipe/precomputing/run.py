@@ -5,13 +5,13 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
+from shardpipe.arguments import replace
 from shardpipe.dataset import Dataset
 from shardpipe.errors import ShardpipeError, abridge, warn
 from shardpipe.manifest.precomputed import ENTRY
