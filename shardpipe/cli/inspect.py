@@ -11,6 +11,7 @@ examples:
 """
 
 import argparse
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 from shardpipe.cli.buckets import parse_batch_size
@@ -133,11 +134,12 @@ def _runs(
         decode=True,
         crop=crop,
         flip=flip,
-        fields=selection.decoded_as,
+        fields=fields,
         transform=None,
         batch_transform=None,
         on_error="raise",
     )
+    recipe = replace(recipe, fields=selection.decoded_as)
     planned, start = TrainSource(selection, **order), Position(options.epoch or 0)
     return Runs(planned, recipe, options.world_size, start), refusals
 

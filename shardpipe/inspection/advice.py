@@ -7,6 +7,7 @@ import numpy as np
 
 from shardpipe.codecs.table import is_spatial
 from shardpipe.crops import Letterbox, center_crop
+from shardpipe.errors import ShardpipeError
 from shardpipe.fields import Boxes, Choices
 from shardpipe.inspection import waste
 from shardpipe.inspection.boxes import PACKED
@@ -17,7 +18,7 @@ from shardpipe.inspection.wording import clips_stay_bytes
 from shardpipe.manifest.clips import clip_members
 from shardpipe.plan.buckets import Buckets, cropped, resolution_of
 from shardpipe.schedule import batch_sizes
-from shardpipe.schedule.checks import stretched, unmatched
+from shardpipe.schedule.checks import check_fills, check_sources, stretched
 from shardpipe.schedule.layout import FIT_RECORD
 from shardpipe.schedule.sparse import costly_requests
 
@@ -27,11 +28,9 @@ FEW, SOME, MANY = 0.01, 0.05, 0.25  # shares of the samples
 
 def advice(run: DryRun, report: dict[str, Any]) -> Iterator[str]:
     total, used, fillers = report["samples"], report["samples_used"], report["fillers"]
-    for refusal in filter(None, (part.refusal for part in run.selection.parts)):
-        yield f"A new run is refused. {refusal}"
+    yield from (f"A new run is refused. {refusal}" for refusal in _refusals(run))
     if total - used > SOME * total:
         yield f"{1 - used / total:.0%} of the samples are left out. Check the reasons."
-    yield from unmatched(run.selection.parts)
     for part in run.parts:
         yield from _gaps(part) if part.selection.fields is None else _backgrounds(part)
         yield from stretched(part.selection)
@@ -49,6 +48,18 @@ def advice(run: DryRun, report: dict[str, Any]) -> Iterator[str]:
         yield from _fitting(run, run.population.buckets)
     elif not run.grouping.splits and all(map(_stacks_pictures, run.parts)):
         yield from _unstackable(run)
+
+
+def _refusals(run: DryRun) -> Iterator[str]:
+    """The command shows a run that a stream would refuse, since that helps to mend it."""
+    parts, recipe = run.selection.parts, run.recipe
+    yield from filter(None, (part.refusal for part in parts))
+    try:
+        if recipe.decode:
+            check_fills(recipe.fields, recipe.crop)
+            check_sources(parts, recipe.crop, recipe.flip, skip=True)
+    except ShardpipeError as error:
+        yield str(error)
 
 
 def twice_in_a_batch(run: DryRun, steps: range) -> Iterator[str]:

@@ -103,7 +103,7 @@ class Borders:
         ratio = np.minimum(fixed_ratios(population.shapes), (1 << _TIER_SHIFT) - 1)
         self._line_up(tier << _TIER_SHIFT | ratio)
         limited = buckets.min_side or not buckets.upscale or buckets.max_crop < 1
-        for span in tier_spans(buckets):
+        for span in () if population.pinned else tier_spans(buckets):
             before = self.sizes[span].copy()
             self.sizes[span] = _whole_batches(before, batch[span.start])
             if limited and self._breaks_a_limit(buckets, *self._reach()):

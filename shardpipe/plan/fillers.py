@@ -98,7 +98,7 @@ def _unused(
 def _suitable(population: Population, bucket: int, key: int) -> Iterator[int]:
     """A bucket's samples, and then those that fit it too: its tier's pictures, or shorter ones."""
     buckets, nearest = population.buckets, population.nearest
-    if buckets is None:
+    if buckets is None or population.pinned:
         for other in range(bucket, -1, -1) if population.edges else [bucket]:
             yield from _nearest_to(population, other, key)
         return

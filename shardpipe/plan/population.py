@@ -28,6 +28,7 @@ class Population:
     buckets: Buckets | None  # None where samples are not resized
     frames: Ints | None = None  # [shape]: the frame count that it gets, where `buckets` have frames
     edges: Edges = ()  # of buckets by length, where a shape's only side is its nearest bucket
+    pinned: bool = False  # whether pictures stay in their nearest bucket, as beside stored latents
 
     @classmethod
     def resized(
@@ -84,7 +85,8 @@ class Population:
                 done += len(chunk)
         if buckets:
             sizes, frames = shapes[:, :2], shapes[:, 2] if buckets.frames else None
-            return cls(shape_of, sizes, counts, nearest(buckets, sizes, frames), buckets, frames)
+            numbers, pinned = nearest(buckets, sizes, frames), any(part.pinned for part in parts)
+            return cls(shape_of, sizes, counts, numbers, buckets, frames, pinned=pinned)
         if edges:
             return cls(shape_of, shapes, counts, shapes[:, 0], None, edges=edges)
         return cls.stored(shape_of, shapes)
@@ -116,7 +118,7 @@ class Population:
     @property
     def has_one_remainder(self) -> bool:
         """Whether all remainders merge into one, whichever of the samples an epoch visits."""
-        if not self.buckets:
+        if not self.buckets or self.pinned:
             return self.bucket_count == 1
         free = self.buckets.upscale and self.buckets.max_crop == 1
         return free and len(set(self.buckets.tiers)) == 1

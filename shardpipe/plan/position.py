@@ -22,7 +22,7 @@ class Change(NamedTuple):
     epoch: int
     first_step: int  # of that epoch
     segments: Segments  # that the entry before ran in that epoch
-    by_weight: bool = False  # whether a mix's rest of the epoch is in its weights' proportions
+    first_rules: bool = False  # whether one of the first two releases made it: see `Ledger`
 
 
 class Position(NamedTuple):

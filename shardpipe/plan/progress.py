@@ -3,7 +3,7 @@
 The progress lists segments: "17@256 5/2@32x8" is 17 steps of 256 rows, then two and a half of eight
 lanes of 32. The history has the rest. "2+800 @256 900:Xk3_a +1210" says that epoch 2 began at step
 800, that steps of 256 rows led to a change at step 900, and that the present epoch began at 1,210.
-A change with "=" in place of ":" shared the rest of its epoch by the weights of a mix.
+Only the first two releases wrote that colon. A change by today's rules is "900=Xk3_a".
 
 Many batch sizes that are in the same proportions as those before them are only a factor: "@*8".
 """
@@ -88,7 +88,7 @@ def history_text(position: Position) -> str:
                 if step_size != change.segments[-1][1]:
                     step_size = change.segments[-1][1]
                     yield sizes.spelt(step_size)
-            yield f"{change.step}{'=' if change.by_weight else ':'}{change.digest}"
+            yield f"{change.step}{':' if change.first_rules else '='}{change.digest}"
         if position.epoch != epoch and position.first_step is not None:
             yield f"+{position.first_step}"
 
@@ -112,7 +112,7 @@ def read_history(text: str, present: int) -> tuple[int | None, tuple[Change, ...
             if step_size and int(match[1]) > step:
                 segments.append((Fraction(int(match[1]) - step), step_size))
             run = epoch, first_step, tuple(segments)
-            changes.append(Change(int(match[1]), match[3], *run, by_weight=match[2] == "="))
+            changes.append(Change(int(match[1]), match[3], *run, first_rules=match[2] == ":"))
             step, segments = max(step, int(match[1])), []
         else:
             raise _damaged("history", word)

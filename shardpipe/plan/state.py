@@ -9,7 +9,7 @@ from shardpipe.plan.draws import derive
 from shardpipe.plan.position import Position
 from shardpipe.plan.progress import history_text, progress_text, read_history, read_progress
 
-FORMATS = 1, 2, 3  # 2 added the history; 3 moved a mix's weights, and added changes by weight
+FORMATS = 1, 2, 3  # 2 added the history; 3 moved a mix's weights, and added "=" to the history
 PLAN_VERSION = 1
 MAX_EPOCH = 10**15
 

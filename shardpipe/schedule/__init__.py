@@ -7,12 +7,12 @@ precomputed  the same for a manifest of stored values
 grouping     which samples may share a batch: a file for each rule
 selection    the samples of a view that a stream uses; `mix` joins several
 timeline     sources by the step at which each begins
-checks       warnings about columns, from the index; `sparse` warns of many requests
+checks       refuses fields that would not come right; `sparse` warns of many requests
 batch_sizes  read from the arguments, and checked against the data
 limits       refuses a plan that is too large for this machine
 schedule     a position gives a job: the plan joined to the selection, for one rank
 changing     the same over a timeline; `ledger` carries what has been given over a change
-resuming     whether a saved state fits
+resuming     whether a saved state fits, and which rules its run began with
 lookahead    plans the next window and epoch on a thread
 job          one batch to be made; `rows` is the form of its samples
 """

@@ -95,8 +95,7 @@ class TimelineSchedule(EndlessSchedule):
             epoch, first_step = position.epoch, position.first_step
             assert first_step is not None
             segments = tuple(segment for segment in position.segments if segment[0])
-            by_weight = bool(segments) and len(entry.shares) > 1  # or both rules give the same
-            change = Change(entry.step, entry.digest, epoch, first_step, segments, by_weight)
+            change = Change(entry.step, entry.digest, epoch, first_step, segments)
             position = position._replace(changes=(*position.changes, change))
             position = position.at_start(epoch, first_step)
             if segments and not self._has_visits_left(position):
@@ -156,5 +155,5 @@ class TimelineSchedule(EndlessSchedule):
         before.check_segments(change.segments)
         ledger = ledger.at_end(before.plan, before.selection.parts, change, phase)
         ledger = ledger.at_start(entry.shares, entry.selection.parts)
-        handover = ledger.handover(entry.shares, before.plan.seed, phase, change.by_weight)
+        handover = ledger.handover(entry.shares, before.plan.seed, phase)
         return _Stage((changes, phase), self._make(entry, handover), ledger)

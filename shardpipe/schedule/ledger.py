@@ -2,6 +2,9 @@
 
 A source is followed by its name in a mix. Its samples are looked for in its next version first,
 and what the epoch has given of those that are not there, in every other source.
+
+A change that one of the first two releases made keeps their rules. Each source of a mix then made
+up its own share of the whole epoch, and samples were matched by their fingerprints alone.
 """
 
 from collections.abc import Sequence
@@ -9,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardpipe.manifest.fingerprints import paired
+from shardpipe.manifest.fingerprints import may_be_same, paired
 from shardpipe.manifest.keys import Hashes
 from shardpipe.plan.cycles import Progress
 from shardpipe.plan.draws import Ints
@@ -35,13 +38,14 @@ class Strays(NamedTuple):
     """Samples that this epoch has visited, and that no source has now. They may come back."""
 
     fingerprints: Hashes = np.zeros(0, np.uint64)
+    digests: Hashes = np.zeros(0, np.uint64)
     given: Ints = np.zeros(0, np.uint8)
 
     def plus(self, selection: Selection, given: Ints) -> "Strays":
         if not given.any():
             return self
-        found = selection.fingerprints(given > 0)
-        return Strays(np.append(self.fingerprints, found), np.append(self.given, given[given > 0]))
+        found = selection.fingerprints(given > 0), selection.digests(given > 0), given[given > 0]
+        return Strays(*map(np.append, self, found))
 
 
 class Ledger(NamedTuple):
@@ -51,6 +55,7 @@ class Ledger(NamedTuple):
     accounts: dict[str | None, Account] = {}  # noqa: RUF012 (it is never changed)
     strays: Strays = Strays()
     unfinished: tuple[tuple[Share, int], ...] = ()  # the visits that the last entry had left
+    first_rules: bool = False  # of the change that ended it
 
     def at_end(
         self, plan: TrainPlan, parts: list[Selection], change: Change, phase: int
@@ -78,7 +83,9 @@ class Ledger(NamedTuple):
             )
             before = accounts[_name(share)].given if _name(share) in accounts else None
             accounts[_name(share)] = Account(parts[number], progress, _sum(before, own))
-        return ledger._replace(accounts=accounts, unfinished=unfinished)
+        return ledger._replace(
+            accounts=accounts, unfinished=unfinished, first_rules=change.first_rules
+        )
 
     def at_start(self, shares: tuple[Share, ...], parts: list[Selection]) -> "Ledger":
         """In the terms of the next entry's samples."""
@@ -86,23 +93,19 @@ class Ledger(NamedTuple):
         accounts, strays, known = {}, self.strays, {}
         for name, old in self.accounts.items():
             if name in new:
-                accounts[name], known[name], lost = _carried(old, new[name])
+                accounts[name], known[name], lost = _carried(old, new[name], self.first_rules)
             else:
                 accounts[name], lost = old._replace(given=None), old.given
             strays = strays if lost is None else strays.plus(old.selection, lost)
         for name, selection in new.items():
             account = accounts.get(name) or Account(selection, Progress(), None)
-            accounts[name], strays = _with_strays(account, known.get(name), strays)
+            accounts[name], strays = _with_strays(
+                account, known.get(name), strays, self.first_rules
+            )
         return self._replace(accounts=accounts, strays=strays)
 
-    def handover(
-        self, shares: tuple[Share, ...], seed: int, phase: int, by_weight: bool
-    ) -> Handover:
-        """The rest of the epoch: what is due, less what has been given.
-
-        With `by_weight`, that goes for all sources together, and they share it as their weights
-        say. Otherwise it goes for each, as in the changes that earlier releases made.
-        """
+    def handover(self, shares: tuple[Share, ...], seed: int, phase: int) -> Handover:
+        """The rest of the epoch: what is due less what has been given, shared by the weights."""
         progress, owed = [], []
         for share in shares:
             _, own, given = self.accounts[_name(share)]
@@ -115,7 +118,9 @@ class Ledger(NamedTuple):
                     own = own.plus(given)
             progress.append(own)
             owed.append(due - (0 if given is None else int(given.sum(dtype=np.int64))))
-        left = self._shared(max(0, sum(owed)), shares) if by_weight else [max(0, n) for n in owed]
+        left = [max(0, visits) for visits in owed]
+        if not self.first_rules:
+            left = self._shared(max(0, sum(owed)), shares)
         return Handover(self.epoch, tuple(progress), tuple(left))
 
     def _shared(self, visits: int, shares: tuple[Share, ...]) -> list[int]:
@@ -148,13 +153,15 @@ def _sum(first: Ints | None, second: Ints) -> Ints | None:
     return total if total.any() else None
 
 
-def _carried(old: Account, selection: Selection) -> tuple[Account, Flags, Ints | None]:
+def _carried(
+    old: Account, selection: Selection, first_rules: bool
+) -> tuple[Account, Flags, Ints | None]:
     """A source's account for its next version, which samples it had before, and what is lost."""
     (cycle, seen), given = old.progress, old.given
     known = np.zeros(len(selection), np.bool_)
     if seen is None and given is None:
         return Account(selection, old.progress, None), known, None
-    before, after = _matches(old.selection, selection)
+    before, after = _matches(old.selection, selection, first_rules)
     known[after] = True
 
     def moved(counts: Ints) -> Ints:
@@ -170,15 +177,26 @@ def _carried(old: Account, selection: Selection) -> tuple[Account, Flags, Ints |
     return Account(selection, progress, moved(given)), known, lost
 
 
-def _matches(old: Selection, new: Selection) -> tuple[Ints | Flags, Ints | Flags]:
+def _matches(
+    old: Selection, new: Selection, first_rules: bool
+) -> tuple[Ints | Flags, Ints | Flags]:
     """The samples that both have, as an index into each."""
     if old.dataset != new.dataset:
-        return paired(old.fingerprints(), new.fingerprints())
-    before, after = old.in_dataset(), new.in_dataset()
-    return after[before], before[after]
+        before, after = paired(old.fingerprints(), new.fingerprints())
+    else:
+        ours, theirs = old.in_dataset(), new.in_dataset()
+        if old.manifest.path == new.manifest.path:
+            return theirs[ours], ours[theirs]
+        before, after = np.flatnonzero(theirs[ours]), np.flatnonzero(ours[theirs])
+    if first_rules:
+        return before, after
+    same = may_be_same(old.digests()[before], new.digests()[after])
+    return before[same], after[same]
 
 
-def _with_strays(account: Account, known: Flags | None, strays: Strays) -> tuple[Account, Strays]:
+def _with_strays(
+    account: Account, known: Flags | None, strays: Strays, first_rules: bool
+) -> tuple[Account, Strays]:
     """Count strays as given, where the source has them. Its cycle has counted the `known`."""
     selection, progress, given = account
     if not len(strays.given):
@@ -191,9 +209,12 @@ def _with_strays(account: Account, known: Flags | None, strays: Strays) -> tuple
     if not likely.any():
         return account, strays
     found, places = paired(strays.fingerprints, selection.fingerprints(likely))
+    if not first_rules:
+        same = may_be_same(strays.digests[found], selection.digests(likely)[places])
+        found, places = found[same], places[same]
     visits = np.zeros(len(selection), strays.given.dtype)
     visits[np.flatnonzero(likely)[places]] = strays.given[found]
     # In a cycle that is under way, a newcomer sits out this one at most.
     seen = visits if known is None else (np.minimum(visits, 1) * ~known)
-    rest = Strays(np.delete(strays.fingerprints, found), np.delete(strays.given, found))
+    rest = Strays(*(np.delete(own, found) for own in strays))
     return Account(selection, progress.plus(seen), _sum(given, visits)), rest

@@ -78,17 +78,11 @@ def resumed(
             f"new_phase=True{why_not}."
         )
     elif "worker" in theirs:
-        position = _as_other_workers(position, theirs["worker"], entries, schedule)
+        position = _as_other_workers(position, theirs["worker"], schedule)
     return schedule.entered(position)
 
 
-def check_room(*_: object) -> None:
-    pass
-
-
-def _as_other_workers(
-    position: Position, worker: Any, entries: Sequence[Entry], schedule: EndlessSchedule
-) -> Position:
+def _as_other_workers(position: Position, worker: Any, schedule: EndlessSchedule) -> Position:
     """The states of a DataLoader's workers lie some batches past their checkpoint, each another.
 
     If that is at a change's own step, only some have passed it. All must take the same rule there.
@@ -97,10 +91,9 @@ def _as_other_workers(
     if not (position.changes and isinstance(count, int)):
         return position
     change, batches = position.changes[-1], position.steps * schedule.batches_per_step
-    just_passed = change.epoch == position.epoch and not position.earlier and batches < count
-    if just_passed and change.segments and len(entries[len(position.changes)].shares) > 1:
-        return position._replace(changes=(*position.changes[:-1], change._replace(by_weight=True)))
-    return position
+    if change.epoch != position.epoch or position.earlier or batches >= count:
+        return position
+    return position._replace(changes=(*position.changes[:-1], change._replace(first_rules=False)))
 
 
 def _for_first_entry(position: Position, entries: Sequence[Entry], source: str) -> str:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -14,10 +15,11 @@ from shardpipe.errors import ShardpipeError, abridge, describe, printable
 from shardpipe.fields import Choices, Fields, ParsedFields, parse_fields
 from shardpipe.geometry import Size
 from shardpipe.manifest.clips import clip_members
-from shardpipe.manifest.fingerprints import fingerprints
+from shardpipe.manifest.fingerprints import digests, fingerprints
 from shardpipe.manifest.keys import Hashes
 from shardpipe.manifest.main_image import Presence, having, main_image
 from shardpipe.manifest.precomputed import ENTRY as PRECOMPUTED
+from shardpipe.manifest.precomputed import VISIT_COLUMN
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.repeats import Repeats
 from shardpipe.plan.sequence import Share
@@ -106,6 +108,8 @@ class Selection:
             shapes, is_main = np.concatenate([shapes, stills]), False
         shape_of = self._within_limits(shape_of, shapes)
         self.population = grouping.population(shape_of, shapes)
+        if VISIT_COLUMN in self.members:
+            self.population = replace(self.population, pinned=True)
         self.shape_of: Ints | None = None
         if self.shaped:
             self.shape_of = shape_of if is_main else self.shapes_of(self.shaped)
@@ -172,16 +176,18 @@ class Selection:
         return self.view.cells(name).array()
 
     def fingerprint_chunks(self) -> Iterator[Hashes]:
-        pairs = zip(fingerprints(self.manifest), self.view.flags(), strict=True)
-        return (hashes[flags] for hashes, flags in pairs)
+        return self._own(fingerprints(self.manifest))
 
     def fingerprints(self, wanted: Flags | None = None) -> Hashes:
         """Those of all samples, or of some."""
-        found, done = [], 0
-        for hashes in self.fingerprint_chunks():
-            found.append(hashes if wanted is None else hashes[wanted[done : done + len(hashes)]])
-            done += len(hashes)
-        return np.concatenate(found)
+        return _gathered(self.fingerprint_chunks(), wanted)
+
+    def digests(self, wanted: Flags | None = None) -> Hashes:
+        """Likewise. They tell apart the few samples that share a fingerprint, or else are 0."""
+        return _gathered(self._own(digests(self.manifest)), wanted)
+
+    def _own(self, chunks: Iterator[Hashes]) -> Iterator[Hashes]:
+        return (hashes[flags] for hashes, flags in zip(chunks, self.view.flags(), strict=True))
 
     def in_dataset(self) -> Flags:
         """Which samples of `dataset` are selected."""
@@ -199,6 +205,7 @@ class Selection:
             if len(grouped_by) > 1:  # a saved view knows no extension that its samples lack
                 grouped_by = tuple(e for e in grouped_by if self._presence().count(e, ()))
             marks += ["refused"] * bool(self.refusal)
+            marks += ["encoded"] * (VISIT_COLUMN in self.members)
             marks += ["animated"] * (self._animations() is not None)
         digest = hashlib.sha256(json.dumps(sorted(grouped_by) + marks).encode())
         parent = self.manifest.extras.parent
@@ -223,7 +230,7 @@ class Selection:
         else:
             image = main_image(self._presence(), but=recorded)
         if PRECOMPUTED in manifest.head:
-            layout = lay_out_values(named, manifest, self.decode, image)
+            layout = lay_out_values(named, manifest, self.decode, image, not self._first_rules)
         else:
             layout = lay_out(named, manifest.fields, self.decode, image)
         if self.fields is not None:
@@ -373,3 +380,11 @@ class Selection:
                 where = slice(None) if field.sample is None else field.sample
                 shapes[where] = 0 if field.shape is None else field.shape
         return self.view.by_index(shapes)
+
+
+def _gathered(chunks: Iterator[Hashes], wanted: Flags | None) -> Hashes:
+    found, done = [], 0
+    for hashes in chunks:
+        found.append(hashes if wanted is None else hashes[wanted[done : done + len(hashes)]])
+        done += len(hashes)
+    return np.concatenate(found)

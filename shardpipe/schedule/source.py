@@ -18,7 +18,7 @@ from shardpipe.plan.state import Identity, mix_text
 from shardpipe.plan.train import TrainPlan
 from shardpipe.schedule.batch_sizes import BatchSize, per_tier, step_size_of
 from shardpipe.schedule.changing import Entry, TimelineSchedule
-from shardpipe.schedule.checks import stretched, uneven_columns, unmatched
+from shardpipe.schedule.checks import stretched
 from shardpipe.schedule.lookahead import Lookahead
 from shardpipe.schedule.mix import MixedSelection
 from shardpipe.schedule.schedule import (
@@ -101,7 +101,7 @@ class PlannedSource(ABC):
                 raise ShardpipeError(part.refusal)
 
     def warnings(self) -> Iterator[str]:
-        """What is left out, and columns that will not come as the user may expect."""
+        """What is left out, and what will be slow."""
         lines = (line for own in self.selections.values() for line in self._warnings(own))
         return iter(dict.fromkeys(lines))
 
@@ -110,11 +110,8 @@ class PlannedSource(ABC):
         for part in parts:
             yield from part.left_out
         yield from filter(None, map(costly_requests, parts))
-        yield from unmatched(parts)
         if parts[0].decode:
             yield from (line for part in parts for line in stretched(part))
-            moves = self.moves_pictures and selection.grouping.resizes
-            yield from uneven_columns(parts, selection.population, moves)
 
 
 class TrainSource(PlannedSource):

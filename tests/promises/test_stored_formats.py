@@ -6,9 +6,11 @@ old order under its plan version, and add the new one beside it.
 
 import hashlib
 import json
+import re
 
 import numpy as np
 import pytest
+import torch.distributed.checkpoint as dcp
 from support import ROOT
 from support.plans import World, population_of, rows, valid_rows
 
@@ -115,3 +117,73 @@ def test_a_state_of_format_2_resumes_with_the_same_batches(name):
     loader.load_state_dict(saved["state"])
     assert saved["state"]["format"] == 2 and loader.step == 14
     assert list(map(described, loader.batches(8))) == saved["next"]
+
+
+# Twelve samples have a png, and the first three of them a jpg too.
+RARE = ROOT / "tests/fixtures/rare-jpg.tar"
+
+
+def weight_schedule():
+    def mix(weight):
+        return sp.Mix({"a": (MANIFEST, weight), "b": (VIEW, 1)}, epoch_size=60)
+
+    return sp.Timeline({0: mix(1), 3: mix(5), 9: mix(0.2)})
+
+
+def later_streams():
+    rare = sp.Dataset(RARE)
+    return {
+        "rare main image": {"source": RARE, "batch_size": 2},
+        "mostly left out": {"source": RARE, "batch_size": 2, "fields": {"image": "jpg"}},
+        "rare in a timeline": {"source": sp.Timeline({0: MANIFEST, 2: rare}), "batch_size": 2},
+        "mix": {"source": sp.Mix({"a": (MANIFEST, 1), "b": (rare, 1)})},
+        "weights": {"source": weight_schedule()},
+    }
+
+
+def resumed_loader(arguments, state):
+    loader = sp.Loader(sp.TrainStream(**STREAMS["plain"] | arguments), num_workers=0)
+    loader.load_state_dict(json.loads(json.dumps(state)))
+    return loader
+
+
+def saved_runs(file):
+    runs = json.loads((ROOT / "tests/fixtures" / file).read_text())
+    return [pytest.param(name, run, id=f"{file}: {name}") for name, run in runs.items()]
+
+
+@pytest.mark.filterwarnings("ignore::shardpipe.ShardpipeWarning")
+@pytest.mark.parametrize(
+    ("name", "saved"), saved_runs("states-v2-first-rules.json") + saved_runs("states-v3.json")
+)
+def test_a_run_keeps_the_rules_that_it_began_with_over_every_restart(name, saved):
+    state, arguments = saved["state"], later_streams()[name]
+    for expected in saved["next"]:
+        loader = resumed_loader(arguments, state)
+        assert [described(batch) for batch in loader.batches(1)] == [expected]
+        state = loader.state_dict()
+
+
+@pytest.mark.filterwarnings("ignore::shardpipe.ShardpipeWarning")
+def test_after_an_earlier_releases_change_the_next_has_its_weights():
+    state = json.loads((ROOT / "tests/fixtures/states-v2-first-rules.json").read_text())
+    timeline = weight_schedule()
+    late = sp.Timeline({**timeline.entries, 12: timeline.entries[0]})
+    loader = resumed_loader({"source": late}, state["weights"]["state"])
+    loader.skip(12 - loader.step)
+    names = [n for b in loader for n, valid in zip(b["source"], b["valid"], strict=True) if valid]
+    assert len(names) > 8 and abs(names.count("a") - names.count("b")) <= 1
+    assert re.search(" 3:.* 9:.* 12=", loader.state_dict()["selection"])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_mix_of_format_1_resumes_through_a_distributed_checkpoint(tmp_path):
+    saved = json.loads((ROOT / "tests/fixtures/states-v1.json").read_text())["mixed"]
+    dcp.save({"train": saved["state"]}, checkpoint_id=tmp_path)
+    loader = sp.Loader(sp.TrainStream(**STREAMS["mixed"]), num_workers=0)
+    dcp.load({"train": loader}, checkpoint_id=tmp_path)
+    assert list(map(described, loader.batches(6))) == list(map(described, saved["next"]))
+    other = sp.Mix({"a": (MANIFEST, 1), "b": (MANIFEST, 2)})
+    for state in saved["state"], loader.state_dict():
+        with pytest.raises(sp.ShardpipeError, match="set of weights"):
+            sp.TrainStream(**STREAMS["mixed"] | {"source": other}).load_state_dict(state)

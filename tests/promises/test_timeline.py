@@ -1,15 +1,19 @@
 """The promises over a timeline's changes."""
 
+import io
 import json
 import os
 from collections import Counter
 
 import numpy as np
 import pytest
+from PIL import Image
 from support import valid_keys, write_tar
 from support.views import PICTURES, Run, by_key, dataset, visits
 
 import shardpipe as sp
+from shardpipe.schedule.resuming import resumed
+from shardpipe.stream.base import cursor_of
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +92,7 @@ def test_any_ranks_and_any_restarts_give_the_same_run(old, new, seed):
         run = Run(known, state, 3, 1 + step // 2 % 2, **arguments)
         assert run.loader.step == step and run.steps(count) == expected[step : step + count]
         state = run.state()
-        assert list(state) == keys and len(json.dumps(state)) < 1000
+        assert list(state) == keys
     skipping = Run(sp.Timeline(entries), batch_size=6, **arguments)
     skipping.loader.skip(27)
     assert skipping.step() == expected[27] and skipping.state() == whole.state()
@@ -112,13 +116,54 @@ def test_with_new_weights_each_cycle_goes_on_where_it_was(old, new, seed):
     assert [visits(last, name).total() for name in sources] == [12, 12, 12]
 
 
-def test_the_epoch_of_a_change_has_the_new_weights(old, new):
-    def mix(weight):
-        return sp.Mix({"a": (old, weight), "b": (new.where("n >= 60"), 1)}, epoch_size=80)
+@pytest.mark.parametrize("seed", range(8))
+def test_new_weights_hold_from_their_step(old, new, seed):
+    rng = np.random.default_rng(seed)
+    sources = {"a": old.where("n < 30"), "b": old.where("n >= 30"), "c": new.where("n >= 60")}
+    steps = [0, *sorted(rng.choice(range(1, 30), 1 + seed % 3, replace=False).tolist())]
+    weights = [rng.permutation([1, 3 + n, 9]).tolist() for n in range(len(steps))]
+    mixes = (
+        sp.Mix(dict(zip(sources, zip(sources.values(), w, strict=True), strict=True)), 160)
+        for w in weights
+    )
+    timeline = sp.Timeline(dict(zip(steps, mixes, strict=True)))
+    run = Run(timeline, buckets=[None, 16][seed % 2], seed=seed)
+    epoch = run.rest_of_epoch()
+    assert visits(epoch).total() == 160
+    rest = epoch[steps[-1] :]
+    for name, weight in zip(sources, weights[-1], strict=True):
+        due = visits(rest).total() * weight / sum(weights[-1])
+        assert abs(visits(rest, name).total() - due) < 1.5  # quotas are rounded too
 
-    run = Run(sp.Timeline({0: mix(3), 5: mix(1)}))
-    steps = run.rest_of_epoch()
-    assert [len(visits(steps, name)) for name in "ab"] == [40, 40] and visits(steps).total() == 80
+
+def test_a_source_that_is_replaced_keeps_its_weight(old, new):
+    def mix(data):
+        return sp.Mix({"a": (data, 1), "b": (old.where("n >= 30"), 3)}, epoch_size=160)
+
+    run = Run(sp.Timeline({0: mix(old.where("n < 30")), 20: mix(new.where("n >= 60"))}))
+    rest = run.rest_of_epoch()[20:]
+    assert visits(rest, "a").total() / visits(rest).total() == pytest.approx(0.25, abs=0.06)
+
+
+def test_the_same_mix_again_changes_no_visit_of_the_epoch(old, new):
+    more = new.where("n >= 60")
+    mix = sp.Mix({"a": (old, 60), "b": (more, 40)})
+    run = Run(sp.Timeline({0: mix, 7: mix, 16: mix}))
+    assert visits(run.rest_of_epoch()) == by_key(old, 1) + by_key(more, 1)
+
+
+def test_workers_that_straddle_an_earlier_releases_change_take_one_rule(old, new):
+    """A checkpoint at the change's own step holds one worker's state from after it."""
+    mixes = (sp.Mix({"a": (old, weight), "b": (new, 1)}) for weight in (1, 5))
+    run = Run(sp.Timeline(dict(zip((0, 6), mixes, strict=True))))
+    cursor = cursor_of(run.loader.stream)
+    for ahead, kept in (1, False), (2, True):
+        run.loader.skip(6 + ahead - run.loader.step)
+        state = run.state() | {"worker": [1, 2]}
+        state["selection"] = state["selection"].replace("=", ":")
+        source = cursor.source
+        position = resumed(state, False, source.identity(), source.entries, cursor.schedule(), "")
+        assert position.changes[-1].first_rules == kept
 
 
 def test_a_takedown_in_a_mix_keeps_the_shares_and_the_cycle(old, new):
@@ -136,7 +181,23 @@ def test_a_takedown_in_a_mix_keeps_the_shares_and_the_cycle(old, new):
 def test_a_plain_source_may_become_part_of_a_mix(old, new):
     more = new.where("n >= 60")
     run = Run(sp.Timeline({0: old, 7: sp.Mix({"old": (old, 60), "new": (more, 40)})}))
-    assert visits(run.rest_of_epoch()) == by_key(old, 1) + by_key(more, 1)
+    steps = run.rest_of_epoch()
+    assert [visits(steps[7:], name).total() for name in ("old", "new")] == [43, 29]
+    counts = visits(steps)
+    assert {counts[key] for key in by_key(old, 1)} == {1, 2}  # its cycle goes on
+    assert set(visits(steps, "new").values()) == {1}
+
+
+@pytest.mark.parametrize("in_a_mix", [False, True])
+def test_a_small_png_with_other_pixels_is_another_sample(tmp_path, in_a_mix):
+    def manifest(name, shade):
+        Image.new("L", (4, 4), shade).save(file := io.BytesIO(), "PNG", compress_level=0)
+        tar = write_tar(tmp_path / f"{name}.tar", {f"{n}.png": file.getvalue() for n in range(8)})
+        return sp.build_manifest(tar, tmp_path / f"{name}.json")
+
+    first, second = manifest("first", 1), manifest("second", 2)
+    run = Run(sp.Timeline({0: first, 1: sp.Mix({"a": (second, 1)}) if in_a_mix else second}))
+    assert visits(run.rest_of_epoch()[1:]).total() == 8
 
 
 def test_what_makes_a_sample_the_same(tmp_path):
@@ -149,11 +210,13 @@ def test_what_makes_a_sample_the_same(tmp_path):
         first = manifest("first", twin | others, twin, {f"{n}.txt": b"" for n in range(3)})
         extra = {"more": [write_tar(tmp_path / f"j{n}.tar", {"same.cls": b"1"}) for n in range(3)]}
         changed = {"same.txt": b"s", "edited.txt": b"2", "renamed.txt": b"n"}
-        second = manifest("second", twin | changed, twin, twin, join=extra)
+        second = manifest("second", twin | changed, twin, twin | {"last.txt": b""}, join=extra)
     for seed in range(5):
         run = Run(sp.Timeline({0: first, 7: second}), batch_size=1, seed=seed)
         given = visits(run.steps(7))
-        expected = Counter(twin=3 - given["twin"], same=1 - given["same"], edited=1, renamed=1)
+        expected = Counter(
+            twin=3 - given["twin"], same=1 - given["same"], edited=1, renamed=1, last=1
+        )
         assert visits(run.rest_of_epoch()) == +expected
 
 
@@ -206,7 +269,7 @@ def test_a_state_of_the_first_release_gets_a_step_and_takes_a_change(old, new):
         run = Run(source, buckets=buckets)
         run.loader.skip(50)
         state = run.state()
-        released = state | {"format": 1, "selection": state["selection"].split()[0]}
+        released = state | {"format": 1, "selection": state["selection"][:16]}
         assert Run(source, released, batch_size=7, buckets=buckets).loader.step == 50
         timeline = sp.Timeline({0: source, 52: new})
         first, second = (Run(timeline, own, buckets=buckets) for own in (state, released))
@@ -237,21 +300,14 @@ def test_changed_data_is_refused_with_the_line_that_would_do_it(old, manifest):
     assert f"Timeline({{0: old_source, 17: {str(manifest)!r}}})" in str(error.value)
 
 
-def test_a_history_that_is_too_long_is_refused_before_it_is_made(old):
-    views = old, old.repeat(2)
-
-    def timeline(count):
-        return sp.Timeline({40 * n: views[n % 2] for n in range(count)})
-
-    with pytest.raises(sp.ShardpipeError, match="at most 1,000"):
-        Run(timeline(60))
-    run = Run(timeline(24))
-    run.loader.skip(1000)
-    assert 500 < len(json.dumps(run.state())) <= 1000
-
-    source = sp.Timeline({0: old.repeat(50), 1000: old})
-    with pytest.raises(sp.ShardpipeError, match="keep the global batch size"):
-        Run(source, Run(source).state() | {"progress": "1@1 1@2 " * 100})
+def test_a_timeline_may_have_many_changes(tmp_path):
+    data = dataset(tmp_path, range(12))
+    views = data, data.where("n > 2")
+    timeline = sp.Timeline({step: views[step % 2] for step in range(120)})
+    run = Run(timeline)
+    run.loader.skip(len(timeline.entries) - 2)
+    assert len(json.dumps(state := run.state())) > 1500
+    assert Run(timeline, state).steps(4) == run.steps(4)
 
 
 @pytest.mark.parametrize(

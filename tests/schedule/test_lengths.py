@@ -147,12 +147,6 @@ def test_bad_edges_are_refused(edges):
         sp.Buckets.by("tokens", edges)
 
 
-def test_more_batch_sizes_than_a_state_can_list_are_refused():
-    edges = range(1, 200)
-    with pytest.raises(sp.ShardpipeError, match="at most 128 tiers"):
-        sp.bucket_batches(sp.Buckets.by("npy", edges), {edge: 999 // edge for edge in edges})
-
-
 @pytest.fixture
 def documents(tmp_path):
     """Lists of numbers in JSON, of the lengths 3, 8, 1 and 5, and arrays of one length."""

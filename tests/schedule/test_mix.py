@@ -99,3 +99,15 @@ def test_a_mix_reaches_a_spawned_stock_worker(manifest, small):
 def test_bad_weights_are_refused(manifest, weights, message):
     with pytest.raises(sp.ShardpipeError, match=message):
         loader(sp.Mix({"a": (manifest, weights[0]), "b": (manifest, weights[1])}))
+
+
+def test_every_state_has_the_same_keys(manifest):
+    mix = sp.Mix({"a": (manifest, 1), "b": (manifest, 3)})
+    plain, *others = (loader(own).state_dict() for own in (manifest, mix, sp.Timeline({0: mix})))
+    assert all(state.keys() == plain.keys() for state in others)
+
+
+def test_a_dict_is_not_taken_for_a_list_of_tars(manifest):
+    for source in {"web": (manifest, 3)}, {0: manifest}, sp.Mix({"a": ({"b": manifest}, 1)}):
+        with pytest.raises(sp.ShardpipeError, match=r"A dict is no source.*Mix.*Timeline"):
+            loader(source)
