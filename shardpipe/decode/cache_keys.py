@@ -15,6 +15,7 @@ from shardpipe.codecs.picture.fit import is_scaled_whole
 from shardpipe.codecs.picture.views import Views
 from shardpipe.decode.recipe import Recipe
 from shardpipe.geometry import Geometry, Size
+from shardpipe.manifest.precomputed import VISIT_COLUMN
 from shardpipe.schedule.layout import MATCH
 from shardpipe.schedule.rows import Member, Row
 from shardpipe.storage.shard import Extent, checksums
@@ -66,6 +67,8 @@ class Keys:
 
     def pictures(self, row: Row, target: Size | None) -> dict[str, CachedPicture]:
         """By column."""
+        if VISIT_COLUMN in row.members:  # its crop is that of its stored values, and not its seed's
+            return {}
         pictures, context = {}, None
         for column, member in row.members.items():
             if not member or MATCH in column:

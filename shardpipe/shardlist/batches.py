@@ -140,7 +140,7 @@ class _Stage:
             yield from pipeline
 
     def _rows(self, samples: Iterable[Sample], counters: Counters) -> Iterator[Sorted]:
-        sorter = Sorter(self.grouping, self.fields, bool(self.recipe.decode))
+        sorter = Sorter(self.grouping, self.fields, bool(self.recipe.decode), self.recipe.flip)
         worker = get_worker_info()
         here = derive(self.ranks.topology().rank, worker.id if worker else 0)
         for number, sample in enumerate(samples):

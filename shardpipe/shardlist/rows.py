@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -12,9 +11,10 @@ from shardpipe.codecs.base import Shape
 from shardpipe.codecs.table import shape_of
 from shardpipe.errors import ShardpipeError, abridge, describe, log, warn
 from shardpipe.fields import Choices, Fields, parse_fields
-from shardpipe.geometry import Size, same_ratio
+from shardpipe.formats.pictures.common import Unsupported
+from shardpipe.schedule.checks import check_flip, reads_main_picture
 from shardpipe.schedule.grouping import Bucket, Grouping
-from shardpipe.schedule.layout import has_boxes, lay_out, paired, stretch_warning
+from shardpipe.schedule.layout import has_boxes, lay_out
 from shardpipe.schedule.rows import Member, Row, Sample
 from shardpipe.shardlist.url import DealtURL
 from shardpipe.storage.address import redact
@@ -28,17 +28,16 @@ class _Members(NamedTuple):
     read: dict[str, Choices]
     picture: Choices  # the main one, if its size is needed
     sorted_by: list[Choices]
-    seconds: list[str]  # the fields that get its crop
 
 
 class Sorter:
     """Finds a sample's bucket from its headers, so that it can wait there as encoded bytes."""
 
-    def __init__(self, grouping: Grouping, fields: Fields | None, decode: bool) -> None:
+    def __init__(self, grouping: Grouping, fields: Fields | None, decode: bool, flip: bool) -> None:
         self._grouping, self._decode = grouping, decode
         self._fields = None if fields is None else parse_fields(fields)
         self._needs_picture = grouping.splits or (decode and has_boxes(self._fields))
-        self._stretched: set[str] = set()  # the fields that have been warned of
+        self._flip_unchecked = decode and flip
         self._left_out: Counter[str] = Counter()  # by reason
         self._in_a_row = 0
         self._layout = lru_cache(256)(self._lay_out)
@@ -50,7 +49,7 @@ class Sorter:
         A sample that the buckets' limits leave out is no fault, and gives None.
         """
         extensions = tuple(name for name in sample if not name.startswith("__"))
-        layout, picture, sorted_by, seconds = self._layout(extensions)
+        layout, picture, sorted_by = self._layout(extensions)
         members = {name: _first(sample, choices) for name, choices in layout.items()}
         for name, field in (self._fields or {}).items():
             if field.required and members[name] is None:
@@ -60,6 +59,9 @@ class Sorter:
             raise _lacking(sample, f'an array "{measured}" to be grouped by')
         if self._needs_picture and not (picture or (self._grouping.splits and sorted_by)):
             raise _lacking(sample, "a picture")
+        if self._flip_unchecked:
+            check_flip(reads_main_picture(self._fields or {}, layout, picture))
+            self._flip_unchecked = False
         shapes = {choices: self._shape(sample, choices) for choices in {picture, *sorted_by}}
         size = (shapes[picture][0], shapes[picture][1]) if picture else None
         named: dict[str, Member | None] = dict(members)
@@ -69,9 +71,6 @@ class Sorter:
             self._leave_out(describe(url, key, f"{refusal}."), refusal)
             return None
         self._in_a_row = 0
-        for name in seconds:
-            if size and name not in self._stretched and (second := members[name]):
-                self._warn_if_stretched(name, second, size, url, key)
         return bucket, Row(key=key, url=url, seed=seed, size=size, members=named)
 
     def _shape(self, sample: Sample, choices: Choices) -> Shape:
@@ -80,17 +79,9 @@ class Sorter:
         try:
             return shape_of(*member, video=bool(self._grouping.videos))
         except ValueError as error:
+            if isinstance(error, Unsupported) and error.shape:  # a user's decoder may read it
+                return error.shape
             raise ValueError(f".{member[0]}: {error}") from None
-
-    def _warn_if_stretched(
-        self, name: str, member: tuple[str, bytes], main: Size, url: str, key: str
-    ) -> None:
-        with suppress(ValueError):  # a fault is reported when the member is decoded
-            height, width, *_ = shape_of(*member)
-            if not same_ratio((height, width), main):
-                self._stretched.add(name)
-                cause = stretch_warning(name, (height, width), main, self._fields)
-                warn(f"Samples are stretched: {describe(url, key, cause)}")
 
     def _leave_out(self, line: str, reason: str) -> None:
         self._left_out[reason] += 1
@@ -107,11 +98,9 @@ class Sorter:
 
     def _lay_out(self, extensions: tuple[str, ...]) -> _Members:
         layout = lay_out(self._fields, extensions, self._decode)
-        fitted = self._decode and self._grouping.resizes
-        seconds = paired(self._fields, layout.members, layout.picture) if fitted else []
         is_needed = self._grouping.member(layout, self._decode) == layout.picture
         sorted_by = self._grouping.sorted_by(layout, self._decode)
-        return _Members(layout.members, layout.picture if is_needed else (), sorted_by, seconds)
+        return _Members(layout.members, layout.picture if is_needed else (), sorted_by)
 
     def _bucket_of(self, stored: tuple[Shape, ...]) -> tuple[Bucket, str | None]:
         """The bucket, and the first of its limits that a sample with these shapes breaks."""

@@ -35,3 +35,9 @@ def test_a_shard_under_two_names_is_refused(tmp_path, repeat):
     repeat(first, tmp_path / "train-000 (1).tar")
     with pytest.raises(sp.ShardpipeError, match="Name each shard once"):
         sp.ShardList(tmp_path)
+
+
+def test_a_flip_with_no_picture_to_mirror_is_refused():
+    stage = sp.bucket_batches(None, 1, flip=True)
+    with pytest.raises(sp.ShardpipeError, match="flip=True mirrors a sample's main picture"):
+        next(stage([{"__key__": "a", "txt": b"words"}]))
