@@ -46,6 +46,9 @@ def test_a_table_beside_a_shard_belongs_to_it():
     shards = {"run1/0.tar": "ab", "run2/0.tar": "abc"}
     first = {"run1/0.csv": "key,n\na,1\nb,1\nc,1\n"}  # the download of c failed
     assert column(joined(shards, first), "n") == [1, 1, None, None, None]
+    sp.Dataset("m.json").where([True, False, False, True, False]).save("some.json")
+    again = sp.build_manifest("some.json", "again.json", table="run1/0.csv")
+    assert column(sp.Dataset(again), "n") == [1, None]
     both = first | {"run2/../run2/0.scores.parquet": {"key": list("cb"), "n": [3, 2]}}
     assert column(joined(shards, both), "n") == [1, 1, None, 2, 3]
     assert column(joined({"run1/0.tar": "a", "run2/0.tar": "c"}, both), "n") == [1, 3]

@@ -65,7 +65,9 @@ class _Join:
                 stem = shorter
             scopes.append(shards.get(stem))
         # One table that is named like one of the shards may be for all, if keys say which is which.
-        if len(set(scopes) - {None}) < 2 and not self._index.repeated:
+        # A subset cannot tell whether they do.
+        is_lone = len(set(scopes) - {None}) < 2 and not manifest.head.get("excluded")
+        if is_lone and not self._index.repeated:
             return [None] * len(urls)
         return scopes
 
@@ -94,10 +96,10 @@ class _Join:
     def record(self) -> dict[str, Any]:
         lost = [rows for name, rows in self._first_rows.items() if name not in self._joined]
         if lost or not self._matched.any():
-            url, keys = lost[0] if lost else ("", self._first_strays)
+            url, keys = lost[0] if lost else (RECORD, self._first_strays)
             raise ShardpipeError(
                 printable(
-                    f"Cannot join {f'{RECORD} {url}'.strip()}: no key matches. The samples have "
+                    f"Cannot join {url}: no key matches. The samples have "
                     f'keys such as "{self._index.example}", and the table has '
                     f"{abridge(keys, 3) or 'no row'}."
                 )
