@@ -29,6 +29,7 @@ Choices = tuple[str, ...]  # extensions, of which a sample's first is taken
 Collate = Literal["list", "stack", "pad"] | Callable[[list[Any]], Any]
 
 
+@frozen
 class BaseField(ABC):
     """What all kinds of field have in common."""
 

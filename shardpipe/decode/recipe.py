@@ -42,8 +42,8 @@ class Recipe:
 
     # What a process learns as it decodes: for each padded column a row of length 0, and the
     # columns that need follow no crop.
-    blanks: dict[str, torch.Tensor] = field(default_factory=dict, init=False, compare=False)
-    checked: set[str] = field(default_factory=set, init=False, compare=False)
+    blanks: dict[str, torch.Tensor] = field(default_factory=dict, compare=False)
+    checked: set[str] = field(default_factory=set, compare=False)
     _codecs: dict[tuple[str, str], Codec] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -54,7 +54,7 @@ class Recipe:
         decode: bool | Decode,
         crop: CropArgument,
         flip: bool,
-        fields: Fields | None,
+        fields: Fields | ParsedFields | None,
         transform: Callable[[Sample], Sample] | None,
         batch_transform: Callable[[Sample], Any] | None,
         on_error: OnError,
@@ -65,6 +65,8 @@ class Recipe:
         _check_geometry(crop, flip, parsed, grouping)
         if decode:
             checks.check_fills(parsed, crop_of(crop))
+            if flip or grouping.resizes:
+                _check_undecoded(parsed)
         check_transform("transform", transform)
         check_transform("batch_transform", batch_transform)
         if isinstance(decode, Decode):
@@ -93,7 +95,10 @@ class Recipe:
         checks.check_sources(parts, self.crop, self.flip, skip=bool(self.skip))
         uneven = frozenset(checks.find_uneven(source, fields))
         examples = {n: checks.examples(parts, n) for n, f in fields.items() if f.collation == "pad"}
-        return replace(self, uneven=uneven, examples=examples)
+        # Only what a user's own decoder returns is not in the index.
+        own = {n for n, f in fields.items() if isinstance(f, Field) and callable(f.decode)}
+        checked = {column for part in parts for column in part.members} - own
+        return replace(self, uneven=uneven, examples=examples, checked=checked)
 
     def following(self, members: Mapping[str, Member | None]) -> ParsedFields:
         """The fields of a row that get the main picture's crop."""
@@ -150,6 +155,20 @@ def _check_geometry(crop: object, flip: bool, fields: ParsedFields, grouping: Gr
     if flip or crop != "center":
         way_out = "Give them to its Picture" if kind == "Picture" else "Drop them, or its size="
         raise ShardpipeError(f'The stream\'s crop and flip do nothing to "{own[0]}". {way_out}.')
+
+
+def _check_undecoded(fields: ParsedFields) -> None:
+    """Refuse masks and boxes that would move, while the only picture stays as it is stored."""
+    followers = {name: field for name, field in fields.items() if field.follows_crop}
+    if not followers or any(isinstance(field, Field | Video) for field in followers.values()):
+        return
+    for name, own in fields.items():
+        if isinstance(own, Field) and not own.as_stored and any(map(is_spatial, own.choices)):
+            raise ShardpipeError(
+                f'fields: "{next(iter(followers))}" gets the crop and flip, and the picture '
+                f'"{name}" would not follow them, since it has decode=. To move it yourself by '
+                '"affine", pass Field(..., as_stored=True).'
+            )
 
 
 def check_transform(name: str, function: object) -> None:

@@ -152,7 +152,7 @@ class _SampleLoader:
         """
         row, recipe, geometry = self._row, self._recipe, self._geometry
         unchecked = row.members.keys() - recipe.checked
-        if not (geometry and unchecked) or geometry.only_scales or SIZES_COLUMN in row.members:
+        if not (geometry and unchecked) or geometry.only_scales:
             return
         following = recipe.following(row.members)
         # Beside a cropped picture, a decoder of the user's own is the way to the uncropped truth.

@@ -163,9 +163,9 @@ def test_half_transparency_blends(tmp_path):
     ("data", "cause"),
     [
         (b"", "it is empty"),
-        (b"\n<!DOCTYPE html><title>404</title>", "it is HTML"),
-        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "it is HEIC"),
-        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n", "it is PostScript"),
+        (b"\n<!DOCTYPE html><title>404</title>", "it is an HTML"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "it is a HEIC"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n", "it is plain text"),
         (picture(8, 8)[:40], "the JPEG is cut short"),
     ],
     ids=["empty", "page", "HEIC", "PostScript", "cut"],

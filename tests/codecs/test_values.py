@@ -141,9 +141,7 @@ def gappy(tmp_path):
 
 
 def test_rows_stay_aligned_where_a_field_is_lacking(gappy):
-    with pytest.warns(UserWarning, match="a list in others") as caught:
-        (batch,) = sp.ValStream(gappy, batch_size=6)
-    assert [str(warning.message).split('"')[1] for warning in caught] == ["image", "cls"]
+    (batch,) = sp.ValStream(gappy, batch_size=6)
     assert batch["txt"] == [None, "caption 1", "caption 2", None, "caption 4", "caption 5"]
     assert batch["cls"] == [0, None, 2, 3, 4, 5]
     assert [image is None for image in batch["image"]] == [False] * 4 + [True, False]

@@ -63,6 +63,7 @@ def test_every_kind_of_member_has_its_type(tmp_path):
     plain = {k: v.tolist() if torch.is_tensor(v) else v for k, v in batch.items()}
     assert [len(array) for array in plain.pop("ragged.npy")] == [1, 2]
     assert np.shape(plain.pop("image")) == (2, 3, 12, 16)
+    assert np.allclose(plain.pop("affine"), [[0.4, 0, -4], [0, 0.4, 0]])
     assert plain == {
         "__key__": ["0", "1"],
         "__url__": [url, url],

@@ -117,10 +117,42 @@ def test_a_malformed_label_can_be_skipped(tmp_path):
     assert batch["valid"].tolist() == [True, False, True]
 
 
-@pytest.mark.parametrize("make", WAYS)
-def test_a_label_member_that_no_sample_has_draws_a_warning(tmp_path, make):
-    with pytest.warns(UserWarning, match='has "txt", wanted for "t"'):
-        make(tmp_path, [{"jpg": JPEG}], batch_size=2, fields={"image": "jpg", "t": YOLO})
+def test_a_label_member_that_no_sample_has_is_refused(tmp_path):
+    with pytest.raises(sp.ShardpipeError, match='has "txt", wanted for "t"'):
+        from_stream(tmp_path, [{"jpg": JPEG}], fields={"image": "jpg", "t": YOLO})
+
+
+@pytest.mark.parametrize(
+    ("path", "document"),
+    [
+        ("ann.boxes", {"ann": {"boxes": BOXES, "labels": LABELS}, "labels": [9, 9]}),
+        ("bbox", {"bbox": BOXES, "labels": LABELS}),
+        ("a.boxes", {"a.boxes": BOXES, "a.labels": LABELS}),
+        ("all.bbox", {"all": [{"bbox": BOXES[n], "labels": LABELS[n]} for n in range(2)]}),
+    ],
+)
+def test_labels_are_found_beside_the_boxes(tmp_path, path, document):
+    assert read(tmp_path, sp.Boxes("json", format="xyxy", path=path), document) == (BOXES, LABELS)
+
+
+def test_labels_by_another_name_do_not_all_become_0(tmp_path):
+    document = {"objects": {"bbox": BOXES, "category": LABELS}}
+    where = {"format": "xyxy", "path": "objects.bbox"}
+    with pytest.raises(sp.ShardpipeError, match=r'labels="objects\.category"'):
+        read(tmp_path, sp.Boxes("json", **where), document)
+    assert read(tmp_path, sp.Boxes("json", labels=False, **where), document) == (BOXES, [0, 0])
+
+
+def test_a_stated_format_counts_wherever_the_boxes_are(tmp_path):
+    document = {"ann": {"boxes": BOXES, "format": "xywh"}}
+    with pytest.raises(sp.ShardpipeError, match='it says "format": "xywh"'):
+        read(tmp_path, sp.Boxes("json", format="xyxy", path="ann.boxes"), document)
+
+
+def test_an_array_of_billions_of_empty_rows_is_refused_unread(tmp_path):
+    np.save(file := io.BytesIO(), np.zeros((4_000_000_000, 0)))
+    with pytest.raises(sp.ShardpipeError, match="holds no numbers"):
+        read(tmp_path, sp.Boxes("npy", format="xyxy"), file.getvalue())
 
 
 @pytest.mark.parametrize(

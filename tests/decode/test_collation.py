@@ -1,14 +1,12 @@
-"""Collation changes no value, and a column whose type will vary draws a warning at the start."""
+"""Collation changes no value, and a column has one type in all batches."""
 
 import io
-import json
 import math
-import warnings
 
 import numpy as np
 import pytest
 import torch
-from support import picture, valid_keys, write_tar
+from support import picture, write_tar
 
 import shardpipe as sp
 from shardpipe.decode.collate import collate
@@ -28,13 +26,9 @@ def npy(*shape):
     return file.getvalue()
 
 
-def said(source, kind=sp.ValStream, **options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        kind(source, batch_size=2, **options)
-    return [
-        str(w.message) for w in caught if "tensor" in str(w.message) or "default" in str(w.message)
-    ]
+def types_of(source, name, kind=sp.ValStream, batch_size=2, **options):
+    loader = sp.Loader(kind(source, batch_size=batch_size, **options), num_workers=0)
+    return {type(batch[name]) for batch in loader.batches(8) if name in batch}
 
 
 @pytest.mark.parametrize(
@@ -71,44 +65,36 @@ def test_nan_is_a_value_and_a_mask_is_not_lost():
     assert column(masked, masked)[0].mask.tolist() == [True, False]
 
 
-def test_a_rare_picture_as_the_default_gives_the_line_that_mends_it(tmp_path):
-    members = {f"{n}.png": picture(8, 8, n, "PNG") for n in range(20)} | {"0.jpg": picture(8, 8)}
-    shard = write_tar(tmp_path / "a.tar", members | {f"{n}.txt": b"x" for n in range(20)})
-    (line,) = said(shard, buckets=8)
-    fields = json.loads(line.partition("fields=")[2])
-    assert fields == {"image": "png;jpg", "txt": "txt"}
-    assert not said(shard, buckets=8, fields=fields)
-    assert len(valid_keys(sp.ValStream(shard, batch_size=4, buckets=8, fields=fields))) == 20
-
-
-def test_a_rare_array_as_the_default_does_too(tmp_path):
-    members = {f"{n}.latent.npy": npy(2) for n in range(9)} | {"0.clip.npy": npy(3)}
-    (line,) = said(write_tar(tmp_path / "a.tar", members), buckets="stored")
-    assert line.endswith('fields={"latent.npy": "latent.npy"}')
-
-
 @pytest.mark.parametrize(
-    ("extra", "options", "cause"),
+    ("extra", "options", "column", "expected"),
     [
-        (lambda n: {"cls": b"1"} if n else {}, {}, "1 sample(s) lack it"),
-        (lambda n: {"cls": b"1"} if n else {}, {"decode": False}, None),
-        (lambda n: {"cls": b"1"} if n else {}, {"fields": {"c": "cls"}}, None),
-        (lambda n: {"txt": b"1"} if n else {}, {}, None),
-        (lambda n: {("cls", "txt")[n % 2]: b"1"}, {"fields": {"c": "cls;txt"}}, "several kinds"),
-        (lambda n: {"npy": npy(1 + n // 4)}, {"buckets": "stored"}, "can meet in one batch"),
-        (lambda n: {"npy": npy(1 + n % 2)}, {"buckets": "stored"}, None),
-        (lambda n: {"npy": npy(1 + n % 2)}, {"buckets": 8}, None),
-        (lambda n: {"npy": npy(1 + n % 2)}, {"buckets": 8, "kind": sp.TrainStream}, "can meet"),
-        (lambda n: {"npy": npy(2, 1 + n)}, {"buckets": 8, "fields": {"m": sp.Mask("npy")}}, None),
+        (lambda n: {"cls": b"1"} if n else {}, {}, "cls", list),
+        (lambda n: {("cls", "txt")[n // 4]: b"1"}, {"fields": {"c": "cls;txt"}}, "c", list),
+        (lambda n: {"npy": npy(1 + n // 5)}, {}, "npy", list),
+        (lambda n: {"npy": npy(1 + n // 5)}, {"batch_size": 1}, "npy", torch.Tensor),
+        (lambda n: {"npy": npy(1 + n % 2)}, {}, "npy", torch.Tensor),
+        (lambda n: {"npy": npy(1 + n % 2)}, {"buckets": 8}, "npy", torch.Tensor),
+        (lambda n: {"npy": npy(1 + n % 2)}, {"buckets": 8, "kind": sp.TrainStream}, "npy", list),
     ],
 )
-def test_only_a_column_whose_type_will_vary_draws_a_warning(tmp_path, extra, options, cause):
+def test_a_column_has_one_type_in_all_batches(tmp_path, extra, options, column, expected):
     members = {}
     for n in range(8):
         own = {"jpg": picture(8, 8 + 8 * (n % 2))} | extra(n)
         members |= {f"{n}.{extension}": data for extension, data in own.items()}
-    lines = said(write_tar(tmp_path / "a.tar", members), **options)
-    assert [cause in line for line in lines] == [True] if cause else not lines
+    shard = write_tar(tmp_path / "a.tar", members)
+    assert types_of(shard, column, **{"buckets": "stored"} | options) == {expected}
+
+
+@pytest.mark.parametrize(("counts", "expected"), [([2] * 4, torch.Tensor), ([2, 2, 0, 3], list)])
+def test_stacks_of_instance_masks_are_a_list_if_their_counts_differ(tmp_path, counts, expected):
+    members = {}
+    for n, count in enumerate(counts):
+        members |= {f"{n}.jpg": picture(8 + n, 8 + n), f"{n}.npy": npy(8 + n, 8 + n, count)}
+    shard, fields = write_tar(tmp_path / "a.tar", members), {"image": "jpg", "m": sp.Mask("npy")}
+    assert types_of(shard, "m", buckets=["4x4"], fields=fields) == {expected}
+    (batch,) = sp.ValStream(shard, batch_size=4, buckets=["4x4"], fields=fields)
+    assert [mask.shape for mask in batch["m"]] == [(count, 4, 4) for count in counts]
 
 
 def test_the_sources_of_a_mix_are_compared(tmp_path):
@@ -116,6 +102,46 @@ def test_the_sources_of_a_mix_are_compared(tmp_path):
         write_tar(tmp_path / f"{n}.tar", {"0.npy": npy(size), "0.txt": b"x"} | extra)
         for n, (size, extra) in enumerate([(1, {}), (2, {}), (1, {"0.cls": b"1"})])
     )
-    assert not said(sp.Mix({"a": (a, 1), "b": (a, 1)}))
-    assert "can meet" in said(sp.Mix({"a": (a, 1), "b": (b, 1)}))[0]
-    assert '"cls"' in said(sp.Mix({"a": (a, 1), "c": (c, 1)}))[0]
+    assert types_of(sp.Mix({"a": (a, 1), "b": (a, 1)}), "npy", sp.TrainStream) == {torch.Tensor}
+    assert types_of(sp.Mix({"a": (a, 1), "b": (b, 3)}), "npy", sp.TrainStream) == {list}
+    assert types_of(sp.Mix({"a": (a, 1), "c": (c, 3)}), "cls", sp.TrainStream) == {list}
+
+
+def test_a_transform_evens_out_a_column_or_is_refused(tmp_path):
+    shard = write_tar(tmp_path / "a.tar", {f"{n}.npy": npy(n, 7) for n in (6, 9)})
+    assert types_of(shard, "npy", transform=lambda s: {"npy": s["npy"][:4]}) == {torch.Tensor}
+    with pytest.raises(sp.ShardpipeError, match='collate="list"'):
+        types_of(shard, "npy", transform=dict)
+    fields = {"x": sp.Field("npy", collate="list")}
+    assert types_of(shard, "x", transform=dict, fields=fields) == {list}
+
+
+def test_pictures_of_several_sizes_can_be_a_list_as_the_refusal_says(tmp_path):
+    shard = write_tar(tmp_path / "a.tar", {"0.jpg": picture(8, 16), "1.jpg": picture(16, 8)})
+    with pytest.raises(sp.ShardpipeError, match=r'"image": Field\(..., collate="list"\)'):
+        types_of(shard, "image")
+    assert types_of(shard, "image", fields={"image": sp.Field("jpg", collate="list")}) == {list}
+
+
+@pytest.mark.parametrize("having", [0, 2])
+@pytest.mark.parametrize("transform", [None, lambda sample: sample | {"x": None, "y": None}])
+def test_a_padded_column_that_all_rows_lack_keeps_its_type_and_axes(tmp_path, having, transform):
+    members = {
+        f"{n}.json": b'{"y": %s}' % (b"[[0.5, 1]]" if n == having else b"[]") for n in range(3)
+    }
+    members = dict(sorted((members | {f"{having}.npy": npy(3, 16)}).items()))
+    fields = {
+        "x": sp.Field("npy", optional=True, collate="pad"),
+        "y": sp.Field("json", path="y", collate="pad"),
+    }
+    shard = write_tar(tmp_path / "a.tar", members)
+    stream = sp.ValStream(shard, batch_size=1, fields=fields, transform=transform)
+    kinds = [(b["x"].dtype, b["x"].shape[2:], b["y"].dtype, b["y"].shape[2:]) for b in stream]
+    assert kinds == [(torch.float64, (16,), torch.float64, (2,))] * 3
+
+
+def test_an_empty_array_is_not_padded_to_terabytes(tmp_path):
+    shard = write_tar(tmp_path / "a.tar", {"0.npy": npy(0, 2**31, 2**10)})
+    with pytest.raises(sp.ShardpipeError, match="nearly all of them zeros"):
+        fields = {"x": sp.Field("npy", collate="pad")}
+        types_of(shard, "x", fields=fields, buckets=sp.Buckets.by("x", [64]))

@@ -16,7 +16,7 @@ CROPS = ["center", "random", sp.RandomResizedCrop(), sp.CenterCrop(0.8), sp.Lett
 FIELDS = {
     "image": "jpg",
     "second": "second.png",
-    "mask": sp.Mask("mask.png"),
+    "mask": sp.Mask("mask.png", fill=0),
     "targets": sp.Boxes("txt", format="yolo"),
 }
 

@@ -49,7 +49,7 @@ def test_valid_that_is_no_flag_is_refused(manifest, value):
 
 def test_a_transform_sees_the_documented_keys(manifest):
     batch = first_batch(manifest, lambda sample: {"keys": " ".join(sample)}, flip=True)
-    own = "__key__ __url__ original_size target_size crop_top_left flipped"
+    own = "__key__ __url__ original_size target_size crop_top_left flipped affine"
     assert batch["keys"] == [f"{own} image cls txt"] * 3
 
 

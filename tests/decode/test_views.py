@@ -51,26 +51,26 @@ def test_views_are_flipped_each_by_itself_and_anew_in_each_epoch(tmp_path):
 
 
 @pytest.mark.parametrize("make", WAYS)
-def test_a_second_picture_of_another_ratio_draws_a_warning(tmp_path, make):
-    with pytest.warns(UserWarning, match='"ref.jpg" is 30x60.*80x40.*Picture'):
+def test_a_second_picture_of_another_ratio_is_refused(tmp_path, make):
+    with pytest.raises(sp.ShardpipeError, match=r'"ref.jpg" is 30x60.*80x40.*Picture'):
         make(tmp_path, [PAIR], buckets=32)
 
 
 @pytest.mark.parametrize("make", WAYS)
-def test_a_second_picture_that_is_only_smaller_draws_none(tmp_path, make):
+def test_a_second_picture_that_is_only_smaller_is_fitted(tmp_path, make):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         batch = make(tmp_path, [{"jpg": picture(101, 50), "low.jpg": picture(25, 13)}], buckets=32)
     assert batch["low.jpg"].shape == batch["image"].shape
 
 
-def test_views_that_would_all_be_the_same_draw_a_warning():
-    with pytest.warns(UserWarning, match="All 2 views will be the same"):
+def test_views_that_would_all_be_the_same_are_refused():
+    with pytest.raises(sp.ShardpipeError, match="All 2 views would be the same"):
         sp.Picture("jpg", size=8, views=2)
 
 
-def test_a_crop_that_would_reach_no_picture_draws_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match='do nothing to "v"'):
+def test_a_crop_that_would_reach_no_picture_is_refused(tmp_path):
+    with pytest.raises(sp.ShardpipeError, match='do nothing to "v"'):
         from_stream(tmp_path, [PAIR], flip=True, fields={"v": sp.Picture("jpg", size=8)})
 
 

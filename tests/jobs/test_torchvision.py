@@ -45,7 +45,7 @@ def test_a_bare_transform_changes_the_picture_and_nothing_else(tmp_path, argumen
 
     Image.new("L", (40, 30), 1).save(mask := io.BytesIO(), "PNG")
     samples = [{"jpg": picture(40, 30), "mask.png": mask.getvalue()}] * 3
-    fields = {"mask": sp.Mask("mask.png"), name: "jpg"}
+    fields = {"mask": sp.Mask("mask.png", fill=0), name: "jpg"}
     arguments = {"buckets": 32, "crop": sp.Letterbox(), "fields": fields}
     plain = from_stream(tmp_path, samples, **arguments)
     batch = from_stream(tmp_path, samples, **arguments, **{argument: v2.RandomInvert(1)})
@@ -56,3 +56,46 @@ def test_a_bare_transform_changes_the_picture_and_nothing_else(tmp_path, argumen
 def test_a_transform_of_pictures_is_told_that_it_gets_a_dict(tmp_path):
     with pytest.raises(sp.ShardpipeError, match="gets the sample's dict, so wrap"):
         from_stream(tmp_path, [{"jpg": picture(40, 30)}], transform=transforms.ToTensor())
+
+
+def labelled():
+    """A white square at 4, 8 to 12, 16 of 40 x 32, and a second box at the far right."""
+    pixels = np.zeros((32, 40), np.uint8)
+    pixels[8:16, 4:12] = 255
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    members = dict.fromkeys(["png", "hint.png", "mask.png", "own.png"], file.getvalue())
+    return members | {"json": '{"boxes": [[4, 8, 12, 16], [38, 0, 40, 4]], "labels": [5, 6]}'}
+
+
+@pytest.mark.parametrize("argument", ["transform", "batch_transform"])
+def test_a_bare_transform_moves_all_that_follows_the_picture(tmp_path, argument):
+    from torchvision.transforms import v2
+
+    fields = {
+        "mask": sp.Mask("mask.png"),
+        "target": sp.Boxes("json", format="xyxy"),
+        "image": "png",
+        "hint": "hint.png",
+        "own": sp.Picture("own.png", size="40x32"),
+    }
+    moves = v2.Compose([v2.RandomHorizontalFlip(1), v2.CenterCrop((24, 32)), v2.RandomInvert(1)])
+    batch = from_stream(tmp_path, [labelled()] * 2, fields=fields, **{argument: moves})
+    square = torch.zeros(24, 32, dtype=torch.uint8)
+    square[4:12, 24:32] = 255
+    assert (batch["image"] == 255 - square).all()
+    assert (batch["mask"] == square).all() and (batch["hint"] == square).all()
+    assert batch["own"].shape == (2, 3, 32, 40) and (batch["own"][..., 8:16, 4:12] == 255).all()
+    for target in batch["target"]:
+        assert (target["boxes"].tolist(), target["labels"].tolist()) == ([[24, 4, 32, 12]], [5])
+        assert type(target["boxes"]) is type(batch["mask"]) is torch.Tensor
+
+
+def test_a_bare_transform_finds_the_colours_of_a_clip(tmp_path):
+    from torchvision.transforms import v2
+
+    pytest.importorskip("av")
+    options = {"fields": {"video": sp.Video("jpg")}, "buckets": sp.Buckets(["8x8"], frames=[1])}
+    plain = from_stream(tmp_path, [{"jpg": picture(8, 8)}], **options)["video"]
+    shift = v2.Compose([v2.ToDtype(torch.float32), v2.Normalize([1, 2, 3], [1, 1, 1])])
+    batch = from_stream(tmp_path, [{"jpg": picture(8, 8)}], transform=shift, **options)
+    assert torch.equal(batch["video"], plain - torch.tensor([1.0, 2, 3]).view(3, 1, 1, 1))

@@ -22,7 +22,7 @@ def from_stream(folder, samples, **arguments):
 
 
 def from_stage(folder, samples, buckets=None, **arguments):
-    stage = sp.bucket_batches(buckets, **{"batch_size": len(samples)} | arguments)
+    stage = sp.bucket_batches(buckets, **{"batch_size": len(samples), "shuffle": 0} | arguments)
     shards = wds.SimpleShardList([tar_of(folder, samples)])
     return next(iter(wds.DataPipeline(shards, sp.read_shards(), stage)))
 
