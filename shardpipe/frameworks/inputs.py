@@ -1,15 +1,16 @@
-"""Batches for a model that never sees `valid`: its own arguments, made of the valid rows alone."""
+"""Batches for a model that never sees `valid`: the valid rows alone, as its arguments."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.transforms import call_transform
 from shardpipe.errors import ShardpipeError
-from shardpipe.stream.loader import Loader, adapted_batches
+from shardpipe.stream.loader import Loader, adapted_batches, twin_of
+from shardpipe.stream.runner import Adapt
 
 Batch = Mapping[str, Any]
 
@@ -62,35 +63,51 @@ class Signature:
         return {name: value for name, value in batch.items() if name in taken}
 
 
-class ModelInputs:
-    """A loader's batches as a model's arguments. Its length is that of the next loop.
+class ValidRows:
+    """A loader's batches, under a recipe that leaves fillers and rejected rows out.
 
-    Fillers and rejected rows are taken out before they are collated, so a `batch_transform` may
-    give any layout. A rank with no row left must still join the others in the model's collectives,
-    and runs an earlier batch again, whose loss does not count.
+    They go before the batch is collated, so a `batch_transform` may give any layout. A rank with no
+    row left must still join the others in the model's collectives, so an earlier batch stands in.
     """
+
+    def __init__(self, loader: Loader, adapt: Adapt) -> None:
+        self._loader, self._adapt = loader, adapt
+        self._stand_ins: list[Any] = []  # one at most
+
+    def batches(self, count: int) -> Iterator[tuple[Any, int, int]]:
+        """Each with its number of valid rows, which is 0 for a stand-in, and of planned rows."""
+        for batch, rows, planned in adapted_batches(self._loader, count, self._adapt):
+            self._stand_ins = [batch] if rows else self._stand_ins or self._look_ahead() or [batch]
+            yield self._stand_ins[0], rows, planned
+
+    def _look_ahead(self) -> list[Any]:
+        """The next batch that has a valid row, if an epoch has one."""
+        with twin_of(self._loader) as twin:
+            batches = adapted_batches(twin, len(twin), self._adapt)
+            return list(islice((batch for batch, rows, _ in batches if rows), 1))
+
+
+class ModelInputs:
+    """A loader's batches as a model's arguments. Its length is that of the next loop."""
 
     def __init__(self, loader: Loader, signature: Signature, length: Callable[[], int]) -> None:
         self.loader, self._signature, self._length = loader, signature, length
-        self._stand_in: tuple[Batch, list[str]] | None = None
+        self._batches: Callable[[int], Iterator[tuple[Any, int, int]]]
+        if "valid" in signature.names:
+            self._batches = partial(adapted_batches, loader, adapt=signature)
+        else:
+            self._batches = ValidRows(loader, signature).batches
 
     def __len__(self) -> int:
         return self._length()
 
     def __iter__(self) -> Iterator[Inputs]:
-        sees_valid = "valid" in self._signature.names
-        for batch, rows, planned in adapted_batches(self.loader, len(self), self._signature):
-            if rows:
-                self._stand_in = batch
-            elif not sees_valid:
-                batch = self._stand_in = self._stand_in or self._look_ahead() or batch
+        for batch, rows, planned in self._batches(len(self)):
             yield Inputs(self._signature.arguments(*batch), rows, rows / planned)
 
-    def _look_ahead(self) -> Any:
-        """The next batch that has a valid row, if an epoch has one. The loader does not move."""
-        with Loader(copy.copy(self.loader.stream), num_workers=0) as ahead:
-            batches = adapted_batches(ahead, len(ahead), self._signature)
-            return next((batch for batch, rows, _ in batches if rows), None)
+
+def valid_only(recipe: Recipe) -> Recipe:
+    return replace(recipe, valid_only=True)
 
 
 def _noting_keys(transform: Callable[[Any], Any] | None, batch: Any) -> tuple[Any, list[str]]:

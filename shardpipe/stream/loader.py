@@ -1,5 +1,6 @@
 """A stream run ahead of its consumer, counting what it hands over."""
 
+import copy
 import multiprocessing
 import time
 from collections.abc import Iterator, Mapping
@@ -192,6 +193,13 @@ def adapted_batches(loader: Loader, count: int, adapt: Adapt) -> Iterator[tuple[
         rows = counters.rows + counters.fillers - before.rows - before.fillers
         yield batch, counters.samples - before.samples, rows
         before = replace(counters)
+
+
+def twin_of(loader: Loader) -> Loader:
+    """One with the same settings, and a position of its own."""
+    twin = Loader(copy.copy(loader.stream))
+    twin._settings, twin._default_workers = loader._settings, loader._default_workers
+    return twin
 
 
 def _seconds(timeout: object) -> float:

@@ -8,6 +8,7 @@ from unittest.mock import patch
 import torch
 import transformers
 from accelerate import Accelerator, DataLoaderConfiguration
+from support import stock_models
 from support.frameworks import (
     EPOCHS,
     STEPS,
@@ -113,6 +114,21 @@ def refusals():
     return found | {"no valid": refusal(Trainer(model, stock, eval_dataset=val).evaluate)}
 
 
+def with_stock_models():
+    """Each rank has whole batches with no valid row."""
+    results = {}
+    for name, make in stock_models.MODELS.items():
+        results[name] = stock_models.train_and_evaluate(make(), "ids.tar", batch_size=2)
+    return results
+
+
+def on_one_replica():
+    """Both ranks hold one model, as far as the Trainer says."""
+    with patch.object(Trainer, "get_tp_size", lambda _: 2):
+        model = stock_models.llama()
+        return stock_models.train_and_evaluate(model, "ids.tar", batch_size=4)
+
+
 BY_STEPS = {"max_steps": STEPS * EPOCHS, "restore_callback_states_from_checkpoint": True}
 # By name: the life, the batch after which the last checkpoint is saved, and that of the crash.
 SCENARIOS = {
@@ -132,4 +148,5 @@ if __name__ == "__main__":
     results = {name: crash_and_resume(*scenario) for name, scenario in SCENARIOS.items()}
     results["evaluations"] = evaluations()
     results["ignore_data_skip"] = without_position(ignore_data_skip=True)
+    results["stock models"], results["one replica"] = with_stock_models(), on_one_replica()
     report(results | {"refusals": refusals()})

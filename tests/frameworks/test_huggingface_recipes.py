@@ -1,7 +1,7 @@
 """Accelerate and the transformers Trainer, on two ranks."""
 
 from pytest import approx
-from support import torchrun
+from support import stock_models, torchrun
 from support.frameworks import EPOCHS, HERE, VAL, VAL_MEAN, Launch, joined
 
 SPLIT = "already split between ranks"
@@ -16,17 +16,38 @@ REFUSALS = {
     "no arguments": "batch_transform",
     "batch metrics": "batch_eval_metrics",
     "no position": "ignore_data_skip=True",
-    "no valid": 'needs batch["valid"]',
+    "no valid": 'takes batch["valid"]',
 }
 
 
-def test_accelerate_and_transformers(tmp_path, subtests):
+def test_accelerate_and_transformers(tmp_path, subtests, monkeypatch):
     launch = Launch(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    stock_models.write_ids("ids.tar")
     torchrun(2, HERE / "ranks_huggingface.py", **launch.options)
     results = launch.results()
     refusals, evaluations, restarted = map(
         results.pop, ("refusals", "evaluations", "ignore_data_skip")
     )
+    stock, replica = results.pop("stock models"), results.pop("one replica")
+
+    alone = {
+        name: stock_models.train_and_evaluate(make(), "ids.tar", batch_size=4)
+        for name, make in stock_models.MODELS.items()
+    }
+    for name, expected in alone.items():
+        with subtests.test(f"a stock model learns and scores as on one rank: {name}"):
+            for rank in stock:
+                assert set(rank[name]["seen"]) <= set(stock_models.KEPT)
+                for part in "weights", "loss", "numbers":
+                    assert rank[name][part] == approx(expected[part], abs=1e-5)
+
+    with subtests.test(
+        "the ranks of one replica get the same batches, and each sample counts once"
+    ):
+        for rank in replica:
+            assert rank["seen"] == alone["llama"]["seen"]
+            assert rank["numbers"] == stock_models.KEPT
 
     for name, ranks in results.items():
         with subtests.test(f"resumes with the next batch: {name}"):

@@ -7,9 +7,10 @@ import shardpipe as sp
 from shardpipe.frameworks.lightning import DataModule
 
 
-@pytest.mark.parametrize(("version", "warned"), [("2.4.0", True), ("2.10.0", False)])
-def test_a_resume_warns_only_on_such_a_release(manifest, monkeypatch, recwarn, version, warned):
+def test_a_resume_is_refused_only_on_such_a_release(manifest, monkeypatch):
     module = DataModule(sp.Loader(sp.TrainStream(manifest, batch_size=4, decode=False)))
-    monkeypatch.setattr(lightning, "__version__", version)
+    monkeypatch.setattr(lightning, "__version__", "2.10.0")
     module.load_state_dict(module.state_dict())
-    assert any("one step too many" in str(warning.message) for warning in recwarn) == warned
+    monkeypatch.setattr(lightning, "__version__", "2.4.0")
+    with pytest.raises(sp.ShardpipeError, match="one step too many"):
+        module.load_state_dict(module.state_dict())

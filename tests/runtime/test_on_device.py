@@ -1,6 +1,7 @@
 """Batches on their way to a device: how far ahead, in which containers, and how safely."""
 
 import threading
+import time
 from collections import UserDict, namedtuple
 from dataclasses import dataclass
 
@@ -140,3 +141,22 @@ def test_no_batch_stays_on_the_gpu_between_passes(manifest):
     before = torch.cuda.memory_allocated()
     loader = sp.Loader(stream_of(manifest, sp.ValStream, **LARGE), device="cuda")
     assert sum(map(len, loader)) == 101 and torch.cuda.memory_allocated() <= before
+
+
+@needs_gpu
+@pytest.mark.parametrize("option", [{"device": "cuda"}, {"pin_memory": True}])
+def test_a_graph_is_captured_while_batches_arrive(manifest, option):
+    def slow_and_ever_larger(batch):
+        time.sleep(0.1)
+        return torch.zeros(1 << 10 + int(batch["__key__"][0]) // 8)  # which needs new memory
+
+    stream = stream_of(manifest, sp.ValStream, batch_transform=slow_and_ever_larger)
+    total, graph = torch.zeros((), device="cuda"), torch.cuda.CUDAGraph()
+    total += 1
+    with sp.Loader(stream, num_workers=1, prefetch=8, **option) as loader:
+        next(batches := iter(loader))
+        with torch.cuda.graph(graph):
+            time.sleep(0.5)
+            total += 1
+        graph.replay()
+        assert total.item() == 2 and len(list(batches)) == 12

@@ -2,9 +2,12 @@
 
 import threading
 from collections import OrderedDict, UserDict, namedtuple
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
+from support import write_tar
 
 import shardpipe as sp
 from shardpipe.runtime.pinning import pinners
@@ -60,3 +63,39 @@ def test_without_a_gpu_it_warns_and_changes_nothing(monkeypatch):
     batch = {"a": torch.ones(1)}
     with pytest.warns(UserWarning, match="no CUDA device"):
         assert pinners(True)[0](batch) is batch
+
+
+@pytest.mark.parametrize("option", [{"pin_memory": True}, {"device": "cuda:1"}])
+@pytest.mark.parametrize(("size", "workers"), [(10, 0), (10, 1), (5 << 20, 1)])
+def test_only_our_own_threads_are_set_up(gpu, monkeypatch, tmp_path, option, size, workers):
+    """Each takes the GPU and one core, and spares graph captures, before it calls into CUDA."""
+    trainer, relaxed, calls = threading.current_thread(), set(), []
+    driver = SimpleNamespace(
+        cuThreadExchangeStreamCaptureMode=lambda mode: (
+            mode._obj.value == 2 and relaxed.add(threading.current_thread())
+        )
+    )
+
+    def pin_memory(tensor):
+        if (thread := threading.current_thread()) is not trainer:
+            calls.append((thread in relaxed, torch.get_num_threads(), torch.cuda.current_device()))
+        return tensor
+
+    monkeypatch.setattr("shardpipe.runtime.transfer.ctypes.CDLL", lambda name: driver)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    for name in "Stream", "stream", "current_stream":
+        monkeypatch.setattr(torch.cuda, name, MagicMock())
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *_, **__: tensor)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
+    stream = sp.ValStream(write_tar(tmp_path / "a.tar", {"a.bin": bytes(size)}), batch_size=1)
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        assert len(list(sp.Loader(stream, num_workers=workers, **option))) == 1
+        assert (torch.cuda.current_device(), torch.get_num_threads()) == (3, 2)
+    finally:
+        torch.set_num_threads(before)
+    on_thread = {(True, 1, 3)} if (size, workers) == (10, 1) else set()
+    assert set(calls) == ({(True, 1, 1)} if "device" in option else on_thread)
+    assert trainer not in relaxed
