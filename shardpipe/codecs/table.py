@@ -6,6 +6,7 @@ from importlib import import_module
 from shardpipe.codecs import archives, array, documents, picture, text
 from shardpipe.codecs.base import Codec, Shape
 from shardpipe.codecs.video import VideoCodec, pyav_version
+from shardpipe.errors import ShardpipeError
 from shardpipe.formats.limits import unzipped
 
 # Where a sample has several pictures, the earliest extension is its main one.
@@ -75,7 +76,7 @@ def indexed_shape(extension: str, data: bytes, video: bool) -> Shape:
     """What the index records. A bad clip has no shape, and is a fault only with `video`."""
     try:
         return shape_of(extension, data, video=True)
-    except ValueError:
+    except (ValueError, ShardpipeError):  # the latter if PyAV is there, and cannot be imported
         if video:
             raise
         return shape_of(extension, data)

@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from support import picture, run, write_tar
+from support import picture, run, valid_keys, write_tar
 from support.clips import numbered_clip, numbers_in, remuxed, scrambled
 from support.commands import command, printed, refusal, result, unpacked, write_folder
 
@@ -14,42 +14,62 @@ from shardpipe.inspection.stages import stage_times
 SHORT, LONG = numbered_clip(12), numbered_clip(40, (48, 32), 30)
 
 
-def test_index_opens_clips_only_when_asked_and_keeps_the_dataset_the_same(tmp_path):
+def test_index_opens_clips_with_no_flag(tmp_path):
     tar = write_tar(tmp_path / "a.tar", {"a.mp4": SHORT, "b.mp4": LONG, "c.MKV": SHORT})
-    assert "a Video field needs --video" in printed("index", tar, "-o", tmp_path / "a.json")
-    said = printed("index", tar, "-o", tmp_path / "b.json", "--video")
+    said = printed("index", tar, "-o", tmp_path / "a.json")
     assert "12 to 40 frames, 24 to 30 fps, 0.5 to 1.33 seconds" in said
     assert "all 48x32; 12 frames, 24 fps, 0.5 seconds" in said
-    first, second = (json.loads((tmp_path / f"{name}.json").read_text()) for name in "ab")
-    assert first["dataset"] == second["dataset"]
+    assert sp.Dataset(tar).where("seconds > 1").keys() == ["b"]
 
 
-def test_a_clip_that_is_cut_short_is_a_fault_like_any_other(tmp_path):
+def test_a_bad_clip_is_a_fault_only_to_a_video_field_or_with_the_flag(tmp_path):
     tar = write_tar(tmp_path / "a.tar", {"a.mp4": SHORT, "b.mp4": LONG[:-50]})
-    words = "index", tar, "-o", tmp_path / "a.json"
+    words = "index", tar, "-o", (manifest := tmp_path / "a.json")
     assert "2 samples" in printed(*words)
+    assert next(iter(sp.ValStream(manifest, batch_size=2)))["mp4"] == [SHORT, LONG[:-50]]
+
+    options = {"batch_size": 1, "fields": {"video": sp.Video("mp4")}}
+    with pytest.raises(sp.ShardpipeError, match=r'sample "b".*--video'):
+        sp.ValStream(manifest, **options)
+    with pytest.warns(sp.ShardpipeWarning, match="1 of 2 samples are left out"):
+        assert valid_keys(sp.ValStream(manifest, on_error="skip", **options)) == ["a"]
+
     status, _, error = command(*words, "--video")
     assert status == 1 and 'sample "b": .mp4: the clip is cut short' in error
-    assert "1 fault(s) skipped" in printed(*words, "--video", "--skip-bad")
+    with pytest.warns(sp.ShardpipeWarning, match="cut short"):
+        assert len(sp.Dataset(sp.build_manifest(tar, manifest, video=True, skip_bad=True))) == 1
 
 
-def test_pyav_is_needed_only_for_video_and_the_message_names_the_extra(tmp_path):
+def test_indexing_clips_needs_no_torch(tmp_path):
     tar = write_tar(tmp_path / "a.tar", {"a.mp4": SHORT})
-    code = (
-        "import sys; from shardpipe.cli import main\n"
-        "main([*sys.argv[1:], '--video']); print('torch' in sys.modules)\n"
-        "sys.modules['av'] = None; print(main(sys.argv[1:]), main([*sys.argv[1:], '--video']))"
-    )
+    code = "import sys, shardpipe.cli as c; c.main(sys.argv[1:]); assert 'torch' not in sys.modules"
     done = run(sys.executable, "-c", code, "index", tar, "-o", tmp_path / "a.json")
-    assert "\nFalse\n" in done.stdout and done.stdout.endswith("0 1\n")
+    assert "12 frames" in done.stdout
+
+
+def test_without_pyav_clips_are_bytes_and_the_messages_say_what_to_do(tmp_path):
+    tar, manifest = write_tar(tmp_path / "a.tar", {"a.mp4": SHORT}), tmp_path / "a.json"
+    code = (
+        "import sys; sys.modules['av'] = None; from shardpipe.cli import main\n"
+        "assert main([*sys.argv[1:], '--video']) == 1\n"
+        "assert main(sys.argv[1:]) == main(['verify', sys.argv[-1], '--decode']) == 0"
+    )
+    done = run(sys.executable, "-c", code, "index", tar, "-o", manifest)
     assert done.stderr == "error: Video needs PyAV: pip install 'shardpipe[video]'\n"
+    assert "as bytes" in done.stdout and "To decode clips, install PyAV" in done.stdout
+
+    # As in a manifest of a release, made without --video.
+    assert next(iter(sp.ValStream(manifest, batch_size=1)))["mp4"] == [SHORT]
+    with pytest.raises(sp.ShardpipeError, match="Index the tars again"):
+        sp.ValStream(manifest, batch_size=1, fields={"video": sp.Video("mp4")})
+    with pytest.raises(sp.ShardpipeError, match="PyAV"):
+        sp.Dataset(manifest).where("seconds > 2")
+    assert "12 frames" in printed("index", tar, "-o", manifest)
 
 
-def test_verify_decodes_the_clips_of_a_manifest_that_has_them(tmp_path):
+def test_verify_decodes_clips(tmp_path):
     tar = write_tar(tmp_path / "a.tar", {"a.mp4": SHORT, "b.mp4": scrambled(LONG)})
-    plain = sp.build_manifest(tar, tmp_path / "a.json")
-    assert "shardpipe index --video" in printed("verify", plain, "--decode")
-    manifest = sp.build_manifest(tar, tmp_path / "b.json", video=True)
+    manifest = sp.build_manifest(tar, tmp_path / "a.json")
     assert result("verify", manifest)["ok"]
     status, out, _ = command("verify", manifest, "--decode", "--json")
     (fault,) = json.loads(out)["faults"]
@@ -80,7 +100,7 @@ def test_pack_takes_a_folder_of_clips_with_captions(tmp_path, captions):
 
 
 def test_pack_takes_clips_beside_pictures_only_when_asked(tmp_path):
-    folder = write_folder(tmp_path / "in", {"a.jpg": picture(8, 8), "b.mp4": SHORT, "c.avi": "x"})
+    folder = write_folder(tmp_path / "in", {"a.jpg": picture(8, 8), "b.mp4": SHORT, "c.flv": "x"})
     report = result("pack", folder, "-o", tmp_path / "pictures")
     assert list(unpacked(tmp_path / "pictures")) == ["a"] and "--video" in report["advice"][0]
     report = result("pack", folder, "-o", tmp_path / "both", "--video")
@@ -138,9 +158,7 @@ def test_only_formats_that_take_turns_are_one_field(with_depth):
     assert "median clip" in said and "picture" not in said
 
 
-def test_messages_say_how_to_get_at_clips(with_depth, tmp_path):
-    with pytest.raises(sp.ShardpipeError, match=r"--video.*video=True"):
-        sp.Dataset(tmp_path / "a.tar").where("seconds > 2")
+def test_messages_say_how_to_get_at_clips(with_depth):
     said = refusal("inspect", with_depth, "--buckets", 256)
     assert "--frames" in said and "Video(" in said
     said = printed("inspect", with_depth)

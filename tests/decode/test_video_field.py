@@ -21,7 +21,7 @@ def test_a_rate_is_a_positive_number(fps):
 @pytest.mark.parametrize(
     ("fields", "said"),
     [
-        ({"video": sp.Video("avi")}, "must be one clip (mp4, "),
+        ({"video": sp.Video("flv")}, "must be one clip (mp4, "),
         ({"video": sp.Video("*.mp4")}, "must be one clip"),
         ({"video": sp.Video("mp4"), "video_times": "txt"}, 'adds the key "video_times"'),
     ],

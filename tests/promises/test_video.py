@@ -155,13 +155,12 @@ def test_a_state_is_refused_at_another_rate(folder):
     assert "state" in refusal(other.load_state_dict, state)
 
 
-def test_tars_need_no_index_and_a_manifest_without_clips_says_what_to_run(folder, tmp_path):
+def test_tars_need_no_index(folder):
     tars = sorted(folder.glob("sound-*.tar"))
     assert isinstance(
         next(iter(sp.ValStream(tars, batch_size=1, fields={"a": "mp4"})))["a"][0], bytes
     )
     assert rows(*stream(tars, sp.ValStream)) == rows(*stream(folder / "sound.json", sp.ValStream))
-    assert "shardpipe index --video" in refusal(stream, index(tmp_path, *tars))
 
 
 @pytest.mark.parametrize("fps", [None, 12])
