@@ -117,7 +117,7 @@ def left_out_list(report: dict[str, Any]) -> Iterator[str]:
     if report["unnamed"]:
         yield (
             f"The manifest counts, but does not name, {counted(report['unnamed'], 'sample')} that "
-            "`index` excluded by key or `pack` skipped."
+            "`index` excluded by key, or that `pack` or `precompute` skipped."
         )
     if report["by_the_view"]:
         yield f"--where, or a count of 0, leaves out {counted(report['by_the_view'], 'sample')}."

@@ -132,14 +132,14 @@ def left_out_lines(report: dict[str, Any]) -> Iterator[str]:
     left_out = report["left_out"]
     yield from left_out["by_the_stream"]
     if faults := left_out["by_the_index"]:
-        yield f"The index skipped {counted(len(faults), 'fault')}:"
+        yield f"Skipped by `index` or `precompute`, {len(faults):,} in all:"
         yield from (f"  {describe(f['shard'], f['key'], f['cause'])}" for f in faults[:MAX_LISTED])
         if len(faults) > MAX_LISTED:
             yield "  and more, which --left-out lists"
     if left_out["by_the_view"]:
         yield f"The view leaves out {counted(left_out['by_the_view'], 'sample')}."
     if left_out["by_key"]:
-        yield f"The index excluded {counted(left_out['by_key'], 'sample')} by key."
+        yield f"The manifest omits {counted(left_out['by_key'], 'sample')} without naming them."
     for name, unmatched in left_out["joins"].items():
         for what, note in unmatched.items():
             if note["count"]:

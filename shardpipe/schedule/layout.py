@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from shardpipe.codecs.table import codec_for, is_spatial, preference
+from shardpipe.codecs.table import is_spatial, preference
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.fields import (
     OWN_KEYS,
@@ -20,7 +20,6 @@ from shardpipe.fields import (
     main_video,
     parse_fields,
 )
-from shardpipe.geometry import Size
 from shardpipe.manifest.main_image import Presence, main_image
 from shardpipe.manifest.read import Roles
 
@@ -114,31 +113,6 @@ def has_only_views(fields: ParsedFields) -> bool:
     """Whether there are `Picture` fields, and none that the stream's own crop applies to."""
     own = any(isinstance(field, Picture) for field in fields.values())
     return own and not any(field.follows_crop for field in fields.values())
-
-
-def paired(fields: ParsedFields | None, members: dict[str, Choices], main: Choices) -> list[str]:
-    """The pictures and masks that get the crop of the `main` one."""
-    return [
-        name
-        for name, choices in members.items()
-        if choices and choices != main and all(codec_for(e).maskable for e in choices)
-        if (any(map(is_spatial, choices)) if fields is None else _is_paired(fields.get(name)))
-    ]
-
-
-def stretch_warning(name: str, size: Size, main: Size, fields: ParsedFields | None) -> str:
-    noun = "clip" if videos_in(fields or {}) else "picture"
-    way_out = f'If it is unrelated, give it a crop of its own: "{name}": Picture(..., size=224).'
-    if isinstance((fields or {}).get(name), Mask):
-        way_out = f"Check that it belongs to the {noun}, as viewers show that."
-    return (
-        f'"{name}" is {size[1]}x{size[0]}, and gets the shape of the main {noun}, '
-        f"{main[1]}x{main[0]}. {way_out}"
-    )
-
-
-def _is_paired(field: BaseField | None) -> bool:
-    return isinstance(field, Field | Mask) and field.follows_crop
 
 
 def _named(fields: ParsedFields, extensions: list[str], default: Choices, decode: bool) -> Layout:

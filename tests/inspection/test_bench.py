@@ -66,7 +66,7 @@ def test_the_table_labels_both_times_and_data_without_pictures_has_no_resizing(t
     [
         ({"buckets": ["240x120"], "fields": {"image": "jpg"}}, False),
         ({"buckets": ["240x120"], "fields": {"image": "jpg"}, "crop": sp.CenterCrop(0.5)}, True),
-        ({"fields": {"views": sp.Picture("jpg", size=96, views=4)}}, True),
+        ({"fields": {"views": sp.Picture("jpg", size=96, views=4, flip=True)}}, True),
         ({"buckets": ["240x120"], "fields": {"image": "jpg", "more": "*.png", **LABELS}}, True),
         ({"buckets": ["64x64"], "fields": {"raw": sp.Field("jpg", decode=False), **LABELS}}, False),
     ],

@@ -119,8 +119,7 @@ def test_the_figures_are_those_of_the_batches(tmp_path, crop):
     sizes = [(900, 300), (400, 640), (200, 100), (350, 350), (300, 500)]
     manifest = indexed(tmp_path, {f"{n}.jpg": picture(*size) for n, size in enumerate(sizes)})
     words = "inspect", manifest, "--buckets", "320x320", "--batch-size", 1, "--crop", crop
-    fields = {"image": "jpg", "t": eval(TARGETS)}  # for "affine"
-    batches = epoch(manifest, buckets=["320x320"], crop=eval(crop), fields=fields)
+    batches = epoch(manifest, buckets=["320x320"], crop=eval(crop))
     scales = np.array([batches[str(n)]["affine"][0].diagonal().numpy() for n in range(5)])
     cover = (scales * sizes).prod(axis=1) / 320**2
     name, losses = ("padding", 1 - cover) if "Letterbox" in crop else ("crop", 1 - 1 / cover)

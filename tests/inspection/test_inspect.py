@@ -214,8 +214,8 @@ def test_latents_are_grouped_by_their_shape(tmp_path):
 
 def test_a_key_in_two_shards_is_shown_twice_and_cannot_drive_the_terminal(tmp_path):
     key = "a\x1b[2Jb"
-    members = {f"{key}.jpg": picture(64, 48), f"x{key}.jpg": picture(64, 48)}
-    shards = [write_tar(tmp_path / f"{name}.tar", members) for name in "ab"]
+    members = ({f"{own}.jpg": picture(64, 48, n) for own in (key, f"x{key}")} for n in range(2))
+    shards = [write_tar(tmp_path / f"{n}.tar", own) for n, own in enumerate(members)]
     words = "inspect", sp.build_manifest(shards, tmp_path / "a.json")
     assert [sample["shard"] for sample in result(*words, "--key", key)["samples"]] == shards
     for text in printed(*words, "--key", key), printed(*words, "--step", 0):

@@ -155,7 +155,10 @@ def test_a_timeline_adds_a_source_in_the_middle_of_an_epoch(case):
     timeline = sp.Timeline({0: old, 3: sp.Mix(counts, epoch_size=len(case.keys) + 10)})
     before, state = turns_of(case.streams(2, source=old), 3)
     after, _ = turns_of(loaded(case.streams(3, source=timeline), state))
-    assert Counter(valid_keys(flat(before + after))) == Counter(case.keys + 2 * case.other_keys)
+    seen, rest = Counter(valid_keys(flat(before + after))), valid_keys(flat(after))
+    assert seen.total() == len(case.keys) + 10 and {seen[key] for key in case.keys} <= {1, 2}
+    added = sum(key in case.other_keys for key in rest)
+    assert abs(added - len(rest) * 10 / seen.total()) < 1
     for batch in flat(after):
         case.check(batch)
 

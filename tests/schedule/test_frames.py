@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 import webdataset as wds
-from support import picture, valid_keys
+from support import picture, valid_keys, write_tar
 from support.batches import tar_of
 from support.clips import numbered_clip
 from support.groups import CLIPS, FRAMES, write_clips
@@ -105,9 +105,12 @@ def test_a_state_knows_the_frame_counts_and_the_rate(tmp_path):
             other.load_state_dict(state)
 
 
-def test_a_manifest_without_the_clips_frames_says_what_to_run(tmp_path):
+def test_a_manifest_without_the_clips_frames_says_what_to_run(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("shardpipe.codecs.table.pyav_version", lambda: None)
+        manifest = write_clips(tmp_path, 8, video=False)
     with pytest.raises(sp.ShardpipeError, match="shardpipe index --video"):
-        sp.TrainStream(write_clips(tmp_path, 8, video=False), **CLIPS)
+        sp.TrainStream(manifest, **CLIPS)
 
 
 @pytest.mark.parametrize(
@@ -138,3 +141,14 @@ def test_buckets_can_be_printed_and_sent():
     ):
         assert eval(repr(buckets), {"Buckets": sp.Buckets}) == buckets
         assert pickle.loads(pickle.dumps(buckets)) == buckets
+
+
+def test_a_clip_that_the_index_could_not_read_is_a_fault_only_to_a_video_field(tmp_path):
+    members = {"a.mp4": numbered_clip(9), "b.mp4": b"no clip", "c.mp4": numbered_clip(9)}
+    manifest = sp.build_manifest(write_tar(tmp_path / "a.tar", members), tmp_path / "a.json")
+    arguments = CLIPS | {"fields": {"video": CLIPS["fields"]["video"]}}
+    assert valid_keys(sp.ValStream(manifest, batch_size=3)) == ["a", "b", "c"]
+    with pytest.raises(sp.ShardpipeError, match=r'clip of 1 sample.*"b".*on_error="skip"'):
+        sp.ValStream(manifest, **arguments)
+    with pytest.warns(sp.ShardpipeWarning, match=r"1 of 3 samples are left out.*cannot be read"):
+        assert valid_keys(sp.ValStream(manifest, **arguments, on_error="skip")) == ["a", "c"]

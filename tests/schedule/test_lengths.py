@@ -21,7 +21,7 @@ def in_stream(tar, buckets, **arguments):
 
 
 def in_stage(tar, buckets, **arguments):
-    stage = sp.bucket_batches(buckets, **{"batch_size": 8} | arguments)
+    stage = sp.bucket_batches(buckets, **{"batch_size": 8, "shuffle": 0} | arguments)
     return list(wds.DataPipeline(wds.SimpleShardList([tar]), sp.read_shards(), stage))
 
 
@@ -90,14 +90,14 @@ def test_pictures_come_along_with_their_sizes(batches):
 
 
 @pytest.mark.parametrize(("extension", "save"), [("npz", npz), ("safetensors", tensors)])
-def test_lone_tensors_that_others_wrote_are_grouped_by_shape(batches, extension, save):
+def test_tensors_that_others_wrote_are_grouped_by_shape(batches, extension, save):
     shapes = [(4, 8, 6), (4, 6, 8), (4, 8, 6), (4, 8)]
     samples = [{extension: save(z=np.ones(shape)), "jpg": picture(8, 8)} for shape in shapes]
     samples.append({extension: save(z=np.ones((4, 8)), other=np.ones(1))})
     fields = {"latent": sp.Field(extension, path="z")}
     made = batches(samples, sp.Buckets.by("latent"), fields=fields)
     shapes = {keys: tuple(batch["latent"].shape) for keys, batch in made.items()}
-    assert shapes == {"02": (2, 4, 8, 6), "1": (1, 4, 6, 8), "3": (1, 4, 8)}
+    assert shapes == {"02": (2, 4, 8, 6), "1": (1, 4, 6, 8), "34": (2, 4, 8)}
 
 
 def test_stored_buckets_still_go_by_the_first_npy(batches):
@@ -106,8 +106,8 @@ def test_stored_buckets_still_go_by_the_first_npy(batches):
 
 
 def test_members_with_no_shape_in_the_index_say_what_to_do(tmp_path):
-    tar = tar_of(tmp_path, [{"npz": npz(a=np.ones(2), b=np.ones(2))}])
-    with pytest.raises(sp.ShardpipeError, match="exactly one tensor, run `shardpipe index` again"):
+    tar = tar_of(tmp_path, [{"npz": b"no zip"}])
+    with pytest.raises(sp.ShardpipeError, match="Run `shardpipe index` again"):
         in_stream(tar, sp.Buckets.by("npz"))
 
 

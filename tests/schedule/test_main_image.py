@@ -162,3 +162,16 @@ def test_a_bare_extension_of_a_recorded_mask_is_a_mask_and_not_the_main_image(re
     assert batch["seg"].unique().tolist() == [0, 7] and batch["rgb"].shape[1] == 3
     (raw,) = sp.ValStream(recorded, batch_size=1, decode=False)
     assert raw["boxes.txt"] == [b"3 0.5 0.5 0.5 0.5\n"]
+
+
+@pytest.mark.filterwarnings("ignore::shardpipe.ShardpipeWarning")
+def test_an_image_beside_its_latent_stays_in_its_nearest_bucket(tmp_path):
+    sizes = [(16, 16)] * 5 + [(24, 12)] * 2 + [(12, 24)]
+    members = {f"{n}.jpg": picture(*size, n) for n, size in enumerate(sizes)}
+    options = {"batch_size": 4, "buckets": ["16x16", "24x12", "12x24"]}
+    stream = sp.ValStream(write_tar(tmp_path / "a.tar", members), **options)
+    stored = sp.precompute(stream, lambda batch: {"latent": batch["image"]}, tmp_path / "out")
+    train = sp.TrainStream(stored, fields={"image": "jpg", "latent": "latent"}, **options)
+    batches = list(sp.Loader(train, num_workers=0))
+    assert len(batches) == 4 and sorted(valid_keys(batches)) == list("01234567")
+    assert all(batch["image"].equal(batch["latent"]) for batch in batches)  # the fillers too
