@@ -32,7 +32,7 @@ def rewrite(
 
     `records` replace entries of the JSON.
     """
-    head = (
+    head: dict[str, Any] = (
         manifest.whole_head(origin or path)
         | {"version": VERSION, "roles": manifest.roles}
         | records

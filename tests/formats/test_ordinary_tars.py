@@ -157,10 +157,10 @@ def test_an_empty_shard_and_the_same_key_in_two_shards(tmp_path):
 
 
 @pytest.mark.parametrize("stem", ["photo v2.0", "Mr. Smith", "cat.12", "so it ends."])
-def test_a_dot_in_a_name_is_warned_of_and_can_be_kept(tmp_path, stem):
+def test_a_dot_in_a_name_is_refused_and_can_be_kept(tmp_path, stem):
     files = {f"{stem}.jpg": picture(8, 8), f"{stem}.txt.gz": gzip.compress(b"x"), **sample(0)}
     shard = write_tar(tmp_path / "a.tar", files)
-    with pytest.warns(UserWarning, match=r'a\.tar: sample ".*first dot.*--split last'):
+    with pytest.raises(sp.ShardpipeError, match=r'a\.tar: sample ".*first dot.*--split last'):
         index(tmp_path, shard)
     assert members(index(tmp_path, shard, split="last")) == files
 

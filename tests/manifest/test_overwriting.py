@@ -156,3 +156,12 @@ def test_the_masks_of_an_earlier_release_have_their_role():
     (folder / "boxes-and-masks.json").write_text(json.dumps({"box_classes": {}, "masks": ["jpg"]}))
     for path in folder / "manifest.json", sp.build_manifest(folder, "again.json"):
         assert Manifest(path).roles == {"jpg": {"kind": "mask"}}
+
+
+def test_a_refused_state_names_the_manifest_that_was_kept():
+    def loader(tar):
+        return sp.Loader(sp.TrainStream(sp.build_manifest(tar, "m.json"), batch_size=1))
+
+    state = loader(texts("a.tar", "ab")).state_dict() | {"progress": "0@1"}
+    with pytest.raises(sp.ShardpipeError, match=rf"kept as .*/m\.{state['dataset'][:8]}\.json"):
+        loader(texts("b.tar", "cd")).load_state_dict(state)

@@ -48,6 +48,8 @@ def merge(
     def scans_of(urls: list[str]) -> ShardScans:
         return lambda: ((url, load(url)) for url in urls)
 
+    if roles:  # so `pack` wrote these tars, and it leaves no dot in a key
+        choices = choices._replace(split_is_given=True)
     notes = review(scans_of(list(files))(), found.missing, choices)
     scans = scans_of(found.shards)
     if not choices.allow_overlap and (overlap := find_overlap(scans)):
