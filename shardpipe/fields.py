@@ -205,7 +205,7 @@ class Mask(BaseField):
             )
 
     def codec(self, extension: str, name: str, fields: "ParsedFields") -> Codec:
-        return MaskOf(codec_for(extension), self.fill or 0, self.channels)
+        return MaskOf(codec_for(extension), self.fill, self.channels)
 
 
 @frozen

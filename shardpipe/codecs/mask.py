@@ -18,18 +18,22 @@ class MaskOf(Codec):
 
     name = "mask"
 
-    def __init__(self, stored_as: Codec, fill: float = 0, channels: Channels = "last") -> None:
+    def __init__(
+        self, stored_as: Codec, fill: float | None = 0, channels: Channels = "last"
+    ) -> None:
         self._stored_as, self._fill, self._channels = stored_as, fill, channels
 
     def decode(self, data: bytes, context: Context) -> NDArray[Any]:
         values = self._channels_last(self._stored_as.stored_values(data), context.size)
-        dtype = _holding(np.dtype(_WIDER.get(values.dtype.str[1:], values.dtype)), self._fill)
+        dtype = _holding(np.dtype(_WIDER.get(values.dtype.str[1:], values.dtype)), self._fill or 0)
         if context.flipped:
             values = values[:, ::-1]
         if context.geometry:
             geometry = context.geometry_for(values.shape[:2])
             values = _source_box(values, geometry)
             if geometry.is_padded:
+                if self._fill is None:  # under the crop of precomputed values, unknown at the start
+                    raise ValueError("its padding needs a value: pass Mask(..., fill=255)")
                 padded = np.full((*geometry.target, values.shape[2]), self._fill, dtype)
                 padded[geometry.paste], values = values, padded
         return np.array(values.transpose(2, 0, 1), dtype, order="C")

@@ -34,9 +34,10 @@ def is_blank(value: Any) -> bool:
 def no_rows(value: Any = ()) -> torch.Tensor:
     """A tensor of length 0, with the type and the other axes of a value that is numbers."""
     try:
-        return torch.atleast_1d(_tensor(0, value))[:0].clone()
+        tensor = _tensor(0, value)
     except Unfit:
         return no_rows()
+    return tensor.new_zeros(0, *tensor.shape[1:])
 
 
 def padded(

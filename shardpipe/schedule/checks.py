@@ -101,6 +101,7 @@ def stretched(part: Selection) -> Iterator[str]:
             count, first = count + len(rows), rows[:1] if first is None and len(rows) else first
         if first is not None:
             (row,), shape = part.rows(first, [0]), part.manifest.shape(own[first[0]])
+            assert row.size
             height, width = sizes[own[first[0]]].tolist()
             cause = explain_stretch(name, field, (height, width), row.size)
             if isinstance(field, Mask) and len(shape) == 3:
@@ -130,13 +131,10 @@ def _check_arrays(part: Selection, crop: Crop, flip: bool) -> None:
         over, moves = [], flip
         for number, row in zip(numbers, part.rows(numbers, [0] * len(numbers)), strict=True):
             if row.size and _lies_over(shape := part.manifest.shape(shapes[number]), row.size):
-                over.append((row, shape))
+                over.append(describe(row.url, row.key, explain_left_behind(name, shape, row.size)))
                 moves = moves or _is_cut(part, number, row.size, crop)
         if moves and 2 * len(over) > len(numbers):
-            row, shape = over[0]
-            raise ShardpipeError(
-                describe(row.url, row.key, explain_left_behind(name, shape, row.size))
-            )
+            raise ShardpipeError(over[0])
 
 
 def _lies_over(shape: Shape, size: Size) -> bool:
@@ -158,7 +156,8 @@ def examples(parts: Sequence[Selection], name: str) -> list[Member]:
     found: list[Member] = []
     for part in parts:
         if len(numbers := _spread(part, part.members.get(name, ()))):
-            found += [row.members[name] for row in part.rows(numbers, [0] * len(numbers))]
+            rows = part.rows(numbers, [0] * len(numbers))
+            found += filter(None, (row.members[name] for row in rows))
     return found
 
 
@@ -237,7 +236,3 @@ def _as_mask(shape: Shape, field: Mask, fitted: bool) -> Shape:
     """The channels of a stored shape and, unless it is fitted to a bucket, its size."""
     channels = shape[0 if field.channels == "first" else 2] if len(shape) == 3 else 1
     return (channels,) if fitted else (channels, *mask_size(shape, field.channels))
-
-
-def uneven_columns(*_: object) -> Iterator[str]:
-    return iter(())
