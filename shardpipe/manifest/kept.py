@@ -81,7 +81,7 @@ def _stands_in(new: Manifest, old: Manifest) -> bool:
     if (new.dataset, new.block, len(new)) != (old.dataset, old.block, len(old)):
         return False
     columns, counts, parent = new.extras
-    arrays = [(counts, old.extras.counts), (parent, old.extras.parent)]
+    arrays: list[tuple[Any, Any]] = [(counts, old.extras.counts), (parent, old.extras.parent)]
     return (
         all(a is b or (a and b and all(map(np.array_equal, a, b))) for a, b in arrays)
         and all(new.roles.get(extension) == role for extension, role in old.roles.items())

@@ -73,7 +73,8 @@ def unfinished(
     others: Iterable[str], shards: Iterable[str], is_wanted: Callable[[str], object]
 ) -> dict[str, str]:
     """Those of the other paths or URLs that stand in the place of a tar which would be a shard."""
-    missing, present = {}, set(shards)
+    missing: dict[str, str] = {}
+    present = set(shards)
     for other in sorted(others):
         folder, slash, name = other.rpartition("/")
         for what, pattern in _STAND_INS.items():
