@@ -139,7 +139,7 @@ def left_out_lines(report: dict[str, Any]) -> Iterator[str]:
     if left_out["by_the_view"]:
         yield f"The view leaves out {counted(left_out['by_the_view'], 'sample')}."
     if left_out["by_key"]:
-        yield f"The manifest omits {counted(left_out['by_key'], 'sample')} without naming them."
+        yield f"The index excluded {counted(left_out['by_key'], 'sample')} by key."
     for name, unmatched in left_out["joins"].items():
         for what, note in unmatched.items():
             if note["count"]:

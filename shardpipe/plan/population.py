@@ -85,8 +85,8 @@ class Population:
                 done += len(chunk)
         if buckets:
             sizes, frames = shapes[:, :2], shapes[:, 2] if buckets.frames else None
-            numbers, pinned = nearest(buckets, sizes, frames), any(part.pinned for part in parts)
-            return cls(shape_of, sizes, counts, numbers, buckets, frames, pinned=pinned)
+            labels, pinned = nearest(buckets, sizes, frames), any(part.pinned for part in parts)
+            return cls(shape_of, sizes, counts, labels, buckets, frames, pinned=pinned)
         if edges:
             return cls(shape_of, shapes, counts, shapes[:, 0], None, edges=edges)
         return cls.stored(shape_of, shapes)

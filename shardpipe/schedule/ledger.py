@@ -44,8 +44,17 @@ class Strays(NamedTuple):
     def plus(self, selection: Selection, given: Ints) -> "Strays":
         if not given.any():
             return self
-        found = selection.fingerprints(given > 0), selection.digests(given > 0), given[given > 0]
-        return Strays(*map(np.append, self, found))
+        return Strays(
+            np.append(self.fingerprints, selection.fingerprints(given > 0)),
+            np.append(self.digests, selection.digests(given > 0)),
+            np.append(self.given, given[given > 0]),
+        )
+
+    def without(self, rows: Ints) -> "Strays":
+        fingerprints, digests, given = self
+        return Strays(
+            np.delete(fingerprints, rows), np.delete(digests, rows), np.delete(given, rows)
+        )
 
 
 class Ledger(NamedTuple):
@@ -216,5 +225,4 @@ def _with_strays(
     visits[np.flatnonzero(likely)[places]] = strays.given[found]
     # In a cycle that is under way, a newcomer sits out this one at most.
     seen = visits if known is None else (np.minimum(visits, 1) * ~known)
-    rest = Strays(*(np.delete(own, found) for own in strays))
-    return Account(selection, progress.plus(seen), _sum(given, visits)), rest
+    return Account(selection, progress.plus(seen), _sum(given, visits)), strays.without(found)

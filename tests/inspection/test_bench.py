@@ -68,7 +68,13 @@ def test_the_table_labels_both_times_and_data_without_pictures_has_no_resizing(t
         ({"buckets": ["240x120"], "fields": {"image": "jpg"}, "crop": sp.CenterCrop(0.5)}, True),
         ({"fields": {"views": sp.Picture("jpg", size=96, views=4, flip=True)}}, True),
         ({"buckets": ["240x120"], "fields": {"image": "jpg", "more": "*.png", **LABELS}}, True),
-        ({"buckets": ["64x64"], "fields": {"raw": sp.Field("jpg", decode=False), **LABELS}}, False),
+        (
+            {
+                "buckets": ["64x64"],
+                "fields": {"raw": sp.Field("jpg", decode=False, as_stored=True), **LABELS},
+            },
+            False,
+        ),
     ],
 )
 def test_resizing_is_timed_where_the_crop_or_a_field_does_any(labelled, arguments, resizes):

@@ -1,8 +1,10 @@
 """The promises over a timeline's changes."""
 
 import io
+import itertools
 import json
 import os
+import zlib
 from collections import Counter
 
 import numpy as np
@@ -190,12 +192,18 @@ def test_a_plain_source_may_become_part_of_a_mix(old, new):
 
 @pytest.mark.parametrize("in_a_mix", [False, True])
 def test_a_small_png_with_other_pixels_is_another_sample(tmp_path, in_a_mix):
-    def manifest(name, shade):
-        Image.new("L", (4, 4), shade).save(file := io.BytesIO(), "PNG", compress_level=0)
-        tar = write_tar(tmp_path / f"{name}.tar", {f"{n}.png": file.getvalue() for n in range(8)})
+    def manifest(name, png):
+        tar = write_tar(tmp_path / f"{name}.tar", {f"{n}.png": png for n in range(8)})
         return sp.build_manifest(tar, tmp_path / f"{name}.json")
 
-    first, second = manifest("first", 1), manifest("second", 2)
+    seen = {}
+    for seed in itertools.count():  # a few hundred give two with one size and CRC-32
+        pixels = np.random.default_rng(seed).integers(0, 256, (4, 4), np.uint8)
+        Image.fromarray(pixels).save(file := io.BytesIO(), "PNG", compress_level=0)
+        png = file.getvalue()
+        if (twin := seen.setdefault((len(png), zlib.crc32(png)), png)) != png:
+            break
+    first, second = manifest("first", twin), manifest("second", png)
     run = Run(sp.Timeline({0: first, 1: sp.Mix({"a": (second, 1)}) if in_a_mix else second}))
     assert visits(run.rest_of_epoch()[1:]).total() == 8
 
