@@ -34,9 +34,9 @@ def drawn(count: int) -> Iterator[Captioned]:
 def _encoded(frames: list[Image.Image], rate: int) -> bytes:
     with av.open(file := io.BytesIO(), "w", "mp4") as container:
         stream = container.add_stream("libx264", rate, {"preset": "veryfast", "threads": "1"})
-        stream.width, stream.height = frames[0].size
+        stream.codec_context.width, stream.codec_context.height = frames[0].size
         for image in frames:
             frame = av.VideoFrame.from_ndarray(np.asarray(image), "rgb24")
-            container.mux(stream.encode(frame.reformat(format=stream.pix_fmt, threads=1)))
+            container.mux(stream.encode(frame.reformat(format="yuv420p", threads=1)))
         container.mux(stream.encode())
     return file.getvalue()

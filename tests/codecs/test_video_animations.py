@@ -48,6 +48,11 @@ def test_a_frame_with_no_time_gets_a_tenth_of_a_second(format, duration):
     assert VideoCodec(still=True).probe(animation(4, format, duration))[2:] == (4, 2, 5)
 
 
+def test_deep_grey_is_scaled():
+    frames = [np.full((4, 4), 257 * grey, np.uint16) for grey in (10, 200)]
+    assert decoded(saved(frames, "png")).value[0, :, 0, 0].tolist() == [10, 200]
+
+
 def test_the_stand_in_picture_of_a_png_is_no_frame():
     assert numbers_in(decoded(animation(4, "png", default_image=True)).value) == [1, 2, 3]
 

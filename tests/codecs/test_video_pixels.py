@@ -129,7 +129,7 @@ def test_matrix_is_that_of_a_clip_with_no_tag(codec):
 @pytest.mark.parametrize("codec", ["libx264", "libx265", "libvpx", "libvpx-vp9"])
 def test_tags_that_only_the_container_has_count(codec):
     options = {"format": "matroska", "codec": codec, "matrix": "itu709", "full_range": True}
-    clip = encoded([flat(COLOURS[1], (64, 64))], **options)
+    clip = encoded([flat(COLOURS[1], (64, 64))] * 6, **options)
     assert_near(frames_of(as_matroska(clip, video={0x55B0: {0x55B1: 1, 0x55B9: 2}})), COLOURS[1])
 
 
@@ -160,8 +160,7 @@ def wide_clip(light, curve, size=(16, 16), **tags):
         np.frombuffer(plane, "<u2")[:] = round(level)
     with av.open(file := io.BytesIO(), "w", "mp4") as container:
         stream = container.add_stream("libx264", 24, {"qp": "1"}, pix_fmt="yuv420p10le")
-        stream.height, stream.width = size
-        tagged(**tags)(stream)
+        tagged(height=size[0], width=size[1], **tags)(stream)
         container.mux([*stream.encode(frame), *stream.encode()])
     return file.getvalue()
 
@@ -238,6 +237,12 @@ def test_the_crop_of_a_container_is_applied(where):
 @pytest.mark.parametrize("video", [{0xBA: 72, 0x54AA: 8}, {0x54CC: 0}])
 def test_a_crop_that_the_codec_has_made_is_not_made_twice(video):
     assert (frames_of(as_matroska(encoded([SCENE], **LOSSLESS), video=video)) == SCENE).all()
+
+
+def test_a_size_of_its_own_gives_a_centre_crop_that_is_not_flipped():
+    context = Context(random_crop((90, 160), (32, 32), 3, True), flipped=True)
+    video = VideoCodec(size=(64, 64)).decode(encoded([SCENE], **LOSSLESS), context).value
+    assert (np.moveaxis(video, 0, -1) == SCENE[:, 16:-16]).all()
 
 
 def test_a_clip_is_not_stretched_to_the_size_that_an_old_manifest_has():

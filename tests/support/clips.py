@@ -53,10 +53,11 @@ def encoded(
         for name, value in QUIET.get(codec, {}).items():
             chosen[name] = ":".join(filter(None, [value, chosen.get(name)]))
         stream = container.add_stream(codec, Fraction(fps), chosen)
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt, stream.codec_context.thread_count = pixels, 1
+        encoder = stream.codec_context
+        encoder.height, encoder.width = frames[0].shape[:2]
+        encoder.pix_fmt, encoder.thread_count = pixels, 1
         tick = Fraction(1, 1000) if milliseconds else 1 / Fraction(fps)
-        stream.codec_context.time_base = tick
+        encoder.time_base = tick
         prepare(stream)
         colour = {"dst_colorspace": matrix, "dst_color_range": "JPEG" if full_range else "MPEG"}
         for number, array in enumerate(frames):

@@ -136,14 +136,11 @@ class VideoCodec(Codec):
             return out, clip.times[numbers]
 
     def _decode_animation(self, data: bytes, animation: Animation, context: Context) -> Row:
-        from shardpipe.codecs.picture.fit import fit_pixels
-        from shardpipe.codecs.picture.pixels import Decoded
+        from shardpipe.codecs.video.fit import fit_frame
 
         geometry, numbers, out = self._lay_out(animation, context)
         for number, pixels in decode_animation(data, animation.header, numbers.tolist(), context):
-            first, stop = numbers.searchsorted([number, number + 1])
-            fit_pixels(Decoded(pixels, 1), animation.header, geometry, out[first])
-            out[first + 1 : stop] = out[first]
+            fit_frame(pixels, animation.header, geometry, out, numbers == number)
         return out, animation.times[numbers]
 
     def _decode_still(self, data: bytes, context: Context) -> Row:
@@ -187,7 +184,8 @@ class VideoCodec(Codec):
 @cache
 def pyav_version() -> str | None:
     """None if it is not installed. This does not import it."""
-    return find_spec("av") and next((found.version for found in distributions(name="av")), "?")
+    versions = (found.version for found in distributions(name="av"))
+    return next(versions, "unknown") if find_spec("av") else None
 
 
 def import_pyav(*modules: str) -> None:

@@ -12,6 +12,7 @@ from PIL import Image
 
 from shardpipe.codecs.base import Context, Shape, unreadable
 from shardpipe.codecs.video.timing import MAX_FRAMES, Floats, clip_shape
+from shardpipe.formats.pictures.common import Depth
 from shardpipe.formats.pictures.header import Header, picture_header
 from shardpipe.formats.videos.animation import frame_durations
 
@@ -49,4 +50,6 @@ def decode_animation(
         for number in sorted(set(wanted)):
             image.seek(number + extra)
             image.load()
+            if image.mode.startswith("I"):  # a PNG of deep grey
+                image.info["depth"] = Depth.of_bits(16)
             yield number, np.array(as_rgb(image, context))[: header.height, : header.width]

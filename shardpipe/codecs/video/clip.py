@@ -59,7 +59,7 @@ def open_clip(data: bytes) -> Iterator[Clip]:
     container = read_container(data)
     try:
         with _open(data, container.demuxer) as file:
-            yield _clip(file, container)
+            yield _clip(data, file, container)
     except av.FFmpegError as error:  # as an OSError or a MemoryError, it would blame the machine
         raise ValueError(f"the clip is damaged ({error.strerror})") from None
 
@@ -68,10 +68,10 @@ def _open(data: bytes, demuxer: str) -> InputContainer:
     """With its format named, FFmpeg cannot take it for a playlist, and open what that lists."""
     with av.logging.Capture():  # of its complaints about the options, if its log is on
         file = av.open(io.BytesIO(data), "r", demuxer, _NO_DECODING, **_ANY_TAGS)
-    if all(stream.codec_context.width for stream in _video_streams(file)):
-        return file
-    file.close()  # as with MPEG-4 part 2, whose size only its decoder tells
-    return av.open(io.BytesIO(data), "r", demuxer, _DECODING, **_ANY_TAGS)
+    if not all(stream.codec_context.width for stream in _video_streams(file)):
+        file.close()  # as with MPEG-4 part 2, whose size only its decoder tells
+        file = av.open(io.BytesIO(data), "r", demuxer, _DECODING, **_ANY_TAGS)
+    return cast(InputContainer, file)
 
 
 def _video_streams(file: InputContainer) -> list[VideoStream]:
@@ -83,10 +83,10 @@ def _video_streams(file: InputContainer) -> list[VideoStream]:
     return streams
 
 
-def _clip(file: InputContainer, container: Container) -> Clip:
+def _clip(data: bytes, file: InputContainer, container: Container) -> Clip:
     stream, packets = _main_stream(file)
     track, context = _track_of(stream, file, container), stream.codec_context
-    stored, tags = (context.height, context.width), Tags.of(context)
+    stored, tags = (context.height, context.width), _tags(data, container.demuxer, stream)
     window = (track.crop or Crop(*stored)).box_in(stored)
     pixel = 1 if track.has_square_pixels else stream.sample_aspect_ratio or 1
     header = Header(*_square_size(stored, window, pixel), track.orientation, False)
@@ -143,6 +143,18 @@ def _track_of(stream: VideoStream, file: InputContainer, container: Container) -
         for flags in earlier
     )
     return container.tracks[number] if number < len(container.tracks) else Track()
+
+
+def _tags(data: bytes, demuxer: str, stream: VideoStream) -> Tags:
+    """In PyAV 17, reading the headers of H.265 overwrites the container's colour tags."""
+    if av.__version__ >= "18" or stream.codec_context.name != "hevc":
+        return Tags.of(stream.codec_context)
+    options = {"codec_whitelist": "none"}
+    with (
+        av.logging.Capture(),
+        av.open(io.BytesIO(data), "r", demuxer, options, **_ANY_TAGS) as file,
+    ):
+        return Tags.of(cast(VideoStream, file.streams[stream.index]).codec_context)
 
 
 def _square_size(stored: Size, window: Box, pixel: Fraction | int) -> Size:

@@ -15,6 +15,7 @@ from shardpipe.codecs.video.clip import Clip
 from shardpipe.codecs.video.colour import Tags, colour_tags, map_to_srgb
 from shardpipe.codecs.video.frames import decode_frames
 from shardpipe.codecs.video.timing import Ints
+from shardpipe.formats.pictures.header import Header
 from shardpipe.geometry import Box, Colour, Geometry, Size, same_ratio
 
 _ACCURATE_RND = 0x40000  # which PyAV 17 has no name for; without it, colours are a level too dark
@@ -36,9 +37,21 @@ def fit_frames(
         pixels = converter.convert(frame, size, tags, background)
         pixels = pixels[Geometry.whole(clip.stored, size)._replace(source=window).source_at(size)]
         header = clip.header._replace(height=pixels.shape[0], width=pixels.shape[1])
-        first, stop = numbers.searchsorted([number, number + 1])
-        fit_pixels(Decoded(pixels, 1), header, geometry, out[first])
-        out[first + 1 : stop] = out[first]
+        fit_frame(pixels, header, geometry, out, numbers == number)
+
+
+def fit_frame(
+    pixels: Pixels,
+    header: Header,
+    geometry: Geometry,
+    out: NDArray[np.uint8],
+    shown: NDArray[np.bool_],
+) -> None:
+    """Write one frame to each place in `out` at which it is `shown`."""
+    first, *others = np.flatnonzero(shown)
+    fit_pixels(Decoded(pixels, 1), header, geometry, out[first])
+    for other in others:
+        out[other] = out[first]
 
 
 def _window(clip: Clip, geometry: Geometry) -> Box:
