@@ -100,7 +100,7 @@ def undecoded_batch(job: Job, recipe: Recipe, columns: Mapping[str, Any]) -> Bat
     }
     batch |= {"source": rows.sources, **columns} if rows.sources else columns
     with _generators_for(recipe):
-        return BatchResult(transform_batch(recipe.batch_transform, job, batch))
+        return BatchResult(transform_batch(recipe.batch_transform, job, batch, recipe))
 
 
 def _generators_for(recipe: Recipe) -> AbstractContextManager[None]:

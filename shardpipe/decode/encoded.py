@@ -98,6 +98,10 @@ def _read_visit(document: Mapping[str, Any], row: Row, recipe: Recipe, frames: i
         raise _refusal(row, "frames that were not recorded. Pass the buckets that precompute had.")
     seed, flip = bool(document.get("flipped")) << 63, "flipped" in document
     crop, target = _describe_crop(recipe.crop), document.get("target_size")
+    if crop == "random" and row.size and target:  # a seed that gives the stored corner
+        scaled = center_crop(row.size, (target[0], target[1])).scaled
+        places = max(scaled[0] - target[0], scaled[1] - target[1]) + 1
+        seed += (int(max(document["crop_top_left"])) - seed) % places
     return Visit(seed, crop, flip, row.size, target, frames, _fps(recipe))
 
 

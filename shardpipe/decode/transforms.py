@@ -26,7 +26,7 @@ def transform_sample(recipe: Recipe, row: Row, sample: Sample) -> Sample | Faile
     hidden = {name: sample.pop(name) for name in list(sample) if name.startswith(HIDDEN)}
     seed_generators(row.seed)
     try:
-        result = call_transform(recipe.transform, sample, recipe, [row])
+        result = _call(recipe.transform, sample, recipe, [row])
     except Exception as error:
         cause = f"transform raised {error!r}"
         if is_systemic(error):
@@ -49,35 +49,35 @@ def transform_sample(recipe: Recipe, row: Row, sample: Sample) -> Sample | Faile
 
 
 def transform_batch(
-    transform: Callable[[Sample], Any] | None, job: Job, batch: Sample, recipe: Recipe | None = None
+    transform: Callable[[Sample], Any] | None, job: Job, batch: Sample, recipe: Recipe
 ) -> Any:
     if transform is None:
         return batch
     url, key = job.rows.urls[0], job.rows.keys[0]
     seed_generators(derive("batch", job.seed))
     try:
-        return call_transform(transform, batch, recipe, job.rows)
+        return _call(transform, batch, recipe, job.rows)
     except Exception as error:
         cause = f"batch_transform raised {error!r} on the batch that starts here."
         raise ShardpipeError(describe(url, key, cause)) from error
 
 
-def call_transform(
+def _call(
     transform: Callable[[Sample], Any],
     values: Sample,
-    recipe: Recipe | None = None,
-    rows: Sequence[Row] = (),
+    recipe: Recipe,
+    rows: Sequence[Row],
 ) -> Any:
     """`values` are the sample or the batch of `rows`."""
     if not isinstance(transform, torch.nn.Module):
         return transform(values)
-    following = recipe.following(rows[0].members) if recipe else {}
+    following = recipe.following(rows[0].members)
     if not (main := _main_picture(values, following)):
         return transform(values)
     values = {main: values[main], **values}  # torchvision takes the first tensor for the picture
     if not _is_v2(transform):
         return transform(values)
-    field = recipe.fields.get(main) if recipe else None
+    field = recipe.fields.get(main)
     return _call_v2(transform, values, main, {} if field and field.own_size else following, field)
 
 

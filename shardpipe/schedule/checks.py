@@ -210,7 +210,7 @@ def _shapes_meet(
 ) -> bool:
     """Whether a column can have two shapes in one batch. `moves` is that of the source."""
     population, resizes = selection.population, selection.grouping.resizes
-    by_bucket = not (population.edges or (moves and resizes))
+    by_bucket = not (population.edges or (moves and resizes and not population.pinned))
     numbers: dict[Shape, int] = {}  # every manifest numbers its shapes in its own way
     seen, done = np.full(population.bucket_count, -1), 0  # [bucket]: a shape
     for part in selection.parts:
