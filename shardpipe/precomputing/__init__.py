@@ -5,6 +5,7 @@ that a shard at a time. Rank 0 then joins the shards to the source's index, in t
 
 run       `precompute` itself, and the wait for the other ranks
 task      what is to be done: the settings, and an id for each sample
+function  tells the function that made some values from another
 share     one rank's samples, and their batches
 values    a function's values, as members of a tar
 sizes     whose size keys a sample keeps, when the source is itself a result

@@ -101,6 +101,18 @@ class Output:
             _sync(draft)
             _sync(draft.replace(self.path.parent / name).parent)
 
+    def check_size(self, manifest_bytes: int) -> None:
+        """Refuse, before the work, a result whose index the store would not take."""
+        if self.origin:
+            from shardpipe.storage.remote.requests import check_size
+
+            check_size(self.origin, manifest_bytes)
+
+    def write(self, name: str, text: str) -> None:
+        with self.draft(name) as draft:
+            draft.write_text(text)
+            self.put({name: draft})
+
     def sweep(self) -> None:
         """Remove the drafts that killed ranks have left. Call it only when all is stored."""
         if not self.origin:

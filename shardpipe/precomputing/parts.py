@@ -9,7 +9,8 @@ import json
 import tarfile
 import time
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,62 +22,83 @@ from shardpipe.manifest.columns import Cells, Unfit, cells_of
 from shardpipe.manifest.indexing.conditions import ScanOptions
 from shardpipe.manifest.indexing.scan import scan
 from shardpipe.manifest.indexing.shard_scan import Fault
-from shardpipe.manifest.keys import Hashes, among
 from shardpipe.manifest.precomputed import RECORD_FORMAT, RECORDS
 from shardpipe.manifest.read import Ints
 from shardpipe.plan.subset import Flags
+from shardpipe.precomputing.function import Identity
 from shardpipe.precomputing.output import Output
 from shardpipe.precomputing.task import Task
 from shardpipe.precomputing.values import Computed, check_names
 
-VERSION = 1
+VERSION = 2
+READS_AT_ONCE = 16  # of records
 SHARD_BYTES = 256_000_000  # held in memory until they are stored
 SHARD_SECONDS = 45.0  # which leaves time to store a shard within a minute of its first sample
+MEMBER_FACTS = ("offset", "size", "crc", "shape", "digest")
 
 
 class Part(NamedTuple):
-    """A record, as it is read back."""
+    """A record, as it is read back. Samples go by their numbers in the task, or -1."""
 
-    tar: str | None  # None if every sample was left out
+    tar: str | None  # None if it stored no sample
     size: int
-    ids: Hashes
-    left_out: Hashes
-    members: dict[str, Ints]  # by extension, a row for each: sample, offset, size, CRC-32, shape
+    numbers: Ints
+    left_out: dict[int, str]  # the cause of each
+    members: dict[str, Ints]  # by extension, a row for each: sample, then MEMBER_FACTS
     shapes: list[tuple[int, ...]]
     columns: dict[str, Cells]
+    function: Identity | None  # format 1 has none of these last four
+    job: str | None
+    attempt: int
+    rank: int
 
 
 class Parts:
-    """Those in the output, as far as this rank has looked. `names` are those of their values."""
+    """Those in the output, as far as this rank has looked. `names` are those of their values.
 
-    def __init__(self, output: Output, task: Task) -> None:
-        self._output, self._task = output, task
-        self._read: dict[str, Part] = {}
-        self.stored: list[Part] = []
+    Attempts are counted by the manifests that they end in. Each tries again what was left out.
+    """
+
+    def __init__(self, output: Output, task: Task, attempt: int) -> None:
+        self._output, self._task, self.attempt = output, task, attempt
+        self.read: dict[str, Part] = {}  # by the record's name
+        self.stored: list[Part] = []  # those whose tars are whole
         self.cut: list[str] = []  # tars that are there, with another size than their record says
         self.names: list[str] = []
 
     def refresh(self, files: set[str]) -> None:
         records = sorted(n for n in files if n.startswith(f"{RECORDS}/") and n.endswith(".json"))
         records = [name for name in records if "/." not in name]  # such as macOS's ._x.json
-        self._read |= {name: self._load(name) for name in records if name not in self._read}
-        parts = [self._read[name] for name in records]
+        new = [name for name in records if name not in self.read]
+        with ThreadPoolExecutor(READS_AT_ONCE) as threads:
+            for start in range(0, len(new), 8 * READS_AT_ONCE):  # not all their text at once
+                some = new[start : start + 8 * READS_AT_ONCE]
+                for name, text in zip(some, threads.map(self._output.read, some), strict=True):
+                    self.read[name] = self._parse(name, text)
+        parts = [self.read[name] for name in records]
         written = {part.tar: part.size for part in parts if part.tar and part.tar in files}
         sizes = self._output.sizes(written)
         self.cut = [tar for tar in written if sizes[tar] != written[tar]]
-        self.stored = [p for p in parts if p.tar is None or sizes.get(p.tar) == p.size]
+        self.stored = [part for part in parts if sizes.get(part.tar or "") == part.size]
+
+    def has_values(self) -> Flags:
+        """For each sample of the task."""
+        flags = np.zeros(len(self._task.ids), np.bool_)
+        for part in self.stored:
+            flags[part.numbers[part.numbers >= 0]] = True
+        return flags
+
+    def of_attempt(self) -> list[Part]:
+        return [part for part in self.read.values() if part.attempt == self.attempt]
+
+    def left_out(self) -> dict[int, str]:
+        """The samples that this attempt has left out, with the causes."""
+        return {n: cause for part in self.of_attempt() for n, cause in part.left_out.items()}
 
     def done(self) -> Flags:
-        """For each sample of the task: whether it is stored, or was left out."""
-        if not self.stored:
-            return np.zeros(len(self._task.ids), np.bool_)
-        ids = [own for part in self.stored for own in (part.ids, part.left_out)]
-        return among(self._task.ids, np.sort(np.concatenate(ids)))
-
-    def are_of_other_samples(self, tars: Collection[str]) -> bool:
-        """Whether these tars have records, and no sample of the task is in any of them."""
-        ids = [part.ids for part in self._read.values() if part.tar in tars]
-        return bool(ids) and not among(self._task.ids, np.sort(np.concatenate(ids))).any()
+        flags = self.has_values()
+        flags[list(self.left_out())] = True
+        return flags
 
     def expect(self, names: list[str]) -> None:
         """Every batch of every run must have the same values."""
@@ -90,10 +112,10 @@ class Parts:
                 "row has no value. For another function, choose another output."
             )
 
-    def _load(self, name: str) -> Part:
+    def _parse(self, name: str, text: bytes) -> Part:
         place = printable(self._output.location(name))
         try:
-            record = json.loads(self._output.read(name))
+            record = json.loads(text)
             if record["format"] != RECORD_FORMAT:
                 raise ValueError("it is some other JSON")
             if record["version"] > VERSION:
@@ -104,26 +126,27 @@ class Parts:
             self._task.check(record["settings"], record.get("buckets"), self._output)
             if record["values"]:
                 self.expect(record["values"])
-            return _part(record, place)
-        except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
+            return _part(record, place, self._task)
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
             raise ShardpipeError(
-                f"The record {place} is damaged ({error!r:.100}). Remove it and the tar of the "
-                "same name, and those samples are computed again."
-            ) from None
+                f"The record {place} is damaged. Remove it and the tar of the same name, and "
+                "those samples are computed again."
+            ) from error
 
 
 class PartWriter:
     """Collects one rank's samples, and stores them a part at a time."""
 
-    def __init__(self, output: Output, task: Task, parts: Parts) -> None:
+    def __init__(self, output: Output, task: Task, parts: Parts, job: str, rank: int) -> None:
         self._output, self._task, self._parts = output, task, parts
+        self._author = {"job": job, "attempt": parts.attempt, "rank": rank}
         self._samples: dict[str, Computed] = {}  # by their keys in the tar
-        self._left_out: list[int] = []
+        self._left_out: dict[int, str] = {}
         self._bytes, self._since = 0, time.monotonic()
 
     def add(self, sample: Computed) -> None:
-        if not sample.members:
-            self._left_out.append(sample.number)
+        if sample.cause:
+            self._left_out[sample.number] = sample.cause
             return
         folder, slash, name = sample.key.removeprefix("./").rpartition("/")
         key = folder + slash + name.replace(".", "_")  # WebDataset ends a key at the first dot
@@ -140,23 +163,31 @@ class PartWriter:
 
     def flush(self) -> None:
         samples = dict(sorted(self._samples.items(), key=lambda pair: pair[1].number))
-        left_out, self._samples, self._left_out, self._bytes = self._left_out, {}, [], 0
+        left_out, self._samples, self._left_out, self._bytes = self._left_out, {}, {}, 0
         if samples or left_out:
             self._store(samples, left_out)
         self._since = time.monotonic()
 
-    def _store(self, samples: Mapping[str, Computed], left_out: list[int]) -> None:
+    def report_in(self) -> None:
+        """A record with no sample, from a rank that has nothing to do."""
+        self._store({}, {})
+
+    def _store(self, samples: Mapping[str, Computed], left_out: Mapping[int, str]) -> None:
         numbers, ids = [sample.number for sample in samples.values()], self._task.ids
-        stem = f"{(numbers or left_out)[0]:010}-{uuid.uuid4().hex[:8]}"
+        stem = f"{[*numbers, *left_out, 0][0]:010}-{uuid.uuid4().hex[:8]}"
         name, tar = f"{RECORDS}/{stem}.json", f"{stem}.tar"
         record = {
             "format": RECORD_FORMAT,
             "version": VERSION,
             "settings": self._task.settings,
             "buckets": self._task.buckets,
+            "function": self._task.function._asdict(),
+            **self._author,
             "values": self._parts.names,
             "ids": ids[numbers].tolist(),
-            "left_out": ids[left_out].tolist(),
+            "left_out": ids[list(left_out)].tolist(),
+            "causes": list(left_out.values()),
+            "digests": self._task.digests[[*numbers, *left_out]].tolist(),
             "columns": {
                 value: [sample.cells[value] for sample in samples.values()]
                 for value in self._parts.names
@@ -184,16 +215,21 @@ def _write_tar(path: Path, samples: Mapping[str, Computed]) -> dict[str, Any]:
     if index.faults or index.keys != list(samples):
         fault = index.faults[0] if index.faults else Fault(None, "a key is no name for a tar")
         raise ShardpipeError(describe("The values cannot be stored", fault.key, f"{fault.cause}."))
-    rows = index.members[["sample", "offset", "size", "crc", "shape"]]
+    rows = index.members[["sample", *MEMBER_FACTS]]
     members = {e: rows[index.members["field"] == i].tolist() for i, e in enumerate(index.fields)}
     return {"bytes": index.size, "shapes": index.shapes, "members": members}
 
 
-def _part(record: Mapping[str, Any], place: str) -> Part:
+def _part(record: Mapping[str, Any], place: str, task: Task) -> Part:
     shard = record.get("shard", {"name": None, "bytes": 0, "shapes": [], "members": {}})
-    ids, left_out = (np.array(record[name], np.uint64) for name in ("ids", "left_out"))
-    shapes = list(map(tuple, shard["shapes"]))
-    members = {e: np.array(rows, np.int64).reshape(-1, 5) for e, rows in shard["members"].items()}
+    ids, shapes = record["ids"], list(map(tuple, shard["shapes"]))
+    digests = np.array(record["digests"], np.uint64) if record["version"] > 1 else None
+    numbers = task.find(np.array(ids + record["left_out"], np.uint64), digests)
+    causes = zip(numbers[len(ids) :].tolist(), record.get("causes", ()), strict=False)
+    members = {}
+    for extension, listed in shard["members"].items():
+        table = np.array(listed, np.int64).reshape(len(listed), 5 if digests is None else 6)
+        members[extension] = np.pad(table, [(0, 0), (0, 6 - table.shape[1])])
     for rows in members.values():
         if rows.min() < 0 or rows[:, 0].max() >= len(ids) or rows[:, 4].max() >= len(shapes):
             raise ValueError("a number is out of range")
@@ -203,4 +239,16 @@ def _part(record: Mapping[str, Any], place: str) -> Part:
             raise ValueError("a column has a wrong length")
         with suppress(Unfit):
             columns[name] = cells_of(name, values, lambda _: place)
-    return Part(shard["name"], shard["bytes"], ids, left_out, dict(members), shapes, columns)
+    return Part(
+        shard["name"],
+        shard["bytes"],
+        numbers[: len(ids)],
+        {number: cause for number, cause in causes if number >= 0},
+        dict(members),
+        shapes,
+        columns,
+        Identity(**record["function"]) if "function" in record else None,
+        record.get("job"),
+        record.get("attempt", 0),
+        record.get("rank", 0),
+    )

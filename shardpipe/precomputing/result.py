@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +13,25 @@ import numpy as np
 from shardpipe.errors import ShardpipeError
 from shardpipe.manifest.columns import Column, Piece, Unfit, assemble, cells_of
 from shardpipe.manifest.extras import Extras, describe_extras
-from shardpipe.manifest.files import finish_tables, local_or_uploaded, relative, write_head
-from shardpipe.manifest.fingerprints import own_extensions, paired
-from shardpipe.manifest.head import FORMAT, VERSION, read_head
+from shardpipe.manifest.files import finish_tables, local_or_uploaded, write_head
+from shardpipe.manifest.fingerprints import digest_of, may_be_same, own_extensions
+from shardpipe.manifest.head import FORMAT, VERSION
 from shardpipe.manifest.indexing.write import BLOCK_BYTES, MAX_BLOCK, MIN_BLOCKS
 from shardpipe.manifest.keys import CHUNK
+from shardpipe.manifest.location import relative
 from shardpipe.manifest.precomputed import ENTRY, SIZES
 from shardpipe.manifest.read import Ints
 from shardpipe.manifest.rewrite import Tables
 from shardpipe.precomputing.output import Output
-from shardpipe.precomputing.parts import Part, Parts
+from shardpipe.precomputing.parts import MEMBER_FACTS, Part, Parts
 from shardpipe.precomputing.task import Task
 from shardpipe.precomputing.values import extensions_of
-from shardpipe.schedule.precomputed import stored_values
+from shardpipe.schedule.precomputed import aligned_values, has_latent_axes, stored_values
 from shardpipe.storage.cache.folder import drafted
 from shardpipe.views.view import View
 
-MEMBER_ARRAYS = ("shard", "offset", "size", "crc", "shape")
+MEMBER_ARRAYS = ("shard", *MEMBER_FACTS)
+MAX_NAMED = 100_000  # samples that are left out; any others are only counted
 
 
 def write_result(task: Task, parts: Parts, output: Output) -> None:
@@ -50,22 +53,22 @@ class _Result:
 
     def __init__(self, task: Task, parts: Parts, output: Output) -> None:
         self._task, self._names, self._output = task, parts.names, output
-        stored = [part for part in parts.stored if part.tar]
-        ids = np.concatenate([np.zeros(0, np.uint64), *(part.ids for part in stored)])
-        wanted, rows = paired(task.ids, ids)
-        if not len(wanted):
+        self._attempt, has_values = parts.attempt, parts.has_values()
+        self._left_out = {n: c for n, c in sorted(parts.left_out().items()) if not has_values[n]}
+        if not has_values.any():
             raise ShardpipeError(
-                f"All {len(task.ids):,} samples failed, or were refused by the transform. Mend "
-                f"that, and remove {output}, which has them as done."
+                f"All {len(task.ids):,} samples failed, or were refused by a transform. The "
+                f"first: {next(iter(self._left_out.values()))}."
             )
-        has_values = np.zeros(len(task.ids), np.bool_)
-        has_values[wanted] = True
-        self._ids, self._count = task.ids[has_values], len(wanted)
+        self._ids, self._count = task.ids[has_values], int(has_values.sum())
 
-        places = np.full(len(ids), -1)  # of each stored sample; -1 if the source has it no more
-        places[rows] = (has_values.cumsum() - 1)[wanted]
-        each = np.split(places, np.cumsum([len(part.ids) for part in stored])[:-1])
-        self._parts = [pair for pair in zip(stored, each, strict=True) if pair[1].max() >= 0]
+        free = np.where(has_values, has_values.cumsum() - 1, -1)
+        self._parts: list[tuple[Part, Ints]] = []  # with the place of each sample, or -1
+        for part in parts.stored:
+            places = np.where(part.numbers >= 0, free[part.numbers], -1)
+            free[part.numbers[places >= 0]] = -1  # in case another part has it too
+            if places.max() >= 0:
+                self._parts.append((part, places))
 
         self._sources: list[_Source] = []
         samples = self._source_shards = 0
@@ -88,6 +91,7 @@ class _Result:
             entry = finish_tables(draft, path)
         facts = json.dumps([self._task.settings, self._names], sort_keys=True).encode()
         block = BLOCK_BYTES * self._count // self._stored_bytes
+        splits = dict.fromkeys(own for source in self._sources for own in source.view.splits)
         head = {
             "format": FORMAT,
             "version": VERSION,
@@ -101,11 +105,16 @@ class _Result:
                 "values": self._values(index["fields"]),
                 "own": sorted({e for s in self._sources for e in own_extensions(s.manifest)}),
                 "source_shards": self._source_shards,
+                "aligned": self._aligned(),
                 "job": self._task.digest(self._output),
+                "function": self._task.function._asdict(),
+                "attempt": self._attempt,
             },
-            "excluded": len(self._task.ids) - self._count,
+            "roles": self._roles(),
+            **({"splits": list(splits)} if splits else {}),
+            "excluded": max(0, len(self._left_out) - MAX_NAMED),
             "ignored": {},
-            "left_out": [],
+            "left_out": list(self._faults()),
             "shards": list(self._shards()),
         }
         write_head(path, head)
@@ -116,13 +125,42 @@ class _Result:
         names.update(self._names)
         return {name: [e for e in extensions_of(name) if e in fields] for name in sorted(names)}
 
+    def _aligned(self) -> list[str]:
+        """The values whose image must be cropped as it was, if a stream reads both."""
+        names = {name for source in self._sources for name in aligned_values(source.manifest)}
+        for part, _ in self._parts if self._task.reads_image else ():
+            is_latent = np.array(list(map(has_latent_axes, part.shapes)))
+            for name in self._names:
+                rows = part.members.get(extensions_of(name)[0])
+                if rows is not None and is_latent[rows[:, 4]].any():
+                    names.add(name)
+        return sorted(names)
+
+    def _roles(self) -> dict[str, Any]:
+        roles: dict[str, Any] = {}
+        for source in self._sources:
+            for extension, role in source.manifest.roles.items():
+                if roles.setdefault(extension, role) != role:
+                    raise ShardpipeError(
+                        f'The sources of the Mix have other kinds of member under "{extension}". '
+                        "Give each source an output of its own, and mix the results."
+                    )
+        return roles
+
+    def _faults(self) -> Iterator[dict[str, Any]]:
+        selection = self._task.selection
+        for number, cause in islice(self._left_out.items(), MAX_NAMED):
+            (owner,), within = selection.owners(np.array([number]))
+            manifest, view = selection.parts[owner].manifest, selection.parts[owner].view
+            shard = manifest.shards[manifest.shard_numbers(sample := view.numbers(within))[0]]
+            url = relative(shard.url, self._output.manifest)
+            yield {"shard": url, "key": manifest.keys(sample)[0], "cause": cause}
+
     def _shards(self) -> Iterator[dict[str, Any]]:
         for source in self._sources:
-            manifest = source.manifest
-            entries = read_head(manifest.path, str(manifest))["shards"]
-            counts = source.view.shard_samples().tolist()
-            for entry, shard, count in zip(entries, manifest.shards, counts, strict=True):
-                yield entry | {"url": relative(shard.url, self._output.manifest), "samples": count}
+            entries = source.manifest.whole_head(self._output.manifest)["shards"]
+            for entry, count in zip(entries, source.view.shard_samples().tolist(), strict=True):
+                yield entry | {"samples": count}
         for part, _ in self._parts:
             yield {"url": part.tar, "samples": 0, "bytes": part.size, "joined": True}
 
@@ -140,8 +178,9 @@ class _Result:
             arrays = dict(zip(MEMBER_ARRAYS, members[:, having], strict=True))
             if (arrays["shard"] == own_shards[having]).all():
                 del arrays["shard"]
-            if not arrays["shape"].any():
-                del arrays["shape"]
+            for name in "shape", "digest":
+                if not arrays[name].any():
+                    del arrays[name]
             fields[extension] = {name: tables.store(_narrow(a)) for name, a in arrays.items()}
             if len(having) < self._count:  # in a type that any sample's number can be looked up in
                 numbers = having.astype(np.min_scalar_type(self._count))
@@ -181,7 +220,8 @@ class _Result:
                     used, shapes = np.unique(field.shape[rows], return_inverse=True)
                     shapes = self._numbered(list(map(source.manifest.shape, used)))[shapes]
                 found = field.offset[rows], field.size[rows], field.crc[rows], shapes
-                members[:, source.span.start + has] = source.first_shard + shards, *found
+                digests = digest_of(field, rows).astype(np.int64)
+                members[:, source.span.start + has] = source.first_shard + shards, *found, digests
 
         is_copy = extension != SIZES and all(extension not in extensions_of(n) for n in self._names)
         for shard, (part, places) in enumerate(self._parts, self._source_shards):
@@ -189,12 +229,15 @@ class _Result:
                 continue
             stored = stored[places[stored[:, 0]] >= 0]
             if is_copy:  # the source may have had new captions joined to it since
-                stored = stored[
-                    (members[2:4, places[stored[:, 0]]] == stored[:, 2:4].T).all(axis=0)
-                ]
-            sample, offset, size, crc, shape = stored.T
+                now = members[:, places[stored[:, 0]]]
+                is_same = (now[2:4] == stored[:, 2:4].T).all(axis=0)
+                stored = stored[is_same & may_be_same(now[5], stored[:, 5])]
+            sample, offset, size, crc, shape, digest = stored.T
             shape = self._numbered(part.shapes)[shape]
-            members[:, places[sample]] = np.full_like(sample, shard), offset, size, crc, shape
+            if is_copy:  # so that the sample has the digest that it has in the source
+                digest = members[5, places[sample]]
+            facts = np.full_like(sample, shard), offset, size, crc, shape, digest
+            members[:, places[sample]] = facts
             self._stored_bytes += int(size.sum()) + 512 * len(size)
         return members
 

@@ -2,10 +2,13 @@
 
 import json
 import sys
+import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, suppress
-from typing import Any
+from contextlib import closing, contextmanager, suppress
+from typing import Any, NamedTuple
+from zlib import crc32
 
 import numpy as np
 import torch
@@ -13,15 +16,17 @@ from tqdm import tqdm
 
 from shardpipe.arguments import replace
 from shardpipe.dataset import Dataset
-from shardpipe.errors import ShardpipeError, abridge, warn
-from shardpipe.manifest.precomputed import ENTRY
-from shardpipe.plan.draws import Ints
+from shardpipe.errors import ShardpipeError, abridge, log, one_of, printable, warn
+from shardpipe.manifest.fingerprints import fingerprints, paired
+from shardpipe.manifest.kept import open_if_sound
+from shardpipe.manifest.precomputed import ENTRY, RECORDS
+from shardpipe.precomputing.function import Identity
 from shardpipe.precomputing.output import MANIFEST, Output
-from shardpipe.precomputing.parts import Parts, PartWriter
+from shardpipe.precomputing.parts import Part, Parts, PartWriter
 from shardpipe.precomputing.result import write_result
-from shardpipe.precomputing.share import batches, owners
+from shardpipe.precomputing.share import Work, batches, owners
 from shardpipe.precomputing.task import Task
-from shardpipe.precomputing.values import computed, names_of, sizes_of, valid_rows
+from shardpipe.precomputing.values import Computed, computed, extensions_of, names_of, sizes_of
 from shardpipe.schedule.schedule import Topology
 from shardpipe.storage.locations.expand import Location, shown
 from shardpipe.storage.retry import Retrier
@@ -30,13 +35,19 @@ from shardpipe.stream.loader import Loader
 from shardpipe.stream.val import ValStream
 
 SILENCE = 60.0  # seconds in which a living rank stores something; the patience comes on top
-JOINED_A_SECOND = 100_000  # samples, at the least, as rank 0 writes the manifest
+PULSE = f"{RECORDS}/pulse"  # rank 0 rewrites it while it waits for, reads and joins the parts
+TRIED_AGAIN = 8  # stored samples, to see whether the function still gives their values
 
 Function = Callable[[Any], Mapping[str, Any]]
 
 
 def precompute(
-    stream: ValStream, function: Function, output: Location, *, version: str = ""
+    stream: ValStream,
+    function: Function,
+    output: Location,
+    *,
+    version: str = "",
+    same_function: bool = False,
 ) -> Dataset:
     """Store `function(batch)` for every sample of a stream, and return the values as a dataset.
 
@@ -49,6 +60,7 @@ def precompute(
 
     Call it on every rank. Each does a share, and all return when the whole is done. The same call
     goes on after a kill, on any number of ranks, and does only new samples once the source grows.
+    Samples that were skipped or rejected are tried again.
 
     Args:
         stream: What the function gets. Its source may be a manifest, tars, a `Dataset` or a `Mix`.
@@ -57,12 +69,13 @@ def precompute(
             runs without gradients. Ranks call it unequally often, so it must not wait for them.
         output: A folder that all ranks can reach, on a disk or in a store. It gets WebDataset tars,
             and a manifest.json that opens the result again.
-        version: Names what shardpipe cannot see: the model, the function and any transform.
+        version: Names the model, and all else that the function and the transforms depend on.
+        same_function: True says that a function whose code was edited still gives the same values.
 
     Raises:
-        ShardpipeError: If the output was made with other buckets, crop, flip, decoding, fields or
-            `version`, or from wholly other samples. Or if a rank that is waited for has stored
-            nothing for three minutes.
+        ShardpipeError: If the output was made with another function, or other buckets, crop, flip,
+            decoding, fields or `version`, or from wholly other samples. Or if a rank that is waited
+            for has stored nothing for three minutes.
     """
     if not isinstance(stream, ValStream):
         raise ShardpipeError(
@@ -73,81 +86,94 @@ def precompute(
         raise ShardpipeError(f"function must be a function of a batch, not {shown(function)}.")
     if not isinstance(version, str):
         raise ShardpipeError(f'version must be text, such as "sdxl-vae", not {shown(version)}.')
-    run = _Run(stream, Task(stream, version), Output(output))
-    if not run.is_finished(files := run.output.names()):
-        run.do_share(function, files)
+    one_of("same_function", same_function, True, False)
+    run = _Run(stream, function, Task(stream, function, version), Output(output), same_function)
+    if not run.has_nothing_to_do():
+        run.do_share()
         run.finish()
     return run.result()
+
+
+class _Listed(NamedTuple):
+    """What the output's manifest says, if it has one."""
+
+    job: str | None = None
+    sizes: Mapping[str, int] = {}  # of its own tars
+    lacks_samples: bool = False
+    attempt: int = 0
+    function: Identity | None = None
 
 
 class _Run:
     """One call, on one rank."""
 
-    def __init__(self, stream: ValStream, task: Task, output: Output) -> None:
-        self._stream, self._task, self.output = stream, task, output
+    def __init__(
+        self, stream: ValStream, function: Function, task: Task, output: Output, trusted: bool
+    ) -> None:
+        self._stream, self._function, self._task, self.output = stream, function, task, output
         self._topology: Topology = cursor_of(stream).schedule().topology
-        self._parts, self._digest = Parts(output, task), task.digest(output)
+        self._job, self._trusted = task.digest(output), trusted
         if any(str(part.manifest) == str(output.manifest) for part in task.sources.values()):
             raise ShardpipeError(f"{output} holds the stream's own source. Choose another output.")
+        self._files = output.names()  # at the start, as is the next
+        self._before = self._listed(self._files)
+        self._parts = Parts(output, task, self._before.attempt + 1)
 
-    def is_finished(self, files: set[str]) -> bool:
-        """Whether the manifest is that of this task, and none of its shards is gone or cut."""
-        job, sizes = self._listed(files)
-        return job == self._digest and sizes.keys() <= files and self.output.sizes(sizes) == sizes
+    def has_nothing_to_do(self) -> bool:
+        before = self._before
+        is_whole = self._is_current(before, self._files) and not before.lacks_samples
+        return is_whole and self._is_surely_ours(before.function)
 
-    def _listed(self, files: set[str]) -> tuple[str | None, dict[str, int]]:
-        """The digest of the task that the output's manifest is of, and the sizes of its tars."""
-        if MANIFEST not in files:
-            return None, {}
-        with suppress(ValueError, KeyError, TypeError):
-            head = json.loads(self.output.read(MANIFEST))
-            own = head["shards"][head[ENTRY]["source_shards"] :]
-            return head[ENTRY]["job"], {shard["url"]: shard["bytes"] for shard in own}
-        raise ShardpipeError(
-            f"{self.output.manifest} is not one that precompute wrote, and would be replaced. "
-            "Choose another output."
-        )
-
-    def do_share(self, function: Function, files: set[str]) -> None:
-        (rank, world_size), count = self._topology, len(self._task.ids)
-        self._parts.refresh(files)
-        if self._parts.are_of_other_samples(self._listed(files)[1]):
-            raise ShardpipeError(
-                f"{self.output.manifest} has none of this stream's samples, and would be replaced. "
-                "Give each dataset or split an output of its own."
-            )
+    def do_share(self) -> None:
+        (rank, world_size), count, parts = self._topology, len(self._task.ids), self._parts
+        parts.refresh(self._files)
+        self._check_samples(self._before)
+        self._check_function(may_try=True)
+        writer = PartWriter(self.output, self._task, parts, self._job, rank)
         own = owners(np.arange(count), count, world_size) == rank
-        if not len(numbers := np.flatnonzero(own & ~self._parts.done())):
+        # Rank 0 would not wait for another that tried a sample twice within one attempt.
+        if not len(
+            numbers := np.flatnonzero(own & ~(parts.done() if rank else parts.has_values()))
+        ):
+            if rank and self._before.lacks_samples:
+                writer.report_in()
             return
+        self.output.check_size(self._task.manifest_bytes(len(parts.names) or 1))
         label = "precompute" + f", rank 0 of {world_size}" * (world_size > 1)
-        total = int(np.count_nonzero(own))
-        writer = PartWriter(self.output, self._task, self._parts)
-        with self._progress(label, total - len(numbers), total) as progress:
+        total, began = int(np.count_nonzero(own)), time.monotonic()
+        all_work = batches(self._stream, self._task, numbers, total - len(numbers))
+        with self._progress(label, total - len(numbers), total) as progress, closing(all_work):
             try:
-                for rows in self._compute(function, numbers, writer):
-                    progress.update(rows)
+                for work in all_work:
+                    for sample in self._compute(work):
+                        writer.add(sample)
+                    self.output.check_size(self._task.manifest_bytes(len(parts.names)))
+                    writer.flush_if_due(time.monotonic() - began)
+                    began = time.monotonic()
+                    progress.update(len(work.numbers))
             finally:  # what was done before an error or a Ctrl-C is kept
                 writer.flush()
 
     def finish(self) -> None:
         """Rank 0 waits for all samples, and writes the manifest. The others wait for that."""
         if self._topology.rank:
-            next(filter(self.is_finished, self._watch()))
+            self._wait_for_manifest()
             return
-        self._parts.refresh(self.output.names())
-        if not (done := self._parts.done()).all():
-            with self._progress("precompute, all ranks", int(done.sum()), len(done)) as progress:
-                for files in self._watch():
-                    self._parts.refresh(files)
-                    progress.update(int(self._parts.done().sum()) - progress.n)
-                    if progress.n == len(done):
-                        break
-        self.output.sweep()
-        write_result(self._task, self._parts, self.output)
+        with self._pulsing():
+            files = self._wait_for_parts()
+            if any(p.job != self._job for n, p in self._parts.read.items() if n not in self._files):
+                raise ShardpipeError(
+                    f"Another job, with other samples, has written to {self.output} since this one "
+                    "began. Give each dataset or split an output of its own."
+                )
+            self._check_samples(self._listed(files))
+            self._check_function(may_try=False)
+            self.output.sweep()
+            write_result(self._task, self._parts, self.output)
         if cut := self._parts.cut:
             warn(
-                f"{abridge(cut)} in {self.output}: the size is not the one that was written, so "
-                "the result does without. Remove such tars before another library reads them."
+                f"The samples of {abridge(cut)} in {self.output} had to be computed again: the "
+                "size is not the one that was written. The result does not use such a tar."
             )
 
     def result(self) -> Dataset:
@@ -158,49 +184,188 @@ class _Run:
         data = Dataset(self.output.manifest, cache_dir=cache[0], cache_size=cache[1], remote=remote)
         if (lacking := len(self._task.ids) - len(data)) and not self._topology.rank:
             warn(
-                f"{lacking:,} of {len(self._task.ids):,} samples failed or were refused by the "
-                f"transform, and are not in {self.output.manifest}."
+                f"{lacking:,} of {len(self._task.ids):,} samples failed or were refused by a "
+                f"transform, and are not in {self.output.manifest}. `shardpipe inspect --left-out` "
+                "names them, and the same call tries them again."
             )
         return data
 
-    def _compute(self, function: Function, numbers: Ints, writer: PartWriter) -> Iterator[int]:
-        """Yields the rows of each batch that it has done."""
-        began = time.monotonic()
-        with closing(batches(self._stream, self._task, numbers)) as all_work:
-            for work in all_work:
-                valid, sizes = valid_rows(work), sizes_of(work)
-                values: Mapping[str, Any] = {}
-                if any(valid):
-                    with torch.no_grad():
-                        values = function(work.batch)
-                    self._parts.expect(names_of(values))
-                for sample in computed(work, valid, sizes, values):
-                    writer.add(sample)
-                writer.flush_if_due(time.monotonic() - began)
-                began = time.monotonic()
-                yield len(valid)
+    def _listed(self, files: set[str]) -> _Listed:
+        if MANIFEST not in files:
+            return _Listed()
+        with suppress(ValueError, KeyError, TypeError):
+            head = json.loads(self.output.read(MANIFEST))
+            entry = head[ENTRY]
+            return _Listed(
+                entry["job"],
+                {own["url"]: own["bytes"] for own in head["shards"][entry["source_shards"] :]},
+                bool(head["excluded"] or head["left_out"]),
+                entry.get("attempt", 0),
+                Identity(**entry["function"]) if "function" in entry else None,
+            )
+        raise ShardpipeError(
+            f"{self.output.manifest} is not one that precompute wrote, and would be replaced. "
+            "Choose another output."
+        )
+
+    def _is_current(self, listed: _Listed, files: set[str]) -> bool:
+        """Whether a manifest is that of this task, and none of its shards is gone or cut."""
+        job, sizes = listed.job, listed.sizes
+        return job == self._job and sizes.keys() <= files and self.output.sizes(sizes) == sizes
+
+    def _check_samples(self, listed: _Listed) -> None:
+        """Refuse to replace the manifest of another dataset. New captions make no other one."""
+        theirs = [part.numbers for part in self._parts.read.values() if part.tar in listed.sizes]
+        if not theirs or any(numbers.max() >= 0 for numbers in theirs):
+            return
+        if manifest := open_if_sound(self.output.manifest, self._stream.cache_dir):
+            ours = np.concatenate([part.fingerprints() for part in self._task.sources.values()])
+            if len(paired(ours, np.concatenate(list(fingerprints(manifest))))[0]):
+                return
+        raise ShardpipeError(
+            f"{self.output.manifest} has none of this stream's samples, or all of them have "
+            "changed, and it would be replaced. Give each dataset or split an output of its own."
+        )
+
+    def _is_surely_ours(self, theirs: Identity | None) -> bool:
+        """Format 1 does not say what made its values."""
+        has_version = bool(self._task.settings["version"])
+        return self._trusted or not theirs or self._task.function.is_surely(theirs, has_version)
+
+    def _check_function(self, may_try: bool) -> None:
+        """Refuse to use or add to the values of another function."""
+        ours = self._task.function
+        used = {part.function: part for part in self._parts.stored if part.numbers.max() >= 0}
+        for theirs, part in used.items():
+            if not theirs or self._is_surely_ours(theirs):
+                continue
+            if ours.has_other_code(theirs):
+                fault = f"by {theirs.name}, and the code of {ours.name} is not the same"
+            elif may_try and not self._gives_values_of(part):
+                fault = f"with another model, transform or variable: {ours.name} gives other values"
+            else:
+                continue
+            raise ShardpipeError(
+                printable(f"The output {self.output} was made {fault}. ")
+                + "Values of two functions must not be mixed: choose another output, or remove "
+                "it. If the function computes what it did before, pass same_function=True."
+            )
+
+    def _gives_values_of(self, part: Part) -> bool:
+        """Whether some of a part's samples come out the same again, to the byte."""
+        places = np.flatnonzero(part.numbers >= 0)[:TRIED_AGAIN]
+        values = {extension for name in self._parts.names for extension in extensions_of(name)}
+        stored = {
+            (part.numbers[place], extension): crc
+            for extension in values & part.members.keys()
+            for place, crc in part.members[extension][:, [0, 3]].tolist()
+            if place in places
+        }
+        with closing(batches(self._stream, self._task, np.sort(part.numbers[places]))) as all_work:
+            return stored == {
+                (sample.number, extension): crc32(sample.members[extension])
+                for work in all_work
+                for sample in self._compute(work)
+                for extension in values & sample.members.keys()
+            }
+
+    def _compute(self, work: Work) -> Iterator[Computed]:
+        if len(work.causes) == len(work.numbers):
+            return computed(work, {}, {})
+        sizes = sizes_of(work)
+        try:
+            with torch.no_grad():
+                values = self._function(work.batch)
+        except Exception as error:  # it keeps its type, for a caller that handles it
+            keys, url = abridge(work.rows.keys, 64), printable(work.rows.urls[0])
+            note = (
+                f"precompute's function raised this on the samples {keys}. The first is in {url}."
+            )
+            if sys.version_info >= (3, 11):
+                error.add_note(note)
+            else:
+                log.error(note)
+            raise
+        self._parts.expect(names_of(values))
+        return computed(work, sizes, values)
+
+    def _wait_for_parts(self) -> set[str]:
+        """Returns the output's files, once every sample is done."""
+        parts, count = self._parts, len(self._task.ids)
+        parts.refresh(files := self.output.names())
+        if parts.done().all() and not self._absent_ranks():
+            return files
+        with self._progress("precompute, all ranks", int(parts.done().sum()), count) as progress:
+            for files in self._watch():
+                parts.refresh(files)
+                progress.update((done := int(parts.done().sum())) - progress.n)
+                if done == count and not self._absent_ranks():
+                    return files
+        raise self._abandoned(files)
+
+    def _absent_ranks(self) -> list[int]:
+        """A rank that came after the manifest would take it for the last attempt's, and wait."""
+        if not self._before.lacks_samples:
+            return []
+        present = {part.rank for part in self._parts.of_attempt()}
+        return [rank for rank in range(1, self._topology.world_size) if rank not in present]
+
+    def _wait_for_manifest(self) -> None:
+        for files in self._watch():
+            listed = self._listed(files)
+            is_outdated = listed.lacks_samples and listed.attempt < self._parts.attempt
+            if self._is_current(listed, files) and not is_outdated:
+                return
+        if not self._is_current(listed, files):  # else rank 0 had finished before this one began
+            raise self._abandoned(files)
 
     def _watch(self) -> Iterator[set[str]]:
-        """The output's files, again and again, for as long as some rank adds to them."""
-        limit = SILENCE + Retrier().patience + len(self._task.ids) / JOINED_A_SECOND
+        """The output's files, again and again, for as long as some other rank shows life."""
         longest_pause, pause = 1 + self._topology.world_size / 50, 0.02
         before, since = None, time.monotonic()
         while True:
-            yield (files := self.output.names())
-            if files != before:
-                before, since = files, time.monotonic()
-            elif time.monotonic() - since > limit:
-                raise self._abandoned(files, limit)
-            time.sleep(pause := min(1.5 * pause, longest_pause))
+            began, files = time.monotonic(), self.output.names()
+            pulse = self.output.read(PULSE) if PULSE in files and self._topology.rank else None
+            listing = time.monotonic() - began
+            yield files
+            if (now := (files - {PULSE}, pulse)) != before:
+                before, since = now, time.monotonic()
+            elif began - since > _silence_limit():
+                return
+            time.sleep(listing + (pause := min(1.5 * pause, longest_pause)))
 
-    def _abandoned(self, files: set[str], seconds: float) -> ShardpipeError:
+    @contextmanager
+    def _pulsing(self) -> Iterator[None]:
+        """To read a long job's records from a store takes longer than the others would wait."""
+        stopped = threading.Event()
+
+        def beat() -> None:
+            while not stopped.wait(_silence_limit() / 4):
+                with suppress(ShardpipeError):  # the store's faults are the main thread's to report
+                    self.output.write(PULSE, uuid.uuid4().hex)
+
+        thread = threading.Thread(target=beat, name="shardpipe-pulse", daemon=True)
+        if self._topology.world_size > 1:
+            thread.start()
+        try:
+            yield
+        finally:
+            stopped.set()
+
+    def _abandoned(self, files: set[str]) -> ShardpipeError:
         self._parts.refresh(files)
         left, count = np.flatnonzero(~self._parts.done()), len(self._task.ids)
         ranks = np.unique(owners(left, count, self._topology.world_size)).tolist()
         lack = f"rank(s) {abridge(list(map(str, ranks)))} have {len(left):,} samples left"
+        if not ranks:
+            absent = abridge(list(map(str, self._absent_ranks())))
+            is_ours = absent and not self._topology.rank
+            lack = (
+                f"rank(s) {absent} never came" if is_ours else "rank 0 has not written the manifest"
+            )
         return ShardpipeError(
-            f"Nothing was added to {self.output} for {seconds:.0f} s, and "
-            f"{lack if ranks else 'rank 0 has not written the manifest'}. If a rank has died, run "
+            f"Nothing was added to {self.output} for {_silence_limit():.0f} s, and "
+            f"{lack}. If a rank has died, run "
             "the same call again, on any number of ranks: what is stored is kept. If it is only "
             "slow, raise SHARDPIPE_PATIENCE. All ranks must see the same output."
         )
@@ -215,3 +380,7 @@ class _Run:
             mininterval=0.2 if sys.stderr.isatty() else 30,
             disable=self._topology.rank > 0,
         )
+
+
+def _silence_limit() -> float:
+    return SILENCE + Retrier().patience

@@ -1,14 +1,20 @@
 """One rank's share of the samples, and the batches of those that are not stored yet."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any, NamedTuple
+from itertools import compress
+from typing import Any, NamedTuple, cast
 
+import numpy as np
+
+from shardpipe.decode.encoded import describe_visit
 from shardpipe.decode.seeding import borrowed_generators
+from shardpipe.decode.settings import Skip
 from shardpipe.decode.transforms import transform_batch
-from shardpipe.fields import Choices, Field
+from shardpipe.errors import ShardpipeError
+from shardpipe.fields import OWN_KEYS, Choices, Field, main_video
 from shardpipe.manifest.precomputed import ENTRY, SIZES
 from shardpipe.plan.draws import Ints
 from shardpipe.plan.position import Position
@@ -17,8 +23,9 @@ from shardpipe.plan.val import ValPlan
 from shardpipe.precomputing.task import Task
 from shardpipe.runtime.counters import Counters
 from shardpipe.runtime.pipeline import Settings
+from shardpipe.schedule.job import Job
 from shardpipe.schedule.mix import Mix, MixedSelection
-from shardpipe.schedule.precomputed import is_picture_data
+from shardpipe.schedule.precomputed import crops_any, is_picture_data
 from shardpipe.schedule.rows import Rows, Sample
 from shardpipe.schedule.schedule import Topology, ValSchedule
 from shardpipe.schedule.selection import Selection
@@ -42,6 +49,9 @@ class Work(NamedTuple):
     rows: Rows  # as planned; a transform may change their keys in the batch
     collated: Sample  # the batch before any `batch_transform`, as a dict of its own
     copies: dict[str, list[bytes | None]]  # the source's small members, by extension
+    visits: list[dict[str, Any] | None]  # how each was cropped, if the stream cropped it
+    order: list[int]  # the planned row that each row of `batch` is
+    causes: dict[int, str]  # why planned rows are left out
 
 
 def owners(numbers: Ints, count: int, world_size: int) -> Ints:
@@ -54,8 +64,13 @@ def owners(numbers: Ints, count: int, world_size: int) -> Ints:
     return numbers // run % world_size
 
 
-def batches(stream: ValStream, task: Task, numbers: Ints) -> Generator[Work, None, None]:
-    """Some samples of a stream, each with the crop and flip that it has in a whole pass."""
+def batches(
+    stream: ValStream, task: Task, numbers: Ints, done: int = 0
+) -> Generator[Work, None, None]:
+    """Some samples of a stream, each with the crop and flip that it has in a whole pass.
+
+    The rank has `done` others, which count toward the share that may be skipped.
+    """
     whole = cursor_of(stream)
     parts = {name: part.also_reading(_copied(part)) for name, part in task.sources.items()}
     selection: Selection | MixedSelection
@@ -73,16 +88,84 @@ def batches(stream: ValStream, task: Task, numbers: Ints) -> Generator[Work, Non
     source = _Share(selection, stream, numbers)
     cursor = ValCursor(source, whole.shards, recipe, TopologyFinder(0, 1), resume=False)
     schedule, loop = cursor.schedule(), cursor.loop(None)
-    with closing(Runner(Counters())) as runner:
+    crops = whole.recipe.decode and (stream.fields is None or crops_any(whole.recipe.fields))
+    with closing(Runner(counters := _Causes(rows=done))) as runner:
         for step in range(cursor.epoch_length()):
             position, batch = Position(0, Fraction(step)), runner.next_batch(cursor, loop, Settings)
             copies = {name.removeprefix(COPY): batch.pop(name) for name in copied & batch.keys()}
-            collated = {**batch, "valid": batch["valid"].clone()}
-            job = schedule.job(position)
+            collated, job = dict(batch), schedule.job(position)
+            causes, order = counters.causes(job, batch["valid"]), list(range(len(job.rows)))
+            visits: list[dict[str, Any] | None] = [None] * len(order)
+            if crops and task.reads_image:
+                times = batch.get(f"{main_video(recipe.fields)}_times", visits)
+                visits = [describe_visit(job, job.rows[n], recipe, times[n]) for n in order]
             if transform := whole.recipe.batch_transform:
+                batch["__key__"] = collated["__key__"] = keys = list(map(_Key, batch["__key__"]))
+                given = list(keys)  # the transform may sort that list in place
                 with borrowed_generators():
                     batch = transform_batch(transform, job, batch, whole.recipe)
-            yield Work(batch, schedule.planned(position).samples, job.rows, collated, copies)
+                order = _follow_rows(given, collated, batch, causes)
+                causes = _left_out_by(batch, order, len(given)) | causes
+            samples = schedule.planned(position).samples
+            yield Work(batch, samples, job.rows, collated, copies, visits, order, causes)
+
+
+class _Key(str):
+    """An object of its own for each row, so that rows with equal keys can be told apart."""
+
+    __slots__ = ()
+
+
+def _follow_rows(
+    keys: list[_Key], given: Sample, batch: Any, causes: Mapping[int, str]
+) -> list[int]:
+    """The planned row of each that a `batch_transform` returns. It may sort, drop or repeat."""
+    columns = list(batch) if isinstance(batch, tuple | list) else [batch]
+    if isinstance(batch, Mapping):
+        columns = [batch.get("__key__"), *batch.values()]
+    by_object = {id(key): row for row, key in enumerate(keys)}
+    for column in columns:
+        if isinstance(column, list | tuple) and set(map(id, column)) <= by_object.keys():
+            return [by_object[id(key)] for key in column]
+    if isinstance(batch, Mapping) and isinstance(copies := columns[0], list | tuple | np.ndarray):
+        sound = [(str(key), row) for row, key in enumerate(keys) if row not in causes]
+        by_text = {str(keys[row]): row for row in causes} | dict(sound)
+        if len(dict(sound)) == len(sound) and all(str(key) in by_text for key in copies):
+            return [by_text[str(key)] for key in copies]
+    own = [column for name, column in given.items() if name not in OWN_KEYS]
+    if any(column is untouched for column in columns for untouched in own):
+        return list(range(len(keys)))  # which shows that no row has moved
+    raise ShardpipeError(
+        "precompute cannot tell which sample each row is after the batch_transform. Let that "
+        'return the "__key__" of each row too, or do its work in the function.'
+    )
+
+
+def _left_out_by(batch: Any, order: list[int], count: int) -> dict[int, str]:
+    valid = batch.get("valid") if isinstance(batch, Mapping) else None
+    if not hasattr(valid, "__len__") or len(cast(Any, valid)) != len(order):
+        valid = [True] * len(order)
+    kept = set(compress(order, cast(Any, valid)))
+    return dict.fromkeys(set(range(count)) - kept, "the batch_transform left it out")
+
+
+class _Causes(Counters):
+    """Notes why rows of the latest batch are not valid."""
+
+    def add_rejected(self, job: Job, numbers: Sequence[int]) -> None:
+        super().add_rejected(job, numbers)
+        self._rejected = numbers
+
+    def add_failures(self, failures: list[str], skip: Skip | None) -> None:
+        super().add_failures(failures, skip)
+        self._failures = failures
+
+    def causes(self, job: Job, valid: Any) -> dict[int, str]:
+        causes = dict.fromkeys(self._rejected, 'the transform set "valid" to False')
+        failed = [row for row, flag in enumerate(valid.tolist()) if not flag and row not in causes]
+        for row, line in zip(failed, self._failures, strict=True):
+            causes[row] = line.rpartition(f'sample "{job.rows.keys[row]}": ')[2].removesuffix(".")
+        return causes
 
 
 class _Share(ValSource):

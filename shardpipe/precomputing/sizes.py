@@ -13,10 +13,9 @@ import torch
 
 from shardpipe.errors import ShardpipeError
 from shardpipe.fields import GEOMETRY_KEYS
-from shardpipe.manifest.precomputed import AXES
+from shardpipe.manifest.precomputed import AXES, LATENT_AXES, VISIT
 
 SIZE_KEYS = (*GEOMETRY_KEYS, "flipped")
-LATENT_AXES = 2  # or more
 
 Sizes = dict[str, Any]
 
@@ -38,6 +37,7 @@ def kept(stored: bytes | None, own: Sizes, returned: Sizes, axes: int | None) ->
     if not earlier:
         return own | returned | {AXES: axes or 0} if own or returned else {}
     if axes is None:
+        own = {name: value for name, value in own.items() if name != VISIT}
         return earlier | own | returned | {AXES: earlier_axes}
     if own and axes > earlier_axes:
         return own | returned | {AXES: axes}
@@ -47,8 +47,12 @@ def kept(stored: bytes | None, own: Sizes, returned: Sizes, axes: int | None) ->
 
 
 def _check_same(earlier: Sizes, own: Sizes) -> None:
-    for name in SIZE_KEYS:
-        if (before := earlier.get(name, False)) != (now := own.get(name, False)):
+    facts = [(name, earlier.get(name, False), own.get(name, False)) for name in SIZE_KEYS]
+    times = [(sizes.get(VISIT) or {}).get("times") for sizes in (earlier, own)]
+    if all(times):
+        facts.append(("the first and last frame at", times[0], times[1]))
+    for name, before, now in facts:
+        if before != now:
             raise ShardpipeError(
                 f"its stored values were made from a picture with {name} {before}, and the new "
                 f"ones from one with {now}. Both have two or more axes, as latents do, and a "

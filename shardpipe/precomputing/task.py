@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,24 @@ from shardpipe.crops import CROP_CLASSES
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.settings import Decode
 from shardpipe.errors import ShardpipeError, printable
-from shardpipe.fields import BaseField
-from shardpipe.manifest.files import relative
-from shardpipe.manifest.fingerprints import own_extensions
+from shardpipe.fields import BaseField, Mask
+from shardpipe.manifest.fingerprints import digest_of, digests, own_extensions, size_and_crc
 from shardpipe.manifest.keys import Hashes, hashes_of, mixed
+from shardpipe.manifest.location import relative
 from shardpipe.manifest.precomputed import SIZES
+from shardpipe.manifest.read import Ints
+from shardpipe.plan.subset import Flags
+from shardpipe.precomputing.function import identify
 from shardpipe.precomputing.output import Output
 from shardpipe.schedule.mix import MixedSelection
+from shardpipe.schedule.precomputed import is_picture_data, reads_aligned
 from shardpipe.schedule.selection import Selection
 from shardpipe.stream.base import cursor_of
 from shardpipe.stream.val import ValStream
+
+MEMBER_BYTES = 24  # in a manifest's tables
+_DIGESTED = np.uint64(1 << 63)  # is set in the digest of a sample whose members all have one
+SMALL_IMAGE_BYTES = 1 << 16  # two versions of a larger PNG are all but sure to differ in size
 
 
 class Task:
@@ -31,27 +39,63 @@ class Task:
         settings: All that shapes the values and can be compared, as JSON.
         buckets: The argument as it is written in code, for messages. The settings have a digest.
         ids: 64 bits for each sample of the stream. They stay as they are when the source grows.
+        digests: 64 more bits for each, from its members' digests.
+        function: What tells the function from another.
+        reads_image: Whether values may be aligned with one, or with latents that are read.
         sources: The selections by their names in a Mix. A plain source has the name "".
     """
 
-    def __init__(self, stream: ValStream, version: str) -> None:
+    def __init__(self, stream: ValStream, function: Callable[..., Any], version: str) -> None:
         cursor = cursor_of(stream)
         self.selection = selection = cursor.source.selection
         names = selection.names if isinstance(selection, MixedSelection) else [""]
         self.sources = dict(zip(names, selection.parts, strict=True))
         self.settings = _settings(stream, cursor.recipe, version)
         self.buckets = repr(stream.buckets)
-        self.ids = _told_apart(np.concatenate([_ids(*pair) for pair in self.sources.items()]))
+        own = [_identify_samples(*pair) for pair in self.sources.items()]
+        ids, self.digests, self._is_doubtful = map(np.concatenate, zip(*own, strict=True))
+        self.ids = _told_apart(ids)
+        self._order = np.argsort(self.ids)
+        recipe = cursor.recipe
+        hooks = [getattr(f, n, None) for f in recipe.fields.values() for n in ("decode", "collate")]
+        self.function = identify(function, [recipe.transform, recipe.batch_transform, *hooks])
+        self.reads_image = any(
+            any(is_picture_data(e) for own in part.members.values() for e in own)
+            or reads_aligned(part.manifest, part.members)
+            for part in selection.parts
+        )
+
+    def find(self, ids: Hashes, digests: Hashes | None) -> Ints:
+        """The number of each stored sample, or -1 if it is gone or may have changed.
+
+        A record of format 1 has no digests, and so vouches for a small PNG only to a manifest of
+        its own time.
+        """
+        numbers = self._order.take(self.ids.searchsorted(ids, sorter=self._order), mode="clip")
+        ours, doubtful = self.digests[numbers], self._is_doubtful[numbers]
+        if digests is None:
+            same = ~doubtful | (ours < _DIGESTED)
+        else:
+            unknown = (ours < _DIGESTED) | (digests < _DIGESTED)
+            same = (ours == digests) | (unknown & ~doubtful)
+        return np.where((self.ids[numbers] == ids) & same, numbers, -1)
+
+    def manifest_bytes(self, values: int) -> int:
+        """About the size of the result's tables, with so many values."""
+        parts = self.sources.values()
+        index = sum(p.manifest.head["tables"]["bytes"] * len(p) // len(p.manifest) for p in parts)
+        return int(index + MEMBER_BYTES * (values + 1) * len(self.ids))
 
     def check(self, theirs: Mapping[str, Any], their_buckets: str | None, output: Output) -> None:
         """Refuse to add to values that were made in another way."""
         changed = {
-            name: (json.dumps(theirs.get(name)), json.dumps(ours))
+            name: (_spell(theirs.get(name)), _spell(ours))
             for name, ours in self.settings.items()
             if theirs.get(name) != ours
         }
-        if "buckets" in changed and their_buckets and their_buckets != self.buckets:
-            changed["buckets"] = their_buckets, self.buckets
+        if "buckets" in changed:
+            known = their_buckets and their_buckets != self.buckets
+            changed["buckets"] = their_buckets if known else "of other sizes or rates", self.buckets
         if changes := [f"{n} {old}, and this call has {new}" for n, (old, new) in changed.items()]:
             raise ShardpipeError(
                 printable(f"The output {output} was made with {'; with '.join(changes)}. ")
@@ -88,7 +132,7 @@ def _settings(stream: ValStream, recipe: Recipe, version: str) -> dict[str, Any]
         "crop": _plain(stream.crop),
         "flip": recipe.flip,
         "decode": decoding,
-        "fields": {name: _plain(field) for name, field in recipe.fields.items()} or None,
+        "fields": {n: _plain(f) for n, f in recipe.fields.items()} if stream.fields else None,
     }
 
 
@@ -98,6 +142,8 @@ def _plain(value: Any) -> Any:
         given = {name: _plain(own) for name, own in given_arguments(value).items()}
         if isinstance(value, BaseField):
             given["extensions"] = ";".join(value.choices)
+        if isinstance(value, Mask) and value.fill == 0:  # the default when format 1 was written
+            del given["fill"]
         return {type(value).__name__: given}
     if isinstance(value, tuple | list):
         return list(map(_plain, value))
@@ -108,17 +154,47 @@ def _plain(value: Any) -> Any:
     return number if (number := float(value)) == number else "nan"
 
 
-def _ids(name: str, part: Selection) -> Hashes:
-    """A fingerprint leaves out joined members. Those that are read count here."""
-    ids, numbers = part.fingerprints(), part.view.numbers(np.arange(len(part)))
+def _spell(value: Any) -> str:
+    """What `_plain` gave, as it is written in code."""
+    if isinstance(value, list):
+        return f"({', '.join(map(_spell, value))})"
+    if not isinstance(value, dict):
+        return f"{value:g}" if isinstance(value, float) else repr(value).replace("'", '"')
+    (name, inner), *others = value.items()
+    if others or not name[:1].isupper() or any(key[:1].isupper() for key in inner):
+        return "{" + ", ".join(f'"{key}": {_spell(item)}' for key, item in value.items()) + "}"
+    arguments = [_spell(item) for key, item in inner.items() if key == "extensions"]
+    arguments += [f"{key}={_spell(item)}" for key, item in inner.items() if key != "extensions"]
+    return f"{name}({', '.join(arguments)})"
+
+
+def _identify_samples(name: str, part: Selection) -> tuple[Hashes, Hashes, Flags]:
+    """Their ids, their digests, and which have an image that an id cannot be trusted to tell.
+
+    A fingerprint leaves out joined members. Those that are read count here. In a manifest with no
+    digests, the name of a sample's shard stands for its digest.
+    """
+    manifest, numbers = part.manifest, part.view.numbers(np.arange(len(part)))
+    ids = part.fingerprints()
+    pairs = zip(digests(manifest), part.view.flags(), strict=True)
+    strong = np.concatenate([chunk[flags] for chunk, flags in pairs])
+    known, doubtful = strong != 0, np.zeros(len(ids), np.bool_)
     read = {SIZES, *(extension for choices in part.members.values() for extension in choices)}
-    for extension in read.difference(own_extensions(part.manifest)):
-        if field := part.manifest.fields.get(extension):
-            rows = field.rows(numbers)
-            has, rows = rows >= 0, rows[rows >= 0]
-            content = field.size[rows].astype(np.uint64) << np.uint64(32) | field.crc[rows]
-            ids[has] += mixed(hashes_of([extension]), content)
-    return mixed(ids, hashes_of([name])[0]) if name else ids
+    for extension in read.intersection(manifest.fields):
+        field, salt = manifest.fields[extension], hashes_of([extension])
+        rows = field.rows(numbers)
+        has, rows = rows >= 0, rows[rows >= 0]
+        if "png" in extension.split("."):
+            doubtful[has] |= field.size[rows] <= SMALL_IMAGE_BYTES
+        if extension not in own_extensions(manifest):
+            ids[has] += mixed(salt, size_and_crc(field, rows))
+            strong[has] += mixed(salt, content := digest_of(field, rows))
+            known[has] &= content != 0
+    shards = hashes_of(["/".join(shard.url.split("/")[-2:]) for shard in manifest.shards])
+    strong = np.where(
+        known, strong | _DIGESTED, shards[manifest.shard_numbers(numbers)] & ~_DIGESTED
+    )
+    return mixed(ids, hashes_of([name])[0]) if name else ids, strong, doubtful
 
 
 def _told_apart(ids: Hashes) -> Hashes:

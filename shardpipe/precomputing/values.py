@@ -14,7 +14,7 @@ from shardpipe.codecs.tensors import as_tensor
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
 from shardpipe.fields import OWN_KEYS
 from shardpipe.manifest.columns import MAX_TEXT_BYTES
-from shardpipe.manifest.precomputed import SIZES, SIZES_COLUMN
+from shardpipe.manifest.precomputed import SIZES, SIZES_COLUMN, VISIT, VISIT_COLUMN
 from shardpipe.precomputing.share import Work
 from shardpipe.precomputing.sizes import SIZE_KEYS, Sizes, axes_of, kept
 from shardpipe.precomputing.task import Task
@@ -25,30 +25,28 @@ SUFFIXES = ("safetensors", "json", "bin")  # for tensors and numbers, documents 
 
 
 class Computed(NamedTuple):
-    """One sample. With no members, it is one that failed or that a transform refused."""
+    """One sample's members, or else the cause for which it is left out."""
 
     number: int
     key: str
     members: dict[str, bytes]  # by extension
     cells: dict[str, Any]  # those of its values that a column can hold
+    cause: str | None = None
 
 
 def extensions_of(name: str) -> list[str]:
     return [f"{name.lower()}.{suffix}" for suffix in SUFFIXES]
 
 
-def valid_rows(work: Work) -> list[bool]:
-    valid = work.collated["valid"].tolist()
-    later = _rows(work.batch.get("valid")) if isinstance(work.batch, Mapping) else None
-    if later is None or len(later) != len(valid):
-        return list(valid)
-    return [bool(first and second) for first, second in zip(valid, later, strict=True)]
-
-
 def sizes_of(work: Work) -> dict[str, Any]:
     """The size keys as the function gets them, copied before it can change them."""
-    seen = {**work.collated, **(work.batch if isinstance(work.batch, Mapping) else {})}
-    return {name: _listed(seen[name]) for name in SIZE_KEYS if name in seen}
+    planned = {name: _listed(work.collated[name]) for name in SIZE_KEYS if name in work.collated}
+    later = work.batch if isinstance(work.batch, Mapping) else {}
+    return {name: [column[row] for row in work.order] for name, column in planned.items()} | {
+        name: _listed(later[name])
+        for name in SIZE_KEYS
+        if name in later and later[name] is not work.collated.get(name)
+    }
 
 
 def names_of(returned: object) -> list[str]:
@@ -96,23 +94,28 @@ def check_names(names: list[str], task: Task) -> None:
                 )
 
 
-def computed(
-    work: Work, valid: list[bool], seen: Mapping[str, Any], values: Mapping[str, Any]
-) -> Iterator[Computed]:
-    """Each row of a batch, from the size keys that the function has `seen`, and its `values`."""
-    seen = {name: _checked(name, value, len(valid)) for name, value in seen.items()}
-    columns = {name: _checked(name, value, len(valid)) for name, value in values.items()}
+def computed(work: Work, seen: Mapping[str, Any], values: Mapping[str, Any]) -> Iterator[Computed]:
+    """Each sample of a batch, from the size keys that the function has `seen`, and its `values`."""
+    count = len(work.order)
+    seen = {name: _checked(name, value, count) for name, value in seen.items()}
+    columns = {name: _checked(name, value, count) for name, value in values.items()}
     sizes = {name: _listed(columns.pop(name)) for name in SIZE_KEYS if name in columns}
+    places = {row: place for place, row in reversed(list(enumerate(work.order)))}
+    is_replayed = {SIZES_COLUMN, VISIT_COLUMN} & work.rows.columns.keys()
     for row, (number, key) in enumerate(zip(work.numbers.tolist(), work.rows.keys, strict=True)):
-        sample = Computed(number, key, {}, {})
-        if valid[row]:
+        sample = Computed(number, key, {}, {}, work.causes.get(row))
+        if not sample.cause:
+            place = places[row]
             copies = {extension: column[row] for extension, column in work.copies.items()}
             sample.members.update({e: data for e, data in copies.items() if data is not None})
-            own = {name: column[row] for name, column in columns.items()}
+            own = {name: column[place] for name, column in columns.items()}
             earlier = sample.members.pop(SIZES, None)
-            axes = None if earlier and SIZES_COLUMN in work.rows.columns else axes_of(own.values())
+            axes = None if earlier and is_replayed else axes_of(own.values())
+            keys, returned = _sizes_at(seen, place), _sizes_at(sizes, place)
+            if keys or work.visits[row]:
+                keys[VISIT] = work.visits[row]
             try:
-                own[SIZES] = kept(earlier, _sizes_at(seen, row), _sizes_at(sizes, row), axes)
+                own[SIZES] = kept(earlier, keys, returned, axes)
             except ShardpipeError as error:
                 raise ShardpipeError(describe(work.rows.urls[row], key, str(error))) from None
             for name, value in own.items():
@@ -133,7 +136,7 @@ def _sizes_at(columns: Mapping[str, Any], row: int) -> Sizes:
 
 def _add(sample: Computed, name: str, value: Any) -> None:
     if name == SIZES:  # every sample has it, so none is without a member
-        sample.members[SIZES] = json.dumps(value).encode()
+        sample.members[SIZES] = json.dumps(value, default=_number).encode()
         return
     tensor, document, raw = extensions_of(name)
     if isinstance(value, bool | int | float | np.ndarray | np.number | np.bool_):

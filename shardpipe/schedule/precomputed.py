@@ -1,6 +1,6 @@
 """What a stream reads of a manifest that `precompute` wrote."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -9,8 +9,7 @@ from shardpipe.codecs.table import is_clip, is_spatial
 from shardpipe.errors import ShardpipeError
 from shardpipe.fields import Choices, ParsedFields, Picture
 from shardpipe.manifest.precomputed import ENTRY, LATENT_AXES, SIZES, SIZES_COLUMN, VISIT_COLUMN
-from shardpipe.manifest.read import Ints, Manifest
-from shardpipe.plan.subset import Flags
+from shardpipe.manifest.read import Manifest
 from shardpipe.schedule.layout import FIT_RECORD, Layout, lay_out
 
 
@@ -27,17 +26,17 @@ def aligned_values(manifest: Manifest) -> list[str]:
     # Format 1 does not say. Where no image was read, no sample has size keys.
     if SIZES not in manifest.fields or manifest.fields[SIZES].size.max() <= len("{}"):
         return []
-    is_latent = has_latent_axes(manifest.shape_table())
-    return [
-        name
-        for name, own in stored_values(manifest).items()
-        if any((of := manifest.fields[e].shape) is not None and is_latent[of].any() for e in own)
-    ]
+
+    def is_latent(extension: str) -> bool:
+        shapes = manifest.fields[extension].shape
+        used = [] if shapes is None else np.unique(shapes).tolist()
+        return any(has_latent_axes(manifest.shape(number)) for number in used)
+
+    return [name for name, own in stored_values(manifest).items() if any(map(is_latent, own))]
 
 
-def has_latent_axes(shapes: Ints) -> Flags:
-    """For each row of a manifest's `shape_table`."""
-    return np.asarray((shapes[:, 0] >= LATENT_AXES) & (shapes[:, 1:].max(axis=1) > 1))
+def has_latent_axes(shape: Sequence[int]) -> bool:
+    return len(shape) >= LATENT_AXES and set(shape) != {1}
 
 
 def reads_aligned(manifest: Manifest, members: Mapping[str, Choices]) -> bool:

@@ -91,8 +91,13 @@ def test_other_settings_are_refused(shards, output):
                 done_anew(source, output, **{name: value})
     with pytest.raises(sp.ShardpipeError, match=r"buckets 32, and this call has \['8x8'\]"):
         done_anew(shards, output, buckets=["8x8"])
+    with pytest.raises(sp.ShardpipeError, match=r'"random", .* has CenterCrop\(share=0.5\)\.'):
+        done_anew(shards, output, crop=sp.CenterCrop(0.5))
+    with pytest.raises(sp.ShardpipeError, match=r'None, .* has {"image": Field\("jpg"\)}'):
+        done_anew(shards, output, fields={"image": "jpg"})
+    stream = sp.ValStream(shards, **OPTIONS)
     with pytest.raises(sp.ShardpipeError, match="were latent, score, and now are other"):
-        sp.precompute(sp.ValStream(shards, **OPTIONS), lambda b: {"other": b["cls"]}, output)
+        sp.precompute(stream, lambda b: {"other": b["cls"]}, output, same_function=True)
     assert files(output) == before
 
 
@@ -106,15 +111,17 @@ def test_a_tar_that_was_cut_short_is_made_again(shards, output):
     assert not done_anew(shards, output)[0]
 
 
-def test_what_was_done_before_an_error_is_kept(shards, output):
+def test_what_was_done_before_an_error_is_kept(shards, output, caplog):
     def failing(batch):
         assert len(function.keys) <= 4, "out of memory"
         return encode(batch)
 
     function, stream = Counting(failing), sp.ValStream(shards, batch_size=4, buckets=["32x32"])
-    with pytest.raises(AssertionError, match="out of memory"):
+    with pytest.raises(AssertionError, match="out of memory") as caught:
         sp.precompute(stream, function, output)
-    sp.precompute(stream, function := Counting(), output)
+    said = getattr(caught.value, "__notes__", caplog.messages)[-1]
+    assert "00004, 00005, 00006, 00007" in said and str(shards[1]) in said
+    sp.precompute(stream, function := Counting(), output, same_function=True)
     assert sorted(map(int, function.keys)) == list(range(4, 12))
 
 
@@ -130,7 +137,7 @@ def test_a_shard_is_stored_when_its_time_is_up_and_a_lost_one_is_made_again(
 
     (output / "manifest.json").unlink()
     record = output / "records" / f"{damaged.stem}.json"
-    newer = json.dumps(json.loads(record.read_text()) | {"version": 2})
+    newer = json.dumps(json.loads(record.read_text()) | {"version": 3})
     for text, message in (newer, "Upgrade shardpipe"), (newer[:50], "is damaged"):
         record.write_text(text)
         with pytest.raises(sp.ShardpipeError, match=message):

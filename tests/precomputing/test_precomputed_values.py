@@ -41,7 +41,7 @@ def test_a_stream_gives_values_captions_and_sizes_in_the_sources_order(manifest,
     limit = np.median(data.column("score"))
     saved = data.where(f"score > {limit}").save(tmp_path / "good.json")
     assert stored(saved) == [row for row in expected if row["score"][1] > limit]
-    assert json.loads(saved.read_text())["version"] == 2
+    assert json.loads(saved.read_text())["version"] == 3
 
 
 def test_webdataset_reads_the_tars(latents):
@@ -169,13 +169,13 @@ def test_a_view_keeps_its_columns_and_repeats(small, tmp_path):
     assert [keys.count(key) for key in data.keys()] == [6, 7, 8, 9]  # noqa: SIM118
 
 
-@pytest.mark.filterwarnings("ignore:.*copies of it")
 def test_keys_may_repeat_and_have_dots(tmp_path):
     shards = [
         write_tar(
-            tmp_path / f"{n}.tar", {f"{k}.jpg": picture(40, 40, seed) for k in ("a.1", "a_1")}
+            tmp_path / f"{n}.tar",
+            {"a.1.jpg": picture(40, 40, n % 2), "a_1.jpg": picture(40, 40, n)},
         )
-        for n, seed in enumerate([0, 1, 0])  # the last is the first, to the byte
+        for n in range(3)  # the first sample of the last is that of the first, to the byte
     ]
     source = sp.build_manifest(shards, tmp_path / "a.json", split="last")
     data = run(source, encode, tmp_path / "out")
@@ -243,9 +243,9 @@ def test_failed_and_refused_samples_are_left_out_and_transforms_see_only_their_o
         return {"noise": batch[1]}
 
     arguments = {"transform": transform, "batch_transform": as_a_tuple, "on_error": "skip"}
-    for each in function, lambda batch: 1 / 0:  # and they are not tried again
+    for _ in range(2):  # the second call tries them again, and stores nothing twice
         with pytest.warns(UserWarning, match="2 of 10 samples failed or were refused"):
-            data = run(small, each, tmp_path / "out", **arguments)
+            data = run(small, function, tmp_path / "out", **arguments)
     assert (
         data.keys()
         == keys_in_tars(tmp_path / "out")

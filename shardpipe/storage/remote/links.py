@@ -9,7 +9,6 @@ import hashlib
 import json
 import os
 import re
-import stat
 import tempfile
 import time
 from collections.abc import Iterator
@@ -21,7 +20,7 @@ from urllib.parse import urlsplit
 
 from shardpipe.errors import ShardpipeError
 from shardpipe.storage.address import Address
-from shardpipe.storage.cache.folder import cache_folder
+from shardpipe.storage.cache.folder import cache_folder, make_private
 from shardpipe.storage.remote import http
 from shardpipe.storage.remote.http import Request
 
@@ -101,19 +100,11 @@ def _lock(file: BinaryIO, timeout: float) -> None:
 
 
 def _folder() -> Path:
-    name = f"shardpipe-links-{os.getuid()}"  # several users may share either place
+    name = f"shardpipe-links-{os.getuid()}"  # several users may share the temporary folder
     try:
-        return _private(cache_folder("") / name)
-    except (ShardpipeError, OSError):
-        return _private(Path(tempfile.gettempdir(), name))
-
-
-def _private(folder: Path) -> Path:
-    folder.mkdir(0o700, exist_ok=True)
-    found = folder.lstat()
-    ours = stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid()
-    if not ours or found.st_mode & 0o077 or not os.access(folder, os.W_OK):
-        raise PermissionError
+        folder = cache_folder(name)
+    except ShardpipeError:
+        make_private(folder := Path(tempfile.gettempdir(), name))
     _sweep(folder)
     return folder
 

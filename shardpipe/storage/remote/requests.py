@@ -1,8 +1,9 @@
 """Requests to a store as a whole: making one, explaining its refusal, writing and listing."""
 
 import errno
-import os
+import hashlib
 import time
+from base64 import b64encode
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -19,14 +20,24 @@ from shardpipe.storage.retry import Retrier
 T = TypeVar("T")
 
 
+def check_size(address: Address, size: int) -> None:
+    """Refuse a file that its store would not take."""
+    if size > (most := store_for(address).max_upload):
+        cause = (
+            f"it needs a file of about {size / 2**30:.1f} GiB, and the store takes at most "
+            f"{most / 2**30:.1f} in one request. Write to a disk, and upload with the store's tool."
+        )
+        raise ShardpipeError(describe(address, None, cause))
+
+
 def upload(files: Mapping[Address, Path]) -> None:
     """Write files to one store, in order."""
-    retrier, address = Retrier(), list(files)[-1]
-    store = store_for(address)
+    for address, path in files.items():
+        check_size(address, path.stat().st_size)
+    retrier, store = Retrier(), store_for(address := list(files)[-1])
 
-    def put(file: BinaryIO) -> None:
-        length = {"Content-Length": str(os.fstat(file.fileno()).st_size)}
-        send = partial(http.send, "PUT", headers=length, timeout=6 * retrier.timeout, body=file)
+    def put(file: BinaryIO, headers: Mapping[str, str]) -> None:
+        send = partial(http.send, "PUT", headers=headers, timeout=6 * retrier.timeout, body=file)
         request = partial(store.request, "PUT", address)
         http.release(ask(store, address, request, send, retrier.timeout)[0])
 
@@ -36,9 +47,17 @@ def upload(files: Mapping[Address, Path]) -> None:
         if not committed:
             for address, path in files.items():
                 with path.open("rb") as file:
-                    retrier.persist(address, partial(put, file))
+                    retrier.persist(address, partial(put, file, _body_headers(file)))
     except Refused as refusal:
         raise explained(address, refusal, "written") from None
+
+
+def _body_headers(file: BinaryIO) -> dict[str, str]:
+    """The store checks the body by its MD5, and a bucket with Object Lock takes none without."""
+    md5 = hashlib.md5(usedforsecurity=False)
+    while chunk := file.read(1 << 20):
+        md5.update(chunk)
+    return {"Content-Length": str(file.tell()), "Content-MD5": b64encode(md5.digest()).decode()}
 
 
 def keys_below(folder: Address) -> list[str]:

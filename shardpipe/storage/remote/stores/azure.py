@@ -42,6 +42,7 @@ class Azure(Store):
         "AZURE_STORAGE_SAS_TOKEN, `az login` or the machine's identity."
     )
     denials = (*Store.denials, 409)  # the answer where an account allows no anonymous request
+    max_upload = 5000 << 20
 
     def __init__(self) -> None:
         super().__init__()

@@ -23,6 +23,7 @@ class Store(ABC):
 
     advice: str  # for whoever was refused: where credentials come from
     denials: tuple[int, ...] = (400, 401, 403)  # statuses that newer credentials may mend
+    max_upload: float = math.inf  # bytes, since a file is written in one request
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

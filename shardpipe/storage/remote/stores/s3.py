@@ -28,6 +28,7 @@ class S3(Store):
         "Credentials and the region are found as by the AWS CLI: see `aws configure list`. "
         "A requester-pays bucket needs AWS_REQUEST_PAYER=requester."
     )
+    max_upload = 5 << 30
 
     def __init__(self) -> None:
         super().__init__()

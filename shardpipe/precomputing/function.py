@@ -1,0 +1,192 @@
+"""Tells the function that made some values from another, in any process and on any Python.
+
+Its own code must not change. What it reaches (variables, helpers, weights, the stream's transforms)
+may differ for harmless reasons, so there a difference only makes `run` try it on a stored batch.
+"""
+
+import hashlib
+import inspect
+import re
+import site
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator
+from enum import Enum
+from functools import partial
+from numbers import Number
+from pathlib import PurePath
+from tokenize import TokenError
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+MAX_DEPTH = 8  # of helpers and attributes that are followed
+MAX_ITEMS = 256  # that are looked at, of a container or a tensor
+
+_PLACEMENT = re.compile("rank|world_size|device|gpu", re.IGNORECASE)  # names that differ by rank
+_DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
+_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+
+
+class Identity(NamedTuple):
+    """A function, as a record has it. All but the first two are digests."""
+
+    name: str
+    python: str
+    bytecode: str
+    source: str  # empty if there is no file to read it from
+    inputs: str
+
+    def has_other_code(self, other: "Identity") -> bool:
+        return self.python == other.python and self.bytecode != other.bytecode
+
+    def is_surely(self, other: "Identity", has_version: bool) -> bool:
+        """A `version` is taken at its word for all but the code."""
+        if self.python == other.python:
+            same_code = self.bytecode == other.bytecode
+        else:
+            same_code = self.source == other.source != ""
+        return same_code and (has_version or self.inputs == other.inputs)
+
+
+def identify(function: Callable[..., Any], transforms: Iterable[object]) -> Identity:
+    core = _unwrap(function)
+    code = getattr(core, "__code__", None)
+    name = getattr(core, "__qualname__", type(core).__qualname__)
+    names = _names_in(code) if code else set()
+    return Identity(
+        name,
+        sys.version.split()[0],
+        _digest(_bytecode(code) if code else name),
+        _digest(text) if (text := _source(code) if code else name) else "",
+        _digest(list(_Inputs(code).of((function, *transforms), names, 0))),
+    )
+
+
+class _Inputs:
+    """Describes what a function reaches. It passes over lists and sets, in which logs are kept."""
+
+    def __init__(self, own_code: CodeType | None) -> None:
+        self._own_code = own_code
+        self._seen: dict[int, object] = {}  # it holds each, so that no id comes twice
+
+    def of(self, value: Any, names: set[str], depth: int) -> Iterator[object]:
+        """`names` are those that the code so far uses. Only such attributes are followed."""
+        if isinstance(value, Number | str | bytes | PurePath | Enum | torch.dtype | None):
+            if not (isinstance(value, str) and _DEVICE.fullmatch(value)):
+                yield str(value) if isinstance(value, PurePath) else value
+            return
+        if depth > MAX_DEPTH or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, torch.Tensor | np.ndarray):
+            yield _some_of(value)
+        elif isinstance(value, torch.nn.Module):
+            yield repr(value), [_some_of(weights) for weights in value.parameters()]
+        elif isinstance(value, FunctionType) and _is_users(value.__code__.co_filename):
+            names = names | _names_in(code := value.__code__)
+            yield None if code is self._own_code else _source(code) or _bytecode(code)
+        elif inspect.isroutine(value) or isinstance(value, type):
+            yield getattr(value, "__name__", None)
+        for name, part in _parts_of(value, names):
+            if not _PLACEMENT.search(name):
+                yield from self.of(part, names, depth + 1)
+
+
+def _parts_of(value: Any, names: set[str]) -> list[tuple[str, Any]]:
+    """Each with its name, or with none."""
+    if isinstance(value, tuple):
+        return [("", item) for item in value[:MAX_ITEMS]]
+    if isinstance(value, dict):
+        items = value.items() if len(value) <= MAX_ITEMS else ()
+        return sorted(((str(key), item) for key, item in items), key=lambda pair: pair[0])
+    if isinstance(value, partial):
+        return [("", value.func), ("", value.args), ("", value.keywords)]
+    if isinstance(value, MethodType):
+        return [("", value.__self__), ("", value.__func__)]
+    if isinstance(value, FunctionType):
+        wrapped = [("", value.__wrapped__)] if hasattr(value, "__wrapped__") else []
+        return wrapped + (_variables(value) if _is_users(value.__code__.co_filename) else [])
+    if isinstance(value, ModuleType) and not _is_users(getattr(value, "__file__", None)):
+        return []
+    attributes = dict(getattr(value, "__dict__", ()))
+    kind = value if isinstance(value, type) else type(value)
+    if kind.__module__ == "__main__" or _is_users(_file_of(kind)):
+        attributes = {n: v for own in kind.__mro__[::-1] for n, v in vars(own).items()} | attributes
+        names = names | {"__call__", "forward"}
+        methods = [attributes[n] for n in names & attributes.keys()]
+        names = names.union(*(_names_in(m.__code__) for m in methods if inspect.isfunction(m)))
+    elif isinstance(value, type):
+        return []
+    return [(name, attributes[name]) for name in sorted(names & attributes.keys())]
+
+
+def _variables(function: FunctionType) -> list[tuple[str, Any]]:
+    """Its defaults, and what it reads of enclosing functions and of its module."""
+    parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+    found = {p.name: p.default for p in parameters if p.default is not p.empty}
+    found |= {n: v for n, v in function.__globals__.items() if n in _names_in(function.__code__)}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            found[name] = cell.cell_contents
+        except ValueError:  # it has no value yet
+            continue
+    return sorted(found.items(), key=lambda pair: pair[0])
+
+
+def _unwrap(function: Any) -> Any:
+    """The plain function inside a partial, a method, a decorator or an object."""
+    for _ in range(MAX_DEPTH):
+        if isinstance(function, partial):
+            function = function.func
+        elif isinstance(function, MethodType):
+            function = function.__func__
+        elif isinstance(function, torch.nn.Module):
+            function = function.forward
+        elif hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
+        elif not inspect.isroutine(function):
+            function = type(function).__call__
+    return function
+
+
+def _bytecode(value: Any) -> object:
+    """Without file names and line numbers."""
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_names, list(map(_bytecode, value.co_consts))
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
+
+
+def _source(code: CodeType) -> str:
+    try:
+        return "".join(inspect.getsource(code).split())
+    except (OSError, SyntaxError, TokenError):
+        return ""
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(const) for const in code.co_consts if isinstance(const, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _some_of(array: Any) -> object:
+    """Its shape and a few of its values, which tell one model's weights from another's."""
+    if isinstance(array, np.ndarray):
+        return array.shape, array.flat[:MAX_ITEMS].tolist()
+    if type(array) not in (torch.Tensor, torch.nn.Parameter) or array.is_meta or array.is_sparse:
+        return None
+    return tuple(array.shape), array.detach().flatten()[:MAX_ITEMS].tolist()
+
+
+def _file_of(kind: type) -> str | None:
+    return getattr(sys.modules.get(kind.__module__), "__file__", None)
+
+
+def _is_users(file: str | None) -> bool:
+    return bool(file) and not str(file).startswith((*_INSTALLED, "<frozen"))
+
+
+def _digest(facts: object) -> str:
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
