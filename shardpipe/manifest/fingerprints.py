@@ -1,8 +1,8 @@
 """Tells the same sample in two manifests.
 
-A fingerprint is of its key, and its own members' sizes and CRCs. Every manifest has those, but two
-PNGs of one size often share a CRC-32, since each of their chunks ends in its own. So where both
-manifests have the members' digests, those must agree too.
+A fingerprint is of its key, and its own members' sizes and CRCs. Every manifest has those, but a
+small PNG's CRC-32 has only 16 bits that vary, since its data ends in a CRC-32 of its own. So where
+both manifests have the members' digests, those must agree too.
 """
 
 from collections.abc import Callable, Iterator

@@ -1,5 +1,6 @@
 """What a stream reads of a manifest that `precompute` wrote."""
 
+import os
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from shardpipe.fields import Choices, ParsedFields, Picture
 from shardpipe.manifest.precomputed import ENTRY, LATENT_AXES, SIZES, SIZES_COLUMN, VISIT_COLUMN
 from shardpipe.manifest.read import Manifest
 from shardpipe.schedule.layout import FIT_RECORD, Layout, lay_out
+from shardpipe.storage.address import is_remote
 
 
 def stored_values(manifest: Manifest) -> dict[str, Choices]:
@@ -90,6 +92,14 @@ def lay_out_values(
 
 def crops_any(fields: ParsedFields) -> bool:
     return any(field.follows_crop or isinstance(field, Picture) for field in fields.values())
+
+
+def lost_with_source(manifest: Manifest) -> list[str]:
+    """The extensions that cannot be read because all of the source's shards were removed."""
+    count = manifest.head.get(ENTRY, {}).get("source_shards", 0)
+    if not count or any(is_remote(s.url) or os.path.exists(s.url) for s in manifest.shards[:count]):
+        return []
+    return [e for e, own in manifest.fields.items() if own.shard is None or own.shard.min() < count]
 
 
 def bucket_advice(manifest: Manifest) -> str:

@@ -104,4 +104,4 @@ def test_format_1_is_followed_as_far_as_its_size_keys_show(tmp_path):
         torch.nn.functional.avg_pool2d(batch["image"].float(), 8).bfloat16().equal(batch["latent"])
     )
     with pytest.raises(sp.ShardpipeError, match="crop_top_left"):
-        epoch(data, **arguments)
+        epoch(data, crop=sp.Letterbox(), **arguments)

@@ -8,6 +8,7 @@ import threading
 import time
 import zlib
 from functools import partial
+from itertools import count
 
 import numpy as np
 import pytest
@@ -24,7 +25,8 @@ from shardpipe.precomputing.function import identify
 
 @pytest.fixture
 def texts(tmp_path):
-    return write_tar(tmp_path / "a.tar", {f"{n}.txt": str(n).encode() for n in range(8)})
+    write_tar(tmp_path / "a.tar", {f"{n}.txt": str(n).encode() for n in range(8)})
+    return tmp_path / "a.tar"
 
 
 @pytest.fixture
@@ -222,15 +224,21 @@ def test_new_captions_for_all_samples_are_computed(texts, output):
         assert column(source, scaled, output, fields={"txt": "long.txt"}) == [int(caption)] * 8
 
 
-def png(grey, size=(8, 8)):
-    Image.new("L", size[::-1], grey).save(file := io.BytesIO(), "PNG", compress_level=0)
+def png(number, size=(8, 8)):
+    Image.new("RGB", size[::-1], (number % 256, number // 256, 0)).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
 
 
 def test_a_png_with_the_same_size_and_crc_is_computed_again(tmp_path, output):
-    assert (len(png(1)), zlib.crc32(png(1))) == (len(png(2)), zlib.crc32(png(2)))
-    function = Counting(lambda batch: {"n": batch["image"][:, 0, 0, 0]})
-    for grey in 1, 2:
-        shard = write_tar(tmp_path / "a.tar", {"a.png": png(grey), "b.png": png(7)})
-        assert column(sp.build_manifest(shard, tmp_path / "a.json"), function, output) == [grey, 7]
+    seen = {}
+    for number in count():
+        facts = len(png(number)), zlib.crc32(png(number))
+        if (twin := seen.setdefault(facts, number)) != number:
+            break
+    function = Counting(
+        lambda b: {"n": b["image"][:, 0, 0, 0] + 256 * b["image"][:, 1, 0, 0].int()}
+    )
+    for own in twin, number:
+        shard = write_tar(tmp_path / "a.tar", {"a.png": png(own), "b.png": png(7)})
+        assert column(sp.build_manifest(shard, tmp_path / "a.json"), function, output) == [own, 7]
     assert function.keys == ["a", "b", "a"]

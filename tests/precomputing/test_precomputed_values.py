@@ -100,6 +100,14 @@ def test_pack_keeps_names_columns_and_size_keys(small, tmp_path):
         run(small, encode, packed)
 
 
+def test_pack_takes_the_values_when_the_source_is_gone(small, tmp_path):
+    data = run(small, encode, tmp_path / "out")
+    shutil.rmtree(small.parent)
+    assert "jpg" in printed("pack", tmp_path / "out/manifest.json", "-o", tmp_path / "packed")
+    found = stored(tmp_path / "packed/manifest.json", buckets=sp.Buckets.by("latent"))
+    assert by_key(found) == stored(data)
+
+
 def test_a_score_with_an_axis_is_a_column_too(small, tmp_path):
     data = run(small, lambda b: {"n": torch.as_tensor(b["cls"])[:, None]}, tmp_path / "out")
     assert data.column("n").tolist() == [data[n]["cls"] for n in range(10)]
