@@ -26,7 +26,7 @@ def transform_sample(recipe: Recipe, row: Row, sample: Sample) -> Sample | Faile
     hidden = {name: sample.pop(name) for name in list(sample) if name.startswith(HIDDEN)}
     seed_generators(row.seed)
     try:
-        result = _call(recipe.transform, sample, recipe, [row])
+        result = call_transform(recipe.transform, sample, recipe, [row])
     except Exception as error:
         cause = f"transform raised {error!r}"
         if is_systemic(error):
@@ -56,28 +56,28 @@ def transform_batch(
     url, key = job.rows.urls[0], job.rows.keys[0]
     seed_generators(derive("batch", job.seed))
     try:
-        return _call(transform, batch, recipe, job.rows)
+        return call_transform(transform, batch, recipe, job.rows)
     except Exception as error:
         cause = f"batch_transform raised {error!r} on the batch that starts here."
         raise ShardpipeError(describe(url, key, cause)) from error
 
 
-def _call(
+def call_transform(
     transform: Callable[[Sample], Any],
     values: Sample,
-    recipe: Recipe,
-    rows: Sequence[Row],
+    recipe: Recipe | None = None,
+    rows: Sequence[Row] = (),
 ) -> Any:
     """`values` are the sample or the batch of `rows`."""
     if not isinstance(transform, torch.nn.Module):
         return transform(values)
-    following = recipe.following(rows[0].members)
+    following = recipe.following(rows[0].members) if recipe else {}
     if not (main := _main_picture(values, following)):
         return transform(values)
     values = {main: values[main], **values}  # torchvision takes the first tensor for the picture
     if not _is_v2(transform):
         return transform(values)
-    field = recipe.fields.get(main)
+    field = recipe.fields.get(main) if recipe else None
     return _call_v2(transform, values, main, {} if field and field.own_size else following, field)
 
 
