@@ -1,6 +1,6 @@
 """The arguments that say how rows become a batch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -100,10 +100,10 @@ class Recipe:
         checked = {column for part in parts for column in part.members} - own
         return replace(self, uneven=uneven, examples=examples, checked=checked)
 
-    def following(self, members: Mapping[str, Member | None]) -> ParsedFields:
-        """The fields of a row that get the main picture's crop."""
-        unnamed = (name for name in members if MATCH not in name and name not in self.fields)
-        plain = {name: _PLAIN for name in unnamed if (m := members[name]) and is_spatial(m[0])}
+    def following(self, names: Iterable[str]) -> ParsedFields:
+        """The fields that get the main picture's crop. A name with no field is an extension."""
+        unnamed = (name for name in names if MATCH not in name and name not in self.fields)
+        plain = dict.fromkeys(filter(is_spatial, unnamed), _PLAIN)
         named = {name: field for name, field in self.fields.items() if field.follows_crop}
         return {**plain, **named} if self.decode else {}
 

@@ -1,7 +1,7 @@
 """Runs the user's transforms. What one does to a sample is kept or refused, never dropped."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ def transform_sample(recipe: Recipe, row: Row, sample: Sample) -> Sample | Faile
     hidden = {name: sample.pop(name) for name in list(sample) if name.startswith(HIDDEN)}
     seed_generators(row.seed)
     try:
-        result = call_transform(recipe.transform, sample, recipe, [row])
+        result = call_transform(recipe.transform, sample, recipe)
     except Exception as error:
         cause = f"transform raised {error!r}"
         if is_systemic(error):
@@ -56,22 +56,19 @@ def transform_batch(
     url, key = job.rows.urls[0], job.rows.keys[0]
     seed_generators(derive("batch", job.seed))
     try:
-        return call_transform(transform, batch, recipe, job.rows)
+        return call_transform(transform, batch, recipe)
     except Exception as error:
         cause = f"batch_transform raised {error!r} on the batch that starts here."
         raise ShardpipeError(describe(url, key, cause)) from error
 
 
 def call_transform(
-    transform: Callable[[Sample], Any],
-    values: Sample,
-    recipe: Recipe | None = None,
-    rows: Sequence[Row] = (),
+    transform: Callable[[Sample], Any], values: Sample, recipe: Recipe | None = None
 ) -> Any:
-    """`values` are the sample or the batch of `rows`."""
+    """`values` are a sample or a batch, and the recipe says which of them follow the picture."""
     if not isinstance(transform, torch.nn.Module):
         return transform(values)
-    following = recipe.following(rows[0].members) if recipe else {}
+    following = recipe.following(values) if recipe else {}
     if not (main := _main_picture(values, following)):
         return transform(values)
     values = {main: values[main], **values}  # torchvision takes the first tensor for the picture
