@@ -119,6 +119,8 @@ def train(args: argparse.Namespace, device: torch.device, val: sp.Loader | None)
         saved = torch.load(args.checkpoint, map_location="cpu")
         if (before := saved["equivalent_batch_size"]) != args.equivalent_batch_size:
             sys.exit(f"{args.checkpoint} was trained with --equivalent-batch-size {before}.")
+        if (before := saved["optimizer"]["param_groups"][0]["initial_lr"]) != args.lr:
+            sys.exit(f"{args.checkpoint} was trained with --lr {before}.")
         for name, part in parts.items():
             part.load_state_dict(saved[name])
         done = saved_at = saved["steps"] * full  # batches differ by world size, and steps do not

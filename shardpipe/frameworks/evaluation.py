@@ -7,6 +7,7 @@ detector's labels, nor of a padding-free batch.
 from collections.abc import Mapping
 from functools import reduce
 from itertools import chain
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,7 +54,7 @@ class Results:
             replica = [result for result in ranks if result.rank == rank]
             # Under context parallelism, each rank of a replica has a part of the loss.
             losses = [result.loss for result in replica if result.loss is not None]
-            self._results.append(replica[0]._replace(loss=np.mean(losses) if losses else None))
+            self._results.append(replica[0]._replace(loss=fmean(losses) if losses else None))
 
     def output(self, prefix: str, timings: dict[str, float]) -> EvalLoopOutput:
         trainer, results = self._trainer, self._results

@@ -96,13 +96,16 @@ class Trainer(transformers.Trainer):
             weights = [1.0] * len(step)
         elif items is None and step:  # else the model divides by the items of the whole step
             shares = torch.tensor([inputs.share for inputs in step], device=device)
-            weights = list(shares / self.accelerator.gather(shares).mean().clamp(min=1e-9))
+            mean = self.accelerator.gather(shares).mean()
+            weights = [inputs.share / mean if inputs.rows else 0.0 for inputs in step]
         self._weights = deque(weights)
         items = items.clamp(min=1) if isinstance(items, torch.Tensor) else items
         return [inputs.arguments for inputs in step], items
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         weight = self._weights.popleft() if self._weights else 1.0
+        if isinstance(weight, float) and not weight and self._runs_alone():
+            return torch.zeros((), device=self.args.device)
         compute_loss = self.compute_loss  # which may be a subclass's
 
         def weighted_loss(*args: Any, **kwargs: Any) -> Any:
@@ -126,6 +129,8 @@ class Trainer(transformers.Trainer):
         prediction_step, count_items = self.prediction_step, self._get_num_items_in_batch
 
         def noted_step(model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
+            if not batches.rows and self._runs_alone():
+                return None, None, None
             results.add(
                 batches.rows, inputs, *prediction_step(model, dict(inputs), *args, **kwargs)
             )
@@ -158,7 +163,7 @@ class Trainer(transformers.Trainer):
         batches = len(self._run)
         steps = math.ceil(batches / self.args.gradient_accumulation_steps)
         kwargs |= {"steps_in_epoch": batches, "num_update_steps_per_epoch": steps}
-        return super()._run_epoch(*args, **kwargs)
+        return super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _load_callback_state(self) -> None:
         super()._load_callback_state()  # which may add callbacks again, at the end
@@ -169,12 +174,17 @@ class Trainer(transformers.Trainer):
         self.remove_callback(ShardpipePosition)
         self.callback_handler.callbacks.insert(0, ShardpipePosition())
 
+    def _runs_alone(self) -> bool:
+        """Whether a batch may be passed over: no other rank, and no scaler, waits for it."""
+        waits = self.accelerator.scaler is not None or self.is_deepspeed_enabled
+        return self.args.world_size == 1 and not waits
+
     @cached_property
     def _signature(self) -> Signature:
         self._set_signature_columns_if_needed()
-        model = getattr(self.model, "get_base_model", lambda: self.model)()  # under PEFT
+        model: Any = getattr(self.model, "get_base_model", lambda: self.model)()  # under PEFT
         has_kwargs = inspect.getfullargspec(inspect.unwrap(model.forward)).varkw is not None
-        names = frozenset(self._signature_columns or ())
+        names = frozenset[str](self._signature_columns or ())
         return Signature(names, has_kwargs, self.args.remove_unused_columns)
 
     def _loader(self, name: str, value: object, kind: type[TrainStream | ValStream]) -> Loader:
@@ -234,8 +244,10 @@ class _Run(ModelInputs):
             self._left -= 1
             yield inputs
 
-    def resume(self, state: transformers.TrainerState) -> None:
-        if (saved := (state.stateful_callbacks or {}).get(ShardpipePosition.__name__)) is None:
+    def resume(self, state: Any) -> None:
+        if (saved := state.stateful_callbacks.get(ShardpipePosition.__name__)) is None:
+            if not state.global_step:
+                return
             raise ShardpipeError(
                 "The checkpoint was not saved by shardpipe's Trainer, so it has no position in the "
                 "data. Pass ignore_data_skip=True to start the data from its beginning."

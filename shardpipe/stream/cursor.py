@@ -70,7 +70,10 @@ class Cursor(ABC):
     def count_batch(self) -> None:
         """Ranks compare their arguments at the second, so that one alone may look at a first."""
         if self._batches == 1:
-            facts = {**self.source.identity(), "batch_size": self.source.batch_sizes}
+            facts: dict[str, Any] = {
+                **self.source.identity(),
+                "batch_size": self.source.batch_sizes,
+            }
             if len(self.source.selections) > 1:
                 facts["timeline"] = [(s, own.dataset) for s, own in self.source.selections.items()]
             self.ranks.check_agreement(self.source.kind, facts)

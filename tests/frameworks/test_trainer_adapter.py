@@ -41,7 +41,7 @@ def test_a_model_learns_and_is_scored_as_if_only_valid_rows_were_there(
     plain = {"lr_scheduler_type": "constant", "max_grad_norm": 0}
     options = plain | {"gradient_accumulation_steps": accumulation}
     got = train_and_evaluate(MODELS[name](), shard, size, **options)
-    assert set(got["seen"]) == set(KEPT) and got["numbers"] == KEPT
+    assert sorted(got["seen"]) == got["numbers"] == KEPT
 
     model, inputs = MODELS[name](), as_tokens if name == "llama" else as_classes
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

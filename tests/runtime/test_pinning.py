@@ -97,5 +97,5 @@ def test_only_our_own_threads_are_set_up(gpu, monkeypatch, tmp_path, option, siz
     finally:
         torch.set_num_threads(before)
     on_thread = {(True, 1, 3)} if (size, workers) == (10, 1) else set()
-    assert set(calls) == ({(True, 1, 1)} if "device" in option else on_thread)
+    assert set(calls) == ({(True, 1, torch.device("cuda:1"))} if "device" in option else on_thread)
     assert trainer not in relaxed

@@ -1,5 +1,6 @@
 """Ranks that disagree are refused, none waits for another, and an unknown rank is not guessed."""
 
+import gc
 import json
 import sys
 from itertools import islice
@@ -58,7 +59,6 @@ def on_a_rank(folder):
             said[name] = case()
         dist.barrier()
     Path(folder, f"{rank}.json").write_text(json.dumps(said))
-    dist.destroy_process_group()
 
 
 def test_ranks_compare_what_decides_their_order(tmp_path):
@@ -106,3 +106,5 @@ def test_the_ranks_of_one_replica_under_accelerate_get_the_same_batches(manifest
 
 if __name__ == "__main__":
     on_a_rank(sys.argv[1])
+    gc.collect()
+    dist.destroy_process_group()

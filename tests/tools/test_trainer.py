@@ -90,4 +90,8 @@ def test_the_documented_commands_and_a_resume_that_is_refused(tmp_path):
     before = (tmp_path / "checkpoint.pt").read_bytes()
     refused = run(sys.executable, *TRAINING, status=1, **options).stderr
     assert "was trained with --equivalent-batch-size 64" in refused
+    other_rate = *COMMON, "train.json", "--lr=0.2"
+    assert (
+        "was trained with --lr 0.1" in run(sys.executable, *other_rate, status=1, **options).stderr
+    )
     assert (tmp_path / "checkpoint.pt").read_bytes() == before
