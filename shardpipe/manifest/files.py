@@ -14,7 +14,6 @@ from shardpipe.errors import ShardpipeError
 from shardpipe.manifest.head import dump_head
 from shardpipe.manifest.kept import check_replaceable, make_way
 from shardpipe.manifest.location import is_manifest, origin_of, tables_path, upload
-from shardpipe.manifest.location import relative as relative
 from shardpipe.manifest.read import layout_crc
 from shardpipe.storage.address import Address
 from shardpipe.storage.cache.folder import replacing

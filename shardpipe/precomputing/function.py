@@ -11,6 +11,7 @@ import site
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from enum import Enum
 from functools import partial
 from numbers import Number
@@ -127,12 +128,11 @@ def _variables(function: FunctionType) -> list[tuple[str, Any]]:
     """Its defaults, and what it reads of enclosing functions and of its module."""
     parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
     found = {p.name: p.default for p in parameters if p.default is not p.empty}
-    found |= {n: v for n, v in function.__globals__.items() if n in _names_in(function.__code__)}
+    module = function.__globals__
+    found |= {name: module[name] for name in _names_in(function.__code__) & module.keys()}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
+        with suppress(ValueError):  # it has no value yet
             found[name] = cell.cell_contents
-        except ValueError:  # it has no value yet
-            continue
     return sorted(found.items(), key=lambda pair: pair[0])
 
 
@@ -175,9 +175,10 @@ def _some_of(array: Any) -> object:
     """Its shape and a few of its values, which tell one model's weights from another's."""
     if isinstance(array, np.ndarray):
         return array.shape, array.flat[:MAX_ITEMS].tolist()
-    if type(array) not in (torch.Tensor, torch.nn.Parameter) or array.is_meta or array.is_sparse:
-        return None
-    return tuple(array.shape), array.detach().flatten()[:MAX_ITEMS].tolist()
+    if type(array) in (torch.Tensor, torch.nn.Parameter):  # a subclass may talk to other ranks
+        with suppress(RuntimeError, TypeError):  # it is sparse, quantised or not loaded
+            return tuple(array.shape), array.detach().flatten()[:MAX_ITEMS].tolist()
+    return None
 
 
 def _file_of(kind: type) -> str | None:

@@ -95,13 +95,14 @@ def test_a_clip_gets_the_frames_that_were_encoded(tmp_path):
         epoch(data, fields={"video": sp.Video("mp4"), "latent": "latent"}, buckets=buckets)
 
 
-def test_format_1_is_followed_as_far_as_its_size_keys_show(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_what_each_format_stored_is_followed(tmp_path, version):
     fixtures = shutil.copytree(ROOT / "tests/fixtures", tmp_path / "fixtures")
-    data = fixtures / "precomputed-v1/manifest.json"
+    data = fixtures / f"precomputed-v{version}/manifest.json"
     arguments = {"fields": {"image": "png", "latent": "latent"}, "buckets": ["16x16"]}
     (batch,) = epoch(data, crop=sp.CenterCrop(0.9), **arguments)
     assert (
         torch.nn.functional.avg_pool2d(batch["image"].float(), 8).bfloat16().equal(batch["latent"])
     )
-    with pytest.raises(sp.ShardpipeError, match="crop_top_left"):
+    with pytest.raises(sp.ShardpipeError, match=["crop_top_left", "another crop"][version - 1]):
         epoch(data, crop=sp.Letterbox(), **arguments)

@@ -298,17 +298,20 @@ def test_wrong_arguments_are_refused(small, latents, tmp_path):
             sp.precompute(*arguments)
 
 
-def test_what_version_1_stored_opens_and_is_gone_on_with(tmp_path):
-    """Never update the fixture. It has the samples 00 to 03 of the manifest's."""
+@pytest.mark.parametrize("version", [1, 2])
+def test_what_each_version_stored_opens_and_is_gone_on_with(tmp_path, version):
+    """Never update the fixtures. Each has the samples 00 to 03 of the manifest's."""
     fixtures = shutil.copytree(ROOT / "tests/fixtures", tmp_path / "fixtures")
-    source, output = sp.Dataset(fixtures / "manifest-v1/manifest.json"), fixtures / "precomputed-v1"
+    source = sp.Dataset(fixtures / "manifest-v1/manifest.json")
+    output = fixtures / f"precomputed-v{version}"
     options = {"buckets": ["16x16"], "crop": sp.CenterCrop(0.9), "fields": {"image": "png"}}
     before = stored(output / "manifest.json")
     assert [row["__key__"] for row in before] == ["00", "01", "02", "03"]
     assert before[0]["latent"][0] == torch.bfloat16 and "crop_top_left" in before[0]
 
     function = Counting()
-    data = run(source.keep(source.keys()[:5]), function, output, **options)
+    stream = sp.ValStream(source.keep(source.keys()[:5]), **OPTIONS | options)
+    data = sp.precompute(stream, function, output, same_function=version > 1)
     assert function.keys == ["04"]
     names = "latent", "score", "original_size"
     assert [[r[n] for n in names] for r in stored(data)[:4]] == [

@@ -39,9 +39,10 @@ def _small_shards(monkeypatch):
 
 
 def work(manifest, output, batch_size=4, function=encode, message=""):
+    """The functions here differ only in when they die."""
     stream = sp.ValStream(manifest, **OPTIONS | {"batch_size": batch_size})
     try:
-        assert len(sp.precompute(stream, function, output)) == 101
+        assert len(sp.precompute(stream, function, output, same_function=True)) == 101
     except sp.ShardpipeError as error:
         assert "Nothing was added" in str(error) and message in str(error)
         sys.exit(GAVE_UP)

@@ -9,14 +9,15 @@ from support.precomputing import (
     by_a_loop,
     by_key,
     die,
-    encode,
     exit_codes,
     stored,
 )
 
 import shardpipe as sp
 from shardpipe.precomputing import parts
+from shardpipe.storage.address import address
 from shardpipe.storage.remote import requests
+from shardpipe.storage.remote.stores.s3 import S3
 
 OUTPUT = "s3://bucket/my latents/"
 
@@ -45,7 +46,7 @@ def test_a_kill_between_a_record_and_its_shard_loses_only_that(s3, server, origi
 
     def doomed(rank):
         requests.upload = cut_short
-        sp.precompute(sp.ValStream(source, **OPTIONS), encode, OUTPUT)
+        sp.precompute(sp.ValStream(source, **OPTIONS), Counting(), OUTPUT)
 
     assert exit_codes(1, doomed) == [-9]
     data = sp.precompute(sp.ValStream(source, **OPTIONS), function := Counting(), OUTPUT)
@@ -65,5 +66,26 @@ def test_a_kill_between_a_record_and_its_shard_loses_only_that(s3, server, origi
     tar = client.list_objects_v2(Bucket="bucket", Prefix="my latents/0")["Contents"][0]["Key"]
     client.put_object(Bucket="bucket", Key=tar, Body=b"cut")
     with pytest.warns(UserWarning, match="the size is not the one that was written"):
-        data = sp.precompute(sp.ValStream(source, **OPTIONS), encode, OUTPUT)
+        data = sp.precompute(sp.ValStream(source, **OPTIONS), Counting(), OUTPUT)
     assert stored(data) == expected
+
+
+def test_an_upload_has_its_checksum(server, tmp_path):
+    (path := tmp_path / "file").write_bytes(b"abc")
+    requests.upload({address(f"{server.url}/file"): path})
+    assert server.log[-1].headers["Content-MD5"] == "kAFQmDzST7DWlj99KOF/cg=="
+
+
+def test_what_is_too_large_for_one_request_is_refused_first(s3, originals, tmp_path, monkeypatch):
+    small, large = tmp_path / "small", tmp_path / "large"
+    small.touch()
+    with large.open("wb") as file:
+        file.truncate((5 << 30) + 1)
+    with pytest.raises(sp.ShardpipeError, match=r"at most 5\.0 in one request"):
+        requests.upload({address(f"s3://bucket/{path.name}"): path for path in (small, large)})
+    assert not {"small", "large"} & set(requests.keys_below(address("s3://bucket/")))
+
+    monkeypatch.setattr(S3, "max_upload", 1000)
+    with pytest.raises(sp.ShardpipeError, match="Write to a disk"):
+        sp.precompute(sp.ValStream(originals, **OPTIONS), function := Counting(), "s3://bucket/big")
+    assert not function.keys
