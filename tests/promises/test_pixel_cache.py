@@ -12,11 +12,11 @@ import shardpipe as sp
 SAMPLES = 24
 CROPS = ["center", "random", sp.CenterCrop(), sp.Letterbox(fill=(1, 2, 3)), sp.Letterbox(9, False)]
 FIELDS = {
-    "pair": "pair.png",
-    "mask": sp.Mask("jpg"),
+    "pair": sp.Field("pair.png", stretch=True),
+    "mask": sp.Mask("jpg", fill=0),
     "views": sp.Picture("jpg", size=12, crop="random", flip=True, views=2),
     "thumb": sp.Picture("jpg", size="40x33", crop=sp.Letterbox()),
-    "maybe": sp.Field("extra.jpg", optional=True),
+    "maybe": sp.Field("extra.jpg", optional=True, stretch=True),
     "all": sp.Field("*.png"),
     "raw": sp.Field("jpg", decode=False),
 }
@@ -53,7 +53,7 @@ def brighten(sample):
     return sample
 
 
-@pytest.mark.filterwarnings("ignore:.*(left out|fillers|stretched|to padding)")
+@pytest.mark.filterwarnings("ignore:.*(left out|fillers|to padding)")
 @pytest.mark.parametrize("seed", range(10))
 def test_batches_are_identical_with_the_cache(source, cache_dir, seed):
     draw = random.Random(seed)
