@@ -4,7 +4,7 @@ The folder holds pictures or clips. It may have caption files beside them, a sub
 class, or a metadata.jsonl or metadata.csv with a column file_name.
 
 examples:
-  shardpipe pack photos -o shards --shuffle --val 2%
+  shardpipe pack photos -o shards --val 2%
   shardpipe pack shards/manifest.json -o shards-512 --resize 512
   shardpipe pack dataset/images/train -o shards --yolo
   shardpipe pack coco/annotations/instances_train2017.json -o shards
@@ -26,7 +26,7 @@ from shardpipe.inspection.wording import counted
 from shardpipe.machine import default_threads
 from shardpipe.manifest.packed import ANNOTATION_RECORD
 from shardpipe.packing.output import CLASSES, check_free
-from shardpipe.packing.sample import SourceOptions
+from shardpipe.packing.sample import SourceOptions, members_named
 from shardpipe.packing.source import collect
 
 DEFAULT_QUALITY = 90
@@ -54,7 +54,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="CONDITION",
         help="only these samples of a manifest, as 'score > 5'",
     )
-    add("--shuffle", action="store_true", help="store the training samples in random order")
+    add(
+        "--shuffle",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="store the training samples in random order, as is the default",
+    )
     add(
         "--val",
         type=_count_or_share,
@@ -73,7 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="EXT",
-        help="a member with boxes or points that --resize is to copy as it is",
+        help="a member that --resize is to copy as it is",
     )
     add(
         "--quality",
@@ -84,6 +89,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--video", action="store_true", help="pack clips too, where the folder has pictures")
     add("--yolo", action="store_true", help="take boxes from YOLO label files")
     add("--images", type=_path, metavar="FOLDER", help="where a COCO file's pictures are")
+    add("--crowds", choices=("apart", "objects"), help="what a COCO file's iscrowd marks")
+    add(
+        "--boxes-on",
+        choices=("upright", "stored"),
+        help="the picture that COCO boxes were drawn on, where its EXIF tag leaves that open",
+    )
     add(
         "--mask",
         action="append",
@@ -99,18 +110,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="a second picture or clip for each sample: a suffix, folder or column",
     )
-    add("--metadata", type=_path, metavar="FILE", help="a CSV or JSON lines of another name")
+    add("--unpaired", action="store_true", help="make samples of files that are named like masks")
+    add(
+        "--metadata",
+        type=_path,
+        metavar="FILE",
+        help="a CSV, JSON lines or Parquet of another name",
+    )
     add("--picture-column", metavar="NAME", help="of the metadata (default: file_name)")
     add(
         "--caption-column",
         metavar="NAME",
         help="of the metadata (default: text, caption or prompt)",
     )
-    add(
-        "--allow-splits",
-        action="store_true",
-        help="treat folders such as train and val as any others",
-    )
+    splits = parser.add_mutually_exclusive_group().add_argument
+    splits("--split", metavar="NAME", help="pack only this split, or the pictures in this list")
+    splits("--allow-splits", action="store_true", help="pack all of the source's splits together")
     add("--skip-bad", action="store_true", help="pack what is sound, and list what is left out")
     add("--overwrite", action="store_true", help="replace what an earlier run wrote to OUT")
     add_json_flag(parser)
@@ -123,7 +138,7 @@ def run(options: argparse.Namespace) -> int:
         raise ShardpipeError("The output is a local folder, not a URL. Copy it there afterwards.")
     buckets = options.resize and parse_buckets(options.resize)[0]
     output = Path(options.output).expanduser()
-    copied = frozenset(extension.strip(" .").lower() for extension in options.copy)
+    copied = members_named(options.copy)
     if copied and not buckets:
         raise ShardpipeError("--copy needs --resize. Without it, all bytes are copied as they are.")
     reading = SourceOptions(**{name: getattr(options, name) for name in SourceOptions._fields})

@@ -1,9 +1,10 @@
-"""The one form in which `pack` says what it could not use, or had to guess."""
+"""The one form in which `pack` says what samples lack, and what --resize cut off."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from shardpipe.errors import printable
+from shardpipe.errors import ShardpipeError, printable
 
 
 class Noun(NamedTuple):
@@ -22,16 +23,39 @@ class Finding(NamedTuple):
     """Something that is noticed once a sample is read, and is counted over all of them."""
 
     what: str
-    way_out: str
-    least_share: float = 0  # of all samples, below which it is chance
-    stops: bool = False  # whether the run ends once that share is reached
+    outcome: str  # or, if it stops the run, the way on
+    stops_above: float | None = None  # a share of all samples, up to which it is chance
 
 
-def advise(what: str, places: Sequence[str], way_out: str) -> Iterator[str]:
+class Findings:
+    """A count of what was noticed in the samples, of which there are `total`."""
+
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._counts: Counter[Finding] = Counter()
+        self._first: dict[Finding, str] = {}
+
+    def add(self, origin: str, found: list[Finding]) -> None:
+        self._counts.update(found)
+        for finding in found:
+            self._first[finding] = min(origin, self._first.get(finding, origin))
+            share = finding.stops_above
+            if share is not None and self._counts[finding] > share * self._total:
+                cause = f"{finding.what}, such as {origin}, stopped the run. {finding.outcome}"
+                raise ShardpipeError(printable(f"{cause} Nothing was written."))
+
+    def advice(self) -> Iterator[str]:
+        for finding in sorted(self._counts, key=lambda finding: finding.what):
+            if finding.stops_above is None:
+                count, first = self._counts[finding], self._first[finding]
+                yield _line(finding.what, count, first, finding.outcome)
+
+
+def advise(what: str, places: Sequence[str], outcome: str) -> Iterator[str]:
     """A line about some files or rows, unless there are none."""
     if places:
-        yield advice_line(what, len(places), places[0], way_out)
+        yield _line(what, len(places), places[0], outcome)
 
 
-def advice_line(what: str, count: int, first: str, way_out: str) -> str:
-    return printable(f"{what}: {count:,}, such as {first}. {way_out}")
+def _line(what: str, count: int, first: str, outcome: str) -> str:
+    return printable(f"{what}: {count:,}, such as {first}. {outcome}")

@@ -7,7 +7,14 @@ from typing import Any, Literal
 from shardpipe.codecs.table import kind_of
 from shardpipe.codecs.text import read_text
 from shardpipe.formats.limits import unzipped
-from shardpipe.formats.yolo import Corners, YoloObject, read_objects
+from shardpipe.formats.yolo import (
+    MAX_SHARE,
+    MIN_SHARE,
+    Corners,
+    YoloObject,
+    read_objects,
+    write_objects,
+)
 from shardpipe.geometry import Geometry
 from shardpipe.manifest.packed import COCO_BOXES, NAME, YOLO_BOXES
 from shardpipe.packing.advice import Finding
@@ -52,7 +59,8 @@ def move_boxes(form: BoxFormat, data: bytes, geometry: Geometry, found: list[Fin
     if form == "yolo":
         if geometry.scaled == geometry.target:  # shares of a side survive a scaling
             return data
-        return "".join(_yolo_line(each, crop) for each in read_objects(read_text(data))).encode()
+        moved = (_move_object(each, crop) for each in read_objects(read_text(data)))
+        return write_objects(list(filter(None, moved))).encode()
     document = json.loads(data)
     try:
         for group in filter(None, (document, document.get("crowd"))):
@@ -97,21 +105,31 @@ def _move_group(group: dict[str, Any], crop: _Crop, geometry: Geometry) -> None:
     group.update(boxes=boxes, labels=labels)
 
 
-def _yolo_line(item: YoloObject, crop: _Crop) -> str:
+def _move_object(item: YoloObject, crop: _Crop) -> YoloObject | None:
     if not (left := crop.box(item.corners)):
-        return ""
+        return None
     x0, y0, x1, y1 = left
-    numbers, rest = [(x0 + x1) / 2, (y0 + y1) / 2, x1 - x0, y1 - y0], item.numbers[4:] or item.rest
+    numbers, rest = [(x0 + x1) / 2, (y0 + y1) / 2, x1 - x0, y1 - y0], item.numbers[4:]
     if item.shape == "polygon":
-        numbers = _clipped_polygon(list(map(crop.point, item.numbers[::2], item.numbers[1::2])))
+        corners = list(map(crop.point, item.numbers[::2], item.numbers[1::2]))
+        numbers = _whole_corners(corners) if len(corners) == 4 else _clipped_polygon(corners)
     elif item.shape == "keypoints":
         points = map(crop.point, rest[::3], rest[1::3])
         for (x, y), visibility in zip(points, rest[2::3], strict=True):
             seen = visibility and 0 <= x <= 1 and 0 <= y <= 1
             numbers += (x, y, visibility) if seen else (0, 0, 0)
-    else:
-        numbers += rest  # a confidence
-    return " ".join([str(item.label), *(f"{round(value, 7):.7g}" for value in numbers)]) + "\n"
+    return item._replace(numbers=tuple(numbers))
+
+
+def _whole_corners(points: list[Point]) -> list[float]:
+    """Four corners may be a turned box, which clipping would make something else."""
+    numbers = [value for point in points for value in point]
+    if not MIN_SHARE < min(numbers) <= max(numbers) < MAX_SHARE:
+        raise ValueError(
+            "four corners reach too far past the crop to be stored. Give --resize a bucket that "
+            "is nearer to the picture's shape"
+        )
+    return numbers
 
 
 def _clipped_polygon(points: list[Point]) -> list[float]:
@@ -129,7 +147,7 @@ def _clipped_polygon(points: list[Point]) -> list[float]:
         )
         for share in (0, *crossings):
             numbers += [_clamped(x0 + share * (x1 - x0)), _clamped(y0 + share * (y1 - y0))]
-    if len(numbers) % 3 == 1:  # so many could be read as keypoints, now that some are 0 or 1
+    if len(numbers) == 6 and numbers[-1] == 1:  # or it could be a box and a track's number
         numbers += numbers[:2]
     return numbers
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from shardpipe.errors import ShardpipeError, describe, printable
 from shardpipe.manifest.packed import COCO_BOXES
 from shardpipe.packing.advice import advise
-from shardpipe.packing.coco_boxes import Object, boxes_member, is_crowd, named, whole
+from shardpipe.packing.coco_boxes import Object, boxes_member, is_crowd, named, outline_box, whole
 from shardpipe.packing.entry import Entry
 from shardpipe.packing.files import Names, extension_of
-from shardpipe.packing.sample import Collection
+from shardpipe.packing.sample import Collection, SourceOptions
 
 MAX_PROBED = 100  # pictures that are looked for, to tell which folder holds them
 
@@ -48,6 +48,12 @@ def read_coco(path: Path) -> CocoFile | None:
     coco = CocoFile(path, **lists)
     if not coco.images:
         raise _bad(path, 'its "images" are empty, so there is nothing to pack.')
+    if any("segments_info" in annotation for annotation in coco.annotations):
+        raise _bad(
+            path,
+            "it is a panoptic file, whose labels are pictures. Pack the folder of images with "
+            "--mask and the path of those, or give the file of instances for boxes.",
+        )
     if coco.annotations and not any("bbox" in annotation for annotation in coco.annotations):
         raise _bad(
             path,
@@ -79,8 +85,18 @@ def picture_folder(coco: CocoFile) -> Path:
     return best
 
 
-def coco_entries(coco: CocoFile, pictures: list[str], collection: Collection) -> list[Entry]:
+def coco_entries(
+    coco: CocoFile, pictures: list[str], options: SourceOptions, collection: Collection
+) -> list[Entry]:
     """An entry for each of the file's images that is among `pictures`."""
+    _settle_crowds(coco, options.crowds)
+    try:
+        classes = {whole(each, "id"): str(each.get("name", each["id"])) for each in coco.categories}
+    except ValueError as error:
+        raise _bad(coco.path, f"a category is at fault: {error}.") from None
+    collection.box_classes = classes
+    collection.roles[COCO_BOXES] = {"kind": "boxes", "format": "xywh"}
+    read = partial(boxes_member, coco.path, classes, options.boxes_on)
     by_image = defaultdict(list)
     for annotation in coco.annotations:
         by_image[str(annotation.get("image_id"))].append(annotation)
@@ -96,22 +112,39 @@ def coco_entries(coco: CocoFile, pictures: list[str], collection: Collection) ->
         if picture and (len(claims[picture]) == 1 or picture == next(_spellings(image))):
             entries.append(entry := Entry.of(picture))
             entry.members[COCO_BOXES] = partial(
-                boxes_member, coco.path, image, by_image[image_id], extension_of(picture)
+                read, image, by_image[image_id], extension_of(picture)
             )
         else:
             cause = f'its file_name, "{_file_name(image)}", is not a picture in the folder.'
             collection.faults.append(describe(f"{coco.path}, image {image_id}", None, cause))
     unlisted = [picture for picture in pictures if picture not in claims]
     collection.ignored["pictures that the annotation file does not list"] = unlisted
-    try:
-        collection.box_classes = {
-            whole(category, "id"): str(category.get("name", category["id"]))
-            for category in coco.categories
-        }
-    except ValueError as error:
-        collection.advice.append(printable(f"No class names were read from {coco.path}: {error}."))
-    collection.advice += _advice(coco, set(images))
+    collection.ignored["annotations whose image_id no image has"] = [
+        named(each) for each in coco.annotations if str(each.get("image_id")) not in images
+    ]
+    collection.advice += advise(
+        "Crowd regions",
+        [named(each) for each in coco.annotations if is_crowd(each)],
+        f'They are no training boxes, and lie apart in {COCO_BOXES}, under "crowd".',
+    )
     return entries
+
+
+def _settle_crowds(coco: CocoFile, crowds: str | None) -> None:
+    """CVAT sets `iscrowd` on every mask, to say how it is stored. Its `attributes` give it away."""
+    for each in coco.annotations:
+        attributes = each.get("attributes")
+        is_cvat = isinstance(attributes, dict) and "occluded" in attributes
+        if crowds == "objects" or (not crowds and is_cvat and each.get("segmentation") == "mask"):
+            each["iscrowd"] = 0
+    count = sum(map(is_crowd, coco.annotations))
+    if not crowds and 2 * count > len(coco.annotations):
+        raise _bad(
+            coco.path,
+            f"{count:,} of its {len(coco.annotations):,} annotations are marked as crowds, which "
+            "are no training boxes. Some tools mark every mask so: then pass --crowds objects. If "
+            "they are crowds, pass --crowds apart.",
+        )
 
 
 def _by_id(coco: CocoFile) -> dict[str, Object]:
@@ -124,28 +157,12 @@ def _by_id(coco: CocoFile) -> dict[str, Object]:
     return images
 
 
-def _advice(coco: CocoFile, image_ids: set[str]) -> Iterator[str]:
-    yield from advise(
-        "Annotations whose image_id no image has",
-        [named(a) for a in coco.annotations if str(a.get("image_id")) not in image_ids],
-        "They were not packed.",
-    )
-    yield from advise(
-        "Crowd regions",
-        [named(a) for a in coco.annotations if is_crowd(a)],
-        f'They are no training boxes, and lie apart in {COCO_BOXES}, under "crowd".',
-    )
-    yield from advise(
-        "Annotations with a segmentation or keypoints",
-        [named(a) for a in coco.annotations if a.get("segmentation") or a.get("keypoints")],
-        "Only their boxes were packed.",
-    )
-
-
 def _without_outlines(item: Object) -> Object:
     """Outlines are most of a file, and as Python lists would take gigabytes."""
-    if item.get("segmentation"):
-        item["segmentation"] = True
+    if outline := item.get("segmentation"):
+        if item.get("bbox") in (None, [], [0, 0, 0, 0]) and (box := outline_box(outline)):
+            item["bbox"] = box
+        item["segmentation"] = "mask" if isinstance(outline, dict) else "polygon"
     return item
 
 

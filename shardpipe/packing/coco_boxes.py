@@ -2,59 +2,42 @@
 
 import json
 import math
+from collections.abc import Container, Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardpipe.formats.pictures.header import Header, picture_header
-from shardpipe.packing.advice import Finding
-from shardpipe.packing.sample import Members, same_ratio
-
-_TURNED = Finding(
-    "Pictures whose annotated width and height are those before their EXIF turn",
-    "Their boxes were turned with them. If the boxes were drawn on the upright picture, swap "
-    "width and height in the annotation file.",
-)
-_SCALED = Finding(
-    "Pictures that are larger or smaller than their annotated width and height",
-    "Their boxes were scaled to fit them.",
-)
-_TAKEN_AS_UPRIGHT = Finding(
-    "Pictures with an EXIF turn, whose annotated size would fit them either way up",
-    "Their boxes were taken as drawn on the upright picture. If they were not, remove the tag.",
-)
+from shardpipe.geometry import same_ratio
+from shardpipe.packing.sample import Members
 
 Object = dict[str, Any]  # of JSON
 
 
 def boxes_member(
     path: Path,
+    classes: Container[int],
+    drawn_on: str | None,
     image: Object,
     annotations: list[Object],
     extension: str,
     members: Members,
-    found: list[Finding],
 ) -> bytes:
-    """`members[extension]` is the picture, and `path` the annotation file."""
+    """`members[extension]` is the picture, and `drawn_on` the value of --boxes-on."""
     header = picture_header(members[extension])
     try:
-        frame = _frame(image, header) if annotations else _Frame(*header.upright[::-1])
+        frame = _frame(image, header, drawn_on) if annotations else _Frame(*header.upright[::-1])
     except ValueError as error:
         raise ValueError(f"{path}, image {image['id']}: {error}") from None
-    if frame.orientation > 1:
-        found.append(_TURNED)
-    elif annotations and header.orientation > 1:
-        sideways = header.orientation > 4 and frame.width != frame.height
-        if not (sideways and image.get("width")):
-            found.append(_TAKEN_AS_UPRIGHT)
-    if frame.scale != (1, 1):
-        found.append(_SCALED)
     objects: Object = {"boxes": [], "labels": []}
     crowd: Object = {"boxes": [], "labels": []}
     for annotation in annotations:
         group = crowd if is_crowd(annotation) else objects
         try:
             group["boxes"].append(frame.place(*_bbox(annotation)))
-            group["labels"].append(whole(annotation, "category_id"))
+            group["labels"].append(label := whole(annotation, "category_id"))
+            if classes and label not in classes:
+                raise ValueError(f"its category_id, {label}, is none of the file's categories")
         except ValueError as error:
             raise ValueError(f"{path}, {named(annotation)}: {error}") from None
     document = {"format": "xywh", **objects, "image_id": image["id"], "crowd": crowd}
@@ -70,14 +53,16 @@ class _Frame(NamedTuple):
     scale: tuple[float, float] = (1, 1)  # of x and y, after the turn
 
     def place(self, x: float, y: float, width: float, height: float) -> list[float]:
+        if x > self.width or y > self.height or min(x + width, y + height) < 0:
+            raise ValueError(f"its bbox lies outside the picture, {self.width:g}x{self.height:g}")
+        if self.orientation > 4 and (x + width > self.width + 1 or y + height > self.height + 1):
+            raise ValueError(
+                f"its bbox leaves the annotated {self.width:g}x{self.height:g}, which is the "
+                "picture before its EXIF turn. If it was drawn upright, swap width and height"
+            )
+        x = self.width - x - width if self.orientation in (2, 3, 7, 8) else x
+        y = self.height - y - height if self.orientation in (3, 4, 6, 7) else y
         if self.orientation > 4:
-            if x + width > self.width + 1 or y + height > self.height + 1:
-                raise ValueError(
-                    f"its bbox leaves the annotated {self.width:g}x{self.height:g}, which is the "
-                    "picture before its EXIF turn. If it was drawn upright, swap width and height"
-                )
-            x = self.width - x - width if self.orientation in (7, 8) else x
-            y = self.height - y - height if self.orientation in (6, 7) else y
             x, y, width, height = y, x, height, width
         if self.scale == (1, 1):
             return [x, y, width, height]
@@ -85,15 +70,26 @@ class _Frame(NamedTuple):
         return [round(value * factor, 4) for value, factor in sides]
 
 
-def _frame(image: Object, header: Header) -> _Frame:
+def _frame(image: Object, header: Header, drawn_on: str | None) -> _Frame:
+    """The annotated size mostly shows whether boxes were drawn before the EXIF turn."""
     rows, columns = header.upright
     width, height = (_number(image.get(side) or 0, side) for side in ("width", "height"))
-    if min(width, height) <= 0:  # some tools do not fill them in
-        return _Frame(columns, rows)
-    if same_ratio((height, width), header.upright):
-        return _Frame(width, height, 1, (columns / width, rows / height))
-    if header.orientation > 4 and same_ratio((width, height), header.upright):
-        return _Frame(width, height, header.orientation, (columns / height, rows / width))
+    turn, frames = header.orientation, {}
+    for name, orientation in {"upright": 1, "stored": turn}.items():
+        sides = (rows, columns) if orientation > 4 else (columns, rows)
+        size = (width, height) if min(width, height) > 0 else sides  # some tools leave them out
+        if same_ratio(size, sides):
+            across, down = size[::-1] if orientation > 4 else size
+            frames[name] = _Frame(*size, orientation, (columns / across, rows / down))
+    if len(set(frames.values())) == 1:
+        return frames.popitem()[1]
+    if frames and drawn_on:
+        return frames[drawn_on]
+    if frames:
+        raise ValueError(
+            "its EXIF tag turns the picture, and its annotated size fits either way. Say which "
+            "picture the boxes were drawn on, with --boxes-on upright or --boxes-on stored"
+        )
     raise ValueError(
         f"it is annotated as {width:g}x{height:g}, and the picture is {columns}x{rows}, so its "
         "boxes would not fit. Give the picture that was annotated, or correct width and height"
@@ -107,7 +103,52 @@ def _bbox(annotation: Object) -> list[float]:
     box = [_number(value, "bbox") for value in bbox]
     if min(box[2:]) < 0:
         raise ValueError(f"a bbox's width and height are at least 0, not {min(box[2:]):g}")
-    return box
+    attributes = annotation.get("attributes")
+    degrees = attributes.get("rotation") if isinstance(attributes, dict) else None
+    if not degrees or annotation.get("segmentation"):  # then the box is that of the outline
+        return box
+    # CVAT writes a box as it was before its turn about its centre.
+    angle, (x, y, width, height) = math.radians(_number(degrees, "rotation")), box
+    cos, sin = abs(math.cos(angle)), abs(math.sin(angle))
+    across, down = width * cos + height * sin, width * sin + height * cos
+    turned = x + (width - across) / 2, y + (height - down) / 2, across, down
+    return [round(value, 4) for value in turned]
+
+
+def outline_box(outline: Any) -> list[float] | None:
+    """The bbox of a segmentation, which is polygons or a mask's runs. None if it is malformed."""
+    try:
+        if isinstance(outline, dict):
+            xs, ys = zip(*_run_corners(outline["counts"], outline["size"][0]), strict=True)
+        else:
+            polygons = outline if isinstance(outline[0], list) else [outline]
+            xs, ys = (tuple(v for polygon in polygons for v in polygon[n::2]) for n in (0, 1))
+        return [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]
+    except (ArithmeticError, LookupError, TypeError, ValueError):
+        return None
+
+
+def _run_corners(counts: list[int] | str, rows: int) -> Iterator[tuple[int, int]]:
+    """Runs go down the columns, and every second one is of the object."""
+    ends = list(accumulate(_unpack_counts(counts) if isinstance(counts, str) else counts))
+    for start, end in zip(ends[::2], ends[1::2], strict=False):
+        if start < end:
+            (left, top), (right, bottom) = divmod(start, rows), divmod(end - 1, rows)
+            yield left, top if left == right else 0
+            yield right + 1, bottom + 1 if left == right else rows
+
+
+def _unpack_counts(text: str) -> list[int]:
+    """Five bits to a letter, and a sixth for "more". From the fourth, counts are differences."""
+    counts: list[int] = []
+    value = shift = 0
+    for code in (ord(letter) - 48 for letter in text):
+        value, shift = value | (code & 31) << shift, shift + 5
+        if not code & 32:
+            value -= 1 << shift if code & 16 else 0
+            counts.append(value + (counts[-2] if len(counts) > 2 else 0))
+            value = shift = 0
+    return counts
 
 
 def _number(value: Any, name: str) -> float:

@@ -10,7 +10,7 @@ from shardpipe.codecs.table import BYTES, codec_for
 from shardpipe.codecs.text import read_text
 from shardpipe.formats.limits import unzipped
 from shardpipe.packing.labels import NUMBER
-from shardpipe.packing.words import words
+from shardpipe.storage.locations.splits import words
 
 _WORDS = frozenset(
     {"bbox", "bboxes", "box", "boxes", "bndbox", "polygon", "polygons", "segmentation"}
@@ -29,7 +29,7 @@ def has_coordinates(extension: str, data: bytes, cropped: bool) -> bool:
         return bool(_XML_TAGS.search(unzipped(extension, data))) if is_xml else named
     if codec.name == "text":
         text = read_text(unzipped(extension, data))
-        if numbers := rows_of_numbers(text):
+        if numbers := _rows_of_numbers(text):
             return cropped or max(numbers) > 2  # shares of a side survive a scaling
         return named and _has_digits(text)
     if codec.name in ("json", "msgpack", "npz", "safetensors"):
@@ -43,7 +43,7 @@ def is_named_for_coordinates(name: str) -> bool:
     return not _WORDS.isdisjoint(words(name))
 
 
-def rows_of_numbers(text: str) -> list[float]:
+def _rows_of_numbers(text: str) -> list[float]:
     """The numbers after the first of each line, if all are boxes or polygons with a class."""
     numbers: list[float] = []
     for line in filter(str.strip, text.splitlines()):

@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 from shardpipe.formats.limits import MAX_MEMBER_BYTES
 from shardpipe.manifest.packed import NAME
-from shardpipe.packing.advice import Finding
 from shardpipe.packing.files import extension_of
 from shardpipe.packing.sample import Members
 
 # A path from the root, the bytes themselves, or a function of the members that were read before.
-Content = str | bytes | Callable[[Members, list[Finding]], bytes]
+Content = str | bytes | Callable[[Members], bytes]
 
 
 class Entry(NamedTuple):
@@ -25,12 +24,12 @@ class Entry(NamedTuple):
     def of(cls, picture: str) -> "Entry":
         return cls(picture, {extension_of(picture): picture})
 
-    def read(self, root: Path, found: list[Finding]) -> Members:
+    def read(self, root: Path) -> Members:
         members = {NAME: os.fsencode(self.picture).decode(errors="backslashreplace").encode()}
         for extension, content in self.members.items():
             if isinstance(content, str):
                 content = read_file(root / content)
-            members[extension] = content if isinstance(content, bytes) else content(members, found)
+            members[extension] = content if isinstance(content, bytes) else content(members)
         return members
 
 

@@ -1,9 +1,11 @@
 """The files under a folder, and how names that were typed elsewhere find them."""
 
+import hashlib
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from shardpipe.formats.names import why_ignored
@@ -55,7 +57,30 @@ class Names:
 
 
 def folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    return unicodedata.normalize("NFC", as_utf8(name)).casefold()
+
+
+def as_utf8(name: str) -> str:
+    """A file's name as it reads in a UTF-8 locale. An ASCII one leaves its letters as bytes."""
+    with suppress(UnicodeError):
+        return name.encode(errors="surrogateescape").decode()
+    return name
+
+
+def first_copies(root: Path, names: Sequence[str]) -> list[str]:
+    """For each file, the first name that has the same bytes. Only files of one size are read."""
+    first = {name: name for name in names}
+    by_size = defaultdict(list)
+    for name in sorted(first):
+        if (root / name).is_file():
+            by_size[(root / name).stat().st_size].append(name)
+    for same_size in by_size.values():
+        seen: dict[bytes, str] = {}
+        for name in same_size if len(same_size) > 1 else ():
+            with suppress(OSError):  # it is the sample's fault, once that is read
+                digest = hashlib.sha256((root / name).read_bytes()).digest()
+                first[name] = seen.setdefault(digest, name)
+    return [first[name] for name in names]
 
 
 def stem_of(name: str) -> str:

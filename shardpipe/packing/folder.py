@@ -6,29 +6,48 @@ A clip that is packed counts as a picture throughout.
 import os
 import posixpath
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
+from itertools import compress
 from pathlib import Path
 
 from shardpipe.codecs.table import is_clip, kind_of
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.formats.names import why_ignored
-from shardpipe.formats.records import Record, read_records
-from shardpipe.packing import columns, layout
+from shardpipe.formats.records import Record, read_records, same_column
+from shardpipe.manifest.main_image import Presence
+from shardpipe.packing import splits
 from shardpipe.packing.advice import BOTH, CLIPS, advise
 from shardpipe.packing.coco import CocoFile, coco_entries
+from shardpipe.packing.columns import caption_column, columns_of
 from shardpipe.packing.entry import Entry
-from shardpipe.packing.files import Names, extension_of, manifests_in, stem_of, subfolders, walk
+from shardpipe.packing.files import (
+    Names,
+    as_utf8,
+    extension_of,
+    first_copies,
+    manifests_in,
+    stem_of,
+    walk,
+)
 from shardpipe.packing.keys import safe_keys
-from shardpipe.packing.labels import folder_labels, give_labels
-from shardpipe.packing.pairs import pairings_of, set_aside
+from shardpipe.packing.labels import column_labels, folder_labels, give_labels
+from shardpipe.packing.layout import refuse_unpaired
+from shardpipe.packing.pairs import (
+    Pairing,
+    pairings_of,
+    set_aside,
+    without_annotations,
+    without_extras,
+)
 from shardpipe.packing.recorded import record_columns
-from shardpipe.packing.rows import give_captions, row_entries
+from shardpipe.packing.rows import give_captions, row_entries, row_pictures
 from shardpipe.packing.sample import Collection, LooseSample, SourceOptions
-from shardpipe.packing.splits import check_splits
-from shardpipe.packing.unsupported import format_of
-from shardpipe.packing.yolo import add_yolo_labels, unread_labels_advice
+from shardpipe.packing.yolo import add_yolo_labels, declared_splits
+from shardpipe.storage.filetypes import identify
 
-FILE_NAMES = ("metadata.jsonl", "metadata.csv")
+FILE_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 PICTURE_COLUMN = "file_name"
 OTHER_TYPES = "files of other types"
 
@@ -37,7 +56,7 @@ def collect_folder(
     root: Path, output: Path, options: SourceOptions, coco: CocoFile | None = None
 ) -> Collection:
     """The samples are the images of `coco`, or the rows of the metadata, or else all pictures."""
-    collection = Collection()
+    collection = Collection(root=root)
     collection.needed = {path.resolve() for path in (options.metadata, coco and coco.path) if path}
     pictures, others, tables = _list_files(root, output, options.video, collection)
     if collection.video and (coco or options.yolo or options.mask):
@@ -59,42 +78,40 @@ def collect_folder(
             f"{flags} matches every {collection.noun.one}, which leaves no sample."
         )
 
-    picture_column = options.picture_column or PICTURE_COLUMN
+    column = None
     if coco:
-        entries = coco_entries(coco, pictures, collection)
+        entries = coco_entries(coco, pictures, options, collection)
     elif records is None:
+        pictures = without_annotations(pictures, collection) if by_name else pictures
         entries = [Entry.of(name) for name in pictures]
     else:
-        entries, records = row_entries(
-            root, records, pictures, picture_column, by_column, collection
-        )
-    if not (coco or options.allow_splits):
-        _check_splits([entry.picture for entry in entries], collection)
+        column = caption_column(records, options.caption_column) if records else None
+        entries, records = _rows_of_one_split(records, pictures, by_column, options, collection)
     for pairing, files in by_name.items():
         pairing.attach(files, entries, collection)
+    if is_plain := records is None and not coco:
+        entries = without_extras(entries, collection) if by_name else entries
+        names = [entry.picture for entry in entries]
+        kept = splits.choose_split(_divisions(root, names, []), names, options, collection)
+        entries = list(compress(entries, kept))
+        if not options.unpaired:
+            refuse_unpaired([entry.picture for entry in entries], collection.noun)
+    for pairing in by_name:
+        collection.advice += pairing.count_missing(entries, collection.noun)
     if options.yolo:
         taken |= add_yolo_labels(root, entries, collection)
         collection.ignored[OTHER_TYPES] = sorted(set(collection.ignored[OTHER_TYPES]) - taken)
-    elif not coco:
-        collection.advice += unread_labels_advice(root)
 
-    column = columns.caption_column(records, options.caption_column) if records else None
     if records and column:
         give_captions(entries, records, column)
-    strays, seconds = _attach([name for name in others if name not in taken], pictures, entries)
-    collection.caption_files = not column
-    if records:
-        _advise_on_captions(entries, records, column, [picture_column, *by_column], collection)
-    if records is None and not (coco or options.yolo):
+    unused = _attach([name for name in others if name not in taken], pictures, entries)
+    collection.ignored["files that no sample uses"] = unused
+    if is_plain and not options.yolo:
         _label_by_folder(root, output, entries, [*others, *taken], collection)
-    collection.ignored["files that no sample uses"] = [*strays, *seconds]
-    if not coco:  # whose folder may hold other splits, with their annotations
-        unused = strays + collection.ignored[OTHER_TYPES]
-        _advise_on_files([entry.picture for entry in entries], unused, seconds, collection)
     _add_samples(root, entries, collection)
-    used = [picture_column, *by_column, *filter(None, [column])]
+    used = [options.picture_column or PICTURE_COLUMN, *by_column, *filter(None, [column])]
     record_columns([entry.picture for entry in entries], records or [], used, collection)
-    collection.declare_masks(arrays)
+    collection.declare("--mask", arrays, "mask")
     return collection
 
 
@@ -120,13 +137,14 @@ def _list_files(
             collection.ignored[OTHER_TYPES].append(name)
         else:
             (pictures if kind == "picture" else others).append(name)
-    if video or not pictures:
-        unknown = collection.ignored[OTHER_TYPES]
-        clips = {name for name in unknown if is_clip(extension_of(name))}
-        collection.ignored[OTHER_TYPES] = [name for name in unknown if name not in clips]
-        if clips:
-            collection.noun = BOTH if pictures else CLIPS
-        pictures, collection.video = pictures + sorted(clips), bool(clips)
+    unknown = collection.ignored[OTHER_TYPES]
+    clips = {name for name in unknown if is_clip(extension_of(name))}
+    collection.ignored[OTHER_TYPES] = [name for name in unknown if name not in clips]
+    if pictures and not video:
+        collection.ignored["clips, which --video packs"] = sorted(clips)
+    elif clips:
+        collection.noun, collection.video = BOTH if pictures else CLIPS, True
+        pictures += sorted(clips)
     if not pictures:
         raise _no_picture(root, [*collection.ignored[OTHER_TYPES], *tables])
     return pictures, others, tables
@@ -134,12 +152,7 @@ def _list_files(
 
 def _read_metadata(root: Path, tables: list[str], options: SourceOptions) -> list[Record] | None:
     """The rows of all metadata files, or None if there is no such file."""
-    column = options.picture_column or PICTURE_COLUMN
-
-    def read(path: Path) -> list[Record]:
-        way_out = "Name the column of the pictures with --picture-column."
-        return read_records(str(path), path.read_bytes(), column, way_out)
-
+    read = partial(_read_table, options=options)
     if options.metadata:
         if not options.metadata.is_file():
             raise ShardpipeError(printable(f"--metadata {options.metadata} is no file."))
@@ -151,52 +164,67 @@ def _read_metadata(root: Path, tables: list[str], options: SourceOptions) -> lis
     if options.caption_column or options.picture_column:
         flag = "--caption-column" if options.caption_column else "--picture-column"
         raise ShardpipeError(
-            f"{flag} needs a {' or '.join(FILE_NAMES)} in the folder, or --metadata."
+            f"{flag} needs a {' or '.join(FILE_NAMES[:2])} in the folder, or --metadata."
         )
     return None
 
 
-def _check_splits(pictures: list[str], collection: Collection) -> None:
-    collection.advice += advise(
-        "Folders that are named like a split, and were packed with the rest",
-        check_splits(pictures),
-        "If they are held out, move them away and pack them on their own.",
-    )
-    collection.advice += layout.split_name_advice(pictures, collection.noun)
+def _read_table(path: Path, options: SourceOptions) -> list[Record]:
+    column = options.picture_column or PICTURE_COLUMN
+    way_out = "Name the column of the pictures with --picture-column."
+    return read_records(str(path), path.read_bytes(), column, way_out)
 
 
-def _advise_on_captions(
-    entries: list[Entry],
+def _rows_of_one_split(
     records: list[Record],
-    column: str | None,
-    picture_columns: list[str],
+    pictures: list[str],
+    by_column: dict[str, Pairing],
+    options: SourceOptions,
     collection: Collection,
-) -> None:
-    if column:  # a file beside the picture fills a gap in the column
-        rows = zip(records, entries, strict=True)
-        own = [record for record, entry in rows if not isinstance(entry.members.get("txt"), str)]
-        collection.advice += columns.caption_advice(own, column)
-    if not any("txt" in entry.members for entry in entries):
-        collection.advice += columns.no_caption_advice(records, column, picture_columns)
+) -> tuple[list[Entry], list[Record]]:
+    """Classes are numbered over all splits, and over rows whose picture is missing."""
+
+    def read_other_splits() -> list[list[Record]]:
+        tables = []
+        for file in dict.fromkeys(record.file for record in records):
+            for path in splits.other_splits(Path(file)):
+                with suppress(ShardpipeError):  # it is no table of pictures
+                    tables.append(_read_table(path, options))
+        return tables
+
+    root, column = collection.root, options.picture_column or PICTURE_COLUMN
+    numbers, collection.classes = column_labels(records, read_other_splits)
+    names = row_pictures(root, records, column)
+    described = [name for name in columns_of(records) if not same_column(name, column)]
+    by_cells = [
+        division
+        for name in described
+        for division in splits.by_column(name, (row.text(name) or "" for row in records))
+    ]
+    kept = splits.choose_split(_divisions(root, names, by_cells), names, options, collection)
+    elsewhere = set(names) - set(compress(names, kept))
+    records, numbers = list(compress(records, kept)), list(compress(numbers, kept))
+    found = row_entries(root, records, numbers, pictures, column, by_column, collection)
+    unlisted = collection.ignored[f"{collection.noun.many} that the metadata does not list"]
+    unlisted[:] = set(unlisted) - elsewhere
+    return found
 
 
-def _advise_on_files(
-    pictures: list[str], unused: list[str], seconds: dict[str, str], collection: Collection
-) -> None:
-    collection.advice += layout.paired_advice(pictures, collection.noun)
-    collection.advice += advise(
-        f"Files that were not packed, since their {collection.noun.one} has that member already",
-        [f"{name} (after {winner})" for name, winner in seconds.items()],
-        "Remove the one that is not meant.",
-    )
-    collection.advice += layout.unused_advice(unused, pictures, collection.noun)
+def _divisions(
+    root: Path, pictures: list[str], by_cells: list[splits.Division]
+) -> Iterator[splits.Division]:
+    """The plainest statement of the splits comes first."""
+    yield from by_cells
+    yield from declared_splits(root, pictures)
+    yield from splits.by_loose_lists(root, pictures)
+    yield from splits.by_names(pictures)
 
 
 def _add_samples(root: Path, entries: list[Entry], collection: Collection) -> None:
-    combinations = {frozenset(entry.members) for entry in entries}
-    collection.extensions = sorted(set[str]().union(*combinations))
-    collection.together = lambda first, second: any({first, second} <= c for c in combinations)
-    keys = safe_keys([entry.picture for entry in entries])
+    pictures = [entry.picture for entry in entries]
+    collection.presence = Presence.of_samples(Counter(frozenset(e.members) for e in entries))
+    collection.find_originals = partial(first_copies, root, pictures)
+    keys = safe_keys(list(map(as_utf8, pictures)))
     collection.samples = [
         LooseSample(key, entry.picture, partial(entry.read, root))
         for key, entry in zip(keys, entries, strict=True)
@@ -209,10 +237,15 @@ def _no_picture(root: Path, files: list[str]) -> ShardpipeError:
         return ShardpipeError(
             f"{found}. To pack its shards again, give the manifest in it: {abridge(manifests)}"
         )
-    if forms := Counter(filter(None, map(format_of, files))):
-        ((form, _),) = forms.most_common(1)
-        first = printable(next(name for name in files if format_of(name) == form))
-        return ShardpipeError(f"{found}, but {form.many}, such as {first}. {form.way_out}")
+    types = {name: identify(name=name.removesuffix(".gz")) for name in files}
+    for what, _ in Counter(filter(None, types.values())).most_common(1):
+        first = printable(next(name for name in files if types[name] == what))
+        way_out = "To keep such files as they are, put them in a tar and run `shardpipe index`."
+        if what.kind == "tar":
+            way_out = "For tar shards, run `shardpipe index` and pack their manifest."
+        elif what.kind == "archive":
+            way_out = "Unpack it first."
+        return ShardpipeError(f"{found} that can be read: {first} is {what.name}. {way_out}")
     return ShardpipeError(f"{found}. Pictures are known by their extension, as .jpg or .png.")
 
 
@@ -224,32 +257,24 @@ def _label_by_folder(
         why = f"Other {many} have a .cls file beside them, so folders give no class."
     else:
         pictures = [entry.picture for entry in entries]
-        labels = folder_labels(pictures, others, lambda folder: subfolders(root / folder, output))
+        labels = folder_labels(root, output, pictures, others)
         give_labels(entries, labels.numbers)
         collection.classes = labels.classes
         if not collection.classes:
             return
-        collection.advice += layout.class_advice(collection.classes, collection.noun)
         why = "They lie beside the class folders, and in none of them."
     unlabelled = [entry.picture for entry in entries if "cls" not in entry.members]
     collection.advice += advise(f"{many.capitalize()} with no cls", unlabelled, why)
 
 
-def _attach(
-    files: list[str], pictures: list[str], entries: list[Entry]
-) -> tuple[list[str], dict[str, str]]:
-    """Give `a.jpg` the files named `a.txt` or `a.jpg.txt`, and return the files left over.
-
-    First come those of no sample, then those that came second, each with what came before it.
-    """
+def _attach(files: list[str], pictures: list[str], entries: list[Entry]) -> list[str]:
+    """Give `a.jpg` the file `a.jpg.txt`, or else `a.txt`, and return the files left over."""
     owners = Names([*pictures, *map(stem_of, pictures)])
     beside: defaultdict[str | None, list[str]] = defaultdict(list)
     for name in files:
         beside[owners.find(stem_of(name))].append(name)
-    used, beaten = set(), {}
+    used = set()
     for picture, members in entries:
         for name in beside.get(picture, []) + beside.get(stem_of(picture), []):
-            used.add(winner := members.setdefault(extension_of(name), name))
-            beaten[name] = winner if isinstance(winner, str) else "its row of the metadata"
-    seconds = {name: winner for name, winner in beaten.items() if name not in used}
-    return [name for name in files if name not in beaten], seconds
+            used.add(members.setdefault(extension_of(name), name))
+    return [name for name in files if name not in used]

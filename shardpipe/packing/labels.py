@@ -4,15 +4,19 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from shardpipe.errors import ShardpipeError, printable
+from shardpipe.formats.cells import is_gap
 from shardpipe.formats.records import Record
+from shardpipe.packing.columns import row_with_several
 from shardpipe.packing.entry import Entry
+from shardpipe.packing.files import as_utf8, subfolders
+from shardpipe.packing.splits import other_splits, split_in
+from shardpipe.packing.words import IMAGES, names_a_part
+from shardpipe.storage.locations.splits import words
 
-SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
-NO_NUMBER = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.I)
 
 
@@ -23,12 +27,11 @@ class Labels(NamedTuple):
     classes: list[str]  # the name of each number, if they had names
 
 
-def folder_labels(
-    pictures: list[str], others: list[str], subfolders: Callable[[str], set[str]]
-) -> Labels:
+def folder_labels(root: Path, output: Path, pictures: list[str], others: list[str]) -> Labels:
     """A picture's class is its folder, at the first level where the pictures part ways.
 
-    A folder with no picture keeps its number, so that splits which are packed apart agree.
+    A class that has no picture, or a folder only in another split, keeps its number, so that
+    splits which are packed apart agree.
     """
     folders = [posixpath.dirname(name) for name in pictures]
     shared = PurePosixPath(posixpath.commonpath(folders)).parts
@@ -36,25 +39,36 @@ def folder_labels(
     def names_at(depth: int) -> list[str]:
         return ["".join(folder.split("/")[depth : depth + 1]) for folder in folders]
 
-    names = names_at(len(shared))
-    if len(set(names) - {""}) > 1:
-        return _numbered(names, subfolders("/".join(shared)))
+    def classes_in(parent: str) -> set[str]:
+        theirs = [subfolders(other, output) for other in other_splits(root / parent)]
+        return _with_other_splits(subfolders(root / parent, output), theirs)
+
+    names, none = names_at(len(shared)), Labels([None] * len(pictures), [])
+    if len(filled := set(names) - {""}) > 1:
+        is_layout = all(map(names_a_part, filled)) and any(IMAGES & {*words(n)} for n in filled)
+        return none if is_layout else _numbered(names, classes_in("/".join(shared)))
 
     # One folder has all the pictures. It is a class if those beside it lack captions too, which
     # tells `cat` and an empty `dog` from `images` and `labels`.
     for depth, name in enumerate(shared):
         parent = "/".join(shared[:depth])
-        beside = subfolders(parent) - {name}
+        beside = classes_in(parent) - {name}
         inside = tuple(posixpath.join(parent, other, "") for other in beside)
-        if beside and name.lower() not in SPLITS and not any(n.startswith(inside) for n in others):
+        is_class = not (split_in(name) or names_a_part(name))
+        if beside and is_class and not any(n.startswith(inside) for n in others):
             return _numbered(names_at(depth), beside)
-    return Labels([None] * len(pictures), [])
+    return none
 
 
-def column_labels(records: list[Record]) -> Labels:
-    """Whole numbers stay as they are, and names are numbered. Scores are no classes."""
+def column_labels(records: list[Record], elsewhere: Callable[[], list[list[Record]]]) -> Labels:
+    """Whole numbers stay as they are, and names are numbered. Scores and lists are no classes.
+
+    `elsewhere` reads the tables of the other splits.
+    """
+    if row_with_several(records, "label"):
+        return Labels([None] * len(records), [])
     texts = [record.text("label") or "" for record in records]
-    given = [text for text in texts if text.lower() not in NO_NUMBER]
+    given = [text for text in texts if not is_gap(text)]
     numbers = [text for text in given if NUMBER.fullmatch(text)]
     names = [text for text in given if not NUMBER.fullmatch(text)]
     if names and numbers:
@@ -68,10 +82,11 @@ def column_labels(records: list[Record]) -> Labels:
             )
         )
     if names:
-        return _numbered(texts)
+        theirs = [{row.text("label") or "" for row in table} - {""} for table in elsewhere()]
+        return _numbered(texts, _with_other_splits(set(texts), theirs))
     values = {text: Decimal(text) for text in set(numbers)}
     # A data frame writes 3.0 as soon as its column has a gap.
-    if all(map(is_class_number, values.values())):
+    if all(map(_is_class_number, values.values())):
         return Labels([int(values[text]) if text in values else None for text in texts], [])
     return Labels([None] * len(texts), [])
 
@@ -82,12 +97,19 @@ def give_labels(entries: list[Entry], numbers: Sequence[int | None]) -> None:
             entry.members["cls"] = b"%d" % number
 
 
-def is_class_number(value: Decimal) -> bool:
+def _is_class_number(value: Decimal) -> bool:
     return abs(value) < 2**63 and value == int(value)
+
+
+def _with_other_splits(classes: set[str], others: list[set[str]]) -> set[str]:
+    """A split that shares no class, such as a test set in one folder `images`, adds none."""
+    while more := [names for names in others if names & classes and not names <= classes]:
+        classes = classes.union(*more)
+    return classes
 
 
 def _numbered(names: list[str], unused: Iterable[str] = ()) -> Labels:
     """In sorted order, as torchvision numbers them."""
     classes = sorted({*names, *unused} - {""})
     numbers = {name: number for number, name in enumerate(classes)}
-    return Labels(list(map(numbers.get, names)), classes)
+    return Labels(list(map(numbers.get, names)), list(map(as_utf8, classes)))

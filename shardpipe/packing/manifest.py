@@ -1,16 +1,20 @@
 """The samples of a manifest, to be packed again."""
 
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from shardpipe.errors import abridge
 from shardpipe.manifest.columns import cells_of_array
+from shardpipe.manifest.main_image import Presence, main_clip, main_image
 from shardpipe.manifest.packed import NAME
 from shardpipe.manifest.precomputed import ENTRY as PRECOMPUTED
-from shardpipe.packing.advice import Finding
 from shardpipe.packing.keys import unique
-from shardpipe.packing.sample import Collection, LooseSample, Members
+from shardpipe.packing.sample import Collection, LooseSample, Members, SourceOptions
+from shardpipe.packing.splits import Division, by_column, choose_split
+from shardpipe.schedule.precomputed import lost_with_source
 from shardpipe.storage.cache.unpacked import UnpackedShards
 from shardpipe.storage.reader import Reader
 from shardpipe.views.view import View
@@ -18,42 +22,77 @@ from shardpipe.views.view import View
 REPEATS = "repeats"  # the column that a saved view's counts become
 
 
-def collect_manifest(view: View) -> Collection:
+def collect_manifest(view: View, options: SourceOptions) -> Collection:
     """Keys stay, unless they have a dot or came twice, in shards that may now be one."""
     manifest, numbers = view.manifest, view.numbers(np.arange(len(view)))
-    reader = Reader(UnpackedShards.reserve(manifest.shards, None, None))
-    names = manifest.keys(numbers)
-    keys = unique([_without_dots(name) for name in names])
-    renamed = keys != names
-
-    def read(number: int, found: list[Finding]) -> Members:
-        members = {NAME: names[number].encode(errors="backslashreplace")} if renamed else {}
-        for extension in manifest.fields:
-            if extent := manifest.extents(extension, numbers[number : number + 1])[0]:
-                members[extension] = reader.read(extent)
-        return members
-
-    def together(*extensions: str) -> bool:
-        first, second = (manifest.fields[extension].sample for extension in extensions)
-        return first is None or second is None or bool(np.isin(first, second).any())
-
+    lost = lost_with_source(manifest)
+    extensions = [extension for extension in manifest.fields if extension not in lost]
+    presence = Presence(extensions, Presence.of_manifest(manifest).count)
     collection = Collection(
-        [LooseSample(key, key, partial(read, number)) for number, key in enumerate(keys)],
-        columns={name: view.cells(name) for name in manifest.extras.columns},
-        extensions=list(manifest.fields),
-        together=together,
+        presence=presence,
+        roles={name: role for name, role in manifest.roles.items() if name in extensions},
         needed={Path(shard.url).resolve() for shard in manifest.shards},
+        columns={name: view.cells(name) for name in manifest.extras.columns},
     )
-    if entry := manifest.head.get(PRECOMPUTED):  # without its job, so `precompute` never adds to it
-        kept = {name: value for name, value in entry.items() if name != "job"}
-        collection.entries[PRECOMPUTED] = kept | {"source_shards": 0}
+    if lost:
+        collection.advice.append(
+            "The shards that the values were made from are gone, so the samples are packed "
+            f"without their {abridge(lost)}."
+        )
     if counts := view.counts:
         rates = counts.rates[view.by_index(counts.group_of)]
         collection.columns[REPEATS] = cells_of_array(REPEATS, rates, view.name_at)
         collection.advice.append(
             f'Each sample is stored once. For the view\'s repeats, use repeat("{REPEATS}").'
         )
+    kept = np.array(
+        choose_split(_divisions(collection), manifest.keys(numbers), options, collection), np.bool_
+    )
+    numbers = numbers[kept]
+    for name, cells in collection.columns.items():
+        collection.columns[name] = cells._replace(
+            values=cells.values[kept], present=cells.present[kept]
+        )
+    shards = manifest.shards[manifest.head[PRECOMPUTED]["source_shards"] if lost else 0 :]
+    reader = Reader(UnpackedShards.reserve(shards, None, None))
+    names = manifest.keys(numbers)
+    keys = unique([_without_dots(name) for name in names])
+    renamed = keys != names
+
+    def read(number: int) -> Members:
+        members = {NAME: names[number].encode(errors="backslashreplace")} if renamed else {}
+        for extension in extensions:
+            if extent := manifest.extents(extension, numbers[number : number + 1])[0]:
+                members[extension] = reader.read(extent)
+        return members
+
+    def find_originals() -> list[str]:
+        """An old manifest has no digest, and a mere collision only keeps two samples together."""
+        marks: list[object] = list(keys)
+        main = main_clip(presence) + main_image(presence, but=collection.roles)
+        for extension in reversed(main):
+            for number, extent in enumerate(manifest.extents(extension, numbers)):
+                if extent:
+                    marks[number] = extent.size, extent.crc, extent.digest
+        first: dict[object, str] = {}
+        for key, mark in sorted(zip(keys, marks, strict=True)):
+            first.setdefault(mark, key)
+        return [first[mark] for mark in marks]
+
+    collection.samples = [LooseSample(key, key, partial(read, n)) for n, key in enumerate(keys)]
+    collection.find_originals = find_originals
+    if entry := manifest.head.get(PRECOMPUTED):  # without its job, so `precompute` never adds to it
+        entry = {name: value for name, value in entry.items() if name != "job"}
+        collection.entries[PRECOMPUTED] = entry | {"source_shards": 0}
     return collection
+
+
+def _divisions(collection: Collection) -> Iterator[Division]:
+    for name, cells in collection.columns.items():
+        if name != "folder":  # which was looked at when the folder was packed
+            yield from by_column(
+                name, ("" if cell is None else str(cell) for cell in cells.array())
+            )
 
 
 def _without_dots(key: str) -> str:

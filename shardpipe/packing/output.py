@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from shardpipe.errors import ShardpipeError, abridge, printable
+from shardpipe.manifest.kept import check_replaceable, keep_columns
 from shardpipe.manifest.packed import ANNOTATION_RECORD
 from shardpipe.packing.sample import Collection
 
@@ -34,6 +35,8 @@ def check_free(folder: Path, overwrite: bool, needed: set[Path]) -> None:
         raise ShardpipeError(
             "The output would replace the source's own shards or annotations. Pick another folder."
         )
+    for name in MANIFESTS.values():
+        check_replaceable(folder / name)
     if present and not overwrite:
         names = abridge([path.name for path in present], 3)
         raise ShardpipeError(
@@ -57,6 +60,9 @@ def staged(folder: Path) -> Iterator[Path]:
             shutil.rmtree(stage, ignore_errors=True)  # of a run that was killed
             stage.mkdir()
             yield stage
+            for name in MANIFESTS.values():
+                new = name if (stage / name).exists() else MANIFESTS["train"]
+                keep_columns(folder / name, stage / new)
             # Manifests are the first to go and the last to come, so none names the wrong shards.
             for path in sorted(_packed_in(folder), key=_arrival, reverse=True):
                 path.unlink()
@@ -76,18 +82,16 @@ def write_records(folder: Path, collection: Collection) -> None:
 
 
 def read_annotation_record(manifest: Path, collection: Collection) -> None:
-    """Shards that are packed again keep their masks and the names of their boxes' classes."""
+    """Shards that are packed again keep the names of their boxes' classes."""
     path = manifest.with_name(ANNOTATION_RECORD)
     if not path.is_file():
         return
     try:
         record = json.loads(path.read_bytes())
         names = {int(number): str(name) for number, name in record["box_classes"].items()}
-        collection.masks |= set(record["masks"]).intersection(collection.extensions)
     except (AttributeError, LookupError, TypeError, ValueError):
         raise ShardpipeError(
-            f"{printable(str(path))} is not as `pack` wrote it. Remove it, and name any masks with "
-            "--mask."
+            f"{printable(str(path))} is not as `pack` wrote it. Correct it, or remove it."
         ) from None
     collection.box_classes = names
 

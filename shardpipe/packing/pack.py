@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +19,15 @@ from shardpipe.manifest.indexing.write import write_manifest
 from shardpipe.manifest.packed import DAMAGED
 from shardpipe.manifest.read import Manifest
 from shardpipe.manifest.rewrite import rewrite
-from shardpipe.packing.advice import Finding
+from shardpipe.packing.advice import Finding, Findings
 from shardpipe.packing.fields import Inventory
-from shardpipe.packing.findings import Findings, in_caption
 from shardpipe.packing.output import MANIFESTS, staged, write_records
 from shardpipe.packing.recorded import columns_for, label_of
 from shardpipe.packing.resize import Resizer
 from shardpipe.packing.sample import Collection, LooseSample, Members
 from shardpipe.packing.shards import write_shards
 from shardpipe.plan.draws import derive
+from shardpipe.views.split import shared_images
 
 AHEAD = 4  # samples under way for each thread
 
@@ -56,7 +57,7 @@ def pack(
     faults, splits = list(collection.faults), _split(collection, settings)
     written = {}
     labels: dict[str, int | None] = {}
-    inventory = Inventory(collection.masks, collection.yolo, collection.video)
+    inventory = Inventory(collection)
     findings = Findings(len(collection.samples))
     prepare = partial(_prepare, collection, settings.resizer)
     with staged(output) as stage:
@@ -72,11 +73,13 @@ def pack(
         notes = Notes(_counted({**collection.ignored, DAMAGED: faults}), [])
         for split, shards in written.items():
             path, keys = stage / MANIFESTS[split], [key for _, own in shards for key in own.keys]
-            write_manifest(path, shards.copy, notes)
-            if (columns := columns_for(collection, keys, labels)) or collection.entries:
-                manifest = Manifest(path)
+            write_manifest(path, shards.copy, notes, roles=inventory.roles)
+            manifest = Manifest(path)
+            columns = shared_images(manifest) | columns_for(collection, keys, labels)
+            if columns or collection.entries:
                 extras = manifest.extras._replace(columns=columns)
                 rewrite(manifest, None, extras, path, **collection.entries)
+        collection.roles = inventory.roles
         write_records(stage, collection)
     return {
         "splits": {
@@ -97,20 +100,23 @@ def pack(
 
 def _split(collection: Collection, settings: Settings) -> dict[str, list[LooseSample]]:
     """Both orders are hashes of names, so that new files leave the old ones where they were."""
-    samples, seed, held = collection.samples, settings.seed, set()
+    samples, seed = collection.samples, settings.seed
+    held = [False] * len(samples)
     if settings.val and samples:
-        origins = sorted({s.origin for s in samples}, key=lambda name: derive("val", seed, name))
+        originals = collection.find_originals()
+        origins = sorted(set(originals), key=lambda name: derive("val", seed, name))
         count = settings.val if settings.val >= 1 else max(1, round(settings.val * len(origins)))
         if count >= len(origins):
             raise ShardpipeError(
                 f"--val asks for {count:,} of {len(origins):,} {collection.noun.one}(s), which "
                 "leaves no others."
             )
-        held = set(origins[: int(count)])
-    train = [sample for sample in samples if sample.origin not in held]
+        chosen = set(origins[: int(count)])
+        held = [original in chosen for original in originals]
+    train = [sample for sample, is_held in zip(samples, held, strict=True) if not is_held]
     if settings.shuffle:
         train.sort(key=lambda sample: derive("shuffle", seed, sample.key))
-    val = [sample for sample in samples if sample.origin in held]
+    val = list(compress(samples, held))
     return {"train": train, "val": val} if val else {"train": train}
 
 
@@ -165,15 +171,13 @@ def _prepare(
 ) -> tuple[Members, list[Finding]]:
     """A caption that would stop a run hours from now stops the packing instead."""
     found: list[Finding] = []
-    members = sample.read(found)
+    members = sample.read()
     for extension, data in members.items():
         try:
             if (codec := indexed_as(extension, collection.video)) is not BYTES:
                 codec.check_quickly(unzipped(extension, data))
         except ValueError as error:
             raise ValueError(f"its .{extension}: {error}") from None
-    if collection.caption_files and "txt" in members:
-        found += in_caption(members["txt"])
     return resizer(members, found) if resizer else members, found
 
 

@@ -1,5 +1,6 @@
 """Masks and second pictures, which are members of another picture's sample."""
 
+import os
 import posixpath
 import re
 from collections import defaultdict
@@ -9,24 +10,30 @@ from pathlib import Path
 
 from shardpipe.codecs.table import codec_for, is_clip, is_spatial, shape_of
 from shardpipe.errors import ShardpipeError, abridge, printable
+from shardpipe.formats.names import why_ignored
 from shardpipe.formats.pictures.header import picture_header
 from shardpipe.formats.records import Record, same_column
-from shardpipe.packing.advice import Finding, advise
+from shardpipe.geometry import same_ratio
+from shardpipe.packing.advice import Noun, advise
 from shardpipe.packing.entry import Entry, read_file
-from shardpipe.packing.files import extension_of, folded, stem_of
-from shardpipe.packing.sample import Collection, Members, same_ratio
-from shardpipe.packing.words import IMAGES, names_a_part, words
+from shardpipe.packing.files import extension_of, folded, stem_of, walk
+from shardpipe.packing.sample import Collection, Members, role_of
+from shardpipe.packing.splits import NEAR, split_in
+from shardpipe.packing.words import IMAGES, MASKS, names_a_part, names_annotations
+from shardpipe.storage.locations.splits import splits_in, words
 
 _Path = tuple[str, ...]  # folders and then a stem, in lower case
 _ANY_FOLDER = "/"  # in a `_Path`; no real folder has this name
 _ANY_PARTS = "//"  # starts a `_Path` that leaves out folders such as `images` and `annotations`
+_ENDING = re.compile(r"[._ -]+([^\W\d_][^._ -]*)$")
+EXTRAS = "masks and second pictures that no flag names"
 
 
 class Pairing:
     """What one --pair or --mask says.
 
     That is a column of the metadata, a name that ends a file's stem or a folder's, an extension,
-    or a name and an extension.
+    a name and an extension, or the path of a folder outside the one that is packed.
     """
 
     def __init__(self, root: Path, value: str, is_mask: bool, video: bool) -> None:
@@ -34,6 +41,11 @@ class Pairing:
         self._root, self._value, self._extension = root, value, ""
         self._video = video  # whether clips are packed
         self._is_mask = is_mask or not {"mask", "masks"}.isdisjoint(words(value))
+        self._must_fit = is_mask
+        self._folder, self._given = None, set[str]()  # the latter are pictures
+        if "/" in value.rstrip("/") and os.path.isdir(path := Path(os.path.abspath(value))):
+            value = next((part for part in path.parts[::-1] if not split_in(part)), "")
+            self._folder = None if path.is_relative_to(os.path.abspath(root)) else path
         name = folded(value).strip("._-/\\* ")
         if (codec_for(name).maskable and name not in IMAGES) or self._is_clip_format(name):
             name, self._extension = stem_of(name), extension_of(name)
@@ -52,8 +64,7 @@ class Pairing:
         return next((c for name in names for c in present if same_column(c, name)), None)
 
     def matches(self, file: str) -> bool:
-        codec = codec_for(extension := extension_of(file))
-        usable = codec.maskable if self._is_mask else codec.spatial
+        usable = codec_for(extension := extension_of(file)).maskable
         usable |= self._video and is_clip(extension)
         named = not self._name or any(map(self._suffix.search, _path(file)))
         return usable and named and self._extension in ("", extension)
@@ -62,21 +73,23 @@ class Pairing:
         """Make a file, given by its path from the root, a member of an entry."""
         member = f"{self.member}.{extension_of(file)}"
         entry.members[member] = partial(
-            _read_paired, self._root / file, member, extension_of(entry.picture)
+            _read_paired, self._root / file, member, extension_of(entry.picture), self._must_fit
         )
-        if self._is_mask and not is_clip(member):
-            collection.masks.add(member)
+        if not is_clip(member):
+            collection.roles[member] = role_of(member, "mask" if self._is_mask else "picture")
 
     def attach(self, files: list[str], entries: list[Entry], collection: Collection) -> None:
         """Give each of the files that match to the entries that it is named after."""
         owners, (one, many) = defaultdict(list), collection.noun
+        endings = _common_endings([entry.picture for entry in entries])
         for entry in entries:
-            for path in _paths_to(entry.picture):
+            for path in _paths_to(entry.picture, endings[posixpath.dirname(entry.picture)]):
                 owners[path].append(entry)
         given: dict[str, str] = {}
         orphans = []
-        for file in files:
-            found = next(filter(None, map(owners.get, self._owner_paths(file))), [])
+        named = {file: file for file in files} or dict(self._find_outside())
+        for file, name in named.items():
+            found = next(filter(None, map(owners.get, self._owner_paths(name))), [])
             pictures = sorted({entry.picture for entry in found})
             if len(set(map(stem_of, pictures))) > 1:
                 raise ShardpipeError(
@@ -95,22 +108,44 @@ class Pairing:
             if not found:
                 orphans.append(file)
         if not given:
+            seen = f", such as {entries[0].picture}" if entries else ""
+            seen += f": {orphans[0]} is named after none" if orphans else ""
             raise ShardpipeError(
-                f"{self.flag} finds nothing for any {one}. It takes a column of the metadata, "
-                "or a name: `mask` finds a_mask.png, a.mask.png or masks/a.png for a.jpg, within "
-                "the folder that is packed."
+                f"{self.flag} finds nothing for any {one}{printable(seen)}. It takes a column of "
+                "the metadata, a folder's path, or a name: `mask` finds a_mask.png, a.mask.png or "
+                "masks/a.png for a.jpg."
             )
+        self._given = set(given)
         collection.ignored[f"paired files that belong to no {one}"] += orphans
-        collection.advice += advise(
-            f"Files that match {self.flag}, but belong to no {one}",
-            orphans,
-            "They were not packed.",
-        )
-        collection.advice += advise(
-            f"{many.capitalize()} with nothing that matches {self.flag}",
-            [entry.picture for entry in entries if entry.picture not in given],
+
+    def count_missing(self, entries: list[Entry], noun: Noun) -> Iterator[str]:
+        return advise(
+            f"{noun.many.capitalize()} with nothing that matches {self.flag}",
+            [entry.picture for entry in entries if entry.picture not in self._given],
             "They were packed without that member, and a stream that reads it leaves them out.",
         )
+
+    def _find_outside(self) -> Iterator[tuple[str, str]]:
+        """The files that match in a folder beside the pictures', as ADE20K and Cityscapes have.
+
+        Each comes as its path from the root, and as the path that it would have inside the root.
+        """
+        root = Path(os.path.abspath(self._root))
+        folders = {self._folder: self._name} if self._folder else dict(self._mirrors(root))
+        for folder, name in folders.items():
+            for file in walk(folder, avoid=root):
+                if not why_ignored(f"./{file}") and self.matches(inside := f"{name}/{file}"):
+                    yield os.path.relpath(folder / file, root), inside
+
+    def _mirrors(self, root: Path) -> Iterator[tuple[Path, str]]:
+        """`annotations/training` for `images/training`, with the name that differs."""
+        for place in (root, *root.parents)[:NEAR]:
+            for other in sorted(place.parent.glob("*")):
+                is_named = self._name and self._suffix.search(folded(other.name))
+                if other != place and (is_named or names_annotations(other.name)):
+                    is_same_split = splits_in(other.name) in ((), splits_in(place.name))
+                    if is_same_split and (folder := other / root.relative_to(place)).is_dir():
+                        yield folder, other.name
 
     def _owner_paths(self, file: str) -> Iterator[_Path]:
         """Where its picture may be, the likeliest first."""
@@ -121,7 +156,10 @@ class Pairing:
         for depth in map(folders.index, named):
             for instead in ([_ANY_FOLDER], []):
                 yield *folders[:depth], *instead, *folders[depth + 1 :], bare
-        yield _ANY_PARTS, *(f for f in _without_parts(file) if f not in named), bare
+        plain = [folder for folder in _without_parts(file) if folder not in named]
+        yield _ANY_PARTS, *plain, bare
+        if (ending := _ENDING.search(bare)) and ending[1] in folders:  # gtFine/a_gtFine_labelIds
+            yield _ANY_PARTS, *plain, bare[: ending.start()]
 
 
 def pairings_of(
@@ -149,6 +187,42 @@ def set_aside(pairings: Sequence[Pairing], files: list[str]) -> dict[Pairing, li
     return paired
 
 
+def without_annotations(pictures: list[str], collection: Collection) -> list[str]:
+    """Beside the masks that a flag names, a folder such as `gtFine` has others."""
+    folders = set(map(posixpath.dirname, pictures))
+    annotated = {folder for folder in folders if any(map(names_annotations, folder.split("/")))}
+    if not any(IMAGES.intersection(words(folder)) for folder in folders - annotated):
+        return pictures
+    collection.ignored[EXTRAS] += [p for p in pictures if posixpath.dirname(p) in annotated]
+    return [picture for picture in pictures if posixpath.dirname(picture) not in annotated]
+
+
+def without_extras(entries: list[Entry], collection: Collection) -> list[Entry]:
+    """Beside `a.jpg` and its `a_seg.png`, `a_parts_1.png` and `a/1.png` are no samples either."""
+    owners = {stem_of(entry.picture): entry.picture for entry in entries if len(entry.members) > 1}
+
+    def is_extra(name: str) -> bool:
+        return any(
+            extension_of(owner) != extension_of(name) or MASKS & {*words(name[mark.end() :])}
+            for mark in re.finditer("[._/ -]", name)
+            if (owner := owners.get(name[: mark.start()]))
+        )
+
+    extras = {e.picture for e in entries if len(e.members) == 1 and is_extra(e.picture)}
+    collection.ignored[EXTRAS] += extras
+    return [entry for entry in entries if entry.picture not in extras]
+
+
+def _common_endings(pictures: list[str]) -> dict[str, str]:
+    """By folder, the last word of all its pictures' stems, if they share one: `_leftImg8bit`."""
+    endings: dict[str, str] = {}
+    for picture in pictures:
+        ending = match[0] if (match := _ENDING.search(_path(picture)[-1])) else ""
+        if endings.setdefault(folder := posixpath.dirname(picture), ending) != ending:
+            endings[folder] = ""
+    return endings
+
+
 def _path(file: str) -> _Path:
     return tuple(folded(stem_of(file)).split("/"))
 
@@ -157,20 +231,20 @@ def _without_parts(file: str) -> list[str]:
     return [folded(folder) for folder in file.split("/")[:-1] if not names_a_part(folder)]
 
 
-def _paths_to(picture: str) -> Iterator[_Path]:
+def _paths_to(picture: str, ending: str) -> Iterator[_Path]:
     """Each `_Path` by which a paired file may point at it."""
     *folders, stem = _path(picture)
     yield *folders, ""  # 7/mask.png for 7/image.png
-    for name in stem, folded(posixpath.basename(picture)):
+    stems = dict.fromkeys([stem, stem.removesuffix(ending)])
+    for name in *stems, folded(posixpath.basename(picture)):
         yield *folders, name
         for depth in range(len(folders)):
             yield *folders[:depth], _ANY_FOLDER, *folders[depth + 1 :], name
-    yield _ANY_PARTS, *_without_parts(picture), stem
+    for name in stems:
+        yield _ANY_PARTS, *_without_parts(picture), name
 
 
-def _read_paired(
-    path: Path, member: str, main: str, members: Members, found: list[Finding]
-) -> bytes:
+def _read_paired(path: Path, member: str, main: str, must_fit: bool, members: Members) -> bytes:
     """Its bytes, once it is known to lie the same way up as the picture in `members[main]`."""
     if is_clip(main) or is_clip(member):
         return read_file(path)
@@ -185,10 +259,10 @@ def _read_paired(
                 f"its EXIF tag turns it, and {path} is not turned with it. Turn that file "
                 "upright, or remove the picture's tag"
             )
-        found.append(
-            Finding(
-                f"Samples whose .{member} has another aspect ratio than their picture",
-                "Streams and --resize stretch it over the picture.",
+        if must_fit:
+            raise ValueError(
+                f"it is {header.upright[1]}x{header.upright[0]}, and its mask {path} is "
+                f"{size[1]}x{size[0]}. Correct the mask or, if it was stretched on purpose, pack "
+                "it with --pair and read it with Mask(stretch=True)"
             )
-        )
     return data

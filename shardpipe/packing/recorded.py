@@ -8,7 +8,6 @@ import numpy as np
 
 from shardpipe.codecs.base import Context
 from shardpipe.codecs.table import codec_for
-from shardpipe.errors import ShardpipeError
 from shardpipe.formats.cells import values_of
 from shardpipe.formats.records import Record, same_column
 from shardpipe.manifest.columns import (
@@ -19,6 +18,8 @@ from shardpipe.manifest.columns import (
     assemble,
     cells_of,
 )
+from shardpipe.packing.columns import columns_of
+from shardpipe.packing.files import as_utf8
 from shardpipe.packing.sample import Collection, Members
 
 FOLDER, LABEL = "folder", "cls"
@@ -33,14 +34,11 @@ def record_columns(
         if all(map(_is_short, values)):  # the others are in the json alone
             collection.columns[name] = cells_of(name, values, pictures.__getitem__)
 
-    record(FOLDER, list(map(posixpath.dirname, pictures)))
-    for name in dict.fromkeys(name for row in records for name in row.columns):
+    record(FOLDER, [as_utf8(posixpath.dirname(picture)) for picture in pictures])
+    for name in columns_of(records):
         if not any(same_column(name, other) for other in used):
             is_taken = name in (*BUILT_IN, FOLDER, LABEL)
-            try:
-                record(f"json_{name}" if is_taken else name, values_of(records, name))
-            except ShardpipeError as error:
-                collection.advice.append(f"{error} For now, it is in the json alone.")
+            record(f"json_{name}" if is_taken else name, values_of(records, name))
 
 
 def label_of(members: Members) -> int | None:

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import shlex
 from typing import Any
 
 import numpy as np
@@ -16,20 +17,21 @@ from shardpipe.codecs.picture.depth import stored_values
 from shardpipe.codecs.picture.fit import fit_picture
 from shardpipe.codecs.picture.pixels import load_picture
 from shardpipe.codecs.picture.profile import profile_of
-from shardpipe.codecs.table import codec_for, is_spatial
+from shardpipe.codecs.table import codec_for, is_clip, is_spatial, shape_of
 from shardpipe.crops import before_packing, center_crop
 from shardpipe.errors import ShardpipeError, abridge
 from shardpipe.formats.limits import unzipped
 from shardpipe.formats.pictures import open_picture
 from shardpipe.formats.pictures.header import picture_header
-from shardpipe.geometry import Geometry
+from shardpipe.geometry import Geometry, same_ratio
+from shardpipe.manifest.main_image import main_image
 from shardpipe.packing.advice import Finding
 from shardpipe.packing.boxes import box_format, move_boxes
-from shardpipe.packing.findings import left_behind
+from shardpipe.packing.findings import has_deep_values, undeclared
 from shardpipe.packing.sample import Collection, Members
 from shardpipe.plan.buckets import Buckets
 from shardpipe.schedule.grouping import grouping_of
-from shardpipe.schedule.layout import FIT_RECORD, lay_out
+from shardpipe.schedule.layout import FIT_RECORD
 
 FULL_COLOUR_QUALITY = 95  # below it, colour is stored at half size, which decodes much sooner
 
@@ -38,24 +40,27 @@ class Resizer:
     """Fits samples to their buckets.
 
     The main picture becomes a `jpg`. Other pictures, masks and boxes get its crop, and keep their
-    names. The members in `copied` may hold boxes that do not follow.
+    names. The members in `copied` stay as they are.
     """
 
     def __init__(
         self, collection: Collection, buckets: Buckets, quality: int, copied: frozenset[str]
     ) -> None:
-        if collection.video:
-            raise ShardpipeError("--resize is for pictures. Clips are packed as they are.")
+        extensions = set(collection.presence.extensions)
+        if set(filter(is_clip, extensions)) - copied:
+            raise ShardpipeError(
+                "--resize is for pictures. Pack clips without it or, where they come beside "
+                "pictures, name their member with --copy."
+            )
         self._grouping, self._quality, self._copied = grouping_of(buckets), quality, copied
-        self._masks, self._yolo = collection.masks, collection.yolo
-        pictures = set(filter(is_spatial, collection.extensions))
-        others = sorted(set(collection.extensions) - pictures - self._masks)
+        self._masks, self._yolo, self._roles = collection.masks, collection.yolo, collection.roles
+        self._main = main_image(collection.presence, but=collection.roles)
+        others = sorted(extensions - set(self._main) - self._masks)
         if unknown := sorted(copied - set(others)):
             raise ShardpipeError(
-                f"--copy {abridge(unknown)} is none of the members that are no picture or mask: "
-                f"{abridge(others)}."
+                f"--copy {abridge(unknown)} is none of the members that are no main picture or "
+                f"mask: {abridge(others)}."
             )
-        self._main = lay_out({}, pictures - self._masks, False, collection.together).picture
         if not self._main or "jpg" in self._masks:
             raise ShardpipeError("--resize needs a picture that is no mask, and stores it as jpg.")
 
@@ -70,6 +75,9 @@ class Resizer:
             )
         fitted = dict(members)
         data = unzipped(main, fitted.pop(main))
+        with open_picture(data) as image:
+            if getattr(image, "is_animated", False) and image.format in ("GIF", "PNG", "WEBP"):
+                raise ValueError("it is an animation, of which --resize would keep one frame")
         size = picture_header(data).upright
         geometry = center_crop(size, self._grouping.bucket_of(size).target or size)
         for extension, stored in fitted.items():
@@ -78,8 +86,6 @@ class Resizer:
             if (content := self._follow(extension, stored, geometry, found)) is not None:
                 zipped = extension.endswith(".gz")
                 fitted[extension] = gzip.compress(content, mtime=0) if zipped else content
-            if extension not in self._masks and (content is None or is_spatial(extension)):
-                found += left_behind(extension, stored, geometry)
         fitted["jpg"] = data if _is_ready(data, geometry) else self._jpeg(data, geometry)
         record = {"original_size": size, "crop_top_left": geometry.corner}
         if FIT_RECORD in members:  # it was fitted before, so its scale no longer follows from these
@@ -92,12 +98,16 @@ class Resizer:
     ) -> bytes | None:
         """A member that follows the main picture, unzipped, or None for one that does not."""
         try:
-            if extension in self._masks:
+            if extension in self._masks or has_deep_values(extension, stored):
+                _check_ratio(extension, stored, geometry)
                 return _mask(extension, unzipped(extension, stored), geometry)
-            if is_spatial(extension):
-                return _paired(extension, unzipped(extension, stored), geometry)
             if form := box_format(extension, stored, self._yolo):
                 return move_boxes(form, unzipped(extension, stored), geometry, found)
+            if not (is_spatial(extension) and extension in self._roles):
+                found += undeclared(extension, stored, geometry)
+            if is_spatial(extension):
+                _check_ratio(extension, stored, geometry)
+                return _paired(extension, unzipped(extension, stored), geometry)
         except ValueError as error:
             raise ValueError(f"its .{extension}: {error}") from None
         return None
@@ -111,6 +121,15 @@ class Resizer:
             return file.getvalue()
         jpeg: bytes = simplejpeg.encode_jpeg(pixels, self._quality, colorsubsampling=colour)
         return jpeg
+
+
+def _check_ratio(extension: str, stored: bytes, geometry: Geometry) -> None:
+    size, (rows, columns) = shape_of(extension, stored)[:2], geometry.original
+    if len(size) == 2 and not same_ratio(size, geometry.original):
+        raise ValueError(
+            f"it is {size[1]}x{size[0]}, and would be stretched over one of {columns}x{rows}. "
+            f"If it is a picture of its own, pass --copy {shlex.quote(extension)}"
+        )
 
 
 def _is_ready(data: bytes, geometry: Geometry) -> bool:

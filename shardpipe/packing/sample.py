@@ -1,7 +1,7 @@
 """What there is to pack. All samples are listed before any is read."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from shardpipe.codecs.table import codec_for
 from shardpipe.errors import ShardpipeError, abridge
 from shardpipe.manifest.columns import Cells
-from shardpipe.packing.advice import PICTURES, Finding, Noun
+from shardpipe.manifest.main_image import Presence
+from shardpipe.packing.advice import PICTURES, Noun
 
 Members = dict[str, bytes]  # by extension
 
@@ -17,7 +18,11 @@ Members = dict[str, bytes]  # by extension
 class SourceOptions(NamedTuple):
     """The flags that say how to read the source, under their own names."""
 
+    split: str | None
     allow_splits: bool
+    unpaired: bool
+    crowds: str | None
+    boxes_on: str | None
     video: bool
     yolo: bool
     images: Path | None
@@ -32,13 +37,12 @@ class SourceOptions(NamedTuple):
 class LooseSample(NamedTuple):
     """A sample that is not in its new shard yet, with the means to read it.
 
-    `read` adds what it notices to the list that it is given, and raises `ValueError` if the sample
-    is damaged.
+    `read` raises `ValueError` if the sample is damaged.
     """
 
     key: str
-    origin: str  # what the user calls it; samples that share a picture share this
-    read: Callable[[list[Finding]], Members]
+    origin: str  # what the user calls it
+    read: Callable[[], Members]
 
 
 @dataclass
@@ -49,30 +53,40 @@ class Collection:
     columns: dict[str, Cells] = field(default_factory=dict)  # with a value for each sample
     classes: list[str] = field(default_factory=list)  # the name of each `cls`
     box_classes: dict[int, str] = field(default_factory=dict)  # the name of each box's label
-    advice: list[str] = field(default_factory=list)  # on what was not used, or was guessed
-    caption_files: bool = False  # whether `txt` is whatever file lay beside the picture
+    advice: list[str] = field(default_factory=list)  # on what some samples lack
     faults: list[str] = field(default_factory=list)  # one line for each sample that is left out
     ignored: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    extensions: list[str] = field(default_factory=list)  # of all members
-    masks: set[str] = field(default_factory=set)  # the extensions whose values must stay intact
+    presence: Presence = field(default_factory=lambda: Presence.of_samples({}))
+    roles: dict[str, Mapping[str, Any]] = field(default_factory=dict)  # as in a manifest
+    root: Path = Path()  # the folder that the pictures' paths start from
+    # For each sample, the first origin that has the same picture. It may have to read them.
+    find_originals: Callable[[], list[str]] = list
     yolo: bool = False  # whether text of any extension may be YOLO labels
     video: bool = False  # whether clips are checked, and indexed for a `Video` field
     noun: Noun = PICTURES
-    together: Callable[[str, str], bool] = lambda first, second: False  # in any one sample
     needed: set[Path] = field(default_factory=set)  # files that it reads, and which must stay
     entries: dict[str, Any] = field(default_factory=dict)  # more for the manifest's JSON
 
-    def declare_masks(self, typed: Iterable[str]) -> None:
-        """Take the values of --mask that name a member."""
-        masks = {extension.strip(" .").lower() for extension in typed}
-        usable = [extension for extension in self.extensions if codec_for(extension).maskable]
-        if unknown := sorted(masks - set(usable)):
+    @property
+    def masks(self) -> set[str]:
+        """The members whose values must stay intact."""
+        return {name for name, role in self.roles.items() if role["kind"] in ("mask", "depth")}
+
+    def declare(self, flag: str, typed: Iterable[str], kind: str) -> None:
+        """Take the values of --mask or --pair that name a member."""
+        members = members_named(typed)
+        usable = sorted(name for name in self.presence.extensions if codec_for(name).maskable)
+        if unknown := sorted(members - set(usable)):
             raise ShardpipeError(
-                f"--mask {abridge(unknown)} is none of the pictures and arrays: {abridge(usable)}."
+                f"{flag} {abridge(unknown)} is none of the pictures and arrays: {abridge(usable)}."
             )
-        self.masks |= masks
+        self.roles |= {member: role_of(member, kind) for member in members}
 
 
-def same_ratio(first: Sequence[float], second: Sequence[float]) -> bool:
-    """Whether two sizes have one aspect ratio, give or take the pixel that a resize rounds away."""
-    return abs(first[0] * second[1] - first[1] * second[0]) <= max(*first, *second)
+def role_of(member: str, kind: str) -> dict[str, str]:
+    """An array that is paired with a picture is a map of values, like a depth map."""
+    return {"kind": "depth" if kind == "picture" and not codec_for(member).spatial else kind}
+
+
+def members_named(typed: Iterable[str]) -> frozenset[str]:
+    return frozenset(extension.strip(" .").lower() for extension in typed)

@@ -13,9 +13,19 @@ from shardpipe.packing.folder import collect_folder
 from shardpipe.packing.manifest import collect_manifest
 from shardpipe.packing.output import read_annotation_record
 from shardpipe.packing.sample import Collection, SourceOptions
-from shardpipe.packing.unsupported import TAR, format_of
 from shardpipe.storage.address import is_remote, redact
+from shardpipe.storage.filetypes import identify
 from shardpipe.views.view import View, chosen
+
+_FLAGS_FOR = dict.fromkeys(("images", "crowds", "boxes_on"), "a COCO file")
+_FLAGS_FOR |= {"where": "a manifest"}
+_WAYS_ON = {
+    "tar": "For tar shards, run `shardpipe index` and pack their manifest.",
+    "archive": "Unpack it, and pack the folder.",
+    "table": "Give the folder of the pictures, and the table as --metadata.",
+    "picture": "Give the folder that holds it.",
+    "video": "Give the folder that holds it.",
+}
 
 
 def collect(location: str, output: Path, options: SourceOptions) -> Collection:
@@ -24,13 +34,20 @@ def collect(location: str, output: Path, options: SourceOptions) -> Collection:
     is_json = os.path.isfile(path) and path.suffix.lower() == ".json"
     if is_json and (coco := read_coco(path)):
         _refuse_flags(
-            options, "a COCO file", "where", "yolo", "metadata", "picture_column", "caption_column"
+            options,
+            "a COCO file",
+            "where",
+            "split",
+            "yolo",
+            "metadata",
+            "picture_column",
+            "caption_column",
         )
         if options.images and not options.images.is_dir():
             raise ShardpipeError(printable(f"--images {options.images} is no folder."))
         return collect_folder(options.images or picture_folder(coco), output, options, coco)
     if os.path.isdir(path):  # which, unlike `Path.is_dir`, takes a URL too long to be a path
-        _refuse_flags(options, "a folder", "images", "where")
+        _refuse_flags(options, "a folder", "images", "crowds", "boxes_on", "where")
         if path.resolve() == output.resolve():
             raise ShardpipeError(
                 "The output needs a folder of its own, which may be in the source."
@@ -42,12 +59,20 @@ def collect(location: str, output: Path, options: SourceOptions) -> Collection:
             f"of these: it {_what_else(location)}"
         )
     _refuse_flags(
-        options, "a manifest", "caption_column", "picture_column", "metadata", "images", "pair"
+        options,
+        "a manifest",
+        "caption_column",
+        "picture_column",
+        "metadata",
+        "images",
+        "crowds",
+        "boxes_on",
     )
     manifest = Manifest(location)
-    collection = collect_manifest(chosen(View(manifest), options.where))
+    collection = collect_manifest(chosen(View(manifest), options.where), options)
     collection.video = options.video or has_clips(manifest)
-    collection.declare_masks(options.mask)
+    collection.declare("--mask", options.mask, "mask")
+    collection.declare("--pair", options.pair, "picture")
     collection.yolo = options.yolo
     if is_json:
         read_annotation_record(path, collection)
@@ -57,18 +82,19 @@ def collect(location: str, output: Path, options: SourceOptions) -> Collection:
 def _refuse_flags(options: SourceOptions, source: str, *names: str) -> None:
     for name in names:
         if getattr(options, name):
-            use = {"images": "a COCO file", "where": "a manifest"}.get(name, "a folder")
+            use = _FLAGS_FOR.get(name, "a folder")
             raise ShardpipeError(f"--{name.replace('_', '-')} is for {use}, not for {source}.")
 
 
 def _what_else(location: str) -> str:
     remote, path = is_remote(location), os.path.expanduser(location)
-    form = format_of(location.partition("?")[0] if remote else path)
-    shard_pattern = form == TAR and re.search(r"[*?{\[]", path)
+    name = location.partition("?")[0] if remote else path
+    what = identify(name=re.sub(r"(?i)(?<=\.tar)\.\w+$", "", name))
+    shard_pattern = what and what.kind == "tar" and re.search(r"[*?{\[]", path)
     if not (remote or shard_pattern or os.path.exists(path)):
         return "does not exist."
-    if form:
-        return f"is {form.one}. {form.way_out}"
+    if what:
+        return f"is {what.name}. {_WAYS_ON.get(what.kind, '')}".strip()
     if remote:
         return (
             "is a URL that does not end in .json. Copy a folder of pictures to a disk first. For "

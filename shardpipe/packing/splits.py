@@ -1,117 +1,230 @@
-"""Folders that are splits, told from classes such as `train` and `test_tube` by their siblings."""
+"""The splits that a source declares, of which `pack` takes one: by a column, lists or names."""
 
+import os
 import posixpath
-import re
-from collections import defaultdict
-from collections.abc import Iterable
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from shardpipe.errors import ShardpipeError, abridge, printable
-from shardpipe.packing.words import IMAGES, MASKS, is_filler, names_a_part, words
+from shardpipe.formats.cells import is_gap
+from shardpipe.packing.files import folded
+from shardpipe.packing.sample import Collection, SourceOptions
+from shardpipe.packing.words import names_a_part, subject_of
+from shardpipe.storage.locations.splits import FOR_TRAINING, splits_in, words
 
-_TRAINING = ("trainval", "training", "train", "trn")
-_NO_CLASS = ("validation", "val", "minival", "holdout", "trainval")
-_OTHERS = ("valid", "validate", "dev", "eval", "evaluation", "test", "testing", "tst", "testdev")
-_UNLABELLED = ("unlabeled", "unlabelled")
-_SPLIT = re.compile(
-    f"({'|'.join(_TRAINING + _NO_CLASS + _OTHERS + _UNLABELLED)})(?:sets?|data|dir|images?|imgs?)?"
-)
+NEAR = 3  # how many names from the end of a path may be that of its split
+_SETS = ("set",), ("subset",)  # columns in which only some cells may name a split
 
-
-class _Name(NamedTuple):
-    """A folder's name, taken apart."""
-
-    split: str  # the word that could name one
-    subject: tuple[str, ...]  # what else it says: "cars" in `cars_train`, "tube" in `test_tube`
+Splits = frozenset[str]
 
 
-def split_in(name: str) -> str | None:
-    """The split that a name stands for with no other subject: "val" for `val2017_images`."""
-    parsed = _parse(name)
-    return parsed.split if parsed and not parsed.subject else None
+class Division(NamedTuple):
+    """One way in which a source says which splits each sample is in."""
+
+    by: str  # such as 'its column "split"'
+    splits: Sequence[Splits]  # empty for a sample of which it says nothing
+    lists: Sequence[Path] = ()  # the files that say so, where others beside them may differ
+
+    def partial(self) -> set[str]:
+        """The splits that set some samples apart from others."""
+        counts, listed = Counter(s for own in self.splits for s in own), sum(map(bool, self.splits))
+        return {
+            split
+            for split, count in counts.items()
+            if count < (listed if split in FOR_TRAINING else len(self.splits))
+        }
 
 
-def check_splits(pictures: Iterable[str]) -> list[str]:
-    """Refuse splits side by side, at any depth. Return the folders that only may be splits."""
+def choose_split(
+    divisions: Iterable[Division], pictures: list[str], options: SourceOptions, found: Collection
+) -> list[bool]:
+    """Which samples are packed. The first of the divisions that parts them decides."""
+    if options.allow_splits:
+        return [True] * len(pictures)
+    wanted = options.split and _split_named(options.split)
+    if options.split and os.path.isfile(options.split):
+        wanted = "listed"
+        divisions = [by_lists(options.split, {wanted: [Path(options.split)]}, found.root, pictures)]
+    divisions = list(divisions)
+    if not (parting := [division for division in divisions if division.partial()]):
+        if wanted and not any(wanted in own for each in divisions for own in each.splits):
+            raise ShardpipeError(printable(f"--split {options.split} finds no sample."))
+        return [True] * len(pictures)
+
+    division, splits = parting[0], parting[0].splits
+    if not any(own & FOR_TRAINING for own in splits):  # then it is all that is not held out
+        splits = [own or frozenset({"train"}) for own in splits]
+    names = sorted(set[str]().union(*splits), key=lambda name: (name != "train", name))
+    way_out = f"--split {shlex.quote(names[0])}"
+    if is_unclear := bool(division.lists) and sum(bool(each.lists) for each in parting) > 1:
+        way_out = f"--split {shlex.quote(os.path.relpath(division.lists[0]))} or another list"
+    if not wanted or wanted not in names or is_unclear:
+        raise ShardpipeError(
+            printable(
+                f"The source holds the splits {abridge(names)}, by {division.by}, which would all "
+                f"end up in training. Pack one at a time, with {way_out}, or pass --allow-splits "
+                "to pack them together."
+            )
+        )
+    held_out = division.partial() - FOR_TRAINING if wanted == "train" else set()
+    barred = {picture for picture, own in zip(pictures, splits, strict=True) if own & held_out}
+    kept = [
+        wanted in own and name not in barred for name, own in zip(pictures, splits, strict=True)
+    ]
+    others = [picture for picture, keep in zip(pictures, kept, strict=True) if not keep]
+    found.ignored["samples of other splits"] = others
+    return kept
+
+
+def by_column(name: str, cells: Iterable[str]) -> Iterator[Division]:
+    """A column of splits' names, whatever its own; `is_valid` and its like; or `split` itself."""
+    by, said, texts = f'its column "{name}"', words(name), []
+    is_named = said in (("split",), ("partition",))
+    flagged = split_in("_".join(said[1:])) if said[:1] == ("is",) else None
+    for cell in cells:
+        if not (is_named or flagged or is_gap(cell) or split_in(cell) or said[-1:] in _SETS):
+            return
+        texts.append("" if is_gap(cell) else cell.lower())
+    splits: dict[str, str | None]
+    if flagged:
+        other = "test" if flagged in FOR_TRAINING else "train"
+        splits = dict.fromkeys(("1", "true"), flagged) | dict.fromkeys(("0", "false"), other)
+    else:
+        splits = {text: (_split_named if is_named else split_in)(text) for text in set(texts)}
+    yield Division(by, [frozenset(filter(None, [splits.get(text)])) for text in texts])
+
+
+def by_lists(by: str, lists: dict[str, list[Path]], root: Path, pictures: list[str]) -> Division:
+    """Each split has folders of pictures, or files with a picture's path or name on each line."""
+    paths = [_parts(os.path.abspath(root / picture)) for picture in pictures]
+    named = defaultdict(list)
+    for number, path in enumerate(paths):
+        named[path[-1]].append(number)
+        named[posixpath.splitext(path[-1])[0]].append(number)
+    splits: list[set[str]] = [set() for _ in pictures]
+    for split, places in lists.items():
+        for place in places:
+            if place.is_dir():
+                start = _parts(os.path.abspath(place))
+                inside = [n for n, path in enumerate(paths) if path[: len(start)] == start]
+            else:
+                inside = [
+                    number
+                    for line in _listed_paths(place)
+                    for number in named.get(line[-1], ())
+                    if _same_folder(line[:-1], paths[number][:-1])
+                ]
+            for number in inside:
+                splits[number].add(split)
+    return Division(by, list(map(frozenset, splits)))
+
+
+def by_loose_lists(root: Path, pictures: list[str]) -> Iterator[Division]:
+    """Darknet's train.txt and valid.txt, and Pascal VOC's ImageSets."""
+    root = Path(os.path.abspath(root))
+    homes = [root] if splits_in(root.name) and not subject_of(root.name) else [root, root.parent]
+    for home in homes:
+        for folder in home, home / "meta", *sorted(home.glob("ImageSets/**/")):
+            files = [path for path in sorted(folder.glob("*.txt")) if split_in(path.stem)]
+            lists = defaultdict(list)
+            for path in filter(Path.is_file, files):
+                lists[_split_named(path.stem)].append(path)
+            if lists:
+                by = f"the lists {abridge([os.path.relpath(path) for path in files], 4)}"
+                first = lists.get("train") or files
+                yield by_lists(by, lists, root, pictures)._replace(lists=first)
+
+
+def by_names(pictures: list[str]) -> Iterator[Division]:
+    """Folders of splits side by side, at any depth, and files such as `val_0001.jpg`."""
     tree: defaultdict[str, set[str]] = defaultdict(set)
     filled = set(map(posixpath.dirname, pictures))
     for folder in filled:
         while folder:
             folder, name = posixpath.split(folder)
             tree[folder].add(name)
+    folders = {
+        posixpath.join(parent, name): split
+        for parent, names in tree.items()
+        for name, split in _splits_among(names, parent in filled).items()
+    }
 
-    doubtful = []
-    for parent in sorted(tree):
-        splits = _splits_among(tree[parent])
-        paths = [posixpath.join(parent, name) for name in sorted(splits)]
-        rest = tree[parent] - splits.keys()
-        repeats_classes = any(tree.get(path, set()) & rest for path in paths)
-        if _are_certain(splits, rest) or (repeats_classes and _held_out(splits)):
-            raise _refusal(paths, sorted(rest), branches=_branches_above(parent, tree))
-        beside = parent in filled or any(not names_a_part(name) for name in rest)
-        if beside and "invalid" not in map(str.lower, rest):
-            doubtful += [posixpath.join(parent, name) for name in _held_out(splits)]
-    return doubtful
+    def splits_of(folder: str) -> Splits:
+        while folder and folder not in folders:
+            folder = posixpath.dirname(folder)
+        return frozenset([folders[folder]] if folder else [])
 
-
-def _parse(name: str) -> _Name | None:
-    found, subject = [], []
-    for word in words(re.sub(r"(?i)(h[eo]ld)[\W_]?out", "holdout", name)):
-        if match := _SPLIT.fullmatch(word):
-            found.append(match[1])
-        elif not (is_filler(word) or word in IMAGES or word in MASKS):
-            subject.append(word)
-    return _Name("".join(found), tuple(subject)) if found else None  # `train_val` is trainval
+    by_folder = {folder: splits_of(folder) for folder in filled}
+    by = f"the folders {abridge(sorted(folders), 4)}"
+    yield Division(by, [by_folder[posixpath.dirname(name)] for name in pictures])
+    named = [split_in(posixpath.splitext(posixpath.basename(name))[0]) for name in pictures]
+    if 2 * named.count(None) < len(named):
+        yield Division("the names of its files", [frozenset(filter(None, [s])) for s in named])
 
 
-def _splits_among(names: set[str]) -> dict[str, str]:
-    """Each folder that is named as a split, with the word for that split."""
-    parsed = {name: found for name in names if (found := _parse(name))}
+def other_splits(path: Path) -> Iterator[Path]:
+    """The same file or folder in the other splits: `train/a.csv` for `val/a.csv`."""
+    path = Path(os.path.abspath(path))
+
+    def name_of(place: Path) -> str:
+        return place.stem if place.is_file() else place.name
+
+    for place in (path, *path.parents)[:NEAR]:
+        if own := splits_in(name := name_of(place)):
+            with suppress(PermissionError):
+                for other in sorted(place.parent.iterdir()):
+                    is_other = splits_in(other.name) not in ((), own)
+                    if is_other and subject_of(name_of(other)) == subject_of(name):
+                        twin = other / path.relative_to(place)
+                        if twin.is_dir() if path.is_dir() else twin.is_file():
+                            yield twin
+
+
+def split_in(name: str) -> str | None:
+    """The split that a name stands for with no other subject: "val" for `val2017_images`."""
+    return "".join(splits_in(name)) or None if not subject_of(name) else None
+
+
+def _split_named(text: str) -> str:
+    return split_in(text) or text.strip().lower()
+
+
+def _splits_among(names: set[str], beside_pictures: bool) -> dict[str, str]:
+    """The folders that are splits. Their siblings tell classes such as `train` and `test_tube`."""
+    named = {name: "".join(splits_in(name)) for name in names if splits_in(name)}
     by_subject = defaultdict(set)
-    for split, subject in parsed.values():
-        by_subject[subject].add(split)
-    used = {split for split, _ in parsed.values()}
-    alone = all(name in parsed or names_a_part(name) for name in names)
-    whatever_the_subject = alone and used & set(_TRAINING) and used & set(_NO_CLASS)
+    for name, split in named.items():
+        by_subject[subject_of(name)].add(split)
+    used, rest = set(named.values()), names - named.keys()
+    if {"train", "val"} <= used and all(map(names_a_part, rest)):
+        return named
+    is_alone = not rest and not beside_pictures and len(used) == 1
+    has_opposite = "invalid" in map(str.lower, rest)
     return {
         name: split
-        for name, (split, subject) in parsed.items()
-        if not subject or len(by_subject[subject]) > 1 or whatever_the_subject
+        for name, split in named.items()
+        if len(by_subject[subject_of(name)]) > 1
+        or (split_in(name) and (is_alone or not (split in FOR_TRAINING or has_opposite)))
     }
 
 
-def _held_out(splits: dict[str, str]) -> list[str]:
-    return sorted(name for name, split in splits.items() if split not in _TRAINING + _UNLABELLED)
+def _parts(path: str) -> list[str]:
+    return [part for part in folded(path).replace("\\", "/").split("/") if part.strip(".")]
 
 
-def _are_certain(splits: dict[str, str], rest: set[str]) -> bool:
-    kinds, classes = set(splits.values()), [name for name in rest if not names_a_part(name)]
-    if len(kinds - set(_UNLABELLED)) > 1:  # but `train` and `test` may be two classes among many
-        marked = all(any(w.isdecimal() or w in IMAGES for w in words(name)) for name in splits)
-        return marked or len(classes) < len(splits) or bool(kinds & set(_NO_CLASS))
-    if classes:
-        return False
-    pictures_beside = any(IMAGES.intersection(words(name)) for name in rest)
-    return len(kinds) > 1 or (pictures_beside and bool(_held_out(splits)))
+def _listed_paths(file: Path) -> Iterator[list[str]]:
+    """A line may go on with a label or a mask, and a name may have a space."""
+    for line in file.read_bytes().decode("utf-8-sig", "surrogateescape").splitlines():
+        yield from filter(None, map(_parts, {line.strip(), *line.split()[:1]}))
 
 
-def _branches_above(folder: str, tree: dict[str, set[str]]) -> bool:
-    """Whether the splits lie inside classes, where no one folder holds a whole split."""
-    while folder:
-        folder = posixpath.dirname(folder)
-        if sum(not names_a_part(name) for name in tree[folder]) > 1:
-            return True
-    return False
-
-
-def _refusal(splits: list[str], rest: list[str], branches: bool) -> ShardpipeError:
-    found = f"splits {abridge(splits)}"
-    if len(splits) == 1:
-        found = f"split {printable(splits[0])} beside {abridge(rest, 3)}"
-    way_out = "Pack each of them on its own"
-    if branches or len(splits) == 1:
-        way_out = "Move or link each split to a folder of its own, and pack those one by one"
-    return ShardpipeError(
-        f"The folder holds the {found}, which would all end up in training. {way_out}, or pass "
-        "--allow-splits to treat them as any other folders."
-    )
+def _same_folder(listed: list[str], real: list[str]) -> bool:
+    """A list may come from another machine, so only the ends of the two paths need agree."""
+    for depth, pair in enumerate(zip(reversed(listed), reversed(real), strict=False)):
+        if pair[0] != pair[1]:
+            return depth > 0 and not any(map(split_in, pair))
+    return True

@@ -1,7 +1,6 @@
-"""The words in the name of a file or folder, and those that datasets use for their parts."""
+"""The words that datasets use for their parts, which say nothing of what a picture shows."""
 
-import re
-from functools import lru_cache
+from shardpipe.storage.locations.splits import spelling_in, words
 
 IMAGES = frozenset({"image", "images", "img", "imgs", "jpegimages", "rgb", "input", "inputs"})
 MASKS = frozenset(
@@ -10,30 +9,39 @@ MASKS = frozenset(
     | {"anno", "annot", "gt", "groundtruth", "truth", "trimap", "trimaps", "matte", "mattes"}
     | {"alpha", "depth", "depths", "target", "targets", "conditioning"}
 )
-# They come with the words above, or with a split's, and say nothing of what a picture shows.
+# They come with the words above, or with a split's.
 FILLERS = frozenset(
     {"set", "sets", "data", "dataset", "split", "folder", "dir", "files", "photos", "pictures"}
     | {"pics", "frames", "samples", "raw", "original", "originals", "jpg", "jpeg", "png", "all"}
     | {"full", "mini", "small", "large", "extra", "final", "public", "private", "ilsvrc", "hr"}
-    | {"lr", "left", "fine", "coarse", "ground", "ids", "color", "class", "object", "map"}
-    | {"query", "gallery", "bbox", "pred", "predictions", "examples", "preview", "backup", "docs"}
+    | {"lr", "left", "bit", "fine", "coarse", "ground", "ids", "color", "class", "object", "map"}
+    | {"list", "autosplit"}
 )
-
-# The first form is for `VOCtest`, whose last capital starts no word.
-_WORD = re.compile(r"[A-Z]{2,}(?=train|val|test)|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_]+")
+_PARTS = IMAGES | MASKS | FILLERS
 
 
-@lru_cache(4096)
-def words(name: str) -> tuple[str, ...]:
-    """`JPEGImages_val2017` has the words jpeg, images, val and 2017."""
-    return tuple(word.lower() for word in _WORD.findall(name.replace("8bit", "")))  # Cityscapes
-
-
-def is_filler(word: str) -> bool:
-    return word in FILLERS or word.isdecimal() or (len(word) == 1 and word.isascii())
+def subject_of(name: str) -> tuple[str, ...]:
+    """What a name says besides a split or a part: "cars" in `cars_train_images2`."""
+    return tuple(
+        word
+        for word in words(name)
+        if not (word in _PARTS or word.isdecimal() or spelling_in(word))
+        and not (len(word) == 1 and word.isascii())
+    )
 
 
 def names_a_part(name: str) -> bool:
     """Whether a folder is called after what every dataset has, as `images` or `gtFine`."""
     found = words(name)
-    return bool(found) and all(w in IMAGES or w in MASKS or w in FILLERS for w in found)
+    if IMAGES.intersection(found):  # `images_2` is a part, and `label_2` a class
+        return not subject_of(name)
+    return bool(_PARTS.intersection(found)) and all(w in _PARTS or spelling_in(w) for w in found)
+
+
+def names_annotations(name: str) -> bool:
+    return names_a_part(name) and bool(MASKS.intersection(words(name)))
+
+
+def without_parts(name: str) -> tuple[str, ...]:
+    """What `ulm_7_leftImg8bit` and `ulm_7_gtFine_labelIds` have in common."""
+    return tuple(word for word in words(name.replace("8bit", "")) if word not in _PARTS)

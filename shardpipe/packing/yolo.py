@@ -1,25 +1,35 @@
-"""YOLO folders: `labels/a.txt` for `images/a.jpg`, and the names of the classes."""
+"""YOLO folders: `labels/a.txt` for `images/a.jpg`, and what data.yaml declares."""
 
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml  # type: ignore[import-untyped, unused-ignore]
 
 from shardpipe.codecs.text import read_text
 from shardpipe.errors import ShardpipeError, printable
-from shardpipe.formats.yolo import read_objects
+from shardpipe.formats.yolo import read_objects, write_objects
 from shardpipe.manifest.packed import YOLO_BOXES
-from shardpipe.packing.advice import Finding, advise
+from shardpipe.packing.advice import advise
 from shardpipe.packing.entry import Entry, read_file
 from shardpipe.packing.files import Names, stem_of
 from shardpipe.packing.sample import Collection, Members
-from shardpipe.packing.splits import split_in
+from shardpipe.packing.splits import NEAR, Division, by_lists, split_in
 
 LABEL_FOLDERS = {"images": "labels", "Images": "Labels", "JPEGImages": "labels"}
 NAME_LISTS = ("classes.txt", "classes.names", "obj.names", "_darknet.labels")
+
+
+class _Declared(NamedTuple):
+    """What a dataset says of its label files."""
+
+    names: dict[int, str]
+    classes: range | None  # from `nc`, where there are no names
+    keypoints: int | None  # None where there is no data.yaml to say
+    values: int | None  # of each keypoint
 
 
 def add_yolo_labels(root: Path, entries: list[Entry], collection: Collection) -> set[str]:
@@ -45,26 +55,45 @@ def add_yolo_labels(root: Path, entries: list[Entry], collection: Collection) ->
         )
 
     descriptions = list(_descriptions(folders))
-    keypoints = _bare_keypoints(_read_description(descriptions, collection))
+    declared = _read_descriptions(descriptions)
+    collection.box_classes = declared.names
+    collection.roles[YOLO_BOXES] = {"kind": "boxes", "format": "yolo"}
     for entry, path in labelled:
-        entry.members[YOLO_BOXES] = partial(_read_labels, path, keypoints)
+        entry.members[YOLO_BOXES] = partial(_read_labels, path, declared)
 
     present = {folder / name for folder in folders for name in _text_files(folder)}
     unused = present - {path for _, path in labelled} - set(descriptions)
     orphans = sorted(os.path.relpath(path, root) for path in unused)
     collection.ignored["label files with no picture"] = orphans
-    collection.advice += advise("Label files with no picture", orphans, "They were not packed.")
     collection.advice += advise(
         "Pictures with no label file", backgrounds, "They are backgrounds, with no boxes."
     )
     return {os.path.relpath(path, root) for path in (*present, *descriptions)}
 
 
-def unread_labels_advice(root: Path) -> Iterator[str]:
-    """Of a folder that is packed without --yolo, and whose labels lie outside it."""
+def declared_splits(root: Path, pictures: list[str]) -> Iterator[Division]:
+    """The folders and lists that a data.yaml in or above the folder names for each split."""
     root = Path(os.path.abspath(root))
-    if (folder := _label_folder(root)[0]) != root and _text_files(folder):
-        yield printable(f"The files in {folder} were not packed. For YOLO labels, pass --yolo.")
+    for home in (root, *root.parents)[:NEAR]:
+        for file in _yaml_files(home):
+            with suppress(ShardpipeError):  # --yolo refuses it, and otherwise it may be anything
+                said = _read_yaml(file)
+                bases = home / str(said.get("path", "")), home
+                lists = {s: list(_places(said.get(s), bases)) for s in ("train", "val", "test")}
+                named = [os.path.relpath(path) for paths in lists.values() for path in paths]
+                if named:
+                    by = f"{os.path.relpath(file)} ({', '.join(named)})"
+                    yield by_lists(by, lists, root, pictures)
+
+
+def _places(value: Any, bases: Iterable[Path]) -> Iterator[Path]:
+    """A path may be of another machine, or start with Roboflow's "../", so its end is enough."""
+    for text in value if isinstance(value, list) else [value]:
+        parts = text.replace("\\", "/").split("/") if isinstance(text, str) else []
+        ends = ("/".join(parts[start:]) for start in range(len(parts)))
+        paths = (base / end for end in ends if end for base in bases)
+        if path := next(filter(os.path.exists, paths), None):
+            yield path
 
 
 def _label_folder(pictures: Path) -> tuple[Path, Path]:
@@ -91,59 +120,75 @@ def _descriptions(folders: dict[Path, Path]) -> Iterator[Path]:
     homes += [home.parent for home in homes if split_in(home.name)]  # data/train/images
     places = dict.fromkeys([*folders, *(home / "labels" for home in homes), *homes])
     for place in places:
-        yield from sorted(place.glob("*.y*ml"), key=lambda path: (path.stem != "data", path))
+        yield from _yaml_files(place)
     for place in places:
         yield from filter(Path.is_file, (place / name for name in NAME_LISTS))
 
 
-def _read_description(paths: Iterable[Path], collection: Collection) -> dict[str, Any]:
-    """Set the class names from the first file that has them, and return all that it says."""
+def _yaml_files(folder: Path) -> list[Path]:
+    files = (path for path in folder.glob("[!.]*.y*ml") if path.is_file())
+    return sorted(files, key=lambda path: (path.stem != "data", path))
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:  # This loader builds only strings, so a class called `no` does not become False.
+        said = yaml.load(read_text(read_file(path)), yaml.BaseLoader)
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise _unreadable(path, error) from None
+    return said if isinstance(said, dict) else {}
+
+
+def _read_descriptions(paths: Iterable[Path]) -> _Declared:
+    """Each thing is taken from the first file that says it."""
+    names: dict[int, str] = {}
+    classes, keypoints, values = None, None, None
     for path in paths:
         try:
-            text = read_text(read_file(path))
             if path.name in NAME_LISTS:
-                description = {"names": [line.strip() for line in text.strip().splitlines()]}
-            else:  # This loader builds only strings, so a class called `no` does not become False.
-                description = yaml.load(text, yaml.BaseLoader)
-            names = description.get("names") if isinstance(description, dict) else None
-            if names and isinstance(names, list | dict):
-                numbered = names.items() if isinstance(names, dict) else enumerate(names)
-                collection.box_classes = {int(number): str(name) for number, name in numbered}
-                return description
-        except (ValueError, yaml.YAMLError) as error:
-            cause = " ".join(str(error).split())
-            collection.advice.append(printable(f"No class names were read from {path}: {cause}."))
-    return {}
+                lines = read_text(read_file(path)).strip().splitlines()
+                names = dict(enumerate(map(str.strip, lines)))
+            elif (said := _read_yaml(path)).keys() & {"names", "nc", "kpt_shape"}:
+                if keypoints is None:
+                    keypoints, values = map(int, said.get("kpt_shape") or (0, 3))
+                    classes = range(int(said["nc"])) if "nc" in said else None
+                if values not in (2, 3) or keypoints < 0:
+                    raise ValueError("kpt_shape is a count of keypoints, and then 2 or 3")
+                if isinstance(given := said.get("names"), list | dict):
+                    numbered = given.items() if isinstance(given, dict) else enumerate(given)
+                    names = {int(number): str(name) for number, name in numbered}
+        except (TypeError, ValueError) as error:
+            raise _unreadable(path, error) from None
+        if names:
+            break
+    return _Declared(names, classes, keypoints, values)
 
 
-def _bare_keypoints(description: dict[str, Any]) -> int:
-    """How many keypoints a line has, if they come without a visibility."""
-    match description.get("kpt_shape"):
-        case [str(count), "2"] if count.isdecimal():
-            return int(count)
-    return 0
+def _unreadable(path: Path, error: Exception) -> ShardpipeError:
+    cause = " ".join(str(error).split())
+    return ShardpipeError(printable(f"{path}: {cause}. Correct it, or move it away."))
 
 
-def _read_labels(path: Path, keypoints: int, members: Members, found: list[Finding]) -> bytes:
+def _read_labels(path: Path, declared: _Declared, members: Members) -> bytes:
+    """The file as it is, unless it would read otherwise away from its data.yaml."""
     try:
         text = read_text(data := read_file(path))
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-    if keypoints:
-        text = "".join(_with_visibility(line, keypoints) + "\n" for line in text.splitlines())
-        data = text.encode()
     try:
-        read_objects(text)
+        objects = read_objects(text, declared.keypoints, declared.values)
     except ValueError as error:
         raise ValueError(f"{path}, {error}") from None
-    return data
-
-
-def _with_visibility(line: str, keypoints: int) -> str:
-    """Away from its data.yaml, a line of bare keypoints would be taken for a polygon."""
-    cells = line.split()
-    if len(cells) != 5 + 2 * keypoints:
-        return line
-    points = zip(cells[5::2], cells[6::2], strict=True)
-    marked = ["0 0 0" if "-" in (x[0], y[0]) else f"{x} {y} 2" for x, y in points]
-    return " ".join(cells[:5] + marked)
+    classes = declared.names or declared.classes
+    for each in objects:
+        if classes and each.label not in classes:
+            raise ValueError(f"{path}: class {each.label} is none of the {len(classes)} declared")
+        x0, y0, x1, y1 = each.corners
+        if max(x0, y0) > 1 or min(x1, y1) < 0:
+            raise ValueError(
+                f"{path}: a box of class {each.label} lies outside the picture. Coordinates are "
+                "shares of the upright picture's width and height"
+            )
+    with suppress(ValueError):
+        if read_objects(text) == objects:
+            return data
+    return write_objects(objects).encode()

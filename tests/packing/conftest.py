@@ -15,6 +15,6 @@ def pack_files(tmp_path, out, monkeypatch):
 
     def pack_files(files, *flags, source=".", run=result):
         write_folder(".", files)
-        return run("pack", source, "-o", out, "--overwrite", *flags)
+        return run("pack", source, "-o", out, "--overwrite", "--no-shuffle", *flags)
 
     return pack_files

@@ -40,10 +40,11 @@ def repack(tmp_path, out):
         ("0 0.5 0.5 0.2 0.2 0.9", "0 0.5 0.5 0.4 0.2 0.9\n"),
         ("1 0.75 0.5 0.1 0.2", "1 0.95 0.5 0.1 0.2\n"),
         ("2 0.1 0.5 0.1 0.2", ""),
-        ("3 0.5 0.2 1 0.2 0.5 0.6", "3 0.5 0.2 1 0.2 1 0.2 1 0.4 0.5 0.6 0.5 0.2\n"),
+        ("3 0.5 0.2 1 0.2 0.5 0.6", "3 0.5 0.2 1 0.2 1 0.2 1 0.4 0.5 0.6\n"),
         ("4 0.6 0.5 0.4 0.2 0.45 0.5 2 0.78 0.5 2", "4 0.65 0.5 0.7 0.2 0.4 0.5 2 0 0 0\n"),
+        ("5 .3 .1 .5 .5 .3 .9 .1 .5", "5 0.1 0.1 0.5 0.5 0.1 0.9 -0.3 0.5\n"),
     ],
-    ids=["inside", "clipped", "dropped", "polygon", "keypoints"],
+    ids=["inside", "clipped", "dropped", "polygon", "keypoints", "turned box"],
 )
 def test_yolo_lines_follow_the_crop(repack, out, line, moved):
     repack("boxes.txt", line, *SQUARE)
@@ -105,13 +106,13 @@ def test_an_archive_that_cannot_be_looked_into_is_copied(repack, out):
     assert unpacked(out)["a"]["npz"] == data
 
 
-def test_a_rare_caption_of_numbers_is_named_and_stops_nothing(pack_files):
+def test_a_rare_caption_of_numbers_stops_nothing(pack_files, out):
     small = {f"{n}.jpg": None for n in range(101)} | {"7.txt": "4 8 15 16 23 42"}
-    (line,) = pack_files(small, "--resize", "16x16")["advice"]
-    assert "cannot move: 1, such as 7.jpg" in line
+    pack_files(small, "--resize", "16x16")
+    assert unpacked(out)["7"]["txt"] == b"4 8 15 16 23 42"
 
 
 def test_class_names_survive_a_second_packing(pack_files, out):
-    pack_files({"a.jpg": PICTURE, "a.txt": yolo(), "classes.txt": "red"}, "--yolo")
+    pack_files({"a.jpg": PICTURE, "a.txt": yolo(), "classes.txt": "a\nb\nc"}, "--yolo")
     report = result("pack", out / "manifest.json", "-o", out / "small", *SQUARE)
-    assert report["box_classes"] == {"0": "red"}
+    assert report["box_classes"] == {"0": "a", "1": "b", "2": "c"}

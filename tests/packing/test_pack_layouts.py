@@ -16,7 +16,8 @@ import shardpipe as sp
 @pytest.fixture
 def pack(tmp_path):
     def pack(files, *flags, run=result):
-        return run("pack", write_folder(tmp_path / "in", files), "-o", tmp_path / "out", *flags)
+        folder = write_folder(tmp_path / "in", files)
+        return run("pack", folder, "-o", tmp_path / "out", "--no-shuffle", *flags)
 
     return pack
 

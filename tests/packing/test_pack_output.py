@@ -30,7 +30,7 @@ def test_shards_fill_up_to_the_limit_and_no_further(photos, tmp_path):
     sizes = [path.stat().st_size for path in sorted(tmp_path.glob("*.tar"))]
     assert len(sizes) > 3 and set(sizes[:-1]) == {60 * 1024} and sizes[-1] <= 60 * 1024
     assert (report["samples"], report["shards"], report["bytes"]) == (60, len(sizes), sum(sizes))
-    assert list(unpacked(tmp_path)) == [f"{number:05}" for number in range(60)]
+    assert sorted(unpacked(tmp_path)) == [f"{number:05}" for number in range(60)]
 
 
 def test_a_sample_over_the_limit_gets_a_shard_to_itself(photos, tmp_path):
@@ -50,7 +50,7 @@ def test_the_manifest_is_the_one_that_indexing_gives(photos, tmp_path):
 
 def test_the_seed_decides_the_order_and_the_split_and_so_every_byte(photos, tmp_path):
     for name, seed in ("a", 1), ("b", 1), ("c", 2):
-        printed("pack", photos, "-o", tmp_path / name, "--shuffle", "--val", "20%", "--seed", seed)
+        printed("pack", photos, "-o", tmp_path / name, "--val", "20%", "--seed", seed)
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
     train, val = (
         valid_keys(sp.ValStream(tmp_path / "a" / name, batch_size=8, decode=False))
@@ -58,6 +58,14 @@ def test_the_seed_decides_the_order_and_the_split_and_so_every_byte(photos, tmp_
     )
     assert len(val) == 12 and sorted(train + val) == [f"{number:05}" for number in range(60)]
     assert train != sorted(train) and val != list(unpacked(tmp_path / "c", "val"))
+
+
+def test_classes_are_mixed_unless_the_order_is_to_stay(tmp_path):
+    folder = write_folder(tmp_path / "in", {f"c{n // 10}/{n}.jpg": None for n in range(40)})
+    for name, flags in ("mixed", ()), ("kept", ("--no-shuffle",)):
+        printed("pack", folder, "-o", tmp_path / name, *flags)
+        first = sp.Dataset(tmp_path / name / "manifest.json").column("cls")[:10]
+        assert (len(set(first)) > 2) == (name == "mixed")
 
 
 def test_a_picture_with_several_captions_is_on_one_side_of_the_split(tmp_path):
@@ -158,7 +166,7 @@ def test_a_folder_of_recordings_is_sent_to_tar(tmp_path):
     for name in "a.wav", "b.wav", "metadata.jsonl":
         (tmp_path / name).write_text("{}")
     message = refusal("pack", tmp_path, "-o", tmp_path / "out")
-    assert "but audio files, such as a.wav" in message and "put them in a tar" in message
+    assert "a.wav is an audio file" in message and "put them in a tar" in message
 
 
 def test_a_bad_source_gets_one_line(tmp_path):

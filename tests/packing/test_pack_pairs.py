@@ -31,6 +31,7 @@ def test_captions_in_two_kinds_of_file_are_one_field(pack_files):
         ("mask", "train_images/{}.jpg", "train_masks/{}_mask.gif", "mask.gif"),
         ("mask", "images/{}.jpg", "annotations/{}_mask.png", "mask.png"),
         ("trimaps", "images/{}.jpg", "annotations/trimaps/{}.png", "trimaps.png"),
+        ("mask", "{}_sat.jpg", "{}_mask.png", "mask.png"),
         ("GT", "JPEGImages/{}.jpg", "GT/{}.png", "gt.png"),
     ],
 )
@@ -51,8 +52,9 @@ def test_a_mask_may_be_an_array(pack_files, out):
 
 def test_files_with_no_partner_are_named(pack_files, out):
     files = {"a.jpg": PICTURE, "a_edges.png": MASK, "b.jpg": PICTURE, "c_edges.png": MASK}
-    stray, alone = pack_files(files, "--pair", "edges")["advice"]
-    assert "such as c_edges.png" in stray and "such as b.jpg" in alone
+    report = pack_files(files, "--pair", "edges")
+    assert report["ignored"]["paired files that belong to no picture"]["first"] == "c_edges.png"
+    assert "such as b.jpg" in report["advice"][0]
     assert list(unpacked(out)) == ["a", "b"]
 
 
@@ -105,10 +107,64 @@ def test_a_mask_that_did_not_turn_with_its_picture_is_refused(pack_files):
     assert "a_mask.png is not turned with it" in pack_files(files, "--mask", "mask", run=refusal)
 
 
-def test_a_second_picture_of_another_shape_is_named(pack_files):
-    files = {"a.jpg": PICTURE, "a_hint.png": encoded(classes()[:, :100])}
-    (line,) = pack_files(files, "--pair", "hint")["advice"]
-    assert ".hint.png has another aspect ratio" in line
+def test_a_mask_of_another_shape_is_refused(pack_files):
+    files = {"a.jpg": PICTURE, "a_seg.png": encoded(classes()[:, :100])}
+    assert "a_seg.png is 100x120" in pack_files(files, "--mask", "seg", run=refusal)
+
+
+def cityscapes(split, n):
+    stem, folder = f"{split}/ulm/ulm_00000{n}_000019", "gtFine/"
+    files = {f"leftImg8bit/{stem}_leftImg8bit.png": scene(format="PNG")}
+    files |= {f"{folder}{stem}_gtFine_{kind}.png": MASK for kind in ("color", "instanceIds")}
+    return files | {f"{folder}{stem}_gtFine_polygons.json": "{}"}, f"{folder}{stem}_gtFine_labelIds"
+
+
+def ade20k(split, n):
+    stem = f"{split}/ADE_{split[:3]}_0000000{n}"
+    return {f"images/{stem}.jpg": PICTURE}, f"annotations/{stem}"
+
+
+def full_ade20k(split, n):
+    stem = f"images/ADE/{split}/urban/street/ADE_{n}"
+    extras = {f"{stem}_parts_1.png": MASK, f"{stem}/instance_000_ADE_{n}.png": MASK}
+    return {f"{stem}.jpg": PICTURE} | extras, f"{stem}_seg"
+
+
+@pytest.mark.parametrize(
+    ("layout", "source", "flags"),
+    [
+        (cityscapes, ".", "--mask gtFine_labelIds --split train"),
+        (cityscapes, ".", "--mask labelIds --split train"),
+        (cityscapes, "leftImg8bit/training", "--mask gtFine_labelIds"),
+        (cityscapes, "leftImg8bit/training", "--mask labelIds"),
+        (ade20k, "images/training", "--mask annotations"),
+        (ade20k, "images/training", "--mask annotations/training"),
+        (ade20k, ".", "--mask annotations --split training"),
+        (full_ade20k, "images/ADE/training", "--mask seg"),
+    ],
+)
+def test_public_layouts_give_their_masks_with_no_fields(pack_files, out, layout, source, flags):
+    files = {}
+    for split, n in ("training", 1), ("training", 2), ("validation", 3):
+        others, mask = layout(split, n)
+        files |= others | {f"{mask}.png": encoded((classes() > 0).astype(np.uint8) * 7 * n)}
+    pack_files(files, *flags.split(), source=source)
+    (member,) = json.loads((out / "boxes-and-masks.json").read_text())["masks"]
+    (batch,) = sp.ValStream(out / "manifest.json", batch_size=2, buckets=["50x25"])
+    assert [mask.unique().tolist() for mask in batch[member]] == [[0, 7], [0, 14]]
+    assert len(unpacked(out)) == 2
+
+
+@pytest.mark.parametrize("flags", [(), ("--resize", "120x60")], ids=str)
+@pytest.mark.parametrize("suffix", ["png", "npy"])
+def test_a_paired_depth_map_keeps_its_values(pack_files, out, suffix, flags):
+    deep = classes().astype(np.uint16) * 1001
+    np.save(file := io.BytesIO(), deep)
+    data = encoded(deep) if suffix == "png" else file.getvalue()
+    report = pack_files({"a.jpg": PICTURE, f"a_depth.{suffix}": data}, "--pair", "depth", *flags)
+    assert f'sp.Mask("depth.{suffix}", fill=0)' in report["read_with"]
+    (batch,) = sp.ValStream(out / "manifest.json", batch_size=1, buckets=["50x25"])
+    assert batch[f"depth.{suffix}"].unique().tolist() == np.unique(deep).tolist()
 
 
 @pytest.mark.parametrize("later", [False, True], ids=["at once", "from the manifest"])

@@ -1,14 +1,24 @@
-"""Splits are refused by any usual name, and classes that sound like them are not."""
+"""No held-out picture reaches training, however the source declares its splits."""
+
+import json
+import shlex
 
 import pytest
-from support.commands import by_name, refusal, result, write_folder
+from support.commands import by_name, printed, refusal, unpacked
 
-from shardpipe.errors import ShardpipeError
-from shardpipe.packing.splits import check_splits
+from shardpipe.packing.splits import by_names
 
 
 def pictures(folders):
     return [f"{folder}/1.jpg" for folder in folders.split()]
+
+
+def are_splits(folders):
+    return any(division.partial() for division in by_names(pictures(folders)))
+
+
+def packed(out):
+    return sorted(members["name.txt"].decode() for members in unpacked(out).values())
 
 
 @pytest.mark.parametrize(
@@ -39,13 +49,14 @@ def pictures(folders):
         "train test extra",
         "train val one two three",
         "images test",
+        "bus car train test",
+        "all/cat all/dog all/val",
         "cat/train cat/test dog/train dog/test",
         "cat dog val/cat val/dog",
     ],
 )
-def test_splits_are_refused(folders):
-    with pytest.raises(ShardpipeError, match="would all end up in training"):
-        check_splits(pictures(folders))
+def test_folders_are_known_as_splits(folders):
+    assert are_splits(folders)
 
 
 @pytest.mark.parametrize(
@@ -65,39 +76,128 @@ def test_splits_are_refused(folders):
         "trainA trainB",
     ],
 )
-def test_classes_draw_no_word(folders):
-    assert check_splits(pictures(folders)) == []
+def test_classes_are_no_splits(folders):
+    assert not are_splits(folders)
+
+
+ABC = dict.fromkeys(["images/a.jpg", "images/b.jpg", "images/c.jpg"])
+
+
+def table(column, *cells):
+    rows = "".join(f"{name}.jpg,{cell}\n" for name, cell in zip("abc", cells, strict=True))
+    return {"images/metadata.csv": f"file_name,{column}\n{rows}"}
 
 
 @pytest.mark.parametrize(
-    ("folders", "doubtful"),
-    [("bus car train test", "test"), ("all/cat all/dog all/val", "all/val")],
+    "files",
+    [
+        table("split", "train", "Train", "test"),
+        table("Stage", "training", "training", "validation"),
+        table("partition", 0, 0, 1),
+        table("is_valid", "False", "False", "True"),
+        table("split", "", "", "val"),
+        {"data.yaml": "train: a.txt\nval: [b.txt]", "a.txt": "./images/a.jpg\r\nimages\\b.jpg"}
+        | {"b.txt": "/content/set/images/c.jpg"},
+        {"autosplit_train.txt": "./images/a.jpg\n./images/b.jpg", "autosplit_val.txt": "c.jpg 7"},
+        {"ImageSets/Main/train.txt": "a\nb\n", "ImageSets/Main/val.txt": "\ufeffc\n"},
+        {"train.txt": "a.jpg\nb.jpg\nc.jpg", "valid.txt": "c.jpg"},
+    ],
 )
-def test_a_split_among_classes_is_packed_and_named(tmp_path, folders, doubtful):
-    folder = write_folder(tmp_path / "in", dict.fromkeys(pictures(folders)))
-    (line,) = result("pack", folder, "-o", tmp_path / "out")["advice"]
-    assert f"like a split, and were packed with the rest: 1, such as {doubtful}." in line
+def test_splits_are_refused_with_the_flag_that_packs_one(pack_files, out, files):
+    message = pack_files(ABC | files, source="images", run=refusal)
+    flag = shlex.split(message.partition(", with ")[2].partition(",")[0])
+    report = pack_files({}, *flag, source="images")
+    assert packed(out) == ["a.jpg", "b.jpg"]
+    assert report["ignored"] == {"samples of other splits": {"count": 1, "first": "c.jpg"}}
+    pack_files({}, "--allow-splits", source="images")
+    assert len(packed(out)) == 3
 
 
-def test_the_way_out_fits_the_layout():
-    with pytest.raises(ShardpipeError, match=r"splits images/train, images/val.*Pack each"):
-        check_splits(pictures("images/train images/val masks/train"))
-    with pytest.raises(ShardpipeError, match=r"splits cat/test, cat/train.*Move or link"):
-        check_splits(pictures("cat/train cat/test dog/train"))
+@pytest.mark.parametrize(
+    ("train", "val", "more"),
+    [
+        ("train/a.jpg", "valid/b.jpg", {}),
+        ("cat/train/a.jpg", "cat/val/b.jpg", {}),
+        ("train_1.jpg", "val_1.jpg", {}),
+        ("day/a.jpg", "night/b.jpg", {"data.yaml": "path: /gone\ntrain: day\nval: ../night"}),
+    ],
+)
+def test_each_split_can_be_packed(pack_files, out, train, val, more):
+    assert "--split train" in pack_files({train: None, val: None} | more, run=refusal)
+    for split, name in ("train", train), ("validation", val):
+        pack_files({}, "--split", split)
+        assert packed(out) == [name]
+    assert "splits train, val" in pack_files({}, "--split", "tset", run=refusal)
 
 
-def test_splits_can_be_allowed(tmp_path):
-    folder = write_folder(tmp_path / "in", dict.fromkeys(pictures("test train")))
-    words = "pack", folder, "-o", tmp_path / "out"
-    assert "--allow-splits" in refusal(*words) and not (tmp_path / "out").exists()
-    assert result(*words, "--allow-splits")["classes"] == ["test", "train"]
+def test_lists_that_differ_are_chosen_by_their_path(pack_files, out):
+    lists = {"Main/train": "a\nb", "Main/val": "c", "Masks/train": "c", "Masks/val": "a"}
+    files = ABC | {f"ImageSets/{name}.txt": text for name, text in lists.items()}
+    assert "--split ImageSets/Main/train.txt" in pack_files(files, "--split", "train", run=refusal)
+    pack_files({}, "--split", "ImageSets/Masks/train.txt")
+    assert packed(out) == ["images/c.jpg"]
 
 
-def test_only_the_splits_that_metadata_lists_count(tmp_path):
-    table = "file_name\n1.jpg"
-    files = {**dict.fromkeys(pictures("test train")), "train/metadata.csv": table}
-    words = "pack", write_folder(tmp_path / "in", files), "-o", tmp_path / "out", "--overwrite"
-    assert not result(*words)["advice"]
-    assert list(by_name(tmp_path / "out", "jpeg")) == ["train/1.jpg"]
-    write_folder(tmp_path / "in", {"test/metadata.csv": table})
-    assert "splits test, train" in refusal(*words)
+def test_the_lists_of_another_split_do_not_touch_a_folder_with_the_same_names(pack_files):
+    files = dict.fromkeys(["train/images/a.jpg", "train/images/b.jpg", "val/images/a.jpg"])
+    files |= {"data.yaml": "train: train/images\nval: v.txt", "v.txt": "/x/val/images/a.jpg"}
+    assert not pack_files(files | {"val.txt": "a.jpg"}, source="train")["ignored"]
+
+
+def test_a_picture_with_a_held_out_caption_is_not_trained_on(pack_files, out):
+    rows = "file_name,text,split\na.jpg,x,train\nb.jpg,y,train\nb.jpg,z,val"
+    pack_files({"a.jpg": None, "b.jpg": None, "metadata.csv": rows}, "--split", "train")
+    assert packed(out) == ["a.jpg"]
+
+
+def test_a_manifests_split_column_counts_too(pack_files, out):
+    pack_files(ABC | table("split", "train", "train", "test"), "--allow-splits", source="images")
+    words = "pack", out / "manifest.json", "-o", out / "again"
+    assert 'its column "split"' in refusal(*words)
+    printed(*words, "--split", "test")
+    assert packed(out / "again") == ["c.jpg"]
+
+
+@pytest.mark.parametrize("later", [False, True], ids=["at once", "from the manifest"])
+def test_copies_of_a_picture_are_on_one_side_of_val(pack_files, out, tmp_path, later):
+    pack_files({f"{n}.jpg": None for n in range(8)})
+    copies = {f"{n}_copy.jpg": (tmp_path / f"in/{n}.jpg").read_bytes() for n in range(8)}
+    pack_files(copies, *(() if later else ("--val", "50%")))
+    if later:
+        printed("pack", out / "manifest.json", "-o", out := out / "again", "--val", "50%")
+    train, val = ({m["jpg"] for m in unpacked(out, side).values()} for side in ("train", "val"))
+    assert len(train) == len(val) == 4 and not train & val
+
+
+def test_splits_can_be_classes(pack_files):
+    assert pack_files(dict.fromkeys(pictures("test train")), "--allow-splits")["classes"] == [
+        "test",
+        "train",
+    ]
+
+
+def test_only_the_splits_that_metadata_lists_count(pack_files, out):
+    rows = "file_name\n1.jpg"
+    pack_files({**dict.fromkeys(pictures("test train")), "train/metadata.csv": rows})
+    assert packed(out) == ["train/1.jpg"]
+    assert "splits train, test" in pack_files({"test/metadata.csv": rows}, run=refusal)
+
+
+@pytest.mark.parametrize("words", [["val"], [".", "--split", "val"]])
+@pytest.mark.parametrize("val", ["ant dog", "dog"])
+def test_a_class_that_a_split_lacks_keeps_its_number(pack_files, out, val, words):
+    folders = "train/ant train/cat train/dog test/images " + " ".join(
+        f"val/{c}" for c in val.split()
+    )
+    report = pack_files(dict.fromkeys(pictures(folders)), *words[1:], source=words[0])
+    assert report["classes"] == ["ant", "cat", "dog"] and "cat" in report["empty_classes"]
+    assert list(by_name(out, "cls").values())[-1] == "2"
+
+
+def test_a_label_that_a_splits_table_lacks_keeps_its_number(pack_files, out):
+    def rows(*labels):
+        return "\n".join(json.dumps({"file_name": "1.jpg", "label": label}) for label in labels)
+
+    files = {"train/metadata.jsonl": rows("cat", "dog"), "val/metadata.jsonl": rows("dog")}
+    pack_files(files | dict.fromkeys(pictures("train val")), source="val")
+    assert by_name(out, "cls") == {"1.jpg": "1"}

@@ -31,7 +31,7 @@ def coco_source():
     del document["annotations"][len(PICTURES) * len(OBJECTS) :]
     crowd = {"image_id": 1, "category_id": 0, "bbox": [0, 0, 200, 100], "iscrowd": 1}
     document["annotations"].append(crowd)
-    return {"instances.json": json.dumps(document)}, "instances.json", []
+    return {"instances.json": json.dumps(document)}, "instances.json", ["--boxes-on", "upright"]
 
 
 @pytest.mark.parametrize("sizes", [[], ["160x80"], ["96x96"], ["200x80", "96x96"]], ids=str)
@@ -76,7 +76,7 @@ def test_resized_shards_give_the_boxes_that_a_stream_makes_of_the_originals(pack
     files["c.json"] = json.dumps({"images": images, "annotations": annotations})
     source, flags = (".", ["--yolo"]) if form == "yolo" else ("c.json", [])
     fields = fields_in(pack_files(files, *flags, source=source, run=printed))
-    printed("pack", out / "manifest.json", "-o", out / "small", "--resize", "56x40")
+    printed("pack", out / "manifest.json", "-o", out / "small", "--resize", "56x40", "--no-shuffle")
     (before,), (after,) = (
         sp.ValStream(folder / "manifest.json", batch_size=30, buckets=["56x40"], fields=fields)
         for folder in (out, out / "small")

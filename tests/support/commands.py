@@ -64,8 +64,8 @@ def unpacked(folder, split="train"):
 
 
 def by_name(folder, extension):
-    """One member of each sample, as text, by the picture's original name."""
+    """One member of each sample, as text, in order of the pictures' original names."""
     return {
         members["name.txt"].decode(): members[extension].decode() if extension in members else None
-        for members in unpacked(folder).values()
+        for members in sorted(unpacked(folder).values(), key=lambda own: own["name.txt"])
     }
