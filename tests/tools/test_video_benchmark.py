@@ -16,11 +16,10 @@ from tools.benchmark.contenders import video
 from tools.benchmark.launch import Failure
 
 
-@pytest.mark.filterwarnings("ignore:.*links to another")
 def test_a_contender_with_other_frames_fails(tmp_path):
     clips = [numbered_clip(60, (32, 56))]
     shards = write_clip_shards(tmp_path, clips, 4, 2)
-    manifest = sp.build_manifest(shards, tmp_path / "clips.json", video=True)
+    manifest = sp.build_manifest(shards, tmp_path / "clips.json", allow_overlap=True)
     times = next(iter(video.stream_of(manifest)))["video_times"][0].tolist()
     job, plain = video.ClipJob(shards, manifest, clips, [times]), video.decode_all(*clips, times)
     assert numbers_in(plain) == [round(24 * time) for time in times]
