@@ -35,7 +35,7 @@ class Signature:
         return replace(
             recipe,
             valid_only=not (recipe.training and "valid" in self.names),
-            batch_transform=partial(_noting_keys, recipe.batch_transform),
+            batch_transform=partial(_noting_keys, recipe),
         )
 
     def arguments(self, batch: Batch, stored: list[str]) -> Batch:
@@ -110,6 +110,6 @@ def valid_only(recipe: Recipe) -> Recipe:
     return replace(recipe, valid_only=True)
 
 
-def _noting_keys(transform: Callable[[Any], Any] | None, batch: Any) -> tuple[Any, list[str]]:
-    stored = list(batch)
-    return call_transform(transform, batch) if transform else batch, stored
+def _noting_keys(recipe: Recipe, batch: Any) -> tuple[Any, list[str]]:
+    stored, transform = list(batch), recipe.batch_transform
+    return call_transform(transform, batch, recipe) if transform else batch, stored

@@ -27,7 +27,7 @@ def arguments(**options):
 
 def as_tokens(batch):
     ids = batch["cls"][:, None].repeat(1, 3)
-    return {"input_ids": ids, "labels": ids}
+    return {"input_ids": ids, "labels": ids.index_fill(1, torch.tensor(0), -100)}
 
 
 def as_classes(batch):
@@ -80,5 +80,5 @@ def train_and_evaluate(model, shard, batch_size, **options):
         "seen": trained,
         "weights": torch.cat([p.detach().flatten() for p in model.parameters()])[::7].tolist(),
         "loss": prediction.metrics["test_loss"],
-        "numbers": sorted(prediction.label_ids.reshape(len(KEPT), -1)[:, 0].tolist()),
+        "numbers": sorted(prediction.label_ids.reshape(len(KEPT), -1)[:, -1].tolist()),
     }
