@@ -77,8 +77,10 @@ class Keys:
             if isinstance(codec, PictureCodec):
                 context = context or self._context(row, target)
                 if scaling := _scaling(codec, context.geometry):
-                    name = digest(self._shaping, row.key, self._identity(row, member[1]), scaling)
-                    pictures[column] = CachedPicture(name, member, codec, context)
+                    field, content = self._recipe.fields.get(column), self._identity(row, member[1])
+                    own = context._replace(stretch=bool(field and field.stretch))
+                    name = digest(self._shaping, row.key, content, scaling, own.stretch)
+                    pictures[column] = CachedPicture(name, member, codec, own)
         return pictures
 
     def name_of_small(self, row: Row, small: Mapping[str, Extent]) -> bytes:
