@@ -75,8 +75,8 @@ def one_member(presence: Presence, candidates: list[str]) -> Extensions:
     """The first of the candidates, with those that are the same member in another format.
 
     A `png` that mostly comes beside a `jpg` is a second image, and one that mostly comes alone is
-    the same image. One with another name, such as `depth.png`, must always come alone. Then a
-    `jpg` that always comes beside such a `png` turns out to be the second image.
+    the same image. One with another name, such as `depth.png`, must always come alone. The
+    commonest format comes first, and so is taken where a sample has two.
     """
     if len(candidates) < 2:
         return tuple(candidates)
@@ -87,10 +87,6 @@ def one_member(presence: Presence, candidates: list[str]) -> Extensions:
         alone = presence.count(extension, chosen) if chosen else count
         if (2 * alone > count or not count) if _name(extension) == name else 0 < alone == count:
             chosen += (extension,)
-    for extension in filter(counts.get, chosen):
-        others = tuple(other for other in chosen if other != extension)
-        if others and not presence.count(extension, others):
-            chosen = others
     return tuple(sorted(chosen, key=lambda extension: -counts[extension]))
 
 

@@ -33,12 +33,12 @@ def tar_of(folder, samples):
     [
         ({"jpg": 3, "png": 2}, "jpg png"),
         ({"jpg png": 5}, "jpg"),
-        ({"jpg png": 1, "png": 99}, "png"),
+        ({"jpg png": 1, "png": 99}, "png jpg"),
         ({"jpg png": 1, "png": 60, "jpg": 39}, "png jpg"),
         ({"jpg png": 99, "png": 1}, "jpg"),  # a mask whose image is missing
         ({"jpg mask.png": 1, "mask.png": 99}, "jpg"),
         ({"image.png": 4, "jpg": 1}, "image.png jpg"),
-        ({"a.jpg a.png b.png": 1, "a.png b.png": 9}, "a.png"),
+        ({"a.jpg a.png b.png": 1, "a.png b.png": 9}, "a.png a.jpg"),
         ({"txt": 1}, ""),
     ],
 )
@@ -48,14 +48,15 @@ def test_the_main_image(samples, expected):
 
 def test_a_mask_is_never_the_main_image_and_clips_have_the_same_rule():
     assert main_image(presence({"png tif": 2}), but=["png"]) == ("tif",)
-    assert main_clip(presence({"mkv mp4 depth.mp4": 1, "mp4 depth.mp4": 9})) == ("mp4",)
+    assert main_clip(presence({"mkv mp4 depth.mp4": 1, "mp4 depth.mp4": 9})) == ("mp4", "mkv")
 
 
 def test_a_rare_second_format_leaves_out_nothing(tmp_path):
     source = tar_of(tmp_path, {"jpg png": 1, "png": 9})
     with warnings.catch_warnings():
         warnings.simplefilter("error", sp.ShardpipeWarning)
-        assert len(valid_keys(sp.ValStream(source, batch_size=4, buckets=16))) == 10
+        stream = sp.ValStream(source, batch_size=1, buckets=16, transform=lambda sample: sample)
+        assert len(valid_keys(stream)) == 10
     assert "image" in sp.Dataset(source)[5]
 
 
