@@ -33,7 +33,7 @@ def digests(manifest: Manifest) -> Iterator[Hashes]:
     return _sum_members(manifest, digest_of)
 
 
-def may_be_same(first: Hashes, second: Hashes) -> NDArray[np.bool_]:
+def may_be_same(first: Ints, second: Ints) -> NDArray[np.bool_]:
     """For the digests of samples whose fingerprints are equal."""
     return np.asarray((first == second) | (first == 0) | (second == 0))
 

@@ -94,8 +94,8 @@ class Task:
             if theirs.get(name) != ours
         }
         if "buckets" in changed:
-            known = their_buckets and their_buckets != self.buckets
-            changed["buckets"] = their_buckets if known else "of other sizes or rates", self.buckets
+            old = their_buckets if their_buckets != self.buckets else None
+            changed["buckets"] = old or "of other sizes or rates", self.buckets
         if changes := [f"{n} {old}, and this call has {new}" for n, (old, new) in changed.items()]:
             raise ShardpipeError(
                 printable(f"The output {output} was made with {'; with '.join(changes)}. ")
