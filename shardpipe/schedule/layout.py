@@ -1,10 +1,10 @@
 """Which members are read for which keys of a batch, and which of them is the main picture."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from shardpipe.codecs.table import is_spatial, preference
+from shardpipe.codecs.table import codec_for, is_spatial
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.fields import (
     OWN_KEYS,
@@ -43,12 +43,10 @@ def lay_out(
     fields: ParsedFields | None,
     extensions: Iterable[str],
     decode: bool,
-    picture: Choices | Callable[[str, str], bool] | None = None,
+    picture: Choices | None = None,
 ) -> Layout:
     """Name the members. `picture` is the main image by default: with None, that of one sample."""
     extensions = sorted(extensions)
-    if callable(picture):
-        picture = _default_picture(extensions, picture)
     if picture is None:
         picture = main_image(Presence.of_sample(extensions))
     picture = tuple(extension for extension in picture if extension in extensions)
@@ -72,9 +70,10 @@ def recorded_fields(roles: Roles) -> dict[str, Mask | Boxes]:
     """By extension: how to read the members whose role `pack` has recorded."""
     fields: dict[str, Mask | Boxes] = {}
     for extension, role in roles.items():
-        if role["kind"] == "mask":
+        is_map = codec_for(extension).maskable  # a paired clip is not
+        if role["kind"] == "mask" and is_map:
             fields[extension] = Mask(extension)
-        elif role["kind"] == "depth":
+        elif role["kind"] == "depth" and is_map:
             fields[extension] = Mask(extension, fill=0)
         elif role["kind"] == "boxes":
             fields[extension] = Boxes(extension, format=role.get("format", ""))
@@ -136,12 +135,3 @@ def _named(fields: ParsedFields, extensions: list[str], default: Choices, decode
     if decode and FIT_RECORD in extensions and reads_picture:
         members[FIT_RECORD] = (FIT_RECORD,)
     return Layout(members, picture, True, reads_picture)
-
-
-def _default_picture(extensions: list[str], together: Callable[[str, str], bool]) -> Choices:
-    """Formats that take turns are one picture. A `png` beside a `jpg` is a second one."""
-    chosen: list[str] = []
-    for extension in sorted(filter(is_spatial, extensions), key=preference):
-        if not any(together(extension, other) for other in chosen):
-            chosen.append(extension)
-    return tuple(chosen)

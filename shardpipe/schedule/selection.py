@@ -228,7 +228,7 @@ class Selection:
         if self._first_rules:
             named, image = None if fields is None else parse_fields(fields), self._first_image()
         else:
-            image = main_image(self._presence(), but=recorded)
+            image = main_image(self._presence(), but=manifest.roles)
         if PRECOMPUTED in manifest.head:
             layout = lay_out_values(named, manifest, self.decode, image, not self._first_rules)
         else:

@@ -34,7 +34,6 @@ def labelled(tmp_path_factory):
 def test_every_setting_is_measured_per_batch_and_per_sample(manifest):
     flags = "--buckets", 64, "--batch-sizes", "8,2", "--workers", "0,2", "--seconds", 0.05
     flags += "--crop", "Letterbox()", "--flip", "--field", "image=jpg"
-    flags += "--field", 'targets=Boxes("boxes.txt", format="yolo")'
     report = json.loads(shardpipe("bench", manifest, *flags, "--json").stdout)
     settings = report["settings"]
     assert [(s["batch_size"], s["num_workers"]) for s in settings] == [
