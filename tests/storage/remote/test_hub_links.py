@@ -93,7 +93,7 @@ def test_links_are_shared_without_a_cache_and_work_without_any_folder(hub, tmp_p
     as_a_rank(hub)
     assert len(hub.log) == 1
     [link] = links_in(tmp_path)
-    link.parent.chmod(0o755)  # others could read it now
+    link.parent.chmod(0o777)  # others could plant a link now
     link.unlink()
     as_a_rank(hub)
     assert not links_in(tmp_path)
