@@ -202,16 +202,20 @@ def test_pack_records_columns_and_takes_a_condition(tmp_path):
 
     rows = (f"{name},a pet,{n / 2},{n},{n or 'x'}\n" for n, name in enumerate(names))
     (tmp_path / "in/metadata.csv").write_text("file_name,text,score,width,odd\n" + "".join(rows))
-    text = printed("pack", tmp_path / "in", "-o", tmp_path / "rows")
+    words = "pack", tmp_path / "in", "-o", tmp_path / "rows"
+    assert '"odd" cannot be a column' in refusal(*words)
+    metadata = tmp_path / "in/metadata.csv"
+    metadata.write_text(metadata.read_text().replace(",x\n", ",\n"))
+    printed(*words)
     data = sp.Dataset(tmp_path / "rows/manifest.json")
-    assert data.columns == ["bytes", "folder", "height", "json_width", "score", "width"]
-    assert '"odd" cannot be a column' in text
+    assert data.columns == ["bytes", "folder", "height", "json_width", "odd", "score", "width"]
 
     data.repeat("score").save(view := tmp_path / "view.json")
     printed("pack", view, "-o", tmp_path / "some", "--where", "score > 0 and width < 19")
     some = sp.Dataset(tmp_path / "some/manifest.json")
-    assert [sample["name.txt"] for sample in some] == names[1:3]
-    assert column(some, "score") == column(some, "repeats") == [0.5, 1]
+    assert column(some, "score") == column(some, "repeats")
+    scores = zip((sample["name.txt"] for sample in some), column(some, "score"), strict=True)
+    assert dict(scores) == {names[1]: 0.5, names[2]: 1}
     assert "meets 'score > 9'" in refusal(
         "pack", view, "-o", tmp_path / "x", "--where", "score > 9"
     )
