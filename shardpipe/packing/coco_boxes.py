@@ -80,7 +80,7 @@ def _frame(image: Object, header: Header, drawn_on: str | None) -> _Frame:
         size = (width, height) if min(width, height) > 0 else sides  # some tools leave them out
         if same_ratio(size, sides):
             across, down = size[::-1] if orientation > 4 else size
-            frames[name] = _Frame(*size, orientation, (columns / across, rows / down))
+            frames[name] = _Frame(size[0], size[1], orientation, (columns / across, rows / down))
     if len(set(frames.values())) == 1:
         return frames.popitem()[1]
     if frames and drawn_on:

@@ -37,6 +37,12 @@ def check_free(folder: Path, overwrite: bool, needed: set[Path]) -> None:
         )
     for name in MANIFESTS.values():
         check_replaceable(folder / name)
+    if (folder / CLASSES).exists() and {path.suffix for path in present}.isdisjoint(
+        (".tar", ".tables")
+    ):
+        raise ShardpipeError(
+            printable(f"{folder / CLASSES} is of no earlier run, and would be lost. Move it away.")
+        )
     if present and not overwrite:
         names = abridge([path.name for path in present], 3)
         raise ShardpipeError(

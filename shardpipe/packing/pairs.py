@@ -112,8 +112,8 @@ class Pairing:
             seen += f": {orphans[0]} is named after none" if orphans else ""
             raise ShardpipeError(
                 f"{self.flag} finds nothing for any {one}{printable(seen)}. It takes a column of "
-                "the metadata, a folder's path, or a name: `mask` finds a_mask.png, a.mask.png or "
-                "masks/a.png for a.jpg."
+                "the metadata, a folder's path, or a whole suffix: `mask` finds a_mask.png, "
+                "a.mask.png or masks/a.png for a.jpg."
             )
         self._given = set(given)
         collection.ignored[f"paired files that belong to no {one}"] += orphans

@@ -8,6 +8,7 @@ import numpy as np
 
 from shardpipe.codecs.base import Context
 from shardpipe.codecs.table import codec_for
+from shardpipe.errors import ShardpipeError
 from shardpipe.formats.cells import values_of
 from shardpipe.formats.records import Record, same_column
 from shardpipe.manifest.columns import (
@@ -38,7 +39,10 @@ def record_columns(
     for name in columns_of(records):
         if not any(same_column(name, other) for other in used):
             is_taken = name in (*BUILT_IN, FOLDER, LABEL)
-            record(f"json_{name}" if is_taken else name, values_of(records, name))
+            try:
+                record(f"json_{name}" if is_taken else name, values_of(records, name))
+            except ShardpipeError as error:  # nothing is lost, and a condition on it is refused
+                collection.advice.append(f"{error} For now, it is in the json alone.")
 
 
 def label_of(members: Members) -> int | None:

@@ -92,7 +92,7 @@ def by_column(name: str, cells: Iterable[str]) -> Iterator[Division]:
     splits: dict[str, str | None]
     if flagged:
         other = "test" if flagged in FOR_TRAINING else "train"
-        splits = dict.fromkeys(("1", "true"), flagged) | dict.fromkeys(("0", "false"), other)
+        splits = {"1": flagged, "true": flagged, "0": other, "false": other}
     else:
         splits = {text: (_split_named if is_named else split_in)(text) for text in set(texts)}
     yield Division(by, [frozenset(filter(None, [splits.get(text)])) for text in texts])

@@ -147,7 +147,11 @@ def _read_descriptions(paths: Iterable[Path]) -> _Declared:
             if path.name in NAME_LISTS:
                 lines = read_text(read_file(path)).strip().splitlines()
                 names = dict(enumerate(map(str.strip, lines)))
-            elif (said := _read_yaml(path)).keys() & {"names", "nc", "kpt_shape"}:
+            elif said := _declarations(path):
+                rivals = [] if path.stem == "data" else _yaml_files(path.parent)
+                if other := next((p for p in rivals if _declarations(p) not in ({}, said)), None):
+                    cause = f"{path} and {other.name} differ. Name the right one data.yaml."
+                    raise ShardpipeError(printable(cause))
                 if keypoints is None:
                     keypoints, values = map(int, said.get("kpt_shape") or (0, 3))
                     classes = range(int(said["nc"])) if "nc" in said else None
@@ -161,6 +165,11 @@ def _read_descriptions(paths: Iterable[Path]) -> _Declared:
         if names:
             break
     return _Declared(names, classes, keypoints, values)
+
+
+def _declarations(path: Path) -> dict[str, Any]:
+    said = _read_yaml(path)
+    return {name: said[name] for name in ("names", "nc", "kpt_shape") if name in said}
 
 
 def _unreadable(path: Path, error: Exception) -> ShardpipeError:

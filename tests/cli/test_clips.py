@@ -102,11 +102,12 @@ def test_pack_takes_a_folder_of_clips_with_captions(tmp_path, captions):
 def test_pack_takes_clips_beside_pictures_only_when_asked(tmp_path):
     folder = write_folder(tmp_path / "in", {"a.jpg": picture(8, 8), "b.mp4": SHORT, "c.flv": "x"})
     report = result("pack", folder, "-o", tmp_path / "pictures")
-    assert list(unpacked(tmp_path / "pictures")) == ["a"] and "--video" in report["advice"][0]
+    assert list(unpacked(tmp_path / "pictures")) == ["a"]
+    assert report["ignored"]["clips, which --video packs"]["first"] == "b.mp4"
     report = result("pack", folder, "-o", tmp_path / "both", "--video")
     assert list(unpacked(tmp_path / "both")) == ["a", "b"]
     assert report["read_with"] == 'fields={"video": sp.Video("mp4;jpg")}'
-    assert "Convert to MP4" in report["advice"][0]
+    assert report["ignored"]["files of other types"]["first"] == "c.flv"
 
 
 def test_pack_refuses_a_damaged_clip_and_what_is_for_pictures(tmp_path):
@@ -137,7 +138,7 @@ def test_bench_times_the_frames_that_a_row_gets(tmp_path, monkeypatch):
 def test_pack_pairs_clips_as_it_advises(tmp_path, second, flag):
     files = {f"{key}.mp4": LONG for key in "ab"} | {second.format(key): SHORT for key in "ab"}
     folder = write_folder(tmp_path / "in", files)
-    advice = " ".join(result("pack", folder, "-o", tmp_path / "apart")["advice"])
+    advice = refusal("pack", folder, "-o", tmp_path / "apart")
     assert "--pair depth" in advice and "--mask" not in advice and "icture" not in advice
     report = result("pack", folder, "-o", tmp_path / "out", "--pair", flag)
     assert [members["depth.mp4"] for members in unpacked(tmp_path / "out").values()] == [SHORT] * 2

@@ -71,13 +71,6 @@ def test_a_packed_folder_points_to_its_manifest(packed, tmp_path):
         assert str(packed / "manifest.json") in message and "shardpipe index" not in message
 
 
-def test_a_text_column_of_another_name_draws_a_hint(tmp_path):
-    files = {"a.jpg": None, "metadata.csv": "file_name,score,description\na.jpg,0.5,a cat"}
-    words = "pack", write_folder(tmp_path / "in", files), "-o", tmp_path / "out", "--overwrite"
-    assert "--caption-column with its name: description." in printed(*words)
-    assert not result(*words, "--caption-column", "description")["advice"]
-
-
 def test_a_sample_with_nothing_to_resize_is_told_what_it_lacks(tmp_path):
     shard = write_tar(tmp_path / "a.tar", {"a.jpg": picture(64, 64), "b.txt": b"x"})
     manifest = sp.build_manifest(shard, tmp_path / "a.json")

@@ -2,12 +2,15 @@
 
 import io
 import json
+import os
 import shlex
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 from PIL import Image
-from support import picture, write_tar
+from support import ROOT, picture, write_tar
 from support.commands import by_name, printed, refusal, result, unpacked
 
 import shardpipe as sp
@@ -124,10 +127,20 @@ def test_an_animation_is_not_resized_to_one_frame(pack_files):
     assert "animation" in pack_files({"a.gif": file.getvalue()}, "--resize", "8x8", run=refusal)
 
 
-def test_overwriting_spares_json_that_is_no_manifest(pack_files, out):
+@pytest.mark.parametrize("name", ["val.json", "classes.json"])
+def test_overwriting_spares_the_users_own_json(pack_files, out, name):
     out.mkdir()
-    (out / "val.json").write_text('{"images": []}')
+    (out / name).write_text('{"images": []}')
     assert "would be lost" in pack_files({"a.jpg": None}, run=refusal)
+
+
+def test_an_ascii_locale_gives_the_same_shards(pack_files, out):
+    pack_files({"h\xe9ron/\xe9.jpg": WIDE, "owl/a.jpg": WIDE})
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    words = sys.executable, "-m", "shardpipe", "pack", os.getcwd(), "-o", out / "again"
+    subprocess.run(words, env=os.environ | ascii_only, cwd=ROOT, check=True, capture_output=True)
+    assert unpacked(out / "again") == unpacked(out)
+    assert json.loads((out / "again/classes.json").read_text()) == ["h\xe9ron", "owl"]
 
 
 def test_parquet_is_metadata_too(pack_files, out):

@@ -106,3 +106,13 @@ def test_lines_are_read_as_data_yaml_declares(pack_files, out, line, declared, f
 def test_a_data_yaml_that_cannot_be_read_is_refused(pack_files, text):
     files = {"images/a.jpg": PICTURE, "labels/a.txt": LABELS, "data.yaml": text}
     assert "data.yaml: " in pack_files(files, "--yolo", run=refusal)
+
+
+def test_two_descriptions_that_differ_are_refused(pack_files):
+    files = {
+        "a.jpg": PICTURE,
+        "a.txt": LABELS,
+        "box.yaml": "nc: 3",
+        "pose.yaml": "kpt_shape: [2, 2]",
+    }
+    assert "Name the right one data.yaml" in pack_files(files, "--yolo", run=refusal)
