@@ -97,7 +97,7 @@ def test_the_warning_names_the_batch_size_of_the_tier_at_fault(manifest):
 def test_a_folder_of_two_splits_is_refused(tmp_path, pattern):
     write_shards(tmp_path, 4, 2)
     write_shards(tmp_path, 2, 1, "val")
-    with pytest.raises(sp.ShardpipeError, match="1 of its 3 shards are named like val-000.tar"):
+    with pytest.raises(sp.ShardpipeError, match="1 of its 3 shards are named like val-000"):
         sp.build_manifest(tmp_path / pattern, tmp_path / "m.json")
 
 
