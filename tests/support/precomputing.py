@@ -51,7 +51,9 @@ def stored(data, **arguments):
 def by_a_loop(stream, function=encode):
     """What `stored` should give, in the order of the stream's batches."""
     batches = (batch | function(batch) for batch in stream)
-    return rows({name: batch[name] for name in batch.keys() - {"image", "affine"}} for batch in batches)
+    return rows(
+        {name: batch[name] for name in batch.keys() - {"image", "affine"}} for batch in batches
+    )
 
 
 def by_key(found):
