@@ -76,15 +76,18 @@ def test_the_table_labels_both_times_and_data_without_pictures_has_no_resizing(t
         ),
     ],
 )
-def test_resizing_is_timed_where_the_crop_or_a_field_does_any(labelled, arguments, resizes):
-    stages = stage_times(partial(sp.TrainStream, labelled, batch_size=8, **arguments), 0.01)
+def test_resizing_is_timed_where_the_crop_or_a_field_does_any(
+    labelled, arguments, resizes, monkeypatch
+):
+    monkeypatch.setattr("shardpipe.inspection.stages.SAMPLES", 8)  # all, however slow the machine
+    stages = stage_times(partial(sp.TrainStream, labelled, batch_size=8, **arguments), 60)
     assert stages["decoding"] > 0 and (stages["resizing"] > 0) == resizes
 
 
 def test_the_stages_use_the_codecs_of_the_fields(labelled):
     fields = {"image": "jpg", "targets": sp.Boxes("json", format="xyxy", path="objects")}
     with pytest.raises(sp.ShardpipeError, match=r'sample "\d+": \.json: path="objects"'):
-        stage_times(partial(sp.TrainStream, labelled, batch_size=8, fields=fields), 0.01)
+        stage_times(partial(sp.TrainStream, labelled, batch_size=8, fields=fields), 60)
 
 
 def test_the_smallest_setting_within_five_percent_is_recommended():
