@@ -8,6 +8,7 @@ import numpy as np
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed, load_sample
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
+from shardpipe.fields import Mask
 from shardpipe.manifest.keys import KeyIndex
 from shardpipe.manifest.read import Ints, Manifest
 from shardpipe.schedule.grouping import grouping_of
@@ -97,12 +98,14 @@ class SampleReader:
     def _new_tools(self) -> tuple[Selection, Recipe]:
         grouping, manifest = grouping_of(None), self._manifest
         selection = Selection(View(manifest), None, True, grouping, training=False)
+        # Nothing is cropped, so boxes stay as they are stored, with their outlines and keypoints.
+        masks = {name: f for name, f in selection.decoded_as.items() if isinstance(f, Mask)}
         recipe = Recipe.from_arguments(
             grouping,
             decode=True,
             crop="center",
             flip=False,
-            fields=selection.decoded_as or None,
+            fields=masks or None,
             transform=None,
             batch_transform=None,
             on_error="raise",

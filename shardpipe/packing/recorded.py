@@ -41,8 +41,10 @@ def record_columns(
             is_taken = name in (*BUILT_IN, FOLDER, LABEL)
             try:
                 record(f"json_{name}" if is_taken else name, values_of(records, name))
-            except ShardpipeError as error:  # nothing is lost, and a condition on it is refused
-                collection.advice.append(f"{error} For now, it is in the json alone.")
+            except ShardpipeError:
+                # JSON declares its types, so a column with several is sound, and stays in the json.
+                if any(row.delimiter for row in records):
+                    raise
 
 
 def label_of(members: Members) -> int | None:

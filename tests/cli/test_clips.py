@@ -105,7 +105,7 @@ def test_pack_takes_clips_beside_pictures_only_when_asked(tmp_path):
     assert list(unpacked(tmp_path / "pictures")) == ["a"]
     assert report["ignored"]["clips, which --video packs"]["first"] == "b.mp4"
     report = result("pack", folder, "-o", tmp_path / "both", "--video")
-    assert list(unpacked(tmp_path / "both")) == ["a", "b"]
+    assert sorted(unpacked(tmp_path / "both")) == ["a", "b"]
     assert report["read_with"] == 'fields={"video": sp.Video("mp4;jpg")}'
     assert report["ignored"]["files of other types"]["first"] == "c.flv"
 

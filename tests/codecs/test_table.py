@@ -9,7 +9,8 @@ from support.batches import from_stream
 SCRIPT = """
 import json, shardpipe as sp, webdataset as wds
 from shardpipe.cli import main
-assert main(["pack", "in", "-o", "out"]) == main(["verify", "out/manifest.json", "--decode"]) == 0
+assert main(["pack", "in", "-o", "out", "--no-shuffle"]) == 0
+assert main(["verify", "out/manifest.json", "--decode"]) == 0
 options = {"buckets": "stored", "batch_size": 2, "fields": {"x": "nums"}}
 shards = sp.ShardList("out", infinite=False)
 stage = wds.DataPipeline(shards, sp.read_shards(), sp.bucket_batches(**options))

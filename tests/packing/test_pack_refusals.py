@@ -143,6 +143,12 @@ def test_an_ascii_locale_gives_the_same_shards(pack_files, out):
     assert json.loads((out / "again/classes.json").read_text()) == ["h\xe9ron", "owl"]
 
 
+def test_json_values_of_several_types_stay_in_the_json(pack_files, out):
+    pack_files(listed("id", 1, "a"))
+    data = sp.Dataset(out / "manifest.json")
+    assert "id" not in data.columns and [sample["json"]["id"] for sample in data] == [1, "a"]
+
+
 def test_parquet_is_metadata_too(pack_files, out):
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     parquet.write_table(pyarrow.table({"file_name": ["a.jpg"], "text": ["x"]}), "metadata.parquet")

@@ -29,6 +29,7 @@ def test_layouts(pack_files, out, source, picture, labels, names):
     (members,) = unpacked(out).values()
     assert members.keys() == {"jpg", "name.txt", "boxes.txt"}
     assert members["boxes.txt"].decode() == LABELS
+    assert sp.Dataset(out / "manifest.json")[0]["boxes.txt"].split() == LABELS.split()
     assert not report["advice"] and not report["ignored"]
     record = json.loads((out / "boxes-and-masks.json").read_text())
     assert report["box_classes"] == record["box_classes"] == {"0": "no", "1": "a b", "2": "c"}
