@@ -160,7 +160,7 @@ def test_a_single_sample_is_read_as_its_members_were_recorded(tmp_path):
     rewrite(manifest, None, manifest.extras, tmp_path / "m.json", roles=roles)
     first, second, third = sp.Dataset(tmp_path / "m.json")
     assert first["m.png"].unique().tolist() == [0, 3]
-    assert first["b.txt"]["boxes"].tolist() == [[2, 2, 6, 6]]
+    assert first["b.txt"] == "1 .5 .5 .5 .5"
     assert second["image"].shape == (3, 8, 8) and third["txt"] == "alone"
 
 
