@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from shardpipe.crops import CenterCrop as CenterCrop
     from shardpipe.crops import Letterbox as Letterbox
     from shardpipe.crops import RandomResizedCrop as RandomResizedCrop
-    from shardpipe.dataset import Dataset as Dataset
-    from shardpipe.decode.settings import Decode as Decode
-    from shardpipe.decode.settings import Skip as Skip
+    from shardpipe.dataset.dataset import Dataset as Dataset
+    from shardpipe.decode.recipe import Decode as Decode
+    from shardpipe.decode.recipe import Skip as Skip
     from shardpipe.errors import ShardpipeError as ShardpipeError
     from shardpipe.errors import ShardpipeWarning as ShardpipeWarning
     from shardpipe.fields import Boxes as Boxes
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from shardpipe.manifest.indexing.build import build_manifest as build_manifest
     from shardpipe.plan.buckets import Buckets as Buckets
     from shardpipe.precomputing.run import precompute as precompute
-    from shardpipe.schedule.mix import Mix as Mix
-    from shardpipe.schedule.timeline import Timeline as Timeline
+    from shardpipe.selection.sources import Mix as Mix
+    from shardpipe.selection.sources import Timeline as Timeline
     from shardpipe.shardlist.batches import bucket_batches as bucket_batches
     from shardpipe.shardlist.reading import read_shards as read_shards
     from shardpipe.shardlist.source import ShardList as ShardList
@@ -42,22 +42,22 @@ _HOMES = {
     "Boxes": "fields",
     "Buckets": "plan.buckets",
     "CenterCrop": "crops",
-    "Dataset": "dataset",
-    "Decode": "decode.settings",
+    "Dataset": "dataset.dataset",
+    "Decode": "decode.recipe",
     "Field": "fields",
     "Letterbox": "crops",
     "Loader": "stream.loader",
     "Mask": "fields",
     "Means": "stream.means",
-    "Mix": "schedule.mix",
+    "Mix": "selection.sources",
     "Picture": "fields",
     "RandomResizedCrop": "crops",
     "Remote": "storage.access",
     "ShardList": "shardlist.source",
     "ShardpipeError": "errors",
     "ShardpipeWarning": "errors",
-    "Skip": "decode.settings",
-    "Timeline": "schedule.timeline",
+    "Skip": "decode.recipe",
+    "Timeline": "selection.sources",
     "TrainStream": "stream.train",
     "ValStream": "stream.val",
     "Video": "fields",

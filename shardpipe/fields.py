@@ -11,9 +11,9 @@ from typing import Any, Literal
 from shardpipe.arguments import frozen
 from shardpipe.codecs.base import Codec, Shape
 from shardpipe.codecs.boxes import BoxesIn, Format, no_boxes
-from shardpipe.codecs.custom import Function, PartOf, Undecoded
+from shardpipe.codecs.documents import Function, PartOf, Undecoded
 from shardpipe.codecs.mask import Channels, MaskOf
-from shardpipe.codecs.picture.views import Views, ViewSpec
+from shardpipe.codecs.picture.multi_crop import Views, ViewSpec
 from shardpipe.codecs.table import CLIP_SUFFIXES, codec_for, is_clip, is_spatial
 from shardpipe.codecs.video import VideoCodec, import_pyav
 from shardpipe.crops import CropArgument, RandomResizedCrop, crop_of

@@ -1,15 +1,147 @@
-"""Which rank a launcher says this is, and how much of this machine is its to use."""
+"""Which rank a launcher says this process is, and how much of the machine is its to use."""
 
 import math
 import multiprocessing
 import os
+import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from glob import glob
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
-from shardpipe.launchers import launched_as, local_ranks
+from shardpipe.errors import ShardpipeError
+
+
+class _Launcher(NamedTuple):
+    """The names of a launcher's variables."""
+
+    rank: str
+    world_size: str
+    local_size: str
+
+
+class LocalRanks(NamedTuple):
+    """The ranks on this machine, and a variable that they have and their launcher has not."""
+
+    number: int
+    mark: str
+
+
+_TORCHRUN = _Launcher("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+_OPEN_MPI = _Launcher("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
+_MVAPICH = _Launcher("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE")
+_MPICH = _Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS")  # and Intel MPI
+# SLURM_NTASKS would be wrong: it is also set in a batch script, which runs only once.
+_SRUN = _Launcher("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE")
+
+
+def launched_as() -> tuple[int, int] | None:
+    """The rank and world size that a launcher gave this process."""
+    if (launcher := _TORCHRUN if all(_values(_TORCHRUN)) else _cluster_launcher()) is None:
+        return None
+    values = _values(launcher)
+    if all(map(str.isdecimal, values)) and int(values[0]) < int(values[1]):
+        return int(values[0]), int(values[1])
+    found = " and ".join(map("{}={}".format, launcher, values))
+    raise ShardpipeError(f"The environment has {found}, which is no rank of a world.")
+
+
+def local_ranks() -> LocalRanks:
+    """How many ranks this machine runs. Where no launcher says, it is an estimate."""
+    if number := _number(_TORCHRUN.local_size):
+        return LocalRanks(number, _TORCHRUN.local_size)
+    world_size = _group_size() or _number(_TORCHRUN.world_size)
+    if launcher := _cluster_launcher():
+        tasks = _number(launcher.world_size) or 1
+        if here := _srun_tasks_here() if launcher is _SRUN else _number(launcher.local_size):
+            # A task may start ranks of its own, as Lightning and torch.multiprocessing.spawn do.
+            return LocalRanks(here * max(1, world_size // tasks), launcher.rank)
+        world_size = world_size or tasks
+    return LocalRanks(max(1, _estimate(world_size)), "LOCAL_RANK")
+
+
+def _cluster_launcher() -> _Launcher | None:
+    """srun comes last: under mpirun, its variables describe MPI's daemons and not the ranks."""
+    for launcher in _OPEN_MPI, _MVAPICH:
+        if all(_values(launcher)):
+            return launcher
+    if all(_values(_MPICH)) and not _pmi_is_slurms():
+        return _MPICH
+    return _SRUN if all(_values(_SRUN)) and not _alone_in_slurm() else None
+
+
+def _pmi_is_slurms() -> bool:
+    """`srun --mpi=pmi2` sets two of MPICH's variables, and later steps inherit them."""
+    if _text(_MPICH.local_size) or not all(_values(_SRUN)):
+        return False
+    return _values(_MPICH) == _values(_SRUN) or bool(_text("PMI_JOBID"))
+
+
+def _alone_in_slurm() -> bool:
+    """After `srun -n4 --pty bash`, a script is told that it is rank 0 of 4, but runs alone.
+
+    So does a batch script that is submitted from there, while an srun that is typed there starts
+    real ranks. All three inherit the shell's variables, so only the task's process can tell.
+    """
+    if _text(_SRUN.rank) != "0":
+        return False
+    try:
+        task = psutil.Process(int(_text("SLURM_TASK_PID")))
+        # A shell at a terminal gives each command a process group of its own.
+        typed = task.terminal() is not None and os.getpgid(task.pid) != os.getpgrp()
+        return typed or any(word.endswith("/slurm_script") for word in task.cmdline())
+    except (ValueError, OSError, psutil.Error):  # a container may hide the process
+        interactive = _text("SLURM_PTY_PORT") or _text("SLURM_JOB_NAME") in ("bash", "interactive")
+        return bool(interactive) and not _number("SLURM_STEP_ID")
+
+
+def _srun_tasks_here() -> int:
+    """Slurm writes 8, 8 and 4 tasks on three nodes as "8(x2),4"."""
+    node = _number("SLURM_NODEID")
+    for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", _text(_SRUN.local_size)):
+        node -= int(nodes or 1)
+        if node < 0:
+            return int(tasks)
+    return _number("SLURM_NTASKS_PER_NODE")
+
+
+def _estimate(world_size: int) -> int:
+    """Lightning gives the world's size, but neither this machine's part nor the count of nodes."""
+    if _text("MASTER_ADDR") in ("127.0.0.1", "localhost", "::1"):
+        return world_size
+    most = world_size // (_number("NODE_RANK") + 1)
+    # With no sign of others here, each rank may have a machine or a pod to itself.
+    return min(most, _gpus() or (most if _text("LOCAL_RANK") else 1))
+
+
+def _gpus() -> int:
+    """Asking CUDA would keep forked workers from using it."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return len(glob("/dev/nvidia[0-9]*"))
+    return sum(name.strip() not in ("", "-1") for name in visible.split(","))
+
+
+def _group_size() -> int:
+    """A program that has not imported torch has no process group, and is spared the import."""
+    dist = sys.modules.get("torch.distributed")
+    return dist.get_world_size() if dist and dist.is_available() and dist.is_initialized() else 0
+
+
+def _values(launcher: _Launcher) -> tuple[str, str]:
+    return _text(launcher.rank), _text(launcher.world_size)
+
+
+def _number(name: str) -> int:
+    return int(text) if (text := _text(name)).isdecimal() else 0
+
+
+def _text(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
 
 __all__ = ["default_threads", "default_workers", "launched_as", "rank_cores", "usable_cores"]
 

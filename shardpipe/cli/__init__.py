@@ -64,13 +64,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return status
 
 
-class _Parser(argparse.ArgumentParser):
+class _ArgumentParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {redact(message)}. See `{self.prog} --help`.\n")
 
 
 def _parser(chosen: str) -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = _ArgumentParser(
         prog="shardpipe",
         description="Exact, fast, resumable PyTorch batches from WebDataset tar shards.",
         allow_abbrev=False,

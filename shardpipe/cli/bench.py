@@ -17,15 +17,14 @@ from itertools import product
 from typing import Any
 
 from shardpipe.cli.common import add_json_flag, list_of, progress, show
-from shardpipe.cli.source import add_source_arguments, source_arguments
+from shardpipe.cli.stream_flags import add_source_arguments, source_arguments
+from shardpipe.dataset.view import View, chosen
 from shardpipe.errors import warn
 from shardpipe.fields import Picture, Video, has_video
-from shardpipe.inspection.terminal import size, table
-from shardpipe.inspection.wording import clips_stay_bytes
+from shardpipe.inspection.wording import clips_stay_bytes, size, table
 from shardpipe.machine import usable_cores
-from shardpipe.manifest.clips import clip_members
+from shardpipe.manifest.main_image import clip_members
 from shardpipe.manifest.read import Manifest
-from shardpipe.views.view import View, chosen
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,8 +60,7 @@ def run(options: argparse.Namespace) -> int:
         warn(clips_stay_bytes(clips))
 
     # These bring in torch, which neither --help nor a mistake above should wait for.
-    from shardpipe.inspection.speed import apart, measure, smallest_good
-    from shardpipe.inspection.stages import stage_times
+    from shardpipe.inspection.bench import apart, measure, smallest_good, stage_times
 
     cores = usable_cores()
     counts = options.workers or sorted({0, cores, *(1 << n for n in range(cores.bit_length()))})
@@ -88,7 +86,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _stream(source: str, where: str | None, **arguments: Any) -> Any:
     """Each run has its own order, or the first would fill the page cache for all the others."""
-    from shardpipe.dataset import Dataset
+    from shardpipe.dataset.dataset import Dataset
     from shardpipe.stream.train import TrainStream
 
     warnings.simplefilter("ignore")  # they would come once a run; `inspect` gives them

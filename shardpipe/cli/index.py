@@ -12,13 +12,14 @@ import time
 import numpy as np
 from tqdm import tqdm
 
+from shardpipe.arrays import Ints
 from shardpipe.codecs.table import CLIPS, codec_for, is_clip
 from shardpipe.codecs.video.timing import clip_columns
 from shardpipe.errors import ShardpipeError, abridge, printable
-from shardpipe.launchers import launched_as
+from shardpipe.machine import launched_as
 from shardpipe.manifest.indexing.build import build_manifest
-from shardpipe.manifest.indexing.subset import read_keys
-from shardpipe.manifest.read import Ints, Manifest
+from shardpipe.manifest.indexing.key_lists import read_keys
+from shardpipe.manifest.read import Manifest
 from shardpipe.plan.population import tally
 from shardpipe.storage.address import redact
 from shardpipe.storage.filetypes import SHARD_SUFFIXES

@@ -14,9 +14,9 @@ import argparse
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
-from shardpipe.cli.buckets import parse_batch_size
 from shardpipe.cli.common import add_json_flag, at_least, progress, show
-from shardpipe.cli.source import add_source_arguments, source_arguments
+from shardpipe.cli.stream_flags import add_source_arguments, parse_batch_size, source_arguments
+from shardpipe.dataset.view import View, chosen
 from shardpipe.errors import ShardpipeError, log, printable
 from shardpipe.inspection import text
 from shardpipe.inspection.wording import counted
@@ -25,11 +25,10 @@ from shardpipe.manifest.read import Manifest
 from shardpipe.plan.position import Position
 from shardpipe.storage.cache.unpacked import UnpackedShards
 from shardpipe.storage.reader import Reader
-from shardpipe.views.view import View, chosen
 
 if TYPE_CHECKING:
+    from shardpipe.arrays import Ints
     from shardpipe.inspection.report import Runs
-    from shardpipe.plan.draws import Ints
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -82,8 +81,8 @@ def run(options: argparse.Namespace) -> int:
 
     # These bring in torch, which neither --help nor a mistake above should wait for.
     from shardpipe.inspection import lookup
+    from shardpipe.inspection.dry_run import TrainRun
     from shardpipe.inspection.report import Report, page_path
-    from shardpipe.inspection.runs import TrainRun
 
     page = options.html and page_path(options.html)
     runs, refusals = _runs(options, **arguments)
@@ -122,9 +121,9 @@ def _runs(
     """As a `TrainStream` would, but it looks for no shard. Also why samples are left out."""
     from shardpipe.decode.recipe import Recipe
     from shardpipe.inspection.report import Runs
-    from shardpipe.schedule.grouping import grouping_of
-    from shardpipe.schedule.selection import Selection
     from shardpipe.schedule.source import TrainSource
+    from shardpipe.selection.grouping import grouping_of
+    from shardpipe.selection.samples import Selection
 
     grouping, refusals = grouping_of(buckets, fields), []
     view = chosen(View(Manifest(source)), options.where)

@@ -17,14 +17,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from shardpipe.cli.buckets import BUCKET_FORMS, parse_buckets
 from shardpipe.cli.common import AllOf, add_json_flag, at_least, progress, show
+from shardpipe.cli.stream_flags import BUCKET_FORMS, parse_buckets
 from shardpipe.codecs.video import import_pyav
 from shardpipe.errors import ShardpipeError, abridge, printable
-from shardpipe.inspection.terminal import size, table
-from shardpipe.inspection.wording import counted
+from shardpipe.inspection.wording import counted, size, table
 from shardpipe.machine import default_threads
-from shardpipe.manifest.packed import ANNOTATION_RECORD
+from shardpipe.manifest.format import ANNOTATION_RECORD
 from shardpipe.packing.output import CLASSES, check_free
 from shardpipe.packing.sample import SourceOptions, members_named
 from shardpipe.packing.source import collect
@@ -148,11 +147,11 @@ def run(options: argparse.Namespace) -> int:
     check_free(output, options.overwrite, collection.needed)
 
     # These bring in torch, which neither --help nor a mistake above should wait for.
-    from shardpipe.packing.pack import Settings, pack
+    from shardpipe.packing.pack import PackSettings, pack
     from shardpipe.packing.resize import Resizer
 
     quality = options.quality or DEFAULT_QUALITY
-    settings = Settings(
+    settings = PackSettings(
         shard_size=options.shard_size,
         shuffle=options.shuffle,
         seed=options.seed,

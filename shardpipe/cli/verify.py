@@ -14,11 +14,11 @@ from tqdm import tqdm
 
 from shardpipe.codecs.table import BYTES, as_video, is_clip
 from shardpipe.errors import ShardpipeError, abridge, describe, whole_number
-from shardpipe.formats.limits import unzipped
+from shardpipe.inspection.verify import Damage, verify
 from shardpipe.machine import usable_cores
 from shardpipe.manifest.indexing.review import MAX_LISTED_FAULTS
 from shardpipe.manifest.read import Manifest
-from shardpipe.manifest.verify import Damage, verify
+from shardpipe.storage.compression import unzipped
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

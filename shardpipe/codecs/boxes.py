@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.codecs.base import Codec, Context
-from shardpipe.codecs.paths import Missing, reach
-from shardpipe.codecs.text import read_text
-from shardpipe.formats.yolo import MAX_SHARE, MIN_SHARE, read_yolo
+from shardpipe.codecs.documents import Missing, reach, read_text
+from shardpipe.codecs.yolo import MAX_SHARE, MIN_SHARE, read_yolo
 from shardpipe.geometry import Geometry, Size
 
 Format = Literal["xyxy", "xywh", "yolo"]

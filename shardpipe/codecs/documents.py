@@ -1,12 +1,15 @@
-"""JSON and MessagePack."""
+"""Text, labels, JSON and MessagePack; a path into one of those; and a user's own decoder."""
 
 import json
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgpack
 import numpy as np
 
 from shardpipe.codecs.base import Codec, Context, unreadable
+from shardpipe.errors import abridge
 
 
 class _Document(Codec):
@@ -42,3 +45,127 @@ class MessagePack(_Document):
     def decode(self, data: bytes, context: Context) -> Any:
         with unreadable(self.name):
             return msgpack.unpackb(data, strict_map_key=False)
+
+
+class Text(Codec):
+    """UTF-8 text. Any other encoding is a fault, not a guess."""
+
+    name = "text"
+
+    def decode(self, data: bytes, context: Context) -> str:
+        return read_text(data)
+
+    def check_quickly(self, data: bytes) -> None:
+        self.check(data)
+
+
+class Label(Codec):
+    """A whole number, written as text."""
+
+    name = "label"
+    stacks = True
+
+    def decode(self, data: bytes, context: Context) -> int:
+        text = read_text(data)
+        # "3.0" is how a column of floats saves a 3. int() alone would also read "1_2", as 12.
+        match = re.fullmatch(r"([+-]?\d{1,19})(\.0{1,2})?", text.strip())
+        if not match or not -(1 << 63) <= int(match[1]) < 1 << 63:
+            raise ValueError(
+                f"label {text[:40]!r} is not a whole number of 64 bits. To read a name or a list, "
+                "use a Field with a decode function"
+            )
+        return int(match[1])
+
+    def check_quickly(self, data: bytes) -> None:
+        self.check(data)
+
+
+def read_text(data: bytes) -> str:
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"text is not UTF-8 (at byte {error.start:,})") from None
+    if "\0" in text:
+        raise ValueError("text is not UTF-8 (it has NUL bytes, as UTF-16 does)")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+class Missing(ValueError):
+    """A path leads nowhere."""
+
+
+def reach(value: Any, path: str) -> Any:
+    """The value at a path of keys and list positions, which dots part.
+
+    A key may have dots of its own, as those of safetensors do. A key that meets a list is taken
+    from each of its items, so "annotations.bbox" gives the box of every annotation.
+    """
+    if isinstance(value, Mapping):
+        return _from_mapping(value, path)
+    first, _, rest = path.partition(".")
+    if not isinstance(value, list):
+        raise Missing(f'there is no "{first}" in {"null" if value is None else f"{value!r:.40}"}')
+    if not first.removeprefix("-").isdecimal():
+        return [reach(item, path) for item in value]
+    if not -len(value) <= int(first) < len(value):
+        raise Missing(f"there is no item {first} in a list of {len(value)}")
+    return reach(value[int(first)], rest) if rest else value[int(first)]
+
+
+def _from_mapping(mapping: Mapping[Any, Any], path: str) -> Any:
+    parts = path.split(".")
+    for count in range(len(parts), 0, -1):
+        key, rest = ".".join(parts[:count]), ".".join(parts[count:])
+        if key in mapping:
+            return reach(mapping[key], rest) if rest else mapping[key]
+    keys = abridge(list(map(str, mapping))) or "none"
+    hint = ', and an item of a list is written as in "captions.0"' * ("[" in parts[0])
+    raise Missing(f'there is no key "{parts[0]}" (the keys are {keys}{hint})')
+
+
+class Undecoded(Codec):
+    """A member's bytes as they are in the tar."""
+
+    unzips = False
+
+
+class Function(Undecoded):
+    """What a user's function makes of those bytes."""
+
+    name = "function"
+
+    def __init__(self, function: Callable[[bytes], Any]) -> None:
+        self._function = function
+
+    def decode(self, data: bytes, context: Context) -> Any:
+        try:
+            return self._function(data)
+        except (MemoryError, OSError):  # these may be the machine's fault, which is never skipped
+            raise
+        except Exception as error:
+            raise ValueError(f"decode raised {error!r}") from error
+
+
+class PartOf(Codec):
+    """The value at a path in what another codec decodes. A null counts as lacking."""
+
+    name = "part"
+
+    def __init__(self, whole: Codec, path: str, optional: bool) -> None:
+        self._whole, self._path, self._optional = whole, path, optional
+        self.unzips = whole.unzips
+
+    def decode(self, data: bytes, context: Context) -> Any:
+        try:
+            if (value := reach(self._whole.document(data, context), self._path)) is None:
+                raise Missing("it is null")
+        except Missing as error:
+            if self._optional:
+                return None
+            raise ValueError(
+                f'path="{self._path}": {error}. With optional=True, that gives None'
+            ) from None
+        return value
+
+    def collate(self, values: list[Any]) -> Any:
+        return self._whole.collate(values)

@@ -3,25 +3,25 @@
 from functools import lru_cache
 from importlib import import_module
 
-from shardpipe.codecs import archives, array, documents, picture, text
+from shardpipe.codecs import arrays, documents, picture
 from shardpipe.codecs.base import Codec, Shape
 from shardpipe.codecs.video import VideoCodec, pyav_version
 from shardpipe.errors import ShardpipeError
-from shardpipe.formats.limits import unzipped
+from shardpipe.storage.compression import unzipped
 
 # Where a sample has several pictures, the earliest extension is its main one.
 CODECS: dict[Codec, str] = {
     picture.PictureCodec(): (
         "jpg jpeg jfif jpe webp avif png apng tif tiff bmp gif ppm pgm pbm pnm image img"
     ),
-    text.Text(): "txt text transcript caption",
-    text.Label(): "cls cls2 class count index inx id",
+    documents.Text(): "txt text transcript caption",
+    documents.Label(): "cls cls2 class count index inx id",
     documents.Json(): "json jsn",
     documents.MessagePack(): "mp msg msgpack",
-    array.Array(): "npy",
-    archives.Npz(): "npz",
-    archives.Safetensors(): "safetensors",
-    archives.Tenbin(): "ten tb",
+    arrays.Array(): "npy",
+    arrays.Npz(): "npz",
+    arrays.Safetensors(): "safetensors",
+    arrays.Tenbin(): "ten tb",
 }
 BYTES = Codec()
 # These are indexed, but stay bytes unless a `Video` field says which of their frames it wants.

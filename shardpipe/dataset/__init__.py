@@ -4,5 +4,3 @@ dataset  the public class
 samples  one sample, found by index or key and decoded
 display  what a dataset prints
 """
-
-from shardpipe.dataset.dataset import Dataset as Dataset

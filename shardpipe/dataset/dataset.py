@@ -1,8 +1,13 @@
-"""The samples of a manifest, to choose from, weigh and look at."""
+"""The samples of a manifest, to choose from, weigh and look at.
+
+What a dataset prints. It reads no shard, and no more than its first few samples' columns.
+"""
 
 import copy
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from html import escape
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -11,20 +16,66 @@ import numpy as np
 import torch.utils.data
 from numpy.typing import ArrayLike, NDArray
 
-from shardpipe.dataset import display
+from shardpipe.arrays import tally
 from shardpipe.dataset.samples import SampleReader
-from shardpipe.errors import ShardpipeError, one_of, warn, whole_number
+from shardpipe.dataset.split import split_view
+from shardpipe.dataset.view import HasView, View, refuse_pair
+from shardpipe.dataset.weights import balanced, per_sample, repeated
+from shardpipe.errors import ShardpipeError, abridge, one_of, printable, warn, whole_number
 from shardpipe.manifest.columns import BUILT_IN, Piece, assemble
+from shardpipe.manifest.format import Extras, Parent
 from shardpipe.manifest.indexing.build import open_source
-from shardpipe.manifest.indexing.subset import KeyFilter, Keys, read_keys
-from shardpipe.schedule.mix import Mix
-from shardpipe.schedule.timeline import Timeline
+from shardpipe.manifest.indexing.key_lists import KeyFilter, Keys, read_keys
+from shardpipe.manifest.read import Manifest
+from shardpipe.manifest.write import destination, local_or_uploaded, rewrite
+from shardpipe.selection.sources import Mix, Timeline
 from shardpipe.storage.access import Remote
+from shardpipe.storage.address import Address
 from shardpipe.storage.locations.expand import Location, Locations, shown
-from shardpipe.views.save import save
-from shardpipe.views.split import split_view
-from shardpipe.views.view import HasView, View, refuse_pair
-from shardpipe.views.weights import balanced, per_sample, repeated
+
+
+def save(view: View, output: Location) -> Path | str:
+    path, origin = destination("path", output)
+    if not len(view):
+        raise ShardpipeError("The view has no sample, and a manifest needs one.")
+    kept = None if view.samples is None else view.all_flags()
+    if kept is not None and _is_at(view.manifest, path, origin):
+        raise ShardpipeError(
+            f"{view.manifest} is the manifest that this view is of, and would lose the other "
+            "samples. Save the view under another name."
+        )
+    records = {"splits": view.splits} if view.splits else {}
+    with local_or_uploaded(path, origin) as local:
+        rewrite(view.manifest, kept, _extras(view), local, origin, **records)
+    return origin or path
+
+
+def _is_at(manifest: Manifest, path: Path, origin: Address | None) -> bool:
+    if origin or manifest.origin:
+        return origin == manifest.origin
+    with suppress(OSError):  # one of them is not there
+        return path.samefile(manifest.path)
+    return False
+
+
+def _extras(view: View) -> Extras:
+    """Its columns, counts and parent, for its own samples alone."""
+    manifest, counts = view.manifest, view.counts
+    stored, _, parent = manifest.extras
+    columns = {**stored, **view.added}
+    if counts and not (counts.rates == 1).all():
+        counts = counts._replace(group_of=view.by_index(counts.group_of))
+    else:
+        counts = None
+    if view.samples is None:
+        return Extras(columns, counts, parent)
+    for name in columns:  # anew, so that no text of a sample that is left out is kept
+        piece = Piece(slice(None), view.cells(name), view.name_at)
+        columns[name] = assemble(name, len(view), [piece])
+    if parent:
+        return Extras(columns, counts, parent._replace(numbers=view.by_index(parent.numbers)))
+    numbers = np.asarray(view.samples)
+    return Extras(columns, counts, Parent(manifest.dataset, len(manifest), numbers))
 
 
 class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
@@ -74,10 +125,10 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         return isinstance(key, str) and bool(len(self._reader.with_key(self._view, key)))
 
     def __repr__(self) -> str:
-        return display.text(self._view)
+        return text(self._view)
 
     def _repr_html_(self) -> str:
-        return display.html(self._view)
+        return html(self._view)
 
     @property
     def fields(self) -> list[str]:
@@ -188,3 +239,40 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         for warning in warnings:
             warn(warning)
         return self._of(self._view.only(kept))
+
+
+ROWS, COLUMNS, CELL = 5, 12, 40  # the most that a notebook's table has, and characters in a cell
+
+
+def text(view: View) -> str:
+    fields, columns = abridge(sorted(view.manifest.fields)), abridge(sorted(view.columns), 20)
+    return f"<{_heading(view)}; fields: {fields}; columns: {columns}>"
+
+
+def html(view: View) -> str:
+    samples, names = view.numbers(np.arange(min(ROWS, len(view)))), sorted(view.columns)[:COLUMNS]
+    columns = [view.columns[name](samples).array().tolist() for name in names]
+    rows = zip(view.manifest.keys(samples), *columns, strict=True)
+    lines = [_row("th", ("key", *names)), *(_row("td", row) for row in rows)]
+    return f"<p>{escape(text(view)[1:-1])}</p><table>{''.join(lines)}</table>"
+
+
+def _heading(view: View) -> str:
+    manifest = view.manifest
+    heading = f"Dataset of {len(view):,}"
+    heading += f" of the {len(manifest):,}" * (len(view) < len(manifest))
+    heading += f" samples in {printable(str(manifest))}"
+    if counts := view.counts:
+        visits = tally(view.by_index(counts.group_of), len(counts.rates)) @ counts.rates
+        heading += f", with {visits:,.0f} visits an epoch"
+    return heading
+
+
+def _row(tag: str, values: tuple[object, ...]) -> str:
+    return f"<tr>{''.join(f'<{tag}>{escape(_cell(value))}</{tag}>' for value in values)}</tr>"
+
+
+def _cell(value: object) -> str:
+    if value is None or value != value:
+        return ""
+    return f"{value:.6g}" if isinstance(value, float) else printable(str(value))[:CELL]

@@ -5,20 +5,21 @@ from typing import Any
 
 import numpy as np
 
+from shardpipe.arrays import Ints
+from shardpipe.dataset.view import View
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed, load_sample
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
 from shardpipe.fields import Mask
+from shardpipe.job import Sample
 from shardpipe.manifest.keys import KeyIndex
-from shardpipe.manifest.read import Ints, Manifest
-from shardpipe.schedule.grouping import grouping_of
-from shardpipe.schedule.rows import Sample
-from shardpipe.schedule.selection import Selection
+from shardpipe.manifest.read import Manifest
+from shardpipe.selection.grouping import grouping_of
+from shardpipe.selection.samples import Selection
 from shardpipe.storage.cache.unpacked import UnpackedShards
 from shardpipe.storage.locations.expand import Location, shown
 from shardpipe.storage.reader import Reader
 from shardpipe.storage.shard import Extent
-from shardpipe.views.view import View
 
 
 class NoSuchIndex(ShardpipeError, IndexError):

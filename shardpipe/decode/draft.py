@@ -12,11 +12,9 @@ from numpy.typing import NDArray
 from shardpipe.decode.collate import collate
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed
-from shardpipe.decode.seeding import borrowed_generators
-from shardpipe.decode.transforms import transform_batch, transform_sample
+from shardpipe.decode.transforms import borrowed_generators, transform_batch, transform_sample
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.schedule.job import Job
-from shardpipe.schedule.rows import Row, Sample
+from shardpipe.job import Job, Row, Sample
 
 
 class BatchResult(NamedTuple):

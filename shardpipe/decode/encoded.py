@@ -18,9 +18,8 @@ from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.fields import Picture, main_video
 from shardpipe.geometry import Size, same_ratio
-from shardpipe.manifest.precomputed import AXES, LATENT_AXES, VISIT, VISIT_COLUMN, size_keys
-from shardpipe.schedule.job import Job
-from shardpipe.schedule.rows import Row, Sample
+from shardpipe.job import Job, Row, Sample
+from shardpipe.manifest.format import AXES, LATENT_AXES, VISIT, VISIT_COLUMN, size_keys
 
 Outs = Mapping[str, NDArray[np.uint8]]
 Load = Callable[[Row, Size | None, Outs, Recipe, int | None], Sample]

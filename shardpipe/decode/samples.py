@@ -16,17 +16,17 @@ from shardpipe.codecs.base import Codec, Context, Shape, Stretched, WithExtras
 from shardpipe.codecs.table import codec_for, import_decoders, shape_of
 from shardpipe.codecs.tensors import as_tensor
 from shardpipe.crops import before_packing
-from shardpipe.decode.columns import is_blank, no_rows
+from shardpipe.decode.collate import is_blank, no_rows
 from shardpipe.decode.encoded import load_as_encoded
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.fields import Field, Video, explain_left_behind, explain_stretch, main_video
-from shardpipe.formats.limits import unzipped
 from shardpipe.geometry import Geometry, Size, same_ratio
-from shardpipe.manifest.precomputed import SIZES_COLUMN, VISIT_COLUMN, size_keys
+from shardpipe.job import Member, Row, Sample
+from shardpipe.manifest.format import SIZES_COLUMN, VISIT_COLUMN, size_keys
 from shardpipe.plan.draws import derive
-from shardpipe.schedule.layout import FIT_RECORD, MATCH, videos_in
-from shardpipe.schedule.rows import Member, Row, Sample
+from shardpipe.selection.layout import FIT_RECORD, MATCH, videos_in
+from shardpipe.storage.compression import unzipped
 from shardpipe.storage.reader import Reader
 
 import_decoders()

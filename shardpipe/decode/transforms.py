@@ -1,7 +1,11 @@
 """Runs the user's transforms. What one does to a sample is kept or refused, never dropped."""
 
+import os
+import random
 import sys
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,12 +13,41 @@ import torch
 
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed, is_systemic
-from shardpipe.decode.seeding import seed_generators
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.fields import GEOMETRY_KEYS, BaseField, Field, ParsedFields, Video
+from shardpipe.job import Job, Row, Sample
 from shardpipe.plan.draws import derive
-from shardpipe.schedule.job import Job
-from shardpipe.schedule.rows import Row, Sample
+
+_turn = threading.RLock()  # loaders on several threads share the generators
+
+
+@contextmanager
+def borrowed_generators() -> Iterator[None]:
+    with _turn:
+        python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+            torch.set_rng_state(cpu)
+
+
+def seed_generators(seed: int) -> None:
+    """All three are Mersenne Twisters, so each gets other words: the same would draw the same."""
+    random.seed(seed)
+    np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed would reseed the GPUs too
+
+
+def _unlock() -> None:
+    """In a forked child, where the thread that held the lock does not exist."""
+    global _turn
+    _turn = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock)
+
 
 HIDDEN = "\1"  # begins the name of a column that no transform sees
 

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 
 from shardpipe.demo.pictures import COLOURS, SHAPES, Captioned
 
-_SIZES = [(96, 96), (100, 80), (80, 100)]
+_CLIP_SIZES = [(96, 96), (100, 80), (80, 100)]
 _RATES = [12, 24, 25, 30]
 _WAYS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 
@@ -18,7 +18,7 @@ _WAYS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 def drawn(count: int) -> Iterator[Captioned]:
     choose = random.Random(0)
     for _ in range(count):
-        (width, height), shape = choose.choice(_SIZES), choose.choice(list(SHAPES))
+        (width, height), shape = choose.choice(_CLIP_SIZES), choose.choice(list(SHAPES))
         way, (across, down) = choose.choice(list(_WAYS.items()))
         colour, ground = choose.sample(COLOURS, 2)
         rate = choose.choice(_RATES)

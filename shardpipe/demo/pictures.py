@@ -8,10 +8,10 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 from webdataset import TarWriter
 
+from shardpipe.codecs.picture.header import picture_header
 from shardpipe.codecs.table import kind_of
 from shardpipe.errors import ShardpipeError, describe, printable, warn
-from shardpipe.formats.names import why_ignored
-from shardpipe.formats.pictures.header import picture_header
+from shardpipe.storage.tar import why_ignored
 
 SAMPLES_PER_SHARD = 100
 

@@ -24,7 +24,7 @@ from shardpipe.stream.val import ValStream
 RANKS, EPOCHS = 2, 3
 
 
-class Task(NamedTuple):
+class DemoRun(NamedTuple):
     """What is denoised, and how it is read."""
 
     key: str  # in a batch
@@ -33,21 +33,21 @@ class Task(NamedTuple):
     arguments: dict[str, Any]  # of both streams
 
 
-def on_pictures() -> Task:
-    return Task("image", nn.Conv2d, 8, {"buckets": 64, "on_error": "skip"})
+def on_pictures() -> DemoRun:
+    return DemoRun("image", nn.Conv2d, 8, {"buckets": 64, "on_error": "skip"})
 
 
-def on_clips() -> Task:
+def on_clips() -> DemoRun:
     buckets = Buckets(["24x24", "30x24", "24x30"], frames=[5, 9])
     fields = {"video": Video("mp4", fps=8), "caption": "txt"}
-    return Task("video", nn.Conv3d, 4, {"buckets": buckets, "fields": fields})
+    return DemoRun("video", nn.Conv3d, 4, {"buckets": buckets, "fields": fields})
 
 
-def train_on_two_ranks(folder: Path, task: Task) -> None:
+def train_on_two_ranks(folder: Path, task: DemoRun) -> None:
     torch.multiprocessing.spawn(_rank, (folder, task), RANKS)  # type: ignore[attr-defined,no-untyped-call]
 
 
-def resume_on_one_rank(folder: Path, task: Task) -> bool:
+def resume_on_one_rank(folder: Path, task: DemoRun) -> bool:
     """Whether the saved state gives the batch that the two ranks went on with."""
     saved = json.loads((folder / "checkpoint.json").read_text())
     alone: dict[str, Any] = {"batch_size": RANKS * task.batch_size, "rank": 0, "world_size": 1}
@@ -60,7 +60,7 @@ def resume_on_one_rank(folder: Path, task: Task) -> bool:
     return bool(keys == saved["next"])
 
 
-def _rank(rank: int, folder: Path, task: Task) -> None:
+def _rank(rank: int, folder: Path, task: DemoRun) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     warnings.simplefilter("ignore")  # the resume, in the parent, shows the same ones once
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
@@ -72,7 +72,7 @@ def _rank(rank: int, folder: Path, task: Task) -> None:
     dist.destroy_process_group()
 
 
-def _train(rank: int, folder: Path, task: Task) -> None:
+def _train(rank: int, folder: Path, task: DemoRun) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(rank)
     layers = task.convolution(3, 8, 3, padding=1), nn.ReLU(), task.convolution(8, 3, 3, padding=1)

@@ -16,7 +16,7 @@ from shardpipe.stream.train import TrainStream
 from shardpipe.stream.val import ValStream
 
 
-class Epochs:
+class TrainerEpochs:
     """A loader whose every loop gives exactly the batches that the trainer will take.
 
     A trainer may take fewer than `length`. It must neither run dry where the stream's epoch ends

@@ -20,7 +20,7 @@ from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 from shardpipe.runtime.transfer import map_leaves
 
 
-class _Result(NamedTuple):
+class _Predictions(NamedTuple):
     """Of one batch on one rank."""
 
     rank: int  # the data-parallel one
@@ -37,7 +37,7 @@ class Results:
     def __init__(self, trainer: transformers.Trainer, rank: int) -> None:
         self._trainer, self._rank = trainer, rank
         self._included = trainer.args.include_for_metrics
-        self._results: list[_Result] = []
+        self._results: list[_Predictions] = []
 
     def add(
         self, rows: int, arguments: Mapping[str, Any], loss: Any, logits: Any, labels: Any
@@ -48,8 +48,8 @@ class Results:
         if "inputs" in self._included:
             inputs = arguments[getattr(trainer.model, "main_input_name", "input_ids")]
         values = map_leaves(_to_numpy, (logits, labels, inputs))
-        own = _Result(self._rank, rows, None if loss is None else float(loss), *values)
-        ranks: list[_Result] = gather_object([own] if rows else [])
+        own = _Predictions(self._rank, rows, None if loss is None else float(loss), *values)
+        ranks: list[_Predictions] = gather_object([own] if rows else [])
         for rank in dict.fromkeys(result.rank for result in ranks):
             replica = [result for result in ranks if result.rank == rank]
             # Under context parallelism, each rank of a replica has a part of the loss.

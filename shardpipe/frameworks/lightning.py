@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from torch.torch_version import TorchVersion
 
 from shardpipe.errors import ShardpipeError
-from shardpipe.frameworks.epochs import Epochs, checked_loader, epoch_lengths
+from shardpipe.frameworks.epochs import TrainerEpochs, checked_loader, epoch_lengths
 from shardpipe.stream.base import cursor_of
 from shardpipe.stream.loader import Loader
 from shardpipe.stream.train import TrainStream
@@ -67,7 +67,7 @@ class DataModule(lightning.LightningDataModule):
             raise _other_package()
         self._trainer = trainer
 
-    def train_dataloader(self) -> Epochs:
+    def train_dataloader(self) -> TrainerEpochs:
         self._follow_trainer()
         callbacks = self.trainer.callbacks
         if not any(isinstance(callback, _EpochLengths) for callback in callbacks):
@@ -105,10 +105,10 @@ class DataModule(lightning.LightningDataModule):
         elif self._start is None:
             self._start = self._train.state_dict()
 
-    def _val_dataloader(self) -> Epochs:
+    def _val_dataloader(self) -> TrainerEpochs:
         self._follow_trainer()
         assert self._val is not None
-        return Epochs(self._val, self._val_batches)
+        return TrainerEpochs(self._val, self._val_batches)
 
     def _val_batches(self) -> int:
         trainer = self.trainer
@@ -117,7 +117,7 @@ class DataModule(lightning.LightningDataModule):
         return int(trainer.num_val_batches[0])
 
 
-class _TrainEpochs(Epochs):
+class _TrainEpochs(TrainerEpochs):
     """The training epochs, with a state, or Lightning would warn that they cannot be resumed."""
 
     def __init__(

@@ -151,7 +151,7 @@ class Trainer(transformers.Trainer):
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         loader = self._loader("train_dataset", self.train_dataset, TrainStream)
-        self._run = _Run(loader, self._signature)
+        self._run = _TrainingRun(loader, self._signature)
         if checkpoint := kwargs.get("resume_from_checkpoint"):
             path = Path(checkpoint, "trainer_state.json")
             if path.is_file() and not self.args.ignore_data_skip:
@@ -230,7 +230,7 @@ class _Pass:
             yield inputs.arguments
 
 
-class _Run(ModelInputs):
+class _TrainingRun(ModelInputs):
     """One call of `train`. Each loop goes to the end of the stream's epoch."""
 
     def __init__(self, loader: Loader, signature: Signature) -> None:
@@ -284,7 +284,7 @@ class ShardpipePosition(transformers.TrainerCallback):
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        run: _Run = kwargs["train_dataloader"]
+        run: _TrainingRun = kwargs["train_dataloader"]
         if args.max_steps > 0:
             steps = math.ceil(len(run.loader) / args.gradient_accumulation_steps)
             state.num_train_epochs = math.ceil(args.max_steps / steps)
@@ -293,6 +293,6 @@ class ShardpipePosition(transformers.TrainerCallback):
         state.stateful_callbacks[type(self).__name__] = run.loader.state_dict()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        run: _Run = kwargs["train_dataloader"]
+        run: _TrainingRun = kwargs["train_dataloader"]
         state.epoch = run.epochs_done()
         state.stateful_callbacks[type(self).__name__] = run.loader.state_dict()

@@ -11,16 +11,13 @@ from shardpipe.errors import ShardpipeError
 from shardpipe.fields import Boxes, Choices
 from shardpipe.inspection import waste
 from shardpipe.inspection.boxes import PACKED
-from shardpipe.inspection.dry_run import DryRun
-from shardpipe.inspection.part import Part
-from shardpipe.inspection.runs import TrainRun
+from shardpipe.inspection.dry_run import DryRun, InspectedSource, TrainRun
 from shardpipe.inspection.wording import clips_stay_bytes
-from shardpipe.manifest.clips import clip_members
+from shardpipe.manifest.main_image import clip_members
 from shardpipe.plan.buckets import Buckets, cropped, resolution_of
 from shardpipe.schedule import batch_sizes
-from shardpipe.schedule.checks import check_fills, check_sources, stretched
-from shardpipe.schedule.layout import FIT_RECORD
-from shardpipe.schedule.sparse import costly_requests
+from shardpipe.selection.checks import check_fills, check_sources, costly_requests, stretched
+from shardpipe.selection.layout import FIT_RECORD
 
 BAD_CROP = 0.25  # of a picture's area
 FEW, SOME, MANY = 0.01, 0.05, 0.25  # shares of the samples
@@ -91,7 +88,7 @@ def _unstackable(run: DryRun) -> Iterator[str]:
         )
 
 
-def _gaps(part: Part) -> Iterator[str]:
+def _gaps(part: InspectedSource) -> Iterator[str]:
     """With no `fields`: captions and labels that only some samples have."""
     if clips := clip_members(part.manifest):
         yield clips_stay_bytes(clips)
@@ -105,7 +102,7 @@ def _gaps(part: Part) -> Iterator[str]:
             )
 
 
-def _backgrounds(part: Part) -> Iterator[str]:
+def _backgrounds(part: InspectedSource) -> Iterator[str]:
     """Of all fields, only boxes may be lacking without the user having said so."""
     used = len(part.selection)
     for name, field in part.selection.decoded_as.items():
@@ -121,14 +118,14 @@ def _backgrounds(part: Part) -> Iterator[str]:
             )
 
 
-def _lacking(part: Part, choices: Choices) -> int:
+def _lacking(part: InspectedSource, choices: Choices) -> int:
     if any(part.manifest.fields[extension].sample is None for extension in choices):
         return 0
     has, kept = part.selection.has(choices), part.selection.samples
     return len(part.selection) - int(np.count_nonzero(has if kept is None else has[kept]))
 
 
-def _stacks_pictures(part: Part) -> bool:
+def _stacks_pictures(part: InspectedSource) -> bool:
     """Whether a column needs the main pictures of a batch to have one size."""
     fields = (part.selection.fields or {}).values()
     stacked = (f.follows_crop and f.collation in (None, "stack") for f in fields)

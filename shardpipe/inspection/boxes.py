@@ -13,8 +13,8 @@ from shardpipe.codecs.table import codec_for
 from shardpipe.fields import Boxes
 from shardpipe.geometry import Geometry
 from shardpipe.inspection.canvas import Corners, mapped
-from shardpipe.inspection.part import Part
-from shardpipe.manifest.packed import ANNOTATION_RECORD, COCO_BOXES, YOLO_BOXES
+from shardpipe.inspection.dry_run import InspectedSource
+from shardpipe.manifest.format import ANNOTATION_RECORD, COCO_BOXES, YOLO_BOXES
 
 PACKED = {
     YOLO_BOXES: Boxes(YOLO_BOXES, format="yolo"),
@@ -33,7 +33,7 @@ class LabelledBox(NamedTuple):
 class BoxFinder:
     """Reads the boxes of one source's samples. Any number of threads may use it."""
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: InspectedSource) -> None:
         self._asked = [f for f in part.recipe.fields.values() if isinstance(f, Boxes)]
         packed = [field for e, field in PACKED.items() if e in part.manifest.fields]
         self.fields = self._asked or (packed if part.crops_picture else [])
@@ -59,7 +59,7 @@ class BoxFinder:
             yield LabelledBox(place, label, names.get(label, str(label)), number in kept)
 
 
-def _class_names(part: Part) -> dict[int, str]:
+def _class_names(part: InspectedSource) -> dict[int, str]:
     """Without a sound record beside the manifest, labels are shown as numbers."""
     with suppress(OSError, AttributeError, LookupError, TypeError, ValueError, RecursionError):
         record = json.loads(part.manifest.path.with_name(ANNOTATION_RECORD).read_bytes())

@@ -1,22 +1,105 @@
-"""A run's plan, seen from all ranks. Only this file and the next know how a plan is laid out."""
+"""A run's plan, seen from all ranks: an epoch of training, or a validation pass.
+
+A run's plan, seen from all ranks. Only this file and the next know how a plan is laid out.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardpipe.arrays import CHUNK, Ints
+from shardpipe.codecs.table import codec_for, is_spatial
+from shardpipe.codecs.video import VideoCodec
 from shardpipe.decode.recipe import Recipe
+from shardpipe.fields import Choices, Picture, has_video
+from shardpipe.geometry import Geometry
 from shardpipe.inspection.losses import enlarged, loss_of, losses
-from shardpipe.inspection.names import bucket_name, bucket_shapes
-from shardpipe.inspection.part import Part
-from shardpipe.plan.draws import Ints
+from shardpipe.job import Row
+from shardpipe.plan.population import Population, tally
 from shardpipe.plan.position import Position
 from shardpipe.plan.segment import PlannedBatch
-from shardpipe.schedule.rows import Row
-from shardpipe.schedule.schedule import Schedule
+from shardpipe.schedule.schedule import EndlessSchedule, Schedule, Topology
+from shardpipe.schedule.source import ValSource
+from shardpipe.selection.layout import has_only_views
+from shardpipe.selection.samples import Selection
+
+
+def bucket_shapes(population: Population, selection: Selection) -> list[list[int] | None]:
+    """(height, width) or a stored shape, or None where samples of any shape may meet."""
+    if population.buckets:
+        return [list(size) for size in population.buckets.sizes]
+    if population.edges or not (selection.grouping.splits or selection.grouping.measured):
+        return [None] * population.bucket_count
+    used = np.flatnonzero(population.counts)
+    firsts = used[np.unique(population.nearest[used], return_index=True)[1]]
+    return [sides[:rank] for rank, *sides in population.shapes[firsts].tolist()]
+
+
+def bucket_name(selection: Selection, number: int, shape: list[int] | None) -> str:
+    """Such as "448x256", "448x256x33" for 33 frames, "(4, 32, 56)" or "up to 512"."""
+    grouping = selection.grouping
+    bucket = grouping.bucket(number)
+    if shape is None:
+        return "all" if bucket.edge is None else f"up to {bucket.edge:,}"
+    if bucket.frames:
+        return f"{shape[1]}x{shape[0]}x{bucket.frames}"
+    if grouping.measured:
+        return codec_for(selection.members[grouping.measured][0]).describe(tuple(shape))
+    codec = VideoCodec() if grouping.videos else codec_for(selection.shaped[0])
+    return codec.describe(tuple(shape))
+
+
+class InspectedSource:
+    """The samples of one manifest. They have the selection's numbers."""
+
+    def __init__(self, selection: Selection, recipe: Recipe) -> None:
+        self.selection, self.manifest, self.recipe = selection, selection.manifest, recipe
+
+    @cached_property
+    def picture(self) -> Choices:
+        """The one to show: the main picture or, without one, that of the first `Picture` field."""
+        if self.crops_picture:
+            return self.selection.shaped
+        own = (name for name, field in self.recipe.fields.items() if isinstance(field, Picture))
+        return next(filter(None, map(self.selection.members.get, own)), ())
+
+    @cached_property
+    def crops_picture(self) -> bool:
+        """Whether there is a main picture, which gets the stream's crop and flip."""
+        shaped, fields = self.selection.shaped, self.recipe.fields
+        is_picture = any(map(is_spatial, shaped)) or bool(shaped and has_video(fields))
+        return is_picture and not has_only_views(fields)
+
+    def picture_counts(self) -> Ints:
+        """How many samples have each of the manifest's shapes, as their `picture`'s."""
+        sides = self.manifest.shape_sides
+        counts: Ints = tally(self._picture_shapes, len(sides)) * sides[:, :2].all(axis=1)
+        return counts  # without the samples that lack one
+
+    def stored(self, samples: Ints) -> Ints:
+        """The manifest's numbers for samples."""
+        return self.selection.view.numbers(samples)
+
+    def geometry(self, sample: int, bucket: int, seed: int) -> Geometry:
+        """Of a sample's `picture`, as the stream would crop and flip it on one visit."""
+        height, width = self.manifest.shape_sides[self._picture_shapes[sample], :2].tolist()
+        size = max(1, height), max(1, width)
+        if not self.crops_picture:
+            return Geometry.whole(size, size)
+        target = self.selection.grouping.bucket(bucket).target or size
+        return self.recipe.crop(size, target, seed, self.recipe.flips(seed))
+
+    @cached_property
+    def _picture_shapes(self) -> Ints:
+        selection = self.selection
+        if self.picture == selection.shaped and selection.shape_of is not None:
+            return selection.shape_of
+        return selection.shapes_of(self.picture)
 
 
 class Fates(NamedTuple):
@@ -52,7 +135,7 @@ class DryRun(ABC):
         self.recipe, self.batch_sizes = recipe, batch_sizes
         self.selection, self.world_size = schedule.selection, schedule.topology.world_size
         self.population, self.grouping = self.selection.population, self.selection.grouping
-        self.parts = [Part(own, recipe) for own in self.selection.parts]
+        self.parts = [InspectedSource(own, recipe) for own in self.selection.parts]
         self.manifests = list({id(part.manifest): part.manifest for part in self.parts}.values())
         self.loss = None if self.grouping.measured else loss_of(recipe.crop)
 
@@ -127,3 +210,100 @@ class DryRun(ABC):
         assert population.buckets
         arguments = self.recipe.crop, population.buckets, population.shapes, population.nearest
         return losses(*arguments).astype(np.float32), enlarged(*arguments)
+
+
+NEARBY = 16  # steps at a time in the search for a visit
+
+
+class TrainRun(DryRun):
+    """The segment that a position is in. As a rule, that is a whole epoch."""
+
+    def __init__(
+        self,
+        schedule: EndlessSchedule,
+        position: Position,
+        recipe: Recipe,
+        batch_sizes: tuple[int, ...],
+    ) -> None:
+        start = position._replace(steps=Position().steps, step_size=None)
+        own = schedule.at(start)
+        super().__init__(own, start, recipe, batch_sizes)
+        self.plan, self.batches_per_step = own.plan, own.batches_per_step
+        self.borders = self.plan.borders(start)
+        self.sizes, self.steps = (
+            self.borders.sizes,
+            range(start.step, start.step + self.borders.steps),
+        )
+        self.first_of_epoch = start.first_step or 0
+        # [lane, part]: a step's rows go to the ranks in turn, a batch at a time.
+        turns = np.tile(np.arange(self.world_size), self.batches_per_step)
+        self._ranks = turns.reshape(self.plan.step_size.lanes, -1)
+
+    def step(self, step: int) -> Iterator[tuple[int, PlannedBatch]]:
+        for ranks, (bucket, samples, valid) in zip(self._ranks, self.lanes(step), strict=True):
+            samples, valid = samples.reshape(len(ranks), -1), valid.reshape(len(ranks), -1)
+            for part, rank in enumerate(ranks.tolist()):
+                yield rank, PlannedBatch(bucket, samples[part], valid[part])
+
+    def rows_by_rank(self, steps: range) -> tuple[Ints, Ints]:
+        """With no object for each rank's batch, of which there may be millions."""
+        batches = [batch.samples for step in steps for batch in self.lanes(step)]
+        parts = self._ranks.shape[1]
+        lengths = np.repeat([len(batch) // parts for batch in batches], parts)
+        return np.tile(self._ranks.ravel(), len(steps)).repeat(lengths), np.concatenate(batches)
+
+    def fillers(self) -> Ints:
+        fillers: Ints = -self.sizes % self.borders.batch
+        for _, (number, _, valid) in self.step(self.steps[-1]):
+            # With a bucket for each rank, the last step may have more ranks than batches.
+            if self.plan.step_size.lanes > 1 and not valid.any():
+                fillers[number] += len(valid)
+        return fillers
+
+    def step_of(self, index: int) -> int:
+        """That of one of the `fates`. It is about as far into the epoch, so start there."""
+        visit, guess = self.fates.visit[index], index * len(self.steps) // len(self.fates.visit)
+        starts = sorted(range(0, len(self.steps), NEARBY), key=lambda start: abs(start - guess))
+        return next(
+            step
+            for start in starts
+            for step in self.steps[start : start + NEARBY]
+            if any(visit in batch.samples[batch.valid] for batch in self.lanes(step))
+        )
+
+    def _visits(self) -> Iterator[tuple[Ints, Ints]]:
+        segment = self.plan.segment(self._start)
+        for start, visits in zip(count(0, CHUNK), segment.sequence.visits()):
+            yield visits, segment.labels.between(start, start + len(visits))
+
+    def lanes(self, step: int) -> list[PlannedBatch]:
+        """The batches of a step, each over all the ranks that share it."""
+        return self.plan.whole_step(self._start, step - self.steps.start)
+
+
+class ValRun(DryRun):
+    """A pass, with the plan of every rank."""
+
+    def __init__(self, source: ValSource, world_size: int, recipe: Recipe) -> None:
+        schedules = [source.schedule(Topology(rank, world_size)) for rank in range(world_size)]
+        super().__init__(schedules[0], Position(), recipe, source.batch_sizes)
+        self._plans = [schedule.plan for schedule in schedules]
+        self.sizes, self.steps = self.population.bucket_sizes, range(self._plans[0].steps)
+
+    def step(self, step: int) -> Iterator[tuple[int, PlannedBatch]]:
+        return enumerate(plan.step(step) for plan in self._plans)
+
+    def fillers(self) -> Ints:
+        fillers = np.zeros_like(self.sizes)
+        for plan in self._plans:
+            for bucket, _, valid in map(plan.step, reversed(self.steps)):
+                if valid.any():
+                    break
+                fillers[bucket] += len(valid)
+        return fillers
+
+    def _visits(self) -> Iterator[tuple[Ints, Ints]]:
+        population = self.population
+        for start in range(0, len(population), CHUNK):
+            buckets = population.nearest[population.shape_of[start : start + CHUNK]]
+            yield np.arange(start, start + len(buckets)), buckets.astype(np.int32)

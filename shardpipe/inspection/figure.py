@@ -8,8 +8,8 @@ from shardpipe.errors import printable
 from shardpipe.geometry import Box
 from shardpipe.inspection.canvas import Canvas, mapped, shown_size
 from shardpipe.inspection.losses import cut_off, padding
-from shardpipe.inspection.markup import tag
 from shardpipe.inspection.sheets import Tile
+from shardpipe.inspection.wording import tag
 
 MAX_DRAWN = 300  # boxes or views on one thumbnail
 MAX_NAMED = 20  # boxes; more labels would hide the picture, so they show only under the pointer

@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from shardpipe.arrays import Ints
+from shardpipe.dataset.view import View
 from shardpipe.errors import ShardpipeError, printable
-from shardpipe.inspection.dry_run import DryRun, Fates
+from shardpipe.inspection.dry_run import DryRun, Fates, TrainRun
 from shardpipe.inspection.losses import cut_off
-from shardpipe.inspection.runs import TrainRun
+from shardpipe.manifest.format import DAMAGED
 from shardpipe.manifest.keys import KeyIndex
-from shardpipe.manifest.packed import DAMAGED
-from shardpipe.plan.draws import Ints
-from shardpipe.views.view import View
 
 MAX_MATCHES = 20  # samples that share a key
 STRIDE = 256  # steps at a time

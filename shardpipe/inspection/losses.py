@@ -5,10 +5,10 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from shardpipe.arrays import Ints
 from shardpipe.crops import CenterCrop, Crop, Letterbox, RandomResizedCrop
 from shardpipe.geometry import Geometry
 from shardpipe.plan.buckets import Buckets, cropped, fills
-from shardpipe.plan.draws import Ints
 
 Loss = Literal["crop", "padding"]  # a share of the picture's area, or of the bucket's
 

@@ -9,22 +9,22 @@ import numpy as np
 
 from shardpipe.errors import abridge, printable
 from shardpipe.inspection.canvas import Canvas, shown_size
-from shardpipe.inspection.column_charts import column_charts
+from shardpipe.inspection.charts import column_charts, histogram
 from shardpipe.inspection.dry_run import DryRun
 from shardpipe.inspection.figure import figure
-from shardpipe.inspection.histogram import histogram
 from shardpipe.inspection.losses import Loss, cut_off
-from shardpipe.inspection.markup import document, tag
 from shardpipe.inspection.sheets import Tile
 from shardpipe.inspection.wording import (
     bucket_table,
     counted,
+    document,
     frames_table,
     fullest,
     left_out_lines,
     left_out_total,
     next_change,
     source_table,
+    tag,
     timeline_table,
     totals,
     waste_line,
@@ -35,14 +35,16 @@ TILE, BOXES_TILE = 160, 256  # CSS pixels; the labels of boxes need room
 STRIP_TILE, STRIP_GAP = 132, 2  # so that two strips fit side by side
 
 
-class Step(NamedTuple):
+class ShownStep(NamedTuple):
     """The pictures of one step."""
 
     number: int
     batches: dict[str, list[Tile]]  # by heading
 
 
-def page(run: DryRun, report: dict[str, Any], sheets: dict[int, list[Tile]], step: Step) -> bytes:
+def page(
+    run: DryRun, report: dict[str, Any], sheets: dict[int, list[Tile]], step: ShownStep
+) -> bytes:
     names = ("/".join(manifest.path.parts[1:][-2:]) for manifest in run.manifests)
     name = abridge([source["name"] for source in report.get("sources", ())] or list(names))
     head = [
@@ -97,7 +99,7 @@ def _body(run: DryRun, report: dict[str, Any], sheets: dict[int, list[Tile]]) ->
     yield from (tag("p", printable(line)) for line in list(left_out_lines(report)) or ["Nothing."])
 
 
-def _step(step: Step) -> Iterator[Element]:
+def _step(step: ShownStep) -> Iterator[Element]:
     parts = []
     for heading, tiles in step.batches.items():
         title = tag("h2", f"Step {step.number:,}", tag("small", heading))

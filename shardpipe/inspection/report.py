@@ -10,13 +10,12 @@ from typing import Any
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, printable, whole_number
 from shardpipe.inspection import lookup, page, sheets, summary, text
-from shardpipe.inspection.dry_run import DryRun
-from shardpipe.inspection.runs import TrainRun, ValRun
+from shardpipe.inspection.dry_run import DryRun, TrainRun, ValRun
 from shardpipe.plan.position import Position
 from shardpipe.schedule.schedule import Topology
 from shardpipe.schedule.source import PlannedSource, TrainSource, ValSource
 from shardpipe.storage.address import redact
-from shardpipe.storage.cache.folder import replacing
+from shardpipe.storage.cache.folder import atomic_write
 from shardpipe.storage.locations.expand import Location, as_path
 from shardpipe.storage.reader import Reader
 
@@ -69,9 +68,9 @@ class Report:
             with closing(self._new_reader()) as reader:
                 worst = sheets.sheets(run, chosen, reader)
                 batches = sheets.sheets(shown, sheets.of_step(shown, step, thumbnails), reader)
-        document = page.page(run, report, worst, page.Step(step, batches))
+        document = page.page(run, report, worst, page.ShownStep(step, batches))
         if target:
-            with replacing(target) as file:
+            with atomic_write(target) as file:
                 file.write(document)
         return document.decode()
 

@@ -9,21 +9,20 @@ import numpy as np
 
 from shardpipe.codecs.base import Context
 from shardpipe.codecs.picture.fit import fit_picture
-from shardpipe.codecs.picture.views import Views
+from shardpipe.codecs.picture.multi_crop import Views
 from shardpipe.codecs.table import codec_for, kind_of
 from shardpipe.fields import Field, main_video
-from shardpipe.formats.limits import unzipped
 from shardpipe.geometry import Geometry
 from shardpipe.inspection.boxes import BoxFinder, LabelledBox
 from shardpipe.inspection.canvas import shown_size
-from shardpipe.inspection.dry_run import DryRun, Fates
+from shardpipe.inspection.dry_run import DryRun, Fates, InspectedSource
 from shardpipe.inspection.losses import Loss, cut_off
-from shardpipe.inspection.part import Part
 from shardpipe.inspection.strips import Frame, as_jpeg, strip
+from shardpipe.job import Row
 from shardpipe.machine import default_threads
-from shardpipe.manifest.packed import NAME
+from shardpipe.manifest.format import NAME
 from shardpipe.plan.draws import draws
-from shardpipe.schedule.rows import Row
+from shardpipe.storage.compression import unzipped
 from shardpipe.storage.reader import Reader
 
 MAX_SHEETS = 64  # of the fullest buckets; "stored" may give thousands
@@ -104,7 +103,7 @@ def _has_pictures(run: DryRun) -> bool:
 class _TileMaker:
     """The work on one visit. Whatever is damaged in its sample is said on its tile."""
 
-    _part: Part
+    _part: InspectedSource
     _finder: BoxFinder
     _reader: Reader
     _sample: int

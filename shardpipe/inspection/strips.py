@@ -11,7 +11,7 @@ from shardpipe.geometry import Geometry
 from shardpipe.inspection.canvas import shown_size
 
 FRAMES = 4  # in a strip
-SIDE = 192  # the page shows them smaller
+FRAME_SIDE = 192  # the page shows them smaller
 
 
 class Frame(NamedTuple):
@@ -24,7 +24,7 @@ def strip(
 ) -> list[Frame]:
     """Through the stream's own codec, but uncropped, so that the page can show what is cut off."""
     size, flipped = geometry.original, geometry.flipped
-    whole = Geometry.whole(size, shown_size(size, SIDE), flipped)
+    whole = Geometry.whole(size, shown_size(size, FRAME_SIDE), flipped)
     context = Context(whole, flipped, size=size, seed=seed, frames=frames, training=True)
     pixels, extras = codec.decode(data, context)
     times = extras["times"]

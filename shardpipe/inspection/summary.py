@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from shardpipe.dataset.view import View
 from shardpipe.inspection.advice import advice, twice_in_a_batch
 from shardpipe.inspection.dry_run import DryRun
 from shardpipe.inspection.lookup import samples_by_shard
 from shardpipe.inspection.waste import waste
 from shardpipe.plan.population import CHUNK, tally
-from shardpipe.schedule.mix import MixedSelection
-from shardpipe.schedule.selection import Selection
 from shardpipe.schedule.source import PlannedSource
-from shardpipe.views.view import View
+from shardpipe.selection.samples import Selection
+from shardpipe.selection.sources import MixedSelection
 
 MAX_WALKED_ROWS = 1 << 19  # to see which shards the ranks read; the rest needs no walk
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from shardpipe.codecs.table import CLIPS, codec_for, is_clip
 from shardpipe.errors import abridge, describe
-from shardpipe.inspection.terminal import size, table
 from shardpipe.inspection.wording import (
     MAX_LISTED,
     bucket_table,
@@ -17,7 +16,9 @@ from shardpipe.inspection.wording import (
     fullest,
     left_out_lines,
     next_change,
+    size,
     source_table,
+    table,
     timeline_table,
     waste_line,
 )

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.inspection.dry_run import DryRun
-from shardpipe.inspection.runs import TrainRun
-from shardpipe.plan.draws import Ints
+from shardpipe.arrays import Ints
+from shardpipe.inspection.dry_run import DryRun, TrainRun
 from shardpipe.plan.lengths import moved_up
-from shardpipe.schedule.grouping.named import ByLength
+from shardpipe.selection.grouping import ByLength
 
 MUCH = 0.1  # of all that is computed
 

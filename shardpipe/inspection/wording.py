@@ -1,12 +1,16 @@
 """The parts of a summary that the terminal and the page both show."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
+from xml.etree.ElementTree import Element, tostring
 
-from shardpipe.errors import abridge, describe
+from tqdm import tqdm
+
+from shardpipe.errors import abridge, describe, printable
+from shardpipe.manifest.format import DAMAGED
 from shardpipe.manifest.indexing.tables import RECORD
-from shardpipe.manifest.packed import DAMAGED
 
 MAX_LISTED = 10  # of faults and of ranks
 
@@ -147,3 +151,43 @@ def left_out_lines(report: dict[str, Any]) -> Iterator[str]:
                 yield f"{joined}, {what}: {note['count']:,}, such as {note['first'][0]}"
     for why, note in left_out["ignored_files"].items():
         yield f"Ignored {why}: {note['count']:,}, such as {note['first']}"
+
+
+def size(count: float) -> str:
+    text = tqdm.format_sizeof(count, "B") if count >= 1000 else f"{count:.0f}B"
+    return re.sub(r"(?=[a-zA-Z])", " ", text, count=1)
+
+
+def table(rows: Sequence[Sequence[object]], left: int = 1) -> list[str]:
+    """Aligned columns: the first `left` of them to the left, and the others to the right."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    forms = [f"{{:{'<' if i < left else '>'}{width}}}" for i, width in enumerate(widths)]
+    return [("  " + "  ".join(forms).format(*row)).rstrip() for row in cells]
+
+
+Child = Element | str | None
+
+
+def tag(name: str, /, *children: Child, **attributes: object) -> Element:
+    """`tag("p.note", "text", aria_label="x")`: a class may follow the name, after a dot."""
+    name, _, classes = name.partition(".")
+    element = Element(name, {"class": classes} if classes else {})
+    for attribute, value in attributes.items():
+        element.set(attribute.replace("_", "-"), str(value))
+    for child in children:
+        if isinstance(child, Element):
+            element.append(child)
+        elif child and len(element):
+            element[-1].tail = (element[-1].tail or "") + child
+        elif child:
+            element.text = (element.text or "") + child
+    return element
+
+
+def document(head: Iterable[Child], body: Iterable[Child]) -> bytes:
+    page = tag(
+        "html", tag("head", tag("meta", charset="utf-8"), *head), tag("body", *body), lang="en"
+    )
+    text = "<!doctype html>\n" + tostring(page, "unicode", method="html") + "\n"
+    return text.encode(errors="backslashreplace")

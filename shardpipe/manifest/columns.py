@@ -11,13 +11,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardpipe.arrays import Ints
 from shardpipe.errors import ShardpipeError, printable
 
 MAX_TEXT_BYTES = 255
 BUILT_IN = ("width", "height", "bytes")  # from the index itself, so no column is stored as these
 
 Kind = Literal["number", "boolean", "text"]
-Ints = NDArray[np.integer[Any]]
 Where = Ints | slice
 
 _KINDS: dict[type, Kind] = {bool: "boolean", int: "number", float: "number", str: "text"}
@@ -31,14 +31,14 @@ def fits_float(values: NDArray[Any]) -> bool:
     return max(int(values.max(initial=0)), -int(values.min(initial=0))) <= 2**53
 
 
-class Labels:
+class TextValues:
     """The distinct texts of a column, stored end to end and decoded when first needed."""
 
     def __init__(self, text: NDArray[np.uint8], ends: Ints) -> None:
         self.text, self.ends = text, ends
 
     @classmethod
-    def of(cls, texts: Sequence[str]) -> "Labels":
+    def of(cls, texts: Sequence[str]) -> "TextValues":
         encoded = [text.encode(errors="surrogatepass") for text in texts]
         ends = np.cumsum(list(map(len, encoded)), dtype=np.int64)
         return cls(np.frombuffer(b"".join(encoded), np.uint8), ends)
@@ -60,7 +60,7 @@ class Cells(NamedTuple):
     kind: Kind
     values: NDArray[Any]  # for text, numbers into `labels`
     present: NDArray[np.bool_]
-    labels: Labels | None = None
+    labels: TextValues | None = None
 
     def array(self, rows: NDArray[np.bool_] | None = None) -> NDArray[Any]:
         """As users get them: with NaN or None in the gaps, exact, and in no narrow type."""
@@ -85,7 +85,7 @@ class Column:
     kind: Kind
     values: NDArray[Any]
     missing: int | None = None
-    labels: Labels | None = None
+    labels: TextValues | None = None
 
     def __call__(self, where: Where) -> Cells:
         values = self.values[where]
@@ -106,7 +106,7 @@ class Piece(NamedTuple):
     origin: Callable[[int], str]  # names the place that a cell came from, for a message
 
 
-class Unfit(ShardpipeError):
+class UnstorableValue(ShardpipeError):
     """Values that make no column."""
 
 
@@ -128,7 +128,7 @@ def cells_of(name: str, values: Sequence[Any], origin: Callable[[int], str]) -> 
     if kind == "text":
         numbers: dict[str, int] = {}
         given = [numbers.setdefault(text, len(numbers)) for text in given]
-        labels = Labels.of(list(numbers))
+        labels = TextValues.of(list(numbers))
     found = _numbers(name, given)
     every = np.full(len(values), np.nan if found.dtype.kind == "f" else 0, found.dtype)
     every[present] = found
@@ -198,7 +198,7 @@ def _numbers(name: str, given: list[Any]) -> NDArray[Any]:
     return np.array(given, np.float64)
 
 
-def _with_common_labels(name: str, pieces: Sequence[Piece]) -> tuple[Labels, list[Piece]]:
+def _with_common_labels(name: str, pieces: Sequence[Piece]) -> tuple[TextValues, list[Piece]]:
     def used() -> Iterator[str]:
         for _, (_, codes, present, labels), origin in pieces:
             assert labels is not None
@@ -215,7 +215,7 @@ def _with_common_labels(name: str, pieces: Sequence[Piece]) -> tuple[Labels, lis
         new = np.array([numbers.get(text, 0) for text in piece.cells.labels.strings])
         codes = new.take(piece.cells.values, mode="clip")
         renumbered.append(piece._replace(cells=piece.cells._replace(values=codes)))
-    return Labels.of(list(numbers)), renumbered
+    return TextValues.of(list(numbers)), renumbered
 
 
 def _storage(
@@ -237,15 +237,15 @@ def _storage(
     raise _inexact(name, high)
 
 
-def _inexact(name: str, number: int) -> Unfit:
+def _inexact(name: str, number: int) -> UnstorableValue:
     cause = f"no 64-bit type holds both {Decimal(number):.30} and its other values exactly"
     return _unfit(name, f"{cause}. Give them all as text, or all as whole numbers of one sign")
 
 
-def _mixed(name: str, *places: str) -> Unfit:
+def _mixed(name: str, *places: str) -> UnstorableValue:
     found = ", and ".join(places)
     return _unfit(name, f"its values are of several types: {found}. Correct or empty the odd ones")
 
 
-def _unfit(name: str, cause: str) -> Unfit:
-    return Unfit(printable(f'"{name}" cannot be a column: {cause}.'))
+def _unfit(name: str, cause: str) -> UnstorableValue:
+    return UnstorableValue(printable(f'"{name}" cannot be a column: {cause}.'))

@@ -18,12 +18,12 @@ import numpy as np
 
 from shardpipe.errors import ShardpipeError, log, printable
 from shardpipe.manifest.columns import Column
-from shardpipe.manifest.head import FORMAT, VERSION, dump_head
+from shardpipe.manifest.format import FORMAT, VERSION, dump_head
 from shardpipe.manifest.location import tables_path, upload
 from shardpipe.manifest.read import Manifest
 from shardpipe.storage.access import Access
 from shardpipe.storage.address import Address
-from shardpipe.storage.cache.folder import drafted, replacing
+from shardpipe.storage.cache.folder import atomic_write, temporary_beside
 from shardpipe.storage.filetypes import HEAD_BYTES
 from shardpipe.storage.locations.expand import Location
 from shardpipe.storage.sequential import open_sequential
@@ -123,13 +123,13 @@ def _copy(old: Manifest, place: Place) -> None:
             upload(path, place)
         return
     crc = old.head["tables"]["crc32"]
-    with drafted(tables := tables_path(place, crc)) as draft:
+    with temporary_beside(tables := tables_path(place, crc)) as draft:
         try:
             os.link(tables_path(old.path, crc), draft)
         except OSError:  # some file systems have no links
             shutil.copyfile(tables_path(old.path, crc), draft)
         draft.replace(tables)
-    with replacing(place) as file:
+    with atomic_write(place) as file:
         file.write(dump_head(old.whole_head(old.origin or place)))
 
 

@@ -2,21 +2,29 @@
 
 `KeyIndex` holds the one rule for which samples a key names. The hash decides the sides of
 `Dataset.split`, so it never changes.
+
+Tells the same sample in two manifests.
+
+A fingerprint is of its key, and its own members' sizes and CRCs. Every manifest has those, but a
+small PNG's CRC-32 has only 16 bits that vary, since its data ends in a CRC-32 of its own. So where
+both manifests have the members' digests, those must agree too.
 """
 
 import re
 import string
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardpipe.arrays import Ints
 from shardpipe.errors import ShardpipeError, printable
-from shardpipe.formats.names import split_name, why_ignored
-from shardpipe.manifest.read import Ints, Manifest
+from shardpipe.manifest.format import ENTRY as PRECOMPUTED
+from shardpipe.manifest.read import FieldTable, Manifest
+from shardpipe.storage.tar import split_name, why_ignored
 
 CHUNK = 1 << 17  # keys at a time
 
@@ -235,3 +243,98 @@ def _hashed(text: Text, ends: Ints, lengths: Ints) -> Hashes:
         masks = _MASKS[np.minimum(lengths[rows] - done, 8)]
         hashes[rows] = mixed(hashes[rows], words[starts[rows] + done] & masks)
     return hashes
+
+
+def own_extensions(manifest: Manifest) -> list[str]:
+    """Those that were not joined. A result of `precompute` has its source's, wherever they lie."""
+    if (own := manifest.head.get(PRECOMPUTED, {}).get("own")) is not None:
+        return [extension for extension in manifest.fields if extension in own]
+    return [extension for extension, field in manifest.fields.items() if field.shard is None]
+
+
+def fingerprints(manifest: Manifest) -> Iterator[Hashes]:
+    """64 bits for each sample, `CHUNK` at a time. Joined members have no part in them."""
+    sums = _sum_members(manifest, size_and_crc)
+    return (keys + members for keys, members in zip(key_hashes(manifest), sums, strict=True))
+
+
+def digests(manifest: Manifest) -> Iterator[Hashes]:
+    """The same from the members' digests. It is 0 for a sample that was indexed without them."""
+    return _sum_members(manifest, digest_of)
+
+
+def may_be_same(first: Ints, second: Ints) -> NDArray[np.bool_]:
+    """For the digests of samples whose fingerprints are equal."""
+    return np.asarray((first == second) | (first == 0) | (second == 0))
+
+
+def size_and_crc(field: FieldTable, rows: Ints | slice) -> Hashes:
+    return np.asarray(field.size[rows].astype(np.uint64) << np.uint64(32) | field.crc[rows])
+
+
+def digest_of(field: FieldTable, rows: Ints | slice) -> Hashes:
+    if field.digest is None:
+        return np.zeros(len(field.size[rows]), np.uint64)
+    return field.digest[rows].astype(np.uint64)
+
+
+def _sum_members(
+    manifest: Manifest, content_of: Callable[[FieldTable, slice], Hashes]
+) -> Iterator[Hashes]:
+    """A sum, so that no order of fields matters."""
+    own = {extension: manifest.fields[extension] for extension in own_extensions(manifest)}
+    names = hashes_of(list(own))
+    for start in range(0, len(manifest), CHUNK):
+        stop = min(start + CHUNK, len(manifest))
+        sums, known = np.zeros(stop - start, np.uint64), np.ones(stop - start, np.bool_)
+        for name, field in zip(names, own.values(), strict=True):
+            rows: slice = slice(start, stop)
+            samples: Ints | slice = slice(None)
+            if field.sample is not None:
+                rows = slice(
+                    *field.sample.searchsorted(np.array([start, stop], field.sample.dtype))
+                )
+                samples = field.sample[rows].astype(np.int64) - start
+            sums[samples] += mixed(content := content_of(field, rows), name)
+            if content_of is digest_of:
+                known[samples] &= content != 0
+        yield sums * known
+
+
+def paired(first: Hashes, second: Hashes) -> tuple[Ints, Ints]:
+    """The indexes of equal fingerprints. Of twins, the nth on one side pairs with the nth."""
+    if not (len(first) and len(second)):
+        return np.zeros(0, np.int64), np.zeros(0, np.int64)
+    (ours, our_order), (theirs, their_order) = _sorted(first), _sorted(second)
+    pairs = []
+    for start in range(0, len(ours), CHUNK):
+        some = ours[start : start + CHUNK]
+        places = theirs.searchsorted(some) + start + np.arange(len(some)) - ours.searchsorted(some)
+        found = (theirs.take(places, mode="clip") == some) & (places < len(theirs))
+        pairs.append((our_order[start : start + CHUNK][found], their_order[places[found]]))
+    del ours, theirs
+    return np.concatenate([own for own, _ in pairs]), np.concatenate([own for _, own in pairs])
+
+
+def _sorted(hashes: Hashes) -> tuple[Hashes, Ints]:
+    """What a stable `argsort` would give, several times sooner.
+
+    Each index rides in the low bits of its hash through a plain sort. The few that tie in the other
+    bits are then put right.
+    """
+    low = np.uint64((1 << len(hashes).bit_length()) - 1)
+    spans = [slice(start, start + CHUNK) for start in range(0, len(hashes), CHUNK)]
+    entries, order = hashes & ~low, np.arange(len(hashes), dtype=np.min_scalar_type(len(hashes)))
+    entries |= order
+    entries.sort()
+    ties = np.zeros(len(hashes), np.bool_)
+    for span in spans:
+        order[span] = entries[span] & low
+        some = entries[span.start : span.stop + 1]
+        tied = span.start + np.flatnonzero(some[1:] ^ some[:-1] <= low)
+        ties[tied] = ties[tied + 1] = True
+        entries[span] = hashes[order[span]]
+    rows = np.flatnonzero(ties)
+    right = rows[np.lexsort((order[rows], entries[rows]))]
+    entries[rows], order[rows] = entries[right], order[right]
+    return entries, order

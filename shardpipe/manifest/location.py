@@ -12,10 +12,10 @@ from pathlib import Path
 from filelock import FileLock
 
 from shardpipe.errors import ShardpipeError
-from shardpipe.manifest.head import check_start
+from shardpipe.manifest.format import check_start
 from shardpipe.storage.access import Access
 from shardpipe.storage.address import Address, address, is_remote
-from shardpipe.storage.cache.folder import cache_folder, replacing
+from shardpipe.storage.cache.folder import atomic_write, cache_folder
 from shardpipe.storage.cache.pins import Pin
 from shardpipe.storage.cache.quota import count_in, trim
 from shardpipe.storage.filetypes import HEAD_BYTES
@@ -73,7 +73,7 @@ def download(
             if not path.exists():
                 if crc := _tables_crc(text):  # if it has none, reading the copy says what is wrong
                     _download_tables(origin, tables_path(path, crc), access)
-                with replacing(path) as file:
+                with atomic_write(path) as file:
                     file.write(text)
                 count_in(cache_dir, path.parent.iterdir())
                 trim(cache_dir, cache_size)
@@ -98,7 +98,7 @@ def _tables_crc(text: bytes) -> str | None:
 
 def _download_tables(origin: Address, path: Path, access: Access) -> None:
     url = access(origin.beside(path.name))
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         try:
             with open_sequential(url) as whole:
                 shutil.copyfileobj(whole.file, file)

@@ -92,3 +92,13 @@ def one_member(presence: Presence, candidates: list[str]) -> Extensions:
 
 def _name(extension: str) -> str:
     return extension.removesuffix(".gz").rpartition(".")[0]
+
+
+def clip_members(manifest: Manifest) -> list[str]:
+    """The extensions of its clips, however they were indexed."""
+    return sorted(filter(is_clip, manifest.fields))
+
+
+def has_clips(manifest: Manifest) -> bool:
+    """Whether it has clips that were indexed with `--video`."""
+    return any(is_clip(name) and field.shape is not None for name, field in manifest.fields.items())

@@ -14,22 +14,26 @@ import numpy as np
 from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
+from shardpipe.arrays import Ints
 from shardpipe.errors import ShardpipeError, printable
-from shardpipe.formats.tar import TAR_BLOCK
-from shardpipe.manifest.extras import read_extras
-from shardpipe.manifest.head import read_head
+from shardpipe.manifest.format import (
+    ANNOTATION_RECORD,
+    COCO_BOXES,
+    YOLO_BOXES,
+    read_extras,
+    read_head,
+)
 from shardpipe.manifest.location import download, origin_of, relative, tables_path
-from shardpipe.manifest.packed import ANNOTATION_RECORD, COCO_BOXES, YOLO_BOXES
 from shardpipe.storage.access import Access
 from shardpipe.storage.address import Address, address, is_remote
 from shardpipe.storage.cache.pins import Pin
 from shardpipe.storage.locations.expand import Location
 from shardpipe.storage.mapping import map_file
 from shardpipe.storage.shard import Extent, Extents, Shard
+from shardpipe.storage.tar import TAR_BLOCK
 
 MAX_CHECKED_BYTES = 1 << 28  # of tables, on every opening; `shardpipe verify` checks any size
 
-Ints = NDArray[np.integer[Any]]
 # What the members with an extension are: {"kind": "mask"}, or {"kind": "boxes", "format": "yolo"}.
 Roles = Mapping[str, Mapping[str, Any]]
 

@@ -4,10 +4,9 @@ import json
 from itertools import pairwise
 from typing import Any, Literal
 
+from shardpipe.codecs.documents import read_text
 from shardpipe.codecs.table import kind_of
-from shardpipe.codecs.text import read_text
-from shardpipe.formats.limits import unzipped
-from shardpipe.formats.yolo import (
+from shardpipe.codecs.yolo import (
     MAX_SHARE,
     MIN_SHARE,
     Corners,
@@ -16,8 +15,9 @@ from shardpipe.formats.yolo import (
     write_objects,
 )
 from shardpipe.geometry import Geometry
-from shardpipe.manifest.packed import COCO_BOXES, NAME, YOLO_BOXES
+from shardpipe.manifest.format import COCO_BOXES, NAME, YOLO_BOXES
 from shardpipe.packing.advice import Finding
+from shardpipe.storage.compression import unzipped
 
 MIN_SIDE = 1e-6  # of what is left of a box, as a share of the picture; YOLO lines hold no less
 

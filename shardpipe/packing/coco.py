@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardpipe.errors import ShardpipeError, describe, printable
-from shardpipe.manifest.packed import COCO_BOXES
+from shardpipe.manifest.format import COCO_BOXES
 from shardpipe.packing.advice import advise
 from shardpipe.packing.coco_boxes import Object, boxes_member, is_crowd, named, outline_box, whole
-from shardpipe.packing.entry import Entry
+from shardpipe.packing.entry import FoundFile
 from shardpipe.packing.files import Names, extension_of
 from shardpipe.packing.sample import Collection, SourceOptions
 
@@ -87,7 +87,7 @@ def picture_folder(coco: CocoFile) -> Path:
 
 def coco_entries(
     coco: CocoFile, pictures: list[str], options: SourceOptions, collection: Collection
-) -> list[Entry]:
+) -> list[FoundFile]:
     """An entry for each of the file's images that is among `pictures`."""
     _settle_crowds(coco, options.crowds)
     try:
@@ -110,7 +110,7 @@ def coco_entries(
         picture = found[image_id]
         # Of day/1.jpg and night/1.jpg, neither may settle for a bare 1.jpg.
         if picture and (len(claims[picture]) == 1 or picture == next(_spellings(image))):
-            entries.append(entry := Entry.of(picture))
+            entries.append(entry := FoundFile.of(picture))
             entry.members[COCO_BOXES] = partial(
                 read, image, by_image[image_id], extension_of(picture)
             )

@@ -7,7 +7,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardpipe.formats.pictures.header import Header, picture_header
+from shardpipe.codecs.picture.header import Header, picture_header
 from shardpipe.geometry import same_ratio
 from shardpipe.packing.sample import Members
 

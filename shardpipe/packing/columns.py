@@ -3,7 +3,7 @@
 import re
 
 from shardpipe.errors import ShardpipeError, abridge, printable
-from shardpipe.formats.records import Record, same_column
+from shardpipe.manifest.records import Record, same_column
 
 CAPTION_COLUMNS = ("text", "caption", "prompt")
 

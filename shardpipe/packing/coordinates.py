@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from shardpipe.codecs.base import Context
+from shardpipe.codecs.documents import read_text
 from shardpipe.codecs.table import BYTES, codec_for
-from shardpipe.codecs.text import read_text
-from shardpipe.formats.limits import unzipped
 from shardpipe.packing.labels import NUMBER
+from shardpipe.storage.compression import unzipped
 from shardpipe.storage.locations.splits import words
 
 _WORDS = frozenset(

@@ -5,23 +5,23 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from shardpipe.formats.limits import MAX_MEMBER_BYTES
-from shardpipe.manifest.packed import NAME
+from shardpipe.manifest.format import NAME
 from shardpipe.packing.files import extension_of
 from shardpipe.packing.sample import Members
+from shardpipe.storage.compression import MAX_MEMBER_BYTES
 
 # A path from the root, the bytes themselves, or a function of the members that were read before.
 Content = str | bytes | Callable[[Members], bytes]
 
 
-class Entry(NamedTuple):
+class FoundFile(NamedTuple):
     """A picture's path from the root, and where each member of its sample will come from."""
 
     picture: str
     members: dict[str, Content]
 
     @classmethod
-    def of(cls, picture: str) -> "Entry":
+    def of(cls, picture: str) -> "FoundFile":
         return cls(picture, {extension_of(picture): picture})
 
     def read(self, root: Path) -> Members:

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from shardpipe.codecs.table import is_clip, is_spatial
 from shardpipe.fields import OWN_KEYS
+from shardpipe.manifest.format import NAME
 from shardpipe.manifest.main_image import Presence, main_clip, main_image, one_member
-from shardpipe.manifest.packed import NAME
 from shardpipe.packing.boxes import box_format
 from shardpipe.packing.findings import has_deep_values
 from shardpipe.packing.sample import Collection, Members
-from shardpipe.schedule.layout import FIT_RECORD
+from shardpipe.selection.layout import FIT_RECORD
 
 _BATCH_KEYS = {"txt": "caption", "cls": "label"}
 

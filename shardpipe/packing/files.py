@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from shardpipe.formats.names import why_ignored
+from shardpipe.storage.tar import why_ignored
 
 
 def walk(root: Path, avoid: Path) -> Iterator[str]:

@@ -3,13 +3,13 @@
 import shlex
 from collections.abc import Iterator
 
+from shardpipe.codecs.picture.header import open_picture
 from shardpipe.codecs.table import BYTES, codec_for, kind_of, shape_of
-from shardpipe.formats.limits import unzipped
-from shardpipe.formats.pictures import open_picture
 from shardpipe.geometry import Geometry, same_ratio
-from shardpipe.manifest.packed import NAME
+from shardpipe.manifest.format import NAME
 from shardpipe.packing.advice import Finding
 from shardpipe.packing.coordinates import has_coordinates, is_named_for_coordinates
+from shardpipe.storage.compression import unzipped
 from shardpipe.storage.locations.splits import words
 
 MAX_MASK_VALUES = 64  # a grey picture with more is a photo or a depth map, and may be blended

@@ -14,14 +14,13 @@ from pathlib import Path
 
 from shardpipe.codecs.table import is_clip, kind_of
 from shardpipe.errors import ShardpipeError, abridge, printable
-from shardpipe.formats.names import why_ignored
-from shardpipe.formats.records import Record, read_records, same_column
 from shardpipe.manifest.main_image import Presence
+from shardpipe.manifest.records import Record, read_records, same_column
 from shardpipe.packing import splits
 from shardpipe.packing.advice import BOTH, CLIPS, advise
 from shardpipe.packing.coco import CocoFile, coco_entries
 from shardpipe.packing.columns import caption_column, columns_of
-from shardpipe.packing.entry import Entry
+from shardpipe.packing.entry import FoundFile
 from shardpipe.packing.files import (
     Names,
     as_utf8,
@@ -46,6 +45,7 @@ from shardpipe.packing.rows import give_captions, row_entries, row_pictures
 from shardpipe.packing.sample import Collection, LooseSample, SourceOptions
 from shardpipe.packing.yolo import add_yolo_labels, declared_splits
 from shardpipe.storage.filetypes import identify
+from shardpipe.storage.tar import why_ignored
 
 FILE_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 PICTURE_COLUMN = "file_name"
@@ -83,7 +83,7 @@ def collect_folder(
         entries = coco_entries(coco, pictures, options, collection)
     elif records is None:
         pictures = without_annotations(pictures, collection) if by_name else pictures
-        entries = [Entry.of(name) for name in pictures]
+        entries = [FoundFile.of(name) for name in pictures]
     else:
         column = caption_column(records, options.caption_column) if records else None
         entries, records = _rows_of_one_split(records, pictures, by_column, options, collection)
@@ -181,7 +181,7 @@ def _rows_of_one_split(
     by_column: dict[str, Pairing],
     options: SourceOptions,
     collection: Collection,
-) -> tuple[list[Entry], list[Record]]:
+) -> tuple[list[FoundFile], list[Record]]:
     """Classes are numbered over all splits, and over rows whose picture is missing."""
 
     def read_other_splits() -> list[list[Record]]:
@@ -220,7 +220,7 @@ def _divisions(
     yield from splits.by_names(pictures)
 
 
-def _add_samples(root: Path, entries: list[Entry], collection: Collection) -> None:
+def _add_samples(root: Path, entries: list[FoundFile], collection: Collection) -> None:
     pictures = [entry.picture for entry in entries]
     collection.presence = Presence.of_samples(Counter(frozenset(e.members) for e in entries))
     collection.find_originals = partial(first_copies, root, pictures)
@@ -250,7 +250,7 @@ def _no_picture(root: Path, files: list[str]) -> ShardpipeError:
 
 
 def _label_by_folder(
-    root: Path, output: Path, entries: list[Entry], others: list[str], collection: Collection
+    root: Path, output: Path, entries: list[FoundFile], others: list[str], collection: Collection
 ) -> None:
     many = collection.noun.many
     if any("cls" in entry.members for entry in entries):
@@ -267,7 +267,7 @@ def _label_by_folder(
     collection.advice += advise(f"{many.capitalize()} with no cls", unlabelled, why)
 
 
-def _attach(files: list[str], pictures: list[str], entries: list[Entry]) -> list[str]:
+def _attach(files: list[str], pictures: list[str], entries: list[FoundFile]) -> list[str]:
     """Give `a.jpg` the file `a.jpg.txt`, or else `a.txt`, and return the files left over."""
     owners = Names([*pictures, *map(stem_of, pictures)])
     beside: defaultdict[str | None, list[str]] = defaultdict(list)

@@ -8,10 +8,9 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from shardpipe.errors import ShardpipeError, printable
-from shardpipe.formats.cells import is_gap
-from shardpipe.formats.records import Record
+from shardpipe.manifest.records import Record, is_gap
 from shardpipe.packing.columns import row_with_several
-from shardpipe.packing.entry import Entry
+from shardpipe.packing.entry import FoundFile
 from shardpipe.packing.files import as_utf8, subfolders
 from shardpipe.packing.splits import other_splits, split_in
 from shardpipe.packing.words import IMAGES, names_a_part
@@ -20,14 +19,14 @@ from shardpipe.storage.locations.splits import words
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.I)
 
 
-class Labels(NamedTuple):
+class ClassLabels(NamedTuple):
     """The classes of a list of pictures."""
 
     numbers: Sequence[int | None]  # one for each picture
     classes: list[str]  # the name of each number, if they had names
 
 
-def folder_labels(root: Path, output: Path, pictures: list[str], others: list[str]) -> Labels:
+def folder_labels(root: Path, output: Path, pictures: list[str], others: list[str]) -> ClassLabels:
     """A picture's class is its folder, at the first level where the pictures part ways.
 
     A class that has no picture, or a folder only in another split, keeps its number, so that
@@ -43,7 +42,7 @@ def folder_labels(root: Path, output: Path, pictures: list[str], others: list[st
         theirs = [subfolders(other, output) for other in other_splits(root / parent)]
         return _with_other_splits(subfolders(root / parent, output), theirs)
 
-    names, none = names_at(len(shared)), Labels([None] * len(pictures), [])
+    names, none = names_at(len(shared)), ClassLabels([None] * len(pictures), [])
     if len(filled := set(names) - {""}) > 1:
         is_layout = all(map(names_a_part, filled)) and any(IMAGES & {*words(n)} for n in filled)
         return none if is_layout else _numbered(names, classes_in("/".join(shared)))
@@ -60,13 +59,15 @@ def folder_labels(root: Path, output: Path, pictures: list[str], others: list[st
     return none
 
 
-def column_labels(records: list[Record], elsewhere: Callable[[], list[list[Record]]]) -> Labels:
+def column_labels(
+    records: list[Record], elsewhere: Callable[[], list[list[Record]]]
+) -> ClassLabels:
     """Whole numbers stay as they are, and names are numbered. Scores and lists are no classes.
 
     `elsewhere` reads the tables of the other splits.
     """
     if row_with_several(records, "label"):
-        return Labels([None] * len(records), [])
+        return ClassLabels([None] * len(records), [])
     texts = [record.text("label") or "" for record in records]
     given = [text for text in texts if not is_gap(text)]
     numbers = [text for text in given if NUMBER.fullmatch(text)]
@@ -87,11 +88,11 @@ def column_labels(records: list[Record], elsewhere: Callable[[], list[list[Recor
     values = {text: Decimal(text) for text in set(numbers)}
     # A data frame writes 3.0 as soon as its column has a gap.
     if all(map(_is_class_number, values.values())):
-        return Labels([int(values[text]) if text in values else None for text in texts], [])
-    return Labels([None] * len(texts), [])
+        return ClassLabels([int(values[text]) if text in values else None for text in texts], [])
+    return ClassLabels([None] * len(texts), [])
 
 
-def give_labels(entries: list[Entry], numbers: Sequence[int | None]) -> None:
+def give_labels(entries: list[FoundFile], numbers: Sequence[int | None]) -> None:
     for entry, number in zip(entries, numbers, strict=True):
         if number is not None:
             entry.members["cls"] = b"%d" % number
@@ -108,8 +109,8 @@ def _with_other_splits(classes: set[str], others: list[set[str]]) -> set[str]:
     return classes
 
 
-def _numbered(names: list[str], unused: Iterable[str] = ()) -> Labels:
+def _numbered(names: list[str], unused: Iterable[str] = ()) -> ClassLabels:
     """In sorted order, as torchvision numbers them."""
     classes = sorted({*names, *unused} - {""})
     numbers = {name: number for number, name in enumerate(classes)}
-    return Labels(list(map(numbers.get, names)), list(map(as_utf8, classes)))
+    return ClassLabels(list(map(numbers.get, names)), list(map(as_utf8, classes)))

@@ -6,18 +6,18 @@ from pathlib import Path
 
 import numpy as np
 
+from shardpipe.dataset.view import View
 from shardpipe.errors import abridge
 from shardpipe.manifest.columns import cells_of_array
+from shardpipe.manifest.format import ENTRY as PRECOMPUTED
+from shardpipe.manifest.format import NAME
 from shardpipe.manifest.main_image import Presence, main_clip, main_image
-from shardpipe.manifest.packed import NAME
-from shardpipe.manifest.precomputed import ENTRY as PRECOMPUTED
 from shardpipe.packing.keys import unique
 from shardpipe.packing.sample import Collection, LooseSample, Members, SourceOptions
 from shardpipe.packing.splits import Division, by_column, choose_split
-from shardpipe.schedule.precomputed import lost_with_source
+from shardpipe.selection.precomputed import lost_with_source
 from shardpipe.storage.cache.unpacked import UnpackedShards
 from shardpipe.storage.reader import Reader
-from shardpipe.views.view import View
 
 REPEATS = "repeats"  # the column that a saved view's counts become
 

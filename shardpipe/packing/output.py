@@ -10,8 +10,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from shardpipe.errors import ShardpipeError, abridge, printable
+from shardpipe.manifest.format import ANNOTATION_RECORD
 from shardpipe.manifest.kept import check_replaceable, keep_columns
-from shardpipe.manifest.packed import ANNOTATION_RECORD
 from shardpipe.packing.sample import Collection
 
 UNFINISHED = ".part"  # after a shard's name, so that no search for tars finds it

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from shardpipe.codecs.table import BYTES, indexed_as
+from shardpipe.dataset.split import shared_images
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.formats.limits import unzipped
+from shardpipe.manifest.format import DAMAGED
+from shardpipe.manifest.indexing.merge import write_manifest
 from shardpipe.manifest.indexing.review import Notes
 from shardpipe.manifest.indexing.shard_scan import ShardScan
-from shardpipe.manifest.indexing.write import write_manifest
-from shardpipe.manifest.packed import DAMAGED
 from shardpipe.manifest.read import Manifest
-from shardpipe.manifest.rewrite import rewrite
+from shardpipe.manifest.write import rewrite
 from shardpipe.packing.advice import Finding, Findings
 from shardpipe.packing.fields import Inventory
 from shardpipe.packing.output import MANIFESTS, staged, write_records
@@ -27,13 +27,13 @@ from shardpipe.packing.resize import Resizer
 from shardpipe.packing.sample import Collection, LooseSample, Members
 from shardpipe.packing.shards import write_shards
 from shardpipe.plan.draws import derive
-from shardpipe.views.split import shared_images
+from shardpipe.storage.compression import unzipped
 
 AHEAD = 4  # samples under way for each thread
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class PackSettings:
     """The flags that say how to write the shards."""
 
     shard_size: int
@@ -46,7 +46,7 @@ class Settings:
 
 
 def pack(
-    collection: Collection, output: Path, settings: Settings, tick: Callable[[], object]
+    collection: Collection, output: Path, settings: PackSettings, tick: Callable[[], object]
 ) -> dict[str, Any]:
     """Write the shards and manifests, and say what is in them. `tick` is called once a sample."""
     if collection.faults and not settings.skip_bad:
@@ -98,7 +98,7 @@ def pack(
     }
 
 
-def _split(collection: Collection, settings: Settings) -> dict[str, list[LooseSample]]:
+def _split(collection: Collection, settings: PackSettings) -> dict[str, list[LooseSample]]:
     """Both orders are hashes of names, so that new files leave the old ones where they were."""
     samples, seed = collection.samples, settings.seed
     held = [False] * len(samples)
@@ -123,7 +123,7 @@ def _split(collection: Collection, settings: Settings) -> dict[str, list[LooseSa
 def _prepared(
     samples: list[LooseSample],
     prepare: Callable[[LooseSample], tuple[Members, list[Finding]]],
-    settings: Settings,
+    settings: PackSettings,
     faults: list[str],
     inventory: Inventory,
     findings: Findings,

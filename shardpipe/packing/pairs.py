@@ -8,19 +8,19 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from shardpipe.codecs.picture.header import picture_header
 from shardpipe.codecs.table import codec_for, is_clip, is_spatial, shape_of
 from shardpipe.errors import ShardpipeError, abridge, printable
-from shardpipe.formats.names import why_ignored
-from shardpipe.formats.pictures.header import picture_header
-from shardpipe.formats.records import Record, same_column
 from shardpipe.geometry import same_ratio
+from shardpipe.manifest.records import Record, same_column
 from shardpipe.packing.advice import Noun, advise
-from shardpipe.packing.entry import Entry, read_file
+from shardpipe.packing.entry import FoundFile, read_file
 from shardpipe.packing.files import extension_of, folded, stem_of, walk
 from shardpipe.packing.sample import Collection, Members, role_of
 from shardpipe.packing.splits import NEAR, split_in
 from shardpipe.packing.words import IMAGES, MASKS, names_a_part, names_annotations
 from shardpipe.storage.locations.splits import splits_in, words
+from shardpipe.storage.tar import why_ignored
 
 _Path = tuple[str, ...]  # folders and then a stem, in lower case
 _ANY_FOLDER = "/"  # in a `_Path`; no real folder has this name
@@ -69,7 +69,7 @@ class Pairing:
         named = not self._name or any(map(self._suffix.search, _path(file)))
         return usable and named and self._extension in ("", extension)
 
-    def give(self, entry: Entry, file: str, collection: Collection) -> None:
+    def give(self, entry: FoundFile, file: str, collection: Collection) -> None:
         """Make a file, given by its path from the root, a member of an entry."""
         member = f"{self.member}.{extension_of(file)}"
         entry.members[member] = partial(
@@ -78,7 +78,7 @@ class Pairing:
         if not is_clip(member):
             collection.roles[member] = role_of(member, "mask" if self._is_mask else "picture")
 
-    def attach(self, files: list[str], entries: list[Entry], collection: Collection) -> None:
+    def attach(self, files: list[str], entries: list[FoundFile], collection: Collection) -> None:
         """Give each of the files that match to the entries that it is named after."""
         owners, (one, many) = defaultdict(list), collection.noun
         endings = _common_endings([entry.picture for entry in entries])
@@ -118,7 +118,7 @@ class Pairing:
         self._given = set(given)
         collection.ignored[f"paired files that belong to no {one}"] += orphans
 
-    def count_missing(self, entries: list[Entry], noun: Noun) -> Iterator[str]:
+    def count_missing(self, entries: list[FoundFile], noun: Noun) -> Iterator[str]:
         return advise(
             f"{noun.many.capitalize()} with nothing that matches {self.flag}",
             [entry.picture for entry in entries if entry.picture not in self._given],
@@ -197,7 +197,7 @@ def without_annotations(pictures: list[str], collection: Collection) -> list[str
     return [picture for picture in pictures if posixpath.dirname(picture) not in annotated]
 
 
-def without_extras(entries: list[Entry], collection: Collection) -> list[Entry]:
+def without_extras(entries: list[FoundFile], collection: Collection) -> list[FoundFile]:
     """Beside `a.jpg` and its `a_seg.png`, `a_parts_1.png` and `a/1.png` are no samples either."""
     owners = {stem_of(entry.picture): entry.picture for entry in entries if len(entry.members) > 1}
 

@@ -9,8 +9,6 @@ import numpy as np
 from shardpipe.codecs.base import Context
 from shardpipe.codecs.table import codec_for
 from shardpipe.errors import ShardpipeError
-from shardpipe.formats.cells import values_of
-from shardpipe.formats.records import Record, same_column
 from shardpipe.manifest.columns import (
     BUILT_IN,
     MAX_TEXT_BYTES,
@@ -19,6 +17,7 @@ from shardpipe.manifest.columns import (
     assemble,
     cells_of,
 )
+from shardpipe.manifest.records import Record, same_column, values_of
 from shardpipe.packing.columns import columns_of
 from shardpipe.packing.files import as_utf8
 from shardpipe.packing.sample import Collection, Members

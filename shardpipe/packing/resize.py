@@ -13,16 +13,13 @@ from PIL import Image
 
 from shardpipe.codecs.base import Context
 from shardpipe.codecs.mask import MaskOf
-from shardpipe.codecs.picture.depth import stored_values
+from shardpipe.codecs.picture.colour import profile_of, stored_values
 from shardpipe.codecs.picture.fit import fit_picture
+from shardpipe.codecs.picture.header import open_picture, picture_header
 from shardpipe.codecs.picture.pixels import load_picture
-from shardpipe.codecs.picture.profile import profile_of
 from shardpipe.codecs.table import codec_for, is_clip, is_spatial, shape_of
 from shardpipe.crops import before_packing, center_crop
 from shardpipe.errors import ShardpipeError, abridge
-from shardpipe.formats.limits import unzipped
-from shardpipe.formats.pictures import open_picture
-from shardpipe.formats.pictures.header import picture_header
 from shardpipe.geometry import Geometry, same_ratio
 from shardpipe.manifest.main_image import main_image
 from shardpipe.packing.advice import Finding
@@ -30,8 +27,9 @@ from shardpipe.packing.boxes import box_format, move_boxes
 from shardpipe.packing.findings import has_deep_values, undeclared
 from shardpipe.packing.sample import Collection, Members
 from shardpipe.plan.buckets import Buckets
-from shardpipe.schedule.grouping import grouping_of
-from shardpipe.schedule.layout import FIT_RECORD
+from shardpipe.selection.grouping import grouping_of
+from shardpipe.selection.layout import FIT_RECORD
+from shardpipe.storage.compression import unzipped
 
 FULL_COLOUR_QUALITY = 95  # below it, colour is stored at half size, which decodes much sooner
 

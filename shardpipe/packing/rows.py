@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shardpipe.errors import describe
-from shardpipe.formats.records import Record
+from shardpipe.manifest.records import Record
 from shardpipe.packing.advice import advise
-from shardpipe.packing.entry import Entry
+from shardpipe.packing.entry import FoundFile
 from shardpipe.packing.files import Names
 from shardpipe.packing.labels import give_labels
 from shardpipe.packing.pairs import Pairing
@@ -23,7 +23,7 @@ def row_entries(
     picture_column: str,
     paired_columns: dict[str, Pairing],
     collection: Collection,
-) -> tuple[list[Entry], list[Record]]:
+) -> tuple[list[FoundFile], list[Record]]:
     """The entries, and the row of each. A row that names a missing picture is a fault."""
     names, entries, kept = Names(pictures), [], []
     unlisted = set(pictures)
@@ -38,7 +38,7 @@ def row_entries(
             collection.faults.append(describe(record.place, None, cause))
             continue
         unlisted -= set(found.values())
-        entry = Entry.of(found[picture_column])
+        entry = FoundFile.of(found[picture_column])
         entry.members["json"] = json.dumps(record.columns).encode()
         for column in given[1:]:
             paired_columns[column].give(entry, found[column], collection)
@@ -61,7 +61,7 @@ def row_pictures(root: Path, records: list[Record], column: str) -> list[str]:
     return [_path(root, row, (row.text(column) or "").replace("\\", "/")) for row in records]
 
 
-def give_captions(entries: list[Entry], records: list[Record], column: str) -> None:
+def give_captions(entries: list[FoundFile], records: list[Record], column: str) -> None:
     for entry, record in zip(entries, records, strict=True):
         if (caption := record.text(column)) is not None:
             entry.members["txt"] = caption.encode(errors="surrogatepass")

@@ -8,9 +8,8 @@ from pathlib import Path
 from webdataset import TarWriter
 
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.manifest.indexing.conditions import ScanOptions
 from shardpipe.manifest.indexing.scan import scan
-from shardpipe.manifest.indexing.shard_scan import ShardScan
+from shardpipe.manifest.indexing.shard_scan import ScanOptions, ShardScan
 from shardpipe.packing.output import UNFINISHED
 from shardpipe.packing.sample import Members
 

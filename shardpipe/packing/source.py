@@ -4,9 +4,10 @@ import os
 import re
 from pathlib import Path
 
+from shardpipe.dataset.view import View, chosen
 from shardpipe.errors import ShardpipeError, printable
-from shardpipe.manifest.clips import has_clips
 from shardpipe.manifest.location import is_manifest
+from shardpipe.manifest.main_image import has_clips
 from shardpipe.manifest.read import Manifest
 from shardpipe.packing.coco import picture_folder, read_coco
 from shardpipe.packing.folder import collect_folder
@@ -15,7 +16,6 @@ from shardpipe.packing.output import read_annotation_record
 from shardpipe.packing.sample import Collection, SourceOptions
 from shardpipe.storage.address import is_remote, redact
 from shardpipe.storage.filetypes import identify
-from shardpipe.views.view import View, chosen
 
 _FLAGS_FOR = dict.fromkeys(("images", "crowds", "boxes_on"), "a COCO file")
 _FLAGS_FOR |= {"where": "a manifest"}

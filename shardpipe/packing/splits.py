@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardpipe.errors import ShardpipeError, abridge, printable
-from shardpipe.formats.cells import is_gap
+from shardpipe.manifest.records import is_gap
 from shardpipe.packing.files import folded
 from shardpipe.packing.sample import Collection, SourceOptions
 from shardpipe.packing.words import names_a_part, subject_of

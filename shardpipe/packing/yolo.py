@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import yaml  # type: ignore[import-untyped, unused-ignore]
 
-from shardpipe.codecs.text import read_text
+from shardpipe.codecs.documents import read_text
+from shardpipe.codecs.yolo import read_objects, write_objects
 from shardpipe.errors import ShardpipeError, printable
-from shardpipe.formats.yolo import read_objects, write_objects
-from shardpipe.manifest.packed import YOLO_BOXES
+from shardpipe.manifest.format import YOLO_BOXES
 from shardpipe.packing.advice import advise
-from shardpipe.packing.entry import Entry, read_file
+from shardpipe.packing.entry import FoundFile, read_file
 from shardpipe.packing.files import Names, stem_of
 from shardpipe.packing.sample import Collection, Members
 from shardpipe.packing.splits import NEAR, Division, by_lists, split_in
@@ -32,12 +32,12 @@ class _Declared(NamedTuple):
     values: int | None  # of each keypoint
 
 
-def add_yolo_labels(root: Path, entries: list[Entry], collection: Collection) -> set[str]:
+def add_yolo_labels(root: Path, entries: list[FoundFile], collection: Collection) -> set[str]:
     """Give each picture its label file. Return the files accounted for, as paths from `root`."""
     root = Path(os.path.abspath(root))  # links stay, since `images` is often one
     label_folder = cache(lambda parent: _label_folder(root / parent))
     label_files = cache(lambda folder: Names(_text_files(folder)))
-    labelled: list[tuple[Entry, Path]] = []
+    labelled: list[tuple[FoundFile, Path]] = []
     backgrounds = []
     folders: dict[Path, Path] = {}  # each folder of labels, with the folder that holds `labels`
     for entry in entries:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from shardpipe.arrays import Ints, occurring
 from shardpipe.plan.buckets import (
     Buckets,
     cropped,
@@ -19,8 +20,7 @@ from shardpipe.plan.buckets import (
     tier_numbers,
     tier_spans,
 )
-from shardpipe.plan.counting import occurring
-from shardpipe.plan.draws import Ints, derive, golden_stride
+from shardpipe.plan.draws import derive, golden_stride
 from shardpipe.plan.lengths import moved_up
 from shardpipe.plan.population import Population
 from shardpipe.plan.position import StepSize

@@ -7,12 +7,11 @@ import hashlib
 import json
 import math
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Ints = NDArray[np.integer[Any]]
+from shardpipe.arrays import Ints
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = np.array([(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)], np.uint64)
@@ -32,11 +31,6 @@ def draws(key: int | Ints, counters: Ints) -> NDArray[np.uint64]:
         x *= factor
     x ^= x >> np.uint64(31)
     return x
-
-
-def narrowest(largest: int) -> type[np.int32] | type[np.int64]:
-    """For arrays of millions of indexes, which are most of a large plan's memory."""
-    return np.int32 if largest < 1 << 31 else np.int64
 
 
 def permutation(key: int, length: int) -> Ints:

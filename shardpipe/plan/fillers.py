@@ -11,11 +11,10 @@ from itertools import chain, cycle, islice
 import numpy as np
 from numpy.typing import NDArray
 
+from shardpipe.arrays import CHUNK, Ints
 from shardpipe.plan.buckets import refusals
-from shardpipe.plan.counting import CHUNK
-from shardpipe.plan.draws import Ints, golden_stride
-from shardpipe.plan.population import Population
-from shardpipe.plan.rare import is_rare
+from shardpipe.plan.draws import golden_stride
+from shardpipe.plan.population import Population, is_rare
 from shardpipe.plan.segment import PlannedBatch
 
 OWN_SPARES = 4  # tried for a row before it turns to samples that other rows may take too

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardpipe.arrays import Ints
 from shardpipe.errors import ShardpipeError
-from shardpipe.plan.draws import Ints
 
 MAX_EDGES = 1024
 

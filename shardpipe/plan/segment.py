@@ -8,28 +8,43 @@
 A segment keeps little but the bucket of each visit. Any window follows from that with no replay.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.plan.apart import kept_apart
+from shardpipe.arrays import Ints, number_within, occurring
 from shardpipe.plan.borders import Borders
-from shardpipe.plan.counting import number_within, occurring
-from shardpipe.plan.draws import Ints, derive
+from shardpipe.plan.draws import derive
 from shardpipe.plan.epochs import Epochs
-from shardpipe.plan.finder import Finder
-from shardpipe.plan.grid import Grid
-from shardpipe.plan.labels import Labels
-from shardpipe.plan.memo import Memo
+from shardpipe.plan.grid import BucketLabels, Finder, Grid
 from shardpipe.plan.population import Population
 from shardpipe.plan.position import StepSize
 from shardpipe.plan.sequence import Sequence
-from shardpipe.plan.timetable import Timetable
-from shardpipe.plan.window import Lot, deal_to_lanes, deal_together, in_turn
+from shardpipe.plan.window import Lot, Timetable, deal_to_lanes, deal_together, in_turn, kept_apart
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+
+class Memo(Generic[Key, Value]):
+    """The latest result of a pure function."""
+
+    def __init__(self) -> None:
+        self._latest: dict[Key, Value] = {}
+
+    def get(self, key: Key, make: Callable[[Key], Value]) -> Value:
+        if (value := self._latest.get(key)) is None:
+            self._latest = {}  # first, so that the old result is not in memory beside the new
+            value = make(key)
+            self._latest = {key: value}
+        return value
+
+    def prepare(self, key: Key, make: Callable[[Key], Value]) -> None:
+        """A hint that `key` will be asked for next. A subclass may start on it."""
 
 
 class PlannedBatch(NamedTuple):
@@ -72,7 +87,9 @@ class Segment:
         self._epochs = epochs
 
         self._grid = Grid(len(sequence), epochs.shares, step_size, key)
-        self.labels = Labels(borders.assign(shapes_in(population, sequence), key), borders.dtype)
+        self.labels = BucketLabels(
+            borders.assign(shapes_in(population, sequence), key), borders.dtype
+        )
         self._finder = Finder(self.labels, self._grid, self._sizes)
         self._timetable = Timetable(self._sizes, self._batch, self._lanes, key)
         for window, (start, stop) in enumerate(pairwise(self._grid.edges.tolist())):

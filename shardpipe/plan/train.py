@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardpipe.arrays import occurring
 from shardpipe.errors import ShardpipeError
 from shardpipe.plan.borders import Borders
-from shardpipe.plan.counting import occurring
 from shardpipe.plan.draws import derive
 from shardpipe.plan.epochs import Epochs, Handover
 from shardpipe.plan.fillers import with_distinct_fillers
-from shardpipe.plan.memo import Memo
 from shardpipe.plan.population import Population
 from shardpipe.plan.position import Position, StepSize
-from shardpipe.plan.segment import PlannedBatch, Segment, shapes_in
+from shardpipe.plan.segment import Memo, PlannedBatch, Segment, shapes_in
 from shardpipe.plan.sequence import Sequence, Share
 
 MIN_SLOW_SAMPLES = 200_000  # fewer are planned in a few milliseconds

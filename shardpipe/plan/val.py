@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from shardpipe.plan.counting import occurring, ranges
-from shardpipe.plan.draws import Ints
+from shardpipe.arrays import Ints, occurring, ranges
 from shardpipe.plan.population import Population
 from shardpipe.plan.segment import PlannedBatch
 

@@ -1,13 +1,48 @@
 """Deals a window's visits to rows and slots, keeping each near the slot whose piece it came in."""
 
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from shardpipe.plan.counting import CHUNK, number_within
-from shardpipe.plan.draws import Ints, derive, draws, permutation
-from shardpipe.plan.slots import deal
+from shardpipe.arrays import CHUNK, Ints, narrowest, number_within, tally
+from shardpipe.plan.draws import derive, draws, permutation
+
+
+def deal(homes: Ints, slots: int) -> Ints:
+    """Indices into `homes` as [slot, depth], the same number for every slot.
+
+    A slot keeps its own samples, earliest first, as far as it has room. The surplus fills the gaps
+    of other slots: first within pairs of slots, then within fours, and so on. Whatever the batch
+    size turns out to be, a rank's neighbouring slots have thus settled among themselves before any
+    of them turns to another rank's stretch of the data.
+    """
+    depth = len(homes) // slots
+    # NumPy sorts 16-bit keys by radix.
+    order = np.argsort(homes.astype(np.min_scalar_type(slots - 1)), kind="stable")
+    order = order.astype(narrowest(len(order)))
+    own = tally(homes, slots)
+    kept = np.minimum(own, depth)
+    # In that order, each slot has a run of samples that stay, and then one of surplus.
+    run_lengths = np.stack([kept, own - kept], axis=1).ravel()
+    stays = np.repeat(np.tile([True, False], slots), run_lengths)
+    filled = (np.arange(depth) < kept[:, None]).ravel()
+    dealt = np.empty_like(order)
+    dealt[filled] = order[stays]
+
+    surplus, gaps = order[~stays], np.flatnonzero(~filled)
+    span = 1
+    while len(gaps):
+        span *= 2
+        givers, takers = homes[surplus] // span, gaps // (depth * span)
+        given, supply = number_within(givers, slots)
+        taken, demand = number_within(takers, slots)
+        leaves, fills = given < demand[givers], taken < supply[takers]
+        dealt[gaps[fills]] = surplus[leaves]
+        surplus, gaps = surplus[~leaves], gaps[~fills]
+    return dealt.reshape(slots, depth)
 
 
 class Lot(NamedTuple):
@@ -76,3 +111,138 @@ def _pile_key(key: int) -> int:
 
 def _listed(batches: dict[int, int]) -> Ints:
     return np.repeat(np.array(list(batches), np.int64), list(batches.values()))
+
+
+class Timetable:
+    """The whole batches of every window, worked out as `add_window` is told of each in turn.
+
+    A window lists only the buckets that have a batch in it, so the table is no larger than the
+    number of batches, however many buckets there are.
+    """
+
+    def __init__(self, sizes: Ints, batch: Ints, lanes: int, key: int) -> None:
+        self._sizes, self._batch, self._lanes = sizes, batch, lanes
+        # A random head start lets a batch fall due before all its visits have, or rare buckets
+        # would come last.
+        head_starts = draws(derive(key, "phases"), np.arange(len(sizes))) % batch.astype(np.uint64)
+        self._arrived = head_starts.astype(np.int64)  # [bucket]: visits
+        self._held_back: Ints = np.empty(0, np.int64)  # buckets with a batch that is overdue
+        self._dtype = narrowest(int(sizes.sum()) + len(sizes))
+        self._windows: list[Ints] = []  # each has the rows that `due_in` gives
+        self._numbers = [0]  # of each window's first batch
+        self.taken = np.zeros_like(sizes)  # [bucket]: the visits that the windows take
+
+    def add_window(self, buckets: Ints, counts: Ints) -> None:
+        """`counts` are the next window's visits to `buckets`, which are in order."""
+        self._arrived[buckets] += counts
+        if len(self._held_back):
+            buckets = np.union1d(buckets, self._held_back)
+        batch, first = self._batch[buckets], self.taken[buckets]
+        due = (np.minimum(self._arrived[buckets], self._sizes[buckets]) - first) // batch
+        batches = due if self._lanes == 1 else _in_whole_steps(due, self._lanes)
+        self._held_back = buckets[batches < due]
+        self.taken[buckets] = last = first + batches * batch
+        entries: Ints = np.stack([buckets, first, last], axis=1).astype(self._dtype)
+        self._windows.append(entries[batches > 0])
+        self._numbers.append(self._numbers[-1] + int(batches.sum()))
+
+    def locate(self, batch: int) -> tuple[int, int]:
+        """A batch's window, and its number there. The last window has the remainders too."""
+        window = bisect_right(self._numbers, batch, hi=len(self._windows)) - 1
+        return window, batch - self._numbers[window]
+
+    def due_in(self, window: int) -> list[list[int]]:
+        """[bucket, first, last] for each bucket of which a window takes visits."""
+        return list(self._windows[window].tolist())
+
+    def taken_before(self, window: int) -> Ints:
+        """[bucket]: the visits that the earlier windows take."""
+        taken = np.zeros_like(self.taken)
+        for entries in self._windows[:window]:
+            taken[entries[:, 0]] = entries[:, 2]
+        return taken
+
+
+def _in_whole_steps(due: Ints, lanes: int) -> Ints:
+    """Round the sum of the buckets' batches down to whole steps. Each gives up a little."""
+    ends = np.cumsum(due)
+    total = int(ends[-1])
+    return np.diff(ends * (total - total % lanes) // max(total, 1), prepend=0)
+
+
+def kept_apart(samples: Ints, batch: int) -> Ints:
+    """An order for one bucket's rows in a window, which come batch by batch. The last may be short.
+
+    No batch then has a sample more often than its visits call for: once, if there are as many
+    batches as visits. A row trades places with the same row of another batch where it can, so
+    that it stays on its rank.
+    """
+    order, batches = np.arange(len(samples)), -(-len(samples) // batch)
+    _, numbers, visits = np.unique(samples, return_inverse=True, return_counts=True)
+    if batches == 1 or visits.max() == 1:
+        return order
+    most = -(-visits // batches)  # [sample]: in one batch
+    _, pair_of, together = np.unique(
+        numbers * batches + order // batch, return_inverse=True, return_counts=True
+    )
+    crowded = np.flatnonzero(together[pair_of] > most[numbers]).tolist()
+    rows = _Rows(numbers, most, batch)
+    while crowded:
+        row = crowded.pop()
+        if rows.is_crowded(row) and (other := next(rows.partners(row), None)) is not None:
+            rows.swap(row, other)
+            order[row], order[other] = order[other], order[row]
+            crowded.append(row)  # now with the other's sample
+    return order
+
+
+class _Rows:
+    """The sample of each row, and how often each is in a batch."""
+
+    def __init__(self, samples: Ints, most: Ints, batch: int) -> None:
+        self._samples, self._most, self._batch = samples, most, batch
+        self._batches = -(-len(samples) // batch)
+        self._whole = len(samples) // batch  # batches
+        self._counts: dict[int, Counter[int]] = {}  # by batch, once it has been looked at
+
+    def is_crowded(self, row: int) -> bool:
+        sample = int(self._samples[row])
+        return bool(self._in(row // self._batch)[sample] > self._most[sample])
+
+    def partners(self, row: int) -> Iterator[int]:
+        """Rows to trade with. Each trade makes the batches more even, so trading has an end."""
+        own, slot = divmod(row, self._batch)
+        sample, ours = int(self._samples[row]), self._in(own)
+        for turn in range(1, self._batches):
+            other = (own + turn) % self._batches
+            if self._in(other)[sample] < self._most[sample]:
+                theirs = self._in(other)
+                yield from (r for r, s in self._from(other, slot) if theirs[s] > ours[s])
+        # Only the short batch has room, and we have all of its samples: take one that can move on.
+        if own < self._whole < self._batches and self._in(self._whole)[sample] < self._most[sample]:
+            yield from (r for r, s in self._from(self._whole, slot) if self._has_room(s, own))
+
+    def swap(self, first: int, second: int) -> None:
+        given, taken = int(self._samples[first]), int(self._samples[second])
+        for row, old, new in (first, given, taken), (second, taken, given):
+            counts = self._in(row // self._batch)
+            counts[old] -= 1
+            counts[new] += 1
+            self._samples[row] = new
+
+    def _has_room(self, sample: int, own: int) -> bool:
+        others = (number for number in range(self._whole) if number != own)
+        return any(self._in(number)[sample] < self._most[sample] for number in others)
+
+    def _from(self, number: int, slot: int) -> Iterator[tuple[int, int]]:
+        """The rows of a batch and their samples, from a slot on."""
+        start = number * self._batch
+        length = min(self._batch, len(self._samples) - start)
+        rows = (start + (slot + turn) % length for turn in range(length))
+        return ((row, int(self._samples[row])) for row in rows)
+
+    def _in(self, number: int) -> Counter[int]:
+        if number not in self._counts:
+            start = number * self._batch
+            self._counts[number] = Counter(self._samples[start : start + self._batch].tolist())
+        return self._counts[number]

@@ -7,10 +7,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shardpipe.errors import ShardpipeError, printable
-from shardpipe.manifest.files import destination, make_folder
+from shardpipe.manifest.format import RECORDS
 from shardpipe.manifest.location import is_manifest, origin_of
-from shardpipe.manifest.precomputed import RECORDS
-from shardpipe.storage.cache.folder import drafted
+from shardpipe.manifest.write import destination, make_folder
+from shardpipe.storage.cache.folder import temporary_beside
 from shardpipe.storage.locations.expand import Location, as_path
 from shardpipe.storage.sequential import look_up_all, open_sequential
 
@@ -18,7 +18,7 @@ MANIFEST = "manifest.json"
 WRITABLE = ("s3", "gs", "az")  # HTTP cannot list, and the Hub would take a commit for each shard
 
 
-class Output:
+class OutputFolder:
     """Names in it are relative, as "records/x.json". `origin` is the manifest's, in a store."""
 
     def __init__(self, output: Location) -> None:
@@ -83,11 +83,14 @@ class Output:
     def draft(self, name: str) -> Iterator[Path]:
         """A place to write a file before it is `put`."""
         if self.origin:
-            with tempfile.TemporaryDirectory() as folder, drafted(Path(folder, "file")) as draft:
+            with (
+                tempfile.TemporaryDirectory() as folder,
+                temporary_beside(Path(folder, "file")) as draft,
+            ):
                 yield draft
         else:
             make_folder(path := self.path.parent / name)
-            with drafted(path) as draft:
+            with temporary_beside(path) as draft:
                 yield draft
 
     def put(self, drafts: Mapping[str, Path]) -> None:

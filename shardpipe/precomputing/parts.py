@@ -17,17 +17,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardpipe.arrays import Flags, Ints
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
-from shardpipe.manifest.columns import Cells, Unfit, cells_of
-from shardpipe.manifest.indexing.conditions import ScanOptions
+from shardpipe.manifest.columns import Cells, UnstorableValue, cells_of
+from shardpipe.manifest.format import RECORD_FORMAT, RECORDS
 from shardpipe.manifest.indexing.scan import scan
-from shardpipe.manifest.indexing.shard_scan import Fault
-from shardpipe.manifest.precomputed import RECORD_FORMAT, RECORDS
-from shardpipe.manifest.read import Ints
-from shardpipe.plan.subset import Flags
+from shardpipe.manifest.indexing.shard_scan import Fault, ScanOptions
 from shardpipe.precomputing.function import Identity
-from shardpipe.precomputing.output import Output
-from shardpipe.precomputing.task import Task
+from shardpipe.precomputing.output import OutputFolder
+from shardpipe.precomputing.task import Computation
 from shardpipe.precomputing.values import Computed, check_names
 
 VERSION = 2
@@ -59,7 +57,7 @@ class Parts:
     Attempts are counted by the manifests that they end in. Each tries again what was left out.
     """
 
-    def __init__(self, output: Output, task: Task, attempt: int) -> None:
+    def __init__(self, output: OutputFolder, task: Computation, attempt: int) -> None:
         self._output, self._task, self.attempt = output, task, attempt
         self.read: dict[str, Part] = {}  # by the record's name
         self.stored: list[Part] = []  # those whose tars are whole
@@ -137,7 +135,9 @@ class Parts:
 class PartWriter:
     """Collects one rank's samples, and stores them a part at a time."""
 
-    def __init__(self, output: Output, task: Task, parts: Parts, job: str, rank: int) -> None:
+    def __init__(
+        self, output: OutputFolder, task: Computation, parts: Parts, job: str, rank: int
+    ) -> None:
         self._output, self._task, self._parts = output, task, parts
         self._author = {"job": job, "attempt": parts.attempt, "rank": rank}
         self._samples: dict[str, Computed] = {}  # by their keys in the tar
@@ -220,7 +220,7 @@ def _write_tar(path: Path, samples: Mapping[str, Computed]) -> dict[str, Any]:
     return {"bytes": index.size, "shapes": index.shapes, "members": members}
 
 
-def _part(record: Mapping[str, Any], place: str, task: Task) -> Part:
+def _part(record: Mapping[str, Any], place: str, task: Computation) -> Part:
     shard = record.get("shard", {"name": None, "bytes": 0, "shapes": [], "members": {}})
     ids, shapes = record["ids"], list(map(tuple, shard["shapes"]))
     digests = np.array(record["digests"], np.uint64) if record["version"] > 1 else None
@@ -237,7 +237,7 @@ def _part(record: Mapping[str, Any], place: str, task: Task) -> Part:
     for name, values in record["columns"].items():
         if len(values) != len(ids):
             raise ValueError("a column has a wrong length")
-        with suppress(Unfit):
+        with suppress(UnstorableValue):
             columns[name] = cells_of(name, values, lambda _: place)
     return Part(
         shard["name"],

@@ -10,31 +10,27 @@ from typing import Any
 
 import numpy as np
 
+from shardpipe.arrays import Ints
+from shardpipe.dataset.view import View
 from shardpipe.errors import ShardpipeError
-from shardpipe.manifest.columns import Column, Piece, Unfit, assemble, cells_of
-from shardpipe.manifest.extras import Extras, describe_extras
-from shardpipe.manifest.files import finish_tables, local_or_uploaded, write_head
-from shardpipe.manifest.fingerprints import digest_of, may_be_same, own_extensions
-from shardpipe.manifest.head import FORMAT, VERSION
-from shardpipe.manifest.indexing.write import BLOCK_BYTES, MAX_BLOCK, MIN_BLOCKS
-from shardpipe.manifest.keys import CHUNK
+from shardpipe.manifest.columns import Column, Piece, UnstorableValue, assemble, cells_of
+from shardpipe.manifest.format import ENTRY, FORMAT, SIZES, VERSION, Extras, describe_extras
+from shardpipe.manifest.indexing.merge import BLOCK_BYTES, MAX_BLOCK, MIN_BLOCKS
+from shardpipe.manifest.keys import CHUNK, digest_of, may_be_same, own_extensions
 from shardpipe.manifest.location import relative
-from shardpipe.manifest.precomputed import ENTRY, SIZES
-from shardpipe.manifest.read import Ints
-from shardpipe.manifest.rewrite import Tables
-from shardpipe.precomputing.output import Output
+from shardpipe.manifest.write import Tables, finish_tables, local_or_uploaded, write_head
+from shardpipe.precomputing.output import OutputFolder
 from shardpipe.precomputing.parts import MEMBER_FACTS, Part, Parts
-from shardpipe.precomputing.task import Task
+from shardpipe.precomputing.task import Computation
 from shardpipe.precomputing.values import extensions_of
-from shardpipe.schedule.precomputed import aligned_values, has_latent_axes, stored_values
-from shardpipe.storage.cache.folder import drafted
-from shardpipe.views.view import View
+from shardpipe.selection.precomputed import aligned_values, has_latent_axes, stored_values
+from shardpipe.storage.cache.folder import temporary_beside
 
 MEMBER_ARRAYS = ("shard", *MEMBER_FACTS)
 MAX_NAMED = 100_000  # samples that are left out; any others are only counted
 
 
-def write_result(task: Task, parts: Parts, output: Output) -> None:
+def write_result(task: Computation, parts: Parts, output: OutputFolder) -> None:
     with local_or_uploaded(output.path, output.origin) as path:
         _Result(task, parts, output).write(path)
 
@@ -51,7 +47,7 @@ class _Source:
 class _Result:
     """Its samples are in the task's order. Its shards are the sources', then the parts'."""
 
-    def __init__(self, task: Task, parts: Parts, output: Output) -> None:
+    def __init__(self, task: Computation, parts: Parts, output: OutputFolder) -> None:
         self._task, self._names, self._output = task, parts.names, output
         self._attempt, has_values = parts.attempt, parts.has_values()
         self._left_out = {n: c for n, c in sorted(parts.left_out().items()) if not has_values[n]}
@@ -83,7 +79,7 @@ class _Result:
         self._stored_bytes = 0
 
     def write(self, path: Path) -> None:
-        with drafted(path) as draft:
+        with temporary_beside(path) as draft:
             with draft.open("wb") as file:
                 tables = Tables(file)
                 index = self._write_index(tables)
@@ -255,11 +251,11 @@ class _Result:
             pieces["source"] = list(map(_named, self._sources))
         columns: dict[str, Column] = {}
         for name, own in pieces.items():
-            with suppress(Unfit):  # the sources of a Mix have other types under one name
+            with suppress(UnstorableValue):  # the sources of a Mix have other types under one name
                 columns[name] = assemble(name, self._count, own)
         for name in self._names:
             if all(name in part.columns for part, _ in self._parts):
-                with suppress(Unfit):  # text in some parts, and numbers in others
+                with suppress(UnstorableValue):  # text in some parts, and numbers in others
                     own = [_piece(name, *pair) for pair in self._parts]
                     columns[name] = _in_float32(assemble(name, self._count, own))
         source = self._sources[0]

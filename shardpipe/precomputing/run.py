@@ -15,17 +15,17 @@ import torch
 from tqdm import tqdm
 
 from shardpipe.arguments import replace
-from shardpipe.dataset import Dataset
+from shardpipe.dataset.dataset import Dataset
 from shardpipe.errors import ShardpipeError, abridge, log, one_of, printable, warn
-from shardpipe.manifest.fingerprints import fingerprints, paired
+from shardpipe.manifest.format import ENTRY, RECORDS
 from shardpipe.manifest.kept import open_if_sound
-from shardpipe.manifest.precomputed import ENTRY, RECORDS
+from shardpipe.manifest.keys import fingerprints, paired
 from shardpipe.precomputing.function import Identity
-from shardpipe.precomputing.output import MANIFEST, Output
+from shardpipe.precomputing.output import MANIFEST, OutputFolder
 from shardpipe.precomputing.parts import Part, Parts, PartWriter
 from shardpipe.precomputing.result import write_result
 from shardpipe.precomputing.share import Work, batches, owners
-from shardpipe.precomputing.task import Task
+from shardpipe.precomputing.task import Computation
 from shardpipe.precomputing.values import Computed, computed, extensions_of, names_of, sizes_of
 from shardpipe.schedule.schedule import Topology
 from shardpipe.storage.locations.expand import Location, shown
@@ -87,7 +87,13 @@ def precompute(
     if not isinstance(version, str):
         raise ShardpipeError(f'version must be text, such as "sdxl-vae", not {shown(version)}.')
     one_of("same_function", same_function, True, False)
-    run = _Run(stream, function, Task(stream, function, version), Output(output), same_function)
+    run = _PrecomputeRun(
+        stream,
+        function,
+        Computation(stream, function, version),
+        OutputFolder(output),
+        same_function,
+    )
     if not run.has_nothing_to_do():
         run.do_share()
         run.finish()
@@ -104,11 +110,16 @@ class _Listed(NamedTuple):
     function: Identity | None = None
 
 
-class _Run:
+class _PrecomputeRun:
     """One call, on one rank."""
 
     def __init__(
-        self, stream: ValStream, function: Function, task: Task, output: Output, trusted: bool
+        self,
+        stream: ValStream,
+        function: Function,
+        task: Computation,
+        output: OutputFolder,
+        trusted: bool,
     ) -> None:
         self._stream, self._function, self._task, self.output = stream, function, task, output
         self._topology: Topology = cursor_of(stream).schedule().topology

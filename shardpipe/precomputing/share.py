@@ -9,27 +9,25 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from shardpipe.arrays import Ints
 from shardpipe.decode.encoded import describe_visit
-from shardpipe.decode.seeding import borrowed_generators
-from shardpipe.decode.settings import Skip
-from shardpipe.decode.transforms import transform_batch
+from shardpipe.decode.recipe import Skip
+from shardpipe.decode.transforms import borrowed_generators, transform_batch
 from shardpipe.errors import ShardpipeError
 from shardpipe.fields import OWN_KEYS, Choices, Field, main_video
-from shardpipe.manifest.precomputed import ENTRY, SIZES
-from shardpipe.plan.draws import Ints
+from shardpipe.job import Job, Rows, Sample
+from shardpipe.manifest.format import ENTRY, SIZES
 from shardpipe.plan.position import Position
 from shardpipe.plan.segment import PlannedBatch
 from shardpipe.plan.val import ValPlan
-from shardpipe.precomputing.task import Task
-from shardpipe.runtime.counters import Counters
-from shardpipe.runtime.pipeline import Settings
-from shardpipe.schedule.job import Job
-from shardpipe.schedule.mix import Mix, MixedSelection
-from shardpipe.schedule.precomputed import crops_any, is_picture_data
-from shardpipe.schedule.rows import Rows, Sample
+from shardpipe.precomputing.task import Computation
+from shardpipe.runtime.jobs import Counters
+from shardpipe.runtime.pipeline import RunSettings
 from shardpipe.schedule.schedule import Topology, ValSchedule
-from shardpipe.schedule.selection import Selection
 from shardpipe.schedule.source import ValSource
+from shardpipe.selection.precomputed import crops_any, is_picture_data
+from shardpipe.selection.samples import Selection
+from shardpipe.selection.sources import Mix, MixedSelection
 from shardpipe.stream.base import cursor_of
 from shardpipe.stream.cursor import ValCursor
 from shardpipe.stream.runner import Runner
@@ -65,7 +63,7 @@ def owners(numbers: Ints, count: int, world_size: int) -> Ints:
 
 
 def batches(
-    stream: ValStream, task: Task, numbers: Ints, done: int = 0
+    stream: ValStream, task: Computation, numbers: Ints, done: int = 0
 ) -> Generator[Work, None, None]:
     """Some samples of a stream, each with the crop and flip that it has in a whole pass.
 
@@ -91,7 +89,10 @@ def batches(
     crops = whole.recipe.decode and (stream.fields is None or crops_any(whole.recipe.fields))
     with closing(Runner(counters := _Causes(rows=done))) as runner:
         for step in range(cursor.epoch_length()):
-            position, batch = Position(0, Fraction(step)), runner.next_batch(cursor, loop, Settings)
+            position, batch = (
+                Position(0, Fraction(step)),
+                runner.next_batch(cursor, loop, RunSettings),
+            )
             copies = {name.removeprefix(COPY): batch.pop(name) for name in copied & batch.keys()}
             collated, job = dict(batch), schedule.job(position)
             causes, order = counters.causes(job, batch["valid"]), list(range(len(job.rows)))

@@ -13,7 +13,7 @@ import torch
 
 from shardpipe.errors import ShardpipeError
 from shardpipe.fields import GEOMETRY_KEYS
-from shardpipe.manifest.precomputed import AXES, LATENT_AXES, VISIT
+from shardpipe.manifest.format import AXES, LATENT_AXES, VISIT
 
 SIZE_KEYS = (*GEOMETRY_KEYS, "flipped")
 

@@ -8,22 +8,27 @@ from typing import Any
 import numpy as np
 
 from shardpipe.arguments import given_arguments, replace
+from shardpipe.arrays import Flags, Ints
 from shardpipe.crops import CROP_CLASSES
-from shardpipe.decode.recipe import Recipe
-from shardpipe.decode.settings import Decode
+from shardpipe.decode.recipe import Decode, Recipe
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.fields import BaseField, Mask
-from shardpipe.manifest.fingerprints import digest_of, digests, own_extensions, size_and_crc
-from shardpipe.manifest.keys import Hashes, hashes_of, mixed
+from shardpipe.manifest.format import SIZES
+from shardpipe.manifest.keys import (
+    Hashes,
+    digest_of,
+    digests,
+    hashes_of,
+    mixed,
+    own_extensions,
+    size_and_crc,
+)
 from shardpipe.manifest.location import relative
-from shardpipe.manifest.precomputed import SIZES
-from shardpipe.manifest.read import Ints
-from shardpipe.plan.subset import Flags
 from shardpipe.precomputing.function import identify
-from shardpipe.precomputing.output import Output
-from shardpipe.schedule.mix import MixedSelection
-from shardpipe.schedule.precomputed import is_picture_data, reads_aligned
-from shardpipe.schedule.selection import Selection
+from shardpipe.precomputing.output import OutputFolder
+from shardpipe.selection.precomputed import is_picture_data, reads_aligned
+from shardpipe.selection.samples import Selection
+from shardpipe.selection.sources import MixedSelection
 from shardpipe.stream.base import cursor_of
 from shardpipe.stream.val import ValStream
 
@@ -32,7 +37,7 @@ _DIGESTED = np.uint64(1 << 63)  # is set in the digest of a sample whose members
 SMALL_IMAGE_BYTES = 1 << 16  # two versions of a larger PNG are all but sure to differ in size
 
 
-class Task:
+class Computation:
     """It is the same on every rank.
 
     Attributes:
@@ -86,7 +91,9 @@ class Task:
         index = sum(p.manifest.head["tables"]["bytes"] * len(p) // len(p.manifest) for p in parts)
         return int(index + MEMBER_BYTES * (values + 1) * len(self.ids))
 
-    def check(self, theirs: Mapping[str, Any], their_buckets: str | None, output: Output) -> None:
+    def check(
+        self, theirs: Mapping[str, Any], their_buckets: str | None, output: OutputFolder
+    ) -> None:
         """Refuse to add to values that were made in another way."""
         changed = {
             name: (_spell(theirs.get(name)), _spell(ours))
@@ -102,7 +109,7 @@ class Task:
                 + "Values made in two ways must not be mixed: choose another output, or remove it."
             )
 
-    def digest(self, output: Output) -> str:
+    def digest(self, output: OutputFolder) -> str:
         """Of all that the manifest is made from, so a manifest that has it is up to date."""
         digest = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode())
         digest.update(self.ids.astype("<u8").data)

@@ -9,17 +9,17 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from shardpipe.codecs.archives import LONE_TENSOR
+from shardpipe.codecs.arrays import LONE_TENSOR
 from shardpipe.codecs.tensors import as_tensor
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
 from shardpipe.fields import OWN_KEYS
 from shardpipe.manifest.columns import MAX_TEXT_BYTES
-from shardpipe.manifest.precomputed import SIZES, SIZES_COLUMN, VISIT, VISIT_COLUMN
+from shardpipe.manifest.format import SIZES, SIZES_COLUMN, VISIT, VISIT_COLUMN
 from shardpipe.precomputing.share import Work
 from shardpipe.precomputing.sizes import SIZE_KEYS, Sizes, axes_of, kept
-from shardpipe.precomputing.task import Task
-from shardpipe.schedule.layout import FIT_RECORD
-from shardpipe.schedule.precomputed import stored_values
+from shardpipe.precomputing.task import Computation
+from shardpipe.selection.layout import FIT_RECORD
+from shardpipe.selection.precomputed import stored_values
 
 SUFFIXES = ("safetensors", "json", "bin")  # for tensors and numbers, documents and text, and bytes
 
@@ -69,7 +69,7 @@ def names_of(returned: object) -> list[str]:
     return names
 
 
-def check_names(names: list[str], task: Task) -> None:
+def check_names(names: list[str], task: Computation) -> None:
     taken = {
         *OWN_KEYS,
         SIZES,

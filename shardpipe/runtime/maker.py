@@ -9,15 +9,14 @@ from typing import NamedTuple
 
 from shardpipe.codecs.base import Codec
 from shardpipe.codecs.table import is_clip, is_spatial
-from shardpipe.decode.cached import Gone, Loaded, Outs, PixelCache
-from shardpipe.decode.device import on_cpu
 from shardpipe.decode.draft import BatchResult, Draft, undecoded_batch
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed, load_sample
+from shardpipe.job import Job, Row, Rows, Sample
+from shardpipe.pixelcache.rows import Gone, Loaded, Outs, PixelCache
 from shardpipe.runtime.buffers import BufferPool, Bytes
-from shardpipe.schedule.job import Job
-from shardpipe.schedule.layout import MATCH
-from shardpipe.schedule.rows import Row, Rows, Sample
+from shardpipe.runtime.transfer import on_cpu
+from shardpipe.selection.layout import MATCH
 from shardpipe.storage.reader import Reader
 from shardpipe.storage.shard import Extents
 from shardpipe.waiting import Threads, WaitReason

@@ -8,20 +8,18 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from shardpipe.decode.cached import Gone, PixelCache
 from shardpipe.decode.draft import BatchResult
 from shardpipe.decode.recipe import Recipe
-from shardpipe.runtime.bulk import is_bulk
-from shardpipe.runtime.executors import Executor, Settings, new_executor
+from shardpipe.job import Job
+from shardpipe.pixelcache.executor import pixel_cache
+from shardpipe.pixelcache.rows import Gone, PixelCache
+from shardpipe.runtime.executors import Executor, OnDevice, RunSettings, is_bulk, new_executor
 from shardpipe.runtime.jobs import Jobs
 from shardpipe.runtime.maker import Finish
-from shardpipe.runtime.on_device import OnDevice
-from shardpipe.runtime.pixel_cache import pixel_cache
-from shardpipe.schedule.job import Job
 from shardpipe.storage.reader import Reader
 from shardpipe.waiting import WaitReason, Watch
 
-__all__ = ["Pipeline", "Settings"]
+__all__ = ["Pipeline", "RunSettings"]
 
 MAX_FAILED_SPARES = 4096  # for one batch, before the search for a sound sample is given up
 
@@ -41,7 +39,11 @@ class Pipeline:
     """
 
     def __init__(
-        self, recipe: Recipe, settings: Settings, reader: Reader, pixels: PixelCache | None = None
+        self,
+        recipe: Recipe,
+        settings: RunSettings,
+        reader: Reader,
+        pixels: PixelCache | None = None,
     ) -> None:
         self.recipe, self.reader, self._timeout = recipe, reader, settings.timeout
         self.pixels = pixels or pixel_cache(recipe)

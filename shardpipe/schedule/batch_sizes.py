@@ -11,7 +11,7 @@ from shardpipe.plan.borders import Borders
 from shardpipe.plan.buckets import Buckets
 from shardpipe.plan.position import StepSize
 from shardpipe.plan.train import TrainPlan
-from shardpipe.schedule.grouping import Grouping
+from shardpipe.selection.grouping import Grouping
 
 MAX_BADLY_CROPPED = 0.01  # share of the pictures, before a warning
 MAX_FILLERS = 0.05  # share of the rows of buckets by length, before a warning

@@ -10,9 +10,9 @@ from shardpipe.manifest.kept import kept_beside
 from shardpipe.plan import state
 from shardpipe.plan.position import Position
 from shardpipe.schedule.batch_sizes import MAX_STEP_ROWS
-from shardpipe.schedule.changing import Entry
 from shardpipe.schedule.schedule import EndlessSchedule
 from shardpipe.schedule.source import PlannedSource, TrainSource
+from shardpipe.schedule.timeline import TimelineEntry
 
 Source = TypeVar("Source", bound=PlannedSource)
 
@@ -44,7 +44,7 @@ def resumed(
     saved: object,
     new_phase: bool,
     identity: state.Identity,
-    entries: Sequence[Entry],
+    entries: Sequence[TimelineEntry],
     schedule: EndlessSchedule,
     source: str,
 ) -> Position:
@@ -96,7 +96,7 @@ def _as_other_workers(position: Position, worker: Any, schedule: EndlessSchedule
     return position._replace(changes=(*position.changes[:-1], change._replace(first_rules=False)))
 
 
-def _for_first_entry(position: Position, entries: Sequence[Entry], source: str) -> str:
+def _for_first_entry(position: Position, entries: Sequence[TimelineEntry], source: str) -> str:
     if position.first_step == 0 == position.steps_begun:
         return " It is from before the first step, so there is no need to load it."
     if len(entries) > 1 or position.changes:
@@ -110,7 +110,7 @@ def _for_first_entry(position: Position, entries: Sequence[Entry], source: str) 
     )
 
 
-def _other_entry(position: Position, entries: Sequence[Entry]) -> str:
+def _other_entry(position: Position, entries: Sequence[TimelineEntry]) -> str:
     """A message on the first entry that is not as the state had it, if there is one."""
     if len(entries) == 1 and not position.changes:
         return ""

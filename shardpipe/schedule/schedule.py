@@ -8,17 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardpipe.arrays import Ints
 from shardpipe.errors import ShardpipeError
-from shardpipe.plan.draws import Ints, derive, draws
+from shardpipe.job import Job
+from shardpipe.plan.draws import derive, draws
 from shardpipe.plan.fillers import Spares, any_sample
 from shardpipe.plan.position import Position, Segments
 from shardpipe.plan.segment import PlannedBatch
 from shardpipe.plan.train import TrainPlan
 from shardpipe.plan.val import ValPlan
-from shardpipe.schedule.job import Job
-from shardpipe.schedule.limits import check_epoch, check_step, check_validation
-from shardpipe.schedule.mix import MixedSelection
-from shardpipe.schedule.selection import Selection
+from shardpipe.schedule.memory import check_epoch, check_step, check_validation
+from shardpipe.selection.samples import Selection
+from shardpipe.selection.sources import MixedSelection
 
 # In validation, a bucket with an eighth of an even share of the samples still fills in a window.
 STEPS_FOR_A_BUCKET, MAX_WAITING_BUCKETS = 8, 16

@@ -1,26 +1,26 @@
-"""A source with its order worked out: all of a stream that needs no shard, thread or process."""
+"""A source with its order worked out: all of a stream that needs no shard, thread or process.
+
+Works out the next part of a plan on a thread. NumPy lets the trainer run in the meantime.
+"""
 
 import copy
 import hashlib
 import json
+import threading
 from abc import ABC, abstractmethod
 from base64 import urlsafe_b64encode
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, cached_property
 from typing import Any, Literal, TypeVar
 
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.fields import BaseField, Field, ParsedFields
 from shardpipe.plan.epochs import Handover
-from shardpipe.plan.progress import DIGEST_LENGTH
+from shardpipe.plan.segment import Key, Memo, Value
 from shardpipe.plan.sequence import Share
-from shardpipe.plan.state import Identity, mix_text
+from shardpipe.plan.state import DIGEST_LENGTH, Identity, mix_text
 from shardpipe.plan.train import TrainPlan
 from shardpipe.schedule.batch_sizes import BatchSize, per_tier, step_size_of
-from shardpipe.schedule.changing import Entry, TimelineSchedule
-from shardpipe.schedule.checks import stretched
-from shardpipe.schedule.lookahead import Lookahead
-from shardpipe.schedule.mix import MixedSelection
 from shardpipe.schedule.schedule import (
     EndlessSchedule,
     Schedule,
@@ -28,8 +28,35 @@ from shardpipe.schedule.schedule import (
     TrainSchedule,
     ValSchedule,
 )
-from shardpipe.schedule.selection import Selection
-from shardpipe.schedule.sparse import costly_requests
+from shardpipe.schedule.timeline import TimelineEntry, TimelineSchedule
+from shardpipe.selection.checks import costly_requests, stretched
+from shardpipe.selection.samples import Selection
+from shardpipe.selection.sources import MixedSelection
+
+
+class Lookahead(Memo[Key, Value]):
+    """A `Memo` that starts on the next result as soon as it is told which that is."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._coming: dict[Key, tuple[threading.Thread, list[Value]]] = {}
+
+    def get(self, key: Key, make: Callable[[Key], Value]) -> Value:
+        def prepared(key: Key) -> Value:
+            thread, results = self._coming.pop(key, (None, []))
+            if thread:
+                thread.join()  # in a forked child, at once and with no result
+            return results.pop() if results else make(key)
+
+        return super().get(key, prepared)
+
+    def prepare(self, key: Key, make: Callable[[Key], Value]) -> None:
+        if key not in self._coming and key not in self._latest:
+            results: list[Value] = []
+            thread = threading.Thread(target=lambda: results.append(make(key)))
+            self._coming = {key: (thread, results)}
+            thread.start()
+
 
 Self = TypeVar("Self", bound="PlannedSource")
 
@@ -144,7 +171,7 @@ class TrainSource(PlannedSource):
         return {name: value for name, value in vars(self).items() if name != "entries"}
 
     @cached_property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[TimelineEntry]:
         entries = []
         for step, selection in self.selections.items():
             shares = selection.shares()
@@ -152,7 +179,7 @@ class TrainSource(PlannedSource):
             digest = urlsafe_b64encode(hashlib.sha256(facts.encode()).digest())[:DIGEST_LENGTH]
             if self._shuffle == "full":
                 shares = tuple(share._replace(block=1) for share in shares)
-            entries.append(Entry(step, selection, shares, digest.decode()))
+            entries.append(TimelineEntry(step, selection, shares, digest.decode()))
         return entries
 
     def schedule(self, topology: Topology) -> EndlessSchedule:
@@ -160,7 +187,7 @@ class TrainSource(PlannedSource):
             self.batch_sizes, self._global_sizes, topology.world_size, self._sync_buckets
         )
 
-        def of_entry(entry: Entry, handover: Handover | None) -> TrainSchedule:
+        def of_entry(entry: TimelineEntry, handover: Handover | None) -> TrainSchedule:
             plan = TrainPlan(
                 entry.selection.population,
                 entry.shares,

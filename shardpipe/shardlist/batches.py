@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import closing
 from dataclasses import dataclass
@@ -11,25 +12,89 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from shardpipe.crops import CropArgument
-from shardpipe.decode.recipe import Recipe
-from shardpipe.decode.settings import Decode, OnError
-from shardpipe.errors import ShardpipeError, describe, whole_number
+from shardpipe.decode.recipe import Decode, OnError, Recipe
+from shardpipe.errors import ShardpipeError, describe, warn, whole_number
 from shardpipe.fields import Fields, ParsedFields, parse_fields
+from shardpipe.job import Job, Row, Rows, Sample
 from shardpipe.plan.draws import derive
-from shardpipe.runtime.counters import Counters
-from shardpipe.runtime.jobs import Jobs
-from shardpipe.runtime.pipeline import Pipeline, Settings
+from shardpipe.runtime.jobs import Counters, Jobs
+from shardpipe.runtime.pipeline import Pipeline, RunSettings
 from shardpipe.schedule.batch_sizes import BatchSize, per_tier
-from shardpipe.schedule.grouping import Bucket, BucketsArgument, Grouping, grouping_of
-from shardpipe.schedule.job import Job
-from shardpipe.schedule.layout import lay_out
-from shardpipe.schedule.rows import Row, Rows, Sample
-from shardpipe.shardlist.queues import Sorted, batched, shuffled
+from shardpipe.selection.grouping import Bucket, BucketsArgument, Grouping, grouping_of
+from shardpipe.selection.layout import lay_out
+from shardpipe.shardlist.reading import DealtURL
 from shardpipe.shardlist.rows import Sorter, name_of
-from shardpipe.shardlist.url import DealtURL
 from shardpipe.storage.reader import Reader
 from shardpipe.stream.guard import is_batched_again
 from shardpipe.stream.topology import TopologyFinder
+
+ROW_BYTES = 1024  # about what Python spends on a row, apart from its members
+
+Sorted = tuple[Bucket, Row]
+
+
+def shuffled(rows: Iterable[Sorted], size: int, most_bytes: float) -> Iterator[Sorted]:
+    """A buffer of up to `size` rows and `most_bytes`. Once it is full, rows leave at random."""
+    buffer: list[Sorted] = []
+    held = 0
+
+    def pick() -> Sorted:
+        i = derive("shuffle", buffer[-1][1].seed, len(buffer)) % len(buffer)
+        buffer[i], buffer[-1] = buffer[-1], buffer[i]
+        return buffer.pop()
+
+    for row in rows:
+        buffer.append(row)
+        held += _bytes_of(row[1])
+        while len(buffer) >= size or held > most_bytes:
+            held -= _bytes_of((leaving := pick())[1])
+            yield leaving
+    while buffer:
+        yield pick()
+
+
+def batched(
+    rows: Iterable[Sorted], batch_size: Callable[[Bucket], int], most_bytes: int
+) -> Iterator[tuple[Bucket, list[Row], int]]:
+    """A bucket, its rows, and the number of fillers that the batch needs.
+
+    At most `most_bytes` wait beside the longest queue. Past that, the longest leaves early.
+    """
+    queues: dict[Bucket, list[Row]] = {}
+    held: Counter[Bucket] = Counter()
+    total, warned = 0, False
+    for bucket, row in rows:
+        size = _bytes_of(row)
+        queues.setdefault(bucket, []).append(row)
+        held[bucket] += size
+        total += size
+        if len(queues[bucket]) == batch_size(bucket):
+            total -= held.pop(bucket)
+            yield bucket, queues.pop(bucket), 0
+        while total > most_bytes:
+            longest = max(queues, key=lambda other: len(queues[other]))
+            if total - held[longest] <= most_bytes:
+                break
+            if not warned:
+                warned = True
+                warn(
+                    f"{len(queues)} buckets hold more than queue_bytes={most_bytes:,}, so batches "
+                    f"leave early and are made up with fillers: the first has "
+                    f"{len(queues[longest])} valid rows of {batch_size(longest)}. Raise "
+                    "queue_bytes, or use fewer buckets."
+                )
+            total -= held.pop(longest)
+            early = queues.pop(longest)
+            yield longest, early, batch_size(longest) - len(early)
+    while queues:
+        bucket = next(iter(queues))
+        yield bucket, queues.pop(bucket), 0
+
+
+def _bytes_of(row: Row) -> int:
+    members = (member[1] for member in row.members.values() if member)
+    return ROW_BYTES + sum(len(data) for data in members if isinstance(data, bytes))
+
 
 BUFFER, BUFFER_BYTES = 1000, 512 << 20  # the most samples and bytes that are shuffled by default
 
@@ -70,7 +135,7 @@ def bucket_batches(
         _check_measured(grouping, parse_fields(fields))
     if shuffle is not None:
         shuffle = whole_number("shuffle, a number of samples,", shuffle or 0, least=0)
-    return _Stage(
+    return _BatchingStage(
         grouping=grouping,
         batch_sizes=per_tier("batch_size", batch_size, grouping),
         shuffle=shuffle,
@@ -108,7 +173,7 @@ def _may_be_endless(samples: list[Sample]) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Stage:
+class _BatchingStage:
     """What `bucket_batches` returns."""
 
     grouping: Grouping
@@ -135,7 +200,7 @@ class _Stage:
         elif self.shuffle is None and not isinstance(samples, Sized) and _may_be_endless(first):
             rows = shuffled(rows, BUFFER, BUFFER_BYTES)
         jobs = _QueuedJobs(batched(rows, self._batch_size, self.queue_bytes), counters)
-        with closing(Pipeline(self.recipe, Settings(), Reader(None))) as pipeline:
+        with closing(Pipeline(self.recipe, RunSettings(), Reader(None))) as pipeline:
             pipeline.start(jobs)
             yield from pipeline
 

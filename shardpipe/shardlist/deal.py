@@ -7,7 +7,8 @@ from itertools import count
 
 import numpy as np
 
-from shardpipe.plan.draws import Ints, derive, draws, permutation
+from shardpipe.arrays import Ints
+from shardpipe.plan.draws import derive, draws, permutation
 
 
 def in_order(sizes: Ints, worker: int, workers: int) -> Ints:

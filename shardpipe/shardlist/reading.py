@@ -6,14 +6,51 @@ from itertools import groupby
 from typing import Any, Literal
 
 from shardpipe.errors import ShardpipeError, describe, log, one_of
-from shardpipe.formats.limits import MAX_MEMBER_BYTES
-from shardpipe.formats.names import split_name, why_ignored
-from shardpipe.formats.tar import Entry, TarError, TarWalk
-from shardpipe.schedule.rows import Sample
-from shardpipe.shardlist.url import for_samples, location_of
-from shardpipe.storage.address import redact
-from shardpipe.storage.compression import STREAM_ERRORS, unpacking
+from shardpipe.job import Sample
+from shardpipe.storage.address import Address, address, is_remote, redact
+from shardpipe.storage.compression import MAX_MEMBER_BYTES, STREAM_ERRORS, unpacking
 from shardpipe.storage.sequential import open_sequential
+from shardpipe.storage.tar import TarEntry, TarError, TarWalk, split_name, why_ignored
+
+
+class DealtURL(str):
+    """A shard's URL that also says who reads it, since webdataset carries only the URL along."""
+
+    place: str  # as storage names the shard: a path, or an `Address`, which shows no secret
+    visit: int  # who reads it and in which pass, as a seed for later stages
+    endless: bool  # whether more passes follow, as in training
+
+    @classmethod
+    def of(cls, text: str, location: str, visit: int, endless: bool) -> "DealtURL":
+        url = cls(text)
+        url.place, url.visit, url.endless = location, visit, endless
+        return url
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)  # so that no checkpoint depends on this class
+
+
+def in_full(location: str) -> str:
+    """With the signature, password or command that any other reader needs to open it."""
+    if not isinstance(location, Address) or not isinstance(location.secret, str):
+        return location
+    return f"pipe:{location.secret}" if location.scheme == "pipe" else location.secret
+
+
+def location_of(url: str) -> str:
+    """What to open. Only a `ShardList` can say that a command is allowed to run."""
+    if isinstance(url, DealtURL):
+        return url.place
+    return address(url) if is_remote(url) else url
+
+
+def for_samples(url: str) -> str:
+    """With no secret, since samples end up in batches and logs."""
+    name = str(location_of(url))
+    if isinstance(url, DealtURL):
+        return DealtURL.of(name, url.place, url.visit, url.endless)
+    return name
+
 
 MAX_BARREN_SHARDS = 100  # in a row with no sample, so that an endless source cannot spin
 
@@ -102,13 +139,13 @@ def _samples(url: str, tar: TarWalk, skip: bool) -> Iterator[Sample]:
             yield {"__key__": key, "__url__": url, **contents}
 
 
-def _members(tar: TarWalk) -> Iterator[tuple[str, str, Entry]]:
+def _members(tar: TarWalk) -> Iterator[tuple[str, str, TarEntry]]:
     for entry in tar:
         if entry.kind not in ("folder", "special") and not why_ignored(entry.name):
             yield *split_name(entry.name, "first"), entry
 
 
-def _unreadable(entry: Entry) -> str | None:
+def _unreadable(entry: TarEntry) -> str | None:
     if entry.kind in ("hardlink", "symlink"):
         return "is a link, which only an index can follow (use TrainStream)"
     if entry.kind == "sparse":

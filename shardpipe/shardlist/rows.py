@@ -8,15 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from shardpipe.codecs.base import Shape
+from shardpipe.codecs.picture.common import Unsupported
 from shardpipe.codecs.table import shape_of
 from shardpipe.errors import ShardpipeError, abridge, describe, log, warn
 from shardpipe.fields import Choices, Fields, parse_fields
-from shardpipe.formats.pictures.common import Unsupported
-from shardpipe.schedule.checks import check_flip, reads_main_picture
-from shardpipe.schedule.grouping import Bucket, Grouping
-from shardpipe.schedule.layout import has_boxes, lay_out
-from shardpipe.schedule.rows import Member, Row, Sample
-from shardpipe.shardlist.url import DealtURL
+from shardpipe.job import Member, Row, Sample
+from shardpipe.selection.checks import check_flip, reads_main_picture
+from shardpipe.selection.grouping import Bucket, Grouping
+from shardpipe.selection.layout import has_boxes, lay_out
+from shardpipe.shardlist.reading import DealtURL
 from shardpipe.storage.address import redact
 
 MAX_LEFT_OUT = 100_000  # in a row, so that an endless source cannot spin

@@ -1,6 +1,7 @@
 """Opens a shard as one stream of tar bytes. Its first bytes name the compression, not its name."""
 
 import bz2
+import io
 import lzma
 import sys
 from collections.abc import Callable
@@ -67,3 +68,21 @@ def unpacking(file: BufferedReader) -> tuple[BinaryIO, str | None]:
         if start.startswith(magics):
             return opener(file), name
     return file, None
+
+
+MAX_MEMBER_BYTES = 1 << 30
+MAX_UNZIPPED_BYTES = 1 << 28
+
+
+def unzipped(extension: str, data: bytes) -> bytes:
+    """The content of a member, which `.gz` wraps."""
+    if not extension.endswith(".gz"):
+        return data
+    try:
+        with gzip_ng.GzipNGFile(fileobj=io.BytesIO(data)) as file:
+            data = file.read(MAX_UNZIPPED_BYTES + 1)
+    except STREAM_ERRORS as error:
+        raise ValueError(f"cannot be unzipped: {error}") from None
+    if len(data) > MAX_UNZIPPED_BYTES:
+        raise ValueError(f"unzips to more than the limit of {MAX_UNZIPPED_BYTES:,} bytes")
+    return data

@@ -13,8 +13,7 @@ from zlib_ng.zlib_ng import crc32
 from shardpipe.errors import BAD_CHECKSUM, ShardpipeError, describe
 from shardpipe.storage.address import is_remote
 from shardpipe.storage.cache.unpacked import UnpackedShards
-from shardpipe.storage.disk import with_retries
-from shardpipe.storage.retry import Retrier
+from shardpipe.storage.retry import Retrier, with_retries
 from shardpipe.storage.scattered import read_scattered
 from shardpipe.storage.shard import REINDEX, Extent, Extents, OutOfFiles, Shard
 from shardpipe.storage.spool import SPOOLED, Spool

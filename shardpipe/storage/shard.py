@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from xxhash import xxh3_64
@@ -10,7 +10,7 @@ from zlib_ng.zlib_ng import crc32
 
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.storage.address import is_remote
-from shardpipe.storage.disk import with_retries
+from shardpipe.storage.retry import with_retries
 
 REINDEX = (
     "Restore the shard or, if the change was meant, run `shardpipe index` again. To resume a run "
@@ -99,3 +99,29 @@ def checksums(chunks: Iterable[Data]) -> tuple[int, int]:
         crc = crc32(chunk, crc)
         digest.update(chunk)
     return crc, digest.intdigest() >> 1
+
+
+PIECE_BYTES = 1 << 20
+
+Span = tuple[int, int]  # start and stop, in a shard
+Piece = tuple[Extent, int, Data]  # a member, how far into it these bytes begin, and the bytes
+
+
+def pieces_of(
+    extents: Sequence[Extent], read: Callable[[Sequence[Span]], Iterator[Data]]
+) -> Generator[Piece, None, list[Extent]]:
+    """Yields the pieces of all members in order, and returns the members that fail their check."""
+    owners, spans = [], []
+    for extent in extents:
+        for start in range(extent.offset, end := extent.end, PIECE_BYTES):
+            owners.append(extent)
+            spans.append((start, min(start + PIECE_BYTES, end)))
+    failed, crc, size = [], 0, 0
+    for extent, (start, stop), data in zip(owners, spans, read(spans), strict=True):
+        yield extent, start - extent.offset, data
+        crc, size = crc32(data, crc), size + len(data)
+        if stop == extent.end:
+            if (crc, size) != (extent.crc, extent.size):
+                failed.append(extent)
+            crc = size = 0
+    return failed

@@ -1,4 +1,7 @@
-"""What the two streams share: their arguments, and batches without a `Loader`."""
+"""What the two streams share: their arguments, and batches without a `Loader`.
+
+What a stream prints. It plans nothing, and shows no secret of a URL.
+"""
 
 import copy
 import inspect
@@ -13,31 +16,27 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardpipe.crops import CropArgument
-from shardpipe.decode.recipe import Recipe, check_transform
-from shardpipe.decode.settings import Decode, OnError
-from shardpipe.errors import ShardpipeError, warn, whole_number
+from shardpipe.dataset.view import HasView, View, view_of
+from shardpipe.decode.recipe import Decode, OnError, Recipe, check_transform
+from shardpipe.errors import ShardpipeError, abridge, printable, warn, whole_number
 from shardpipe.fields import Fields, has_video, parse_fields
+from shardpipe.job import Sample
 from shardpipe.manifest.indexing.build import open_source
-from shardpipe.runtime.counters import Counters
-from shardpipe.runtime.pipeline import Settings
-from shardpipe.runtime.shards import StreamShards
+from shardpipe.runtime.jobs import Counters
+from shardpipe.runtime.pipeline import RunSettings
 from shardpipe.schedule.batch_sizes import BatchSize, per_tier
-from shardpipe.schedule.grouping import BucketsArgument, grouping_of
-from shardpipe.schedule.mix import Mix, MixedSelection, Source
-from shardpipe.schedule.opening import selections
-from shardpipe.schedule.precomputed import check_crop_and_flip
-from shardpipe.schedule.rows import Sample
-from shardpipe.schedule.selection import Selection
 from shardpipe.schedule.source import PlannedSource
-from shardpipe.schedule.timeline import Timeline
+from shardpipe.selection.grouping import BucketsArgument, grouping_of
+from shardpipe.selection.precomputed import check_crop_and_flip
+from shardpipe.selection.samples import Selection
+from shardpipe.selection.sources import Mix, MixedSelection, Source, Timeline, selections, spelt
 from shardpipe.storage.access import Access, Remote
 from shardpipe.storage.locations.expand import Location
-from shardpipe.stream import display
 from shardpipe.stream.cursor import Cursor, Loop
 from shardpipe.stream.guard import TransformGuard
 from shardpipe.stream.runner import Runner
+from shardpipe.stream.shards import StreamShards
 from shardpipe.stream.topology import TopologyFinder
-from shardpipe.views.view import HasView, View, view_of
 
 if TYPE_CHECKING:
     from dataclasses import dataclass as with_arguments
@@ -136,7 +135,7 @@ class Stream(IterableDataset[Any]):
         return twin
 
     def __repr__(self) -> str:
-        return display.text(self, self._cursor)
+        return text(self, self._cursor)
 
     def report(self) -> "Report":
         """What `shardpipe inspect` shows, for this stream on all its ranks, from where it stands.
@@ -148,7 +147,7 @@ class Stream(IterableDataset[Any]):
         cursor = self._cursor
         world_size = cursor.topology().world_size
         runs = Runs(cursor.source, cursor.recipe, world_size, cursor.position())
-        return Report(runs, display.code(self, world_size), cursor.shards.new_reader)
+        return Report(runs, code(self, world_size), cursor.shards.new_reader)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed over: small, JSON, and equal on all ranks."""
@@ -195,9 +194,48 @@ class Stream(IterableDataset[Any]):
             while not loop.ended:
                 if worker:
                     self._transform_guard.check()
-                yield runner.next_batch(self._cursor, loop, Settings)
+                yield runner.next_batch(self._cursor, loop, RunSettings)
 
 
 def cursor_of(stream: Stream) -> Cursor:
     """How the rest of shardpipe reaches a stream. Users have no such attribute to rely on."""
     return stream._cursor
+
+
+MAX_VALUE = 200  # characters
+
+_SHOWN = "batch_size", "buckets", "crop", "flip", "fields", "seed", "shuffle", "global_batch_size"
+
+
+def text(stream: Any, cursor: Cursor) -> str:
+    selections = cursor.source.selections
+    first = selections[0]
+    where = (
+        f"a Mix of {abridge(first.names)}" if isinstance(first, MixedSelection) else first.manifest
+    )
+    line = f"{type(stream).__name__} of {len(first):,} samples in {where}"
+    if changes := [f"{step:_}" for step in selections if step]:
+        line += f", changing at step {abridge(changes)}"
+    return printable(f"<{line}; {', '.join(_arguments(stream))}>")
+
+
+def code(stream: Any, world_size: int) -> str:
+    """Nearly as it is written, for the head of a report."""
+    source = stream.source
+    if isinstance(source, Timeline):  # a table follows
+        spelling = f"Timeline({{{abridge([f'{step:_}: ...' for step in source.entries])}}})"
+    else:
+        spelling = "Mix(...)" if isinstance(source, Mix) else _short(source)
+    arguments = ", ".join([spelling, *_arguments(stream)])
+    return f"{type(stream).__name__}({arguments}) on {world_size:,} rank{'s' * (world_size > 1)}"
+
+
+def _arguments(stream: Any) -> list[str]:
+    """Those that shape the batches, where they are not the default."""
+    values = ((name, getattr(stream, name, None)) for name in _SHOWN)
+    return [f"{name}={_short(v)}" for name, v in values if v != getattr(type(stream), name, None)]
+
+
+def _short(value: object) -> str:
+    text = spelt(value)
+    return text if len(text) <= MAX_VALUE else f"{text[:MAX_VALUE]}..."

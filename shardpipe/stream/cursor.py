@@ -12,12 +12,12 @@ from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, warn
 from shardpipe.plan import state
 from shardpipe.plan.position import Position, StepSize
-from shardpipe.runtime.shards import StreamShards
 from shardpipe.schedule.batch_sizes import advice
 from shardpipe.schedule.resuming import resumed, source_for
 from shardpipe.schedule.schedule import EndlessSchedule, Schedule, Topology
 from shardpipe.schedule.source import PlannedSource, TrainSource
 from shardpipe.stream.guard import ReplayGuard
+from shardpipe.stream.shards import StreamShards
 from shardpipe.stream.topology import TopologyFinder
 
 # Makes the batch at a position, and gives the position after it. The number is the most batches

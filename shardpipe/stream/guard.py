@@ -17,7 +17,7 @@ from shardpipe.errors import ShardpipeError
 _RANKS, _WORKERS = 64, 256  # ranks forked from one parent share the marks, so each has a row
 
 
-class _SharedMemory:
+class _SharedFlags:
     """Bytes that a stream shares with the DataLoader workers that it is given to."""
 
     def __init__(self, size: int) -> None:
@@ -34,7 +34,7 @@ class _SharedMemory:
             self._shared = RawArray("B", self._shared)
 
 
-class TransformGuard(_SharedMemory):
+class TransformGuard(_SharedFlags):
     """Stops a DataLoader's worker from going on with a transform that has been replaced."""
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class TransformGuard(_SharedMemory):
             )
 
 
-class ReplayGuard(_SharedMemory):
+class ReplayGuard(_SharedFlags):
     """Remembers which DataLoader workers have started."""
 
     _started_here = False  # a persistent worker never sees the parent's new position

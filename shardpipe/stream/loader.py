@@ -8,11 +8,11 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-from shardpipe.decode.device import Device, parse_device
 from shardpipe.errors import ShardpipeError, one_of, whole_number
 from shardpipe.machine import default_workers
-from shardpipe.runtime.counters import Counters
-from shardpipe.runtime.pipeline import Settings
+from shardpipe.runtime.jobs import Counters
+from shardpipe.runtime.pipeline import RunSettings
+from shardpipe.runtime.transfer import Device, parse_device
 from shardpipe.stream.base import cursor_of
 from shardpipe.stream.cursor import TrainCursor
 from shardpipe.stream.runner import Adapt, Runner
@@ -70,7 +70,7 @@ class Loader:
         one_of("start_method", start_method, None, *multiprocessing.get_all_start_methods())
         self.stream = stream
         self._default_workers = num_workers is None
-        self._settings = Settings(
+        self._settings = RunSettings(
             workers=0 if num_workers is None else whole_number("num_workers", num_workers, least=0),
             threads=None if threads is None else whole_number("threads", threads, least=1),
             prefetch=whole_number("prefetch", prefetch, least=1),
@@ -176,7 +176,7 @@ class Loader:
             self._used += time.perf_counter() - handed  # not if dropped: that may be much later
             del batch
 
-    def _present_settings(self) -> Settings:
+    def _present_settings(self) -> RunSettings:
         """Workers keep the work off the trainer's GIL. Bare bytes are sooner read than sent."""
         recipe = cursor_of(self.stream).recipe
         busy = recipe.decode or recipe.transform or recipe.batch_transform

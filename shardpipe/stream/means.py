@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from shardpipe.errors import ShardpipeError, one_of
-from shardpipe.launchers import launched_as
+from shardpipe.machine import launched_as
 from shardpipe.stream.topology import has_process_group, process_group, uses_xla
 
 Totals = dict[str, list[float]]  # by name: the sum of the valid rows, and their count

@@ -7,10 +7,10 @@ from typing import Any
 
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError
+from shardpipe.pixelcache.executor import pixel_cache
 from shardpipe.plan.position import Position
-from shardpipe.runtime.counters import Counters
-from shardpipe.runtime.pipeline import Pipeline, Settings
-from shardpipe.runtime.pixel_cache import pixel_cache
+from shardpipe.runtime.jobs import Counters
+from shardpipe.runtime.pipeline import Pipeline, RunSettings
 from shardpipe.schedule.schedule import Schedule
 from shardpipe.stream.cursor import Cursor, Loop
 
@@ -40,7 +40,7 @@ class Runner:
         self,
         cursor: Cursor,
         loop: Loop,
-        settings: Callable[[], Settings],
+        settings: Callable[[], RunSettings],
         adapt: Adapt | None = None,
     ) -> Any:
         """After an error nothing runs, and the cursor is where it was."""
@@ -64,7 +64,11 @@ class Runner:
             pipeline.close()
 
     def _take(
-        self, cursor: Cursor, settings: Callable[[], Settings], position: Position, most: int | None
+        self,
+        cursor: Cursor,
+        settings: Callable[[], RunSettings],
+        position: Position,
+        most: int | None,
     ) -> tuple[Any, Position]:
         schedule = cursor.schedule()
         if not self._is_on_track(cursor, schedule, position):

@@ -11,14 +11,14 @@ from torch.utils.data import get_worker_info
 
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import one_of, whole_number
-from shardpipe.runtime.shards import StreamShards
 from shardpipe.schedule.batch_sizes import BatchSize
-from shardpipe.schedule.mix import MixedSelection, spelt
-from shardpipe.schedule.selection import Selection
 from shardpipe.schedule.source import TrainSource
+from shardpipe.selection.samples import Selection
+from shardpipe.selection.sources import MixedSelection, spelt
 from shardpipe.stream.base import Stream, with_arguments
 from shardpipe.stream.cursor import TrainCursor
 from shardpipe.stream.guard import RepeatingErrors, refuse_batching
+from shardpipe.stream.shards import StreamShards
 from shardpipe.stream.topology import TopologyFinder
 
 

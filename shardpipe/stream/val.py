@@ -9,14 +9,13 @@ from torch.utils.data import get_worker_info
 
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, one_of
-from shardpipe.runtime.shards import StreamShards
-from shardpipe.schedule.mix import MixedSelection
-from shardpipe.schedule.selection import Selection
 from shardpipe.schedule.source import ValSource
-from shardpipe.schedule.timeline import Timeline
+from shardpipe.selection.samples import Selection
+from shardpipe.selection.sources import MixedSelection, Timeline
 from shardpipe.stream.base import Stream, with_arguments
 from shardpipe.stream.cursor import ValCursor
 from shardpipe.stream.guard import refuse_batching
+from shardpipe.stream.shards import StreamShards
 from shardpipe.stream.topology import TopologyFinder
 
 

@@ -9,7 +9,7 @@ from support.clips import numbered_clip, numbers_in, remuxed, scrambled
 from support.commands import command, printed, refusal, result, unpacked, write_folder
 
 import shardpipe as sp
-from shardpipe.inspection.stages import stage_times
+from shardpipe.inspection.bench import stage_times
 
 SHORT, LONG = numbered_clip(12), numbered_clip(40, (48, 32), 30)
 

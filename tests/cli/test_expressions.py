@@ -4,7 +4,7 @@ import pytest
 from support.commands import refusal
 
 import shardpipe as sp
-from shardpipe.cli.expressions import parse_crop, parse_field
+from shardpipe.cli.stream_flags import parse_crop, parse_field
 
 
 @pytest.mark.parametrize(

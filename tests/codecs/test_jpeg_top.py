@@ -9,7 +9,7 @@ from PIL import Image
 
 from shardpipe.codecs.base import Context
 from shardpipe.codecs.picture import pixels
-from shardpipe.codecs.picture.jpeg_top import decode_top
+from shardpipe.codecs.picture.jpeg import decode_top
 from shardpipe.codecs.table import codec_for
 from shardpipe.crops import RandomResizedCrop
 

@@ -13,8 +13,8 @@ from support.reading import encoded, index, refusal, samples
 
 import shardpipe as sp
 from shardpipe.codecs.base import Context
+from shardpipe.codecs.picture.header import picture_header
 from shardpipe.codecs.picture.pixels import decode_pixels
-from shardpipe.formats.pictures.header import picture_header
 
 SCENE = Image.open(io.BytesIO(picture(96, 64, seed=3, format="PNG")))
 GREY = SCENE.convert("L")

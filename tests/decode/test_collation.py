@@ -11,7 +11,7 @@ from support import picture, write_tar
 import shardpipe as sp
 from shardpipe.decode.collate import collate
 from shardpipe.decode.recipe import Recipe
-from shardpipe.schedule.rows import Row
+from shardpipe.job import Row
 
 
 def column(*values):

@@ -10,8 +10,7 @@ from support.commands import refusal
 from support.scenes import scene, yolo
 
 import shardpipe as sp
-from shardpipe.inspection.speed import smallest_good
-from shardpipe.inspection.stages import stage_times
+from shardpipe.inspection.bench import smallest_good, stage_times
 
 LABELS = {
     "targets": sp.Boxes("txt", format="yolo"),
@@ -79,7 +78,7 @@ def test_the_table_labels_both_times_and_data_without_pictures_has_no_resizing(t
 def test_resizing_is_timed_where_the_crop_or_a_field_does_any(
     labelled, arguments, resizes, monkeypatch
 ):
-    monkeypatch.setattr("shardpipe.inspection.stages.SAMPLES", 8)  # all, however slow the machine
+    monkeypatch.setattr("shardpipe.inspection.bench.SAMPLES", 8)  # all, however slow the machine
     stages = stage_times(partial(sp.TrainStream, labelled, batch_size=8, **arguments), 60)
     assert stages["decoding"] > 0 and (stages["resizing"] > 0) == resizes
 

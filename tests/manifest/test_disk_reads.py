@@ -9,9 +9,9 @@ from support import write_tar
 from support.reading import flip
 
 import shardpipe as sp
-from shardpipe.manifest import verify as verifying
+from shardpipe.inspection import verify
 from shardpipe.manifest.read import Manifest
-from shardpipe.storage.disk import READ_BYTES
+from shardpipe.storage.retry import READ_BYTES
 
 SAMPLES = 300
 
@@ -46,7 +46,7 @@ def disk(monkeypatch):
 
 
 def verified(manifest):
-    results = list(verifying.verify(Manifest(manifest), None, 1))
+    results = list(verify.verify(Manifest(manifest), None, 1))
     damage = [fault.key for result in results for fault in result.damage]
     return sum(r.samples for r in results), sum(r.bytes_read for r in results), damage
 
@@ -62,8 +62,8 @@ def test_index_reads_a_shard_in_one_sweep(shard, disk, tmp_path):
 def test_verify_seeks_once_for_each_stretch(shard, disk, tmp_path, monkeypatch, stretches):
     manifest, size = sp.build_manifest(shard, tmp_path / "m.json"), os.path.getsize(shard)
     flip(shard, b"<123.b>")
-    monkeypatch.setattr(verifying, "STRETCH_BYTES", size // stretches + 1)
-    monkeypatch.setattr(verifying, "THREADS", 1)  # which keeps it in this process
+    monkeypatch.setattr(verify, "STRETCH_BYTES", size // stretches + 1)
+    monkeypatch.setattr(verify, "THREADS", 1)  # which keeps it in this process
     disk.clear()
     assert verified(manifest) == (SAMPLES, (2 * SAMPLES - 1) * 10_000, ["123"])
     assert disk["seeks"] == stretches
@@ -72,7 +72,7 @@ def test_verify_seeks_once_for_each_stretch(shard, disk, tmp_path, monkeypatch, 
 
 
 def test_verify_reads_over_the_gaps_of_a_subset_unless_they_are_wide(disk, tmp_path):
-    narrow, wide = bytes(2 * READ_BYTES), bytes(2 * verifying.MAX_DISK_GAP_BYTES)
+    narrow, wide = bytes(2 * READ_BYTES), bytes(2 * verify.MAX_DISK_GAP_BYTES)
     files = {"a.x": b"a", "narrow.x": narrow, "b.x": b"b", "wide.x": wide, "c.x": b"c"}
     shard = write_tar(tmp_path / "a.tar", files)
     manifest = sp.build_manifest(shard, tmp_path / "m.json", keep=["a", "b", "c"])

@@ -14,7 +14,7 @@ from support import picture, run, sample, shardpipe, write_shards, write_tar
 from support.reading import entry, index, link, members, needs, refusal, samples, write_entries
 
 import shardpipe as sp
-from shardpipe.manifest.head import VERSION
+from shardpipe.manifest.format import VERSION
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 

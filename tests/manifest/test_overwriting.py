@@ -11,7 +11,7 @@ from support import ROOT, picture, valid_keys, write_shards, write_tar
 import shardpipe as sp
 from shardpipe.manifest.kept import kept_beside
 from shardpipe.manifest.read import Manifest
-from shardpipe.manifest.rewrite import rewrite
+from shardpipe.manifest.write import rewrite
 
 ROLES = {"mask.png": {"kind": "mask"}, "boxes.txt": {"kind": "boxes", "format": "yolo"}}
 

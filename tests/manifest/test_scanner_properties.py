@@ -8,9 +8,9 @@ import zlib
 import pytest
 from support.reading import entry
 
-from shardpipe.formats.tar import TarWalk
-from shardpipe.manifest.indexing.conditions import ScanOptions
 from shardpipe.manifest.indexing.scan import scan
+from shardpipe.manifest.indexing.shard_scan import ScanOptions
+from shardpipe.storage.tar import TarWalk
 
 FORMS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
 

@@ -10,8 +10,7 @@ import pytest
 from support import write_tar
 
 import shardpipe as sp
-from shardpipe.formats.cells import values_of
-from shardpipe.formats.records import read_records
+from shardpipe.manifest.records import read_records, values_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Joining")
 

@@ -16,7 +16,7 @@ from support import ROOT, examples, run, sample, shardpipe, write_shards, write_
 from support.reading import flip, index, samples
 
 from shardpipe import cli
-from shardpipe.manifest.verify import STRETCH_BYTES
+from shardpipe.inspection.verify import STRETCH_BYTES
 
 
 def report(manifest, *flags, status=1):

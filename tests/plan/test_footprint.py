@@ -4,13 +4,13 @@ import tracemalloc
 
 import pytest
 
-from shardpipe.plan import footprint
 from shardpipe.plan.epochs import Epochs
 from shardpipe.plan.population import Population
 from shardpipe.plan.position import Position, StepSize
 from shardpipe.plan.sequence import Share
 from shardpipe.plan.train import TrainPlan
 from shardpipe.plan.val import ValPlan
+from shardpipe.schedule import memory
 
 N = 200_000
 
@@ -38,21 +38,19 @@ def assert_near_peak(estimate, work):
 )
 def test_an_epoch(shares):
     shares = tuple(Share(*share) for share in shares)
-    assert_near_peak(
-        footprint.sequence_bytes(shares), lambda: Epochs(shares, 0, None).sequence(0, 0)
-    )
+    assert_near_peak(memory.sequence_bytes(shares), lambda: Epochs(shares, 0, None).sequence(0, 0))
 
 
 def test_a_window():
     shares, step_size = (Share("", N, N, 32),), StepSize((N // 20,))
     plan = TrainPlan(Population.ungrouped(N), shares, seed=0, step_size=step_size)
-    estimate = footprint.window_bytes(shares, step_size)
+    estimate = memory.window_bytes(shares, step_size)
     assert_near_peak(estimate, lambda: plan.segment(Position()).batch(0))
 
 
 @pytest.mark.parametrize("batch", [1, 32])
 def test_a_validation_pass(batch):
     assert_near_peak(
-        footprint.validation_bytes(N, batch),
+        memory.validation_bytes(N, batch),
         lambda: ValPlan(Population.ungrouped(N), batch_sizes=(batch,), rank=0, world_size=1),
     )

@@ -8,7 +8,7 @@ import pytest
 from support.plans import World, photo_sizes, population_of, rows, valid_rows
 
 from shardpipe.plan import fillers
-from shardpipe.plan.labels import Labels
+from shardpipe.plan.grid import BucketLabels
 from shardpipe.plan.population import Population
 from shardpipe.plan.position import Position, StepSize
 from shardpipe.plan.segment import Segment
@@ -33,7 +33,7 @@ def record_calls(monkeypatch, owner, name):
 @pytest.mark.parametrize("samples", [2_000, 20_000])
 @pytest.mark.parametrize("sync", [True, False])
 def test_the_last_window_takes_no_pass_for_each_shape(monkeypatch, samples, sync):
-    reads = record_calls(monkeypatch, Labels, "between")
+    reads = record_calls(monkeypatch, BucketLabels, "between")
     world = World(many_shapes(samples), batch_size=(32,), world_size=2, sync=sync, block=32)
     assert world.population.bucket_count > samples // 10
     segment = world.plan.segment(Position())

@@ -5,8 +5,8 @@ from itertools import combinations_with_replacement
 import numpy as np
 import pytest
 
-from shardpipe.plan.counting import CHUNK
-from shardpipe.plan.labels import OPEN_CHUNKS, Labels
+from shardpipe.arrays import CHUNK
+from shardpipe.plan.grid import OPEN_CHUNKS, BucketLabels
 
 
 @pytest.mark.parametrize("buckets", [17, 1000])
@@ -15,7 +15,7 @@ def test_slices_across_chunks(buckets):
     whole = np.random.default_rng(0).integers(
         buckets, size=length, dtype=np.min_scalar_type(buckets)
     )
-    labels = Labels(np.split(whole, range(CHUNK, length, CHUNK)), whole.dtype)
+    labels = BucketLabels(np.split(whole, range(CHUNK, length, CHUNK)), whole.dtype)
     cuts = [0, 1, CHUNK - 1, CHUNK, CHUNK + 1, 3 * CHUNK, length - 5, length]
     for start, stop in combinations_with_replacement(cuts, 2):
         assert np.array_equal(labels.between(start, stop), whole[start:stop])

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from shardpipe.plan.counting import CHUNK
-from shardpipe.plan.subset import Subset
+from shardpipe.arrays import CHUNK, Subset
 
 
 @pytest.mark.parametrize("length", [1, 255, 256, 257, 65_536, 2 * CHUNK + 3])

@@ -8,10 +8,9 @@ from support.plans import World, population_of, valid_rows
 from support.views import Run, by_key, dataset, visits
 
 import shardpipe as sp
-from shardpipe.plan.apart import kept_apart
 from shardpipe.plan.position import Position
-from shardpipe.plan.repeats import Repeats
-from shardpipe.plan.sequence import Share
+from shardpipe.plan.sequence import Repeats, Share
+from shardpipe.plan.window import kept_apart
 
 
 @pytest.fixture(scope="module")

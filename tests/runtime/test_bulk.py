@@ -9,11 +9,11 @@ from support.reading import flip
 from support.servers import Server
 
 import shardpipe as sp
-from shardpipe.prefetch.gauge import DiskGauge
-from shardpipe.runtime import bulk
+from shardpipe.readahead.gauge import DiskGauge
+from shardpipe.runtime import executors
 from shardpipe.runtime.maker import BatchMaker
 from shardpipe.runtime.workers.pool import Workers
-from shardpipe.storage.pieces import PIECE_BYTES
+from shardpipe.storage.shard import PIECE_BYTES
 from shardpipe.storage.spool import Spool
 
 VIDEO = 2 * PIECE_BYTES + 100
@@ -34,7 +34,7 @@ def dataset(folder, sizes, extension="mp4"):
 
 @pytest.fixture(autouse=True)
 def _smaller_videos(monkeypatch):
-    monkeypatch.setattr(bulk, "MIN_ROW_BYTES", VIDEO // 3)
+    monkeypatch.setattr(executors, "MIN_ROW_BYTES", VIDEO // 3)
 
 
 @pytest.fixture

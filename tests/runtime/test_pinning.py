@@ -10,7 +10,7 @@ import torch
 from support import write_tar
 
 import shardpipe as sp
-from shardpipe.runtime.pinning import pinners
+from shardpipe.runtime.transfer import pinners
 
 Pair = namedtuple("Pair", "left right")
 

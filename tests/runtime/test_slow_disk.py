@@ -18,8 +18,8 @@ from support.servers import Server
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from shardpipe.prefetch.buffer import MIN_LARGE_BYTES
-from shardpipe.prefetch.gauge import DiskGauge
+from shardpipe.readahead.gauge import DiskGauge
+from shardpipe.readahead.prefetcher import MIN_LARGE_BYTES
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*mostly fillers")
 
@@ -192,7 +192,7 @@ def test_a_fault_of_the_disk_is_tried_again_and_never_skipped(disk, sound, monke
 
     real, left = os.pread, iter(range(1, failures + 1))
     monkeypatch.setattr(os, "pread", pread)
-    monkeypatch.setattr("shardpipe.storage.disk.PAUSES", [0] * 8)
+    monkeypatch.setattr("shardpipe.storage.retry.PAUSES", [0] * 8)
     stream = sp.ValStream(sound, batch_size=8, decode=False, on_error="skip")
     if failures == 3:
         assert len(valid_keys(stream)) == SAMPLES and next(left, None) is None

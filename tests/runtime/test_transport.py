@@ -9,8 +9,7 @@ import pytest
 import torch
 
 import shardpipe as sp
-from shardpipe.runtime.workers.channel import Channel
-from shardpipe.runtime.workers.transport import Receiver, Sender
+from shardpipe.runtime.workers.transport import Channel, Receiver, Sender
 
 SIZE = 1 << 17
 MOST = 4

@@ -8,13 +8,13 @@ from support.plans import World
 import shardpipe as sp
 from shardpipe.plan.population import Population
 from shardpipe.plan.position import Position, StepSize
-from shardpipe.schedule import limits
+from shardpipe.schedule import memory
 
 
 @pytest.fixture
 def machine(monkeypatch):
     """Sets the bytes of memory that the machine has."""
-    return lambda size: monkeypatch.setattr(limits, "machine_memory", lambda: size)
+    return lambda size: monkeypatch.setattr(memory, "machine_memory", lambda: size)
 
 
 def test_no_machine_plans_an_epoch_of_a_trillion():

@@ -12,7 +12,7 @@ from support import picture, valid_keys, write_tar
 import shardpipe as sp
 from shardpipe.manifest.main_image import Presence, main_clip, main_image
 from shardpipe.manifest.read import Manifest
-from shardpipe.manifest.rewrite import rewrite
+from shardpipe.manifest.write import rewrite
 
 JPG, PNG = picture(16, 16), picture(16, 16, format="PNG")
 

@@ -4,7 +4,7 @@ import numpy as np
 from support import write_shards
 
 import shardpipe as sp
-from shardpipe.schedule.rows import Rows
+from shardpipe.job import Rows
 from shardpipe.stream.base import cursor_of
 
 

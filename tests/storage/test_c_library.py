@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from shardpipe.prefetch.gauge import _is_cached
+from shardpipe.readahead.gauge import _is_cached
 from shardpipe.storage.spool import nameless_file
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these are calls of Linux")

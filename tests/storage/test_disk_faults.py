@@ -38,7 +38,7 @@ def failing(monkeypatch, name, code, times):
     close = os.close
     monkeypatch.setattr(os, name, call)
     monkeypatch.setattr(os, "close", lambda file: (stale.discard(file), close(file))[1])
-    monkeypatch.setattr("shardpipe.storage.disk.time.sleep", lambda _: None)
+    monkeypatch.setattr("shardpipe.storage.retry.time.sleep", lambda _: None)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -13,10 +13,9 @@ from support.disks import Disk
 from support.reading import flip, index, refusal
 
 from shardpipe.manifest.read import Manifest
-from shardpipe.storage.local import LocalShards
-from shardpipe.storage.pieces import PIECE_BYTES
+from shardpipe.readahead.local import LocalShards
 from shardpipe.storage.retry import Abandoned
-from shardpipe.storage.shard import OutOfFiles, Shard
+from shardpipe.storage.shard import PIECE_BYTES, OutOfFiles, Shard
 
 SIZES = 1, 5000, PIECE_BYTES, 300, 2 * PIECE_BYTES + 1, 512
 MEMBERS = [random.Random(size).randbytes(size) for size in SIZES]

@@ -18,7 +18,7 @@ from support.contents import contents
 from support.disks import Disk
 
 import shardpipe as sp
-from shardpipe.storage.cache import entries
+from shardpipe.pixelcache import entries
 
 CACHED = sp.Decode(cache=True)
 ENTRY = 12288  # the blocks that a picture of 64 x 48 takes

@@ -13,7 +13,7 @@ from support import torchrun, valid_keys, write_shards
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from shardpipe.stream import agreement
+from shardpipe.stream import topology
 
 
 def refusal(stream, workers=0):
@@ -52,9 +52,9 @@ def on_a_rank(folder):
     said = {}
     for name, case in cases.items():
         if said and list(said)[-1] == "sound again":
-            agreement.GRACE = 0
+            topology.GRACE = 0
         with pytest.MonkeyPatch.context() as patch:
-            if not agreement.GRACE:  # each of these cases is a job of its own
+            if not topology.GRACE:  # each of these cases is a job of its own
                 patch.setenv("TORCHELASTIC_RESTART_COUNT", name)
             said[name] = case()
         dist.barrier()

@@ -6,7 +6,7 @@ import time
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from shardpipe.prefetch import gauge
+from shardpipe.readahead import gauge
 
 
 class Read(NamedTuple):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from shardpipe.inspection import memory as memory
 from shardpipe.machine import usable_cores as usable_cores
-from shardpipe.manifest.indexing.conditions import ScanOptions
+from shardpipe.manifest.indexing.shard_scan import ScanOptions
 
 
 def spooled_bytes(loader: Any) -> int:
@@ -25,9 +25,9 @@ def spooled_bytes(loader: Any) -> int:
 
 def index_copies(manifest: Path, shard: Path, urls: list[str]) -> None:
     """Write a manifest of one shard under many names. Scanning each would give the same."""
+    from shardpipe.manifest.indexing.merge import write_manifest
     from shardpipe.manifest.indexing.review import Choices, review
     from shardpipe.manifest.indexing.scan import scan
-    from shardpipe.manifest.indexing.write import write_manifest
 
     part = scan(str(shard), ScanOptions())
     parts = [(url, part) for url in urls]
@@ -46,9 +46,9 @@ def index_zeros(
     `sizes` has the bytes of each member of a sample, of which the first is a picture.
     `shapes` gives the heights and widths of the pictures in the shard of a given number.
     """
+    from shardpipe.manifest.indexing.merge import write_manifest
     from shardpipe.manifest.indexing.review import Notes
     from shardpipe.manifest.indexing.shard_scan import MEMBER, ShardScan
-    from shardpipe.manifest.indexing.write import write_manifest
 
     members: NDArray[np.void] = np.zeros((per_shard, len(sizes)), MEMBER)
     members["sample"], members["field"] = np.indices(members.shape)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.codecs.base import Codec, Context, Shape, Unstackable
-from shardpipe.formats.pictures.header import picture_header
+from shardpipe.codecs.picture.header import picture_header
 from shardpipe.geometry import Geometry, Size
 
 
@@ -71,7 +71,7 @@ class PictureCodec(Codec):
         return buffer.swapaxes(-1, -2).swapaxes(-2, -3)
 
     def stored_values(self, data: bytes) -> NDArray[Any]:
-        from shardpipe.codecs.picture.depth import stored_values
+        from shardpipe.codecs.picture.colour import stored_values
         from shardpipe.codecs.picture.pixels import load_picture, upright
 
         header = picture_header(data)

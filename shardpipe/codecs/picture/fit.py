@@ -9,8 +9,8 @@ from PIL import Image
 from torch.nn.functional import interpolate
 
 from shardpipe.codecs.base import Context
+from shardpipe.codecs.picture.header import Header, picture_header
 from shardpipe.codecs.picture.pixels import Decoded, Pixels, decode_pixels, stored_box, upright
-from shardpipe.formats.pictures.header import Header, picture_header
 from shardpipe.geometry import Box, Geometry, Size
 
 MAX_WASTE = 4  # times the target's area that is scaled before cropping

@@ -9,12 +9,16 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from shardpipe.codecs.base import Context
-from shardpipe.codecs.picture.depth import as_8_bits, depth_of, needs_scaling
-from shardpipe.codecs.picture.jpeg_top import decode_top
-from shardpipe.codecs.picture.profile import jpeg_profile, profile_of
-from shardpipe.formats.pictures import open_picture
-from shardpipe.formats.pictures.common import Unsupported
-from shardpipe.formats.pictures.header import Header
+from shardpipe.codecs.picture.colour import (
+    as_8_bits,
+    depth_of,
+    jpeg_profile,
+    needs_scaling,
+    profile_of,
+)
+from shardpipe.codecs.picture.common import Unsupported
+from shardpipe.codecs.picture.header import Header, open_picture
+from shardpipe.codecs.picture.jpeg import decode_top
 from shardpipe.geometry import Box
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]

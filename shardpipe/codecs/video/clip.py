@@ -17,14 +17,14 @@ from av.video.codeccontext import VideoCodecContext
 from av.video.stream import VideoStream
 
 from shardpipe.codecs.base import Shape
+from shardpipe.codecs.picture.header import Header
 from shardpipe.codecs.video.colour import Tags
+from shardpipe.codecs.video.containers import Container, read_container
 from shardpipe.codecs.video.packets import Packet, find_frames
 from shardpipe.codecs.video.timing import MAX_FRAMES, ROUNDING, Floats, Ints, clip_shape
-from shardpipe.formats.limits import MAX_MEMBER_BYTES
-from shardpipe.formats.pictures.header import Header
-from shardpipe.formats.videos import Container, read_container
-from shardpipe.formats.videos.track import Crop, Track
+from shardpipe.codecs.video.track import Crop, Track
 from shardpipe.geometry import Box, Size
+from shardpipe.storage.compression import MAX_MEMBER_BYTES
 
 MAX_FRAME_PIXELS = 1 << 26  # twice those of 8K
 

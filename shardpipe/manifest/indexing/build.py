@@ -13,30 +13,36 @@ from filelock import FileLock
 
 from shardpipe.codecs.video import import_pyav
 from shardpipe.errors import ShardpipeError, abridge, one_of, warn, whole_number
-from shardpipe.formats.names import Split
 from shardpipe.machine import rank_cores, usable_cores
 from shardpipe.manifest.columns import Column
-from shardpipe.manifest.files import destination, local_or_uploaded, make_folder
-from shardpipe.manifest.head import VERSION, ListInstead
-from shardpipe.manifest.indexing.annotate import drafted_manifest, write_with_columns
-from shardpipe.manifest.indexing.conditions import ScanOptions
-from shardpipe.manifest.indexing.distributed import scan_together
-from shardpipe.manifest.indexing.inherited import inherited_columns, inherited_roles
+from shardpipe.manifest.format import VERSION, ListInstead
+from shardpipe.manifest.indexing.annotate import (
+    drafted_manifest,
+    inherited_columns,
+    inherited_roles,
+    write_with_columns,
+)
 from shardpipe.manifest.indexing.join import expand_columns
+from shardpipe.manifest.indexing.key_lists import KeyFilter, Keys, read_keys
 from shardpipe.manifest.indexing.member_columns import member_columns, parse_columns
 from shardpipe.manifest.indexing.merge import merge
-from shardpipe.manifest.indexing.outputs import refuse_output_folders
-from shardpipe.manifest.indexing.review import Choices
-from shardpipe.manifest.indexing.scanners import pin_scans, scan_all, stamp
-from shardpipe.manifest.indexing.subset import KeyFilter, Keys, read_keys
-from shardpipe.manifest.indexing.table_files import SUFFIXES
-from shardpipe.manifest.indexing.versions import versions_digest
+from shardpipe.manifest.indexing.review import Choices, refuse_output_folders
+from shardpipe.manifest.indexing.scanners import (
+    pin_scans,
+    scan_all,
+    scan_together,
+    stamp,
+    versions_digest,
+)
+from shardpipe.manifest.indexing.shard_scan import ScanOptions
+from shardpipe.manifest.indexing.tables import SUFFIXES
 from shardpipe.manifest.kept import check_replaceable, open_if_sound, same_values
 from shardpipe.manifest.location import is_manifest
 from shardpipe.manifest.read import Manifest
+from shardpipe.manifest.write import destination, local_or_uploaded, make_folder
 from shardpipe.storage.access import Access, Urls
 from shardpipe.storage.address import Address, is_remote
-from shardpipe.storage.cache.folder import cache_folder, replacing
+from shardpipe.storage.cache.folder import atomic_write, cache_folder
 from shardpipe.storage.cache.pins import Pin
 from shardpipe.storage.cache.quota import count_in, trim
 from shardpipe.storage.locations.expand import (
@@ -47,6 +53,7 @@ from shardpipe.storage.locations.expand import (
     expand_files,
     shown,
 )
+from shardpipe.storage.tar import Split
 
 
 def build_manifest(
@@ -261,7 +268,7 @@ def _index_into_cache(
     roles = inherited_roles(found.shards, found.columns, cache_dir=cache_dir)
     merged = merge(files, found, found.columns, everything, roles, choices)
     if merged.warnings:
-        with replacing(path.with_suffix(".warnings")) as file:
+        with atomic_write(path.with_suffix(".warnings")) as file:
             file.write(json.dumps(merged.warnings).encode())
     merged.write(path)
 

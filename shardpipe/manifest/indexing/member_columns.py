@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardpipe.codecs.base import Context
-from shardpipe.codecs.paths import Missing, reach
+from shardpipe.codecs.documents import Missing, reach
 from shardpipe.codecs.table import codec_for
 from shardpipe.errors import ShardpipeError, abridge, printable, warn
-from shardpipe.formats.limits import unzipped
-from shardpipe.formats.tar import TAR_BLOCK
 from shardpipe.manifest.columns import BUILT_IN, MAX_TEXT_BYTES, Column, Piece, assemble, cells_of
 from shardpipe.manifest.indexing.shard_scan import ShardScan
 from shardpipe.manifest.read import Manifest
+from shardpipe.storage.compression import unzipped
 from shardpipe.storage.locations.expand import shown
+from shardpipe.storage.tar import TAR_BLOCK
 
 _DOCUMENTS, _SINGLE_VALUES = ("json", "msgpack"), ("text", "label")  # kinds of member
 

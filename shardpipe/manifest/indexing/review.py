@@ -1,11 +1,87 @@
 """Looks over the scans of all shards before a manifest is written."""
 
+import hashlib
+import json
+import os
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
+from itertools import permutations
 from typing import Any, Literal, NamedTuple
 
-from shardpipe.errors import ShardpipeError, abridge, describe, log
-from shardpipe.manifest.indexing.dots import Dots
-from shardpipe.manifest.indexing.shard_scan import Fault, ShardScan
+import numpy as np
+
+from shardpipe.codecs.table import kind_of
+from shardpipe.errors import ShardpipeError, abridge, describe, log, printable
+from shardpipe.manifest.format import RECORD_FORMAT, RECORDS
+from shardpipe.manifest.indexing.shard_scan import Fault, ShardScan, ShardScans
+from shardpipe.storage.address import Address, address, is_remote
+from shardpipe.storage.locations.expand import Locations
+from shardpipe.storage.sequential import open_sequential
+
+MAX_SERIES = 16  # numbered members of a sample, if there are few samples: not cat.0 to cat.999
+
+
+class Dots:
+    """Counts of the fields that have a dot in their name, over all shards.
+
+    `0.jpg`, `1.jpg` and so on are one family of fields, `#.jpg`.
+    """
+
+    def __init__(self) -> None:
+        self._fields: defaultdict[str, Counter[str]] = defaultdict(Counter)  # by family
+        self._holders: Counter[str] = Counter()  # samples with a member of the family
+        self._accompanied: Counter[str] = Counter()  # those that have a plain member too
+        self._chances: Counter[str] = Counter()  # samples of the shards that have the family
+        self._examples: dict[str, tuple[str, str, str]] = {}  # shard, key, extension
+        self._plain: set[str] = set()
+
+    def add(self, url: str, scan: ShardScan) -> None:
+        dotted = np.array(["." in name.removesuffix(".gz") for name in scan.fields], np.bool_)
+        self._plain.update(name for name, dot in zip(scan.fields, dotted, strict=True) if not dot)
+        odd = dotted[scan.members["field"]]
+        plain_holders = set(scan.members["sample"][~odd].tolist()) if odd.any() else set()
+        holders: defaultdict[str, set[int]] = defaultdict(set)
+        families = [re.sub(r"^\d+\.", "#.", name) for name in scan.fields]
+        for sample, field in scan.members[["sample", "field"]][odd].tolist():
+            family, extension = families[field], scan.fields[field]
+            holders[family].add(sample)
+            self._fields[family][extension] += 1
+            self._examples.setdefault(family, (url, scan.keys[sample], extension))
+        for family, samples in holders.items():
+            self._holders[family] += len(samples)
+            self._accompanied[family] += len(samples & plain_holders)
+            self._chances[family] += len(scan.keys)
+
+    def doubt(self) -> str | None:
+        """A member whose key may as well go on past its first dot, if there is one."""
+        if (family := next((f for f in self._fields if not self._is_field(f)), None)) is None:
+            return None
+        url, key, extension = self._examples[family]
+        return describe(url, key, f'split at the first dot, it would have a field "{extension}".')
+
+    def _is_field(self, family: str) -> bool:
+        holders, counts = self._holders[family], self._fields[family]
+        # Splitting at the last dot would part `a.0.jpg` from its `a.json`.
+        if 2 * self._accompanied[family] > holders and family.partition(".")[2] not in self._plain:
+            return True
+        if 2 * holders < self._chances[family]:
+            return False
+        if not family.startswith("#."):
+            return bool(re.fullmatch(r"[a-z][\w.-]*", family))
+        several = counts.total() > holders or self._accompanied[family] == holders
+        recurring = 2 * max(counts.values()) > holders  # unlike the fractions of timestamps
+        is_short = len(counts) <= max(MAX_SERIES, 8 * holders)
+        return several and recurring and (is_short or _are_frames(counts))
+
+
+def _are_frames(extensions: Iterable[str]) -> bool:
+    """Numbers that are padded with zeros to one width, and that have no gap."""
+    numbers = sorted(extension.partition(".")[0] for extension in extensions)
+    is_padded = numbers[0].startswith("0") and len(set(map(len, numbers))) == 1
+    return is_padded and int(numbers[-1]) - int(numbers[0]) + 1 == len(numbers)
+
 
 MAX_LISTED_FAULTS = 1000
 MAX_FIELDS = 1000
@@ -90,3 +166,116 @@ def _listed(faults: list[tuple[str, Fault]], most: int = MAX_LISTED_FAULTS) -> s
     if len(faults) > most:
         lines.append(f"and {len(faults) - most:,} more, which --skip-bad records in the manifest")
     return "\n  ".join([f"{len(faults):,} fault(s):", *lines])
+
+
+MAX_LAYOUTS = 8  # that are compared with each other
+
+Layout = frozenset[str]  # the extensions that most samples of a shard have
+
+
+class _First(NamedTuple):
+    """The first shard with some layout."""
+
+    url: str
+    keys: frozenset[str]
+
+
+def find_overlap(scans: ShardScans) -> str | None:
+    """What is wrong and how to mend it, if some shards hold the same samples."""
+    names: dict[bytes, str] = {}
+    copies: list[str] = []
+    firsts: dict[Layout, _First] = {}
+    for url, scan in scans():
+        if not scan.keys:
+            continue
+        if (original := names.setdefault(_digest(scan), url)) != url:
+            copies.append(f"{url} repeats {original}")
+        if (layout := _layout(scan)) not in firsts and len(firsts) < MAX_LAYOUTS:
+            firsts[layout] = _First(url, frozenset(scan.keys))
+    return repeated_shards(copies) if copies else _parallel(scans, firsts)
+
+
+def repeated_shards(copies: list[str]) -> str:
+    return (
+        f"{len(copies):,} shard(s) are links to another or copies of it, so their samples would "
+        f"come more than once an epoch: {abridge(copies, 3)}. Name each shard once."
+    )
+
+
+def _digest(scan: ShardScan) -> bytes:
+    """Of the samples alone, so that a copy is known though compressed or in another order."""
+    contents = np.zeros(len(scan.keys), np.uint64)
+    np.add.at(contents, scan.members["sample"], scan.members["digest"])
+    keys = (key.removeprefix("./") for key in scan.keys)
+    samples = sorted(zip(keys, contents.tolist(), strict=True))
+    return hashlib.sha256(json.dumps([samples, sorted(scan.fields)]).encode()).digest()
+
+
+def _layout(scan: ShardScan) -> Layout:
+    counts = np.bincount(scan.members["field"], minlength=len(scan.fields))
+    return frozenset(scan.fields[i] for i in np.flatnonzero(2 * counts > len(scan.keys)))
+
+
+def _parallel(scans: ShardScans, firsts: dict[Layout, _First]) -> str | None:
+    pairs = [(one, other) for one, other in permutations(firsts, 2) if one - other and other - one]
+    if not pairs:
+        return None
+    shared: Counter[tuple[Layout, Layout]] = Counter()  # keys of a first shard, met in a layout
+    partners: dict[tuple[Layout, Layout], str] = {}
+    for url, scan in scans():
+        layout = _layout(scan)
+        for one, first in firsts.items():
+            if url != first.url and (count := len(first.keys.intersection(scan.keys))):
+                shared[one, layout] += count
+                partners.setdefault((one, layout), url)
+    for one, other in pairs:
+        # JPEGs here and PNGs there, under keys that start again in each shard, are not parallel.
+        restarts = shared[one, one] or shared[other, other]
+        alike = set(map(kind_of, one)) == set(map(kind_of, other))
+        if 2 * shared[one, other] > len(firsts[one].keys) and not (restarts and alike):
+            message = (
+                f"{firsts[one].url} ({abridge(sorted(one))}) and {partners[one, other]} "
+                f"({abridge(sorted(other))}) have the same keys with other extensions, and would "
+                "be separate samples. If they are parts of the same samples, index one "
+                "set of tars and add the other with --join NAME=URL (join={name: urls})."
+            )
+            return printable(message)
+    return None
+
+
+_TAR = re.compile(r"(.*)/(\d{10}-[0-9a-f]{8})\.tar", re.S)
+
+
+def refuse_output_folders(source: Locations, shards: list[str]) -> None:
+    """Their tars alone lack the order, columns and names, and may hold values that are outdated."""
+    examples = {match[1]: (shard, match[2]) for shard in shards if (match := _TAR.fullmatch(shard))}
+    if not examples:
+        return
+    entries = source if isinstance(source, list | tuple) else [source]
+    named = {_plain(os.fspath(e)) for e in entries if isinstance(e, str | os.PathLike)}
+    for folder, (shard, stem) in examples.items():
+        if _plain(folder) in named and _has_record(shard, f"{RECORDS}/{stem}.json"):
+            raise ShardpipeError(
+                printable(
+                    f'{folder} is an output of precompute. Pass "{folder}/manifest.json", which '
+                    "is there once that call has finished. For the tars alone, without the "
+                    f'values\' names and columns, pass "{folder}/*.tar".'
+                )
+            )
+
+
+def _plain(location: str) -> str:
+    if is_remote(location):
+        return address(location).rstrip("/")
+    return os.path.realpath(os.path.expanduser(location))
+
+
+def _has_record(shard: str, name: str) -> bool:
+    place = (
+        shard.beside(name)
+        if isinstance(shard, Address)
+        else os.path.join(os.path.dirname(shard), name)
+    )
+    with suppress(OSError, ValueError, KeyError, TypeError), open_sequential(place) as whole:
+        return bool(json.load(whole.file)["format"] == RECORD_FORMAT)
+    return False

@@ -9,17 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardpipe.codecs.picture.common import Unsupported
 from shardpipe.codecs.table import indexed_as, indexed_shape
-from shardpipe.formats.limits import MAX_MEMBER_BYTES
-from shardpipe.formats.names import split_name, why_ignored
-from shardpipe.formats.pictures.common import Unsupported
-from shardpipe.formats.tar import TAR_BLOCK, Entry, TarError, TarWalk
-from shardpipe.manifest.indexing.conditions import ScanOptions
 from shardpipe.manifest.indexing.member_columns import Wanted, values_in
-from shardpipe.manifest.indexing.shard_scan import MEMBER, Fault, ShardScan
-from shardpipe.storage.compression import STREAM_ERRORS, unpacking
+from shardpipe.manifest.indexing.shard_scan import MEMBER, Fault, ScanOptions, ShardScan
+from shardpipe.storage.compression import MAX_MEMBER_BYTES, STREAM_ERRORS, unpacking
 from shardpipe.storage.sequential import open_sequential
 from shardpipe.storage.shard import checksums
+from shardpipe.storage.tar import TAR_BLOCK, TarEntry, TarError, TarWalk, split_name, why_ignored
 
 MAX_LINK_DEPTH = 8
 
@@ -48,7 +45,7 @@ class _Scan:
         self._url = url
         self._options = options
         self._result = ShardScan()
-        self._entries: list[Entry] = []
+        self._entries: list[TarEntry] = []
         self._names: list[tuple[str, str] | None] = []  # (key, extension), or None if ignored
         self._contents: dict[int, _Content] = {}  # by entry number, once known
 
@@ -215,7 +212,7 @@ class _Scan:
         result.keys, result.fields, result.shapes = list(samples), list(fields), list(shapes)
         result.members = np.array(rows, MEMBER)
 
-    def _read(self, tar: TarWalk, entry: Entry, extension: str) -> _Content:
+    def _read(self, tar: TarWalk, entry: TarEntry, extension: str) -> _Content:
         if entry.kind == "sparse":
             return _Content(fault="is stored as a sparse file (repack without that option)")
         if entry.size > MAX_MEMBER_BYTES:
@@ -224,7 +221,7 @@ class _Scan:
             return _Content(entry.offset, entry.size, *checksums(tar.chunks(entry.size)))
         return self._probe(entry, extension, tar.read(entry.size))
 
-    def _probe(self, entry: Entry, extension: str, data: bytes) -> _Content:
+    def _probe(self, entry: TarEntry, extension: str, data: bytes) -> _Content:
         content = _Content(entry.offset, entry.size, *checksums([data]))
         if paths := self._paths(extension):
             for path, value in zip(paths, values_in(data, extension, paths), strict=True):
@@ -250,7 +247,7 @@ class _Scan:
         return (codec.name, extension.endswith(".gz")) if codec.is_probed else None
 
 
-def _too_large(entry: Entry) -> str:
+def _too_large(entry: TarEntry) -> str:
     return f"{entry.size:,} bytes is past the limit of {MAX_MEMBER_BYTES:,}"
 
 

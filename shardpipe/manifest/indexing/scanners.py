@@ -1,33 +1,51 @@
-"""Scans shards side by side, each result going to a file of the cache."""
+"""Scans shards side by side, each result going to a file of the cache.
+
+Scans on many machines at once. The ranks share a folder, and never wait for each other.
+
+Each scans its own share. Rank 0 then goes on to whatever is still missing, from the far end of the
+others' shares, so a rank that is slow, late or dead costs time and nothing else.
+
+Asks the stores whether remote shards have changed, once for all the ranks of a machine.
+
+The first rank to get here asks for every shard, and leaves a digest of the answers in the cache.
+Another takes it only if the asking began after its own process did. So every rank on every machine
+sees each change that was made before the job began, and they agree without a word between them.
+A later change is an error when the shard is read, as any change during a run is.
+"""
 
 import hashlib
 import json
 import os
+import socket
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import as_completed
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+from filelock import FileLock
 from tqdm import tqdm
 
 from shardpipe.codecs.table import shaped_suffixes
 from shardpipe.codecs.video import pyav_version
 from shardpipe.errors import ShardpipeError, describe, log
-from shardpipe.manifest.indexing.conditions import (
+from shardpipe.machine import launched_as
+from shardpipe.manifest.indexing.scan import scan
+from shardpipe.manifest.indexing.shard_scan import (
     SCAN_VERSION,
     ScanOptions,
+    ShardScan,
     adopt_pillow_settings,
     fault_conditions,
     pillow_settings,
 )
-from shardpipe.manifest.indexing.scan import scan
-from shardpipe.manifest.indexing.shard_scan import ShardScan
 from shardpipe.manifest.pool import ProcessPool, WorkerDied, ask_parent
 from shardpipe.storage.address import Address, is_remote
-from shardpipe.storage.cache.folder import cache_folder
+from shardpipe.storage.cache.folder import cache_folder, make_private
 from shardpipe.storage.cache.pins import Pin
 from shardpipe.storage.cache.quota import count_in
 from shardpipe.storage.locations.expand import Location
@@ -193,3 +211,63 @@ def _sign_in_parent(name: str) -> Any:
     if isinstance(signed := ask_parent(str(name)), _SignerFailed):
         raise signed
     return signed
+
+
+def scan_together(
+    urls: Sequence[str], options: ScanOptions, workers: int, manifest: Path | None
+) -> list[Path] | None:
+    """As `scan_all` on rank 0, and None on the others. `manifest` is None if it goes to a store."""
+    if (launched := launched_as()) is None:
+        raise ShardpipeError(
+            "--distributed needs a launcher: start it with torchrun, srun or mpirun."
+        )
+    rank, world_size = launched
+    folder = manifest and manifest.with_suffix(".scans")
+    if folder:
+        try:
+            make_private(folder)
+        except OSError as error:
+            raise ShardpipeError(f"Cannot keep the scans in {folder}: {error.strerror}.") from None
+    if rank:
+        scan_all(urls[rank::world_size], options, workers, outside=folder)
+        return None
+    order = sorted(range(len(urls)), key=lambda i: (i % world_size > 0, -i))
+    found = scan_all([urls[i] for i in order], options, workers, outside=folder)
+    return [path for _, path in sorted(zip(order, found, strict=True))]
+
+
+SPOT_CHECKS = 16  # shards that each rank asks for itself, in case it sees another store or upload
+MAX_AGE = 60.0  # seconds from the last answer until a rank that comes late asks for itself
+START_ERROR = 1.0  # seconds by which the system may report a process's start too early
+
+_taken: dict[str, float] = {}  # by name: when the asking began that this process used last
+
+
+def versions_digest(urls: Sequence[str], folder: Path) -> str:
+    """Text that changes whenever a remote shard has. `folder` holds the cached manifests."""
+    if len(urls) <= SPOT_CHECKS:
+        return _digest(look_up_all(urls))
+    arrived = time.time()
+    spots = look_up_all(urls[:: -(-len(urls) // SPOT_CHECKS)])
+    name = _digest([socket.gethostname(), urls, spots])  # another machine has another clock
+    record = folder / f"{name}.versions"
+    with ExitStack() as stack:
+        stack.enter_context(Pin(folder / name))
+        with suppress(OSError, ValueError):  # there is none yet, or the cache is read-only
+            stack.enter_context(FileLock(record.with_suffix(".lock")))
+            began, ended, digest = json.loads(record.read_bytes())
+            started = psutil.Process().create_time() + START_ERROR
+            # Each is taken once, so that a second stream sees what has changed since the first.
+            is_new = _taken.get(name) != began
+            if is_new and started < began and arrived - MAX_AGE < ended <= time.time():
+                _taken[name] = began
+                return str(digest)
+        began = _taken[name] = time.time()
+        digest = _digest(look_up_all(urls))
+        with suppress(OSError):
+            record.write_text(json.dumps([began, time.time(), digest]))
+        return str(digest)
+
+
+def _digest(facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]

@@ -1,25 +1,135 @@
-"""What runs in a loader's worker. It knows nothing of plan or position."""
+"""What runs in a loader's worker. It knows nothing of plan or position.
 
+Ties a worker's life to the trainer's, and to nothing else.
+
+Schedulers signal a whole process group, and a trainer may need batches for a while after that. So
+a worker sits out every signal that it can. It dies when the trainer's end of a pipe closes.
+"""
+
+import fcntl
 import gc
+import operator
 import os
 import pickle
+import signal
 import socket
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import psutil
 import torch
 
 from shardpipe.decode.draft import BatchResult, Draft
 from shardpipe.errors import ShardpipeError
 from shardpipe.runtime.maker import BatchMaker
-from shardpipe.runtime.workers.channel import Channel
-from shardpipe.runtime.workers.lifetime import hold_on
-from shardpipe.runtime.workers.transport import Sender
+from shardpipe.runtime.workers.transport import Channel, Sender
+
+# After a fault of its own a process cannot go on. `abort` ends it whatever the handler.
+_FAULTS = {getattr(signal, f"SIG{name}") for name in ("SEGV", "BUS", "FPE", "ILL", "TRAP", "SYS")}
+_OUTSIDE = signal.valid_signals() - _FAULTS - {signal.SIGKILL, signal.SIGSTOP}
+
+_held: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+
+
+def new_lifeline() -> tuple[Connection, Connection]:
+    """The worker's end, and the trainer's, which no forked child keeps."""
+    theirs, ours = Pipe(duplex=False)
+    _held.add(ours)
+    return theirs, ours
+
+
+def arm(theirs: Connection, worker: int) -> None:
+    """Have Linux kill the worker when the pipe closes, even while it is stuck with the GIL.
+
+    PR_SET_PDEATHSIG would go by the thread that started the worker, or by the fork server.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError):  # it is dead already, or a sandbox leaves this to `_end_with`
+            fcntl.fcntl(theirs, fcntl.F_SETOWN, worker)
+            fcntl.fcntl(theirs, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(theirs, fcntl.F_SETFL, os.O_ASYNC)
+
+
+@contextmanager
+def signals_blocked() -> Iterator[None]:
+    """A child that is forked in here gets no signal before it calls `hold_on`."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _OUTSIDE)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+class BlockingName(str):
+    """A process name that blocks signals in the process that unpickles it.
+
+    It is all of ours that a spawned worker reads before it imports the trainer's script, which
+    takes seconds and may install handlers. A mask cannot be inherited through the fork server.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((_Block(), str(self)), 1)
+
+
+class _Block:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return signal.pthread_sigmask, (signal.SIG_BLOCK, _OUTSIDE)
+
+
+def hold_on(lifeline: Connection, trainer: int) -> None:
+    """Called by a new worker, on its main thread."""
+    signal.set_wakeup_fd(-1)  # or the trainer's event loop would hear of our signals
+    for number in _FAULTS:
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+    for number in _OUTSIDE:
+        if number == signal.SIGCHLD:
+            signal.signal(number, signal.SIG_DFL)
+        elif number in (signal.SIGINT, signal.SIGTTIN, signal.SIGTTOU):  # a terminal's
+            signal.signal(number, signal.SIG_IGN)
+        elif signal.getsignal(number) != signal.SIG_IGN:
+            # SIG_IGN would pass on to a program that a transform starts, and may need to stop.
+            signal.signal(number, _sit_out)
+            signal.siginterrupt(number, False)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _OUTSIDE)
+    os.register_at_fork(after_in_child=_open_to_signals)
+    threading.Thread(target=_end_with, args=(lifeline, trainer), daemon=True).start()
+
+
+def _open_to_signals() -> None:
+    """In a child that a transform forks, which is the transform's to stop."""
+    for number in _OUTSIDE:
+        if signal.getsignal(number) is _sit_out:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _sit_out(*_: object) -> None:
+    pass
+
+
+def _end_with(lifeline: Connection, trainer: int) -> None:
+    """A child that C code has forked may hold the pipe open, so the process is watched too."""
+    while not lifeline.poll(1) and psutil.pid_exists(trainer):
+        pass
+    os._exit(1)
+
+
+def _let_go() -> None:
+    while _held:
+        _held.pop().close()
+
+
+os.register_at_fork(after_in_child=_let_go)
+
 
 Started = SimpleQueue[tuple[Sender, Callable[[], BatchResult]]]
 

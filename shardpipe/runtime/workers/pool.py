@@ -19,12 +19,18 @@ import psutil
 
 from shardpipe.decode.draft import BatchResult
 from shardpipe.errors import ShardpipeError
+from shardpipe.job import Job
 from shardpipe.runtime.maker import BatchMaker
-from shardpipe.runtime.workers.channel import Channel
-from shardpipe.runtime.workers.lifetime import BlockingName, arm, new_lifeline, signals_blocked
-from shardpipe.runtime.workers.main import HeldDraft, Raised, serve
-from shardpipe.runtime.workers.transport import Receiver
-from shardpipe.schedule.job import Job
+from shardpipe.runtime.workers.main import (
+    BlockingName,
+    HeldDraft,
+    Raised,
+    arm,
+    new_lifeline,
+    serve,
+    signals_blocked,
+)
+from shardpipe.runtime.workers.transport import Channel, Receiver
 from shardpipe.waiting import Task, WaitReason, Watch, join, wait_for
 
 FORK_PATIENCE = (5.0, 15.0, 60.0)  # seconds for a forked worker to show life, on each attempt

@@ -8,9 +8,11 @@ import itertools
 import mmap
 import os
 import pickle
+import socket
 import threading
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -19,9 +21,54 @@ import numpy as np
 from shardpipe.errors import ShardpipeError
 from shardpipe.runtime.buffers import BufferPool, Bytes
 from shardpipe.runtime.workers import tensors
-from shardpipe.runtime.workers.channel import Channel
 from shardpipe.runtime.workers.slabs import Slab
 from shardpipe.storage.spool import nameless_file
+
+HEADER_BYTES = 8
+
+
+class Channel:
+    """One end of a socket pair. One thread may send while another receives.
+
+    Unlike a `multiprocessing` connection it can be shut, which wakes both of them even if some
+    other process has inherited the far end.
+    """
+
+    def __init__(self, end: socket.socket) -> None:
+        end.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+        self._socket = end
+
+    def send(self, data: bytes | memoryview, descriptor: int | None = None) -> None:
+        header = len(data).to_bytes(HEADER_BYTES, "little")
+        sent = 0 if descriptor is None else socket.send_fds(self._socket, [header], [descriptor])
+        for part in header[sent:], data:
+            if part:
+                self._socket.sendall(part)
+
+    def receive(self) -> tuple[bytes, int | None]:
+        """A message and its file descriptor. Raises `EOFError` or `ConnectionError` at the end."""
+        start, descriptors, _, _ = socket.recv_fds(self._socket, HEADER_BYTES, 1)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        size = int.from_bytes(start + self._read(HEADER_BYTES - len(start)), "little")
+        return self._read(size), descriptors[0] if descriptors else None
+
+    def shut(self) -> None:
+        with suppress(OSError):  # macOS refuses once the far end has closed
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _read(self, size: int) -> bytes:
+        parts = []
+        while size:
+            if not (part := self._socket.recv(min(size, 1 << 30), socket.MSG_WAITALL)):
+                raise EOFError
+            parts.append(part)
+            size -= len(part)
+        return b"".join(parts)
+
 
 MIN_SHARED_BYTES = 1 << 16  # anything smaller goes down the pipe
 MIN_SHARED_PICKLE_BYTES = 1 << 20  # the same for all that is not a tensor, such as bytes

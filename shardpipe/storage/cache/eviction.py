@@ -1,18 +1,25 @@
 """What a cache folder holds, in which order it goes, and how each thing is removed.
 
 Only our own kinds of file are listed, since `cache_dir` may be a folder that holds others.
+
+Who has put which entries in the pixel cache.
+
+An owner is a stream, by its data and settings, so it is the same in every run and on every rank.
+Its list has a record for each entry, with the bytes of all its entries so far. So millions of
+entries are counted with one read, and any number of them are evicted by cutting the list short.
+Only the holder of the ledger's lock changes a list.
 """
 
 import os
 import re
 import shutil
+import struct
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from shardpipe.storage.cache import owners
 from shardpipe.storage.cache.pins import pin_path, unpinned
 
 # Of the limit. Within it, scans and manifests go last: to make one again, whole shards are read.
@@ -42,10 +49,10 @@ def items_in(root: Path) -> Iterator[Item]:
                 if match := _DIGEST.fullmatch(entry.name):
                     groups[match[1]] += _files_below(entry.path) if entry.is_dir() else [entry.path]
         yield from (_item(kind, name, paths) for name, paths in groups.items())
-    for listed in (root / owners.KIND).glob("*.list"):
-        with suppress(OSError), owners.OwnerList(listed) as own:
+    for listed in (root / KIND).glob("*.list"):
+        with suppress(OSError), OwnerList(listed) as own:
             files = [str(listed), str(pin_path(listed.with_suffix("")))]
-            yield _item(owners.KIND, listed.stem, files)._replace(size=own.total())
+            yield _item(KIND, listed.stem, files)._replace(size=own.total())
 
 
 def in_eviction_order(items: Iterable[Item], limit: int) -> list[Item]:
@@ -63,7 +70,7 @@ def in_eviction_order(items: Iterable[Item], limit: int) -> list[Item]:
 
 def evict(root: Path, item: Item, wanted: float) -> int:
     """The bytes freed by removing an item, unless it is pinned. Of pixels, only those wanted go."""
-    if item.kind == owners.KIND:
+    if item.kind == KIND:
         return _evict_pixels(root / item.kind / item.name, item, wanted)
     return item.size if _evict_whole(root, item) else 0
 
@@ -76,7 +83,7 @@ def _evict_pixels(stem: Path, item: Item, wanted: float) -> int:
     with unpinned(stem) as free:
         if not free:
             return 0
-        with owners.OwnerList(item.paths[0]) as own:
+        with OwnerList(item.paths[0]) as own:
             own.shorten(item.size - wanted)
             left = own.total()
         if left:
@@ -136,3 +143,50 @@ def _stats(paths: Iterable[str | Path]) -> Iterator[os.stat_result]:
 
 def _files_below(top: str | Path) -> list[str]:
     return [os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names]
+
+
+KIND = "pixels"  # the folder of the cache
+
+_RECORD = struct.Struct("<16sQ")  # an entry's name, and the running total
+
+
+def entry_path(folder: str | Path, name: bytes) -> str:
+    return f"{folder}/{name[:1].hex()}/{name.hex()}"
+
+
+class OwnerList:
+    """An owner's list, open for the length of a `with` block."""
+
+    def __init__(self, path: str | Path) -> None:
+        self._folder = os.path.dirname(path)
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        self._count = os.fstat(self._descriptor).st_size // _RECORD.size  # the last may be torn
+
+    def __enter__(self) -> "OwnerList":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._descriptor)
+
+    def total(self) -> int:
+        """The bytes of the owner's entries."""
+        return self._last()[1]
+
+    def append(self, name: bytes, total: int) -> None:
+        os.pwrite(self._descriptor, _RECORD.pack(name, total), self._count * _RECORD.size)
+        self._count += 1
+
+    def shorten(self, total: float) -> None:
+        """Remove the newest entries, until the others have at most `total` bytes."""
+        while self._count and (last := self._last())[1] > total:
+            with suppress(FileNotFoundError):
+                os.unlink(entry_path(self._folder, last[0]))
+            self._count -= 1
+        os.ftruncate(self._descriptor, self._count * _RECORD.size)
+
+    def _last(self) -> tuple[bytes, int]:
+        if not self._count:
+            return b"", 0
+        at = (self._count - 1) * _RECORD.size
+        name, total = _RECORD.unpack(os.pread(self._descriptor, _RECORD.size, at))
+        return name, total

@@ -61,7 +61,7 @@ def _others_can_write(path: Path) -> bool:
 
 
 @contextmanager
-def drafted(path: Path) -> Iterator[Path]:
+def temporary_beside(path: Path) -> Iterator[Path]:
     """A temporary name beside `path`, removed at the end unless the caller has renamed it."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
@@ -74,9 +74,9 @@ def drafted(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Write a file that gets its name only once all of it is on disk."""
-    with drafted(path) as draft:
+    with temporary_beside(path) as draft:
         with draft.open("wb") as file:
             yield file
             file.flush()

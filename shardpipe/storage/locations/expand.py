@@ -12,9 +12,8 @@ from braceexpand import braceexpand
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.storage.address import Address, address, is_remote, redact
 from shardpipe.storage.filetypes import SHARD_SUFFIXES
-from shardpipe.storage.locations.folders import found_on_disk
+from shardpipe.storage.locations.folders import found_in_store, found_on_disk
 from shardpipe.storage.locations.json_lists import read_json_list
-from shardpipe.storage.locations.listing import found_in_store
 from shardpipe.storage.locations.splits import refuse_several_splits
 from shardpipe.storage.sequential import open_sequential
 

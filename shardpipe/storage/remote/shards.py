@@ -14,11 +14,10 @@ from shardpipe.storage.cache.quota import Quota
 from shardpipe.storage.cache.ranges import RangeCache
 from shardpipe.storage.cache.unpacked import UnpackedShards, quota_for
 from shardpipe.storage.locations.expand import Location
-from shardpipe.storage.pieces import Piece, pieces_of
-from shardpipe.storage.pipe import command_of
 from shardpipe.storage.remote.objects import Object, probe_all
 from shardpipe.storage.retry import Retrier
-from shardpipe.storage.shard import REINDEX, Data, Extent, Shard
+from shardpipe.storage.sequential import command_of
+from shardpipe.storage.shard import REINDEX, Data, Extent, Piece, Shard, pieces_of
 
 MAX_PROBES = 16  # of one host's shards, at the start; every other is checked when it is read
 TRIES = 2  # what fails its check once may have been damaged on the way

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from shardpipe.manifest.read import Manifest
-from shardpipe.prefetch.planner import OPENING_STEPS
+from shardpipe.readahead.planner import OPENING_STEPS
 from shardpipe.storage.access import Remote
 
 SAMPLE, STORED = 12_000, 12_800  # bytes, and with its header and padding

@@ -8,7 +8,7 @@ from support import write_tar
 
 import shardpipe as sp
 from shardpipe import cli
-from shardpipe.manifest.verify import MAX_GAP_BYTES
+from shardpipe.inspection.verify import MAX_GAP_BYTES
 
 
 def report(manifest, capsys):

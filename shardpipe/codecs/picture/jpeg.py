@@ -1,0 +1,108 @@
+"""JPEG, where the fast decoder does not take it. Pillow sees none of its comments, EXIF or XMP.
+
+The top of a JPEG, decoded without the rows below it. A random crop leaves out a sixth of them.
+
+The decoder has no setting for this, so it gets a copy whose header states a smaller height. It
+writes those rows, and then complains of the bytes that are left. It stops at its first complaint,
+so that one proves that the rows are sound, and that the file goes on to a proper end.
+"""
+
+import io
+import re
+import struct
+
+import numpy as np
+import simplejpeg
+from numpy.typing import NDArray
+from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
+
+from shardpipe.codecs.picture.common import CUT_SHORT, Unreadable, Unsupported
+
+FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+
+_MARKER = re.compile(rb"\xff[\xc0-\xfe]")  # viewers pass over any other bytes between segments
+_WITHOUT_LENGTH = range(0xD0, 0xDA)
+_SCAN, _EXIF, _JPEG_LS = 0xDA, 0xE1, 0xF7
+_METADATA = frozenset([*range(0xE0, 0xF0), 0xFE])
+# The metadata that says what the colours mean: its first bytes, and its least sound length.
+_COLOUR = {0xE0: (b"JFIF\0", 14), 0xE2: (b"ICC_PROFILE\0", 14), 0xEE: (b"Adobe", 12)}
+
+
+def open_jpeg(data: bytes) -> Image.Image:
+    kept, exif, framed, at = [data[:2]], [], False, 2
+    while (found := _MARKER.search(data, at)) and (marker := found[0][1]) != _SCAN:
+        start, at = found.span()
+        if marker not in _WITHOUT_LENGTH:
+            at += max(2, *struct.unpack_from(">H", data, at))
+        content = data[start + 4 : at]
+        if marker in FRAME_MARKERS or marker == _JPEG_LS:
+            _check_frame(marker, content)
+            framed = True
+        if marker == _EXIF and content.startswith(b"Exif\0\0"):
+            exif.append(content[6:])
+        if marker not in _METADATA or _is_about_colour(marker, content):
+            kept.append(data[start:at])
+    if not found:
+        raise Unreadable("has no pixel data" if data.endswith(b"\xff\xd9") else CUT_SHORT)
+    if not framed:
+        raise Unreadable("has no frame header before its pixel data")
+    image = JpegImageFile(io.BytesIO(b"".join([*kept, memoryview(data)[found.start() :]])))
+    image.info["exif"] = b"".join(exif)
+    return image
+
+
+def _check_frame(marker: int, content: bytes) -> None:
+    bits, height, width, channels = struct.unpack_from(">BHHB", content)
+    if marker == _JPEG_LS:
+        raise Unsupported.because("the picture is JPEG-LS", height, width)
+    if bits != 8:
+        raise Unsupported.because(f"the JPEG has {bits}-bit samples", height, width)
+    if channels not in (1, 3, 4):
+        raise Unsupported.because(f"the JPEG has {channels} channels", height, width)
+
+
+def _is_about_colour(marker: int, content: bytes) -> bool:
+    if marker not in _COLOUR:
+        return False
+    start, least = _COLOUR[marker]
+    return content.startswith(start) and len(content) >= least
+
+
+_BASELINE, _RESTART_INTERVAL, _START_OF_SCAN = 0xC0, 0xDD, 0xDA
+_BYTES_LEFT = "extraneous bytes before marker 0xd9"
+_MARGIN = 4  # rows, once shrunk: the colours of a row are smoothed with those of the next
+
+
+def decode_top(data: bytes, rows: int, shrink: int) -> NDArray[np.uint8] | None:
+    """At least the first `rows`, shrunk. None says to decode all of it, as for any damage."""
+    if (at := _size_offset(data)) is None:
+        return None
+    (height, width), rows = struct.unpack_from(">HH", data, at), rows + _MARGIN * shrink
+    if rows >= height:
+        return None
+    shorter = b"".join([data[:at], struct.pack(">H", rows), memoryview(data)[at + 2 :]])
+    pixels = np.empty((-(-rows // shrink), -(-width // shrink), 3), np.uint8)
+    try:
+        height, width, _ = pixels.shape
+        simplejpeg.decode_jpeg(shorter, min_height=height, min_width=width, buffer=pixels)
+    except ValueError as error:
+        if _BYTES_LEFT not in str(error):
+            return None
+    return pixels
+
+
+def _size_offset(data: bytes) -> int | None:
+    """Where the height and width are, if all the pixels are in one scan with no markers in it."""
+    at, frame = 2, None
+    while at + 10 < len(data) and data[at] == 0xFF:
+        marker, length = struct.unpack_from(">BH", data, at + 1)
+        if marker == _RESTART_INTERVAL:
+            return None
+        if marker == _START_OF_SCAN:
+            has_all_channels = frame is not None and data[at + 4] == data[frame + 4]
+            return frame if has_all_channels else None
+        if marker == _BASELINE:
+            frame = at + 5
+        at += 2 + length
+    return None

@@ -1,0 +1,101 @@
+"""PNG, of which only the chunks that decide the pixels reach Pillow."""
+
+import io
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from PIL import Image
+from PIL.PngImagePlugin import PngImageFile
+from zlib_ng.zlib_ng import crc32
+
+from shardpipe.codecs.picture.common import CUT_SHORT, Depth, Unreadable
+
+MAX_PROFILE_BYTES = 16 << 20
+
+_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+# By colour type: the bits that a sample may have, and the further chunks that pixels depend on.
+_COLOUR_TYPES = {
+    0: ((1, 2, 4, 8, 16), (b"tRNS",)),
+    2: ((8, 16), (b"tRNS",)),
+    3: ((1, 2, 4, 8), (b"PLTE", b"tRNS")),
+    4: ((8, 16), ()),
+    6: ((8, 16), ()),
+}
+
+
+class _Chunk(NamedTuple):
+    """One chunk of a PNG file."""
+
+    name: bytes
+    whole: memoryview  # with its length, name and checksum
+
+    @property
+    def content(self) -> bytes:
+        return bytes(self.whole[8:-4])
+
+    @property
+    def sound(self) -> bool:
+        return bool(crc32(self.whole[4:-4]) == int.from_bytes(self.whole[-4:], "big"))
+
+
+def open_png(data: bytes) -> Image.Image:
+    if not _SIGNATURE.startswith(data[:8]):
+        raise Unreadable("has a damaged signature, as after a transfer in text mode")
+    chunks = _chunks(data)
+    head = {}  # the chunks before the pixels
+    for chunk in chunks:
+        if chunk.name == b"IDAT":
+            break
+        if chunk.name != b"tEXt" or bytes(chunk.whole[8:13]) == b"exif\0":
+            head[chunk.name] = chunk
+    else:
+        whole = b"IEND" in data[-12:]
+        raise Unreadable("has no pixel data, or a chunk of a wrong length" if whole else CUT_SHORT)
+    if b"CgBI" in head:
+        raise Unreadable("is of Apple's CgBI kind, which must be converted first")
+    if b"IHDR" not in head:
+        raise Unreadable("has no IHDR chunk")
+
+    bits, colour_type = _checked(head[b"IHDR"]).content[8:10]
+    depths, needed = _COLOUR_TYPES.get(colour_type, ((), ()))
+    if bits not in depths:
+        raise Unreadable(f"has {bits} bits and colour type {colour_type}, which PNG does not allow")
+    kept = [head[b"IHDR"], *(_checked(head[name]) for name in needed if name in head), chunk]
+    kept += (c for c in chunks if c.name == b"IDAT" or (c.name == b"tRNS" and c.sound))
+    image = PngImageFile(io.BytesIO(b"".join([_SIGNATURE, *(chunk.whole for chunk in kept)])))
+
+    image.info["depth"] = Depth.of_bits(bits)
+    if (exif := head.get(b"eXIf") or head.get(b"tEXt")) and exif.sound:
+        image.info["exif"] = exif.content.removeprefix(b"exif\0")
+    if b"iCCP" in head and (profile := _profile(head[b"iCCP"])):
+        image.info["icc_profile"] = profile
+    return image
+
+
+def _chunks(data: bytes) -> Iterator[_Chunk]:
+    """The last may be cut short."""
+    view, at = memoryview(data), len(_SIGNATURE)
+    while at + 8 <= len(data):
+        length, name = struct.unpack_from(">I4s", data, at)
+        if name == b"IEND":
+            return
+        yield _Chunk(name, view[at : at + length + 12])
+        at += length + 12
+
+
+def _checked(chunk: _Chunk) -> _Chunk:
+    if not chunk.sound:
+        raise Unreadable(f"has a bad checksum in its {chunk.name.decode()} chunk")
+    return chunk
+
+
+def _profile(chunk: _Chunk) -> bytes | None:
+    """Pillow would refuse the whole picture for a profile of over 1 MiB."""
+    inflater = zlib.decompressobj()
+    try:
+        profile = inflater.decompress(chunk.content.partition(b"\0\0")[2], MAX_PROFILE_BYTES)
+    except zlib.error:
+        return None
+    return profile if inflater.eof else None

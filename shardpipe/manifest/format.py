@@ -1,0 +1,251 @@
+"""The stored form of a manifest: its JSON, what it may hold beside the index, and their checks."""
+
+import json
+import os
+import reprlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from zlib_ng.zlib_ng import crc32
+
+from shardpipe.arrays import Ints
+from shardpipe.errors import ShardpipeError, printable
+from shardpipe.manifest.columns import Column, TextValues
+from shardpipe.storage.filetypes import HEAD_BYTES, identify
+from shardpipe.storage.locations.json_lists import list_format
+
+FORMAT = "shardpipe-manifest"
+VERSION = 3  # 2 added repeats and precomputed values; 3 added members' digests and roles
+
+_COUNT = range(1 << 50)
+_UNMATCHED = {"count": _COUNT, "first": [str]}
+# A dict gives each key's form, with ? after a key that may be absent and `str` for any key.
+_FORM = {
+    "dataset": str,
+    "samples": _COUNT[1:],
+    "block": range(1, 257),
+    "tables": {"bytes": _COUNT[1:], "crc32": str},
+    "fields": {str: {str: str}},
+    "keys": {"text": str, "end": str},
+    "shapes": {"rank": str, "sides": str},
+    "roles?": {str: {"kind": str}},
+    "joins?": {str: {"samples without it": _UNMATCHED, "keys without a sample": _UNMATCHED}},
+    "splits?": [str],
+    "excluded?": _COUNT,
+    "ignored": {str: {"count": _COUNT, "first": str}},
+    "left_out": [{"shard": str, "key": str | None, "cause": str}],
+    "shards": [
+        {"url": str, "samples": _COUNT, "bytes": _COUNT, "unpacked_bytes?": _COUNT}
+        | {"compression?": str | None, "digest?": str, "joined?": bool}
+    ],
+    "layout_crc32": str,
+    "columns?": {str: {"kind": str, "values": str, "missing?": int, "text?": str, "end?": str}},
+    "repeats?": {"group": str, "rate": str, "unit": _COUNT[1:]},
+    "view_of?": {"dataset": str, "samples": _COUNT, "numbers": str},
+    "precomputed?": {"values": {str: [str]}, "own?": [str], "source_shards": _COUNT, "job?": str},
+}
+
+
+class ListInstead(ShardpipeError):
+    """A JSON file that is no manifest but another library's list of shards, to be indexed."""
+
+
+def read_head(path: Path, name: str) -> dict[str, Any]:
+    """Raises `ValueError` if it is a manifest, but a damaged one."""
+    head = _parsed(path, name)
+    if writer := list_format(head):
+        raise ListInstead(
+            printable(
+                f"{name} is not a shardpipe manifest but a list of shards of {writer}. Give it to "
+                "`shardpipe index`, which writes one."
+            )
+        )
+    if not isinstance(head, dict) or head.get("format") != FORMAT:
+        mds = isinstance(head, dict) and head.keys() == {"version", "shards"}
+        raise _other_file(name, "the index of an MDS dataset" if mds else "some other JSON")
+    _check(head, {"version": _COUNT[1:]}, "")
+    if head["version"] > VERSION:
+        raise ShardpipeError(
+            f"{name} has format version {head['version']}, and this release reads "
+            f"versions up to {VERSION}. Upgrade shardpipe."
+        )
+    _check(head, _FORM, "")
+    return head
+
+
+def dump_head(head: dict[str, Any]) -> bytes:
+    """JSON with one line for each shard, field, column and fault."""
+
+    def dump(value: object) -> str:
+        return json.dumps(value, ensure_ascii=False)
+
+    def lines(name: str, value: Any) -> str:
+        if value and isinstance(value, list):
+            return "[\n    " + ",\n    ".join(map(dump, value)) + "\n  ]"
+        if name in ("fields", "roles", "columns"):
+            items = (f"{dump(key)}: {dump(item)}" for key, item in value.items())
+            return "{\n    " + ",\n    ".join(items) + "\n  }"
+        return dump(value)
+
+    text = "{\n" + ",\n".join(f'  "{k}": {lines(k, v)}' for k, v in head.items()) + "\n}\n"
+    return text.encode(errors="backslashreplace")
+
+
+def check_start(start: bytes, name: str) -> str:
+    """The kind of text that a file's first bytes show. It raises, so that no huge tar is read."""
+    what = found.name if (found := identify(start)) else "JSON"
+    if not what.startswith(("JSON", "a manifest", "plain text")):
+        raise _other_file(name, what, "It is not JSON. ")
+    return what
+
+
+def _parsed(path: Path, name: str) -> Any:
+    if os.path.isdir(path):
+        raise _other_file(name, "a folder")
+    try:
+        with path.open("rb") as file:
+            start = file.read(HEAD_BYTES)
+            what = check_start(start, name)
+            return json.loads(start + file.read())
+    except OSError as error:
+        raise ShardpipeError(
+            f"Cannot read the manifest {path}: {error.strerror}. `shardpipe index` writes one."
+        ) from None
+    except RecursionError:
+        raise ValueError("its JSON is nested too deeply") from None
+    except json.JSONDecodeError as error:
+        if what.startswith("plain text") and not start.startswith(b"{"):
+            raise _other_file(name, what, "It is not JSON. ") from None
+        if what == "JSON" and error.msg == "Extra data":
+            raise _other_file(name, "JSON Lines") from None
+        raise ValueError(f"it is not JSON ({error})") from None
+
+
+def _other_file(name: str, what: str, detail: str = "") -> ShardpipeError:
+    fault = printable(f"{name} is not a shardpipe manifest but {what}.")
+    return ShardpipeError(f"{fault} {detail}`shardpipe index` writes a manifest.")
+
+
+def _check(value: Any, form: Any, where: str) -> None:
+    if isinstance(form, range):
+        if type(value) is not int or value not in form:
+            rule = f"a whole number from {form[0]} to {form[-1]:,}"
+            raise ValueError(f"{where} must be {rule}, not {reprlib.repr(value)}")
+    elif not isinstance(value, type(form) if isinstance(form, dict | list) else form):
+        raise ValueError(f"{where} cannot be {reprlib.repr(value)}")
+    elif isinstance(form, list):
+        for number, item in enumerate(value):
+            _check(item, form[0], f"{where}[{number}]")
+    elif isinstance(form, dict):
+        for key, inner in form.items():
+            for name in value if key is str else [key.removesuffix("?")]:
+                inside = f"{where}.{name}" if where else name
+                if name in value:
+                    _check(value[name], inner, inside)
+                elif name == key:
+                    raise ValueError(f"{inside} is missing")
+
+
+class Counts(NamedTuple):
+    """The visits that each sample is to have in an epoch, by groups that have equally many."""
+
+    group_of: Ints  # [sample]
+    rates: NDArray[np.float64]  # [group]: the visits to each of its samples
+    unit: int  # a group's visits are met to one part in this many
+
+
+class Parent(NamedTuple):
+    """The dataset that a saved view was made from. States know the view by this."""
+
+    dataset: str
+    samples: int
+    numbers: Ints  # [sample]: its number there
+
+
+class Extras(NamedTuple):
+    """All three. A manifest that has none of them is one that the first release could write."""
+
+    columns: Mapping[str, Column] = {}
+    counts: Counts | None = None
+    parent: Parent | None = None
+
+
+def extras_crc(head: Mapping[str, Any]) -> str:
+    """Apart from `layout_crc`, which releases that know no extras work out too."""
+    layout = [head.get(name) for name in ("columns", "repeats", "view_of")]
+    return f"{crc32(json.dumps(layout, sort_keys=True).encode()):08x}"
+
+
+def read_extras(head: Mapping[str, Any], mapped: Callable[[str], NDArray[Any]]) -> Extras:
+    """`mapped` gives the array that a description names. Damage is a `ValueError`."""
+    if not head.keys() & {"columns", "repeats", "view_of", "extras_crc32"}:
+        return Extras()
+    if extras_crc(head) != head.get("extras_crc32"):
+        raise ValueError("its JSON fails its checksum")
+
+    def for_each_sample(description: str) -> NDArray[Any]:
+        if len(values := mapped(description)) != head["samples"]:
+            raise ValueError(f"{description} has a wrong length")
+        return values
+
+    def column(entry: Mapping[str, Any]) -> Column:
+        if entry["kind"] not in ("number", "boolean", "text"):
+            raise ValueError(f"a column cannot be of the kind {entry['kind']!r}")
+        labels = None
+        if entry["kind"] == "text":
+            labels = TextValues(mapped(entry.get("text", "")), mapped(entry.get("end", "")))
+        return Column(entry["kind"], for_each_sample(entry["values"]), entry.get("missing"), labels)
+
+    counts = parent = None
+    if repeats := head.get("repeats"):
+        counts = Counts(for_each_sample(repeats["group"]), mapped(repeats["rate"]), repeats["unit"])
+    if whole := head.get("view_of"):
+        parent = Parent(whole["dataset"], whole["samples"], for_each_sample(whole["numbers"]))
+    return Extras({name: column(e) for name, e in head.get("columns", {}).items()}, counts, parent)
+
+
+def describe_extras(extras: Extras, store: Callable[[NDArray[Any]], str]) -> dict[str, Any]:
+    """The entries of the JSON. `store` puts an array in the tables, and describes it."""
+    entries: dict[str, Any] = {}
+    for name, column in sorted(extras.columns.items()):
+        entry: dict[str, Any] = {"kind": column.kind, "values": store(column.values)}
+        if column.missing is not None:
+            entry["missing"] = column.missing
+        if labels := column.labels:
+            ends = labels.ends.astype(np.min_scalar_type(len(labels.text)))
+            entry |= {"text": store(labels.text), "end": store(ends)}
+        entries.setdefault("columns", {})[name] = entry
+    if counts := extras.counts:
+        group_of, rates, unit = counts
+        entries["repeats"] = {"group": store(group_of), "rate": store(rates), "unit": unit}
+    if parent := extras.parent:
+        entries["view_of"] = parent._asdict() | {"numbers": store(parent.numbers)}
+    return entries | {"extras_crc32": extras_crc(entries)} if entries else {}
+
+
+NAME = "name.txt"  # the member that keeps a sample's original name
+DAMAGED = "damaged or missing samples"  # their entry among a manifest's ignored files
+YOLO_BOXES = "boxes.txt"
+COCO_BOXES = "boxes.json"
+ANNOTATION_RECORD = "boxes-and-masks.json"  # the classes' names, and which members are masks
+
+
+ENTRY = "precomputed"  # in the manifest's JSON
+RECORDS, RECORD_FORMAT = "records", "shardpipe-precomputed"  # a folder, with a file for each tar
+
+SIZES = "precompute.json"  # the member with the size keys of the image that was encoded
+AXES = "axes"  # in that member: the most that a value made from that image has, up to LATENT_AXES
+LATENT_AXES = 2  # a value with this many or more is taken to be aligned with its image
+VISIT = "visit"  # in that member: what fixed the crop, flip and frames, or None if nothing is known
+
+# That member among a stream's columns, with no image or beside one. They are no batch keys.
+SIZES_COLUMN, VISIT_COLUMN = "\1sizes", "\1visit"
+
+
+def size_keys(document: Mapping[str, Any]) -> dict[str, Any]:
+    """What a sample gets of its `SIZES` member."""
+    keys = {key: value for key, value in document.items() if key not in (AXES, VISIT)}
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in keys.items()}

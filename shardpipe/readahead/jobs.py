@@ -1,0 +1,172 @@
+"""A schedule's jobs, read ahead for as long as their shards are slow to reach."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import compress, repeat
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.job import Job
+from shardpipe.pixelcache.executor import Unfetched
+from shardpipe.pixelcache.rows import PixelCache
+from shardpipe.plan.position import Position
+from shardpipe.readahead.gauge import DiskGauge, is_on_disk
+from shardpipe.readahead.local import LocalShards
+from shardpipe.readahead.planner import Members
+from shardpipe.readahead.prefetcher import Limits, Numbers, Prefetcher, Upcoming
+from shardpipe.runtime.jobs import Counters, ScheduledJobs
+from shardpipe.schedule.schedule import Schedule
+from shardpipe.storage.retry import Retrier
+from shardpipe.storage.shard import Data, Extent, Shard
+from shardpipe.storage.spool import Spool
+
+if TYPE_CHECKING:
+    from shardpipe.storage.remote.shards import RemoteShards
+
+
+class Ranges:
+    """Long reads for one run, from paths and URLs alike. It knows shards by number."""
+
+    def __init__(self, shards: Sequence[Shard], remote: "RemoteShards | None") -> None:
+        self._shards, self._remote = shards, remote
+        self.retrier = Retrier()
+        self._local = LocalShards(self.retrier.stopped)
+        self.in_stores: Numbers = {s: n for n, s in enumerate(remote.shards if remote else ())}
+        self.has_disks = any(map(is_on_disk, shards))
+
+    @cached_property
+    def everywhere(self) -> Numbers:
+        """The shards on disks too. A run from the page cache never needs this table."""
+        return {shard: number for number, shard in enumerate(self._numbered)}
+
+    def read(self, members: Members, wanted: NDArray[np.bool_]) -> Iterator[tuple[int, int, Data]]:
+        """A `ReadRange`."""
+        number = int(members["shard"][0])
+        columns = (members[name].tolist() for name in ("offset", "size", "crc"))
+        extents = list(map(Extent, repeat(self._numbered[number]), *columns))
+        indexes = defaultdict(list)  # two batches may want the same member
+        for index, extent in compress(enumerate(extents), wanted.tolist()):
+            indexes[extent].append(index)
+        if self._remote and number < len(self.in_stores):
+            pieces = self._remote.pieces(list(dict.fromkeys(extents)), indexes, self.retrier)
+        else:
+            pieces = self._local.pieces(list(indexes)) if indexes else iter(())
+        for extent, start, data in pieces:
+            for index in indexes[extent]:
+                yield index, start, data
+
+    @cached_property
+    def _numbered(self) -> list[Shard]:
+        return [*self.in_stores, *filter(is_on_disk, self._shards)]
+
+
+class PrefetchedJobs(ScheduledJobs):
+    """The jobs of a schedule, with the members that are slow to reach fetched by a `Prefetcher`.
+
+    With remote shards one runs throughout. Otherwise there is one only while the disk is slow.
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        positions: Iterable[Position],
+        counters: Counters,
+        ranges: Ranges,
+        spool: Spool,
+        limits: Limits,
+        on_short: Callable[[int], None],
+        pixels: PixelCache | None = None,
+    ) -> None:
+        super().__init__(schedule, positions, counters)
+        # With a stride, other processes finish some of the jobs that come into view here.
+        self._unfetched = pixels and Unfetched(pixels, expects=limits.stride == 1)
+        self._ranges, self._stride, self._gauge = ranges, limits.stride, DiskGauge()
+        self._new_prefetcher = partial(Prefetcher, ranges.read, spool, limits, on_short)
+        self._prefetcher: Prefetcher | None = None
+        self._earlier = 0  # jobs under way that are older than the prefetcher
+        self._retries = 0  # that are in the counters
+
+    def ready(self) -> bool:
+        return not self._prefetcher or self._prefetcher.ready(self._under_way[0].epoch)
+
+    def spare_job(self, job: Job, spares: Mapping[int, int]) -> Job:
+        return self._fetched_now(super().spare_job(job, spares))
+
+    def again(self, job: Job, trust_cache: bool) -> Job:
+        job = self._schedule.job(self._under_way[0])
+        if self._unfetched and trust_cache:
+            job = self._unfetched.again(job, self._ranges.in_stores)
+        return self._fetched_now(job)
+
+    def finished(self, job: Job) -> None:
+        if self._unfetched:
+            self._unfetched.finished(self._under_way[0])
+        super().finished(job)
+        if self._earlier:
+            self._earlier -= 1
+        elif self._prefetcher:
+            self._prefetcher.release_oldest()
+
+    def close(self) -> None:
+        self._ranges.retrier.stopped.set()
+        self._gauge.close()
+        self._stop_prefetcher()
+        self._count_retries()
+
+    def _fetched_now(self, job: Job) -> Job:
+        if self._prefetcher and self._ranges.in_stores:  # a disk's few are read where they are
+            return self._prefetcher.with_spares(job, self._ranges.in_stores)
+        return job
+
+    def _jobs(self) -> Iterator[tuple[Position, Job]]:
+        if self._stride > 1 and (first := next(self._positions, None)):
+            self._positions = self._schedule.positions(first)  # the other workers' batches too
+        coming = super()._jobs()
+        for position, job in coming:
+            if shards := self._slow_shards(job):
+                yield from self._prefetched(self._upcoming(position, job, shards), coming)
+            else:
+                yield position, job
+
+    def _prefetched(
+        self, first: Upcoming, coming: Iterator[tuple[Position, Job]]
+    ) -> Iterator[tuple[Position, Job]]:
+        """From one job on, until no shard is slow any more."""
+
+        def upcoming() -> Iterator[Upcoming]:
+            yield first
+            for position, job in coming:
+                yield self._upcoming(position, job, shards := self._slow_shards(job))
+                if not shards:
+                    return
+
+        self._prefetcher, self._earlier = self._new_prefetcher(), len(self._under_way)
+        for position, job in self._prefetcher.jobs(upcoming()):
+            self._count_retries()
+            yield position, job
+        if not self._under_way:  # as in a pipeline, since `ready` says no after the last job
+            self._stop_prefetcher()
+
+    def _slow_shards(self, job: Job) -> Numbers:
+        ranges = self._ranges
+        slow = ranges.has_disks and self._gauge.is_slow(job.rows)
+        return ranges.everywhere if slow else ranges.in_stores
+
+    def _upcoming(self, position: Position, job: Job, shards: Numbers) -> Upcoming:
+        if self._unfetched and shards:
+            job = self._unfetched.coming(position, job, shards)
+        lengths = self._schedule.window(position), self._schedule.length(position)
+        return Upcoming(position, job, shards, *lengths)
+
+    def _stop_prefetcher(self) -> None:
+        prefetcher, self._prefetcher = self._prefetcher, None
+        if prefetcher:
+            prefetcher.close()
+
+    def _count_retries(self) -> None:
+        retries = self._ranges.retrier.retries
+        self.counters.retries += retries - self._retries
+        self._retries = retries

@@ -1,0 +1,259 @@
+"""What the index says of a stream's fields before the first batch, and the refusals that follow."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from shardpipe.arrays import Ints
+from shardpipe.codecs.base import Shape
+from shardpipe.codecs.mask import mask_size, wrong_channels
+from shardpipe.codecs.table import codec_for, is_clip, is_spatial
+from shardpipe.crops import Crop, Letterbox
+from shardpipe.errors import ShardpipeError, describe, printable
+from shardpipe.fields import (
+    BaseField,
+    Boxes,
+    Choices,
+    Field,
+    Mask,
+    ParsedFields,
+    explain_left_behind,
+    explain_stretch,
+)
+from shardpipe.geometry import Size, same_ratio
+from shardpipe.job import Member
+from shardpipe.plan.population import CHUNK
+from shardpipe.selection.layout import MATCH
+from shardpipe.selection.precomputed import stored_values
+from shardpipe.selection.samples import Selection
+from shardpipe.storage.address import is_remote
+
+if TYPE_CHECKING:
+    from shardpipe.schedule.source import PlannedSource
+    from shardpipe.selection.sources import MixedSelection
+
+
+LOOKED_AT = 64  # samples, spread over a source, where some can speak for all
+MIN_MAP_SIDE = 16  # a smaller array with a picture's ratio is more likely a matrix, such as a pose
+
+
+def check_fills(fields: ParsedFields, crop: Crop) -> None:
+    for name, field in fields.items():
+        if isinstance(crop, Letterbox) and isinstance(field, Mask) and field.fill is None:
+            raise ShardpipeError(
+                f'Letterbox pads the mask "{name}", and any value could be a class. Give the one '
+                f'that your loss ignores, as fields={{"{name}": Mask("{field.extensions}", '
+                "fill=255), ...}."
+            )
+
+
+def check_flip(has_picture: bool) -> None:
+    """For flip=True. `has_picture` is what `reads_main_picture` says."""
+    if not has_picture:
+        raise ShardpipeError(
+            "flip=True mirrors a sample's main picture and all that follows it, and no field is "
+            "one: an array or an optional picture is not. Drop flip=, and mirror in a transform."
+        )
+
+
+def reads_main_picture(fields: ParsedFields, members: dict[str, Choices], main: Choices) -> bool:
+    """Whether `main`, the member whose shape is used, is a picture that is read or followed."""
+    if not (main and all(is_spatial(e) or is_clip(e) for e in main)):
+        return False
+    return main in members.values() or any(field.follows_crop for field in fields.values())
+
+
+def check_sources(parts: Sequence[Selection], crop: Crop, flip: bool, skip: bool) -> None:
+    """Refuse fields that would come empty, stretched, or out of line with their picture."""
+    for line in unmatched(parts):
+        raise ShardpipeError(f"{line} Correct the field, or drop it.")
+    pictured = [p for p in parts if reads_main_picture(p.decoded_as, p.members, p.shaped)]
+    if flip:
+        check_flip(bool(pictured))
+    for part in pictured:
+        _check_arrays(part, crop, flip)
+        for line in () if skip else stretched(part):
+            raise ShardpipeError(f'{line} To go on without them, pass on_error="skip".')
+
+
+def unmatched(parts: Sequence[Selection]) -> Iterator[str]:
+    """A line for each field that samples may lack, and that all do."""
+    found = {c.partition(MATCH)[0] for part in parts for c, own in part.members.items() if own}
+    return (parts[0].no_sample_has(name) for name in parts[0].fields or () if name not in found)
+
+
+def stretched(part: Selection) -> Iterator[str]:
+    """A line for each picture, clip or mask that has another aspect ratio than the main one."""
+    if part.shape_of is None or not part.grouping.resizes:
+        return
+    sides, main = part.manifest.shape_sides.astype(np.int64), part.shape_of
+    for column, choices in part.members.items():
+        name = column.partition(MATCH)[0]
+        field = part.decoded_as.get(name)
+        if choices == part.shaped or not _must_fit(field, choices):
+            continue
+        own, sizes, count, first = part.shapes_of(choices), sides[:, :2], 0, None
+        if isinstance(field, Mask) and field.channels == "first" and sides.shape[1] > 2:
+            sizes = np.where(part.manifest.shape_table()[:, :1] == 3, sides[:, 1:3], sizes)
+        for start in range(0, len(own), CHUNK):
+            rows = start + np.flatnonzero(own[start : start + CHUNK] != main[start : start + CHUNK])
+            rows = rows[own[rows] != 0]  # a sample that lacks it has no shape
+            rows = rows[~same_ratio(sizes[own[rows]].T, sides[main[rows], :2].T)]
+            count, first = count + len(rows), rows[:1] if first is None and len(rows) else first
+        if first is not None:
+            (row,), shape = part.rows(first, [0]), part.manifest.shape(own[first[0]])
+            assert row.size
+            height, width = sizes[own[first[0]]].tolist()
+            cause = explain_stretch(name, field, (height, width), row.size)
+            if isinstance(field, Mask) and len(shape) == 3:
+                cause = wrong_channels(shape, field.channels, row.size) or cause
+            first_one = describe(row.url, row.key, f"{cause}.")
+            yield f"{count:,} sample(s) cannot be fitted to a bucket. The first is {first_one}"
+
+
+def _must_fit(field: BaseField | None, choices: Choices) -> bool:
+    """A picture in a list gets a crop of its own if it needs one."""
+    if field is None:
+        return bool(choices) and all(map(is_spatial, choices))
+    is_exempt = isinstance(field, Boxes) or (isinstance(field, Field) and field.is_pattern)
+    return bool(choices) and field.follows_crop and not (field.stretch or is_exempt)
+
+
+def _check_arrays(part: Selection, crop: Crop, flip: bool) -> None:
+    """Refuse an array that in most samples lies over a picture that moves without it."""
+    precomputed = {e for choices in stored_values(part.manifest).values() for e in choices}
+    for column, choices in part.members.items():
+        field = part.decoded_as.get(name := column.partition(MATCH)[0], Field(""))
+        is_read = isinstance(field, Field) and field.decode is True and not field.as_stored
+        is_array = all(codec_for(e).is_probed and not is_spatial(e) for e in choices)
+        if not (choices and is_read and is_array) or precomputed.intersection(choices):
+            continue
+        numbers, shapes = _spread(part, choices), part.shapes_of(choices)
+        over, moves = [], flip
+        for number, row in zip(numbers, part.rows(numbers, [0] * len(numbers)), strict=True):
+            if row.size and _lies_over(shape := part.manifest.shape(shapes[number]), row.size):
+                over.append(describe(row.url, row.key, explain_left_behind(name, shape, row.size)))
+                moves = moves or _is_cut(part, number, row.size, crop)
+        if moves and 2 * len(over) > len(numbers):
+            raise ShardpipeError(over[0])
+
+
+def _lies_over(shape: Shape, size: Size) -> bool:
+    """With its other axes first or last, at the picture's size or scaled."""
+    pairs = (shape[:2], shape[-2:]) if len(shape) > 1 else ()
+    return any(p == size or (min(p) >= MIN_MAP_SIDE and same_ratio(p, size)) for p in pairs)
+
+
+def _is_cut(part: Selection, number: int, size: Size, crop: Crop) -> bool:
+    """Whether a picture is cut or padded in its nearest bucket."""
+    if not part.grouping.resizes:
+        return False
+    target = part.grouping.bucket(part.population.nearest[part.population.shape_of[number]]).target
+    return not crop(size, target or size, 0, False).only_scales
+
+
+def examples(parts: Sequence[Selection], name: str) -> list[Member]:
+    """Some members of a column."""
+    found: list[Member] = []
+    for part in parts:
+        if len(numbers := _spread(part, part.members.get(name, ()))):
+            rows = part.rows(numbers, [0] * len(numbers))
+            found += filter(None, (row.members[name] for row in rows))
+    return found
+
+
+def _spread(part: Selection, choices: Choices) -> Ints:
+    """The numbers of a few samples that have a member."""
+    having = None
+    if all(part.manifest.fields[extension].sample is not None for extension in choices):
+        having = np.flatnonzero(part.view.by_index(part.has(choices)))
+    count = len(part if having is None else having)
+    places = np.arange(0, count, max(1, -(-count // LOOKED_AT)))
+    return places if having is None else having[places]
+
+
+def find_uneven(source: "PlannedSource", fields: ParsedFields) -> Iterator[str]:
+    """The columns that, as they are stored, would stack in some batches and not in others."""
+    for selection in source.selections.values():
+        columns = (column for part in selection.parts for column in part.members)
+        for name in dict.fromkeys(column for column in columns if MATCH not in column):
+            if _is_uneven(source, selection, name, fields.get(name, Field(""))):
+                yield name
+
+
+def _is_uneven(
+    source: "PlannedSource", selection: "Selection | MixedSelection", name: str, field: BaseField
+) -> bool:
+    is_mask, parts = isinstance(field, Mask), selection.parts
+    if field.collation or not (is_mask or (isinstance(field, Field) and field.is_plain)):
+        return False
+    codecs = {codec_for(e) for part in parts for e in part.members.get(name, ())}
+    if not any(codec.stacks or codec.has_tensors for codec in codecs):
+        return False
+    if any(_lacking(part, part.members.get(name, ())) for part in parts):
+        return True
+    if not is_mask and len({codec.name for codec in codecs}) > 1:
+        return True
+    if max(source.batch_sizes) == 1 or all(codec.spatial for codec in codecs):
+        return False  # pictures of several sizes are refused when they meet
+    return _shapes_meet(selection, name, field, source.moves_pictures)
+
+
+def _lacking(part: Selection, choices: Choices) -> int:
+    if any(part.manifest.fields[extension].sample is None for extension in choices):
+        return 0
+    has = part.has(choices)
+    return len(part) - int(np.count_nonzero(has if part.samples is None else has[part.samples]))
+
+
+def _shapes_meet(
+    selection: "Selection | MixedSelection", name: str, field: BaseField, moves: bool
+) -> bool:
+    """Whether a column can have two shapes in one batch. `moves` is that of the source."""
+    population, resizes = selection.population, selection.grouping.resizes
+    by_bucket = not (population.edges or (moves and resizes and not population.pinned))
+    numbers: dict[Shape, int] = {}  # every manifest numbers its shapes in its own way
+    seen, done = np.full(population.bucket_count, -1), 0  # [bucket]: a shape
+    for part in selection.parts:
+        shapes = (tuple(sides[:rank]) for rank, *sides in part.manifest.shape_table().tolist())
+        if isinstance(field, Mask):
+            shapes = (_as_mask(shape, field, resizes) for shape in shapes)
+        renumbered = np.array([numbers.setdefault(shape, len(numbers)) for shape in shapes])
+        shape_of = part.shapes_of(part.members[name])
+        for start in range(0, len(shape_of), CHUNK):
+            own = renumbered[shape_of[start : start + CHUNK]]
+            buckets: Ints = np.zeros(len(own), np.intp)
+            if by_bucket:
+                buckets = population.nearest[population.shape_of[done : done + len(own)]]
+            new = seen[buckets] < 0
+            seen[buckets[new]] = own[new]
+            if (seen[buckets] != own).any():
+                return True
+            done += len(own)
+    return False
+
+
+def _as_mask(shape: Shape, field: Mask, fitted: bool) -> Shape:
+    """The channels of a stored shape and, unless it is fitted to a bucket, its size."""
+    channels = shape[0 if field.channels == "first" else 2] if len(shape) == 3 else 1
+    return (channels,) if fitted else (channels, *mask_size(shape, field.channels))
+
+
+COSTLY = 4  # times the requests for each sample that the whole dataset would take
+
+
+def costly_requests(selection: Selection) -> str | None:
+    """Reads do not run over other samples' bytes, so each run of neighbours is a request."""
+    view, manifest = selection.view, selection.manifest
+    if view.samples is None or not any(is_remote(shard.url) for shard in manifest.shards):
+        return None
+    runs = sum(int(flags[0]) + np.count_nonzero(flags[1:] > flags[:-1]) for flags in view.flags())
+    length = len(view) / runs
+    if COSTLY * length > manifest.block or runs <= len(manifest.shards):
+        return None
+    return printable(
+        f"The stream uses {len(view) / len(manifest):.0%} of the samples of {manifest}, with "
+        f"{length:.1f} of them in a row. Only their bytes are fetched, which takes about {runs:,} "
+        "requests an epoch. `shardpipe pack` writes a saved view as shards that need far fewer."
+    )

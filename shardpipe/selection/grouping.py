@@ -1,0 +1,377 @@
+"""Which samples may share a batch: the meanings of the `buckets` argument.
+
+Which samples may share a batch: the meanings of the `buckets` argument.
+
+base     what a grouping must do, and the one that does not group
+stored   by the stored shape of the picture, or else of the first array
+ratios   pictures and clips, by frame count, resolution and aspect ratio
+named    `Buckets.by`: by the length or shape of a field, or by a column
+"""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.arrays import Ints
+from shardpipe.codecs.base import Shape
+from shardpipe.codecs.table import codec_for, is_spatial
+from shardpipe.codecs.video.timing import are_clips, most_frames
+from shardpipe.errors import ShardpipeError, abridge, printable
+from shardpipe.fields import Choices, Fields, ParsedFields, parse_fields
+from shardpipe.geometry import Size
+from shardpipe.plan.buckets import (
+    Buckets,
+    Tier,
+    as_buckets,
+    nearest,
+    refusals,
+    tier_numbers,
+    tier_spans,
+)
+from shardpipe.plan.draws import derive
+from shardpipe.plan.lengths import Edges, bucket_numbers
+from shardpipe.plan.population import CHUNK, Population
+from shardpipe.selection.layout import MATCH, Layout, videos_in
+from shardpipe.selection.precomputed import holds_scalars
+
+if TYPE_CHECKING:
+    from shardpipe.selection.samples import Selection
+
+
+Refusals = dict[str, NDArray[np.bool_]]  # the shapes that are left out, by the reason to give
+
+
+class Bucket(NamedTuple):
+    """What the samples of one batch have in common."""
+
+    name: Hashable  # equal for samples that may share a batch
+    target: Size | None = None  # that its pictures are fitted to
+    tier: int = 0  # counted from 0
+    frames: int | None = None
+    edge: float | None = None
+
+
+class Grouping(ABC):
+    """A rule that sorts samples into buckets by the shapes of their members.
+
+    Methods that take `shapes` get one row for each distinct shape: the number of its sides, then
+    the sides, padded with zeros. With `Video` fields, the sides are height, width and the frames
+    that all of them can fill. A picture counts only the first two, and has one frame.
+    """
+
+    rule: str  # in a saved state, so it must change whenever the order would
+    splits = True  # whether the `member` picks the bucket, so that every sample needs it
+    resizes = False  # whether a picture can be fitted to another bucket than its own
+    tiers: tuple[Tier, ...] = ()  # the keys that a `batch_size` for each tier has
+    measured: str | None = None  # the field or column that `Buckets.by` names
+
+    def __init__(self, fields: ParsedFields) -> None:
+        self.videos = videos_in(fields)
+
+    @property
+    def name(self) -> str:
+        """The rule and the frame rates, as a state has them."""
+        rates = dict.fromkeys(video.fps for video in self.videos.values())
+        words = (f"{fps:.15g} fps" if fps else "stored fps" for fps in rates)
+        return ", ".join([self.rule, *words])
+
+    @abstractmethod
+    def member(self, layout: Layout, decode: bool) -> Choices:
+        """The main member, if its shape is needed: for its bucket, or for its crop."""
+
+    @abstractmethod
+    def population(self, shape_of: Ints, shapes: Ints) -> Population:
+        """All samples at once, for a plan."""
+
+    @abstractmethod
+    def bucket_of(self, sides: Shape) -> Bucket:
+        """One sample at a time, for `bucket_batches` and `pack`."""
+
+    def bucket(self, number: int) -> Bucket:
+        """One of a population's."""
+        return Bucket(number)
+
+    def refusals(self, shapes: Ints) -> Refusals:
+        return {}
+
+    def sorted_by(self, layout: Layout, decode: bool) -> list[Choices]:
+        """The members from whose shapes `combined` makes a sample's."""
+        if self.videos:
+            return [layout.members[name] for name in self.videos]
+        return [member] if (member := self.member(layout, decode)) else []
+
+    def combined(self, stored: list[Ints]) -> Ints:
+        """`shapes`, from a table of the same form for each member that samples are sorted by."""
+        if not self.videos:
+            return stored[0]
+        sides, videos = [table[:, 1:] for table in stored], self.videos.values()
+        frames = [most_frames(own, video.fps) for own, video in zip(sides, videos, strict=True)]
+        return np.column_stack([2 + are_clips(sides[0]), sides[0][:, :2], np.min(frames, axis=0)])
+
+    def shapes(self, selection: "Selection", sorted_by: list[Choices]) -> tuple[Ints, Ints]:
+        """The number of each sample's shape, and `shapes`."""
+        table = selection.manifest.shape_table()
+        if not self.videos and sorted_by and all(map(is_spatial, sorted_by[0])):
+            # As a picture, an animation is like any other.
+            table = np.column_stack([table[:, 0].clip(max=2), table[:, 1:3], 0 * table[:, 3:]])
+        columns = list(map(selection.shapes_of, sorted_by))
+        if not columns:
+            count = len(selection.manifest if selection.samples is None else selection.samples)
+            return np.broadcast_to(np.uint8(0), count), table
+        if len(columns) == 1:
+            return columns[0], self.combined([table])
+        distinct, shape_of = np.unique(np.column_stack(columns), axis=0, return_inverse=True)
+        narrow = shape_of.ravel().astype(np.min_scalar_type(len(distinct)))
+        return narrow, self.combined([table[numbers] for numbers in distinct.T])
+
+    def digest(self, population: Population) -> bytes:
+        """Of each sample's bucket, where that hangs on more than the main member."""
+        if not self.measured and len(self.videos) < 2:
+            return b""
+        digest, buckets = hashlib.sha256(), population.nearest.astype("<u4")
+        for start in range(0, len(population), CHUNK):
+            digest.update(buckets.take(population.shape_of[start : start + CHUNK]).data)
+        return digest.digest()
+
+
+class Ungrouped(Grouping):
+    """`buckets=None`: any samples may share a batch."""
+
+    rule = "none"
+    splits = False
+
+    def member(self, layout: Layout, decode: bool) -> Choices:
+        """A picture that is decoded still reports its size."""
+        return layout.picture if decode and layout.reads_picture else ()
+
+    def population(self, shape_of: Ints, shapes: Ints) -> Population:
+        return Population.ungrouped(len(shape_of))
+
+    def bucket_of(self, sides: Shape) -> Bucket:
+        return Bucket(())
+
+
+class ByName(Ungrouped):
+    """A bucket for each stored shape of a field. Pictures are left as with `buckets=None`."""
+
+    rule = "by shape"
+    measured: str
+
+    def __init__(self, fields: ParsedFields, name: str) -> None:
+        super().__init__(fields)
+        self.measured = name
+        self._optional = name in fields and not fields[name].required
+
+    def population(self, shape_of: Ints, shapes: Ints) -> Population:
+        return Population.stored(shape_of, shapes)
+
+    def bucket_of(self, sides: Shape) -> Bucket:
+        return Bucket(sides)
+
+    def refusals(self, shapes: Ints) -> Refusals:
+        reason = f'it has no single array or number in "{self.measured}" to be grouped by'
+        return {} if self._optional else {reason: shapes[:, 0] == 0}
+
+    def sorted_by(self, layout: Layout, decode: bool) -> list[Choices]:
+        choices = layout.members.get(self.measured, ())
+        return [choices] if self._can_measure(choices) else []
+
+    def combined(self, stored: list[Ints]) -> Ints:
+        return stored[0]
+
+    def shapes(self, selection: "Selection", sorted_by: list[Choices]) -> tuple[Ints, Ints]:
+        is_column = self.measured in selection.columns
+        if is_column and sorted_by and not holds_scalars(selection.manifest, sorted_by[0]):
+            raise self._error(
+                "names both a column and an array field. Give the field another name in fields=, "
+                "and then name the one that you mean."
+            )
+        if is_column:
+            return self._of_column(selection.column(self.measured))
+        if not sorted_by:
+            members = selection.members.items()
+            arrays = [name for name, own in members if MATCH not in name and self._can_measure(own)]
+            raise self._error(
+                "names no column, and no field of npy, npz or safetensors. The columns are "
+                f"{abridge(list(selection.columns), 30)}. Such fields: "
+                f"{abridge(arrays) or 'none'}. A value in each sample's JSON becomes a column with "
+                "`shardpipe index --column json.NAME`."
+            )
+        for extension in sorted_by[0]:
+            lacks_shapes = selection.manifest.fields[extension].shape is None
+            if codec_for(extension).has_tensors and lacks_shapes:
+                raise self._error(
+                    f"needs the shapes of the .{extension} members, and {selection.manifest} has "
+                    "none. Run `shardpipe index` again."
+                )
+        return super().shapes(selection, sorted_by)
+
+    def _of_column(self, values: NDArray[Any]) -> tuple[Ints, Ints]:
+        raise self._error("names a column, and so needs edges, such as edges=[64, 128, 512].")
+
+    def _error(self, rest: str) -> ShardpipeError:
+        return ShardpipeError(printable(f'Buckets.by("{self.measured}") {rest}'))
+
+    def _can_measure(self, choices: Choices) -> bool:
+        return bool(choices) and all(codec_for(extension).is_probed for extension in choices)
+
+
+class ByLength(ByName):
+    """A bucket for each edge. A sample's length is the first side of its shape."""
+
+    def __init__(self, fields: ParsedFields, name: str, edges: Edges) -> None:
+        super().__init__(fields, name)
+        self.tiers = self._edges = edges
+        self.rule = f"{len(edges)} edges, {derive(json.dumps(list(map(float, edges)))):016x}"
+
+    def population(self, shape_of: Ints, shapes: Ints) -> Population:
+        return Population.by_length(shape_of, self._numbers(shapes), self._edges)
+
+    def bucket_of(self, sides: Shape) -> Bucket:
+        (number,) = bucket_numbers(self._edges, np.array(sides[:1])).tolist()
+        return self.bucket(min(number, len(self._edges) - 1))
+
+    def bucket(self, number: int) -> Bucket:
+        return Bucket(number, tier=number, edge=self._edges[number])
+
+    def refusals(self, shapes: Ints) -> Refusals:
+        reason = f'its "{self.measured}" is past the last edge, {self._edges[-1]:,}'
+        return super().refusals(shapes) | {
+            f'its "{self.measured}" is negative, and so is no length': shapes[:, 1] < 0,
+            reason: self._numbers(shapes) == len(self._edges),
+        }
+
+    def lengths(self, selection: "Selection") -> NDArray[Any]:
+        """Of each sample of a finished selection."""
+        if self.measured in selection.columns:
+            return np.asarray(np.nan_to_num(selection.column(self.measured)))
+        return np.asarray(selection.manifest.shape_sides[selection.population.shape_of, 0])
+
+    def _of_column(self, values: NDArray[Any]) -> tuple[Ints, Ints]:
+        """Durations are nearly all distinct, so a sample's edge stands for its length."""
+        if values.dtype.kind not in "iuf":
+            raise self._error(
+                "needs lengths, and that column does not hold numbers. If it holds them as text, "
+                'convert it: data.with_column("length", data.column(NAME).astype(float)).'
+            )
+        shapes = np.array([*([1, edge] for edge in self._edges), [1, np.inf], [1, -1], [0, 0]])
+        shape_of = np.empty(len(values), np.min_scalar_type(len(shapes)))
+        for start in range(0, len(values), CHUNK):
+            some = values[start : start + CHUNK]
+            numbers = np.where(some < 0, len(shapes) - 2, bucket_numbers(self._edges, some))
+            shape_of[start : start + CHUNK] = np.where(np.isnan(some), len(shapes) - 1, numbers)
+        return shape_of, shapes
+
+    def _numbers(self, shapes: Ints) -> Ints:
+        return bucket_numbers(self._edges, shapes[:, 1])
+
+    def _can_measure(self, choices: Choices) -> bool:
+        return super()._can_measure(choices) and not any(codec_for(e).spatial for e in choices)
+
+
+class ByAspectRatio(Grouping):
+    """Pictures go to the size that is nearest in aspect ratio, and are fitted to it.
+
+    Clips first get the longest frame count that they can fill.
+    """
+
+    resizes = True
+
+    def __init__(self, fields: ParsedFields, buckets: Buckets) -> None:
+        super().__init__(fields)
+        if self.videos and not buckets.frames:
+            raise ShardpipeError(
+                f'The video "{next(iter(self.videos))}" needs buckets with frame counts, such as '
+                "Buckets.for_resolution(256, frames=[17, 33])."
+            )
+        if buckets.frames and not self.videos:
+            raise ShardpipeError(
+                "The buckets have frames, and no field is a Video. Pass one, such as "
+                'fields={"video": Video("mp4", fps=16)}.'
+            )
+        self._buckets, self._tier_of = buckets, tier_numbers(buckets).tolist()
+        self.tiers = tuple(dict.fromkeys(buckets.tiers))
+        sizes = [buckets.sizes[span] for span in tier_spans(buckets)]
+        settings = [sizes, buckets.upscale, buckets.max_crop, *buckets.frames]
+        self.rule = f"{len(buckets)} sizes, {derive(json.dumps(settings)):016x}"
+
+    def member(self, layout: Layout, decode: bool) -> Choices:
+        return layout.picture
+
+    def population(self, shape_of: Ints, shapes: Ints) -> Population:
+        return Population.resized(shape_of, shapes[:, 1:3], self._buckets, self._frames(shapes))
+
+    def bucket_of(self, sides: Shape) -> Bucket:
+        return self.bucket(int(self._nearest(np.array([[0, *sides]]))[0]))
+
+    def bucket(self, number: int) -> Bucket:
+        frames = self._buckets.frames[number] if self.videos else None
+        return Bucket(number, self._buckets.sizes[number], self._tier_of[number], frames)
+
+    def refusals(self, shapes: Ints) -> Refusals:
+        too_short = self._too_short(shapes) if self.videos else {}
+        return too_short | refusals(self._buckets, shapes[:, 1:3], self._nearest(shapes))
+
+    def _too_short(self, shapes: Ints) -> Refusals:
+        """Clips are made stills only if nothing else is asked for, as with frames=[1]."""
+        counts, is_clip = set(self._buckets.frames), shapes[:, 0] > 2
+        least, fps = min(counts - {1}, default=1), next(iter(self.videos.values())).fps
+        rate = f" at {fps:g} fps" if fps else ""
+        short = shapes[:, 3] < least
+        return {
+            f"it is too short for {least:,} frames{rate}": is_clip & short,
+            "it is a picture, and frames= has no 1": ~is_clip & np.bool_(1 not in counts),
+        }
+
+    def _nearest(self, shapes: Ints) -> Ints:
+        return nearest(self._buckets, shapes[:, 1:3], self._frames(shapes))
+
+    def _frames(self, shapes: Ints) -> Ints | None:
+        return shapes[:, 3] if self.videos else None
+
+
+class ByShape(Grouping):
+    """A bucket for each stored shape."""
+
+    rule = "stored"
+
+    def member(self, layout: Layout, decode: bool) -> Choices:
+        """The picture, unless there is none or `fields` leaves it out. Then the first array."""
+        if layout.reads_picture or (layout.picture and not layout.named):
+            return layout.picture
+        whole = (choices for column, choices in layout.members.items() if MATCH not in column)
+        return next(filter(_are_arrays, whole), layout.picture)
+
+    def population(self, shape_of: Ints, shapes: Ints) -> Population:
+        return Population.stored(shape_of, shapes)
+
+    def bucket_of(self, sides: Shape) -> Bucket:
+        return Bucket(sides)
+
+
+def _are_arrays(choices: Choices) -> bool:
+    codecs = list(map(codec_for, choices))
+    return bool(codecs) and all(codec.has_shape and not codec.spatial for codec in codecs)
+
+
+BucketsArgument = int | list[int] | list[str] | Buckets | Literal["stored"] | None
+
+
+def grouping_of(buckets: object, fields: Fields | ParsedFields | None = None) -> Grouping:
+    """Read the `buckets` argument."""
+    parsed = {} if fields is None else parse_fields(fields)
+    if buckets is None:
+        return Ungrouped(parsed)
+    if isinstance(buckets, str) and buckets == "stored":
+        return ByShape(parsed)
+    buckets = as_buckets(buckets)
+    if buckets.name is None:
+        return ByAspectRatio(parsed, buckets)
+    if buckets.edges:
+        return ByLength(parsed, buckets.name, buckets.edges)
+    return ByName(parsed, buckets.name)

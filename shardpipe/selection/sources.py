@@ -1,0 +1,241 @@
+"""What a stream's `source` may be: one dataset, a `Mix` of several, or a `Timeline` of those."""
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from fractions import Fraction
+from numbers import Real
+
+import numpy as np
+
+from shardpipe.arguments import frozen
+from shardpipe.arrays import Ints
+from shardpipe.dataset.view import HasView, refuse_pair
+from shardpipe.errors import ShardpipeError, whole_number
+from shardpipe.job import Rows
+from shardpipe.manifest.location import is_manifest
+from shardpipe.plan.population import Population
+from shardpipe.plan.sequence import MAX_EPOCH_SIZE, Share, apportion
+from shardpipe.selection.samples import Selection
+from shardpipe.storage.address import redact
+from shardpipe.storage.locations.expand import Locations
+
+Source = Locations | HasView  # a manifest, tars or a `Dataset`
+
+
+@frozen
+class Mix:
+    """Several datasets as one source: `Mix({"web": ("web.json", 3), "art": ("art.json", 1)})`.
+
+    A training stream takes each source's samples in cycles, so one that is repeated or thinned goes
+    through all of them before any comes again. A validation stream ignores the weights. Batches get
+    a key "source", with each row's name.
+
+    Args:
+        sources: For each name, a manifest, tars or a `Dataset`, and a weight. Weights are shares of
+            an epoch's samples, and 0 turns a source off.
+        epoch_size: The samples in an epoch. Default: the sum of the sources' sizes, with their
+            repeats. At most 2,000,000,000, and less where this machine could not hold the plan.
+    """
+
+    sources: Mapping[str, tuple[Source, float]]
+    epoch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        form = 'A Mix takes {"name": (source, weight), ...}'
+        if not isinstance(self.sources, Mapping):
+            raise ShardpipeError(f"{form}, not {spelt(self.sources)}.")
+        for name, pair in self.sources.items():
+            if not (isinstance(name, str) and _is_list(pair) and len(pair) == 2):
+                raise ShardpipeError(f"{form}, not {spelt({name: pair})}.")
+            refuse_pair([pair[1]])
+            if not isinstance(pair[1], Real) or not 0 <= pair[1] < math.inf:
+                raise ShardpipeError(
+                    f'The weight of "{name}" must be 0 or more, not {spelt(pair[1])}.'
+                )
+        # Sorted, so that the order in which they were typed cannot reorder training.
+        used = {name: tuple(pair) for name, pair in sorted(self.sources.items()) if pair[1]}
+        if not used:
+            raise ShardpipeError("A Mix needs a source with a weight above 0.")
+        object.__setattr__(self, "sources", used)
+        if self.epoch_size is not None:
+            size = whole_number("epoch_size", self.epoch_size, least=1)
+            if size > MAX_EPOCH_SIZE:
+                raise ShardpipeError(
+                    f"epoch_size is at most {MAX_EPOCH_SIZE:,}, not {size:,}, because every rank "
+                    "plans a whole epoch at once. A long run needs no long epoch: the stream goes "
+                    "on from one to the next, and each source from where it was."
+                )
+            object.__setattr__(self, "epoch_size", size)
+
+    def __repr__(self) -> str:
+        return f"Mix({spelt(self.sources)}, epoch_size={self.epoch_size})"
+
+
+class MixedSelection:
+    """The selections of a mix, numbered one after the other. It stands in for a `Selection`."""
+
+    def __init__(
+        self, mix: Mix, parts: dict[str, Selection], population: Population | None = None
+    ) -> None:
+        """`population` is that of another mix of the same parts."""
+        self._mix, self._parts = mix, parts
+        self.parts = list(parts.values())
+        self._starts = np.cumsum([0, *map(len, parts.values())])
+        self.population = population or Population.joined([p.population for p in self.parts])
+        self.names = list(parts)
+        self.grouping = self.parts[0].grouping
+        self.dataset = _digest({name: part.dataset for name, part in parts.items()})
+        self.digest = _digest([part.digest for part in parts.values()])[:16]
+        for name, part in parts.items():
+            if "source" in part.members:
+                raise ShardpipeError(
+                    f'"{name}" has a field "source", which in a Mix is a key of every batch. '
+                    'Rename it: fields={"my_source": "source", ...}.'
+                )
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return MixedSelection, (self._mix, self._parts)
+
+    def __len__(self) -> int:
+        return len(self.population)
+
+    def with_parts(self, convert: Callable[[Selection], Selection]) -> "MixedSelection":
+        return MixedSelection(self._mix, {name: convert(own) for name, own in self._parts.items()})
+
+    def shares(self) -> tuple[Share, ...]:
+        """A weight counts as it is written, so 0.7 : 0.3 is 7 : 3."""
+        own = [part.shares()[0] for part in self.parts]
+        size = self._mix.epoch_size or sum(share.quota for share in own)
+        weights = [Fraction(repr(float(weight))) for _, weight in self._mix.sources.values()]
+        quotas = apportion(size, weights)
+        for name, quota in zip(self._parts, quotas, strict=True):
+            if not quota:
+                raise ShardpipeError(
+                    f'"{name}" gets no sample of an epoch of {size:,}. Raise its weight, or '
+                    "epoch_size."
+                )
+        return tuple(
+            share._replace(name=name, quota=quota, alone=False)
+            for name, share, quota in zip(self._parts, own, quotas, strict=True)
+        )
+
+    def owners(self, numbers: Ints) -> tuple[Ints, Ints]:
+        """The part that each sample is of, and its number there."""
+        owners = np.searchsorted(self._starts, numbers, "right") - 1
+        return owners, numbers - self._starts[owners]
+
+    def rows(self, numbers: Ints, seeds: Sequence[int]) -> Rows:
+        owners, within = self.owners(numbers)
+        names, tables = list(self._parts), {}
+        for owner in dict.fromkeys(owners.tolist()):
+            rows = np.flatnonzero(owners == owner).tolist()
+            own = within[rows]
+            tables[names[owner]] = self._parts[names[owner]].rows(own, [seeds[i] for i in rows])
+        return Rows.mixed(tables, [names[owner] for owner in owners.tolist()])
+
+
+def spelt(value: object) -> str:
+    """Like `repr`, but with no password, signature or command."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{spelt(k)}: {spelt(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, Sequence) and _is_list(value):
+        return ("({})" if isinstance(value, tuple) else "[{}]").format(", ".join(map(spelt, value)))
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return repr(redact(value)) if isinstance(value, str) else redact(repr(value))
+
+
+def _is_list(value: object) -> bool:
+    """Or a tuple, or a config's list. A `Dataset` is none."""
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | HasView)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+@frozen
+class Timeline:
+    """A training source that changes at global steps: `Timeline({0: first, 40_000: second})`.
+
+    At a change, the rest of the epoch has the new source's visits, less those that the epoch has
+    given. In a `Mix`, new weights hold from their step, and each source's cycle goes on where it
+    was. `Loader.step` counts the steps.
+
+    A plain source counts as `{0: source}`. A state loads if the entries that begin before its step
+    are the same, so to change a run, append an entry and restart. The manifests of earlier entries
+    must stay, and their shards need not.
+
+    Args:
+        entries: For each step, the manifest, `Dataset` or `Mix` that begins there. The first is 0.
+    """
+
+    entries: Mapping[int, Source | Mix]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.entries, Mapping):
+            raise ShardpipeError(f"A Timeline takes {{step: source}}, not {spelt(self.entries)}.")
+        steps = {whole_number("A Timeline's step", step, least=0): step for step in self.entries}
+        if 0 not in steps:
+            raise ShardpipeError("A Timeline needs an entry at step 0: the source that came first.")
+        entries = {step: self.entries[steps[step]] for step in sorted(steps)}
+        for step, entry in entries.items():
+            parts = (
+                [own for own, _ in entry.sources.values()] if isinstance(entry, Mix) else [entry]
+            )
+            for part in parts:
+                refuse_pair(part)
+                if not _is_indexed(part):
+                    raise ShardpipeError(
+                        f"The Timeline's entry at step {step:,} has {spelt(part):.200}. An entry "
+                        "is a manifest, a Dataset, or a Mix of these, since a resume needs its "
+                        "index after its shards are gone. `shardpipe index` writes a manifest."
+                    )
+        object.__setattr__(self, "entries", entries)
+
+    def __repr__(self) -> str:
+        return f"Timeline({spelt(self.entries)})"
+
+
+def _is_indexed(source: object) -> bool:
+    if isinstance(source, str | os.PathLike):
+        return is_manifest(source)
+    return isinstance(source, HasView)
+
+
+def selections(
+    source: Source | Mix | Timeline, select: Callable[[Source], Selection]
+) -> dict[int, Selection | MixedSelection]:
+    """By the step at which each begins. What several entries have in common is opened once."""
+    opened: dict[Hashable, Selection] = {}
+    populations: dict[tuple[Selection, ...], Population] = {}
+
+    def part(source: Source) -> Selection:
+        if isinstance(source, Mix | Timeline):
+            raise ShardpipeError(
+                f"A Mix cannot hold a {type(source).__name__}. Put all sources in one Mix, and "
+                "mixes in a Timeline: Timeline({0: Mix(...), 1000: Mix(...)})."
+            )
+        refuse_pair(source)
+        if isinstance(source, Mapping):
+            raise ShardpipeError(
+                'A dict is no source. For weights, use Mix({"name": (source, weight), ...}), and '
+                "for a source that changes, Timeline({0: source, 1000: other})."
+            )
+        key = os.fspath(source) if isinstance(source, str | os.PathLike) else id(source)
+        if key not in opened:
+            opened[key] = select(source)
+        return opened[key]
+
+    def entry(source: Source | Mix) -> Selection | MixedSelection:
+        if not isinstance(source, Mix):
+            return part(source)
+        parts = {name: part(own) for name, (own, _) in source.sources.items()}
+        mixed = MixedSelection(source, parts, populations.get(tuple(parts.values())))
+        populations[tuple(parts.values())] = mixed.population
+        return mixed
+
+    entries = source.entries if isinstance(source, Timeline) else {0: source}
+    return {step: entry(own) for step, own in entries.items()}
