@@ -18,9 +18,9 @@ import shardpipe as sp
 
 PAGES = [
     "README.md",
-    *(f"docs/{p}.md" for p in ("datasets", "timeline")),
-    *(f"docs/{p}.md" for p in ("streams", "fields", "crops", "transforms")),
-    *(f"docs/{p}.md" for p in ("loader", "recipes", "manifest", "pixel-cache", "gpu")),
+    "docs/manifest.md",
+    *(f"docs/guides/{p}.md" for p in ("streams", "fields", "crops", "transforms", "datasets")),
+    *(f"docs/guides/{p}.md" for p in ("mixing", "loader", "recipes", "pixel-cache", "gpu")),
 ]
 
 
@@ -30,8 +30,8 @@ def latent(number, _):
 
 
 def thing(number, _):
-    """A sample of docs/fields.md. The first has the JSON that the page shows."""
-    (shown,) = examples("docs/fields.md", "json")
+    """A sample of docs/guides/fields.md. The first has the JSON that the page shows."""
+    (shown,) = examples("docs/guides/fields.md", "json")
     other = json.dumps({"caption": "a dog", "tags": [5], "objects": []})
     members = {
         "jpg": picture(64, 48, number),
@@ -115,7 +115,7 @@ def names(script, tmp_path, monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*(left out|mostly fillers)")
 @pytest.mark.parametrize("page", PAGES)
 def test_the_examples_run(page, names, script):
-    if page == "docs/datasets.md":
+    if page == "docs/guides/datasets.md":
         write_scored()
     for commands in examples(page, "sh"):
         run("bash", "-ec", commands)
@@ -127,7 +127,7 @@ def test_the_examples_run(page, names, script):
         assert list(Counter(script.validated).values()) == [3] * 10 and names["total"] == 10
         assert [state["epoch"] for state in script.saved] == [1, 2, 3]
         assert [len(batch["txt"]) for batch in islice(names["loader"], 1)] == [32]
-    if page == "docs/loader.md":
+    if page == "docs/guides/loader.md":
         assert script.trained == [8] * (8 + 20)  # an epoch, and then `batches(20)`
     names.clear()
 

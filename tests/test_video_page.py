@@ -1,4 +1,4 @@
-"""Runs the examples of docs/video.md."""
+"""Runs the examples of docs/jobs/video.md."""
 
 import json
 import shlex
@@ -11,7 +11,7 @@ from support.commands import printed, write_folder
 
 import shardpipe as sp
 
-PAGE = "docs/video.md"
+PAGE = "docs/jobs/video.md"
 CLIPS = {"a": numbered_clip(30), "b": numbered_clip(49), "c": numbered_clip(60, fps=30)}
 CLIPS |= {"d": numbered_clip(90, fps=30)}  # "b" and "d" fill 33 frames, and the others 17
 

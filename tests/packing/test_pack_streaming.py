@@ -11,7 +11,7 @@ from support.scenes import OBJECTS, classes, coco, encoded, scene, visible, yolo
 
 import shardpipe as sp
 
-PAGE = "docs/packing-labels.md"
+PAGE = "docs/guides/packing.md"
 PICTURES = {f"images/{turn}.jpg": scene(orientation=turn) for turn in (1, 3, 6, 7)}
 BACKGROUNDS = {"images/empty.jpg": scene({}), "images/none.png": scene({}, format="PNG")}
 

@@ -1,4 +1,4 @@
-"""docs/precompute.md, with tiny models of random weights."""
+"""docs/guides/precompute.md, with tiny models of random weights."""
 
 import copy
 import json
@@ -9,7 +9,7 @@ from support import examples, sample, write_shards
 
 import shardpipe as sp
 
-PAGE = "docs/precompute.md"
+PAGE = "docs/guides/precompute.md"
 
 
 def downloaded(number, prefix):

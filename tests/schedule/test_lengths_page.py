@@ -1,4 +1,4 @@
-"""The examples of docs/lengths.md."""
+"""The examples of docs/jobs/vision-language.md."""
 
 import io
 import json
@@ -16,7 +16,7 @@ from support.groups import size_of, write_tokens
 
 import shardpipe as sp
 
-PAGE = "docs/lengths.md"
+PAGE = "docs/jobs/vision-language.md"
 LENGTHS = np.random.default_rng(0).lognormal(4.5, 0.8, 40).clip(1, 512).astype(int).tolist()
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fillers")

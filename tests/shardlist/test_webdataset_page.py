@@ -1,4 +1,4 @@
-"""The examples of docs/webdataset.md run as they are written."""
+"""The examples of docs/guides/webdataset.md run as they are written."""
 
 import pytest
 from support import examples, picture, valid_keys, write_tar
@@ -14,7 +14,7 @@ def test_the_examples_run(tmp_path, monkeypatch):
             write_tar(f"{folder}/{n:03}.tar", {f"{n}.jpg": jpg, f"{n}.txt": b"a caption"})
     steps = []
     scope = {"steps_per_epoch": 1, "step": lambda image, text: steps.append((image.shape, text))}
-    blocks = iter(examples("docs/webdataset.md"))
+    blocks = iter(examples("docs/guides/webdataset.md"))
 
     def run_next(name):
         exec(next(blocks), scope)

@@ -1,4 +1,4 @@
-"""Runs the blocks of docs/frameworks.md on real ranks, and judges what the model was given.
+"""Runs the blocks of docs/guides/frameworks.md on real ranks, and judges what the model was given.
 
 A launch is slow, so each `ranks_*.py` script plays many scenarios and writes down what it saw.
 """
@@ -37,7 +37,7 @@ VAL_MEAN = sum(range(VAL)) / VAL  # a validation sample's loss is its number
 
 def recipe(heading):
     """The code under a heading of the page."""
-    page = (ROOT / "docs/frameworks.md").read_text()
+    page = (ROOT / "docs/guides/frameworks.md").read_text()
     section = page.split(f"\n## {heading}\n")[1].split("\n## ")[0]
     (code,) = re.findall(r"^```python\n(.*?)^```", section, re.M | re.S)
     return compile(code, f"frameworks.md: {heading}", "exec")

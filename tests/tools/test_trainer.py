@@ -83,7 +83,7 @@ def test_a_run_and_its_restarts(tmp_path, subtests):
 def test_the_documented_commands_and_a_resume_that_is_refused(tmp_path):
     options = Launch(tmp_path).options
     (tmp_path / "tools").symlink_to(ROOT / "tools")
-    (commands,) = examples("docs/trainer.md", "sh")
+    (commands,) = examples("docs/guides/trainer.md", "sh")
     trained, validated = lines(run("sh", "-ec", commands, **options).stdout, "val_loss")[1:]
     assert validated == {name: trained[name] for name in ("val_loss", "val_psnr")}
 

@@ -1,4 +1,4 @@
-"""The examples of docs/remote.md run as they are written."""
+"""The examples of docs/guides/remote.md run as they are written."""
 
 import shutil
 
@@ -13,9 +13,9 @@ def test_the_examples_run(server, originals, tmp_path, monkeypatch):
     for name in "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY":
         monkeypatch.setenv(name, "dummy")
     monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
-    run("sh", "-c", examples("docs/remote.md", "sh")[0])
+    run("sh", "-c", examples("docs/guides/remote.md", "sh")[0])
     names = {}
-    for example in examples("docs/remote.md"):
+    for example in examples("docs/guides/remote.md"):
         exec(example, names)
     assert names["images"].shape[:2] == (8, 3) and names["batch"]["valid"].all()
     assert list(tmp_path.glob("cache/ranges/*/*.range"))
