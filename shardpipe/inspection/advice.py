@@ -14,7 +14,7 @@ from shardpipe.inspection.boxes import PACKED
 from shardpipe.inspection.dry_run import DryRun, InspectedSource, TrainRun
 from shardpipe.inspection.wording import clips_stay_bytes
 from shardpipe.manifest.main_image import clip_members
-from shardpipe.plan.buckets import Buckets, cropped, resolution_of
+from shardpipe.plan.buckets import Buckets, area_lost, resolution_of
 from shardpipe.schedule import batch_sizes
 from shardpipe.selection.checks import check_fills, check_sources, costly_requests, stretched
 from shardpipe.selection.layout import FIT_RECORD
@@ -136,7 +136,7 @@ def _fitting(run: DryRun, buckets: Buckets) -> Iterator[str]:
     population, crop = run.population, run.recipe.crop
     fates, used = run.fates, len(run.fates.visit)
     # By shape alone, as `max_crop` counts: a margin that the crop was asked for is no fault.
-    unfit = (cropped(buckets, population.shapes, population.nearest) > BAD_CROP)[
+    unfit = (area_lost(buckets, population.shapes, population.nearest) > BAD_CROP)[
         population.shape_of[fates.visit % len(population)]
     ]
     harm, noun = batch_sizes.bad_fit(crop), batch_sizes.noun_for(buckets)

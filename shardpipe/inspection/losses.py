@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from shardpipe.arrays import Ints
 from shardpipe.crops import CenterCrop, Crop, Letterbox, RandomResizedCrop
 from shardpipe.geometry import Geometry
-from shardpipe.plan.buckets import Buckets, cropped, fills
+from shardpipe.plan.buckets import Buckets, area_lost, fills
 
 Loss = Literal["crop", "padding"]  # a share of the picture's area, or of the bucket's
 
@@ -25,7 +25,7 @@ def losses(crop: Crop, buckets: Buckets, sizes: Ints, chosen: Ints) -> NDArray[n
     if not loss_of(crop):
         return np.zeros(len(sizes))
     # What covering a bucket cuts off a picture, fitting inside it leaves empty.
-    lost = cropped(buckets, sizes, chosen)
+    lost = area_lost(buckets, sizes, chosen)
     if isinstance(crop, CenterCrop):
         return 1 - (1 - lost) * crop.share**2
     if isinstance(crop, Letterbox) and not crop.enlarge:

@@ -14,7 +14,7 @@ import numpy as np
 from shardpipe.arrays import Ints, occurring
 from shardpipe.plan.buckets import (
     Buckets,
-    cropped,
+    area_lost,
     fixed_ratios,
     refusals,
     tier_numbers,
@@ -92,7 +92,7 @@ class Borders:
         population = self._population
         assert population.buckets
         shapes, buckets, visits = self.placements()
-        lost = cropped(population.buckets, population.shapes[shapes], buckets)
+        lost = area_lost(population.buckets, population.shapes[shapes], buckets)
         bad = (buckets != population.nearest[shapes]) & (lost > 0.25)
         return np.bincount(buckets[bad], visits[bad], len(self.sizes)).astype(np.int64)
 

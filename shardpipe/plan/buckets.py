@@ -27,28 +27,34 @@ Frames = int | Iterable[int] | Mapping[int, Iterable[int]]
 class Buckets:
     """A set of target sizes, such as `Buckets(["640x384", "512x512"])`: width first, as spoken.
 
-    Pass it as `buckets=` to a stream or to `bucket_batches`. Each picture goes to the size nearest
-    to its aspect ratio, where it is scaled and cropped, and a batch holds pictures of one size.
+    Pass it as `buckets=` to a stream or to `bucket_batches`. Each image goes to the size nearest
+    to its aspect ratio, where it is scaled and cropped, and a batch holds images of one size.
 
         TrainStream("train.json", batch_size=32, buckets=Buckets.for_resolution(512, min_side=256))
 
+    In training, the images closest to a border move to the neighbouring bucket, so that each
+    bucket holds whole global batches. If a move would break one of the limits below, no image of
+    that tier moves, and each of its buckets completes its last step with padding rows. A warning
+    counts the images that the limits leave out.
+
     Args:
-        sizes: A list, or one for each resolution tier: `{256: [...], 512: [...]}`. A picture goes
-            to the largest tier whose bucket it can fill.
+        sizes: A list, or one for each resolution tier: `{256: [...], 512: [...]}`. An image goes
+            to the largest tier whose bucket it can fill, or else to the smallest.
         frames: For a `Video` field, the frame counts, such as `[1, 17, 33]`, or a list for each
-            resolution. A clip gets the most that it can fill, and only then its resolution. A
-            picture gets 1. A clip under the smallest count above 1 is left out. A tier is then
+            resolution. A video gets the most that it can fill, and only then its resolution. An
+            image gets 1. A video under the smallest count above 1 is left out. A tier is then
             (resolution, frames).
-        upscale: False leaves out pictures that can fill no bucket, and never enlarges one.
-        min_side: Leaves out pictures whose shorter side has fewer pixels.
-        max_crop: Leaves out pictures that would lose more than this share of their area. With
+        upscale: False leaves out images that can fill no bucket, and never enlarges one.
+        min_side: Leaves out images whose shorter side has fewer pixels.
+        max_crop: Leaves out images that would lose more than this share of their area. With
             `Letterbox`, that is the share of padding.
 
     Attributes:
         sizes: As (height, width), like the batches: tier by tier, from tallest to widest.
         tiers: The tier of each bucket, which is its key in a `batch_size` for each tier.
         frames: The frame count of each size, or empty.
-        name, edges: Those given to `Buckets.by`, whose buckets have no sizes.
+        name: What `Buckets.by` groups by. Its buckets have no sizes.
+        edges: Those given to `Buckets.by`.
     """
 
     sizes: tuple[Size, ...]
@@ -108,7 +114,7 @@ class Buckets:
             step: Sides are multiples of it. Default: 64, or below a resolution of 256 the largest
                 power of two that fits in it four times.
             max_ratio: The most that the long side may be of the short.
-            limits: `upscale`, `min_side` and `max_crop`, as for `Buckets`.
+            **limits: `upscale`, `min_side` and `max_crop`, as for `Buckets`.
         """
         if not isinstance(max_ratio, Real) or not 1 <= max_ratio <= 64:
             raise ShardpipeError(f"max_ratio is long side over short, 1 to 64, not {max_ratio!r}.")
@@ -121,18 +127,18 @@ class Buckets:
             unit = usual if step is None else whole_number("step", step, least=1)
             if unit > side:
                 raise ShardpipeError(f"step={unit} is larger than the resolution, {side}.")
-            tiers[side] = _spelt(equal_area(side, unit, max_ratio))
+            tiers[side] = _format_sizes(_equal_area(side, unit, max_ratio))
         return cls(tiers, frames=frames, **limits)
 
     @classmethod
     def sdxl(cls, **limits: Any) -> "Buckets":
         """The 40 sizes that SDXL was trained on, as the tier 1024."""
-        return cls({1024: _spelt(sdxl())}, **limits)
+        return cls({1024: _format_sizes(_sdxl_sizes())}, **limits)
 
     @classmethod
     def novelai(cls, **limits: Any) -> "Buckets":
         """The 19 sizes of NovelAI's rule, as the tier 512."""
-        return cls({512: _spelt(novelai())}, **limits)
+        return cls({512: _format_sizes(_novelai_sizes())}, **limits)
 
     @classmethod
     def by(cls, name: str, edges: Iterable[float] | None = None) -> "Buckets":
@@ -171,7 +177,7 @@ class Buckets:
         sizes, frames = {}, dict[float, list[int]]()
         for span in tier_spans(self):
             resolution = resolution_of(self.tiers[span.start])
-            sizes[resolution] = _spelt(self.sizes[span])
+            sizes[resolution] = _format_sizes(self.sizes[span])
             frames.setdefault(resolution, []).extend(self.frames[span][:1])
         limits = f"upscale={self.upscale}, min_side={self.min_side}, max_crop={self.max_crop}"
         return f"Buckets({sizes}, {f'frames={frames}, ' if self.frames else ''}{limits})"
@@ -260,7 +266,7 @@ def fills(buckets: Buckets, sizes: Ints, chosen: Ints) -> NDArray[np.bool_]:
     return np.asarray((sizes >= np.array(buckets.sizes)[chosen]).all(axis=1))
 
 
-def cropped(buckets: Buckets, sizes: Ints, chosen: Ints) -> NDArray[np.float64]:
+def area_lost(buckets: Buckets, sizes: Ints, chosen: Ints) -> NDArray[np.float64]:
     """The share of its area that each picture loses. One division of integers is reproducible."""
     crosswise = np.maximum(sizes, 1).astype(np.int64) * np.array(buckets.sizes)[chosen, ::-1]
     return np.asarray(np.ptp(crosswise, axis=1) / crosswise.max(axis=1))
@@ -275,7 +281,7 @@ def refusals(buckets: Buckets, sizes: Ints, chosen: Ints) -> dict[str, NDArray[n
         broken["it is smaller than its bucket, and upscale=False"] = ~fills(buckets, sizes, chosen)
     if buckets.max_crop < 1:
         reason = f"its crop or padding would be past max_crop={buckets.max_crop}"
-        broken[reason] = cropped(buckets, sizes, chosen) > buckets.max_crop
+        broken[reason] = area_lost(buckets, sizes, chosen) > buckets.max_crop
     return broken
 
 
@@ -329,7 +335,7 @@ def _parse(text: object) -> Size:
     return size
 
 
-def _spelt(sizes: Iterable[Size]) -> list[str]:
+def _format_sizes(sizes: Iterable[Size]) -> list[str]:
     return [f"{width}x{height}" for height, width in sizes]
 
 
@@ -349,7 +355,7 @@ _SDXL = {
 }
 
 
-def equal_area(resolution: int, step: int, max_ratio: float) -> Sizes:
+def _equal_area(resolution: int, step: int, max_ratio: float) -> Sizes:
     """For each long side, the longest short side that stays within `resolution` squared."""
     square = resolution // step * step
     sizes = {(square, square)}
@@ -360,12 +366,12 @@ def equal_area(resolution: int, step: int, max_ratio: float) -> Sizes:
     return _both_ways(sizes)
 
 
-def sdxl() -> Sizes:
+def _sdxl_sizes() -> Sizes:
     sizes = _both_ways({(height, width) for height, widths in _SDXL.items() for width in widths})
     return sizes - {(1344, 704)}  # the published list has this one only lying down
 
 
-def novelai() -> Sizes:
+def _novelai_sizes() -> Sizes:
     """Sides of 256 to 1024 in steps of 64, within an area of 512 x 768; and 512 x 512."""
     sides = range(256, 1024 + 1, 64)
     return _both_ways({(s, min(1024, 512 * 768 // s // 64 * 64)) for s in sides} | {(512, 512)})

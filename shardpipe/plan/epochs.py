@@ -1,13 +1,13 @@
 """The visits of each epoch, before any batch size has a say.
 
-An epoch takes the next visits from every source's cycles, and interleaves them evenly. A source of
-a mix gives its quota, and a dataset on its own gives one whole cycle.
+Each source is an endless list of visits: cycle after cycle, each a new shuffle of its blocks. A
+cycle visits every sample once, or as often as its `Repeats` say. An epoch takes the next visits
+from every source, and interleaves them evenly. A source of a mix gives its quota, and a dataset on
+its own gives one whole cycle.
 
-One source's endless list of visits: cycle after cycle, each a new shuffle of its blocks.
-
-A cycle visits every sample once, or as often as its `Repeats` say. A visit is a number: the
-sample's, plus the total of samples for each of its earlier visits since the start of the first
-cycle that is looked at. So a sample's visits all differ, and `visit % total` is the sample.
+A visit is a number: the sample's, plus the total of samples for each of its earlier visits since
+the start of the first cycle that is looked at. So a sample's visits all differ, and `visit % total`
+is the sample.
 """
 
 from bisect import bisect_right
@@ -18,7 +18,9 @@ import numpy as np
 from shardpipe.arrays import Ints, narrowest, ranges
 from shardpipe.errors import ShardpipeError
 from shardpipe.plan.draws import derive, draws
-from shardpipe.plan.sequence import Runs, Sequence, Share, clipped, narrowed
+from shardpipe.plan.sequence import Runs, Sequence, Share, slice_runs, to_narrowest
+
+MAX_VISITS = 1 << 62  # over all epochs, so that they can be counted in 64 bits
 
 
 class Progress(NamedTuple):
@@ -29,7 +31,7 @@ class Progress(NamedTuple):
 
     def plus(self, visits: Ints) -> "Progress":
         seen = visits if self.seen is None else np.add(self.seen, visits, dtype=np.uint32)
-        return Progress(self.cycle, narrowed(seen) if seen.any() else None)
+        return Progress(self.cycle, to_narrowest(seen) if seen.any() else None)
 
 
 class Cycles:
@@ -48,9 +50,9 @@ class Cycles:
     def visits(self, first: int, stop: int) -> Ints:
         """[sample]: its visits in some cycles."""
         if self._repeats is None:
-            return np.broadcast_to(narrowed(np.array(stop - first)), self._samples)
+            return np.broadcast_to(to_narrowest(np.array(stop - first)), self._samples)
         stretches = self._repeats.before(self._key, self._block, np.array([first, stop]))
-        return np.concatenate([narrowed(after - before) for _, (before, after) in stretches])
+        return np.concatenate([to_narrowest(after - before) for _, (before, after) in stretches])
 
     def upcoming(self, progress: Progress, skip: int, count: int) -> Runs:
         """The `count` visits that come after the next `skip`."""
@@ -61,7 +63,7 @@ class Cycles:
         sequence = Sequence.of_runs(*self._runs(self.before(cycle), enough))
         pairs = (np.divmod(visits, self._total) for visits in sequence.visits())
         unseen = np.concatenate([earlier >= seen[samples] for earlier, samples in pairs])
-        return clipped(*sequence.only(unseen).runs(), skip, count)
+        return slice_runs(*sequence.only(unseen).runs(), skip, count)
 
     def after(self, progress: Progress, count: int) -> Progress:
         """The progress once the next `count` visits are over."""
@@ -101,7 +103,7 @@ class Cycles:
     def _runs(self, position: int, count: int) -> Runs:
         first, last = self._cycle_at(position), self._cycle_at(position + count - 1)
         make = self._plain_runs if self._repeats is None else self._repeated_runs
-        return clipped(*make(first, last - first + 1), position - self.before(first), count)
+        return slice_runs(*make(first, last - first + 1), position - self.before(first), count)
 
     def _plain_runs(self, first: int, count: int) -> Runs:
         samples, block, total = self._samples, self._block, self._total
@@ -143,17 +145,16 @@ class Cycles:
             times, visits = times[order], visits[order]
             goes_on = (np.diff(times, prepend=-1) == 0) & (np.diff(visits, prepend=0) == 1)
             cuts = np.flatnonzero(~goes_on | (visits % self._total == 0))
-            found.append((times[cuts], visits[cuts], narrowed(np.diff(cuts, append=len(visits)))))
+            found.append(
+                (times[cuts], visits[cuts], to_narrowest(np.diff(cuts, append=len(visits))))
+            )
         times, starts, lengths = map(np.concatenate, zip(*found, strict=True))
         del found
         order = np.argsort(times, kind="stable")
         return starts[order], lengths[order].astype(np.int32)
 
 
-MAX_VISITS = 1 << 62  # over all epochs, so that they can be counted in 64 bits
-
-
-class Handover(NamedTuple):
+class EntryStart(NamedTuple):
     """Where the sources of a timeline's entry take up, in the epoch in which it begins."""
 
     epoch: int
@@ -164,17 +165,19 @@ class Handover(NamedTuple):
 class Epochs:
     """The sequence of any epoch. `phase` is the epoch at which the sources' cycles began."""
 
-    def __init__(self, shares: tuple[Share, ...], seed: int, handover: Handover | None) -> None:
-        self.shares, self._seed, self.handover = shares, seed, handover
+    def __init__(
+        self, shares: tuple[Share, ...], seed: int, entry_start: EntryStart | None
+    ) -> None:
+        self.shares, self._seed, self.entry_start = shares, seed, entry_start
         self.total = sum(share.samples for share in shares)
         self.has_repeats = any(share.repeats for share in shares)
-        in_step = not handover or shares[0].alone  # or its cycles no longer begin with an epoch
+        in_step = not entry_start or shares[0].alone  # or its cycles no longer begin with an epoch
         same = all(share.quota == share.samples for share in shares)
         self.once_each = in_step and same and not self.has_repeats
 
     def is_whole(self, epoch: int) -> bool:
         """Whether all of an epoch is ours."""
-        return not self.handover or self.handover.epoch != epoch
+        return not self.entry_start or self.entry_start.epoch != epoch
 
     def cycles(self, number: int, phase: int) -> Cycles:
         return Cycles(self.shares[number], derive("sequence", self._seed, phase), self.total)
@@ -191,7 +194,7 @@ class Epochs:
         for number, (progress, skip, count) in enumerate(stretches):
             if count:
                 runs = self.cycles(number, phase).upcoming(progress, skip, count)
-                parts.append(_timed(runs, first, count, length))
+                parts.append(_time_runs(runs, first, count, length))
             first += self.shares[number].samples
         starts, lengths, times = map(np.concatenate, zip(*parts, strict=True))
         del parts, runs
@@ -205,19 +208,19 @@ class Epochs:
 
     def _stretch(self, number: int, epoch: int, phase: int) -> tuple[Progress, int, int]:
         """A share's part of an epoch: from where, past how many visits, and how many."""
-        share, handover = self.shares[number], self.handover
-        if handover and handover.epoch == epoch:
-            return handover.progress[number], 0, handover.left[number]
+        share, entry_start = self.shares[number], self.entry_start
+        if entry_start and entry_start.epoch == epoch:
+            return entry_start.progress[number], 0, entry_start.left[number]
         if share.alone:
             cycles, cycle = self.cycles(number, phase), epoch - phase
             return Progress(cycle), 0, cycles.before(cycle + 1) - cycles.before(cycle)
-        if handover:
-            skip = handover.left[number] + (epoch - handover.epoch - 1) * share.quota
-            return handover.progress[number], skip, share.quota
+        if entry_start:
+            skip = entry_start.left[number] + (epoch - entry_start.epoch - 1) * share.quota
+            return entry_start.progress[number], skip, share.quota
         return Progress(), (epoch - phase) * share.quota, share.quota
 
 
-def _timed(runs: Runs, first: int, count: int, length: int) -> tuple[np.ndarray, ...]:
+def _time_runs(runs: Runs, first: int, count: int, length: int) -> tuple[np.ndarray, ...]:
     """A run's time is how far its middle is through its source's `count`, scaled to the epoch."""
     starts, lengths = runs
     middles = np.cumsum(lengths, dtype=np.int64) - (lengths + 1) // 2

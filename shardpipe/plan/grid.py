@@ -1,7 +1,5 @@
 """Lays a sequence over the slots of the global batch, and finds each bucket's visits in it.
 
-Lays a sequence over the slots of the global batch.
-
 The sequence is cut into pieces a block long. A layer has one piece for each slot, and a window is a
 few layers. Ranks own neighbouring slots, so each reads its own stretches of shards, and the rows of
 one batch come from different blocks.
@@ -25,6 +23,7 @@ LAYERS = 4  # in a window
 MIN_WINDOW_PIECES = 128  # over all slots, so that a small global batch mixes as well as a large one
 ONE_WINDOW_VISITS = 1 << 14  # so few, with repeats, are one window, in which those are kept apart
 MAX_WINDOW_VISITS = 1 << 22  # pieces of small samples shrink, down to 32, to stay under this
+OPEN_CHUNKS = 8  # kept inflated, so that a small window does not pay for a whole chunk
 
 
 class Grid:
@@ -104,11 +103,11 @@ class Grid:
         return rotations
 
 
-OPEN_CHUNKS = 8  # kept inflated, so that a small window does not pay for a whole chunk
-
-
 class BucketLabels:
-    """A read-only array, made from chunks of `CHUNK` values, and read in slices."""
+    """The bucket of every visit, kept deflated: a byte for each would be most of a plan.
+
+    It is made from chunks of `CHUNK` values, and read in slices.
+    """
 
     def __init__(self, chunks: Iterable[Ints], dtype: np.dtype[Any]) -> None:
         deflated = list(map(_deflate, chunks))
@@ -131,7 +130,7 @@ def _deflate(chunk: Ints) -> bytes:
     return deflater.compress(chunk.data) + deflater.flush()
 
 
-class Finder:
+class BucketIndex:
     """An index from buckets to their visits, which are numbered in the order of `Grid.across`.
 
     A rare bucket's visits are listed. A common one's are searched for in the labels, and only in

@@ -1,10 +1,4 @@
-"""The samples as a plan sees them.
-
-Lists what is in rare buckets, so that nothing has to search for it.
-
-A search for one bucket's items passes over those of all others. That takes no memory, and is quick
-for the few buckets that can be common. With thousands of buckets, it would take buckets x items.
-"""
+"""The samples as a plan sees them: a shape and a nearest bucket each."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,7 +16,11 @@ MAX_COMMON = 256  # buckets: one is rare if it holds less than one in so many of
 
 
 class RareLists:
-    """A list of numbers for each rare bucket, all in one array. `sizes` has every bucket's size."""
+    """A list of numbers for each rare bucket, all in one array. `sizes` has every bucket's size.
+
+    A search for one bucket's items passes over those of all others. That takes no memory, and is
+    quick for the few buckets that can be common. With thousands, it would take buckets x items.
+    """
 
     def __init__(self, sizes: Ints, dtype: type[np.int32] | type[np.int64]) -> None:
         self.is_rare = is_rare(sizes, int(sizes.sum()))

@@ -22,7 +22,7 @@ class Change(NamedTuple):
     epoch: int
     first_step: int  # of that epoch
     segments: Segments  # that the entry before ran in that epoch
-    first_rules: bool = False  # whether one of the first two releases made it: see `Ledger`
+    first_rules: bool = False  # whether one of the first two releases made it: see ledger.py
 
 
 class Position(NamedTuple):

@@ -20,11 +20,18 @@ from shardpipe.arrays import Ints, number_within, occurring
 from shardpipe.plan.borders import Borders
 from shardpipe.plan.draws import derive
 from shardpipe.plan.epochs import Epochs
-from shardpipe.plan.grid import BucketLabels, Finder, Grid
+from shardpipe.plan.grid import BucketIndex, BucketLabels, Grid
 from shardpipe.plan.population import Population
 from shardpipe.plan.position import StepSize
 from shardpipe.plan.sequence import Sequence
-from shardpipe.plan.window import Lot, Timetable, deal_to_lanes, deal_together, in_turn, kept_apart
+from shardpipe.plan.window import (
+    BucketVisits,
+    Timetable,
+    deal_to_lanes,
+    deal_together,
+    order_by_cycle,
+    separate_repeats,
+)
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -51,7 +58,7 @@ class PlannedBatch(NamedTuple):
     """Rows that are all of one bucket."""
 
     bucket: int
-    samples: Ints  # in training these are visits: see `cycles`
+    samples: Ints  # in training these are visits: see epochs.py
     valid: NDArray[np.bool_]  # False for a filler
 
 
@@ -86,16 +93,16 @@ class Segment:
         self._sizes, self._batch = borders.sizes, borders.batch
         self._epochs = epochs
 
-        self._grid = Grid(len(sequence), epochs.shares, step_size, key)
+        self.grid = Grid(len(sequence), epochs.shares, step_size, key)
         self.labels = BucketLabels(
             borders.assign(shapes_in(population, sequence), key), borders.dtype
         )
-        self._finder = Finder(self.labels, self._grid, self._sizes)
-        self._timetable = Timetable(self._sizes, self._batch, self._lanes, key)
-        for window, (start, stop) in enumerate(pairwise(self._grid.edges.tolist())):
+        self._index = BucketIndex(self.labels, self.grid, self._sizes)
+        self.timetable = Timetable(self._sizes, self._batch, self._lanes, key)
+        for window, (start, stop) in enumerate(pairwise(self.grid.edges.tolist())):
             buckets, counts = occurring(self.labels.between(start, stop), len(self._sizes))
-            self._finder.count_window(window, buckets, counts)
-            self._timetable.add_window(buckets, counts)
+            self._index.count_window(window, buckets, counts)
+            self.timetable.add_window(buckets, counts)
 
     def batch(self, number: int, part: int = 0, parts: int = 1) -> PlannedBatch:
         """A batch, or one of several equal parts of it."""
@@ -105,22 +112,22 @@ class Segment:
 
     def window_steps(self) -> int:
         """The most steps over which a block's samples are spread: 1 if no neighbours are kept."""
-        grid = self._grid
+        grid = self.grid
         if grid.piece == 1:
             return 1
         return min(self.steps, -(-self.steps * grid.longest_window // grid.length))
 
     def prepare_after(self, number: int) -> None:
         """Tell the memo which window follows that of a batch."""
-        following = self._timetable.locate(number)[0] + 1
-        if following < self._grid.windows:
+        following = self.timetable.locate(number)[0] + 1
+        if following < self.grid.windows:
             self._windows.prepare(following, self._plan)
 
     def rest(self, steps: Fraction) -> Sequence:
         """The visits that are still to come after some steps, in the order of the sequence."""
         number, fraction = divmod(steps * self._lanes, 1)
         window, within = self._locate(number)
-        unseen = self._finder.after(self._timetable.taken_before(window.number))
+        unseen = self._index.after(self.timetable.taken_before(window.number))
         for earlier in range(within + 1):
             _, indexes, valid = self._rows(window, earlier)
             handed = len(indexes) if earlier < within else int(len(indexes) * fraction)
@@ -129,7 +136,7 @@ class Segment:
 
     def _locate(self, number: int) -> tuple[_Window, int]:
         """A batch's window, and its number there."""
-        window, within = self._timetable.locate(number)
+        window, within = self.timetable.locate(number)
         return self._windows.get(window, self._plan), within
 
     def _rows(
@@ -150,17 +157,22 @@ class Segment:
 
     def _plan(self, number: int) -> _Window:
         lots = (
-            (bucket, Lot(*self._finder.with_homes(bucket, first, last), int(self._batch[bucket])))
-            for bucket, first, last in self._timetable.due_in(number)
+            (
+                bucket,
+                BucketVisits(
+                    *self._index.with_homes(bucket, first, last), int(self._batch[bucket])
+                ),
+            )
+            for bucket, first, last in self.timetable.due_in(number)
         )
         key = derive(self._key, "window", number)
         if self._lanes == 1:
-            buckets, indexes = deal_together(lots, self._grid.slots, key)
+            buckets, indexes = deal_together(lots, self.grid.slots, key)
         else:
             buckets, indexes = deal_to_lanes(dict(lots), self._lanes, key)
 
-        if number == self._grid.windows - 1:
-            batches = -(-(self._sizes - self._timetable.taken) // self._batch)
+        if number == self.grid.windows - 1:
+            batches = -(-(self._sizes - self.timetable.taken) // self._batch)
             buckets = np.append(buckets, np.repeat(np.arange(len(batches)), batches))
             for bucket, left in self._remainders():
                 indexes[bucket] = np.append(indexes[bucket], left) if bucket in indexes else left
@@ -181,14 +193,14 @@ class Segment:
 
     def _remainders(self) -> Iterator[tuple[int, Ints]]:
         """Each bucket's visits that no window takes, in the order of their home slots."""
-        taken, sizes = self._timetable.taken, self._sizes
+        taken, sizes = self.timetable.taken, self._sizes
         buckets = np.flatnonzero(taken < sizes)
         if not len(buckets):
             return
         spans = np.stack([buckets, taken[buckets], sizes[buckets]], axis=1).tolist()
-        indexes = np.concatenate([self._finder.indexes(*span) for span in spans])
+        indexes = np.concatenate([self._index.indexes(*span) for span in spans])
         counts = (sizes - taken)[buckets]
-        indexes = indexes[np.lexsort((self._grid.homes(indexes), np.repeat(buckets, counts)))]
+        indexes = indexes[np.lexsort((self.grid.homes(indexes), np.repeat(buckets, counts)))]
         yield from zip(buckets.tolist(), np.split(indexes, np.cumsum(counts[:-1])), strict=True)
 
     def _repeats_in_place(self, indexes: Ints, batch: int) -> Ints:
@@ -197,9 +209,9 @@ class Segment:
         earlier, samples = np.divmod(self.sequence.at(indexes), self._epochs.total)
         sources = np.cumsum([share.samples for share in shares]).searchsorted(samples, "right")
         is_plain = np.array([not share.repeats for share in shares])  # so `earlier` counts cycles
-        order = in_turn(sources, earlier * is_plain[sources])
+        order = order_by_cycle(sources, earlier * is_plain[sources])
         if self._epochs.has_repeats:
-            order = order[kept_apart(samples[order], batch)]
+            order = order[separate_repeats(samples[order], batch)]
         return indexes[order]
 
 

@@ -1,12 +1,4 @@
-"""A list of visits to samples, as runs of neighbours. `cycles` says how a visit is numbered.
-
-How often each sample is visited in a cycle, where that is not once.
-
-Samples with equal counts are a group. A group is due a number of visits that need not be whole, so
-each cycle gives it what is due so far, rounded down, less what it has had. Those visits go round
-the group's samples in a fixed order. A sample is thus never a whole visit from its due, and nor is
-a group, which for `balance` is a class.
-"""
+"""A list of visits to samples, kept as runs of neighbours, and how often a sample is visited."""
 
 import hashlib
 import math
@@ -26,7 +18,13 @@ MIN_BLOCKS = 64  # in a group, so that a part of it comes from all over the data
 
 
 class Repeats:
-    """The counts of all samples. Equal counts give equal objects, however they were grouped.
+    """How often each sample is visited in a cycle, where that is not once.
+
+    Samples with equal counts are a group. A group is due a number of visits that need not be whole,
+    so each cycle gives it what is due so far, rounded down, less what it has had. Those visits go
+    round the group's samples in a fixed order. A sample is thus never a whole visit from its due,
+    and nor is a group, which for `balance` is a class. Equal counts give equal objects, however
+    they were grouped.
 
     `rates` are each group's visits to one sample, and are met to one part in `unit` of a visit.
     """
@@ -180,7 +178,7 @@ class Sequence:
         counts = np.zeros(total, np.uint32)
         for samples in self.samples(total):
             np.add.at(counts, samples, np.uint32(1))
-        return narrowed(counts)
+        return to_narrowest(counts)
 
     def only(self, kept: NDArray[np.bool_]) -> "Sequence":
         """The visits at the indexes where `kept` is True."""
@@ -225,7 +223,7 @@ def apportion(visits: int, weights: Iterable[int | Fraction]) -> list[int]:
     return counts
 
 
-def clipped(starts: Ints, lengths: Ints, skip: int, count: int) -> Runs:
+def slice_runs(starts: Ints, lengths: Ints, skip: int, count: int) -> Runs:
     """The `count` visits of some runs that come after the first `skip`."""
     edges = _edges(lengths, narrowest(int(lengths.sum(dtype=np.int64))))
     within = edges.clip(skip, skip + count)
@@ -233,7 +231,7 @@ def clipped(starts: Ints, lengths: Ints, skip: int, count: int) -> Runs:
     return starts[lengths > 0], lengths[lengths > 0]
 
 
-def narrowed(counts: Ints) -> Ints:
+def to_narrowest(counts: Ints) -> Ints:
     """In the narrowest type, since there may be one for each sample."""
     return counts.astype(np.min_scalar_type(int(counts.max(initial=0))))
 

@@ -1,6 +1,6 @@
 """A position in the training order, as the JSON that goes into checkpoints.
 
-A position as the two texts of a state. docs/order.md describes them.
+A state has it as two texts, the progress and the history.
 
 The progress lists segments: "17@256 5/2@32x8" is 17 steps of 256 rows, then two and a half of eight
 lanes of 32. The history has the rest. "2+800 @256 900:Xk3_a +1210" says that epoch 2 began at step
@@ -200,7 +200,7 @@ def mix_text(quotas: list[int]) -> str:
     return f"{sum(quotas)}{_IN_A_MIX}{derive(*quotas):016x}"
 
 
-def differing(saved: Identity, ours: Identity) -> list[str]:
+def differing_keys(saved: Identity, ours: Identity) -> list[str]:
     """The parts of an identity that differ, without those that merely follow from others."""
     names = [name for name in ours if saved.get(name) != ours[name]]
     # Formats 1 and 2 had a key for the weights, which a distributed checkpoint now leaves behind.
@@ -213,10 +213,10 @@ def differing(saved: Identity, ours: Identity) -> list[str]:
     return names
 
 
-def mismatch(saved: Identity, ours: Identity) -> str:
+def explain_mismatch(saved: Identity, ours: Identity) -> str:
     """A sentence on what differs."""
     differences = "; ".join(
         f"another {_MEANINGS.get(name, name)} ({saved.get(name)!r}, here {ours[name]!r})"
-        for name in differing(saved, ours)
+        for name in differing_keys(saved, ours)
     )
     return f"The state was saved with {differences}."

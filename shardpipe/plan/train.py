@@ -2,7 +2,7 @@
 
 An epoch is one segment. A run that comes back with another batch size starts a new segment, over
 the visits that the earlier ones left. Each entry of a timeline has a plan of its own, which begins
-with a `Handover` from the one before.
+with a `EntryStart` from the one before.
 """
 
 from functools import cached_property
@@ -14,7 +14,7 @@ from shardpipe.arrays import occurring
 from shardpipe.errors import ShardpipeError
 from shardpipe.plan.borders import Borders
 from shardpipe.plan.draws import derive
-from shardpipe.plan.epochs import Epochs, Handover
+from shardpipe.plan.epochs import EntryStart, Epochs
 from shardpipe.plan.fillers import with_distinct_fillers
 from shardpipe.plan.population import Population
 from shardpipe.plan.position import Position, StepSize
@@ -25,7 +25,7 @@ MIN_SLOW_SAMPLES = 200_000  # fewer are planned in a few milliseconds
 EPOCH_LEAD = 1000  # steps before an epoch's end at which the next is begun
 
 
-class _Outline(NamedTuple):
+class _SegmentInputs(NamedTuple):
     """What a segment is made from. It is enough to tell the segment's length."""
 
     sequence: Sequence
@@ -43,20 +43,20 @@ class TrainPlan:
         seed: int,
         step_size: StepSize,
         memo: type[Memo[Any, Any]] = Memo,
-        handover: Handover | None = None,
+        entry_start: EntryStart | None = None,
     ) -> None:
         self.population, self.shares = population, shares
         self.seed, self.step_size, self._memo = seed, step_size, memo
         self._visits = sum(share.quota for share in shares)  # in an epoch
-        self.epochs = Epochs(shares, seed, handover)
+        self.epochs = Epochs(shares, seed, entry_start)
         self._once_each = self.epochs.once_each
         same_length = all(s.repeats.are_even for s in shares if s.alone and s.repeats)
         # Otherwise, each epoch's draw of samples decides how many remainders need fillers.
         self.even_epochs = self._once_each or (population.has_one_remainder and same_length)
         self._lengths: dict[Position, int] = {}
         # Two, or a question about the whole epoch's length would have its rescales planned again.
-        self._first_outline: Memo[Position, _Outline] = Memo()
-        self._later_outline: Memo[Position, _Outline] = Memo()
+        self._first_inputs: Memo[Position, _SegmentInputs] = Memo()
+        self._later_inputs: Memo[Position, _SegmentInputs] = Memo()
         self._segments: Memo[Position, Segment] = memo()
 
     def first_borders(self) -> Borders:
@@ -67,7 +67,7 @@ class TrainPlan:
         """Those of a position's segment."""
         if self._once_each and self.is_regular(position):
             return Borders(self.population, self.population.counts, self.step_size)
-        return self._outline(position.segment_start()).borders
+        return self._inputs(position.segment_start()).borders
 
     def is_regular(self, position: Position) -> bool:
         """Whether a position's segment is a whole epoch, as long as every later one."""
@@ -79,7 +79,7 @@ class TrainPlan:
             return self._epoch_steps
         start = position.segment_start()
         if start not in self._lengths:
-            self._lengths[start] = self._outline(start).borders.steps
+            self._lengths[start] = self._inputs(start).borders.steps
         return self._lengths[start]
 
     def segment(self, position: Position) -> Segment:
@@ -90,10 +90,10 @@ class TrainPlan:
         """The visits of an epoch that its `earlier` segments leave."""
         sequence = self.epochs.sequence(start.epoch, start.phase)
         for number, (steps, step_size) in enumerate(start.earlier):
-            outline = self._with_borders(sequence, start.epoch, number, step_size)
-            if steps >= outline.borders.steps:
+            inputs = self._with_borders(sequence, start.epoch, number, step_size)
+            if steps >= inputs.borders.steps:
                 raise ShardpipeError(f"The state is damaged: its epoch has no step {steps}.")
-            sequence = self._segment(outline, start.epoch, number, step_size).rest(steps)
+            sequence = self._segment(inputs, start.epoch, number, step_size).rest(steps)
         return sequence
 
     def whole_step(self, position: Position, step: int) -> list[PlannedBatch]:
@@ -128,22 +128,22 @@ class TrainPlan:
         return segment
 
     def _new_segment(self, start: Position) -> Segment:
-        outline = self._outline(start)
-        self._later_outline = Memo()  # from here on, it lasts as long as its segment
-        self._lengths[start] = outline.borders.steps
-        return self._segment(outline, start.epoch, len(start.earlier), self.step_size)
+        inputs = self._inputs(start)
+        self._later_inputs = Memo()  # from here on, it lasts as long as its segment
+        self._lengths[start] = inputs.borders.steps
+        return self._segment(inputs, start.epoch, len(start.earlier), self.step_size)
 
-    def _outline(self, start: Position) -> _Outline:
+    def _inputs(self, start: Position) -> _SegmentInputs:
         """The latest is kept, since a segment's length is asked for before its batches are."""
-        memo = self._later_outline if start.earlier else self._first_outline
-        return memo.get(start, self._new_outline)
+        memo = self._later_inputs if start.earlier else self._first_inputs
+        return memo.get(start, self._new_inputs)
 
-    def _new_outline(self, start: Position) -> _Outline:
+    def _new_inputs(self, start: Position) -> _SegmentInputs:
         return self._with_borders(self.left(start), start.epoch, len(start.earlier), self.step_size)
 
     def _with_borders(
         self, sequence: Sequence, epoch: int, number: int, step_size: StepSize
-    ) -> _Outline:
+    ) -> _SegmentInputs:
         """`number` counts the segments of the epoch."""
         counts = self.population.counts
         if number or not (self._once_each and self.epochs.is_whole(epoch)):
@@ -151,8 +151,10 @@ class TrainPlan:
             for shapes in shapes_in(self.population, sequence):
                 found, visits = occurring(shapes, len(counts))
                 counts[found] += visits
-        return _Outline(sequence, Borders(self.population, counts, step_size))
+        return _SegmentInputs(sequence, Borders(self.population, counts, step_size))
 
-    def _segment(self, outline: _Outline, epoch: int, number: int, step_size: StepSize) -> Segment:
+    def _segment(
+        self, inputs: _SegmentInputs, epoch: int, number: int, step_size: StepSize
+    ) -> Segment:
         key = derive("leg", self.seed, epoch, number)  # the word is part of the stored order
-        return Segment(self.population, self.epochs, *outline, step_size, key, self._memo())
+        return Segment(self.population, self.epochs, *inputs, step_size, key, self._memo())

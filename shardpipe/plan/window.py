@@ -1,4 +1,7 @@
-"""Deals a window's visits to rows and slots, keeping each near the slot whose piece it came in."""
+"""The batches of one window: which of them fall due in it, and which visit gets which row.
+
+A visit stays near the slot whose piece it came in, so that a rank reads long stretches.
+"""
 
 from bisect import bisect_right
 from collections import Counter
@@ -45,7 +48,7 @@ def deal(homes: Ints, slots: int) -> Ints:
     return dealt.reshape(slots, depth)
 
 
-class Lot(NamedTuple):
+class BucketVisits(NamedTuple):
     """One bucket's whole batches in a window, not yet dealt."""
 
     indexes: Ints  # into the sequence
@@ -56,7 +59,7 @@ class Lot(NamedTuple):
 Dealt = tuple[Ints, dict[int, Ints]]  # the bucket of each batch; each bucket's indexes, in order
 
 
-def deal_together(lots: Iterable[tuple[int, Lot]], slots: int, key: int) -> Dealt:
+def deal_together(lots: Iterable[tuple[int, BucketVisits]], slots: int, key: int) -> Dealt:
     """Every batch spans all slots: deal each bucket into a pile for each row, and shuffle those."""
     dealt, counts, pile_key = {}, {}, _pile_key(key)
     for bucket, (indexes, homes, batch) in lots:  # one at a time: a lot can take tens of MB
@@ -66,13 +69,15 @@ def deal_together(lots: Iterable[tuple[int, Lot]], slots: int, key: int) -> Deal
             order = np.argsort(draws(pile_key, some), axis=1)
             some[:] = np.take_along_axis(some, order, axis=1)
         dealt[bucket], counts[bucket] = piles.T.ravel(), len(indexes) // batch
-    buckets = _listed(counts)
+    buckets = _bucket_of_each_batch(counts)
     return buckets[permutation(derive(key, "rows"), len(buckets))], dealt
 
 
-def deal_to_lanes(lots: dict[int, Lot], lanes: int, key: int) -> Dealt:
+def deal_to_lanes(lots: dict[int, BucketVisits], lanes: int, key: int) -> Dealt:
     """Every batch belongs to one lane of neighbouring slots, and all lanes get equally many."""
-    buckets = _listed({bucket: len(lot.indexes) // lot.batch for bucket, lot in lots.items()})
+    buckets = _bucket_of_each_batch(
+        {bucket: len(lot.indexes) // lot.batch for bucket, lot in lots.items()}
+    )
     if not lots:
         return buckets, {}
     # Line up all batches by the home of their middle row, and give each lane a stretch of them.
@@ -96,7 +101,7 @@ def deal_to_lanes(lots: dict[int, Lot], lanes: int, key: int) -> Dealt:
     return buckets[order], dealt
 
 
-def in_turn(sources: Ints, cycles: Ints) -> Ints:
+def order_by_cycle(sources: Ints, cycles: Ints) -> Ints:
     """An order in which no source's later cycle precedes its earlier. Few visits move for it."""
     order = np.arange(len(cycles))
     as_dealt, as_wanted = np.argsort(sources, kind="stable"), np.lexsort((cycles, sources))
@@ -109,7 +114,7 @@ def _pile_key(key: int) -> int:
     return derive(key, "columns")  # the word is part of the stored order
 
 
-def _listed(batches: dict[int, int]) -> Ints:
+def _bucket_of_each_batch(batches: dict[int, int]) -> Ints:
     return np.repeat(np.array(list(batches), np.int64), list(batches.values()))
 
 
@@ -170,7 +175,7 @@ def _in_whole_steps(due: Ints, lanes: int) -> Ints:
     return np.diff(ends * (total - total % lanes) // max(total, 1), prepend=0)
 
 
-def kept_apart(samples: Ints, batch: int) -> Ints:
+def separate_repeats(samples: Ints, batch: int) -> Ints:
     """An order for one bucket's rows in a window, which come batch by batch. The last may be short.
 
     No batch then has a sample more often than its visits call for: once, if there are as many

@@ -1,8 +1,6 @@
 """Refuses a plan that this machine cannot hold, before any work is done on it.
 
-Estimates the memory that planning takes at its peak, before any is taken.
-
-The estimates are on the low side, so that nothing is refused that would have fitted.
+The estimates of its peak are on the low side, so that nothing is refused that would have fitted.
 """
 
 from functools import cache
@@ -13,6 +11,11 @@ from shardpipe.errors import ShardpipeError
 from shardpipe.plan.grid import Grid
 from shardpipe.plan.position import StepSize
 from shardpipe.plan.sequence import Share
+
+SHUFFLE_BYTES = 24  # for each block of the cycles that an epoch draws from one source
+INTERLEAVE_BYTES = 48  # for each block that a mix puts in its epoch
+WINDOW_BYTES = 16  # for each visit in a window
+VAL_SAMPLE_BYTES, VAL_BATCH_BYTES = 9, 32  # for each that a rank has in a pass
 
 
 def check_epoch(shares: tuple[Share, ...]) -> None:
@@ -58,12 +61,6 @@ def _too_large(what: str, needed: int, way_out: str) -> ShardpipeError:
         f"{what} is too large to plan: each rank would need at least {needed / 1e9:,.1f} GB, and "
         f"this machine has {machine_memory() / 1e9:,.1f} GB. {way_out}"
     )
-
-
-SHUFFLE_BYTES = 24  # for each block of the cycles that an epoch draws from one source
-INTERLEAVE_BYTES = 48  # for each block that a mix puts in its epoch
-WINDOW_BYTES = 16  # for each visit in a window
-VAL_SAMPLE_BYTES, VAL_BATCH_BYTES = 9, 32  # for each that a rank has in a pass
 
 
 def sequence_bytes(shares: tuple[Share, ...]) -> int:

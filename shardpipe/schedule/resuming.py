@@ -25,7 +25,7 @@ def source_for(saved: object, present: Source) -> Source:
         entries = source.entries[1:] if isinstance(source, TrainSource) else []
         pairs = zip(position.changes, entries, strict=False)
         same_entries = all(change.digest == entry.digest for change, entry in pairs)
-        return same_entries and not state.differing(theirs, source.identity())
+        return same_entries and not state.differing_keys(theirs, source.identity())
 
     latest: Source = present.latest or present
     if fits(latest) or theirs.get("dataset") != latest.selection.dataset:
@@ -40,7 +40,7 @@ def source_for(saved: object, present: Source) -> Source:
     return first
 
 
-def resumed(
+def resume_position(
     saved: object,
     new_phase: bool,
     identity: state.Identity,
@@ -50,8 +50,8 @@ def resumed(
 ) -> Position:
     """The position to go on from. `source` is the stream's, as it is written in code."""
     theirs, position = state.read(saved)
-    if names := state.differing(theirs, identity):
-        fault = state.mismatch(theirs, identity)
+    if names := state.differing_keys(theirs, identity):
+        fault = state.explain_mismatch(theirs, identity)
         if names == ["stream"]:
             raise ShardpipeError(fault)
         manifest = entries[0].selection.parts[0].manifest

@@ -1,7 +1,4 @@
-"""A source with its order worked out: all of a stream that needs no shard, thread or process.
-
-Works out the next part of a plan on a thread. NumPy lets the trainer run in the meantime.
-"""
+"""A source with its order worked out: all of a stream that needs no shard or process."""
 
 import copy
 import hashlib
@@ -15,7 +12,7 @@ from typing import Any, Literal, TypeVar
 
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.fields import BaseField, Field, ParsedFields
-from shardpipe.plan.epochs import Handover
+from shardpipe.plan.epochs import EntryStart
 from shardpipe.plan.segment import Key, Memo, Value
 from shardpipe.plan.sequence import Share
 from shardpipe.plan.state import DIGEST_LENGTH, Identity, mix_text
@@ -35,7 +32,7 @@ from shardpipe.selection.sources import MixedSelection
 
 
 class Lookahead(Memo[Key, Value]):
-    """A `Memo` that starts on the next result as soon as it is told which that is."""
+    """A `Memo` that works out its next result on a thread. NumPy lets the trainer run meanwhile."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -187,14 +184,14 @@ class TrainSource(PlannedSource):
             self.batch_sizes, self._global_sizes, topology.world_size, self._sync_buckets
         )
 
-        def of_entry(entry: TimelineEntry, handover: Handover | None) -> TrainSchedule:
+        def of_entry(entry: TimelineEntry, entry_start: EntryStart | None) -> TrainSchedule:
             plan = TrainPlan(
                 entry.selection.population,
                 entry.shares,
                 seed=self._seed,
                 step_size=step_size,
                 memo=Lookahead,
-                handover=handover,
+                entry_start=entry_start,
             )
             return TrainSchedule(entry.selection, topology, plan, batches_per_step)
 

@@ -13,7 +13,7 @@ from shardpipe.errors import ShardpipeError, warn
 from shardpipe.plan import state
 from shardpipe.plan.position import Position, StepSize
 from shardpipe.schedule.batch_sizes import advice
-from shardpipe.schedule.resuming import resumed, source_for
+from shardpipe.schedule.resuming import resume_position, source_for
 from shardpipe.schedule.schedule import EndlessSchedule, Schedule, Topology
 from shardpipe.schedule.source import PlannedSource, TrainSource
 from shardpipe.stream.guard import ReplayGuard
@@ -132,7 +132,9 @@ class TrainCursor(Cursor):
         source = source_for(saved, self.source)
         schedule = self.schedule() if source is self.source else source.schedule(self.topology())
         identity, entries = source.identity(), source.entries
-        position = resumed(saved, new_phase, identity, entries, schedule, self._spelt_source)
+        position = resume_position(
+            saved, new_phase, identity, entries, schedule, self._spelt_source
+        )
         worker, owner = get_worker_info(), saved.get("worker")
         ours = worker and [worker.id, worker.num_workers]
         if owner is not None and not (isinstance(owner, list | tuple) and list(owner) == ours):
@@ -229,9 +231,9 @@ class ValCursor(Cursor):
     def load_state_dict(self, saved: Mapping[str, Any], new_phase: bool) -> None:
         theirs, position = state.read(saved)
         source = source_for(saved, self.source)
-        names = state.differing(theirs, ours := source.identity())
+        names = state.differing_keys(theirs, ours := source.identity())
         if names and (not new_phase or position.step_size or names == ["stream"]):
-            raise ShardpipeError(state.mismatch(theirs, ours))
+            raise ShardpipeError(state.explain_mismatch(theirs, ours))
         if source is not self.source:
             self.source, self._schedule = source, None
         if self._resume:

@@ -18,7 +18,7 @@ from support.plans import (
 )
 
 from shardpipe.plan import state
-from shardpipe.plan.buckets import cropped
+from shardpipe.plan.buckets import area_lost
 from shardpipe.plan.position import Position
 from shardpipe.plan.sequence import Share
 from shardpipe.plan.val import ValPlan
@@ -159,7 +159,7 @@ def test_unsynced_buckets_crop_a_small_dataset_on_many_ranks_less():
         batches = [
             b for turn in World(population_of(sizes), (8,), 64, 1, sync).epoch() for b in turn
         ]
-        losses = [cropped(BUCKETS, sizes[b.samples], np.full(8, b.bucket)) for b in batches]
+        losses = [area_lost(BUCKETS, sizes[b.samples], np.full(8, b.bucket)) for b in batches]
         return np.mean(losses)
 
     assert mean_crop(sync=False) < 0.6 * mean_crop(sync=True)

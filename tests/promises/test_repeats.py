@@ -10,7 +10,7 @@ from support.views import Run, by_key, dataset, visits
 import shardpipe as sp
 from shardpipe.plan.position import Position
 from shardpipe.plan.sequence import Repeats, Share
-from shardpipe.plan.window import kept_apart
+from shardpipe.plan.window import separate_repeats
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +102,7 @@ def test_rows_are_moved_apart_whenever_they_can_be(seed):
     choices = batch + seed % 3
     sizes = [batch] * batches + [int(rng.integers(batch))]
     samples = rng.permutation(np.concatenate([rng.permutation(choices)[:n] for n in sizes]))
-    order = kept_apart(samples, batch)
+    order = separate_repeats(samples, batch)
     assert sorted(order) == list(range(len(samples)))
     for start in range(0, len(samples), batch):
         assert len(set(own := samples[order[start : start + batch]])) == len(own)

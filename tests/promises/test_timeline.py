@@ -14,7 +14,7 @@ from support import valid_keys, write_tar
 from support.views import PICTURES, Run, by_key, dataset, visits
 
 import shardpipe as sp
-from shardpipe.schedule.resuming import resumed
+from shardpipe.schedule.resuming import resume_position
 from shardpipe.stream.base import cursor_of
 
 
@@ -164,7 +164,9 @@ def test_workers_that_straddle_an_earlier_releases_change_take_one_rule(old, new
         state = run.state() | {"worker": [1, 2]}
         state["selection"] = state["selection"].replace("=", ":")
         source = cursor.source
-        position = resumed(state, False, source.identity(), source.entries, cursor.schedule(), "")
+        position = resume_position(
+            state, False, source.identity(), source.entries, cursor.schedule(), ""
+        )
         assert position.changes[-1].first_rules == kept
 
 
