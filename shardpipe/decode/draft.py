@@ -26,6 +26,7 @@ class BatchResult(NamedTuple):
     draft: Any = None  # to be given back with the spares
     cache_hits: int = 0  # pictures of valid rows that came from the pixel cache
     cache_misses: int = 0  # and those that did not
+    counts: Mapping[str, int] = {}  # further statistics of the valid rows, by name
 
 
 class Draft:

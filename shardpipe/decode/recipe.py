@@ -25,14 +25,26 @@ if TYPE_CHECKING:
 
 @frozen
 class Decode:
-    """Settings for a stream's `decode=`, as in `decode=Decode(background=(0, 0, 0))`.
+    """How a stream decodes images. Pass it as `decode=`.
+
+    ```python
+    stream = sp.TrainStream("train.json", batch_size=32, buckets=256, decode=sp.Decode(cache=True))
+    ```
 
     Args:
-        background: The red, green and blue, each 0 to 255, that show through transparency.
-        color_profile: Convert a picture that has an embedded ICC profile to sRGB, as viewers do.
-            By default profiles are ignored, as in Pillow and torchvision. Masks never change.
-        cache: Keep each picture's scaled pixels in the stream's disk cache, and decode it only on
-            its first visit. Batches are identical to those without it.
+        background: The colour that shows through transparent pixels, as red, green and blue from 0
+            to 255.
+        color_profile: Whether to convert an image with an embedded ICC profile to sRGB, as viewers
+            do. By default profiles are ignored, as in Pillow and torchvision. A damaged profile is
+            always ignored, and masks never change.
+        cache: Whether to use the pixel cache. It keeps each image in the stream's `cache_dir`,
+            scaled but not yet cropped or flipped, so that the image is decoded only on its first
+            visit. Batches are the same, bit for bit, and you can turn it on or off at a resume.
+
+    The pixel cache takes three bytes a pixel. It does not hold videos, masks, fields with a star,
+    or images that are read beside precomputed latents. Nor does it hold an image of which the crop
+    keeps under a quarter. The stream warns of the crops that it cannot serve, which are
+    `RandomResizedCrop` and a `CenterCrop` with a share under 0.58.
     """
 
     _: KW_ONLY
@@ -72,14 +84,26 @@ def _why_uncached(crop: object) -> str | None:
 
 @frozen
 class Skip:
-    """Settings for a stream's `on_error=`, as in `on_error=Skip(limit=0.01)`.
+    """Skips bad samples, up to a limit. Pass it as `on_error=`.
 
-    A sample that fails to be checked, decoded or transformed is logged and counted, and its row
-    becomes a filler. A fault of a whole shard, a disk or a store is never skipped.
+    ```python
+    stream = sp.TrainStream("train.json", batch_size=32, buckets=256, on_error=sp.Skip(limit=0.01))
+    ```
+
+    A sample that fails its checksum, its decoding or the transform is logged to the `shardpipe`
+    logger, and counted in `Loader.stats()["skipped"]`. Its row becomes a padding row, which holds a
+    good sample and has `valid` set to False, so the ranks stay in step. `on_error="skip"` is the
+    same as `Skip()`.
 
     Args:
-        limit: The run stops once more than this share of a rank's rows so far have failed, or of
-            1,000 rows if that is more.
+        limit: The run stops once more than this share of a rank's rows so far have failed. The
+            rows are counted as at least 1,000.
+
+    If the source is tars and not a manifest, the samples that indexing finds bad are left out too.
+
+    Errors that are not one sample's always end the run: a shard that is missing, cut short or
+    changed, a disk or store that keeps failing, a cache that cannot be written, and a lack of
+    memory or file descriptors.
     """
 
     _: KW_ONLY

@@ -49,33 +49,87 @@ def precompute(
     version: str = "",
     same_function: bool = False,
 ) -> Dataset:
-    """Store `function(batch)` for every sample of a stream, and return the values as a dataset.
+    """Run a function over every sample of a stream once, and store its values as a dataset.
 
-        def encode(batch):
-            return {"latent": vae.encode(batch["image"].cuda() / 127.5 - 1).latent_dist.mean}
+    Use it for latents, embeddings and scores. The source's shards are only read.
 
-        stream = ValStream("train.json", batch_size=32, buckets=512)
-        data = precompute(stream, encode, "latents", version="sdxl-vae")
-        train = TrainStream(data, batch_size=32, buckets=Buckets.by("latent"))
+    ```python
+    def encode(batch):
+        return {"latent": vae.encode(batch["image"].cuda() / 127.5 - 1).latent_dist.mean}
 
-    Call it on every rank. Each does a share, and all return when the whole is done. The same call
-    goes on after a kill, on any number of ranks, and does only new samples once the source grows.
-    Samples that were skipped or rejected are tried again.
+
+    stream = sp.ValStream("train.json", batch_size=32, buckets=512)
+    data = sp.precompute(stream, encode, "latents", version="sdxl-vae")
+    train = sp.TrainStream(data, batch_size=32, buckets=sp.Buckets.by("latent"))
+    ```
+
+    Call it on every rank. Each does a share, and all return when the whole is done.
 
     Args:
-        stream: What the function gets. Its source may be a manifest, tars, a `Dataset` or a `Mix`.
-        function: From a batch to a dict of values, each a tensor, array or list with one entry for
-            each row. A value that is one number, boolean or short text also becomes a column. It
-            runs without gradients. Ranks call it unequally often, so it must not wait for them.
-        output: A folder that all ranks can reach, on a disk or in a store. It gets WebDataset tars,
-            and a manifest.json that opens the result again.
+        stream: A `ValStream` of a manifest, tars, a `Dataset` or a `Mix`. Each sample gets the crop
+            and flip that it has in a loop over the stream. No workers are started.
+        function: Takes a batch, and returns a dict of values. Each is a tensor, an array or a list
+            with one entry for each row. It runs under `torch.no_grad()`. Ranks call it unequally
+            often, so it must not talk to other ranks: use the model without DDP or FSDP.
+        output: A folder that all ranks can reach, on a disk or in `s3://`, `gs://` or `az://`. It
+            gets WebDataset tars, and a `manifest.json` by which later scripts open the result.
         version: Names the model, and all else that the function and the transforms depend on.
-        same_function: True says that a function whose code was edited still gives the same values.
+        same_function: True says that a function whose code you have edited still gives the same
+            values.
+
+    Returns:
+        The source's samples with the new values, in the source's order and with its columns and
+            repeats. The result of a `Mix` has its sources one after the other, by name, with a
+            column `source` and no weights or repeats.
 
     Raises:
-        ShardpipeError: If the output was made with another function, or other buckets, crop, flip,
-            decoding, fields or `version`, or from wholly other samples. Or if a rank that is waited
-            for has stored nothing for three minutes.
+        ShardpipeError: If the output was made with another function, with other buckets, crop,
+            flip, decoding, fields or `version`, or from wholly other samples. Nothing is changed
+            then. Also if a rank that is waited for has stored nothing for a minute plus
+            `SHARDPIPE_PATIENCE`, which is three minutes by default.
+
+    **Values.** A value's name may not be that of a member or a column of the source.
+
+    | A row's value | Is stored as | And comes back as |
+    |---|---|---|
+    | A tensor or a NumPy array | `NAME.safetensors` | A tensor of the same dtype and shape |
+    | A number or a boolean | `NAME.safetensors` | A tensor with no axis |
+    | Text, or lists and dicts that JSON can hold | `NAME.json` | What JSON gives |
+    | Bytes | `NAME.bin` | Bytes |
+    | None | Nothing | None, or a gap in the column |
+
+    A value that is a single number in every row, or text of up to 255 bytes, is also a column.
+    Captions and other members that average up to 64 KiB are copied beside the values, so training
+    on the values does not need the source's shards.
+
+    **Reading the result.** With no `fields`, a stream gives the values by name and the source's
+    other members, but no image or video. In `fields`, a value's name stands where an extension
+    would. The size keys (`original_size`, `target_size`, `crop_top_left` and `flipped`) are those
+    of the image that was encoded. To store others, return them from the function.
+
+    An image or video that is read beside a latent gets the crop, flip and frames that were encoded,
+    and so do its masks and boxes. A latent is any value with two or more axes from a call that read
+    an image. Pass the buckets that `precompute` had, or `Buckets.by("latent")`. A `Picture` field
+    gets the encoded crop only if `precompute` had a field of that name. The stream raises if the
+    crop cannot be made again, as when the function or a transform has set a size key other than
+    `original_size`.
+
+    **Calling it again.** Each rank stores a shard every 45 seconds or 256 MB. After a kill, make
+    the same call on any number of ranks and with any batch size. It does only the samples that are
+    new, have changed, have lost their tar, or were left out because they failed or a transform
+    rejected them. Do not run two calls on one output at once.
+
+    A call raises if the function's code has changed, apart from comments and layout. If a variable,
+    helper, transform or weight that the function uses has changed and there is no `version`, it
+    computes eight stored samples again, and raises unless they are the same to the byte. Lists,
+    sets and files are not compared, and of a tensor only the first 256 values are. So give a
+    `version`, and change it with the model. A function that draws random numbers needs one too.
+
+    **Adding values.** A result can be the source of another call, and the new result has the values
+    of both. A sample has one set of size keys, which go with the value that has the most axes,
+    counted up to two. If both calls give latents, their crops must be the same.
+
+    A `batch_transform` may sort, drop or repeat rows. It must then return their `__key__` too.
     """
     if not isinstance(stream, ValStream):
         raise ShardpipeError(

@@ -27,17 +27,33 @@ Source = Locations | HasView  # a manifest, tars or a `Dataset`
 
 @frozen
 class Mix:
-    """Several datasets as one source: `Mix({"web": ("web.json", 3), "art": ("art.json", 1)})`.
+    """Several datasets as one source, each with a weight.
 
-    A training stream takes each source's samples in cycles, so one that is repeated or thinned goes
-    through all of them before any comes again. A validation stream ignores the weights. Batches get
-    a key "source", with each row's name.
+    ```python
+    mix = sp.Mix({"web": ("web.json", 3), "art": ("art.json", 1)})
+    stream = sp.TrainStream(mix, batch_size=32, buckets=512)
+    ```
+
+    Every batch gets the key `"source"`, a list with the name of each row's dataset.
 
     Args:
-        sources: For each name, a manifest, tars or a `Dataset`, and a weight. Weights are shares of
-            an epoch's samples, and 0 turns a source off.
-        epoch_size: The samples in an epoch. Default: the sum of the sources' sizes, with their
-            repeats. At most 2,000,000,000, and less where this machine could not hold the plan.
+        sources: For each name, a pair of a source and a weight. The source is a manifest, tars or
+            a `Dataset`. A weight sets the source's share of an epoch, exact to the nearest sample
+            and spread evenly, and 0 turns the source off. The order of the names does not matter.
+        epoch_size: The number of samples in an epoch. The default is the sum of the sources' sizes,
+            with their repeats. It may be up to 2,000,000,000, or less if this machine cannot hold
+            the plan, and the time to plan an epoch grows with it.
+
+    A `TrainStream` reads each source in cycles, which may span epochs: it uses all of the source's
+    samples, and then shuffles them again. So at the end of any epoch, the numbers of times that two
+    samples of one source were used differ by one at most. Within an epoch, a sample may come again
+    before another has come, because each bucket fills its batches at its own pace.
+
+    A repeated sample gets a new crop, flip and random numbers. It may be in a batch twice, unless
+    one of the sources is a `Dataset` with repeats. With several resolutions, with bucket limits or
+    with `buckets="stored"`, epochs may differ in length by a few steps.
+
+    A `ValStream` ignores the weights above 0, and gives every sample once.
     """
 
     sources: Mapping[str, tuple[Source, float]]
@@ -158,18 +174,38 @@ def _digest(value: object) -> str:
 
 @frozen
 class Timeline:
-    """A training source that changes at global steps: `Timeline({0: first, 40_000: second})`.
+    """A training source that changes at given global steps.
 
-    At a change, the rest of the epoch has the new source's visits, less those that the epoch has
-    given. In a `Mix`, new weights hold from their step, and each source's cycle goes on where it
-    was. `Loader.step` counts the steps.
+    ```python
+    source = sp.Timeline({0: "march.json", 40_000: "april.json"})
+    loader = sp.Loader(sp.TrainStream(source, batch_size=32, buckets=512))
+    ```
 
-    A plain source counts as `{0: source}`. A state loads if the entries that begin before its step
-    are the same, so to change a run, append an entry and restart. The manifests of earlier entries
-    must stay, and their shards need not.
+    Use it to add shards, remove samples or change the weights of a `Mix` in the middle of a run:
+    append an entry, and restart from the checkpoint. `Loader.step` counts the steps, across epochs,
+    restarts and changes in the number of ranks.
 
     Args:
-        entries: For each step, the manifest, `Dataset` or `Mix` that begins there. The first is 0.
+        entries: For each step, the source that begins there: a manifest, a `Dataset`, or a `Mix` of
+            these. There must be an entry at step 0.
+
+    At a change, the rest of the epoch has the new source's samples, less those that the epoch has
+    already given. If none is left, the epoch ends there. A sample is the same in two entries if its
+    key and the checksums of its members are the same. Joined members do not count, so a new caption
+    makes no new sample. If a source has several identical samples, the first is matched with the
+    first, the second with the second, and so on.
+
+    New weights of a `Mix` hold from their step. Each source is known by its name, and its cycle
+    goes on where it was, even after a time at weight 0. Batches have the key `"source"` only while
+    a `Mix` is in force.
+
+    A plain source counts as `{0: source}`. A saved state loads if the entries that begin before its
+    step are the same, so a new entry may begin at the checkpoint's step or at any later one. A
+    checkpoint from the middle of an accumulated step lies one step further on, and that of a
+    `StatefulDataLoader` with workers lies `num_workers` steps further on.
+
+    Keep the manifest of every entry unchanged, because a resume works out from them what the epoch
+    has given. A shard that no later entry uses may be deleted. A `ValStream` takes no timeline.
     """
 
     entries: Mapping[int, Source | Mix]
