@@ -1,7 +1,12 @@
 """Scan tar shards and write their manifest. The tars are only read.
 
-example:
+Each shard's scan is cached, so you can interrupt the command, and another run reads only new or
+changed shards. It lists every error by shard, key and cause, and then exits with status 1 and
+leaves an existing manifest as it was.
+
+examples:
   shardpipe index 'data/train-{000..127}.tar' -o train.json
+  shardpipe index 'laion/*.tar' -o laion.json --column json.aesthetic --table 'laion/*.parquet'
 """
 
 import argparse
@@ -12,7 +17,7 @@ import time
 import numpy as np
 from tqdm import tqdm
 
-from shardpipe.arrays import Ints
+from shardpipe.arrays import Ints, tally
 from shardpipe.codecs.table import CLIPS, codec_for, is_clip
 from shardpipe.codecs.video.timing import clip_columns
 from shardpipe.errors import ShardpipeError, abridge, printable
@@ -20,7 +25,6 @@ from shardpipe.machine import launched_as
 from shardpipe.manifest.indexing.build import build_manifest
 from shardpipe.manifest.indexing.key_lists import read_keys
 from shardpipe.manifest.read import Manifest
-from shardpipe.plan.population import tally
 from shardpipe.storage.address import redact
 from shardpipe.storage.filetypes import SHARD_SUFFIXES
 from shardpipe.storage.locations.expand import allow_pipe, has_suffix
@@ -30,89 +34,98 @@ MAX_LISTED_FIELDS = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "urls",
         nargs="+",
         metavar="URL",
         help="a tar, folder, glob, brace pattern, :: list, .txt list, or the JSON list of timm "
         "(_info.json#SPLIT), Cosmos or wids; on a disk or in a store",
     )
-    parser.add_argument(
-        "-o", "--output", required=True, metavar="FILE.json", help="its tables go beside it"
+    add(
+        "-o",
+        "--output",
+        required=True,
+        metavar="FILE.json",
+        help="the manifest; its .tables file is written beside it",
     )
-    parser.add_argument(
-        "--skip-bad", action="store_true", help="index what is sound, and record what is left out"
+    add(
+        "--skip-bad",
+        action="store_true",
+        help="leave out damaged samples and shards instead of failing, and record them",
     )
-    parser.add_argument(
+    add(
         "--split",
         choices=("first", "last"),
         help="the dot of a file name at which the extension begins (default: the first, if the "
         "names leave no doubt)",
     )
-    parser.add_argument(
+    add(
         "--video",
         action="store_true",
-        help="make a clip that cannot be read a fault; clips are indexed whenever there is PyAV",
+        help="make a video that cannot be read an error; videos are indexed whenever PyAV is "
+        "installed",
     )
-    parser.add_argument(
+    add(
         "--join",
         action="append",
         default=[],
         metavar="NAME=URL",
-        help="parallel tars, whose members join the samples by key as NAME.EXTENSION",
+        help="parallel tars, whose members join the samples by key as NAME.EXTENSION (repeatable)",
     )
-    parser.add_argument(
+    add(
         "--column",
         action="append",
         default=[],
         metavar="MEMBER.PATH",
-        help="a value to record for each sample: cls, json.aesthetic, or NAME=json.a.b",
+        help="a value to record for each sample, to filter and weigh by: cls, json.aesthetic or "
+        "NAME=json.a.b (repeatable)",
     )
-    parser.add_argument(
+    add(
         "--table",
         action="append",
         metavar="FILES",
-        help="Parquet, CSV or JSON lines with more columns, joined by key; URL may then be a "
-        "manifest, and no shard is read",
+        help="Parquet, CSV or JSON Lines with more columns, joined by their column key; URL may "
+        "then be a manifest, and no shard is read (repeatable)",
     )
-    parser.add_argument(
-        "--keep", action="append", metavar="FILE", help="index only these keys, one to a line"
+    add(
+        "--keep",
+        action="append",
+        metavar="FILE",
+        help="index only the keys in this text file, one on each line (repeatable)",
     )
-    parser.add_argument(
-        "--exclude", action="append", metavar="FILE", help="leave out these keys, one to a line"
+    add(
+        "--exclude",
+        action="append",
+        metavar="FILE",
+        help="leave out the keys in this text file, one on each line (repeatable)",
     )
-    parser.add_argument(
-        "--missing-ok", action="store_true", help="accept a list of keys that matches no sample"
-    )
-    parser.add_argument(
+    add("--missing-ok", action="store_true", help="accept a list of keys that matches no sample")
+    add(
         "--allow-splits", action="store_true", help="accept shards of several splits as one dataset"
     )
-    parser.add_argument(
+    add(
         "--allow-overlap",
         action="store_true",
         help="accept shards that are copies, or have the same keys, as separate samples",
     )
-    parser.add_argument(
-        "--workers", type=int, metavar="N", help="processes that scan (default: one a core)"
-    )
-    parser.add_argument(
+    add("--workers", type=int, metavar="N", help="processes that scan (default: one for each core)")
+    add(
         "--distributed",
         action="store_true",
-        help="split the scanning among the ranks of torchrun, srun or mpirun",
+        help="share the scanning among the ranks of torchrun, srun or mpirun",
     )
-    parser.add_argument(
-        "--allow-pipe", action="store_true", help="let pipe: locations run their shell commands"
-    )
+    add("--allow-pipe", action="store_true", help="let pipe: locations run their shell commands")
 
 
 def run(options: argparse.Namespace) -> int:
     start = time.perf_counter()
-    columns: dict[str, list[str]] = {}
+    joins: dict[str, list[str]] = {}
     for text in options.join:
         name, _, url = text.partition("=")
         if not url:
             raise ShardpipeError(f"--join takes NAME=URL, such as captions=a.tar, not {text!r}.")
-        columns.setdefault(name, []).append(url)
+        joins.setdefault(name, []).append(url)
     tars = [url for url in options.urls if has_suffix(url, *SHARD_SUFFIXES) and os.path.isfile(url)]
     if tars and not options.allow_splits:  # the shell may have made these from one glob
         refuse_several_splits("The list of tars", list(map(os.path.abspath, tars)))
@@ -122,11 +135,11 @@ def run(options: argparse.Namespace) -> int:
         skip_bad=options.skip_bad,
         split=options.split,
         workers=options.workers,
-        join=columns,
+        join=joins,
         columns=options.column,
         table=options.table,
-        keep=options.keep and _keys_in(options.keep),
-        exclude=_keys_in(options.exclude or []),
+        keep=options.keep and _read_key_files(options.keep),
+        exclude=_read_key_files(options.exclude or []),
         distributed=options.distributed,
         video=options.video,
         allow_splits=options.allow_splits,
@@ -136,15 +149,15 @@ def run(options: argparse.Namespace) -> int:
     if options.distributed and (launched_as() or [0])[0]:
         return 0  # rank 0 writes the manifest
     print(f"Wrote {redact(options.output)} in {time.perf_counter() - start:.1f} s.")
-    print(*summary(Manifest(path)), sep="\n")
+    print(*_summarize(Manifest(path)), sep="\n")
     return 0
 
 
-def _keys_in(files: list[str]) -> list[str]:
+def _read_key_files(files: list[str]) -> list[str]:
     return [key for file in files for key in read_keys("A list of keys", file)]
 
 
-def summary(manifest: Manifest) -> list[str]:
+def _summarize(manifest: Manifest) -> list[str]:
     head = manifest.head
     size = tqdm.format_sizeof(
         sum(shard.size or shard.unpacked_size for shard in manifest.shards), "B"
@@ -153,7 +166,7 @@ def summary(manifest: Manifest) -> list[str]:
     extensions = sorted(manifest.fields, key=lambda name: -len(manifest.fields[name].size))
     for extension in extensions[:MAX_LISTED_FIELDS]:
         count = len(manifest.fields[extension].size)
-        line = f"  {printable(extension):<14}{count:>13,}  {_shapes(manifest, extension)}"
+        line = f"  {printable(extension):<14}{count:>13,}  {_describe_shapes(manifest, extension)}"
         lines.append(line.rstrip())
     if rare := extensions[MAX_LISTED_FIELDS:]:
         lines.append(f"  rarer fields: {abridge(rare, 5)}")
@@ -174,7 +187,7 @@ def summary(manifest: Manifest) -> list[str]:
     return lines
 
 
-def _shapes(manifest: Manifest, extension: str) -> str:
+def _describe_shapes(manifest: Manifest, extension: str) -> str:
     column = manifest.fields[extension].shape
     if column is None:
         why = "as bytes (no PyAV, or none can be read: --video says which)"
@@ -194,10 +207,10 @@ def _shapes(manifest: Manifest, extension: str) -> str:
     if codec is not CLIPS:
         return line
     unread = f"; {counts[0]:,} cannot be read (--video says why)" if counts[0] else ""
-    return f"{line}; {_lengths(sides)}{unread}"
+    return f"{line}; {_describe_lengths(sides)}{unread}"
 
 
-def _lengths(sides: Ints) -> str:
+def _describe_lengths(sides: Ints) -> str:
     """Such as "48 to 300 frames, 24 fps, 2 to 12.5 seconds"."""
     parts = []
     for name, values in clip_columns(sides).items():

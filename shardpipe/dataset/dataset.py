@@ -79,19 +79,30 @@ def _extras(view: View) -> Extras:
 
 
 class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
-    """The samples of a manifest. Each method returns a new view, and none changes a shard.
+    """The samples of a manifest, to filter, split, weigh and look at.
 
-        data = Dataset("laion.json")
-        train, val = data.where("aesthetic > 5.5 and width >= 512").split(0.01)
-        stream = TrainStream(train.balance("source"), batch_size=32, buckets=512)
+    A dataset never changes. Each method returns a new view of the same manifest, so calls chain,
+    and no shard is rewritten. A view goes wherever a source does: into both streams, a `Mix` and a
+    `Timeline`. A saved state knows a view by the samples and repeats that it selects, however you
+    wrote the filter.
 
-    A view goes wherever a source does. `data[17]` and `data["key"]` give one decoded sample at its
-    own size, so it is a map-style torch dataset too.
+    ```python
+    data = sp.Dataset("laion.json")
+    train, val = data.where("aesthetic > 5.5 and width >= 512").split(0.01)
+    stream = sp.TrainStream(train.balance("source"), batch_size=32, buckets=512)
+    ```
+
+    `len(data)` counts the samples, `data[17]` and `data["key"]` give one of them, and
+    `"key" in data` looks for one. So it also works in torch's own `DataLoader`.
 
     Args:
-        source: A manifest, which opens no shard, or tars as a stream takes them.
-        video: For tars: refuse a clip that cannot be read, as `shardpipe index --video` does.
-        cache_dir, cache_size, remote: As for a stream.
+        source: A manifest, in which case no shard is opened, or tars as a stream takes them.
+        video: When `source` is tars, make a video that cannot be read an error, as
+            `shardpipe index --video` does.
+        cache_dir: The folder for copies of remote manifests, indexes of tars and unpacked shards.
+            The default is `$SHARDPIPE_CACHE`, or else the user's cache folder.
+        cache_size: The most bytes that this folder may hold, as for a stream.
+        remote: How remote shards are reached, such as by signed URLs.
     """
 
     def __init__(
@@ -119,6 +130,16 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         return len(self._view)
 
     def __getitem__(self, index: int | str) -> dict[str, Any]:
+        """Read one sample, as a dict of all its members, decoded at their own size.
+
+        Args:
+            index: The sample's position in this view, or its key.
+
+        Images come as RGB, but masks and depth maps that `pack` has recorded keep their values.
+        Boxes are as they are stored, videos stay bytes, and sizes are tuples. A key that several
+        samples have is refused. The first look-up by key builds an index of 8 bytes a sample in
+        that process. A sample in a remote shard costs a request for each of its members.
+        """
         return self._reader.sample(self._reader.number(self._view, index))
 
     def __contains__(self, key: object) -> bool:
@@ -132,30 +153,51 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
 
     @property
     def fields(self) -> list[str]:
-        """The extensions of the manifest's members."""
+        """The extensions of the manifest's members, such as `jpg` and `txt`."""
         return sorted(self._view.manifest.fields)
 
     @property
     def columns(self) -> list[str]:
-        """The names that `column`, `where`, `repeat` and `balance` take."""
+        """The names that `column`, `where`, `split`, `repeat` and `balance` take.
+
+        Every manifest has `width` and `height`, the upright size of the video or main image, and
+        `bytes`, which counts all members. Where there are videos it has `frames`, `fps` and
+        `seconds` too, for which an image has 1, 0 and 0. Other columns come from `shardpipe index`
+        with `--column` or `--table`, from `pack`, from `precompute` and from `with_column`.
+        """
         return sorted(self._view.columns)
 
     def keys(self) -> list[str]:
-        """The key of each sample."""
+        """Return each sample's key, which is its members' path without the extension."""
         view = self._view
         pairs = zip(view.spans(), view.flags(), strict=True)
         chunks = (view.manifest.keys(span.start + np.flatnonzero(flags)) for span, flags in pairs)
         return [key for chunk in chunks for key in chunk]
 
     def column(self, name: str) -> NDArray[Any]:
-        """A value for each sample. Gaps are None in text, and else NaN.
+        """Return a column as a NumPy array, with a value for each sample in the view's order.
 
-        Whole numbers with a gap come as floats or, if those would round them, as Python's own.
+        Args:
+            name: One of `columns`.
+
+        A missing text is None, and any other missing value is NaN. So whole numbers with a gap come
+        as floats or, if floats would round them, as Python objects.
         """
         return self._view.cells(name).array()
 
     def with_column(self, name: str, values: ArrayLike) -> "Dataset":
-        """With one more column: a number, boolean or short text for each sample, or None."""
+        """Return a view with one more column.
+
+        Args:
+            name: Any text but `width`, `height` and `bytes`. A column of that name is replaced.
+            values: One value for each sample, in a list, an array, a tensor, or a pandas or Arrow
+                column. Each is a number, a boolean or a text of up to 255 bytes, and None or NaN
+                marks a missing one.
+
+        All values must be of one kind. Whole numbers of up to 64 bits stay exact, and a column that
+        would round one is refused. Dates become text in ISO form. A new column does not change the
+        dataset for a saved state.
+        """
         if not isinstance(name, str) or not name or name in BUILT_IN:
             raise ShardpipeError(
                 f"A column's name is any text but {', '.join(BUILT_IN)}, not {shown(name)}."
@@ -167,11 +209,29 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         return self._of(replace(view, added={**view.added, name: column}))
 
     def where(self, condition: str | ArrayLike) -> "Dataset":
-        """The samples that meet a condition, or for which an array is True.
+        """Return the samples that meet a condition.
 
-        A condition has comparisons, `in`, `and`, `or` and `not`, as in "score > 5 and lang in
-        ['en', 'de']". A missing value fails every comparison, and `score is None` finds those.
-        `has('txt')` holds for the samples with that member.
+        ```python
+        good = data.where("score > 5 and lang in ['en', 'de']")
+        wide = data.where(data.column("width") / data.column("height") > 1.5)
+        ```
+
+        Args:
+            condition: A condition as text, or a boolean array with a value for each sample.
+
+        A condition compares columns with constants or with each other by `==`, `!=`, `<`, `<=`,
+        `>`, `>=`, `in` and `not in`. It joins comparisons with `and`, `or`, `not` and brackets. A
+        boolean column may stand alone. Put text in quotes, and a name with spaces in backticks.
+        `has('txt')` holds for the samples with that member, and `has('jpg;png')` for those with
+        either. The text is parsed and never run, so use an array for arithmetic.
+
+        A missing value fails every comparison, even `!=`. So `not watermark > 0.5` keeps the
+        samples that have no score, while `watermark <= 0.5` drops them. `watermark is None` finds
+        them.
+
+        Dates in ISO form compare as moments, as in `taken >= '2024-01-31 18:30'`. A date alone is
+        its midnight, and a time with no zone is compared with each sample's clock time. Other
+        dates, and numbers that are stored as text, have no order: convert them with `with_column`.
         """
         view = self._view
         if isinstance(condition, str):
@@ -184,25 +244,56 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         return self._of(view.only(view.by_number(present & (values != 0))))
 
     def keep(self, keys: Keys, *, missing_ok: bool = False) -> "Dataset":
-        """The samples with these keys: a list, or a text file with one to a line.
+        """Return the samples that have one of these keys.
 
-        Unless `missing_ok`, a list is refused if none of its keys is in the manifest, or if one
-        only resembles a key, as a file's name does.
+        Args:
+            keys: A list of keys, or the path or URL of a UTF-8 text file with one on each line.
+            missing_ok: Accept the list as it is, however few of its keys are in the manifest.
+
+        The list may name samples that the manifest lacks, and a warning counts those. It is refused
+        if no key matches, or if one only resembles a key, as the file name `00017.jpg` does.
+
+        A leading `./` is ignored. A key that no sample has as it is spelt gets back the leading
+        zeros that a spreadsheet dropped, and its accents may be composed either way.
         """
         return self._filter(KeyFilter(read_keys("keys", keys), set(), missing_ok))
 
     def exclude(self, keys: Keys, *, missing_ok: bool = False) -> "Dataset":
-        """The samples without these keys, which are given as for `keep`."""
+        """Return the samples that have none of these keys, which are matched as in `keep`.
+
+        Args:
+            keys: A list of keys, or the path or URL of a UTF-8 text file with one on each line.
+            missing_ok: Accept the list as it is, however few of its keys are in the manifest.
+        """
         return self._filter(KeyFilter(None, read_keys("keys", keys), missing_ok))
 
     def split(
         self, share: float, seed: int | None = None, *, by: str | None = None
     ) -> "tuple[Dataset, Dataset]":
-        """(The rest, about that share). A sample's side depends only on its key and the seed.
+        """Hold out a share of the samples, as for validation.
 
-        Samples that `pack` found to share an image stay together. Any other image on both sides is
-        refused, unless `by` says what goes together: equal values of a column, equal images
-        ("image"), or only equal keys ("key"). To split one side again, pass another `seed` than 0.
+        ```python
+        train, val = data.split(0.1)
+        train, test = train.split(0.1, seed=1)
+        ```
+
+        Args:
+            share: The share to hold out, between 0 and 1. It is met only on average, so a rare
+                class may have no sample on one side.
+            seed: Picks another split. The default is 0. To split one side again, pass another
+                number: the default would make the same draws again, and is refused.
+            by: What stays on one side. A column's name keeps equal values together, such as those
+                of one patient. `"image"` keeps the samples whose main image or video is the same
+                file, unless a column has that name. `"key"` keeps only equal keys together.
+
+        Returns:
+            Two views: the rest, and the samples that are held out.
+
+        By default a sample's side depends only on its key and the seed, so it keeps that side when
+        you add shards or change a filter. Samples that `pack` found to share an image, such as the
+        captions of one photo, stay together through the column `__image__`. Any other split that
+        would put one image or video on both sides is refused, unless you pass `by`. Only exact
+        copies are found. For near duplicates, split by a column of clusters.
         """
         if isinstance(share, bool) or not isinstance(share, Real) or not 0 < float(share) < 1:
             raise ShardpipeError(f"share must be between 0 and 1, as 0.01, not {shown(share)}.")
@@ -213,19 +304,50 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         return self._of(rest), self._of(held)
 
     def repeat(self, counts: float | str | ArrayLike) -> "Dataset":
-        """Visit each sample so many times in a training epoch: a number, an array or a column.
+        """Return a view in which training visits each sample so many times an epoch.
 
-        Fractions are met over epochs, and 0 leaves a sample out. The counts multiply any that the
-        view has. `len`, indexing and validation ignore them.
+        Args:
+            counts: One number for all samples, an array with a number for each, or the name of a
+                column. A count of 0 keeps a sample out of training.
+
+        Fractions are met over the epochs, which may then differ a little in length: no sample is
+        ever a whole visit from its due. A second `repeat` multiplies the counts. `len`, indexing
+        and validation ignore repeats. In a `Mix`, a view's epoch is one cycle of that source.
+
+        Each visit has its own crop, flip and random numbers. A sample is not twice in a batch as
+        long as its bucket has at least as many batches as it has visits. An epoch of over 16,384
+        visits ensures that only within each window of the shuffle. With counts that vary from
+        sample to sample, planning takes about as long as with `shuffle="full"`.
         """
         return self._of(repeated(self._view, counts))
 
     def balance(self, name: str) -> "Dataset":
-        """Repeats that give each value of a column an equal share of an epoch of `len(self)`."""
+        """Return a view with repeats that give each value of a column an equal share of an epoch.
+
+        Args:
+            name: A column in which every sample has a value, such as the class.
+
+        An epoch still has `len(data)` visits, and each class has its share of them to within one.
+        A small class is repeated. A large one is thinned, and all of its samples come in turn over
+        the epochs. Counts from an earlier `repeat` keep their proportions within a class. Call
+        `balance` after your filters, because a later filter leaves each sample's count as it is.
+        """
         return self._of(balanced(self._view, name))
 
     def save(self, path: Location) -> Path | str:
-        """Write the view as a manifest, with its columns and repeats, and return its path."""
+        """Write the view as a manifest, with its columns and repeats. No shard is copied.
+
+        Args:
+            path: A `.json` file, on a disk or in a store. Its `.tables` file is written beside it.
+
+        Returns:
+            The manifest's path or URL. Every command takes it, and a state that was saved with this
+            view resumes with it.
+
+        A view cannot replace the manifest that it leaves samples out of, nor a file that is no
+        manifest. Any other manifest of that name stays beside the new one if it has other samples
+        or values, as with `build_manifest`.
+        """
         return save(self._view, path)
 
     def _of(self, view: View) -> "Dataset":

@@ -74,41 +74,62 @@ def build_manifest(
     allow_overlap: bool = False,
     missing_ok: bool = False,
 ) -> Path | str:
-    """Scan tar shards and write their manifest to `output`, which is returned.
+    """Index tar shards, and write the manifest that streams and `Dataset` read.
 
-    A manifest is the index that `TrainStream` and `ValStream` read. The tars stay as they are. Each
-    is read once, and its scan is kept in the cache, so another call reads only those that changed.
+    A manifest records each member's position and checksums, and the shape of every image, video and
+    array. One manifest serves any buckets, batch size and number of ranks. The tars are only read.
+    The command `shardpipe index` does the same.
 
-        build_manifest("data/train-{000..099}.tar", "data/train.json")
+    ```python
+    sp.build_manifest("data/train-{000..099}.tar", "data/train.json")
+    ```
 
     Args:
-        urls: Paths, URLs, folders, globs, brace patterns, `::` lists or a text file of these; or
-            a list of shards of timm, Cosmos or wids. Tars may be compressed.
-        output: A `.json` file, on a disk or in a store. Its tables are written beside it. A
-            manifest that is there passes on its columns, and stays beside the new one if it has
-            other samples. Any other file is refused.
-        skip_bad: Index what is sound and record the rest, instead of raising.
-        split: The dot of a file name at which the key ends and the extension begins: "first"
-            or "last". Default: the first, and names that leave it in doubt are refused.
-        workers: Processes that scan. Default: one a core.
-        join: Parallel tars by name. Their members join the samples by key, as `name.extension`.
-        keep: Index only these keys: a list, or a text file with one to a line.
+        urls: The shards, as paths, URLs, folders, globs, brace patterns, lists joined with `::`, a
+            `.txt` file with one of these on each line, or the JSON list of timm, Cosmos or wids.
+            They keep the order given, and a folder or glob is sorted by name. Tars may be
+            compressed.
+        output: A `.json` file, on a disk or in a store. Its `.tables` file is written beside it.
+        skip_bad: Index what is sound instead of raising, and record the damaged samples and shards
+            under `left_out` in the manifest. A column's value that is unfit counts as missing.
+        split: The dot of a file name at which the key ends and the extension begins: `"first"` or
+            `"last"`. The default is the first, and names that leave it in doubt are refused.
+        workers: The number of processes that scan. The default is one for each core.
+        join: Parallel tars by name, as in `{"captions": urls}`. Their members join the samples by
+            key, as `captions.txt`. If a key occurs in several shards, both sides must have the same
+            number of shards, which are joined in pairs. A join changes neither the order nor the
+            dataset for a saved state.
+        keep: Index only these keys: a list, or a UTF-8 text file with one on each line.
         exclude: Keys to leave out, in the same form.
-        distributed: Split the scanning among a launcher's ranks. Rank 0 writes the manifest; the
-            others return as soon as their share is done, so before it exists.
-        video: Make a clip that cannot be read a fault. Clips' sizes, frames and lengths are
-            recorded whenever PyAV is installed: `pip install 'shardpipe[video]'`.
-        columns: Values to record for a `Dataset`, from each sample's members: "cls", or a path such
-            as "json.aesthetic". The name is the last part, or is given as in "score=json.a.b".
-        table: Parquet, CSV or JSON lines files, whose rows give more columns by their "key". With
+        distributed: Share the scanning among the ranks of `torchrun`, `srun` or `mpirun`. All must
+            reach the folder `NAME.scans` beside the manifest, or `$SHARDPIPE_CACHE` if that is
+            remote. Rank 0 scans whatever is missing and writes the manifest. The others return as
+            soon as their share is done, so before it exists.
+        video: Make a video that cannot be read an error now, and not only when a `Video` field
+            reads it. The size, frames and length of videos are recorded whenever PyAV is installed.
+        columns: Values from each sample's members, to record for a `Dataset`: `"cls"`, or a path
+            such as `"json.aesthetic"`. The column is named after the last part, or as given in
+            `"score=json.a.b"`.
+        table: Parquet, CSV or JSON Lines files, whose rows give more columns by their `key`. With
             this, `urls` may be a manifest, and then no shard is read.
         allow_splits: Accept a folder or glob that holds several splits, such as train and val.
         allow_overlap: Accept shards that are copies of each other, or have the same keys with
             other extensions, and take all their samples as separate ones.
-        missing_ok: Accept a list of keys that matches no sample.
+        missing_ok: Accept a `keep` or `exclude` list that matches no sample, or in which a key only
+            resembles one.
+
+    Returns:
+        The manifest's path or URL.
 
     Raises:
-        ShardpipeError: Listing every fault found. An existing manifest is left as it was.
+        ShardpipeError: With every error that was found. An existing manifest is left as it was.
+
+    You can interrupt indexing at any time. The manifest is replaced atomically, and each shard's
+    scan is cached, so another call reads only new, changed or unfinished shards.
+
+    A file at `output` that is no manifest is never replaced. A manifest there passes on its columns
+    for the samples that have not changed. If it has other samples, or values that the new one
+    lacks, it stays beside it as `NAME.DATASET.json`, so that older checkpoints can still resume.
     """
     if split is not None:
         one_of("split", split if isinstance(split, str) else shown(split), "first", "last")
