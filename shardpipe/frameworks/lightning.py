@@ -28,19 +28,34 @@ __all__ = ["DataModule"]
 
 
 class DataModule(lightning.LightningDataModule):
-    """A LightningDataModule that keeps the training loader's position in every checkpoint.
+    """A `LightningDataModule` that keeps the training loader's position in every checkpoint.
 
-        data = DataModule(Loader(TrainStream(...)), Loader(ValStream(...)))
-        trainer.fit(module, datamodule=data, ckpt_path="last")
+    ```python
+    data = DataModule(Loader(TrainStream(...)), Loader(ValStream(...)))
+    trainer.fit(module, datamodule=data, ckpt_path="last")
+    ```
 
-    A resume goes on at the very next batch. Lightning saves the state of a bare loader too, but
-    does not restore it from the end of an epoch, nor after a scheduler has asked for
-    `estimated_stepping_batches`. The streams take the trainer's data-parallel rank, and the
-    trainer's epochs end with the stream's, also after a resume on another number of ranks.
+    A resumed run continues with the very next batch. Lightning saves the state of a bare loader
+    too, but does not restore it from the end of an epoch, nor after a scheduler has asked for
+    `estimated_stepping_batches`. The streams take the trainer's data-parallel rank. The trainer's
+    epochs end with the stream's, also along a `Timeline` and after a resume on other ranks.
 
     Args:
         train: A `Loader` of a `TrainStream`.
-        val: A `Loader` of a `ValStream`, or None for no validation. `Means` leaves out its fillers.
+        val: A `Loader` of a `ValStream`, or None for no validation. Use `Means` for its metrics.
+
+    It needs the `lightning` extra. For the standalone `pytorch_lightning`, import that package, and
+    not `lightning`, before this module.
+
+    - `max_steps`, sanity validation, `val_check_interval`, `accumulate_grad_batches` and
+      `overfit_batches` work as usual.
+    - Your module masks padding rows and rejected rows with `valid`. If a `batch_transform` drops
+      `valid`, they are left out before it runs, and a training batch with no other row is replaced
+      by another. Validation on several ranks needs `valid`.
+    - A checkpoint that is saved on an exception resumes with the interrupted batch.
+    - With `limit_train_batches`, each Lightning epoch continues where the last one stopped, so all
+      samples are still used.
+    - When you `log` an epoch's value from a step, pass `batch_size=len(batch["valid"])`.
     """
 
     def __init__(self, train: Loader, val: Loader | None = None) -> None:

@@ -36,19 +36,43 @@ _UNSUPPORTED = {
 
 
 class Trainer(transformers.Trainer):
-    """A transformers Trainer whose `train_dataset` and `eval_dataset` are shardpipe loaders.
+    """A `transformers.Trainer` whose `train_dataset` and `eval_dataset` are shardpipe loaders.
 
-        def add_inputs(batch):
-            return batch | {"pixel_values": batch["image"] / 255, "labels": batch["cls"]}
+    ```python
+    def add_inputs(batch):
+        return batch | {"pixel_values": batch["image"] / 255, "labels": batch["cls"]}
 
-        train = Loader(TrainStream(..., batch_transform=add_inputs))
-        val = Loader(ValStream(..., batch_transform=add_inputs))
-        Trainer(model, arguments, train_dataset=train, eval_dataset=val).train()
 
-    It takes the arguments of `transformers.Trainer`, but the streams set the batch sizes, so
-    `data_collator` and the `dataloader_*` arguments have no effect. Fillers and rejected rows reach
-    no loss and no metric. An epoch is the stream's, and checkpoints hold its position, so a resume
-    on any number of ranks loses no sample and repeats none.
+    train = Loader(TrainStream(..., batch_transform=add_inputs))
+    val = Loader(ValStream(..., batch_transform=add_inputs))
+    Trainer(model, arguments, train_dataset=train, eval_dataset=val).train()
+    ```
+
+    Padding rows and rejected rows reach no loss and no metric. An epoch is the stream's, and
+    checkpoints hold its position, so a resume on any number of ranks loses and repeats no sample.
+
+    Args:
+        *args: Those of `transformers.Trainer`.
+        **kwargs: Those of `transformers.Trainer`. `train_dataset` is a `Loader` of a `TrainStream`,
+            and `eval_dataset` is a `Loader` of a `ValStream`, or a dict of those.
+
+    It needs the `transformers` extra.
+
+    - The streams set the batch sizes, so `data_collator` and `dataloader_*` have no effect.
+    - The model gets the keys that it names. If it has `**kwargs`, it also gets all that
+      `batch_transform` adds, such as those of a padding-free batch. With
+      `remove_unused_columns=False`, it gets every key.
+    - Rows that are not valid are left out before `batch_transform` runs, so a batch may be short.
+      Every valid row of a step counts the same. Among several ranks, one with no valid row runs
+      another batch, whose loss counts for nothing. Only a model whose `forward` names `valid` gets
+      whole training batches, and masks them itself.
+    - The position is saved in `trainer_state.json`. `ignore_data_skip=True` restarts the data.
+    - `compute_metrics` and `predict` get each sample once, in batch order. `eval_loss` weights each
+      batch by its valid rows. Labels that are lists, as a detector's are, come whole, and a
+      padding-free batch is one row.
+    - `batch_eval_metrics`, `auto_find_batch_size` and DeepSpeed's sequence parallelism are refused.
+    - On several CPU processes, use transformers 5.20 or later, since 4.57 cannot reload its
+      optimizer there.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

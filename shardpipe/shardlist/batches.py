@@ -114,21 +114,49 @@ def bucket_batches(
     on_error: OnError = "raise",
     queue_bytes: int = 512 << 20,
 ) -> Callable[[Iterable[Sample]], Iterator[Any]]:
-    """A pipeline stage that sorts undecoded samples into buckets, and yields each as it fills.
+    """Return a webdataset stage that batches undecoded samples by aspect ratio.
 
-        data = wds.DataPipeline(ShardList(urls), read_shards(), bucket_batches(512, batch_size=32))
-        loader = DataLoader(data, batch_size=None, num_workers=2)  # endless
+    It replaces the sample shuffle, decoding, resizing and batching. Each image's own size decides
+    its bucket, and a bucket is yielded when it is full, so a shard may hold any mix of ratios.
 
-    The batches are those of `TrainStream`, and so are the arguments that are not listed here. At
-    the end of a finite stream, each bucket's last batch may be short. `Buckets.by` takes an array
-    field here, since columns are in the index.
+    ```python
+    data = wds.DataPipeline(ShardList(urls), read_shards(), bucket_batches(512, batch_size=32))
+    loader = DataLoader(data, batch_size=None, num_workers=2)  # endless
+    ```
+
+    The batches are like those of `TrainStream`, which describes the shared arguments in full. When
+    a finite source ends, each bucket yields a last batch, which may be short.
 
     Args:
-        shuffle: Samples in each worker's shuffle buffer. 0 keeps their order. By default it
-            is 1,000, within 512 MiB, but 0 after `ShardList(infinite=False)` or for a list.
-        seed: For the shuffle, random crops and transforms. Each worker draws its own from it.
-        queue_bytes: The most that waits in a worker's buckets, beside the fullest. Past it, the
-            fullest leaves early, made up with fillers.
+        buckets: Which samples share a batch, and the sizes that images are fitted to. `Buckets.by`
+            takes an array field here, but no column, since columns are in the index.
+        batch_size: The number of samples in a batch, or a dict of such numbers by resolution.
+        shuffle: The number of samples in each worker's shuffle buffer, which fills before the first
+            batch. 0 keeps their order. The default is 1,000, within 512 MiB, but 0 after
+            `ShardList(infinite=False)` and for a list of samples.
+        seed: The seed for the shuffle, crops and transforms. Each rank and worker derives its own,
+            and after a `ShardList` so does each epoch.
+        crop: How an image is made to fit its bucket.
+        flip: Whether to mirror a random half of the samples.
+        fields: Which members to read and how to name them. By default, all members are read.
+        decode: False gives each member as bytes. A `Decode` holds further settings.
+        transform: A function that takes a decoded sample's dict and returns one.
+        batch_transform: A function that takes the batch and returns anything.
+        on_error: "raise" stops at a bad sample. "skip" or a `Skip` logs it and continues.
+        queue_bytes: The most bytes that may wait in a worker's buckets, not counting the fullest.
+            Past that, the fullest is yielded early with a warning, completed with padding rows.
+
+    **Without an index.** No sample moves to another bucket. A sample that lacks a required field is
+    not left out beforehand, but is an error for `on_error`. Samples that break a limit of the
+    `Buckets`, such as videos that are too short, are left out and counted in the log, and 100,000
+    of them in a row are an error. Videos start at a random time, as in training.
+
+    **Skipping.** A sample that lacks a field or has an unreadable image header is dropped, and one
+    that fails later becomes a padding row. The run stops when more than 10% of a worker's samples,
+    and more than 100, have failed. `Skip(limit=...)` sets another share.
+
+    **Memory.** A worker holds the shuffle buffer, `queue_bytes` and the fullest bucket, all still
+    encoded, and two batches in progress.
     """
     grouping = grouping_of(buckets, fields)
     if fields is not None:

@@ -60,19 +60,26 @@ Items = Iterable[Mapping[str, Any]]
 def read_shards(
     *, on_error: Literal["raise", "skip"] = "raise"
 ) -> Callable[[Items], Iterator[Sample]]:
-    """A pipeline stage that reads each `{"url": ...}` from end to end, and yields its samples.
+    """Return a webdataset stage that reads each shard from end to end, and yields its samples.
 
-    It takes the place of `wds.tarfile_to_samples()`, and raises where a tar was cut short. Shards
-    may be local or remote, plain or compressed.
+    It replaces `wds.tarfile_to_samples()`, which can mistake a truncated tar for a complete one.
+    Shards may be local or remote, plain or compressed, and an interrupted download is resumed.
 
-        wds.DataPipeline(ShardList("train-{000..511}.tar"), read_shards(), wds.decode("rgb8"))
+    ```python
+    wds.DataPipeline(ShardList("train-{000..511}.tar"), read_shards(), wds.decode("rgb8"))
+    ```
 
-    A sample has `__key__`, `__url__` and the bytes of each member under its extension. An item's
-    `"bucket"` becomes `__bucket__`: webdataset would take a plain name for a member to decode.
+    The stage takes items like `{"url": ...}`. A sample has `__key__`, `__url__` and the bytes of
+    each member under its extension. An item's `"bucket"` becomes `__bucket__`, since webdataset
+    would take a plain name for a member to decode. Hidden and system files are ignored.
 
     Args:
-        on_error: `"raise"` stops at damage with a `ShardpipeError`. `"skip"` logs it, and goes on
-            with the next shard or sample. A shard that is not there is an error either way.
+        on_error: "raise" stops at damage with a `ShardpipeError`. "skip" logs it, and continues
+            with the next shard or sample.
+
+    Damage is a truncated or corrupt shard, a sample whose members are not adjacent, or a member
+    that appears twice, is a link, is sparse or is over 1 GiB. A missing shard, a store that refuses
+    or stays down, and 100 shards in a row without a sample are always errors.
     """
     one_of("on_error", on_error, "raise", "skip")
     return partial(_read_all, skip=on_error == "skip")

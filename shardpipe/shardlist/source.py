@@ -179,34 +179,57 @@ Item = dict[str, Any]
 
 
 class ShardList(IterableDataset[Item]):
-    """The source of a webdataset pipeline: this worker's shards, as `{"url": ..., "bucket": ...}`.
+    """The source of a webdataset pipeline, which divides whole shards among all ranks' workers.
 
-    It takes the place of `SimpleShardList`, the shard shuffle, `split_by_node` and
-    `split_by_worker`, and needs no index:
+    It needs no index. It replaces `SimpleShardList` or `ResampledShards`, the shard shuffle,
+    `split_by_node` and `split_by_worker`. Remove all of those, since a second split is refused.
 
-        data = wds.DataPipeline(
-            ShardList("train-{000..511}.tar"), read_shards(), bucket_batches(512, batch_size=32)
-        )
-        loader = DataLoader(data, batch_size=None, num_workers=4)
+    ```python
+    data = wds.DataPipeline(
+        ShardList("train-{000..511}.tar"), read_shards(), bucket_batches(512, batch_size=32)
+    )
+    loader = DataLoader(data, batch_size=None, num_workers=4)
+    ```
 
-    Over all workers of all ranks, a pass holds every shard once. Each pass has an order of its
-    own, and so has each new iterator, with no `set_epoch`. The stream never ends, so take the same
-    number of batches on every rank. All ranks need the same source, seed and `num_workers`, and
-    must make the same iterators: to look at a batch on one rank alone, build a second ShardList.
+    Over all workers of all ranks, a pass holds every shard once. Each pass has an order of its own,
+    and so has each new iterator, with no call to `set_epoch`. The list never ends, so take the same
+    number of batches on every rank. All ranks need the same source, seed and `num_workers`.
 
     Args:
-        source: Paths, URLs, folders, globs or brace patterns; a manifest; or a dict of either by
-            aspect ratio, such as `{"16:9": ..., "1:1": ...}`, whose keys are the items'
-            `"bucket"`. A manifest's sample counts balance the deal.
-        seed: The seed of the order, the same on all ranks.
-        infinite: False gives one pass, unshuffled, for evaluation. Ranks may then take unequal
-            numbers of steps.
-        one_bucket_per_worker: Give each worker the shards of only one of the dict's groups.
+        source: The shards: paths, URLs, folders, globs or brace patterns, or a manifest. It may
+            also be a dict of such groups by aspect ratio, as in `{"16:9": ..., "1:1": ...}`. Wrap
+            `pipe:` commands in `allow_pipe`.
+        seed: The seed of the shard order.
+        infinite: False gives one unshuffled pass, for evaluation. Ranks may then take different
+            numbers of steps, or none, so a collective call inside the loop can hang.
+        one_bucket_per_worker: Whether each worker reads only one of the dict's groups, so that a
+            plain `wds.batched` can collate images that are already resized.
         start_pass: The pass to begin with, counted from 0. After a restart, pass the number of
-            passes that were begun.
-        rank, world_size: This process among those that share the data. Default: as
-            torch.distributed or the launcher says.
-        group: The data-parallel process group, if that is not all ranks.
+            samples trained on, divided by the dataset's size and rounded up. Otherwise the run
+            repeats the order that it began with.
+        rank: This process's data-parallel rank. By default it is detected, as for `TrainStream`.
+        world_size: The number of data-parallel ranks. Pass it together with `rank`.
+        group: The data-parallel process group, in place of `rank` and `world_size`.
+
+    **Items.** Each is `{"url": ..., "bucket": ...}`, where `bucket` is the name of the shard's
+    group, or None. The URL includes any signature, so that webdataset can open it. `read_shards`
+    and `bucket_batches` remove the signature from `__url__` and from their messages.
+
+    **Iterators.** Ranks stay in agreement by counting the iterators that they have read from. So
+    make the same iterators on every rank, and take at least one batch from each. For a second
+    loader, or to look at a batch on only one rank, build a second `ShardList`.
+
+    **Balance.** Workers get about equal numbers of shards, or of samples if every group is a
+    manifest. With more workers than shards, workers repeat each other's samples, with a warning.
+
+    With `one_bucket_per_worker`, every group needs at least one worker, counted over all ranks, and
+    the rest are assigned in proportion to the groups' sizes. This can distort the mix: a group with
+    2% of the data on 1 of 8 workers is seen 6.25 times too often. You get a warning if a group is
+    off by more than 10%.
+
+    **Manifests.** A manifest supplies only URLs and counts. So samples that `--skip-bad` left out
+    are still read, and fail as they are decoded. A manifest with joined members or repeats, or one
+    made with `--keep` or `--exclude`, is refused.
     """
 
     def __init__(

@@ -138,9 +138,10 @@ class Stream(IterableDataset[Any]):
         return text(self, self._cursor)
 
     def report(self) -> "Report":
-        """What `shardpipe inspect` shows, for this stream on all its ranks, from where it stands.
+        """Describe what this stream will do on all its ranks, from where it stands.
 
-        Print it for the summary, or see `Report.summary`, `Report.step` and `Report.html`.
+        This is what `shardpipe inspect` shows. Print the report for its summary, or see
+        `Report.summary`, `Report.step` and `Report.html`.
         """
         from shardpipe.inspection.report import Report, Runs  # it lies above the streams
 
@@ -150,15 +151,28 @@ class Stream(IterableDataset[Any]):
         return Report(runs, code(self, world_size), cursor.shards.new_reader)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed over: small, JSON, and equal on all ranks."""
+        """Return the position after the last batch that you received, to save in a checkpoint.
+
+        The state is a small dict of JSON values. It is the same on every rank, so save one and
+        load it on all. Batches that were only prefetched do not count. The state identifies the
+        dataset by its content, so you can move the data.
+        """
         return self._cursor.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, new_phase: bool = False) -> None:
-        """Go on from a saved position. A state of other data, buckets or seed is refused.
+        """Continue from a saved position, with the very next batch.
 
-        Training resumes on any number of ranks and with any batch size. With `new_phase`, a state
-        from the end of an epoch may come from other data, weights or buckets: only its epoch count
-        is kept. Validation resumes in the middle of a pass only with `resume=True`.
+        Training resumes on any number of ranks and with any batch size. A validation pass resumes
+        in the middle only with `ValStream(resume=True)`.
+
+        Args:
+            state_dict: What `state_dict()` returned, on any rank.
+            new_phase: Whether to accept a state of other data, weights or buckets. It must be from
+                the end of an epoch, and only its count of epochs is kept. To change the data
+                within an epoch, use a `Timeline`.
+
+        Raises:
+            ShardpipeError: If the state is from another dataset, seed, shuffle or set of buckets.
         """
         self._cursor.load_state_dict(state_dict, new_phase)
 

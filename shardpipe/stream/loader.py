@@ -23,31 +23,93 @@ MAX_PREFETCH = 10_000
 
 
 class Loader:
-    """An iterable over a stream's batches, which are made ahead of the consumer.
+    """An iterable that prepares a stream's batches while you train, and keeps your position.
 
-        loader = Loader(TrainStream("train.json", batch_size=32, buckets=512))
-        for epoch in range(loader.epoch, 10):
-            for batch in loader:
-                ...
-            save(loader.state_dict())
+    ```python
+    loader = Loader(TrainStream("train.json", batch_size=32, buckets=512))
+    for epoch in range(loader.epoch, 10):
+        for batch in loader:
+            ...
+        save(loader.state_dict())
+    ```
 
-    A `for` over a training loader goes on from where the last one stopped, to the end of that
-    epoch. Over a validation loader it is one pass. Nothing starts before the first batch is asked
-    for, and `break`, `close()`, leaving a `with` block or the program's end stops the workers.
+    A `for` loop over a training loader continues where the last one stopped, to the end of that
+    epoch. Over a validation loader it makes one pass. No argument changes the batches.
 
     Args:
         stream: A `TrainStream` or a `ValStream`.
-        num_workers: Processes that make batches. With 0, threads of this process do. Default:
-            up to 4 for a training stream that decodes or transforms, and otherwise 0.
-        threads: Decoding threads in each process. Default: this rank's share of the cores.
-        prefetch: Batches under way in each process.
-        pin_memory: Hand over tensors in page-locked memory, for non-blocking copies to a GPU.
-        device: Hand over tensors on this device. To a CUDA device they are copied from page-locked
-            memory on a side stream, one batch ahead. "cuda" is the GPU that is current when the
-            first batch is asked for.
-        start_method: "fork", "spawn" or "forkserver". Default: that of `multiprocessing`.
-        timeout: Seconds to wait for one batch, after which the loop raises. Default: no limit,
-            and a warning after a minute.
+        num_workers: The number of processes that make batches. With 0, threads of this process make
+            them. The default is one for each of the rank's cores, up to 4, or 0 as described below.
+        threads: The number of decoding threads in each process. By default, the processes divide
+            the rank's cores among them, up to 8 each.
+        prefetch: The number of batches in progress in each process, at most 10,000.
+        pin_memory: Whether to return page-locked tensors, for `to(device, non_blocking=True)`.
+        device: A device to return tensors on: a name such as "cuda", a GPU's number or a
+            `torch.device`. It needs no `pin_memory`.
+        start_method: "fork", "spawn" or "forkserver". The default is that of `multiprocessing`. The
+            last two need transforms that can be pickled, and a `__main__` guard in your script.
+        timeout: The seconds to wait for one batch before raising an error. By default there is no
+            limit.
+
+    Attributes:
+        stream: The stream. To change a transform, assign `loader.stream.transform`.
+
+    **Default workers.** The default is to use only threads for a `ValStream`, whose workers would
+    mostly be idle, and for `decode=False` with no transform, since sending bytes costs more than
+    reading them. The same holds in a daemon process, and if you pass no `start_method` and Python's
+    is not "fork", as on macOS and from Python 3.14. Pass `num_workers=0` if a transform uses the
+    GPU, changes a variable of your script, starts a `multiprocessing.Process`, or returns something
+    that cannot be pickled. `shardpipe bench` finds the best count for your data.
+
+    A rank keeps any cores that are bound to it alone. Shared cores and a container's CPU quota are
+    divided among the machine's ranks. Lightning and `torch.multiprocessing.spawn` do not say how
+    many that is. All ranks then count if `MASTER_ADDR` is the loopback address, and otherwise at
+    most one for each visible GPU. Set `LOCAL_WORLD_SIZE` if that estimate is wrong.
+
+    **When workers start and stop.**
+
+    - Nothing starts until you ask for the first batch. A training loader prefetches across the end
+      of an epoch. A validation loader keeps its workers between passes, but holds no batches.
+    - `break`, an exception, Ctrl-C, `close()` and the end of a `with` block stop the workers. The
+      next loop starts new ones at the same position. `batches(n)` avoids that restart.
+    - If a worker dies, the loop raises an error. The next loop makes that worker's batch again.
+    - Workers run none of your signal handlers, and ignore SIGTERM, SIGUSR1 and similar signals. So
+      when Slurm signals the whole job, your loop gets batches until it has saved and stopped.
+      Install handlers under the `__main__` guard, since Python 3.14's fork server would run them.
+    - Workers exit when the trainer does, even if it is killed. On macOS, a worker that is stuck in
+      C code with the GIL stays until that call returns.
+
+    **Memory.** Workers pass batches through anonymous shared memory, so a crash leaves none behind,
+    and on Linux it does not count against `/dev/shm`. You may keep a batch as long as you like. A
+    child that you fork gets a copy-on-write copy, unless the batch is pinned or C code forks
+    without telling Python. Views of one tensor arrive as views unless they are pinned, but a thin
+    slice of a large tensor arrives as a compact copy. Batches are made on the CPU, despite
+    `torch.set_default_device`.
+
+    **Large members.** Sending a video's bytes from a worker costs more than reading them. So this
+    process's threads make a batch if its samples have 4 MiB or more on average, at least 90% of
+    that stays `bytes`, and the stream has no transform of either kind. Only one such batch is made
+    ahead. If you have a transform, let it decode or drop the bytes, so that they are not sent back.
+
+    **Devices.** For a CUDA device, a thread copies the next batch from page-locked memory on a side
+    stream, so the GPU holds one batch beyond those that you hold.
+
+    - "cuda" means the GPU that is current when you ask for the first batch.
+    - Every tensor moves, `valid` included, in any nesting of dicts, lists, tuples and dataclasses.
+      Any other object that has a `to` method is moved with that, in your thread.
+    - A batch is safe to use on the CUDA stream that is current when you receive it. To use it on
+      another, call `wait_stream` and `record_stream` as for any tensor.
+    - You may capture a CUDA graph while the loader runs, but take batches outside the capture.
+    - Transforms still run on the CPU. With `num_workers=0` they run one batch earlier.
+    - With "cpu" nothing moves. Any other kind of device, such as "mps", gets a plain `to(device)`.
+
+    **Long waits.** When a batch has taken 60 seconds, the `shardpipe` logger warns, and again each
+    time that the wait doubles. The warning names the batch's keys and what is waited for. Past
+    `timeout`, the loop raises `ShardpipeError` and stops the workers, with the position unchanged.
+    Allow time for starting the workers, and for the Hugging Face Hub's rate limit, which can last
+    five minutes. With `num_workers=0`, a timeout cannot interrupt a transform, and a thread that is
+    stuck is left behind. If a forked worker hangs, the usual cause is a library that started
+    threads before the fork: pass `start_method="spawn"`.
     """
 
     def __init__(
@@ -92,48 +154,91 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next batch. For a `ValStream(resume=True)`, the passes completed."""
+        """The epoch of the next batch, counted from 0.
+
+        For a `ValStream(resume=True)`, it is the number of completed passes.
+        """
         return cursor_of(self.stream).position().epoch
 
     @property
     def step(self) -> int:
-        """The global steps that the run has completed, over all epochs, restarts and rescales."""
+        """The number of global steps completed, over all epochs and restarts.
+
+        A `Timeline` counts the same steps. For a `ValStream(resume=True)`, it is the number of
+        batches so far in the present pass.
+        """
         if not isinstance(cursor := cursor_of(self.stream), TrainCursor):
             return int(cursor.position().steps)
         return cursor.step()
 
     def __len__(self) -> int:
-        """The batches in an epoch on this rank."""
+        """The number of this rank's batches in a whole epoch."""
         return cursor_of(self.stream).epoch_length()
 
     def __iter__(self) -> Iterator[Any]:
         return self._batches(None)
 
     def batches(self, n: int) -> Iterator[Any]:
-        """The next `n` training batches, across epochs; or at most the first `n` of a pass."""
+        """Yield the next `n` training batches, across epochs, or at most the first `n` of a pass.
+
+        Unlike a `break`, the end of this loop leaves the workers running.
+
+        Args:
+            n: The number of batches on this rank.
+        """
         return self._batches(whole_number("n", n, least=0))
 
     def skip(self, n: int) -> None:
-        """Pass over the next `n` training batches without reading them."""
+        """Skip the next `n` training batches without reading them.
+
+        Args:
+            n: The number of batches on this rank.
+        """
         if not isinstance(cursor := cursor_of(self.stream), TrainCursor):
             raise ShardpipeError("skip() is for training. A validation pass has every sample.")
         cursor.skip(whole_number("n", n, least=0))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed over: small, JSON, and equal on all ranks."""
+        """Return the position after the last batch that you received, to save in a checkpoint.
+
+        The state is a small dict of JSON values. It is the same on every rank, so save one and
+        load it on all. Batches that were only prefetched do not count. The state identifies the
+        dataset by its content, so you can move the data.
+        """
         return self.stream.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, new_phase: bool = False) -> None:
-        """Go on from a saved position, as the stream's own `load_state_dict` describes."""
+        """Continue from a saved position, with the very next batch.
+
+        Training resumes on any number of ranks and with any batch size. A validation pass resumes
+        in the middle only with `ValStream(resume=True)`.
+
+        Args:
+            state_dict: What `state_dict()` returned, on any rank.
+            new_phase: Whether to accept a state of other data, weights or buckets. It must be from
+                the end of an epoch, and only its count of epochs is kept. To change the data
+                within an epoch, use a `Timeline`.
+
+        Raises:
+            ShardpipeError: If the state is from another dataset, seed, shuffle or set of buckets.
+        """
         self.stream.load_state_dict(state_dict, new_phase=new_phase)
 
     def stats(self) -> dict[str, float]:
-        """This rank's totals so far, for any logger. Time counts only while a loop is running.
+        """Return this rank's throughput and waiting time since the loader was made.
 
-        "samples" are the valid rows handed over, and "bytes_read" their batches' stored size.
-        "wait_share" is the share of the time spent waiting for a batch. "retries" are requests sent
-        again, "skipped" the samples that failed, and "rejected" those that a transform refused.
-        With `Decode(cache=True)`, "cache_hits" and "cache_misses" count those rows' pictures.
+        If `wait_share` is near 0, the loader keeps up. Time counts only while a loop is running.
+
+        | Key | Meaning |
+        |---|---|
+        | `wait_share` | The share of the time spent waiting for a batch, the first included. |
+        | `samples`, `samples_per_second` | The valid rows delivered, and their rate. |
+        | `bytes_read` | The stored size of the members delivered. |
+        | `retries` | Remote requests that were repeated. |
+        | `skipped` | Samples that failed, and were replaced under `on_error="skip"`. |
+        | `rejected` | Samples that your transform marked as not valid. |
+        | `cache_hits` | With `Decode(cache=True)`: valid rows' images that came from the cache. |
+        | `cache_misses` | With `Decode(cache=True)`: those that did not. |
         """
         counters, elapsed = self._counters, self._waited + self._used or float("inf")
         stats = {

@@ -16,17 +16,21 @@ Totals = dict[str, list[float]]  # by name: the sum of the valid rows, and their
 class Means:
     """Validation metrics in which every sample counts once, at any world size.
 
-    Fillers, the rows whose `valid` is False, are left out.
+    Validation batches have different numbers of valid rows, so a mean of batch means would depend
+    on the world size. This class sums the valid rows of all ranks, and leaves out padding rows.
 
-        means = Means()
-        for batch in val_loader:
-            losses = cross_entropy(model(batch["image"]), batch["cls"], reduction="none")
-            means.update(batch["valid"], loss=losses)
-        print(means.compute()["loss"])  # on every rank
-        means.reset()
+    ```python
+    means = Means()
+    for batch in val_loader:
+        losses = cross_entropy(model(batch["image"]), batch["cls"], reduction="none")
+        means.update(batch["valid"], loss=losses)
+    print(means.compute()["loss"])  # on every rank
+    means.reset()
+    ```
 
     Args:
-        group: The data-parallel group, as given to the stream. Default: all ranks.
+        group: The data-parallel process group, if you gave the stream one. The default is all
+            ranks.
         distributed: False gives the means of this process alone.
     """
 
@@ -37,7 +41,14 @@ class Means:
         self._totals: dict[str, torch.Tensor] = {}  # on the values' device, so `update` never waits
 
     def update(self, valid: torch.Tensor, /, **values: torch.Tensor) -> None:
-        """Add a batch: its `valid`, and under each name one value for each row."""
+        """Add a batch's values, without waiting for the GPU.
+
+        The sums stay on the values' device, in float64, or in float32 on Apple's GPUs.
+
+        Args:
+            valid: The batch's `valid`, with one bool for each row.
+            **values: For each metric's name, a tensor with one value for each row.
+        """
         valid = torch.as_tensor(valid)
         if valid.dtype != torch.bool or valid.ndim != 1:
             raise ShardpipeError(
@@ -49,7 +60,11 @@ class Means:
             self._totals[name] = total + self._totals.get(name, 0)
 
     def compute(self) -> dict[str, float]:
-        """The mean under each name. Every rank must call this, and all get the same result."""
+        """Return the mean under each name. Every rank must call this, and all get the same result.
+
+        A name that has no valid row gets NaN. Under a launcher, this needs a process group, unless
+        you passed `distributed=False`.
+        """
         ranks = self._gather({name: total.tolist() for name, total in self._totals.items()})
         means = {}
         for name in dict.fromkeys(name for totals in ranks for name in totals):

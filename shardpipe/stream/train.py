@@ -24,57 +24,126 @@ from shardpipe.stream.topology import TopologyFinder
 
 @with_arguments
 class TrainStream(Stream):
-    """This rank's training batches, epoch after epoch, each epoch in an order of its own.
+    """An endless, shuffled stream of one rank's training batches.
 
     Run it with a `Loader`:
 
-        loader = Loader(TrainStream("train.json", batch_size=32, buckets=512))
-        for batch in loader:  # one epoch
-            loss = (losses(batch["image"], batch["txt"]) * batch["valid"]).mean()
+    ```python
+    loader = Loader(TrainStream("train.json", batch_size=32, buckets=512))
+    for batch in loader:  # one epoch
+        loss = (losses(batch["image"], batch["txt"]) * batch["valid"]).mean()
+    ```
 
     Over all ranks, the valid rows of an epoch hold every sample once, and all ranks take the same
-    steps. The order depends only on the data, the buckets, `seed`, `shuffle` and the global batch
-    size.
-
-    A batch is a dict. "image" is `uint8[B, 3, H, W]`. "valid" is `bool[B]`, and False for a row
-    that only fills the batch. "__key__" and "__url__" name each sample and its shard.
-    "original_size", "target_size" and "crop_top_left" are `int64[B, 2]`, height first. Every other
-    member is under its extension: "txt" as a list of strings, "cls" as `int64[B]`, "json" as a
-    list, "npy" as a tensor where the shapes agree, and an unknown kind as a list of bytes.
+    number of steps. Each epoch has an order of its own, with no call to `set_epoch`. That order
+    depends only on the data, the buckets, `seed`, `shuffle` and the global batch size.
 
     Args:
-        source: A manifest from `shardpipe index`, a `Dataset`, a `Mix`, a `Timeline`, or tars:
-            paths, URLs, a folder, a glob or a pattern such as "train-{000..127}.tar". Tars are
-            indexed once, into the cache.
-        batch_size: The samples in a batch on one rank, or a dict of that for each resolution.
-        buckets: Which samples share a batch. A resolution such as 512, a list of resolutions or of
-            "WIDTHxHEIGHT", or a `Buckets` fits each picture to the size nearest in aspect ratio.
-            "stored" groups by the stored shape of the picture, or else of the first array. None
-            does not group. Neither resizes.
-        crop: How a picture meets its bucket. "center" and "random" scale it to cover the bucket,
-            and cut off what is left over. There are also `RandomResizedCrop`, `CenterCrop` and
-            `Letterbox`. The batch's "affine" maps points of the original to its pixels.
-        flip: Mirror half of the samples, and add "flipped" to the batch.
-        fields: What to read and how to name it, as `{"image": "jpg;png", "caption": "txt"}`. A
-            value may be a `Field`, `Mask`, `Picture` or `Boxes`. Samples that lack a field are left
-            out, unless it says otherwise. Default: all members.
-        decode: False gives each member's bytes. A `Decode` holds further settings.
-        transform: Takes a decoded sample's dict and returns one. It may set "valid" to False. The
-            global generators of `random`, NumPy and torch are seeded for each visit to a sample.
-        batch_transform: Takes the batch and returns anything. Both can be assigned later.
-        on_error: "raise", or "skip" or a `Skip`, which make a filler of a sample that fails.
-        rank, world_size: Default: those of `torch.distributed`, or else of the launcher.
-        group: In their place, the data-parallel group, or that dimension of a device mesh.
-        cache_dir, cache_size: A folder, and a limit in bytes, for a disk cache of remote shards.
-            Compressed shards are unpacked there too.
-        remote: A `Remote`, with settings for shards in a store.
-        seed: The same on all ranks, or the stream refuses.
-        shuffle: "blocks" keeps neighbours together, so that reads are long. "full" does not.
-        sync_buckets: False lets each rank's batch have a bucket of its own.
-        global_batch_size: A multiple of `batch_size` x ranks, for gradient accumulation.
+        source: A manifest from `shardpipe index`, a `Dataset`, a `Mix`, a `Timeline`, or the tars
+            themselves: paths, URLs, a folder, a glob or a pattern such as "train-{000..127}.tar".
+            Tars are indexed into the cache once on each machine, and again when they change.
+        batch_size: The number of samples in one rank's batch. It may also be a dict of such numbers
+            by resolution, by resolution and frames, or by edge, as in `{256: 64, 512: 16}`.
+        buckets: Which samples share a batch, and the sizes that images are fitted to. A resolution
+            such as 512, a list of resolutions or of "WIDTHxHEIGHT" sizes, or a `Buckets` fits each
+            image to the size that is nearest in aspect ratio. "stored" groups samples by the stored
+            shape of the image, or else of the first array, and resizes nothing. None neither groups
+            nor resizes, so a batch's images must agree in size after `transform`.
+        crop: How an image is made to fit its bucket. "center" and "random" scale it to cover the
+            bucket, and cut off what is left over. There are also `RandomResizedCrop`, `CenterCrop`
+            and `Letterbox`.
+        flip: Whether to mirror a random half of the samples.
+        fields: Which members to read and how to name them, as in `{"image": "jpg;png", "caption":
+            "txt"}`. A value may also be a `Field`, `Picture`, `Mask`, `Boxes` or `Video`. By
+            default, all members are read.
+        decode: False gives each member as bytes. A `Decode` holds further settings.
+        transform: A function that takes a decoded sample's dict and returns one. It may set "valid"
+            to False to reject the sample. The global random generators of Python, NumPy and torch
+            are seeded each time that a sample is used, and restored afterwards.
+        batch_transform: A function that takes the batch and returns anything. The two transforms
+            are the only arguments that can be assigned later.
+        on_error: "raise" stops at a sample that cannot be read, decoded or transformed. "skip" or a
+            `Skip` logs it, and puts a padding row in its place.
+        rank: This process's data-parallel rank. By default it is detected, as described below.
+        world_size: The number of data-parallel ranks. Pass it together with `rank`.
+        group: The data-parallel process group, or that dimension of a device mesh, in place of
+            `rank` and `world_size`. `batch_size` is then that of one replica of the model.
+        cache_dir: A folder for a disk cache of remote shards. Compressed shards are unpacked there
+            too, and `Decode(cache=True)` keeps its images there.
+        cache_size: The most bytes that the disk cache may take.
+        remote: A `Remote`, with settings for shards in an object store or on a web server.
+        seed: The seed of the order, the crops and the transforms. It must be the same on all ranks.
+        shuffle: "blocks" shuffles blocks of neighbouring samples, which keeps reads long. "full"
+            shuffles single samples, at the cost of one read and about 50 bytes of memory for each.
+        sync_buckets: Whether all ranks' batches have the same shape at each step. False lets each
+            batch have a bucket of its own.
+        global_batch_size: The number of samples in a step, over all ranks. The default is
+            `batch_size` x ranks. For gradient accumulation, pass a multiple of that: a step then
+            has `batches_per_step` batches on each rank, all from one bucket.
 
     Raises:
-        ShardpipeError: For any fault of the arguments or the data.
+        ShardpipeError: If an argument is wrong, or the data cannot be used.
+
+    **Batches.** A batch is a dict of `B` rows.
+
+    | Key | Value |
+    |---|---|
+    | `__key__`, `__url__` | Lists of `str`: each sample's key and shard. |
+    | `valid` | `bool[B]`, False for a padding row. |
+    | `image` | `uint8[B, 3, H, W]`, RGB and upright. It is channels-last: `reshape`, not `view`. |
+    | `original_size`, `target_size` | `int64[B, 2]`: the upright height and width. |
+    | `crop_top_left` | `int64[B, 2]`: the crop's top and left, after scaling and any flip. |
+    | `affine` | `float32[B, 2, 3]`: maps points of the original image to the row's pixels. |
+    | `flipped` | `bool[B]`, with `flip=True`. |
+    | `source` | A list of source names, from a `Mix`. |
+    | `txt`, `json`, `cls` | A list of `str`, a list of values, and `int64[B]`. |
+    | `npy` | A tensor where the shapes agree. |
+    | An unknown extension | A list of `bytes`. |
+
+    With `fields`, your names take the place of `image` and the extensions. Use it also if an
+    extension is spelt like one of the batch's own keys.
+
+    Without `fields`, members that `shardpipe pack` recorded as masks or depth maps are read as a
+    `Mask`, and boxes as `Boxes`. Of the others, `image` is the earliest of jpg, webp, png and so
+    on, together with the formats that most often come alone. So a png that usually has a jpg
+    beside it is a second image. If it usually has none, both are formats of `image`, and a sample
+    that has both gives the commoner.
+
+    **Padding rows.** Training batches are always full, so an epoch's last step is completed with
+    rows whose `valid` is False. They repeat other samples of the same or a neighbouring bucket. A
+    rank's last batch may have no valid row. So multiply the losses by `valid`, since the mean of an
+    empty selection is NaN. A padding row that fails to decode is always replaced.
+
+    **Buckets.** Some images move to a neighbouring bucket, so that each bucket holds whole global
+    batches. This crops a small dataset more when batches are large. The stream warns if over 1% of
+    the images lose more than a quarter of their area that way. With `Letterbox` it warns of as much
+    padding, and with `RandomResizedCrop` of neither.
+
+    **Samples that are left out.** A sample that lacks a required field, or the image that the
+    buckets need, is left out with a warning. If that is over half of a source, the stream raises an
+    error, at its first batch at the latest. To use only the samples that have a member, pass
+    `Dataset(source).where("has('txt')")`.
+
+    **Ranks.** A stream looks up its rank when it is used, so you can make it before the process
+    group. It takes the first of these that is present:
+
+    1. The arguments `rank` and `world_size`, or `group`.
+    2. The data-parallel rank of a Lightning or transformers trainer, with shardpipe's adapter.
+    3. `torch.distributed`, less any tensor or context parallelism of an `Accelerator`.
+    4. `RANK` and `WORLD_SIZE`, as `torchrun` sets them.
+    5. The variables of `mpirun` (Open MPI, MVAPICH, MPICH or Intel MPI).
+    6. The variables of `srun`.
+
+    Otherwise it is rank 0 of 1, as in a script that a Slurm batch job or the shell of `srun --pty
+    bash` runs directly. Under torch-xla with no process group, you must pass `rank` and
+    `world_size`. With a process group, ranks that differ in seed, data, buckets or batch size get
+    an error at their second batch. `global_batch_size` is checked when the stream is made, against
+    the ranks that are known then.
+
+    **In a DataLoader.** A stream is an `IterableDataset` of whole batches, so it also works in
+    `DataLoader(stream, batch_size=None)`. Those workers cannot report their position, so
+    `state_dict()` and a second iterator then raise an error. If you need either, use a `Loader` or
+    torchdata's `StatefulDataLoader`.
     """
 
     _: KW_ONLY
@@ -93,12 +162,12 @@ class TrainStream(Stream):
 
     @property
     def steps_per_epoch(self) -> int:
-        """Global batches in an epoch."""
+        """The number of global batches in an epoch."""
         return self._cursor.epoch_length() // self.batches_per_step
 
     @property
     def batches_per_step(self) -> int:
-        """This rank's batches in a global batch: over 1 for gradient accumulation."""
+        """The number of this rank's batches in a global batch: over 1 for gradient accumulation."""
         return cast(TrainCursor, self._cursor).schedule().batches_per_step
 
     def __iter__(self) -> Iterator[Any]:

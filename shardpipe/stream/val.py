@@ -21,21 +21,49 @@ from shardpipe.stream.topology import TopologyFinder
 
 @with_arguments
 class ValStream(Stream):
-    """One pass over this rank's stretch of the data, in stored order.
+    """A stream of one rank's validation batches: one pass over its part of the data, unshuffled.
 
-        for batch in Loader(ValStream("val.json", batch_size=32, buckets=512)):
-            total += losses(batch["image"])[batch["valid"]].sum()
+    ```python
+    for batch in Loader(ValStream("val.json", batch_size=32, buckets=512)):
+        total += losses(batch["image"])[batch["valid"]].sum()
+    ```
 
-    Over all ranks, the valid rows hold every sample once, in its nearest bucket. A bucket's last
-    batch may be short. All ranks get the same number of batches, since one that runs out gets
-    batches with no valid row. `Means` averages over the valid rows of all ranks.
+    Over all ranks, the valid rows hold every sample once, in its nearest bucket, at any world size.
+    Each rank reads a contiguous part of the data, and yields a bucket's batch when it is full, so a
+    bucket's last batch may be short. All ranks get the same number of batches: one that finishes
+    early gets batches of padding rows. `Means` averages over the valid rows of all ranks.
 
-    The batches are those of `TrainStream`, and so are the arguments from `source` to `remote`: see
-    `help(TrainStream)`.
+    The batches are like those of `TrainStream`, which describes the shared arguments in full.
 
     Args:
-        resume: By default every loop, and every loaded state, starts a pass at its beginning. With
-            True, both go on where the pass stopped. That needs the same batch size and world size.
+        source: A manifest, a `Dataset`, a `Mix` or tars. Weights and repeats are ignored, and a
+            `Timeline` is refused.
+        batch_size: The most samples in one rank's batch, or a dict of such numbers by resolution.
+        buckets: Which samples share a batch, and the sizes that images are fitted to.
+        crop: How an image is made to fit its bucket.
+        flip: Whether to mirror a random half of the samples.
+        fields: Which members to read and how to name them. By default, all members are read.
+        decode: False gives each member as bytes. A `Decode` holds further settings.
+        transform: A function that takes a decoded sample's dict and returns one.
+        batch_transform: A function that takes the batch and returns anything.
+        on_error: "raise", or "skip" or a `Skip` to put a padding row in place of a bad sample.
+        rank: This process's data-parallel rank. By default it is detected.
+        world_size: The number of data-parallel ranks. Pass it together with `rank`.
+        group: The data-parallel process group, in place of `rank` and `world_size`.
+        cache_dir: A folder for the disk cache.
+        cache_size: The most bytes that the disk cache may take.
+        remote: A `Remote`, with settings for shards in an object store or on a web server.
+        resume: Whether a pass goes on where it stopped. By default, every loop starts a pass at
+            its beginning, even after `load_state_dict`.
+
+    Raises:
+        ShardpipeError: If an argument is wrong, or the data cannot be used.
+
+    **Resuming a pass.** To let a long inference job continue in the middle, pass `resume=True` both
+    when you save and when you load. A loop then also continues after a `break`. A state that was
+    saved between passes, or after `Loader.batches(n)`, starts a whole pass. `Loader.epoch` counts
+    completed passes, so a restarted job can tell whether it had finished. The batch size and world
+    size cannot change within a pass, and the option does not work in a `DataLoader`'s workers.
     """
 
     _: KW_ONLY
@@ -52,12 +80,12 @@ class ValStream(Stream):
 
     @property
     def steps_per_epoch(self) -> int:
-        """The batches in a pass, on each rank."""
+        """The number of batches in a pass, which is the same on every rank."""
         return len(self)
 
     @property
     def batches_per_step(self) -> int:
-        """Always 1."""
+        """Always 1, since validation accumulates no gradients."""
         return 1
 
     def __len__(self) -> int:
