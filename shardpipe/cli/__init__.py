@@ -6,9 +6,7 @@ returns the exit status.
 index, verify, inspect, bench, pack and demo are the subcommands. They share these:
 
 common        kinds of argument, progress and output
-source        the flags that pick a stream's data, buckets and crop
-buckets       those of them that stand for the `buckets` argument
-expressions   crops and fields, written as in Python
+stream_flags  the flags that stand for a stream's data, buckets, crop and fields
 """
 
 import argparse
@@ -28,7 +26,7 @@ COMMANDS = {
     "index": "scan tar shards and write their manifest",
     "verify": "read every sample of a manifest, and list what is damaged",
     "inspect": "show buckets, crops and steps from the index alone",
-    "pack": "write shards and a manifest from a folder of pictures",
+    "pack": "write shards and a manifest from a folder of images or videos",
     "bench": "find the best batch size and worker count on this machine",
     "demo": "train a tiny model on two ranks, and resume it on one",
 }
@@ -73,6 +71,7 @@ def _parser(chosen: str) -> argparse.ArgumentParser:
     parser = _ArgumentParser(
         prog="shardpipe",
         description="Exact, fast, resumable PyTorch batches from WebDataset tar shards.",
+        epilog="Each command takes --help. An error exits with status 1, or 2 for a bad flag.",
         allow_abbrev=False,
     )
     if chosen == "--version":  # looking it up takes longer than the rest of the start

@@ -17,7 +17,7 @@ from itertools import product
 from typing import Any
 
 from shardpipe.cli.common import add_json_flag, list_of, progress, show
-from shardpipe.cli.stream_flags import add_source_arguments, source_arguments
+from shardpipe.cli.stream_flags import EXPRESSIONS, add_source_arguments, source_arguments
 from shardpipe.dataset.view import View, chosen
 from shardpipe.errors import warn
 from shardpipe.fields import Picture, Video, has_video
@@ -26,20 +26,34 @@ from shardpipe.machine import usable_cores
 from shardpipe.manifest.main_image import clip_members
 from shardpipe.manifest.read import Manifest
 
+DETAILS = f"""\
+the figures:
+  Each setting runs in a new process. samples/s is the most that one rank can get, with no model
+  and no transform. Peak memory is the sum over all processes, including torch; shared pages count
+  once on Linux, and once for each process on macOS. Reading, decoding and resizing are the time
+  for one sample on one thread. Reading includes planning and the CRC check, and resizing includes
+  cropping, padding, and a video's conversion to RGB.
+
+  The last line recommends the fewest workers, and then the smallest batch, that come within 5% of
+  the best speed. Run it on an idle machine. A small dataset is read from the page cache.
+
+{EXPRESSIONS}"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = DETAILS
     add_source_arguments(parser)
     parser.add_argument(
         "--batch-sizes",
         type=list_of(1),
         metavar="N,N",
-        help="(default: 16,32,64, or for clips 1,2,4)",
+        help="those to try (default: 16,32,64, or for videos 1,2,4)",
     )
     parser.add_argument(
         "--workers",
         type=list_of(0),
         metavar="N,N",
-        help="(default: 0, then doubling from 1 up to the number of cores)",
+        help="the counts to try (default: 0, then doubling from 1 up to the number of cores)",
     )
     parser.add_argument(
         "--seconds",

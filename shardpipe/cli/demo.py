@@ -25,12 +25,12 @@ CLIPS = 80
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--video", action="store_true", help="draw clips, and train on those")
+    source.add_argument("--video", action="store_true", help="draw videos, and train on those")
     source.add_argument(
         "--images",
         type=lambda name: Path(name).expanduser(),
         metavar="FOLDER",
-        help=f"use the first {MAX_PICTURES} pictures under this folder, instead of drawing some",
+        help=f"use the first {MAX_PICTURES} images under this folder, instead of drawing some",
     )
 
 

@@ -1,6 +1,9 @@
 """Show what a training run would do, from the index alone and through the real plan.
 
-To look up a step, a key or a rank of a run, give the settings of that run.
+It reports what a TrainStream would do with one manifest, and needs the shards only for
+thumbnails. For any other stream, use stream.report(). To look up a step, a key or a rank of a run,
+give the settings of that run. The answers hold if it never changed its data, buckets or global
+batch size.
 
 examples:
   shardpipe inspect train.json --buckets 512 --batch-size 32 --world-size 8 --html report.html
@@ -15,7 +18,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 from shardpipe.cli.common import add_json_flag, at_least, progress, show
-from shardpipe.cli.stream_flags import add_source_arguments, parse_batch_size, source_arguments
+from shardpipe.cli.stream_flags import (
+    EXPRESSIONS,
+    add_source_arguments,
+    parse_batch_size,
+    source_arguments,
+)
 from shardpipe.dataset.view import View, chosen
 from shardpipe.errors import ShardpipeError, log, printable
 from shardpipe.inspection import text
@@ -30,8 +38,35 @@ if TYPE_CHECKING:
     from shardpipe.arrays import Ints
     from shardpipe.inspection.report import Runs
 
+DETAILS = f"""\
+the summary:
+  In a bucket's row, "crop" is the share of an image's area that is cut off, and with Letterbox
+  "padding" is the share of the bucket that stays empty. RandomResizedCrop has neither, since each
+  visit draws its own box. "enlarged" counts images that are smaller than the bucket, and "moved"
+  those whose nearest bucket is another. "fillers" are padding rows, whose valid is False. With
+  --frames, samples are also counted by frames and ratio. With --by, "waste" is the share of what
+  is computed that is padding. The shards of each rank are counted over the first half million rows.
+
+what is left out:
+  With --left-out --json, each entry of left_out has shard, key, reason and by (index or stream). A
+  null key stands for the rest of a broken shard. Samples that were excluded by key, or that pack
+  skipped, are only counted, as unnamed.
+
+the HTML page:
+  It has histograms of the aspect ratios and of each column, the images of one step (the epoch's
+  first, or --step), and thumbnails for the 64 fullest buckets, with the worst crop or the most
+  padding first. A + after "left out" means that a broken shard lost an unknown number of samples.
+  A thumbnail is upright, with the crop and flip of this --seed and --epoch, and a video is a strip
+  of the frames that it gets. A darkened part is cut off, and a plain border is padding. A solid box
+  is in the batch, and a dashed one drops out. A yellow frame is a crop of a Picture field. The
+  boxes are those of your Boxes fields or else those that pack wrote, with their class names if
+  boxes-and-masks.json lies beside the manifest.
+
+{EXPRESSIONS}"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = DETAILS
     add_source_arguments(parser)
     group = parser.add_argument_group("the run, as in TrainStream")
     add = group.add_mutually_exclusive_group().add_argument
@@ -43,24 +78,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="on one rank (default: 32); for each tier: 256:64,512:16; with frames: "
         "256x1:64,256x17:8",
     )
-    add("--budget", type=at_least(1), metavar="N", help="with --edges: batches of N // edge rows")
-    add = group.add_argument
-    add("--world-size", type=at_least(1), default=1, metavar="N", help="(default: 1)")
     add(
-        "--global-batch-size", type=parse_batch_size, metavar="N", help="with gradient accumulation"
+        "--budget",
+        type=at_least(1),
+        metavar="N",
+        help="with --edges, in place of --batch-size: batches of N // edge rows",
     )
-    add("--seed", type=int, default=0, metavar="N", help="(default: 0)")
-    add("--shuffle", choices=("blocks", "full"), help="(default: blocks)")
+    add = group.add_argument
+    add("--world-size", type=at_least(1), default=1, metavar="N", help="ranks (default: 1)")
+    add(
+        "--global-batch-size",
+        type=parse_batch_size,
+        metavar="N",
+        help="the samples of one step on all ranks, with gradient accumulation",
+    )
+    add("--seed", type=int, default=0, metavar="N", help="of the order and the crops (default: 0)")
+    add(
+        "--shuffle",
+        choices=("blocks", "full"),
+        help="in blocks of neighbours (the default), or sample by sample",
+    )
     add("--no-sync-buckets", action="store_true", help="each rank's batch picks its own bucket")
 
     group = parser.add_argument_group("what to show")
     add = group.add_mutually_exclusive_group().add_argument
-    add("--step", type=at_least(0), metavar="N", help="a step's keys; the run's first is 0")
-    add("--key", metavar="K", help="a sample, and the step at which it comes")
+    add(
+        "--step",
+        type=at_least(0),
+        metavar="N",
+        help="each rank's keys and shards at a global step, counted from 0 across all epochs",
+    )
+    add(
+        "--key",
+        metavar="K",
+        help="a sample's members, bucket and crop, and the step at which it comes",
+    )
     add("--rank", type=at_least(0), metavar="R", help="every shard that a rank reads in an epoch")
     add("--left-out", action="store_true", help="every sample that is left out, and why")
     add = group.add_argument
-    add("--html", metavar="FILE.html", help="also write a page with charts and a step's pictures")
+    add("--html", metavar="FILE.html", help="also write a page with charts and thumbnails")
     add("--epoch", type=at_least(0), metavar="N", help="the one to show (default: 0)")
     add(
         "--thumbnails",

@@ -1,7 +1,8 @@
 """Write WebDataset shards and their manifest, from a folder, a COCO file or a manifest.
 
-The folder holds pictures or clips. It may have caption files beside them, a subfolder for each
-class, or a metadata.jsonl or metadata.csv with a column file_name.
+The folder holds images or videos. It may have caption files beside them, a subfolder for each
+class, or a metadata.jsonl, metadata.csv or metadata.parquet with a column file_name. The last line
+of the output gives the fields= that reads the shards.
 
 examples:
   shardpipe pack photos -o shards --val 2%
@@ -31,103 +32,215 @@ from shardpipe.packing.source import collect
 DEFAULT_QUALITY = 90
 MAX_LISTED_FAULTS = 20
 
+DETAILS = """\
+what is written:
+  OUT gets train-000000.tar and so on, manifest.json and, where classes have names, classes.json
+  and boxes-and-masks.json. They appear only when all is complete. A killed run leaves just
+  OUT/.packing, which the next run removes. The same files and seed give the same bytes. Image
+  headers, videos, text, labels and JSON are checked. Only --resize decodes images.
+
+  A key is the image's path without its extension. One that is very long, is not unique, or has
+  other characters than ASCII letters, digits, _, - and / is simplified, and a hash is appended. A
+  manifest's keys change only if they contain a dot or occur twice.
+
+  The manifest has the columns folder and cls, and the metadata's numbers, booleans and short
+  texts, apart from the caption. A name that is taken gets json_ in front. A manifest's own columns
+  are carried over, and a saved view's counts become the column repeats. It also records which
+  members are masks, depth maps and boxes, and which samples share an image.
+
+a folder:
+  Each image or video, at any depth, is a sample, with its original path as name.txt. a.txt or
+  a.jpg.txt beside a.jpg becomes its txt, and likewise .json, .npy and the other known extensions.
+  Two or more subfolders of images give cls, numbered in sorted order as in torchvision's
+  ImageFolder. A class keeps its number if its folder has no readable image, or if only a
+  neighbouring split has it, so that splits which are packed apart agree. Hidden folders, OUT,
+  folders with a manifest, and parts such as images and annotations are no classes.
+
+metadata:
+  Each row becomes a sample, with all its columns as json, and images that no row names are left
+  out. A CSV may be separated by commas, semicolons, tabs or bars. The caption becomes txt, in
+  preference to a caption file; for several captions, repeat the row. The column label becomes
+  cls: integers are kept, names are numbered in sorted order, a mix of both is refused, and
+  fractions or lists give no cls. An empty label, or NA among numbers, gives none either.
+
+splits:
+  A source that holds several splits is refused without --split or --allow-splits, because
+  validation images would end up in training. The first of these that parts the samples decides:
+  a column, such as split, is_valid or any whose values are names of splits; a data.yaml in the
+  folder or up to two above it; lists such as train.txt and val.txt in the folder or beside it;
+  folders such as cars_train and cars_test; file names such as train_001.jpg. An image that is
+  listed for both train and a held-out split is left out of train.
+
+YOLO labels:
+  The labels of images/a.jpg are labels/a.txt, or else a.txt beside it, and are stored as
+  boxes.txt. An image with an empty label file or none is a background. A line holds a box, a
+  polygon, or a box with keypoints, measured on the upright image, and may end in a confidence or
+  a track's number. A repeated line counts once. kpt_shape in data.yaml says that lines hold
+  keypoints, and those with no visibility get 2. Without it, a longer line is a polygon, unless
+  visibilities of 0, 1 and 2 show its keypoints. Class names come from data.yaml, classes.txt or
+  obj.names. A bad line, an undeclared class or a box wholly outside the image makes a bad sample.
+
+COCO files:
+  Each sample gets a boxes.json with format (xywh, in pixels of the upright image), boxes, labels
+  (the category ids), image_id and crowd. Crowd regions are not read as boxes, apart from CVAT's
+  masks, which it marks all as crowds. A rotated box, and a segmentation with no box, give their
+  bounding box. Segmentations and keypoints themselves are not packed. If the annotated width and
+  height show that an image has since been scaled or turned, its boxes follow. Any other size, an
+  unlisted category or a box wholly outside the image makes a bad sample.
+
+masks and pairs:
+  For a.jpg or images/a.jpg, the name mask finds a_mask.png, a.mask.png or masks/a.png, and the
+  member is mask.png. The folder may lie in the source or beside it. A mask must have its image's
+  aspect ratio. A pair that is an npy, or grey with more than 8 bits, keeps its values as a mask
+  does. An image with no partner is packed without that member, and masks that no flag names are
+  left out. With neither flag, the run stops if over a tenth of the files are named as partners.
+
+resizing:
+  Each image is fitted to its nearest bucket with a centre crop, and stored as jpg. A baseline JPEG
+  of that size is copied. Transparency is laid over white, and only an RGB colour profile is kept.
+  An animation is a bad sample. fit.json holds original_size and crop_top_left, which streams
+  report, and after a second --resize also scaled_size. Masks and depth maps get the same crop by
+  nearest neighbour, and second images become 8-bit RGB in their own format. Boxes, polygons and
+  keypoints follow, and are clipped or dropped with their labels; four corners stay four. Any
+  other member with coordinates, an array of the image's shape, or an image that may be a mask
+  stops the run, until --mask, --pair or --copy names it.
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = DETAILS
     add = parser.add_argument
-    add(
-        "source",
-        metavar="SOURCE",
-        help="a folder of pictures or clips, a COCO annotation file or a manifest",
-    )
-    add("-o", "--output", required=True, metavar="OUT", help="the folder to write to")
+    add("source", metavar="SOURCE", help="a folder of images or videos, a COCO file or a manifest")
+    add("-o", "--output", required=True, metavar="OUT", help="the local folder to write to")
     add(
         "--shard-size",
         type=_byte_count,
         default="500MB",
         metavar="SIZE",
-        help="the most that a shard may take (default: 500MB)",
-    )
-    add(
-        "--where",
-        action=AllOf,
-        metavar="CONDITION",
-        help="only these samples of a manifest, as 'score > 5'",
+        help="the largest size of a shard, unless one sample exceeds it (default: 500MB)",
     )
     add(
         "--shuffle",
         action=argparse.BooleanOptionalAction,
         default=True,
-        help="store the training samples in random order, as is the default",
+        help="store the training samples in random order, as is the default, since a stream keeps "
+        "neighbours together; otherwise they go by name, or in a manifest's order",
     )
+    add("--seed", type=int, default=0, metavar="N", help="for --shuffle and --val (default: 0)")
+    add("--skip-bad", action="store_true", help="list bad samples and go on, instead of stopping")
+    add(
+        "--overwrite",
+        action="store_true",
+        help="replace what an earlier run wrote to OUT; this needs room for both copies",
+    )
+    add_json_flag(parser)
+    _add_sample_arguments(parser)
+    _add_label_arguments(parser)
+    _add_resize_arguments(parser)
+
+
+def _add_sample_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("which samples")
+    add = group.add_argument
     add(
         "--val",
         type=_count_or_share,
         default=0,
         metavar="AMOUNT",
-        help="pictures to set aside in OUT/val.json: 500, 0.02 or 2%%",
-    )
-    add("--seed", type=int, default=0, metavar="N", help="for --shuffle and --val (default: 0)")
-    add(
-        "--resize",
-        metavar="BUCKETS",
-        help=f"store pictures fitted to their buckets: {BUCKET_FORMS}",
+        help="images to set aside in OUT/val.json, as 500, 0.02 or 2%%; all captions and exact "
+        "copies of an image stay together",
     )
     add(
-        "--copy",
-        action="append",
-        default=[],
-        metavar="EXT",
-        help="a member that --resize is to copy as it is",
+        "--where",
+        action=AllOf,
+        metavar="CONDITION",
+        help="only the samples of a manifest that meet it, as 'score > 5'",
+    )
+    add("--video", action="store_true", help="pack videos too, where the folder has images")
+    add("--unpaired", action="store_true", help="make samples of files that are named like masks")
+    add = group.add_mutually_exclusive_group().add_argument
+    add(
+        "--split",
+        metavar="NAME",
+        help="pack only this split, or the images that this file lists by name or path",
+    )
+    add("--allow-splits", action="store_true", help="pack all of the source's splits together")
+
+
+def _add_label_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("captions, boxes and masks").add_argument
+    add(
+        "--metadata",
+        type=_path,
+        metavar="FILE",
+        help="a CSV, JSON lines or Parquet table of another name",
     )
     add(
-        "--quality",
-        type=at_least(1),
-        metavar="N",
-        help=f"of the JPEGs that --resize writes, up to 100 (default: {DEFAULT_QUALITY})",
+        "--picture-column",
+        metavar="NAME",
+        help="the column with each image's path, from the table's folder (default: file_name)",
     )
-    add("--video", action="store_true", help="pack clips too, where the folder has pictures")
-    add("--yolo", action="store_true", help="take boxes from YOLO label files")
-    add("--images", type=_path, metavar="FOLDER", help="where a COCO file's pictures are")
-    add("--crowds", choices=("apart", "objects"), help="what a COCO file's iscrowd marks")
+    add(
+        "--caption-column",
+        metavar="NAME",
+        help="the column that becomes txt, or '' for none (default: text, caption or prompt)",
+    )
+    add(
+        "--yolo",
+        action="store_true",
+        help="take boxes from YOLO label files; in a manifest, from text of any extension",
+    )
+    add(
+        "--images",
+        type=_path,
+        metavar="FOLDER",
+        help="where a COCO file's images are (default: beside it, or in a folder such as "
+        "train2017 or images)",
+    )
+    add(
+        "--crowds",
+        choices=("apart", "objects"),
+        help="what a COCO file's iscrowd marks; needed where most annotations have it",
+    )
     add(
         "--boxes-on",
         choices=("upright", "stored"),
-        help="the picture that COCO boxes were drawn on, where its EXIF tag leaves that open",
+        help="the image that COCO boxes were drawn on, where its EXIF tag leaves that open",
     )
     add(
         "--mask",
         action="append",
         default=[],
         metavar="NAME",
-        help="a mask, whose values stay intact: a suffix, folder or column; in a manifest, a "
-        "member such as seg.png",
+        help="a mask, whose values stay intact: a suffix, extension, folder or column; in a "
+        "manifest, a member such as seg.png. Repeat it for more",
     )
     add(
         "--pair",
         action="append",
         default=[],
         metavar="NAME",
-        help="a second picture or clip for each sample: a suffix, folder or column",
+        help="a second image or video, or a depth map, named as for --mask",
     )
-    add("--unpaired", action="store_true", help="make samples of files that are named like masks")
+
+
+def _add_resize_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("resizing ahead of training").add_argument
+    add("--resize", metavar="BUCKETS", help=f"store images fitted to their buckets: {BUCKET_FORMS}")
     add(
-        "--metadata",
-        type=_path,
-        metavar="FILE",
-        help="a CSV, JSON lines or Parquet of another name",
+        "--copy",
+        action="append",
+        default=[],
+        metavar="EXT",
+        help="a member that --resize is to copy as it is, so that it still describes the original",
     )
-    add("--picture-column", metavar="NAME", help="of the metadata (default: file_name)")
     add(
-        "--caption-column",
-        metavar="NAME",
-        help="of the metadata (default: text, caption or prompt)",
+        "--quality",
+        type=at_least(1),
+        metavar="N",
+        help=f"of the JPEGs that --resize writes, up to 100 (default: {DEFAULT_QUALITY}); from 95 "
+        "up, colour is stored at full resolution and decodes more slowly",
     )
-    splits = parser.add_mutually_exclusive_group().add_argument
-    splits("--split", metavar="NAME", help="pack only this split, or the pictures in this list")
-    splits("--allow-splits", action="store_true", help="pack all of the source's splits together")
-    add("--skip-bad", action="store_true", help="pack what is sound, and list what is left out")
-    add("--overwrite", action="store_true", help="replace what an earlier run wrote to OUT")
-    add_json_flag(parser)
 
 
 def run(options: argparse.Namespace) -> int:

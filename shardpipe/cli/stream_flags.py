@@ -31,17 +31,36 @@ from shardpipe.storage.filetypes import identify
 
 RESOLUTION = "512"
 BUCKET_FORMS = "512, tiers as 256,512, sizes as 640x384,512x512, sdxl or novelai"
+EXPRESSIONS = """\
+crops and fields:
+  Write them as in Python, with or without "sp.", and put single quotes around them. --crop takes
+  center, random, RandomResizedCrop, CenterCrop and Letterbox, and a name alone gives the default
+  settings. --field takes extensions, Field, Mask, Picture, Boxes and Video. The text is parsed and
+  never run, so arguments are literals or fractions such as 3/4, and cannot be functions.
+"""
 
 
 def add_bucket_arguments(add: Callable[..., object]) -> None:
     add(
         "--buckets",
-        help=f"{BUCKET_FORMS}; stored; or none (default: {RESOLUTION} if there are pictures)",
+        help=f"{BUCKET_FORMS}; stored; or none (default: {RESOLUTION} if there are images, unless only "
+        "Picture fields read them)",
     )
-    add("--no-upscale", action="store_true", help="leave out pictures that fill no bucket")
-    add("--min-side", type=at_least(0), metavar="N", help="leave out pictures with a shorter side")
-    add("--max-crop", type=float, metavar="SHARE", help="leave out pictures that would lose more")
-    add("--frames", type=list_of(1), metavar="N,N", help="the frame counts of clips, as 1,17,33")
+    add("--no-upscale", action="store_true", help="leave out images that fill no bucket")
+    add("--min-side", type=at_least(0), metavar="N", help="leave out images with a shorter side")
+    add(
+        "--max-crop",
+        type=float,
+        metavar="SHARE",
+        help="leave out images that would lose more of their area",
+    )
+    add(
+        "--frames",
+        type=list_of(1),
+        metavar="N,N",
+        help="the frame counts of videos, as 1,17,33. With no --field, the main videos are read as "
+        "video, and the images too if 1 is listed",
+    )
     add("--by", metavar="NAME", help="in place of --buckets: group by an array field or a column")
     add("--edges", type=_edges, metavar="N,N", help="with --by: the longest in each bucket")
 
@@ -225,7 +244,7 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
         help="center (the default), random, or as in Python: 'Letterbox()', 'CenterCrop(0.9)', "
         "'RandomResizedCrop(scale=(0.2, 1))'",
     )
-    add("--fps", type=float, help="with --frames and no --field: the rate of the clips")
+    add("--fps", type=float, help="with --frames and no --field: the frame rate to read videos at")
     add("--flip", action="store_true", help="mirror half of the samples")
     add(
         "--field",

@@ -25,7 +25,17 @@ NOTEBOOK_THUMBNAILS = 6
 class Report:
     """What a stream does on all ranks, worked out from the index through the real plan.
 
-    It is of the epoch that the stream's next batch is in. Print it, or show it in a notebook.
+    `stream.report()` returns one. Print it for the summary that `shardpipe inspect` gives. In a
+    notebook it shows as the HTML page.
+
+    ```python
+    report = stream.report()
+    keys = [batch["keys"] for batch in report.step(11)["batches"]]
+    report.html("report.html", step=11)
+    ```
+
+    It describes the epoch that the stream's next batch is in. With a `Timeline`, it is of the entry
+    in force, as if that lasted to the epoch's end.
     """
 
     def __init__(self, runs: "Runs", code: str, new_reader: Callable[[], Reader]) -> None:
@@ -46,18 +56,29 @@ class Report:
         return {"stream": self._code, **summary.summary(self._runs.present), **timeline}
 
     def step(self, step: int) -> dict[str, Any]:
-        """The keys of every rank's batches in a global step, as `Loader.step` counts them."""
+        """The keys of every rank's batches in a global step, as `Loader.step` counts them.
+
+        Args:
+            step: Its number, from 0 across all epochs. For a step before the stream's epoch, or
+                before a rescale in it, the answer holds only if the run always had its present
+                global batch size.
+
+        Returns:
+            A dict with `step`, `epoch`, `step_in_epoch` and `batches`. Each batch has `rank`,
+                `bucket`, `keys`, `shards` and `valid`, and in a `Mix` also `sources`.
+        """
         step = whole_number("step", step, least=0)
         return {"stream": self._code, **lookup.step_report(self._runs.at(step), step)}
 
     def html(
         self, path: Location | None = None, *, step: int | None = None, thumbnails: int = 12
     ) -> str:
-        """The page, with charts and pictures. It is also written to `path`, if there is one.
+        """A self-contained HTML page, with histograms, one step's images and the worst crops.
 
         Args:
-            step: The one whose pictures are shown. Default: the stream's next.
-            thumbnails: For each bucket. With 0, no shard is read.
+            path: A local `.html` file to write the page to, as well as returning it.
+            step: The step whose images are shown. Default: the stream's next.
+            thumbnails: How many are shown for each bucket. With 0, no shard is read.
         """
         target = None if path is None else page_path(path)
         thumbnails = whole_number("thumbnails", thumbnails, least=0)
