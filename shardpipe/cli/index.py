@@ -149,7 +149,7 @@ def run(options: argparse.Namespace) -> int:
     if options.distributed and (launched_as() or [0])[0]:
         return 0  # rank 0 writes the manifest
     print(f"Wrote {redact(options.output)} in {time.perf_counter() - start:.1f} s.")
-    print(*_summarize(Manifest(path)), sep="\n")
+    print(*summary(Manifest(path)), sep="\n")
     return 0
 
 
@@ -157,7 +157,7 @@ def _read_key_files(files: list[str]) -> list[str]:
     return [key for file in files for key in read_keys("A list of keys", file)]
 
 
-def _summarize(manifest: Manifest) -> list[str]:
+def summary(manifest: Manifest) -> list[str]:
     head = manifest.head
     size = tqdm.format_sizeof(
         sum(shard.size or shard.unpacked_size for shard in manifest.shards), "B"
