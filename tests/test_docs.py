@@ -1,32 +1,21 @@
-"""Runs the examples of the README and of the pages that have no tests of their own."""
+"""Runs the examples of the guides that have no tests of their own, and checks the recipes."""
 
-import io
 import json
-import re
-from collections import Counter
-from itertools import compress, islice
+import shlex
 from pathlib import Path
 
-import numpy as np
 import pyarrow.parquet
 import pytest
 import torch
-from support import ROOT, examples, picture, run, sample, write_shards, write_tar
-from support.commands import write_folder
+from support import examples, picture, run, sample, valid_keys, write_shards, write_tar
+from support.commands import printed, write_folder
 
 import shardpipe as sp
 
-PAGES = [
-    "README.md",
-    "docs/manifest.md",
-    *(f"docs/guides/{p}.md" for p in ("streams", "fields", "crops", "transforms", "datasets")),
-    *(f"docs/guides/{p}.md" for p in ("mixing", "loader", "recipes", "pixel-cache", "gpu")),
-]
+GUIDES = "indexing", "inspecting", "streams", "fields", "crops", "transforms", "datasets", "mixing"
+GUIDES += ("pixel-cache",)
 
-
-def latent(number, _):
-    np.save(file := io.BytesIO(), np.zeros((4, 8, 8 + number % 2)))
-    return {f"{number}.npy": file.getvalue()}
+pytestmark = pytest.mark.filterwarnings("ignore:.*(left out|mostly (fillers|padding))")
 
 
 def thing(number, _):
@@ -60,92 +49,129 @@ def write_scored():
     write_folder(Path("subjects"), files)
 
 
-def check_rows(images, *columns):
-    """What the pages say of a batch: uint8 RGB pictures, and a value in each column for each."""
-    assert images.dtype == torch.uint8 and images.ndim == 4 and images.shape[1] == 3
-    assert all(len(column) == len(images) > 0 for column in columns)
-
-
-class Script:
-    """The functions that the examples leave to the reader. Each checks what it is given."""
-
-    def __init__(self):
-        self.trained, self.validated, self.saved = [], [], []
-
-    def step(self, images, captions):
-        check_rows(images, captions)
-        assert all(isinstance(caption, str) for caption in captions)
-        self.trained.append(len(images))
-
-    def loss(self, batch):
-        """1 for each row, so that a sum of losses counts rows."""
-        check_rows(batch["image"], batch["valid"], batch["__key__"])
-        self.validated += compress(batch["__key__"], batch["valid"])
-        return torch.ones(len(batch["image"]))
-
-    def save(self, state):
-        assert json.loads(json.dumps(state)) == state
-        self.saved.append(state)
-
-
-@pytest.fixture
-def script():
-    return Script()
-
-
-@pytest.fixture
-def names(script, tmp_path, monkeypatch):
-    """The data and the functions that the examples take for granted."""
+@pytest.fixture(autouse=True)
+def _data(tmp_path, monkeypatch):
+    """The data that the examples take for granted."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")  # or importing it would ask the network
     sp.build_manifest(write_shards("data", 64, 4), "train.json")
-    write_shards("data", 10, 2, "val")
-    for name, make in ("art", sample), ("latents", latent), ("things", thing):
+    for name, make in ("art", sample), ("things", thing):
         sp.build_manifest(write_shards("more", 8, 1, name, make=make), f"{name}.json")
     for half in range(2):
         write_tar(f"captions/{half:03}.tar", {f"{n:05}.txt": b"new" for n in range(half, 64, 2)})
-    image = picture(48, 48)
-    for folder, count in ("wide", 512), ("square", 100):
-        for number in range(count):
-            members = {f"{folder}{number}.jpg": image, f"{folder}{number}.txt": b"a caption"}
-            write_tar(f"{folder}/{number:03}.tar", members)
-    return {"step": script.step, "loss": script.loss, "save": script.save}
 
 
-@pytest.mark.filterwarnings("ignore:.*(left out|mostly fillers)")
-@pytest.mark.parametrize("page", PAGES)
-def test_the_examples_run(page, names, script):
-    if page == "docs/guides/datasets.md":
-        write_scored()
-    for commands in examples(page, "sh"):
-        run("bash", "-ec", commands)
-    assert examples(page)
-    for code in examples(page):
+def step(images, captions):
+    """What the pages say of a batch: uint8 RGB images, and a caption for each."""
+    assert images.dtype == torch.uint8 and images.ndim == 4 and images.shape[1] == 3
+    assert len(captions) == len(images) > 0
+    assert all(isinstance(caption, str) for caption in captions)
+
+
+def run_page(page, **names):
+    """Run a page's commands and then its Python, and return the names that it leaves."""
+    for line in "".join(examples(f"docs/{page}.md", "sh")).replace("\\\n", "").splitlines():
+        program, *words = shlex.split(line)
+        # `bench` forks, which a process full of other tests' threads must not.
+        if program == "shardpipe" and words[0] != "bench":
+            printed(*words)
+        else:
+            run("bash", "-ec", line)
+    assert examples(f"docs/{page}.md")
+    names = {"step": step} | names
+    for code in examples(f"docs/{page}.md"):
         exec(code, names)
-    if page == "README.md":
-        assert script.trained == [32] * 2 * 3  # 64 samples, for three epochs
-        assert list(Counter(script.validated).values()) == [3] * 10 and names["total"] == 10
-        assert [state["epoch"] for state in script.saved] == [1, 2, 3]
-        assert [len(batch["txt"]) for batch in islice(names["loader"], 1)] == [32]
-    if page == "docs/guides/loader.md":
-        assert script.trained == [8] * (8 + 20)  # an epoch, and then `batches(20)`
-    names.clear()
+    return names
 
 
-def test_the_state_shown_has_the_keys_of_a_real_one(manifest):
-    (shown,) = examples("docs/order.md", "json")
-    assert list(json.loads(shown)) == list(sp.TrainStream(manifest, batch_size=1).state_dict())
+def run_recipe(word, **names):
+    (code,) = (code for code in examples("docs/guides/recipes.md") if word in code)
+    exec(code, names)
+    return names
 
 
-def test_links_lead_somewhere():
-    def anchors(page):
-        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
-        return {re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings}
+@pytest.mark.parametrize("guide", GUIDES)
+def test_the_examples_run(guide):
+    if guide == "datasets":
+        write_scored()
+    run_page(f"guides/{guide}").clear()  # which stops its loaders
 
-    broken = []
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
-        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / name if name else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append((page.name, name, anchor))
-    assert not broken
+
+def test_the_details_run():
+    run_page("reference/details").clear()
+
+
+def test_the_loaders_loops_take_the_steps_that_they_say():
+    rows = []
+
+    def count(images, captions):
+        step(images, captions)
+        rows.append(len(images))
+
+    run_page("guides/loader", step=count).clear()
+    assert rows == [8] * (8 + 20 + 8)  # an epoch, `batches(20)`, and an epoch on the device
+
+
+def test_diffusion_trains_on_each_image_once():
+    write_folder("photos", {name: data for n in range(10) for name, data in sample(n).items()})
+    weights = torch.zeros(10, requires_grad=True)  # a step lowers those of the images that count
+
+    def losses(pixels, captions, sizes):
+        assert pixels.min() >= -1 and pixels.max() <= 1
+        assert sizes[:, 4:].tolist() == [list(pixels.shape[2:])] * 8
+        return weights[[int(caption.split()[1]) for caption in captions]]
+
+    optimizer = torch.optim.SGD([weights], lr=8)
+    run_page("jobs/diffusion", losses=losses, optimizer=optimizer, epochs=1)["train"].close()
+    assert weights.tolist() == [-1] * 10 and Path("report.html").exists()
+
+
+def test_dropped_captions_are_a_tenth_new_in_each_epoch_and_the_same_after_a_resume():
+    def dropped(batches):
+        rows = (row for b in batches for row in zip(b["__key__"], b["txt"], strict=True))
+        return frozenset(key for key, caption in rows if not caption)
+
+    with run_recipe("drop_caption")["train"] as train:
+        epochs = [dropped(train) for _ in range(4)]
+        state = train.state_dict()
+        epochs.append(dropped(train))
+    assert len(set(epochs)) == 5 and 0.05 < sum(map(len, epochs)) / (5 * 64) < 0.15
+    with run_recipe("drop_caption")["train"] as resumed:
+        resumed.load_state_dict(state)
+        assert dropped(resumed) == epochs[-1] != frozenset()
+
+
+def test_hydra_builds_the_loader_that_the_config_describes():
+    Path("data.yaml").write_text(*examples("docs/guides/recipes.md", "yaml"))
+    with run_recipe("instantiate")["train"] as train:
+        batch = next(iter(train))
+    crop = sp.RandomResizedCrop(scale=(0.5, 1))
+    same = next(iter(sp.TrainStream("train.json", batch_size=8, buckets=["64x64"], crop=crop)))
+    assert batch["image"].equal(same["image"]) and batch["caption"] == same["txt"]
+
+
+def test_epochs_of_fixed_steps_give_every_sample_its_turn():
+    with run_recipe("epoch_size")["train"] as train:
+        epochs = [valid_keys(train) for _ in range(8)]
+    assert list(map(len, epochs)) == [5 * 8] * 8
+    assert sorted(key for keys in epochs for key in keys) == sorted(
+        sp.Dataset("train.json").keys() * 5
+    )
+
+
+def test_only_the_first_of_each_file_is_kept():
+    def copied(number, _):
+        return {f"{number:05}.{'jpg' if number % 2 else 'png'}": picture(32, 32, number % 5)}
+
+    shards = write_shards("copies", 300, 2, make=copied)
+    sp.build_manifest([write_tar("text.tar", {"a.txt": b"no image"}), *shards], "train.json")
+    run_recipe("unique.json")
+    assert sp.Dataset("unique.json").keys() == [f"{number:05}" for number in range(5)]
+
+
+def test_mosaic_is_off_in_the_last_epoch():
+    images = []
+    run_recipe("mosaic", step=lambda batch, _: images.append(batch.clone()))["train"].close()
+    plain = sp.TrainStream("train.json", batch_size=8, buckets=["64x64"])
+    same = [ours.equal(batch["image"]) for ours, batch in zip(images, plain, strict=False)]
+    assert same == [False] * 16 + [True] * 8

@@ -107,14 +107,18 @@ def test_the_page_runs(tmp_path, monkeypatch):
     files["fill50k/train.jsonl"] = "\n".join(map(json.dumps, rows))
     monkeypatch.chdir(write_folder(tmp_path, files))
     fields = {}
-    for line in "".join(examples(PAGE, "sh")).splitlines():
+    plain, *labelled = "".join(examples(PAGE, "sh")).splitlines()
+    write_folder("photos", {f"{n}.jpg": None for n in range(10)})
+    printed(*shlex.split(plain)[1:])
+    assert [len(sp.Dataset(f"shards/{name}.json")) for name in ("manifest", "val")] == [9, 1]
+    for line in labelled:
         _, *words = shlex.split(line)
         fields[words[3]] = fields_in(printed(*words))
         (batch,) = sp.ValStream(f"{words[3]}/manifest.json", batch_size=2, fields=fields[words[3]])
         assert batch["valid"].all()
     assert fields["scene-shards"].keys() == {"image", "mask", "depth"}
     assert "conditioning_image" in fields["control"]
-    (code,), (shown,) = examples(PAGE), examples(PAGE, "json")
+    (code,), (shown,) = examples(PAGE), examples("docs/reference/pack.md", "json")
     exec(code, names := {})
     assert (names["yolo"], names["coco"]) == (fields["yolo-train"], fields["coco-train"])
     assert len(next(iter(names["stream"]))["boxes"]) == 2

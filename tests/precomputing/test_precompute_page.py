@@ -1,15 +1,17 @@
-"""docs/guides/precompute.md, with tiny models of random weights."""
+"""docs/guides/precompute.md and docs/jobs/latents.md, with tiny models of random weights."""
 
 import copy
 import json
 
+import numpy as np
 import pytest
+import safetensors.numpy
 import torch
-from support import examples, sample, write_shards
+from support import examples, sample, write_shards, write_tar
 
 import shardpipe as sp
 
-PAGE = "docs/guides/precompute.md"
+GUIDE, JOB = "docs/guides/precompute.md", "docs/jobs/latents.md"
 
 
 def downloaded(number, prefix):
@@ -33,7 +35,7 @@ def _dataset(tmp_path, monkeypatch):
 def test_a_dataset_is_embedded_and_filtered_by_its_score():
     layers = torch.nn.AdaptiveAvgPool2d(2), torch.nn.Flatten(), torch.nn.Linear(12, 5)
     names = {"model": torch.nn.Sequential(*layers), "head": torch.nn.Linear(5, 1), "device": "cpu"}
-    exec(examples(PAGE)[0], names)
+    exec(*examples(GUIDE), names)
     (batch,) = names["squares"]
     direct = names["embed"](batch)
     assert names["vectors"].equal(direct["embedding"]) and names["keys"] == batch["__key__"]
@@ -84,12 +86,12 @@ def tiny_sdxl():
 
 @pytest.mark.filterwarnings("ignore:.*mostly fillers")
 def test_latents_and_padded_text_reach_an_sdxl_step():
-    names = tiny_sdxl() | {"sp": sp, "torch": torch, "device": "cpu", "epochs": 1}
+    names = tiny_sdxl() | {"device": "cpu", "epochs": 1}
     untrained, steps = copy.deepcopy(names["unet"]), []
     names["unet"].register_forward_pre_hook(
         lambda _, inputs, given: steps.append((names["batch"], given)), with_kwargs=True
     )
-    for code in examples(PAGE)[1:]:
+    for code in examples(JOB)[:-1]:
         exec(code.replace("buckets=1024", 'buckets=["16x16", "24x16"]'), names)
     names["train"].close()
 
@@ -108,3 +110,15 @@ def test_latents_and_padded_text_reach_an_sdxl_step():
     assert not names["unet"].add_embedding.linear_1.weight.equal(
         untrained.add_embedding.linear_1.weight
     )
+
+
+def test_latents_by_shape():
+    shapes = [(4, 8, 6), (4, 6, 8)] * 2
+    members = {}
+    for key, shape in enumerate(shapes):
+        members[f"{key}.safetensors"] = safetensors.numpy.save({"latent": np.ones(shape)})
+        members[f"{key}.txt"] = b"a caption"
+    sp.build_manifest(write_tar("latents.tar", members), "latents.json")
+    exec(examples(JOB)[-1], names := {"sp": sp})
+    batches = names["batch"], next(iter(names["latents"]))
+    assert {batch["latent"].shape[1:] for batch in batches} == set(shapes)

@@ -8,7 +8,6 @@ import wave
 
 import numpy as np
 import pytest
-import safetensors.numpy
 import torch
 from support import examples, picture, valid_keys, write_tar
 from support.commands import printed
@@ -45,18 +44,6 @@ def test_tokens_under_a_budget_and_their_waste(tmp_path):
     names, _ = run("text.json")
     assert names["batch"]["tokens"].shape[1] in names["edges"]
     assert "is waste" in run("--budget", "sh")
-
-
-def test_latents_by_shape():
-    shapes = [(4, 8, 6), (4, 6, 8)] * 2
-    members = {}
-    for key, shape in enumerate(shapes):
-        members[f"{key}.safetensors"] = safetensors.numpy.save({"latent": np.ones(shape)})
-        members[f"{key}.txt"] = b"a caption"
-    sp.build_manifest(write_tar("latents.tar", members), "latents.json")
-    names, _ = run("latents.json")
-    batches = names["batch"], next(iter(names["latents"]))
-    assert {batch["latent"].shape[1:] for batch in batches} == set(shapes)
 
 
 def test_a_vision_language_batch(tmp_path):
