@@ -23,7 +23,7 @@ from shardpipe.codecs.video.timing import clip_columns
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.machine import launched_as
 from shardpipe.manifest.indexing.build import build_manifest
-from shardpipe.manifest.indexing.key_lists import read_keys
+from shardpipe.manifest.keys import read_keys
 from shardpipe.manifest.read import Manifest
 from shardpipe.storage.address import redact
 from shardpipe.storage.filetypes import SHARD_SUFFIXES

@@ -1,7 +1,4 @@
-"""The samples of a manifest, to choose from, weigh and look at.
-
-What a dataset prints. It reads no shard, and no more than its first few samples' columns.
-"""
+"""`Dataset`: its methods, how it is saved as a manifest, and what it prints."""
 
 import copy
 from collections.abc import Iterator
@@ -17,65 +14,24 @@ import torch.utils.data
 from numpy.typing import ArrayLike, NDArray
 
 from shardpipe.arrays import tally
+from shardpipe.dataset.condition import filter_view
 from shardpipe.dataset.samples import SampleReader
 from shardpipe.dataset.split import split_view
-from shardpipe.dataset.view import HasView, View, refuse_pair
-from shardpipe.dataset.weights import balanced, per_sample, repeated
+from shardpipe.dataset.weights import balance_view, check_per_sample, repeat_view
 from shardpipe.errors import ShardpipeError, abridge, one_of, printable, warn, whole_number
 from shardpipe.manifest.columns import BUILT_IN, Piece, assemble
 from shardpipe.manifest.format import Extras, Parent
 from shardpipe.manifest.indexing.build import open_source
-from shardpipe.manifest.indexing.key_lists import KeyFilter, Keys, read_keys
+from shardpipe.manifest.keys import KeyFilter, Keys, read_keys
 from shardpipe.manifest.read import Manifest
+from shardpipe.manifest.view import HasView, View, refuse_pair
 from shardpipe.manifest.write import destination, local_or_uploaded, rewrite
 from shardpipe.selection.sources import Mix, Timeline
 from shardpipe.storage.access import Remote
 from shardpipe.storage.address import Address
 from shardpipe.storage.locations.expand import Location, Locations, shown
 
-
-def save(view: View, output: Location) -> Path | str:
-    path, origin = destination("path", output)
-    if not len(view):
-        raise ShardpipeError("The view has no sample, and a manifest needs one.")
-    kept = None if view.samples is None else view.all_flags()
-    if kept is not None and _is_at(view.manifest, path, origin):
-        raise ShardpipeError(
-            f"{view.manifest} is the manifest that this view is of, and would lose the other "
-            "samples. Save the view under another name."
-        )
-    records = {"splits": view.splits} if view.splits else {}
-    with local_or_uploaded(path, origin) as local:
-        rewrite(view.manifest, kept, _extras(view), local, origin, **records)
-    return origin or path
-
-
-def _is_at(manifest: Manifest, path: Path, origin: Address | None) -> bool:
-    if origin or manifest.origin:
-        return origin == manifest.origin
-    with suppress(OSError):  # one of them is not there
-        return path.samefile(manifest.path)
-    return False
-
-
-def _extras(view: View) -> Extras:
-    """Its columns, counts and parent, for its own samples alone."""
-    manifest, counts = view.manifest, view.counts
-    stored, _, parent = manifest.extras
-    columns = {**stored, **view.added}
-    if counts and not (counts.rates == 1).all():
-        counts = counts._replace(group_of=view.by_index(counts.group_of))
-    else:
-        counts = None
-    if view.samples is None:
-        return Extras(columns, counts, parent)
-    for name in columns:  # anew, so that no text of a sample that is left out is kept
-        piece = Piece(slice(None), view.cells(name), view.name_at)
-        columns[name] = assemble(name, len(view), [piece])
-    if parent:
-        return Extras(columns, counts, parent._replace(numbers=view.by_index(parent.numbers)))
-    numbers = np.asarray(view.samples)
-    return Extras(columns, counts, Parent(manifest.dataset, len(manifest), numbers))
+_ROWS, _COLUMNS, _CELL = 5, 12, 40  # the most in a notebook's table, and characters in a cell
 
 
 class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
@@ -146,10 +102,10 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         return isinstance(key, str) and bool(len(self._reader.with_key(self._view, key)))
 
     def __repr__(self) -> str:
-        return text(self._view)
+        return _describe(self._view)
 
     def _repr_html_(self) -> str:
-        return html(self._view)
+        return _as_html(self._view)
 
     @property
     def fields(self) -> list[str]:
@@ -204,9 +160,9 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
             )
         view = self._view
         where = slice(None) if view.samples is None else np.asarray(view.samples)
-        piece = Piece(where, per_sample(view, name, values), view.name_at)
+        piece = Piece(where, check_per_sample(view, name, values), view.name_at)
         column = assemble(name, len(view.manifest), [piece])
-        return self._of(replace(view, added={**view.added, name: column}))
+        return self._with_view(replace(view, added={**view.added, name: column}))
 
     def where(self, condition: str | ArrayLike) -> "Dataset":
         """Return the samples that meet a condition.
@@ -235,13 +191,13 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         """
         view = self._view
         if isinstance(condition, str):
-            return self._of(view.where(condition))
-        kind, values, present, _ = per_sample(view, "A condition that is not text", condition)
+            return self._with_view(filter_view(view, condition))
+        kind, values, present, _ = check_per_sample(view, "A condition that is not text", condition)
         if kind != "boolean" and len(view):
             raise ShardpipeError(
                 f"where() takes text, or an array of True and False, not one of {kind}s."
             )
-        return self._of(view.only(view.by_number(present & (values != 0))))
+        return self._with_view(view.only(view.by_number(present & (values != 0))))
 
     def keep(self, keys: Keys, *, missing_ok: bool = False) -> "Dataset":
         """Return the samples that have one of these keys.
@@ -301,7 +257,7 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
             raise ShardpipeError(f'by is a column\'s name, "image" or "key", not {shown(by)}.')
         seed = None if seed is None else whole_number("seed", seed)
         rest, held = split_view(self._view, float(share), seed, by, self._reader.read)
-        return self._of(rest), self._of(held)
+        return self._with_view(rest), self._with_view(held)
 
     def repeat(self, counts: float | str | ArrayLike) -> "Dataset":
         """Return a view in which training visits each sample so many times an epoch.
@@ -319,7 +275,7 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         visits ensures that only within each window of the shuffle. With counts that vary from
         sample to sample, planning takes about as long as with `shuffle="full"`.
         """
-        return self._of(repeated(self._view, counts))
+        return self._with_view(repeat_view(self._view, counts))
 
     def balance(self, name: str) -> "Dataset":
         """Return a view with repeats that give each value of a column an equal share of an epoch.
@@ -332,7 +288,7 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         the epochs. Counts from an earlier `repeat` keep their proportions within a class. Call
         `balance` after your filters, because a later filter leaves each sample's count as it is.
         """
-        return self._of(balanced(self._view, name))
+        return self._with_view(balance_view(self._view, name))
 
     def save(self, path: Location) -> Path | str:
         """Write the view as a manifest, with its columns and repeats. No shard is copied.
@@ -348,9 +304,9 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         manifest. Any other manifest of that name stays beside the new one if it has other samples
         or values, as with `build_manifest`.
         """
-        return save(self._view, path)
+        return _save(self._view, path)
 
-    def _of(self, view: View) -> "Dataset":
+    def _with_view(self, view: View) -> "Dataset":
         other = copy.copy(self)
         other._view = view
         return other
@@ -360,23 +316,65 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         kept, warnings = key_filter.choose(self._reader.key_index())
         for warning in warnings:
             warn(warning)
-        return self._of(self._view.only(kept))
+        return self._with_view(self._view.only(kept))
 
 
-ROWS, COLUMNS, CELL = 5, 12, 40  # the most that a notebook's table has, and characters in a cell
+def _save(view: View, output: Location) -> Path | str:
+    path, origin = destination("path", output)
+    if not len(view):
+        raise ShardpipeError("The view has no sample, and a manifest needs one.")
+    kept = None if view.samples is None else view.all_flags()
+    if kept is not None and _is_at(view.manifest, path, origin):
+        raise ShardpipeError(
+            f"{view.manifest} is the manifest that this view is of, and would lose the other "
+            "samples. Save the view under another name."
+        )
+    records = {"splits": view.splits} if view.splits else {}
+    with local_or_uploaded(path, origin) as local:
+        rewrite(view.manifest, kept, _own_extras(view), local, origin, **records)
+    return origin or path
 
 
-def text(view: View) -> str:
+def _is_at(manifest: Manifest, path: Path, origin: Address | None) -> bool:
+    if origin or manifest.origin:
+        return origin == manifest.origin
+    with suppress(OSError):  # one of them is not there
+        return path.samefile(manifest.path)
+    return False
+
+
+def _own_extras(view: View) -> Extras:
+    """Its columns, counts and parent, for its own samples alone."""
+    manifest, counts = view.manifest, view.counts
+    stored, _, parent = manifest.extras
+    columns = {**stored, **view.added}
+    if counts and not (counts.rates == 1).all():
+        counts = counts._replace(group_of=view.by_index(counts.group_of))
+    else:
+        counts = None
+    if view.samples is None:
+        return Extras(columns, counts, parent)
+    for name in columns:  # anew, so that no text of a sample that is left out is kept
+        piece = Piece(slice(None), view.cells(name), view.name_at)
+        columns[name] = assemble(name, len(view), [piece])
+    if parent:
+        return Extras(columns, counts, parent._replace(numbers=view.by_index(parent.numbers)))
+    numbers = np.asarray(view.samples)
+    return Extras(columns, counts, Parent(manifest.dataset, len(manifest), numbers))
+
+
+def _describe(view: View) -> str:
     fields, columns = abridge(sorted(view.manifest.fields)), abridge(sorted(view.columns), 20)
     return f"<{_heading(view)}; fields: {fields}; columns: {columns}>"
 
 
-def html(view: View) -> str:
-    samples, names = view.numbers(np.arange(min(ROWS, len(view)))), sorted(view.columns)[:COLUMNS]
+def _as_html(view: View) -> str:
+    """It reads no shard, and no more than the columns of its first few samples."""
+    samples, names = view.numbers(np.arange(min(_ROWS, len(view)))), sorted(view.columns)[:_COLUMNS]
     columns = [view.columns[name](samples).array().tolist() for name in names]
     rows = zip(view.manifest.keys(samples), *columns, strict=True)
-    lines = [_row("th", ("key", *names)), *(_row("td", row) for row in rows)]
-    return f"<p>{escape(text(view)[1:-1])}</p><table>{''.join(lines)}</table>"
+    lines = [_html_row("th", ("key", *names)), *(_html_row("td", row) for row in rows)]
+    return f"<p>{escape(_describe(view)[1:-1])}</p><table>{''.join(lines)}</table>"
 
 
 def _heading(view: View) -> str:
@@ -390,11 +388,13 @@ def _heading(view: View) -> str:
     return heading
 
 
-def _row(tag: str, values: tuple[object, ...]) -> str:
-    return f"<tr>{''.join(f'<{tag}>{escape(_cell(value))}</{tag}>' for value in values)}</tr>"
+def _html_row(tag: str, values: tuple[object, ...]) -> str:
+    return (
+        f"<tr>{''.join(f'<{tag}>{escape(_format_cell(value))}</{tag}>' for value in values)}</tr>"
+    )
 
 
-def _cell(value: object) -> str:
+def _format_cell(value: object) -> str:
     if value is None or value != value:
         return ""
-    return f"{value:.6g}" if isinstance(value, float) else printable(str(value))[:CELL]
+    return f"{value:.6g}" if isinstance(value, float) else printable(str(value))[:_CELL]

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from shardpipe.arrays import Ints
-from shardpipe.dataset.view import View
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed, load_sample
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
@@ -14,22 +13,13 @@ from shardpipe.fields import Mask
 from shardpipe.job import Sample
 from shardpipe.manifest.keys import KeyIndex
 from shardpipe.manifest.read import Manifest
+from shardpipe.manifest.view import View
 from shardpipe.selection.grouping import grouping_of
 from shardpipe.selection.samples import Selection
 from shardpipe.storage.cache.unpacked import UnpackedShards
 from shardpipe.storage.locations.expand import Location, shown
 from shardpipe.storage.reader import Reader
 from shardpipe.storage.shard import Extent
-
-
-class NoSuchIndex(ShardpipeError, IndexError):
-    """Python's own error too, so that a loop over a dataset comes to an end."""
-
-
-class NoSuchKey(ShardpipeError, KeyError):
-    """Python's own error too, but with its message not put in quotes."""
-
-    __str__ = ShardpipeError.__str__
 
 
 class SampleReader:
@@ -118,3 +108,13 @@ class SampleReader:
         if self._reader is None:
             self._reader = Reader(UnpackedShards.reserve(self._manifest.shards, *self._cache))
         return self._reader
+
+
+class NoSuchIndex(ShardpipeError, IndexError):
+    """Python's own error too, so that a loop over a dataset comes to an end."""
+
+
+class NoSuchKey(ShardpipeError, KeyError):
+    """Python's own error too, but with its message not put in quotes."""
+
+    __str__ = ShardpipeError.__str__

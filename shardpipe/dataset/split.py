@@ -11,49 +11,32 @@ from dataclasses import replace
 import numpy as np
 
 from shardpipe.arrays import Flags, Ints
-from shardpipe.dataset.built_in import main_members
-from shardpipe.dataset.view import View
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.manifest.columns import Cells, Column, Piece, assemble
-from shardpipe.manifest.keys import Hashes, hashes_of, key_hashes, mixed
+from shardpipe.manifest.fingerprints import size_and_crc
+from shardpipe.manifest.keys import Hashes, hash_keys, hash_mix, key_hashes
+from shardpipe.manifest.main_image import Extensions, Presence, main_members
 from shardpipe.manifest.read import Manifest
+from shardpipe.manifest.view import View
 from shardpipe.plan.draws import derive, draws
 from shardpipe.storage.shard import Extent, checksums
 
 SAME_IMAGE = "__image__"  # a column: for samples that share an image, the hash of their first key
-UNLIKELY = 1e-6  # how often a view that was never split may be taken for one side of a split
-
-
-def shared_images(manifest: Manifest) -> dict[str, Column]:
-    """For a new manifest: the column that keeps such samples together, if there are any."""
-    digests = np.zeros(len(manifest), np.uint64)
-    for extension in reversed(main_members(manifest)):
-        field = manifest.fields[extension]
-        assert field.digest is not None
-        digests[slice(None) if field.sample is None else field.sample] = field.digest
-    _, groups, counts = np.unique(digests, return_inverse=True, return_counts=True)
-    samples = np.flatnonzero((counts[groups] > 1) & (digests != 0))
-    if not len(samples):
-        return {}
-    pairs = zip(manifest.keys(samples), groups[samples].tolist(), strict=True)
-    firsts = {group: key for key, group in sorted(pairs, reverse=True)}
-    hashes = hashes_of([firsts[group] for group in groups[samples].tolist()])
-    piece = Piece(samples, Cells("number", hashes, np.ones(len(samples), np.bool_)), str)
-    return {SAME_IMAGE: assemble(SAME_IMAGE, len(manifest), [piece])}
+_UNLIKELY = 1e-6  # how often a view that was never split may be taken for one side of a split
 
 
 def split_view(
     view: View, share: float, seed: int | None, by: str | None, read: Callable[[Extent], bytes]
 ) -> tuple[View, View]:
     """(The rest, the share). `read` is for the images of a manifest that has no digests."""
-    lots = draws(derive("split", seed or 0), _groups(view, by))
+    lots = draws(derive("split", seed or 0), _hash_groups(view, by))
     if seed is None and ((by or "key") in view.splits or _is_one_side(lots)):
         raise ShardpipeError(
             "These samples are one side of an earlier split with the default seed, which would "
             "draw the same lots again and hold out the wrong share. Pass another, as seed=1."
         )
     held = lots < np.uint64(share * 2**64)
-    if by is None and (leak := next(_leaks(view, held, read), None)):
+    if by is None and (leak := next(_find_leaks(view, held, read), None)):
         first, second = map(view.manifest.name_of, leak)
         raise ShardpipeError(
             f"This split would put one image on both sides: {first} and {second}. Pass "
@@ -65,7 +48,25 @@ def split_view(
     return view.only(view.by_number(~held)), view.only(view.by_number(held))
 
 
-def _groups(view: View, by: str | None) -> Hashes:
+def shared_images(manifest: Manifest) -> dict[str, Column]:
+    """For a new manifest: the column that keeps such samples together, if there are any."""
+    digests = np.zeros(len(manifest), np.uint64)
+    for extension in reversed(_main_members(manifest)):
+        field = manifest.fields[extension]
+        assert field.digest is not None
+        digests[slice(None) if field.sample is None else field.sample] = field.digest
+    _, groups, counts = np.unique(digests, return_inverse=True, return_counts=True)
+    samples = np.flatnonzero((counts[groups] > 1) & (digests != 0))
+    if not len(samples):
+        return {}
+    pairs = zip(manifest.keys(samples), groups[samples].tolist(), strict=True)
+    firsts = {group: key for key, group in sorted(pairs, reverse=True)}
+    hashes = hash_keys([firsts[group] for group in groups[samples].tolist()])
+    piece = Piece(samples, Cells("number", hashes, np.ones(len(samples), np.bool_)), str)
+    return {SAME_IMAGE: assemble(SAME_IMAGE, len(manifest), [piece])}
+
+
+def _hash_groups(view: View, by: str | None) -> Hashes:
     """[index]: a hash that is the same for samples that go together."""
     if by not in (None, "key") and (by != "image" or by in view.columns):
         return _hash_values(view.filled_cells(by))
@@ -82,22 +83,26 @@ def _groups(view: View, by: str | None) -> Hashes:
 def _hash_values(cells: Cells) -> Hashes:
     """The same for a value, whatever type its column is stored in."""
     if cells.labels is not None:
-        return hashes_of(cells.labels.strings.tolist()).take(cells.values)
+        return hash_keys(cells.labels.strings.tolist()).take(cells.values)
     values = cells.values
     if values.dtype.kind == "f":
         values = values.astype(np.float64)
         is_whole = (values == np.floor(values)) & (np.abs(values) < 2**63)
         whole = np.where(is_whole, values, 0).astype(np.int64)
         values = np.where(is_whole, whole, values.view(np.int64))
-    return mixed(np.zeros(len(values), np.uint64), values)
+    return hash_mix(np.zeros(len(values), np.uint64), values)
+
+
+def _main_members(manifest: Manifest) -> Extensions:
+    return main_members(Presence.of_manifest(manifest), but=manifest.roles)
 
 
 def _image_hashes(view: View) -> Hashes:
-    """[index]: the size and CRC-32 of the main image or clip, which all manifests have, or 0."""
+    """[index]: the size and CRC-32 of the main image or video, which all manifests have, or 0."""
     hashes = np.zeros(len(view.manifest), np.uint64)
-    for extension in reversed(main_members(view.manifest)):
+    for extension in reversed(_main_members(view.manifest)):
         field = view.manifest.fields[extension]
-        content = field.size.astype(np.uint64) << np.uint64(32) | field.crc
+        content = size_and_crc(field, slice(None))
         hashes[slice(None) if field.sample is None else field.sample] = content
     return view.by_index(hashes)
 
@@ -107,13 +112,15 @@ def _is_one_side(lots: Hashes) -> bool:
     if not len(lots):
         return False
     reach = math.log(min(2**64 - int(lots.min()), int(lots.max()) + 1) / 2**64)
-    limit = math.log(UNLIKELY)
+    limit = math.log(_UNLIKELY)
     return len(lots) * reach < limit and len(np.unique(lots)) * reach < limit
 
 
-def _leaks(view: View, held: Flags, read: Callable[[Extent], bytes]) -> Iterator[tuple[int, int]]:
+def _find_leaks(
+    view: View, held: Flags, read: Callable[[Extent], bytes]
+) -> Iterator[tuple[int, int]]:
     """Pairs of samples with one image and different sides."""
-    images, members = _image_hashes(view), main_members(view.manifest)
+    images, members = _image_hashes(view), _main_members(view.manifest)
     suspects = np.flatnonzero(np.isin(images, np.intersect1d(images[held], images[~held])))
     suspects = suspects[images[suspects] != 0]
     suspects = suspects[np.argsort(images[suspects], kind="stable")]

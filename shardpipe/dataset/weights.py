@@ -8,51 +8,53 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.arrays import Ints, tally
-from shardpipe.dataset.view import View
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.manifest.columns import Cells, cells_of_array
 from shardpipe.manifest.format import Counts
+from shardpipe.manifest.view import View
 from shardpipe.plan.sequence import MAX_EPOCH_SIZE
 from shardpipe.storage.locations.expand import shown
 
-UNIT = 16 * 9 * 125 * 7 * 11 * 13  # so that three decimals and all simple fractions are exact
+_UNIT = 16 * 9 * 125 * 7 * 11 * 13  # so that three decimals and all simple fractions are exact
 
 
-def repeated(view: View, counts: object) -> View:
+def repeat_view(view: View, counts: object) -> View:
     """`counts` multiply those that the view has."""
     factor_of: Ints
     if isinstance(counts, Real) and not isinstance(counts, bool):
         factors, factor_of = np.array([float(counts)]), np.zeros(len(view), np.uint8)
     else:
         name = counts if isinstance(counts, str) else "counts"
-        cells = view.cells(name) if isinstance(counts, str) else per_sample(view, name, counts)
+        cells = (
+            view.cells(name) if isinstance(counts, str) else check_per_sample(view, name, counts)
+        )
         if cells.kind == "text":
             raise ShardpipeError(
                 f"repeat() takes numbers, and {shown(counts)} is text. For equal shares, use "
                 "balance(). Otherwise, make an array with a count for each sample."
             )
-        factors, factor_of = _numbered(view.refuse_gaps(name, cells).values)
+        factors, factor_of = _unique_with_inverse(view.refuse_gaps(name, cells).values)
     if len(wrong := np.flatnonzero(~(np.isfinite(factors) & (factors >= 0)))):
         first = int((factor_of == wrong[0]).argmax()) if len(factors) > 1 else None
         whose = "" if first is None else f", as {view.name_at(first)} has"
         raise ShardpipeError(f"A count is a number of 0 or more, not {factors[wrong[0]]}{whose}.")
-    group_of, factor_numbers, rates = _crossed(view, factor_of, len(factors))
-    unit = view.counts.unit if view.counts else UNIT
+    group_of, factor_numbers, rates = _cross_with_counts(view, factor_of, len(factors))
+    unit = view.counts.unit if view.counts else _UNIT
     return _with_counts(view, Counts(group_of, rates * factors[factor_numbers], unit))
 
 
-def balanced(view: View, name: object) -> View:
+def balance_view(view: View, name: object) -> View:
     """Repeats that the view has already still weigh the samples of one value against each other."""
-    values, value_of = _numbered(view.filled_cells(name).values)
-    group_of, value_numbers, rates = _crossed(view, value_of, len(values))
+    values, value_of = _unique_with_inverse(view.filled_cells(name).values)
+    group_of, value_numbers, rates = _cross_with_counts(view, value_of, len(values))
     totals = np.bincount(value_numbers, rates * tally(group_of, len(rates)), len(values))
     if not (classes := int(np.count_nonzero(totals))):
         return view
     rates = rates * len(view) / (classes * np.where(totals, totals, 1)[value_numbers])
-    return _with_counts(view, Counts(group_of, rates, classes * max(1, UNIT // classes)))
+    return _with_counts(view, Counts(group_of, rates, classes * max(1, _UNIT // classes)))
 
 
-def per_sample(view: View, name: str, values: Any) -> Cells:
+def check_per_sample(view: View, name: str, values: Any) -> Cells:
     """Check an argument that has one value for each sample."""
     if hasattr(values, "detach"):  # a tensor, perhaps on a GPU or of a type that NumPy lacks
         is_short = values.is_floating_point() and values.element_size() < 4
@@ -73,7 +75,7 @@ def per_sample(view: View, name: str, values: Any) -> Cells:
     return cells_of_array(name, array, view.name_at)
 
 
-def _numbered(values: NDArray[Any]) -> tuple[NDArray[Any], Ints]:
+def _unique_with_inverse(values: NDArray[Any]) -> tuple[NDArray[Any], Ints]:
     """`np.unique` with its inverse, but with no sort for the usual small whole numbers."""
     if values.dtype.kind == "u" and (length := int(values.max(initial=0)) + 1) <= 1 << 24:
         occurs = tally(values, length) > 0
@@ -83,12 +85,14 @@ def _numbered(values: NDArray[Any]) -> tuple[NDArray[Any], Ints]:
     return distinct, numbers.astype(np.min_scalar_type(len(distinct)))
 
 
-def _crossed(view: View, value_of: Ints, values: int) -> tuple[Ints, Ints, NDArray[np.float64]]:
+def _cross_with_counts(
+    view: View, value_of: Ints, values: int
+) -> tuple[Ints, Ints, NDArray[np.float64]]:
     """Groups of one value and one count so far: each sample's group, and those two of each."""
     if not (counts := view.counts):
         return value_of, np.arange(values), np.ones(values)
     earlier = view.by_index(counts.group_of).astype(np.uint64)
-    pairs, group_of = _numbered(earlier * np.uint64(values) + value_of)
+    pairs, group_of = _unique_with_inverse(earlier * np.uint64(values) + value_of)
     groups, value_numbers = np.divmod(pairs.astype(np.int64), max(1, values))
     return group_of, value_numbers, counts.rates[groups]
 

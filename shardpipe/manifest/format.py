@@ -233,7 +233,8 @@ COCO_BOXES = "boxes.json"
 ANNOTATION_RECORD = "boxes-and-masks.json"  # the classes' names, and which members are masks
 
 
-ENTRY = "precomputed"  # in the manifest's JSON
+PRECOMPUTED = ENTRY = "precomputed"  # in the manifest's JSON
+TABLE_JOIN = "the table"
 RECORDS, RECORD_FORMAT = "records", "shardpipe-precomputed"  # a folder, with a file for each tar
 
 SIZES = "precompute.json"  # the member with the size keys of the image that was encoded

@@ -1,64 +1,37 @@
 """Finds samples by their keys in bulk, through a hash that NumPy works out for many at once.
 
-`KeyIndex` holds the one rule for which samples a key names. The hash decides the sides of
-`Dataset.split`, so it never changes.
-
-Tells the same sample in two manifests.
-
-A fingerprint is of its key, and its own members' sizes and CRCs. Every manifest has those, but a
-small PNG's CRC-32 has only 16 bits that vary, since its data ends in a CRC-32 of its own. So where
-both manifests have the members' digests, those must agree too.
+`KeyIndex` holds the one rule for which samples a key names. Lists of keys, joined tars, tables and
+`data[key]` all go through it. The hash decides the sides of `Dataset.split`, so it never changes.
 """
 
+import os
 import re
 import string
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.arrays import Ints
-from shardpipe.errors import ShardpipeError, printable
-from shardpipe.manifest.format import ENTRY as PRECOMPUTED
-from shardpipe.manifest.read import FieldTable, Manifest
+from shardpipe.arrays import CHUNK, Flags, Ints
+from shardpipe.errors import ShardpipeError, abridge, printable
+from shardpipe.manifest.read import Manifest
+from shardpipe.manifest.records import read_file
+from shardpipe.storage.address import address, is_remote
+from shardpipe.storage.locations.expand import Location, as_path, shown
 from shardpipe.storage.tar import split_name, why_ignored
 
-CHUNK = 1 << 17  # keys at a time
-
 Hashes = NDArray[np.uint64]
-Flags = NDArray[np.bool_]
 Text = NDArray[np.uint8]
+Keys = Location | Iterable[str]  # a text file with one to a line, or the keys themselves
 
 _MASKS = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 _ROUNDS = np.array([(32, 0xD6E8FEB86659FD93), (29, 0xCF1BBCDCB7A56463)], np.uint64)
 _LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _DEEPEST = 16  # folders of a key that are compared with another's
 _NUMBER = re.compile(r"(0|[1-9][0-9]*)(\.0)?")  # as a spreadsheet or a data frame writes a key
-
-
-def mixed(hashes: Hashes, words: Ints | int) -> Hashes:
-    """The hashes with one more number taken into each."""
-    x: Hashes = hashes ^ np.asarray(words).astype(np.uint64)
-    for shift, factor in _ROUNDS:
-        x ^= x >> shift
-        x *= factor
-    x ^= x >> np.uint64(32)
-    return x
-
-
-def hashes_of(keys: Sequence[str]) -> Hashes:
-    text, ends = _end_to_end(keys)
-    return _hashed(text, ends, np.diff(ends, prepend=0))
-
-
-def key_hashes(manifest: Manifest) -> Iterator[Hashes]:
-    """Those of all samples, `CHUNK` at a time."""
-    for start in range(0, len(manifest), CHUNK):
-        text, ends = manifest.key_bytes(start, start + CHUNK)
-        yield _hashed(text, ends, np.diff(ends, prepend=0))
 
 
 class Keyed(Protocol):
@@ -73,7 +46,7 @@ class KeyList:
     """The keys of shards that have no manifest yet. Those of shard `n` begin at `starts[n]`."""
 
     def __init__(self, shards: Iterable[Sequence[str]]) -> None:
-        parts = list(map(_end_to_end, shards))
+        parts = list(map(_concatenate, shards))
         self.starts = np.cumsum([0, *(len(ends) for _, ends in parts)])
         self._text = b"".join(text.data for text, _ in parts)
         self._edges = np.concatenate([[0], *(np.diff(e, prepend=0) for _, e in parts)]).cumsum()
@@ -111,7 +84,7 @@ class KeyIndex:
             lengths -= 2 * (dot & slash & (lengths > 1))
             self._widths.update(np.unique(lengths[padded[ends - lengths] == ord("0")]).tolist())
             numbers = np.arange(start, start + len(ends), dtype=np.uint64)
-            hashes = _hashed(text, ends, lengths)
+            hashes = _hash_text(text, ends, lengths)
             self._entries[start : start + CHUNK] = hashes & ~self._low | numbers
         self._entries.sort()
 
@@ -163,14 +136,14 @@ class KeyIndex:
         """
         wholes = {form: key for key in keys for form in _plain_forms(key)}
         tails = {tail: key for form, key in wholes.items() for tail in _tails(form)}
-        names = np.sort(hashes_of([tail for tail in tails if "/" not in tail]))
+        names = np.sort(hash_keys([tail for tail in tails if "/" not in tail]))
         for start in range(0, len(self), CHUNK):
             text, ends = self._samples.key_bytes(start, start + CHUNK)
             slashes = np.append(-1, np.flatnonzero(text == ord("/")))
             lengths = ends - 1 - slashes[slashes.searchsorted(ends) - 1]
             lower = np.frombuffer(text.tobytes().lower(), np.uint8)
-            hashes = _hashed(lower, ends, np.minimum(lengths, np.diff(ends, prepend=0)))
-            alike = np.flatnonzero(among(hashes, names) & ~taken[start : start + CHUNK])
+            hashes = _hash_text(lower, ends, np.minimum(lengths, np.diff(ends, prepend=0)))
+            alike = np.flatnonzero(_is_among(hashes, names) & ~taken[start : start + CHUNK])
             for own in self._samples.keys(start + alike):
                 forms = _tails(own.removeprefix("./").translate(_LOWER))
                 if key := tails.get(forms[0]) or next(filter(None, map(wholes.get, forms)), None):
@@ -178,7 +151,7 @@ class KeyIndex:
         return None
 
     def _find_exactly(self, keys: Sequence[str], within: range) -> tuple[Ints, Ints]:
-        hashes = hashes_of(keys) & ~self._low
+        hashes = hash_keys(keys) & ~self._low
         firsts = self._entries.searchsorted(hashes | np.uint64(within.start))
         counts = self._entries.searchsorted(hashes | np.uint64(within.stop)) - firsts
         indexes = np.repeat(np.arange(len(keys)), counts)
@@ -201,11 +174,101 @@ class KeyIndex:
         return sorted(others - {key})
 
 
-def among(hashes: Hashes, wanted: Hashes) -> NDArray[np.bool_]:
+class KeyFilter(NamedTuple):
+    """The keys that a manifest or a view is to hold, as `keep` and `exclude` give them."""
+
+    keep: set[str] | None
+    exclude: set[str]
+    missing_ok: bool = False
+
+    def wants(self, index: KeyIndex) -> Flags:
+        """[sample]: whether it stays."""
+        return self._replace(missing_ok=True).choose(index)[0]
+
+    def choose(self, index: KeyIndex) -> tuple[Flags, list[str]]:
+        """The same, with warnings. A list that cannot be meant as it is spelt is refused."""
+        warnings = []
+
+        def mark(keys: set[str]) -> Flags:
+            given, flags = sorted(keys), np.zeros(len(index), np.bool_)
+            found, samples = index.find(given)
+            flags[samples] = True
+            unseen = [given[n] for n in np.setdiff1d(np.arange(len(given)), found).tolist()]
+            if unseen and not self.missing_ok:
+                warnings.append(_check_unseen(index, unseen, flags))
+            return flags
+
+        kept = ~mark(self.exclude)
+        return kept if self.keep is None else kept & mark(self.keep), warnings
+
+
+def read_keys(argument: str, keys: Keys) -> set[str]:
+    """The keys of a `keep` or `exclude` argument, whose name is for messages."""
+    if isinstance(keys, Iterable) and not isinstance(keys, str | bytes | bytearray | os.PathLike):
+        return set(map(_check_key, keys))
+    path = as_path(argument, keys, "a list of keys, or a text file with one to a line")
+    path = address(path) if is_remote(path) else os.path.expanduser(path)
+    try:
+        text = read_file("list of keys", path).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise ShardpipeError(
+            printable(f"The list of keys {path} is not UTF-8. Save it as such, one key a line.")
+        )
+    # Files that were joined with `cat` have a byte order mark inside.
+    return {line.strip() for line in re.split("[\r\n\ufeff]", text)} - {""}
+
+
+def hash_keys(keys: Sequence[str]) -> Hashes:
+    text, ends = _concatenate(keys)
+    return _hash_text(text, ends, np.diff(ends, prepend=0))
+
+
+def key_hashes(manifest: Manifest) -> Iterator[Hashes]:
+    """Those of all samples, `CHUNK` at a time."""
+    for start in range(0, len(manifest), CHUNK):
+        text, ends = manifest.key_bytes(start, start + CHUNK)
+        yield _hash_text(text, ends, np.diff(ends, prepend=0))
+
+
+def hash_mix(hashes: Hashes, words: Ints | int) -> Hashes:
+    """The hashes with one more number taken into each."""
+    x: Hashes = hashes ^ np.asarray(words).astype(np.uint64)
+    for shift, factor in _ROUNDS:
+        x ^= x >> shift
+        x *= factor
+    x ^= x >> np.uint64(32)
+    return x
+
+
+def _check_unseen(index: KeyIndex, unseen: list[str], found: Flags) -> str:
+    """A list may be for a larger dataset. But a sample that is to go must not stay by a slip."""
+    count = f"{len(unseen):,} listed key(s) match no sample"
+    if alike := index.find_misspelt(unseen, found):
+        fault = printable('{}, but "{}" resembles the key "{}".'.format(count, *alike))
+    elif not found.any():
+        fault = f"No listed key matches a sample: {abridge(unseen)}."
+    else:
+        return f"{count}: {abridge(unseen)}."
+    raise ShardpipeError(
+        f'{fault} A key is a member\'s path without its extension, such as "{index.example}". If '
+        "the list is right, and names samples that are not here, pass missing_ok=True "
+        "(--missing-ok)."
+    )
+
+
+def _check_key(key: object) -> str:
+    if not isinstance(key, str):
+        raise ShardpipeError(f'Keys are strings, such as "000123", not {shown(key)}.')
+    return key
+
+
+def _is_among(hashes: Hashes, wanted: Hashes) -> Flags:
     """Whether each hash is one of `wanted`, which are sorted."""
     if not len(wanted):
         return np.zeros(len(hashes), np.bool_)
-    found: NDArray[np.bool_] = wanted.take(wanted.searchsorted(hashes), mode="clip") == hashes
+    found: Flags = wanted.take(wanted.searchsorted(hashes), mode="clip") == hashes
     return found
 
 
@@ -223,118 +286,46 @@ def _tails(path: str) -> list[str]:
     return [path, *("/".join(parts[n:]) for n in range(len(parts)))]
 
 
-def _end_to_end(keys: Sequence[str]) -> tuple[Text, Ints]:
+def _concatenate(keys: Sequence[str]) -> tuple[Text, Ints]:
     try:
         encoded = [key.encode(errors="surrogateescape") for key in keys]
     except UnicodeEncodeError:  # half a surrogate pair, which JSON can spell and no tar can
         keys = [re.sub("[\ud800-\udc7f\udd00-\udfff]", "?", key) for key in keys]
-        return _end_to_end(keys)
+        return _concatenate(keys)
     ends = np.cumsum(list(map(len, encoded)), dtype=np.int64)
     return np.frombuffer(b"".join(encoded), np.uint8), ends
 
 
-def _hashed(text: Text, ends: Ints, lengths: Ints) -> Hashes:
+def _hash_text(text: Text, ends: Ints, lengths: Ints) -> Hashes:
     """Of the keys that end at some places of a text, eight bytes at a time."""
     padded = np.concatenate([text, np.zeros(8, np.uint8)])
     words: Hashes = np.ndarray(len(text) + 1, "<u8", padded, strides=(1,))  # one at every byte
-    hashes, starts = mixed(np.zeros(len(ends), np.uint64), lengths), ends - lengths
+    hashes, starts = hash_mix(np.zeros(len(ends), np.uint64), lengths), ends - lengths
     for done in range(0, int(lengths.max(initial=0)), 8):
         rows = slice(None) if lengths.min() > done else np.flatnonzero(lengths > done)
         masks = _MASKS[np.minimum(lengths[rows] - done, 8)]
-        hashes[rows] = mixed(hashes[rows], words[starts[rows] + done] & masks)
+        hashes[rows] = hash_mix(hashes[rows], words[starts[rows] + done] & masks)
     return hashes
 
 
-def own_extensions(manifest: Manifest) -> list[str]:
-    """Those that were not joined. A result of `precompute` has its source's, wherever they lie."""
-    if (own := manifest.head.get(PRECOMPUTED, {}).get("own")) is not None:
-        return [extension for extension in manifest.fields if extension in own]
-    return [extension for extension, field in manifest.fields.items() if field.shard is None]
+if TYPE_CHECKING:  # until its importers have switched
+    from shardpipe.manifest.fingerprints import digest_of as digest_of
+    from shardpipe.manifest.fingerprints import digests as digests
+    from shardpipe.manifest.fingerprints import fingerprints as fingerprints
+    from shardpipe.manifest.fingerprints import match_indices
+    from shardpipe.manifest.fingerprints import may_be_same as may_be_same
+    from shardpipe.manifest.fingerprints import own_extensions as own_extensions
+    from shardpipe.manifest.fingerprints import size_and_crc as size_and_crc
+
+    paired = match_indices
+else:
+
+    def __getattr__(name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        from shardpipe.manifest import fingerprints
+
+        return getattr(fingerprints, {"paired": "match_indices"}.get(name, name))
 
 
-def fingerprints(manifest: Manifest) -> Iterator[Hashes]:
-    """64 bits for each sample, `CHUNK` at a time. Joined members have no part in them."""
-    sums = _sum_members(manifest, size_and_crc)
-    return (keys + members for keys, members in zip(key_hashes(manifest), sums, strict=True))
-
-
-def digests(manifest: Manifest) -> Iterator[Hashes]:
-    """The same from the members' digests. It is 0 for a sample that was indexed without them."""
-    return _sum_members(manifest, digest_of)
-
-
-def may_be_same(first: Ints, second: Ints) -> NDArray[np.bool_]:
-    """For the digests of samples whose fingerprints are equal."""
-    return np.asarray((first == second) | (first == 0) | (second == 0))
-
-
-def size_and_crc(field: FieldTable, rows: Ints | slice) -> Hashes:
-    return np.asarray(field.size[rows].astype(np.uint64) << np.uint64(32) | field.crc[rows])
-
-
-def digest_of(field: FieldTable, rows: Ints | slice) -> Hashes:
-    if field.digest is None:
-        return np.zeros(len(field.size[rows]), np.uint64)
-    return field.digest[rows].astype(np.uint64)
-
-
-def _sum_members(
-    manifest: Manifest, content_of: Callable[[FieldTable, slice], Hashes]
-) -> Iterator[Hashes]:
-    """A sum, so that no order of fields matters."""
-    own = {extension: manifest.fields[extension] for extension in own_extensions(manifest)}
-    names = hashes_of(list(own))
-    for start in range(0, len(manifest), CHUNK):
-        stop = min(start + CHUNK, len(manifest))
-        sums, known = np.zeros(stop - start, np.uint64), np.ones(stop - start, np.bool_)
-        for name, field in zip(names, own.values(), strict=True):
-            rows: slice = slice(start, stop)
-            samples: Ints | slice = slice(None)
-            if field.sample is not None:
-                rows = slice(
-                    *field.sample.searchsorted(np.array([start, stop], field.sample.dtype))
-                )
-                samples = field.sample[rows].astype(np.int64) - start
-            sums[samples] += mixed(content := content_of(field, rows), name)
-            if content_of is digest_of:
-                known[samples] &= content != 0
-        yield sums * known
-
-
-def paired(first: Hashes, second: Hashes) -> tuple[Ints, Ints]:
-    """The indexes of equal fingerprints. Of twins, the nth on one side pairs with the nth."""
-    if not (len(first) and len(second)):
-        return np.zeros(0, np.int64), np.zeros(0, np.int64)
-    (ours, our_order), (theirs, their_order) = _sorted(first), _sorted(second)
-    pairs = []
-    for start in range(0, len(ours), CHUNK):
-        some = ours[start : start + CHUNK]
-        places = theirs.searchsorted(some) + start + np.arange(len(some)) - ours.searchsorted(some)
-        found = (theirs.take(places, mode="clip") == some) & (places < len(theirs))
-        pairs.append((our_order[start : start + CHUNK][found], their_order[places[found]]))
-    del ours, theirs
-    return np.concatenate([own for own, _ in pairs]), np.concatenate([own for _, own in pairs])
-
-
-def _sorted(hashes: Hashes) -> tuple[Hashes, Ints]:
-    """What a stable `argsort` would give, several times sooner.
-
-    Each index rides in the low bits of its hash through a plain sort. The few that tie in the other
-    bits are then put right.
-    """
-    low = np.uint64((1 << len(hashes).bit_length()) - 1)
-    spans = [slice(start, start + CHUNK) for start in range(0, len(hashes), CHUNK)]
-    entries, order = hashes & ~low, np.arange(len(hashes), dtype=np.min_scalar_type(len(hashes)))
-    entries |= order
-    entries.sort()
-    ties = np.zeros(len(hashes), np.bool_)
-    for span in spans:
-        order[span] = entries[span] & low
-        some = entries[span.start : span.stop + 1]
-        tied = span.start + np.flatnonzero(some[1:] ^ some[:-1] <= low)
-        ties[tied] = ties[tied + 1] = True
-        entries[span] = hashes[order[span]]
-    rows = np.flatnonzero(ties)
-    right = rows[np.lexsort((order[rows], entries[rows]))]
-    entries[rows], order[rows] = entries[right], order[right]
-    return entries, order
+mixed, hashes_of = hash_mix, hash_keys

@@ -1,11 +1,11 @@
-"""Which member is a sample's main image or clip: the one that picks its bucket and its crop."""
+"""Which member is a sample's main image or video: the one that picks its bucket and its crop."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
+from shardpipe.arrays import Flags
 from shardpipe.codecs.table import is_clip, is_spatial, preference
 from shardpipe.manifest.read import Manifest
 
@@ -38,7 +38,7 @@ class Presence:
 
     @classmethod
     def of_manifest(
-        cls, manifest: Manifest, flags: Callable[[], NDArray[np.bool_]] | None = None
+        cls, manifest: Manifest, flags: Callable[[], Flags] | None = None
     ) -> "Presence":
         """Of all its samples, or of those that `flags` marks."""
 
@@ -51,13 +51,18 @@ class Presence:
         return cls(manifest.fields.keys(), count)
 
 
-def having(manifest: Manifest, extensions: Extensions) -> NDArray[np.bool_]:
+def having(manifest: Manifest, extensions: Extensions) -> Flags:
     """[sample]: whether it has one of the extensions."""
     has = np.zeros(len(manifest), np.bool_)
     for extension in extensions:
         samples = manifest.fields[extension].sample
         has[slice(None) if samples is None else samples] = True
     return has
+
+
+def main_members(presence: Presence, but: Collection[str] = ()) -> Extensions:
+    """A sample's first of these is its video, or else its main image."""
+    return main_clip(presence) + main_image(presence, but)
 
 
 def main_image(presence: Presence, but: Collection[str] = ()) -> Extensions:
@@ -90,15 +95,15 @@ def one_member(presence: Presence, candidates: list[str]) -> Extensions:
     return tuple(sorted(chosen, key=lambda extension: -counts[extension]))
 
 
-def _name(extension: str) -> str:
-    return extension.removesuffix(".gz").rpartition(".")[0]
-
-
 def clip_members(manifest: Manifest) -> list[str]:
-    """The extensions of its clips, however they were indexed."""
+    """The extensions of its videos, however they were indexed."""
     return sorted(filter(is_clip, manifest.fields))
 
 
 def has_clips(manifest: Manifest) -> bool:
-    """Whether it has clips that were indexed with `--video`."""
+    """Whether it has videos whose sizes and lengths were recorded, which takes PyAV."""
     return any(is_clip(name) and field.shape is not None for name, field in manifest.fields.items())
+
+
+def _name(extension: str) -> str:
+    return extension.removesuffix(".gz").rpartition(".")[0]

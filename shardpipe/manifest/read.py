@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -309,6 +310,13 @@ class Manifest:
         return ShardpipeError(
             printable(f"The manifest {self} is damaged: {cause}. Run `shardpipe index` again.")
         )
+
+
+def open_if_sound(place: Location, cache_dir: Location | None = None) -> Manifest | None:
+    """None if there is no manifest there, or a damaged one."""
+    with suppress(ShardpipeError):
+        return Manifest(place, cache_dir=cache_dir)
+    return None
 
 
 def _roles_beside(manifest: Path) -> Roles:

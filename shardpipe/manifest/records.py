@@ -1,6 +1,7 @@
-"""The rows of a CSV, of JSON lines or of Parquet, as people really save them.
+"""Reads the rows of a CSV, of JSON Lines or of Parquet, as people really save them.
 
-The values of one column of a table's rows. A CSV has only text, so its types are inferred.
+`read_records` gives the rows, and `values_of` the values of one column. A CSV has only text, so the
+types of its columns are inferred. `index --table` and `pack` both read tables through these.
 """
 
 import csv
@@ -11,19 +12,27 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import datetime, timedelta
 from functools import lru_cache
 from itertools import zip_longest
 from typing import Any, NamedTuple, NoReturn
 
 from shardpipe.errors import ShardpipeError, abridge, printable
+from shardpipe.storage.sequential import open_sequential
 
-DELIMITERS = ",;\t|"
+_DELIMITERS = ",;\t|"
 PARQUET = (".parquet", ".pq")
 MAX_COLUMNS = 2000
 
 _UNQUOTED = "\t|"  # files with these delimiters are often written with no quoting at all
 _QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
+_GAPS = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null", "<na>"}
+_GAPS |= {"#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!"}  # a formula that failed
+_BOOLEANS = {"true": True, "false": False}
+_WHOLE = re.compile(r"[+-]?(0|[1-9][0-9]{0,19})")
+_NAME = re.compile(r"0[0-9]+|[+-]?[0-9]{21,}")  # digits that a number would not keep
+_FRACTION = re.compile(r"[+-]?(((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]{1,3})?|inf)")
+_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_LIST = re.compile(r"[0-9]+(,[0-9]+){2,}")
 
 
 class Record(NamedTuple):
@@ -46,8 +55,14 @@ class Record(NamedTuple):
         return None if missing or isinstance(value, list | dict) else str(value).strip()
 
 
-def same_column(first: str, second: str) -> bool:
-    return _folded(first) == _folded(second)
+def read_file(what: str, url: str) -> bytes:
+    """All of a file that a user has named, on a disk or in a store. `what` is for the message."""
+    try:
+        with open_sequential(url) as whole:
+            return whole.file.read()
+    except OSError as error:
+        cause = error.strerror or "No such file"
+        raise ShardpipeError(printable(f"Cannot read the {what} {url}: {cause}.")) from None
 
 
 def read_records(path: str, data: bytes, column: str, way_out: str) -> list[Record]:
@@ -62,8 +77,41 @@ def read_records(path: str, data: bytes, column: str, way_out: str) -> list[Reco
     _check_names(path, {name for record in records for name in record.columns})
     if records and not any(record.text(column) for record in records):
         found = abridge(list(records[0].columns))
-        raise _bad(path, f"no row has a {column}. The first has the columns {found}. {way_out}")
+        raise _table_error(
+            path, f"no row has a {column}. The first has the columns {found}. {way_out}"
+        )
     return records
+
+
+def values_of(records: Sequence[Record], column: str) -> list[Any]:
+    """One column's values, with None for a gap.
+
+    Where most cells of a CSV are numbers the others stay text, so that the column is refused.
+    """
+    values: list[Any] = [record.columns.get(column) for record in records]
+    texts = {
+        n: values[n] for n, row in enumerate(records) if row.delimiter and values[n] is not None
+    }
+    filled = {n: text.lower() for n, text in texts.items() if not is_gap(text)}
+    typed = {n: value for n, text in filled.items() if (value := _parse_cell(text)) is not None}
+    is_text = bool(filled) and 2 * len(typed) <= len(filled)
+    if is_text or any(map(_is_no_number, filled.values())):
+        for number, text in texts.items():
+            values[number] = text or None  # "NA" may be a country
+        return values
+    _check_marks({n: filled[n] for n in typed}, records, column)
+    for number, text in texts.items():
+        values[number] = typed.get(number, text if number in filled else None)
+    return values
+
+
+def is_gap(text: str) -> bool:
+    """Whether a cell is empty, or has a word that stands for no value among numbers."""
+    return text.strip().lower() in _GAPS
+
+
+def same_column(first: str, second: str) -> bool:
+    return _fold_name(first) == _fold_name(second)
 
 
 def open_parquet(path: str, data: bytes, **options: Any) -> Any:
@@ -85,9 +133,9 @@ def parquet_errors(place: str, cause: str = "it is damaged") -> Iterator[None]:
     try:
         yield
     except UnicodeDecodeError:
-        raise _bad(place, "its text is not UTF-8. Write it again as such.") from None
+        raise _table_error(place, "its text is not UTF-8. Write it again as such.") from None
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise _bad(place, f"{cause}: {error}") from None
+        raise _table_error(place, f"{cause}: {error}") from None
 
 
 def _parquet_records(path: str, data: bytes) -> Iterator[Record]:
@@ -109,7 +157,7 @@ def _decode(path: str, data: bytes) -> str:
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
-        raise _bad(path, 'it is not UTF-8. Save it as such ("CSV UTF-8" in a spreadsheet).')
+        raise _table_error(path, 'it is not UTF-8. Save it as such ("CSV UTF-8" in a spreadsheet).')
     return text
 
 
@@ -121,11 +169,13 @@ def _json_records(path: str, text: str) -> Iterator[Record]:
         try:
             columns = json.loads(line)
         except json.JSONDecodeError as error:
-            raise _bad(place, f"{rule}: {error.msg}, at column {error.colno}.") from None
+            raise _table_error(place, f"{rule}: {error.msg}, at column {error.colno}.") from None
         except (RecursionError, ValueError):
-            raise _bad(place, "it is nested too deeply, or has too long a number.") from None
+            raise _table_error(
+                place, "it is nested too deeply, or has too long a number."
+            ) from None
         if not isinstance(columns, dict):
-            raise _bad(place, f"{rule}, and this is {line.strip()[:40]}.")
+            raise _table_error(place, f"{rule}, and this is {line.strip()[:40]}.")
         yield Record(path, place, columns)
 
 
@@ -148,11 +198,11 @@ def _csv_records(path: str, text: str, column: str, way_out: str) -> Iterator[Re
             if not header:
                 _check_names(place, filter(None, header := cells))
             elif cells and cells != header:  # tables joined with `cat` repeat their header
-                yield Record(path, place, _named(cells, header, delimiter, place), delimiter)
+                yield Record(path, place, _name_cells(cells, header, delimiter, place), delimiter)
             place = f"{path}, line {above + reader.line_num + 1}"
     except csv.Error as error:
         rule = 'A cell in quotes must end in one, and a quote inside it is written "".'
-        raise _bad(place, f"{error}. {rule}") from None
+        raise _table_error(place, f"{error}. {rule}") from None
 
 
 def _quotes_nothing(lines: list[str], delimiter: str) -> bool:
@@ -167,11 +217,11 @@ def _quotes_nothing(lines: list[str], delimiter: str) -> bool:
 def _find_header(path: str, text: str, column: str, way_out: str) -> tuple[int, str]:
     """The header is the first line that has `column`, and that shows the delimiter too."""
     for number, line in enumerate(io.StringIO(text)):
-        for delimiter in DELIMITERS:
+        for delimiter in _DELIMITERS:
             if any(same_column(cell, column) for cell in line.split(delimiter)):
                 return number, delimiter
     first = text.strip().partition("\n")[0][:80]
-    raise _bad(
+    raise _table_error(
         path, f"it needs a header with a column {column}, and starts with {first!r}. {way_out}"
     )
 
@@ -179,19 +229,19 @@ def _find_header(path: str, text: str, column: str, way_out: str) -> tuple[int, 
 def _check_names(place: str, names: Iterable[str]) -> None:
     counts = Counter(names)
     if len(counts) > MAX_COLUMNS:
-        raise _bad(
+        raise _table_error(
             place,
             f"a table has at most {MAX_COLUMNS:,} columns, and this has {len(counts):,}. Keep "
             "those that you need.",
         )
     if twice := sorted(name for name, count in counts.items() if count > 1):
-        raise _bad(place, f"the header has {abridge(twice)} twice. Rename one.")
+        raise _table_error(place, f"the header has {abridge(twice)} twice. Rename one.")
 
 
-def _named(cells: list[str], header: list[str], delimiter: str, place: str) -> dict[str, str]:
+def _name_cells(cells: list[str], header: list[str], delimiter: str, place: str) -> dict[str, str]:
     """A data frame adds an index column with no name."""
     if len(cells) > len(header):
-        raise _bad(
+        raise _table_error(
             place,
             f"it has {len(cells)} cells, and the header names {len(header)}. Put a cell that "
             f"holds {delimiter!r} in double quotes.",
@@ -200,106 +250,11 @@ def _named(cells: list[str], header: list[str], delimiter: str, place: str) -> d
 
 
 @lru_cache(2 * MAX_COLUMNS)
-def _folded(column: str) -> str:
+def _fold_name(column: str) -> str:
     return re.sub(r"[\W_]", "", column).casefold()
 
 
-def _bad(place: str, cause: str) -> ShardpipeError:
-    return ShardpipeError(printable(f"{place}: {cause}"))
-
-
-_GAPS = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null", "<na>"}
-_GAPS |= {"#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!"}  # a formula that failed
-_BOOLEANS = {"true": True, "false": False}
-_WHOLE = re.compile(r"[+-]?(0|[1-9][0-9]{0,19})")
-_NAME = re.compile(r"0[0-9]+|[+-]?[0-9]{21,}")  # digits that a number would not keep
-_FRACTION = re.compile(r"[+-]?(((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]{1,3})?|inf)")
-_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
-_LIST = re.compile(r"[0-9]+(,[0-9]+){2,}")
-_MOMENT = re.compile(
-    r"(?P<year>\d{4})(-(?P<month>\d\d)(-(?P<day>\d\d)"
-    r"([T ](?P<hour>\d\d)(:(?P<minute>\d\d)(:(?P<second>\d\d)([.,](?P<part>\d{1,9}))?)?)?"
-    r" ?(?P<zone>Z|UTC|[+-]\d\d(:?\d\d)?)?)?)?)?"
-)
-
-
-def is_gap(text: str) -> bool:
-    """Whether a cell is empty, or has a word that stands for no value among numbers."""
-    return text.strip().lower() in _GAPS
-
-
-def values_of(records: Sequence[Record], column: str) -> list[Any]:
-    """None is a gap. Where most cells of a CSV are numbers, the others stay text, as a fault."""
-    values: list[Any] = [record.columns.get(column) for record in records]
-    texts = {
-        n: values[n] for n, row in enumerate(records) if row.delimiter and values[n] is not None
-    }
-    filled = {n: text.lower() for n, text in texts.items() if not is_gap(text)}
-    typed = {n: value for n, text in filled.items() if (value := _typed(text)) is not None}
-    is_text = bool(filled) and 2 * len(typed) <= len(filled)
-    if is_text or any(map(_is_no_number, filled.values())):
-        for number, text in texts.items():
-            values[number] = text or None  # "NA" may be a country
-        return values
-    _check_marks({n: filled[n] for n in typed}, records, column)
-    for number, text in texts.items():
-        values[number] = typed.get(number, text if number in filled else None)
-    return values
-
-
-def as_moments(cells: list[str], others: list[str]) -> tuple[list[Any], list[Any]] | None:
-    """For a column of ISO dates: its cells and some other texts as nanoseconds, or None for a gap.
-
-    Times with no zone are compared with the clock times of those that have one. `ValueError` says
-    why the others cannot be compared.
-    """
-    ours: list[_Moment | None] = []
-    for cell in cells:
-        ours.append(moment := _moment(cell))
-        if not (moment.has_day if moment else is_gap(cell)):
-            return None
-    if not any(ours):
-        return None
-    theirs = list(map(_moment, others))
-    for text, moment in zip(others, theirs, strict=True):
-        if not moment and not is_gap(text):
-            raise ValueError(f"{text!r:.40} is none. Write one as 2024-01-31 or 2024-01-31 18:30")
-    is_zoned = any(moment.zone is not None for moment in filter(None, theirs))
-    if is_zoned and any(moment.zone is None for moment in filter(None, ours + theirs)):
-        raise ValueError("only some of the times have a zone. Leave it out, or give all one")
-
-    def count(moment: _Moment | None) -> int | None:
-        return None if moment is None else moment.clock - is_zoned * (moment.zone or 0)
-
-    return list(map(count, ours)), list(map(count, theirs))
-
-
-class _Moment(NamedTuple):
-    """A date, with perhaps a time of day, in nanoseconds."""
-
-    clock: int
-    zone: int | None  # by how much the clock is ahead of UTC
-    has_day: bool
-
-
-def _moment(text: str) -> _Moment | None:
-    if not (match := _MOMENT.fullmatch(text)):
-        return None
-    year, month, day = (int(match[name] or 1) for name in ("year", "month", "day"))
-    hour, minute, second = (int(match[name] or 0) for name in ("hour", "minute", "second"))
-    try:
-        since = datetime(year, month, day, hour, minute, second) - datetime.min
-    except ValueError:
-        return None
-    clock = since // timedelta(seconds=1) * 10**9 + int((match["part"] or "").ljust(9, "0"))
-    zone = None
-    if spelt := match["zone"]:
-        hours, minutes = divmod(int(re.sub(r"\D", "", spelt).ljust(4, "0")), 100)
-        zone = (60 * hours + minutes) * 60 * 10**9 * (-1 if spelt[0] == "-" else 1)
-    return _Moment(clock, zone, bool(match["day"]))
-
-
-def _typed(text: str) -> bool | int | float | None:
+def _parse_cell(text: str) -> bool | int | float | None:
     text = text.replace(",", ".")
     if _WHOLE.fullmatch(text):
         return int(text)
@@ -331,7 +286,11 @@ def _check_marks(numbers: dict[int, str], records: Sequence[Record], column: str
         for n, text in commas.items()
     )
     spellings = set(commas.values())
-    merges = len(set(map(_typed, spellings))) < len(spellings)
+    merges = len(set(map(_parse_cell, spellings))) < len(spellings)
     if commas and (dots or merges or not is_decimal):
         way_out = "Write fractions with a dot, thousands with no mark, and lists with spaces."
         refuse(min(commas), "comma", "a fraction, thousands or a list", way_out)
+
+
+def _table_error(place: str, cause: str) -> ShardpipeError:
+    return ShardpipeError(printable(f"{place}: {cause}"))

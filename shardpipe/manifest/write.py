@@ -16,12 +16,11 @@ import numpy as np
 from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
-from shardpipe.arrays import Ints
+from shardpipe.arrays import CHUNK, Ints
 from shardpipe.errors import ShardpipeError
 from shardpipe.manifest.format import VERSION, Extras, describe_extras, dump_head
-from shardpipe.manifest.kept import check_replaceable, make_way
-from shardpipe.manifest.keys import CHUNK
 from shardpipe.manifest.location import is_manifest, origin_of, tables_path, upload
+from shardpipe.manifest.overwrite import back_up_manifest, check_replaceable
 from shardpipe.manifest.read import FieldTable, Manifest, layout_crc
 from shardpipe.storage.address import Address
 from shardpipe.storage.cache.folder import atomic_write, temporary_beside
@@ -55,7 +54,7 @@ def local_or_uploaded(path: Path, origin: Address | None) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory() as folder:
         yield Path(folder, path.name)
-        make_way(origin, Path(folder, path.name))
+        back_up_manifest(origin, Path(folder, path.name))
         upload(Path(folder, path.name), origin)
 
 
@@ -76,7 +75,7 @@ def write_head(path: Path, head: dict[str, Any]) -> None:
         lists = {name: head.pop(name) for name in ("ignored", "left_out", "shards")}
         head |= {"roles": dict(sorted(roles.items())), **lists}
     head["layout_crc32"] = layout_crc(head)
-    make_way(path, path, head)
+    back_up_manifest(path, path, head)
     with atomic_write(path) as out:
         out.write(dump_head(head))
     current = tables_path(path, head["tables"]["crc32"])

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from shardpipe.arrays import Ints
-from shardpipe.dataset.view import View
+from shardpipe.arrays import CHUNK, Ints
 from shardpipe.errors import ShardpipeError
 from shardpipe.manifest.columns import Column, Piece, UnstorableValue, assemble, cells_of
-from shardpipe.manifest.format import ENTRY, FORMAT, SIZES, VERSION, Extras, describe_extras
+from shardpipe.manifest.fingerprints import digest_of, may_be_same, own_extensions
+from shardpipe.manifest.format import FORMAT, PRECOMPUTED, SIZES, VERSION, Extras, describe_extras
 from shardpipe.manifest.indexing.merge import BLOCK_BYTES, MAX_BLOCK, MIN_BLOCKS
-from shardpipe.manifest.keys import CHUNK, digest_of, may_be_same, own_extensions
 from shardpipe.manifest.location import relative
+from shardpipe.manifest.view import View
 from shardpipe.manifest.write import Tables, finish_tables, local_or_uploaded, write_head
 from shardpipe.precomputing.output import OutputFolder
 from shardpipe.precomputing.parts import MEMBER_FACTS, Part, Parts
@@ -97,7 +97,7 @@ class _Result:
             "tables": entry,
             **index,
             **extras,
-            ENTRY: {
+            PRECOMPUTED: {
                 "values": self._values(index["fields"]),
                 "own": sorted({e for s in self._sources for e in own_extensions(s.manifest)}),
                 "source_shards": self._source_shards,

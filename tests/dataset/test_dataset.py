@@ -218,9 +218,9 @@ def test_a_sample_keeps_its_side_of_a_split(data, tmp_path):
 
 def test_hashes_tell_keys_apart_at_any_length():
     names = ["", *("a" * n + end for n in range(20) for end in ("b", "c", "é", "\udcff"))]
-    hashes = keys.hashes_of(names)
+    hashes = keys.hash_keys(names)
     assert len(set(hashes.tolist())) == len(names) and keys.CHUNK == CHUNK
-    assert hashes.tolist() == [keys.hashes_of([name]).item() for name in names]
+    assert hashes.tolist() == [keys.hash_keys([name]).item() for name in names]
 
 
 def test_single_samples(data, tmp_path):

@@ -9,8 +9,8 @@ from support.commands import printed, write_folder
 
 import shardpipe as sp
 from shardpipe.dataset import split
-from shardpipe.dataset.view import view_of
 from shardpipe.manifest.read import Manifest
+from shardpipe.manifest.view import view_of
 
 
 def indexed(folder, members):

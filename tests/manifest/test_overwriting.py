@@ -9,7 +9,7 @@ import pytest
 from support import ROOT, picture, valid_keys, write_shards, write_tar
 
 import shardpipe as sp
-from shardpipe.manifest.kept import kept_beside
+from shardpipe.manifest.overwrite import find_backups
 from shardpipe.manifest.read import Manifest
 from shardpipe.manifest.write import rewrite
 
@@ -65,7 +65,7 @@ def test_a_checkpoint_resumes_from_the_manifest_that_was_kept(write):
         state, rest = loader.state_dict(), valid_keys(loader)
     texts("a.tar", "ab")
     write("m.json")
-    (kept,) = kept_beside(Manifest("m.json"), state["dataset"])
+    (kept,) = find_backups(Manifest("m.json"), state["dataset"])
     assert sp.Dataset("m.json").keys() == ["a", "b"]
     with sp.Loader(sp.TrainStream(kept, batch_size=2, decode=False), num_workers=0) as loader:
         loader.load_state_dict(state)
@@ -86,7 +86,7 @@ def test_views_of_one_dataset_and_replaced_values_are_all_kept():
         view.save("m.json")
     for values in [1, 2, 3], [4, 5, 6]:
         data.with_column("n", values).save("m.json")
-    kept = list(map(sp.Dataset, kept_beside(Manifest("m.json"), Manifest("m.json").dataset)))
+    kept = list(map(sp.Dataset, find_backups(Manifest("m.json"), Manifest("m.json").dataset)))
     assert [view.keys() for view in kept[:2]] == [["a"], ["b"]] and "6 visits" in repr(kept[2])
     assert kept[3].column("n").tolist() == [1, 2, 3] and len(kept) == 4
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.manifest.columns import Column, Piece, assemble
-from shardpipe.manifest.indexing.tables import RECORD, table_columns
-from shardpipe.manifest.kept import open_if_sound
-from shardpipe.manifest.keys import fingerprints, paired
-from shardpipe.manifest.read import Manifest, Roles
+from shardpipe.manifest.fingerprints import fingerprints, match_indices
+from shardpipe.manifest.format import TABLE_JOIN
+from shardpipe.manifest.indexing.tables import table_columns
+from shardpipe.manifest.read import Manifest, Roles, open_if_sound
 from shardpipe.manifest.write import rewrite
 from shardpipe.storage.address import Address
 from shardpipe.storage.locations.expand import Location
@@ -47,7 +47,7 @@ def write_with_columns(
                 f"my_{clash[0]}=json.{clash[0]}."
             )
         columns = {**columns, **joined}
-        records["joins"] = manifest.head.get("joins", {}) | {RECORD: record}
+        records["joins"] = manifest.head.get("joins", {}) | {TABLE_JOIN: record}
     extras = manifest.extras._replace(columns={**manifest.extras.columns, **columns})
     rewrite(manifest, None, extras, path, origin, **records)
 
@@ -78,7 +78,7 @@ def inherited_columns(new: Manifest, replaced: Manifest) -> tuple[dict[str, Colu
     columns = dict(replaced.extras.columns)
     if not columns or new.dataset == replaced.dataset:
         return columns, 0
-    ours, theirs = paired(*(np.concatenate(list(fingerprints(m))) for m in (new, replaced)))
+    ours, theirs = match_indices(*(np.concatenate(list(fingerprints(m))) for m in (new, replaced)))
     if not len(ours):
         return {}, len(new)
     for name, column in columns.items():

@@ -23,7 +23,6 @@ from shardpipe.manifest.indexing.annotate import (
     write_with_columns,
 )
 from shardpipe.manifest.indexing.join import expand_columns
-from shardpipe.manifest.indexing.key_lists import KeyFilter, Keys, read_keys
 from shardpipe.manifest.indexing.member_columns import member_columns, parse_columns
 from shardpipe.manifest.indexing.merge import merge
 from shardpipe.manifest.indexing.review import Choices, refuse_output_folders
@@ -36,9 +35,10 @@ from shardpipe.manifest.indexing.scanners import (
 )
 from shardpipe.manifest.indexing.shard_scan import ScanOptions
 from shardpipe.manifest.indexing.tables import SUFFIXES
-from shardpipe.manifest.kept import check_replaceable, open_if_sound, same_values
+from shardpipe.manifest.keys import KeyFilter, Keys, read_keys
 from shardpipe.manifest.location import is_manifest
-from shardpipe.manifest.read import Manifest
+from shardpipe.manifest.overwrite import check_replaceable
+from shardpipe.manifest.read import Manifest, open_if_sound
 from shardpipe.manifest.write import destination, local_or_uploaded, make_folder
 from shardpipe.storage.access import Access, Urls
 from shardpipe.storage.address import Address, is_remote
@@ -273,7 +273,7 @@ def _write_with_all_columns(
     write_with_columns(draft, own, tables, path, origin)
     if added and inherited:
         written = Manifest(path, origin=origin).extras.columns
-        if old := [name for name in inherited if same_values(inherited[name], written[name])]:
+        if old := [name for name in inherited if inherited[name].equals(written[name])]:
             warn(
                 f"{added:,} new or changed sample(s) have no value in {abridge(old)}, so a "
                 "condition on those columns leaves them out. --column or --table fills them again."

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.arrays import Ints
+from shardpipe.arrays import Flags, Ints
 from shardpipe.errors import ShardpipeError, abridge
 from shardpipe.manifest.indexing.shard_scan import ShardScan, ShardScans
-from shardpipe.manifest.keys import Flags, Keyed, KeyIndex, KeyList
+from shardpipe.manifest.keys import Keyed, KeyIndex, KeyList
 from shardpipe.storage.locations.expand import Locations, expand, shown
 
 EXAMPLES = 10  # of unmatched keys, kept in the manifest

@@ -10,11 +10,13 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from shardpipe.arrays import Ints
+from shardpipe.errors import ShardpipeError
 from shardpipe.manifest.format import FORMAT, VERSION
 from shardpipe.manifest.indexing.join import joined, unmatched
-from shardpipe.manifest.indexing.key_lists import KeyFilter, subset
-from shardpipe.manifest.indexing.review import Choices, Notes, find_overlap, review
+from shardpipe.manifest.indexing.overlap import find_overlap
+from shardpipe.manifest.indexing.review import Choices, Notes, review
 from shardpipe.manifest.indexing.shard_scan import ShardScan, ShardScans
+from shardpipe.manifest.keys import KeyFilter, KeyIndex, KeyList
 from shardpipe.manifest.location import relative
 from shardpipe.manifest.read import Roles
 from shardpipe.manifest.write import finish_tables, write_head
@@ -233,6 +235,23 @@ def merge(
         records.setdefault("joins", {})[name] = record
         warnings += unmatched(name, record)
     if key_filter.keep is not None or key_filter.exclude:
-        scans, records["excluded"], unseen = subset(scans, key_filter)
+        scans, records["excluded"], unseen = _subset(scans, key_filter)
         warnings += unseen
     return Merged(scans, notes, records, warnings)
+
+
+def _subset(scans: ShardScans, key_filter: KeyFilter) -> tuple[ShardScans, int, list[str]]:
+    """The chosen samples, the number of the others, and warnings."""
+    keys = KeyList(scan.keys for _, scan in scans())
+    kept, warnings = key_filter.choose(KeyIndex(keys))
+    if not kept.any():
+        raise ShardpipeError(f"The lists of keys leave none of the {len(kept):,} samples.")
+    by_shard = np.split(kept, keys.starts[1:-1])
+
+    def remaining() -> Iterator[tuple[str, ShardScan]]:
+        return (
+            (url, scan.only(own.tolist()))
+            for (url, scan), own in zip(scans(), by_shard, strict=True)
+        )
+
+    return remaining, len(kept) - int(np.count_nonzero(kept)), warnings

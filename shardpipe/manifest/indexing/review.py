@@ -1,29 +1,115 @@
-"""Looks over the scans of all shards before a manifest is written."""
+"""Looks over the scans of all shards before a manifest is written.
 
-import hashlib
+Errors are reported together, or recorded if they may be skipped. Names whose dots may belong to the
+key are refused, since splitting them wrongly would merge or part samples in silence.
+"""
+
 import json
 import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import permutations
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from shardpipe.codecs.table import kind_of
 from shardpipe.errors import ShardpipeError, abridge, describe, log, printable
 from shardpipe.manifest.format import RECORD_FORMAT, RECORDS
-from shardpipe.manifest.indexing.shard_scan import Fault, ShardScan, ShardScans
+from shardpipe.manifest.indexing.overlap import describe_copies
+from shardpipe.manifest.indexing.shard_scan import Fault, ShardScan
 from shardpipe.storage.address import Address, address, is_remote
 from shardpipe.storage.locations.expand import Locations
 from shardpipe.storage.sequential import open_sequential
 
-MAX_SERIES = 16  # numbered members of a sample, if there are few samples: not cat.0 to cat.999
+MAX_LISTED_FAULTS = 1000
+MAX_FIELDS = 1000
+_MAX_SERIES = 16  # numbered members of a sample, if there are few samples: not cat.0 to cat.999
 
 
-class Dots:
+SkipBad = bool | Literal["samples"]  # "samples" passes over no fault of a whole shard
+
+
+class Choices(NamedTuple):
+    """What whoever indexes has said of the cases that would otherwise be refused."""
+
+    skip_bad: SkipBad = False
+    split_is_given: bool = False
+    allow_overlap: bool = False
+    by_stream: bool = False  # which has none of the flags that settle these
+
+    def refusal(self, cause: str, way_out: str = "") -> ShardpipeError:
+        """`way_out` speaks of the flags of `shardpipe index`."""
+        if not self.by_stream:
+            return ShardpipeError(f"Nothing was written. {cause}{way_out}")
+        way_out += way_out and " Then pass that manifest in place of the tars."
+        return ShardpipeError(f"The tars cannot be indexed. {cause}{way_out}")
+
+
+class Notes(NamedTuple):
+    """What the tars hold and the manifest does not."""
+
+    ignored: dict[str, dict[str, Any]]  # why: {"count", "first"}
+    left_out: list[tuple[str, Fault]]  # with the shard's URL
+    warnings: tuple[str, ...] = ()  # for whoever indexes, and not stored
+
+
+def review(
+    scans: Iterable[tuple[str, ShardScan]], missing: dict[str, str], choices: Choices
+) -> Notes:
+    """Raise with all faults at once, unless they may be skipped. `missing` are no tars at all."""
+    notes = Notes({}, [(url, Fault(None, f"it is {what}")) for url, what in missing.items()])
+    samples, dots = 0, _DottedFields()
+    fields: dict[str, None] = {}
+    undecodable: list[tuple[str, Fault]] = []
+    for url, scan in scans:
+        samples += len(scan.keys)
+        notes.left_out.extend((url, fault) for fault in scan.faults)
+        undecodable.extend((url, fault) for fault in scan.undecodable)
+        for why, (count, first) in scan.ignored.items():
+            notes.ignored.setdefault(why, {"count": 0, "first": first})["count"] += count
+        if len(fields) <= MAX_FIELDS:
+            fields |= dict.fromkeys(scan.fields)
+            dots.add(url, scan)
+
+    skips = choices.skip_bad
+    if skips == "samples":
+        skips = all(fault.key is not None for _, fault in notes.left_out)
+    if notes.left_out and not (skips and samples):
+        way_out = "\nTo use what is sound, run `shardpipe index --skip-bad` (skip_bad=True)."
+        raise choices.refusal(_list_faults(notes.left_out), way_out if samples else "")
+    if not samples:
+        ignored = abridge([f"{note['count']:,} {why}" for why, note in notes.ignored.items()])
+        raise ShardpipeError(f"The source is empty: its shards hold {ignored or 'no file'}.")
+    if len(fields) > MAX_FIELDS:
+        raise choices.refusal(
+            f"The samples have more than the limit of {MAX_FIELDS:,} different fields, among them "
+            f"{abridge(list(fields), 5)}.",
+            ' If the dots belong to the keys, run `shardpipe index --split last` (split="last").',
+        )
+    if not choices.split_is_given and (doubt := dots.doubt()):
+        raise choices.refusal(
+            doubt,
+            ' Run `shardpipe index` with --split last (split="last") if that dot belongs to the '
+            "key, or with --split first if it starts the field.",
+        )
+    if undecodable:
+        log.info(
+            f"{len(undecodable):,} member(s) are sound, but a fault to a field that has no decoder "
+            f"of its own. The first is {describe(undecodable[0][0], *undecodable[0][1])}."
+        )
+    left_out = f"Left out of the manifest: {_list_faults(notes.left_out, 10)}"
+    return notes._replace(warnings=(left_out,) if notes.left_out else ())
+
+
+def _list_faults(faults: list[tuple[str, Fault]], most: int = MAX_LISTED_FAULTS) -> str:
+    lines = [describe(url, *fault) for url, fault in faults[:most]]
+    if len(faults) > most:
+        lines.append(f"and {len(faults) - most:,} more, which --skip-bad records in the manifest")
+    return "\n  ".join([f"{len(faults):,} fault(s):", *lines])
+
+
+class _DottedFields:
     """Counts of the fields that have a dot in their name, over all shards.
 
     `0.jpg`, `1.jpg` and so on are one family of fields, `#.jpg`.
@@ -72,7 +158,7 @@ class Dots:
             return bool(re.fullmatch(r"[a-z][\w.-]*", family))
         several = counts.total() > holders or self._accompanied[family] == holders
         recurring = 2 * max(counts.values()) > holders  # unlike the fractions of timestamps
-        is_short = len(counts) <= max(MAX_SERIES, 8 * holders)
+        is_short = len(counts) <= max(_MAX_SERIES, 8 * holders)
         return several and recurring and (is_short or _are_frames(counts))
 
 
@@ -81,166 +167,6 @@ def _are_frames(extensions: Iterable[str]) -> bool:
     numbers = sorted(extension.partition(".")[0] for extension in extensions)
     is_padded = numbers[0].startswith("0") and len(set(map(len, numbers))) == 1
     return is_padded and int(numbers[-1]) - int(numbers[0]) + 1 == len(numbers)
-
-
-MAX_LISTED_FAULTS = 1000
-MAX_FIELDS = 1000
-
-SkipBad = bool | Literal["samples"]  # "samples" passes over no fault of a whole shard
-
-
-class Choices(NamedTuple):
-    """What whoever indexes has said of the cases that would otherwise be refused."""
-
-    skip_bad: SkipBad = False
-    split_is_given: bool = False
-    allow_overlap: bool = False
-    by_stream: bool = False  # which has none of the flags that settle these
-
-    def refusal(self, cause: str, way_out: str = "") -> ShardpipeError:
-        """`way_out` speaks of the flags of `shardpipe index`."""
-        if not self.by_stream:
-            return ShardpipeError(f"Nothing was written. {cause}{way_out}")
-        way_out += way_out and " Then pass that manifest in place of the tars."
-        return ShardpipeError(f"The tars cannot be indexed. {cause}{way_out}")
-
-
-class Notes(NamedTuple):
-    """What the tars hold and the manifest does not."""
-
-    ignored: dict[str, dict[str, Any]]  # why: {"count", "first"}
-    left_out: list[tuple[str, Fault]]  # with the shard's URL
-    warnings: tuple[str, ...] = ()  # for whoever indexes, and not stored
-
-
-def review(
-    scans: Iterable[tuple[str, ShardScan]], missing: dict[str, str], choices: Choices
-) -> Notes:
-    """Raise with all faults at once, unless they may be skipped. `missing` are no tars at all."""
-    notes = Notes({}, [(url, Fault(None, f"it is {what}")) for url, what in missing.items()])
-    samples, dots = 0, Dots()
-    fields: dict[str, None] = {}
-    undecodable: list[tuple[str, Fault]] = []
-    for url, scan in scans:
-        samples += len(scan.keys)
-        notes.left_out.extend((url, fault) for fault in scan.faults)
-        undecodable.extend((url, fault) for fault in scan.undecodable)
-        for why, (count, first) in scan.ignored.items():
-            notes.ignored.setdefault(why, {"count": 0, "first": first})["count"] += count
-        if len(fields) <= MAX_FIELDS:
-            fields |= dict.fromkeys(scan.fields)
-            dots.add(url, scan)
-
-    skips = choices.skip_bad
-    if skips == "samples":
-        skips = all(fault.key is not None for _, fault in notes.left_out)
-    if notes.left_out and not (skips and samples):
-        way_out = "\nTo use what is sound, run `shardpipe index --skip-bad` (skip_bad=True)."
-        raise choices.refusal(_listed(notes.left_out), way_out if samples else "")
-    if not samples:
-        ignored = abridge([f"{note['count']:,} {why}" for why, note in notes.ignored.items()])
-        raise ShardpipeError(f"The source is empty: its shards hold {ignored or 'no file'}.")
-    if len(fields) > MAX_FIELDS:
-        raise choices.refusal(
-            f"The samples have more than the limit of {MAX_FIELDS:,} different fields, among them "
-            f"{abridge(list(fields), 5)}.",
-            ' If the dots belong to the keys, run `shardpipe index --split last` (split="last").',
-        )
-    if not choices.split_is_given and (doubt := dots.doubt()):
-        raise choices.refusal(
-            doubt,
-            ' Run `shardpipe index` with --split last (split="last") if that dot belongs to the '
-            "key, or with --split first if it starts the field.",
-        )
-    if undecodable:
-        log.info(
-            f"{len(undecodable):,} member(s) are sound, but a fault to a field that has no decoder "
-            f"of its own. The first is {describe(undecodable[0][0], *undecodable[0][1])}."
-        )
-    left_out = f"Left out of the manifest: {_listed(notes.left_out, 10)}"
-    return notes._replace(warnings=(left_out,) if notes.left_out else ())
-
-
-def _listed(faults: list[tuple[str, Fault]], most: int = MAX_LISTED_FAULTS) -> str:
-    lines = [describe(url, *fault) for url, fault in faults[:most]]
-    if len(faults) > most:
-        lines.append(f"and {len(faults) - most:,} more, which --skip-bad records in the manifest")
-    return "\n  ".join([f"{len(faults):,} fault(s):", *lines])
-
-
-MAX_LAYOUTS = 8  # that are compared with each other
-
-Layout = frozenset[str]  # the extensions that most samples of a shard have
-
-
-class _First(NamedTuple):
-    """The first shard with some layout."""
-
-    url: str
-    keys: frozenset[str]
-
-
-def find_overlap(scans: ShardScans) -> str | None:
-    """What is wrong and how to mend it, if some shards hold the same samples."""
-    names: dict[bytes, str] = {}
-    copies: list[str] = []
-    firsts: dict[Layout, _First] = {}
-    for url, scan in scans():
-        if not scan.keys:
-            continue
-        if (original := names.setdefault(_digest(scan), url)) != url:
-            copies.append(f"{url} repeats {original}")
-        if (layout := _layout(scan)) not in firsts and len(firsts) < MAX_LAYOUTS:
-            firsts[layout] = _First(url, frozenset(scan.keys))
-    return repeated_shards(copies) if copies else _parallel(scans, firsts)
-
-
-def repeated_shards(copies: list[str]) -> str:
-    return (
-        f"{len(copies):,} shard(s) are links to another or copies of it, so their samples would "
-        f"come more than once an epoch: {abridge(copies, 3)}. Name each shard once."
-    )
-
-
-def _digest(scan: ShardScan) -> bytes:
-    """Of the samples alone, so that a copy is known though compressed or in another order."""
-    contents = np.zeros(len(scan.keys), np.uint64)
-    np.add.at(contents, scan.members["sample"], scan.members["digest"])
-    keys = (key.removeprefix("./") for key in scan.keys)
-    samples = sorted(zip(keys, contents.tolist(), strict=True))
-    return hashlib.sha256(json.dumps([samples, sorted(scan.fields)]).encode()).digest()
-
-
-def _layout(scan: ShardScan) -> Layout:
-    counts = np.bincount(scan.members["field"], minlength=len(scan.fields))
-    return frozenset(scan.fields[i] for i in np.flatnonzero(2 * counts > len(scan.keys)))
-
-
-def _parallel(scans: ShardScans, firsts: dict[Layout, _First]) -> str | None:
-    pairs = [(one, other) for one, other in permutations(firsts, 2) if one - other and other - one]
-    if not pairs:
-        return None
-    shared: Counter[tuple[Layout, Layout]] = Counter()  # keys of a first shard, met in a layout
-    partners: dict[tuple[Layout, Layout], str] = {}
-    for url, scan in scans():
-        layout = _layout(scan)
-        for one, first in firsts.items():
-            if url != first.url and (count := len(first.keys.intersection(scan.keys))):
-                shared[one, layout] += count
-                partners.setdefault((one, layout), url)
-    for one, other in pairs:
-        # JPEGs here and PNGs there, under keys that start again in each shard, are not parallel.
-        restarts = shared[one, one] or shared[other, other]
-        alike = set(map(kind_of, one)) == set(map(kind_of, other))
-        if 2 * shared[one, other] > len(firsts[one].keys) and not (restarts and alike):
-            message = (
-                f"{firsts[one].url} ({abridge(sorted(one))}) and {partners[one, other]} "
-                f"({abridge(sorted(other))}) have the same keys with other extensions, and would "
-                "be separate samples. If they are parts of the same samples, index one "
-                "set of tars and add the other with --join NAME=URL (join={name: urls})."
-            )
-            return printable(message)
-    return None
 
 
 _TAR = re.compile(r"(.*)/(\d{10}-[0-9a-f]{8})\.tar", re.S)
@@ -279,3 +205,6 @@ def _has_record(shard: str, name: str) -> bool:
     with suppress(OSError, ValueError, KeyError, TypeError), open_sequential(place) as whole:
         return bool(json.load(whole.file)["format"] == RECORD_FORMAT)
     return False
+
+
+repeated_shards = describe_copies  # until its importers have switched

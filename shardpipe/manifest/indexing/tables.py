@@ -21,6 +21,7 @@ from shardpipe.manifest.columns import (
     assemble,
     cells_of,
 )
+from shardpipe.manifest.format import TABLE_JOIN
 from shardpipe.manifest.indexing.join import EXAMPLES, count_keys, unmatched
 from shardpipe.manifest.keys import KeyIndex
 from shardpipe.manifest.read import Manifest
@@ -28,13 +29,13 @@ from shardpipe.manifest.records import (
     PARQUET,
     open_parquet,
     parquet_errors,
+    read_file,
     read_records,
     same_column,
     values_of,
 )
 from shardpipe.storage.address import is_remote
 from shardpipe.storage.locations.expand import has_suffix
-from shardpipe.storage.sequential import open_sequential
 
 KEY = "key"
 SUFFIXES = (*PARQUET, ".csv", ".tsv", ".jsonl", ".ndjson")
@@ -48,15 +49,6 @@ class Table(NamedTuple):
 
     keys: list[str]
     columns: dict[str, Callable[[], Cells | None]]
-
-
-def read_file(what: str, url: str) -> bytes:
-    try:
-        with open_sequential(url) as whole:
-            return whole.file.read()
-    except OSError as error:
-        cause = error.strerror or "No such file"
-        raise ShardpipeError(printable(f"Cannot read the {what} {url}: {cause}.")) from None
 
 
 def read_table(url: str) -> Table:
@@ -177,7 +169,6 @@ def _spell_key(key: object, place: str) -> str:
     return "" if key is None or key != key else str(key).strip()
 
 
-RECORD = "the table"  # its name among a manifest's joins
 MANY_TEXTS = 1 << 16  # distinct ones, past which a column of mostly such is left out
 
 
@@ -187,8 +178,8 @@ def table_columns(manifest: Manifest, urls: list[str]) -> tuple[dict[str, Column
     for url, within in zip(urls, join.scopes(urls), strict=True):
         join.add(url, read_table(url), within)
     record = join.record()
-    for line in unmatched(RECORD, record):
-        warn(line.replace(f'"{RECORD}"', RECORD))
+    for line in unmatched(TABLE_JOIN, record):
+        warn(line.replace(f'"{TABLE_JOIN}"', TABLE_JOIN))
     if join.passed:
         warn(
             "Columns of the table that hold long or unique texts, or lists, were not taken: "
@@ -258,7 +249,7 @@ class _Join:
     def record(self) -> dict[str, Any]:
         lost = [rows for name, rows in self._first_rows.items() if name not in self._joined]
         if lost or not self._matched.any():
-            url, keys = lost[0] if lost else (RECORD, self._first_strays)
+            url, keys = lost[0] if lost else (TABLE_JOIN, self._first_strays)
             raise ShardpipeError(
                 printable(
                     f"Cannot join {url}: no key matches. The samples have "
@@ -317,3 +308,6 @@ def _stem(url: str) -> str:
     else:
         url = os.path.join(os.path.realpath(os.path.dirname(url)), os.path.basename(url))
     return os.path.splitext(re.sub(r"(?i)(\.tar)\.\w+$", r"\1", url))[0]
+
+
+RECORD = TABLE_JOIN  # until its importers have switched
