@@ -18,13 +18,14 @@ from typing import Any
 
 from shardpipe.cli.common import add_json_flag, list_of, progress, show
 from shardpipe.cli.stream_flags import EXPRESSIONS, add_source_arguments, source_arguments
-from shardpipe.dataset.view import View, chosen
+from shardpipe.dataset.condition import filter_or_refuse
 from shardpipe.errors import warn
 from shardpipe.fields import Picture, Video, has_video
 from shardpipe.inspection.wording import clips_stay_bytes, size, table
 from shardpipe.machine import usable_cores
 from shardpipe.manifest.main_image import clip_members
 from shardpipe.manifest.read import Manifest
+from shardpipe.manifest.view import View
 
 DETAILS = f"""\
 the figures:
@@ -68,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     arguments, _ = source_arguments(options)
     manifest = Manifest(options.manifest)
-    chosen(View(manifest), options.where)  # a mistake in it is found here
+    filter_or_refuse(View(manifest), options.where)  # a mistake in it is found here
     arguments["where"] = options.where
     if not arguments["fields"] and (clips := clip_members(manifest)):
         warn(clips_stay_bytes(clips))

@@ -24,12 +24,13 @@ from shardpipe.cli.stream_flags import (
     parse_batch_size,
     source_arguments,
 )
-from shardpipe.dataset.view import View, chosen
+from shardpipe.dataset.condition import filter_or_refuse
 from shardpipe.errors import ShardpipeError, log, printable
 from shardpipe.inspection import text
 from shardpipe.inspection.wording import counted
 from shardpipe.manifest.location import origin_of
 from shardpipe.manifest.read import Manifest
+from shardpipe.manifest.view import View
 from shardpipe.plan.position import Position
 from shardpipe.storage.cache.unpacked import UnpackedShards
 from shardpipe.storage.reader import Reader
@@ -182,7 +183,7 @@ def _runs(
     from shardpipe.selection.samples import Selection
 
     grouping, refusals = grouping_of(buckets, fields), []
-    view = chosen(View(Manifest(source)), options.where)
+    view = filter_or_refuse(View(Manifest(source)), options.where)
     selection = Selection(view, fields, True, grouping, lambda *r: refusals.append(r), skip=True)
     recipe = Recipe.from_arguments(
         grouping,

@@ -19,7 +19,7 @@ from shardpipe.codecs.video.timing import are_clips
 from shardpipe.crops import CROP_CLASSES, NAMED_CROPS
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.fields import FIELD_CLASSES, OWN_KEYS, Video, has_video, parse_fields
-from shardpipe.manifest.format import ENTRY as PRECOMPUTED
+from shardpipe.manifest.format import PRECOMPUTED
 from shardpipe.manifest.location import is_manifest
 from shardpipe.manifest.main_image import Presence, main_clip, main_image
 from shardpipe.manifest.read import Manifest

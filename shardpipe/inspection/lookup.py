@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from shardpipe.arrays import Ints
-from shardpipe.dataset.view import View
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.inspection.dry_run import DryRun, Fates, TrainRun
 from shardpipe.inspection.losses import cut_off
 from shardpipe.manifest.format import DAMAGED
 from shardpipe.manifest.keys import KeyIndex
+from shardpipe.manifest.view import View
 
 MAX_MATCHES = 20  # samples that share a key
 STRIDE = 256  # steps at a time

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from shardpipe.dataset.view import View
 from shardpipe.inspection.advice import advice, twice_in_a_batch
 from shardpipe.inspection.dry_run import DryRun
 from shardpipe.inspection.lookup import samples_by_shard
 from shardpipe.inspection.waste import waste
+from shardpipe.manifest.view import View
 from shardpipe.plan.population import CHUNK, tally
 from shardpipe.schedule.source import PlannedSource
 from shardpipe.selection.samples import Selection

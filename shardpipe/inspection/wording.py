@@ -9,8 +9,7 @@ from xml.etree.ElementTree import Element, tostring
 from tqdm import tqdm
 
 from shardpipe.errors import abridge, describe, printable
-from shardpipe.manifest.format import DAMAGED
-from shardpipe.manifest.indexing.tables import RECORD
+from shardpipe.manifest.format import DAMAGED, TABLE_JOIN
 
 MAX_LISTED = 10  # of faults and of ranks
 
@@ -147,7 +146,7 @@ def left_out_lines(report: dict[str, Any]) -> Iterator[str]:
     for name, unmatched in left_out["joins"].items():
         for what, note in unmatched.items():
             if note["count"]:
-                joined = name.capitalize() if name == RECORD else f'The column "{name}"'
+                joined = name.capitalize() if name == TABLE_JOIN else f'The column "{name}"'
                 yield f"{joined}, {what}: {note['count']:,}, such as {note['first'][0]}"
     for why, note in left_out["ignored_files"].items():
         yield f"Ignored {why}: {note['count']:,}, such as {note['first']}"

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from shardpipe.dataset.view import View
 from shardpipe.errors import abridge
 from shardpipe.manifest.columns import cells_of_array
-from shardpipe.manifest.format import ENTRY as PRECOMPUTED
-from shardpipe.manifest.format import NAME
+from shardpipe.manifest.format import NAME, PRECOMPUTED
 from shardpipe.manifest.main_image import Presence, main_clip, main_image
+from shardpipe.manifest.view import View
 from shardpipe.packing.keys import unique
 from shardpipe.packing.sample import Collection, LooseSample, Members, SourceOptions
 from shardpipe.packing.splits import Division, by_column, choose_split

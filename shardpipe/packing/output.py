@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.manifest.format import ANNOTATION_RECORD
-from shardpipe.manifest.kept import check_replaceable, keep_columns
+from shardpipe.manifest.overwrite import back_up_columns, check_replaceable
 from shardpipe.packing.sample import Collection
 
 UNFINISHED = ".part"  # after a shard's name, so that no search for tars finds it
@@ -68,7 +68,7 @@ def staged(folder: Path) -> Iterator[Path]:
             yield stage
             for name in MANIFESTS.values():
                 new = name if (stage / name).exists() else MANIFESTS["train"]
-                keep_columns(folder / name, stage / new)
+                back_up_columns(folder / name, stage / new)
             # Manifests are the first to go and the last to come, so none names the wrong shards.
             for path in sorted(_packed_in(folder), key=_arrival, reverse=True):
                 path.unlink()

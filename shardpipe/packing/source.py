@@ -4,11 +4,12 @@ import os
 import re
 from pathlib import Path
 
-from shardpipe.dataset.view import View, chosen
+from shardpipe.dataset.condition import filter_or_refuse
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.manifest.location import is_manifest
 from shardpipe.manifest.main_image import has_clips
 from shardpipe.manifest.read import Manifest
+from shardpipe.manifest.view import View
 from shardpipe.packing.coco import picture_folder, read_coco
 from shardpipe.packing.folder import collect_folder
 from shardpipe.packing.manifest import collect_manifest
@@ -69,7 +70,7 @@ def collect(location: str, output: Path, options: SourceOptions) -> Collection:
         "boxes_on",
     )
     manifest = Manifest(location)
-    collection = collect_manifest(chosen(View(manifest), options.where), options)
+    collection = collect_manifest(filter_or_refuse(View(manifest), options.where), options)
     collection.video = options.video or has_clips(manifest)
     collection.declare("--mask", options.mask, "mask")
     collection.declare("--pair", options.pair, "picture")

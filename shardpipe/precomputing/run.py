@@ -17,9 +17,9 @@ from tqdm import tqdm
 from shardpipe.arguments import replace
 from shardpipe.dataset.dataset import Dataset
 from shardpipe.errors import ShardpipeError, abridge, log, one_of, printable, warn
-from shardpipe.manifest.format import ENTRY, RECORDS
-from shardpipe.manifest.kept import open_if_sound
-from shardpipe.manifest.keys import fingerprints, paired
+from shardpipe.manifest.fingerprints import fingerprints, match_indices
+from shardpipe.manifest.format import PRECOMPUTED, RECORDS
+from shardpipe.manifest.read import open_if_sound
 from shardpipe.precomputing.function import Identity
 from shardpipe.precomputing.output import MANIFEST, OutputFolder
 from shardpipe.precomputing.parts import Part, Parts, PartWriter
@@ -260,7 +260,7 @@ class _PrecomputeRun:
             return _Listed()
         with suppress(ValueError, KeyError, TypeError):
             head = json.loads(self.output.read(MANIFEST))
-            entry = head[ENTRY]
+            entry = head[PRECOMPUTED]
             return _Listed(
                 entry["job"],
                 {own["url"]: own["bytes"] for own in head["shards"][entry["source_shards"] :]},
@@ -285,7 +285,7 @@ class _PrecomputeRun:
             return
         if manifest := open_if_sound(self.output.manifest, self._stream.cache_dir):
             ours = np.concatenate([part.fingerprints() for part in self._task.sources.values()])
-            if len(paired(ours, np.concatenate(list(fingerprints(manifest))))[0]):
+            if len(match_indices(ours, np.concatenate(list(fingerprints(manifest))))[0]):
                 return
         raise ShardpipeError(
             f"{self.output.manifest} has none of this stream's samples, or all of them have "

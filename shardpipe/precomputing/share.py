@@ -16,7 +16,7 @@ from shardpipe.decode.transforms import borrowed_generators, transform_batch
 from shardpipe.errors import ShardpipeError
 from shardpipe.fields import OWN_KEYS, Choices, Field, main_video
 from shardpipe.job import Job, Rows, Sample
-from shardpipe.manifest.format import ENTRY, SIZES
+from shardpipe.manifest.format import PRECOMPUTED, SIZES
 from shardpipe.plan.position import Position
 from shardpipe.plan.segment import PlannedBatch
 from shardpipe.plan.val import ValPlan
@@ -204,6 +204,7 @@ def _copied(part: Selection) -> dict[str, Choices]:
     return {
         COPY + extension: (extension,)
         for extension, field in part.manifest.fields.items()
-        if not is_picture_data(extension) and (extension != SIZES or ENTRY in part.manifest.head)
+        if not is_picture_data(extension)
+        and (extension != SIZES or PRECOMPUTED in part.manifest.head)
         if field.size.mean() <= MAX_COPIED_BYTES
     }

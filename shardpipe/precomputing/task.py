@@ -13,16 +13,9 @@ from shardpipe.crops import CROP_CLASSES
 from shardpipe.decode.recipe import Decode, Recipe
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.fields import BaseField, Mask
+from shardpipe.manifest.fingerprints import digest_of, digests, own_extensions, size_and_crc
 from shardpipe.manifest.format import SIZES
-from shardpipe.manifest.keys import (
-    Hashes,
-    digest_of,
-    digests,
-    hashes_of,
-    mixed,
-    own_extensions,
-    size_and_crc,
-)
+from shardpipe.manifest.keys import Hashes, hash_keys, hash_mix
 from shardpipe.manifest.location import relative
 from shardpipe.precomputing.function import identify
 from shardpipe.precomputing.output import OutputFolder
@@ -188,20 +181,20 @@ def _identify_samples(name: str, part: Selection) -> tuple[Hashes, Hashes, Flags
     known, doubtful = strong != 0, np.zeros(len(ids), np.bool_)
     read = {SIZES, *(extension for choices in part.members.values() for extension in choices)}
     for extension in read.intersection(manifest.fields):
-        field, salt = manifest.fields[extension], hashes_of([extension])
+        field, salt = manifest.fields[extension], hash_keys([extension])
         rows = field.rows(numbers)
         has, rows = rows >= 0, rows[rows >= 0]
         if "png" in extension.split("."):
             doubtful[has] |= field.size[rows] <= SMALL_IMAGE_BYTES
         if extension not in own_extensions(manifest):
-            ids[has] += mixed(salt, size_and_crc(field, rows))
-            strong[has] += mixed(salt, content := digest_of(field, rows))
+            ids[has] += hash_mix(salt, size_and_crc(field, rows))
+            strong[has] += hash_mix(salt, content := digest_of(field, rows))
             known[has] &= content != 0
-    shards = hashes_of(["/".join(shard.url.split("/")[-2:]) for shard in manifest.shards])
+    shards = hash_keys(["/".join(shard.url.split("/")[-2:]) for shard in manifest.shards])
     strong = np.where(
         known, strong | _DIGESTED, shards[manifest.shard_numbers(numbers)] & ~_DIGESTED
     )
-    return mixed(ids, hashes_of([name])[0]) if name else ids, strong, doubtful
+    return hash_mix(ids, hash_keys([name])[0]) if name else ids, strong, doubtful
 
 
 def _told_apart(ids: Hashes) -> Hashes:
@@ -209,5 +202,5 @@ def _told_apart(ids: Hashes) -> Hashes:
     ordered = np.sort(ids)
     if len(twins := np.flatnonzero(ordered[1:] == ordered[:-1]) + 1):
         later = np.argsort(ids, kind="stable")[twins]
-        ids[later] = mixed(ids[later], twins - ordered.searchsorted(ordered[twins]))
+        ids[later] = hash_mix(ids[later], twins - ordered.searchsorted(ordered[twins]))
     return ids

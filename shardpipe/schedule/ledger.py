@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from shardpipe.arrays import Flags, Ints
-from shardpipe.manifest.keys import Hashes, may_be_same, paired
+from shardpipe.manifest.fingerprints import match_indices, may_be_same
+from shardpipe.manifest.keys import Hashes
 from shardpipe.plan.epochs import EntryStart, Epochs, Progress
 from shardpipe.plan.position import Change, Position
 from shardpipe.plan.sequence import Share, apportion, to_narrowest
@@ -188,7 +189,7 @@ def _matches(
 ) -> tuple[Ints | Flags, Ints | Flags]:
     """The samples that both have, as an index into each."""
     if old.dataset != new.dataset:
-        before, after = paired(old.fingerprints(), new.fingerprints())
+        before, after = match_indices(old.fingerprints(), new.fingerprints())
     else:
         ours, theirs = old.in_dataset(), new.in_dataset()
         if old.manifest.path == new.manifest.path:
@@ -214,7 +215,7 @@ def _count_returned(
         likely &= given == 0
     if not likely.any():
         return source, removed
-    found, places = paired(removed.fingerprints, selection.fingerprints(likely))
+    found, places = match_indices(removed.fingerprints, selection.fingerprints(likely))
     if not first_rules:
         same = may_be_same(removed.digests[found], selection.digests(likely)[places])
         found, places = found[same], places[same]

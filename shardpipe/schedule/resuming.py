@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import Any, TypeVar
 
 from shardpipe.errors import ShardpipeError, abridge, printable, warn
-from shardpipe.manifest.kept import kept_beside
+from shardpipe.manifest.overwrite import find_backups
 from shardpipe.plan import state
 from shardpipe.plan.position import Position
 from shardpipe.schedule.batch_sizes import MAX_STEP_ROWS
@@ -55,7 +55,7 @@ def resume_position(
         if names == ["stream"]:
             raise ShardpipeError(fault)
         manifest = entries[0].selection.parts[0].manifest
-        if "dataset" in names and (kept := kept_beside(manifest, str(theirs.get("dataset")))):
+        if "dataset" in names and (kept := find_backups(manifest, str(theirs.get("dataset")))):
             fault += printable(f" Its manifest was replaced, and is kept as {' or '.join(kept)}.")
         if set(names) <= set(state.DATA):
             fault += _for_first_entry(position, entries, source)

@@ -10,9 +10,10 @@ import numpy as np
 
 from shardpipe.arrays import Ints
 from shardpipe.errors import ShardpipeError
-from shardpipe.job import Job
+from shardpipe.job import Job, Rows
 from shardpipe.plan.draws import derive, draws
 from shardpipe.plan.fillers import Spares, any_sample
+from shardpipe.plan.population import Population
 from shardpipe.plan.position import Position, Segments
 from shardpipe.plan.segment import PlannedBatch
 from shardpipe.plan.train import TrainPlan
@@ -78,13 +79,17 @@ class Schedule(ABC):
         """Those of some visits in a position's epoch."""
         return list(draws(self.seed_key(position), visits).tolist())
 
+    def rows(self, numbers: Ints, seeds: list[int]) -> Rows:
+        """What is read of some samples."""
+        return self.selection.rows(numbers, seeds)
+
     def job(self, position: Position, spares: Mapping[int, int] | None = None) -> Job:
         """A batch's job or, given the visit that is to replace each failed row, that of those."""
         planned = self.planned(position)
         visits = np.array([*spares.values()]) if spares else self.visits(position, planned)
         bucket = self.selection.grouping.bucket(planned.bucket)
         return Job(
-            self.selection.rows(visits % len(self.selection), self.seeds(position, visits)),
+            self.rows(visits % len(self.selection), self.seeds(position, visits)),
             valid=[False] * len(spares) if spares else planned.valid.tolist(),
             target=bucket.target,
             seed=self.seeds(position, planned.samples[:1])[0],
@@ -228,19 +233,24 @@ class TrainSchedule(EndlessSchedule):
 
 
 class ValSchedule(Schedule):
-    """One rank's validation pass, which ends with epoch 0."""
+    """One rank's validation pass, which ends with epoch 0.
+
+    `population` is that of the samples to plan, if they are not all of the selection's.
+    """
 
     def __init__(
         self,
         selection: Selection | MixedSelection,
         topology: Topology,
         batch_sizes: tuple[int, ...],
+        population: Population | None = None,
     ) -> None:
         super().__init__(selection, topology)
-        most = len(selection.population) + 1  # a larger batch size would act the same
+        population = selection.population if population is None else population
+        most = len(population) + 1  # a larger batch size would act the same
         batch_sizes = tuple(min(size, most) for size in batch_sizes)
-        check_validation(len(selection.population) // topology.world_size, max(batch_sizes))
-        self.plan = ValPlan(selection.population, batch_sizes=batch_sizes, **topology._asdict())
+        check_validation(len(population) // topology.world_size, max(batch_sizes))
+        self.plan = ValPlan(population, batch_sizes=batch_sizes, **topology._asdict())
 
     def length(self, position: Position) -> int:
         return self.plan.steps

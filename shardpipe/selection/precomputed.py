@@ -9,7 +9,7 @@ from shardpipe.arguments import replace
 from shardpipe.codecs.table import is_clip, is_spatial
 from shardpipe.errors import ShardpipeError
 from shardpipe.fields import Choices, ParsedFields, Picture
-from shardpipe.manifest.format import ENTRY, LATENT_AXES, SIZES, SIZES_COLUMN, VISIT_COLUMN
+from shardpipe.manifest.format import LATENT_AXES, PRECOMPUTED, SIZES, SIZES_COLUMN, VISIT_COLUMN
 from shardpipe.manifest.read import Manifest
 from shardpipe.selection.layout import FIT_RECORD, Layout, lay_out
 from shardpipe.storage.address import is_remote
@@ -17,13 +17,13 @@ from shardpipe.storage.address import is_remote
 
 def stored_values(manifest: Manifest) -> dict[str, Choices]:
     """The extensions of each value. A saved view may have lost the last sample with one."""
-    values = manifest.head.get(ENTRY, {}).get("values", {})
+    values = manifest.head.get(PRECOMPUTED, {}).get("values", {})
     return {name: tuple(e for e in own if e in manifest.fields) for name, own in values.items()}
 
 
 def aligned_values(manifest: Manifest) -> list[str]:
     """The names of those that were made from an image and have a latent's axes."""
-    if (names := manifest.head.get(ENTRY, {}).get("aligned")) is not None:
+    if (names := manifest.head.get(PRECOMPUTED, {}).get("aligned")) is not None:
         return list(names)
     # Format 1 does not say. Where no image was read, no sample has size keys.
     if SIZES not in manifest.fields or manifest.fields[SIZES].size.max() <= len("{}"):
@@ -96,7 +96,7 @@ def crops_any(fields: ParsedFields) -> bool:
 
 def lost_with_source(manifest: Manifest) -> list[str]:
     """The extensions that cannot be read because all of the source's shards were removed."""
-    count = manifest.head.get(ENTRY, {}).get("source_shards", 0)
+    count = manifest.head.get(PRECOMPUTED, {}).get("source_shards", 0)
     if not count or any(is_remote(s.url) or os.path.exists(s.url) for s in manifest.shards[:count]):
         return []
     return [e for e, own in manifest.fields.items() if own.shard is None or own.shard.min() < count]
@@ -118,7 +118,7 @@ def check_crop_and_flip(
     manifest: Manifest, members: Mapping[str, Choices], crop: object, flip: bool
 ) -> None:
     """Refuse those that would do nothing, since stored values have taken the picture's place."""
-    if ENTRY not in manifest.head or (crop == "center" and not flip):
+    if PRECOMPUTED not in manifest.head or (crop == "center" and not flip):
         return
     if not any(is_picture_data(e) for choices in members.values() for e in choices):
         raise ShardpipeError(

@@ -12,15 +12,15 @@ from numpy.typing import NDArray
 from shardpipe.arrays import Flags, Ints, Subset
 from shardpipe.codecs.table import is_clip, is_spatial, preference
 from shardpipe.codecs.video.timing import are_clips
-from shardpipe.dataset.view import View
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
 from shardpipe.fields import Choices, Fields, ParsedFields, parse_fields
 from shardpipe.geometry import Size
 from shardpipe.job import FieldMembers, Rows
-from shardpipe.manifest.format import ENTRY as PRECOMPUTED
-from shardpipe.manifest.format import VISIT_COLUMN
-from shardpipe.manifest.keys import Hashes, digests, fingerprints
+from shardpipe.manifest.fingerprints import digests, fingerprints
+from shardpipe.manifest.format import PRECOMPUTED, VISIT_COLUMN
+from shardpipe.manifest.keys import Hashes
 from shardpipe.manifest.main_image import Presence, clip_members, having, main_image
+from shardpipe.manifest.view import View
 from shardpipe.plan.sequence import Repeats, Share
 from shardpipe.selection.grouping import Grouping
 from shardpipe.selection.layout import Layout, has_boxes, lay_out, recorded_fields, with_masks

@@ -12,10 +12,10 @@ import numpy as np
 
 from shardpipe.arguments import frozen
 from shardpipe.arrays import Ints
-from shardpipe.dataset.view import HasView, refuse_pair
 from shardpipe.errors import ShardpipeError, whole_number
 from shardpipe.job import Rows
 from shardpipe.manifest.location import is_manifest
+from shardpipe.manifest.view import HasView, refuse_pair
 from shardpipe.plan.population import Population
 from shardpipe.plan.sequence import MAX_EPOCH_SIZE, Share, apportion
 from shardpipe.selection.samples import Selection

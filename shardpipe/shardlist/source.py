@@ -21,7 +21,7 @@ from shardpipe.arrays import Ints
 from shardpipe.errors import ShardpipeError, abridge, one_of, printable, warn, whole_number
 from shardpipe.manifest.format import ListInstead
 from shardpipe.manifest.indexing.build import refuse_manifests
-from shardpipe.manifest.indexing.review import repeated_shards
+from shardpipe.manifest.indexing.overlap import describe_copies
 from shardpipe.manifest.location import is_manifest
 from shardpipe.manifest.read import Manifest
 from shardpipe.plan.draws import derive
@@ -134,7 +134,7 @@ def _refuse_copies(urls: list[str]) -> None:
             with suppress(OSError), open(url, "rb") as file:
                 original = firsts.setdefault((size, file.read(1024)), url)
                 if original != url and filecmp.cmp(original, url, shallow=False):
-                    raise ShardpipeError(repeated_shards([f"{url} repeats {original}"]))
+                    raise ShardpipeError(describe_copies([f"{url} repeats {original}"]))
 
 
 def _named_shards(name: str, source: Locations) -> tuple[list[str], list[int]]:

@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardpipe.crops import CropArgument
-from shardpipe.dataset.view import HasView, View, view_of
 from shardpipe.decode.recipe import Decode, OnError, Recipe, check_transform
 from shardpipe.errors import ShardpipeError, abridge, printable, warn, whole_number
 from shardpipe.fields import Fields, has_video, parse_fields
 from shardpipe.job import Sample
 from shardpipe.manifest.indexing.build import open_source
+from shardpipe.manifest.view import HasView, View, view_of
 from shardpipe.runtime.jobs import Counters
 from shardpipe.runtime.pipeline import RunSettings
 from shardpipe.schedule.batch_sizes import BatchSize, per_tier

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 from torch.utils.data import get_worker_info
 
-from shardpipe.dataset.view import View
 from shardpipe.errors import log, warn
-from shardpipe.manifest.format import ENTRY as PRECOMPUTED
+from shardpipe.manifest.format import PRECOMPUTED
+from shardpipe.manifest.view import View
 from shardpipe.pixelcache.entries import Entries
 from shardpipe.pixelcache.rows import PixelCache
 from shardpipe.plan.position import Position

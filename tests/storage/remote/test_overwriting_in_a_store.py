@@ -4,7 +4,7 @@ import pytest
 from support import write_tar
 
 import shardpipe as sp
-from shardpipe.manifest.kept import kept_beside
+from shardpipe.manifest.overwrite import find_backups
 from shardpipe.manifest.read import Manifest
 
 
@@ -12,10 +12,10 @@ def test_a_manifest_of_other_samples_is_kept_with_its_columns(server):
     url = f"{server.url}/train.json"
     sp.Dataset(url).with_column("n", range(120)).save(url)
     dataset = Manifest(url).dataset
-    assert kept_beside(Manifest(url), dataset) == []
+    assert find_backups(Manifest(url), dataset) == []
     sp.build_manifest(f"{server.url}/train-001.tar", url)
     assert sp.Dataset(url).column("n").tolist() == list(range(40, 80))
-    (kept,) = map(sp.Dataset, kept_beside(Manifest(url), dataset))
+    (kept,) = map(sp.Dataset, find_backups(Manifest(url), dataset))
     assert kept.where("n == 119")[0]["txt"] == "caption 119"
 
 
