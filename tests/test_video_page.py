@@ -27,7 +27,7 @@ def write_data():
             write_tar(f"cosmos/{name}/{shard:03}.tar", members)
     info = {"data_keys": ["video", "metas", "depth"], "data_list": ["000.tar", "001.tar"]}
     write_folder("cosmos", {"wdinfo.json": json.dumps(info | {"root": "."})})
-    sp.build_manifest(write_shards("pictures", 4, 1), "pictures.json")
+    sp.build_manifest(write_shards("images", 4, 1), "images.json")
 
 
 @pytest.mark.filterwarnings("ignore:.*(over a quarter|mostly fillers)")
