@@ -1,11 +1,12 @@
-"""One batch to be made. A job is self-contained, so whoever makes it needs no manifest or plan.
+"""One batch to be made, and its rows before they are read.
 
-The rows of a batch, before they are read. They are kept as columns: with small samples, an
-object for each would be the largest cost.
+A job is self-contained, so whoever makes the batch needs no manifest or plan. Its rows are kept as
+columns: with small samples, an object for each row would be the largest cost.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
 from functools import cached_property, reduce
 from itertools import chain
 from operator import iadd
@@ -17,6 +18,47 @@ from shardpipe.storage.shard import Extent, Extents, Shard
 Sample = dict[str, Any]
 Member = tuple[str, Extent | bytes]  # its extension, and its bytes or where they are
 
+RAW_KEY = "__raw__"  # in a sample: the bytes of its `RAW` columns, by extension
+
+
+class ColumnRole(str, Enum):  # a `str`, whose hash costs less than an `Enum`'s
+    """What becomes of a member once it is read."""
+
+    VALUE = "value"  # it is decoded, and is the value of a batch key
+    MATCH = "match"  # it is decoded, and appended to the list of a field with a star
+    FIT = "fit"  # it says how `pack` scaled and cut the image, which the size keys then allow for
+    SIZES = "sizes"  # it has the size keys of an image that is not read
+    VISIT = "visit"  # it has those, and the crop, flip and frames that the row must get again
+    RAW = "raw"  # it goes along as bytes under `RAW_KEY`, and no transform sees it
+
+
+class ColumnSpec(str):
+    """Names one column of a job's rows, and says what it is for.
+
+    Several columns may have one name: a field with a star has a `VALUE` column with no member,
+    which begins the list, and then a `MATCH` column for each extension that matches.
+    """
+
+    name: str
+    role: ColumnRole
+    extension: str
+
+    def __new__(
+        cls, name: str, role: ColumnRole = ColumnRole.VALUE, extension: str = ""
+    ) -> "ColumnSpec":
+        marks = {"value": "", "fit": "", "match": ""}
+        text = marks.get(role.value, "\1") + name + ("\0" + extension if extension else "")
+        self = super().__new__(cls, text)
+        self.name, self.role, self.extension = name, role, extension
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ColumnSpec, (self.name, self.role, self.extension)
+
+
+SIZES_COLUMN = ColumnSpec("sizes", ColumnRole.SIZES)
+VISIT_COLUMN = ColumnSpec("visit", ColumnRole.VISIT)
+
 
 class Row(NamedTuple):
     """One visit to a sample, as `Rows` gives it to whoever decodes."""
@@ -24,13 +66,22 @@ class Row(NamedTuple):
     key: str
     url: str
     seed: int  # 64 bits, for this visit
-    size: Size | None  # of the main picture, upright
-    members: dict[str, Member | None]  # by batch key
+    size: Size | None  # of the main image, upright
+    members: dict[ColumnSpec, Member | None]
     source: str | None = None  # its name in a Mix
+
+    def member(self, name: str) -> Member | None:
+        """The one that is the value of a batch key, if the sample has it."""
+        return self.members.get(ColumnSpec(name))
+
+    @property
+    def has_recorded_crop(self) -> bool:
+        """Whether its crop, flip and frames come from a member, and not from its seed."""
+        return VISIT_COLUMN in self.members
 
 
 class FieldMembers(NamedTuple):
-    """One field of every row."""
+    """One column: a member of every row."""
 
     extensions: list[str | None]  # None where a sample lacks the member
     contents: Extents | list[bytes]  # where the members are or, with no index, their bytes
@@ -44,19 +95,19 @@ class Rows(Sequence[Row]):
     urls: list[str]
     seeds: list[int]
     sizes: list[Size | None]
-    columns: dict[str, FieldMembers]  # by batch key
+    columns: dict[ColumnSpec, FieldMembers]
     sources: list[str] | None = None  # in a Mix, the name of each row's source
-    names: list[list[str]] | None = None  # the columns that each row has, if not all have all
+    own_columns: list[list[ColumnSpec]] | None = None  # of each row, if not all have all
 
     @classmethod
     def in_memory(cls, rows: Sequence[Row]) -> "Rows":
         """From rows that hold their members' bytes."""
         keys, urls, seeds, sizes, members, _ = map(list, zip(*rows, strict=True))
         columns = {}
-        for name in dict.fromkeys(chain.from_iterable(members)):
-            found = [own.get(name) or (None, b"") for own in members]
-            columns[name] = FieldMembers(*map(list, zip(*found, strict=True)))
-        return cls(keys, urls, seeds, sizes, columns, names=list(map(list, members)))
+        for spec in dict.fromkeys(chain.from_iterable(members)):
+            found = [own.get(spec) or (None, b"") for own in members]
+            columns[spec] = FieldMembers(*map(list, zip(*found, strict=True)))
+        return cls(keys, urls, seeds, sizes, columns, own_columns=list(map(list, members)))
 
     @classmethod
     def mixed(cls, parts: Mapping[str, "Rows"], sources: list[str]) -> "Rows":
@@ -67,10 +118,10 @@ class Rows(Sequence[Row]):
             return list(map(next, map(rest.__getitem__, sources)))
 
         every, columns = parts.values(), {}
-        for name in dict.fromkeys(name for part in every for name in part.columns):
-            own = [part.columns.get(name) or _blank(len(part)) for part in every]
+        for spec in dict.fromkeys(spec for part in every for spec in part.columns):
+            own = [part.columns.get(spec) or _blank(len(part)) for part in every]
             extents = map(merged, zip(*(column.contents for column in own), strict=True))
-            columns[name] = FieldMembers(
+            columns[spec] = FieldMembers(
                 merged(column.extensions for column in own), Extents(*extents)
             )
         return cls(
@@ -105,27 +156,22 @@ class Rows(Sequence[Row]):
     def moved(self, extents: Extents) -> "Rows":
         """The same rows with their members at `extents` instead, and no secret in their URLs."""
         columns, count = {}, len(self)
-        for i, (name, column) in enumerate(self.columns.items()):
+        for i, (spec, column) in enumerate(self.columns.items()):
             own: list[Any] = [values[i * count : (i + 1) * count] for values in extents]
-            columns[name] = FieldMembers(column.extensions, Extents(*own))
+            columns[spec] = FieldMembers(column.extensions, Extents(*own))
         return replace(self, urls=list(map(str, self.urls)), columns=columns)
 
     @cached_property
     def _each(self) -> list[Row]:
-        members: dict[str, list[Member | None]] = {}
-        for name, (extensions, contents) in self.columns.items():
+        members: dict[ColumnSpec, list[Member | None]] = {}
+        for spec, (extensions, contents) in self.columns.items():
             each = map(Extent, *contents) if isinstance(contents, Extents) else contents
             pairs = zip(extensions, each, strict=True)
-            members[name] = [None if pair[0] is None else cast(Member, pair) for pair in pairs]
-        names = self.names or [list(members)] * len(self)
-        own = [{name: members[name][i] for name in row} for i, row in enumerate(names)]
+            members[spec] = [None if pair[0] is None else cast(Member, pair) for pair in pairs]
+        specs = self.own_columns or [list(members)] * len(self)
+        own = [{spec: members[spec][i] for spec in row} for i, row in enumerate(specs)]
         sources: Sequence[str | None] = self.sources or [None] * len(self)
         return list(map(Row, self.keys, self.urls, self.seeds, self.sizes, own, sources))
-
-
-def _blank(count: int) -> FieldMembers:
-    zeros = [[0] * count] * (len(Extents._fields) - 1)
-    return FieldMembers([None] * count, Extents([Shard("", 0)] * count, *zeros))
 
 
 class Job(NamedTuple):
@@ -133,8 +179,13 @@ class Job(NamedTuple):
 
     rows: Rows
     valid: list[bool]
-    target: Size | None  # None leaves pictures at their own size
+    target: Size | None  # None leaves images at their own size
     seed: int  # for `batch_transform`
     replaces: Sequence[int] = ()  # the row of the batch that each spare is for
     frames: int | None = None  # of each clip; None gives all that it can fill
     edge: float | None = None  # of a bucket by length
+
+
+def _blank(count: int) -> FieldMembers:
+    zeros = [[0] * count] * (len(Extents._fields) - 1)
+    return FieldMembers([None] * count, Extents([Shard("", 0)] * count, *zeros))

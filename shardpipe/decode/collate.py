@@ -14,9 +14,11 @@ from shardpipe.codecs.tensors import as_tensor, first_odd_shape, stack
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.fields import GEOMETRY_KEYS, Collate, Mask
-from shardpipe.job import Row, Sample
+from shardpipe.job import ColumnSpec, Row, Sample
 
 MAX_PADDED_BYTES, MAX_GROWTH = 1 << 30, 1024  # a column past both is refused
+
+_AFFINE = ColumnSpec("affine")
 
 
 class UncollatableValue(Exception):
@@ -125,7 +127,7 @@ def collate(
 
     `edge` is that of a bucket by length.
     """
-    if any(row.size and "affine" in row.members for row in rows):
+    if any(row.size and _AFFINE in row.members for row in rows):
         raise ShardpipeError(
             '"affine" is a key of every batch with a picture. Give the field another name: '
             'fields={"my_affine": ...}.'
@@ -193,7 +195,7 @@ def _by_codec(name: str, values: list[Any], rows: list[Row], recipe: Recipe) -> 
             array = np.array(values)
             if array.dtype.kind in "iuf":
                 return as_tensor(array if array.dtype.kind == "f" else array.astype(np.int64))
-    member = rows[0].members.get(name)
+    member = rows[0].member(name)
     try:
         column = (recipe.codec(name, member[0]) if member else BYTES).collate(values)
     except Unstackable as error:

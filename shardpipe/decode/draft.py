@@ -14,7 +14,7 @@ from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed
 from shardpipe.decode.transforms import borrowed_generators, transform_batch, transform_sample
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.job import Job, Row, Sample
+from shardpipe.job import RAW_KEY, ColumnRole, ColumnSpec, Job, Row, Sample
 
 
 class BatchResult(NamedTuple):
@@ -89,15 +89,19 @@ class Draft:
         return collate(rows, samples, valid, in_place, self._recipe, self._job.edge)
 
 
-def undecoded_batch(job: Job, recipe: Recipe, columns: Mapping[str, Any]) -> BatchResult:
+def undecoded_batch(job: Job, recipe: Recipe, columns: Mapping[ColumnSpec, Any]) -> BatchResult:
     """The batch of a job whose members are only read, with no dict for each sample."""
     rows = job.rows
-    batch = {
+    batch: Sample = {
         "__key__": rows.keys,
         "__url__": rows.urls,
         "valid": torch.from_numpy(np.array(job.valid)),
     }
-    batch |= {"source": rows.sources, **columns} if rows.sources else columns
+    if rows.sources:
+        batch["source"] = rows.sources
+    batch |= {spec.name: own for spec, own in columns.items() if spec.role is ColumnRole.VALUE}
+    if raw := {spec.name: own for spec, own in columns.items() if spec.role is ColumnRole.RAW}:
+        batch[RAW_KEY] = [{e: own[row] for e, own in raw.items()} for row in range(len(rows))]
     with _generators_for(recipe):
         return BatchResult(transform_batch(recipe.batch_transform, job, batch, recipe))
 

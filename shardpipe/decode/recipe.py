@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 
@@ -14,13 +14,9 @@ from shardpipe.codecs.table import codec_for, is_spatial
 from shardpipe.crops import CROP_CLASSES, CenterCrop, Crop, CropArgument, RandomResizedCrop, crop_of
 from shardpipe.errors import ShardpipeError, one_of, warn
 from shardpipe.fields import Collate, Field, Fields, ParsedFields, Picture, Video, parse_fields
-from shardpipe.job import Member, Sample
+from shardpipe.job import ColumnSpec, Member, Sample
 from shardpipe.selection import checks
 from shardpipe.selection.grouping import Grouping
-from shardpipe.selection.layout import MATCH
-
-if TYPE_CHECKING:
-    from shardpipe.schedule.source import PlannedSource
 
 
 @frozen
@@ -140,7 +136,7 @@ class Recipe:
     # What a process learns as it decodes: for each padded column a row of length 0, and the
     # columns that need follow no crop.
     blanks: dict[str, torch.Tensor] = field(default_factory=dict, compare=False)
-    checked: set[str] = field(default_factory=set, compare=False)
+    checked: set[ColumnSpec] = field(default_factory=set, compare=False)
     _codecs: dict[tuple[str, str], Codec] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -184,7 +180,7 @@ class Recipe:
             measured=grouping.measured,
         )
 
-    def for_source(self, source: "PlannedSource") -> "Recipe":
+    def for_source(self, source: checks.BatchedSource) -> "Recipe":
         """With what the index says of the fields. It refuses those that would not come right."""
         if not self.decode:
             return self
@@ -194,12 +190,12 @@ class Recipe:
         examples = {n: checks.examples(parts, n) for n, f in fields.items() if f.collation == "pad"}
         # Only what a user's own decoder returns is not in the index.
         own = {n for n, f in fields.items() if isinstance(f, Field) and callable(f.decode)}
-        checked = {column for part in parts for column in part.members} - own
+        checked = {c for part in parts for c in part.layout.columns if c.name not in own}
         return replace(self, uneven=uneven, examples=examples, checked=checked)
 
     def following(self, names: Iterable[str]) -> ParsedFields:
         """The fields that get the main picture's crop. A name with no field is an extension."""
-        unnamed = (name for name in names if MATCH not in name and name not in self.fields)
+        unnamed = (name for name in names if name not in self.fields)
         plain = dict.fromkeys(filter(is_spatial, unnamed), _PLAIN)
         named = {name: field for name, field in self.fields.items() if field.follows_crop}
         return {**plain, **named} if self.decode else {}

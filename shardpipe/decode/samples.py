@@ -17,15 +17,14 @@ from shardpipe.codecs.table import codec_for, import_decoders, shape_of
 from shardpipe.codecs.tensors import as_tensor
 from shardpipe.crops import before_packing
 from shardpipe.decode.collate import is_blank, no_rows
-from shardpipe.decode.encoded import load_as_encoded
 from shardpipe.decode.recipe import Recipe
+from shardpipe.decode.replay import replay, size_keys
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.fields import Field, Video, explain_left_behind, explain_stretch, main_video
 from shardpipe.geometry import Geometry, Size, same_ratio
-from shardpipe.job import Member, Row, Sample
-from shardpipe.manifest.format import SIZES_COLUMN, VISIT_COLUMN, size_keys
+from shardpipe.job import RAW_KEY, VISIT_COLUMN, ColumnRole, ColumnSpec, Member, Row, Sample
 from shardpipe.plan.draws import derive
-from shardpipe.selection.layout import FIT_RECORD, MATCH, videos_in
+from shardpipe.selection.layout import videos_in
 from shardpipe.storage.compression import unzipped
 from shardpipe.storage.reader import Reader
 
@@ -71,8 +70,10 @@ def load_sample(
         return _SampleLoader(row, target, outs, recipe, reader, decode, frames).load()
 
     try:
-        if VISIT_COLUMN in row.members:
-            return load_as_encoded(load, row, target, outs, recipe, frames)
+        if row.has_recorded_crop:
+            members = dict(row.members)
+            record = _read_record(members.pop(VISIT_COLUMN), reader) or {}
+            return replay(load, record, row._replace(members=members), target, outs, recipe, frames)
         return load(row, target, outs, recipe, frames)
     except Failed as failed:
         return failed.with_traceback(None)
@@ -101,31 +102,49 @@ class _SampleLoader:
         self._geometry = row.size and self._crop(row.size)
 
     def load(self) -> Sample:
-        row, recipe, geometry = self._row, self._recipe, self._geometry
+        row, recipe = self._row, self._recipe
         sample = self._own_keys()
         members = row.members
         if video := self._video:  # it goes first, since other clips follow its times
-            members = {video: None} | members
+            members = {ColumnSpec(video): None} | members
         for column, member in members.items():
-            name, is_match, _ = column.partition(MATCH)
-            if name == FIT_RECORD and recipe.decode and geometry:
-                if member:
-                    self._place_before_packing(sample, member, geometry)
-            elif name == SIZES_COLUMN:
-                sample |= size_keys(self._value(name, member)) if member else {}
-            elif not member:
-                if not is_match:
-                    sample[name] = recipe.absent(name)
-            elif is_match:
-                sample[name].append(self._value(name, member, is_match=True))
-            else:
-                sample |= _by_key(name, self._value(name, member))
-                if name == video and f"{name}_times" in sample:
-                    self._main_times = sample[f"{name}_times"].numpy()
+            _ADD[column.role](self, sample, column.name, member)
         if recipe.decode:
             self._learn_blanks(sample)
             self._check_left_behind(sample)
         return sample
+
+    def _add_value(self, sample: Sample, name: str, member: Member | None) -> None:
+        if not member:
+            sample[name] = self._recipe.absent(name)
+            return
+        sample |= _by_key(name, self._value(name, member))
+        if name == self._video and f"{name}_times" in sample:
+            self._main_times = sample[f"{name}_times"].numpy()
+
+    def _add_match(self, sample: Sample, name: str, member: Member | None) -> None:
+        if member:
+            sample[name].append(self._value(name, member, is_match=True))
+
+    def _add_fit(self, sample: Sample, name: str, member: Member | None) -> None:
+        """Make the size keys those of the image as it was before `pack` resized it."""
+        if not self._geometry:
+            self._add_value(sample, name, member)
+        elif member:
+            try:
+                placement = before_packing(self._geometry, _read_record(member, self._reader))
+            except ValueError as error:
+                raise Failed(f".{member[0]}: {error}") from None
+            sample["original_size"], sample["crop_top_left"] = placement.original, placement.corner
+            sample["affine"] = _affine(placement.affine)
+
+    def _add_sizes(self, sample: Sample, name: str, member: Member | None) -> None:
+        if member:
+            sample |= size_keys(_read_record(member, self._reader))
+
+    def _add_raw(self, sample: Sample, name: str, member: Member | None) -> None:
+        if member:
+            sample.setdefault(RAW_KEY, {})[name] = self._read(member)
 
     def _learn_blanks(self, sample: Sample) -> None:
         """A padded column keeps its type and axes in a batch whose rows all lack it."""
@@ -140,7 +159,7 @@ class _SampleLoader:
 
     def _examples(self, name: str) -> Iterator[Any]:
         for member in self._recipe.examples.get(name, ()):
-            row = self._row._replace(size=None, members={name: member})
+            row = self._row._replace(size=None, members={ColumnSpec(name): member})
             loader = _SampleLoader(row, None, {}, self._recipe, self._reader, self._decode, None)
             with suppress(Failed):  # which is reported in that sample's own turn
                 yield loader._value(name, member)
@@ -154,12 +173,14 @@ class _SampleLoader:
         unchecked = row.members.keys() - recipe.checked
         if not (geometry and unchecked) or geometry.only_scales:
             return
-        following = recipe.following(row.members)
+        recipe.checked.update(c for c in unchecked if c.role is not ColumnRole.VALUE)
+        following = recipe.following(c.name for c in row.members if c.role is ColumnRole.VALUE)
         # Beside a cropped picture, a decoder of the user's own is the way to the uncropped truth.
         allows_own = not geometry.flipped and (
             not following or any(isinstance(field, Field | Video) for field in following.values())
         )
-        for name in unchecked:
+        for column in unchecked - recipe.checked:
+            name = column.name
             field, value = recipe.fields.get(name), sample.get(name, ())
             if value is None or (
                 allows_own and isinstance(field, Field) and callable(field.decode)
@@ -170,7 +191,7 @@ class _SampleLoader:
                     if geometry.original in (shape[:2], shape[-2:]):
                         cause = explain_left_behind(name, shape, geometry.original)
                         raise ShardpipeError(describe(row.url, row.key, cause))
-            recipe.checked.add(name)
+            recipe.checked.add(column)
 
     def _crop(self, size: Size) -> Geometry:
         return self._recipe.crop(size, self._target or size, self._row.seed, self._flipped)
@@ -187,15 +208,6 @@ class _SampleLoader:
                 sample["flipped"] = self._flipped
             sample["affine"] = _affine(geometry.affine)
         return sample
-
-    def _place_before_packing(self, sample: Sample, record: Member, geometry: Geometry) -> None:
-        document = self._value(FIT_RECORD, record)
-        try:
-            placement = before_packing(geometry, document)
-        except ValueError as error:
-            raise Failed(f".{record[0]}: {error}") from None
-        sample["original_size"], sample["crop_top_left"] = placement.original, placement.corner
-        sample["affine"] = _affine(placement.affine)
 
     def _value(self, name: str, member: Member, is_match: bool = False) -> Any:
         extension, data = member[0], self._read(member)
@@ -256,7 +268,7 @@ class _SampleLoader:
     def _followers(self) -> Iterator[tuple[Shape, float | None]]:
         """The shape and `fps` of each clip but the main one."""
         for name, field in videos_in(self._recipe.fields).items():
-            member = self._row.members.get(name)
+            member = self._row.member(name)
             if name != self._video and member:
                 with suppress(ValueError):  # damage is reported when its own turn comes
                     if len(shape := shape_of(member[0], self._read(member), video=True)) > 2:
@@ -270,16 +282,40 @@ class _SampleLoader:
         return context.geometry
 
     def _read(self, member: Member) -> bytes:
-        extension, content = member
-        if isinstance(content, bytes):
-            return content
-        if extension not in self._bytes:
-            try:
-                self._bytes[extension] = self._reader.read(content)
-            except ValueError as error:
-                self._reader.check_shard(content)
-                raise Failed(f".{extension}: {error}") from None
+        if (extension := member[0]) not in self._bytes:
+            self._bytes[extension] = _read_member(member, self._reader)
         return self._bytes[extension]
+
+
+# A `VISIT` column is not here: it says how all the others are loaded, so `load_sample` takes it.
+_ADD = {
+    ColumnRole.VALUE: _SampleLoader._add_value,
+    ColumnRole.MATCH: _SampleLoader._add_match,
+    ColumnRole.FIT: _SampleLoader._add_fit,
+    ColumnRole.SIZES: _SampleLoader._add_sizes,
+    ColumnRole.RAW: _SampleLoader._add_raw,
+}
+
+
+def _read_member(member: Member, reader: Reader) -> bytes:
+    extension, content = member
+    if isinstance(content, bytes):
+        return content
+    try:
+        return reader.read(content)
+    except ValueError as error:
+        reader.check_shard(content)
+        raise Failed(f".{extension}: {error}") from None
+
+
+def _read_record(member: Member | None, reader: Reader) -> Any:
+    """A JSON member that shardpipe wrote for itself, or None if the sample has none."""
+    if not member:
+        return None
+    try:
+        return codec_for(member[0]).decode(_read_member(member, reader), Context())
+    except ValueError as error:
+        raise Failed(f".{member[0]}: {error}") from None
 
 
 def _for_torch(value: Any, codec: Codec) -> Any:

@@ -15,7 +15,7 @@ from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed, is_systemic
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.fields import GEOMETRY_KEYS, BaseField, Field, ParsedFields, Video
-from shardpipe.job import Job, Row, Sample
+from shardpipe.job import RAW_KEY, Job, Row, Sample
 from shardpipe.plan.draws import derive
 
 _turn = threading.RLock()  # loaders on several threads share the generators
@@ -49,14 +49,11 @@ def _unlock() -> None:
 os.register_at_fork(after_in_child=_unlock)
 
 
-HIDDEN = "\1"  # begins the name of a column that no transform sees
-
-
 def transform_sample(recipe: Recipe, row: Row, sample: Sample) -> Sample | Failed:
     if recipe.transform is None:
         return sample
     sample |= {k: torch.from_numpy(np.array(sample[k])) for k in GEOMETRY_KEYS if k in sample}
-    hidden = {name: sample.pop(name) for name in list(sample) if name.startswith(HIDDEN)}
+    hidden = {RAW_KEY: sample.pop(RAW_KEY)} if RAW_KEY in sample else {}
     seed_generators(row.seed)
     try:
         result = call_transform(recipe.transform, sample, recipe)

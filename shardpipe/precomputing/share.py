@@ -10,24 +10,22 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from shardpipe.arrays import Ints
-from shardpipe.decode.encoded import describe_visit
 from shardpipe.decode.recipe import Skip
+from shardpipe.decode.replay import describe_visit
 from shardpipe.decode.transforms import borrowed_generators, transform_batch
 from shardpipe.errors import ShardpipeError
-from shardpipe.fields import OWN_KEYS, Choices, Field, main_video
-from shardpipe.job import Job, Rows, Sample
-from shardpipe.manifest.format import PRECOMPUTED, SIZES
+from shardpipe.fields import OWN_KEYS, main_video
+from shardpipe.job import RAW_KEY, ColumnRole, ColumnSpec, Job, Rows, Sample
 from shardpipe.plan.position import Position
 from shardpipe.plan.segment import PlannedBatch
-from shardpipe.plan.val import ValPlan
 from shardpipe.precomputing.task import Computation
 from shardpipe.runtime.jobs import Counters
 from shardpipe.runtime.pipeline import RunSettings
 from shardpipe.schedule.schedule import Topology, ValSchedule
 from shardpipe.schedule.source import ValSource
-from shardpipe.selection.precomputed import crops_any, is_picture_data
-from shardpipe.selection.samples import Selection
-from shardpipe.selection.sources import Mix, MixedSelection
+from shardpipe.selection.catalog import SIZES, crops_any, is_picture_data
+from shardpipe.selection.layout import Columns
+from shardpipe.selection.samples import BaseSelection, Selection
 from shardpipe.stream.base import cursor_of
 from shardpipe.stream.cursor import ValCursor
 from shardpipe.stream.runner import Runner
@@ -36,7 +34,6 @@ from shardpipe.stream.val import ValStream
 
 RUNS_A_RANK, LONGEST_RUN = 64, 1024
 MAX_COPIED_BYTES = 1 << 16  # a field's mean; larger members are left in the source's shards
-COPY = "\1copy "  # before an extension, it names a column that is read only to be stored
 
 
 class Work(NamedTuple):
@@ -46,7 +43,7 @@ class Work(NamedTuple):
     numbers: Ints  # of its samples, in the whole stream
     rows: Rows  # as planned; a transform may change their keys in the batch
     collated: Sample  # the batch before any `batch_transform`, as a dict of its own
-    copies: dict[str, list[bytes | None]]  # the source's small members, by extension
+    copies: list[dict[str, bytes] | None]  # each row's small members in the source, by extension
     visits: list[dict[str, Any] | None]  # how each was cropped, if the stream cropped it
     order: list[int]  # the planned row that each row of `batch` is
     causes: dict[int, str]  # why planned rows are left out
@@ -70,20 +67,8 @@ def batches(
     The rank has `done` others, which count toward the share that may be skipped.
     """
     whole = cursor_of(stream)
-    parts = {name: part.also_reading(_copied(part)) for name, part in task.sources.items()}
-    selection: Selection | MixedSelection
-    if isinstance(stream.source, Mix):
-        selection = MixedSelection(stream.source, parts, task.selection.population)
-    else:
-        selection = parts[""]
-    copied = {name for part in parts.values() for name in part.members if name.startswith(COPY)}
-    fields = {name: Field(name.removeprefix(COPY), decode=False, optional=True) for name in copied}
-    recipe = replace(
-        whole.recipe,
-        fields={**whole.recipe.fields, **fields},
-        batch_transform=None,
-    )
-    source = _Share(selection, stream, numbers)
+    recipe = replace(whole.recipe, batch_transform=None)
+    source = _Share(task.selection, stream, numbers)
     cursor = ValCursor(source, whole.shards, recipe, TopologyFinder(0, 1), resume=False)
     schedule, loop = cursor.schedule(), cursor.loop(None)
     crops = whole.recipe.decode and (stream.fields is None or crops_any(whole.recipe.fields))
@@ -93,7 +78,7 @@ def batches(
                 Position(0, Fraction(step)),
                 runner.next_batch(cursor, loop, RunSettings),
             )
-            copies = {name.removeprefix(COPY): batch.pop(name) for name in copied & batch.keys()}
+            copies = batch.pop(RAW_KEY, [None] * len(batch["valid"]))
             collated, job = dict(batch), schedule.job(position)
             causes, order = counters.causes(job, batch["valid"]), list(range(len(job.rows)))
             visits: list[dict[str, Any] | None] = [None] * len(order)
@@ -172,9 +157,7 @@ class _Causes(Counters):
 class _Share(ValSource):
     """Some samples of a selection, as one rank's whole pass."""
 
-    def __init__(
-        self, selection: Selection | MixedSelection, stream: ValStream, numbers: Ints
-    ) -> None:
+    def __init__(self, selection: BaseSelection, stream: ValStream, numbers: Ints) -> None:
         super().__init__(selection, stream.batch_size)
         self._numbers = numbers
 
@@ -186,25 +169,26 @@ class _ShareSchedule(ValSchedule):
     """Its batches have the whole selection's numbers, from which the seeds are drawn."""
 
     def __init__(
-        self, selection: Selection | MixedSelection, batch_sizes: tuple[int, ...], numbers: Ints
+        self, selection: BaseSelection, batch_sizes: tuple[int, ...], numbers: Ints
     ) -> None:
-        super(ValSchedule, self).__init__(selection, Topology(0, 1))
         own = replace(selection.population, shape_of=selection.population.shape_of[numbers])
-        batch_sizes = tuple(min(size, len(numbers) + 1) for size in batch_sizes)
-        self.plan = ValPlan(own, batch_sizes=batch_sizes, rank=0, world_size=1)
+        super().__init__(selection, Topology(0, 1), batch_sizes, own)
         self._numbers = numbers
+        self._copied = {part: _copied_columns(part) for part in selection.parts}
+
+    def rows(self, numbers: Ints, seeds: list[int]) -> Rows:
+        return self.selection.rows(numbers, seeds, self._copied)
 
     def planned(self, position: Position) -> PlannedBatch:
         planned = super().planned(position)
         return planned._replace(samples=self._numbers[planned.samples])
 
 
-def _copied(part: Selection) -> dict[str, Choices]:
+def _copied_columns(part: Selection) -> Columns:
     """Captions and the like go beside the values, so that training need not open the source."""
     return {
-        COPY + extension: (extension,)
+        ColumnSpec(extension, ColumnRole.RAW): (extension,)
         for extension, field in part.manifest.fields.items()
-        if not is_picture_data(extension)
-        and (extension != SIZES or PRECOMPUTED in part.manifest.head)
+        if not is_picture_data(extension) and (extension != SIZES or part.catalog.values)
         if field.size.mean() <= MAX_COPIED_BYTES
     }

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardpipe.decode.replay import AXES, VISIT
 from shardpipe.errors import ShardpipeError
 from shardpipe.fields import GEOMETRY_KEYS
-from shardpipe.manifest.format import AXES, LATENT_AXES, VISIT
+from shardpipe.selection.catalog import LATENT_AXES
 
 SIZE_KEYS = (*GEOMETRY_KEYS, "flipped")
 

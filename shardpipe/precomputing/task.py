@@ -14,14 +14,12 @@ from shardpipe.decode.recipe import Decode, Recipe
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.fields import BaseField, Mask
 from shardpipe.manifest.fingerprints import digest_of, digests, own_extensions, size_and_crc
-from shardpipe.manifest.format import SIZES
 from shardpipe.manifest.keys import Hashes, hash_keys, hash_mix
 from shardpipe.manifest.location import relative
 from shardpipe.precomputing.function import identify
 from shardpipe.precomputing.output import OutputFolder
-from shardpipe.selection.precomputed import is_picture_data, reads_aligned
+from shardpipe.selection.catalog import SIZES, is_picture_data
 from shardpipe.selection.samples import Selection
-from shardpipe.selection.sources import MixedSelection
 from shardpipe.stream.base import cursor_of
 from shardpipe.stream.val import ValStream
 
@@ -46,8 +44,7 @@ class Computation:
     def __init__(self, stream: ValStream, function: Callable[..., Any], version: str) -> None:
         cursor = cursor_of(stream)
         self.selection = selection = cursor.source.selection
-        names = selection.names if isinstance(selection, MixedSelection) else [""]
-        self.sources = dict(zip(names, selection.parts, strict=True))
+        self.sources = dict(zip(selection.names or [""], selection.parts, strict=True))
         self.settings = _settings(stream, cursor.recipe, version)
         self.buckets = repr(stream.buckets)
         own = [_identify_samples(*pair) for pair in self.sources.items()]
@@ -58,8 +55,8 @@ class Computation:
         hooks = [getattr(f, n, None) for f in recipe.fields.values() for n in ("decode", "collate")]
         self.function = identify(function, [recipe.transform, recipe.batch_transform, *hooks])
         self.reads_image = any(
-            any(is_picture_data(e) for own in part.members.values() for e in own)
-            or reads_aligned(part.manifest, part.members)
+            any(map(is_picture_data, part.layout.extensions))
+            or part.catalog.reads_latent(part.layout)
             for part in selection.parts
         )
 
@@ -179,7 +176,7 @@ def _identify_samples(name: str, part: Selection) -> tuple[Hashes, Hashes, Flags
     pairs = zip(digests(manifest), part.view.flags(), strict=True)
     strong = np.concatenate([chunk[flags] for chunk, flags in pairs])
     known, doubtful = strong != 0, np.zeros(len(ids), np.bool_)
-    read = {SIZES, *(extension for choices in part.members.values() for extension in choices)}
+    read = {SIZES, *part.layout.extensions}
     for extension in read.intersection(manifest.fields):
         field, salt = manifest.fields[extension], hash_keys([extension])
         rows = field.rows(numbers)

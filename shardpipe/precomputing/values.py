@@ -11,15 +11,16 @@ import torch
 
 from shardpipe.codecs.arrays import LONE_TENSOR
 from shardpipe.codecs.tensors import as_tensor
+from shardpipe.decode.replay import VISIT
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
 from shardpipe.fields import OWN_KEYS
+from shardpipe.job import SIZES_COLUMN, VISIT_COLUMN
 from shardpipe.manifest.columns import MAX_TEXT_BYTES
-from shardpipe.manifest.format import SIZES, SIZES_COLUMN, VISIT, VISIT_COLUMN
 from shardpipe.precomputing.share import Work
 from shardpipe.precomputing.sizes import SIZE_KEYS, Sizes, axes_of, kept
 from shardpipe.precomputing.task import Computation
+from shardpipe.selection.catalog import SIZES
 from shardpipe.selection.layout import FIT_RECORD
-from shardpipe.selection.precomputed import stored_values
 
 SUFFIXES = ("safetensors", "json", "bin")  # for tensors and numbers, documents and text, and bytes
 
@@ -77,8 +78,8 @@ def check_names(names: list[str], task: Computation) -> None:
         *(["source"] if "" not in task.sources else []),
     }
     for part in task.sources.values():
-        taken.update(part.manifest.fields, map(str.lower, stored_values(part.manifest)))
-        taken.update(map(str.lower, part.columns))
+        taken.update(part.manifest.fields, map(str.lower, part.catalog.values))
+        taken.update(map(str.lower, part.view.columns))
     ours: dict[str, str] = {}  # the name that each member or column would be of
     for name in names:
         if clash := taken & {name.lower(), *extensions_of(name)}:
@@ -106,8 +107,7 @@ def computed(work: Work, seen: Mapping[str, Any], values: Mapping[str, Any]) -> 
         sample = Computed(number, key, {}, {}, work.causes.get(row))
         if not sample.cause:
             place = places[row]
-            copies = {extension: column[row] for extension, column in work.copies.items()}
-            sample.members.update({e: data for e, data in copies.items() if data is not None})
+            sample.members.update(work.copies[row] or {})
             own = {name: column[place] for name, column in columns.items()}
             earlier = sample.members.pop(SIZES, None)
             axes = None if earlier and is_replayed else axes_of(own.values())

@@ -1,7 +1,7 @@
 """What the index says of a stream's fields before the first batch, and the refusals that follow."""
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -22,20 +22,28 @@ from shardpipe.fields import (
     explain_stretch,
 )
 from shardpipe.geometry import Size, same_ratio
-from shardpipe.job import Member
+from shardpipe.job import ColumnRole, Member
 from shardpipe.plan.population import CHUNK
-from shardpipe.selection.layout import MATCH
-from shardpipe.selection.precomputed import stored_values
-from shardpipe.selection.samples import Selection
+from shardpipe.selection.layout import Columns
+from shardpipe.selection.samples import BaseSelection, Selection
 from shardpipe.storage.address import is_remote
-
-if TYPE_CHECKING:
-    from shardpipe.schedule.source import PlannedSource
-    from shardpipe.selection.sources import MixedSelection
-
 
 LOOKED_AT = 64  # samples, spread over a source, where some can speak for all
 MIN_MAP_SIDE = 16  # a smaller array with a picture's ratio is more likely a matrix, such as a pose
+COSTLY = 4  # times the requests for each sample that the whole dataset would take
+
+
+class BatchedSource(Protocol):
+    """What the checks need to know of a planned source: its samples, and how they are batched."""
+
+    batch_sizes: tuple[int, ...]
+    moves_pictures: bool  # from their nearest bucket
+
+    @property
+    def selections(self) -> Mapping[int, BaseSelection]: ...
+
+    @property
+    def parts(self) -> list[Selection]: ...
 
 
 def check_fills(fields: ParsedFields, crop: Crop) -> None:
@@ -57,18 +65,18 @@ def check_flip(has_picture: bool) -> None:
         )
 
 
-def reads_main_picture(fields: ParsedFields, members: dict[str, Choices], main: Choices) -> bool:
+def reads_main_picture(fields: ParsedFields, columns: Columns, main: Choices) -> bool:
     """Whether `main`, the member whose shape is used, is a picture that is read or followed."""
     if not (main and all(is_spatial(e) or is_clip(e) for e in main)):
         return False
-    return main in members.values() or any(field.follows_crop for field in fields.values())
+    return main in columns.values() or any(field.follows_crop for field in fields.values())
 
 
 def check_sources(parts: Sequence[Selection], crop: Crop, flip: bool, skip: bool) -> None:
     """Refuse fields that would come empty, stretched, or out of line with their picture."""
-    for line in unmatched(parts):
+    for line in _find_unmatched(parts):
         raise ShardpipeError(f"{line} Correct the field, or drop it.")
-    pictured = [p for p in parts if reads_main_picture(p.decoded_as, p.members, p.shaped)]
+    pictured = [p for p in parts if reads_main_picture(p.decoded_as, p.layout.columns, p.shaped)]
     if flip:
         check_flip(bool(pictured))
     for part in pictured:
@@ -77,10 +85,10 @@ def check_sources(parts: Sequence[Selection], crop: Crop, flip: bool, skip: bool
             raise ShardpipeError(f'{line} To go on without them, pass on_error="skip".')
 
 
-def unmatched(parts: Sequence[Selection]) -> Iterator[str]:
+def _find_unmatched(parts: Sequence[Selection]) -> Iterator[str]:
     """A line for each field that samples may lack, and that all do."""
-    found = {c.partition(MATCH)[0] for part in parts for c, own in part.members.items() if own}
-    return (parts[0].no_sample_has(name) for name in parts[0].fields or () if name not in found)
+    found = {name for part in parts for name, choices in _decoded_columns(part) if choices}
+    return (parts[0].explain_unmatched(name) for name in parts[0].fields or () if name not in found)
 
 
 def stretched(part: Selection) -> Iterator[str]:
@@ -88,8 +96,7 @@ def stretched(part: Selection) -> Iterator[str]:
     if part.shape_of is None or not part.grouping.resizes:
         return
     sides, main = part.manifest.shape_sides.astype(np.int64), part.shape_of
-    for column, choices in part.members.items():
-        name = column.partition(MATCH)[0]
+    for name, choices in _decoded_columns(part):
         field = part.decoded_as.get(name)
         if choices == part.shaped or not _must_fit(field, choices):
             continue
@@ -112,6 +119,12 @@ def stretched(part: Selection) -> Iterator[str]:
             yield f"{count:,} sample(s) cannot be fitted to a bucket. The first is {first_one}"
 
 
+def _decoded_columns(part: Selection) -> Iterator[tuple[str, Choices]]:
+    """The batch key and the extensions of each column that a field or its codec decodes."""
+    columns = part.layout.columns.items()
+    return ((c.name, own) for c, own in columns if c.role in (ColumnRole.VALUE, ColumnRole.MATCH))
+
+
 def _must_fit(field: BaseField | None, choices: Choices) -> bool:
     """A picture in a list gets a crop of its own if it needs one."""
     if field is None:
@@ -122,12 +135,12 @@ def _must_fit(field: BaseField | None, choices: Choices) -> bool:
 
 def _check_arrays(part: Selection, crop: Crop, flip: bool) -> None:
     """Refuse an array that in most samples lies over a picture that moves without it."""
-    precomputed = {e for choices in stored_values(part.manifest).values() for e in choices}
-    for column, choices in part.members.items():
-        field = part.decoded_as.get(name := column.partition(MATCH)[0], Field(""))
+    values = part.catalog.value_extensions  # which were made from an image that had moved already
+    for name, choices in _decoded_columns(part):
+        field = part.decoded_as.get(name, Field(""))
         is_read = isinstance(field, Field) and field.decode is True and not field.as_stored
         is_array = all(codec_for(e).is_probed and not is_spatial(e) for e in choices)
-        if not (choices and is_read and is_array) or precomputed.intersection(choices):
+        if not (choices and is_read and is_array) or values.intersection(choices):
             continue
         numbers, shapes = _spread(part, choices), part.shapes_of(choices)
         over, moves = [], flip
@@ -159,7 +172,7 @@ def examples(parts: Sequence[Selection], name: str) -> list[Member]:
     for part in parts:
         if len(numbers := _spread(part, part.members.get(name, ()))):
             rows = part.rows(numbers, [0] * len(numbers))
-            found += filter(None, (row.members[name] for row in rows))
+            found += filter(None, (row.member(name) for row in rows))
     return found
 
 
@@ -173,17 +186,16 @@ def _spread(part: Selection, choices: Choices) -> Ints:
     return places if having is None else having[places]
 
 
-def find_uneven(source: "PlannedSource", fields: ParsedFields) -> Iterator[str]:
+def find_uneven(source: BatchedSource, fields: ParsedFields) -> Iterator[str]:
     """The columns that, as they are stored, would stack in some batches and not in others."""
     for selection in source.selections.values():
-        columns = (column for part in selection.parts for column in part.members)
-        for name in dict.fromkeys(column for column in columns if MATCH not in column):
+        for name in dict.fromkeys(name for part in selection.parts for name in part.members):
             if _is_uneven(source, selection, name, fields.get(name, Field(""))):
                 yield name
 
 
 def _is_uneven(
-    source: "PlannedSource", selection: "Selection | MixedSelection", name: str, field: BaseField
+    source: BatchedSource, selection: BaseSelection, name: str, field: BaseField
 ) -> bool:
     is_mask, parts = isinstance(field, Mask), selection.parts
     if field.collation or not (is_mask or (isinstance(field, Field) and field.is_plain)):
@@ -207,9 +219,7 @@ def _lacking(part: Selection, choices: Choices) -> int:
     return len(part) - int(np.count_nonzero(has if part.samples is None else has[part.samples]))
 
 
-def _shapes_meet(
-    selection: "Selection | MixedSelection", name: str, field: BaseField, moves: bool
-) -> bool:
+def _shapes_meet(selection: BaseSelection, name: str, field: BaseField, moves: bool) -> bool:
     """Whether a column can have two shapes in one batch. `moves` is that of the source."""
     population, resizes = selection.population, selection.grouping.resizes
     by_bucket = not (population.edges or (moves and resizes and not population.pinned))
@@ -238,9 +248,6 @@ def _as_mask(shape: Shape, field: Mask, fitted: bool) -> Shape:
     """The channels of a stored shape and, unless it is fitted to a bucket, its size."""
     channels = shape[0 if field.channels == "first" else 2] if len(shape) == 3 else 1
     return (channels,) if fitted else (channels, *mask_size(shape, field.channels))
-
-
-COSTLY = 4  # times the requests for each sample that the whole dataset would take
 
 
 def costly_requests(selection: Selection) -> str | None:

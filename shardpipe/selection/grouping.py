@@ -1,18 +1,17 @@
 """Which samples may share a batch: the meanings of the `buckets` argument.
 
-Which samples may share a batch: the meanings of the `buckets` argument.
-
-base     what a grouping must do, and the one that does not group
-stored   by the stored shape of the picture, or else of the first array
-ratios   pictures and clips, by frame count, resolution and aspect ratio
-named    `Buckets.by`: by the length or shape of a field, or by a column
+None                 Ungrouped       any samples
+"stored"             ByShape         by the stored shape of the image, or of the first array
+sizes, or `Buckets`  ByAspectRatio   by frame count, resolution and aspect ratio
+Buckets.by(name)     ByName          by the stored shape of a field
+... with edges       ByLength        by the length of a field, or by a column
 """
 
 import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +23,7 @@ from shardpipe.codecs.video.timing import are_clips, most_frames
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.fields import Choices, Fields, ParsedFields, parse_fields
 from shardpipe.geometry import Size
+from shardpipe.manifest.view import View
 from shardpipe.plan.buckets import (
     Buckets,
     Tier,
@@ -36,14 +36,26 @@ from shardpipe.plan.buckets import (
 from shardpipe.plan.draws import derive
 from shardpipe.plan.lengths import Edges, bucket_numbers
 from shardpipe.plan.population import CHUNK, Population
-from shardpipe.selection.layout import MATCH, Layout, videos_in
-from shardpipe.selection.precomputed import holds_scalars
+from shardpipe.selection.catalog import catalog_of
+from shardpipe.selection.layout import Layout, videos_in
 
-if TYPE_CHECKING:
-    from shardpipe.selection.samples import Selection
-
-
+BucketsArgument = int | list[int] | list[str] | Buckets | Literal["stored"] | None
 Refusals = dict[str, NDArray[np.bool_]]  # the shapes that are left out, by the reason to give
+
+
+def grouping_of(buckets: object, fields: Fields | ParsedFields | None = None) -> "Grouping":
+    """Read the `buckets` argument."""
+    parsed = {} if fields is None else parse_fields(fields)
+    if buckets is None:
+        return Ungrouped(parsed)
+    if isinstance(buckets, str) and buckets == "stored":
+        return ByShape(parsed)
+    buckets = as_buckets(buckets)
+    if buckets.name is None:
+        return ByAspectRatio(parsed, buckets)
+    if buckets.edges:
+        return ByLength(parsed, buckets.name, buckets.edges)
+    return ByName(parsed, buckets.name)
 
 
 class Bucket(NamedTuple):
@@ -102,7 +114,7 @@ class Grouping(ABC):
     def sorted_by(self, layout: Layout, decode: bool) -> list[Choices]:
         """The members from whose shapes `combined` makes a sample's."""
         if self.videos:
-            return [layout.members[name] for name in self.videos]
+            return [layout.by_key[name] for name in self.videos]
         return [member] if (member := self.member(layout, decode)) else []
 
     def combined(self, stored: list[Ints]) -> Ints:
@@ -113,16 +125,15 @@ class Grouping(ABC):
         frames = [most_frames(own, video.fps) for own, video in zip(sides, videos, strict=True)]
         return np.column_stack([2 + are_clips(sides[0]), sides[0][:, :2], np.min(frames, axis=0)])
 
-    def shapes(self, selection: "Selection", sorted_by: list[Choices]) -> tuple[Ints, Ints]:
+    def shapes(self, view: View, layout: Layout, decode: bool) -> tuple[Ints, Ints]:
         """The number of each sample's shape, and `shapes`."""
-        table = selection.manifest.shape_table()
+        table, sorted_by = view.manifest.shape_table(), self.sorted_by(layout, decode)
         if not self.videos and sorted_by and all(map(is_spatial, sorted_by[0])):
             # As a picture, an animation is like any other.
             table = np.column_stack([table[:, 0].clip(max=2), table[:, 1:3], 0 * table[:, 3:]])
-        columns = list(map(selection.shapes_of, sorted_by))
+        columns = [shape_numbers(view, choices) for choices in sorted_by]
         if not columns:
-            count = len(selection.manifest if selection.samples is None else selection.samples)
-            return np.broadcast_to(np.uint8(0), count), table
+            return np.broadcast_to(np.uint8(0), len(view)), table
         if len(columns) == 1:
             return columns[0], self.combined([table])
         distinct, shape_of = np.unique(np.column_stack(columns), axis=0, return_inverse=True)
@@ -156,122 +167,22 @@ class Ungrouped(Grouping):
         return Bucket(())
 
 
-class ByName(Ungrouped):
-    """A bucket for each stored shape of a field. Pictures are left as with `buckets=None`."""
+class ByShape(Grouping):
+    """A bucket for each stored shape."""
 
-    rule = "by shape"
-    measured: str
+    rule = "stored"
 
-    def __init__(self, fields: ParsedFields, name: str) -> None:
-        super().__init__(fields)
-        self.measured = name
-        self._optional = name in fields and not fields[name].required
+    def member(self, layout: Layout, decode: bool) -> Choices:
+        """The picture, unless there is none or `fields` leaves it out. Then the first array."""
+        if layout.reads_picture or (layout.picture and not layout.named):
+            return layout.picture
+        return next(filter(_are_arrays, layout.by_key.values()), layout.picture)
 
     def population(self, shape_of: Ints, shapes: Ints) -> Population:
         return Population.stored(shape_of, shapes)
 
     def bucket_of(self, sides: Shape) -> Bucket:
         return Bucket(sides)
-
-    def refusals(self, shapes: Ints) -> Refusals:
-        reason = f'it has no single array or number in "{self.measured}" to be grouped by'
-        return {} if self._optional else {reason: shapes[:, 0] == 0}
-
-    def sorted_by(self, layout: Layout, decode: bool) -> list[Choices]:
-        choices = layout.members.get(self.measured, ())
-        return [choices] if self._can_measure(choices) else []
-
-    def combined(self, stored: list[Ints]) -> Ints:
-        return stored[0]
-
-    def shapes(self, selection: "Selection", sorted_by: list[Choices]) -> tuple[Ints, Ints]:
-        is_column = self.measured in selection.columns
-        if is_column and sorted_by and not holds_scalars(selection.manifest, sorted_by[0]):
-            raise self._error(
-                "names both a column and an array field. Give the field another name in fields=, "
-                "and then name the one that you mean."
-            )
-        if is_column:
-            return self._of_column(selection.column(self.measured))
-        if not sorted_by:
-            members = selection.members.items()
-            arrays = [name for name, own in members if MATCH not in name and self._can_measure(own)]
-            raise self._error(
-                "names no column, and no field of npy, npz or safetensors. The columns are "
-                f"{abridge(list(selection.columns), 30)}. Such fields: "
-                f"{abridge(arrays) or 'none'}. A value in each sample's JSON becomes a column with "
-                "`shardpipe index --column json.NAME`."
-            )
-        for extension in sorted_by[0]:
-            lacks_shapes = selection.manifest.fields[extension].shape is None
-            if codec_for(extension).has_tensors and lacks_shapes:
-                raise self._error(
-                    f"needs the shapes of the .{extension} members, and {selection.manifest} has "
-                    "none. Run `shardpipe index` again."
-                )
-        return super().shapes(selection, sorted_by)
-
-    def _of_column(self, values: NDArray[Any]) -> tuple[Ints, Ints]:
-        raise self._error("names a column, and so needs edges, such as edges=[64, 128, 512].")
-
-    def _error(self, rest: str) -> ShardpipeError:
-        return ShardpipeError(printable(f'Buckets.by("{self.measured}") {rest}'))
-
-    def _can_measure(self, choices: Choices) -> bool:
-        return bool(choices) and all(codec_for(extension).is_probed for extension in choices)
-
-
-class ByLength(ByName):
-    """A bucket for each edge. A sample's length is the first side of its shape."""
-
-    def __init__(self, fields: ParsedFields, name: str, edges: Edges) -> None:
-        super().__init__(fields, name)
-        self.tiers = self._edges = edges
-        self.rule = f"{len(edges)} edges, {derive(json.dumps(list(map(float, edges)))):016x}"
-
-    def population(self, shape_of: Ints, shapes: Ints) -> Population:
-        return Population.by_length(shape_of, self._numbers(shapes), self._edges)
-
-    def bucket_of(self, sides: Shape) -> Bucket:
-        (number,) = bucket_numbers(self._edges, np.array(sides[:1])).tolist()
-        return self.bucket(min(number, len(self._edges) - 1))
-
-    def bucket(self, number: int) -> Bucket:
-        return Bucket(number, tier=number, edge=self._edges[number])
-
-    def refusals(self, shapes: Ints) -> Refusals:
-        reason = f'its "{self.measured}" is past the last edge, {self._edges[-1]:,}'
-        return super().refusals(shapes) | {
-            f'its "{self.measured}" is negative, and so is no length': shapes[:, 1] < 0,
-            reason: self._numbers(shapes) == len(self._edges),
-        }
-
-    def lengths(self, selection: "Selection") -> NDArray[Any]:
-        """Of each sample of a finished selection."""
-        if self.measured in selection.columns:
-            return np.asarray(np.nan_to_num(selection.column(self.measured)))
-        return np.asarray(selection.manifest.shape_sides[selection.population.shape_of, 0])
-
-    def _of_column(self, values: NDArray[Any]) -> tuple[Ints, Ints]:
-        """Durations are nearly all distinct, so a sample's edge stands for its length."""
-        if values.dtype.kind not in "iuf":
-            raise self._error(
-                "needs lengths, and that column does not hold numbers. If it holds them as text, "
-                'convert it: data.with_column("length", data.column(NAME).astype(float)).'
-            )
-        shapes = np.array([*([1, edge] for edge in self._edges), [1, np.inf], [1, -1], [0, 0]])
-        shape_of = np.empty(len(values), np.min_scalar_type(len(shapes)))
-        for start in range(0, len(values), CHUNK):
-            some = values[start : start + CHUNK]
-            numbers = np.where(some < 0, len(shapes) - 2, bucket_numbers(self._edges, some))
-            shape_of[start : start + CHUNK] = np.where(np.isnan(some), len(shapes) - 1, numbers)
-        return shape_of, shapes
-
-    def _numbers(self, shapes: Ints) -> Ints:
-        return bucket_numbers(self._edges, shapes[:, 1])
-
-    def _can_measure(self, choices: Choices) -> bool:
-        return super()._can_measure(choices) and not any(codec_for(e).spatial for e in choices)
 
 
 class ByAspectRatio(Grouping):
@@ -335,17 +246,16 @@ class ByAspectRatio(Grouping):
         return shapes[:, 3] if self.videos else None
 
 
-class ByShape(Grouping):
-    """A bucket for each stored shape."""
+class ByName(Ungrouped):
+    """A bucket for each stored shape of a field. Pictures are left as with `buckets=None`."""
 
-    rule = "stored"
+    rule = "by shape"
+    measured: str
 
-    def member(self, layout: Layout, decode: bool) -> Choices:
-        """The picture, unless there is none or `fields` leaves it out. Then the first array."""
-        if layout.reads_picture or (layout.picture and not layout.named):
-            return layout.picture
-        whole = (choices for column, choices in layout.members.items() if MATCH not in column)
-        return next(filter(_are_arrays, whole), layout.picture)
+    def __init__(self, fields: ParsedFields, name: str) -> None:
+        super().__init__(fields)
+        self.measured = name
+        self._optional = name in fields and not fields[name].required
 
     def population(self, shape_of: Ints, shapes: Ints) -> Population:
         return Population.stored(shape_of, shapes)
@@ -353,25 +263,117 @@ class ByShape(Grouping):
     def bucket_of(self, sides: Shape) -> Bucket:
         return Bucket(sides)
 
+    def refusals(self, shapes: Ints) -> Refusals:
+        reason = f'it has no single array or number in "{self.measured}" to be grouped by'
+        return {} if self._optional else {reason: shapes[:, 0] == 0}
+
+    def sorted_by(self, layout: Layout, decode: bool) -> list[Choices]:
+        choices = layout.by_key.get(self.measured, ())
+        return [choices] if self._can_measure(choices) else []
+
+    def combined(self, stored: list[Ints]) -> Ints:
+        return stored[0]
+
+    def shapes(self, view: View, layout: Layout, decode: bool) -> tuple[Ints, Ints]:
+        manifest, sorted_by = view.manifest, self.sorted_by(layout, decode)
+        is_column = self.measured in view.columns
+        if is_column and sorted_by and not catalog_of(manifest).is_also_column(sorted_by[0]):
+            raise self._error(
+                "names both a column and an array field. Give the field another name in fields=, "
+                "and then name the one that you mean."
+            )
+        if is_column:
+            return self._of_column(view.cells(self.measured).array())
+        if not sorted_by:
+            arrays = [name for name, own in layout.by_key.items() if self._can_measure(own)]
+            raise self._error(
+                "names no column, and no field of npy, npz or safetensors. The columns are "
+                f"{abridge(list(view.columns), 30)}. Such fields: "
+                f"{abridge(arrays) or 'none'}. A value in each sample's JSON becomes a column with "
+                "`shardpipe index --column json.NAME`."
+            )
+        for extension in sorted_by[0]:
+            lacks_shapes = manifest.fields[extension].shape is None
+            if codec_for(extension).has_tensors and lacks_shapes:
+                raise self._error(
+                    f"needs the shapes of the .{extension} members, and {manifest} has "
+                    "none. Run `shardpipe index` again."
+                )
+        return super().shapes(view, layout, decode)
+
+    def _of_column(self, values: NDArray[Any]) -> tuple[Ints, Ints]:
+        raise self._error("names a column, and so needs edges, such as edges=[64, 128, 512].")
+
+    def _error(self, rest: str) -> ShardpipeError:
+        return ShardpipeError(printable(f'Buckets.by("{self.measured}") {rest}'))
+
+    def _can_measure(self, choices: Choices) -> bool:
+        return bool(choices) and all(codec_for(extension).is_probed for extension in choices)
+
+
+class ByLength(ByName):
+    """A bucket for each edge. A sample's length is the first side of its shape."""
+
+    def __init__(self, fields: ParsedFields, name: str, edges: Edges) -> None:
+        super().__init__(fields, name)
+        self.tiers = self._edges = edges
+        self.rule = f"{len(edges)} edges, {derive(json.dumps(list(map(float, edges)))):016x}"
+
+    def population(self, shape_of: Ints, shapes: Ints) -> Population:
+        return Population.by_length(shape_of, self._numbers(shapes), self._edges)
+
+    def bucket_of(self, sides: Shape) -> Bucket:
+        (number,) = bucket_numbers(self._edges, np.array(sides[:1])).tolist()
+        return self.bucket(min(number, len(self._edges) - 1))
+
+    def bucket(self, number: int) -> Bucket:
+        return Bucket(number, tier=number, edge=self._edges[number])
+
+    def refusals(self, shapes: Ints) -> Refusals:
+        reason = f'its "{self.measured}" is past the last edge, {self._edges[-1]:,}'
+        return super().refusals(shapes) | {
+            f'its "{self.measured}" is negative, and so is no length': shapes[:, 1] < 0,
+            reason: self._numbers(shapes) == len(self._edges),
+        }
+
+    def lengths(self, selection: Any) -> Any:
+        return selection.lengths()
+
+    def _of_column(self, values: NDArray[Any]) -> tuple[Ints, Ints]:
+        """Durations are nearly all distinct, so a sample's edge stands for its length."""
+        if values.dtype.kind not in "iuf":
+            raise self._error(
+                "needs lengths, and that column does not hold numbers. If it holds them as text, "
+                'convert it: data.with_column("length", data.column(NAME).astype(float)).'
+            )
+        shapes = np.array([*([1, edge] for edge in self._edges), [1, np.inf], [1, -1], [0, 0]])
+        shape_of = np.empty(len(values), np.min_scalar_type(len(shapes)))
+        for start in range(0, len(values), CHUNK):
+            some = values[start : start + CHUNK]
+            numbers = np.where(some < 0, len(shapes) - 2, bucket_numbers(self._edges, some))
+            shape_of[start : start + CHUNK] = np.where(np.isnan(some), len(shapes) - 1, numbers)
+        return shape_of, shapes
+
+    def _numbers(self, shapes: Ints) -> Ints:
+        return bucket_numbers(self._edges, shapes[:, 1])
+
+    def _can_measure(self, choices: Choices) -> bool:
+        return super()._can_measure(choices) and not any(codec_for(e).spatial for e in choices)
+
+
+def shape_numbers(view: View, choices: Choices) -> Ints:
+    """The number of a member's shape in each sample: where possible, the manifest's own column."""
+    manifest = view.manifest
+    fields = [manifest.fields[extension] for extension in choices]
+    shapes = fields[0].shape
+    if shapes is None or fields[0].sample is not None:
+        shapes = np.zeros(len(manifest), np.min_scalar_type(len(manifest.shape_sides)))
+        for field in reversed(fields):
+            where = slice(None) if field.sample is None else field.sample
+            shapes[where] = 0 if field.shape is None else field.shape
+    return view.by_index(shapes)
+
 
 def _are_arrays(choices: Choices) -> bool:
     codecs = list(map(codec_for, choices))
     return bool(codecs) and all(codec.has_shape and not codec.spatial for codec in codecs)
-
-
-BucketsArgument = int | list[int] | list[str] | Buckets | Literal["stored"] | None
-
-
-def grouping_of(buckets: object, fields: Fields | ParsedFields | None = None) -> Grouping:
-    """Read the `buckets` argument."""
-    parsed = {} if fields is None else parse_fields(fields)
-    if buckets is None:
-        return Ungrouped(parsed)
-    if isinstance(buckets, str) and buckets == "stored":
-        return ByShape(parsed)
-    buckets = as_buckets(buckets)
-    if buckets.name is None:
-        return ByAspectRatio(parsed, buckets)
-    if buckets.edges:
-        return ByLength(parsed, buckets.name, buckets.edges)
-    return ByName(parsed, buckets.name)

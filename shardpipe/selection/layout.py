@@ -1,4 +1,4 @@
-"""Which members are read for which keys of a batch, and which of them is the main picture."""
+"""Which members are read for which keys of a batch, and which of them is the main image."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -20,23 +20,36 @@ from shardpipe.fields import (
     main_video,
     parse_fields,
 )
+from shardpipe.job import ColumnRole, ColumnSpec
 from shardpipe.manifest.main_image import Presence, main_image
 from shardpipe.manifest.read import Roles
 
-FIT_RECORD = "fit.json"  # beside a picture that `pack --resize` has fitted; it is no batch key
-MATCH = "\0"  # in the name of a column, between a field's name and an extension that it matches
+FIT_RECORD = "fit.json"  # the member beside an image that `pack --resize` has fitted
+
+Columns = dict[ColumnSpec, Choices]
 
 
 class Layout(NamedTuple):
-    """The members that a stream reads, and their names.
+    """The members that a stream reads, and what each is for."""
 
-    A field with a star has a column with no member, and then one for each extension that matches.
-    """
-
-    members: dict[str, Choices]  # by column: mostly, by batch key
-    picture: Choices  # the main picture or clip, which picks the bucket and the crop
+    columns: Columns
+    picture: Choices  # the main image or video, which picks the bucket and the crop
     named: bool  # by `fields`, and not by default
     reads_picture: bool  # or, for boxes, needs its size
+
+    @property
+    def members(self) -> Columns:
+        return self.columns
+
+    @property
+    def by_key(self) -> dict[str, Choices]:
+        """The extensions of each batch key. A field with a star has none of its own."""
+        return {c.name: own for c, own in self.columns.items() if c.role is ColumnRole.VALUE}
+
+    @property
+    def extensions(self) -> set[str]:
+        """All that are read."""
+        return {extension for choices in self.columns.values() for extension in choices}
 
 
 def lay_out(
@@ -50,20 +63,9 @@ def lay_out(
     if picture is None:
         picture = main_image(Presence.of_sample(extensions))
     picture = tuple(extension for extension in picture if extension in extensions)
-    if fields is not None:
-        return _named(fields, extensions, picture, decode)
-
-    members: dict[str, Choices] = {"image": picture} if decode and picture else {}
-    for extension in extensions:
-        if extension in OWN_KEYS or (extension in members and extension not in picture):
-            name = printable(extension)
-            raise ShardpipeError(
-                f'The member ".{name}" has the name of one of the batch\'s own keys. Rename it: '
-                f'fields={{"my_{name}": "{name}", ...}}.'
-            )
-        if not (decode and extension in picture):
-            members[extension] = (extension,)
-    return Layout(members, picture, False, picture in members.values())
+    if fields is None:
+        return _lay_out_all(extensions, picture, decode)
+    return _lay_out_fields(fields, extensions, picture, decode)
 
 
 def recorded_fields(roles: Roles) -> dict[str, Mask | Boxes]:
@@ -91,13 +93,6 @@ def with_masks(fields: Fields | ParsedFields, recorded: Mapping[str, BaseField])
     return parsed
 
 
-def matches(patterns: Choices, extensions: Iterable[str]) -> list[str]:
-    """The extensions that match, with "2.jpg" before "10.jpg"."""
-    pattern = "|".join(re.escape(choice).replace(r"\*", ".*") for choice in patterns)
-    found = [e for e in extensions if re.fullmatch(pattern, e) and e != FIT_RECORD]
-    return sorted(found, key=lambda e: (re.sub("[0-9]+", lambda run: run[0].zfill(20), e), e))
-
-
 def has_boxes(fields: ParsedFields | None) -> bool:
     return any(isinstance(field, Boxes) for field in (fields or {}).values())
 
@@ -114,24 +109,56 @@ def has_only_views(fields: ParsedFields) -> bool:
     return own and not any(field.follows_crop for field in fields.values())
 
 
-def _named(fields: ParsedFields, extensions: list[str], default: Choices, decode: bool) -> Layout:
-    members: dict[str, Choices] = {}
+def _lay_out_all(extensions: list[str], picture: Choices, decode: bool) -> Layout:
+    """Each member goes by its extension, but a main image that is decoded is "image"."""
+    has_image = decode and bool(picture)
+    columns: Columns = {ColumnSpec("image"): picture} if has_image else {}
+    for extension in extensions:
+        if has_image and extension in picture:
+            continue
+        if extension in OWN_KEYS or (has_image and extension == "image"):
+            name = printable(extension)
+            raise ShardpipeError(
+                f'The member ".{name}" has the name of one of the batch\'s own keys. Rename it: '
+                f'fields={{"my_{name}": "{name}", ...}}.'
+            )
+        role = ColumnRole.FIT if has_image and extension == FIT_RECORD else ColumnRole.VALUE
+        columns[ColumnSpec(extension, role)] = (extension,)
+    return Layout(columns, picture, False, picture in columns.values())
+
+
+def _lay_out_fields(
+    fields: ParsedFields, extensions: list[str], default: Choices, decode: bool
+) -> Layout:
+    columns: Columns = {}
     for name, field in fields.items():
         if field.is_pattern:
-            found = matches(field.choices, extensions)
-            members |= {name: ()} | {f"{name}{MATCH}{e}": (e,) for e in found}
+            columns[ColumnSpec(name)] = ()
+            for extension in _matches(field.choices, extensions):
+                columns[ColumnSpec(name, ColumnRole.MATCH, extension)] = (extension,)
         else:
-            members[name] = tuple(choice for choice in field.choices if choice in extensions)
+            columns[ColumnSpec(name)] = tuple(e for e in field.choices if e in extensions)
+    members = {name: columns[ColumnSpec(name)] for name in fields}
 
     def precedence(name: str) -> tuple[bool, bool, bool]:
         return not fields[name].follows_crop, isinstance(fields[name], Mask), name != "image"
 
-    # A picture that stays bytes, or that a user's function decodes, can still pick the bucket.
+    # An image that stays bytes, or that a user's function decodes, can still pick the bucket.
     names = [n for n, field in fields.items() if isinstance(field, Field | Mask) and field.required]
     names = [name for name in names if members[name] and all(map(is_spatial, members[name]))]
     main = main_video(fields) or min(names, key=precedence, default=None)
     picture = default if main is None else members[main]
     reads_picture = main is not None or has_boxes(fields)
     if decode and FIT_RECORD in extensions and reads_picture:
-        members[FIT_RECORD] = (FIT_RECORD,)
-    return Layout(members, picture, True, reads_picture)
+        columns[ColumnSpec(FIT_RECORD, ColumnRole.FIT)] = (FIT_RECORD,)
+    return Layout(columns, picture, True, reads_picture)
+
+
+MATCH = "\0"
+
+
+def _matches(patterns: Choices, extensions: Iterable[str]) -> list[str]:
+    """The extensions that match, with "2.jpg" before "10.jpg"."""
+    pattern = "|".join(re.escape(choice).replace(r"\*", ".*") for choice in patterns)
+    found = [e for e in extensions if re.fullmatch(pattern, e) and e != FIT_RECORD]
+    return sorted(found, key=lambda e: (re.sub("[0-9]+", lambda run: run[0].zfill(20), e), e))

@@ -18,7 +18,7 @@ from shardpipe.manifest.location import is_manifest
 from shardpipe.manifest.view import HasView, refuse_pair
 from shardpipe.plan.population import Population
 from shardpipe.plan.sequence import MAX_EPOCH_SIZE, Share, apportion
-from shardpipe.selection.samples import Selection
+from shardpipe.selection.samples import BaseSelection, ExtraColumns, Selection
 from shardpipe.storage.address import redact
 from shardpipe.storage.locations.expand import Locations
 
@@ -90,15 +90,14 @@ class Mix:
         return f"Mix({spelt(self.sources)}, epoch_size={self.epoch_size})"
 
 
-class MixedSelection:
-    """The selections of a mix, numbered one after the other. It stands in for a `Selection`."""
+class MixedSelection(BaseSelection):
+    """The selections of a mix, numbered one after the other."""
 
     def __init__(
         self, mix: Mix, parts: dict[str, Selection], population: Population | None = None
     ) -> None:
         """`population` is that of another mix of the same parts."""
         self._mix, self._parts = mix, parts
-        self.parts = list(parts.values())
         self._starts = np.cumsum([0, *map(len, parts.values())])
         self.population = population or Population.joined([p.population for p in self.parts])
         self.names = list(parts)
@@ -115,8 +114,9 @@ class MixedSelection:
     def __reduce__(self) -> tuple[object, ...]:
         return MixedSelection, (self._mix, self._parts)
 
-    def __len__(self) -> int:
-        return len(self.population)
+    @property
+    def parts(self) -> list[Selection]:
+        return list(self._parts.values())
 
     def with_parts(self, convert: Callable[[Selection], Selection]) -> "MixedSelection":
         return MixedSelection(self._mix, {name: convert(own) for name, own in self._parts.items()})
@@ -139,17 +139,16 @@ class MixedSelection:
         )
 
     def owners(self, numbers: Ints) -> tuple[Ints, Ints]:
-        """The part that each sample is of, and its number there."""
         owners = np.searchsorted(self._starts, numbers, "right") - 1
         return owners, numbers - self._starts[owners]
 
-    def rows(self, numbers: Ints, seeds: Sequence[int]) -> Rows:
+    def rows(self, numbers: Ints, seeds: list[int], extra: ExtraColumns | None = None) -> Rows:
         owners, within = self.owners(numbers)
         names, tables = list(self._parts), {}
         for owner in dict.fromkeys(owners.tolist()):
             rows = np.flatnonzero(owners == owner).tolist()
-            own = within[rows]
-            tables[names[owner]] = self._parts[names[owner]].rows(own, [seeds[i] for i in rows])
+            part = self._parts[names[owner]]
+            tables[names[owner]] = part.rows(within[rows], [seeds[i] for i in rows], extra)
         return Rows.mixed(tables, [names[owner] for owner in owners.tolist()])
 
 

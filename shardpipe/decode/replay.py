@@ -1,6 +1,7 @@
-"""An image or clip that is read beside its latents gets the crop, flip and frames that they have.
+"""Records how a row was cropped, flipped and cut, and loads it in the same way again.
 
-`precompute` stores what fixed those for each sample, and the row is loaded with that again.
+So an image or video that is read beside its precomputed latents lines up with them. The record is
+a JSON member of the sample, with the size keys and a `Visit`.
 """
 
 from collections.abc import Callable, Mapping
@@ -18,8 +19,12 @@ from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.fields import Picture, main_video
 from shardpipe.geometry import Size, same_ratio
-from shardpipe.job import Job, Row, Sample
-from shardpipe.manifest.format import AXES, LATENT_AXES, VISIT, VISIT_COLUMN, size_keys
+from shardpipe.job import ColumnSpec, Job, Row, Sample
+from shardpipe.selection.catalog import LATENT_AXES
+
+# In a record, beside the size keys:
+AXES = "axes"  # the most that a value made from that image has, up to LATENT_AXES
+VISIT = "visit"  # what fixed the crop, flip and frames, or None if nothing is known
 
 Outs = Mapping[str, NDArray[np.uint8]]
 Load = Callable[[Row, Size | None, Outs, Recipe, int | None], Sample]
@@ -57,24 +62,35 @@ def describe_visit(job: Job, row: Row, recipe: Recipe, times: Any) -> dict[str, 
     return given_arguments(visit)
 
 
-def load_as_encoded(
-    load: Load, row: Row, target: Size | None, outs: Outs, recipe: Recipe, frames: int | None
+def size_keys(record: Mapping[str, Any]) -> Sample:
+    """Those of a record, as a sample has them."""
+    keys = {key: value for key, value in record.items() if key not in (AXES, VISIT)}
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in keys.items()}
+
+
+def replay(
+    load: Load,
+    record: Mapping[str, Any],
+    row: Row,
+    target: Size | None,
+    outs: Outs,
+    recipe: Recipe,
+    frames: int | None,
 ) -> Sample:
-    """`load` takes the other arguments, and makes a row in the usual way."""
-    members = dict(row.members)
-    alone = row._replace(size=None, members={"json": members.pop(VISIT_COLUMN)})
-    document = load(alone, None, {}, replace(recipe, fields={}), None)["json"] or {}
-    row, keys = row._replace(members=members), size_keys(document)
-    if not (keys or document.get(VISIT)) or document.get(AXES, LATENT_AXES) < LATENT_AXES:
+    """Load a row as its record says. `load` takes the last five, and does so in the usual way."""
+    keys = size_keys(record)
+    if not (keys or record.get(VISIT)) or record.get(AXES, LATENT_AXES) < LATENT_AXES:
         return load(row, target, outs, recipe, frames)
 
-    visit = _read_visit(document, row, recipe, frames)
+    visit = _read_visit(record, row, recipe, frames)
     if cause := _conflict(visit, row, target, recipe, frames):
         raise _refusal(row, cause)
     # A `Picture` that was not encoded has a geometry of its own, which each visit draws anew.
-    unrelated = {n: members.pop(n) for n in _picture_fields(recipe) if n not in visit.pictures}
+    members = dict(row.members)
+    anew = [ColumnSpec(name) for name in _picture_fields(recipe) if name not in visit.pictures]
+    unrelated = {column: members.pop(column) for column in anew}
     sample = load(
-        row._replace(seed=visit.seed, size=row.size and _size(visit.size)),
+        row._replace(seed=visit.seed, size=row.size and _size(visit.size), members=members),
         target or _size(visit.target),
         outs if target else {},
         replace(recipe, crop=_make_crop(visit.crop), flip=visit.flip, training=False),
@@ -83,24 +99,24 @@ def load_as_encoded(
     if row.size and (cause := _difference(sample, keys, visit, recipe)):
         raise _refusal(row, cause)
     if unrelated:
-        others = replace(recipe, fields={name: recipe.fields[name] for name in unrelated})
+        others = replace(recipe, fields={c.name: recipe.fields[c.name] for c in anew})
         sample |= load(row._replace(size=None, members=unrelated), None, outs, others, None)
     return sample | keys
 
 
-def _read_visit(document: Mapping[str, Any], row: Row, recipe: Recipe, frames: int | None) -> Visit:
+def _read_visit(record: Mapping[str, Any], row: Row, recipe: Recipe, frames: int | None) -> Visit:
     """Format 1 has only the size keys. They show afterwards whether this crop was the one."""
-    if VISIT in document:
-        return Visit(**document[VISIT]) if document[VISIT] else Visit(0, "center", False)
+    if VISIT in record:
+        return Visit(**record[VISIT]) if record[VISIT] else Visit(0, "center", False)
     video = main_video(recipe.fields)
-    if video and not frames and (member := row.members.get(video)) and is_clip(member[0]):
+    if video and not frames and (member := row.member(video)) and is_clip(member[0]):
         raise _refusal(row, "frames that were not recorded. Pass the buckets that precompute had.")
-    seed, flip = bool(document.get("flipped")) << 63, "flipped" in document
-    crop, target = _describe_crop(recipe.crop), document.get("target_size")
+    seed, flip = bool(record.get("flipped")) << 63, "flipped" in record
+    crop, target = _describe_crop(recipe.crop), record.get("target_size")
     if crop == "random" and row.size and target:  # a seed that gives the stored corner
         scaled = center_crop(row.size, (target[0], target[1])).scaled
         places = max(scaled[0] - target[0], scaled[1] - target[1]) + 1
-        seed += (int(max(document["crop_top_left"])) - seed) % places
+        seed += (int(max(record["crop_top_left"])) - seed) % places
     return Visit(seed, crop, flip, row.size, target, frames, _fps(recipe))
 
 
@@ -114,12 +130,13 @@ def _conflict(
         return f"an image that the stream did not crop, so their crop is not known. {_AGAIN}"
     if not same_ratio(visit.size, row.size):
         return (
-            f"an image of {_spell(visit.size)}, and this one is {_spell(row.size)}. If it is "
-            "unrelated, give it a crop of its own, with Picture(..., size=224)."
+            f"an image of {_format_size(visit.size)}, and this one is {_format_size(row.size)}. "
+            "If it is unrelated, give it a crop of its own, with Picture(..., size=224)."
         )
     buckets = "Pass the buckets that precompute had, or Buckets.by() with the value's name."
     if target and target != (encoded := _size(visit.target or visit.size)):
-        return f"a crop of {_spell(encoded)}, and its bucket here is {_spell(target)}. {buckets}"
+        theirs, ours = _format_size(encoded), _format_size(target)
+        return f"a crop of {theirs}, and its bucket here is {ours}. {buckets}"
     if visit.frames and frames and visit.frames != frames:
         return f"{visit.frames} frames, and its bucket here has {frames}. {buckets}"
     if (visit.frames or visit.times) and main_video(recipe.fields) and visit.fps != _fps(recipe):
@@ -177,5 +194,5 @@ def _size(sides: Any) -> Size | None:
     return (sides[0], sides[1]) if sides else None
 
 
-def _spell(size: Any) -> str:
+def _format_size(size: Any) -> str:
     return f"{size[1]}x{size[0]}"
