@@ -1,4 +1,8 @@
-"""Waits for a batch that are never silent for long, and threads that may be left behind."""
+"""The package's threads, and waits for a batch that are never silent for long.
+
+Every thread is a daemon named `shardpipe-...`, so one that is stuck on a lost mount cannot keep a
+loader from closing, or Python from exiting.
+"""
 
 import math
 import os
@@ -6,7 +10,8 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -20,6 +25,7 @@ WARN_AFTER = 60.0  # seconds for one batch; again whenever the wait has doubled
 MAX_CLOSING = 2.0  # seconds; a thread that is still busy then ends later, by itself
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 class WaitReason(NamedTuple):
@@ -27,6 +33,9 @@ class WaitReason(NamedTuple):
 
     who: str
     advice: str
+
+
+_A_THREAD = WaitReason("a thread", "Check the store or the disk that holds the data.")
 
 
 @dataclass
@@ -47,12 +56,12 @@ class _Wait:
         return f"A batch has waited {self.seconds():.1f} s for {who}.{which} {advice}"
 
 
-class _Present(threading.local):
+class _CurrentWait(threading.local):
     wait: _Wait | None = None
 
 
-_present = _Present()
-os.register_at_fork(after_in_child=lambda: setattr(_present, "wait", None))
+_current = _CurrentWait()
+os.register_at_fork(after_in_child=lambda: setattr(_current, "wait", None))
 
 
 class Watch:
@@ -66,10 +75,7 @@ class Watch:
     def warning(self) -> Iterator[None]:
         """Warn of long waits from a thread, since the consumer's own may be the one stuck."""
         stop: SimpleQueue[None] = SimpleQueue()
-        thread = threading.Thread(
-            target=self._warn, args=(stop,), name="shardpipe-watch", daemon=True
-        )
-        thread.start()
+        thread = start_thread("watch", self._warn, stop)
         try:
             yield
         finally:
@@ -82,11 +88,11 @@ class Watch:
         limit = self.timeout or math.inf
         wait = self._wait = self._wait or _Wait(time.monotonic(), limit, WARN_AFTER, reason, keys)
         wait.reason, wait.keys = reason, keys
-        outer, _present.wait = _present.wait, wait
+        outer, _current.wait = _current.wait, wait
         try:
             yield
         finally:
-            _present.wait = outer
+            _current.wait = outer
 
     def reset(self) -> None:
         self._wait = None
@@ -107,7 +113,7 @@ class Watch:
 
 def wait_for(done: Callable[[float], object], reason: WaitReason, keys: Sequence[str] = ()) -> None:
     """Call `done`, which may block for the seconds that it is given, until it says yes."""
-    wait = _present.wait or _Wait(0, math.inf, math.inf, reason, ())
+    wait = _current.wait or _Wait(0, math.inf, math.inf, reason, ())
     before, wait.reason = wait.reason, reason
     wait.keys = keys or wait.keys
     while not done(min(max(wait.timeout - wait.seconds(), 0), 0.5)):
@@ -137,30 +143,56 @@ class Task(futures.Future[T]):
         return super().result(timeout)
 
 
-_Queue = SimpleQueue[tuple[Task[Any], Callable[[], Any]] | None]
+class ThreadPool:
+    """A thread pool. Unlike the standard one, it can close, and Python exit, while one is stuck.
 
+    It closes at the end of a `with` block, when it is dropped, and at exit. Closing cancels what
+    has not begun. `reason` is what a consumer's `Watch` says of a long wait for one of its tasks.
+    """
 
-class Threads:
-    """A thread pool. Unlike the standard one, it can close, and Python exit, while one is stuck."""
-
-    def __init__(self, count: int, name: str, reason: WaitReason) -> None:
+    def __init__(self, count: int, name: str, reason: WaitReason = _A_THREAD) -> None:
         self._count, self._name, self._reason = count, name, reason
-        self._queue: _Queue = SimpleQueue()
-        self._threads: list[threading.Thread] = []
-        self.close = weakref.finalize(self, _stop, self._queue, self._threads, os.getpid())
+        self._work = _Work()
+        self.close = weakref.finalize(self, self._work.stop, os.getpid())
+
+    def __enter__(self) -> "ThreadPool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> Task[T]:
         task: Task[T] = Task(self._reason)
+        self._put(task, partial(function, *arguments), urgent=False)
+        return task
+
+    def map(self, function: Callable[[Item], T], items: Iterable[Item]) -> Iterator[T]:
+        """Submit all the items now, and give their results in order."""
+        tasks = deque(self.submit(function, item) for item in items)
+        return (tasks.popleft().result() for _ in range(len(tasks)))
+
+    def post(self, call: Callable[[], object], *, urgent: bool = False) -> None:
+        """Like `submit`, without the cost of a task: `call` reports its own end, and its errors.
+
+        An urgent one goes before all that wait.
+        """
+        self._put(None, call, urgent)
+
+    def _put(self, task: Task[Any] | None, call: Callable[[], object], urgent: bool) -> None:
         if not self.close.alive:
             raise ShardpipeError("This iterator's threads have been stopped. Start a new loop.")
-        self._queue.put((task, partial(function, *arguments)))
-        if len(self._threads) < self._count:
-            thread = threading.Thread(
-                target=_serve, args=(self._queue,), name=self._name, daemon=True
-            )
-            thread.start()
-            self._threads.append(thread)
-        return task
+        work = self._work
+        (work.calls.appendleft if urgent else work.calls.append)((task, call))
+        work.turns.put(True)
+        if len(work.threads) < self._count:
+            work.threads.append(start_thread(self._name, work.serve))
+
+
+def start_thread(name: str, target: Callable[..., object], *arguments: Any) -> threading.Thread:
+    """A single daemon thread, named `shardpipe-{name}`."""
+    thread = threading.Thread(target=target, args=arguments, name=f"shardpipe-{name}", daemon=True)
+    thread.start()
+    return thread
 
 
 def join(threads: Sequence[threading.Thread]) -> None:
@@ -173,26 +205,45 @@ def join(threads: Sequence[threading.Thread]) -> None:
             thread.join(max(0, deadline - time.monotonic()))
 
 
-def _serve(queue: _Queue) -> None:
-    while item := queue.get():
-        _run(*item)
-        del item  # or an idle thread would hold a batch
+class _Work:
+    """What a pool's threads share. They must not hold the pool, or it would never be dropped."""
+
+    def __init__(self) -> None:
+        self.calls: deque[tuple[Task[Any] | None, Callable[[], object]]] = deque()
+        self.turns: SimpleQueue[bool] = SimpleQueue()  # True for each call; False ends a thread
+        self.threads: list[threading.Thread] = []
+
+    def serve(self) -> None:
+        while self.turns.get():
+            self._run_next()  # in a frame of its own, or an idle thread would hold a batch
+
+    def stop(self, pid: int) -> None:
+        if pid != os.getpid():  # a forked child has the pool, but not its threads
+            return
+        with suppress(IndexError):
+            while True:
+                if task := self.calls.popleft()[0]:
+                    task.cancel()
+        for _ in self.threads:
+            self.turns.put(False)
+        join(self.threads)
+
+    def _run_next(self) -> None:
+        try:
+            task, call = self.calls.popleft()
+        except IndexError:  # `stop` has taken it
+            return
+        if task is None:
+            call()
+        elif task.set_running_or_notify_cancel():
+            try:
+                task.set_result(call())
+            except BaseException as error:
+                task.set_exception(error)
+                del task  # the error's traceback holds this frame
 
 
-def _run(task: Task[T], function: Callable[[], T]) -> None:
-    try:
-        task.set_result(function())
-    except BaseException as error:
-        task.set_exception(error)
-        del task  # the error's traceback holds this frame
-
-
-def _stop(queue: _Queue, threads: list[threading.Thread], pid: int) -> None:
-    if pid != os.getpid():  # a forked child has the pool, but not its threads
-        return
-    with suppress(Empty):
-        while item := queue.get_nowait():
-            item[0].cancel()
-    for _ in threads:
-        queue.put(None)
-    join(threads)
+# OLD NAMES
+class Threads(ThreadPool):
+    def __init__(self, count: int, name: str, reason: WaitReason) -> None:
+        super().__init__(count, name.removeprefix("shardpipe-"), reason)

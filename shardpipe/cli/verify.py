@@ -1,8 +1,23 @@
 """Read every sample of a manifest, and list what is damaged. The exit status is 1 if anything is.
 
+It checks the manifest, and reads the members in their stored order, in long reads that suit a
+network disk or a store. It reads the shards themselves, and never a copy in the cache. For shards
+that need signed URLs or commands, set SHARDPIPE_URLS.
+
 examples:
   shardpipe verify train.json                  check every member against its CRC-32
   shardpipe verify train.json --decode --json  decode it too, and report in JSON
+
+keys of the JSON report:
+  ok           whether `faults` is empty
+  faults       a list of {shard, key, cause}; `key` is null for an error of a whole shard, and
+               `shard` is null if the check itself failed
+  samples      the number of samples that were checked
+  bytes_read   the bytes of their good members
+  decoded      whether --decode was given
+  not_decoded  with --decode, the number of members in each field that has no decoder
+  lacking      for each field that some samples lack, how many lack it
+  left_out     what `shardpipe index --skip-bad` recorded
 """
 
 import argparse
@@ -18,17 +33,22 @@ from shardpipe.inspection.verify import Damage, verify
 from shardpipe.machine import usable_cores
 from shardpipe.manifest.indexing.review import MAX_LISTED_FAULTS
 from shardpipe.manifest.read import Manifest
-from shardpipe.storage.compression import unzipped
+from shardpipe.storage.compression import unzip_member
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("manifest", metavar="MANIFEST", help="what `shardpipe index` wrote")
     parser.add_argument(
-        "--decode", action="store_true", help="also decode every member that has a decoder"
+        "manifest", metavar="MANIFEST", help="the path or URL of a manifest from `shardpipe index`"
+    )
+    parser.add_argument(
+        "--decode",
+        action="store_true",
+        help="also decode every member that has a decoder, and every frame of a video if PyAV is "
+        "installed",
     )
     parser.add_argument("--json", action="store_true", help="report as one JSON object")
     parser.add_argument(
-        "--workers", type=int, metavar="N", help="processes that read (default: one a core)"
+        "--workers", type=int, metavar="N", help="processes that read (default: one for each core)"
     )
 
 
@@ -70,7 +90,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _decode(extension: str, data: bytes) -> None:
-    as_video(extension).check(unzipped(extension, data))
+    as_video(extension).check(unzip_member(extension, data))
 
 
 def _without_decoder(manifest: Manifest) -> dict[str, int]:

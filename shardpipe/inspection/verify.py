@@ -17,12 +17,12 @@ from shardpipe.errors import BAD_CHECKSUM, ShardpipeError, describe
 from shardpipe.manifest.pool import ProcessPool, WorkerDied
 from shardpipe.manifest.read import FieldTable, Manifest
 from shardpipe.storage.address import is_remote
-from shardpipe.storage.cache.folder import cache_folder
-from shardpipe.storage.cache.unpacked import UnpackedShards
+from shardpipe.storage.cache.folder import Cache
 from shardpipe.storage.reader import Reader
 from shardpipe.storage.retry import READ_BYTES, Retrier, RetryingFile
 from shardpipe.storage.shard import Extent, Shard
 from shardpipe.storage.tar import TAR_BLOCK
+from shardpipe.storage.unpacked import UnpackedShards
 
 STRETCH_BYTES = 16 << 20  # of one task; a dataset of one stretch is read without a new process
 THREADS = 4  # of each process, so that some read while others wait for a seek or a response
@@ -76,7 +76,7 @@ def verify(
     with ExitStack() as stack:
         scratch = None
         if any(shard.digest for shard in manifest.shards):
-            scratch = stack.enter_context(TemporaryDirectory(dir=cache_folder("verify")))
+            scratch = stack.enter_context(TemporaryDirectory(dir=Cache().folder("verify")))
         function = partial(_verify, manifest, check, scratch)
         threads = 1 if scratch else THREADS  # each would have a whole shard on the disk
         small = sum(shard.size for shard in manifest.shards) <= STRETCH_BYTES
@@ -209,11 +209,9 @@ def _read_from_copy(extents: list[Extent], scratch: str) -> Found:
 
 def _read_from_store(shard: Shard, extents: list[Extent]) -> Found:
     """Many members to a request."""
-    from shardpipe.storage.remote.shards import (
-        RemoteShards,  # here, because it loads an HTTP client
-    )
+    from shardpipe.storage.remote_shards import RemoteShards
 
-    remote, retrier = RemoteShards([shard], None, None), Retrier()
+    remote, retrier = RemoteShards([shard], Cache()), Retrier()
     for neighbours in _ranges(extents):
         sound = dict(remote.read(neighbours, set(neighbours), retrier))
         for extent in neighbours:

@@ -4,7 +4,6 @@ Now and then a thread reads one byte of some members that are about to be used, 
 answer only picks the way to the bytes: no batch depends on it.
 """
 
-import ctypes
 import os
 import time
 from contextlib import suppress
@@ -12,8 +11,9 @@ from dataclasses import dataclass, field
 
 from shardpipe.job import Rows
 from shardpipe.storage.address import is_remote
+from shardpipe.storage.memory import is_in_page_cache
 from shardpipe.storage.shard import Extent, Shard
-from shardpipe.waiting import Task, Threads, WaitReason, wait_for
+from shardpipe.waiting import Task, ThreadPool, WaitReason, wait_for
 
 PROBES = 32  # in a round, at most
 SLOW_PROBES = 3  # that make a round slow; so a slow source shows even as a small part of a Mix
@@ -24,9 +24,6 @@ BYTES_A_SECOND = 500e6
 MIN_SEEK, MAX_SEEK = 50e-6, 5e-3  # seconds
 
 _PROBING = WaitReason("its samples to be read", "Check the disk that holds the shards.")
-
-# From the C library, since conda's and some of uv's Pythons are built without `os.RWF_NOWAIT`.
-_preadv2, _RWF_NOWAIT = getattr(ctypes.CDLL(None), "preadv2", None), 8
 
 
 def is_on_disk(shard: Shard) -> bool:
@@ -62,7 +59,7 @@ class _Round:
         descriptor = os.open(extent.shard.url, os.O_RDONLY)
         try:
             start = time.perf_counter()
-            if _is_cached(descriptor, extent.offset):
+            if is_in_page_cache(descriptor, extent.offset):
                 return
             os.pread(descriptor, 1, extent.offset)
             limit = min(max(extent.size / BYTES_A_SECOND, MIN_SEEK), MAX_SEEK)
@@ -88,7 +85,7 @@ class DiskGauge:
         self._doubted = False
         self._round, self._next_round = _Round(), 0.0
         self._task: Task[None] | None = None
-        self._thread = Threads(1, "shardpipe-gauge", _PROBING)
+        self._thread = ThreadPool(1, "gauge", _PROBING)
 
     def is_slow(self, rows: Rows) -> bool:
         """To be called with each job, before any of it is read."""
@@ -128,11 +125,3 @@ def _largest_members(rows: Rows) -> list[Extent]:
         if cell >= 0 and extents.sizes[cell] and is_on_disk(extents.shards[cell]):
             found.append(Extent._make(column[cell] for column in extents))
     return found
-
-
-def _is_cached(descriptor: int, offset: int) -> bool:
-    """Whether the kernel says so. It cannot for FUSE, nor on macOS."""
-    byte = ctypes.c_char()
-    vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)  # a `struct iovec`
-    place = ctypes.c_int64(offset)
-    return _preadv2 is not None and _preadv2(descriptor, vector, 1, place, _RWF_NOWAIT) == 1

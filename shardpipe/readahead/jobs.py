@@ -1,30 +1,31 @@
 """A schedule's jobs, read ahead for as long as their shards are slow to reach."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import compress, repeat
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.job import Job
-from shardpipe.pixelcache.executor import Unfetched
-from shardpipe.pixelcache.rows import PixelCache
 from shardpipe.plan.position import Position
 from shardpipe.readahead.gauge import DiskGauge, is_on_disk
-from shardpipe.readahead.local import LocalShards
 from shardpipe.readahead.planner import Members
 from shardpipe.readahead.prefetcher import Limits, Numbers, Prefetcher, Upcoming
+from shardpipe.readahead.ranges import LocalShards
+from shardpipe.readahead.spool import Spool
 from shardpipe.runtime.jobs import Counters, ScheduledJobs
 from shardpipe.schedule.schedule import Schedule
 from shardpipe.storage.retry import Retrier
 from shardpipe.storage.shard import Data, Extent, Shard
-from shardpipe.storage.spool import Spool
 
 if TYPE_CHECKING:
-    from shardpipe.storage.remote.shards import RemoteShards
+    from shardpipe.storage.remote_shards import RemoteShards
+
+
+BeforeFetch = Callable[[Position, Job, Container[Shard]], Job]
 
 
 class Ranges:
@@ -63,6 +64,19 @@ class Ranges:
         return [*self.in_stores, *filter(is_on_disk, self._shards)]
 
 
+class FetchFilter(Protocol):
+    """OLD NAMES."""
+
+    def coming(self, position: Position, job: Job, shards: Container[Shard]) -> Job:
+        """A job that has just come into view."""
+
+    def again(self, job: Job, shards: Container[Shard]) -> Job:
+        """A job that is made again, now that all before it are finished."""
+
+    def finished(self, position: Position) -> None:
+        """A job's batch has been made."""
+
+
 class PrefetchedJobs(ScheduledJobs):
     """The jobs of a schedule, with the members that are slow to reach fetched by a `Prefetcher`.
 
@@ -78,12 +92,13 @@ class PrefetchedJobs(ScheduledJobs):
         spool: Spool,
         limits: Limits,
         on_short: Callable[[int], None],
-        pixels: PixelCache | None = None,
+        fetch_filter: FetchFilter | None = None,
     ) -> None:
         super().__init__(schedule, positions, counters)
-        # With a stride, other processes finish some of the jobs that come into view here.
-        self._unfetched = pixels and Unfetched(pixels, expects=limits.stride == 1)
-        self._ranges, self._stride, self._gauge = ranges, limits.stride, DiskGauge()
+        self._filter = fetch_filter
+        self.stride, self.in_stores = limits.stride, ranges.in_stores
+        self.before_fetch: BeforeFetch = lambda position, job, shards: job
+        self._ranges, self._gauge = ranges, DiskGauge()
         self._new_prefetcher = partial(Prefetcher, ranges.read, spool, limits, on_short)
         self._prefetcher: Prefetcher | None = None
         self._earlier = 0  # jobs under way that are older than the prefetcher
@@ -93,17 +108,18 @@ class PrefetchedJobs(ScheduledJobs):
         return not self._prefetcher or self._prefetcher.ready(self._under_way[0].epoch)
 
     def spare_job(self, job: Job, spares: Mapping[int, int]) -> Job:
-        return self._fetched_now(super().spare_job(job, spares))
+        return self.fetch_now(super().spare_job(job, spares))
 
-    def again(self, job: Job, trust_cache: bool) -> Job:
+    def again(self, job: Job, filtered: bool) -> Job:
+        """The oldest job under way once more, with its members fetched anew."""
         job = self._schedule.job(self._under_way[0])
-        if self._unfetched and trust_cache:
-            job = self._unfetched.again(job, self._ranges.in_stores)
-        return self._fetched_now(job)
+        if self._filter and filtered:
+            job = self._filter.again(job, self.in_stores)
+        return self.fetch_now(job)
 
     def finished(self, job: Job) -> None:
-        if self._unfetched:
-            self._unfetched.finished(self._under_way[0])
+        if self._filter:
+            self._filter.finished(self._under_way[0])
         super().finished(job)
         if self._earlier:
             self._earlier -= 1
@@ -116,13 +132,13 @@ class PrefetchedJobs(ScheduledJobs):
         self._stop_prefetcher()
         self._count_retries()
 
-    def _fetched_now(self, job: Job) -> Job:
-        if self._prefetcher and self._ranges.in_stores:  # a disk's few are read where they are
-            return self._prefetcher.with_spares(job, self._ranges.in_stores)
+    def fetch_now(self, job: Job) -> Job:
+        if self._prefetcher and self.in_stores:  # a disk's few are read where they are
+            return self._prefetcher.with_spares(job, self.in_stores)
         return job
 
     def _jobs(self) -> Iterator[tuple[Position, Job]]:
-        if self._stride > 1 and (first := next(self._positions, None)):
+        if self.stride > 1 and (first := next(self._positions, None)):
             self._positions = self._schedule.positions(first)  # the other workers' batches too
         coming = super()._jobs()
         for position, job in coming:
@@ -156,8 +172,10 @@ class PrefetchedJobs(ScheduledJobs):
         return ranges.everywhere if slow else ranges.in_stores
 
     def _upcoming(self, position: Position, job: Job, shards: Numbers) -> Upcoming:
-        if self._unfetched and shards:
-            job = self._unfetched.coming(position, job, shards)
+        if self._filter and shards:
+            job = self._filter.coming(position, job, shards)
+        if shards:
+            job = self.before_fetch(position, job, shards)
         lengths = self._schedule.window(position), self._schedule.length(position)
         return Upcoming(position, job, shards, *lengths)
 

@@ -25,9 +25,9 @@ from shardpipe.plan.position import Position
 from shardpipe.readahead import planner
 from shardpipe.readahead.planner import Members
 from shardpipe.readahead.queue import MEMBER, ReadQueue, Step
+from shardpipe.readahead.spool import SPOOLED, Spool
 from shardpipe.storage.retry import Abandoned, Outage
 from shardpipe.storage.shard import Data, Shard
-from shardpipe.storage.spool import SPOOLED, Spool
 from shardpipe.waiting import WaitReason, join, wait_for
 
 MIN_LARGE_BYTES = 1 << 15

@@ -1,14 +1,21 @@
-"""A remote location: the name that may be shown and stored, and the secret that may not."""
+"""Where a file is: a path, or a remote `Address`.
+
+An address has a name that may be shown and stored, and perhaps a secret that may not.
+"""
 
 import hashlib
+import os
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from urllib.parse import quote, unquote, urlsplit
 
 from shardpipe.errors import ShardpipeError, printable
 
-SCHEMES = ("http", "https", "s3", "gs", "az", "hf")
+Location = str | os.PathLike[str]
+Locations = Location | Iterable[Location]
+
+_SCHEMES = ("http", "https", "s3", "gs", "az", "hf")
 
 # Parameters that say which object is meant. Any other may be a signature or a token.
 _PUBLIC = re.compile(
@@ -60,7 +67,7 @@ class Address(str):
         key = quote(key, "/~@=+,:", errors="surrogateescape") if self.is_web else key
         name = f"{self.scheme}://{self.root}{key}"
         if isinstance(self.secret, str):
-            return address(urlsplit(self.secret)._replace(path=key).geturl())
+            return parse_address(urlsplit(self.secret)._replace(path=key).geturl())
         return Address.of(name, self.secret)
 
     def relative(self, url: str) -> str:
@@ -76,7 +83,7 @@ def is_remote(location: object) -> bool:
     return isinstance(location, str) and bool(_REMOTE.match(location))
 
 
-def address(url: str, allow_pipe: bool = False) -> Address:
+def parse_address(url: str, allow_pipe: bool = False) -> Address:
     """Split a remote location, as a user typed it, into its name and its secret."""
     if hasattr(url, "secret"):  # an address, or a string that carries one's secret on
         return Address.of(url, url.secret)
@@ -86,8 +93,8 @@ def address(url: str, allow_pipe: bool = False) -> Address:
         if _PIPE_NAME.fullmatch(url):
             return Address(url)
         return Address.of(_pipe_name(rest), rest if allow_pipe else None)
-    if scheme not in SCHEMES:
-        known = ", ".join(f"{known}://" for known in SCHEMES)
+    if scheme not in _SCHEMES:
+        known = ", ".join(f"{known}://" for known in _SCHEMES)
         raise ShardpipeError(f"Shards can be read from {known} and pipe:, not {scheme}://.")
     if scheme in ("http", "https") or (scheme == "az" and re.search(r"\?.*=", rest)):
         return _split_url(f"{scheme}:{rest}")
@@ -97,6 +104,27 @@ def address(url: str, allow_pipe: bool = False) -> Address:
             "provider's usual places, and a signed URL starts with https://."
         )
     return Address(f"{scheme}:{rest}")
+
+
+def has_suffix(location: str, *suffixes: str) -> bool:
+    """Whether the file's name ends so, whatever query follows it."""
+    if is_remote(location):
+        location = re.sub(r"^pipe:.*|\?.*", "", location, flags=re.S | re.I)
+    return location.lower().endswith(suffixes)
+
+
+def as_path(name: str, value: object, what: str = "a path") -> str:
+    """Check an argument that must be a path or a URL."""
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or "\0" in path:
+        raise ShardpipeError(f"{name} must be {what}, not {safe_repr(value)}.")
+    return path
+
+
+def safe_repr(value: object) -> str:
+    """A wrong argument, fit for a message: it may be long, or hold a signed URL."""
+    text = redact(repr(value))
+    return text if len(text) <= 100 else f"{text[:100]}..."
 
 
 def redact(text: str) -> str:
@@ -125,3 +153,7 @@ def _pipe_name(command: str) -> str:
     tar = re.search(r"[\w.-]+\.t(ar|gz|xz|zst)\b(\.(gz|xz|zst|bz2)\b)?", command)
     digest = hashlib.sha256(command.strip().encode(errors="surrogateescape")).hexdigest()
     return f"pipe:{tar[0] if tar else ''}#{digest[:12]}"
+
+
+# OLD NAMES
+address = parse_address

@@ -1,4 +1,7 @@
-"""Opens a shard as one stream of tar bytes. Its first bytes name the compression, not its name."""
+"""Compressed shards, and members that `.gz` wraps.
+
+A shard's first bytes name its compression, and not its suffix.
+"""
 
 import bz2
 import io
@@ -15,9 +18,35 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+MAX_MEMBER_BYTES = 1 << 30
+MAX_UNZIPPED_BYTES = 1 << 28
+
 # What a damaged stream raises. BadGzipFile and bz2's complaints are OSErrors.
 STREAM_ERRORS: tuple[type[Exception], ...]
 STREAM_ERRORS = (OSError, EOFError, lzma.LZMAError, zstd.ZstdError, cast(Any, zlib_ng.error))
+
+
+def decompress_shard(file: BufferedReader) -> tuple[BinaryIO, str | None]:
+    """The tar inside a file, and the name of its compression if it has one."""
+    start = file.peek(16)
+    for name, (magics, opener) in _FORMATS.items():
+        if start.startswith(magics):
+            return opener(file), name
+    return file, None
+
+
+def unzip_member(extension: str, data: bytes) -> bytes:
+    """The content of a member, which `.gz` wraps."""
+    if not extension.endswith(".gz"):
+        return data
+    try:
+        with gzip_ng.GzipNGFile(fileobj=io.BytesIO(data)) as file:
+            data = file.read(MAX_UNZIPPED_BYTES + 1)
+    except STREAM_ERRORS as error:
+        raise ValueError(f"cannot be unzipped: {error}") from None
+    if len(data) > MAX_UNZIPPED_BYTES:
+        raise ValueError(f"unzips to more than the limit of {MAX_UNZIPPED_BYTES:,} bytes")
+    return data
 
 
 class _Frames(RawIOBase):
@@ -61,28 +90,5 @@ _FORMATS: dict[str, tuple[tuple[bytes, ...], Callable[[BinaryIO], Any]]] = {
 }
 
 
-def unpacking(file: BufferedReader) -> tuple[BinaryIO, str | None]:
-    """The tar inside a file, and the name of its compression if it has one."""
-    start = file.peek(16)
-    for name, (magics, opener) in _FORMATS.items():
-        if start.startswith(magics):
-            return opener(file), name
-    return file, None
-
-
-MAX_MEMBER_BYTES = 1 << 30
-MAX_UNZIPPED_BYTES = 1 << 28
-
-
-def unzipped(extension: str, data: bytes) -> bytes:
-    """The content of a member, which `.gz` wraps."""
-    if not extension.endswith(".gz"):
-        return data
-    try:
-        with gzip_ng.GzipNGFile(fileobj=io.BytesIO(data)) as file:
-            data = file.read(MAX_UNZIPPED_BYTES + 1)
-    except STREAM_ERRORS as error:
-        raise ValueError(f"cannot be unzipped: {error}") from None
-    if len(data) > MAX_UNZIPPED_BYTES:
-        raise ValueError(f"unzips to more than the limit of {MAX_UNZIPPED_BYTES:,} bytes")
-    return data
+# OLD NAMES
+unpacking, unzipped = decompress_shard, unzip_member

@@ -3,83 +3,50 @@
 import os
 import resource
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from zlib_ng.zlib_ng import crc32
 
 from shardpipe.errors import BAD_CHECKSUM, ShardpipeError, describe
 from shardpipe.storage.address import is_remote
-from shardpipe.storage.cache.unpacked import UnpackedShards
+from shardpipe.storage.cache.folder import Cache
 from shardpipe.storage.retry import Retrier, with_retries
 from shardpipe.storage.scattered import read_scattered
 from shardpipe.storage.shard import REINDEX, Extent, Extents, OutOfFiles, Shard
-from shardpipe.storage.spool import SPOOLED, Spool
+from shardpipe.storage.tar import TAR_BLOCK
+from shardpipe.storage.unpacked import UnpackedShards
 
 if TYPE_CHECKING:
-    from shardpipe.storage.remote.shards import RemoteShards
+    from shardpipe.storage.remote_shards import RemoteShards
 
 MAX_OPEN_FILES = 128  # over all readers of a process, and at most a quarter of its limit
-HEADER = 512  # the bytes of the tar header before each member
 
 T = TypeVar("T")
 
 
-class _OpenFile:
-    """An open shard. It closes with its last reference, so one evicted during a read lasts."""
+class OpenFile(Protocol):
+    """Whatever members can be read from by offset."""
 
-    def __init__(self, unpacked: UnpackedShards | None, shard: Shard) -> None:
-        self.descriptor = unpacked.open(shard) if unpacked and shard.digest else shard.open()
-        weakref.finalize(self, os.close, self.descriptor)
-        self.modified = os.fstat(self.descriptor).st_mtime_ns
-
-
-class _OpenShards:
-    """The shards that this process has open, by reader. Those used longest ago are closed."""
-
-    def __init__(self) -> None:
-        self.most = 0
-        self.fit_to_limit()
-
-    def fit_to_limit(self) -> None:
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        most = MAX_OPEN_FILES if limit < 0 else max(1, min(MAX_OPEN_FILES, limit // 4))
-        if most != self.most:
-            self.most, self.get = most, lru_cache(most)(_open)
-
-    def close(self) -> None:
-        """All of them: another reader opens its own again as it needs them."""
-        self.get.cache_clear()
-
-
-def _open(reader: "Reader", shard: Shard) -> "_OpenFile | Spool | RemoteShards":
-    if reader.spool and shard == SPOOLED:
-        return reader.spool
-    if is_remote(shard.url) and not (reader.unpacked and shard.digest):
-        from shardpipe.storage.remote.shards import RemoteShards
-
-        return RemoteShards([shard], None, None)
-    try:
-        return _OpenFile(reader.unpacked, shard)
-    except OutOfFiles:  # the rest of the program has left us less than our share
-        _shards.close()
-        return _OpenFile(reader.unpacked, shard)
-
-
-_shards = _OpenShards()
+    descriptor: int
 
 
 class Reader:
     """The reader of a stream's members. Any number of threads may use it at once."""
 
-    def __init__(self, unpacked: UnpackedShards | None, spool: Spool | None = None) -> None:
-        self.unpacked, self.spool = unpacked, spool
+    def __init__(self, unpacked: UnpackedShards | None) -> None:
+        self.unpacked = unpacked
         _shards.fit_to_limit()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Reader, (self.unpacked, self.spool)
+        return Reader, (self.unpacked,)
+
+    @staticmethod
+    def for_shards(shards: Iterable[Shard], cache: Cache | None = None) -> "Reader":
+        """A reader that has room in the cache for a copy of each shard that needs one."""
+        return Reader(UnpackedShards.reserve(shards, cache or Cache()))
 
     def read(self, extent: Extent) -> bytes:
         """A member's bytes.
@@ -87,18 +54,18 @@ class Reader:
         Raises `ValueError` if this member is damaged, and `ShardpipeError` if its whole shard is
         out of reach: a run may skip the first, never the second.
         """
-        data = self._sound(extent)
+        data = self._read_checked(extent)
         if data is None and self.unpacked and extent.shard.digest:
             self.unpacked.discard(extent.shard)  # the copy may be at fault, and not the shard
             _shards.close()
-            if (data := self._sound(extent)) is None:
+            if (data := self._read_checked(extent)) is None:
                 self.unpacked.discard(extent.shard)  # so that restoring the shard is enough
         if data is None:
             raise ValueError(BAD_CHECKSUM)
         return data
 
     def read_all(self, extents: Extents) -> list[bytes] | None:
-        """Local or spooled members, with no Python call for each. On None, `read` says why.
+        """Members of local files, with no Python call for each. On None, `read` says why.
 
         From the page cache, cutting up one read of neighbours costs as much as a read for each.
         """
@@ -123,37 +90,52 @@ class Reader:
     def check_shard(self, extent: Extent) -> None:
         """After a member has failed its check: raises if the fault is more than that member's."""
         shard = extent.shard
-        if not isinstance(file := _shards.get(self, shard), _OpenFile) or shard.digest:
+        if not isinstance(file := _shards.get(self, shard), _ShardFile) or shard.digest:
             return
-        header = self._bytes(shard, extent.offset - HEADER, HEADER)
+        header = self._read_bytes(shard, extent.offset - TAR_BLOCK, TAR_BLOCK)
         check_unchanged(extent, header, os.fstat(file.descriptor).st_mtime_ns != file.modified)
 
     def close(self) -> None:
         _shards.close()
 
-    def _sound(self, extent: Extent) -> bytes | None:
+    def _read_checked(self, extent: Extent) -> bytes | None:
         shard = extent.shard
-        if is_remote(shard.url):
-            source = _shards.get(self, shard)
-            if not isinstance(source, _OpenFile | Spool):  # a request each: streams read ahead
-                found = [bytes(data) for _, data in source.read([extent], [extent], Retrier())]
-                return found[0] if found else None
-        data = self._bytes(shard, extent.offset, extent.size)
+        if self._is_in_store(shard):  # a request for each member: streams read ahead instead
+            store: Any = _shards.get(self, shard)
+            found = [bytes(data) for _, data in store.read([extent], [extent], Retrier())]
+            return found[0] if found else None
+        data = self._read_bytes(shard, extent.offset, extent.size)
         if extent.matches(data):
             return data
-        if shard != SPOOLED and not is_remote(shard.url):
-            shard.check()  # it may have been cut or removed since it was opened
+        shard.check()  # it may have been cut or removed since it was opened
         return None
 
-    def _bytes(self, shard: Shard, offset: int, size: int) -> bytes:
+    def _read_bytes(self, shard: Shard, offset: int, size: int) -> bytes:
         def attempt() -> bytes:
             file: Any = _shards.get(self, shard)
             return os.pread(file.descriptor, size, offset)
 
-        return persistently(shard, attempt, _shards.close)
+        return retry_read(shard, attempt, _shards.close)
+
+    def _is_in_store(self, shard: Shard) -> bool:
+        return is_remote(shard.url) and not (self.unpacked and shard.digest)
+
+    def _open(self, shard: Shard) -> "OpenFile | RemoteShards":
+        if self._is_in_store(shard):
+            from shardpipe.storage.remote_shards import RemoteShards  # it loads an HTTP client
+
+            return RemoteShards([shard], Cache())
+        return self._open_file(shard)
+
+    def _open_file(self, shard: Shard) -> OpenFile:
+        try:
+            return _ShardFile(self.unpacked, shard)
+        except OutOfFiles:  # the rest of the program has left us less than our share
+            _shards.close()
+            return _ShardFile(self.unpacked, shard)
 
 
-def most_open() -> int:
+def max_open_shards() -> int:
     """The shards that this process may keep open."""
     return _shards.most
 
@@ -162,7 +144,7 @@ def close_shards() -> None:
     _shards.close()
 
 
-def persistently(shard: Shard, attempt: Callable[[], T], reopen: Callable[[], object]) -> T:
+def retry_read(shard: Shard, attempt: Callable[[], T], reopen: Callable[[], object]) -> T:
     """Read from a local shard, until a passing fault is over. Any other is a `ShardpipeError`."""
     try:
         return with_retries(shard.url, attempt, reopen)
@@ -180,7 +162,37 @@ def check_unchanged(extent: Extent, header: bytes, written_to: bool) -> None:
     if written_to:
         cause = "was written to while it was in use"
     elif stated != extent.size:
-        cause = f"no longer has the tar header that it had at byte {extent.offset - HEADER:,}"
+        cause = f"no longer has the tar header that it had at byte {extent.offset - TAR_BLOCK:,}"
     else:
         return
     raise ShardpipeError(describe(extent.shard.url, None, f"{cause}. {REINDEX}"))
+
+
+class _ShardFile:
+    """An open shard. It closes with its last reference, so one evicted during a read lasts."""
+
+    def __init__(self, unpacked: UnpackedShards | None, shard: Shard) -> None:
+        self.descriptor = unpacked.open(shard) if unpacked and shard.digest else shard.open()
+        weakref.finalize(self, os.close, self.descriptor)
+        self.modified = os.fstat(self.descriptor).st_mtime_ns
+
+
+class _OpenShards:
+    """The shards that this process has open, by reader. Those used longest ago are closed."""
+
+    def __init__(self) -> None:
+        self.most = 0
+        self.fit_to_limit()
+
+    def fit_to_limit(self) -> None:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        most = MAX_OPEN_FILES if limit < 0 else max(1, min(MAX_OPEN_FILES, limit // 4))
+        if most != self.most:
+            self.most, self.get = most, lru_cache(most)(Reader._open)
+
+    def close(self) -> None:
+        """All of them: another reader opens its own again as it needs them."""
+        self.get.cache_clear()
+
+
+_shards = _OpenShards()

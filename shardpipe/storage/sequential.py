@@ -15,11 +15,11 @@ from io import BufferedReader, RawIOBase
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.storage.address import Address, address, is_remote
+from shardpipe.storage.address import Address, is_remote, parse_address
 from shardpipe.storage.retry import READ_BYTES, Abandoned, Retrier, RetryingFile, with_retries
 
 if TYPE_CHECKING:
-    from shardpipe.storage.remote.objects import Object
+    from shardpipe.storage.remote.objects import RemoteObject
 
 
 def command_of(address: Address) -> str:
@@ -96,7 +96,7 @@ class OpenShard(NamedTuple):
 
 @contextmanager
 def open_sequential(
-    url: str, retrier: Retrier | None = None, known: "Object | None" = None
+    url: str, retrier: Retrier | None = None, known: "RemoteObject | None" = None
 ) -> Iterator[OpenShard]:
     """Raises `FileNotFoundError` for a shard that is not there.
 
@@ -109,14 +109,14 @@ def open_sequential(
         with BufferedReader(RetryingFile(url), READ_BYTES) if regular else open(url, "rb") as file:
             yield OpenShard(file, os.fstat(file.fileno()).st_size)
         return
-    name, retrier = address(url), retrier or Retrier()
+    name, retrier = parse_address(url), retrier or Retrier()
     if name.scheme == "pipe":
         with BufferedReader(CommandOutput(name, retrier), 1 << 16) as output:
             yield OpenShard(output, 0)
         return
-    from shardpipe.storage.remote.objects import Object
+    from shardpipe.storage.remote.objects import RemoteObject
 
-    remote = known or Object(name)
+    remote = known or RemoteObject(name)
     with remote.open(retrier) as file:
         yield OpenShard(file, remote.size or 0, remote.version)
 
@@ -125,8 +125,8 @@ def look_up_all(urls: Sequence[str]) -> list[tuple[int, str] | None]:
     """The size and version of each remote shard, or None if it is gone."""
     if not urls:
         return []
-    from shardpipe.storage.remote.objects import Object, probe_all
+    from shardpipe.storage.remote.objects import RemoteObject, probe_all
 
-    objects = [Object(address(url)) for url in urls]
+    objects = [RemoteObject(parse_address(url)) for url in urls]
     gone = probe_all([remote for remote in objects if remote.address.scheme != "pipe"])
     return [None if remote in gone else (remote.size or 0, remote.version) for remote in objects]

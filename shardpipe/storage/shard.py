@@ -27,14 +27,14 @@ class OutOfFiles(ShardpipeError):
 class Shard(NamedTuple):
     """One tar file."""
 
-    url: str  # a path, or an `Address`
+    url: str  # a path or an `Address`; empty for a place that is no file of the user's
     size: int  # of the file; 0 if its source does not say
     unpacked_size: int = 0  # of the tar inside, if the shard is read from a copy
     digest: str = ""  # the name of that copy
 
     def check(self) -> None:
         """That a local shard is still there. `RemoteShards` checks the others, side by side."""
-        if not is_remote(self.url):
+        if self.url and not is_remote(self.url):
             os.close(self.open())
 
     def open(self) -> int:

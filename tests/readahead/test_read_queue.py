@@ -14,7 +14,7 @@ from shardpipe.plan.train import TrainPlan
 from shardpipe.readahead.planner import OPENING_STEPS
 from shardpipe.readahead.queue import MEMBER, ReadQueue, Step
 from shardpipe.schedule.schedule import Topology, TrainSchedule, ValSchedule
-from shardpipe.storage.access import Remote
+from shardpipe.storage.options import Remote
 
 SHAPES = [(375, 500), (333, 500), (500, 375), (500, 333), (500, 500), (281, 500), (400, 500)]
 SHARES = [0.38, 0.24, 0.12, 0.08, 0.08, 0.02, 0.08]

@@ -5,15 +5,14 @@ import sys
 
 import pytest
 
-from shardpipe.readahead.gauge import _is_cached
-from shardpipe.storage.spool import nameless_file
+from shardpipe.storage.memory import is_in_page_cache, memory_file
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these are calls of Linux")
 
 
 def test_a_nameless_file_is_in_memory_and_not_inherited(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
-    with open(nameless_file(), "rb") as file:
+    with open(memory_file(), "rb") as file:
         assert os.readlink(f"/proc/self/fd/{file.fileno()}").startswith("/memfd:shardpipe")
         assert not os.get_inheritable(file.fileno())
 
@@ -27,4 +26,4 @@ def test_the_page_cache_is_asked_as_python_would(tmp_path, monkeypatch):
         except OSError:  # this file system cannot say
             expected = False
         monkeypatch.delattr(os, "RWF_NOWAIT")
-        assert [_is_cached(file.fileno(), offset) for offset in (2, 3)] == [expected, False]
+        assert [is_in_page_cache(file.fileno(), offset) for offset in (2, 3)] == [expected, False]

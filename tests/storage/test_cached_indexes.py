@@ -12,7 +12,7 @@ from support.servers import Server
 
 import shardpipe as sp
 from shardpipe.manifest.indexing import build
-from shardpipe.storage.cache.quota import Quota
+from shardpipe.storage.cache.folder import Quota
 
 KEYS = [f"{number:03}" for number in range(200)]
 PINS = 8  # bytes by which the ledger may be off, since a pin has one

@@ -13,7 +13,7 @@ from support.disks import Disk
 from support.reading import flip, index, refusal
 
 from shardpipe.manifest.read import Manifest
-from shardpipe.readahead.local import LocalShards
+from shardpipe.readahead.ranges import LocalShards
 from shardpipe.storage.retry import Abandoned
 from shardpipe.storage.shard import PIECE_BYTES, OutOfFiles, Shard
 

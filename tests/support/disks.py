@@ -24,7 +24,7 @@ class Disk:
         self.reads, self.probes = [], []
         self._clock, self._pread = 0.0, os.pread
         monkeypatch.setattr(os, "pread", self._watched)
-        monkeypatch.setattr(gauge, "_is_cached", lambda *_: False)
+        monkeypatch.setattr(gauge, "is_in_page_cache", lambda *_: False)
         clocks = SimpleNamespace(perf_counter=lambda: self._clock, monotonic=time.monotonic)
         monkeypatch.setattr(gauge, "time", clocks)
 

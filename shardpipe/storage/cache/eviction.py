@@ -1,30 +1,29 @@
-"""What a cache folder holds, in which order it goes, and how each thing is removed.
+"""What a cache folder holds, in which order it goes, and the pins that keep a thing in use there.
 
 Only our own kinds of file are listed, since `cache_dir` may be a folder that holds others.
-
-Who has put which entries in the pixel cache.
-
-An owner is a stream, by its data and settings, so it is the same in every run and on every rank.
-Its list has a record for each entry, with the bytes of all its entries so far. So millions of
-entries are counted with one read, and any number of them are evicted by cutting the list short.
-Only the holder of the ledger's lock changes a list.
 """
 
 import os
 import re
 import shutil
 import struct
+import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from shardpipe.storage.cache.pins import pin_path, unpinned
+from shardpipe.storage.files import acquire_lock, locked, open_for_locking
+from shardpipe.storage.memory import map_file
 
 # Of the limit. Within it, scans and manifests go last: to make one again, whole shards are read.
 INDEX_SHARE = 0.25
-_DIGEST = re.compile(r"\.?([0-9a-f]{32})(\..*)?")  # a draft has a dot in front
+PIXELS = "pixels"  # the pixel cache's folder
+
+_RECORD = struct.Struct("<16sQ")  # of an owner's list: an entry's name, and the running total
+_DIGEST = re.compile(r"\.?([0-9a-f]{32})(\..*)?")  # a temporary file has a dot in front
 
 
 class Item(NamedTuple):
@@ -49,10 +48,10 @@ def items_in(root: Path) -> Iterator[Item]:
                 if match := _DIGEST.fullmatch(entry.name):
                     groups[match[1]] += _files_below(entry.path) if entry.is_dir() else [entry.path]
         yield from (_item(kind, name, paths) for name, paths in groups.items())
-    for listed in (root / KIND).glob("*.list"):
+    for listed in (root / PIXELS).glob("*.list"):
         with suppress(OSError), OwnerList(listed) as own:
-            files = [str(listed), str(pin_path(listed.with_suffix("")))]
-            yield _item(KIND, listed.stem, files)._replace(size=own.total())
+            files = [str(listed), str(_pin_path(listed.with_suffix("")))]
+            yield _item(PIXELS, listed.stem, files)._replace(size=own.total())
 
 
 def in_eviction_order(items: Iterable[Item], limit: int) -> list[Item]:
@@ -70,7 +69,7 @@ def in_eviction_order(items: Iterable[Item], limit: int) -> list[Item]:
 
 def evict(root: Path, item: Item, wanted: float) -> int:
     """The bytes freed by removing an item, unless it is pinned. Of pixels, only those wanted go."""
-    if item.kind == KIND:
+    if item.kind == PIXELS:
         return _evict_pixels(root / item.kind / item.name, item, wanted)
     return item.size if _evict_whole(root, item) else 0
 
@@ -79,83 +78,51 @@ def size_of(paths: Iterable[str | Path]) -> int:
     return sum(stat.st_size for stat in _stats(paths))
 
 
-def _evict_pixels(stem: Path, item: Item, wanted: float) -> int:
-    with unpinned(stem) as free:
-        if not free:
-            return 0
-        with OwnerList(item.paths[0]) as own:
-            own.shorten(item.size - wanted)
-            left = own.total()
-        if left:
-            os.utime(
-                item.paths[0], (item.used_at, item.used_at)
-            )  # cutting it short is no use of it
-        else:
-            _unlink(item.paths)
-        return item.size - left
+class Pin:
+    """A hold on `folder/NAME*`, until its `with` block ends, or it and its copies are gone.
 
+    Users share a lock on a small file beside those, and eviction needs that lock alone.
+    Take it before you look whether the files are there. It also marks them as just used.
+    """
 
-def _evict_whole(root: Path, item: Item) -> bool:
-    """A reader of a range or a copy can do without it."""
-    if item.kind == "manifests":
-        return _evict_manifest(root / "manifests" / item.name, item.paths)
-    if item.kind == "scans":
-        with unpinned(root / "scans") as free:
-            if free:
-                _unlink(item.paths)
-            return free
-    _unlink(item.paths)
-    if (folder := Path(item.paths[0]).parent).name != item.kind:
-        with suppress(OSError):  # it is not empty yet
-            folder.rmdir()
-    return True
+    def __init__(self, stem: Path) -> None:
+        self._stem = stem
+        self._holder: object = None  # the lock lasts as long as this does
+        with suppress(OSError):  # in a cache that is read-only, nothing is evicted either
+            while not self._take():
+                pass
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pin, (self._stem,)
 
-def _evict_manifest(stem: Path, paths: list[str]) -> bool:
-    """One made from tars is `stem.*`, and one copied from a store is in the folder `stem`."""
-    with unpinned(stem) as free:
-        if free:
-            # A JSON says that its tables are whole, so it goes first, even if `paths` lacks it.
-            copies = [path for path in stem.glob("*") if path.suffix.lower() == ".json"]
-            _unlink([stem.with_suffix(".json"), *copies])
-            _unlink(set(paths) - {str(pin_path(stem))})
-            shutil.rmtree(stem, ignore_errors=True)
-            _unlink([pin_path(stem)])  # last, since a new pin can be taken from here on
-        return free
+    def __enter__(self) -> None:
+        pass
 
+    def __exit__(self, *_: object) -> None:
+        self._holder = None
 
-def _unlink(paths: Iterable[str | Path]) -> None:
-    for path in paths:
-        Path(path).unlink(missing_ok=True)
-
-
-def _item(kind: str, name: str, paths: list[str]) -> Item:
-    stats = list(_stats(paths))
-    used_at = max((stat.st_mtime for stat in stats), default=0.0)
-    return Item(used_at, sum(stat.st_size for stat in stats), kind, name, paths)
-
-
-def _stats(paths: Iterable[str | Path]) -> Iterator[os.stat_result]:
-    for path in paths:
-        with suppress(FileNotFoundError):
-            yield os.stat(path)
-
-
-def _files_below(top: str | Path) -> list[str]:
-    return [os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names]
-
-
-KIND = "pixels"  # the folder of the cache
-
-_RECORD = struct.Struct("<16sQ")  # an entry's name, and the running total
-
-
-def entry_path(folder: str | Path, name: bytes) -> str:
-    return f"{folder}/{name[:1].hex()}/{name.hex()}"
+    def _take(self) -> bool:
+        with ExitStack() as stack:
+            descriptor = stack.enter_context(open_for_locking(_pin_path(self._stem)))
+            acquire_lock(descriptor, shared=True)
+            if not os.fstat(descriptor).st_nlink:  # it was evicted while we waited
+                return False
+            os.pwrite(descriptor, b"\n", 0)  # a mapping cannot be empty
+            self._holder = mapping = map_file(descriptor)
+            # On Linux the mapping alone keeps the lock, so a Mix of many manifests needs no files.
+            if sys.platform != "linux":
+                weakref.finalize(mapping.obj, stack.pop_all().close)
+        return True
 
 
 class OwnerList:
-    """An owner's list, open for the length of a `with` block."""
+    """The entries that one owner has put in the pixel cache, open for a `with` block.
+
+    An owner is a stream, by its data and settings, so it is the same in every run and on every
+    rank. Each record has the bytes of all entries so far. So millions of entries are counted with
+    one read, and any number of them are evicted by cutting the list short. Only the holder of the
+    ledger's lock changes a list.
+    """
 
     def __init__(self, path: str | Path) -> None:
         self._folder = os.path.dirname(path)
@@ -190,3 +157,91 @@ class OwnerList:
         at = (self._count - 1) * _RECORD.size
         name, total = _RECORD.unpack(os.pread(self._descriptor, _RECORD.size, at))
         return name, total
+
+
+def entry_path(folder: str | Path, name: bytes) -> str:
+    return f"{folder}/{name[:1].hex()}/{name.hex()}"
+
+
+def _evict_pixels(stem: Path, item: Item, wanted: float) -> int:
+    with _unpinned(stem) as free:
+        if not free:
+            return 0
+        with OwnerList(item.paths[0]) as own:
+            own.shorten(item.size - wanted)
+            left = own.total()
+        if left:
+            os.utime(item.paths[0], (item.used_at, item.used_at))  # cutting it is no use of it
+        else:
+            _unlink(item.paths)
+        return item.size - left
+
+
+def _evict_whole(root: Path, item: Item) -> bool:
+    """A reader of a range or a copy can do without it."""
+    if item.kind == "manifests":
+        return _evict_manifest(root / "manifests" / item.name, item.paths)
+    if item.kind == "scans":
+        with _unpinned(root / "scans") as free:
+            if free:
+                _unlink(item.paths)
+            return free
+    _unlink(item.paths)
+    if (folder := Path(item.paths[0]).parent).name != item.kind:
+        with suppress(OSError):  # it is not empty yet
+            folder.rmdir()
+    return True
+
+
+def _evict_manifest(stem: Path, paths: list[str]) -> bool:
+    """One made from tars is `stem.*`, and one copied from a store is in the folder `stem`."""
+    with _unpinned(stem) as free:
+        if free:
+            # A JSON says that its tables are whole, so it goes first, even if `paths` lacks it.
+            copies = [path for path in stem.glob("*") if path.suffix.lower() == ".json"]
+            _unlink([stem.with_suffix(".json"), *copies])
+            _unlink(set(paths) - {str(_pin_path(stem))})
+            shutil.rmtree(stem, ignore_errors=True)
+            _unlink([_pin_path(stem)])  # last, since a new pin can be taken from here on
+        return free
+
+
+@contextmanager
+def _unpinned(stem: Path) -> Iterator[bool]:
+    """Whether nobody has a pin. If so, nobody gets one before the block ends."""
+    with ExitStack() as stack:
+        free = False
+        with suppress(OSError):
+            descriptor = stack.enter_context(open_for_locking(_pin_path(stem)))
+            stack.enter_context(locked(descriptor, timeout=0))
+            free = True
+        yield free
+
+
+def _pin_path(stem: Path) -> Path:
+    return stem.with_name(f"{stem.name}.pin")
+
+
+def _unlink(paths: Iterable[str | Path]) -> None:
+    for path in paths:
+        Path(path).unlink(missing_ok=True)
+
+
+def _item(kind: str, name: str, paths: list[str]) -> Item:
+    stats = list(_stats(paths))
+    used_at = max((stat.st_mtime for stat in stats), default=0.0)
+    return Item(used_at, sum(stat.st_size for stat in stats), kind, name, paths)
+
+
+def _stats(paths: Iterable[str | Path]) -> Iterator[os.stat_result]:
+    for path in paths:
+        with suppress(FileNotFoundError):
+            yield os.stat(path)
+
+
+def _files_below(top: str | Path) -> list[str]:
+    return [os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names]
+
+
+# OLD NAMES
+KIND = PIXELS

@@ -1,84 +1,185 @@
-"""The user's cache folder, and writes that happen whole or not at all."""
+"""The cache folder, kept to its size across all the processes of a machine.
 
-import errno
+A ledger holds the bytes in use. It is raised before a range, a copy or an entry is made, and just
+after a scan or a manifest, whose size is not known before. A crash may leave it a little off, so it
+is counted afresh whenever it says that the cache is full.
+"""
+
 import os
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
 import platformdirs
 
 from shardpipe.errors import ShardpipeError
-from shardpipe.storage.locations.expand import Location, as_path
+from shardpipe.storage.address import Location, as_path
+from shardpipe.storage.cache.eviction import evict, in_eviction_order, items_in, size_of
+from shardpipe.storage.files import locked, open_for_locking, others_can_write
+from shardpipe.storage.files import make_private as make_private
 
 KINDS = "manifests", "pixels", "ranges", "scans", "unpacked", "verify"  # the cache's own folders
+FREE_SHARE = 0.9  # of the disk's free space, where no cache_size is given
+LOW_WATER = 0.9  # of the limit: eviction goes down to this, so that it is rare
+
+
+@dataclass(frozen=True)
+class Cache:
+    """The cache as the user's `cache_dir` and `cache_size` ask for it. Making one does no I/O."""
+
+    root: Location | None = None  # by default $SHARDPIPE_CACHE, or else the user's cache folder
+    size: int | None = None  # in bytes; by default most of the disk's free space
+
+    @property
+    def keeps_ranges(self) -> bool:
+        """Whether what is fetched from stores is kept, which the user has to ask for."""
+        return self.root is not None if self.size is None else self.size > 0
+
+    def folder(self, name: str = "") -> Path:
+        """A folder of the cache that only this user can enter, or with no name the cache itself.
+
+        Where others can write to the place that was named, the cache is a folder inside it.
+        """
+        root = as_path("cache_dir", self.root) if self.root else os.environ.get("SHARDPIPE_CACHE")
+        folder = Path(root or platformdirs.user_cache_dir("shardpipe")).expanduser().absolute()
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            if any(map(others_can_write, [folder, *(folder / kind for kind in KINDS)])):
+                make_private(folder := folder / f"shardpipe-{os.geteuid()}")
+            for part in Path(name).parts:
+                make_private(folder := folder / part)
+        except OSError as error:
+            way_out = "Choose" if self.root else "Set SHARDPIPE_CACHE to"
+            raise ShardpipeError(
+                f"Cannot create the cache folder {folder}: {error.strerror}. {way_out} a place of "
+                "your own that can be written."
+            ) from None
+        return folder
+
+    def quota(self) -> "Quota":
+        """The room that the cache has on its disk now, within its size."""
+        root = self.folder()
+        try:
+            with Quota(root, 0).ledger() as ledger:
+                limit = int(FREE_SHARE * (shutil.disk_usage(root).free + ledger.used))
+        except OSError as error:
+            raise ShardpipeError(f"Cannot use the cache in {root}: {error.strerror}.") from None
+        return Quota(root, limit if self.size is None else min(limit, self.size))
+
+    def count_in(self, paths: Iterable[Path]) -> None:
+        """Add the files of a new scan or manifest to the ledger. Indexing never fails for that."""
+        with suppress(OSError), Quota(self.folder(), 0).ledger() as ledger:
+            ledger.add(size_of(paths))
+
+    def trim(self) -> None:
+        """Bring the cache back to its size, after `count_in`.
+
+        Copies of shards stay, since it is not yet known which of them the stream needs. A size of
+        0 only says that this stream keeps no ranges, so it does not empty the cache of others.
+        """
+        with suppress(OSError, ShardpipeError):
+            quota = Cache(self.root, self.size or None).quota()
+            with quota.ledger() as ledger:
+                if ledger.used > quota.limit:
+                    ledger.make_room(0, spare_copies=True)
+
+
+@dataclass(frozen=True)
+class Quota:
+    """A cache folder that exists, and the most bytes that it may hold."""
+
+    root: Path
+    limit: int
+    kept: frozenset[str] = frozenset()  # the stems of files that this run cannot do without
+
+    @classmethod  # OLD
+    def measure(cls, cache_dir: Location | None, cache_size: int | None) -> "Quota":  # OLD
+        return Cache(cache_dir, cache_size).quota()  # OLD
+
+    @contextmanager
+    def ledger(self) -> Iterator["Ledger"]:
+        """No other thread or process adds or evicts a file in the meantime."""
+        with open_for_locking(self.root / "ledger") as descriptor, locked(descriptor):
+            yield Ledger(self, descriptor)
+
+
+class Ledger:
+    """The count of a cache's bytes, while this thread alone may change it."""
+
+    def __init__(self, quota: Quota, descriptor: int) -> None:
+        self._quota, self._descriptor = quota, descriptor
+        self._is_new = False
+        try:
+            self.used = int(os.pread(descriptor, 20, 0))
+        except ValueError:
+            self.used = sum(item.size for item in items_in(quota.root))
+            self._is_new = True
+
+    def add(self, size: int) -> None:
+        """Count bytes that are on the disk already, where a new ledger has found them itself."""
+        self._record(self.used if self._is_new else self.used + size)
+
+    def reserve(self, size: int, needed: bool = False) -> None:
+        """Count bytes that are about to be written. Only those `needed` may pass the limit."""
+        if self.used + size > self._quota.limit:
+            self.make_room(size)
+        if self.used + size > self._quota.limit and not needed:
+            raise NoRoom
+        self._record(self.used + size)
+
+    def create(self, path: Path, size: int) -> int:
+        """A descriptor of a new file that already has its full size, so that it counts."""
+        self.reserve(size, needed=path.stem in self._quota.kept)
+        for folder in reversed(path.relative_to(self._quota.root).parents[:-1]):
+            make_private(self._quota.root / folder)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            os.ftruncate(descriptor, size)
+        except OSError:
+            os.close(descriptor)
+            path.unlink()
+            raise
+        return descriptor
+
+    def make_room(self, size: int, spare_copies: bool = False) -> None:
+        """Count afresh, and evict if `size` more would not fit."""
+        root, limit = self._quota.root, self._quota.limit
+        items = in_eviction_order(items_in(root), limit)
+        used = sum(item.size for item in items)
+        goal = LOW_WATER * limit if used + size > limit else limit
+        for item in items:
+            if used + size <= goal:
+                break
+            spared = item.name in self._quota.kept or (spare_copies and item.kind == "unpacked")
+            if not spared:
+                used -= evict(root, item, used + size - goal)
+        self._record(used)
+
+    def _record(self, used: int) -> None:
+        self.used = used
+        os.pwrite(self._descriptor, b"%20d" % used, 0)
+
+
+class NoRoom(Exception):
+    """A file that would not fit in the cache, even after eviction."""
+
+
+# OLD NAMES
+from shardpipe.storage.files import make_private as make_private  # noqa
+from shardpipe.storage.files import atomic_write as atomic_write  # noqa
+from shardpipe.storage.files import is_ours as is_ours  # noqa
+from shardpipe.storage.files import temporary_beside as temporary_beside  # noqa
 
 
 def cache_folder(name: str, root: Location | None = None) -> Path:
-    """A folder of the cache that only this user can enter, or with no name the cache itself.
-
-    Where others can write to the place that was named, the cache is a folder of our own inside it.
-    """
-    way_out = "Choose" if root else "Set SHARDPIPE_CACHE to"
-    root = as_path("cache_dir", root) if root else None
-    root = root or os.environ.get("SHARDPIPE_CACHE") or platformdirs.user_cache_dir("shardpipe")
-    folder = Path(root).expanduser().absolute()
-    try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        if any(map(_others_can_write, [folder, *(folder / kind for kind in KINDS)])):
-            make_private(folder := folder / f"shardpipe-{os.geteuid()}")
-        for part in Path(name).parts:
-            make_private(folder := folder / part)
-    except OSError as error:
-        raise ShardpipeError(
-            f"Cannot create the cache folder {folder}: {error.strerror}. {way_out} a place of "
-            "your own that can be written."
-        ) from None
-    return folder
+    return Cache(root).folder(name)
 
 
-def make_private(folder: Path) -> None:
-    """Make a folder that only this user can enter. One that others could have filled is refused."""
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    if _others_can_write(folder):
-        raise PermissionError(errno.EPERM, "other users can write to it")
-    if folder.stat().st_mode & 0o077:
-        folder.chmod(0o700)
+def count_in(cache_dir: Location | None, paths: Iterable[Path]) -> None:
+    Cache(cache_dir).count_in(paths)
 
 
-def is_ours(status: os.stat_result) -> bool:
-    """Whether this user alone can have written a file."""
-    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
-
-
-def _others_can_write(path: Path) -> bool:
-    try:
-        return not is_ours(path.stat())
-    except FileNotFoundError:
-        return False
-
-
-@contextmanager
-def temporary_beside(path: Path) -> Iterator[Path]:
-    """A temporary name beside `path`, removed at the end unless the caller has renamed it."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
-    try:
-        yield draft
-    except OSError as error:
-        raise ShardpipeError(f"Cannot write {path}: {error.strerror}.") from None
-    finally:
-        if os.path.exists(draft):
-            draft.unlink()
-
-
-@contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Write a file that gets its name only once all of it is on disk."""
-    with temporary_beside(path) as draft:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+def trim(cache_dir: Location | None, cache_size: int | None) -> None:
+    Cache(cache_dir, cache_size).trim()

@@ -5,10 +5,8 @@ again if it fails, so whatever a crash or a full disk leaves behind can cost tim
 An entry is made, and locked, before its bytes are asked for: whoever else needs them waits.
 """
 
-import fcntl
 import os
 import re
-import time
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import groupby
@@ -16,14 +14,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardpipe.errors import log
-from shardpipe.storage.cache.quota import NoRoom, Quota, locked
+from shardpipe.storage.cache.folder import NoRoom, Quota
+from shardpipe.storage.files import locked
 from shardpipe.storage.shard import Data, Extent
 
 CELL = 1 << 26  # bytes of a shard whose entries share a folder, so that listing it stays quick
 MAX_WAIT = 60.0  # seconds, for an entry that a suspended process is filling
 
 # One request for members in order of offset. It yields those that pass their check.
-Fetch = Callable[[Sequence[Extent]], Iterable[tuple[Extent, Data]]]
+_Fetch = Callable[[Sequence[Extent]], Iterable[tuple[Extent, Data]]]
 
 
 class _Entry(NamedTuple):
@@ -49,7 +48,7 @@ class RangeCache:
                 ledger.make_room(0)
 
     def read(
-        self, key: str, extents: Sequence[Extent], wanted: Container[Extent], fetch: Fetch
+        self, key: str, extents: Sequence[Extent], wanted: Container[Extent], fetch: _Fetch
     ) -> dict[Extent, Data]:
         """See that neighbouring members are in the cache, and return the sound ones of `wanted`."""
         found: dict[Extent, Data] = {}
@@ -68,7 +67,7 @@ class RangeCache:
         folder: Path,
         extents: list[Extent],
         wanted: Container[Extent],
-        fetch: Fetch,
+        fetch: _Fetch,
         found: dict[Extent, Data],
     ) -> list[tuple[_Entry | None, list[Extent]]]:
         """Fetch what no entry holds, keeping the wanted in `found`. Returns the rest."""
@@ -82,13 +81,14 @@ class RangeCache:
                             rest.append((held, run))
                             continue
                         entry = _Entry(run[0].offset, run[-1].end, folder)
-                        draft = entry.path.with_suffix(".part")  # unseen until it is locked
-                        descriptor = ledger.create(draft, entry.stop - entry.start)
+                        partial = entry.path.with_suffix(".part")  # unseen until it is locked
+                        descriptor = ledger.create(partial, entry.stop - entry.start)
+                        stack.callback(os.close, descriptor)
                         stack.enter_context(locked(descriptor))
-                        draft.replace(entry.path)
+                        partial.replace(entry.path)
                         ours.append((entry, descriptor, run))
             except (OSError, NoRoom) as error:
-                self._complain(error)
+                self._warn_once(error)
                 taken = {extent for _, run in rest for extent in run}
                 taken |= {extent for _, _, run in ours for extent in run}
                 rest.append((None, [extent for extent in extents if extent not in taken]))
@@ -106,7 +106,7 @@ class RangeCache:
         return rest
 
     def _load(
-        self, entry: _Entry | None, extents: list[Extent], fetch: Fetch
+        self, entry: _Entry | None, extents: list[Extent], fetch: _Fetch
     ) -> Iterator[tuple[Extent, Data]]:
         """Members from an entry. Those that it lacks are fetched, and mend it."""
         found: dict[Extent, Data] = {}
@@ -115,7 +115,8 @@ class RangeCache:
             with suppress(OSError):  # evicted since it was listed, or unreadable
                 if entry:
                     descriptor = os.open(entry.path, os.O_RDWR)
-                    _await_filling(descriptor)
+                    with suppress(TimeoutError), locked(descriptor, shared=True, timeout=MAX_WAIT):
+                        pass  # whoever was filling it has finished
                     for extent in extents:
                         data: Data = os.pread(descriptor, extent.size, extent.offset - entry.start)
                         if extent.matches(data):
@@ -135,11 +136,11 @@ class RangeCache:
         try:
             os.pwrite(descriptor, data, extent.offset - entry.start)
         except OSError as error:
-            self._complain(error)
+            self._warn_once(error)
             with suppress(OSError):
                 entry.path.unlink()
 
-    def _complain(self, error: Exception) -> None:
+    def _warn_once(self, error: Exception) -> None:
         if isinstance(error, OSError) and not self._warned:
             self._warned = True
             log.warning(
@@ -161,15 +162,3 @@ def _by_entry(extents: list[Extent], folder: Path) -> list[tuple[_Entry | None, 
         return next((e for e in near if e.start <= extent.offset and extent.end <= e.stop), None)
 
     return [(entry, list(run)) for entry, run in groupby(extents, holder)]
-
-
-def _await_filling(descriptor: int) -> None:
-    deadline = time.monotonic() + MAX_WAIT
-    while time.monotonic() < deadline:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            time.sleep(0.01)
-        else:
-            return fcntl.flock(descriptor, fcntl.LOCK_UN)
-    return None

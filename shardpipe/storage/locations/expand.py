@@ -10,15 +10,21 @@ from pathlib import Path
 from braceexpand import braceexpand
 
 from shardpipe.errors import ShardpipeError, abridge, printable
-from shardpipe.storage.address import Address, address, is_remote, redact
+from shardpipe.storage.address import (
+    Address,
+    Locations,
+    as_path,
+    has_suffix,
+    is_remote,
+    parse_address,
+    redact,
+    safe_repr,
+)
 from shardpipe.storage.filetypes import SHARD_SUFFIXES
 from shardpipe.storage.locations.folders import found_in_store, found_on_disk
 from shardpipe.storage.locations.json_lists import read_json_list
 from shardpipe.storage.locations.splits import refuse_several_splits
 from shardpipe.storage.sequential import open_sequential
-
-Location = str | os.PathLike[str]
-Locations = Location | Iterable[Location]
 
 MAX_SHARDS = 10_000_000
 LIST_SUFFIXES = (".txt", ".list", ".lst", ".urls")
@@ -35,14 +41,27 @@ class _Allowed(str):
 
 
 def allow_pipe(urls: Locations) -> list[str]:
-    """Let the `pipe:` commands among these locations, or in the lists they name, run in a shell.
+    """Allow the `pipe:` commands among some locations to run in a shell.
 
     Without this, a command is refused, so that no file of someone else's can run one. Pass the
-    result wherever shards are named:
+    result wherever shards are named.
 
-        ShardList(allow_pipe("pipe:ssh host cat train-{000..099}.tar"))
+    ```python
+    commands = allow_pipe("pipe:ssh host cat train-{000..099}.tar")
+    build_manifest(commands, "train.json")
+    TrainStream("train.json", batch_size=32, remote=Remote(urls=commands))
+    ```
 
-    A manifest keeps no command, so its stream needs them again: `Remote(urls=allow_pipe(...))`.
+    Args:
+        urls: A location or a pattern, or a list of them. The commands in the lists of shards that
+            they name are allowed too.
+
+    Returns:
+        The same locations as a list, marked as allowed.
+
+    A manifest stores only a digest of each command, so its stream needs the commands again, as in
+    the example. A command that fails, or is silent for `SHARDPIPE_PATIENCE` seconds, stops the run
+    and is not retried. On the command line, `shardpipe index --allow-pipe` does the same.
     """
     return [entry if isinstance(entry, Address) else _Allowed(entry) for entry in _entries(urls)]
 
@@ -166,20 +185,6 @@ class Expansion:
         return self._sign(name) if self._sign and isinstance(name, Address) else name
 
 
-def as_path(name: str, value: object, what: str = "a path") -> str:
-    """Check an argument that must be a path or a URL."""
-    path = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(path, str) or "\0" in path:
-        raise ShardpipeError(f"{name} must be {what}, not {shown(value)}.")
-    return path
-
-
-def shown(value: object) -> str:
-    """A wrong argument, fit for a message: it may be long, or hold a signed URL."""
-    text = redact(repr(value))
-    return text if len(text) <= 100 else f"{text[:100]}..."
-
-
 def _refuse_repeats(shards: list[str]) -> None:
     seen = set()
     for shard in shards:
@@ -192,18 +197,13 @@ def _refuse_repeats(shards: list[str]) -> None:
         seen.add(shard)
 
 
-def has_suffix(location: str, *suffixes: str) -> bool:
-    """Whether the file's name ends so, whatever query follows it."""
-    if is_remote(location):
-        location = re.sub(r"^pipe:.*|\?.*", "", location, flags=re.S | re.I)
-    return location.lower().endswith(suffixes)
-
-
 def _entries(urls: Locations) -> list[str]:
     if isinstance(urls, str | os.PathLike):
         urls = [urls]
     if not isinstance(urls, Iterable) or isinstance(urls, bytes | bytearray):
-        raise ShardpipeError(f"Shards are given as a path, a pattern or a list, not {shown(urls)}.")
+        raise ShardpipeError(
+            f"Shards are given as a path, a pattern or a list, not {safe_repr(urls)}."
+        )
     return [as_path("A shard", entry, "a path or a pattern") for entry in urls]
 
 
@@ -234,9 +234,9 @@ def _spell_out(text: str, allowed: bool) -> Iterator[str]:
             if not is_remote(name):
                 yield os.path.expanduser(re.sub(r"^file:(//)?", "", name))
             elif match := _WITH_SPLIT.fullmatch(name):  # `address` would drop it as a fragment
-                listing = address(match[1])
+                listing = parse_address(match[1])
                 yield Address.of(f"{listing}#{match[2]}", listing.secret)
-            elif (url := address(name, allowed)).scheme == "pipe" and not allowed:
+            elif (url := parse_address(name, allowed)).scheme == "pipe" and not allowed:
                 raise ShardpipeError(
                     f"{url} would run a shell command. If you trust it, pass "
                     "shardpipe.allow_pipe(urls), or --allow-pipe to `shardpipe index`."
@@ -275,3 +275,20 @@ def _anchor(name: str, listing: str) -> str:
             printable(f"{listing}: {name} could be {beside} or {here}. Write the full path.")
         )
     return here
+
+
+# OLD NAMES
+from shardpipe.storage.address import Location as Location  # noqa
+
+shown = safe_repr
+__all__ = [
+    "Expansion",
+    "Location",
+    "Locations",
+    "allow_pipe",
+    "as_path",
+    "expand",
+    "expand_files",
+    "has_suffix",
+    "shown",
+]

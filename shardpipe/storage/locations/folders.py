@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from shardpipe.errors import ShardpipeError, abridge, printable, warn
 from shardpipe.storage.address import Address
-from shardpipe.storage.compression import STREAM_ERRORS, unpacking
+from shardpipe.storage.compression import STREAM_ERRORS, decompress_shard
 from shardpipe.storage.filetypes import HEAD_BYTES, SHARD_SUFFIXES, identify, with_advice
 from shardpipe.storage.sequential import look_up_all
 
@@ -164,7 +164,7 @@ def _holds_shards(folder: str) -> bool:
 def _is_tar(path: str) -> bool:
     try:
         with open(path, "rb") as file:
-            what = identify(unpacking(file)[0].read(HEAD_BYTES))
+            what = identify(decompress_shard(file)[0].read(HEAD_BYTES))
             return what is not None and what.kind == "tar"
     except STREAM_ERRORS:
         return False

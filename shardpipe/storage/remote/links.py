@@ -4,7 +4,6 @@ The Hub limits how often it is asked for a link, and every rank reads every shar
 kept in a file that only this user can read, under a digest of the request, token included.
 """
 
-import fcntl
 import hashlib
 import json
 import os
@@ -20,7 +19,8 @@ from urllib.parse import urlsplit
 
 from shardpipe.errors import ShardpipeError
 from shardpipe.storage.address import Address
-from shardpipe.storage.cache.folder import cache_folder, make_private
+from shardpipe.storage.cache.folder import Cache
+from shardpipe.storage.files import locked, make_private, open_for_locking
 from shardpipe.storage.remote import http
 from shardpipe.storage.remote.http import Request
 
@@ -80,29 +80,18 @@ def _locked_file(request: Request, timeout: float) -> Iterator[BinaryIO | None]:
     """None if no folder can be written, or behind a process whose request has stalled."""
     name = hashlib.sha256(json.dumps([request.url, dict(request.credentials)]).encode()).hexdigest()
     with ExitStack() as stack:
-        locked = None
+        file = None
         with suppress(OSError):
-            descriptor = os.open(_folder() / name, os.O_RDWR | os.O_CREAT, 0o600)
-            file = stack.enter_context(open(descriptor, "r+b", buffering=0))
-            _lock(file, timeout)
-            stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # or a forked child would keep it
-            locked = file
-        yield locked
-
-
-def _lock(file: BinaryIO, timeout: float) -> None:
-    deadline = time.monotonic() + timeout
-    while time.monotonic() < deadline:
-        with suppress(BlockingIOError):
-            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        time.sleep(0.01)
-    raise TimeoutError
+            descriptor = stack.enter_context(open_for_locking(_folder() / name))
+            stack.enter_context(locked(descriptor, timeout=timeout))
+            file = stack.enter_context(open(descriptor, "r+b", buffering=0, closefd=False))
+        yield file
 
 
 def _folder() -> Path:
     name = f"shardpipe-links-{os.getuid()}"  # several users may share the temporary folder
     try:
-        folder = cache_folder(name)
+        folder = Cache().folder(name)
     except ShardpipeError:
         make_private(folder := Path(tempfile.gettempdir(), name))
     _sweep(folder)

@@ -5,7 +5,6 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from io import BufferedReader, RawIOBase
@@ -23,6 +22,7 @@ from shardpipe.storage.remote.requests import ask, explained
 from shardpipe.storage.remote.stores import store_for
 from shardpipe.storage.retry import Retrier, TransientError
 from shardpipe.storage.shard import REINDEX, Data
+from shardpipe.waiting import ThreadPool
 
 BUFFER = 1 << 19  # several photos, since every read of a socket gives up the GIL twice
 PROBES_AT_ONCE = 16
@@ -33,7 +33,7 @@ T = TypeVar("T")
 _turns: dict[str, threading.Lock] = {}
 
 
-class Object:
+class RemoteObject:
     """A file in a store. The first response fixes its version, and its size if none is given."""
 
     def __init__(self, address: Address, size: int | None = None) -> None:
@@ -151,18 +151,18 @@ class Object:
             self.first_seen = http.moment(headers.get("Date")) or 0.0
 
 
-def probe_all(objects: Sequence[Object]) -> set[Object]:
+def probe_all(objects: Sequence[RemoteObject]) -> set[RemoteObject]:
     """Probe objects side by side, and return those that are not there."""
     retrier = Retrier()
 
-    def gone(remote: Object) -> bool:
+    def gone(remote: RemoteObject) -> bool:
         try:
             remote.probe(retrier)
         except FileNotFoundError:
             return True
         return False
 
-    with ThreadPoolExecutor(PROBES_AT_ONCE) as threads:
+    with ThreadPool(PROBES_AT_ONCE, "probe") as threads:
         try:
             return set(compress(objects, threads.map(gone, objects)))
         finally:
@@ -172,7 +172,9 @@ def probe_all(objects: Sequence[Object]) -> set[Object]:
 class _Download(RawIOBase):
     """A range of an object as a file, which goes on from the same byte after a cut."""
 
-    def __init__(self, remote: Object, retrier: Retrier, start: int, stop: int | None) -> None:
+    def __init__(
+        self, remote: RemoteObject, retrier: Retrier, start: int, stop: int | None
+    ) -> None:
         self._remote, self._retrier = remote, retrier
         self._position, self._stop = start, stop
         self._response: Response | None = None
@@ -285,3 +287,7 @@ def _turn(address: Address, timeout: float) -> Iterator[None]:
 
 
 os.register_at_fork(after_in_child=_turns.clear)
+
+
+# OLD NAMES
+Object = RemoteObject

@@ -20,8 +20,8 @@ from support.servers import Server, await_port, free_port
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from shardpipe.storage.access import Remote
 from shardpipe.storage.locations.expand import expand
+from shardpipe.storage.options import Remote
 
 KEYS = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy", "AWS_SESSION_TOKEN": "hush"}
 NGINX = """

@@ -14,8 +14,8 @@ from support.fetching import OPTIONS, SHARDS, epoch, index, plain, refusal
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
-from shardpipe.storage.access import Remote
 from shardpipe.storage.locations.expand import allow_pipe
+from shardpipe.storage.options import Remote
 from shardpipe.stream.base import cursor_of
 
 PASS = """

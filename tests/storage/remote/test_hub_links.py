@@ -13,9 +13,9 @@ import pytest
 from support import sample, write_tar
 from support.fetching import epoch, index, refusal, whole
 
-from shardpipe.storage.address import address
+from shardpipe.storage.address import parse_address
 from shardpipe.storage.locations.expand import expand
-from shardpipe.storage.remote.objects import Object
+from shardpipe.storage.remote.objects import RemoteObject
 from shardpipe.storage.retry import Retrier
 
 REPOSITORY = "hf://datasets/org/name"
@@ -25,7 +25,9 @@ SHARD = f"{REPOSITORY}/train-000.tar"
 def as_a_rank(hub, name="train-000.tar"):
     """Read a shard of a manifest, knowing nothing of what others have resolved."""
     data = (hub.folder / name).read_bytes()
-    with Object(address(f"{REPOSITORY}/{name}"), len(data)).open(Retrier(), 100) as file:
+    with RemoteObject(parse_address(f"{REPOSITORY}/{name}"), len(data)).open(
+        Retrier(), 100
+    ) as file:
         assert file.read() == data[100:]
 
 

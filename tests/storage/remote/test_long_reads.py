@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 import shardpipe as sp
 from shardpipe.manifest.read import Manifest
 from shardpipe.readahead.planner import OPENING_STEPS
-from shardpipe.storage.access import Remote
+from shardpipe.storage.options import Remote
 
 SAMPLE, STORED = 12_000, 12_800  # bytes, and with its header and padding
 PHOTO, STORED_PHOTO = 64_000, 64_512
@@ -147,7 +147,7 @@ def test_reading_ahead_keeps_no_object_for_each_member(store):
 
 def test_resuming_reads_no_consumed_sample(store):
     url, consumed = f"{store.url}/all.json", set()
-    manifest = Manifest(store.folder / "all.json", allow_overlap=True)
+    manifest = Manifest(store.folder / "all.json")
     with sp.Loader(
         sp.TrainStream(manifest.path, rank=0, world_size=4, **OPTIONS), num_workers=0
     ) as loader:

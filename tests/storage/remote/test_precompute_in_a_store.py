@@ -15,7 +15,7 @@ from support.precomputing import (
 
 import shardpipe as sp
 from shardpipe.precomputing import parts
-from shardpipe.storage.address import address
+from shardpipe.storage.address import parse_address
 from shardpipe.storage.remote import requests
 from shardpipe.storage.remote.stores.s3 import S3
 
@@ -72,7 +72,7 @@ def test_a_kill_between_a_record_and_its_shard_loses_only_that(s3, server, origi
 
 def test_an_upload_has_its_checksum(server, tmp_path):
     (path := tmp_path / "file").write_bytes(b"abc")
-    requests.upload({address(f"{server.url}/file"): path})
+    requests.upload({parse_address(f"{server.url}/file"): path})
     assert server.log[-1].headers["Content-MD5"] == "kAFQmDzST7DWlj99KOF/cg=="
 
 
@@ -82,8 +82,10 @@ def test_what_is_too_large_for_one_request_is_refused_first(s3, originals, tmp_p
     with large.open("wb") as file:
         file.truncate((5 << 30) + 1)
     with pytest.raises(sp.ShardpipeError, match=r"at most 5\.0 in one request"):
-        requests.upload({address(f"s3://bucket/{path.name}"): path for path in (small, large)})
-    assert not {"small", "large"} & set(requests.keys_below(address("s3://bucket/")))
+        requests.upload(
+            {parse_address(f"s3://bucket/{path.name}"): path for path in (small, large)}
+        )
+    assert not {"small", "large"} & set(requests.keys_below(parse_address("s3://bucket/")))
 
     monkeypatch.setattr(S3, "max_upload", 1000)
     with pytest.raises(sp.ShardpipeError, match="Write to a disk"):

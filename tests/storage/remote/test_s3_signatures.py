@@ -13,7 +13,7 @@ from support.fetching import epoch, index, refusal, whole
 from support.servers import Server, await_port, free_port
 from support.signatures import Bucket, error
 
-from shardpipe.storage.address import address
+from shardpipe.storage.address import parse_address
 from shardpipe.storage.remote.stores import store_for
 
 URL = "s3://bucket/train.json"
@@ -27,7 +27,7 @@ def bucket(server, setenv):
 
 def test_amazons_host_is_the_regions_own(setenv):
     def host(name):  # nothing is sent
-        place = address(f"s3://{name}/a.tar")
+        place = parse_address(f"s3://{name}/a.tar")
         return urlsplit(store_for(place).request("GET", place).url).hostname
 
     setenv(AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy")

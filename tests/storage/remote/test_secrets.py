@@ -11,8 +11,8 @@ from support import shardpipe, write_tar
 from support.fetching import OPTIONS, SHARDS, epoch, index, refusal
 
 import shardpipe as sp
-from shardpipe.storage.access import Remote
 from shardpipe.storage.locations.expand import allow_pipe
+from shardpipe.storage.options import Remote
 
 SECRET = "hunter2"
 QUERY = f"Expires=9&Signature={SECRET}%2F%3D+x"

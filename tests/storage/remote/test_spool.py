@@ -15,8 +15,8 @@ from support.fetching import OPTIONS, damage, epoch, index, plain, refusal
 import shardpipe as sp
 from shardpipe.plan.position import Position
 from shardpipe.readahead.prefetcher import MIN_LARGE_BYTES
+from shardpipe.readahead.spool import Spool
 from shardpipe.runtime.jobs import Counters
-from shardpipe.storage.spool import Spool
 from shardpipe.stream.base import cursor_of
 
 

@@ -11,7 +11,7 @@ from support.fetching import OPTIONS, SHARDS, damage, epoch, index, plain, refus
 from support.servers import FAULTS
 
 import shardpipe as sp
-from shardpipe.storage.access import Remote
+from shardpipe.storage.options import Remote
 
 NO_LEAD = Remote(read_ahead=0)  # so that a change at the server is met at once
 

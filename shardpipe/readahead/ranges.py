@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 
-from shardpipe.storage.reader import HEADER, check_unchanged, close_shards, most_open, persistently
+from shardpipe.storage.reader import check_unchanged, close_shards, max_open_shards, retry_read
 from shardpipe.storage.retry import Abandoned
 from shardpipe.storage.shard import (
     PIECE_BYTES,
@@ -19,6 +19,7 @@ from shardpipe.storage.shard import (
     Span,
     pieces_of,
 )
+from shardpipe.storage.tar import TAR_BLOCK
 
 
 class _File:
@@ -30,10 +31,10 @@ class _File:
         self.opened = self.modified()
 
     def read(self, offset: int, size: int) -> bytes:
-        return persistently(self._shard, lambda: os.pread(self._open(), size, offset), self.close)
+        return retry_read(self._shard, lambda: os.pread(self._open(), size, offset), self.close)
 
     def modified(self) -> int:
-        return persistently(self._shard, lambda: os.fstat(self._open()), self.close).st_mtime_ns
+        return retry_read(self._shard, lambda: os.fstat(self._open()), self.close).st_mtime_ns
 
     def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, None
@@ -52,7 +53,7 @@ class LocalShards:
     def __init__(self, stopped: threading.Event) -> None:
         self._stopped = stopped
         self._modified: dict[Shard, int] = {}  # when each was first opened
-        files = max(1, most_open() // 4)
+        files = max(1, max_open_shards() // 4)
         self._files, self._dispensable = threading.Semaphore(files), threading.Semaphore(files - 1)
 
     def pieces(self, extents: Sequence[Extent]) -> Iterator[Piece]:
@@ -64,7 +65,7 @@ class LocalShards:
         with self._opened(shard) as file:
             modified = self._modified.setdefault(shard, file.opened)
             if failed := (yield from pieces_of(extents, partial(self._parts, file))):
-                headers = [file.read(extent.offset - HEADER, HEADER) for extent in failed]
+                headers = [file.read(extent.offset - TAR_BLOCK, TAR_BLOCK) for extent in failed]
                 written_to = file.modified() != modified
                 file.close()  # the check needs a file of its own
                 shard.check()

@@ -9,15 +9,14 @@ from contextlib import contextmanager
 from functools import partial
 
 from shardpipe.errors import ShardpipeError, abridge, describe
-from shardpipe.storage.address import address, is_remote
-from shardpipe.storage.cache.quota import Quota
+from shardpipe.storage.address import is_remote, parse_address
+from shardpipe.storage.cache.folder import Cache
 from shardpipe.storage.cache.ranges import RangeCache
-from shardpipe.storage.cache.unpacked import UnpackedShards, quota_for
-from shardpipe.storage.locations.expand import Location
-from shardpipe.storage.remote.objects import Object, probe_all
+from shardpipe.storage.remote.objects import RemoteObject, probe_all
 from shardpipe.storage.retry import Retrier
 from shardpipe.storage.sequential import command_of
 from shardpipe.storage.shard import REINDEX, Data, Extent, Piece, Shard, pieces_of
+from shardpipe.storage.unpacked import UnpackedShards, quota_for
 
 MAX_PROBES = 16  # of one host's shards, at the start; every other is checked when it is read
 TRIES = 2  # what fails its check once may have been damaged on the way
@@ -33,15 +32,14 @@ class RemoteShards:
     def __init__(
         self,
         shards: Sequence[Shard],
-        cache_dir: Location | None,
-        cache_size: int | None,
+        cache: Cache,
         retired: Container[Shard] = (),
     ) -> None:
         self._retired = retired
         # One with neither size nor digest was missing when it was indexed, and was left out.
         remote = [s for s in shards if is_remote(s.url) and (s.size or s.digest)]
         self.shards = list(dict.fromkeys(remote))
-        self._objects = {s.url: Object(address(s.url), s.size or None) for s in remote}
+        self._objects = {s.url: RemoteObject(parse_address(s.url), s.size or None) for s in remote}
         self._started: dict[str, float] = {}  # by each host's own clock
         hosts = defaultdict(list)
         for shard in remote:
@@ -57,17 +55,17 @@ class RemoteShards:
             self._started[host] = max((own.first_seen or 0 for own in probed.values()), default=0)
             if not all(source.seekable for source in probed.values()):
                 plain = [shard for shard in group if not shard.digest]
-                quota_for(sum(shard.size for shard in plain), cache_dir, cache_size)
+                quota_for(sum(shard.size for shard in plain), cache)
                 for shard, source in self._probe(plain).items():
                     copy = shard._replace(unpacked_size=shard.size, digest=_key(source))
                     self._copies[shard.url] = copy
 
         copies = (self._copies.get(shard.url, shard) for shard in shards)
-        self.unpacked = UnpackedShards.reserve(copies, cache_dir, cache_size)
+        self.unpacked = UnpackedShards.reserve(copies, cache)
         self.cache: RangeCache | None = None
-        if cache_size or (cache_dir is not None and cache_size is None):
+        if cache.keeps_ranges:
             reserved = self.unpacked and self.unpacked.quota
-            self.cache = RangeCache(reserved or Quota.measure(cache_dir, cache_size))
+            self.cache = RangeCache(reserved or cache.quota())
 
     @property
     def shared(self) -> bool:
@@ -114,7 +112,7 @@ class RemoteShards:
         self._check_age(source)
 
     def _fetch(
-        self, source: Object, retrier: Retrier, extents: Sequence[Extent]
+        self, source: RemoteObject, retrier: Retrier, extents: Sequence[Extent]
     ) -> Iterator[tuple[Extent, Data]]:
         for _ in range(TRIES):
             failed = []
@@ -129,7 +127,7 @@ class RemoteShards:
         self._check_age(source)
 
     def _from_copy(
-        self, source: Object, extents: Sequence[Extent], retrier: Retrier
+        self, source: RemoteObject, extents: Sequence[Extent], retrier: Retrier
     ) -> dict[Extent, bytes]:
         assert self.unpacked
         shard, found = self._copies[source.address], {}
@@ -145,13 +143,13 @@ class RemoteShards:
             self._check_age(source)
         return found
 
-    def _check_age(self, source: Object) -> None:
+    def _check_age(self, source: RemoteObject) -> None:
         """Wrong bytes are no mere damage if the object is younger than the run."""
         started = self._started.get(source.address.root)
         if started and (source.modified or 0) > started:
             raise source.replaced()
 
-    def _probe(self, shards: Iterable[Shard]) -> dict[Shard, Object]:
+    def _probe(self, shards: Iterable[Shard]) -> dict[Shard, RemoteObject]:
         """Those that are there."""
         sources = {shard: self._objects[shard.url] for shard in shards}
         absent = {source.address for source in probe_all(list(sources.values()))}
@@ -161,7 +159,7 @@ class RemoteShards:
         return {shard: source for shard, source in sources.items() if shard.url not in absent}
 
 
-def _key(source: Object) -> str:
+def _key(source: RemoteObject) -> str:
     facts = json.dumps([source.address, source.size, source.version])
     return hashlib.sha256(facts.encode()).hexdigest()[:32]
 
