@@ -80,6 +80,8 @@ def collect_manifest(view: View, options: SourceOptions) -> Collection:
 
     collection.samples = [LooseSample(key, key, partial(read, n)) for n, key in enumerate(keys)]
     collection.find_originals = find_originals
+    if view.splits:  # so that a second `split` with the default seed is still refused
+        collection.entries["splits"] = view.splits
     if entry := manifest.head.get(PRECOMPUTED):  # without its job, so `precompute` never adds to it
         entry = {name: value for name, value in entry.items() if name != "job"}
         collection.entries[PRECOMPUTED] = entry | {"source_shards": 0}

@@ -6,6 +6,7 @@ import shlex
 import pytest
 from support.commands import by_name, printed, refusal, unpacked
 
+import shardpipe as sp
 from shardpipe.packing.splits import by_names
 
 
@@ -201,3 +202,13 @@ def test_a_label_that_a_splits_table_lacks_keeps_its_number(pack_files, out):
     files = {"train/metadata.jsonl": rows("cat", "dog"), "val/metadata.jsonl": rows("dog")}
     pack_files(files | dict.fromkeys(pictures("train val")), source="val")
     assert by_name(out, "cls") == {"1.jpg": "1"}
+
+
+def test_a_packed_side_of_a_split_remembers_it(pack_files, out):
+    pack_files({f"{n}.jpg": None for n in range(12)})
+    sp.Dataset(out / "manifest.json").split(0.3)[0].save(out / "side.json")
+    printed("pack", out / "side.json", "-o", out / "again", "--val", "2")
+    for name in "manifest.json", "val.json":
+        with pytest.raises(sp.ShardpipeError, match="one side of an earlier split"):
+            sp.Dataset(out / "again" / name).split(0.3)
+    assert sum(map(len, sp.Dataset(out / "again/manifest.json").split(0.3, seed=1))) > 0
