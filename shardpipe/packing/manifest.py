@@ -14,7 +14,7 @@ from shardpipe.manifest.view import View
 from shardpipe.packing.keys import unique
 from shardpipe.packing.sample import Collection, LooseSample, Members, SourceOptions
 from shardpipe.packing.splits import Division, by_column, choose_split
-from shardpipe.selection.precomputed import lost_with_source
+from shardpipe.selection.precomputed import aligned_values, lost_with_source
 from shardpipe.storage.cache.unpacked import UnpackedShards
 from shardpipe.storage.reader import Reader
 
@@ -30,6 +30,7 @@ def collect_manifest(view: View, options: SourceOptions) -> Collection:
     collection = Collection(
         presence=presence,
         roles={name: role for name, role in manifest.roles.items() if name in extensions},
+        latents=aligned_values(manifest),
         needed={Path(shard.url).resolve() for shard in manifest.shards},
         columns={name: view.cells(name) for name in manifest.extras.columns},
     )

@@ -44,6 +44,12 @@ class Resizer:
     def __init__(
         self, collection: Collection, buckets: Buckets, quality: int, copied: frozenset[str]
     ) -> None:
+        if collection.latents:
+            raise ShardpipeError(
+                "--resize would change the images that the precomputed "
+                f"{abridge(collection.latents)} were made from, so the two could no longer be read "
+                "together. Pack without it, or resize first and precompute from the result."
+            )
         extensions = set(collection.presence.extensions)
         if set(filter(is_clip, extensions)) - copied:
             raise ShardpipeError(

@@ -58,6 +58,7 @@ class Collection:
     ignored: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     presence: Presence = field(default_factory=lambda: Presence.of_samples({}))
     roles: dict[str, Mapping[str, Any]] = field(default_factory=dict)  # as in a manifest
+    latents: list[str] = field(default_factory=list)  # precomputed values that lie over the image
     root: Path = Path()  # the folder that the pictures' paths start from
     # For each sample, the first origin that has the same picture. It may have to read them.
     find_originals: Callable[[], list[str]] = list

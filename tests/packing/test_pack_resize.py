@@ -127,3 +127,16 @@ def test_a_second_picture_never_stands_in_for_a_missing_first(tmp_path):
     members = dict.fromkeys(["a.jpg", "a.png", "b.png"], picture(64, 48))
     manifest = sp.build_manifest(write_tar(tmp_path / "a.tar", members), tmp_path / "a.json")
     assert "b: it has no picture" in refusal("pack", manifest, "-o", tmp_path, "--resize", 32)
+
+
+def test_images_are_not_resized_under_their_latents(pack_files, out, tmp_path):
+    pack_files({"a.jpg": None, "b.jpg": None})
+
+    def resize(name, function, run):
+        stream = sp.ValStream(out / "manifest.json", batch_size=2, buckets=["32x32"])
+        sp.precompute(stream, function, tmp_path / name)
+        return run("pack", tmp_path / name / "manifest.json", "-o", out / name, "--resize", "16x16")
+
+    assert "resize first" in resize("latents", lambda b: {"z": b["image"].float()}, refusal)
+    assert not (out / "latents").exists()
+    resize("scores", lambda b: {"score": b["image"].float().mean((1, 2, 3))}, printed)
