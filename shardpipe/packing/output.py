@@ -1,5 +1,6 @@
 """The output folder. Nothing gets its name there until everything is written."""
 
+import hashlib
 import json
 import re
 import shutil
@@ -7,12 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock, Timeout
 
-from shardpipe.errors import ShardpipeError, abridge, printable
+from shardpipe.dataset.split import SAME_IMAGE
+from shardpipe.errors import ShardpipeError, abridge, log, printable
 from shardpipe.manifest.format import ANNOTATION_RECORD
-from shardpipe.manifest.overwrite import back_up_columns, check_replaceable
+from shardpipe.manifest.overwrite import back_up_manifest, check_replaceable
+from shardpipe.manifest.read import Manifest, open_if_sound
 from shardpipe.packing.sample import Collection
+from shardpipe.storage.cache.folder import atomic_write
 
 UNFINISHED = ".part"  # after a shard's name, so that no search for tars finds it
 MANIFESTS = {"train": "manifest.json", "val": "val.json"}
@@ -68,7 +73,7 @@ def staged(folder: Path) -> Iterator[Path]:
             yield stage
             for name in MANIFESTS.values():
                 new = name if (stage / name).exists() else MANIFESTS["train"]
-                back_up_columns(folder / name, stage / new)
+                _keep_what_lasts(folder / name, stage / new)
             # Manifests are the first to go and the last to come, so none names the wrong shards.
             for path in sorted(_packed_in(folder), key=_arrival, reverse=True):
                 path.unlink()
@@ -100,6 +105,36 @@ def read_annotation_record(manifest: Path, collection: Collection) -> None:
             f"{printable(str(path))} is not as `pack` wrote it. Correct it, or remove it."
         ) from None
     collection.box_classes = names
+
+
+def _keep_what_lasts(path: Path, new: Path) -> None:
+    """Before `new` replaces the manifest at `path`, which is of no use without its shards."""
+    if not (old := open_if_sound(path)):
+        return
+    replaced = {file.resolve() for file in _packed_in(path.parent)}
+    if replaced.isdisjoint(Path(shard.url).resolve() for shard in old.shards):
+        back_up_manifest(path, new)
+    elif lost := sorted(old.extras.columns.keys() - {SAME_IMAGE, *Manifest(new).extras.columns}):
+        lines = _as_json_lines(old, lost)
+        table = path.with_suffix(f".{hashlib.sha256(lines).hexdigest()[:8]}.columns.jsonl")
+        with atomic_write(table) as file:
+            file.write(lines)
+        log.info(
+            printable(
+                f"Saved the column(s) {abridge(lost)} of the earlier {path} as {table}, which "
+                "`shardpipe index --table` joins by key. Its shards are replaced."
+            )
+        )
+
+
+def _as_json_lines(manifest: Manifest, columns: list[str]) -> bytes:
+    rows = [{"key": key} for key in manifest.keys(np.arange(len(manifest)))]
+    for name in columns:
+        cells = manifest.extras.columns[name](slice(None))
+        values = cells.array(cells.present).tolist()
+        for number, value in zip(np.flatnonzero(cells.present).tolist(), values, strict=True):
+            rows[number]["key_" if name == "key" else name] = value
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
 
 
 def _packed_in(folder: Path) -> list[Path]:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from filelock import FileLock
 from support import ROOT, picture, sample, valid_keys, write_tar
-from support.commands import by_name, printed, refusal, result, unpacked, write_folder
+from support.commands import by_name, command, printed, refusal, result, unpacked, write_folder
 
 import shardpipe as sp
 from shardpipe.manifest.read import Manifest
@@ -174,3 +174,27 @@ def test_a_bad_source_gets_one_line(tmp_path):
     assert "is none of these" in refusal("pack", tmp_path / "gone", "-o", tmp_path / "out")
     (tmp_path / "other.json").write_text(json.dumps([1]))
     assert "not a shardpipe manifest" in refusal("pack", tmp_path / "other.json", "-o", tmp_path)
+
+
+def test_overwriting_keeps_added_columns_and_no_manifest_of_replaced_shards(pack_files, out):
+    pack_files({"a.jpg": None, "c.jpg": None})
+    manifest = out / "manifest.json"
+    sp.Dataset(manifest).with_column("score", [7, 2**60 + 1]).save(manifest)
+    _, _, said = pack_files({"b.jpg": None}, run=command)
+    (table,) = out.glob("*.jsonl")
+    assert str(table) in said and "checkpoint" not in said
+    assert not list(out.glob("manifest.*.json"))
+    printed("index", out / "train-000000.tar", "-o", manifest, "--table", table, "--workers", 1)
+    scored = sp.Dataset(manifest).where("score is not None")
+    assert list(scored.keys()) == ["a", "c"] and scored.column("score").tolist() == [7, 2**60 + 1]
+
+
+def test_overwriting_keeps_a_manifest_whose_shards_stay(pack_files, out, tmp_path):
+    pack_files({"a.jpg": None})
+    (out / "train-000000.tar").rename(tar := tmp_path / "elsewhere.tar")
+    for path in out.glob("manifest.*"):
+        path.unlink()
+    sp.build_manifest(tar, out / "manifest.json")
+    pack_files({"b.jpg": None})
+    (kept,) = out.glob("manifest.*.json")
+    assert [batch["__key__"] for batch in sp.ValStream(kept, batch_size=1)] == [["a"]]
