@@ -43,8 +43,8 @@ crops and fields:
 def add_bucket_arguments(add: Callable[..., object]) -> None:
     add(
         "--buckets",
-        help=f"{BUCKET_FORMS}; stored; or none (default: {RESOLUTION} if there are images, unless only "
-        "Picture fields read them)",
+        help=f"{BUCKET_FORMS}; stored; or none (default: {RESOLUTION} if there are images, unless "
+        "only Picture fields read them)",
     )
     add("--no-upscale", action="store_true", help="leave out images that fill no bucket")
     add("--min-side", type=at_least(0), metavar="N", help="leave out images with a shorter side")
