@@ -66,10 +66,12 @@ metadata:
 splits:
   A source that holds several splits is refused without --split or --allow-splits, because
   validation images would end up in training. The first of these that parts the samples decides:
-  a column, such as split, is_valid or any whose values are names of splits; a data.yaml in the
-  folder or up to two above it; lists such as train.txt and val.txt in the folder or beside it;
-  folders such as cars_train and cars_test; file names such as train_001.jpg. An image that is
-  listed for both train and a held-out split is left out of train.
+  a column or a key in the samples' JSON, such as split, is_valid or any whose values are all names
+  of splits (a key is looked for in 1,000 samples from all over the source); a data.yaml in the
+  folder or up to two above it; .txt lists of the images with a split in their name, in the folder,
+  beside it, or in a folder there that has no images; folders such as cars_train and cars_test;
+  file names such as train_001.jpg. An image that is listed for both train and a held-out split is
+  left out of train.
 
 YOLO labels:
   The labels of images/a.jpg are labels/a.txt, or else a.txt beside it, and are stored as

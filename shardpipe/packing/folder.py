@@ -6,7 +6,7 @@ A clip that is packed counts as a picture throughout.
 import os
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import compress
@@ -20,7 +20,7 @@ from shardpipe.packing import splits
 from shardpipe.packing.advice import BOTH, CLIPS, advise
 from shardpipe.packing.coco import CocoFile, coco_entries
 from shardpipe.packing.columns import caption_column, columns_of
-from shardpipe.packing.entry import FoundFile
+from shardpipe.packing.entry import FoundFile, read_file
 from shardpipe.packing.files import (
     Names,
     as_utf8,
@@ -92,7 +92,8 @@ def collect_folder(
     if is_plain := records is None and not coco:
         entries = without_extras(entries, collection) if by_name else entries
         names = [entry.picture for entry in entries]
-        kept = splits.choose_split(_divisions(root, names, []), names, options, collection)
+        divisions = _divisions(root, names, _by_json_files(root, names, others))
+        kept = splits.choose_split(divisions, names, options, collection)
         entries = list(compress(entries, kept))
         if not options.unpaired:
             refuse_unpaired([entry.picture for entry in entries], collection.noun)
@@ -211,13 +212,24 @@ def _rows_of_one_split(
 
 
 def _divisions(
-    root: Path, pictures: list[str], by_cells: list[splits.Division]
+    root: Path, pictures: list[str], by_cells: Iterable[splits.Division]
 ) -> Iterator[splits.Division]:
     """The plainest statement of the splits comes first."""
     yield from by_cells
     yield from declared_splits(root, pictures)
     yield from splits.by_loose_lists(root, pictures)
     yield from splits.by_names(pictures)
+
+
+def _by_json_files(root: Path, pictures: list[str], others: list[str]) -> Iterator[splits.Division]:
+    entries = [FoundFile(picture, {}) for picture in pictures]
+    _attach([name for name in others if extension_of(name) == "json"], pictures, entries)
+
+    def read(number: int) -> bytes:
+        name = entries[number].members.get("json")
+        return read_file(root / name) if isinstance(name, str) else b""
+
+    yield from splits.by_documents(len(entries), read)
 
 
 def _add_samples(root: Path, entries: list[FoundFile], collection: Collection) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from shardpipe.manifest.main_image import Presence, main_clip, main_image
 from shardpipe.manifest.view import View
 from shardpipe.packing.keys import unique
 from shardpipe.packing.sample import Collection, LooseSample, Members, SourceOptions
-from shardpipe.packing.splits import Division, by_column, choose_split
+from shardpipe.packing.splits import Division, by_column, by_documents, choose_split
 from shardpipe.selection.precomputed import aligned_values, lost_with_source
 from shardpipe.storage.cache.unpacked import UnpackedShards
 from shardpipe.storage.reader import Reader
@@ -45,16 +46,20 @@ def collect_manifest(view: View, options: SourceOptions) -> Collection:
         collection.advice.append(
             f'Each sample is stored once. For the view\'s repeats, use repeat("{REPEATS}").'
         )
-    kept = np.array(
-        choose_split(_divisions(collection), manifest.keys(numbers), options, collection), np.bool_
-    )
+    shards = manifest.shards[manifest.head[PRECOMPUTED]["source_shards"] if lost else 0 :]
+    reader = Reader(UnpackedShards.reserve(shards, None, None))
+
+    def read_json(number: int) -> bytes:
+        extent = "json" in extensions and manifest.extents("json", numbers[number : number + 1])[0]
+        return reader.read(extent) if extent else b""
+
+    divisions = chain(_divisions(collection), by_documents(len(numbers), read_json))
+    kept = np.array(choose_split(divisions, manifest.keys(numbers), options, collection), np.bool_)
     numbers = numbers[kept]
     for name, cells in collection.columns.items():
         collection.columns[name] = cells._replace(
             values=cells.values[kept], present=cells.present[kept]
         )
-    shards = manifest.shards[manifest.head[PRECOMPUTED]["source_shards"] if lost else 0 :]
-    reader = Reader(UnpackedShards.reserve(shards, None, None))
     names = manifest.keys(numbers)
     keys = unique([_without_dots(name) for name in names])
     renamed = keys != names

@@ -1,22 +1,27 @@
 """The splits that a source declares, of which `pack` takes one: by a column, lists or names."""
 
+import json
 import os
 import posixpath
+import re
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import NamedTuple
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
+from shardpipe.codecs.table import is_spatial
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.manifest.records import is_gap
-from shardpipe.packing.files import folded
+from shardpipe.packing.files import extension_of, folded
 from shardpipe.packing.sample import Collection, SourceOptions
-from shardpipe.packing.words import names_a_part, subject_of
+from shardpipe.packing.words import IMAGES, names_a_part, subject_of
 from shardpipe.storage.locations.splits import FOR_TRAINING, splits_in, words
 
 NEAR = 3  # how many names from the end of a path may be that of its split
+PROBED = 1000  # JSON documents, at least, in which a key that names splits is looked for
+MAX_LIST_BYTES = 1 << 28  # a larger text is a corpus; a list of all ImageNet has a fifth of this
 _SETS = ("set",), ("subset",)  # columns in which only some cells may name a split
 
 Splits = frozenset[str]
@@ -58,7 +63,7 @@ def choose_split(
     division, splits = parting[0], parting[0].splits
     if not any(own & FOR_TRAINING for own in splits):  # then it is all that is not held out
         splits = [own or frozenset({"train"}) for own in splits]
-    names = sorted(set[str]().union(*splits), key=lambda name: (name != "train", name))
+    names = sorted(set[str]().union(*splits), key=_training_first)
     way_out = f"--split {shlex.quote(names[0])}"
     if is_unclear := bool(division.lists) and sum(bool(each.lists) for each in parting) > 1:
         way_out = f"--split {shlex.quote(os.path.relpath(division.lists[0]))} or another list"
@@ -80,22 +85,59 @@ def choose_split(
     return kept
 
 
-def by_column(name: str, cells: Iterable[str]) -> Iterator[Division]:
+def by_column(name: str, cells: Iterable[str], by: str = "") -> Iterator[Division]:
     """A column of splits' names, whatever its own; `is_valid` and its like; or `split` itself."""
-    by, said, texts = f'its column "{name}"', words(name), []
+    said, texts = words(name), []
     is_named = said in (("split",), ("partition",))
     flagged = split_in("_".join(said[1:])) if said[:1] == ("is",) else None
     for cell in cells:
         if not (is_named or flagged or is_gap(cell) or split_in(cell) or said[-1:] in _SETS):
             return
-        texts.append("" if is_gap(cell) else cell.lower())
+        texts.append("" if is_gap(cell) else cell)
     splits: dict[str, str | None]
     if flagged:
         other = "test" if flagged in FOR_TRAINING else "train"
-        splits = {"1": flagged, "true": flagged, "0": other, "false": other}
+        meanings = {"1": flagged, "true": flagged, "0": other, "false": other}
+        splits = {text: meanings.get(text.lower()) for text in set(texts)}
     else:
         splits = {text: (_split_named if is_named else split_in)(text) for text in set(texts)}
-    yield Division(by, [frozenset(filter(None, [splits.get(text)])) for text in texts])
+    by = by or f'its column "{name}"'
+    yield Division(by, [frozenset(filter(None, [splits[text]])) for text in texts])
+
+
+def by_documents(count: int, read: Callable[[int], bytes]) -> Iterator[Division]:
+    """The keys of the samples' own JSON count as columns. `read` gives that of one sample.
+
+    All are read only if some, from all over the source, have such a key.
+    """
+
+    def cells(number: int) -> dict[tuple[str, ...], str]:
+        with suppress(ValueError, RecursionError):  # it has none, or is refused when it is packed
+            return dict(_single_values(json.loads(read(number))))
+        return {}
+
+    def divisions(path: tuple[str, ...], rows: list[Any]) -> Iterator[Division]:
+        by = f'the key "{".".join(path)}" in the JSON of its samples'
+        return by_column(path[-1], (row.get(path, "") for row in rows), by)
+
+    probed = [cells(number) for number in range(0, count, max(1, count // PROBED))]
+    paths = [
+        path
+        for path in dict.fromkeys(path for row in probed for path in row if path)
+        if any(any(division.splits) for division in divisions(path, probed))
+    ]
+    if paths:
+        rows = [{p: row[p] for p in paths if p in row} for row in map(cells, range(count))]
+        for path in paths:
+            yield from divisions(path, rows)
+
+
+def _single_values(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], str]]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _single_values(inner, (*path, key))
+    elif value is not None and not isinstance(value, list):
+        yield path, str(value).strip()
 
 
 def by_lists(by: str, lists: dict[str, list[Path]], root: Path, pictures: list[str]) -> Division:
@@ -124,19 +166,48 @@ def by_lists(by: str, lists: dict[str, list[Path]], root: Path, pictures: list[s
 
 
 def by_loose_lists(root: Path, pictures: list[str]) -> Iterator[Division]:
-    """Darknet's train.txt and valid.txt, and Pascal VOC's ImageSets."""
-    root = Path(os.path.abspath(root))
-    homes = [root] if splits_in(root.name) and not subject_of(root.name) else [root, root.parent]
-    for home in homes:
-        for folder in home, home / "meta", *sorted(home.glob("ImageSets/**/")):
-            files = [path for path in sorted(folder.glob("*.txt")) if split_in(path.stem)]
-            lists = defaultdict(list)
-            for path in filter(Path.is_file, files):
-                lists[_split_named(path.stem)].append(path)
-            if lists:
-                by = f"the lists {abridge([os.path.relpath(path) for path in files], 4)}"
-                first = lists.get("train") or files
-                yield by_lists(by, lists, root, pictures)._replace(lists=first)
+    """Text files in or beside the source that have a split in their name, and list its images."""
+    captions = {name for path in map(PurePosixPath, pictures) for name in (path.name, path.stem)}
+    for folder in _folders_of_lists(Path(os.path.abspath(root))):
+        lists = defaultdict(list)
+        for path in sorted(folder.glob("*.txt")):
+            split = "".join(splits_in(re.sub("(?i)list", " ", path.stem)))
+            if split and path.stem not in captions and _can_be_list(path):
+                lists[split].append(path)
+        if files := sorted(path for paths in lists.values() for path in paths):
+            by = f"the lists {abridge([os.path.relpath(path) for path in files], 4)}"
+            first = sorted(lists[min(lists, key=_training_first)], key=lambda p: len(p.name))
+            yield by_lists(by, lists, root, pictures)._replace(lists=first)
+
+
+def _folders_of_lists(root: Path) -> Iterator[Path]:
+    """The source, the folder above it, and the folders in those that have no images of their own.
+
+    The lists beside a source that is itself one split may name other images of the same names.
+    """
+    is_one_split = splits_in(root.name) and not subject_of(root.name)
+    for home in dict.fromkeys([root] if is_one_split else [root, root.parent]):
+        yield home
+        for folder in sorted(home.glob("[!.]*/")):
+            if folder.name == "ImageSets":  # Pascal VOC's has a folder for each task
+                yield from sorted(folder.glob("**/"))
+            elif folder != root and _has_no_images(folder):
+                yield folder
+
+
+def _has_no_images(folder: Path) -> bool:
+    with suppress(OSError), os.scandir(folder) as entries:
+        names = (entry.name.lower() for entry in entries)
+        return not any(name in IMAGES or is_spatial(extension_of(name)) for name in names)
+    return False
+
+
+def _can_be_list(path: Path) -> bool:
+    return path.is_file() and os.access(path, os.R_OK) and path.stat().st_size <= MAX_LIST_BYTES
+
+
+def _training_first(split: str) -> tuple[bool, str]:
+    return split not in FOR_TRAINING, split
 
 
 def by_names(pictures: list[str]) -> Iterator[Division]:

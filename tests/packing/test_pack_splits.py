@@ -97,6 +97,13 @@ def table(column, *cells):
         table("partition", 0, 0, 1),
         table("is_valid", "False", "False", "True"),
         table("split", "", "", "val"),
+        table("Usage", "Training", "Training", "PublicTest"),
+        {"images/a.json": '{"split": "train"}', "images/b.jpg.json": '{"split": "Train"}'}
+        | {"images/c.json": '{"split": "val"}'},
+        {"images/a.json": "[]", "images/c.json": '{"about": {"use": "PrivateTest"}}'},
+        {"Set_8k.trainImages.txt": "a.jpg\nb.jpg", "Set_8k.testImages.txt": "c.jpg"},
+        {"annotations/trainval.txt": "a 1 1\nb 1 1", "annotations/test.txt": "c 1 1"},
+        {"images/lists/trainlist01.txt": "a.jpg\nb.jpg", "images/lists/testlist01.txt": "c.jpg"},
         {"data.yaml": "train: a.txt\nval: [b.txt]", "a.txt": "./images/a.jpg\r\nimages\\b.jpg"}
         | {"b.txt": "/content/set/images/c.jpg"},
         {"autosplit_train.txt": "./images/a.jpg\n./images/b.jpg", "autosplit_val.txt": "c.jpg 7"},
@@ -109,6 +116,7 @@ def test_splits_are_refused_with_the_flag_that_packs_one(pack_files, out, files)
     flag = shlex.split(message.partition(", with ")[2].partition(",")[0])
     report = pack_files({}, *flag, source="images")
     assert packed(out) == ["a.jpg", "b.jpg"]
+    report["ignored"].pop("files that no sample uses", None)  # lists inside the source
     assert report["ignored"] == {"samples of other splits": {"count": 1, "first": "c.jpg"}}
     pack_files({}, "--allow-splits", source="images")
     assert len(packed(out)) == 3
@@ -212,3 +220,26 @@ def test_a_packed_side_of_a_split_remembers_it(pack_files, out):
         with pytest.raises(sp.ShardpipeError, match="one side of an earlier split"):
             sp.Dataset(out / "again" / name).split(0.3)
     assert sum(map(len, sp.Dataset(out / "again/manifest.json").split(0.3, seed=1))) > 0
+
+
+def test_splits_in_the_json_of_a_manifests_samples_count_too(pack_files, out):
+    files = {"images/a.json": '{"split": "train"}', "images/c.json": '{"split": "val"}'}
+    pack_files(ABC | files, "--allow-splits", source="images")
+    words = "pack", out / "manifest.json", "-o", out / "again"
+    assert 'the key "split" in the JSON' in refusal(*words)
+    printed(*words, "--split", "train")
+    assert packed(out / "again") == ["a.jpg"]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"images/a.json": '{"label": "train"}', "images/b.json": '{"label": "bus"}'},
+        {"images/test_tube.jpg": None, "images/test_tube.txt": "a glass tube"},
+        {"other/c.jpg": None, "other/train.txt": "a.jpg", "other/val.txt": "c.jpg"},
+    ],
+    ids=["labels", "a caption", "another dataset"],
+)
+def test_what_only_looks_like_a_split_is_packed(pack_files, out, files):
+    pack_files(ABC | files, source="images")
+    assert packed(out)[:3] == ["a.jpg", "b.jpg", "c.jpg"]
