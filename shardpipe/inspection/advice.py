@@ -16,7 +16,12 @@ from shardpipe.inspection.wording import clips_stay_bytes
 from shardpipe.manifest.main_image import clip_members
 from shardpipe.plan.buckets import Buckets, area_lost, resolution_of
 from shardpipe.schedule import batch_sizes
-from shardpipe.selection.checks import check_fills, check_sources, costly_requests, stretched
+from shardpipe.selection.checks import (
+    check_fills,
+    check_sources,
+    explain_costly_requests,
+    explain_stretched,
+)
 from shardpipe.selection.layout import FIT_RECORD
 
 BAD_CROP = 0.25  # of a picture's area
@@ -30,8 +35,8 @@ def advice(run: DryRun, report: dict[str, Any]) -> Iterator[str]:
         yield f"{1 - used / total:.0%} of the samples are left out. Check the reasons."
     for part in run.parts:
         yield from _gaps(part) if part.selection.fields is None else _backgrounds(part)
-        yield from stretched(part.selection)
-        yield from filter(None, [costly_requests(part.selection)])
+        yield from explain_stretched(part.selection)
+        yield from filter(None, [explain_costly_requests(part.selection)])
     if isinstance(run, TrainRun) and "waste" in report:
         yield from waste.advice(run, report["waste"])
     elif isinstance(run, TrainRun):

@@ -19,8 +19,7 @@ from shardpipe.plan.segment import PlannedBatch
 from shardpipe.plan.train import TrainPlan
 from shardpipe.plan.val import ValPlan
 from shardpipe.schedule.memory import check_epoch, check_step, check_validation
-from shardpipe.selection.samples import Selection
-from shardpipe.selection.sources import MixedSelection
+from shardpipe.selection.samples import BaseSelection
 
 # In validation, a bucket with an eighth of an even share of the samples still fills in a window.
 STEPS_FOR_A_BUCKET, MAX_WAITING_BUCKETS = 8, 16
@@ -38,7 +37,7 @@ class Topology(NamedTuple):
 class Schedule(ABC):
     """One rank's batches, by position."""
 
-    def __init__(self, selection: Selection | MixedSelection, topology: Topology) -> None:
+    def __init__(self, selection: BaseSelection, topology: Topology) -> None:
         self.selection = selection
         self.topology = topology
 
@@ -102,9 +101,7 @@ class Schedule(ABC):
 class EndlessSchedule(Schedule):
     """One rank's training batches: of one source, or of a timeline."""
 
-    def __init__(
-        self, selection: Selection | MixedSelection, topology: Topology, batches_per_step: int
-    ) -> None:
+    def __init__(self, selection: BaseSelection, topology: Topology, batches_per_step: int) -> None:
         super().__init__(selection, topology)
         self.batches_per_step = batches_per_step
 
@@ -143,7 +140,7 @@ class TrainSchedule(EndlessSchedule):
 
     def __init__(
         self,
-        selection: Selection | MixedSelection,
+        selection: BaseSelection,
         topology: Topology,
         plan: TrainPlan,
         batches_per_step: int,
@@ -240,7 +237,7 @@ class ValSchedule(Schedule):
 
     def __init__(
         self,
-        selection: Selection | MixedSelection,
+        selection: BaseSelection,
         topology: Topology,
         batch_sizes: tuple[int, ...],
         population: Population | None = None,

@@ -26,9 +26,9 @@ from shardpipe.schedule.schedule import (
     ValSchedule,
 )
 from shardpipe.schedule.timeline import TimelineEntry, TimelineSchedule
-from shardpipe.selection.checks import costly_requests, stretched
-from shardpipe.selection.samples import Selection
-from shardpipe.selection.sources import MixedSelection
+from shardpipe.selection.checks import explain_costly_requests, explain_stretched
+from shardpipe.selection.samples import BaseSelection, Selection
+from shardpipe.waiting import start_thread
 
 
 class Lookahead(Memo[Key, Value]):
@@ -50,9 +50,7 @@ class Lookahead(Memo[Key, Value]):
     def prepare(self, key: Key, make: Callable[[Key], Value]) -> None:
         if key not in self._coming and key not in self._latest:
             results: list[Value] = []
-            thread = threading.Thread(target=lambda: results.append(make(key)))
-            self._coming = {key: (thread, results)}
-            thread.start()
+            self._coming = {key: (start_thread("plan", lambda: results.append(make(key))), results)}
 
 
 Self = TypeVar("Self", bound="PlannedSource")
@@ -64,7 +62,7 @@ class PlannedSource(ABC):
     kind: str  # of stream, as a state names it
     moves_pictures = False  # from their nearest bucket
 
-    def __init__(self, selection: Selection | MixedSelection, batch_size: BatchSize) -> None:
+    def __init__(self, selection: BaseSelection, batch_size: BatchSize) -> None:
         self.selection = selection
         self.selections = {0: selection}  # by the step at which each begins
         self.batch_sizes = per_tier("batch_size", batch_size, selection.grouping)
@@ -94,10 +92,7 @@ class PlannedSource(ABC):
     def by_first_rules(self: Self) -> Self:
         """With the samples that the first two releases selected."""
         convert, other = cache(Selection.by_first_rules), copy.copy(self)
-        other.selections = {
-            step: convert(own) if isinstance(own, Selection) else own.with_parts(convert)
-            for step, own in self.selections.items()
-        }
+        other.selections = {step: own.with_parts(convert) for step, own in self.selections.items()}
         other.selection, other.latest = other.selections[0], self
         return other
 
@@ -129,13 +124,13 @@ class PlannedSource(ABC):
         lines = (line for own in self.selections.values() for line in self._warnings(own))
         return iter(dict.fromkeys(lines))
 
-    def _warnings(self, selection: Selection | MixedSelection) -> Iterator[str]:
+    def _warnings(self, selection: BaseSelection) -> Iterator[str]:
         parts = selection.parts
         for part in parts:
             yield from part.left_out
-        yield from filter(None, map(costly_requests, parts))
+        yield from filter(None, map(explain_costly_requests, parts))
         if parts[0].decode:
-            yield from (line for part in parts for line in stretched(part))
+            yield from (line for part in parts for line in explain_stretched(part))
 
 
 class TrainSource(PlannedSource):
@@ -146,10 +141,10 @@ class TrainSource(PlannedSource):
 
     def __init__(
         self,
-        selection: Selection | MixedSelection,
+        selection: BaseSelection,
         batch_size: BatchSize,
         *,
-        later: Mapping[int, Selection | MixedSelection] | None = None,
+        later: Mapping[int, BaseSelection] | None = None,
         seed: int = 0,
         shuffle: Literal["blocks", "full"] = "blocks",
         sync_buckets: bool = True,
@@ -216,7 +211,7 @@ class ValSource(PlannedSource):
         return ValSchedule(self.selection, topology, self.batch_sizes)
 
 
-def _weights(selection: Selection | MixedSelection, shares: tuple[Share, ...]) -> Identity:
-    if not isinstance(selection, MixedSelection):
+def _weights(selection: BaseSelection, shares: tuple[Share, ...]) -> Identity:
+    if not selection.names:
         return {}
     return {"mix": mix_text([share.quota for share in shares])}

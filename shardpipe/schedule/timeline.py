@@ -12,8 +12,7 @@ from shardpipe.plan.segment import PlannedBatch
 from shardpipe.plan.sequence import Share
 from shardpipe.schedule.ledger import VisitLedger
 from shardpipe.schedule.schedule import EndlessSchedule, TrainSchedule
-from shardpipe.selection.samples import Selection
-from shardpipe.selection.sources import MixedSelection
+from shardpipe.selection.samples import BaseSelection
 
 KEPT_SAMPLES = 50_000_000  # in the plans that are kept: read-ahead may be several changes ahead
 
@@ -22,7 +21,7 @@ class TimelineEntry(NamedTuple):
     """An entry of a timeline, opened."""
 
     step: int
-    selection: Selection | MixedSelection
+    selection: BaseSelection
     shares: tuple[Share, ...]
     digest: str
 

@@ -81,7 +81,7 @@ def check_sources(parts: Sequence[Selection], crop: Crop, flip: bool, skip: bool
         check_flip(bool(pictured))
     for part in pictured:
         _check_arrays(part, crop, flip)
-        for line in () if skip else stretched(part):
+        for line in () if skip else explain_stretched(part):
             raise ShardpipeError(f'{line} To go on without them, pass on_error="skip".')
 
 
@@ -91,7 +91,7 @@ def _find_unmatched(parts: Sequence[Selection]) -> Iterator[str]:
     return (parts[0].explain_unmatched(name) for name in parts[0].fields or () if name not in found)
 
 
-def stretched(part: Selection) -> Iterator[str]:
+def explain_stretched(part: Selection) -> Iterator[str]:
     """A line for each picture, clip or mask that has another aspect ratio than the main one."""
     if part.shape_of is None or not part.grouping.resizes:
         return
@@ -250,7 +250,7 @@ def _as_mask(shape: Shape, field: Mask, fitted: bool) -> Shape:
     return (channels,) if fitted else (channels, *mask_size(shape, field.channels))
 
 
-def costly_requests(selection: Selection) -> str | None:
+def explain_costly_requests(selection: Selection) -> str | None:
     """Reads do not run over other samples' bytes, so each run of neighbours is a request."""
     view, manifest = selection.view, selection.manifest
     if view.samples is None or not any(is_remote(shard.url) for shard in manifest.shards):

@@ -62,14 +62,14 @@ class Mix:
     def __post_init__(self) -> None:
         form = 'A Mix takes {"name": (source, weight), ...}'
         if not isinstance(self.sources, Mapping):
-            raise ShardpipeError(f"{form}, not {spelt(self.sources)}.")
+            raise ShardpipeError(f"{form}, not {format_arg(self.sources)}.")
         for name, pair in self.sources.items():
             if not (isinstance(name, str) and _is_list(pair) and len(pair) == 2):
-                raise ShardpipeError(f"{form}, not {spelt({name: pair})}.")
+                raise ShardpipeError(f"{form}, not {format_arg({name: pair})}.")
             refuse_pair([pair[1]])
             if not isinstance(pair[1], Real) or not 0 <= pair[1] < math.inf:
                 raise ShardpipeError(
-                    f'The weight of "{name}" must be 0 or more, not {spelt(pair[1])}.'
+                    f'The weight of "{name}" must be 0 or more, not {format_arg(pair[1])}.'
                 )
         # Sorted, so that the order in which they were typed cannot reorder training.
         used = {name: tuple(pair) for name, pair in sorted(self.sources.items()) if pair[1]}
@@ -87,7 +87,7 @@ class Mix:
             object.__setattr__(self, "epoch_size", size)
 
     def __repr__(self) -> str:
-        return f"Mix({spelt(self.sources)}, epoch_size={self.epoch_size})"
+        return f"Mix({format_arg(self.sources)}, epoch_size={self.epoch_size})"
 
 
 class MixedSelection(BaseSelection):
@@ -152,12 +152,14 @@ class MixedSelection(BaseSelection):
         return Rows.mixed(tables, [names[owner] for owner in owners.tolist()])
 
 
-def spelt(value: object) -> str:
+def format_arg(value: object) -> str:
     """Like `repr`, but with no password, signature or command."""
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{spelt(k)}: {spelt(v)}" for k, v in value.items()) + "}"
+        return "{" + ", ".join(f"{format_arg(k)}: {format_arg(v)}" for k, v in value.items()) + "}"
     if isinstance(value, Sequence) and _is_list(value):
-        return ("({})" if isinstance(value, tuple) else "[{}]").format(", ".join(map(spelt, value)))
+        return ("({})" if isinstance(value, tuple) else "[{}]").format(
+            ", ".join(map(format_arg, value))
+        )
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     return repr(redact(value)) if isinstance(value, str) else redact(repr(value))
 
@@ -211,7 +213,9 @@ class Timeline:
 
     def __post_init__(self) -> None:
         if not isinstance(self.entries, Mapping):
-            raise ShardpipeError(f"A Timeline takes {{step: source}}, not {spelt(self.entries)}.")
+            raise ShardpipeError(
+                f"A Timeline takes {{step: source}}, not {format_arg(self.entries)}."
+            )
         steps = {whole_number("A Timeline's step", step, least=0): step for step in self.entries}
         if 0 not in steps:
             raise ShardpipeError("A Timeline needs an entry at step 0: the source that came first.")
@@ -224,14 +228,14 @@ class Timeline:
                 refuse_pair(part)
                 if not _is_indexed(part):
                     raise ShardpipeError(
-                        f"The Timeline's entry at step {step:,} has {spelt(part):.200}. An entry "
+                        f"The Timeline's entry at step {step:,} has {format_arg(part):.200}. An entry "
                         "is a manifest, a Dataset, or a Mix of these, since a resume needs its "
                         "index after its shards are gone. `shardpipe index` writes a manifest."
                     )
         object.__setattr__(self, "entries", entries)
 
     def __repr__(self) -> str:
-        return f"Timeline({spelt(self.entries)})"
+        return f"Timeline({format_arg(self.entries)})"
 
 
 def _is_indexed(source: object) -> bool:
@@ -240,7 +244,7 @@ def _is_indexed(source: object) -> bool:
     return isinstance(source, HasView)
 
 
-def selections(
+def select_entries(
     source: Source | Mix | Timeline, select: Callable[[Source], Selection]
 ) -> dict[int, Selection | MixedSelection]:
     """By the step at which each begins. What several entries have in common is opened once."""

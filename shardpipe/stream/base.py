@@ -29,7 +29,14 @@ from shardpipe.schedule.source import PlannedSource
 from shardpipe.selection.grouping import BucketsArgument, grouping_of
 from shardpipe.selection.precomputed import check_crop_and_flip
 from shardpipe.selection.samples import Selection
-from shardpipe.selection.sources import Mix, MixedSelection, Source, Timeline, selections, spelt
+from shardpipe.selection.sources import (
+    Mix,
+    MixedSelection,
+    Source,
+    Timeline,
+    format_arg,
+    select_entries,
+)
 from shardpipe.storage.access import Access, Remote
 from shardpipe.storage.locations.expand import Location
 from shardpipe.stream.cursor import Cursor, Loop
@@ -106,7 +113,7 @@ class Stream(IterableDataset[Any]):
             check_crop_and_flip(view.manifest, selection.members, self.crop, self.flip)
             return selection
 
-        source = self._plan(selections(self.source, select))
+        source = self._plan(select_entries(self.source, select))
         if (fields := source.decoded_as()) != recipe.fields:
             recipe = recipe_for(fields=fields)
         recipe = recipe.for_source(source)
@@ -177,7 +184,7 @@ class Stream(IterableDataset[Any]):
         self._cursor.load_state_dict(state_dict, new_phase)
 
     @abstractmethod
-    def _plan(self, selections: Mapping[int, Selection | MixedSelection]) -> PlannedSource: ...
+    def _plan(self, select_entries: Mapping[int, Selection | MixedSelection]) -> PlannedSource: ...
 
     @abstractmethod
     def _new_cursor(
@@ -222,13 +229,13 @@ _SHOWN = "batch_size", "buckets", "crop", "flip", "fields", "seed", "shuffle", "
 
 
 def text(stream: Any, cursor: Cursor) -> str:
-    selections = cursor.source.selections
-    first = selections[0]
+    select_entries = cursor.source.selections
+    first = select_entries[0]
     where = (
         f"a Mix of {abridge(first.names)}" if isinstance(first, MixedSelection) else first.manifest
     )
     line = f"{type(stream).__name__} of {len(first):,} samples in {where}"
-    if changes := [f"{step:_}" for step in selections if step]:
+    if changes := [f"{step:_}" for step in select_entries if step]:
         line += f", changing at step {abridge(changes)}"
     return printable(f"<{line}; {', '.join(_arguments(stream))}>")
 
@@ -251,5 +258,5 @@ def _arguments(stream: Any) -> list[str]:
 
 
 def _short(value: object) -> str:
-    text = spelt(value)
+    text = format_arg(value)
     return text if len(text) <= MAX_VALUE else f"{text[:MAX_VALUE]}..."

@@ -14,7 +14,7 @@ from shardpipe.errors import one_of, whole_number
 from shardpipe.schedule.batch_sizes import BatchSize
 from shardpipe.schedule.source import TrainSource
 from shardpipe.selection.samples import Selection
-from shardpipe.selection.sources import MixedSelection, spelt
+from shardpipe.selection.sources import MixedSelection, format_arg
 from shardpipe.stream.base import Stream, with_arguments
 from shardpipe.stream.cursor import TrainCursor
 from shardpipe.stream.guard import RepeatingErrors, refuse_batching
@@ -196,5 +196,7 @@ class TrainStream(Stream):
     def _new_cursor(
         self, source: TrainSource, shards: StreamShards, recipe: Recipe, ranks: TopologyFinder
     ) -> TrainCursor:
-        code = spelt(self.source) if isinstance(self.source, str | os.PathLike) else "new_source"
+        code = (
+            format_arg(self.source) if isinstance(self.source, str | os.PathLike) else "new_source"
+        )
         return TrainCursor(source, shards, recipe, ranks, code)
