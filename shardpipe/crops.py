@@ -1,11 +1,11 @@
-"""How a picture meets its bucket: the meanings of the `crop` argument.
+"""How an image is fitted to its bucket: the values of the `crop` argument.
 
-A crop is a function of a picture's size, the target's size and the visit's seed. It touches no
-pixel, and returns the `Geometry` that the codecs follow.
+A new crop is a subclass of `Crop`, and its name in `CROP_CLASSES`.
 """
 
 import math
 import random
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple
@@ -17,53 +17,100 @@ from shardpipe.arguments import frozen
 from shardpipe.errors import ShardpipeError, one_of
 from shardpipe.geometry import Box, Colour, Geometry, Size
 
-# (original, target, the visit's seed, flipped)
-Crop = Callable[[Size, Size, int, bool], Geometry]
-
-ATTEMPTS = 10  # at a random box that lies within the picture, as in torchvision
+ATTEMPTS = 10  # at a random box that lies within the image, as in torchvision
 MIN_SHARE = 0.01
 
 
-def center_crop(original: Size, target: Size, seed: int = 0, flipped: bool = False) -> Geometry:
-    return _cut(original, _covering(original, target), target, flipped, lambda spare: spare // 2)
+class Crop(ABC):
+    """A rule that picks which part of an image goes where in its row. It touches no pixel.
+
+    A subclass is `@frozen`, with its arguments as annotated attributes. It needs only `__call__`,
+    and overrides what else is true of it. Other code asks for these facts, and not for its class.
+    """
+
+    is_random = False  # it uses the seed, so two views of an image differ
+    draws_scale = False  # even its scale depends on the seed, so scaled pixels cannot be cached
+    pads = False  # it fits an image inside the target, and does not cover the target with it
+    needs_size = True  # it is refused with buckets that do not resize
+    share = 1.0  # how much it keeps of the side that limits the scale
+    enlarge = True  # it scales up an image that is smaller than the target
+
+    @abstractmethod
+    def __call__(self, original: Size, target: Size, seed: int, flipped: bool) -> Geometry:
+        """Where an upright image goes. The same arguments must always give the same answer."""
+
+    @property
+    def scale_rule(self) -> str:
+        """A name for how it scales, the same in every process. The pixel cache goes by it."""
+        return repr(self)
 
 
-def random_crop(original: Size, target: Size, seed: int, flipped: bool) -> Geometry:
-    # One seed serves both axes, since only one of them has pixels to spare.
-    scaled = _covering(original, target)
-    return _cut(original, scaled, target, flipped, lambda spare: seed % (spare + 1))
+class _Cover(Crop):
+    """The crops "center" and "random": the image is scaled to cover the target, and then cut."""
+
+    needs_size = False
+
+    def __init__(self, is_random: bool) -> None:
+        self.is_random = is_random
+
+    def __call__(
+        self, original: Size, target: Size, seed: int = 0, flipped: bool = False
+    ) -> Geometry:
+        def start(spare: int) -> int:
+            # One seed serves both axes, since only one of them has pixels to spare.
+            return seed % (spare + 1) if self.is_random else spare // 2
+
+        return _cut(original, _covering_size(original, target), target, flipped, start)
+
+    @property
+    def scale_rule(self) -> str:
+        return "cover"
+
+    def __reduce__(self) -> str:
+        """Pickled by name, so that a worker has the very same two objects."""
+        return "random_crop" if self.is_random else "center_crop"
+
+
+center_crop, random_crop = _Cover(is_random=False), _Cover(is_random=True)
 
 
 @frozen
-class RandomResizedCrop:
-    """The crop of ImageNet training: a random box of the picture, stretched over the bucket.
+class RandomResizedCrop(Crop):
+    """The crop of ImageNet training: a random box of the image, stretched over the bucket.
 
         TrainStream(tars, batch_size=256, buckets=["224x224"], crop=RandomResizedCrop(), flip=True)
 
-    Boxes are drawn as torchvision draws them, from the seed of each visit to a sample, and are
-    scaled with antialiased bicubic.
+    Boxes come from the same distribution as in torchvision's transform of this name, and are scaled
+    with antialiased bicubic. They are drawn anew for each use of a sample, and are the same after a
+    resume and on any number of ranks.
 
     Args:
-        scale: The least and the most of the picture's area that a box has.
-        ratio: The least and the most of a box's width over its height, whatever the bucket's is.
+        scale: The least and the greatest share of the image's area that a box has.
+        ratio: The least and the greatest width over height of a box, whatever the bucket's is.
+
+    The size comes from `buckets`, so this crop is refused with `buckets=None` or `"stored"`. For
+    one fixed size, pass `buckets=["224x224"]`, since `buckets=224` means many aspect ratios. The
+    decoder first shrinks a large JPEG by 2, 4 or 8. The pixel cache cannot serve this crop.
     """
 
     scale: tuple[float, float] = (0.08, 1.0)
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
 
+    is_random = draws_scale = True
+
     def __post_init__(self) -> None:
-        object.__setattr__(self, "scale", _bounds("scale", self.scale))
-        object.__setattr__(self, "ratio", _bounds("ratio", self.ratio))
+        object.__setattr__(self, "scale", _parse_bounds("scale", self.scale))
+        object.__setattr__(self, "ratio", _parse_bounds("ratio", self.ratio))
         if self.scale[0] > 1:
             raise ShardpipeError(f"scale is in shares of the area, up to 1, not {self.scale}.")
         if not self.ratio[0]:
             raise ShardpipeError(f"ratio is width over height, above 0, not {self.ratio}.")
 
     def __call__(self, original: Size, target: Size, seed: int, flipped: bool) -> Geometry:
-        box = self._draw(original, seed) or self._largest(original)
+        box = self._draw_box(original, seed) or self._largest_box(original)
         return Geometry(original, box, target, Box(0, 0, *target), flipped, cuts_first=True)
 
-    def _draw(self, original: Size, seed: int) -> Box | None:
+    def _draw_box(self, original: Size, seed: int) -> Box | None:
         # Not `Random(seed)`, whose numbers the sample's transform gets.
         (h, w), draw = original, random.Random(f"crop {seed}")
         for _ in range(ATTEMPTS):
@@ -75,7 +122,7 @@ class RandomResizedCrop:
                 return Box(int(top), int(left), height, width)
         return None
 
-    def _largest(self, original: Size) -> Box:
+    def _largest_box(self, original: Size) -> Box:
         """The middle of the picture, at the allowed ratio that is nearest to its own."""
         (h, w), (least, most) = original, self.ratio
         height = max(1, round(w / least)) if w / h < least else h
@@ -84,7 +131,7 @@ class RandomResizedCrop:
 
 
 @frozen
-class CenterCrop:
+class CenterCrop(Crop):
     """The crop of ImageNet validation: torchvision's `Resize`, then its `CenterCrop`.
 
         ValStream(tars, batch_size=256, buckets=["224x224"], crop=CenterCrop(0.875))
@@ -94,7 +141,14 @@ class CenterCrop:
     its full size.
 
     Args:
-        share: How much of the shorter side is kept. It is timm's `crop_pct`.
+        share: How much of the shorter side is kept, from 0.01 to 1. timm calls it `crop_pct`.
+
+    The size comes from `buckets`, so this crop is refused with `buckets=None` or `"stored"`.
+
+    It is not the default, `crop="center"`, which leaves no margin. To fit `w` x `h` to `W` x `H`,
+    that one scales the image by `s = max(W/w, H/h)` to `max(W, round(w s))` x `max(H, round(h s))`
+    and keeps the middle, after the decoder has shrunk a large JPEG by 2, 4 or 8. `crop="random"`
+    does the same, but keeps a random part.
     """
 
     share: float = 0.875
@@ -115,23 +169,28 @@ class CenterCrop:
 
 
 @frozen
-class Letterbox:
-    """The crop of detection, which cuts nothing: the picture is scaled to fit, and padded.
+class Letterbox(Crop):
+    """The crop of detection, which cuts nothing: the image is scaled to fit, centred and padded.
 
         TrainStream(tars, batch_size=16, buckets=["640x640"], crop=Letterbox())
 
     With buckets of several ratios, such as `buckets=640`, batches are rectangles with little
-    padding, and `Buckets(max_crop=)` limits its share. Masks are padded with `Mask(fill=)`.
-
-    A batch's "crop_top_left" is negative where there is padding.
+    padding. The buckets' `max_crop` then leaves out images that would need more than that share of
+    padding.
 
     Args:
-        fill: The padding's grey, or its red, green and blue, each 0 to 255.
-        enlarge: False leaves a picture that is smaller than its bucket at its own size.
+        fill: The padding's grey, or its `(red, green, blue)`, each from 0 to 255.
+        enlarge: False leaves an image that is smaller than its bucket at its own size.
+
+    The size comes from `buckets`, so this crop is refused with `buckets=None` or `"stored"`. A
+    `Mask` needs a `fill` of its own, such as the label that your loss ignores. The batch's
+    `crop_top_left` is negative where there is padding.
     """
 
     fill: int | Colour = 114
     enlarge: bool = True
+
+    pads = True
 
     def __post_init__(self) -> None:
         one_of("enlarge", self.enlarge, True, False)
@@ -158,7 +217,7 @@ class Letterbox:
 
 CROP_CLASSES = RandomResizedCrop, CenterCrop, Letterbox
 NAMED_CROPS: dict[str, Crop] = {"center": center_crop, "random": random_crop}
-CropArgument = Literal["center", "random"] | RandomResizedCrop | CenterCrop | Letterbox
+CropArgument = Literal["center", "random"] | Crop
 
 
 def crop_of(crop: object) -> Crop:
@@ -186,7 +245,9 @@ def before_packing(geometry: Geometry, record: Any) -> Placement:
     """The placement in the true original of a picture that `pack --resize` has fitted already."""
     try:
         (h, w), (top, left) = map(int, record["original_size"]), map(int, record["crop_top_left"])
-        rows, columns = map(int, record.get("scaled_size") or _covering((h, w), geometry.original))
+        rows, columns = map(
+            int, record.get("scaled_size") or _covering_size((h, w), geometry.original)
+        )
         packing = np.array([[columns / w, 0, -left], [0, rows / h, -top], [0, 0, 1]])
     except (KeyError, TypeError, ValueError, ZeroDivisionError):
         raise ValueError("it lacks a sound original_size or crop_top_left") from None
@@ -200,7 +261,7 @@ def before_packing(geometry: Geometry, record: Any) -> Placement:
     return Placement((h, w), scaled, corner, geometry.affine @ packing)
 
 
-def _covering(original: Size, target: Size) -> Size:
+def _covering_size(original: Size, target: Size) -> Size:
     """The picture's least size that covers the target."""
     (h, w), (height, width) = original, target
     scale = max(height / h, width / w)
@@ -223,7 +284,7 @@ def _is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def _bounds(name: str, value: Any) -> tuple[float, float]:
+def _parse_bounds(name: str, value: Any) -> tuple[float, float]:
     is_pair = isinstance(value, Sequence) and len(value) == 2 and all(map(_is_number, value))
     if not is_pair or not 0 <= value[0] <= value[1] > 0:
         raise ShardpipeError(

@@ -67,6 +67,8 @@ class Codec:
     name = "bytes"
     has_shape = False  # the index records `probe`, and buckets="stored" can group by it
     spatial = False  # its shape is (height, width): it can pick a bucket, and follows the crop
+    has_frames = False  # its shape goes on with its frames and its length, as `video.timing` says
+    needs_field = False  # a stream leaves it as bytes, unless a field of its own kind asks for it
     stacks = False  # its values become one tensor where they agree
     maskable = False  # it has `stored_values`
     has_keys = False  # its value is a document, which a field's `path` can reach into
@@ -77,6 +79,11 @@ class Codec:
     @property
     def is_probed(self) -> bool:
         return self.has_shape or self.has_tensors
+
+    @property
+    def is_installed(self) -> bool:
+        """False if it needs an extra that is missing. The index then takes its members as bytes."""
+        return True
 
     def probe(self, data: bytes) -> Shape:
         """The member's shape, from its header alone."""

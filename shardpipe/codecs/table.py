@@ -3,15 +3,16 @@
 from functools import lru_cache
 from importlib import import_module
 
-from shardpipe.codecs import arrays, documents, picture
+from shardpipe.codecs import arrays, documents
 from shardpipe.codecs.base import Codec, Shape
-from shardpipe.codecs.video import VideoCodec, pyav_version
+from shardpipe.codecs.picture.codec import PictureCodec
+from shardpipe.codecs.video.codec import VideoCodec
 from shardpipe.errors import ShardpipeError
 from shardpipe.storage.compression import unzipped
 
-# Where a sample has several pictures, the earliest extension is its main one.
+# Where a sample has several images, the earliest extension is its main one.
 CODECS: dict[Codec, str] = {
-    picture.PictureCodec(): (
+    PictureCodec(): (
         "jpg jpeg jfif jpe webp avif png apng tif tiff bmp gif ppm pgm pbm pnm image img"
     ),
     documents.Text(): "txt text transcript caption",
@@ -22,35 +23,39 @@ CODECS: dict[Codec, str] = {
     arrays.Npz(): "npz",
     arrays.Safetensors(): "safetensors",
     arrays.Tenbin(): "ten tb",
+    VideoCodec(): "mp4 m4v mov mkv webm avi video",
 }
 BYTES = Codec()
-# These are indexed, but stay bytes unless a `Video` field says which of their frames it wants.
-CLIP_SUFFIXES = ("mp4", "m4v", "mov", "mkv", "webm", "avi", "video")
-CLIPS = VideoCodec()
-_ANIMATIONS = VideoCodec(still=True)
 
 _BY_SUFFIX = {suffix: codec for codec, suffixes in CODECS.items() for suffix in suffixes.split()}
+SUFFIXES = tuple(_BY_SUFFIX)
+_ANIMATIONS = VideoCodec(still=True)
+
+
+@lru_cache(1024)
+def listed_codec(extension: str) -> Codec:
+    """The table's entry.
+
+    As in webdataset, the last part decides: `seg.png` is an image, and `txt.gz` is text.
+    """
+    return _BY_SUFFIX.get(extension.removesuffix(".gz").rpartition(".")[2], BYTES)
 
 
 @lru_cache(1024)
 def codec_for(extension: str) -> Codec:
-    """As in webdataset, the last part decides: `seg.png` is a picture, and `txt.gz` is text."""
-    return _BY_SUFFIX.get(_suffix(extension), BYTES)
-
-
-def is_clip(extension: str) -> bool:
-    return _suffix(extension) in CLIP_SUFFIXES
+    """The codec that a stream decodes a member with, unless its field names another."""
+    codec = listed_codec(extension)
+    return BYTES if codec.needs_field else codec
 
 
 def indexed_as(extension: str, video: bool = True) -> Codec:
-    """The codec that finds a member's shape. Clips are opened with `video`, if there is PyAV."""
-    opens = video and is_clip(extension) and pyav_version()
-    return CLIPS if opens else codec_for(extension)
-
-
-def as_video(extension: str) -> Codec:
-    """The same, except that a picture which is animated is a clip."""
-    return _ANIMATIONS if is_spatial(extension) else indexed_as(extension)
+    """The codec that `index` and `verify` open a member with. To them, an image may be animated."""
+    codec = listed_codec(extension)
+    if not video:
+        return codec_for(extension)
+    if isinstance(codec, PictureCodec):
+        return _ANIMATIONS
+    return codec if codec.is_installed else BYTES
 
 
 def kind_of(extension: str) -> str:
@@ -58,46 +63,62 @@ def kind_of(extension: str) -> str:
 
 
 def is_spatial(extension: str) -> bool:
+    """Whether it is an image."""
     return codec_for(extension).spatial
 
 
+def has_frames(extension: str) -> bool:
+    """Whether it is a video."""
+    return listed_codec(extension).has_frames
+
+
+def has_pixels(extension: str) -> bool:
+    """Whether it is either."""
+    return listed_codec(extension).spatial
+
+
 def shape_of(extension: str, data: bytes, video: bool = False) -> Shape:
-    """With `video`, it is the shape that a `Video` field sees."""
-    codec = as_video(extension) if video else codec_for(extension)
-    try:
-        return codec.probe(unzipped(extension, data))
-    except ValueError:
-        if codec.has_tensors:  # its damage is a fault only in a stream that reads it
-            return ()
-        raise
+    """The shape that a plain field sees."""
+    return _probe(indexed_as(extension) if video else codec_for(extension), extension, data)
 
 
-def indexed_shape(extension: str, data: bytes, video: bool) -> Shape:
-    """What the index records. A bad clip has no shape, and is a fault only with `video`."""
+def indexed_shape(extension: str, data: bytes, strict: bool) -> Shape:
+    """The shape that the index records, which for a video or an animation has its frames too.
+
+    Unless `strict`, one whose frames cannot be read gets the shape that a plain field sees.
+    """
     try:
-        return shape_of(extension, data, video=True)
+        return _probe(indexed_as(extension), extension, data)
     except (ValueError, ShardpipeError):  # the latter if PyAV is there, and cannot be imported
-        if video:
+        if strict:
             raise
         return shape_of(extension, data)
 
 
 def shaped_suffixes() -> list[str]:
-    return [suffix for suffix in (*_BY_SUFFIX, *CLIP_SUFFIXES) if indexed_as(suffix).is_probed]
+    return [suffix for suffix in SUFFIXES if indexed_as(suffix).is_probed]
 
 
 def preference(extension: str) -> tuple[bool, int, str]:
-    """Sorts the likeliest main picture first: `jpg` before `png`, and both before `depth.png`."""
+    """Sorts the likeliest main image first: `jpg` before `png`, and both before `depth.png`."""
     name, _, suffix = extension.removesuffix(".gz").rpartition(".")
-    return bool(name), list(_BY_SUFFIX).index(suffix), name
+    return bool(name), SUFFIXES.index(suffix), name
 
 
 def import_decoders() -> None:
     """A child that is forked while another thread imports a module would inherit its lock."""
     for codec in CODECS:
-        for module in codec.imports:
+        for module in () if codec.needs_field else codec.imports:  # its field imports those
             import_module(module)
 
 
-def _suffix(extension: str) -> str:
-    return extension.removesuffix(".gz").rpartition(".")[2]
+def _probe(codec: Codec, extension: str, data: bytes) -> Shape:
+    try:
+        return codec.probe(unzipped(extension, data))
+    except ValueError:
+        if codec.has_tensors:  # its damage is an error only in a stream that reads it
+            return ()
+        raise
+
+
+is_clip, as_video, CLIPS = has_frames, indexed_as, listed_codec("mp4")

@@ -107,7 +107,7 @@ def test_a_state_knows_the_frame_counts_and_the_rate(tmp_path):
 
 def test_a_manifest_without_the_clips_frames_says_what_to_run(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("shardpipe.codecs.table.pyav_version", lambda: None)
+        patch.setattr("shardpipe.codecs.video.codec.pyav_version", lambda: None)
         manifest = write_clips(tmp_path, 8, video=False)
     with pytest.raises(sp.ShardpipeError, match="shardpipe index --video"):
         sp.TrainStream(manifest, **CLIPS)

@@ -16,12 +16,13 @@ from av.stream import Disposition
 from av.video.codeccontext import VideoCodecContext
 from av.video.stream import VideoStream
 
+from shardpipe.arrays import Ints
 from shardpipe.codecs.base import Shape
 from shardpipe.codecs.picture.header import Header
 from shardpipe.codecs.video.colour import Tags
 from shardpipe.codecs.video.containers import Container, read_container
 from shardpipe.codecs.video.packets import Packet, find_frames
-from shardpipe.codecs.video.timing import MAX_FRAMES, ROUNDING, Floats, Ints, clip_shape
+from shardpipe.codecs.video.timing import MAX_FRAMES, ROUNDING, Floats, clip_shape
 from shardpipe.codecs.video.track import Crop, Track
 from shardpipe.geometry import Box, Size
 from shardpipe.storage.compression import MAX_MEMBER_BYTES

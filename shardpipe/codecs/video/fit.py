@@ -9,13 +9,13 @@ from av.video.reformatter import Interpolation, VideoReformatter
 from numpy.typing import NDArray
 from PIL import Image
 
+from shardpipe.arrays import Ints
 from shardpipe.codecs.picture.fit import fit_pixels, is_scaled_whole
 from shardpipe.codecs.picture.header import Header
 from shardpipe.codecs.picture.pixels import Decoded, Pixels
 from shardpipe.codecs.video.clip import Clip
 from shardpipe.codecs.video.colour import Tags, colour_tags, map_to_srgb
 from shardpipe.codecs.video.frames import decode_frames
-from shardpipe.codecs.video.timing import Ints
 from shardpipe.geometry import Box, Colour, Geometry, Size, same_ratio
 
 _ACCURATE_RND = 0x40000  # which PyAV 17 has no name for; without it, colours are a level too dark

@@ -12,7 +12,7 @@ import numpy as np
 from av.video.codeccontext import VideoCodecContext
 from numpy.typing import NDArray
 
-from shardpipe.codecs.video.timing import Ints
+from shardpipe.arrays import Ints
 
 Packet: TypeAlias = "av.Packet[Any]"
 

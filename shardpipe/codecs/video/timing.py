@@ -16,11 +16,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardpipe.arrays import Ints
 from shardpipe.codecs.base import Shape
 from shardpipe.geometry import Size
 
 Floats = NDArray[np.float64]
-Ints = NDArray[np.int64]
+Followers = Sequence[tuple[Shape, float | None]]  # the shape and `fps` of each
 
 CLIP_SIDES = 5
 MAX_FRAMES = 1_000_000  # nine hours at 30 fps
@@ -65,7 +66,7 @@ def choose_frames(
     fps: float | None,
     count: int,
     place: float | None,
-    followers: Sequence[tuple[Shape, float | None]] = (),
+    followers: Followers = (),
 ) -> Ints:
     """The numbers of a row's frames, in order.
 
