@@ -13,6 +13,13 @@ from numpy.typing import NDArray
 from shardpipe.codecs.base import Codec, Context, Shape, unreadable
 from shardpipe.storage.compression import MAX_UNZIPPED_BYTES
 
+MAX_HEADER_BYTES = 1 << 16  # of an npy
+LONE_TENSOR = {"shardpipe": "tensor"}  # the metadata of a safetensors file that `precompute` wrote
+MAX_PROBED = 256  # arrays in an npz that has a shape in the index
+MAX_SIDES = 64  # as in NumPy
+# Only these two, and only when asked for a size, unpack no more than is stated.
+_COMPRESSIONS = zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED
+
 
 class Array(Codec):
     """One array. An array of Python objects is a fault, since it would have to be unpickled."""
@@ -21,11 +28,11 @@ class Array(Codec):
     has_shape = stacks = maskable = True
 
     def probe(self, data: bytes) -> Shape:
-        return _shape(data)
+        return _npy_shape(data)
 
     def decode(self, data: bytes, context: Context) -> NDArray[Any]:
         with unreadable(self.name):
-            return read_array(data)
+            return _read_npy(data)
 
     def stored_values(self, data: bytes) -> NDArray[Any]:
         values = self.decode(data, Context())
@@ -34,36 +41,6 @@ class Array(Codec):
                 f"a mask is numbers with 2 or 3 axes, not {values.dtype} of shape {values.shape}"
             )
         return values
-
-
-def read_array(data: bytes) -> NDArray[Any]:
-    _shape(data)  # NumPy would first allocate whatever the header claims
-    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
-
-
-def read_header(file: IO[bytes]) -> tuple[Shape, np.dtype[Any]]:
-    npy = np.lib.format
-    with unreadable(".npy header"):  # the header is Python source, and so are its errors
-        old = npy.read_magic(file) == (1, 0)
-        shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
-    if not all(0 <= side < 1 << 32 for side in shape):
-        raise ValueError(f"unreadable .npy header: impossible shape {shape}")
-    return shape, dtype
-
-
-def _shape(data: bytes) -> Shape:
-    shape, dtype = read_header(file := io.BytesIO(data))
-    if not dtype.hasobject and math.prod(shape) * dtype.itemsize > len(data) - file.tell():
-        raise ValueError(f"the array of shape {shape} is cut short")
-    return shape
-
-
-MAX_HEADER_BYTES = 1 << 16  # of an npy
-LONE_TENSOR = {"shardpipe": "tensor"}  # the metadata of a safetensors file that `precompute` wrote
-MAX_PROBED = 256  # arrays in an npz that has a shape in the index
-MAX_SIDES = 64  # as in NumPy
-# Only these two, and only when asked for a size, unpack no more than is stated.
-_COMPRESSIONS = zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED
 
 
 class Npz(Codec):
@@ -81,7 +58,7 @@ class Npz(Codec):
                 e.compress_type in _COMPRESSIONS for e in entries
             ):
                 starts = (archive.open(entry).read(MAX_HEADER_BYTES) for entry in entries)
-                return _main_shape([read_header(io.BytesIO(start))[0] for start in starts])
+                return _main_shape([_read_npy_header(io.BytesIO(start))[0] for start in starts])
         return ()
 
     def decode(self, data: bytes, context: Context) -> dict[str, Any]:
@@ -97,7 +74,7 @@ class Npz(Codec):
                 if entry.compress_type not in _COMPRESSIONS:
                     raise ValueError("it is not compressed as numpy.savez_compressed does it")
                 with archive.open(entry) as file:
-                    array = read_array(file.read(entry.file_size))
+                    array = _read_npy(file.read(entry.file_size))
                 arrays[entry.filename.removesuffix(".npy")] = as_tensor(array)
         return arrays
 
@@ -111,7 +88,7 @@ class Safetensors(Codec):
 
     def probe(self, data: bytes) -> Shape:
         with suppress(ValueError), unreadable(self.name):
-            header = _header(data)
+            header = _safetensors_header(data)
             shapes = [tuple(own["shape"]) for key, own in header.items() if key != "__metadata__"]
             if all(map(_is_shape, shapes)):
                 return _main_shape(shapes)
@@ -120,7 +97,9 @@ class Safetensors(Codec):
     def decode(self, data: bytes, context: Context) -> Any:
         tensors = self.document(data, context)
         with unreadable(self.name):
-            is_lone = len(tensors) == 1 and _header(data).get("__metadata__") == LONE_TENSOR
+            is_lone = (
+                len(tensors) == 1 and _safetensors_header(data).get("__metadata__") == LONE_TENSOR
+            )
         return tensors.popitem()[1] if is_lone else tensors
 
     def document(self, data: bytes, context: Context) -> dict[str, Any]:
@@ -143,6 +122,28 @@ class Tenbin(Codec):
             return tenbin.read(io.BytesIO(data))  # decode_buffer would follow negative sizes
 
 
+def _read_npy(data: bytes) -> NDArray[Any]:
+    _npy_shape(data)  # NumPy would first allocate whatever the header claims
+    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+
+
+def _read_npy_header(file: IO[bytes]) -> tuple[Shape, np.dtype[Any]]:
+    npy = np.lib.format
+    with unreadable(".npy header"):  # the header is Python source, and so are its errors
+        old = npy.read_magic(file) == (1, 0)
+        shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+    if not all(0 <= side < 1 << 32 for side in shape):
+        raise ValueError(f"unreadable .npy header: impossible shape {shape}")
+    return shape, dtype
+
+
+def _npy_shape(data: bytes) -> Shape:
+    shape, dtype = _read_npy_header(file := io.BytesIO(data))
+    if not dtype.hasobject and math.prod(shape) * dtype.itemsize > len(data) - file.tell():
+        raise ValueError(f"the array of shape {shape} is cut short")
+    return shape
+
+
 def _is_shape(sides: tuple[Any, ...]) -> bool:
     return len(sides) <= MAX_SIDES and all(type(n) is int and 0 <= n < 1 << 32 for n in sides)
 
@@ -152,5 +153,5 @@ def _main_shape(shapes: list[Shape]) -> Shape:
     return max(shapes, key=lambda shape: (len(shape), math.prod(shape)), default=())
 
 
-def _header(safetensors: bytes) -> Any:
+def _safetensors_header(safetensors: bytes) -> Any:
     return json.loads(safetensors[8 : 8 + int.from_bytes(safetensors[:8], "little")])

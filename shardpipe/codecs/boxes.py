@@ -39,13 +39,13 @@ class BoxesIn(Codec):
     def decode(self, data: bytes, context: Context) -> dict[str, Any]:
         assert context.size  # a sample with no picture is left out
         geometry = context.geometry or Geometry.whole(context.size, context.size, context.flipped)
-        return as_target(*moved(*self.read(data, context.size), geometry))
+        return _as_target(*moved(*self.read(data, context.size), geometry))
 
     def read(self, data: bytes, size: Size) -> tuple[Corners, Labels]:
         """The boxes in the pixels of an upright picture of that size, not yet clipped."""
         if self._document and data.strip():
             numbers, labels = self._from_document(self._document.decode(data, Context()))
-            corners = _corners(numbers, self._format)
+            corners = _to_corners(numbers, self._format)
         else:
             corners, labels = read_yolo(read_text(data), self._keypoints)
         if self._labels is False:
@@ -54,17 +54,17 @@ class BoxesIn(Codec):
 
     def _from_document(self, document: Any) -> tuple[NDArray[np.float64], Labels]:
         path = self._path or ("boxes" if isinstance(document, Mapping) else None)
-        numbers = _rows_of_four(_reached(document, "path", path) if path else document)
-        parent, beside = _beside(document, path) if path else ("", {})
+        numbers = _parse_boxes(_reach_argument(document, "path", path) if path else document)
+        parent, beside = _siblings(document, path) if path else ("", {})
         stated = beside.get("format")
         if isinstance(stated, str) and stated in get_args(Format) and stated != self._format:
             raise ValueError(f'it says "format": "{stated}", and is read as "{self._format}"')
         labels_path = self._labels
         if labels_path is None and len(numbers):
-            labels_path = _labels_among(beside, parent)
+            labels_path = _find_labels(beside, parent)
         if not labels_path or not len(numbers):
             return numbers, np.zeros(len(numbers), np.int64)
-        labels = _whole_numbers(_reached(document, "labels", labels_path))
+        labels = _parse_labels(_reach_argument(document, "labels", labels_path))
         if len(labels) != len(numbers):
             raise ValueError(f"there are {len(numbers)} box(es) and {len(labels)} label(s)")
         return numbers, labels
@@ -81,7 +81,7 @@ def moved(corners: Corners, labels: Labels, geometry: Geometry) -> tuple[NDArray
     return points[kept].reshape(-1, 4), labels[kept]
 
 
-def as_target(boxes: NDArray[Any], labels: Labels) -> dict[str, Any]:
+def _as_target(boxes: NDArray[Any], labels: Labels) -> dict[str, Any]:
     """The form that torchvision's detectors and torchmetrics take."""
     from shardpipe.codecs.tensors import as_tensor
 
@@ -89,17 +89,17 @@ def as_target(boxes: NDArray[Any], labels: Labels) -> dict[str, Any]:
 
 
 def no_boxes() -> dict[str, Any]:
-    return as_target(np.zeros((0, 4), np.float32), np.zeros(0, np.int64))
+    return _as_target(np.zeros((0, 4), np.float32), np.zeros(0, np.int64))
 
 
-def _reached(document: Any, argument: str, path: str) -> Any:
+def _reach_argument(document: Any, argument: str, path: str) -> Any:
     try:
         return reach(document, path)
     except Missing as error:
         raise ValueError(f'{argument}="{path}": {error}') from None
 
 
-def _beside(document: Any, path: str) -> tuple[str, Mapping[Any, Any]]:
+def _siblings(document: Any, path: str) -> tuple[str, Mapping[Any, Any]]:
     """The start of a path, up to its last dot, and the keys there: in a list, its first item's."""
     parent = path[: path.rfind(".") + 1]
     try:
@@ -111,7 +111,7 @@ def _beside(document: Any, path: str) -> tuple[str, Mapping[Any, Any]]:
     return parent, holder if isinstance(holder, Mapping) else {}
 
 
-def _labels_among(keys: Mapping[Any, Any], parent: str) -> str | None:
+def _find_labels(keys: Mapping[Any, Any], parent: str) -> str | None:
     """The path of the labels, if there are any."""
     if "labels" in keys:
         return f"{parent}labels"
@@ -133,7 +133,7 @@ def _as_list(value: Any) -> Any:
     return value.tolist()
 
 
-def _rows_of_four(value: Any) -> NDArray[np.float64]:
+def _parse_boxes(value: Any) -> NDArray[np.float64]:
     """From a list of boxes, a single box, or null."""
     rows = [] if value is None else _as_list(value)
     if not isinstance(rows, list):
@@ -155,7 +155,7 @@ def _is_box(row: Any) -> bool:
         return False
 
 
-def _whole_numbers(value: Any) -> Labels:
+def _parse_labels(value: Any) -> Labels:
     value = _as_list(value)
     labels = []
     for number, label in enumerate(value if isinstance(value, list) else [value], 1):
@@ -169,7 +169,7 @@ def _whole_numbers(value: Any) -> Labels:
     return np.array(labels, np.int64)
 
 
-def _corners(numbers: NDArray[np.float64], format: Format) -> Corners:
+def _to_corners(numbers: NDArray[np.float64], format: Format) -> Corners:
     first, second = numbers[:, :2], numbers[:, 2:]
     if format == "xyxy":
         corners = numbers

@@ -12,41 +12,6 @@ from shardpipe.codecs.base import Codec, Context, unreadable
 from shardpipe.errors import abridge
 
 
-class _Document(Codec):
-    has_keys = True
-
-    def collate(self, values: list[Any]) -> Any:
-        """Documents stay a list, even where a batch of them happens to be all numbers."""
-        if all(isinstance(value, int | float | np.number | np.bool_) for value in values):
-            return values
-        return super().collate(values)
-
-
-class Json(_Document):
-    """A JSON document."""
-
-    name = "json"
-
-    def decode(self, data: bytes, context: Context) -> Any:
-        try:
-            return json.loads(data)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"not JSON ({error})") from None
-
-    def check_quickly(self, data: bytes) -> None:
-        self.check(data)
-
-
-class MessagePack(_Document):
-    """A MessagePack document."""
-
-    name = "msgpack"
-
-    def decode(self, data: bytes, context: Context) -> Any:
-        with unreadable(self.name):
-            return msgpack.unpackb(data, strict_map_key=False)
-
-
 class Text(Codec):
     """UTF-8 text. Any other encoding is a fault, not a guess."""
 
@@ -80,47 +45,39 @@ class Label(Codec):
         self.check(data)
 
 
-def read_text(data: bytes) -> str:
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"text is not UTF-8 (at byte {error.start:,})") from None
-    if "\0" in text:
-        raise ValueError("text is not UTF-8 (it has NUL bytes, as UTF-16 does)")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+class _Document(Codec):
+    has_keys = True
+
+    def collate(self, values: list[Any]) -> Any:
+        """Documents stay a list, even where a batch of them happens to be all numbers."""
+        if all(isinstance(value, int | float | np.number | np.bool_) for value in values):
+            return values
+        return super().collate(values)
 
 
-class Missing(ValueError):
-    """A path leads nowhere."""
+class Json(_Document):
+    """A JSON document."""
+
+    name = "json"
+
+    def decode(self, data: bytes, context: Context) -> Any:
+        try:
+            return json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"not JSON ({error})") from None
+
+    def check_quickly(self, data: bytes) -> None:
+        self.check(data)
 
 
-def reach(value: Any, path: str) -> Any:
-    """The value at a path of keys and list positions, which dots part.
+class MessagePack(_Document):
+    """A MessagePack document."""
 
-    A key may have dots of its own, as those of safetensors do. A key that meets a list is taken
-    from each of its items, so "annotations.bbox" gives the box of every annotation.
-    """
-    if isinstance(value, Mapping):
-        return _from_mapping(value, path)
-    first, _, rest = path.partition(".")
-    if not isinstance(value, list):
-        raise Missing(f'there is no "{first}" in {"null" if value is None else f"{value!r:.40}"}')
-    if not first.removeprefix("-").isdecimal():
-        return [reach(item, path) for item in value]
-    if not -len(value) <= int(first) < len(value):
-        raise Missing(f"there is no item {first} in a list of {len(value)}")
-    return reach(value[int(first)], rest) if rest else value[int(first)]
+    name = "msgpack"
 
-
-def _from_mapping(mapping: Mapping[Any, Any], path: str) -> Any:
-    parts = path.split(".")
-    for count in range(len(parts), 0, -1):
-        key, rest = ".".join(parts[:count]), ".".join(parts[count:])
-        if key in mapping:
-            return reach(mapping[key], rest) if rest else mapping[key]
-    keys = abridge(list(map(str, mapping))) or "none"
-    hint = ', and an item of a list is written as in "captions.0"' * ("[" in parts[0])
-    raise Missing(f'there is no key "{parts[0]}" (the keys are {keys}{hint})')
+    def decode(self, data: bytes, context: Context) -> Any:
+        with unreadable(self.name):
+            return msgpack.unpackb(data, strict_map_key=False)
 
 
 class Undecoded(Codec):
@@ -169,3 +126,46 @@ class PartOf(Codec):
 
     def collate(self, values: list[Any]) -> Any:
         return self._whole.collate(values)
+
+
+def read_text(data: bytes) -> str:
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"text is not UTF-8 (at byte {error.start:,})") from None
+    if "\0" in text:
+        raise ValueError("text is not UTF-8 (it has NUL bytes, as UTF-16 does)")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+class Missing(ValueError):
+    """A path leads nowhere."""
+
+
+def reach(value: Any, path: str) -> Any:
+    """The value at a path of keys and list positions, which dots part.
+
+    A key may have dots of its own, as those of safetensors do. A key that meets a list is taken
+    from each of its items, so "annotations.bbox" gives the box of every annotation.
+    """
+    if isinstance(value, Mapping):
+        return _from_mapping(value, path)
+    first, _, rest = path.partition(".")
+    if not isinstance(value, list):
+        raise Missing(f'there is no "{first}" in {"null" if value is None else f"{value!r:.40}"}')
+    if not first.removeprefix("-").isdecimal():
+        return [reach(item, path) for item in value]
+    if not -len(value) <= int(first) < len(value):
+        raise Missing(f"there is no item {first} in a list of {len(value)}")
+    return reach(value[int(first)], rest) if rest else value[int(first)]
+
+
+def _from_mapping(mapping: Mapping[Any, Any], path: str) -> Any:
+    parts = path.split(".")
+    for count in range(len(parts), 0, -1):
+        key, rest = ".".join(parts[:count]), ".".join(parts[count:])
+        if key in mapping:
+            return reach(mapping[key], rest) if rest else mapping[key]
+    keys = abridge(list(map(str, mapping))) or "none"
+    hint = ', and an item of a list is written as in "captions.0"' * ("[" in parts[0])
+    raise Missing(f'there is no key "{parts[0]}" (the keys are {keys}{hint})')

@@ -25,12 +25,14 @@ class MaskOf(Codec):
 
     def decode(self, data: bytes, context: Context) -> NDArray[Any]:
         values = self._channels_last(self._stored_as.stored_values(data), context.size)
-        dtype = _holding(np.dtype(_WIDER.get(values.dtype.str[1:], values.dtype)), self._fill or 0)
+        dtype = _widen_for(
+            np.dtype(_WIDER.get(values.dtype.str[1:], values.dtype)), self._fill or 0
+        )
         if context.flipped:
             values = values[:, ::-1]
         if context.geometry:
             geometry = context.geometry_for(values.shape[:2])
-            values = _source_box(values, geometry)
+            values = _take_source_box(values, geometry)
             if geometry.is_padded:
                 if self._fill is None:  # under the crop of precomputed values, unknown at the start
                     raise ValueError("its padding needs a value: pass Mask(..., fill=255)")
@@ -72,7 +74,7 @@ def wrong_channels(shape: Shape, channels: Channels, main: Size) -> str | None:
     )
 
 
-def _holding(dtype: np.dtype[Any], fill: float) -> np.dtype[Any]:
+def _widen_for(dtype: np.dtype[Any], fill: float) -> np.dtype[Any]:
     """The type, or a wider one if the fill needs it. That holds whether a row is padded or not."""
     if dtype.kind not in "iu":
         return dtype
@@ -82,15 +84,15 @@ def _holding(dtype: np.dtype[Any], fill: float) -> np.dtype[Any]:
     return next(d for d in choices if d.kind == "f" or np.iinfo(d).min <= fill <= np.iinfo(d).max)
 
 
-def _source_box(values: NDArray[Any], geometry: Geometry) -> NDArray[Any]:
+def _take_source_box(values: NDArray[Any], geometry: Geometry) -> NDArray[Any]:
     """`values` are flipped already, and may have any size."""
     size = geometry.original if geometry.cuts_first else geometry.scaled
     counts = geometry.destination[2:]
-    rows, columns = map(_nearest, values.shape, size, geometry.source_at(size), counts)
+    rows, columns = map(_nearest_pixels, values.shape, size, geometry.source_at(size), counts)
     return values.take(rows, axis=0).take(columns, axis=1)
 
 
-def _nearest(stored: int, side: int, cut: slice, count: float) -> NDArray[np.int64]:
+def _nearest_pixels(stored: int, side: int, cut: slice, count: float) -> NDArray[np.int64]:
     """The stored pixel under the centre of each of `count` pixels that span a cut of `side`."""
     halves = 2 * int(count)  # in whole numbers throughout, so that all machines agree
     centres = np.arange(1, halves, 2) * (cut.stop - cut.start) + cut.start * halves

@@ -21,11 +21,11 @@ def stack(values: list[Any]) -> Any:
     if isinstance(values[0], str | bytes) or any(value is None for value in values):
         return values
     if all(isinstance(value, int | float | np.number | np.bool_) for value in values):
-        return _numbers(values)
+        return _stack_numbers(values)
     # A subclass, such as a masked array, holds more than a tensor could.
     values = [as_tensor(v) if type(v) in (np.ndarray, np.memmap) else v for v in values]
     if all(isinstance(value, torch.Tensor) for value in values) and not first_odd_shape(values):
-        return _stacked(values)
+        return _stack_tensors(values)
     return values
 
 
@@ -36,7 +36,7 @@ def first_odd_shape(values: list[Any]) -> int | None:
     return next((i for i, value in enumerate(values) if value.shape != values[0].shape), None)
 
 
-def _numbers(values: list[Any]) -> Any:
+def _stack_numbers(values: list[Any]) -> Any:
     """NumPy would round a large whole number that stands beside a float."""
     array = np.array(values)
     if array.dtype.hasobject:  # past 64 bits
@@ -48,7 +48,7 @@ def _numbers(values: list[Any]) -> Any:
     return as_tensor(array)
 
 
-def _stacked(values: list[torch.Tensor]) -> Any:
+def _stack_tensors(values: list[torch.Tensor]) -> Any:
     """In the type that torch would pick, or a wider one if that would change a value."""
     dtypes = {value.dtype for value in values}
     if len(dtypes) == 1:

@@ -26,7 +26,7 @@ MIN_SHARE, MAX_SHARE = -1, 2
 SLACK = 0.02  # by which a keypoint may miss its box, or that box the picture
 
 Corners = tuple[float, float, float, float]  # x0, y0, x1, y1
-Shape = Literal["box", "polygon", "keypoints"]
+YoloShape = Literal["box", "polygon", "keypoints"]
 
 _DECLARATION = re.compile(r"# keypoints: ([0-9]{1,9})(?=\r?\n)")
 _DECLARE = (
@@ -39,7 +39,7 @@ class YoloObject(NamedTuple):
     """One line of a label file."""
 
     label: int
-    shape: Shape
+    shape: YoloShape
     numbers: tuple[float, ...]  # of its shape
     rest: tuple[float, ...] = ()  # a confidence, a track's number, or both
 
@@ -101,7 +101,7 @@ def write_objects(objects: Sequence[YoloObject]) -> str:
 
 def _parse_line(cells: list[str], keypoints: int | None, values: int | None) -> YoloObject:
     label, *numbers = map(_parse_number, cells)
-    shape: Shape
+    shape: YoloShape
     if len(numbers) in (4, 5):
         shape, size = "box", 4
     elif keypoints:
@@ -150,7 +150,7 @@ def _add_visibilities(numbers: list[float], keypoints: int, values: int | None) 
     return [*numbers[:4], *(value for point in marked for value in point), *numbers[end:]]
 
 
-def _find_shape(numbers: list[float], declared: bool) -> tuple[Shape, int]:
+def _find_shape(numbers: list[float], declared: bool) -> tuple[YoloShape, int]:
     """The shape of a line, and how many numbers it takes. `declared` rules out keypoints."""
     count = len(numbers)
     if count < 4:

@@ -11,7 +11,7 @@ from support.clips import numbered_clip, numbered_frame, numbers_in
 
 import shardpipe as sp
 from shardpipe.codecs.base import Context
-from shardpipe.codecs.video import VideoCodec
+from shardpipe.codecs.video.codec import VideoCodec
 
 FORMATS = ["gif", "png", "webp", "avif"]
 
@@ -27,8 +27,12 @@ def animation(count, format, duration=50, **options):
     return saved(frames, format, duration=duration, quality=95, **options)
 
 
-def decoded(data, fps=None, **context):
-    return VideoCodec(fps, still=True).decode(data, Context(**context))
+def decoded(data, fps=None, frames=None, main_times=None, **context):
+    return (
+        VideoCodec(fps, still=True)
+        .for_row(frames, main_times=main_times)
+        .decode(data, Context(**context))
+    )
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -11,7 +11,7 @@ from support import picture
 from support.clips import numbered_clip, remuxed, scrambled
 
 from shardpipe.codecs.base import Context
-from shardpipe.codecs.video import VideoCodec
+from shardpipe.codecs.video.codec import VideoCodec
 from shardpipe.crops import center_crop
 
 CLIP = numbered_clip(30)
@@ -90,8 +90,8 @@ def as_a_browser_records(clip):
 
 
 def test_any_damage_is_a_value_error_or_leaves_all_the_frames(clip):
-    draw, codec = random.Random(0), VideoCodec(16)
-    context = Context(center_crop((32, 48), (16, 16)), frames=3)
+    draw, codec = random.Random(0), VideoCodec(16, frames=3)
+    context = Context(center_crop((32, 48), (16, 16)))
     for _ in range(60):
         damaged = bytearray(clip)
         for _ in range(4):
@@ -105,7 +105,7 @@ def test_any_damage_is_a_value_error_or_leaves_all_the_frames(clip):
 def test_damaged_frames_are_found_by_decoding_and_not_by_the_index():
     codec, clip = VideoCodec(), scrambled(CLIP)
     assert codec.probe(clip) == codec.probe(CLIP)
-    for work in codec.check, lambda data: codec.decode(data, Context(frames=2)):
+    for work in codec.check, lambda data: codec.for_row(2).decode(data, Context()):
         with pytest.raises(ValueError, match="the clip is damaged"):
             work(clip)
 

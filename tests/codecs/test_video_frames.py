@@ -21,8 +21,9 @@ from support.clips import (
 )
 
 from shardpipe.codecs.base import Context
-from shardpipe.codecs.video import VideoCodec, fit, frames
+from shardpipe.codecs.video import fit, frames
 from shardpipe.codecs.video.clip import open_clip
+from shardpipe.codecs.video.codec import VideoCodec
 from shardpipe.codecs.video.timing import choose_frames, clip_columns, clip_shape, most_frames
 
 FRAMES = 40
@@ -154,8 +155,8 @@ def clip_of(kind):
     return KINDS[kind][0]()
 
 
-def decoded(clip, fps=None, **context):
-    video, extras = VideoCodec(fps).decode(clip, Context(**context))
+def decoded(clip, fps=None, seed=0, **row):
+    video, extras = VideoCodec(fps, **row).decode(clip, Context(seed=seed))
     return numbers_in(video), extras["times"]
 
 
@@ -222,8 +223,10 @@ def test_of_several_tracks_the_default_is_read_unless_it_is_a_cover(format, trac
 
 
 def test_frames_that_no_wanted_one_needs_are_not_decoded(monkeypatch):
-    real, seen = frames._decoded, []
-    monkeypatch.setattr(frames, "_decoded", lambda *a: (seen.append(f) or f for f in real(*a)))
+    real, seen = frames._decode_packets, []
+    monkeypatch.setattr(
+        frames, "_decode_packets", lambda *a: (seen.append(f) or f for f in real(*a))
+    )
     with open_clip(h264()) as clip:
         list(frames.decode_frames(clip, [11, 35]))
     numbers = {frame.pts for frame in seen}
@@ -239,7 +242,7 @@ def test_ffmpeg_starts_no_thread_that_a_forked_child_would_wait_for(kind, monkey
     clip, seen = clip_of(kind), []
     monkeypatch.setattr(fit, "fit_pixels", lambda *_: seen.append(threads() - before))
     before = threads()
-    VideoCodec().decode(clip, Context(frames=2))
+    VideoCodec(frames=2).decode(clip, Context())
     assert seen == [set(), set()]
 
 

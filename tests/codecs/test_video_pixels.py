@@ -13,8 +13,8 @@ from support.clips import as_matroska, encoded, plainly_decoded
 
 import shardpipe as sp
 from shardpipe.codecs.base import Context
-from shardpipe.codecs.picture import PictureCodec
-from shardpipe.codecs.video import VideoCodec
+from shardpipe.codecs.picture.codec import PictureCodec
+from shardpipe.codecs.video.codec import VideoCodec
 from shardpipe.crops import center_crop, random_crop
 
 LOSSLESS = {"codec": "libx264rgb", "pixels": "rgb24", "options": "crf=0"}
@@ -22,9 +22,9 @@ SCENE = np.asarray(Image.open(io.BytesIO(picture(96, 64, format="PNG"))))
 COLOURS = np.array([[200, 30, 40], [20, 180, 60], [30, 40, 220], [0, 0, 0], [255] * 3], np.uint8)
 
 
-def frames_of(clip, **context):
+def frames_of(clip, frames=None, **context):
     """[time, height, width, 3]"""
-    return np.moveaxis(VideoCodec().decode(clip, Context(**context)).value, 0, -1)
+    return np.moveaxis(VideoCodec(frames=frames).decode(clip, Context(**context)).value, 0, -1)
 
 
 def with_matrix(clip, a, b, c, d, box=b"tkhd"):

@@ -70,11 +70,11 @@ class PictureCodec(Codec):
 
     def stored_values(self, data: bytes) -> NDArray[Any]:
         from shardpipe.codecs.picture.colour import stored_values
-        from shardpipe.codecs.picture.pixels import load_picture, upright
+        from shardpipe.codecs.picture.pixels import load_picture
 
         header = picture_header(data)
         with load_picture(data, header) as image:
-            return upright(stored_values(image), header.orientation)
+            return header.turn_upright(stored_values(image))
 
 
 class ViewSpec(NamedTuple):

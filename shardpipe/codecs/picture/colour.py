@@ -1,10 +1,7 @@
-"""A loaded picture's numbers, by the bit depth and the colour profile that its file declares.
-
-A loaded picture's numbers, by the depth that its file declares: as greys, or as stored.
+"""What a loaded image's numbers mean, by the bit depth and colour profile that its file declares.
 
 Pillow makes 8 bits of most samples. It leaves deep grey as stored, but stretches a PGM's to 16.
-
-A picture's embedded colour profile, converted to sRGB. Like viewers, we ignore a damaged one.
+A profile is converted to sRGB. Like viewers, we ignore a damaged one.
 """
 
 import io
@@ -19,6 +16,8 @@ from PIL import Image, ImageCms
 from shardpipe.codecs.picture.common import Depth
 from shardpipe.codecs.picture.header import open_picture
 
+_MODES = {"GRAY": "L", "RGB": "RGB", "CMYK": "CMYK"}  # by a profile's colour space
+
 
 def depth_of(image: Image.Image) -> Depth:
     depth: Depth = image.info.get("depth", Depth())
@@ -31,7 +30,7 @@ def needs_scaling(image: Image.Image) -> bool:
 
 def as_8_bits(image: Image.Image) -> Image.Image:
     """Deep grey, scaled. Pillow's own conversion would clip it to a white sheet."""
-    values, white = _with_sign(image), _loaded_white(image)
+    values, white = _signed_values(image), _loaded_white(image)
     least, most = values.min(), values.max()
     if not 0 <= least <= most <= white:
         raise ValueError(
@@ -55,7 +54,7 @@ def stored_values(image: Image.Image) -> NDArray[Any]:
     """The numbers in the file, with Pillow's scaling and inverting undone."""
     if lost := image.info.get("lost"):
         raise ValueError(f"a mask keeps all its values, and this TIFF has {lost}: store it as .npy")
-    values, depth, white = _with_sign(image), depth_of(image), _loaded_white(image)
+    values, depth, white = _signed_values(image), depth_of(image), _loaded_white(image)
     if image.mode[0] == "P" or "depth" not in image.info:
         return values
     if depth.largest > white:
@@ -75,7 +74,7 @@ def _loaded_white(image: Image.Image) -> int:
     return depth_of(image).largest if needs_scaling(image) else 1 if image.mode == "1" else 255
 
 
-def _with_sign(image: Image.Image) -> NDArray[Any]:
+def _signed_values(image: Image.Image) -> NDArray[Any]:
     """Pillow has only unsigned 8 bits and signed 32. Their types stay wherever the values fit."""
     values, depth = np.asarray(image), depth_of(image)
     if image.mode == "L" and depth.signed and values.max() > 127:
@@ -83,9 +82,6 @@ def _with_sign(image: Image.Image) -> NDArray[Any]:
     if image.mode == "I" and not depth.signed and values.min() < 0:
         return values.view(np.uint32)
     return values
-
-
-_MODES = {"GRAY": "L", "RGB": "RGB", "CMYK": "CMYK"}  # by a profile's colour space
 
 
 class Profile:
@@ -117,7 +113,7 @@ class Profile:
 def profile_of(image: Image.Image) -> Profile | None:
     """The profile to convert from, if the picture has one that suits it and is not sRGB."""
     data = image.info.get("icc_profile")
-    profile = _parsed(data) if isinstance(data, bytes) else None
+    profile = _parse_profile(data) if isinstance(data, bytes) else None
     if image.mode == "CMYK":
         suitable = ["CMYK"]
     else:  # editors also tag a grey picture with the RGB profile of their working space
@@ -131,7 +127,7 @@ def jpeg_profile(data: bytes) -> Profile | None:
 
 
 @lru_cache(64)
-def _parsed(data: bytes) -> Profile | None:
+def _parse_profile(data: bytes) -> Profile | None:
     try:
         profile = Profile(data)
     except (OSError, ValueError, KeyError, ImageCms.PyCMSError):

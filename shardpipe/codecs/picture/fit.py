@@ -9,8 +9,9 @@ from PIL import Image
 from torch.nn.functional import interpolate
 
 from shardpipe.codecs.base import Context
-from shardpipe.codecs.picture.header import Header, picture_header
-from shardpipe.codecs.picture.pixels import Decoded, Pixels, decode_pixels, stored_box, upright
+from shardpipe.codecs.picture.common import Header
+from shardpipe.codecs.picture.header import picture_header
+from shardpipe.codecs.picture.pixels import Decoded, Pixels, decode_pixels
 from shardpipe.geometry import Box, Geometry, Size
 
 MAX_WASTE = 4  # times the target's area that is scaled before cropping
@@ -63,7 +64,7 @@ def is_scaled_whole(geometry: Geometry) -> bool:
 
 def scale_whole(decoded: Decoded, header: Header, size: Size) -> Pixels:
     """The first half of `fit_pixels` for such a geometry: upright, and in one piece of memory."""
-    pixels = _scaled(decoded, header, size)
+    pixels = _scale_upright(decoded, header, size)
     if pixels.flags.c_contiguous:
         return pixels
     _copy(pixels, whole := np.empty((*size, 3), np.uint8))
@@ -93,18 +94,18 @@ def _copy(pixels: Pixels, out: Pixels) -> None:
 def _scale_then_cut(decoded: Decoded, header: Header, geometry: Geometry) -> Pixels:
     """The pixels for the destination, perhaps as a view with any strides."""
     if is_scaled_whole(geometry) or geometry.scaled == header.upright:
-        return _cut(_scaled(decoded, header, geometry.scaled), geometry)
-    pixels = upright(decoded.pixels, header.orientation)
+        return _cut(_scale_upright(decoded, header, geometry.scaled), geometry)
+    pixels = header.turn_upright(decoded.pixels)
     return _scale_cut_only(pixels[:, :: -1 if geometry.flipped else 1], geometry)
 
 
-def _scaled(decoded: Decoded, header: Header, size: Size) -> Pixels:
+def _scale_upright(decoded: Decoded, header: Header, size: Size) -> Pixels:
     pixels, shrink = decoded
     # The last row and column of a shrunk JPEG are only partly picture.
     extent, stored = (header.height / shrink, header.width / shrink), header.as_stored(size)
     if extent != stored:
         pixels = _scale(pixels, extent, stored)
-    return upright(pixels, header.orientation)
+    return header.turn_upright(pixels)
 
 
 def _cut(scaled: Pixels, geometry: Geometry) -> Pixels:
@@ -122,14 +123,14 @@ def _cut_then_scale(decoded: Decoded, header: Header, geometry: Geometry) -> Pix
         pixels = _scale(pixels, (height, width), size)
     else:
         pixels = _scale_box(pixels, Box(top - first_row, left - first_column, height, width), size)
-    return upright(pixels, header.orientation)[:, :: -1 if geometry.flipped else 1]
+    return header.turn_upright(pixels)[:, :: -1 if geometry.flipped else 1]
 
 
 def _stored_source(geometry: Geometry, header: Header) -> Box:
     """The source box in a picture as it is stored, which as a paired one may have another size."""
     down, across = (own / main for own, main in zip(header.upright, geometry.original, strict=True))
     top, left, height, width = geometry.source
-    return stored_box(Box(top * down, left * across, height * down, width * across), header)
+    return header.stored_box(Box(top * down, left * across, height * down, width * across))
 
 
 def _scale(pixels: Pixels, extent: tuple[float, float], size: Size) -> Pixels:

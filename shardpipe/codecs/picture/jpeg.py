@@ -1,11 +1,4 @@
-"""JPEG, where the fast decoder does not take it. Pillow sees none of its comments, EXIF or XMP.
-
-The top of a JPEG, decoded without the rows below it. A random crop leaves out a sixth of them.
-
-The decoder has no setting for this, so it gets a copy whose header states a smaller height. It
-writes those rows, and then complains of the bytes that are left. It stops at its first complaint,
-so that one proves that the rows are sound, and that the file goes on to a proper end.
-"""
+"""JPEG: its header, opening one that the fast decoder refuses, and decoding only its top."""
 
 import io
 import re
@@ -17,26 +10,54 @@ from numpy.typing import NDArray
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-from shardpipe.codecs.picture.common import CUT_SHORT, Unreadable, Unsupported
+from shardpipe.codecs.picture.common import (
+    CUT_SHORT,
+    Header,
+    Unreadable,
+    Unsupported,
+    exif_orientation,
+)
 
-FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-
+_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _MARKER = re.compile(rb"\xff[\xc0-\xfe]")  # viewers pass over any other bytes between segments
 _WITHOUT_LENGTH = range(0xD0, 0xDA)
-_SCAN, _EXIF, _JPEG_LS = 0xDA, 0xE1, 0xF7
+_BASELINE, _SCAN, _RESTART_INTERVAL, _EXIF, _JPEG_LS = 0xC0, 0xDA, 0xDD, 0xE1, 0xF7
 _METADATA = frozenset([*range(0xE0, 0xF0), 0xFE])
 # The metadata that says what the colours mean: its first bytes, and its least sound length.
 _COLOUR = {0xE0: (b"JFIF\0", 14), 0xE2: (b"ICC_PROFILE\0", 14), 0xEE: (b"Adobe", 12)}
 
+_BYTES_LEFT = "extraneous bytes before marker 0xd9"
+_MARGIN = 4  # rows, once shrunk: the colours of a row are smoothed with those of the next
+
+
+def plain_jpeg_header(data: bytes) -> Header | None:
+    """The header of a well-formed JPEG, in a small part of Pillow's time with the GIL held."""
+    at, exif = 2, None
+    while data.startswith(b"\xff\xd8") and at + 10 <= len(data):
+        lead, marker, length, bits, height, width, channels = struct.unpack_from(
+            ">BBHBHHB", data, at
+        )
+        if lead != 0xFF or marker in (0xFF, _SCAN):
+            break
+        if marker in _FRAME_MARKERS:
+            if bits == 8 and channels in (1, 3) and height and width:
+                return Header(height, width, exif_orientation(exif), True)
+            break
+        if marker == _EXIF and exif is None and data.startswith(b"Exif\0\0", at + 4):
+            exif = data[at + 4 : at + 2 + length]
+        at += 2 + length
+    return None
+
 
 def open_jpeg(data: bytes) -> Image.Image:
+    """Pillow sees none of its comments, EXIF or XMP."""
     kept, exif, framed, at = [data[:2]], [], False, 2
     while (found := _MARKER.search(data, at)) and (marker := found[0][1]) != _SCAN:
         start, at = found.span()
         if marker not in _WITHOUT_LENGTH:
             at += max(2, *struct.unpack_from(">H", data, at))
         content = data[start + 4 : at]
-        if marker in FRAME_MARKERS or marker == _JPEG_LS:
+        if marker in _FRAME_MARKERS or marker == _JPEG_LS:
             _check_frame(marker, content)
             framed = True
         if marker == _EXIF and content.startswith(b"Exif\0\0"):
@@ -69,13 +90,14 @@ def _is_about_colour(marker: int, content: bytes) -> bool:
     return content.startswith(start) and len(content) >= least
 
 
-_BASELINE, _RESTART_INTERVAL, _START_OF_SCAN = 0xC0, 0xDD, 0xDA
-_BYTES_LEFT = "extraneous bytes before marker 0xd9"
-_MARGIN = 4  # rows, once shrunk: the colours of a row are smoothed with those of the next
-
-
 def decode_top(data: bytes, rows: int, shrink: int) -> NDArray[np.uint8] | None:
-    """At least the first `rows`, shrunk. None says to decode all of it, as for any damage."""
+    """At least the first `rows`, shrunk. None says to decode all of it, as for any damage.
+
+    A random crop leaves out a sixth of the rows. The decoder has no setting for that, so it gets a
+    copy whose header states a smaller height. It writes those rows, and then complains of the bytes
+    that are left. It stops at its first complaint, so that one proves that the rows are sound, and
+    that the file goes on to a proper end.
+    """
     if (at := _size_offset(data)) is None:
         return None
     (height, width), rows = struct.unpack_from(">HH", data, at), rows + _MARGIN * shrink
@@ -99,7 +121,7 @@ def _size_offset(data: bytes) -> int | None:
         marker, length = struct.unpack_from(">BH", data, at + 1)
         if marker == _RESTART_INTERVAL:
             return None
-        if marker == _START_OF_SCAN:
+        if marker == _SCAN:
             has_all_channels = frame is not None and data[at + 4] == data[frame + 4]
             return frame if has_all_channels else None
         if marker == _BASELINE:

@@ -1,7 +1,7 @@
 """A picture's bytes to RGB, as stored: not yet upright. Damage is a `ValueError`."""
 
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -16,15 +16,13 @@ from shardpipe.codecs.picture.colour import (
     needs_scaling,
     profile_of,
 )
-from shardpipe.codecs.picture.common import Unsupported
-from shardpipe.codecs.picture.header import Header, open_picture
+from shardpipe.codecs.picture.common import Header, Unsupported
+from shardpipe.codecs.picture.header import open_picture
 from shardpipe.codecs.picture.jpeg import decode_top
-from shardpipe.geometry import Box
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
 
 MIN_SHRUNK_SIDE = 32  # under this, two of the decoder's scales can give the same size
-_UPSIDE_DOWN, _MIRRORED = (3, 4, 7, 8), (2, 3, 6, 7)  # orientations, once the sides are swapped
 
 # Pillow imports its plug-ins on first use. A fork during that import would inherit a held lock.
 Image.init()
@@ -96,25 +94,6 @@ def load_picture(data: bytes, header: Header) -> Image.Image:
     if (image.height, image.width) != (header.height, header.width):
         raise ValueError("picture is not of the size that its header states")
     return image
-
-
-def upright(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
-    """Undo an EXIF orientation, as a view."""
-    if orientation > 4:
-        pixels = pixels.swapaxes(0, 1)
-    rows = -1 if orientation in _UPSIDE_DOWN else 1
-    columns = -1 if orientation in _MIRRORED else 1
-    return pixels[::rows, ::columns]
-
-
-def stored_box(box: Box, header: Header) -> Box:
-    """Where a box of the upright picture lies in the stored one."""
-    (top, left, height, width), (h, w) = box, header.upright
-    top = h - top - height if header.orientation in _UPSIDE_DOWN else top
-    left = w - left - width if header.orientation in _MIRRORED else left
-    return (
-        Box(left, top, width, height) if header.orientation > 4 else Box(top, left, height, width)
-    )
 
 
 def as_rgb(image: Image.Image, context: Context) -> Image.Image:

@@ -4,6 +4,7 @@ import io
 import struct
 import zlib
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import NamedTuple
 
 from PIL import Image
@@ -25,21 +26,6 @@ _COLOUR_TYPES = {
 }
 
 
-class _Chunk(NamedTuple):
-    """One chunk of a PNG file."""
-
-    name: bytes
-    whole: memoryview  # with its length, name and checksum
-
-    @property
-    def content(self) -> bytes:
-        return bytes(self.whole[8:-4])
-
-    @property
-    def sound(self) -> bool:
-        return bool(crc32(self.whole[4:-4]) == int.from_bytes(self.whole[-4:], "big"))
-
-
 def open_png(data: bytes) -> Image.Image:
     if not _SIGNATURE.startswith(data[:8]):
         raise Unreadable("has a damaged signature, as after a transfer in text mode")
@@ -58,20 +44,49 @@ def open_png(data: bytes) -> Image.Image:
     if b"IHDR" not in head:
         raise Unreadable("has no IHDR chunk")
 
-    bits, colour_type = _checked(head[b"IHDR"]).content[8:10]
+    bits, colour_type = _require_sound(head[b"IHDR"]).content[8:10]
     depths, needed = _COLOUR_TYPES.get(colour_type, ((), ()))
     if bits not in depths:
         raise Unreadable(f"has {bits} bits and colour type {colour_type}, which PNG does not allow")
-    kept = [head[b"IHDR"], *(_checked(head[name]) for name in needed if name in head), chunk]
+    kept = [head[b"IHDR"], *(_require_sound(head[name]) for name in needed if name in head), chunk]
     kept += (c for c in chunks if c.name == b"IDAT" or (c.name == b"tRNS" and c.sound))
     image = PngImageFile(io.BytesIO(b"".join([_SIGNATURE, *(chunk.whole for chunk in kept)])))
 
     image.info["depth"] = Depth.of_bits(bits)
     if (exif := head.get(b"eXIf") or head.get(b"tEXt")) and exif.sound:
         image.info["exif"] = exif.content.removeprefix(b"exif\0")
-    if b"iCCP" in head and (profile := _profile(head[b"iCCP"])):
+    if b"iCCP" in head and (profile := _inflate_profile(head[b"iCCP"])):
         image.info["icc_profile"] = profile
     return image
+
+
+def png_durations(data: bytes) -> Iterator[Fraction]:
+    """How long each frame of an APNG is shown, in seconds. Bytes that end early raise."""
+    at, is_animated = 8, False
+    while True:
+        length, name = struct.unpack_from(">I4s", data, at)
+        is_animated |= name == b"acTL"
+        if name == b"IEND" or (name == b"IDAT" and not is_animated):
+            return
+        if name == b"fcTL" and is_animated:
+            ticks, rate = struct.unpack_from(">HH", data, at + 28)
+            yield Fraction(ticks, rate or 100)
+        at += length + 12
+
+
+class _Chunk(NamedTuple):
+    """One chunk of a PNG file."""
+
+    name: bytes
+    whole: memoryview  # with its length, name and checksum
+
+    @property
+    def content(self) -> bytes:
+        return bytes(self.whole[8:-4])
+
+    @property
+    def sound(self) -> bool:
+        return bool(crc32(self.whole[4:-4]) == int.from_bytes(self.whole[-4:], "big"))
 
 
 def _chunks(data: bytes) -> Iterator[_Chunk]:
@@ -85,13 +100,13 @@ def _chunks(data: bytes) -> Iterator[_Chunk]:
         at += length + 12
 
 
-def _checked(chunk: _Chunk) -> _Chunk:
+def _require_sound(chunk: _Chunk) -> _Chunk:
     if not chunk.sound:
         raise Unreadable(f"has a bad checksum in its {chunk.name.decode()} chunk")
     return chunk
 
 
-def _profile(chunk: _Chunk) -> bytes | None:
+def _inflate_profile(chunk: _Chunk) -> bytes | None:
     """Pillow would refuse the whole picture for a profile of over 1 MiB."""
     inflater = zlib.decompressobj()
     try:

@@ -28,6 +28,43 @@ _SIGNED, _FLOAT = 2, 3  # values of SampleFormat
 _NATIVE = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
 
 
+def open_tiff(data: bytes) -> Image.Image:
+    """The image's `info` also has `bands`, and `lost` if it will not hold all the stored values."""
+    directory = _Directory(data)
+    if data.startswith(b"MM\0+"):
+        raise Unsupported.because("the TIFF is a big-endian BigTIFF", *directory.upright)
+    file = _strip_metadata(data, directory)
+    try:
+        image = _Tiff(file)
+    except SyntaxError:
+        raise _explain_refusal(file, directory) from None
+    tags = image.tag_v2
+    bits, kind = tags.get(Tag.BitsPerSample, (1,))[0], tags.get(Tag.SampleFormat, (1,))[0]
+    # With no such tag, Pillow takes white for zero up to 8 bits.
+    white_is_zero = tags.get(Tag.PhotometricInterpretation, bits > 8) == 0
+    image.info["depth"] = Depth.of_bits(
+        1 if kind == _FLOAT else bits, kind == _SIGNED, white_is_zero
+    )
+
+    bands = image.info["bands"] = directory.number(Tag.SamplesPerPixel, 1)
+    if bands > len(image.getbands()):
+        image.info["lost"] = f"{bands} bands"
+    elif _ASSOCIATED_ALPHA in tags.get(Tag.ExtraSamples, ()):
+        image.info["lost"] = "premultiplied alpha"
+    elif directory.has_more_pages():
+        image.info["lost"] = "several pages"
+
+    for number, tile in enumerate(image.tile):
+        assert isinstance(tile.args, tuple)
+        layout, *rest = tile.args
+        if image.use_load_libtiff:
+            layout = _NATIVE.get(layout, layout)
+        elif bits == 16 and layout in image.getbands():  # one plane, which Pillow takes for 8-bit
+            layout += ";16L" if data.startswith(b"II") else ";16B"
+        image.tile[number] = tile._replace(args=(layout, *rest))
+    return image
+
+
 class _Tiff(TiffImageFile):
     """Pillow's TIFF reader, under our pixel limit instead of its own."""
 
@@ -75,44 +112,7 @@ class _Directory:
         return False
 
 
-def open_tiff(data: bytes) -> Image.Image:
-    """The image's `info` also has `bands`, and `lost` if it will not hold all the stored values."""
-    directory = _Directory(data)
-    if data.startswith(b"MM\0+"):
-        raise Unsupported.because("the TIFF is a big-endian BigTIFF", *directory.upright)
-    file = _without_metadata(data, directory)
-    try:
-        image = _Tiff(file)
-    except SyntaxError:
-        raise _why_refused(file, directory) from None
-    tags = image.tag_v2
-    bits, kind = tags.get(Tag.BitsPerSample, (1,))[0], tags.get(Tag.SampleFormat, (1,))[0]
-    # With no such tag, Pillow takes white for zero up to 8 bits.
-    white_is_zero = tags.get(Tag.PhotometricInterpretation, bits > 8) == 0
-    image.info["depth"] = Depth.of_bits(
-        1 if kind == _FLOAT else bits, kind == _SIGNED, white_is_zero
-    )
-
-    bands = image.info["bands"] = directory.number(Tag.SamplesPerPixel, 1)
-    if bands > len(image.getbands()):
-        image.info["lost"] = f"{bands} bands"
-    elif _ASSOCIATED_ALPHA in tags.get(Tag.ExtraSamples, ()):
-        image.info["lost"] = "premultiplied alpha"
-    elif directory.has_more_pages():
-        image.info["lost"] = "several pages"
-
-    for number, tile in enumerate(image.tile):
-        assert isinstance(tile.args, tuple)
-        layout, *rest = tile.args
-        if image.use_load_libtiff:
-            layout = _NATIVE.get(layout, layout)
-        elif bits == 16 and layout in image.getbands():  # one plane, which Pillow takes for 8-bit
-            layout += ";16L" if data.startswith(b"II") else ";16B"
-        image.tile[number] = tile._replace(args=(layout, *rest))
-    return image
-
-
-def _without_metadata(data: bytes, directory: _Directory) -> io.BytesIO:
+def _strip_metadata(data: bytes, directory: _Directory) -> io.BytesIO:
     """Pillow stops reading a directory at a tag that points nowhere, and follows every other."""
     offset, count, entry = directory.offset, directory.count, directory.entry
     planes = directory.number(Tag.SamplesPerPixel, 1) != 1
@@ -138,7 +138,7 @@ def _without_metadata(data: bytes, directory: _Directory) -> io.BytesIO:
     return file
 
 
-def _why_refused(file: io.BytesIO, directory: _Directory) -> ValueError:
+def _explain_refusal(file: io.BytesIO, directory: _Directory) -> ValueError:
     file.seek(0)
     head = file.read(16)
     tags = ImageFileDirectory_v2(head if head.startswith(b"II+") else head[:8])

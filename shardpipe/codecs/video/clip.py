@@ -18,12 +18,11 @@ from av.video.stream import VideoStream
 
 from shardpipe.arrays import Ints
 from shardpipe.codecs.base import Shape
-from shardpipe.codecs.picture.header import Header
+from shardpipe.codecs.picture.common import Header
 from shardpipe.codecs.video.colour import Tags
-from shardpipe.codecs.video.containers import Container, read_container
+from shardpipe.codecs.video.containers import Aperture, Container, Track, read_container
 from shardpipe.codecs.video.packets import Packet, find_frames
 from shardpipe.codecs.video.timing import MAX_FRAMES, ROUNDING, Floats, clip_shape
-from shardpipe.codecs.video.track import Crop, Track
 from shardpipe.geometry import Box, Size
 from shardpipe.storage.compression import MAX_MEMBER_BYTES
 
@@ -60,7 +59,7 @@ def open_clip(data: bytes) -> Iterator[Clip]:
     container = read_container(data)
     try:
         with _open(data, container.demuxer) as file:
-            yield _clip(data, file, container)
+            yield _read_clip(data, file, container)
     except av.FFmpegError as error:  # as an OSError or a MemoryError, it would blame the machine
         raise ValueError(f"the clip is damaged ({error.strerror})") from None
 
@@ -84,11 +83,11 @@ def _video_streams(file: InputContainer) -> list[VideoStream]:
     return streams
 
 
-def _clip(data: bytes, file: InputContainer, container: Container) -> Clip:
+def _read_clip(data: bytes, file: InputContainer, container: Container) -> Clip:
     stream, packets = _main_stream(file)
     track, context = _track_of(stream, file, container), stream.codec_context
-    stored, tags = (context.height, context.width), _tags(data, container.demuxer, stream)
-    window = (track.crop or Crop(*stored)).box_in(stored)
+    stored, tags = (context.height, context.width), _container_tags(data, container.demuxer, stream)
+    window = (track.crop or Aperture(*stored)).box_in(stored)
     pixel = 1 if track.has_square_pixels else stream.sample_aspect_ratio or 1
     header = Header(*_square_size(stored, window, pixel), track.orientation, False)
     has_times = container.demuxer != "avi"
@@ -96,11 +95,11 @@ def _clip(data: bytes, file: InputContainer, container: Container) -> Clip:
     if not has_times and len(packets) < len(stream.index_entries):
         raise ValueError("the clip is damaged between its frames")
 
-    decoder = _decoder(stream)
+    decoder = _make_decoder(stream)
     stamps, packet_of = find_frames(packets, decoder, has_times)
     ticks, tick = stamps[packet_of] - stamps[packet_of[0]], cast(Fraction, stream.time_base)
     seconds = _length(ticks, tick, has_times * (packets[packet_of[-1]].duration or 0))
-    shape = clip_shape(header.upright, len(ticks), _unrounded(seconds, len(ticks), stream))
+    shape = clip_shape(header.upright, len(ticks), _exact_length(seconds, len(ticks), stream))
     times = ticks * float(tick.numerator) / tick.denominator
     return Clip(decoder, packets, stamps, packet_of, times, shape, stored, window, header, tags)
 
@@ -108,7 +107,7 @@ def _clip(data: bytes, file: InputContainer, container: Container) -> Clip:
 def _main_stream(file: InputContainer) -> tuple[VideoStream, list[Packet]]:
     """The default track, or of several the largest. A cover picture may be a track, and default."""
     streams = _video_streams(file)
-    packets = _packets(file, streams)
+    packets = _demux(file, streams)
 
     def merit(stream: VideoStream) -> tuple[bool, bool, int]:
         area = stream.codec_context.height * stream.codec_context.width
@@ -120,7 +119,7 @@ def _main_stream(file: InputContainer) -> tuple[VideoStream, list[Packet]]:
     return stream, packets[stream.index]
 
 
-def _packets(file: InputContainer, streams: list[VideoStream]) -> dict[int, list[Packet]]:
+def _demux(file: InputContainer, streams: list[VideoStream]) -> dict[int, list[Packet]]:
     """By the number of their stream."""
     packets: dict[int, list[Packet]] = {stream.index: [] for stream in streams}
     size = 0
@@ -146,7 +145,7 @@ def _track_of(stream: VideoStream, file: InputContainer, container: Container) -
     return container.tracks[number] if number < len(container.tracks) else Track()
 
 
-def _tags(data: bytes, demuxer: str, stream: VideoStream) -> Tags:
+def _container_tags(data: bytes, demuxer: str, stream: VideoStream) -> Tags:
     """In PyAV 17, reading the headers of H.265 overwrites the container's colour tags."""
     if av.__version__ >= "18" or stream.codec_context.name != "hevc":
         return Tags.of(stream.codec_context)
@@ -171,7 +170,7 @@ def _square_size(stored: Size, window: Box, pixel: Fraction | int) -> Size:
     return height, width
 
 
-def _decoder(stream: VideoStream) -> VideoCodecContext:
+def _make_decoder(stream: VideoStream) -> VideoCodecContext:
     decoder = stream.codec_context
     has_alpha = any(name.lower() == "alpha_mode" for name in stream.metadata)
     if has_alpha and decoder.name in _WITH_ALPHA:
@@ -188,7 +187,7 @@ def _length(ticks: Ints, tick: Fraction, last: int) -> Fraction:
     return tick * (span + (max(last, 0) or Fraction(span, frames - 1 or 1) or 1))
 
 
-def _unrounded(seconds: Fraction, frames: int, stream: VideoStream) -> Fraction:
+def _exact_length(seconds: Fraction, frames: int, stream: VideoStream) -> Fraction:
     """A constant rate gives the length without the rounding of the timestamps."""
     exact = (frames / rate for rate in (stream.base_rate, stream.average_rate) if rate)
     return next((length for length in exact if abs(length - seconds) <= ROUNDING), seconds)

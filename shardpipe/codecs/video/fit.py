@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from shardpipe.arrays import Ints
+from shardpipe.codecs.picture.common import Header
 from shardpipe.codecs.picture.fit import fit_pixels, is_scaled_whole
-from shardpipe.codecs.picture.header import Header
 from shardpipe.codecs.picture.pixels import Decoded, Pixels
 from shardpipe.codecs.video.clip import Clip
 from shardpipe.codecs.video.colour import Tags, colour_tags, map_to_srgb

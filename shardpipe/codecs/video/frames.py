@@ -18,14 +18,14 @@ from shardpipe.codecs.video.packets import Packet
 Numbered = tuple[int, av.VideoFrame]
 
 
-class _Unsure(Exception):
+class _ShortcutFailed(Exception):
     """A shortcut did not give the frames that the packets promise."""
 
 
 def decode_frames(clip: Clip, wanted: Sequence[int]) -> Iterator[Numbered]:
     """Each wanted frame with its number. If one comes twice, the later is the right one."""
     _number_packets(clip)
-    with suppress(_Unsure, av.FFmpegError):
+    with suppress(_ShortcutFailed, av.FFmpegError):
         for packets, frames in _runs(clip, wanted):
             yield from _decode_run(clip, packets, frames)
         return
@@ -67,9 +67,9 @@ def _decode_run(clip: Clip, run: range, wanted: list[int]) -> Iterator[Numbered]
     decoder = clip.decoder
     passed = clip.packets[: run.start]
     if any(packet.has_sidedata("new_extradata") for packet in passed[1:]):
-        raise _Unsure  # the clip is several in a row, each with settings of its own
+        raise _ShortcutFailed  # the clip is several in a row, each with settings of its own
     if any(packet.has_sidedata("palette") for packet in passed):
-        raise _Unsure  # a keyframe does not repeat it
+        raise _ShortcutFailed  # a keyframe does not repeat it
     # AVI, and a file made from a raw stream, have timestamps in the order of decoding, whatever the
     # true order is. That shows only if no frame is passed over, and none is forced out early.
     in_order = bool((np.diff(clip.packet_of) > 0).all())
@@ -81,9 +81,9 @@ def _decode_run(clip: Clip, run: range, wanted: list[int]) -> Iterator[Numbered]
             yield packet
 
     last = None
-    for frame in _decoded(decoder, packets()):
+    for frame in _decode_packets(decoder, packets()):
         if frame.is_corrupt or (in_order and last is not None and frame.pts != last + 1):
-            raise _Unsure
+            raise _ShortcutFailed
         if frame.pts in missing:
             missing.remove(frame.pts)
             yield frame.pts, frame
@@ -91,7 +91,7 @@ def _decode_run(clip: Clip, run: range, wanted: list[int]) -> Iterator[Numbered]
         if not missing and not (in_order and last is None and frame.pts != len(clip.times) - 1):
             return
         last = frame.pts
-    raise _Unsure
+    raise _ShortcutFailed
 
 
 def _can_skip(decoder: VideoCodecContext) -> bool:
@@ -107,7 +107,7 @@ def _decode_from_start(clip: Clip) -> Iterator[Numbered]:
     decoder = clip.decoder
     start = next(number for number, packet in enumerate(clip.packets) if packet.is_keyframe)
     decoder.skip_frame, count = "DEFAULT", 0
-    for count, frame in enumerate(_decoded(decoder, clip.packets[start:]), 1):
+    for count, frame in enumerate(_decode_packets(decoder, clip.packets[start:]), 1):
         if frame.is_corrupt:
             raise ValueError(f"the clip is damaged at frame {count - 1:,}")
         yield count - 1, frame
@@ -117,7 +117,9 @@ def _decode_from_start(clip: Clip) -> Iterator[Numbered]:
         )
 
 
-def _decoded(decoder: VideoCodecContext, packets: Iterable[Packet]) -> Iterator[av.VideoFrame]:
+def _decode_packets(
+    decoder: VideoCodecContext, packets: Iterable[Packet]
+) -> Iterator[av.VideoFrame]:
     """The frames that are shown, down to those that the decoder holds back at the end."""
     decoder.flush_buffers()
     for packet in chain(packets, [None]):

@@ -23,10 +23,10 @@ from shardpipe.geometry import Size
 Floats = NDArray[np.float64]
 Followers = Sequence[tuple[Shape, float | None]]  # the shape and `fps` of each
 
-CLIP_SIDES = 5
+_CLIP_SIDES = 5
 MAX_FRAMES = 1_000_000  # nine hours at 30 fps
 MAX_SECONDS = 1_000_000
-MAX_SIDE = (1 << 32) - 1  # that a manifest can hold
+_MAX_NUMBER = (1 << 32) - 1  # that a manifest can hold
 # Matroska rounds times to milliseconds. A frame that is due within this many seconds is on show.
 ROUNDING = 0.0015
 
@@ -36,7 +36,7 @@ def clip_shape(size: Size, frames: int, seconds: Fraction) -> Shape:
         raise ValueError(
             f"the clip is past the limit of {MAX_FRAMES:,} frames or {MAX_SECONDS:,} seconds"
         )
-    length = seconds.limit_denominator(MAX_SIDE // (int(seconds) + 1))
+    length = seconds.limit_denominator(_MAX_NUMBER // (int(seconds) + 1))
     return (*size, frames, length.numerator, length.denominator)
 
 
@@ -120,7 +120,7 @@ def _on_show(shape: Shape, times: Floats, moments: Any) -> Ints:
 
 def _moments(seconds: Any, slack: Any, fps: float) -> Ints:
     """How many of 0, 1 / fps, 2 / fps and so on come before the end of some seconds."""
-    return np.asarray(np.ceil((seconds - slack) * fps).clip(1, MAX_SIDE), np.int64)
+    return np.asarray(np.ceil((seconds - slack) * fps).clip(1, _MAX_NUMBER), np.int64)
 
 
 def _slack(seconds: Any, frames: Any) -> Any:
@@ -131,6 +131,6 @@ def _slack(seconds: Any, frames: Any) -> Any:
 def _lengths(sides: NDArray[Any]) -> tuple[Ints, Ints, Ints]:
     """Frames, ticks and ticks a second."""
     rest = np.zeros((3, len(sides)), np.int64)
-    if sides.shape[1] >= CLIP_SIDES:
-        rest[:] = sides[:, 2:CLIP_SIDES].T
+    if sides.shape[1] >= _CLIP_SIDES:
+        rest[:] = sides[:, 2:_CLIP_SIDES].T
     return np.maximum(rest[0], 1), rest[1], np.maximum(rest[2], 1)
