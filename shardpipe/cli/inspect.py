@@ -32,7 +32,6 @@ from shardpipe.manifest.location import origin_of
 from shardpipe.manifest.read import Manifest
 from shardpipe.manifest.view import View
 from shardpipe.plan.position import Position
-from shardpipe.storage.cache.unpacked import UnpackedShards
 from shardpipe.storage.reader import Reader
 
 if TYPE_CHECKING:
@@ -144,7 +143,7 @@ def run(options: argparse.Namespace) -> int:
     page = options.html and page_path(options.html)
     runs, refusals = _runs(options, **arguments)
     (manifest,), stream = runs.present.manifests, {"stream": code}
-    report = Report(runs, code, lambda: Reader(UnpackedShards.reserve(manifest.shards, None, None)))
+    report = Report(runs, code, lambda: Reader.for_shards(manifest.shards))
     if page:
         report.html(page, step=options.step, thumbnails=options.thumbnails)
     if options.step is not None:

@@ -19,12 +19,12 @@ from shardpipe.codecs.video.timing import are_clips
 from shardpipe.crops import CROP_CLASSES, NAMED_CROPS
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.fields import FIELD_CLASSES, OWN_KEYS, Video, has_video, parse_fields
-from shardpipe.manifest.format import PRECOMPUTED
 from shardpipe.manifest.location import is_manifest
 from shardpipe.manifest.main_image import Presence, main_clip, main_image
 from shardpipe.manifest.read import Manifest
 from shardpipe.packing.files import manifests_in
 from shardpipe.plan.buckets import Buckets
+from shardpipe.selection.catalog import catalog_of
 from shardpipe.selection.layout import FIT_RECORD, has_only_views
 from shardpipe.storage.address import redact
 from shardpipe.storage.filetypes import identify
@@ -279,7 +279,7 @@ def source_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
         )
     # `Picture` fields have sizes of their own, and clips are fitted only with --frames.
     unfitted = has_only_views(parse_fields(fields or {})) or has_video(fields)
-    unfitted |= PRECOMPUTED in manifest.head and not any(
+    unfitted |= not catalog_of(manifest).reads_image_by_default and not any(
         field.follows_crop for field in parse_fields(fields or {}).values()
     )
     buckets, code = buckets_of(options, any(map(is_spatial, manifest.fields)) and not unfitted)

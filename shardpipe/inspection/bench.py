@@ -27,7 +27,6 @@ from shardpipe.inspection.memory import tree_total
 from shardpipe.job import Job, Row
 from shardpipe.machine import default_threads
 from shardpipe.plan.position import Position
-from shardpipe.storage.cache.unpacked import UnpackedShards
 from shardpipe.storage.reader import Reader
 from shardpipe.stream.base import cursor_of
 from shardpipe.stream.loader import Loader
@@ -119,7 +118,7 @@ def stage_times(new_stream: Callable[..., TrainStream], seconds: float) -> dict[
 
     schedule, (selection,) = cursor.schedule(), cursor.source.selection.parts
     decoding = resizing = count = 0.0
-    with closing(Reader(UnpackedShards.reserve(selection.manifest.shards, None, None))) as reader:
+    with closing(Reader.for_shards(selection.manifest.shards)) as reader:
         end = time.perf_counter() + seconds
         jobs = map(schedule.job, islice(schedule.positions(Position()), batches))
         for job, row in ((each, row) for each in jobs for row in each.rows):

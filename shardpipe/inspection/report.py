@@ -14,9 +14,8 @@ from shardpipe.inspection.dry_run import DryRun, TrainRun, ValRun
 from shardpipe.plan.position import Position
 from shardpipe.schedule.schedule import Topology
 from shardpipe.schedule.source import PlannedSource, TrainSource, ValSource
-from shardpipe.storage.address import redact
-from shardpipe.storage.cache.folder import atomic_write
-from shardpipe.storage.locations.expand import Location, as_path
+from shardpipe.storage.address import Location, as_path, redact
+from shardpipe.storage.files import atomic_write
 from shardpipe.storage.reader import Reader
 
 NOTEBOOK_THUMBNAILS = 6

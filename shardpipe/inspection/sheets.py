@@ -1,7 +1,6 @@
 """Worst crops and a step's rows, as thumbnails. No other part of a report reads a shard."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -22,8 +21,9 @@ from shardpipe.job import Row
 from shardpipe.machine import default_threads
 from shardpipe.manifest.format import NAME
 from shardpipe.plan.draws import draws
-from shardpipe.storage.compression import unzipped
+from shardpipe.storage.compression import unzip_member
 from shardpipe.storage.reader import Reader
+from shardpipe.waiting import ThreadPool
 
 MAX_SHEETS = 64  # of the fullest buckets; "stored" may give thousands
 SIDE, BOXES_SIDE = 256, 384  # the page shows them smaller, so they are sharp on a dense screen
@@ -91,7 +91,7 @@ def sheets(run: DryRun, chosen: dict[Name, Fates], reader: Reader) -> dict[Name,
             fate = fates.at(slice(number, number + 1))
             yield _TileMaker(part, finder, reader, samples[number], row, fate, run.loss)
 
-    with ThreadPoolExecutor(default_threads(1)) as pool:
+    with ThreadPool(default_threads(1), "thumbnails") as pool:
         return {name: list(pool.map(_TileMaker.tile, makers(own))) for name, own in chosen.items()}
 
 
@@ -142,7 +142,7 @@ class _TileMaker:
     def _views(self, main: Geometry) -> Iterator[tuple[str, Geometry]]:
         recipe, shown = self._part.recipe, self._first(self._part.picture)
         for name in recipe.fields:
-            if (member := self._row.members.get(name)) and member[0] == shown:
+            if (member := self._row.member(name)) and member[0] == shown:
                 codec = recipe.codec(name, member[0])
                 if isinstance(codec, Views):
                     own = codec.spec.geometries(main.original, self._row.seed)
@@ -158,7 +158,7 @@ class _TileMaker:
         extensions.sort(key=lambda extension: "." in extension)
         sources = [(e, codec_for(e)) for e in extensions if kind_of(e) == "text"]
         for name, field in recipe.fields.items():
-            if isinstance(field, Field) and field.path and (member := members[name]):
+            if isinstance(field, Field) and field.path and (member := self._row.member(name)):
                 sources.append((member[0], recipe.codec(name, member[0])))
         sources += [(e, codec_for(e)) for e in extensions if kind_of(e) == "label"]
         for extension, codec in sources:
@@ -180,7 +180,7 @@ class _TileMaker:
         return as_jpeg(fit_picture(self._read(extension), Context(whole, geometry.flipped)))
 
     def _strip(self, name: str, geometry: Geometry) -> list[Frame]:
-        part, member = self._part, self._row.members[name]
+        part, member = self._part, self._row.member(name)
         assert member  # a sample that lacks it is left out
         frames = part.selection.grouping.bucket(self._fate.bucket.item()).frames
         codec = part.recipe.codec(name, member[0])
@@ -211,4 +211,4 @@ class _TileMaker:
     def _read(self, extension: str) -> bytes:
         (extent,) = self._part.manifest.extents(extension, self._stored)
         assert extent
-        return unzipped(extension, self._reader.read(extent))
+        return unzip_member(extension, self._reader.read(extent))

@@ -12,8 +12,7 @@ from shardpipe.inspection.waste import waste
 from shardpipe.manifest.view import View
 from shardpipe.plan.population import CHUNK, tally
 from shardpipe.schedule.source import PlannedSource
-from shardpipe.selection.samples import Selection
-from shardpipe.selection.sources import MixedSelection
+from shardpipe.selection.samples import BaseSelection
 
 MAX_WALKED_ROWS = 1 << 19  # to see which shards the ranks read; the rest needs no walk
 
@@ -32,7 +31,7 @@ def summary(run: DryRun) -> dict[str, Any]:
         "bytes": sum(shard.size for shard in shards),
         "fields": dict(sum(map(_field_counts, given), Counter[str]())),
         "columns": sorted({name for view in given for name in view.columns}),
-        **({"sources": _sources(run)} if isinstance(run.selection, MixedSelection) else {}),
+        **({"sources": _sources(run)} if run.selection.names else {}),
         "epoch": run.epoch,
         "first_step": run.steps.start,
         "steps_per_epoch": len(run.steps),
@@ -73,8 +72,8 @@ def timeline(source: PlannedSource) -> dict[str, Any]:
     return {"timeline": entries} if len(entries) > 1 else {}
 
 
-def _names(selection: Selection | MixedSelection) -> list[str]:
-    return selection.names if isinstance(selection, MixedSelection) else [str(selection.manifest)]
+def _names(selection: BaseSelection) -> list[str]:
+    return selection.names or [str(selection.parts[0].manifest)]
 
 
 def _field_counts(view: View) -> Counter[str]:

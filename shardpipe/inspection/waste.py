@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from shardpipe.arrays import Ints
 from shardpipe.inspection.dry_run import DryRun, TrainRun
 from shardpipe.plan.lengths import moved_up
-from shardpipe.selection.grouping import ByLength
 
 MUCH = 0.1  # of all that is computed
 
@@ -20,9 +19,8 @@ def waste(run: DryRun, buckets: list[dict[str, Any]]) -> dict[str, float]:
     "padding" is what the edges alone cause. "remainders" is what whole batches add to that: the
     fillers, and the further padding of the samples that move up.
     """
-    grouping, edges = run.selection.grouping, np.array(run.population.edges, float)
-    assert isinstance(grouping, ByLength)
-    lengths = np.concatenate([grouping.lengths(part) for part in run.selection.parts])
+    edges = np.array(run.population.edges, float)
+    lengths = np.concatenate([part.lengths() for part in run.selection.parts])
     used = np.bincount(run.fates.bucket, lengths[run.fates.visit % len(lengths)], len(edges))
     spent = edges * [bucket["samples"] + bucket["fillers"] for bucket in buckets]
     for bucket, share in zip(buckets, _share(spent - used, spent).tolist(), strict=True):

@@ -17,7 +17,7 @@ from shardpipe.codecs.yolo import (
 from shardpipe.geometry import Geometry
 from shardpipe.manifest.format import COCO_BOXES, NAME, YOLO_BOXES
 from shardpipe.packing.advice import Finding
-from shardpipe.storage.compression import unzipped
+from shardpipe.storage.compression import unzip_member
 
 MIN_SIDE = 1e-6  # of what is left of a box, as a share of the picture; YOLO lines hold no less
 
@@ -42,11 +42,11 @@ def box_format(extension: str, data: bytes, yolo: bool) -> BoxFormat | None:
     try:
         if name == COCO_BOXES:
             # Without "format", the same keys may as well hold corners.
-            document = json.loads(unzipped(extension, data))
+            document = json.loads(unzip_member(extension, data))
             known = isinstance(document, dict) and document.keys() <= _JSON_KEYS
             return "xywh" if known and document.get("format") == "xywh" else None
         if name == YOLO_BOXES or (yolo and kind_of(name) == "text" and name != NAME):
-            objects = read_objects(read_text(unzipped(extension, data)))
+            objects = read_objects(read_text(unzip_member(extension, data)))
             return "yolo" if objects or name == YOLO_BOXES else None
     except ValueError:
         pass  # not of that format after all

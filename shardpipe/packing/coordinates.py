@@ -9,7 +9,7 @@ from shardpipe.codecs.base import Context
 from shardpipe.codecs.documents import read_text
 from shardpipe.codecs.table import BYTES, codec_for
 from shardpipe.packing.labels import NUMBER
-from shardpipe.storage.compression import unzipped
+from shardpipe.storage.compression import unzip_member
 from shardpipe.storage.locations.splits import words
 
 _WORDS = frozenset(
@@ -26,15 +26,15 @@ def has_coordinates(extension: str, data: bytes, cropped: bool) -> bool:
     codec, named = codec_for(extension), is_named_for_coordinates(extension)
     if codec is BYTES:
         is_xml = extension.removesuffix(".gz").endswith("xml")
-        return bool(_XML_TAGS.search(unzipped(extension, data))) if is_xml else named
+        return bool(_XML_TAGS.search(unzip_member(extension, data))) if is_xml else named
     if codec.name == "text":
-        text = read_text(unzipped(extension, data))
+        text = read_text(unzip_member(extension, data))
         if numbers := _rows_of_numbers(text):
             return cropped or max(numbers) > 2  # shares of a side survive a scaling
         return named and _has_digits(text)
     if codec.name in ("json", "msgpack", "npz", "safetensors"):
         with suppress(ValueError):  # such as an npz of strings, which is packed all the same
-            document = codec.decode(unzipped(extension, data), Context())
+            document = codec.decode(unzip_member(extension, data), Context())
             return _in_document(document) or (named and _holds_numbers(document))
     return named and codec.name != "label"
 

@@ -9,7 +9,7 @@ from shardpipe.geometry import Geometry, same_ratio
 from shardpipe.manifest.format import NAME
 from shardpipe.packing.advice import Finding
 from shardpipe.packing.coordinates import has_coordinates, is_named_for_coordinates
-from shardpipe.storage.compression import unzipped
+from shardpipe.storage.compression import unzip_member
 from shardpipe.storage.locations.splits import words
 
 MAX_MASK_VALUES = 64  # a grey picture with more is a photo or a depth map, and may be blended
@@ -22,7 +22,7 @@ def undeclared(extension: str, data: bytes, geometry: Geometry) -> Iterator[Find
     kind, before, quoted = kind_of(extension), geometry.original, shlex.quote(extension)
     whose = f"Samples whose .{extension}"
     if kind == "picture":
-        if _is_mask(extension, unzipped(extension, data)):
+        if _is_mask(extension, unzip_member(extension, data)):
             way_on = f"Pass --mask {quoted} to keep its values, or --pair {quoted} to blend them."
             yield Finding(f"{whose} may be a mask", way_on, 0)
         return
@@ -57,7 +57,7 @@ def has_deep_values(extension: str, data: bytes) -> bool:
     """Whether it is a picture whose values would not survive as 8-bit colours."""
     if kind_of(extension) != "picture":
         return False
-    with open_picture(unzipped(extension, data)) as image:
+    with open_picture(unzip_member(extension, data)) as image:
         return image.mode[0] in "IF"
 
 

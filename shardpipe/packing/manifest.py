@@ -9,14 +9,13 @@ import numpy as np
 
 from shardpipe.errors import abridge
 from shardpipe.manifest.columns import cells_of_array
-from shardpipe.manifest.format import NAME, PRECOMPUTED
+from shardpipe.manifest.format import NAME
 from shardpipe.manifest.main_image import Presence, main_clip, main_image
 from shardpipe.manifest.view import View
 from shardpipe.packing.keys import unique
 from shardpipe.packing.sample import Collection, LooseSample, Members, SourceOptions
 from shardpipe.packing.splits import Division, by_column, by_documents, choose_split
-from shardpipe.selection.precomputed import aligned_values, lost_with_source
-from shardpipe.storage.cache.unpacked import UnpackedShards
+from shardpipe.selection.catalog import catalog_of
 from shardpipe.storage.reader import Reader
 
 REPEATS = "repeats"  # the column that a saved view's counts become
@@ -25,13 +24,15 @@ REPEATS = "repeats"  # the column that a saved view's counts become
 def collect_manifest(view: View, options: SourceOptions) -> Collection:
     """Keys stay, unless they have a dot or came twice, in shards that may now be one."""
     manifest, numbers = view.manifest, view.numbers(np.arange(len(view)))
-    lost = lost_with_source(manifest)
+    catalog = catalog_of(manifest)
+    lost = catalog.lost_extensions()
     extensions = [extension for extension in manifest.fields if extension not in lost]
     presence = Presence(extensions, Presence.of_manifest(manifest).count)
     collection = Collection(
         presence=presence,
         roles={name: role for name, role in manifest.roles.items() if name in extensions},
-        latents=aligned_values(manifest),
+        latents=catalog.latents(),
+        entries=catalog.entries_for_copy(),
         needed={Path(shard.url).resolve() for shard in manifest.shards},
         columns={name: view.cells(name) for name in manifest.extras.columns},
     )
@@ -46,8 +47,8 @@ def collect_manifest(view: View, options: SourceOptions) -> Collection:
         collection.advice.append(
             f'Each sample is stored once. For the view\'s repeats, use repeat("{REPEATS}").'
         )
-    shards = manifest.shards[manifest.head[PRECOMPUTED]["source_shards"] if lost else 0 :]
-    reader = Reader(UnpackedShards.reserve(shards, None, None))
+    shards = manifest.shards[catalog.optional_shards if lost else 0 :]
+    reader = Reader.for_shards(shards)
 
     def read_json(number: int) -> bytes:
         extent = "json" in extensions and manifest.extents("json", numbers[number : number + 1])[0]
@@ -88,9 +89,6 @@ def collect_manifest(view: View, options: SourceOptions) -> Collection:
     collection.find_originals = find_originals
     if view.splits:  # so that a second `split` with the default seed is still refused
         collection.entries["splits"] = view.splits
-    if entry := manifest.head.get(PRECOMPUTED):  # without its job, so `precompute` never adds to it
-        entry = {name: value for name, value in entry.items() if name != "job"}
-        collection.entries[PRECOMPUTED] = entry | {"source_shards": 0}
     return collection
 
 

@@ -5,11 +5,10 @@ import json
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from shardpipe.dataset.split import SAME_IMAGE
 from shardpipe.errors import ShardpipeError, abridge, log, printable
@@ -17,7 +16,7 @@ from shardpipe.manifest.format import ANNOTATION_RECORD
 from shardpipe.manifest.overwrite import back_up_manifest, check_replaceable
 from shardpipe.manifest.read import Manifest, open_if_sound
 from shardpipe.packing.sample import Collection
-from shardpipe.storage.cache.folder import atomic_write
+from shardpipe.storage.files import atomic_write, lock_file
 
 UNFINISHED = ".part"  # after a shard's name, so that no search for tars finds it
 MANIFESTS = {"train": "manifest.json", "val": "val.json"}
@@ -62,11 +61,11 @@ def staged(folder: Path) -> Iterator[Path]:
     work = folder / ".packing"
     stage = work / "files"
     work.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(work / "lock").acquire(timeout=0)
-    except Timeout:
-        raise ShardpipeError(f"Another run is packing into {printable(str(folder))}.") from None
-    with lock:
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(lock_file(work / "lock", timeout=0))
+        except TimeoutError:
+            raise ShardpipeError(f"Another run is packing into {printable(str(folder))}.") from None
         try:
             shutil.rmtree(stage, ignore_errors=True)  # of a run that was killed
             stage.mkdir()

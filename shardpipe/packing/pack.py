@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -27,7 +27,8 @@ from shardpipe.packing.resize import Resizer
 from shardpipe.packing.sample import Collection, LooseSample, Members
 from shardpipe.packing.shards import write_shards
 from shardpipe.plan.draws import derive
-from shardpipe.storage.compression import unzipped
+from shardpipe.storage.compression import unzip_member
+from shardpipe.waiting import ThreadPool
 
 AHEAD = 4  # samples under way for each thread
 
@@ -149,7 +150,7 @@ def _prepared(
         if not settings.skip_bad:
             raise _refusal(faults[-1])
 
-    with ThreadPoolExecutor(settings.threads, "shardpipe-pack") as pool:
+    with ThreadPool(settings.threads, "pack") as pool:
         for sample in samples:
             under_way.append((sample, pool.submit(prepare, sample)))
             if len(under_way) > AHEAD * settings.threads:
@@ -175,7 +176,7 @@ def _prepare(
     for extension, data in members.items():
         try:
             if (codec := indexed_as(extension, collection.video)) is not BYTES:
-                codec.check_quickly(unzipped(extension, data))
+                codec.check_quickly(unzip_member(extension, data))
         except ValueError as error:
             raise ValueError(f"its .{extension}: {error}") from None
     return resizer(members, found) if resizer else members, found

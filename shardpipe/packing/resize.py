@@ -29,7 +29,7 @@ from shardpipe.packing.sample import Collection, Members
 from shardpipe.plan.buckets import Buckets
 from shardpipe.selection.grouping import grouping_of
 from shardpipe.selection.layout import FIT_RECORD
-from shardpipe.storage.compression import unzipped
+from shardpipe.storage.compression import unzip_member
 
 FULL_COLOUR_QUALITY = 95  # below it, colour is stored at half size, which decodes much sooner
 
@@ -78,7 +78,7 @@ class Resizer:
                 f"this one has only {abridge([f'.{extension}' for extension in members])}"
             )
         fitted = dict(members)
-        data = unzipped(main, fitted.pop(main))
+        data = unzip_member(main, fitted.pop(main))
         with open_picture(data) as image:
             if getattr(image, "is_animated", False) and image.format in ("GIF", "PNG", "WEBP"):
                 raise ValueError("it is an animation, of which --resize would keep one frame")
@@ -104,14 +104,14 @@ class Resizer:
         try:
             if extension in self._masks or has_deep_values(extension, stored):
                 _check_ratio(extension, stored, geometry)
-                return _mask(extension, unzipped(extension, stored), geometry)
+                return _mask(extension, unzip_member(extension, stored), geometry)
             if form := box_format(extension, stored, self._yolo):
-                return move_boxes(form, unzipped(extension, stored), geometry, found)
+                return move_boxes(form, unzip_member(extension, stored), geometry, found)
             if not (is_spatial(extension) and extension in self._roles):
                 found += undeclared(extension, stored, geometry)
             if is_spatial(extension):
                 _check_ratio(extension, stored, geometry)
-                return _paired(extension, unzipped(extension, stored), geometry)
+                return _paired(extension, unzip_member(extension, stored), geometry)
         except ValueError as error:
             raise ValueError(f"its .{extension}: {error}") from None
         return None

@@ -7,12 +7,12 @@ import time
 
 import numpy as np
 import pytest
-from filelock import FileLock
 from support import ROOT, picture, sample, valid_keys, write_tar
 from support.commands import by_name, command, printed, refusal, result, unpacked, write_folder
 
 import shardpipe as sp
 from shardpipe.manifest.read import Manifest
+from shardpipe.storage.files import lock_file
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +119,7 @@ def test_a_killed_run_leaves_nothing_that_looks_whole_and_the_next_cleans_up(pho
 
 def test_two_runs_cannot_share_an_output(photos, tmp_path):
     (tmp_path / ".packing").mkdir()
-    with FileLock(tmp_path / ".packing" / "lock"):
+    with lock_file(tmp_path / ".packing" / "lock"):
         assert "Another run" in refusal("pack", photos, "-o", tmp_path)
 
 
