@@ -1,9 +1,9 @@
-"""Adapters for trainers that own the loop. Importing this package loads none of them.
+"""Adapters for trainers that own the loop: a `Loader` goes in, and the trainer's batches come out.
 
-epochs        a loader as such trainers expect one: a fixed length, and as many batches as asked
-inputs        a model's arguments, made of the valid rows alone
+Importing this package loads no trainer. A loop that you write yourself needs no adapter.
+
+batches       as many batches as a trainer asks for, with only the valid rows where it must
 lightning     a DataModule
-transformers  a Trainer; `evaluation` gathers its results
-
-Loops that users write themselves need no adapter.
+transformers  a Trainer
+evaluation    gathers that Trainer's results from all ranks
 """

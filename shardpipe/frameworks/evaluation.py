@@ -31,7 +31,7 @@ class _Predictions(NamedTuple):
     inputs: Any
 
 
-class Results:
+class EvaluationResults:
     """Takes each step's results on every rank, and works out the metrics from those of all."""
 
     def __init__(self, trainer: transformers.Trainer, rank: int) -> None:
@@ -58,14 +58,14 @@ class Results:
 
     def output(self, prefix: str, timings: dict[str, float]) -> EvalLoopOutput:
         trainer, results = self._trainer, self._results
-        losses = self._joined(
+        losses = self._join(
             [np.full(own.rows, own.loss, np.float32) for own in results if own.loss is not None]
         )
-        predictions = self._joined([own.predictions for own in results])
-        labels = self._joined([own.labels for own in results], by_row=True)
+        predictions = self._join([own.predictions for own in results])
+        labels = self._join([own.labels for own in results], by_row=True)
         metrics: dict[str, Any] = {}
         if trainer.compute_metrics and predictions is not None and labels is not None:
-            inputs = self._joined([own.inputs for own in results], by_row=True)
+            inputs = self._join([own.inputs for own in results], by_row=True)
             shown = losses if "loss" in self._included else None
             given = transformers.EvalPrediction(predictions, labels, inputs, shown)
             metrics = denumpify_detensorize(trainer.compute_metrics(given))  # type: ignore[no-untyped-call]
@@ -78,7 +78,7 @@ class Results:
         count = sum(own.rows for own in results)
         return EvalLoopOutput(predictions, labels, metrics | timings, count)
 
-    def _joined(self, batches: list[Any], by_row: bool = False) -> Any:
+    def _join(self, batches: list[Any], by_row: bool = False) -> Any:
         if not batches or batches[0] is None:
             return None
         if not self._trainer.args.eval_do_concat_batches:

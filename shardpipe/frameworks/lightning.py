@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from torch.torch_version import TorchVersion
 
 from shardpipe.errors import ShardpipeError
-from shardpipe.frameworks.epochs import TrainerEpochs, checked_loader, epoch_lengths
+from shardpipe.frameworks.batches import TrainerEpochs, check_loader, epoch_lengths
 from shardpipe.stream.base import cursor_of
 from shardpipe.stream.loader import Loader
 from shardpipe.stream.train import TrainStream
@@ -60,8 +60,8 @@ class DataModule(lightning.LightningDataModule):
 
     def __init__(self, train: Loader, val: Loader | None = None) -> None:
         super().__init__()
-        self._train = checked_loader("train", train, TrainStream)
-        self._val = None if val is None else checked_loader("val", val, ValStream)
+        self._train = check_loader("train", train, TrainStream)
+        self._val = None if val is None else check_loader("val", val, ValStream)
         self._start: dict[str, Any] | None = None  # of every epoch, under `overfit_batches`
         self._stateful: Loader | _TrainEpochs = self._train
         if val is not None:  # Lightning validates if, and only if, this hook is overridden
@@ -69,7 +69,7 @@ class DataModule(lightning.LightningDataModule):
 
     def __iter__(self) -> NoReturn:
         """A Trainer takes the other package's DataModule for a loader."""
-        raise _other_package()
+        raise _wrong_package_error()
 
     @property
     def trainer(self) -> Any:
@@ -79,7 +79,7 @@ class DataModule(lightning.LightningDataModule):
     def trainer(self, trainer: Any) -> None:
         packages = {kind.__module__.partition(".")[0] for kind in type(trainer).__mro__}
         if packages & {"lightning", "pytorch_lightning"} - {lightning.__name__}:
-            raise _other_package()
+            raise _wrong_package_error()
         self._trainer = trainer
 
     def train_dataloader(self) -> TrainerEpochs:
@@ -198,7 +198,7 @@ class _EpochLengths(lightning.Callback):
     on_train_epoch_start = on_train_start  # which is not called for a resumed epoch
 
 
-def _other_package() -> ShardpipeError:
+def _wrong_package_error() -> ShardpipeError:
     return ShardpipeError(
         f"This DataModule is for a Trainer of {lightning.__name__}, and Lightning's two packages "
         "do not mix. Import only one of lightning and pytorch_lightning, and do so before "

@@ -15,9 +15,15 @@ import transformers
 from transformers.trainer_utils import EvalLoopOutput
 
 from shardpipe.errors import ShardpipeError
-from shardpipe.frameworks.epochs import checked_loader, epoch_lengths
-from shardpipe.frameworks.evaluation import Results
-from shardpipe.frameworks.inputs import Batch, Inputs, ModelInputs, Signature
+from shardpipe.frameworks.batches import (
+    Batch,
+    Inputs,
+    ModelInputs,
+    Signature,
+    check_loader,
+    epoch_lengths,
+)
+from shardpipe.frameworks.evaluation import EvaluationResults
 from shardpipe.stream.base import cursor_of
 from shardpipe.stream.loader import Loader
 from shardpipe.stream.topology import uses_xla
@@ -148,8 +154,8 @@ class Trainer(transformers.Trainer):
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
         """The stock loop prepares and runs the model, but is given no result to gather."""
-        results = Results(self, cursor_of(dataloader.stream).topology().rank)
-        batches = _Pass(ModelInputs(dataloader, self._signature, dataloader.__len__))
+        results = EvaluationResults(self, cursor_of(dataloader.stream).topology().rank)
+        batches = _EvaluationPass(ModelInputs(dataloader, self._signature, dataloader.__len__))
         prediction_step, count_items = self.prediction_step, self._get_num_items_in_batch
 
         def noted_step(model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
@@ -213,7 +219,7 @@ class Trainer(transformers.Trainer):
 
     def _loader(self, name: str, value: object, kind: type[TrainStream | ValStream]) -> Loader:
         """A checked loader, at the data-parallel rank. Ranks of one replica get the same batch."""
-        loader = checked_loader(name, value, kind)
+        loader = check_loader(name, value, kind)
         config = getattr(self.accelerator, "parallelism_config", None)
         if getattr(config, "sp_size", 1) > 1:
             raise ShardpipeError(
@@ -239,7 +245,7 @@ def _counted_labels(inputs: Inputs) -> Batch:
     }
 
 
-class _Pass:
+class _EvaluationPass:
     """An evaluation's arguments, with the valid rows of the latest."""
 
     def __init__(self, inputs: ModelInputs) -> None:

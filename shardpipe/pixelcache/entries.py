@@ -17,10 +17,9 @@ from pathlib import Path
 from zlib_ng.zlib_ng import crc32
 
 from shardpipe.errors import log
-from shardpipe.storage.cache.eviction import KIND, OwnerList, entry_path
-from shardpipe.storage.cache.folder import is_ours, make_private
-from shardpipe.storage.cache.pins import Pin
-from shardpipe.storage.cache.quota import NoRoom, Quota
+from shardpipe.storage.cache.eviction import PIXELS, OwnerList, Pin, entry_path
+from shardpipe.storage.cache.folder import NoRoom, Quota
+from shardpipe.storage.files import is_ours, make_private
 from shardpipe.storage.shard import Data
 
 BLOCK = 4096  # of a disk; a file takes whole ones
@@ -38,14 +37,14 @@ class Entries:
 
     def __init__(self, quota: Quota, owner: str, reserved: int = 0) -> None:
         self._quota, self._room = replace(quota, kept=quota.kept | {owner}), quota.limit - reserved
-        self._folder = str(quota.root / KIND)
+        self._folder = str(quota.root / PIXELS)
         self._list = f"{self._folder}/{owner}.list"
         self._paused_until, self._warned = 0.0, False
         with suppress(OSError), quota.ledger() as ledger:
             make_private(Path(self._folder))
             if 0 < quota.limit < ledger.used:  # an earlier run had a larger cache
                 ledger.make_room(0)
-        self._pin = Pin(quota.root / KIND / owner)
+        self._pin = Pin(quota.root / PIXELS / owner)
 
     def has(self, name: bytes) -> bool:
         """Whether an entry is there, and not empty. Only reading it shows whether it is sound."""

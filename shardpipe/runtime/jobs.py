@@ -1,9 +1,9 @@
-"""Where a pipeline's jobs come from."""
+"""Where a pipeline's jobs come from, and the counts of what became of their rows."""
 
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shardpipe.decode.recipe import Skip
 from shardpipe.errors import ShardpipeError, describe, log
@@ -14,18 +14,92 @@ from shardpipe.schedule.schedule import Schedule
 MIN_ROWS = 1000  # that a share is taken of, so that one early failure does not end a run
 
 
+class Jobs(ABC):
+    """Jobs in order. They are finished in that order, so "the job" below is the oldest under way.
+
+    A spare is named by a number, whose meaning is the subclass's own.
+    """
+
+    def __init__(self, counters: "Counters") -> None:
+        self.counters = counters
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Job]: ...
+
+    def ready(self) -> bool:
+        """Whether another job would come at once. If not, the job is finished first."""
+        return True
+
+    @abstractmethod
+    def spares(self, job: Job, rows: list[int]) -> Mapping[int, Iterator[int]]:
+        """For each of the job's rows that failed: what may take its place, best first."""
+
+    @abstractmethod
+    def spare_job(self, job: Job, spares: Mapping[int, int]) -> Job:
+        """The job that makes the chosen spare of each row."""
+
+    def give_up(self, failure: str) -> None:
+        """No spare is sound. If this returns, the batch is left out."""
+        raise ShardpipeError(f"{failure} No sound sample was found to take its row.")
+
+    def finished(self, job: Job) -> None:  # noqa: B027 (not every subclass needs it)
+        """The job's batch has been made."""
+
+    def close(self) -> None:  # noqa: B027
+        """Stop whatever runs ahead."""
+
+
+class ScheduledJobs(Jobs):
+    """The jobs at some positions of a schedule, whose members are read where they are decoded."""
+
+    def __init__(
+        self, schedule: Schedule, positions: Iterable[Position], counters: "Counters"
+    ) -> None:
+        super().__init__(counters)
+        self._schedule, self._positions = schedule, iter(positions)
+        self._under_way: deque[Position] = deque()
+
+    def __iter__(self) -> Iterator[Job]:
+        for position, job in self._jobs():
+            self._under_way.append(position)
+            yield job
+
+    @property
+    def position(self) -> Position:
+        """That of the job."""
+        return self._under_way[0]
+
+    def planned_job(self) -> Job:
+        """The job as the schedule gives it, with its members in their shards."""
+        return self._schedule.job(self.position)
+
+    def spares(self, job: Job, rows: list[int]) -> Mapping[int, Iterator[int]]:
+        return self._schedule.spares(self.position, rows)
+
+    def spare_job(self, job: Job, spares: Mapping[int, int]) -> Job:
+        return self._schedule.job(self.position, spares)
+
+    def finished(self, job: Job) -> None:
+        self._under_way.popleft()
+        self.counters.rows += sum(job.valid)
+        self.counters.fillers += job.valid.count(False)
+        self.counters.bytes_read += job.rows.stored_bytes()
+
+    def _jobs(self) -> Iterator[tuple[Position, Job]]:
+        return ((position, self._schedule.job(position)) for position in self._positions)
+
+
 @dataclass
 class Counters:
     """One rank's totals."""
 
-    rows: int = 0  # fillers aside
-    fillers: int = 0  # that were planned
+    rows: int = 0  # padding rows aside
+    fillers: int = 0  # padding rows that were planned
     skipped: int = 0  # that failed
     rejected: int = 0  # by the transform
     bytes_read: int = 0
     retries: int = 0
-    cache_hits: int = 0  # pictures that the pixel cache had
-    cache_misses: int = 0
+    extra: Counter[str] = field(default_factory=Counter)  # the `counts` of the batches' results
 
     @property
     def samples(self) -> int:
@@ -48,73 +122,3 @@ class Counters:
                 f"{skip.limit:.0%}. The last was {failures[-1]} `shardpipe verify --decode` lists "
                 "the damage; on_error=Skip(limit=...) allows more."
             )
-
-
-class Jobs(ABC):
-    """Jobs in order. They are finished in that order, so "the job" below is the oldest under way.
-
-    A spare is named by a number, whose meaning is the subclass's own.
-    """
-
-    def __init__(self, counters: Counters) -> None:
-        self.counters = counters
-
-    @abstractmethod
-    def __iter__(self) -> Iterator[Job]: ...
-
-    def ready(self) -> bool:
-        """Whether another job would come at once. If not, the job is finished first."""
-        return True
-
-    @abstractmethod
-    def spares(self, job: Job, rows: list[int]) -> Mapping[int, Iterator[int]]:
-        """For each of the job's rows that failed: what may take its place, best first."""
-
-    @abstractmethod
-    def spare_job(self, job: Job, spares: Mapping[int, int]) -> Job:
-        """The job that makes the chosen spare of each row."""
-
-    def again(self, job: Job, trust_cache: bool) -> Job:
-        """The job once more, after the pixel cache has lacked a member that was not fetched."""
-        return job
-
-    def give_up(self, failure: str) -> None:
-        """No spare is sound. If this returns, the batch is left out."""
-        raise ShardpipeError(f"{failure} No sound sample was found to take its row.")
-
-    def finished(self, job: Job) -> None:  # noqa: B027 (not every subclass needs it)
-        """The job's batch has been made."""
-
-    def close(self) -> None:  # noqa: B027
-        """Stop whatever runs ahead."""
-
-
-class ScheduledJobs(Jobs):
-    """The jobs at some positions of a schedule, whose members are read where they are decoded."""
-
-    def __init__(
-        self, schedule: Schedule, positions: Iterable[Position], counters: Counters
-    ) -> None:
-        super().__init__(counters)
-        self._schedule, self._positions = schedule, iter(positions)
-        self._under_way: deque[Position] = deque()
-
-    def __iter__(self) -> Iterator[Job]:
-        for position, job in self._jobs():
-            self._under_way.append(position)
-            yield job
-
-    def spares(self, job: Job, rows: list[int]) -> Mapping[int, Iterator[int]]:
-        return self._schedule.spares(self._under_way[0], rows)
-
-    def spare_job(self, job: Job, spares: Mapping[int, int]) -> Job:
-        return self._schedule.job(self._under_way[0], spares)
-
-    def finished(self, job: Job) -> None:
-        self._under_way.popleft()
-        self.counters.rows += sum(job.valid)
-        self.counters.fillers += job.valid.count(False)
-        self.counters.bytes_read += job.rows.stored_bytes()
-
-    def _jobs(self) -> Iterator[tuple[Position, Job]]:
-        return ((position, self._schedule.job(position)) for position in self._positions)

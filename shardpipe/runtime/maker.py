@@ -1,31 +1,54 @@
-"""Makes batches: reading, decoding and fitting on threads, then transforms on the caller's."""
+"""Makes batches in one process: reading, decoding and fitting on threads, then the transforms.
+
+Codecs write straight into a batch's memory, which is used again once the last tensor on it is gone.
+The kernel clears every page that it hands out, which costs up to a tenth of decoding into it.
+"""
 
 import math
-from collections.abc import Callable
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
-from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.overrides import has_torch_function
 
 from shardpipe.codecs.base import Codec
 from shardpipe.codecs.table import is_clip, is_spatial
 from shardpipe.decode.draft import BatchResult, Draft, undecoded_batch
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed, load_sample
-from shardpipe.job import Job, Row, Rows, Sample
-from shardpipe.pixelcache.rows import Gone, Loaded, Outs, PixelCache
-from shardpipe.runtime.buffers import BufferPool, Bytes
-from shardpipe.runtime.transfer import on_cpu
-from shardpipe.selection.layout import MATCH
+from shardpipe.job import ColumnRole, ColumnSpec, Job, Row, Rows, Sample
 from shardpipe.storage.reader import Reader
 from shardpipe.storage.shard import Extents
-from shardpipe.waiting import Threads, WaitReason
+from shardpipe.waiting import ThreadPool, WaitReason
 
 SMALL_BYTES = 1 << 15  # a sample that is read sooner than two threads can trade the GIL
 
 _READING = WaitReason("a thread that reads or decodes it", "Check the disk that holds the shards.")
 
+Bytes = NDArray[np.uint8]
+Memory = Any  # any writable buffer
+Outs = Mapping[str, Bytes]  # a row's memory in the batch, for each column that is decoded in place
 Finish = Callable[[], BatchResult]
+_Contents = dict[ColumnSpec, list[bytes] | None]  # None for a column with a damaged member
+
+
+class Executor(Protocol):
+    """Whatever makes batches of jobs: a `BatchMaker`, the workers, or a wrapper around those."""
+
+    def start(self, job: Job, draft: Any = None) -> Finish:
+        """Begin a job, and return the call that finishes it. With a `draft`, it has its spares."""
+
+    def rest(self) -> None:
+        """Let go of what only a pass under way needs."""
+
+    def close(self) -> None:
+        """Stop all threads and processes."""
 
 
 class _Output(NamedTuple):
@@ -36,31 +59,28 @@ class _Output(NamedTuple):
 
 
 class BatchMaker:
-    """The threads of one process that make batches.
+    """The executor that does the work, on threads of one process.
 
-    Any number of jobs may be under way. Each is finished by calling what `start` returned.
+    Any number of jobs may be under way. A job's transforms run on the thread that finishes it.
     """
 
-    def __init__(
-        self, recipe: Recipe, reader: Reader, threads: int, pixels: PixelCache | None = None
-    ) -> None:
+    def __init__(self, recipe: Recipe, reader: Reader, threads: int) -> None:
         self._recipe, self._reader, self._threads = recipe, reader, threads
-        self._pixels, self._buffers = pixels, BufferPool.private()
-        self._decoders = Threads(threads, "shardpipe-decode", _READING)
-        self._bulk_reader = Threads(1, "shardpipe-read", _READING)
+        self._buffers = BufferPool.private()
+        self._decoders = ThreadPool(threads, "decode", _READING)
+        self._bulk_reader = ThreadPool(1, "read", _READING)
 
     def start(
-        self, job: Job, draft: Draft | None = None, buffers: BufferPool | None = None
+        self, job: Job, draft: Draft | None = None, buffers: "BufferPool | None" = None
     ) -> Finish:
-        """With a `draft`, the job has spares for it."""
+        """A worker passes `buffers` of shared memory."""
         drops_rows = self._recipe.valid_only and not all(job.valid)
         if draft or drops_rows or not self._only_reads(job.rows):
-            return partial(on_cpu, self._start_by_row(job, draft, buffers or self._buffers))
+            return partial(_run_on_cpu, self._start_by_row(job, draft, buffers or self._buffers))
         read = self._bulk_reader.submit(self._read_columns, job.rows)
-        return partial(on_cpu, partial(self._finish_columns, job, read))
+        return partial(_run_on_cpu, partial(self._finish_columns, job, read))
 
     def rest(self) -> None:
-        """Let go of what only a pass under way needs."""
         self._buffers = BufferPool.private()
         self._reader.close()
 
@@ -76,19 +96,19 @@ class BatchMaker:
         whole = all(None not in column.extensions for column in rows.columns.values())
         return whole and rows.stored_bytes() < SMALL_BYTES * len(rows)
 
-    def _read_columns(self, rows: Rows) -> dict[str, list[bytes] | None]:
+    def _read_columns(self, rows: Rows) -> _Contents:
         return {
-            name: self._reader.read_all(contents) if isinstance(contents, Extents) else contents
-            for name, (_, contents) in rows.columns.items()
+            column: self._reader.read_all(contents) if isinstance(contents, Extents) else contents
+            for column, (_, contents) in rows.columns.items()
         }
 
-    def _finish_columns(self, job: Job, read: Future[dict[str, list[bytes] | None]]) -> BatchResult:
+    def _finish_columns(self, job: Job, read: Future[_Contents]) -> BatchResult:
         columns = read.result()
         if any(column is None for column in columns.values()):  # to name, or replace, the sample
             return self._start_by_row(job, None, self._buffers)()
         return undecoded_batch(job, self._recipe, columns)
 
-    def _start_by_row(self, job: Job, draft: Draft | None, buffers: BufferPool) -> Finish:
+    def _start_by_row(self, job: Job, draft: Draft | None, buffers: "BufferPool") -> Finish:
         # In its turn, so that a job that only waits in the queue takes no memory.
         outputs = self._decoders.submit(self._outputs, job, buffers)
         count = len(job.rows)
@@ -100,28 +120,25 @@ class BatchMaker:
 
         def finish() -> BatchResult:
             loaded = [row for load in loads for row in load.result()]
-            samples = [row.sample for row in loaded if not isinstance(row.sample, Gone)]
-            if len(samples) < count:
-                return BatchResult(Gone())
             columns = {
                 name: codec.view(buffer) for name, (codec, buffer) in outputs.result().items()
             }
-            result = (draft or Draft(job, self._recipe, columns)).add(job, samples)
-            valid = list(compress(loaded, job.valid))
-            hits, misses = sum(row.hits for row in valid), sum(row.misses for row in valid)
-            return result._replace(cache_hits=hits, cache_misses=misses)
+            return self._assemble(job, loaded, draft or Draft(job, self._recipe, columns))
 
         return finish
 
-    def _outputs(self, job: Job, buffers: BufferPool) -> dict[str, _Output]:
+    def _outputs(self, job: Job, buffers: "BufferPool") -> dict[str, _Output]:
         """Where the size is known, a codec can write straight to the batch."""
         recipe, codecs = self._recipe, {}
         if job.replaces or not recipe.decode:
             return {}
-        for name, (extensions, _) in job.rows.columns.items():
+        for column, (extensions, _) in job.rows.columns.items():
+            if column.role is not ColumnRole.VALUE:
+                continue
+            name = column.name
             own = [recipe.codec(name, extension) for extension in set(extensions) if extension]
             alike = None not in extensions and len(set(map(type, own))) == 1
-            if alike and MATCH not in name and not recipe.collation(name):
+            if alike and not recipe.collation(name):
                 codecs[name] = own[0]
         size, sizes = job.target, set(job.rows.sizes)
         if not size and len(sizes) == 1 and self._spatial_columns(job.rows) == 1:
@@ -138,13 +155,80 @@ class BatchMaker:
         extensions = (set(column.extensions) for column in rows.columns.values())
         return sum(any(e and (is_spatial(e) or is_clip(e)) for e in own) for own in extensions)
 
-    def _load(self, job: Job, outputs: Future[dict[str, _Output]], numbers: range) -> list[Loaded]:
-        recipe, reader, columns = self._recipe, self._reader, outputs.result().items()
+    def _load(self, job: Job, outputs: Future[dict[str, _Output]], numbers: range) -> list[Any]:
+        columns = outputs.result().items()
         rows = [(job.rows[n], {name: out.buffer[n] for name, out in columns}) for n in numbers]
+        return self._load_rows(job, rows)
 
-        def load(row: Row, outs: Outs) -> Sample | Failed:
-            return load_sample(row, job.target, outs, recipe, reader, frames=job.frames)
+    def _load_rows(self, job: Job, rows: Sequence[tuple[Row, Outs]]) -> list[Any]:
+        """One thread's share of a job. A subclass may return whatever its `_assemble` takes."""
+        return [self._load_row(job, row, outs) for row, outs in rows]
 
-        if self._pixels:
-            return list(self._pixels.load(rows, job.target, reader, load))
-        return [Loaded(load(row, outs)) for row, outs in rows]
+    def _load_row(self, job: Job, row: Row, outs: Outs) -> Sample | Failed:
+        return load_sample(row, job.target, outs, self._recipe, self._reader, frames=job.frames)
+
+    def _assemble(self, job: Job, loaded: list[Any], draft: Draft) -> BatchResult:
+        return draft.add(job, loaded)
+
+
+def _run_on_cpu(finish: Finish) -> BatchResult:
+    """Call `finish` with the CPU as the default device.
+
+    A default device is a torch function mode, which slows every operation. So ours is set only
+    where there is a mode already. Asking for the default device itself would start CUDA.
+    """
+    if not has_torch_function((None,)):
+        return finish()
+    with torch.device("cpu"):
+        return finish()
+
+
+class BufferPool:
+    """Lends arrays, and takes each one's memory back when its last view is gone.
+
+    Args:
+        new: Makes memory of a capacity, or returns None if it will make no more.
+        min_bytes: Smaller arrays are left to malloc, as are those for which `new` has no memory.
+        most_idle: The most buffers of one capacity that are kept while nobody uses them.
+    """
+
+    def __init__(
+        self, new: Callable[[int], Memory | None], min_bytes: int, most_idle: int | None = None
+    ) -> None:
+        self._new, self._min_bytes = new, min_bytes
+        self._idle: defaultdict[int, deque[Memory]] = defaultdict(lambda: deque(maxlen=most_idle))
+        self._loans: dict[int, weakref.finalize[Any, Bytes]] = {}  # by the id of their memory
+
+    @classmethod
+    def private(cls) -> "BufferPool":
+        """For batches that stay in this process."""
+        return cls(lambda capacity: np.empty(capacity, np.uint8).data, 1 << 20, most_idle=2)
+
+    def allocate(self, size: int) -> Bytes:
+        """Any thread may call this."""
+        if size < self._min_bytes:
+            return np.empty(size, np.uint8)
+        capacity = 1 << (size - 1).bit_length()  # pages that are never touched cost nothing
+        idle = self._idle[capacity]
+        try:
+            memory = idle.pop()  # with no test first: another thread may take it in between
+        except IndexError:
+            if (memory := self._new(capacity)) is None:
+                return np.empty(size, np.uint8)
+        whole = np.frombuffer(memory, np.uint8)  # every view of it keeps it alive
+        self._loans[id(memory)] = weakref.finalize(whole, _take_back, memory, idle, self._loans)
+        return whole[:size]
+
+    def in_use(self) -> list[tuple[Memory, Bytes]]:
+        """Each buffer that is lent, and the array that covers it."""
+        loans = filter(None, [loan.peek() for loan in self._loans.copy().values()])
+        return [(arguments[0], whole) for whole, _, arguments, _ in loans]
+
+    def retire(self, memory: Memory) -> None:
+        """Never lend a buffer that is in use again."""
+        self._loans.pop(id(memory)).detach()
+
+
+def _take_back(memory: Memory, idle: deque[Memory], loans: dict[int, Any]) -> None:
+    del loans[id(memory)]
+    idle.append(memory)

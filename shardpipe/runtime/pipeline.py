@@ -11,11 +11,9 @@ from typing import Any
 from shardpipe.decode.draft import BatchResult
 from shardpipe.decode.recipe import Recipe
 from shardpipe.job import Job
-from shardpipe.pixelcache.executor import pixel_cache
-from shardpipe.pixelcache.rows import Gone, PixelCache
-from shardpipe.runtime.executors import Executor, OnDevice, RunSettings, is_bulk, new_executor
+from shardpipe.runtime.executors import NewMaker, RunSettings, is_bulk, new_executor
 from shardpipe.runtime.jobs import Jobs
-from shardpipe.runtime.maker import Finish
+from shardpipe.runtime.maker import BatchMaker, Executor, Finish
 from shardpipe.storage.reader import Reader
 from shardpipe.waiting import WaitReason, Watch
 
@@ -43,12 +41,10 @@ class Pipeline:
         recipe: Recipe,
         settings: RunSettings,
         reader: Reader,
-        pixels: PixelCache | None = None,
+        new_maker: NewMaker = BatchMaker,
     ) -> None:
-        self.recipe, self.reader, self._timeout = recipe, reader, settings.timeout
-        self.pixels = pixels or pixel_cache(recipe)
-        self._ahead = settings.prefetch * max(1, settings.workers)
-        self._executor, self._hand_over = new_executor(recipe, settings, reader, self.pixels)
+        self.recipe, self.reader, self._settings = recipe, reader, settings
+        self._executor = new_executor(recipe, settings, reader, new_maker)
         self._pid = os.getpid()
         self._running: list[Batches] = []  # one at most, in a list that the finalizer can see
         self.close = weakref.finalize(self, _stop, self._executor, self._running, self._pid)
@@ -59,33 +55,41 @@ class Pipeline:
         return self._pid != os.getpid()
 
     def start(self, jobs: Jobs) -> None:
-        run = _Run(jobs, self._executor, self.recipe, Watch(self._timeout))
-        self._running.append(run.batches(self._ahead))
+        run = _Run(jobs, self._executor_for(jobs), self.recipe, self._settings)
+        self._running.append(run.batches())
 
     def __iter__(self) -> Iterator[Any]:
         return self
 
     def __next__(self) -> Any:
-        return self._hand_over(next(self._running[0]))
+        return next(self._running[0])
 
     def rest(self) -> None:
         self._running.pop().close()
         self._executor.rest()
 
+    def _executor_for(self, jobs: Jobs) -> Executor:
+        """A subclass may wrap it."""
+        return self._executor
+
 
 class _Run:
     """One sequence of jobs on its way through an executor."""
 
-    def __init__(self, jobs: Jobs, executor: Executor, recipe: Recipe, watch: Watch) -> None:
-        self._jobs, self._executor, self._recipe, self._watch = jobs, executor, recipe, watch
+    def __init__(
+        self, jobs: Jobs, executor: Executor, recipe: Recipe, settings: RunSettings
+    ) -> None:
+        self._jobs, self._executor, self._recipe = jobs, executor, recipe
+        self._settings, self._watch = settings, Watch(settings.timeout)
         self._under_way: deque[tuple[Job, Finish]] = deque()
 
-    def batches(self, ahead: int) -> Batches:
-        """The batch of each job, with `ahead` more under way."""
+    def batches(self) -> Batches:
+        """The batch of each job, with later jobs under way."""
         under_way, coming = self._under_way, iter(self._jobs)
-        sent_ahead = isinstance(self._executor, OnDevice)  # that batch is no longer being made
+        ahead = self._settings.prefetch * max(1, self._settings.workers)
+        sent_ahead = self._settings.copies_batches  # that batch is no longer being made
         with closing(self._jobs), self._watch.warning():
-            while job := self._waited(partial(next, coming, None)):
+            while job := self._wait_for_job(partial(next, coming, None)):
                 under_way.append((job, self._executor.start(job)))
                 most = 1 if is_bulk(job, self._recipe) else ahead  # more would only take memory
                 while under_way and (not self._jobs.ready() or len(under_way) > most + sent_ahead):
@@ -96,7 +100,7 @@ class _Run:
     def _finish_oldest(self) -> Iterator[Any]:
         """Its batch, or nothing if it was given up. No frame holds a batch that was handed over."""
         job, finish = self._under_way.popleft()
-        result, failures = self._completed(job, finish)
+        result, failures = self._complete(job, finish)
         self._jobs.finished(job)
         self._jobs.counters.add_rejected(job, result.rejected)
         self._jobs.counters.add_failures(failures, self._recipe.skip)
@@ -104,19 +108,14 @@ class _Run:
         made = [] if result.failures else [result.batch]
         return (made.pop() for _ in range(len(made)))
 
-    def _completed(self, job: Job, finish: Finish) -> tuple[BatchResult, list[str]]:
+    def _complete(self, job: Job, finish: Finish) -> tuple[BatchResult, list[str]]:
         """The job's result, and a line for each valid row that has failed."""
-        result = self._finished(job, finish)
-        for trust_cache in True, False:
-            if isinstance(result.batch, Gone):
-                again = self._waited(partial(self._jobs.again, job, trust_cache))
-                result = self._finished(again, self._executor.start(again))
-        self._jobs.counters.cache_hits += result.cache_hits
-        self._jobs.counters.cache_misses += result.cache_misses
+        result = self._finish(job, finish)
+        self._jobs.counters.extra.update(result.counts)
         failures = [line for row, line in result.failures.items() if job.valid[row]]
-        return self._with_spares(job, result) if result.failures else result, failures
+        return self._fill_with_spares(job, result) if result.failures else result, failures
 
-    def _with_spares(self, job: Job, result: BatchResult) -> BatchResult:
+    def _fill_with_spares(self, job: Job, result: BatchResult) -> BatchResult:
         """Fill the rows that failed, each with the first of its spares that is sound."""
         choices = self._jobs.spares(job, list(result.failures))
         first, bad = next(iter(result.failures.values())), set[int]()
@@ -125,16 +124,16 @@ class _Run:
             if -1 in spares.values() or len(bad) > MAX_FAILED_SPARES:
                 self._jobs.give_up(first)
                 break
-            second = self._waited(partial(self._jobs.spare_job, job, spares))
-            result = self._finished(second, self._executor.start(second, result.draft))
+            second = self._wait_for_job(partial(self._jobs.spare_job, job, spares))
+            result = self._finish(second, self._executor.start(second, result.draft))
             bad.update(spares[row] for row in result.failures)
         return result
 
-    def _waited(self, get: Callable[[], Any]) -> Any:
+    def _wait_for_job(self, get: Callable[[], Any]) -> Any:
         with self._watch.during(_READ):
             return get()
 
-    def _finished(self, job: Job, finish: Finish) -> BatchResult:
+    def _finish(self, job: Job, finish: Finish) -> BatchResult:
         with self._watch.during(_TRANSFORM, job.rows.keys):  # an executor's waits give their own
             return finish()
 

@@ -1,51 +1,122 @@
-"""Moves one batch to a device: sent on a side stream, then received on the consumer's."""
+"""Batches on their way to a device, as two executors that wrap another.
+
+`Pinning` leaves the copy to the user. `OnDevice` makes it: a batch is sent on a side stream, and
+then received on the consumer's. Both walk a batch with `map_leaves`.
+"""
 
 import copy
 import ctypes
 import dataclasses
 import threading
+from collections import deque
 from collections.abc import Callable, MutableMapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
-from torch.overrides import has_torch_function
 
-from shardpipe.errors import ShardpipeError, warn
+from shardpipe.decode.draft import BatchResult
+from shardpipe.job import Job
+from shardpipe.runtime.maker import Executor, Finish
+from shardpipe.waiting import Task, ThreadPool, WaitReason, wait_for
 
 _PLAIN = frozenset([str, bytes, int, float, bool, type(None)])
 _CAPTURE_MODE_RELAXED = 2
+_COPY = WaitReason("its copy to the device", "Check that the GPU is not stuck.")
 
 
-class GpuThreads:
-    """Sets up the loader's own threads for pinning and copying. Make it on the consumer's."""
+class Pinning:
+    """An executor that hands over another's batches in page-locked memory, for the caller's GPU."""
 
-    def __init__(self, device: torch.device | int) -> None:
-        self._device, self._own = device, threading.local()
-        torch.get_num_threads()  # this settles the consumer's count, which would follow ours
+    def __init__(self, executor: Executor) -> None:
+        self._executor, self._threads = executor, _GpuThreads(torch.cuda.current_device())
 
-    def prepare(self) -> None:
-        """Call it on such a thread, before each batch."""
-        if not hasattr(self._own, "is_prepared"):
-            self._own.is_prepared = True
-            torch.get_num_threads()  # likewise, or the first copy would settle this thread's anew
-            torch.set_num_threads(1)  # a copy gains little from cores that the decoders need
-            torch.cuda.set_device(self._device)  # a new thread is on GPU 0
-            _spare_graph_captures()
+    def start(self, job: Job, draft: Any = None) -> Finish:
+        return partial(self._finish, self._executor.start(job, draft))
 
+    def stage(self, batch: Any) -> Any:
+        """Pin a batch on a thread of ours, as it arrives from a worker."""
+        self._threads.prepare()
+        return pin_batch(batch)
 
-def _spare_graph_captures() -> None:
-    """By default, a thread that allocates or queries spoils a CUDA graph that another captures."""
-    mode = ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED))
-    with suppress(OSError):  # no driver
-        if torch.version.hip:
-            ctypes.CDLL("libamdhip64.so").hipThreadExchangeStreamCaptureMode(mode)
-        else:
-            ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(mode)
+    def rest(self) -> None:
+        self._executor.rest()
+
+    def close(self) -> None:
+        self._executor.close()
+
+    def _finish(self, finish: Finish) -> BatchResult:
+        result = finish()
+        return result._replace(batch=pin_batch(result.batch))
 
 
-class Sent(NamedTuple):
+class _Upload:
+    """A job, and its batch once that has been sent off."""
+
+    def __init__(self, job: Job, finish: Finish) -> None:
+        self.job, self.finish = job, finish
+        self.task: Task[BatchResult] | None = None
+
+
+class OnDevice:
+    """An executor that hands over another's batches on a device, and copies one batch ahead."""
+
+    def __init__(self, executor: Executor, transfer: "Transfer") -> None:
+        self._executor, self._transfer = executor, transfer
+        self._thread = ThreadPool(1, "copy", _COPY)
+        self._coming: deque[_Upload] = deque()
+
+    def start(self, job: Job, draft: Any = None) -> Finish:
+        upload = _Upload(job, self._executor.start(job, draft))
+        if not draft:
+            self._coming.append(upload)
+        return partial(self._finish, upload)
+
+    def rest(self) -> None:
+        self._coming.clear()
+        self._executor.rest()
+
+    def close(self) -> None:
+        self._executor.close()
+        self._thread.close()
+        self._coming.clear()
+
+    def _finish(self, upload: _Upload) -> BatchResult:
+        if upload in self._coming:  # spares are not
+            self._coming.remove(upload)
+        if (result := self._begin(upload).result()).batch is None:  # it is not complete yet
+            return result
+        if self._coming:
+            self._begin(self._coming[0])
+        return result._replace(batch=self._transfer.receive(result.batch))
+
+    def _begin(self, upload: _Upload) -> Task[BatchResult]:
+        """Finishing may run transforms, so it stays on this thread. An error waits for its turn."""
+        if upload.task is None:
+            try:
+                wait_for(lambda _: True, _COPY, upload.job.rows.keys)  # a warning names these keys
+                upload.task = self._thread.submit(_send, self._transfer, upload.finish())
+            except Exception as error:
+                upload.task = Task(_COPY)
+                upload.task.set_exception(error)
+            del upload.finish  # which holds the batch's memory on the CPU
+        return upload.task
+
+
+def _send(transfer: "Transfer", result: BatchResult) -> BatchResult:
+    return result if result.batch is None else result._replace(batch=transfer.send(result.batch))
+
+
+def transfer_to(device: torch.device) -> "Transfer":
+    """A bare "cuda" is the calling thread's present GPU."""
+    if device.type != "cuda":
+        return Transfer(device)
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return CudaTransfer(torch.device("cuda", index))
+
+
+class _SentBatch(NamedTuple):
     """A batch whose copies may still be under way."""
 
     batch: Any
@@ -70,9 +141,9 @@ class Transfer:
 
     def receive(self, sent: Any) -> Any:
         """On the consumer's thread."""
-        return map_leaves(self._moved, sent)
+        return map_leaves(self._move, sent)
 
-    def _moved(self, value: Any) -> Any:
+    def _move(self, value: Any) -> Any:
         return value.to(self.device) if _can_move(value) else value
 
 
@@ -81,29 +152,30 @@ class CudaTransfer(Transfer):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._stream, self._threads = torch.cuda.Stream(device), GpuThreads(device)
+        self._stream, self._threads = torch.cuda.Stream(device), _GpuThreads(device)
 
     def stage(self, batch: Any) -> Any:
         self._threads.prepare()
-        return map_leaves(pinned, batch)
+        return map_leaves(_pin_tensor, batch)
 
-    def send(self, batch: Any) -> Sent:
+    def send(self, batch: Any) -> _SentBatch:
         tensors: list[torch.Tensor] = []
         others: list[Any] = []
 
-        def sent(value: Any) -> Any:
+        def send_leaf(value: Any) -> Any:
             if not _can_pin(value):
                 others.append(value)
                 return value
-            tensors.append(pinned(value).to(self.device, non_blocking=True))
+            tensors.append(_pin_tensor(value).to(self.device, non_blocking=True))
             return tensors[-1]
 
         self._threads.prepare()
         with torch.cuda.stream(self._stream):
-            batch = map_leaves(sent, batch)
-        return Sent(batch, tensors, self._stream.record_event(), not any(map(_can_move, others)))
+            batch = map_leaves(send_leaf, batch)
+        is_whole = not any(map(_can_move, others))
+        return _SentBatch(batch, tensors, self._stream.record_event(), is_whole)
 
-    def receive(self, sent: Sent) -> Any:
+    def receive(self, sent: _SentBatch) -> Any:
         consumer = torch.cuda.current_stream(self.device)
         consumer.wait_event(sent.arrived)
         for tensor in sent.tensors:
@@ -112,8 +184,31 @@ class CudaTransfer(Transfer):
         return sent.batch if sent.is_whole else super().receive(sent.batch)
 
 
-def transfer_to(device: torch.device) -> Transfer:
-    return CudaTransfer(device) if device.type == "cuda" else Transfer(device)
+class _GpuThreads:
+    """Sets up the loader's own threads for pinning and copying. Make it on the consumer's."""
+
+    def __init__(self, device: torch.device | int) -> None:
+        self._device, self._own = device, threading.local()
+        torch.get_num_threads()  # this settles the consumer's count, which would follow ours
+
+    def prepare(self) -> None:
+        """Call it on such a thread, before each batch."""
+        if not hasattr(self._own, "is_prepared"):
+            self._own.is_prepared = True
+            torch.get_num_threads()  # likewise, or the first copy would settle this thread's anew
+            torch.set_num_threads(1)  # a copy gains little from cores that the decoders need
+            torch.cuda.set_device(self._device)  # a new thread is on GPU 0
+            _spare_graph_captures()
+
+
+def _spare_graph_captures() -> None:
+    """By default, a thread that allocates or queries spoils a CUDA graph that another captures."""
+    mode = ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED))
+    with suppress(OSError):  # no driver
+        if torch.version.hip:
+            ctypes.CDLL("libamdhip64.so").hipThreadExchangeStreamCaptureMode(mode)
+        else:
+            ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(mode)
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any, method: str = "to") -> Any:
@@ -152,7 +247,7 @@ def _can_pin(value: Any) -> bool:
     return is_dense and value.is_cpu and not (value.is_nested or value.is_quantized)
 
 
-def pinned(value: Any) -> Any:
+def _pin_tensor(value: Any) -> Any:
     """A page-locked copy of a dense tensor. Anything else is left as it is."""
     if not _can_pin(value):
         return value
@@ -160,83 +255,11 @@ def pinned(value: Any) -> Any:
     return (value.contiguous() if is_expanded else value).pin_memory()
 
 
-Step = Callable[[Any], Any]
+def pin_batch(batch: Any) -> Any:
+    """A page-locked copy. As in a DataLoader, an object that has `pin_memory` pins itself."""
 
+    def pin(value: Any) -> Any:
+        pins_itself = not torch.is_tensor(value) and hasattr(type(value), "pin_memory")
+        return value.pin_memory() if pins_itself else _pin_tensor(value)
 
-def pinners(pin_memory: bool) -> tuple[Step, Step]:
-    """A function for the caller's thread, and one for ours that is bound to the caller's GPU."""
-    if pin_memory and not torch.cuda.is_available():
-        warn("pin_memory=True has no effect: there is no CUDA device.")
-    elif pin_memory:
-        return _pin, partial(_pin_on_thread, GpuThreads(torch.cuda.current_device()))
-    return unchanged, unchanged
-
-
-def unchanged(batch: Any) -> Any:
-    return batch
-
-
-def _pin_on_thread(threads: GpuThreads, batch: Any) -> Any:
-    threads.prepare()
-    return _pin(batch)
-
-
-def _pin(batch: Any) -> Any:
-    return map_leaves(_pin_leaf, batch, "pin_memory")
-
-
-def _pin_leaf(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return pinned(value)
-    return value.pin_memory() if hasattr(type(value), "pin_memory") else value
-
-
-T = TypeVar("T")
-Device = str | int | torch.device
-
-
-def parse_device(device: Device) -> torch.device:
-    """Read a `device` argument. This does not start CUDA, which a later fork would not survive."""
-    try:
-        parsed = torch.device("cuda", device) if type(device) is int else torch.device(device)
-    except (RuntimeError, TypeError):
-        raise ShardpipeError(
-            f'device must be a name such as "cuda" or "cuda:1", a GPU\'s number or a torch.device, '
-            f"not {device!r}."
-        ) from None
-    if lack := _why_missing(parsed):
-        raise ShardpipeError(f'device is "{parsed}", and {lack}, or leave device out.')
-    return parsed
-
-
-def _why_missing(device: torch.device) -> str | None:
-    this = f"this torch ({torch.__version__})"
-    if device.type != "cuda":
-        try:
-            torch.empty(0, device=device)
-        except (RuntimeError, AssertionError, ImportError):  # each backend fails in its own way
-            return f"{this} cannot use such a device here. Name one that this machine has"
-    elif (device.index or 0) >= (count := torch.cuda.device_count()):
-        if not torch.backends.cuda.is_built():
-            return f"{this} is built without CUDA. Install a build that has it"
-        return f"{this} sees {count} CUDA device(s). Check the driver and CUDA_VISIBLE_DEVICES"
-    return None
-
-
-def with_index(device: torch.device) -> torch.device:
-    """A bare "cuda" is the calling thread's present GPU."""
-    if device.type == "cuda" and device.index is None:
-        return torch.device("cuda", torch.cuda.current_device())
-    return device
-
-
-def on_cpu(function: Callable[[], T]) -> T:
-    """Call `function` with the CPU as the default device.
-
-    A default device is a torch function mode, which slows every operation. So ours is set only
-    where there is a mode already. Asking for the default device itself would start CUDA.
-    """
-    if not has_torch_function((None,)):
-        return function()
-    with torch.device("cpu"):
-        return function()
+    return map_leaves(pin, batch, "pin_memory")

@@ -3,12 +3,8 @@
 There is no index, so each worker reads whole shards and goes its own way.
 
 source   `ShardList`: the URLs of this worker's shards, pass after pass
-groups   its `source` argument, as named lists of shards
-deal     which shards a worker gets in a pass, and how many workers a group gets
-epochs   counts a DataLoader's iterators from inside its workers
-url      a shard's URL on its way down a pipeline
+deal     which shards a worker gets in a pass, and how many workers a group of shards gets
 reading  `read_shards`: URLs to undecoded samples
-batches  `bucket_batches`: undecoded samples to batches
-rows     a sample's members named, and its bucket found
-queues   the shuffle, and rows that wait for their bucket to fill
+rows     names a sample's members, and finds its bucket
+batches  `bucket_batches`: shuffles those rows, and makes a batch of each bucket that fills
 """

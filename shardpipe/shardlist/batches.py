@@ -17,86 +17,21 @@ from shardpipe.errors import ShardpipeError, describe, warn, whole_number
 from shardpipe.fields import Fields, ParsedFields, parse_fields
 from shardpipe.job import Job, Row, Rows, Sample
 from shardpipe.plan.draws import derive
+from shardpipe.runtime.executors import RunSettings
 from shardpipe.runtime.jobs import Counters, Jobs
-from shardpipe.runtime.pipeline import Pipeline, RunSettings
 from shardpipe.schedule.batch_sizes import BatchSize, per_tier
-from shardpipe.selection.grouping import Bucket, BucketsArgument, Grouping, grouping_of
+from shardpipe.selection.grouping import Bucket, BucketsArgument, Grouping
 from shardpipe.selection.layout import lay_out
 from shardpipe.shardlist.reading import DealtURL
-from shardpipe.shardlist.rows import Sorter, name_of
-from shardpipe.storage.reader import Reader
+from shardpipe.shardlist.rows import Sorter, key_and_url
 from shardpipe.stream.guard import is_batched_again
+from shardpipe.stream.parts import PipelineOpener, StreamParts
 from shardpipe.stream.topology import TopologyFinder
 
+BUFFER, BUFFER_BYTES = 1000, 512 << 20  # the most samples and bytes that are shuffled by default
 ROW_BYTES = 1024  # about what Python spends on a row, apart from its members
 
-Sorted = tuple[Bucket, Row]
-
-
-def shuffled(rows: Iterable[Sorted], size: int, most_bytes: float) -> Iterator[Sorted]:
-    """A buffer of up to `size` rows and `most_bytes`. Once it is full, rows leave at random."""
-    buffer: list[Sorted] = []
-    held = 0
-
-    def pick() -> Sorted:
-        i = derive("shuffle", buffer[-1][1].seed, len(buffer)) % len(buffer)
-        buffer[i], buffer[-1] = buffer[-1], buffer[i]
-        return buffer.pop()
-
-    for row in rows:
-        buffer.append(row)
-        held += _bytes_of(row[1])
-        while len(buffer) >= size or held > most_bytes:
-            held -= _bytes_of((leaving := pick())[1])
-            yield leaving
-    while buffer:
-        yield pick()
-
-
-def batched(
-    rows: Iterable[Sorted], batch_size: Callable[[Bucket], int], most_bytes: int
-) -> Iterator[tuple[Bucket, list[Row], int]]:
-    """A bucket, its rows, and the number of fillers that the batch needs.
-
-    At most `most_bytes` wait beside the longest queue. Past that, the longest leaves early.
-    """
-    queues: dict[Bucket, list[Row]] = {}
-    held: Counter[Bucket] = Counter()
-    total, warned = 0, False
-    for bucket, row in rows:
-        size = _bytes_of(row)
-        queues.setdefault(bucket, []).append(row)
-        held[bucket] += size
-        total += size
-        if len(queues[bucket]) == batch_size(bucket):
-            total -= held.pop(bucket)
-            yield bucket, queues.pop(bucket), 0
-        while total > most_bytes:
-            longest = max(queues, key=lambda other: len(queues[other]))
-            if total - held[longest] <= most_bytes:
-                break
-            if not warned:
-                warned = True
-                warn(
-                    f"{len(queues)} buckets hold more than queue_bytes={most_bytes:,}, so batches "
-                    f"leave early and are made up with fillers: the first has "
-                    f"{len(queues[longest])} valid rows of {batch_size(longest)}. Raise "
-                    "queue_bytes, or use fewer buckets."
-                )
-            total -= held.pop(longest)
-            early = queues.pop(longest)
-            yield longest, early, batch_size(longest) - len(early)
-    while queues:
-        bucket = next(iter(queues))
-        yield bucket, queues.pop(bucket), 0
-
-
-def _bytes_of(row: Row) -> int:
-    members = (member[1] for member in row.members.values() if member)
-    return ROW_BYTES + sum(len(data) for data in members if isinstance(data, bytes))
-
-
-BUFFER, BUFFER_BYTES = 1000, 512 << 20  # the most samples and bytes that are shuffled by default
+SortedRow = tuple[Bucket, Row]
 
 
 def bucket_batches(
@@ -158,7 +93,17 @@ def bucket_batches(
     **Memory.** A worker holds the shuffle buffer, `queue_bytes` and the fullest bucket, all still
     encoded, and two batches in progress.
     """
-    grouping = grouping_of(buckets, fields)
+    parts = StreamParts(
+        buckets=buckets,
+        crop=crop,
+        flip=flip,
+        fields=fields,
+        decode=decode,
+        transform=transform,
+        batch_transform=batch_transform,
+        on_error=on_error,
+    )
+    grouping = parts.grouping
     if fields is not None:
         _check_measured(grouping, parse_fields(fields))
     if shuffle is not None:
@@ -169,35 +114,10 @@ def bucket_batches(
         shuffle=shuffle,
         seed=whole_number("seed", seed),
         fields=fields,
-        recipe=Recipe.from_arguments(
-            grouping,
-            decode=decode,
-            crop=crop,
-            transform=transform,
-            batch_transform=batch_transform,
-            on_error=on_error,
-            flip=flip,
-            fields=fields,
-        ),
+        recipe=parts.recipe,
         queue_bytes=whole_number("queue_bytes", queue_bytes, least=0),
         ranks=TopologyFinder(None, None),
     )
-
-
-def _check_measured(grouping: Grouping, fields: ParsedFields) -> None:
-    extensions = {extension for field in fields.values() for extension in field.choices}
-    layout = lay_out(fields, extensions, True)
-    if grouping.measured and not grouping.sorted_by(layout, True):
-        raise ShardpipeError(
-            f'Buckets.by("{grouping.measured}") names no field of npy, npz or safetensors. '
-            "bucket_batches has no index, and so no columns: for those, use TrainStream."
-        )
-
-
-def _may_be_endless(samples: list[Sample]) -> bool:
-    """Only a `ShardList` says that it gives one pass. Any other source is taken for training."""
-    urls = (sample.get("__url__") for sample in samples if isinstance(sample, Mapping))
-    return all(url.endless for url in urls if isinstance(url, DealtURL))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -224,20 +144,20 @@ class _BatchingStage:
         first = list(islice(rest, 1))
         rows = self._rows(chain(first, rest), counters)
         if self.shuffle:
-            rows = shuffled(rows, self.shuffle, math.inf)
+            rows = _shuffle(rows, self.shuffle, math.inf)
         elif self.shuffle is None and not isinstance(samples, Sized) and _may_be_endless(first):
-            rows = shuffled(rows, BUFFER, BUFFER_BYTES)
-        jobs = _QueuedJobs(batched(rows, self._batch_size, self.queue_bytes), counters)
-        with closing(Pipeline(self.recipe, RunSettings(), Reader(None))) as pipeline:
+            rows = _shuffle(rows, BUFFER, BUFFER_BYTES)
+        jobs = _QueuedJobs(_fill_buckets(rows, self._batch_size, self.queue_bytes), counters)
+        with closing(PipelineOpener().open(self.recipe, RunSettings())) as pipeline:
             pipeline.start(jobs)
             yield from pipeline
 
-    def _rows(self, samples: Iterable[Sample], counters: Counters) -> Iterator[Sorted]:
+    def _rows(self, samples: Iterable[Sample], counters: Counters) -> Iterator[SortedRow]:
         sorter = Sorter(self.grouping, self.fields, bool(self.recipe.decode), self.recipe.flip)
         worker = get_worker_info()
         here = derive(self.ranks.topology().rank, worker.id if worker else 0)
         for number, sample in enumerate(samples):
-            key, url = name_of(sample)
+            key, url = key_and_url(sample)
             # A ShardList has said who reads, and in which pass. Ranks that it gave one `rank`,
             # as those of a tensor-parallel group, must go on to get the same batches.
             dealt = sample.get("__url__")
@@ -286,3 +206,82 @@ class _QueuedJobs(Jobs):
 
     def give_up(self, failure: str) -> None:
         """Ranks need not stay in step here, so a batch with no sound row is left out."""
+
+
+def _shuffle(rows: Iterable[SortedRow], size: int, most_bytes: float) -> Iterator[SortedRow]:
+    """A buffer of up to `size` rows and `most_bytes`. Once it is full, rows leave at random."""
+    buffer: list[SortedRow] = []
+    held = 0
+
+    def pick() -> SortedRow:
+        i = derive("shuffle", buffer[-1][1].seed, len(buffer)) % len(buffer)
+        buffer[i], buffer[-1] = buffer[-1], buffer[i]
+        return buffer.pop()
+
+    for row in rows:
+        buffer.append(row)
+        held += _bytes_of(row[1])
+        while len(buffer) >= size or held > most_bytes:
+            held -= _bytes_of((leaving := pick())[1])
+            yield leaving
+    while buffer:
+        yield pick()
+
+
+def _fill_buckets(
+    rows: Iterable[SortedRow], batch_size: Callable[[Bucket], int], most_bytes: int
+) -> Iterator[tuple[Bucket, list[Row], int]]:
+    """A bucket, its rows, and the number of padding rows that the batch needs.
+
+    At most `most_bytes` wait beside the longest queue. Past that, the longest leaves early.
+    """
+    queues: dict[Bucket, list[Row]] = {}
+    held: Counter[Bucket] = Counter()
+    total, warned = 0, False
+    for bucket, row in rows:
+        size = _bytes_of(row)
+        queues.setdefault(bucket, []).append(row)
+        held[bucket] += size
+        total += size
+        if len(queues[bucket]) == batch_size(bucket):
+            total -= held.pop(bucket)
+            yield bucket, queues.pop(bucket), 0
+        while total > most_bytes:
+            longest = max(queues, key=lambda other: len(queues[other]))
+            if total - held[longest] <= most_bytes:
+                break
+            if not warned:
+                warned = True
+                warn(
+                    f"{len(queues)} buckets hold more than queue_bytes={most_bytes:,}, so batches "
+                    "leave early and are made up with padding rows: the first has "
+                    f"{len(queues[longest])} valid rows of {batch_size(longest)}. Raise "
+                    "queue_bytes, or use fewer buckets."
+                )
+            total -= held.pop(longest)
+            early = queues.pop(longest)
+            yield longest, early, batch_size(longest) - len(early)
+    while queues:
+        bucket = next(iter(queues))
+        yield bucket, queues.pop(bucket), 0
+
+
+def _bytes_of(row: Row) -> int:
+    members = (member[1] for member in row.members.values() if member)
+    return ROW_BYTES + sum(len(data) for data in members if isinstance(data, bytes))
+
+
+def _check_measured(grouping: Grouping, fields: ParsedFields) -> None:
+    extensions = {extension for field in fields.values() for extension in field.choices}
+    layout = lay_out(fields, extensions, True)
+    if grouping.measured and not grouping.sorted_by(layout, True):
+        raise ShardpipeError(
+            f'Buckets.by("{grouping.measured}") names no field of npy, npz or safetensors. '
+            "bucket_batches has no index, and so no columns: for those, use TrainStream."
+        )
+
+
+def _may_be_endless(samples: list[Sample]) -> bool:
+    """Only a `ShardList` says that it gives one pass. Any other source is taken for training."""
+    urls = (sample.get("__url__") for sample in samples if isinstance(sample, Mapping))
+    return all(url.endless for url in urls if isinstance(url, DealtURL))

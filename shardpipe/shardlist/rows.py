@@ -12,10 +12,10 @@ from shardpipe.codecs.picture.common import Unsupported
 from shardpipe.codecs.table import shape_of
 from shardpipe.errors import ShardpipeError, abridge, describe, log, warn
 from shardpipe.fields import Choices, Fields, parse_fields
-from shardpipe.job import Member, Row, Sample
+from shardpipe.job import ColumnSpec, Member, Row, Sample
 from shardpipe.selection.checks import check_flip, reads_main_picture
 from shardpipe.selection.grouping import Bucket, Grouping
-from shardpipe.selection.layout import has_boxes, lay_out
+from shardpipe.selection.layout import Columns, has_boxes, lay_out
 from shardpipe.shardlist.reading import DealtURL
 from shardpipe.storage.address import redact
 
@@ -25,7 +25,7 @@ MAX_LEFT_OUT = 100_000  # in a row, so that an endless source cannot spin
 class _Members(NamedTuple):
     """What is done with the members of samples that have the same extensions."""
 
-    read: dict[str, Choices]
+    read: Columns
     picture: Choices  # the main one, if its size is needed
     sorted_by: list[Choices]
 
@@ -44,28 +44,28 @@ class Sorter:
         self._bucket = lru_cache(4096)(self._bucket_of)
 
     def sort(self, sample: Sample, seed: int) -> tuple[Bucket, Row] | None:
-        """A sample's bucket, and its row. A fault is a `ValueError`.
+        """A sample's bucket, and its row. Bad data raises `ValueError`.
 
-        A sample that the buckets' limits leave out is no fault, and gives None.
+        A sample that the buckets' limits leave out is no error, and gives None.
         """
         extensions = tuple(name for name in sample if not name.startswith("__"))
         layout, picture, sorted_by = self._layout(extensions)
-        members = {name: _first(sample, choices) for name, choices in layout.items()}
+        members = {column: _find_member(sample, choices) for column, choices in layout.items()}
         for name, field in (self._fields or {}).items():
-            if field.required and members[name] is None:
-                raise _lacking(sample, f'"{name}" ({abridge(field.choices)})')
+            if field.required and members[ColumnSpec(name)] is None:
+                raise _missing_error(sample, f'"{name}" ({abridge(field.choices)})')
 
         if not sorted_by and (measured := self._grouping.measured) and not self._fields:
-            raise _lacking(sample, f'an array "{measured}" to be grouped by')
+            raise _missing_error(sample, f'an array "{measured}" to be grouped by')
         if self._needs_picture and not (picture or (self._grouping.splits and sorted_by)):
-            raise _lacking(sample, "a picture")
+            raise _missing_error(sample, "a picture")
         if self._flip_unchecked:
             check_flip(reads_main_picture(self._fields or {}, layout, picture))
             self._flip_unchecked = False
         shapes = {choices: self._shape(sample, choices) for choices in {picture, *sorted_by}}
         size = (shapes[picture][0], shapes[picture][1]) if picture else None
-        named: dict[str, Member | None] = dict(members)
-        key, url = name_of(sample)
+        named: dict[ColumnSpec, Member | None] = dict(members)
+        key, url = key_and_url(sample)
         bucket, refusal = self._bucket(tuple(shapes[own] for own in sorted_by))
         if refusal:
             self._leave_out(describe(url, key, f"{refusal}."), refusal)
@@ -74,7 +74,7 @@ class Sorter:
         return bucket, Row(key=key, url=url, seed=seed, size=size, members=named)
 
     def _shape(self, sample: Sample, choices: Choices) -> Shape:
-        if not (member := _first(sample, choices)):
+        if not (member := _find_member(sample, choices)):
             return ()
         try:
             return shape_of(*member, video=bool(self._grouping.videos))
@@ -100,7 +100,7 @@ class Sorter:
         layout = lay_out(self._fields, extensions, self._decode)
         is_needed = self._grouping.member(layout, self._decode) == layout.picture
         sorted_by = self._grouping.sorted_by(layout, self._decode)
-        return _Members(layout.members, layout.picture if is_needed else (), sorted_by)
+        return _Members(layout.columns, layout.picture if is_needed else (), sorted_by)
 
     def _bucket_of(self, stored: tuple[Shape, ...]) -> tuple[Bucket, str | None]:
         """The bucket, and the first of its limits that a sample with these shapes breaks."""
@@ -111,8 +111,7 @@ class Sorter:
         return bucket, next((r for r in broken if broken[r][0]), None)
 
 
-def name_of(sample: Sample) -> tuple[str, str]:
-    """Its key and URL."""
+def key_and_url(sample: Sample) -> tuple[str, str]:
     if not isinstance(sample, Mapping) or "__key__" not in sample:
         raise ShardpipeError(
             'bucket_batches takes samples, which are dicts with a "__key__", not '
@@ -123,12 +122,12 @@ def name_of(sample: Sample) -> tuple[str, str]:
     return str(sample["__key__"]), str(url.place if isinstance(url, DealtURL) else url)
 
 
-def _first(sample: Sample, choices: Choices) -> tuple[str, bytes] | None:
+def _find_member(sample: Sample, choices: Choices) -> tuple[str, bytes] | None:
     extension = next((extension for extension in choices if extension in sample), None)
     if extension is None:
         return None
     if not isinstance(sample[extension], bytes):
-        key, url = name_of(sample)
+        key, url = key_and_url(sample)
         cause = (
             f'bucket_batches takes undecoded bytes, and "{extension}" is of type '
             f"{type(sample[extension]).__name__}. Drop wds.decode(), and do any other work in "
@@ -138,6 +137,6 @@ def _first(sample: Sample, choices: Choices) -> tuple[str, bytes] | None:
     return extension, sample[extension]
 
 
-def _lacking(sample: Sample, what: str) -> ValueError:
+def _missing_error(sample: Sample, what: str) -> ValueError:
     has = abridge([name for name in sample if not name.startswith("__")])
     return ValueError(f"it lacks {what}, and has {has or 'no member'}")

@@ -1,20 +1,15 @@
-"""Deals whole shards to the workers of all ranks."""
+"""`ShardList`: reads its source as named groups of shards, and yields those of this worker."""
 
 import filecmp
-import inspect
 import os
-import traceback
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from fractions import Fraction
 from itertools import filterfalse
-from multiprocessing import RawArray, current_process
-from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardpipe.arrays import Ints
@@ -26,155 +21,17 @@ from shardpipe.manifest.location import is_manifest
 from shardpipe.manifest.read import Manifest
 from shardpipe.plan.draws import derive
 from shardpipe.shardlist import deal
-from shardpipe.shardlist.reading import DealtURL, in_full
-from shardpipe.storage.address import is_remote
-from shardpipe.storage.locations.expand import Locations, expand
+from shardpipe.shardlist.reading import DealtURL, with_secret
+from shardpipe.storage.address import Locations, is_remote
+from shardpipe.storage.locations.expand import expand
+from shardpipe.stream.guard import callers_in
 from shardpipe.stream.topology import TopologyFinder
-
-_RANKS = 256  # ranks started by one parent share the memory, so each has a row
-# A row: the first unused epoch, the epoch of the newest iterator's workers, and who those are.
-_NEXT, _EPOCH, _WORKERS = range(3)
-
-
-class IteratorCount:
-    """One count for each rank, in memory that its workers share.
-
-    A count for each worker would not do: when a loop takes one batch and drops the iterator, some
-    workers have started and some have not, and they would never agree again.
-    """
-
-    def __init__(self) -> None:
-        self._shared = RawArray("q", _RANKS * 3)
-        self._last: int | None = None  # set only in a worker's own copy
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"shared": self._shared if get_spawning_popen() else list(self._shared)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        shared = state["shared"]
-        self._shared = RawArray("q", shared) if isinstance(shared, list) else shared
-        self._last = None
-
-    def begin(self, rank: int) -> int:
-        """The number of the iterator that starts now: the same in each of its workers."""
-        row = np.frombuffer(memoryview(self._shared), np.int64).reshape(_RANKS, 3)[rank % _RANKS]
-        worker = get_worker_info()
-        if worker is None:
-            epoch = int(row[_NEXT])
-        elif self._last is None:
-            epoch = self._last = _join(row, worker.id, worker.num_workers)
-        else:
-            epoch = self._last = self._last + 1
-        row[_NEXT] = max(row[_NEXT], epoch + 1)
-        return epoch
-
-
-def _join(row: NDArray[np.int64], worker: int, workers: int) -> int:
-    """The epoch of a new worker, and of the others that were started with it.
-
-    A process numbers its children as it makes them, so one iterator's workers have numbers in a
-    row. No lock is needed, since racing workers write the same values, and read them in the
-    opposite order.
-    """
-    parent, first = os.getppid(), current_process()._identity[-1] - worker
-    unused = int(row[_NEXT])
-    newest_parent, newest_end = divmod(int(row[_WORKERS]), 1 << 32)
-    if parent != newest_parent or first >= newest_end:
-        row[_EPOCH] = unused
-        row[_WORKERS] = (parent << 32) + first + workers
-    return int(row[_EPOCH])
-
-
-ShardGroups = Locations | Mapping[str, Locations]
-
-
-class Group(NamedTuple):
-    """The shards under one name of a `ShardList`'s source."""
-
-    name: str | None
-    urls: list[str]
-    sizes: Ints  # the samples of each shard, or all 1 if any group's are unknown
-
-
-def read_groups(source: ShardGroups) -> list[Group]:
-    found: list[tuple[str | None, list[str], list[int]]]
-    if not isinstance(source, Mapping):
-        found = [(None, *_shards(source))]
-    elif source:
-        found = [(name, *_named_shards(name, urls)) for name, urls in source.items()]
-    else:
-        raise ShardpipeError("The source is empty: it names no shard.")
-
-    listed = Counter(url for _, urls, _ in found for url in urls)
-    if twice := next((url for url, times in listed.items() if times > 1), None):
-        names = " and ".join(repr(name) for name, urls, _ in found if twice in urls)
-        raise ShardpipeError(printable(f"{twice} is listed under {names}. Keep it in one group."))
-    _refuse_copies([url for _, urls, counts in found if not counts for url in urls])
-    counted = all(counts for _, _, counts in found)
-    return [
-        Group(name, urls, np.array(counts if counted else [1] * len(urls), np.int64))
-        for name, urls, counts in found
-    ]
-
-
-def merged(groups: list[Group]) -> Group:
-    urls = [url for group in groups for url in group.urls]
-    return Group(None, urls, np.concatenate([group.sizes for group in groups]))
-
-
-def _refuse_copies(urls: list[str]) -> None:
-    """Only local files of one size are opened, and only those that begin alike are compared."""
-    by_size: defaultdict[int, list[str]] = defaultdict(list)
-    for url in filterfalse(is_remote, urls):
-        with suppress(OSError):  # reading it will say so
-            by_size[os.path.getsize(url)].append(url)
-    firsts: dict[tuple[int, bytes], str] = {}
-    for size, alike in by_size.items():
-        for url in alike if size and len(alike) > 1 else ():
-            with suppress(OSError), open(url, "rb") as file:
-                original = firsts.setdefault((size, file.read(1024)), url)
-                if original != url and filecmp.cmp(original, url, shallow=False):
-                    raise ShardpipeError(describe_copies([f"{url} repeats {original}"]))
-
-
-def _named_shards(name: str, source: Locations) -> tuple[list[str], list[int]]:
-    try:
-        return _shards(source)
-    except ShardpipeError as error:
-        raise ShardpipeError(f"Group {name!r}: {error}") from None
-
-
-def _shards(source: Locations) -> tuple[list[str], list[int]]:
-    """URLs, and from a manifest their counts of samples."""
-    if isinstance(source, str | os.PathLike) and is_manifest(source):
-        with suppress(ListInstead):
-            return _counted_shards(Manifest(source))
-    urls = expand(source)
-    refuse_manifests(urls)
-    return urls, []
-
-
-def _counted_shards(manifest: Manifest) -> tuple[list[str], list[int]]:
-    if joined := [name for name, field in manifest.fields.items() if field.shard is not None]:
-        raise ShardpipeError(
-            f"{manifest} takes {abridge(joined)} from other tars than a sample's own, and whole "
-            "shards would come without those. Use TrainStream, or name the tars themselves."
-        )
-    if manifest.extras.counts:
-        raise ShardpipeError(f"{manifest} has repeats, which need a TrainStream.")
-    if excluded := manifest.head.get("excluded"):
-        raise ShardpipeError(
-            f"{manifest} leaves out {excluded:,} sample(s) by key, which whole shards would bring "
-            "back. Use TrainStream, or name the tars themselves."
-        )
-    used = np.flatnonzero(manifest.shard_samples).tolist()
-    return [manifest.shards[i].url for i in used], manifest.shard_samples[used].tolist()
-
 
 MAX_BIAS = Fraction(1, 10)  # of a group's share, before a warning
 
 _SPLITS = ("split_by_node", "split_by_worker")
 
+ShardGroups = Locations | Mapping[str, Locations]
 Item = dict[str, Any]
 
 
@@ -252,7 +109,7 @@ class ShardList(IterableDataset[Item]):
         if self._start and not infinite:
             raise ShardpipeError("With infinite=False there is only one pass: drop start_pass.")
         self._ranks = TopologyFinder(rank, world_size, group)
-        groups = read_groups(source)
+        groups = _read_groups(source)
         if one_bucket_per_worker and groups[0].name is None:
             raise ShardpipeError(
                 "one_bucket_per_worker needs the shards by aspect ratio, such as "
@@ -260,8 +117,10 @@ class ShardList(IterableDataset[Item]):
                 "ratios, use bucket_batches."
             )
         self._buckets = {url: group.name for group in groups for url in group.urls}
-        self._groups = groups if one_bucket_per_worker else [merged(groups)]  # a team reads each
-        self._epochs = IteratorCount()
+        self._groups = (
+            groups if one_bucket_per_worker else [_merge_groups(groups)]
+        )  # a team reads each
+        self._epochs = deal.IteratorCount()
 
     def __repr__(self) -> str:
         return f"<ShardList of {len(self._buckets):,} shards>"
@@ -276,8 +135,8 @@ class ShardList(IterableDataset[Item]):
         worker = (info.id if info else 0) * world_size + rank
         teams = self._teams((info.num_workers if info else 1) * world_size, world_size)
         if self._infinite and worker == rank:  # once on each rank
-            for line in filter(None, (_sharing(self._groups, teams), _bias(self._groups, teams))):
-                warn(line)
+            _warn_of_sharing(self._groups, teams)
+            _warn_of_bias(self._groups, teams)
 
         team = int(np.searchsorted(np.cumsum(teams), worker, "right"))
         epoch = self._epochs.begin(rank) if self._infinite else 0
@@ -295,7 +154,7 @@ class ShardList(IterableDataset[Item]):
         for number, hand in hands:
             visit = derive(key, epoch, number, worker)
             for url in (urls[shard] for shard in hand.tolist()):
-                dealt = DealtURL.of(in_full(url), url, visit, self._infinite)
+                dealt = DealtURL.of(with_secret(url), url, visit, self._infinite)
                 yield {"url": dealt, "bucket": self._buckets[url]}
 
     def _teams(self, workers: int, world_size: int) -> list[int]:
@@ -314,33 +173,114 @@ class ShardList(IterableDataset[Item]):
         return deal.apportion(shares, [len(group.urls) for group in groups], workers)
 
 
+class _Group(NamedTuple):
+    """The shards under one name of a `ShardList`'s source."""
+
+    name: str | None
+    urls: list[str]
+    sizes: Ints  # the samples of each shard, or all 1 if any group's are unknown
+
+
+def _read_groups(source: ShardGroups) -> list[_Group]:
+    found: list[tuple[str | None, list[str], list[int]]]
+    if not isinstance(source, Mapping):
+        found = [(None, *_list_shards(source))]
+    elif source:
+        found = [(name, *_list_group(name, urls)) for name, urls in source.items()]
+    else:
+        raise ShardpipeError("The source is empty: it names no shard.")
+
+    listed = Counter(url for _, urls, _ in found for url in urls)
+    if twice := next((url for url, times in listed.items() if times > 1), None):
+        names = " and ".join(repr(name) for name, urls, _ in found if twice in urls)
+        raise ShardpipeError(printable(f"{twice} is listed under {names}. Keep it in one group."))
+    _refuse_copies([url for _, urls, counts in found if not counts for url in urls])
+    counted = all(counts for _, _, counts in found)
+    return [
+        _Group(name, urls, np.array(counts if counted else [1] * len(urls), np.int64))
+        for name, urls, counts in found
+    ]
+
+
+def _merge_groups(groups: list[_Group]) -> _Group:
+    urls = [url for group in groups for url in group.urls]
+    return _Group(None, urls, np.concatenate([group.sizes for group in groups]))
+
+
+def _refuse_copies(urls: list[str]) -> None:
+    """Only local files of one size are opened, and only those that begin alike are compared."""
+    by_size: defaultdict[int, list[str]] = defaultdict(list)
+    for url in filterfalse(is_remote, urls):
+        with suppress(OSError):  # reading it will say so
+            by_size[os.path.getsize(url)].append(url)
+    firsts: dict[tuple[int, bytes], str] = {}
+    for size, alike in by_size.items():
+        for url in alike if size and len(alike) > 1 else ():
+            with suppress(OSError), open(url, "rb") as file:
+                original = firsts.setdefault((size, file.read(1024)), url)
+                if original != url and filecmp.cmp(original, url, shallow=False):
+                    raise ShardpipeError(describe_copies([f"{url} repeats {original}"]))
+
+
+def _list_group(name: str, source: Locations) -> tuple[list[str], list[int]]:
+    try:
+        return _list_shards(source)
+    except ShardpipeError as error:
+        raise ShardpipeError(f"Group {name!r}: {error}") from None
+
+
+def _list_shards(source: Locations) -> tuple[list[str], list[int]]:
+    """URLs, and from a manifest their counts of samples."""
+    if isinstance(source, str | os.PathLike) and is_manifest(source):
+        with suppress(ListInstead):
+            return _list_manifest(Manifest(source))
+    urls = expand(source)
+    refuse_manifests(urls)
+    return urls, []
+
+
+def _list_manifest(manifest: Manifest) -> tuple[list[str], list[int]]:
+    if joined := [name for name, field in manifest.fields.items() if field.shard is not None]:
+        raise ShardpipeError(
+            f"{manifest} takes {abridge(joined)} from other tars than a sample's own, and whole "
+            "shards would come without those. Use TrainStream, or name the tars themselves."
+        )
+    if manifest.extras.counts:
+        raise ShardpipeError(f"{manifest} has repeats, which need a TrainStream.")
+    if excluded := manifest.head.get("excluded"):
+        raise ShardpipeError(
+            f"{manifest} leaves out {excluded:,} sample(s) by key, which whole shards would bring "
+            "back. Use TrainStream, or name the tars themselves."
+        )
+    used = np.flatnonzero(manifest.shard_samples).tolist()
+    return [manifest.shards[i].url for i in used], manifest.shard_samples[used].tolist()
+
+
 def _refuse_second_split() -> None:
     """The stages that read from us are the frames above us."""
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        stage = frame.f_code.co_name
-        if stage in _SPLITS and frame.f_globals.get("__name__", "").startswith("webdataset."):
+    for frame in callers_in("webdataset"):
+        if (stage := frame.f_code.co_name) in _SPLITS:
             raise ShardpipeError(
                 f"A ShardList is already split between ranks and workers, and wds.{stage} would "
                 "drop shards by splitting it again. Remove that stage."
             )
 
 
-def _sharing(groups: list[Group], teams: list[int]) -> str | None:
+def _warn_of_sharing(groups: list[_Group], teams: list[int]) -> None:
     shared = [
         f"{team:,} workers for {len(urls):,} shard{'s' * (len(urls) > 1)}"
         + ("" if name is None else f" of {name!r}")
         for (name, urls, _), team in zip(groups, teams, strict=True)
         if len(urls) < team
     ]
-    if not shared:
-        return None
-    return (
-        f"Shards are shared: with {abridge(shared)}, several workers read the same samples at the "
-        "same time. Use fewer workers or more shards, or TrainStream, which splits a shard."
-    )
+    if shared:
+        warn(
+            f"Shards are shared: with {abridge(shared)}, several workers read the same samples at "
+            "the same time. Use fewer workers or more shards, or TrainStream, which splits a shard."
+        )
 
 
-def _bias(groups: list[Group], teams: list[int]) -> str | None:
+def _warn_of_bias(groups: list[_Group], teams: list[int]) -> None:
     total, workers = sum(int(group.sizes.sum()) for group in groups), sum(teams)
     biased = []
     for (name, _, sizes), team in zip(groups, teams, strict=True):
@@ -351,9 +291,8 @@ def _bias(groups: list[Group], teams: list[int]) -> str | None:
                 f"{name!r} is {float(share):.1%} of the data on {team} of {workers} workers, so "
                 f"it is seen {float(factor):.2f} times as often as it should be"
             )
-    if not biased:
-        return None
-    return (
-        f"one_bucket_per_worker distorts the mix: {'; '.join(biased)}. Use more workers, or "
-        "bucket_batches, which keeps the mix."
-    )
+    if biased:
+        warn(
+            f"one_bucket_per_worker distorts the mix: {'; '.join(biased)}. Use more workers, or "
+            "bucket_batches, which keeps the mix."
+        )

@@ -1,12 +1,12 @@
-"""What users hold: arguments go in, this rank's batches come out.
+"""What users hold: arguments go in, and this rank's batches come out.
 
 base      the arguments that the two streams share; `train` and `val` are the streams
+parts     the one way from those arguments to a selection, a recipe and a pipeline
+shards    how a stream's members reach those who decode them
+topology  which rank this is, of how many, and whether all have the same seed and data
 cursor    a stream's position, and the loops that move it
 runner    keeps a pipeline running at that position
 loader    a runner with workers, and statistics
-topology  which rank this is, and of how many
-agreement ranks compare their seeds and data
-guard     stops a stock DataLoader from replaying, or dropping a transform, in silence
-means     per-sample values to means over all ranks
-display   what a stream prints
+guard     stops a stock DataLoader from replaying, splitting or batching again in silence
+means     averages per-sample values over all ranks
 """

@@ -1,48 +1,36 @@
-"""What the two streams share: their arguments, and batches without a `Loader`.
-
-What a stream prints. It plans nothing, and shows no secret of a URL.
-"""
+"""What the two streams share: their arguments, how they print, and batches without a `Loader`."""
 
 import copy
 import inspect
-import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import KW_ONLY, InitVar, dataclass, replace
-from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardpipe.crops import CropArgument
 from shardpipe.decode.recipe import Decode, OnError, Recipe, check_transform
-from shardpipe.errors import ShardpipeError, abridge, printable, warn, whole_number
+from shardpipe.errors import ShardpipeError, abridge, printable, warn
 from shardpipe.fields import Fields, has_video, parse_fields
 from shardpipe.job import Sample
 from shardpipe.manifest.indexing.build import open_source
 from shardpipe.manifest.view import HasView, View, view_of
+from shardpipe.readahead.shards import StreamShards
+from shardpipe.runtime.executors import RunSettings
 from shardpipe.runtime.jobs import Counters
-from shardpipe.runtime.pipeline import RunSettings
 from shardpipe.schedule.batch_sizes import BatchSize, per_tier
 from shardpipe.schedule.source import PlannedSource
-from shardpipe.selection.grouping import BucketsArgument, grouping_of
-from shardpipe.selection.precomputed import check_crop_and_flip
-from shardpipe.selection.samples import Selection
-from shardpipe.selection.sources import (
-    Mix,
-    MixedSelection,
-    Source,
-    Timeline,
-    format_arg,
-    select_entries,
-)
-from shardpipe.storage.access import Access, Remote
-from shardpipe.storage.locations.expand import Location
+from shardpipe.selection.grouping import BucketsArgument
+from shardpipe.selection.samples import BaseSelection, Selection
+from shardpipe.selection.sources import Mix, Source, Timeline, format_arg, select_entries
+from shardpipe.storage.address import Location
+from shardpipe.storage.options import Remote, Signer, StorageOptions
 from shardpipe.stream.cursor import Cursor, Loop
 from shardpipe.stream.guard import TransformGuard
+from shardpipe.stream.parts import StreamParts, open_shards
 from shardpipe.stream.runner import Runner
-from shardpipe.stream.shards import StreamShards
 from shardpipe.stream.topology import TopologyFinder
 
 if TYPE_CHECKING:
@@ -60,6 +48,9 @@ else:
 
 
 __all__ = ["Stream", "cursor_of", "with_arguments"]
+
+MAX_VALUE = 200  # characters of an argument, where a stream is printed
+_SHOWN = "batch_size", "buckets", "crop", "flip", "fields", "seed", "shuffle", "global_batch_size"
 
 
 @with_arguments
@@ -89,38 +80,32 @@ class Stream(IterableDataset[Any]):
 
     def __post_init__(self, group: Any) -> None:
         # All arguments are checked first, since opening a source may mean indexing it.
-        grouping = grouping_of(self.buckets, self.fields)
-        per_tier("batch_size", self.batch_size, grouping)
-        self._check_storage_arguments()
-        recipe_for = partial(
-            Recipe.from_arguments,
-            grouping,
-            decode=self.decode,
+        parts = StreamParts(
+            buckets=self.buckets,
             crop=self.crop,
             flip=self.flip,
+            fields=self.fields,
+            decode=self.decode,
             transform=self.transform,
             batch_transform=self.batch_transform,
             on_error=self.on_error,
             training=self._training,
         )
-        recipe = recipe_for(fields=self.fields)
-        skip, decode = bool(recipe.skip), bool(self.decode)
+        per_tier("batch_size", self.batch_size, parts.grouping)
+        storage = StorageOptions(self.cache_dir, self.cache_size, self.remote)
+        skip = bool(parts.recipe.skip)
         ranks = TopologyFinder(self.rank, self.world_size, group)
 
         def select(source: Source) -> Selection:
-            view = self._open(source, skip)
-            selection = Selection(view, self.fields, decode, grouping, None, self._training, skip)
-            check_crop_and_flip(view.manifest, selection.members, self.crop, self.flip)
+            selection = parts.select(self._open(source, skip))
+            selection.check_crop_and_flip(self.crop, self.flip)
             return selection
 
         source = self._plan(select_entries(self.source, select))
-        if (fields := source.decoded_as()) != recipe.fields:
-            recipe = recipe_for(fields=fields)
-        recipe = recipe.for_source(source)
+        recipe = parts.recipe_for(source)
         for line in source.warnings():
             warn(line)
-        views = [[part.view for part in own.parts] for own in source.selections.values()]
-        shards = StreamShards(views, self.cache_dir, self.cache_size, self.remote)
+        shards = open_shards(source, storage)
         self._transform_guard = TransformGuard()
         self._cursor = self._new_cursor(source, shards, recipe, ranks)
 
@@ -142,7 +127,7 @@ class Stream(IterableDataset[Any]):
         return twin
 
     def __repr__(self) -> str:
-        return text(self, self._cursor)
+        return _describe(self, self._cursor)
 
     def report(self) -> "Report":
         """Describe what this stream will do on all its ranks, from where it stands.
@@ -155,7 +140,7 @@ class Stream(IterableDataset[Any]):
         cursor = self._cursor
         world_size = cursor.topology().world_size
         runs = Runs(cursor.source, cursor.recipe, world_size, cursor.position())
-        return Report(runs, code(self, world_size), cursor.shards.new_reader)
+        return Report(runs, _format_call(self, world_size), cursor.shards.new_reader)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch that you received, to save in a checkpoint.
@@ -184,7 +169,7 @@ class Stream(IterableDataset[Any]):
         self._cursor.load_state_dict(state_dict, new_phase)
 
     @abstractmethod
-    def _plan(self, select_entries: Mapping[int, Selection | MixedSelection]) -> PlannedSource: ...
+    def _plan(self, selections: Mapping[int, BaseSelection]) -> PlannedSource: ...
 
     @abstractmethod
     def _new_cursor(
@@ -195,18 +180,10 @@ class Stream(IterableDataset[Any]):
         urls, video = self.remote.urls, has_video(self.fields)
         if isinstance(source, HasView):
             view = view_of(source)
-            return replace(view, manifest=view.manifest.with_access(Access(urls))) if urls else view
+            return replace(view, manifest=view.manifest.with_access(Signer(urls))) if urls else view
         fields = {} if self.fields is None else parse_fields(self.fields)
         dotted = any("." in choice for field in fields.values() for choice in field.choices)
         return View(open_source(source, self.cache_dir, urls, skip, self.cache_size, video, dotted))
-
-    def _check_storage_arguments(self) -> None:
-        if not isinstance(self.cache_dir, str | os.PathLike | None):
-            raise ShardpipeError(f"cache_dir must be a path, not {self.cache_dir!r}.")
-        if self.cache_size is not None:
-            whole_number("cache_size, in bytes,", self.cache_size, least=0)
-        if not isinstance(self.remote, Remote):
-            raise ShardpipeError(f"remote must be a Remote, not a {type(self.remote).__name__}.")
 
     def _batches(self, new_loop: Callable[[], Loop]) -> Iterator[Any]:
         """Made on threads: of the caller's process, or of a stock DataLoader's worker."""
@@ -223,40 +200,35 @@ def cursor_of(stream: Stream) -> Cursor:
     return stream._cursor
 
 
-MAX_VALUE = 200  # characters
-
-_SHOWN = "batch_size", "buckets", "crop", "flip", "fields", "seed", "shuffle", "global_batch_size"
-
-
-def text(stream: Any, cursor: Cursor) -> str:
-    select_entries = cursor.source.selections
-    first = select_entries[0]
-    where = (
-        f"a Mix of {abridge(first.names)}" if isinstance(first, MixedSelection) else first.manifest
-    )
+def _describe(stream: Any, cursor: Cursor) -> str:
+    """It plans nothing, and shows no secret of a URL."""
+    selections = cursor.source.selections
+    first = selections[0]
+    where = f"a Mix of {abridge(first.names)}" if first.names else first.parts[0].manifest
     line = f"{type(stream).__name__} of {len(first):,} samples in {where}"
-    if changes := [f"{step:_}" for step in select_entries if step]:
+    if changes := [f"{step:_}" for step in selections if step]:
         line += f", changing at step {abridge(changes)}"
-    return printable(f"<{line}; {', '.join(_arguments(stream))}>")
+    return printable(f"<{line}; {', '.join(_format_arguments(stream))}>")
 
 
-def code(stream: Any, world_size: int) -> str:
+def _format_call(stream: Any, world_size: int) -> str:
     """Nearly as it is written, for the head of a report."""
     source = stream.source
     if isinstance(source, Timeline):  # a table follows
         spelling = f"Timeline({{{abridge([f'{step:_}: ...' for step in source.entries])}}})"
     else:
-        spelling = "Mix(...)" if isinstance(source, Mix) else _short(source)
-    arguments = ", ".join([spelling, *_arguments(stream)])
+        spelling = "Mix(...)" if isinstance(source, Mix) else _format_value(source)
+    arguments = ", ".join([spelling, *_format_arguments(stream)])
     return f"{type(stream).__name__}({arguments}) on {world_size:,} rank{'s' * (world_size > 1)}"
 
 
-def _arguments(stream: Any) -> list[str]:
+def _format_arguments(stream: Any) -> list[str]:
     """Those that shape the batches, where they are not the default."""
     values = ((name, getattr(stream, name, None)) for name in _SHOWN)
-    return [f"{name}={_short(v)}" for name, v in values if v != getattr(type(stream), name, None)]
+    changed = ((name, v) for name, v in values if v != getattr(type(stream), name, None))
+    return [f"{name}={_format_value(value)}" for name, value in changed]
 
 
-def _short(value: object) -> str:
+def _format_value(value: object) -> str:
     text = format_arg(value)
     return text if len(text) <= MAX_VALUE else f"{text[:MAX_VALUE]}..."

@@ -12,12 +12,13 @@ from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, warn
 from shardpipe.plan import state
 from shardpipe.plan.position import Position, StepSize
+from shardpipe.readahead.shards import StreamShards
 from shardpipe.schedule.batch_sizes import advice
 from shardpipe.schedule.resuming import resume_position, source_for
 from shardpipe.schedule.schedule import EndlessSchedule, Schedule, Topology
 from shardpipe.schedule.source import PlannedSource, TrainSource
 from shardpipe.stream.guard import ReplayGuard
-from shardpipe.stream.shards import StreamShards
+from shardpipe.stream.parts import PipelineOpener
 from shardpipe.stream.topology import TopologyFinder
 
 # Makes the batch at a position, and gives the position after it. The number is the most batches
@@ -43,6 +44,7 @@ class Cursor(ABC):
         self, source: PlannedSource, shards: StreamShards, recipe: Recipe, ranks: TopologyFinder
     ) -> None:
         self.source, self.shards, self.recipe, self.ranks = source, shards, recipe, ranks
+        self.pipelines = PipelineOpener(shards)
         self._position = Position()
         self._schedule: Schedule | None = None
         self._batches = 0  # that this process has asked for
@@ -105,10 +107,10 @@ class TrainCursor(Cursor):
         shards: StreamShards,
         recipe: Recipe,
         ranks: TopologyFinder,
-        spelt_source: str,
+        source_code: str,
     ) -> None:
         super().__init__(source, shards, recipe, ranks)
-        self._position, self._spelt_source = Position(first_step=0), spelt_source
+        self._position, self._source_code = Position(first_step=0), source_code
         self._guard = ReplayGuard()
         self._worker: list[int] | None = None  # [id, count], once the position is one worker's
 
@@ -132,9 +134,7 @@ class TrainCursor(Cursor):
         source = source_for(saved, self.source)
         schedule = self.schedule() if source is self.source else source.schedule(self.topology())
         identity, entries = source.identity(), source.entries
-        position = resume_position(
-            saved, new_phase, identity, entries, schedule, self._spelt_source
-        )
+        position = resume_position(saved, new_phase, identity, entries, schedule, self._source_code)
         worker, owner = get_worker_info(), saved.get("worker")
         ours = worker and [worker.id, worker.num_workers]
         if owner is not None and not (isinstance(owner, list | tuple) and list(owner) == ours):
@@ -282,9 +282,9 @@ class ValCursor(Cursor):
         steps, step_size, earlier = position.steps, position.step_size, position.earlier
         if steps and step_size and step_size != self._step_size():
             raise ShardpipeError(
-                f"The state is part-way through a pass with {_spelt(step_size)}, and this run has "
-                f"{_spelt(self._step_size())}. Each rank reads a stretch of its own, so a pass "
-                "resumes only as it began. To start it over, load no state."
+                f"The state is part-way through a pass with {_format_step_size(step_size)}, and "
+                f"this run has {_format_step_size(self._step_size())}. Each rank reads a stretch "
+                "of its own, so a pass resumes only as it began. To start it over, load no state."
             )
         if earlier or steps.denominator > 1 or steps >= self.epoch_length():
             raise ShardpipeError(f"The state is damaged: its pass has no step {steps}.")
@@ -309,5 +309,5 @@ class _ValLoop(Loop):
         return batch
 
 
-def _spelt(step_size: StepSize) -> str:
+def _format_step_size(step_size: StepSize) -> str:
     return f"batch_size={','.join(map(str, step_size.sizes))} and world_size={step_size.lanes}"

@@ -8,13 +8,15 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
+import torch
+
 from shardpipe.errors import ShardpipeError, one_of, whole_number
 from shardpipe.machine import default_workers
+from shardpipe.runtime.executors import RunSettings
 from shardpipe.runtime.jobs import Counters
-from shardpipe.runtime.pipeline import RunSettings
-from shardpipe.runtime.transfer import Device, parse_device
 from shardpipe.stream.base import cursor_of
 from shardpipe.stream.cursor import TrainCursor
+from shardpipe.stream.parts import extra_statistics
 from shardpipe.stream.runner import Adapt, Runner
 from shardpipe.stream.train import TrainStream
 from shardpipe.stream.val import ValStream
@@ -120,7 +122,7 @@ class Loader:
         threads: int | None = None,
         prefetch: int = 2,
         pin_memory: bool = False,
-        device: Device | None = None,
+        device: str | int | torch.device | None = None,
         start_method: str | None = None,
         timeout: float | None = None,
     ) -> None:
@@ -137,9 +139,9 @@ class Loader:
             threads=None if threads is None else whole_number("threads", threads, least=1),
             prefetch=whole_number("prefetch", prefetch, least=1),
             pin_memory=pin_memory,
-            device=None if device is None else parse_device(device),
+            device=None if device is None else _parse_device(device),
             start_method=start_method,
-            timeout=None if timeout is None else _seconds(timeout),
+            timeout=None if timeout is None else _parse_timeout(timeout),
         )
         if prefetch > MAX_PREFETCH:
             raise ShardpipeError(f"prefetch is at most {MAX_PREFETCH:,} batches, not {prefetch:,}.")
@@ -250,9 +252,8 @@ class Loader:
             "skipped": counters.skipped,
             "rejected": counters.rejected,
         }
-        if (decode := cursor_of(self.stream).recipe.decode) and decode.cache:
-            stats |= {"cache_hits": counters.cache_hits, "cache_misses": counters.cache_misses}
-        return stats
+        extra = extra_statistics(cursor_of(self.stream).recipe)
+        return stats | {name: counters.extra[name] for name in extra}
 
     def close(self) -> None:
         """Stop all processes and threads. The position stays, and the next loop starts new ones."""
@@ -300,16 +301,44 @@ def adapted_batches(loader: Loader, count: int, adapt: Adapt) -> Iterator[tuple[
         before = replace(counters)
 
 
-def twin_of(loader: Loader) -> Loader:
-    """One with the same settings, and a position of its own."""
+def copy_loader(loader: Loader) -> Loader:
+    """A loader with the same settings, and a position of its own."""
     twin = Loader(copy.copy(loader.stream))
     twin._settings, twin._default_workers = loader._settings, loader._default_workers
     return twin
 
 
-def _seconds(timeout: object) -> float:
+def _parse_timeout(timeout: object) -> float:
     if isinstance(timeout, bool) or not isinstance(timeout, Real) or not float(timeout) > 0:
         raise ShardpipeError(
             f"timeout must be a number of seconds above 0, or None for no limit, not {timeout!r}."
         )
     return float(timeout)
+
+
+def _parse_device(device: str | int | torch.device) -> torch.device:
+    """Read a `device` argument. This does not start CUDA, which a later fork would not survive."""
+    try:
+        parsed = torch.device("cuda", device) if type(device) is int else torch.device(device)
+    except (RuntimeError, TypeError):
+        raise ShardpipeError(
+            f'device must be a name such as "cuda" or "cuda:1", a GPU\'s number or a torch.device, '
+            f"not {device!r}."
+        ) from None
+    if lack := _why_missing(parsed):
+        raise ShardpipeError(f'device is "{parsed}", and {lack}, or leave device out.')
+    return parsed
+
+
+def _why_missing(device: torch.device) -> str | None:
+    this = f"this torch ({torch.__version__})"
+    if device.type != "cuda":
+        try:
+            torch.empty(0, device=device)
+        except (RuntimeError, AssertionError, ImportError):  # each backend fails in its own way
+            return f"{this} cannot use such a device here. Name one that this machine has"
+    elif (device.index or 0) >= (count := torch.cuda.device_count()):
+        if not torch.backends.cuda.is_built():
+            return f"{this} is built without CUDA. Install a build that has it"
+        return f"{this} sees {count} CUDA device(s). Check the driver and CUDA_VISIBLE_DEVICES"
+    return None

@@ -1,4 +1,4 @@
-"""Per-sample values to means over all ranks, with the fillers left out."""
+"""Per-sample values to means over all ranks, with the padding rows left out."""
 
 import math
 from typing import Any
@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from shardpipe.errors import ShardpipeError, one_of
 from shardpipe.machine import launched_as
-from shardpipe.stream.topology import has_process_group, process_group, uses_xla
+from shardpipe.stream.topology import has_process_group, parse_group, uses_xla
 
 Totals = dict[str, list[float]]  # by name: the sum of the valid rows, and their count
 
@@ -37,7 +37,7 @@ class Means:
     def __init__(self, *, group: Any = None, distributed: bool = True) -> None:
         one_of("distributed", distributed, True, False)
         self._distributed = distributed
-        self._group = None if group is None else process_group(group)
+        self._group = None if group is None else parse_group(group)
         self._totals: dict[str, torch.Tensor] = {}  # on the values' device, so `update` never waits
 
     def update(self, valid: torch.Tensor, /, **values: torch.Tensor) -> None:
@@ -55,7 +55,7 @@ class Means:
                 f'The first argument must be batch["valid"], one bool for each row, not '
                 f"{valid.dtype} of shape {tuple(valid.shape)}."
             )
-        totals = {name: _total(name, torch.as_tensor(v), valid) for name, v in values.items()}
+        totals = {name: _sum_valid(name, torch.as_tensor(v), valid) for name, v in values.items()}
         for name, total in totals.items():
             self._totals[name] = total + self._totals.get(name, 0)
 
@@ -90,7 +90,7 @@ class Means:
         return [own]
 
 
-def _total(name: str, value: torch.Tensor, valid: torch.Tensor) -> torch.Tensor:
+def _sum_valid(name: str, value: torch.Tensor, valid: torch.Tensor) -> torch.Tensor:
     if value.shape != valid.shape:
         raise ShardpipeError(
             f'"{name}" must have one value for each of the {len(valid)} rows, not shape '
@@ -98,5 +98,5 @@ def _total(name: str, value: torch.Tensor, valid: torch.Tensor) -> torch.Tensor:
         )
     dtype = torch.float32 if value.is_mps else torch.float64  # Apple's GPUs have no float64
     valid = valid.to(value.device, non_blocking=not value.is_cpu)
-    kept = torch.where(valid, value.detach().to(dtype), 0)  # a product would keep a filler's NaN
+    kept = torch.where(valid, value.detach().to(dtype), 0)  # a product would keep padding's NaN
     return torch.stack([kept.sum(), valid.sum(dtype=dtype)])

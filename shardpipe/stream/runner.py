@@ -1,18 +1,21 @@
 """Keeps a pipeline running at a stream's position."""
 
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from itertools import islice
 from typing import Any
 
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError
-from shardpipe.pixelcache.executor import pixel_cache
 from shardpipe.plan.position import Position
+from shardpipe.runtime.executors import RunSettings
 from shardpipe.runtime.jobs import Counters
-from shardpipe.runtime.pipeline import Pipeline, RunSettings
+from shardpipe.runtime.pipeline import Batches, Pipeline
 from shardpipe.schedule.schedule import Schedule
-from shardpipe.stream.cursor import Cursor, Loop
+from shardpipe.schedule.source import ValSource
+from shardpipe.stream.cursor import Cursor, Loop, ValCursor
+from shardpipe.stream.topology import TopologyFinder
 
 # Changes how a loop's batches are made, for a trainer. Those that are equal share a pipeline.
 Adapt = Callable[[Recipe], Recipe]
@@ -74,16 +77,14 @@ class Runner:
         if not self._is_on_track(cursor, schedule, position):
             self.close()
         if self.pipeline is None:
-            self._recipe, shards = cursor.recipe, cursor.shards
+            self._recipe = cursor.recipe
             recipe = self._adapt(cursor.recipe) if self._adapt else cursor.recipe
-            pixels = pixel_cache(recipe, partial(_data_of, cursor), shards.entries)
-            self.pipeline = Pipeline(recipe, settings(), shards.new_reader(), pixels)
+            self.pipeline = cursor.pipelines.open(recipe, settings(), cursor.source)
         if self.position is None:
             positions = islice(schedule.positions(position, self._stride), most)
-            reader, pixels, counters = self.pipeline.reader, self.pipeline.pixels, self._counters
-            self.pipeline.start(
-                cursor.shards.jobs(schedule, positions, reader, counters, self._stride, pixels)
-            )
+            reader = self.pipeline.reader
+            jobs = cursor.shards.jobs(schedule, positions, reader, self._counters, self._stride)
+            self.pipeline.start(jobs)
         try:
             batch = next(self.pipeline)
         except StopIteration:
@@ -101,6 +102,11 @@ class Runner:
         return self.position is None or (self._schedule, self.position) == (schedule, position)
 
 
-def _data_of(cursor: Cursor) -> object:
-    """A stream's samples and buckets, whatever their order."""
-    return [fact for fact in cursor.source.identity().items() if fact[0] not in ("seed", "shuffle")]
+def run_pass(cursor: Cursor, source: ValSource, recipe: Recipe, counters: Counters) -> Batches:
+    """One pass over another source in a stream's shards, made on threads, as rank 0 of 1."""
+    own = ValCursor(source, cursor.shards, recipe, TopologyFinder(0, 1), resume=False)
+    own.pipelines = cursor.pipelines
+    loop = own.loop(None)
+    with closing(Runner(counters)) as runner:
+        while not loop.ended:
+            yield runner.next_batch(own, loop, RunSettings)

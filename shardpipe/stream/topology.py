@@ -1,9 +1,8 @@
-"""Which rank this is, and of how many.
+"""Which rank this is, of how many, and whether all ranks have the same seed and data.
 
-Ranks compare the arguments that decide their order, since each plans it alone.
-
-A collective would hang where only some ranks make a stream. So each rank leaves a note in the
-process group's store, and reads those that its two neighbours have left by then.
+Ranks must compare the arguments that decide their order, since each plans it alone. A collective
+would hang where only some ranks make a stream. So each rank leaves a note in the process group's
+store, and reads those that its two neighbours have left by then.
 """
 
 import json
@@ -26,49 +25,6 @@ from shardpipe.stream.guard import refuse_second_split
 GRACE = 5.0  # seconds for a rank that has run a stream of its own to come to the common one
 
 
-def check_agreement(kind: str, facts: dict[str, Any], rank: int, members: Sequence[int]) -> None:
-    """Note a stream of this rank's, and refuse if a neighbour has run another in its place.
-
-    One rank may run more streams than another, but not each of two a stream that the other has not.
-    """
-    attempt, place = os.environ.get("TORCHELASTIC_RESTART_COUNT"), members.index(rank)
-    prefix = f"shardpipe/{attempt}/{kind}/{members[0]},{members[1]},{len(members)}/"
-    with suppress(RuntimeError):  # the store's host has finished, or the group is a fake one
-        if (store := _store()) is None:
-            return
-        store.append(f"{prefix}{rank}", json.dumps(facts) + "\n")
-        ours = _notes(store, f"{prefix}{rank}")
-        deadline = time.monotonic() + GRACE
-        for other in {members[place - 1], members[(place + 1) % len(members)]}:
-            while (theirs := _notes(store, f"{prefix}{other}")) - ours and ours - theirs:
-                if time.monotonic() > deadline:
-                    raise _disagreement(rank, [*ours - theirs][-1], other, [*theirs - ours][-1])
-                time.sleep(0.05)
-
-
-def _store() -> Any:
-    store = dist.distributed_c10d._get_default_store()
-    if (worker := get_worker_info()) is None:
-        return store
-    # A forked worker must not speak on its parent's connection. Older torch cannot open another.
-    return store.clone() if worker.id == 0 and hasattr(store, "clone") else None
-
-
-def _notes(store: Any, key: str) -> Counter[str]:
-    return Counter(store.get(key).decode().splitlines() if store.check([key]) else [])
-
-
-def _disagreement(rank: int, own: str, other: int, others: str) -> ShardpipeError:
-    ours, theirs = json.loads(own), json.loads(others)
-    name = next(name for name in ours | theirs if ours.get(name) != theirs.get(name))
-    return ShardpipeError(
-        f"Ranks differ in their {name}: rank {rank} has {ours.get(name)!r}, and rank {other} has "
-        f"{theirs.get(name)!r}. They divide one order among them, so samples would be lost and "
-        f"repeated. Give all the same {name}, or pass rank=0, world_size=1 where a rank is to read "
-        "all of its data alone."
-    )
-
-
 class TopologyFinder:
     """Finds the topology late, since datasets are often built before the process group."""
 
@@ -81,13 +37,13 @@ class TopologyFinder:
         if group is not None:
             if rank is not None or world_size is not None:
                 raise ShardpipeError("Pass group, or rank and world_size, but not both.")
-            group = process_group(group)
+            group = parse_group(group)
             self._given = Topology(group.rank(), group.size())
             self._members = dist.get_process_group_ranks(group)
         elif rank is not None or world_size is not None:
             if rank is None or world_size is None:
                 raise ShardpipeError("Pass rank and world_size together, or neither.")
-            self._given = _checked(rank, world_size)
+            self._given = _parse_topology(rank, world_size)
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned DataLoader worker has no process group to ask, and cannot see who started it.
@@ -145,7 +101,7 @@ def _accelerates_replica_size() -> int:
     return int(config.tp_size * config.cp_size) if config else 1
 
 
-def _checked(rank: int, world_size: int) -> Topology:
+def _parse_topology(rank: int, world_size: int) -> Topology:
     rank, world_size = whole_number("rank", rank), whole_number("world_size", world_size, least=1)
     if not 0 <= rank < world_size:
         raise ShardpipeError(
@@ -155,7 +111,7 @@ def _checked(rank: int, world_size: int) -> Topology:
     return Topology(rank, world_size)
 
 
-def process_group(group: Any) -> "dist.ProcessGroup":
+def parse_group(group: Any) -> "dist.ProcessGroup":
     """Read a `group` argument."""
     if getattr(group, "ndim", None) == 1:  # one dimension of a DeviceMesh
         group = group.get_group()
@@ -165,3 +121,47 @@ def process_group(group: Any) -> "dist.ProcessGroup":
             f'dimension of a device mesh, such as mesh["dp"], not {group!r}.'
         )
     return group
+
+
+def check_agreement(kind: str, facts: dict[str, Any], rank: int, members: Sequence[int]) -> None:
+    """Note a stream of this rank's, and refuse if a neighbour has run another in its place.
+
+    One rank may run more streams than another, but not each of two a stream that the other has not.
+    """
+    attempt, place = os.environ.get("TORCHELASTIC_RESTART_COUNT"), members.index(rank)
+    prefix = f"shardpipe/{attempt}/{kind}/{members[0]},{members[1]},{len(members)}/"
+    with suppress(RuntimeError):  # the store's host has finished, or the group is a fake one
+        if (store := _open_store()) is None:
+            return
+        store.append(f"{prefix}{rank}", json.dumps(facts) + "\n")
+        ours = _read_notes(store, f"{prefix}{rank}")
+        deadline = time.monotonic() + GRACE
+        for other in {members[place - 1], members[(place + 1) % len(members)]}:
+            while (theirs := _read_notes(store, f"{prefix}{other}")) - ours and ours - theirs:
+                if time.monotonic() > deadline:
+                    own, others = [*ours - theirs][-1], [*theirs - ours][-1]
+                    raise _disagreement_error(rank, own, other, others)
+                time.sleep(0.05)
+
+
+def _open_store() -> Any:
+    store = dist.distributed_c10d._get_default_store()
+    if (worker := get_worker_info()) is None:
+        return store
+    # A forked worker must not speak on its parent's connection. Older torch cannot open another.
+    return store.clone() if worker.id == 0 and hasattr(store, "clone") else None
+
+
+def _read_notes(store: Any, key: str) -> Counter[str]:
+    return Counter(store.get(key).decode().splitlines() if store.check([key]) else [])
+
+
+def _disagreement_error(rank: int, own: str, other: int, others: str) -> ShardpipeError:
+    ours, theirs = json.loads(own), json.loads(others)
+    name = next(name for name in ours | theirs if ours.get(name) != theirs.get(name))
+    return ShardpipeError(
+        f"Ranks differ in their {name}: rank {rank} has {ours.get(name)!r}, and rank {other} has "
+        f"{theirs.get(name)!r}. They divide one order among them, so samples would be lost and "
+        f"repeated. Give all the same {name}, or pass rank=0, world_size=1 where a rank is to read "
+        "all of its data alone."
+    )

@@ -11,14 +11,14 @@ from torch.utils.data import get_worker_info
 
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import one_of, whole_number
+from shardpipe.readahead.shards import StreamShards
 from shardpipe.schedule.batch_sizes import BatchSize
 from shardpipe.schedule.source import TrainSource
-from shardpipe.selection.samples import Selection
-from shardpipe.selection.sources import MixedSelection, format_arg
+from shardpipe.selection.samples import BaseSelection
+from shardpipe.selection.sources import format_arg
 from shardpipe.stream.base import Stream, with_arguments
 from shardpipe.stream.cursor import TrainCursor
 from shardpipe.stream.guard import RepeatingErrors, refuse_batching
-from shardpipe.stream.shards import StreamShards
 from shardpipe.stream.topology import TopologyFinder
 
 
@@ -182,7 +182,7 @@ class TrainStream(Stream):
 
         return RepeatingErrors(begin) if worker else begin()
 
-    def _plan(self, selections: Mapping[int, Selection | MixedSelection]) -> TrainSource:
+    def _plan(self, selections: Mapping[int, BaseSelection]) -> TrainSource:
         return TrainSource(
             selections[0],
             self.batch_size,

@@ -9,13 +9,13 @@ from torch.utils.data import get_worker_info
 
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, one_of
+from shardpipe.readahead.shards import StreamShards
 from shardpipe.schedule.source import ValSource
-from shardpipe.selection.samples import Selection
-from shardpipe.selection.sources import MixedSelection, Timeline
+from shardpipe.selection.samples import BaseSelection
+from shardpipe.selection.sources import Timeline
 from shardpipe.stream.base import Stream, with_arguments
 from shardpipe.stream.cursor import ValCursor
 from shardpipe.stream.guard import refuse_batching
-from shardpipe.stream.shards import StreamShards
 from shardpipe.stream.topology import TopologyFinder
 
 
@@ -98,7 +98,7 @@ class ValStream(Stream):
             partial(cursor.workers_loop, worker.id) if worker else partial(cursor.loop, None)
         )
 
-    def _plan(self, selections: Mapping[int, Selection | MixedSelection]) -> ValSource:
+    def _plan(self, selections: Mapping[int, BaseSelection]) -> ValSource:
         return ValSource(selections[0], self.batch_size)
 
     def _new_cursor(

@@ -10,7 +10,7 @@ import torch
 from support import write_tar
 
 import shardpipe as sp
-from shardpipe.runtime.transfer import pinners
+from shardpipe.runtime.transfer import pin_batch
 
 Pair = namedtuple("Pair", "left right")
 
@@ -36,7 +36,7 @@ def gpu(monkeypatch):
 def test_containers_keep_their_types_and_the_original_is_untouched(gpu, mapping):
     one = torch.ones(1)
     batch = mapping(a=one, b=[Pair(one, "text"), (one, b"bytes", None)])
-    pinned = pinners(True)[0](batch)
+    pinned = pin_batch(batch)
     pair, others = pinned["b"]
     assert [type(x) for x in (pinned, pinned["b"], pair, others)] == [mapping, list, Pair, tuple]
     assert [t.pinned_for for t in (pinned["a"], pair.left, others[0])] == [3, 3, 3]
@@ -48,7 +48,7 @@ def test_a_class_may_pin_itself(gpu):
         def pin_memory(self):
             return "pinned"
 
-    assert pinners(True)[0]([Batch()]) == ["pinned"]
+    assert pin_batch([Batch()]) == ["pinned"]
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -58,11 +58,12 @@ def test_a_loader_pins_for_the_gpu_of_its_caller(gpu, manifest, workers):
     assert batch["image"].pinned_for == batch["valid"].pinned_for == 3
 
 
-def test_without_a_gpu_it_warns_and_changes_nothing(monkeypatch):
+def test_without_a_gpu_it_warns_and_changes_nothing(monkeypatch, manifest):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     batch = {"a": torch.ones(1)}
+    stream = sp.TrainStream(manifest, batch_size=4, decode=False, batch_transform=lambda _: batch)
     with pytest.warns(UserWarning, match="no CUDA device"):
-        assert pinners(True)[0](batch) is batch
+        assert next(iter(sp.Loader(stream, num_workers=0, pin_memory=True))) is batch
 
 
 @pytest.mark.parametrize("option", [{"pin_memory": True}, {"device": "cuda:1"}])

@@ -28,7 +28,7 @@ def use_gpu(kind, monkeypatch):
         "torch.cuda.stream": nullcontext,
         "torch.Tensor.pin_memory": torch.Tensor.clone,
         "torch.Tensor.record_stream": lambda tensor, _: setattr(tensor, "recorded", True),
-        "shardpipe.runtime.executors.transfer_to": lambda _: CudaTransfer(torch.device("cpu")),
+        "shardpipe.runtime.transfer.transfer_to": lambda _: CudaTransfer(torch.device("cpu")),
     }.items():
         monkeypatch.setattr(name, value)
     return lambda tensor: hasattr(tensor, "recorded")

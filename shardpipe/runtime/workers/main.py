@@ -1,9 +1,8 @@
-"""What runs in a loader's worker. It knows nothing of plan or position.
+"""What runs in a loader's worker, which knows nothing of plan or position, and how long it lives.
 
-Ties a worker's life to the trainer's, and to nothing else.
-
-Schedulers signal a whole process group, and a trainer may need batches for a while after that. So
-a worker sits out every signal that it can. It dies when the trainer's end of a pipe closes.
+Its life is tied to the trainer's, and to nothing else. Schedulers signal a whole process group, and
+a trainer may need batches for a while after that. So a worker sits out every signal that it can. It
+dies when the trainer's end of a pipe, the lifeline, closes.
 """
 
 import fcntl
@@ -27,114 +26,21 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from shardpipe.decode.draft import BatchResult, Draft
+from shardpipe.decode.draft import Draft
 from shardpipe.errors import ShardpipeError
-from shardpipe.runtime.maker import BatchMaker
+from shardpipe.runtime.maker import BatchMaker, Finish
 from shardpipe.runtime.workers.transport import Channel, Sender
+from shardpipe.waiting import start_thread
 
 # After a fault of its own a process cannot go on. `abort` ends it whatever the handler.
 _FAULTS = {getattr(signal, f"SIG{name}") for name in ("SEGV", "BUS", "FPE", "ILL", "TRAP", "SYS")}
 _OUTSIDE = signal.valid_signals() - _FAULTS - {signal.SIGKILL, signal.SIGSTOP}
 
-_held: "weakref.WeakSet[Connection]" = weakref.WeakSet()
-
-
-def new_lifeline() -> tuple[Connection, Connection]:
-    """The worker's end, and the trainer's, which no forked child keeps."""
-    theirs, ours = Pipe(duplex=False)
-    _held.add(ours)
-    return theirs, ours
-
-
-def arm(theirs: Connection, worker: int) -> None:
-    """Have Linux kill the worker when the pipe closes, even while it is stuck with the GIL.
-
-    PR_SET_PDEATHSIG would go by the thread that started the worker, or by the fork server.
-    """
-    if sys.platform == "linux":
-        with suppress(OSError):  # it is dead already, or a sandbox leaves this to `_end_with`
-            fcntl.fcntl(theirs, fcntl.F_SETOWN, worker)
-            fcntl.fcntl(theirs, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(theirs, fcntl.F_SETFL, os.O_ASYNC)
-
-
-@contextmanager
-def signals_blocked() -> Iterator[None]:
-    """A child that is forked in here gets no signal before it calls `hold_on`."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-    try:
-        signal.pthread_sigmask(signal.SIG_BLOCK, _OUTSIDE)
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-class BlockingName(str):
-    """A process name that blocks signals in the process that unpickles it.
-
-    It is all of ours that a spawned worker reads before it imports the trainer's script, which
-    takes seconds and may install handlers. A mask cannot be inherited through the fork server.
-    """
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ((_Block(), str(self)), 1)
-
-
-class _Block:
-    def __reduce__(self) -> tuple[Any, ...]:
-        return signal.pthread_sigmask, (signal.SIG_BLOCK, _OUTSIDE)
-
-
-def hold_on(lifeline: Connection, trainer: int) -> None:
-    """Called by a new worker, on its main thread."""
-    signal.set_wakeup_fd(-1)  # or the trainer's event loop would hear of our signals
-    for number in _FAULTS:
-        if callable(signal.getsignal(number)):
-            signal.signal(number, signal.SIG_DFL)
-    for number in _OUTSIDE:
-        if number == signal.SIGCHLD:
-            signal.signal(number, signal.SIG_DFL)
-        elif number in (signal.SIGINT, signal.SIGTTIN, signal.SIGTTOU):  # a terminal's
-            signal.signal(number, signal.SIG_IGN)
-        elif signal.getsignal(number) != signal.SIG_IGN:
-            # SIG_IGN would pass on to a program that a transform starts, and may need to stop.
-            signal.signal(number, _sit_out)
-            signal.siginterrupt(number, False)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _OUTSIDE)
-    os.register_at_fork(after_in_child=_open_to_signals)
-    threading.Thread(target=_end_with, args=(lifeline, trainer), daemon=True).start()
-
-
-def _open_to_signals() -> None:
-    """In a child that a transform forks, which is the transform's to stop."""
-    for number in _OUTSIDE:
-        if signal.getsignal(number) is _sit_out:
-            signal.signal(number, signal.SIG_DFL)
-
-
-def _sit_out(*_: object) -> None:
-    pass
-
-
-def _end_with(lifeline: Connection, trainer: int) -> None:
-    """A child that C code has forked may hold the pipe open, so the process is watched too."""
-    while not lifeline.poll(1) and psutil.pid_exists(trainer):
-        pass
-    os._exit(1)
-
-
-def _let_go() -> None:
-    while _held:
-        _held.pop().close()
-
-
-os.register_at_fork(after_in_child=_let_go)
-
-
-Started = SimpleQueue[tuple[Sender, Callable[[], BatchResult]]]
-
+_lifelines: "weakref.WeakSet[Connection]" = weakref.WeakSet()  # the trainer's ends
 _never_freed: list[object] = []
 _drafts: dict[int, Draft] = {}  # that wait for spares
+
+Started = SimpleQueue[tuple[Sender, Finish]]
 
 
 class HeldDraft(NamedTuple):
@@ -144,7 +50,7 @@ class HeldDraft(NamedTuple):
     number: int
 
 
-class Raised:
+class WorkerError:
     """An exception on its way to the parent. Any class but ours might not survive pickling."""
 
     def __init__(self, error: BaseException) -> None:
@@ -162,14 +68,13 @@ def serve(
 ) -> None:
     """A worker's life. One thread starts jobs as they come; this one runs their transforms."""
     gc.freeze()  # a collection would copy the parent's pages, and free its CUDA tensors here
-    hold_on(lifeline, trainer)
+    _tie_to_trainer(lifeline, trainer)
     torch.set_num_threads(1)
     _set_aside_pyav_scaler()
     channel = Channel(end)
     channel.send(b"")  # a sign of life
     started: Started = SimpleQueue()
-    arguments = channel, slabs, new_maker(), started
-    threading.Thread(target=_start_jobs, args=arguments, daemon=True).start()
+    start_thread("jobs", _start_jobs, channel, slabs, new_maker(), started)
     while True:
         _finish_job(*started.get())
 
@@ -205,7 +110,7 @@ def _start_jobs(channel: Channel, slabs: int, maker: BatchMaker, started: Starte
     os._exit(1)
 
 
-def _finish_job(sender: Sender, finish: Callable[[], BatchResult]) -> None:
+def _finish_job(sender: Sender, finish: Finish) -> None:
     try:
         made = finish()
         if made.draft:
@@ -218,4 +123,96 @@ def _finish_job(sender: Sender, finish: Callable[[], BatchResult]) -> None:
     except ConnectionError:  # the parent is gone
         os._exit(1)
     except Exception as error:
-        sender.send(Raised(error))
+        sender.send(WorkerError(error))
+
+
+def new_lifeline() -> tuple[Connection, Connection]:
+    """The worker's end, and the trainer's, which no forked child keeps."""
+    theirs, ours = Pipe(duplex=False)
+    _lifelines.add(ours)
+    return theirs, ours
+
+
+def arm_lifeline(theirs: Connection, worker: int) -> None:
+    """Have Linux kill the worker when the pipe closes, even while it is stuck with the GIL.
+
+    PR_SET_PDEATHSIG would go by the thread that started the worker, or by the fork server.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError):  # it is dead already, or a sandbox leaves this to `_end_with`
+            fcntl.fcntl(theirs, fcntl.F_SETOWN, worker)
+            fcntl.fcntl(theirs, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(theirs, fcntl.F_SETFL, os.O_ASYNC)
+
+
+@contextmanager
+def block_signals() -> Iterator[None]:
+    """A child that is forked in here gets no signal before it calls `_tie_to_trainer`."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _OUTSIDE)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+class BlockingName(str):
+    """A process name that blocks signals in the process that unpickles it.
+
+    It is all of ours that a spawned worker reads before it imports the trainer's script, which
+    takes seconds and may install handlers. A mask cannot be inherited through the fork server.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((_Block(), str(self)), 1)
+
+
+class _Block:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return signal.pthread_sigmask, (signal.SIG_BLOCK, _OUTSIDE)
+
+
+def _tie_to_trainer(lifeline: Connection, trainer: int) -> None:
+    """Called by a new worker, on its main thread."""
+    signal.set_wakeup_fd(-1)  # or the trainer's event loop would hear of our signals
+    for number in _FAULTS:
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+    for number in _OUTSIDE:
+        if number == signal.SIGCHLD:
+            signal.signal(number, signal.SIG_DFL)
+        elif number in (signal.SIGINT, signal.SIGTTIN, signal.SIGTTOU):  # a terminal's
+            signal.signal(number, signal.SIG_IGN)
+        elif signal.getsignal(number) != signal.SIG_IGN:
+            # SIG_IGN would pass on to a program that a transform starts, and may need to stop.
+            signal.signal(number, _sit_out)
+            signal.siginterrupt(number, False)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _OUTSIDE)
+    os.register_at_fork(after_in_child=_open_to_signals)
+    start_thread("lifeline", _end_with, lifeline, trainer)
+
+
+def _open_to_signals() -> None:
+    """In a child that a transform forks, which is the transform's to stop."""
+    for number in _OUTSIDE:
+        if signal.getsignal(number) is _sit_out:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _sit_out(*_: object) -> None:
+    pass
+
+
+def _end_with(lifeline: Connection, trainer: int) -> None:
+    """A child that C code has forked may hold the pipe open, so the process is watched too."""
+    while not lifeline.poll(1) and psutil.pid_exists(trainer):
+        pass
+    os._exit(1)
+
+
+def _close_lifelines() -> None:
+    while _lifelines:
+        _lifelines.pop().close()
+
+
+os.register_at_fork(after_in_child=_close_lifelines)

@@ -20,18 +20,18 @@ import psutil
 from shardpipe.decode.draft import BatchResult
 from shardpipe.errors import ShardpipeError
 from shardpipe.job import Job
-from shardpipe.runtime.maker import BatchMaker
+from shardpipe.runtime.maker import BatchMaker, Finish
 from shardpipe.runtime.workers.main import (
     BlockingName,
     HeldDraft,
-    Raised,
-    arm,
+    WorkerError,
+    arm_lifeline,
+    block_signals,
     new_lifeline,
     serve,
-    signals_blocked,
 )
 from shardpipe.runtime.workers.transport import Channel, Receiver
-from shardpipe.waiting import Task, WaitReason, Watch, join, wait_for
+from shardpipe.waiting import Task, WaitReason, Watch, join, start_thread, wait_for
 
 FORK_PATIENCE = (5.0, 15.0, 60.0)  # seconds for a forked worker to show life, on each attempt
 MAX_DYING = 5.0  # seconds; even SIGKILL may have to wait for a disk
@@ -47,7 +47,7 @@ _START = WaitReason("the loader's workers to start", "See their output above.")
 
 
 class Workers:
-    """A pool of worker processes, with the methods of a `BatchMaker`.
+    """The executor that is a pool of worker processes, each with a `BatchMaker`.
 
     `arrive` is applied to each batch on a thread of the parent, ahead of the consumer.
     """
@@ -81,7 +81,7 @@ class Workers:
             raise
         self._turns = cycle(self._workers)
 
-    def start(self, job: Job, draft: HeldDraft | None = None) -> Callable[[], BatchResult]:
+    def start(self, job: Job, draft: HeldDraft | None = None) -> Finish:
         """Spares go to the worker that holds their draft."""
         if draft:
             return next(w for w in self._workers if w.pid == draft.pid).start(job, draft)
@@ -145,7 +145,7 @@ class _Worker:
             name=BlockingName("shardpipe-worker"),
             daemon=True,
         )
-        with their_end, their_lifeline, signals_blocked() if self._forked else nullcontext():
+        with their_end, their_lifeline, block_signals() if self._forked else nullcontext():
             try:
                 self._process.start()
             except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -156,7 +156,7 @@ class _Worker:
                     f"functions of a Field: {error}"
                 ) from error
             self.pid: int = self._process.pid
-            arm(their_lifeline, self.pid)
+            arm_lifeline(their_lifeline, self.pid)
             # The exit hook of `multiprocessing` sends SIGTERM and waits, so this must come first.
             self.kill = multiprocessing.util.Finalize(self, self._process.kill, exitpriority=0)
             self._process.terminate = self._process.kill  # for whoever stops `active_children()`
@@ -182,12 +182,10 @@ class _Worker:
         return self._greeted
 
     def listen(self, arrive: Callable[[Any], Any]) -> None:
-        for name, target in ("send", self._post), ("collect", partial(self._collect, arrive)):
-            thread = threading.Thread(target=target, name=f"shardpipe-{name}", daemon=True)
-            thread.start()
-            self._threads.append(thread)
+        self._threads.append(start_thread("send", self._post))
+        self._threads.append(start_thread("collect", self._collect, arrive))
 
-    def start(self, job: Job, draft: HeldDraft | None) -> Callable[[], BatchResult]:
+    def start(self, job: Job, draft: HeldDraft | None) -> Finish:
         task: Task[BatchResult] = Task(self._reason)
         self._awaited.put(task)
         self._send(job, draft)
@@ -282,10 +280,10 @@ class _Worker:
 
     def _receive(self, arrive: Callable[[Any], Any]) -> BatchResult:
         try:
-            result: BatchResult | Raised = self._receiver.receive()
+            result: BatchResult | WorkerError = self._receiver.receive()
         except (EOFError, ConnectionError):
             raise _Died from None
-        if isinstance(result, Raised):
+        if isinstance(result, WorkerError):
             raise result.error from _WorkerTraceback(result.trace)
         return result._replace(batch=arrive(result.batch))
 

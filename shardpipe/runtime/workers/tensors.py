@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shardpipe.runtime.buffers import Bytes
+from shardpipe.runtime.maker import Bytes
 
 SLACK_BYTES = 1 << 12  # between views, always worth sending to keep them together
 
@@ -82,7 +82,7 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         if type(value) is not torch.Tensor or value.requires_grad or vars(value):
             bare = torch.Tensor.as_subclass(value, torch.Tensor).detach()
-            return _dressed, (bare, type(value), value.requires_grad, vars(value))
+            return _restore_subclass, (bare, type(value), value.requires_grad, vars(value))
         if not value.numel():
             return _empty, (tuple(value.shape), value.dtype)
         self.tensors.append(value)
@@ -110,7 +110,9 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 
-def _dressed(bare: torch.Tensor, kind: type, grad: bool, state: dict[str, Any]) -> torch.Tensor:
+def _restore_subclass(
+    bare: torch.Tensor, kind: type, grad: bool, state: dict[str, Any]
+) -> torch.Tensor:
     tensor: torch.Tensor = bare.as_subclass(kind)
     vars(tensor).update(state)
     return tensor.requires_grad_(grad)
@@ -137,7 +139,7 @@ def _groups(
         if _is_dense(views) or is_shared(_bytes(views[0].tensor)):
             yield views
             continue
-        for run in _overlapping(views):
+        for run in _overlapping_runs(views):
             if _is_dense(run):
                 yield run
             else:  # such as one column of a large table
@@ -156,7 +158,7 @@ def _is_dense(views: list[_View]) -> bool:
     return span <= 2 * used + SLACK_BYTES
 
 
-def _overlapping(views: list[_View]) -> list[list[_View]]:
+def _overlapping_runs(views: list[_View]) -> list[list[_View]]:
     runs: list[list[_View]] = []
     stop = 0
     for view in sorted(views):

@@ -2,6 +2,11 @@
 
 A worker decodes straight into slabs of shared memory, and lends them to the parent, which gives
 each back when the last tensor on it is gone.
+
+A child that the parent forks must get a batch as it gets any other memory: as a copy. So just
+before a fork, each slab that holds one is retired. It is mapped again in the same place,
+copy-on-write, and its worker never fills it again. Nothing is copied, and a trainer that does not
+fork pays nothing.
 """
 
 import itertools
@@ -10,8 +15,9 @@ import os
 import pickle
 import socket
 import threading
+import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -19,64 +25,20 @@ from typing import Any
 import numpy as np
 
 from shardpipe.errors import ShardpipeError
-from shardpipe.runtime.buffers import BufferPool, Bytes
+from shardpipe.runtime.maker import BufferPool, Bytes
 from shardpipe.runtime.workers import tensors
-from shardpipe.runtime.workers.slabs import Slab
-from shardpipe.storage.spool import nameless_file
+from shardpipe.storage.memory import map_file_at, memory_file
 
 HEADER_BYTES = 8
-
-
-class Channel:
-    """One end of a socket pair. One thread may send while another receives.
-
-    Unlike a `multiprocessing` connection it can be shut, which wakes both of them even if some
-    other process has inherited the far end.
-    """
-
-    def __init__(self, end: socket.socket) -> None:
-        end.setblocking(True)  # whatever `socket.setdefaulttimeout` says
-        self._socket = end
-
-    def send(self, data: bytes | memoryview, descriptor: int | None = None) -> None:
-        header = len(data).to_bytes(HEADER_BYTES, "little")
-        sent = 0 if descriptor is None else socket.send_fds(self._socket, [header], [descriptor])
-        for part in header[sent:], data:
-            if part:
-                self._socket.sendall(part)
-
-    def receive(self) -> tuple[bytes, int | None]:
-        """A message and its file descriptor. Raises `EOFError` or `ConnectionError` at the end."""
-        start, descriptors, _, _ = socket.recv_fds(self._socket, HEADER_BYTES, 1)
-        for descriptor in descriptors:
-            os.set_inheritable(descriptor, False)
-        size = int.from_bytes(start + self._read(HEADER_BYTES - len(start)), "little")
-        return self._read(size), descriptors[0] if descriptors else None
-
-    def shut(self) -> None:
-        with suppress(OSError):  # macOS refuses once the far end has closed
-            self._socket.shutdown(socket.SHUT_RDWR)
-
-    def close(self) -> None:
-        self._socket.close()
-
-    def _read(self, size: int) -> bytes:
-        parts = []
-        while size:
-            if not (part := self._socket.recv(min(size, 1 << 30), socket.MSG_WAITALL)):
-                raise EOFError
-            parts.append(part)
-            size -= len(part)
-        return b"".join(parts)
-
-
 MIN_SHARED_BYTES = 1 << 16  # anything smaller goes down the pipe
 MIN_SHARED_PICKLE_BYTES = 1 << 20  # the same for all that is not a tensor, such as bytes
 
+_lock = threading.RLock()  # held across a fork
+_numbers = itertools.count()
+_shared: "weakref.WeakSet[_Slab]" = weakref.WeakSet()
+
 Span = tuple[int, int, int]  # slab, offset, size
 Return = tuple[int, bool]  # a slab, and whether it is retired
-
-_numbers = itertools.count()
 
 
 class _SharedMemory(mmap.mmap):
@@ -88,7 +50,7 @@ class _SharedMemory(mmap.mmap):
 class Sender:
     """The worker's end. Past `most` slabs, as when a user keeps every batch, it sends copies."""
 
-    def __init__(self, channel: Channel, most: int) -> None:
+    def __init__(self, channel: "Channel", most: int) -> None:
         self._channel = channel
         self._room = threading.Semaphore(most)
         self._unsent: dict[int, int] = {}  # the file descriptor of each slab, by its number
@@ -160,7 +122,7 @@ class Sender:
 def _new_slab(room: threading.Semaphore, unsent: dict[int, int], size: int) -> _SharedMemory | None:
     if not room.acquire(blocking=False):
         return None
-    descriptor = nameless_file()
+    descriptor = memory_file()
     os.ftruncate(descriptor, size)
     slab = _SharedMemory(descriptor, size)
     slab.number = next(_numbers)
@@ -171,16 +133,16 @@ def _new_slab(room: threading.Semaphore, unsent: dict[int, int], size: int) -> _
 class Receiver:
     """The parent's end."""
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: "Channel") -> None:
         self._channel = channel
-        self._slabs: dict[int, Slab] = {}
+        self._slabs: dict[int, _Slab] = {}
         self._done_with: deque[int] = deque()
 
     def receive(self) -> Any:
         new, spans = pickle.loads(self._channel.receive()[0])
         descriptors = {number: self._channel.receive()[1] for number in new}
         body, _ = self._channel.receive()
-        self._slabs |= {n: Slab(found) for n, found in descriptors.items() if found is not None}
+        self._slabs |= {n: _Slab(found) for n, found in descriptors.items() if found is not None}
         if None in descriptors.values():
             raise ShardpipeError(
                 "A batch cannot be received, because this process has too many open files. "
@@ -207,3 +169,104 @@ class Receiver:
         slabs, self._slabs = self._slabs, {}
         for slab in list(slabs.values()):
             slab.retire_if_lent()
+
+
+class Channel:
+    """One end of a socket pair. One thread may send while another receives.
+
+    Unlike a `multiprocessing` connection it can be shut, which wakes both of them even if some
+    other process has inherited the far end.
+    """
+
+    def __init__(self, end: socket.socket) -> None:
+        end.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+        self._socket = end
+
+    def send(self, data: bytes | memoryview, descriptor: int | None = None) -> None:
+        header = len(data).to_bytes(HEADER_BYTES, "little")
+        sent = 0 if descriptor is None else socket.send_fds(self._socket, [header], [descriptor])
+        for part in header[sent:], data:
+            if part:
+                self._socket.sendall(part)
+
+    def receive(self) -> tuple[bytes, int | None]:
+        """A message and its file descriptor. Raises `EOFError` or `ConnectionError` at the end."""
+        start, descriptors, _, _ = socket.recv_fds(self._socket, HEADER_BYTES, 1)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        size = int.from_bytes(start + self._read(HEADER_BYTES - len(start)), "little")
+        return self._read(size), descriptors[0] if descriptors else None
+
+    def shut(self) -> None:
+        with suppress(OSError):  # macOS refuses once the far end has closed
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _read(self, size: int) -> bytes:
+        parts = []
+        while size:
+            if not (part := self._socket.recv(min(size, 1 << 30), socket.MSG_WAITALL)):
+                raise EOFError
+            parts.append(part)
+            size -= len(part)
+        return b"".join(parts)
+
+
+class _Slab:
+    """A slab, as the parent maps it. It takes over the descriptor."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.retired = False
+        self._descriptor = descriptor
+        self._close_file = weakref.finalize(self, os.close, descriptor)
+        self._close_file.atexit = False  # an exit handler may still fork
+        self._lent: Callable[[], Bytes | None] = lambda: None
+        with _lock:
+            # This object owns the addresses. Given the file, it would open it a second time.
+            self._memory = mmap.mmap(-1, os.fstat(descriptor).st_size, mmap.MAP_PRIVATE)
+            self._map(private=False)
+            _shared.add(self)
+
+    def lend(self, on_return: Callable[[], None]) -> Bytes:
+        """All its bytes. `on_return` is called when the last view of them is gone."""
+        with _lock:
+            whole = np.frombuffer(self._memory, np.uint8)
+            self._lent = weakref.ref(whole)
+        weakref.finalize(whole, on_return)
+        return whole
+
+    def retire_if_lent(self) -> None:
+        with _lock:
+            held = self._lent()  # which cannot be returned before it is marked
+            if held is not None and not self.retired:
+                self.retired = True
+                self._map(private=True)
+                self._close_file()
+                _shared.discard(self)
+
+    def _map(self, *, private: bool) -> None:
+        address = np.frombuffer(self._memory, np.uint8).ctypes.data
+        map_file_at(address, len(self._memory), self._descriptor, private=private)
+
+
+def _before_fork() -> None:
+    _lock.acquire()
+    for slab in list(_shared):
+        slab.retire_if_lent()
+
+
+def _in_child() -> None:
+    """The slabs that are still shared hold no batch, and a child must not keep them alive."""
+    global _lock
+    _lock = threading.RLock()
+    while _shared:
+        slab = _shared.pop()
+        slab._close_file()
+        del slab._memory
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=lambda: _lock.release(), after_in_child=_in_child
+)

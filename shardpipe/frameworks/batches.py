@@ -1,0 +1,186 @@
+"""A loader's batches as a trainer that owns the loop expects them.
+
+Such a trainer counts an epoch's batches itself, and its model may never see `valid`. Lightning gets
+`TrainerEpochs`, and transformers gets `ModelInputs`. Both leave out rows through `ValidRows`.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple, cast
+
+import torch
+
+from shardpipe.decode.recipe import Recipe
+from shardpipe.decode.transforms import call_transform
+from shardpipe.errors import ShardpipeError
+from shardpipe.runtime.transfer import map_leaves
+from shardpipe.stream.base import cursor_of
+from shardpipe.stream.cursor import TrainCursor
+from shardpipe.stream.loader import Loader, adapted_batches, copy_loader
+from shardpipe.stream.runner import Adapt
+from shardpipe.stream.train import TrainStream
+from shardpipe.stream.val import ValStream
+
+Batch = Mapping[str, Any]
+
+
+class TrainerEpochs:
+    """A loader whose every loop gives exactly the batches that the trainer will take.
+
+    A trainer may take fewer than `length`. It must neither run dry where the stream's epoch ends
+    before its own, nor drop a loop half-way, which would stop the workers. `wanted` is asked at
+    the first batch, since trainers make iterators before they restore.
+
+    If a `batch_transform` drops `valid`, no model can mask a row, so only valid rows are given.
+    """
+
+    def __init__(self, loader: Loader, wanted: Callable[[], int]) -> None:
+        self.loader, self.length = loader, len(loader)
+        self._wanted = wanted
+        self._valid_rows: ValidRows | None = None
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[Any]:
+        loader, count = self.loader, max(0, self._wanted())
+        training = isinstance(loader.stream, TrainStream)
+        if self._valid_rows is None:
+            start, batches = loader.state_dict(), loader.batches(count)
+            first = list(islice(batches, 1))
+            if not (first and loader.stream.batch_transform) or _has_flags(first[0]):
+                yield from (first.pop() for _ in range(len(first)))
+                yield from batches
+                return
+            if not training and cursor_of(loader.stream).topology().world_size > 1:
+                raise ShardpipeError(
+                    'Validation on several ranks needs batch["valid"], since a rank that runs out '
+                    "gets batches of padding rows. Keep it in batch_transform."
+                )
+            del batches
+            loader.load_state_dict(start)
+            self._valid_rows = ValidRows(loader, _keep_valid_rows)
+        yield from (batch for batch, rows, _ in self._valid_rows.batches(count) if rows or training)
+
+
+class Inputs(NamedTuple):
+    """A model's arguments, and how much their loss counts."""
+
+    arguments: Batch
+    rows: int  # that are valid; with none, the arguments only stand in
+    share: float  # of a full batch
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a model takes. It adapts a stream's recipe to that."""
+
+    names: frozenset[str]
+    has_kwargs: bool
+    drops_unused: bool
+
+    def __call__(self, recipe: Recipe) -> Recipe:
+        return replace(
+            recipe,
+            valid_only=not (recipe.training and "valid" in self.names),
+            batch_transform=partial(_transform_and_note_keys, recipe),
+        )
+
+    def arguments(self, batch: Batch, stored: list[str]) -> Batch:
+        """As in a stock Trainer, `**kwargs` gets what a collator adds, but no stored column."""
+        if not isinstance(batch, Mapping):
+            raise ShardpipeError(
+                f"batch_transform must return the model's arguments as a dict, not {type(batch)}."
+            )
+        if "valid" in self.names and "valid" not in batch:
+            raise ShardpipeError('The model takes batch["valid"]. Keep it in batch_transform.')
+        if not self.drops_unused:
+            return batch
+        taken = self.names | (batch.keys() - stored if self.has_kwargs else set())
+        if taken.isdisjoint(batch):
+            raise ShardpipeError(
+                f"The batch has {', '.join(batch)}, and the model takes none of them. Add its "
+                "arguments with the stream's batch_transform."
+            )
+        if "cu_seq_lens_q" in batch.keys() - taken:
+            raise ShardpipeError(
+                "The batch is padding-free, and the model does not take cu_seq_lens_q, so it could "
+                "attend across samples. Pad the batch in batch_transform, or drop that key there "
+                "if the model needs only position_ids."
+            )
+        return {name: value for name, value in batch.items() if name in taken}
+
+
+class ModelInputs:
+    """A loader's batches as a model's arguments. Its length is that of the next loop."""
+
+    def __init__(self, loader: Loader, signature: Signature, length: Callable[[], int]) -> None:
+        self.loader, self._signature, self._length = loader, signature, length
+        self._batches: Callable[[int], Iterator[tuple[Any, int, int]]]
+        if "valid" in signature.names:
+            self._batches = partial(adapted_batches, loader, adapt=signature)
+        else:
+            self._batches = ValidRows(loader, signature).batches
+
+    def __len__(self) -> int:
+        return self._length()
+
+    def __iter__(self) -> Iterator[Inputs]:
+        for batch, rows, planned in self._batches(len(self)):
+            yield Inputs(self._signature.arguments(*batch), rows, rows / planned)
+
+
+class ValidRows:
+    """A loader's batches, under a recipe that leaves padding and rejected rows out.
+
+    They go before the batch is collated, so a `batch_transform` may give any layout. A rank with no
+    row left must still join the others in the model's collectives, so an earlier batch stands in.
+    """
+
+    def __init__(self, loader: Loader, adapt: Adapt) -> None:
+        self._loader, self._adapt = loader, adapt
+        self._stand_ins: list[Any] = []  # one at most
+
+    def batches(self, count: int) -> Iterator[tuple[Any, int, int]]:
+        """Each with its number of valid rows, which is 0 for a stand-in, and of planned rows."""
+        for batch, rows, planned in adapted_batches(self._loader, count, self._adapt):
+            self._stand_ins = [batch] if rows else self._stand_ins or self._look_ahead() or [batch]
+            yield self._stand_ins[0], rows, planned
+
+    def _look_ahead(self) -> list[Any]:
+        """The next batch that has a valid row, if an epoch has one."""
+        with copy_loader(self._loader) as twin:
+            batches = adapted_batches(twin, len(twin), self._adapt)
+            return list(islice((batch for batch, rows, _ in batches if rows), 1))
+
+
+def epoch_lengths(loader: Loader) -> Iterator[int]:
+    """The batches that are left of a training loader's epoch, and then those of each later one."""
+    return cast(TrainCursor, cursor_of(loader.stream)).epoch_lengths()
+
+
+def check_loader(name: str, value: object, kind: type[TrainStream | ValStream]) -> Loader:
+    if not (isinstance(value, Loader) and isinstance(value.stream, kind)):
+        found = f"a Loader of {value.stream!r}" if isinstance(value, Loader) else repr(value)
+        raise ShardpipeError(f"{name} must be Loader({kind.__name__}(...)), not {found}.")
+    return value
+
+
+def _has_flags(batch: Any) -> bool:
+    """Whether `valid` is still there, under any name: a tensor of one bool for each row."""
+    if isinstance(batch, Mapping) and "valid" in batch:
+        return True
+    leaves: list[Any] = []
+    map_leaves(leaves.append, batch)
+    return any(torch.is_tensor(v) and (v.dtype, v.ndim) == (torch.bool, 1) for v in leaves)
+
+
+def _keep_valid_rows(recipe: Recipe) -> Recipe:
+    return replace(recipe, valid_only=True)
+
+
+def _transform_and_note_keys(recipe: Recipe, batch: Any) -> tuple[Any, list[str]]:
+    stored, transform = list(batch), recipe.batch_transform
+    return call_transform(transform, batch, recipe) if transform else batch, stored
