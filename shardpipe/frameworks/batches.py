@@ -1,7 +1,7 @@
 """A loader's batches as a trainer that owns the loop expects them.
 
 Such a trainer counts an epoch's batches itself, and its model may never see `valid`. Lightning gets
-`TrainerEpochs`, and transformers gets `ModelInputs`. Both leave out rows through `ValidRows`.
+`TrainerEpochs`, and transformers gets `ModelInputs`. Both leave out rows through `_ValidRows`.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -26,6 +26,17 @@ from shardpipe.stream.val import ValStream
 Batch = Mapping[str, Any]
 
 
+class _Transformed(NamedTuple):
+    """What an adapted recipe makes in place of a batch."""
+
+    batch: Any  # as the user's `batch_transform` returns it
+    stored: list[str]  # the keys that it was given
+    has_rejected: bool  # whether it cleared a flag that nobody will look at
+
+
+Batches = Iterator[tuple[_Transformed, int, int]]  # each with its valid and its planned rows
+
+
 class TrainerEpochs:
     """A loader whose every loop gives exactly the batches that the trainer will take.
 
@@ -39,7 +50,7 @@ class TrainerEpochs:
     def __init__(self, loader: Loader, wanted: Callable[[], int]) -> None:
         self.loader, self.length = loader, len(loader)
         self._wanted = wanted
-        self._valid_rows: ValidRows | None = None
+        self._valid_rows: _ValidRows | None = None
 
     def __len__(self) -> int:
         return self.length
@@ -61,8 +72,9 @@ class TrainerEpochs:
                 )
             del batches
             loader.load_state_dict(start)
-            self._valid_rows = ValidRows(loader, _keep_valid_rows)
-        yield from (batch for batch, rows, _ in self._valid_rows.batches(count) if rows or training)
+            self._valid_rows = _ValidRows(loader, _adapt_recipe)
+        made = self._valid_rows.batches(count)
+        yield from (transformed.batch for transformed, rows, _ in made if rows or training)
 
 
 class Inputs(NamedTuple):
@@ -82,11 +94,7 @@ class Signature:
     drops_unused: bool
 
     def __call__(self, recipe: Recipe) -> Recipe:
-        return replace(
-            recipe,
-            valid_only=not (recipe.training and "valid" in self.names),
-            batch_transform=partial(_transform_and_note_keys, recipe),
-        )
+        return _adapt_recipe(recipe, valid_only=not (recipe.training and "valid" in self.names))
 
     def arguments(self, batch: Batch, stored: list[str]) -> Batch:
         """As in a stock Trainer, `**kwargs` gets what a collator adds, but no stored column."""
@@ -118,21 +126,21 @@ class ModelInputs:
 
     def __init__(self, loader: Loader, signature: Signature, length: Callable[[], int]) -> None:
         self.loader, self._signature, self._length = loader, signature, length
-        self._batches: Callable[[int], Iterator[tuple[Any, int, int]]]
+        self._batches: Callable[[int], Batches]
         if "valid" in signature.names:
-            self._batches = partial(adapted_batches, loader, adapt=signature)
+            self._batches = partial(_take_batches, loader, adapt=signature)
         else:
-            self._batches = ValidRows(loader, signature).batches
+            self._batches = _ValidRows(loader, signature).batches
 
     def __len__(self) -> int:
         return self._length()
 
     def __iter__(self) -> Iterator[Inputs]:
-        for batch, rows, planned in self._batches(len(self)):
-            yield Inputs(self._signature.arguments(*batch), rows, rows / planned)
+        for (batch, stored, _), rows, planned in self._batches(len(self)):
+            yield Inputs(self._signature.arguments(batch, stored), rows, rows / planned)
 
 
-class ValidRows:
+class _ValidRows:
     """A loader's batches, under a recipe that leaves padding and rejected rows out.
 
     They go before the batch is collated, so a `batch_transform` may give any layout. A rank with no
@@ -141,18 +149,18 @@ class ValidRows:
 
     def __init__(self, loader: Loader, adapt: Adapt) -> None:
         self._loader, self._adapt = loader, adapt
-        self._stand_ins: list[Any] = []  # one at most
+        self._stand_ins: list[_Transformed] = []  # one at most
 
-    def batches(self, count: int) -> Iterator[tuple[Any, int, int]]:
+    def batches(self, count: int) -> Batches:
         """Each with its number of valid rows, which is 0 for a stand-in, and of planned rows."""
-        for batch, rows, planned in adapted_batches(self._loader, count, self._adapt):
+        for batch, rows, planned in _take_batches(self._loader, count, self._adapt):
             self._stand_ins = [batch] if rows else self._stand_ins or self._look_ahead() or [batch]
             yield self._stand_ins[0], rows, planned
 
-    def _look_ahead(self) -> list[Any]:
+    def _look_ahead(self) -> list[_Transformed]:
         """The next batch that has a valid row, if an epoch has one."""
         with copy_loader(self._loader) as twin:
-            batches = adapted_batches(twin, len(twin), self._adapt)
+            batches = _take_batches(twin, len(twin), self._adapt)
             return list(islice((batch for batch, rows, _ in batches if rows), 1))
 
 
@@ -177,10 +185,27 @@ def _has_flags(batch: Any) -> bool:
     return any(torch.is_tensor(v) and (v.dtype, v.ndim) == (torch.bool, 1) for v in leaves)
 
 
-def _keep_valid_rows(recipe: Recipe) -> Recipe:
-    return replace(recipe, valid_only=True)
+def _adapt_recipe(recipe: Recipe, valid_only: bool = True) -> Recipe:
+    adapted = replace(recipe, valid_only=valid_only)
+    return replace(adapted, batch_transform=partial(_transform, adapted))
 
 
-def _transform_and_note_keys(recipe: Recipe, batch: Any) -> tuple[Any, list[str]]:
-    stored, transform = list(batch), recipe.batch_transform
-    return call_transform(transform, batch, recipe) if transform else batch, stored
+def _transform(recipe: Recipe, batch: Any) -> _Transformed:
+    """Runs the user's `batch_transform`, perhaps in a worker, and notes what it does."""
+    stored, flags, transform = list(batch), batch["valid"], recipe.batch_transform
+    is_trusted = recipe.valid_only and bool(flags.all())  # nothing will mask a row of it
+    result = call_transform(transform, batch, recipe) if transform else batch
+    # A transform that drops the flags may have changed them in place before.
+    returned = result.get("valid") if isinstance(result, Mapping) else None
+    flags = batch.get("valid", flags) if returned is None else returned
+    return _Transformed(result, stored, is_trusted and not torch.as_tensor(flags).all())
+
+
+def _take_batches(loader: Loader, count: int, adapt: Adapt) -> Batches:
+    for transformed, rows, planned in adapted_batches(loader, count, adapt):
+        if transformed.has_rejected:
+            raise ShardpipeError(
+                'batch_transform set "valid" to False for a row, and this model would use that row '
+                "all the same. Reject the sample in transform=, which leaves it out of the batch."
+            )
+        yield transformed, rows, planned

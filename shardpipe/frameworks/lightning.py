@@ -51,7 +51,8 @@ class DataModule(lightning.LightningDataModule):
       `overfit_batches` work as usual.
     - Your module masks padding rows and rejected rows with `valid`. If a `batch_transform` drops
       `valid`, they are left out before it runs, and a training batch with no other row is replaced
-      by another. Validation on several ranks needs `valid`.
+      by another. Such a function must not reject rows itself: do that in `transform`.
+    - Validation on several ranks needs `valid`.
     - A checkpoint that is saved on an exception resumes with the interrupted batch.
     - With `limit_train_batches`, each Lightning epoch continues where the last one stopped, so all
       samples are still used.

@@ -72,6 +72,8 @@ class Trainer(transformers.Trainer):
       Every valid row of a step counts the same. Among several ranks, one with no valid row runs
       another batch, whose loss counts for nothing. Only a model whose `forward` names `valid` gets
       whole training batches, and masks them itself.
+    - Reject samples in `transform`. If `batch_transform` sets `valid` to False for a row that the
+      model would use all the same, that is an error.
     - The position is saved in `trainer_state.json`. `ignore_data_skip=True` restarts the data.
     - `compute_metrics` and `predict` get each sample once, in batch order. `eval_loss` weights each
       batch by its valid rows. Labels that are lists, as a detector's are, come whole, and a

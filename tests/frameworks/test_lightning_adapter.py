@@ -107,6 +107,17 @@ def test_a_module_that_is_not_given_valid_gets_only_valid_rows(size):
     assert len(module.seen) == (23 if size == 1 else len(kept))  # a batch with none is replaced
 
 
+def test_a_batch_transform_may_reject_rows_only_if_it_keeps_valid():
+    def odd_only(batch):
+        batch["valid"] &= batch["cls"] % 2 == 1
+        return batch
+
+    module = fit(4, streams={"batch_transform": odd_only}, max_epochs=1)
+    assert sorted(module.seen) == module.validated == ALL[1::2]
+    with pytest.raises(sp.ShardpipeError, match="Reject the sample in transform="):
+        fit(4, streams={"batch_transform": lambda batch: [odd_only(batch)["cls"]]}, max_epochs=1)
+
+
 @pytest.mark.parametrize("rank", [0, 1])
 def test_the_streams_take_the_data_parallel_rank_of_the_trainer(rank):
     expected = fit(4, streams={"rank": rank, "world_size": 2}, max_epochs=1)

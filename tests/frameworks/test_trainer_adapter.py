@@ -191,6 +191,22 @@ def test_metrics_get_the_inputs_and_losses_that_they_ask_for(shard):
     assert got["eval_rows"] == len(KEPT) and got["eval_mean"] == pytest.approx(got["eval_loss"])
 
 
+def test_rows_that_a_batch_transform_rejects_never_reach_the_model(shard):
+    def odd_only(batch):
+        return as_classes(batch) | {"valid": batch["valid"] & (batch["cls"] % 2 == 1)}
+
+    train, val = (
+        loader(kind, shard, batch_size=4, batch_transform=odd_only)
+        for kind in (sp.TrainStream, sp.ValStream)
+    )
+    seen = watch(model := bert())
+    trainer = Trainer(model, arguments(), train_dataset=train)
+    for run in trainer.train, lambda: trainer.predict(val):
+        with pytest.raises(sp.ShardpipeError, match="Reject the sample in transform="):
+            run()
+    assert all(number % 2 for number in seen)
+
+
 def test_what_cannot_be_right_is_refused(shard, monkeypatch):
     packed = loader(sp.TrainStream, shard, batch_size=4, batch_transform=flatten)
     with pytest.raises(sp.ShardpipeError, match="does not take cu_seq_lens_q"):
