@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shardpipe.crops import Crop, Letterbox, RandomResizedCrop
+from shardpipe.crops import Crop
 from shardpipe.errors import ShardpipeError, whole_number
 from shardpipe.plan.borders import Borders
 from shardpipe.plan.buckets import Buckets
@@ -65,9 +65,9 @@ def noun_for(buckets: Buckets) -> str:
 
 def bad_fit(crop: Crop) -> str | None:
     """What befalls pictures in a bucket of another shape. A random box is the same in any."""
-    if isinstance(crop, RandomResizedCrop):
+    if crop.draws_scale:
         return None
-    if isinstance(crop, Letterbox):
+    if crop.pads:
         return "leave over a quarter of their bucket to padding"
     return "lose over a quarter of their area"
 
