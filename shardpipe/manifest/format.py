@@ -173,6 +173,14 @@ class Extras(NamedTuple):
     parent: Parent | None = None
 
 
+def layout_crc(head: Mapping[str, Any]) -> str:
+    """Of all in the JSON that gives the tables their meaning. Shards' URLs may be edited."""
+    layout = [head[name] for name in ("dataset", "block", "keys", "shapes", "fields")]
+    layout.append([shard["samples"] for shard in head["shards"]])
+    layout += [head["roles"]] if "roles" in head else []
+    return f"{crc32(json.dumps(layout, sort_keys=True).encode()):08x}"
+
+
 def extras_crc(head: Mapping[str, Any]) -> str:
     """Apart from `layout_crc`, which releases that know no extras work out too."""
     layout = [head.get(name) for name in ("columns", "repeats", "view_of")]

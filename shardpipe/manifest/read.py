@@ -1,10 +1,10 @@
-"""A stored manifest, with its tables memory-mapped. docs/manifest.md describes the format."""
+"""A stored manifest, with its tables memory-mapped. docs/reference/formats.md has its format."""
 
 import json
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,12 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
-from shardpipe.arrays import Ints
+from shardpipe.arrays import CHUNK, Flags, Ints
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.manifest.format import (
     ANNOTATION_RECORD,
     COCO_BOXES,
     YOLO_BOXES,
+    layout_crc,
     read_extras,
     read_head,
 )
@@ -37,14 +38,6 @@ MAX_CHECKED_BYTES = 1 << 28  # of tables, on every opening; `shardpipe verify` c
 
 # What the members with an extension are: {"kind": "mask"}, or {"kind": "boxes", "format": "yolo"}.
 Roles = Mapping[str, Mapping[str, Any]]
-
-
-def layout_crc(head: Mapping[str, Any]) -> str:
-    """Of all in the JSON that gives the tables their meaning. Shards' URLs may be edited."""
-    layout = [head[name] for name in ("dataset", "block", "keys", "shapes", "fields")]
-    layout.append([shard["samples"] for shard in head["shards"]])
-    layout += [head["roles"]] if "roles" in head else []
-    return f"{crc32(json.dumps(layout, sort_keys=True).encode()):08x}"
 
 
 @dataclass(frozen=True)
@@ -153,6 +146,13 @@ class Manifest:
         first = int(self._key_ends[start - 1]) if start else 0
         ends = self._key_ends[start:stop].astype(np.int64)
         return self._key_text[first : ends[-1]], ends - first
+
+    def key_chunks(self, wanted: Flags) -> Iterator[tuple[NDArray[np.uint8], Ints]]:
+        """The keys of some samples, a chunk at a time: end to end, and the length of each."""
+        for start in range(0, len(self), CHUNK):
+            text, ends = self.key_bytes(start, start + CHUNK)
+            lengths, stays = np.diff(ends, prepend=0), wanted[start : start + CHUNK]
+            yield text[np.repeat(stays, lengths)], lengths[stays]
 
     def name_of(self, sample: int) -> str:
         """A sample's shard and key, for a message."""

@@ -1,30 +1,250 @@
-"""Puts a manifest's two files in place: the tables first, so that an old one stays whole.
+"""Writes a manifest. `index`, `pack`, `precompute` and `Dataset.save` all go through here.
 
-Writes a manifest from another, with fewer samples or other extras. It reads no shard.
+`ManifestWriter` alone decides which arrays are stored and in what types, and how the JSON is laid
+out. Its callers choose only the order of the arrays. That means nothing to a reader, but each
+caller keeps to its own, so that the same input gives the same bytes as in earlier releases.
 """
 
 import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
-from shardpipe.arrays import CHUNK, Ints
+from shardpipe.arrays import Flags, Ints
 from shardpipe.errors import ShardpipeError
-from shardpipe.manifest.format import VERSION, Extras, describe_extras, dump_head
+from shardpipe.manifest.format import (
+    FORMAT,
+    VERSION,
+    Extras,
+    describe_extras,
+    dump_head,
+    layout_crc,
+)
 from shardpipe.manifest.location import is_manifest, origin_of, tables_path, upload
 from shardpipe.manifest.overwrite import back_up_manifest, check_replaceable
-from shardpipe.manifest.read import FieldTable, Manifest, layout_crc
+from shardpipe.manifest.read import FieldTable, Manifest
 from shardpipe.storage.address import Address
 from shardpipe.storage.cache.folder import atomic_write, temporary_beside
 from shardpipe.storage.locations.expand import Location, as_path
+from shardpipe.storage.tar import TAR_BLOCK
+
+_BLOCK_BYTES = 3_200_000  # of neighbouring samples that training reads together: about 32 photos
+_MAX_BLOCK = 256  # which the format allows
+_MIN_BLOCKS = 256  # in a dataset, so that a small one still shuffles well
+
+REWRITE_ORDER = "offset", "size", "crc", "digest", "shard", "shape", "sample"  # a field's arrays
+
+ArrayName = tuple[str, ...]  # its path in the JSON, such as ("fields", "jpg", "crc")
+
+# The entries of the JSON that the writer works out, and so does not take from an older manifest.
+_WORKED_OUT = {"format", "version", "dataset", "samples", "block", "tables", "layout_crc32"}
+_WORKED_OUT |= {"fields", "keys", "shapes", "columns", "repeats", "view_of", "extras_crc32"}
+_LISTS = "ignored", "left_out", "shards"  # last in the JSON, since they are long
+
+
+class ManifestWriter:
+    """A manifest of `samples` samples that is being written, in a `with` block.
+
+    Reserve each array, `append` its values in any number of pieces, and `finish`. So no array need
+    ever be in memory whole. Until then, a manifest that is at `path` stays as it was.
+    """
+
+    def __init__(self, path: Path, samples: int) -> None:
+        self._path, self._samples = path, samples
+        self._layout: dict[str, Any] = {"fields": {}, "keys": {"end": "", "text": ""}, "shapes": {}}
+        self._cursors: dict[ArrayName, tuple[int, np.dtype[Any]]] = {}  # where each goes on
+        self._size = 0
+
+    def __enter__(self) -> "ManifestWriter":
+        with ExitStack() as stack:
+            self._draft = stack.enter_context(temporary_beside(self._path))
+            self._file = stack.enter_context(self._draft.open("w+b"))
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._cleanup.__exit__(*error)
+
+    def reserve_field(
+        self, extension: str, members: int, largest: Mapping[str, int], is_joined: bool
+    ) -> None:
+        """`largest` bounds the values of each array. Those that would say nothing are left out.
+
+        `is_joined` says whether some member lies outside its sample's shard.
+        """
+        for array, bound in largest.items():
+            match array:
+                case "sample" if members == self._samples:
+                    continue
+                case "sample":  # in a type that any sample's number can be looked up in
+                    bound = max(bound, self._samples)
+                case "shard" if not is_joined:
+                    continue
+                case "shape" | "digest" if not bound:
+                    continue
+            self._reserve(("fields", extension, array), members, bound)
+
+    def reserve_keys(self, text_bytes: int, order: Sequence[str] = ("end", "text")) -> None:
+        sizes = {"end": (self._samples, text_bytes), "text": (text_bytes, 255)}
+        for array in order:
+            self._reserve(("keys", array), *sizes[array])
+
+    def append(self, name: ArrayName, values: Ints) -> None:
+        """Add the next values of an array, unless it was left out."""
+        if name in self._cursors:
+            start, dtype = self._cursors[name]
+            self._cursors[name] = self._write(start, values, dtype), dtype
+
+    def store_keys(
+        self,
+        chunks: Callable[[], Iterable[tuple[Ints, Ints]]],
+        order: Sequence[str] = ("end", "text"),
+    ) -> None:
+        """Reserve and append all keys. `chunks` gives them twice, as `Manifest.key_chunks` does."""
+        self.reserve_keys(sum(len(text) for text, _ in chunks()), order)
+        done = 0
+        for text, lengths in chunks():
+            self.append(("keys", "text"), text)
+            self.append(("keys", "end"), done + lengths.cumsum())
+            done += len(text)
+
+    def store_shapes(self, table: Ints, in_one_type: bool = False) -> None:
+        """`table` has each shape as its rank, and then its sides."""
+        for array, values in ("rank", table[:, 0]), ("sides", table[:, 1:].ravel()):
+            largest = int((table if in_one_type else values).max())
+            self._reserve(("shapes", array), len(values), largest)
+            self.append(("shapes", array), values)
+
+    def store_extras(self, extras: Extras) -> dict[str, Any]:
+        """Returns their entries of the JSON, which are for `finish`."""
+
+        def store(values: NDArray[Any]) -> str:
+            start, description = self._allocate(values.dtype, values.size)
+            self._write(start, values.ravel(), values.dtype)
+            return description
+
+        return describe_extras(extras, store)
+
+    def finish(self, dataset: str, block: int, entries: Mapping[str, Any]) -> None:
+        """Put the tables in place, and then the JSON that names them.
+
+        `entries` are the JSON's others: `ignored`, `left_out` and `shards`, and any optional ones.
+        """
+        tables = self._finish_tables()
+        roles = {e: r for e, r in entries.get("roles", {}).items() if e in self._layout["fields"]}
+        head = {
+            "format": FORMAT,
+            "version": VERSION,
+            "dataset": dataset,
+            "samples": self._samples,
+            "block": block,
+            "tables": tables,
+            **self._layout,
+            **{name: entry for name, entry in entries.items() if name not in ("roles", *_LISTS)},
+            **({"roles": dict(sorted(roles.items()))} if roles else {}),
+            **{name: entries[name] for name in _LISTS},
+        }
+        head["layout_crc32"] = layout_crc(head)
+        back_up_manifest(self._path, self._path, head)
+        with atomic_write(self._path) as file:
+            file.write(dump_head(head))
+        _remove_other_tables(self._path, tables["crc32"])
+
+    def _reserve(self, name: ArrayName, length: int, largest: int) -> None:
+        dtype = np.min_scalar_type(largest)
+        branch = self._layout
+        for part in name[:-1]:
+            branch = branch.setdefault(part, {})
+        start, branch[name[-1]] = self._allocate(dtype, length)
+        self._cursors[name] = start, dtype
+
+    def _allocate(self, dtype: np.dtype[Any], length: int) -> tuple[int, str]:
+        """Where the next array starts, and its description for the JSON."""
+        start = self._size + -self._size % 8
+        self._size = start + length * dtype.itemsize
+        return start, f"{dtype.name}[{length}] at {start}"
+
+    def _write(self, start: int, values: NDArray[Any], dtype: np.dtype[Any]) -> int:
+        """Returns where the values end."""
+        self._file.seek(start)
+        return start + self._file.write(np.ascontiguousarray(values, dtype.newbyteorder("<")).data)
+
+    def _finish_tables(self) -> dict[str, Any]:
+        """Name the tables by their content, and return their entry in the JSON."""
+        self._file.truncate(self._size)
+        self._file.seek(0)
+        crc = 0
+        while chunk := self._file.read(1 << 20):
+            crc = crc32(chunk, crc)
+        os.fsync(self._file.fileno())
+        self._file.close()
+        self._draft.replace(tables_path(self._path, f"{crc:08x}"))
+        self._cleanup.close()
+        return {"bytes": self._size, "crc32": f"{crc:08x}"}
+
+
+class ShapeTable:
+    """The distinct shapes of a new manifest, numbered as they are met. Shape 0 means none."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[tuple[int, ...], int] = {(): 0}
+
+    def number(self, shapes: Iterable[tuple[int, ...]]) -> Ints:
+        return np.array([self._numbers.setdefault(s, len(self._numbers)) for s in shapes], np.int64)
+
+    def array(self) -> Ints:
+        """For `store_shapes`."""
+        width = max(2, *map(len, self._numbers))
+        return np.array([(len(s), *s, *[0] * (width - len(s))) for s in self._numbers])
+
+
+def choose_block(samples: int, stored_bytes: int) -> int:
+    """How many neighbouring samples the shuffle is to keep together."""
+    return max(1, min(_BLOCK_BYTES * samples // stored_bytes, _MAX_BLOCK, samples // _MIN_BLOCKS))
+
+
+def bytes_in_tar(sizes: Ints) -> int:
+    """Of members with these sizes, for `choose_block`."""
+    return int(sizes.sum()) + TAR_BLOCK * len(sizes)
+
+
+def rewrite(
+    manifest: Manifest,
+    kept: Flags | None,
+    extras: Extras,
+    path: Path,
+    origin: Address | None = None,
+    **entries: Any,
+) -> None:
+    """Write a manifest from another, with fewer samples or other extras. It reads no shard.
+
+    `kept` says which samples stay, if not all do, and `extras` are for those. `entries` replace
+    those of the JSON. `origin` is where it is to be uploaded, which its shards are relative to.
+    """
+    head = manifest.whole_head(origin or path) | {"roles": manifest.roles} | entries
+    dataset, stays = manifest.dataset, np.ones(len(manifest), np.bool_) if kept is None else kept
+    samples = int(np.count_nonzero(stays))
+    if kept is not None:
+        dataset = hashlib.sha256(dataset.encode() + np.packbits(kept).tobytes()).hexdigest()[:32]
+        head["excluded"] = head.get("excluded", 0) + len(kept) - samples
+        by_shard = np.split(kept, manifest.shard_samples.cumsum()[:-1])
+        for shard, own in zip(head["shards"], by_shard, strict=True):
+            shard["samples"] = int(np.count_nonzero(own))
+    entries = {name: head[name] for name in head if name not in _WORKED_OUT}
+    with ManifestWriter(path, samples) as writer:
+        for extension, field in manifest.fields.items():
+            _copy_field(writer, extension, field, stays)
+        writer.store_keys(lambda: manifest.key_chunks(stays))
+        writer.store_shapes(manifest.shape_table(), in_one_type=True)
+        writer.finish(dataset, manifest.block, entries | writer.store_extras(extras))
 
 
 def destination(name: str, output: Location) -> tuple[Path, Address | None]:
@@ -35,13 +255,6 @@ def destination(name: str, output: Location) -> tuple[Path, Address | None]:
     if not is_manifest(origin or path):
         raise ShardpipeError(f"A manifest's name ends in .json, and {path.name} does not.")
     return path, origin
-
-
-def make_folder(path: Path) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ShardpipeError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 @contextmanager
@@ -58,135 +271,31 @@ def local_or_uploaded(path: Path, origin: Address | None) -> Iterator[Path]:
         upload(Path(folder, path.name), origin)
 
 
-def finish_tables(draft: Path, manifest: Path) -> dict[str, Any]:
-    """Name the tables by their content, and return their entry in the JSON."""
-    with draft.open("r+b") as file:
-        tables = {"bytes": file.seek(0, os.SEEK_END), "crc32": _checksum(file)}
-        os.fsync(file.fileno())
-    draft.replace(tables_path(manifest, str(tables["crc32"])))
-    return tables
+def make_folder(path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ShardpipeError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def write_head(path: Path, head: dict[str, Any]) -> None:
-    """Write the JSON, and remove the tables that it no longer names."""
-    roles = {name: role for name, role in head.get("roles", {}).items() if name in head["fields"]}
-    head = {name: value for name, value in head.items() if name != "roles"}
-    if roles:  # before the long lists
-        lists = {name: head.pop(name) for name in ("ignored", "left_out", "shards")}
-        head |= {"roles": dict(sorted(roles.items())), **lists}
-    head["layout_crc32"] = layout_crc(head)
-    back_up_manifest(path, path, head)
-    with atomic_write(path) as out:
-        out.write(dump_head(head))
-    current = tables_path(path, head["tables"]["crc32"])
-    outdated = re.compile(re.escape(path.stem) + r"\.[0-9a-f]{8}\.tables")
-    for other in path.parent.iterdir():
+def _copy_field(writer: ManifestWriter, extension: str, field: FieldTable, kept: Flags) -> None:
+    """Its arrays keep their types. Nothing is written if no sample that stays has the field."""
+    stays = kept if field.sample is None else kept[field.sample]
+    if not (members := int(np.count_nonzero(stays))):
+        return
+    arrays = {name: own for name in REWRITE_ORDER if (own := getattr(field, name)) is not None}
+    largest = {name: int(np.iinfo(array.dtype).max) for name, array in arrays.items()}
+    writer.reserve_field(extension, members, largest, is_joined=field.shard is not None)
+    for name, array in arrays.items():
+        values = array[stays]
+        if name == "sample":  # counted among those that stay
+            values = kept.cumsum(dtype=array.dtype)[values] - 1
+        writer.append(("fields", extension, name), values)
+
+
+def _remove_other_tables(manifest: Path, crc: str) -> None:
+    current = tables_path(manifest, crc)
+    outdated = re.compile(re.escape(manifest.stem) + r"\.[0-9a-f]{8}\.tables")
+    for other in manifest.parent.iterdir():
         if other != current and outdated.fullmatch(other.name):
             other.unlink(missing_ok=True)
-
-
-def _checksum(file: BinaryIO) -> str:
-    crc = file.seek(0)
-    while chunk := file.read(1 << 20):
-        crc = crc32(chunk, crc)
-    return f"{crc:08x}"
-
-
-_REWRITTEN = "columns", "repeats", "view_of", "extras_crc32", "layout_crc32"
-_LISTS = "ignored", "left_out", "shards"  # last in the JSON, since they are long
-
-
-def rewrite(
-    manifest: Manifest,
-    kept: NDArray[np.bool_] | None,
-    extras: Extras,
-    path: Path,
-    origin: Address | None = None,
-    **records: Any,
-) -> None:
-    """`kept` says which samples stay, if not all do. `extras` are for those that stay.
-
-    `records` replace entries of the JSON.
-    """
-    head: dict[str, Any] = (
-        manifest.whole_head(origin or path)
-        | {"version": VERSION, "roles": manifest.roles}
-        | records
-    )
-    counts = manifest.shard_samples
-    if kept is not None:
-        head["excluded"] = head.get("excluded", 0) + len(kept) - int(np.count_nonzero(kept))
-        digest = hashlib.sha256(manifest.dataset.encode() + np.packbits(kept).tobytes())
-        head["dataset"] = digest.hexdigest()[:32]
-        counts = np.array([np.count_nonzero(own) for own in np.split(kept, counts.cumsum()[:-1])])
-    head["samples"] = int(counts.sum())
-    for entry, count in zip(head["shards"], counts.tolist(), strict=True):
-        entry["samples"] = count
-
-    with temporary_beside(path) as draft:
-        with draft.open("wb") as file:
-            tables = Tables(file)
-            head |= _write_index(tables, manifest, kept)
-            entries = describe_extras(extras, tables.store)
-        head["tables"] = finish_tables(draft, path)
-    first = {name: value for name, value in head.items() if name not in (*_REWRITTEN, *_LISTS)}
-    write_head(path, first | entries | {name: head[name] for name in _LISTS})
-
-
-class Tables:
-    """A tables file, written one array after the other."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-
-    def store(self, array: NDArray[Any]) -> str:
-        return self.store_chunks(array.dtype, [array.ravel()])
-
-    def store_chunks(self, dtype: np.dtype[Any], chunks: Iterable[NDArray[Any]]) -> str:
-        """Returns the description of the array, for the JSON."""
-        self._file.write(bytes(-self._file.tell() % 8))
-        start, length = self._file.tell(), 0
-        for chunk in chunks:
-            self._file.write(np.ascontiguousarray(chunk, dtype.newbyteorder("<")).data)
-            length += len(chunk)
-        return f"{dtype.name}[{length}] at {start}"
-
-
-def _write_index(
-    tables: Tables, manifest: Manifest, kept: NDArray[np.bool_] | None
-) -> dict[str, Any]:
-    kept = np.ones(len(manifest), np.bool_) if kept is None else kept
-
-    def keys() -> Iterator[tuple[NDArray[np.uint8], Ints]]:
-        done = 0
-        for start in range(0, len(manifest), CHUNK):
-            text, ends = manifest.key_bytes(start, start + CHUNK)
-            lengths, stays = np.diff(ends, prepend=0), kept[start : start + CHUNK]
-            yield text[np.repeat(stays, lengths)], done + lengths[stays].cumsum()
-            done += int(lengths[stays].sum())
-
-    size = sum(len(text) for text, _ in keys())
-    shapes = manifest.shape_table()
-    fields = {name: _write_field(tables, field, kept) for name, field in manifest.fields.items()}
-    return {
-        "fields": {extension: entry for extension, entry in fields.items() if entry},
-        "keys": {
-            "end": tables.store_chunks(np.min_scalar_type(size), (ends for _, ends in keys())),
-            "text": tables.store_chunks(np.dtype(np.uint8), (text for text, _ in keys())),
-        },
-        "shapes": {"rank": tables.store(shapes[:, 0]), "sides": tables.store(shapes[:, 1:])},
-    }
-
-
-def _write_field(tables: Tables, field: FieldTable, kept: NDArray[np.bool_]) -> dict[str, str]:
-    """Nothing, if no sample that stays has the field."""
-    stays = kept if field.sample is None else kept[field.sample]
-    if not stays.any():
-        return {}
-    arrays = {name: array for name, array in vars(field).items() if array is not None}
-    arrays.pop("sample", None)
-    entry = {name: tables.store(array[stays]) for name, array in arrays.items()}
-    if field.sample is not None and np.count_nonzero(stays) < np.count_nonzero(kept):
-        numbers = kept.cumsum(dtype=field.sample.dtype)
-        entry["sample"] = tables.store(numbers[field.sample[stays]] - 1)
-    return entry

@@ -1,12 +1,11 @@
 """A part is a shard and its record, which says whose values it holds and where.
 
 The record is stored first, and counts once its shard is there, whole. So whenever a rank is killed,
-the tars in the output hold what is done, and nothing else. docs/precompute.md has the format.
+the tars in the output hold what is done, and nothing else.
+docs/reference/formats.md has the format.
 """
 
-import io
 import json
-import tarfile
 import time
 import uuid
 from collections.abc import Mapping
@@ -27,9 +26,11 @@ from shardpipe.precomputing.function import Identity
 from shardpipe.precomputing.output import OutputFolder
 from shardpipe.precomputing.task import Computation
 from shardpipe.precomputing.values import Computed, check_names
+from shardpipe.storage.tar import TAR_BLOCK
+from shardpipe.storage.tar_writer import TarWriter, replace_dots
 
 VERSION = 2
-READS_AT_ONCE = 16  # of records
+_READS_AT_ONCE = 16  # of records
 SHARD_BYTES = 256_000_000  # held in memory until they are stored
 SHARD_SECONDS = 45.0  # which leaves time to store a shard within a minute of its first sample
 MEMBER_FACTS = ("offset", "size", "crc", "shape", "digest")
@@ -68,9 +69,9 @@ class Parts:
         records = sorted(n for n in files if n.startswith(f"{RECORDS}/") and n.endswith(".json"))
         records = [name for name in records if "/." not in name]  # such as macOS's ._x.json
         new = [name for name in records if name not in self.read]
-        with ThreadPoolExecutor(READS_AT_ONCE) as threads:
-            for start in range(0, len(new), 8 * READS_AT_ONCE):  # not all their text at once
-                some = new[start : start + 8 * READS_AT_ONCE]
+        with ThreadPoolExecutor(_READS_AT_ONCE) as threads:
+            for start in range(0, len(new), 8 * _READS_AT_ONCE):  # not all their text at once
+                some = new[start : start + 8 * _READS_AT_ONCE]
                 for name, text in zip(some, threads.map(self._output.read, some), strict=True):
                     self.read[name] = self._parse(name, text)
         parts = [self.read[name] for name in records]
@@ -124,7 +125,7 @@ class Parts:
             self._task.check(record["settings"], record.get("buckets"), self._output)
             if record["values"]:
                 self.expect(record["values"])
-            return _part(record, place, self._task)
+            return _parse_record(record, place, self._task)
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
             raise ShardpipeError(
                 f"The record {place} is damaged. Remove it and the tar of the same name, and "
@@ -148,12 +149,11 @@ class PartWriter:
         if sample.cause:
             self._left_out[sample.number] = sample.cause
             return
-        folder, slash, name = sample.key.removeprefix("./").rpartition("/")
-        key = folder + slash + name.replace(".", "_")  # WebDataset ends a key at the first dot
+        key = replace_dots(sample.key.removeprefix("./"))
         if key in self._samples:  # keys may repeat from shard to shard, but never within one
             self.flush()
         self._samples[key] = sample
-        self._bytes += sum(len(data) + tarfile.BLOCKSIZE for data in sample.members.values())
+        self._bytes += sum(len(data) + TAR_BLOCK for data in sample.members.values())
 
     def flush_if_due(self, batch_seconds: float) -> None:
         """After each batch. The next is taken to last as long as this one."""
@@ -205,12 +205,9 @@ class PartWriter:
 
 def _write_tar(path: Path, samples: Mapping[str, Computed]) -> dict[str, Any]:
     """Returns its index, which is made now, while the page cache still holds the tar."""
-    with tarfile.open(path, "w") as tar:
+    with path.open("wb") as file, TarWriter(file) as tar:
         for key, sample in samples.items():
-            for extension, data in sample.members.items():
-                entry = tarfile.TarInfo(f"{key}.{extension}")
-                entry.size = len(data)
-                tar.addfile(entry, io.BytesIO(data))
+            tar.add(key, sample.members)
     index = scan(str(path), ScanOptions())
     if index.faults or index.keys != list(samples):
         fault = index.faults[0] if index.faults else Fault(None, "a key is no name for a tar")
@@ -220,7 +217,7 @@ def _write_tar(path: Path, samples: Mapping[str, Computed]) -> dict[str, Any]:
     return {"bytes": index.size, "shapes": index.shapes, "members": members}
 
 
-def _part(record: Mapping[str, Any], place: str, task: Computation) -> Part:
+def _parse_record(record: Mapping[str, Any], place: str, task: Computation) -> Part:
     shard = record.get("shard", {"name": None, "bytes": 0, "shapes": [], "members": {}})
     ids, shapes = record["ids"], list(map(tuple, shard["shapes"]))
     digests = np.array(record["digests"], np.uint64) if record["version"] > 1 else None

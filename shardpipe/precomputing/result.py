@@ -1,4 +1,7 @@
-"""The manifest: the source's index, with the stored members joined to it. It reads no shard."""
+"""The result's manifest: the source's index, with the stored members joined to it.
+
+It is made from the sources' manifests and the parts' records, so no shard is read.
+"""
 
 import hashlib
 import json
@@ -10,24 +13,28 @@ from typing import Any
 
 import numpy as np
 
-from shardpipe.arrays import CHUNK, Ints
+from shardpipe.arrays import Ints
 from shardpipe.errors import ShardpipeError
 from shardpipe.manifest.columns import Column, Piece, UnstorableValue, assemble, cells_of
 from shardpipe.manifest.fingerprints import digest_of, may_be_same, own_extensions
-from shardpipe.manifest.format import FORMAT, PRECOMPUTED, SIZES, VERSION, Extras, describe_extras
-from shardpipe.manifest.indexing.merge import BLOCK_BYTES, MAX_BLOCK, MIN_BLOCKS
+from shardpipe.manifest.format import PRECOMPUTED, SIZES, Extras
 from shardpipe.manifest.location import relative
 from shardpipe.manifest.view import View
-from shardpipe.manifest.write import Tables, finish_tables, local_or_uploaded, write_head
+from shardpipe.manifest.write import (
+    ManifestWriter,
+    ShapeTable,
+    bytes_in_tar,
+    choose_block,
+    local_or_uploaded,
+)
 from shardpipe.precomputing.output import OutputFolder
 from shardpipe.precomputing.parts import MEMBER_FACTS, Part, Parts
 from shardpipe.precomputing.task import Computation
 from shardpipe.precomputing.values import extensions_of
 from shardpipe.selection.precomputed import aligned_values, has_latent_axes, stored_values
-from shardpipe.storage.cache.folder import temporary_beside
 
-MEMBER_ARRAYS = ("shard", *MEMBER_FACTS)
-MAX_NAMED = 100_000  # samples that are left out; any others are only counted
+_MEMBER_ARRAYS = ("shard", *MEMBER_FACTS)
+_MAX_NAMED = 100_000  # samples that are left out; any others are only counted
 
 
 def write_result(task: Computation, parts: Parts, output: OutputFolder) -> None:
@@ -75,47 +82,38 @@ class _Result:
                 self._sources.append(_Source(name, view, samples, self._source_shards))
                 samples += len(view)
                 self._source_shards += len(view.manifest.shards)
-        self._shapes: dict[tuple[int, ...], int] = {(): 0}
+        self._shapes = ShapeTable()
         self._stored_bytes = 0
 
     def write(self, path: Path) -> None:
-        with temporary_beside(path) as draft:
-            with draft.open("wb") as file:
-                tables = Tables(file)
-                index = self._write_index(tables)
-                extras = describe_extras(self._extras(), tables.store)
-            entry = finish_tables(draft, path)
         facts = json.dumps([self._task.settings, self._names], sort_keys=True).encode()
-        block = BLOCK_BYTES * self._count // self._stored_bytes
+        dataset = hashlib.sha256(facts + self._ids.astype("<u8").tobytes()).hexdigest()[:32]
         splits = dict.fromkeys(own for source in self._sources for own in source.view.splits)
-        head = {
-            "format": FORMAT,
-            "version": VERSION,
-            "dataset": hashlib.sha256(facts + self._ids.astype("<u8").tobytes()).hexdigest()[:32],
-            "samples": self._count,
-            "block": max(1, min(block, MAX_BLOCK, self._count // MIN_BLOCKS)),
-            "tables": entry,
-            **index,
-            **extras,
-            PRECOMPUTED: {
-                "values": self._values(index["fields"]),
-                "own": sorted({e for s in self._sources for e in own_extensions(s.manifest)}),
-                "source_shards": self._source_shards,
-                "aligned": self._aligned(),
-                "job": self._task.digest(self._output),
-                "function": self._task.function._asdict(),
-                "attempt": self._attempt,
-            },
-            "roles": self._roles(),
-            **({"splits": list(splits)} if splits else {}),
-            "excluded": max(0, len(self._left_out) - MAX_NAMED),
-            "ignored": {},
-            "left_out": list(self._faults()),
-            "shards": list(self._shards()),
-        }
-        write_head(path, head)
+        with ManifestWriter(path, self._count) as writer:
+            extensions = self._write_fields(writer)
+            writer.store_keys(self._key_chunks, order=("text", "end"))
+            writer.store_shapes(self._shapes.array())
+            entries = {
+                **writer.store_extras(self._extras()),
+                PRECOMPUTED: {
+                    "values": self._values(extensions),
+                    "own": sorted({e for s in self._sources for e in own_extensions(s.manifest)}),
+                    "source_shards": self._source_shards,
+                    "aligned": self._aligned(),
+                    "job": self._task.digest(self._output),
+                    "function": self._task.function._asdict(),
+                    "attempt": self._attempt,
+                },
+                "roles": self._roles(),
+                **({"splits": list(splits)} if splits else {}),
+                "excluded": max(0, len(self._left_out) - _MAX_NAMED),
+                "ignored": {},
+                "left_out": list(self._describe_left_out()),
+                "shards": list(self._shards()),
+            }
+            writer.finish(dataset, choose_block(self._count, self._stored_bytes), entries)
 
-    def _values(self, fields: dict[str, Any]) -> dict[str, list[str]]:
+    def _values(self, fields: set[str]) -> dict[str, list[str]]:
         """A source that was itself precomputed keeps its values."""
         names = {name for source in self._sources for name in stored_values(source.manifest)}
         names.update(self._names)
@@ -143,9 +141,9 @@ class _Result:
                     )
         return roles
 
-    def _faults(self) -> Iterator[dict[str, Any]]:
+    def _describe_left_out(self) -> Iterator[dict[str, Any]]:
         selection = self._task.selection
-        for number, cause in islice(self._left_out.items(), MAX_NAMED):
+        for number, cause in islice(self._left_out.items(), _MAX_NAMED):
             (owner,), within = selection.owners(np.array([number]))
             manifest, view = selection.parts[owner].manifest, selection.parts[owner].view
             shard = manifest.shards[manifest.shard_numbers(sample := view.numbers(within))[0]]
@@ -160,51 +158,33 @@ class _Result:
         for part, _ in self._parts:
             yield {"url": part.tar, "samples": 0, "bytes": part.size, "joined": True}
 
-    def _write_index(self, tables: Tables) -> dict[str, Any]:
+    def _write_fields(self, writer: ManifestWriter) -> set[str]:
+        """Returns the extensions that some sample has."""
         extensions = {e for source in self._sources for e in source.manifest.fields}
         extensions.update(e for part, _ in self._parts for e in part.members)
         own_shards = np.concatenate(
             [s.first_shard + s.manifest.shard_numbers(s.numbers) for s in self._sources]
         )
-        fields = {}
         for extension in sorted(extensions):
             members = self._members(extension)
             if not len(having := np.flatnonzero(members[0] >= 0)):
+                extensions.remove(extension)
                 continue
-            arrays = dict(zip(MEMBER_ARRAYS, members[:, having], strict=True))
-            if (arrays["shard"] == own_shards[having]).all():
-                del arrays["shard"]
-            for name in "shape", "digest":
-                if not arrays[name].any():
-                    del arrays[name]
-            fields[extension] = {name: tables.store(_narrow(a)) for name, a in arrays.items()}
-            if len(having) < self._count:  # in a type that any sample's number can be looked up in
-                numbers = having.astype(np.min_scalar_type(self._count))
-                fields[extension]["sample"] = tables.store(numbers)
+            arrays = dict(zip(_MEMBER_ARRAYS, members[:, having], strict=True), sample=having)
+            largest = {name: int(values.max()) for name, values in arrays.items()}
+            is_joined = bool((arrays["shard"] != own_shards[having]).any())
+            writer.reserve_field(extension, len(having), largest, is_joined)
+            for name, values in arrays.items():
+                writer.append(("fields", extension, name), values)
+        return extensions
 
-        lengths: list[Ints] = []
-        text = tables.store_chunks(np.dtype(np.uint8), self._keys(lengths))
-        width = max(2, *map(len, self._shapes))
-        sides = np.array([(*shape, *[0] * (width - len(shape))) for shape in self._shapes])
-        ranks = np.array(list(map(len, self._shapes)))
-        return {
-            "fields": fields,
-            "keys": {"end": tables.store(_narrow(np.concatenate(lengths).cumsum())), "text": text},
-            "shapes": {"rank": tables.store(_narrow(ranks)), "sides": tables.store(_narrow(sides))},
-        }
-
-    def _keys(self, lengths: list[Ints]) -> Iterator[Ints]:
-        """Their text, in chunks. The length of each is added to `lengths`."""
+    def _key_chunks(self) -> Iterator[tuple[Ints, Ints]]:
         for source in self._sources:
-            for span, flags in zip(source.view.spans(), source.view.flags(), strict=True):
-                text, ends = source.manifest.key_bytes(span.start, span.start + CHUNK)
-                own = np.diff(ends, prepend=0)
-                lengths.append(own[flags])
-                yield text[np.repeat(flags, own)]
+            yield from source.manifest.key_chunks(source.view.all_flags())
 
     def _members(self, extension: str) -> Ints:
-        """[MEMBER_ARRAYS, sample], with -1 where a sample has none."""
-        members = np.full((len(MEMBER_ARRAYS), self._count), -1)
+        """[_MEMBER_ARRAYS, sample], with -1 where a sample has none."""
+        members = np.full((len(_MEMBER_ARRAYS), self._count), -1)
         for source in self._sources:
             if field := source.manifest.fields.get(extension):
                 rows = field.rows(source.numbers)
@@ -214,7 +194,7 @@ class _Result:
                 shapes = np.zeros_like(rows)
                 if field.shape is not None:
                     used, shapes = np.unique(field.shape[rows], return_inverse=True)
-                    shapes = self._numbered(list(map(source.manifest.shape, used)))[shapes]
+                    shapes = self._shapes.number(map(source.manifest.shape, used))[shapes]
                 found = field.offset[rows], field.size[rows], field.crc[rows], shapes
                 digests = digest_of(field, rows).astype(np.int64)
                 members[:, source.span.start + has] = source.first_shard + shards, *found, digests
@@ -229,16 +209,13 @@ class _Result:
                 is_same = (now[2:4] == stored[:, 2:4].T).all(axis=0)
                 stored = stored[is_same & may_be_same(now[5], stored[:, 5])]
             sample, offset, size, crc, shape, digest = stored.T
-            shape = self._numbered(part.shapes)[shape]
+            shape = self._shapes.number(part.shapes)[shape]
             if is_copy:  # so that the sample has the digest that it has in the source
                 digest = members[5, places[sample]]
             facts = np.full_like(sample, shard), offset, size, crc, shape, digest
             members[:, places[sample]] = facts
-            self._stored_bytes += int(size.sum()) + 512 * len(size)
+            self._stored_bytes += bytes_in_tar(size)
         return members
-
-    def _numbered(self, shapes: list[tuple[int, ...]]) -> Ints:
-        return np.array([self._shapes.setdefault(s, len(self._shapes)) for s in shapes], np.int64)
 
     def _extras(self) -> Extras:
         pieces: dict[str, list[Piece]] = {}
@@ -248,7 +225,7 @@ class _Result:
                 piece = Piece(source.span, view.cells(name), view.name_at)
                 pieces.setdefault(name, []).append(piece)
         if "" not in self._task.sources:
-            pieces["source"] = list(map(_named, self._sources))
+            pieces["source"] = list(map(_name_piece, self._sources))
         columns: dict[str, Column] = {}
         for name, own in pieces.items():
             with suppress(UnstorableValue):  # the sources of a Mix have other types under one name
@@ -256,26 +233,26 @@ class _Result:
         for name in self._names:
             if all(name in part.columns for part, _ in self._parts):
                 with suppress(UnstorableValue):  # text in some parts, and numbers in others
-                    own = [_piece(name, *pair) for pair in self._parts]
-                    columns[name] = _in_float32(assemble(name, self._count, own))
+                    own = [_value_piece(name, *pair) for pair in self._parts]
+                    columns[name] = _narrow_to_float32(assemble(name, self._count, own))
         source = self._sources[0]
         counts = None if source.name else source.view.counts
         return Extras(columns, counts and counts._replace(group_of=counts.group_of[source.numbers]))
 
 
-def _named(source: _Source) -> Piece:
+def _name_piece(source: _Source) -> Piece:
     cells, count = cells_of("source", [source.name], str), len(source.view)
     cells = cells._replace(values=cells.values.repeat(count), present=cells.present.repeat(count))
     return Piece(source.span, cells, source.view.name_at)
 
 
-def _piece(name: str, part: Part, places: Ints) -> Piece:
+def _value_piece(name: str, part: Part, places: Ints) -> Piece:
     cells, used = part.columns[name], places >= 0
     cells = cells._replace(values=cells.values[used], present=cells.present[used])
     return Piece(places[used], cells, lambda _: str(part.tar))
 
 
-def _in_float32(column: Column) -> Column:
+def _narrow_to_float32(column: Column) -> Column:
     """If that loses nothing. A record is JSON, which gives every float back with 64 bits."""
     if column.values.dtype != np.float64:
         return column
@@ -283,7 +260,3 @@ def _in_float32(column: Column) -> Column:
         narrow = column.values.astype(np.float32)
     is_exact = np.array_equal(narrow, column.values, equal_nan=True)
     return Column(column.kind, narrow) if is_exact else column
-
-
-def _narrow(values: Ints) -> Ints:
-    return values.astype(np.min_scalar_type(int(values.max())))
