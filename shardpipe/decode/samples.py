@@ -25,7 +25,7 @@ from shardpipe.geometry import Geometry, Size, same_ratio
 from shardpipe.job import RAW_KEY, VISIT_COLUMN, ColumnRole, ColumnSpec, Member, Row, Sample
 from shardpipe.plan.draws import derive
 from shardpipe.selection.layout import videos_in
-from shardpipe.storage.compression import unzipped
+from shardpipe.storage.compression import unzip_member
 from shardpipe.storage.reader import Reader
 
 import_decoders()
@@ -216,7 +216,7 @@ class _SampleLoader:
         codec, field = self._recipe.codec(name, extension), self._recipe.fields.get(name)
         followers = tuple(self._followers()) if name == self._video else ()
         try:
-            data = unzipped(extension, data) if codec.unzips else data
+            data = unzip_member(extension, data) if codec.unzips else data
             context = Context(
                 geometry=self._geometry if self._target else None,
                 flipped=self._flipped and bool(self._geometry),

@@ -28,7 +28,8 @@ from shardpipe.precomputing.share import Work, batches, owners
 from shardpipe.precomputing.task import Computation
 from shardpipe.precomputing.values import Computed, computed, extensions_of, names_of, sizes_of
 from shardpipe.schedule.schedule import Topology
-from shardpipe.storage.locations.expand import Location, shown
+from shardpipe.storage.address import Location
+from shardpipe.storage.address import safe_repr
 from shardpipe.storage.retry import Retrier
 from shardpipe.stream.base import cursor_of
 from shardpipe.stream.loader import Loader
@@ -133,13 +134,13 @@ def precompute(
     """
     if not isinstance(stream, ValStream):
         raise ShardpipeError(
-            f"precompute takes a ValStream, which gives each sample once, not {shown(stream)}."
+            f"precompute takes a ValStream, which gives each sample once, not {safe_repr(stream)}."
             + " Pass loader.stream." * isinstance(stream, Loader)
         )
     if not callable(function):
-        raise ShardpipeError(f"function must be a function of a batch, not {shown(function)}.")
+        raise ShardpipeError(f"function must be a function of a batch, not {safe_repr(function)}.")
     if not isinstance(version, str):
-        raise ShardpipeError(f'version must be text, such as "sdxl-vae", not {shown(version)}.')
+        raise ShardpipeError(f'version must be text, such as "sdxl-vae", not {safe_repr(version)}.')
     one_of("same_function", same_function, True, False)
     run = _PrecomputeRun(
         stream,

@@ -20,7 +20,7 @@ from shardpipe.plan.population import Population
 from shardpipe.plan.sequence import MAX_EPOCH_SIZE, Share, apportion
 from shardpipe.selection.samples import BaseSelection, ExtraColumns, Selection
 from shardpipe.storage.address import redact
-from shardpipe.storage.locations.expand import Locations
+from shardpipe.storage.address import Locations
 
 Source = Locations | HasView  # a manifest, tars or a `Dataset`
 
