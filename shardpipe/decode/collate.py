@@ -21,100 +21,6 @@ MAX_PADDED_BYTES, MAX_GROWTH = 1 << 30, 1024  # a column past both is refused
 _AFFINE = ColumnSpec("affine")
 
 
-class UncollatableValue(Exception):
-    """One row's value cannot join the column."""
-
-    def __init__(self, row: int, cause: str) -> None:
-        super().__init__(cause)
-        self.row = row
-
-
-def stacked(values: list[Any]) -> torch.Tensor:
-    tensors = list(map(_tensor, range(len(values)), values))
-    if row := first_odd_shape(tensors):
-        raise UncollatableValue(row, f'{_shapes(tensors[row], tensors[0])}. Use "pad" or "list"')
-    return _one_tensor(tensors)
-
-
-def is_blank(value: Any) -> bool:
-    """An empty list says no more than None of a column's type, or of its other axes."""
-    return value is None or (isinstance(value, list | tuple) and not value)
-
-
-def no_rows(value: Any = ()) -> torch.Tensor:
-    """A tensor of length 0, with the type and the other axes of a value that is numbers."""
-    try:
-        tensor = _tensor(0, value)
-    except UncollatableValue:
-        return no_rows()
-    return tensor.new_zeros(0, *tensor.shape[1:])
-
-
-def padded(
-    values: list[Any], least: int = 0, like: torch.Tensor | None = None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The column, and each row's length. None has the length 0, and a single number 1.
-
-    Rows are padded to the longest, or to `least` if that is longer. If all are blank, the column
-    has the type and the other axes of `like`.
-    """
-    tensors = {
-        row: torch.atleast_1d(_tensor(row, value))
-        for row, value in enumerate(values)
-        if not is_blank(value)
-    }
-    lengths = [len(tensors.get(row, ())) for row in range(len(values))]
-    first = next(iter(tensors.values()), no_rows() if like is None else like)
-    rows, longest = [], max(least, *lengths)
-    size = len(values) * longest * math.prod(first.shape[1:]) * first.element_size()
-    if size > max(MAX_PADDED_BYTES, MAX_GROWTH * sum(t.nbytes for t in tensors.values())):
-        cause = f"padding its shape {tuple(first.shape)} to {longest:,} would take {size:,} bytes"
-        raise UncollatableValue(next(iter(tensors), 0), f"{cause}, nearly all of them zeros")
-    for row, length in enumerate(lengths):
-        tensor = tensors.get(row, first[:0])
-        if tensor.shape[1:] != first.shape[1:]:
-            cause = f"{_shapes(tensor, first)} in more than axis 0"
-            raise UncollatableValue(
-                row, f"{cause}. Only that is padded, so put the axis that varies first"
-            )
-        rows.append(torch.cat([tensor, tensor.new_zeros(longest - length, *first.shape[1:])]))
-    return _one_tensor(rows), torch.tensor(lengths, dtype=torch.int64)
-
-
-def _tensor(row: int, value: Any) -> torch.Tensor:
-    """From a number, an array, or lists of those to any depth."""
-    converted = value
-    if isinstance(value, list | tuple) and value:
-        nested = any(isinstance(item, list | tuple) for item in value)
-        converted = stack([_tensor(row, item) for item in value] if nested else list(value))
-    elif isinstance(value, list | tuple):
-        converted = torch.zeros(0, dtype=torch.int64)
-    elif isinstance(value, int | float | np.generic | np.ndarray):
-        converted = as_tensor(np.asarray(value))
-    if isinstance(value, bytes):
-        raise UncollatableValue(
-            row, "it is bytes. Give the field a decode= function that returns numbers"
-        )
-    if not isinstance(converted, torch.Tensor):
-        raise UncollatableValue(
-            row, f'{value!r:.60} is not numbers of one shape. Use "list", or a function'
-        )
-    return converted
-
-
-def _one_tensor(tensors: list[torch.Tensor]) -> torch.Tensor:
-    if isinstance(column := stack(tensors), torch.Tensor):
-        return column
-    row = next(row for row, tensor in enumerate(tensors) if tensor.dtype != tensors[0].dtype)
-    raise UncollatableValue(
-        row, f"no type holds both its {tensors[row].dtype} and {tensors[0].dtype}"
-    )
-
-
-def _shapes(odd: torch.Tensor, first: torch.Tensor) -> str:
-    return f"its shape {tuple(odd.shape)} differs from the {tuple(first.shape)} of another row"
-
-
 def collate(
     rows: list[Row],
     samples: list[Sample],
@@ -123,7 +29,7 @@ def collate(
     recipe: Recipe,
     edge: float | None = None,
 ) -> Sample:
-    """`in_place` has the columns that were decoded straight into their batch tensor.
+    """Make a batch. `in_place` has the columns that were decoded straight into their batch tensor.
 
     `edge` is that of a bucket by length.
     """
@@ -145,10 +51,24 @@ def collate(
             values = [sample.get(name) for sample in samples]
             if collation := recipe.collation(name):
                 least = _least_length(name, samples, edge, recipe) if collation == "pad" else 0
-                batch |= _as_asked(name, values, collation, rows, least, recipe)
+                batch |= _collate_as_asked(name, values, collation, rows, least, recipe)
             else:
-                batch[name] = _by_codec(name, values, rows, recipe)
+                batch[name] = _collate_by_codec(name, values, rows, recipe)
     return batch
+
+
+def is_blank(value: Any) -> bool:
+    """An empty list says no more than None of a column's type, or of its other axes."""
+    return value is None or (isinstance(value, list | tuple) and not value)
+
+
+def no_rows(value: Any = ()) -> torch.Tensor:
+    """A tensor of length 0, with the type and the other axes of a value that is numbers."""
+    try:
+        tensor = _to_tensor(0, value)
+    except _BadValue:
+        return no_rows()
+    return tensor.new_zeros(0, *tensor.shape[1:])
 
 
 def _least_length(name: str, samples: list[Sample], edge: float | None, recipe: Recipe) -> int:
@@ -168,7 +88,7 @@ def _length(value: Any) -> int | None:
     return len(value) if has_axis else None
 
 
-def _as_asked(
+def _collate_as_asked(
     name: str, values: list[Any], collation: Collate, rows: list[Row], least: int, recipe: Recipe
 ) -> Sample:
     if callable(collation):
@@ -179,17 +99,17 @@ def _as_asked(
             raise ShardpipeError(describe(rows[0].url, rows[0].key, cause)) from error
     try:
         if collation == "pad":
-            column, lengths = padded(values, least, recipe.blanks.get(name))
+            column, lengths = _pad_column(values, least, recipe.blanks.get(name))
             if lengths.any():  # a transform may have changed the stored type
                 recipe.blanks[name] = no_rows(column[0])
             return {name: column, f"{name}_length": lengths}
-        return {name: stacked(values) if collation == "stack" else values}
-    except UncollatableValue as error:
+        return {name: _stack_column(values) if collation == "stack" else values}
+    except _BadValue as error:
         cause = f'"{name}" has collate="{collation}", and {error}.'
         raise ShardpipeError(describe(rows[error.row].url, rows[error.row].key, cause)) from None
 
 
-def _by_codec(name: str, values: list[Any], rows: list[Row], recipe: Recipe) -> Any:
+def _collate_by_codec(name: str, values: list[Any], rows: list[Row], recipe: Recipe) -> Any:
     if name in GEOMETRY_KEYS:  # pairs of whole numbers, unless a transform has changed them
         with suppress(TypeError, ValueError, RuntimeError):
             array = np.array(values)
@@ -202,7 +122,7 @@ def _by_codec(name: str, values: list[Any], rows: list[Row], recipe: Recipe) -> 
         shape, first = tuple(values[error.row].shape), tuple(values[0].shape)
         cause = (
             f'"{name}" has shape {shape} and cannot be stacked with {first} of "{rows[0].key}". '
-            + _ways_to_stack(name, shape, first, recipe)
+            + _advise_stacking(name, shape, first, recipe)
         )
         raise ShardpipeError(describe(rows[error.row].url, rows[error.row].key, cause)) from None
     # The transform has not evened it out. If it made text of it, say, no batch has a tensor.
@@ -211,13 +131,13 @@ def _by_codec(name: str, values: list[Any], rows: list[Row], recipe: Recipe) -> 
         cause = (
             f'"{name}" would be a tensor in some batches, and a list in the one that starts here, '
             "whose rows differ in shape or lack it. Even them out in the transform, or pass "
-            f"{_as_a_list(name, recipe)}, with optional=True for a member that some lack."
+            f"{_advise_list(name, recipe)}, with optional=True for a member that some lack."
         )
         raise ShardpipeError(describe(rows[0].url, rows[0].key, cause))
     return column
 
 
-def _ways_to_stack(name: str, shape: Shape, first: Shape, recipe: Recipe) -> str:
+def _advise_stacking(name: str, shape: Shape, first: Shape, recipe: Recipe) -> str:
     if shape[1:] == first[1:]:
         way_out = "Store them all with the same channels, or make those agree in a"
     elif len(shape) == len(first) == 4:  # clips
@@ -227,9 +147,83 @@ def _ways_to_stack(name: str, shape: Shape, first: Shape, recipe: Recipe) -> str
         way_out = "Give it one size, with Picture(..., size=224) or in a"
     else:
         way_out = "Pass buckets=512, or another resolution, and keep one size a batch in any"
-    return f"{way_out} transform. For a list of each as it is, pass {_as_a_list(name, recipe)}."
+    return f"{way_out} transform. For a list of each as it is, pass {_advise_list(name, recipe)}."
 
 
-def _as_a_list(name: str, recipe: Recipe) -> str:
+def _advise_list(name: str, recipe: Recipe) -> str:
     kind = "Mask" if isinstance(recipe.fields.get(name), Mask) else "Field"
     return f'fields={{"{name}": {kind}(..., collate="list"), ...}}'
+
+
+class _BadValue(Exception):
+    """One row's value cannot join the column."""
+
+    def __init__(self, row: int, cause: str) -> None:
+        super().__init__(cause)
+        self.row = row
+
+
+def _stack_column(values: list[Any]) -> torch.Tensor:
+    tensors = list(map(_to_tensor, range(len(values)), values))
+    if row := first_odd_shape(tensors):
+        raise _BadValue(row, f'{_explain_shapes(tensors[row], tensors[0])}. Use "pad" or "list"')
+    return _stack_tensors(tensors)
+
+
+def _pad_column(
+    values: list[Any], least: int = 0, like: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The column, and each row's length. None has the length 0, and a single number 1.
+
+    Rows are padded to the longest, or to `least` if that is longer. If all are blank, the column
+    has the type and the other axes of `like`.
+    """
+    tensors = {
+        row: torch.atleast_1d(_to_tensor(row, value))
+        for row, value in enumerate(values)
+        if not is_blank(value)
+    }
+    lengths = [len(tensors.get(row, ())) for row in range(len(values))]
+    first = next(iter(tensors.values()), no_rows() if like is None else like)
+    rows, longest = [], max(least, *lengths)
+    size = len(values) * longest * math.prod(first.shape[1:]) * first.element_size()
+    if size > max(MAX_PADDED_BYTES, MAX_GROWTH * sum(t.nbytes for t in tensors.values())):
+        cause = f"padding its shape {tuple(first.shape)} to {longest:,} would take {size:,} bytes"
+        raise _BadValue(next(iter(tensors), 0), f"{cause}, nearly all of them zeros")
+    for row, length in enumerate(lengths):
+        tensor = tensors.get(row, first[:0])
+        if tensor.shape[1:] != first.shape[1:]:
+            cause = f"{_explain_shapes(tensor, first)} in more than axis 0"
+            raise _BadValue(row, f"{cause}. Only that is padded, so put the axis that varies first")
+        rows.append(torch.cat([tensor, tensor.new_zeros(longest - length, *first.shape[1:])]))
+    return _stack_tensors(rows), torch.tensor(lengths, dtype=torch.int64)
+
+
+def _to_tensor(row: int, value: Any) -> torch.Tensor:
+    """From a number, an array, or lists of those to any depth."""
+    converted = value
+    if isinstance(value, list | tuple) and value:
+        nested = any(isinstance(item, list | tuple) for item in value)
+        converted = stack([_to_tensor(row, item) for item in value] if nested else list(value))
+    elif isinstance(value, list | tuple):
+        converted = torch.zeros(0, dtype=torch.int64)
+    elif isinstance(value, int | float | np.generic | np.ndarray):
+        converted = as_tensor(np.asarray(value))
+    if isinstance(value, bytes):
+        raise _BadValue(row, "it is bytes. Give the field a decode= function that returns numbers")
+    if not isinstance(converted, torch.Tensor):
+        raise _BadValue(
+            row, f'{value!r:.60} is not numbers of one shape. Use "list", or a function'
+        )
+    return converted
+
+
+def _stack_tensors(tensors: list[torch.Tensor]) -> torch.Tensor:
+    if isinstance(column := stack(tensors), torch.Tensor):
+        return column
+    row = next(row for row, tensor in enumerate(tensors) if tensor.dtype != tensors[0].dtype)
+    raise _BadValue(row, f"no type holds both its {tensors[row].dtype} and {tensors[0].dtype}")
+
+
+def _explain_shapes(odd: torch.Tensor, first: torch.Tensor) -> str:
+    return f"its shape {tuple(odd.shape)} differs from the {tuple(first.shape)} of another row"

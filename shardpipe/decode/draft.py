@@ -24,13 +24,11 @@ class BatchResult(NamedTuple):
     rejected: Sequence[int] = ()  # the valid rows whose flag the transform cleared
     failures: Mapping[int, str] = {}  # by row: a line that names the sample and the cause
     draft: Any = None  # to be given back with the spares
-    cache_hits: int = 0  # pictures of valid rows that came from the pixel cache
-    cache_misses: int = 0  # and those that did not
     counts: Mapping[str, int] = {}  # further statistics of the valid rows, by name
 
 
 class Draft:
-    """The sound rows of a batch so far.
+    """The good rows of a batch so far.
 
     `columns` are the fields that were decoded straight into one array, by name.
     """
@@ -67,7 +65,7 @@ class Draft:
             self._rejected.append(number)
 
     def _fail(self, number: int, row: Row, failed: Failed) -> str:
-        """A filler that fails is always replaced. Its sample is reported where it is valid."""
+        """A padding row that fails is always replaced. Its sample is reported where it is valid."""
         failure = describe(row.url, row.key, f"{str(failed).rstrip('.')}.")
         if self._valid[number] and not self._recipe.skip:
             way_out = 'Pass on_error="skip" to go on without it.'

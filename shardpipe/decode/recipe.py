@@ -18,6 +18,8 @@ from shardpipe.job import ColumnSpec, Member, Sample
 from shardpipe.selection import checks
 from shardpipe.selection.grouping import Grouping
 
+_PLAIN = Field("jpg")  # stands for any image that comes under its own extension
+
 
 @frozen
 class Decode:
@@ -70,14 +72,6 @@ class Decode:
                 )
 
 
-def _why_uncached(crop: object) -> str | None:
-    if isinstance(crop, RandomResizedCrop):
-        return "draws a new scale for each visit"
-    if isinstance(crop, CenterCrop) and MAX_WASTE * crop.share**2 < 4 / 3:  # for a usual photo
-        return "keeps too little of a picture for all of it to be scaled"
-    return None
-
-
 @frozen
 class Skip:
     """Skips bad samples, up to a limit. Pass it as `on_error=`.
@@ -111,9 +105,6 @@ class Skip:
 
 
 OnError = Literal["raise", "skip"] | Skip
-
-
-_PLAIN = Field("jpg")  # stands for any picture that comes under its own extension
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,14 +178,15 @@ class Recipe:
         parts, fields = source.parts, self.fields
         checks.check_sources(parts, self.crop, self.flip, skip=bool(self.skip))
         uneven = frozenset(checks.find_uneven(source, fields))
-        examples = {n: checks.examples(parts, n) for n, f in fields.items() if f.collation == "pad"}
+        padded = [name for name, own in fields.items() if own.collation == "pad"]
+        examples = {name: checks.find_examples(parts, name) for name in padded}
         # Only what a user's own decoder returns is not in the index.
         own = {n for n, f in fields.items() if isinstance(f, Field) and callable(f.decode)}
         checked = {c for part in parts for c in part.layout.columns if c.name not in own}
         return replace(self, uneven=uneven, examples=examples, checked=checked)
 
     def following(self, names: Iterable[str]) -> ParsedFields:
-        """The fields that get the main picture's crop. A name with no field is an extension."""
+        """The fields that get the main image's crop. A name with no field is an extension."""
         unnamed = (name for name in names if name not in self.fields)
         plain = dict.fromkeys(filter(is_spatial, unnamed), _PLAIN)
         named = {name: field for name, field in self.fields.items() if field.follows_crop}
@@ -226,6 +218,11 @@ class Recipe:
         if not asked and name in self.uneven and not self.transform:
             return "list"
         return asked if self.decode or not asked else "list"  # bytes cannot be stacked
+
+
+def check_transform(name: str, function: object) -> None:
+    if function is not None and not callable(function):
+        raise ShardpipeError(f"{name} must be a function or None, not {function!r}.")
 
 
 def _check_geometry(crop: object, flip: bool, fields: ParsedFields, grouping: Grouping) -> None:
@@ -264,6 +261,9 @@ def _check_undecoded(fields: ParsedFields) -> None:
             )
 
 
-def check_transform(name: str, function: object) -> None:
-    if function is not None and not callable(function):
-        raise ShardpipeError(f"{name} must be a function or None, not {function!r}.")
+def _why_uncached(crop: object) -> str | None:
+    if isinstance(crop, RandomResizedCrop):
+        return "draws a new scale for each visit"
+    if isinstance(crop, CenterCrop) and MAX_WASTE * crop.share**2 < 4 / 3:  # for a usual photo
+        return "keeps too little of a picture for all of it to be scaled"
+    return None

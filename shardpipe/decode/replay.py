@@ -83,8 +83,8 @@ def replay(
         return load(row, target, outs, recipe, frames)
 
     visit = _read_visit(record, row, recipe, frames)
-    if cause := _conflict(visit, row, target, recipe, frames):
-        raise _refusal(row, cause)
+    if cause := _find_conflict(visit, row, target, recipe, frames):
+        raise _error(row, cause)
     # A `Picture` that was not encoded has a geometry of its own, which each visit draws anew.
     members = dict(row.members)
     anew = [ColumnSpec(name) for name in _picture_fields(recipe) if name not in visit.pictures]
@@ -96,8 +96,8 @@ def replay(
         replace(recipe, crop=_make_crop(visit.crop), flip=visit.flip, training=False),
         frames or visit.frames,
     )
-    if row.size and (cause := _difference(sample, keys, visit, recipe)):
-        raise _refusal(row, cause)
+    if row.size and (cause := _find_difference(sample, keys, visit, recipe)):
+        raise _error(row, cause)
     if unrelated:
         others = replace(recipe, fields={c.name: recipe.fields[c.name] for c in anew})
         sample |= load(row._replace(size=None, members=unrelated), None, outs, others, None)
@@ -110,7 +110,7 @@ def _read_visit(record: Mapping[str, Any], row: Row, recipe: Recipe, frames: int
         return Visit(**record[VISIT]) if record[VISIT] else Visit(0, "center", False)
     video = main_video(recipe.fields)
     if video and not frames and (member := row.member(video)) and is_clip(member[0]):
-        raise _refusal(row, "frames that were not recorded. Pass the buckets that precompute had.")
+        raise _error(row, "frames that were not recorded. Pass the buckets that precompute had.")
     seed, flip = bool(record.get("flipped")) << 63, "flipped" in record
     crop, target = _describe_crop(recipe.crop), record.get("target_size")
     if crop == "random" and row.size and target:  # a seed that gives the stored corner
@@ -120,7 +120,7 @@ def _read_visit(record: Mapping[str, Any], row: Row, recipe: Recipe, frames: int
     return Visit(seed, crop, flip, row.size, target, frames, _fps(recipe))
 
 
-def _conflict(
+def _find_conflict(
     visit: Visit, row: Row, target: Size | None, recipe: Recipe, frames: int | None
 ) -> str | None:
     """What the stream asks for, and the stored values were not made with."""
@@ -148,7 +148,7 @@ def _conflict(
     return None
 
 
-def _difference(sample: Sample, keys: Sample, visit: Visit, recipe: Recipe) -> str | None:
+def _find_difference(sample: Sample, keys: Sample, visit: Visit, recipe: Recipe) -> str | None:
     """There is one if a transform or the function has cropped, flipped or cut by itself."""
     for name in "target_size", "crop_top_left", "flipped":
         if (ours := sample.get(name, False)) != (theirs := keys.get(name, False)):
@@ -164,7 +164,7 @@ def _difference(sample: Sample, keys: Sample, visit: Visit, recipe: Recipe) -> s
     return None
 
 
-def _refusal(row: Row, cause: str) -> ShardpipeError:
+def _error(row: Row, cause: str) -> ShardpipeError:
     return ShardpipeError(describe(row.url, row.key, f"its stored values were made from {cause}"))
 
 

@@ -2,7 +2,7 @@
 
 import errno
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain, filterfalse
 from typing import Any
@@ -18,7 +18,7 @@ from shardpipe.codecs.tensors import as_tensor
 from shardpipe.crops import before_packing
 from shardpipe.decode.collate import is_blank, no_rows
 from shardpipe.decode.recipe import Recipe
-from shardpipe.decode.replay import replay, size_keys
+from shardpipe.decode.replay import Outs, replay, size_keys
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.fields import Field, Video, explain_left_behind, explain_stretch, main_video
 from shardpipe.geometry import Geometry, Size, same_ratio
@@ -37,35 +37,23 @@ class Failed(Exception):
     """One sample cannot be made. The others may be sound."""
 
 
-def is_systemic(error: Exception) -> bool:
-    """Whether a disk or the process is at fault, so that skipping a sample would hide that."""
-    if isinstance(error, OSError):
-        codes = errno.EIO, errno.ESTALE, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENOMEM
-        return error.errno in codes
-    # On the CPU, torch raises a plain RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in str(error)
-
-
 def load_sample(
     row: Row,
     target: Size | None,
-    outs: Mapping[str, NDArray[np.uint8]],
+    outs: Outs,
     recipe: Recipe,
     reader: Reader,
     decode: Decoder = lambda codec, data, context: codec.decode(data, context),
     frames: int | None = None,
 ) -> Sample | Failed:
-    """`outs` is the row's memory in the batch, for each field that is decoded straight into it.
+    """Read and decode one row, and fit it to the size `target`.
 
-    `bench` passes a `decode` that stops before the resizing. `frames` is what clips are cut to.
+    `outs` is the row's memory in the batch, for each batch key that is decoded straight into it.
+    `bench` passes a `decode` that stops before the resizing. `frames` is what videos are cut to.
     """
 
     def load(
-        row: Row,
-        target: Size | None,
-        outs: Mapping[str, NDArray[np.uint8]],
-        recipe: Recipe,
-        frames: int | None,
+        row: Row, target: Size | None, outs: Outs, recipe: Recipe, frames: int | None
     ) -> Sample:
         return _SampleLoader(row, target, outs, recipe, reader, decode, frames).load()
 
@@ -79,6 +67,15 @@ def load_sample(
         return failed.with_traceback(None)
 
 
+def is_systemic(error: Exception) -> bool:
+    """Whether a disk or the process is at fault, so that skipping a sample would hide that."""
+    if isinstance(error, OSError):
+        codes = errno.EIO, errno.ESTALE, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENOMEM
+        return error.errno in codes
+    # On the CPU, torch raises a plain RuntimeError.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in str(error)
+
+
 class _SampleLoader:
     """The work on one row. Fields that name the same member share its reading."""
 
@@ -86,7 +83,7 @@ class _SampleLoader:
         self,
         row: Row,
         target: Size | None,
-        outs: Mapping[str, NDArray[np.uint8]],
+        outs: Outs,
         recipe: Recipe,
         reader: Reader,
         decode: Decoder,
@@ -139,8 +136,7 @@ class _SampleLoader:
             sample["affine"] = _affine(placement.affine)
 
     def _add_sizes(self, sample: Sample, name: str, member: Member | None) -> None:
-        if member:
-            sample |= size_keys(_read_record(member, self._reader))
+        sample |= size_keys(_read_record(member, self._reader) or {})
 
     def _add_raw(self, sample: Sample, name: str, member: Member | None) -> None:
         if member:

@@ -18,35 +18,7 @@ from shardpipe.fields import GEOMETRY_KEYS, BaseField, Field, ParsedFields, Vide
 from shardpipe.job import RAW_KEY, Job, Row, Sample
 from shardpipe.plan.draws import derive
 
-_turn = threading.RLock()  # loaders on several threads share the generators
-
-
-@contextmanager
-def borrowed_generators() -> Iterator[None]:
-    with _turn:
-        python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        try:
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
-            torch.set_rng_state(cpu)
-
-
-def seed_generators(seed: int) -> None:
-    """All three are Mersenne Twisters, so each gets other words: the same would draw the same."""
-    random.seed(seed)
-    np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])
-    torch.default_generator.manual_seed(seed)  # torch.manual_seed would reseed the GPUs too
-
-
-def _unlock() -> None:
-    """In a forked child, where the thread that held the lock does not exist."""
-    global _turn
-    _turn = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_unlock)
+_generators_lock = threading.RLock()  # loaders on several threads share the generators
 
 
 def transform_sample(recipe: Recipe, row: Row, sample: Sample) -> Sample | Failed:
@@ -54,7 +26,7 @@ def transform_sample(recipe: Recipe, row: Row, sample: Sample) -> Sample | Faile
         return sample
     sample |= {k: torch.from_numpy(np.array(sample[k])) for k in GEOMETRY_KEYS if k in sample}
     hidden = {RAW_KEY: sample.pop(RAW_KEY)} if RAW_KEY in sample else {}
-    seed_generators(row.seed)
+    _seed_generators(row.seed)
     try:
         result = call_transform(recipe.transform, sample, recipe)
     except Exception as error:
@@ -74,7 +46,7 @@ def transform_sample(recipe: Recipe, row: Row, sample: Sample) -> Sample | Faile
         raise ShardpipeError(describe(row.url, row.key, cause))
     result = {**result, **hidden}
     if "valid" in result:
-        result["valid"] = _flag(result["valid"], row)
+        result["valid"] = _read_valid_flag(result["valid"], row)
     return result
 
 
@@ -84,7 +56,7 @@ def transform_batch(
     if transform is None:
         return batch
     url, key = job.rows.urls[0], job.rows.keys[0]
-    seed_generators(derive("batch", job.seed))
+    _seed_generators(derive("batch", job.seed))
     try:
         return call_transform(transform, batch, recipe)
     except Exception as error:
@@ -106,6 +78,34 @@ def call_transform(
         return transform(values)
     field = recipe.fields.get(main) if recipe else None
     return _call_v2(transform, values, main, {} if field and field.own_size else following, field)
+
+
+@contextmanager
+def borrowed_generators() -> Iterator[None]:
+    with _generators_lock:
+        python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+            torch.set_rng_state(cpu)
+
+
+def _seed_generators(seed: int) -> None:
+    """All three are Mersenne Twisters, so each gets other words: the same would draw the same."""
+    random.seed(seed)
+    np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed would reseed the GPUs too
+
+
+def _unlock() -> None:
+    """In a forked child, where the thread that held the lock does not exist."""
+    global _generators_lock
+    _generators_lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock)
 
 
 def _is_v2(transform: object) -> bool:
@@ -176,7 +176,7 @@ def _call_v2(
     return result
 
 
-def _flag(value: object, row: Row) -> bool:
+def _read_valid_flag(value: object, row: Row) -> bool:
     if isinstance(value, np.generic | np.ndarray | torch.Tensor) and value.ndim == 0:
         value = value.item()
     if not (isinstance(value, int | float) and value in (0, 1)):

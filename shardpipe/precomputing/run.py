@@ -24,16 +24,22 @@ from shardpipe.precomputing.function import Identity
 from shardpipe.precomputing.output import MANIFEST, OutputFolder
 from shardpipe.precomputing.parts import Part, Parts, PartWriter
 from shardpipe.precomputing.result import write_result
-from shardpipe.precomputing.share import Work, batches, owners
+from shardpipe.precomputing.share import SourceBatch, assign_ranks, load_batches
 from shardpipe.precomputing.task import Computation
-from shardpipe.precomputing.values import Computed, computed, extensions_of, names_of, sizes_of
+from shardpipe.precomputing.values import (
+    Computed,
+    copy_size_keys,
+    extensions_of,
+    names_of,
+    serialize_rows,
+)
 from shardpipe.schedule.schedule import Topology
-from shardpipe.storage.address import Location
-from shardpipe.storage.address import safe_repr
+from shardpipe.storage.address import Location, safe_repr
 from shardpipe.storage.retry import Retrier
 from shardpipe.stream.base import cursor_of
 from shardpipe.stream.loader import Loader
 from shardpipe.stream.val import ValStream
+from shardpipe.waiting import start_thread
 
 SILENCE = 60.0  # seconds in which a living rank stores something; the patience comes on top
 PULSE = f"{RECORDS}/pulse"  # rank 0 rewrites it while it waits for, reads and joins the parts
@@ -142,20 +148,15 @@ def precompute(
     if not isinstance(version, str):
         raise ShardpipeError(f'version must be text, such as "sdxl-vae", not {safe_repr(version)}.')
     one_of("same_function", same_function, True, False)
-    run = _PrecomputeRun(
-        stream,
-        function,
-        Computation(stream, function, version),
-        OutputFolder(output),
-        same_function,
-    )
+    task = Computation(stream, function, version)
+    run = _PrecomputeRun(stream, function, task, OutputFolder(output), same_function)
     if not run.has_nothing_to_do():
         run.do_share()
         run.finish()
     return run.result()
 
 
-class _Listed(NamedTuple):
+class _OutputState(NamedTuple):
     """What the output's manifest says, if it has one."""
 
     job: str | None = None
@@ -182,7 +183,7 @@ class _PrecomputeRun:
         if any(str(part.manifest) == str(output.manifest) for part in task.sources.values()):
             raise ShardpipeError(f"{output} holds the stream's own source. Choose another output.")
         self._files = output.names()  # at the start, as is the next
-        self._before = self._listed(self._files)
+        self._before = self._read_manifest(self._files)
         self._parts = Parts(output, task, self._before.attempt + 1)
 
     def has_nothing_to_do(self) -> bool:
@@ -196,18 +197,17 @@ class _PrecomputeRun:
         self._check_samples(self._before)
         self._check_function(may_try=True)
         writer = PartWriter(self.output, self._task, parts, self._job, rank)
-        own = owners(np.arange(count), count, world_size) == rank
+        own = assign_ranks(np.arange(count), count, world_size) == rank
         # Rank 0 would not wait for another that tried a sample twice within one attempt.
-        if not len(
-            numbers := np.flatnonzero(own & ~(parts.done() if rank else parts.has_values()))
-        ):
+        numbers = np.flatnonzero(own & ~(parts.done() if rank else parts.has_values()))
+        if not len(numbers):
             if rank and self._before.lacks_samples:
                 writer.report_in()
             return
         self.output.check_size(self._task.manifest_bytes(len(parts.names) or 1))
         label = "precompute" + f", rank 0 of {world_size}" * (world_size > 1)
         total, began = int(np.count_nonzero(own)), time.monotonic()
-        all_work = batches(self._stream, self._task, numbers, total - len(numbers))
+        all_work = load_batches(self._stream, self._task, numbers, total - len(numbers))
         with self._progress(label, total - len(numbers), total) as progress, closing(all_work):
             try:
                 for work in all_work:
@@ -232,7 +232,7 @@ class _PrecomputeRun:
                     f"Another job, with other samples, has written to {self.output} since this one "
                     "began. Give each dataset or split an output of its own."
                 )
-            self._check_samples(self._listed(files))
+            self._check_samples(self._read_manifest(files))
             self._check_function(may_try=False)
             self.output.sweep()
             write_result(self._task, self._parts, self.output)
@@ -256,13 +256,13 @@ class _PrecomputeRun:
             )
         return data
 
-    def _listed(self, files: set[str]) -> _Listed:
+    def _read_manifest(self, files: set[str]) -> _OutputState:
         if MANIFEST not in files:
-            return _Listed()
+            return _OutputState()
         with suppress(ValueError, KeyError, TypeError):
             head = json.loads(self.output.read(MANIFEST))
             entry = head[PRECOMPUTED]
-            return _Listed(
+            return _OutputState(
                 entry["job"],
                 {own["url"]: own["bytes"] for own in head["shards"][entry["source_shards"] :]},
                 bool(head["excluded"] or head["left_out"]),
@@ -274,14 +274,14 @@ class _PrecomputeRun:
             "Choose another output."
         )
 
-    def _is_current(self, listed: _Listed, files: set[str]) -> bool:
+    def _is_current(self, state: _OutputState, files: set[str]) -> bool:
         """Whether a manifest is that of this task, and none of its shards is gone or cut."""
-        job, sizes = listed.job, listed.sizes
+        job, sizes = state.job, state.sizes
         return job == self._job and sizes.keys() <= files and self.output.sizes(sizes) == sizes
 
-    def _check_samples(self, listed: _Listed) -> None:
+    def _check_samples(self, state: _OutputState) -> None:
         """Refuse to replace the manifest of another dataset. New captions make no other one."""
-        theirs = [part.numbers for part in self._parts.read.values() if part.tar in listed.sizes]
+        theirs = [part.numbers for part in self._parts.read.values() if part.tar in state.sizes]
         if not theirs or any(numbers.max() >= 0 for numbers in theirs):
             return
         if manifest := open_if_sound(self.output.manifest, self._stream.cache_dir):
@@ -327,7 +327,9 @@ class _PrecomputeRun:
             for place, crc in part.members[extension][:, [0, 3]].tolist()
             if place in places
         }
-        with closing(batches(self._stream, self._task, np.sort(part.numbers[places]))) as all_work:
+        with closing(
+            load_batches(self._stream, self._task, np.sort(part.numbers[places]))
+        ) as all_work:
             return stored == {
                 (sample.number, extension): crc32(sample.members[extension])
                 for work in all_work
@@ -335,10 +337,10 @@ class _PrecomputeRun:
                 for extension in values & sample.members.keys()
             }
 
-    def _compute(self, work: Work) -> Iterator[Computed]:
+    def _compute(self, work: SourceBatch) -> Iterator[Computed]:
         if len(work.causes) == len(work.numbers):
-            return computed(work, {}, {})
-        sizes = sizes_of(work)
+            return serialize_rows(work, {}, {})
+        sizes = copy_size_keys(work)
         try:
             with torch.no_grad():
                 values = self._function(work.batch)
@@ -353,7 +355,7 @@ class _PrecomputeRun:
                 log.error(note)
             raise
         self._parts.expect(names_of(values))
-        return computed(work, sizes, values)
+        return serialize_rows(work, sizes, values)
 
     def _wait_for_parts(self) -> set[str]:
         """Returns the output's files, once every sample is done."""
@@ -367,7 +369,7 @@ class _PrecomputeRun:
                 progress.update((done := int(parts.done().sum())) - progress.n)
                 if done == count and not self._absent_ranks():
                     return files
-        raise self._abandoned(files)
+        raise self._explain_silence(files)
 
     def _absent_ranks(self) -> list[int]:
         """A rank that came after the manifest would take it for the last attempt's, and wait."""
@@ -378,12 +380,12 @@ class _PrecomputeRun:
 
     def _wait_for_manifest(self) -> None:
         for files in self._watch():
-            listed = self._listed(files)
-            is_outdated = listed.lacks_samples and listed.attempt < self._parts.attempt
-            if self._is_current(listed, files) and not is_outdated:
+            state = self._read_manifest(files)
+            is_outdated = state.lacks_samples and state.attempt < self._parts.attempt
+            if self._is_current(state, files) and not is_outdated:
                 return
-        if not self._is_current(listed, files):  # else rank 0 had finished before this one began
-            raise self._abandoned(files)
+        if not self._is_current(state, files):  # else rank 0 had finished before this one began
+            raise self._explain_silence(files)
 
     def _watch(self) -> Iterator[set[str]]:
         """The output's files, again and again, for as long as some other rank shows life."""
@@ -410,18 +412,17 @@ class _PrecomputeRun:
                 with suppress(ShardpipeError):  # the store's faults are the main thread's to report
                     self.output.write(PULSE, uuid.uuid4().hex)
 
-        thread = threading.Thread(target=beat, name="shardpipe-pulse", daemon=True)
         if self._topology.world_size > 1:
-            thread.start()
+            start_thread("pulse", beat)
         try:
             yield
         finally:
             stopped.set()
 
-    def _abandoned(self, files: set[str]) -> ShardpipeError:
+    def _explain_silence(self, files: set[str]) -> ShardpipeError:
         self._parts.refresh(files)
         left, count = np.flatnonzero(~self._parts.done()), len(self._task.ids)
-        ranks = np.unique(owners(left, count, self._topology.world_size)).tolist()
+        ranks = np.unique(assign_ranks(left, count, self._topology.world_size)).tolist()
         lack = f"rank(s) {abridge(list(map(str, ranks)))} have {len(left):,} samples left"
         if not ranks:
             absent = abridge(list(map(str, self._absent_ranks())))

@@ -1,24 +1,21 @@
 """One rank's share of the samples, and the batches of those that are not stored yet."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from fractions import Fraction
-from itertools import compress
-from typing import Any, NamedTuple, cast
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from shardpipe.arrays import Ints
 from shardpipe.decode.recipe import Skip
 from shardpipe.decode.replay import describe_visit
 from shardpipe.decode.transforms import borrowed_generators, transform_batch
-from shardpipe.errors import ShardpipeError
-from shardpipe.fields import OWN_KEYS, main_video
+from shardpipe.fields import main_video
 from shardpipe.job import RAW_KEY, ColumnRole, ColumnSpec, Job, Rows, Sample
 from shardpipe.plan.position import Position
 from shardpipe.plan.segment import PlannedBatch
 from shardpipe.precomputing.task import Computation
+from shardpipe.precomputing.tracking import RowTracker
 from shardpipe.runtime.jobs import Counters
 from shardpipe.runtime.pipeline import RunSettings
 from shardpipe.schedule.schedule import Topology, ValSchedule
@@ -36,7 +33,7 @@ RUNS_A_RANK, LONGEST_RUN = 64, 1024
 MAX_COPIED_BYTES = 1 << 16  # a field's mean; larger members are left in the source's shards
 
 
-class Work(NamedTuple):
+class SourceBatch(NamedTuple):
     """One batch, and what must be known of its rows whatever is done to it."""
 
     batch: Any  # as a loop over the stream would get it
@@ -49,7 +46,7 @@ class Work(NamedTuple):
     causes: dict[int, str]  # why planned rows are left out
 
 
-def owners(numbers: Ints, count: int, world_size: int) -> Ints:
+def assign_ranks(numbers: Ints, count: int, world_size: int) -> Ints:
     """The rank that does each of some samples, of `count` in all.
 
     It does not depend on what is stored, since ranks look at that at different moments. Short runs
@@ -59,9 +56,9 @@ def owners(numbers: Ints, count: int, world_size: int) -> Ints:
     return numbers // run % world_size
 
 
-def batches(
+def load_batches(
     stream: ValStream, task: Computation, numbers: Ints, done: int = 0
-) -> Generator[Work, None, None]:
+) -> Generator[SourceBatch, None, None]:
     """Some samples of a stream, each with the crop and flip that it has in a whole pass.
 
     The rank has `done` others, which count toward the share that may be skipped.
@@ -86,53 +83,14 @@ def batches(
                 times = batch.get(f"{main_video(recipe.fields)}_times", visits)
                 visits = [describe_visit(job, job.rows[n], recipe, times[n]) for n in order]
             if transform := whole.recipe.batch_transform:
-                batch["__key__"] = collated["__key__"] = keys = list(map(_Key, batch["__key__"]))
-                given = list(keys)  # the transform may sort that list in place
+                tracker = RowTracker(batch)
+                collated = dict(batch)
                 with borrowed_generators():
                     batch = transform_batch(transform, job, batch, whole.recipe)
-                order = _follow_rows(given, collated, batch, causes)
-                causes = _left_out_by(batch, order, len(given)) | causes
+                order = tracker.follow(batch, causes)
+                causes = tracker.left_out(batch, order) | causes
             samples = schedule.planned(position).samples
-            yield Work(batch, samples, job.rows, collated, copies, visits, order, causes)
-
-
-class _Key(str):
-    """An object of its own for each row, so that rows with equal keys can be told apart."""
-
-    __slots__ = ()
-
-
-def _follow_rows(
-    keys: list[_Key], given: Sample, batch: Any, causes: Mapping[int, str]
-) -> list[int]:
-    """The planned row of each that a `batch_transform` returns. It may sort, drop or repeat."""
-    columns = list(batch) if isinstance(batch, tuple | list) else [batch]
-    if isinstance(batch, Mapping):
-        columns = [batch.get("__key__"), *batch.values()]
-    by_object = {id(key): row for row, key in enumerate(keys)}
-    for column in columns:
-        if isinstance(column, list | tuple) and set(map(id, column)) <= by_object.keys():
-            return [by_object[id(key)] for key in column]
-    if isinstance(batch, Mapping) and isinstance(copies := columns[0], list | tuple | np.ndarray):
-        sound = [(str(key), row) for row, key in enumerate(keys) if row not in causes]
-        by_text = {str(keys[row]): row for row in causes} | dict(sound)
-        if len(dict(sound)) == len(sound) and all(str(key) in by_text for key in copies):
-            return [by_text[str(key)] for key in copies]
-    own = [column for name, column in given.items() if name not in OWN_KEYS]
-    if any(column is untouched for column in columns for untouched in own):
-        return list(range(len(keys)))  # which shows that no row has moved
-    raise ShardpipeError(
-        "precompute cannot tell which sample each row is after the batch_transform. Let that "
-        'return the "__key__" of each row too, or do its work in the function.'
-    )
-
-
-def _left_out_by(batch: Any, order: list[int], count: int) -> dict[int, str]:
-    valid = batch.get("valid") if isinstance(batch, Mapping) else None
-    if not hasattr(valid, "__len__") or len(cast(Any, valid)) != len(order):
-        valid = [True] * len(order)
-    kept = set(compress(order, cast(Any, valid)))
-    return dict.fromkeys(set(range(count)) - kept, "the batch_transform left it out")
+            yield SourceBatch(batch, samples, job.rows, collated, copies, visits, order, causes)
 
 
 class _Causes(Counters):

@@ -29,7 +29,7 @@ SMALL_IMAGE_BYTES = 1 << 16  # two versions of a larger PNG are all but sure to 
 
 
 class Computation:
-    """It is the same on every rank.
+    """One call's settings and samples. It is the same on every rank.
 
     Attributes:
         settings: All that shapes the values and can be compared, as JSON.
@@ -49,7 +49,7 @@ class Computation:
         self.buckets = repr(stream.buckets)
         own = [_identify_samples(*pair) for pair in self.sources.items()]
         ids, self.digests, self._is_doubtful = map(np.concatenate, zip(*own, strict=True))
-        self.ids = _told_apart(ids)
+        self.ids = _tell_duplicates_apart(ids)
         self._order = np.argsort(self.ids)
         recipe = cursor.recipe
         hooks = [getattr(f, n, None) for f in recipe.fields.values() for n in ("decode", "collate")]
@@ -86,7 +86,7 @@ class Computation:
     ) -> None:
         """Refuse to add to values that were made in another way."""
         changed = {
-            name: (_spell(theirs.get(name)), _spell(ours))
+            name: (_format_setting(theirs.get(name)), _format_setting(ours))
             for name, ours in self.settings.items()
             if theirs.get(name) != ours
         }
@@ -122,28 +122,28 @@ def _settings(stream: ValStream, recipe: Recipe, version: str) -> dict[str, Any]
     grouping, decode = cursor_of(stream).source.selection.grouping, recipe.decode
     decoding: object = False
     if decode:  # the cache changes no pixel
-        decoding = _plain(replace(decode, cache=False))
+        decoding = _to_json(replace(decode, cache=False))
     return {
         "version": version,
         "buckets": grouping.name + (f" of {grouping.measured}" if grouping.measured else ""),
-        "crop": _plain(stream.crop),
+        "crop": _to_json(stream.crop),
         "flip": recipe.flip,
         "decode": decoding,
-        "fields": {n: _plain(f) for n, f in recipe.fields.items()} if stream.fields else None,
+        "fields": {n: _to_json(f) for n, f in recipe.fields.items()} if stream.fields else None,
     }
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     """As JSON. Defaults are left out, so that a later release can add a setting."""
     if isinstance(value, (BaseField, Decode, *CROP_CLASSES)):
-        given = {name: _plain(own) for name, own in given_arguments(value).items()}
+        given = {name: _to_json(own) for name, own in given_arguments(value).items()}
         if isinstance(value, BaseField):
             given["extensions"] = ";".join(value.choices)
         if isinstance(value, Mask) and value.fill == 0:  # the default when format 1 was written
             del given["fill"]
         return {type(value).__name__: given}
     if isinstance(value, tuple | list):
-        return list(map(_plain, value))
+        return list(map(_to_json, value))
     if callable(value):
         return "a function"
     if isinstance(value, str | None):
@@ -151,17 +151,23 @@ def _plain(value: Any) -> Any:
     return number if (number := float(value)) == number else "nan"
 
 
-def _spell(value: Any) -> str:
-    """What `_plain` gave, as it is written in code."""
+def _format_setting(value: Any) -> str:
+    """What `_to_json` gave, as it is written in code."""
     if isinstance(value, list):
-        return f"({', '.join(map(_spell, value))})"
+        return f"({', '.join(map(_format_setting, value))})"
     if not isinstance(value, dict):
         return f"{value:g}" if isinstance(value, float) else repr(value).replace("'", '"')
     (name, inner), *others = value.items()
     if others or not name[:1].isupper() or any(key[:1].isupper() for key in inner):
-        return "{" + ", ".join(f'"{key}": {_spell(item)}' for key, item in value.items()) + "}"
-    arguments = [_spell(item) for key, item in inner.items() if key == "extensions"]
-    arguments += [f"{key}={_spell(item)}" for key, item in inner.items() if key != "extensions"]
+        return (
+            "{"
+            + ", ".join(f'"{key}": {_format_setting(item)}' for key, item in value.items())
+            + "}"
+        )
+    arguments = [_format_setting(item) for key, item in inner.items() if key == "extensions"]
+    arguments += [
+        f"{key}={_format_setting(item)}" for key, item in inner.items() if key != "extensions"
+    ]
     return f"{name}({', '.join(arguments)})"
 
 
@@ -194,10 +200,10 @@ def _identify_samples(name: str, part: Selection) -> tuple[Hashes, Hashes, Flags
     return hash_mix(ids, hash_keys([name])[0]) if name else ids, strong, doubtful
 
 
-def _told_apart(ids: Hashes) -> Hashes:
+def _tell_duplicates_apart(ids: Hashes) -> Hashes:
     """Of samples that are the same to the byte, each later one gets its count mixed in."""
     ordered = np.sort(ids)
-    if len(twins := np.flatnonzero(ordered[1:] == ordered[:-1]) + 1):
-        later = np.argsort(ids, kind="stable")[twins]
-        ids[later] = hash_mix(ids[later], twins - ordered.searchsorted(ordered[twins]))
+    if len(repeats := np.flatnonzero(ordered[1:] == ordered[:-1]) + 1):
+        later = np.argsort(ids, kind="stable")[repeats]
+        ids[later] = hash_mix(ids[later], repeats - ordered.searchsorted(ordered[repeats]))
     return ids

@@ -46,6 +46,19 @@ class BatchedSource(Protocol):
     def parts(self) -> list[Selection]: ...
 
 
+def check_sources(parts: Sequence[Selection], crop: Crop, flip: bool, skip: bool) -> None:
+    """Refuse fields that would come empty, stretched, or out of line with their picture."""
+    for line in _find_unmatched(parts):
+        raise ShardpipeError(f"{line} Correct the field, or drop it.")
+    pictured = [p for p in parts if reads_main_picture(p.decoded_as, p.layout.columns, p.shaped)]
+    if flip:
+        check_flip(bool(pictured))
+    for part in pictured:
+        _check_arrays(part, crop, flip)
+        for line in () if skip else explain_stretched(part):
+            raise ShardpipeError(f'{line} To go on without them, pass on_error="skip".')
+
+
 def check_fills(fields: ParsedFields, crop: Crop) -> None:
     for name, field in fields.items():
         if isinstance(crop, Letterbox) and isinstance(field, Mask) and field.fill is None:
@@ -70,25 +83,6 @@ def reads_main_picture(fields: ParsedFields, columns: Columns, main: Choices) ->
     if not (main and all(is_spatial(e) or is_clip(e) for e in main)):
         return False
     return main in columns.values() or any(field.follows_crop for field in fields.values())
-
-
-def check_sources(parts: Sequence[Selection], crop: Crop, flip: bool, skip: bool) -> None:
-    """Refuse fields that would come empty, stretched, or out of line with their picture."""
-    for line in _find_unmatched(parts):
-        raise ShardpipeError(f"{line} Correct the field, or drop it.")
-    pictured = [p for p in parts if reads_main_picture(p.decoded_as, p.layout.columns, p.shaped)]
-    if flip:
-        check_flip(bool(pictured))
-    for part in pictured:
-        _check_arrays(part, crop, flip)
-        for line in () if skip else explain_stretched(part):
-            raise ShardpipeError(f'{line} To go on without them, pass on_error="skip".')
-
-
-def _find_unmatched(parts: Sequence[Selection]) -> Iterator[str]:
-    """A line for each field that samples may lack, and that all do."""
-    found = {name for part in parts for name, choices in _decoded_columns(part) if choices}
-    return (parts[0].explain_unmatched(name) for name in parts[0].fields or () if name not in found)
 
 
 def explain_stretched(part: Selection) -> Iterator[str]:
@@ -119,6 +113,46 @@ def explain_stretched(part: Selection) -> Iterator[str]:
             yield f"{count:,} sample(s) cannot be fitted to a bucket. The first is {first_one}"
 
 
+def find_examples(parts: Sequence[Selection], name: str) -> list[Member]:
+    """Some members of a batch key, from all over the source."""
+    found: list[Member] = []
+    for part in parts:
+        if len(numbers := _pick_samples(part, part.members.get(name, ()))):
+            rows = part.rows(numbers, [0] * len(numbers))
+            found += filter(None, (row.member(name) for row in rows))
+    return found
+
+
+def find_uneven(source: BatchedSource, fields: ParsedFields) -> Iterator[str]:
+    """The columns that, as they are stored, would stack in some batches and not in others."""
+    for selection in source.selections.values():
+        for name in dict.fromkeys(name for part in selection.parts for name in part.members):
+            if _is_uneven(source, selection, name, fields.get(name, Field(""))):
+                yield name
+
+
+def explain_costly_requests(selection: Selection) -> str | None:
+    """Reads do not run over other samples' bytes, so each run of neighbours is a request."""
+    view, manifest = selection.view, selection.manifest
+    if view.samples is None or not any(is_remote(shard.url) for shard in manifest.shards):
+        return None
+    runs = sum(int(flags[0]) + np.count_nonzero(flags[1:] > flags[:-1]) for flags in view.flags())
+    length = len(view) / runs
+    if COSTLY * length > manifest.block or runs <= len(manifest.shards):
+        return None
+    return printable(
+        f"The stream uses {len(view) / len(manifest):.0%} of the samples of {manifest}, with "
+        f"{length:.1f} of them in a row. Only their bytes are fetched, which takes about {runs:,} "
+        "requests an epoch. `shardpipe pack` writes a saved view as shards that need far fewer."
+    )
+
+
+def _find_unmatched(parts: Sequence[Selection]) -> Iterator[str]:
+    """A line for each field that samples may lack, and that all do."""
+    found = {name for part in parts for name, choices in _decoded_columns(part) if choices}
+    return (parts[0].explain_unmatched(name) for name in parts[0].fields or () if name not in found)
+
+
 def _decoded_columns(part: Selection) -> Iterator[tuple[str, Choices]]:
     """The batch key and the extensions of each column that a field or its codec decodes."""
     columns = part.layout.columns.items()
@@ -142,7 +176,7 @@ def _check_arrays(part: Selection, crop: Crop, flip: bool) -> None:
         is_array = all(codec_for(e).is_probed and not is_spatial(e) for e in choices)
         if not (choices and is_read and is_array) or values.intersection(choices):
             continue
-        numbers, shapes = _spread(part, choices), part.shapes_of(choices)
+        numbers, shapes = _pick_samples(part, choices), part.shapes_of(choices)
         over, moves = [], flip
         for number, row in zip(numbers, part.rows(numbers, [0] * len(numbers)), strict=True):
             if row.size and _lies_over(shape := part.manifest.shape(shapes[number]), row.size):
@@ -166,17 +200,7 @@ def _is_cut(part: Selection, number: int, size: Size, crop: Crop) -> bool:
     return not crop(size, target or size, 0, False).only_scales
 
 
-def examples(parts: Sequence[Selection], name: str) -> list[Member]:
-    """Some members of a column."""
-    found: list[Member] = []
-    for part in parts:
-        if len(numbers := _spread(part, part.members.get(name, ()))):
-            rows = part.rows(numbers, [0] * len(numbers))
-            found += filter(None, (row.member(name) for row in rows))
-    return found
-
-
-def _spread(part: Selection, choices: Choices) -> Ints:
+def _pick_samples(part: Selection, choices: Choices) -> Ints:
     """The numbers of a few samples that have a member."""
     having = None
     if all(part.manifest.fields[extension].sample is not None for extension in choices):
@@ -184,14 +208,6 @@ def _spread(part: Selection, choices: Choices) -> Ints:
     count = len(part if having is None else having)
     places = np.arange(0, count, max(1, -(-count // LOOKED_AT)))
     return places if having is None else having[places]
-
-
-def find_uneven(source: BatchedSource, fields: ParsedFields) -> Iterator[str]:
-    """The columns that, as they are stored, would stack in some batches and not in others."""
-    for selection in source.selections.values():
-        for name in dict.fromkeys(name for part in selection.parts for name in part.members):
-            if _is_uneven(source, selection, name, fields.get(name, Field(""))):
-                yield name
 
 
 def _is_uneven(
@@ -203,20 +219,13 @@ def _is_uneven(
     codecs = {codec_for(e) for part in parts for e in part.members.get(name, ())}
     if not any(codec.stacks or codec.has_tensors for codec in codecs):
         return False
-    if any(_lacking(part, part.members.get(name, ())) for part in parts):
+    if any(part.count_lacking(part.members.get(name, ())) for part in parts):
         return True
     if not is_mask and len({codec.name for codec in codecs}) > 1:
         return True
     if max(source.batch_sizes) == 1 or all(codec.spatial for codec in codecs):
         return False  # pictures of several sizes are refused when they meet
     return _shapes_meet(selection, name, field, source.moves_pictures)
-
-
-def _lacking(part: Selection, choices: Choices) -> int:
-    if any(part.manifest.fields[extension].sample is None for extension in choices):
-        return 0
-    has = part.has(choices)
-    return len(part) - int(np.count_nonzero(has if part.samples is None else has[part.samples]))
 
 
 def _shapes_meet(selection: BaseSelection, name: str, field: BaseField, moves: bool) -> bool:
@@ -248,19 +257,3 @@ def _as_mask(shape: Shape, field: Mask, fitted: bool) -> Shape:
     """The channels of a stored shape and, unless it is fitted to a bucket, its size."""
     channels = shape[0 if field.channels == "first" else 2] if len(shape) == 3 else 1
     return (channels,) if fitted else (channels, *mask_size(shape, field.channels))
-
-
-def explain_costly_requests(selection: Selection) -> str | None:
-    """Reads do not run over other samples' bytes, so each run of neighbours is a request."""
-    view, manifest = selection.view, selection.manifest
-    if view.samples is None or not any(is_remote(shard.url) for shard in manifest.shards):
-        return None
-    runs = sum(int(flags[0]) + np.count_nonzero(flags[1:] > flags[:-1]) for flags in view.flags())
-    length = len(view) / runs
-    if COSTLY * length > manifest.block or runs <= len(manifest.shards):
-        return None
-    return printable(
-        f"The stream uses {len(view) / len(manifest):.0%} of the samples of {manifest}, with "
-        f"{length:.1f} of them in a row. Only their bytes are fetched, which takes about {runs:,} "
-        "requests an epoch. `shardpipe pack` writes a saved view as shards that need far fewer."
-    )

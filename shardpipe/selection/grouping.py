@@ -336,9 +336,6 @@ class ByLength(ByName):
             reason: self._numbers(shapes) == len(self._edges),
         }
 
-    def lengths(self, selection: Any) -> Any:
-        return selection.lengths()
-
     def _of_column(self, values: NDArray[Any]) -> tuple[Ints, Ints]:
         """Durations are nearly all distinct, so a sample's edge stands for its length."""
         if values.dtype.kind not in "iuf":

@@ -194,6 +194,12 @@ class Selection(BaseSelection):
         """Which of the manifest's samples have a member."""
         return having(self.manifest, choices)
 
+    def count_lacking(self, choices: Choices) -> int:
+        """How many of the selected samples lack a member."""
+        if any(self.manifest.fields[extension].sample is None for extension in choices):
+            return 0
+        return len(self) - int(np.count_nonzero(self.view.by_index(self.has(choices))))
+
     def shapes_of(self, choices: Choices) -> Ints:
         """The number of a member's shape in each selected sample."""
         return shape_numbers(self.view, choices)

@@ -19,8 +19,7 @@ from shardpipe.manifest.view import HasView, refuse_pair
 from shardpipe.plan.population import Population
 from shardpipe.plan.sequence import MAX_EPOCH_SIZE, Share, apportion
 from shardpipe.selection.samples import BaseSelection, ExtraColumns, Selection
-from shardpipe.storage.address import redact
-from shardpipe.storage.address import Locations
+from shardpipe.storage.address import Locations, redact
 
 Source = Locations | HasView  # a manifest, tars or a `Dataset`
 
@@ -88,6 +87,110 @@ class Mix:
 
     def __repr__(self) -> str:
         return f"Mix({format_arg(self.sources)}, epoch_size={self.epoch_size})"
+
+
+@frozen
+class Timeline:
+    """A training source that changes at given global steps.
+
+    ```python
+    source = sp.Timeline({0: "march.json", 40_000: "april.json"})
+    loader = sp.Loader(sp.TrainStream(source, batch_size=32, buckets=512))
+    ```
+
+    Use it to add shards, remove samples or change the weights of a `Mix` in the middle of a run:
+    append an entry, and restart from the checkpoint. `Loader.step` counts the steps, across epochs,
+    restarts and changes in the number of ranks.
+
+    Args:
+        entries: For each step, the source that begins there: a manifest, a `Dataset`, or a `Mix` of
+            these. There must be an entry at step 0.
+
+    At a change, the rest of the epoch has the new source's samples, less those that the epoch has
+    already given. If none is left, the epoch ends there. A sample is the same in two entries if its
+    key and the checksums of its members are the same. Joined members do not count, so a new caption
+    makes no new sample. If a source has several identical samples, the first is matched with the
+    first, the second with the second, and so on.
+
+    New weights of a `Mix` hold from their step. Each source is known by its name, and its cycle
+    goes on where it was, even after a time at weight 0. Batches have the key `"source"` only while
+    a `Mix` is in force.
+
+    A plain source counts as `{0: source}`. A saved state loads if the entries that begin before its
+    step are the same, so a new entry may begin at the checkpoint's step or at any later one. A
+    checkpoint from the middle of an accumulated step lies one step further on, and that of a
+    `StatefulDataLoader` with workers lies `num_workers` steps further on.
+
+    Keep the manifest of every entry unchanged, because a resume works out from them what the epoch
+    has given. A shard that no later entry uses may be deleted. A `ValStream` takes no timeline.
+    """
+
+    entries: Mapping[int, Source | Mix]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.entries, Mapping):
+            raise ShardpipeError(
+                f"A Timeline takes {{step: source}}, not {format_arg(self.entries)}."
+            )
+        steps = {whole_number("A Timeline's step", step, least=0): step for step in self.entries}
+        if 0 not in steps:
+            raise ShardpipeError("A Timeline needs an entry at step 0: the source that came first.")
+        entries = {step: self.entries[steps[step]] for step in sorted(steps)}
+        for step, entry in entries.items():
+            parts = (
+                [own for own, _ in entry.sources.values()] if isinstance(entry, Mix) else [entry]
+            )
+            for part in parts:
+                refuse_pair(part)
+                if not _is_indexed(part):
+                    raise ShardpipeError(
+                        f"The Timeline's entry at step {step:,} has {format_arg(part):.200}. An entry "
+                        "is a manifest, a Dataset, or a Mix of these, since a resume needs its "
+                        "index after its shards are gone. `shardpipe index` writes a manifest."
+                    )
+        object.__setattr__(self, "entries", entries)
+
+    def __repr__(self) -> str:
+        return f"Timeline({format_arg(self.entries)})"
+
+
+def select_entries(
+    source: Source | Mix | Timeline, select: Callable[[Source], Selection]
+) -> dict[int, BaseSelection]:
+    """The selection of each entry, by the step at which it begins.
+
+    `select` opens one dataset. What several entries have in common is opened once.
+    """
+    opened: dict[Hashable, Selection] = {}
+    populations: dict[tuple[Selection, ...], Population] = {}
+
+    def part(source: Source) -> Selection:
+        if isinstance(source, Mix | Timeline):
+            raise ShardpipeError(
+                f"A Mix cannot hold a {type(source).__name__}. Put all sources in one Mix, and "
+                "mixes in a Timeline: Timeline({0: Mix(...), 1000: Mix(...)})."
+            )
+        refuse_pair(source)
+        if isinstance(source, Mapping):
+            raise ShardpipeError(
+                'A dict is no source. For weights, use Mix({"name": (source, weight), ...}), and '
+                "for a source that changes, Timeline({0: source, 1000: other})."
+            )
+        key = os.fspath(source) if isinstance(source, str | os.PathLike) else id(source)
+        if key not in opened:
+            opened[key] = select(source)
+        return opened[key]
+
+    def entry(source: Source | Mix) -> BaseSelection:
+        if not isinstance(source, Mix):
+            return part(source)
+        parts = {name: part(own) for name, (own, _) in source.sources.items()}
+        mixed = MixedSelection(source, parts, populations.get(tuple(parts.values())))
+        populations[tuple(parts.values())] = mixed.population
+        return mixed
+
+    entries = source.entries if isinstance(source, Timeline) else {0: source}
+    return {step: entry(own) for step, own in entries.items()}
 
 
 class MixedSelection(BaseSelection):
@@ -164,6 +267,12 @@ def format_arg(value: object) -> str:
     return repr(redact(value)) if isinstance(value, str) else redact(repr(value))
 
 
+def _is_indexed(source: object) -> bool:
+    if isinstance(source, str | os.PathLike):
+        return is_manifest(source)
+    return isinstance(source, HasView)
+
+
 def _is_list(value: object) -> bool:
     """Or a tuple, or a config's list. A `Dataset` is none."""
     return isinstance(value, Sequence) and not isinstance(value, str | bytes | HasView)
@@ -171,110 +280,3 @@ def _is_list(value: object) -> bool:
 
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
-
-
-@frozen
-class Timeline:
-    """A training source that changes at given global steps.
-
-    ```python
-    source = sp.Timeline({0: "march.json", 40_000: "april.json"})
-    loader = sp.Loader(sp.TrainStream(source, batch_size=32, buckets=512))
-    ```
-
-    Use it to add shards, remove samples or change the weights of a `Mix` in the middle of a run:
-    append an entry, and restart from the checkpoint. `Loader.step` counts the steps, across epochs,
-    restarts and changes in the number of ranks.
-
-    Args:
-        entries: For each step, the source that begins there: a manifest, a `Dataset`, or a `Mix` of
-            these. There must be an entry at step 0.
-
-    At a change, the rest of the epoch has the new source's samples, less those that the epoch has
-    already given. If none is left, the epoch ends there. A sample is the same in two entries if its
-    key and the checksums of its members are the same. Joined members do not count, so a new caption
-    makes no new sample. If a source has several identical samples, the first is matched with the
-    first, the second with the second, and so on.
-
-    New weights of a `Mix` hold from their step. Each source is known by its name, and its cycle
-    goes on where it was, even after a time at weight 0. Batches have the key `"source"` only while
-    a `Mix` is in force.
-
-    A plain source counts as `{0: source}`. A saved state loads if the entries that begin before its
-    step are the same, so a new entry may begin at the checkpoint's step or at any later one. A
-    checkpoint from the middle of an accumulated step lies one step further on, and that of a
-    `StatefulDataLoader` with workers lies `num_workers` steps further on.
-
-    Keep the manifest of every entry unchanged, because a resume works out from them what the epoch
-    has given. A shard that no later entry uses may be deleted. A `ValStream` takes no timeline.
-    """
-
-    entries: Mapping[int, Source | Mix]
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.entries, Mapping):
-            raise ShardpipeError(
-                f"A Timeline takes {{step: source}}, not {format_arg(self.entries)}."
-            )
-        steps = {whole_number("A Timeline's step", step, least=0): step for step in self.entries}
-        if 0 not in steps:
-            raise ShardpipeError("A Timeline needs an entry at step 0: the source that came first.")
-        entries = {step: self.entries[steps[step]] for step in sorted(steps)}
-        for step, entry in entries.items():
-            parts = (
-                [own for own, _ in entry.sources.values()] if isinstance(entry, Mix) else [entry]
-            )
-            for part in parts:
-                refuse_pair(part)
-                if not _is_indexed(part):
-                    raise ShardpipeError(
-                        f"The Timeline's entry at step {step:,} has {format_arg(part):.200}. An entry "
-                        "is a manifest, a Dataset, or a Mix of these, since a resume needs its "
-                        "index after its shards are gone. `shardpipe index` writes a manifest."
-                    )
-        object.__setattr__(self, "entries", entries)
-
-    def __repr__(self) -> str:
-        return f"Timeline({format_arg(self.entries)})"
-
-
-def _is_indexed(source: object) -> bool:
-    if isinstance(source, str | os.PathLike):
-        return is_manifest(source)
-    return isinstance(source, HasView)
-
-
-def select_entries(
-    source: Source | Mix | Timeline, select: Callable[[Source], Selection]
-) -> dict[int, Selection | MixedSelection]:
-    """By the step at which each begins. What several entries have in common is opened once."""
-    opened: dict[Hashable, Selection] = {}
-    populations: dict[tuple[Selection, ...], Population] = {}
-
-    def part(source: Source) -> Selection:
-        if isinstance(source, Mix | Timeline):
-            raise ShardpipeError(
-                f"A Mix cannot hold a {type(source).__name__}. Put all sources in one Mix, and "
-                "mixes in a Timeline: Timeline({0: Mix(...), 1000: Mix(...)})."
-            )
-        refuse_pair(source)
-        if isinstance(source, Mapping):
-            raise ShardpipeError(
-                'A dict is no source. For weights, use Mix({"name": (source, weight), ...}), and '
-                "for a source that changes, Timeline({0: source, 1000: other})."
-            )
-        key = os.fspath(source) if isinstance(source, str | os.PathLike) else id(source)
-        if key not in opened:
-            opened[key] = select(source)
-        return opened[key]
-
-    def entry(source: Source | Mix) -> Selection | MixedSelection:
-        if not isinstance(source, Mix):
-            return part(source)
-        parts = {name: part(own) for name, (own, _) in source.sources.items()}
-        mixed = MixedSelection(source, parts, populations.get(tuple(parts.values())))
-        populations[tuple(parts.values())] = mixed.population
-        return mixed
-
-    entries = source.entries if isinstance(source, Timeline) else {0: source}
-    return {step: entry(own) for step, own in entries.items()}
