@@ -21,7 +21,7 @@ from shardpipe.cli.stream_flags import EXPRESSIONS, add_source_arguments, source
 from shardpipe.dataset.condition import filter_or_refuse
 from shardpipe.errors import warn
 from shardpipe.fields import Picture, Video, has_video
-from shardpipe.inspection.wording import clips_stay_bytes, size, table
+from shardpipe.inspection.tables import explain_undecoded_videos, format_size, format_table
 from shardpipe.machine import usable_cores
 from shardpipe.manifest.main_image import clip_members
 from shardpipe.manifest.read import Manifest
@@ -72,10 +72,10 @@ def run(options: argparse.Namespace) -> int:
     filter_or_refuse(View(manifest), options.where)  # a mistake in it is found here
     arguments["where"] = options.where
     if not arguments["fields"] and (clips := clip_members(manifest)):
-        warn(clips_stay_bytes(clips))
+        warn(explain_undecoded_videos(clips))
 
     # These bring in torch, which neither --help nor a mistake above should wait for.
-    from shardpipe.inspection.bench import apart, measure, smallest_good, stage_times
+    from shardpipe.inspection.bench import measure, run_in_process, smallest_good, stage_times
 
     cores = usable_cores()
     counts = options.workers or sorted({0, cores, *(1 << n for n in range(cores.bit_length()))})
@@ -83,7 +83,7 @@ def run(options: argparse.Namespace) -> int:
     settings, results = list(product(sizes, counts)), []
     with progress(len(settings) + 1, "runs") as bar:
         smallest = partial(_stream, **arguments, batch_size=sizes[0])
-        stages, _ = apart(partial(stage_times, smallest, options.seconds))
+        stages, _ = run_in_process(partial(stage_times, smallest, options.seconds))
         bar.update()
         for batch_size, workers in settings:
             new_stream = partial(_stream, **arguments, batch_size=batch_size)
@@ -125,18 +125,18 @@ def _lines(result: dict[str, Any], can_fit_ahead: bool) -> Iterator[str]:
             f"{setting['seconds_per_batch'] * 1e3:,.1f} ms",
             f"{setting['seconds_per_sample'] * 1e3:,.3f} ms",
             f"{setting['samples_per_second']:,.0f}",
-            size(setting["peak_memory_bytes"]),
+            format_size(setting["peak_memory_bytes"]),
         )
         for setting in result["settings"]
     ]
     yield f"One rank on {result['cores']} core(s), with no model to wait for:"
-    yield from table([head, *rows], left=0)
+    yield from format_table([head, *rows], left=0)
 
     stages = result["seconds_per_sample_on_one_thread"]
     total = sum(stages.values())
     yield ""
     yield "Per sample, on one thread:"
-    yield from table(
+    yield from format_table(
         [(name, f"{t * 1e3:,.3f} ms", f"{t / total:.0%}") for name, t in stages.items()]
     )
     if can_fit_ahead and stages["resizing"] > total / 3:

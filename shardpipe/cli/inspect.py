@@ -27,7 +27,7 @@ from shardpipe.cli.stream_flags import (
 from shardpipe.dataset.condition import filter_or_refuse
 from shardpipe.errors import ShardpipeError, log, printable
 from shardpipe.inspection import text
-from shardpipe.inspection.wording import counted
+from shardpipe.inspection.tables import format_count
 from shardpipe.manifest.location import origin_of
 from shardpipe.manifest.read import Manifest
 from shardpipe.manifest.view import View
@@ -215,7 +215,7 @@ def _stream_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]
     public = str(origin_of(options.manifest) or options.manifest)  # no password or signature
     data = f"Dataset({public!r}).where({options.where!r})" if options.where else repr(public)
     code = ", ".join([data, *(f"{name}={value}" for name, value in spelt.items())])
-    return arguments, f"TrainStream({code}) on {counted(options.world_size, 'rank')}"
+    return arguments, f"TrainStream({code}) on {format_count(options.world_size, 'rank')}"
 
 
 def _batch_size(options: argparse.Namespace) -> Any:

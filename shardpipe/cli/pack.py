@@ -22,11 +22,11 @@ from shardpipe.cli.common import AllOf, add_json_flag, at_least, progress, show
 from shardpipe.cli.stream_flags import BUCKET_FORMS, parse_buckets
 from shardpipe.codecs.video import import_pyav
 from shardpipe.errors import ShardpipeError, abridge, printable
-from shardpipe.inspection.wording import counted, size, table
+from shardpipe.inspection.tables import format_count, format_size, format_table
 from shardpipe.machine import default_threads
 from shardpipe.manifest.format import ANNOTATION_RECORD
 from shardpipe.packing.output import CLASSES, check_free
-from shardpipe.packing.sample import SourceOptions, members_named
+from shardpipe.packing.sample import SourceOptions, parse_members
 from shardpipe.packing.source import collect
 
 DEFAULT_QUALITY = 90
@@ -252,7 +252,7 @@ def run(options: argparse.Namespace) -> int:
         raise ShardpipeError("The output is a local folder, not a URL. Copy it there afterwards.")
     buckets = options.resize and parse_buckets(options.resize)[0]
     output = Path(options.output).expanduser()
-    copied = members_named(options.copy)
+    copied = parse_members(options.copy)
     if copied and not buckets:
         raise ShardpipeError("--copy needs --resize. Without it, all bytes are copied as they are.")
     reading = SourceOptions(**{name: getattr(options, name) for name in SourceOptions._fields})
@@ -285,10 +285,10 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
     for split in result["splits"].values():
         total = split["samples"]
         yield (
-            f"Wrote {split['manifest']}: {counted(total, 'sample')} in "
-            f"{counted(split['shards'], 'shard')}, {size(split['bytes'])}."
+            f"Wrote {split['manifest']}: {format_count(total, 'sample')} in "
+            f"{format_count(split['shards'], 'shard')}, {format_size(split['bytes'])}."
         )
-        yield from table(
+        yield from format_table(
             [
                 (name, f"{count:,}", f"{count / total:.0%}")
                 for name, count in split["fields"].items()
@@ -303,7 +303,7 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
     for why, note in result["ignored"].items():
         yield f"Ignored {why}: {note['count']:,}, such as {printable(note['first'])}"
     if faults := result["left_out"]:
-        yield f"Left out {counted(len(faults), 'sample')}:"
+        yield f"Left out {format_count(len(faults), 'sample')}:"
         yield from (f"  {fault}" for fault in faults[:MAX_LISTED_FAULTS])
         if len(faults) > MAX_LISTED_FAULTS:
             yield "  and more, which --json lists"

@@ -22,7 +22,7 @@ from shardpipe.fields import FIELD_CLASSES, OWN_KEYS, Video, has_video, parse_fi
 from shardpipe.manifest.location import is_manifest
 from shardpipe.manifest.main_image import Presence, main_clip, main_image
 from shardpipe.manifest.read import Manifest
-from shardpipe.packing.files import manifests_in
+from shardpipe.packing.files import find_manifests
 from shardpipe.plan.buckets import Buckets
 from shardpipe.selection.catalog import catalog_of
 from shardpipe.selection.layout import FIT_RECORD, has_only_views
@@ -259,7 +259,7 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
 def source_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
     """A stream's arguments for these flags, and the buckets as they are written in code."""
     folder = Path(options.manifest).expanduser()
-    if os.path.isdir(folder) and (manifests := manifests_in(folder)):
+    if os.path.isdir(folder) and (manifests := find_manifests(folder)):
         raise ShardpipeError(f"This is a folder. Give the manifest in it: {abridge(manifests)}")
     if not is_manifest(options.manifest):
         found = identify(name=options.manifest)

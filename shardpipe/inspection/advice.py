@@ -5,16 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from shardpipe.arrays import Ints
 from shardpipe.codecs.table import is_spatial
 from shardpipe.crops import Letterbox, center_crop
 from shardpipe.errors import ShardpipeError
 from shardpipe.fields import Boxes, Choices
-from shardpipe.inspection import waste
-from shardpipe.inspection.boxes import PACKED
 from shardpipe.inspection.dry_run import DryRun, InspectedSource, TrainRun
-from shardpipe.inspection.wording import clips_stay_bytes
+from shardpipe.inspection.tables import explain_undecoded_videos
+from shardpipe.inspection.thumbnails import PACKED_BOXES
 from shardpipe.manifest.main_image import clip_members
 from shardpipe.plan.buckets import Buckets, area_lost, resolution_of
+from shardpipe.plan.lengths import moved_up
 from shardpipe.schedule import batch_sizes
 from shardpipe.selection.checks import (
     check_fills,
@@ -27,18 +28,22 @@ from shardpipe.selection.layout import FIT_RECORD
 BAD_CROP = 0.25  # of a picture's area
 FEW, SOME, MANY = 0.01, 0.05, 0.25  # shares of the samples
 
+MUCH_WASTE = 0.1  # of all that is computed
 
-def advice(run: DryRun, report: dict[str, Any]) -> Iterator[str]:
+
+def give_advice(run: DryRun, report: dict[str, Any]) -> Iterator[str]:
     total, used, fillers = report["samples"], report["samples_used"], report["fillers"]
-    yield from (f"A new run is refused. {refusal}" for refusal in _refusals(run))
+    yield from (f"A new run is refused. {refusal}" for refusal in _find_refusals(run))
     if total - used > SOME * total:
         yield f"{1 - used / total:.0%} of the samples are left out. Check the reasons."
     for part in run.parts:
-        yield from _gaps(part) if part.selection.fields is None else _backgrounds(part)
+        yield from (
+            _advise_on_gaps(part) if part.selection.fields is None else _advise_on_backgrounds(part)
+        )
         yield from explain_stretched(part.selection)
         yield from filter(None, [explain_costly_requests(part.selection)])
     if isinstance(run, TrainRun) and "waste" in report:
-        yield from waste.advice(run, report["waste"])
+        yield from _advise_on_waste(run, report["waste"])
     elif isinstance(run, TrainRun):
         yield from batch_sizes.advice(run.plan, run.borders, run.batch_sizes, run.recipe.crop)
     if fillers > SOME * (rows := report["visits"] + fillers):
@@ -47,24 +52,12 @@ def advice(run: DryRun, report: dict[str, Any]) -> Iterator[str]:
             'batch["valid"], or use a smaller batch.'
         )
     if run.population.buckets and any(part.crops_picture for part in run.parts):
-        yield from _fitting(run, run.population.buckets)
+        yield from _advise_on_fit(run, run.population.buckets)
     elif not run.grouping.splits and all(map(_stacks_pictures, run.parts)):
-        yield from _unstackable(run)
+        yield from _advise_on_sizes(run)
 
 
-def _refusals(run: DryRun) -> Iterator[str]:
-    """The command shows a run that a stream would refuse, since that helps to mend it."""
-    parts, recipe = run.selection.parts, run.recipe
-    yield from filter(None, (part.refusal for part in parts))
-    try:
-        if recipe.decode:
-            check_fills(recipe.fields, recipe.crop)
-            check_sources(parts, recipe.crop, recipe.flip, skip=True)
-    except ShardpipeError as error:
-        yield str(error)
-
-
-def twice_in_a_batch(run: DryRun, steps: range) -> Iterator[str]:
+def advise_on_repeats(run: DryRun, steps: range) -> Iterator[str]:
     """Counted over the global batches of some steps."""
     if not isinstance(run, TrainRun) or run.plan.epochs.once_each:
         return
@@ -78,7 +71,19 @@ def twice_in_a_batch(run: DryRun, steps: range) -> Iterator[str]:
         yield f"{share:.0%} of the batches have some sample twice. {way_out}"
 
 
-def _unstackable(run: DryRun) -> Iterator[str]:
+def _find_refusals(run: DryRun) -> Iterator[str]:
+    """The command shows a run that a stream would refuse, since that helps to mend it."""
+    parts, recipe = run.selection.parts, run.recipe
+    yield from filter(None, (part.refusal for part in parts))
+    try:
+        if recipe.decode:
+            check_fills(recipe.fields, recipe.crop)
+            check_sources(parts, recipe.crop, recipe.flip, skip=True)
+    except ShardpipeError as error:
+        yield str(error)
+
+
+def _advise_on_sizes(run: DryRun) -> Iterator[str]:
     used = ((p.manifest, np.flatnonzero(p.picture_counts()).tolist()) for p in run.parts)
     grouping, sizes = run.grouping, len({own.shape(n) for own, numbers in used for n in numbers})
     if sizes < 2:
@@ -93,21 +98,23 @@ def _unstackable(run: DryRun) -> Iterator[str]:
         )
 
 
-def _gaps(part: InspectedSource) -> Iterator[str]:
+def _advise_on_gaps(part: InspectedSource) -> Iterator[str]:
     """With no `fields`: captions and labels that only some samples have."""
     if clips := clip_members(part.manifest):
-        yield clips_stay_bytes(clips)
+        yield explain_undecoded_videos(clips)
     for extension in part.manifest.fields:
         if extension not in part.selection.members or is_spatial(extension) or extension in clips:
             continue
-        if extension not in (FIT_RECORD, *PACKED) and (lacking := _lacking(part, (extension,))):
+        if extension not in (FIT_RECORD, *PACKED_BOXES) and (
+            lacking := _lacking(part, (extension,))
+        ):
             yield (
                 f'{lacking:,} sample(s) have no "{extension}", and get None for it. Name it in '
                 "fields= to leave them out."
             )
 
 
-def _backgrounds(part: InspectedSource) -> Iterator[str]:
+def _advise_on_backgrounds(part: InspectedSource) -> Iterator[str]:
     """Of all fields, only boxes may be lacking without the user having said so."""
     used = len(part.selection)
     for name, field in part.selection.decoded_as.items():
@@ -137,15 +144,15 @@ def _stacks_pictures(part: InspectedSource) -> bool:
     return part.crops_picture and (not fields or any(stacked))
 
 
-def _fitting(run: DryRun, buckets: Buckets) -> Iterator[str]:
+def _advise_on_fit(run: DryRun, buckets: Buckets) -> Iterator[str]:
     population, crop = run.population, run.recipe.crop
-    fates, used = run.fates, len(run.fates.visit)
+    outcomes, used = run.outcomes, len(run.outcomes.visit)
     # By shape alone, as `max_crop` counts: a margin that the crop was asked for is no fault.
     unfit = (area_lost(buckets, population.shapes, population.nearest) > BAD_CROP)[
-        population.shape_of[fates.visit % len(population)]
+        population.shape_of[outcomes.visit % len(population)]
     ]
     harm, noun = batch_sizes.bad_fit(crop), batch_sizes.noun_for(buckets)
-    if harm and (count := np.count_nonzero(unfit & ~fates.moved)) > FEW * used:
+    if harm and (count := np.count_nonzero(unfit & ~outcomes.moved)) > FEW * used:
         where = "the nearest one" if isinstance(crop, Letterbox) else "their nearest bucket"
         yield (
             f"{count:,} {noun}(s) {harm} even in {where}. Add buckets of their shape, or leave "
@@ -156,7 +163,7 @@ def _fitting(run: DryRun, buckets: Buckets) -> Iterator[str]:
     median = order[np.searchsorted(np.cumsum(run.population.counts[order]), len(population) / 2)]
     largest = resolution_of(buckets.tiers[-1])
     typical = "The median {2} is {1}x{0}".format(*run.population.shapes[median][:2], noun)
-    if (count := np.count_nonzero(fates.enlarged)) > MANY * used:
+    if (count := np.count_nonzero(outcomes.enlarged)) > MANY * used:
         way_out = "leave them out with upscale=False"
         if isinstance(crop, Letterbox):
             way_out = "pad them with Letterbox(enlarge=False)"
@@ -170,3 +177,33 @@ def _fitting(run: DryRun, buckets: Buckets) -> Iterator[str]:
             f"{typical}, over twice a bucket's size. `shardpipe pack --resize` writes a copy that "
             "is smaller and loads faster."
         )
+
+
+def _advise_on_waste(run: TrainRun, shares: dict[str, float]) -> Iterator[str]:
+    if shares["total"] <= MUCH_WASTE:
+        return
+    start = f"{shares['total']:.0%} of what is computed is padding and fillers"
+    if shares["padding"] >= shares["remainders"]:
+        yield f"{start}, mostly because the edges are far apart. Use more edges."
+        return
+    way_out = "use a smaller batch"
+    if run.plan.step_size.sizes != run.batch_sizes:
+        way_out += ", or sync_buckets=False"
+    fewer = ""
+    if len(run.population.edges) > 1:
+        halved = 1 - (1 - shares["total"]) * _epoch_cost(run, stride=1) / _epoch_cost(run, stride=2)
+        fewer = f" Use fewer edges: every second one gives {halved:.0%}, with half as many shapes."
+    yield (
+        f"{start}, mostly from remainders: the buckets have too few samples for whole batches."
+        f"{fewer} To waste less, {way_out}."
+    )
+
+
+def _epoch_cost(run: TrainRun, stride: int) -> float:
+    """Of an epoch that keeps only every so many edges, counted from the last."""
+    edges = run.population.edges
+    kept = np.arange(len(edges))[::-stride][::-1]
+    sizes: Ints = np.diff(np.cumsum(run.nearest_sizes())[kept], prepend=0)
+    batch, fewer = run.borders.batch[kept], tuple(edges[number] for number in kept)
+    sizes = moved_up(sizes, batch, fewer)
+    return float((sizes + -sizes % batch) @ np.array(fewer, float))

@@ -1,6 +1,4 @@
-"""How fast a loader runs, and where a sample spends its time.
-
-How fast a loader runs with one setting, and how much memory it takes.
+"""How fast a loader runs with one setting, its memory, and where a sample spends its time.
 
 Each setting runs in a new process, or it would inherit the heap of the ones before it.
 """
@@ -39,14 +37,36 @@ TOLERANCE = 0.05  # a setting this near to the best is as good
 Result = TypeVar("Result")
 NewStream = Callable[[], TrainStream]
 
+SAMPLES = 256  # that are read; fewer are decoded if time runs out
+
 
 def measure(new_stream: NewStream, workers: int, seconds: float) -> dict[str, Any]:
     method = multiprocessing.get_start_method()
     # A forked process shares the pages of this one's libraries, so this one has to count too.
     memory = partial(tree_total, os.getpid(), with_root=method == "fork")
-    timed = partial(_timed, new_stream, workers, seconds, method, memory)
-    result, peak = apart(timed, memory)
+    timed = partial(_time_loader, new_stream, workers, seconds, method, memory)
+    result, peak = run_in_process(timed, memory)
     return {**result, "peak_memory_bytes": max(peak, result["peak_memory_bytes"])}
+
+
+def stage_times(new_stream: Callable[..., TrainStream], seconds: float) -> dict[str, float]:
+    """Seconds a sample, with the stream's own crop and codecs."""
+    cursor = cursor_of(new_stream())
+    (batch_size,) = cursor.source.batch_sizes
+    batches = -(-SAMPLES // batch_size)
+    reading = _time_reading(new_stream(decode=False), batches) / batch_size
+
+    schedule, (selection,) = cursor.schedule(), cursor.source.selection.parts
+    decoding = resizing = count = 0.0
+    with closing(Reader.for_shards(selection.manifest.shards)) as reader:
+        end = time.perf_counter() + seconds
+        jobs = map(schedule.job, islice(schedule.positions(Position()), batches))
+        for job, row in ((each, row) for each in jobs for row in each.rows):
+            times = _time_sample(row, job, cursor.recipe, reader)
+            decoding, resizing, count = decoding + times[0], resizing + times[1], count + 1
+            if time.perf_counter() > end:
+                break
+    return {"reading": reading, "decoding": decoding / count, "resizing": max(0, resizing / count)}
 
 
 def smallest_good(results: list[dict[str, Any]]) -> dict[str, Any]:
@@ -56,7 +76,9 @@ def smallest_good(results: list[dict[str, Any]]) -> dict[str, Any]:
     return min(good, key=lambda result: (result["num_workers"], result["batch_size"]))
 
 
-def apart(work: Callable[[], Result], gauge: Callable[[], int] = int) -> tuple[Result, int]:
+def run_in_process(
+    work: Callable[[], Result], gauge: Callable[[], int] = int
+) -> tuple[Result, int]:
     """What `work` returns in a new process, and the highest reading of `gauge` meanwhile."""
     with ProcessPoolExecutor(1) as pool:
         future, peak, pause = pool.submit(work), 0, 0.1
@@ -72,7 +94,7 @@ def apart(work: Callable[[], Result], gauge: Callable[[], int] = int) -> tuple[R
             ) from None
 
 
-def _timed(
+def _time_loader(
     new_stream: NewStream, workers: int, seconds: float, method: str, memory: Callable[[], int]
 ) -> dict[str, Any]:
     stream, turn = new_stream(), max(1, workers)
@@ -106,30 +128,7 @@ def _take(batches: Iterator[Any], turn: int, seconds: float) -> tuple[int, float
     return count, time.perf_counter() - start
 
 
-SAMPLES = 256  # that are read; fewer are decoded if time runs out
-
-
-def stage_times(new_stream: Callable[..., TrainStream], seconds: float) -> dict[str, float]:
-    """Seconds a sample, with the stream's own crop and codecs."""
-    cursor = cursor_of(new_stream())
-    (batch_size,) = cursor.source.batch_sizes
-    batches = -(-SAMPLES // batch_size)
-    reading = _reading(new_stream(decode=False), batches) / batch_size
-
-    schedule, (selection,) = cursor.schedule(), cursor.source.selection.parts
-    decoding = resizing = count = 0.0
-    with closing(Reader.for_shards(selection.manifest.shards)) as reader:
-        end = time.perf_counter() + seconds
-        jobs = map(schedule.job, islice(schedule.positions(Position()), batches))
-        for job, row in ((each, row) for each in jobs for row in each.rows):
-            times = _sample(row, job, cursor.recipe, reader)
-            decoding, resizing, count = decoding + times[0], resizing + times[1], count + 1
-            if time.perf_counter() > end:
-                break
-    return {"reading": reading, "decoding": decoding / count, "resizing": max(0, resizing / count)}
-
-
-def _reading(undecoded: TrainStream, count: int) -> float:
+def _time_reading(undecoded: TrainStream, count: int) -> float:
     """A loader's whole time for one batch with `decode=False`."""
     with Loader(undecoded, threads=1, prefetch=1) as loader:
         batches = loader.batches(1 + count)
@@ -139,7 +138,7 @@ def _reading(undecoded: TrainStream, count: int) -> float:
         return (time.perf_counter() - start) / taken
 
 
-def _sample(row: Row, job: Job, recipe: Recipe, reader: Reader) -> tuple[float, float]:
+def _time_sample(row: Row, job: Job, recipe: Recipe, reader: Reader) -> tuple[float, float]:
     """Resizing is what fitting takes beyond the decoding that it begins with."""
     resized = False
 
@@ -157,8 +156,8 @@ def _sample(row: Row, job: Job, recipe: Recipe, reader: Reader) -> tuple[float, 
             raise sample
     except (Failed, ValueError) as error:
         raise ShardpipeError(describe(row.url, row.key, f"{str(error).rstrip('.')}.")) from None
-    decoding = _seconds(lambda: load(unfitted))
-    return decoding, _seconds(load) - decoding if resized else 0
+    decoding = _time_call(lambda: load(unfitted))
+    return decoding, _time_call(load) - decoding if resized else 0
 
 
 def _resizes(codec: Codec, context: Context) -> bool:
@@ -175,6 +174,6 @@ def _in_memory(row: Row, reader: Reader) -> Row:
     return row._replace(members=members)
 
 
-def _seconds(work: Callable[[], Any]) -> float:
+def _time_call(work: Callable[[], Any]) -> float:
     """The quicker of two runs, since the first pays for cold caches."""
     return min(timeit.repeat(work, timer=time.thread_time, number=1, repeat=2))

@@ -1,13 +1,14 @@
 """A run's plan, seen from all ranks: an epoch of training, or a validation pass.
 
-A run's plan, seen from all ranks. Only this file and the next know how a plan is laid out.
+It opens no shard. The other files ask it for steps, and for what becomes of each visit: its bucket,
+and the part of its image that is cut off or the padding that is added.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import count
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,11 +16,12 @@ from numpy.typing import NDArray
 from shardpipe.arrays import CHUNK, Ints
 from shardpipe.codecs.table import codec_for, is_spatial
 from shardpipe.codecs.video import VideoCodec
+from shardpipe.crops import CenterCrop, Crop, Letterbox, RandomResizedCrop
 from shardpipe.decode.recipe import Recipe
 from shardpipe.fields import Choices, Picture, has_video
 from shardpipe.geometry import Geometry
-from shardpipe.inspection.losses import enlarged, loss_of, losses
 from shardpipe.job import Row
+from shardpipe.plan.buckets import Buckets, area_lost, fills
 from shardpipe.plan.population import Population, tally
 from shardpipe.plan.position import Position
 from shardpipe.plan.segment import PlannedBatch
@@ -28,30 +30,224 @@ from shardpipe.schedule.source import ValSource
 from shardpipe.selection.layout import has_only_views
 from shardpipe.selection.samples import Selection
 
+SEARCH_STEPS = 16  # steps at a time in the search for a visit
 
-def bucket_shapes(population: Population, selection: Selection) -> list[list[int] | None]:
-    """(height, width) or a stored shape, or None where samples of any shape may meet."""
-    if population.buckets:
-        return [list(size) for size in population.buckets.sizes]
-    if population.edges or not (selection.grouping.splits or selection.grouping.measured):
-        return [None] * population.bucket_count
-    used = np.flatnonzero(population.counts)
-    firsts = used[np.unique(population.nearest[used], return_index=True)[1]]
-    return [sides[:rank] for rank, *sides in population.shapes[firsts].tolist()]
+Loss = Literal["crop", "padding"]  # a share of the picture's area, or of the bucket's
 
 
-def bucket_name(selection: Selection, number: int, shape: list[int] | None) -> str:
-    """Such as "448x256", "448x256x33" for 33 frames, "(4, 32, 56)" or "up to 512"."""
-    grouping = selection.grouping
-    bucket = grouping.bucket(number)
-    if shape is None:
-        return "all" if bucket.edge is None else f"up to {bucket.edge:,}"
-    if bucket.frames:
-        return f"{shape[1]}x{shape[0]}x{bucket.frames}"
-    if grouping.measured:
-        return codec_for(selection.members[grouping.measured][0]).describe(tuple(shape))
-    codec = VideoCodec() if grouping.videos else codec_for(selection.shaped[0])
-    return codec.describe(tuple(shape))
+class Outcomes(NamedTuple):
+    """What a run does with some visits."""
+
+    visit: Ints
+    bucket: Ints
+    moved: NDArray[np.bool_]  # from its nearest bucket
+    loss: NDArray[np.float32]  # the share that the run's `loss` names, or 0
+    enlarged: NDArray[np.bool_]
+
+    def at(self, rows: Ints | slice) -> "Outcomes":
+        visit, bucket, moved, loss, larger = self
+        return Outcomes(visit[rows], bucket[rows], moved[rows], loss[rows], larger[rows])
+
+
+class DryRun(ABC):
+    """An epoch or a pass. Samples have the selection's numbers, not a manifest's.
+
+    Attributes:
+        steps: Their numbers in the run.
+        sizes: The visits of each bucket.
+    """
+
+    steps: range
+    sizes: Ints
+    batches_per_step, first_of_epoch = 1, 0  # the second is a step
+
+    def __init__(
+        self, schedule: Schedule, start: Position, recipe: Recipe, batch_sizes: tuple[int, ...]
+    ) -> None:
+        self._schedule, self._start, self.epoch = schedule, start, start.epoch
+        self.recipe, self.batch_sizes = recipe, batch_sizes
+        self.selection, self.world_size = schedule.selection, schedule.topology.world_size
+        self.population, self.grouping = self.selection.population, self.selection.grouping
+        self.parts = [InspectedSource(own, recipe) for own in self.selection.parts]
+        self.manifests = list({id(part.manifest): part.manifest for part in self.parts}.values())
+        self.loss = None if self.grouping.measured else _loss_kind(recipe.crop)
+
+    @abstractmethod
+    def step(self, step: int) -> Iterator[tuple[int, PlannedBatch]]:
+        """The rank and rows of each batch of one of its `steps`."""
+
+    @abstractmethod
+    def fillers(self) -> Ints:
+        """Those of each bucket."""
+
+    @abstractmethod
+    def _visits(self) -> Iterator[tuple[Ints, Ints]]:
+        """All of them with their buckets, chunk by chunk."""
+
+    def rows_by_rank(self, steps: range) -> tuple[Ints, Ints]:
+        """The rank and visit of every row of some steps."""
+        ranks, batches = zip(*(pair for step in steps for pair in self.step(step)), strict=True)
+        rows = [batch.samples for batch in batches]
+        return np.repeat(ranks, list(map(len, rows))), np.concatenate(rows)
+
+    @cached_property
+    def outcomes(self) -> Outcomes:
+        """Those of all visits."""
+        chunks = [self.outcomes_of(*chunk) for chunk in self._visits()]
+        return Outcomes(*map(np.concatenate, zip(*chunks, strict=True)))
+
+    def outcomes_of(self, visits: Ints, bucket: Ints) -> Outcomes:
+        population = self.population
+        shape_of = population.shape_of[visits % len(population)]
+        moved = bucket != population.nearest[shape_of]
+        visits = visits.astype(np.int32) if visits.max() < 1 << 31 else visits
+        if not (buckets := population.buckets):
+            return Outcomes(visits, bucket, moved, np.zeros(len(moved), np.float32), moved & False)
+        loss, larger = self._in_nearest[0][shape_of], self._in_nearest[1][shape_of]
+        crop, movers = self.recipe.crop, population.shapes[shape_of[moved]]
+        loss[moved] = _compute_losses(crop, buckets, movers, bucket[moved])
+        larger[moved] = _is_enlarged(crop, buckets, movers, bucket[moved])
+        return Outcomes(visits, bucket, moved, loss, larger)
+
+    @cached_property
+    def shapes(self) -> list[list[int] | None]:
+        """Of each bucket."""
+        return _bucket_shapes(self.population, self.parts[0].selection)
+
+    def nearest_sizes(self) -> Ints:
+        """The visits of each bucket, if none moved."""
+        population = self.population
+        shapes = population.shape_of[self.outcomes.visit % len(population)]
+        return np.bincount(population.nearest[shapes], minlength=population.bucket_count)
+
+    def bucket_name(self, bucket: int) -> str:
+        return _name_bucket(self.parts[0].selection, int(bucket), self.shapes[bucket])
+
+    def owners(self, visits: Ints) -> tuple[Ints, Ints]:
+        """The part that each visit is to, and its sample there."""
+        return self.selection.owners(visits.astype(np.int64) % len(self.population))
+
+    def rows(self, visits: Ints) -> list[Row]:
+        """With the seeds that they have in this epoch."""
+        samples = visits.astype(np.int64) % len(self.population)
+        return list(self.selection.rows(samples, self._schedule.seeds(self._start, visits)))
+
+    def shard_numbers(self, visits: Ints) -> Ints:
+        """Counted along the shards of all `manifests`."""
+        firsts = np.cumsum([0, *(len(manifest.shards) for manifest in self.manifests)])
+        owners, samples = self.owners(visits)
+        numbers = np.empty(len(visits), np.int64)
+        for owner, part in enumerate(self.parts):
+            own, first = owners == owner, firsts[self.manifests.index(part.manifest)]
+            numbers[own] = first + part.manifest.shard_numbers(part.stored(samples[own]))
+        return numbers
+
+    @cached_property
+    def _in_nearest(self) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+        """Each shape's loss, and whether it is enlarged. Few pictures move from there."""
+        population = self.population
+        assert population.buckets
+        arguments = self.recipe.crop, population.buckets, population.shapes, population.nearest
+        return _compute_losses(*arguments).astype(np.float32), _is_enlarged(*arguments)
+
+
+class TrainRun(DryRun):
+    """The segment that a position is in. As a rule, that is a whole epoch."""
+
+    def __init__(
+        self,
+        schedule: EndlessSchedule,
+        position: Position,
+        recipe: Recipe,
+        batch_sizes: tuple[int, ...],
+    ) -> None:
+        start = position._replace(steps=Position().steps, step_size=None)
+        own = schedule.at(start)
+        super().__init__(own, start, recipe, batch_sizes)
+        self.plan, self.batches_per_step = own.plan, own.batches_per_step
+        self.borders = self.plan.borders(start)
+        self.sizes, self.steps = (
+            self.borders.sizes,
+            range(start.step, start.step + self.borders.steps),
+        )
+        self.first_of_epoch = start.first_step or 0
+        # [lane, part]: a step's rows go to the ranks in turn, a batch at a time.
+        turns = np.tile(np.arange(self.world_size), self.batches_per_step)
+        self._ranks = turns.reshape(self.plan.step_size.lanes, -1)
+
+    def step(self, step: int) -> Iterator[tuple[int, PlannedBatch]]:
+        for ranks, (bucket, samples, valid) in zip(self._ranks, self.lanes(step), strict=True):
+            samples, valid = samples.reshape(len(ranks), -1), valid.reshape(len(ranks), -1)
+            for part, rank in enumerate(ranks.tolist()):
+                yield rank, PlannedBatch(bucket, samples[part], valid[part])
+
+    def rows_by_rank(self, steps: range) -> tuple[Ints, Ints]:
+        """With no object for each rank's batch, of which there may be millions."""
+        batches = [batch.samples for step in steps for batch in self.lanes(step)]
+        parts = self._ranks.shape[1]
+        lengths = np.repeat([len(batch) // parts for batch in batches], parts)
+        return np.tile(self._ranks.ravel(), len(steps)).repeat(lengths), np.concatenate(batches)
+
+    def fillers(self) -> Ints:
+        fillers: Ints = -self.sizes % self.borders.batch
+        for _, (number, _, valid) in self.step(self.steps[-1]):
+            # With a bucket for each rank, the last step may have more ranks than batches.
+            if self.plan.step_size.lanes > 1 and not valid.any():
+                fillers[number] += len(valid)
+        return fillers
+
+    def step_of(self, index: int) -> int:
+        """That of one of the `outcomes`. It is about as far into the epoch, so start there."""
+        visit, guess = (
+            self.outcomes.visit[index],
+            index * len(self.steps) // len(self.outcomes.visit),
+        )
+        starts = sorted(
+            range(0, len(self.steps), SEARCH_STEPS), key=lambda start: abs(start - guess)
+        )
+        return next(
+            step
+            for start in starts
+            for step in self.steps[start : start + SEARCH_STEPS]
+            if any(visit in batch.samples[batch.valid] for batch in self.lanes(step))
+        )
+
+    def _visits(self) -> Iterator[tuple[Ints, Ints]]:
+        segment = self.plan.segment(self._start)
+        for start, visits in zip(count(0, CHUNK), segment.sequence.visits()):
+            yield visits, segment.labels.between(start, start + len(visits))
+
+    def lanes(self, step: int) -> list[PlannedBatch]:
+        """The batches of a step, each over all the ranks that share it."""
+        return self.plan.whole_step(self._start, step - self.steps.start)
+
+
+class ValRun(DryRun):
+    """A pass, with the plan of every rank."""
+
+    def __init__(self, source: ValSource, world_size: int, recipe: Recipe) -> None:
+        schedules = [source.schedule(Topology(rank, world_size)) for rank in range(world_size)]
+        super().__init__(schedules[0], Position(), recipe, source.batch_sizes)
+        self._plans = [schedule.plan for schedule in schedules]
+        self.sizes, self.steps = self.population.bucket_sizes, range(self._plans[0].steps)
+
+    def step(self, step: int) -> Iterator[tuple[int, PlannedBatch]]:
+        return enumerate(plan.step(step) for plan in self._plans)
+
+    def fillers(self) -> Ints:
+        fillers = np.zeros_like(self.sizes)
+        for plan in self._plans:
+            for bucket, _, valid in map(plan.step, reversed(self.steps)):
+                if valid.any():
+                    break
+                fillers[bucket] += len(valid)
+        return fillers
+
+    def _visits(self) -> Iterator[tuple[Ints, Ints]]:
+        population = self.population
+        for start in range(0, len(population), CHUNK):
+            buckets = population.nearest[population.shape_of[start : start + CHUNK]]
+            yield np.arange(start, start + len(buckets)), buckets.astype(np.int32)
 
 
 class InspectedSource:
@@ -102,208 +298,73 @@ class InspectedSource:
         return selection.shapes_of(self.picture)
 
 
-class Fates(NamedTuple):
-    """What a run does with some visits."""
-
-    visit: Ints
-    bucket: Ints
-    moved: NDArray[np.bool_]  # from its nearest bucket
-    loss: NDArray[np.float32]  # the share that the run's `loss` names, or 0
-    enlarged: NDArray[np.bool_]
-
-    def at(self, rows: Ints | slice) -> "Fates":
-        visit, bucket, moved, loss, larger = self
-        return Fates(visit[rows], bucket[rows], moved[rows], loss[rows], larger[rows])
+def share_cut_off(geometry: Geometry) -> float:
+    """The share of the picture's area that one visit loses."""
+    (height, width), source = geometry.original, geometry.source
+    return 1 - source.height * source.width / (height * width)
 
 
-class DryRun(ABC):
-    """An epoch or a pass. Samples have the selection's numbers, not a manifest's.
-
-    Attributes:
-        steps: Their numbers in the run.
-        sizes: The visits of each bucket.
-    """
-
-    steps: range
-    sizes: Ints
-    batches_per_step, first_of_epoch = 1, 0  # the second is a step
-
-    def __init__(
-        self, schedule: Schedule, start: Position, recipe: Recipe, batch_sizes: tuple[int, ...]
-    ) -> None:
-        self._schedule, self._start, self.epoch = schedule, start, start.epoch
-        self.recipe, self.batch_sizes = recipe, batch_sizes
-        self.selection, self.world_size = schedule.selection, schedule.topology.world_size
-        self.population, self.grouping = self.selection.population, self.selection.grouping
-        self.parts = [InspectedSource(own, recipe) for own in self.selection.parts]
-        self.manifests = list({id(part.manifest): part.manifest for part in self.parts}.values())
-        self.loss = None if self.grouping.measured else loss_of(recipe.crop)
-
-    @abstractmethod
-    def step(self, step: int) -> Iterator[tuple[int, PlannedBatch]]:
-        """The rank and rows of each batch of one of its `steps`."""
-
-    @abstractmethod
-    def fillers(self) -> Ints:
-        """Those of each bucket."""
-
-    @abstractmethod
-    def _visits(self) -> Iterator[tuple[Ints, Ints]]:
-        """All of them with their buckets, chunk by chunk."""
-
-    def rows_by_rank(self, steps: range) -> tuple[Ints, Ints]:
-        """The rank and visit of every row of some steps."""
-        ranks, batches = zip(*(pair for step in steps for pair in self.step(step)), strict=True)
-        rows = [batch.samples for batch in batches]
-        return np.repeat(ranks, list(map(len, rows))), np.concatenate(rows)
-
-    @cached_property
-    def fates(self) -> Fates:
-        """Those of all visits."""
-        chunks = [self.fates_of(*chunk) for chunk in self._visits()]
-        return Fates(*map(np.concatenate, zip(*chunks, strict=True)))
-
-    def fates_of(self, visits: Ints, bucket: Ints) -> Fates:
-        population = self.population
-        shape_of = population.shape_of[visits % len(population)]
-        moved = bucket != population.nearest[shape_of]
-        visits = visits.astype(np.int32) if visits.max() < 1 << 31 else visits
-        if not (buckets := population.buckets):
-            return Fates(visits, bucket, moved, np.zeros(len(moved), np.float32), moved & False)
-        loss, larger = self._in_nearest[0][shape_of], self._in_nearest[1][shape_of]
-        crop, movers = self.recipe.crop, population.shapes[shape_of[moved]]
-        loss[moved] = losses(crop, buckets, movers, bucket[moved])
-        larger[moved] = enlarged(crop, buckets, movers, bucket[moved])
-        return Fates(visits, bucket, moved, loss, larger)
-
-    @cached_property
-    def shapes(self) -> list[list[int] | None]:
-        """Of each bucket."""
-        return bucket_shapes(self.population, self.parts[0].selection)
-
-    def bucket_name(self, bucket: int) -> str:
-        return bucket_name(self.parts[0].selection, int(bucket), self.shapes[bucket])
-
-    def owners(self, visits: Ints) -> tuple[Ints, Ints]:
-        """The part that each visit is to, and its sample there."""
-        return self.selection.owners(visits.astype(np.int64) % len(self.population))
-
-    def rows(self, visits: Ints) -> list[Row]:
-        """With the seeds that they have in this epoch."""
-        samples = visits.astype(np.int64) % len(self.population)
-        return list(self.selection.rows(samples, self._schedule.seeds(self._start, visits)))
-
-    def shard_numbers(self, visits: Ints) -> Ints:
-        """Counted along the shards of all `manifests`."""
-        firsts = np.cumsum([0, *(len(manifest.shards) for manifest in self.manifests)])
-        owners, samples = self.owners(visits)
-        numbers = np.empty(len(visits), np.int64)
-        for owner, part in enumerate(self.parts):
-            own, first = owners == owner, firsts[self.manifests.index(part.manifest)]
-            numbers[own] = first + part.manifest.shard_numbers(part.stored(samples[own]))
-        return numbers
-
-    @cached_property
-    def _in_nearest(self) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-        """Each shape's loss, and whether it is enlarged. Few pictures move from there."""
-        population = self.population
-        assert population.buckets
-        arguments = self.recipe.crop, population.buckets, population.shapes, population.nearest
-        return losses(*arguments).astype(np.float32), enlarged(*arguments)
+def share_padded(geometry: Geometry) -> float:
+    """The share of the bucket's area that one visit leaves empty."""
+    (height, width), filled = geometry.target, geometry.destination
+    return 1 - filled.height * filled.width / (height * width)
 
 
-NEARBY = 16  # steps at a time in the search for a visit
+def _bucket_shapes(population: Population, selection: Selection) -> list[list[int] | None]:
+    """(height, width) or a stored shape, or None where samples of any shape may meet."""
+    if population.buckets:
+        return [list(size) for size in population.buckets.sizes]
+    if population.edges or not (selection.grouping.splits or selection.grouping.measured):
+        return [None] * population.bucket_count
+    used = np.flatnonzero(population.counts)
+    firsts = used[np.unique(population.nearest[used], return_index=True)[1]]
+    return [sides[:rank] for rank, *sides in population.shapes[firsts].tolist()]
 
 
-class TrainRun(DryRun):
-    """The segment that a position is in. As a rule, that is a whole epoch."""
-
-    def __init__(
-        self,
-        schedule: EndlessSchedule,
-        position: Position,
-        recipe: Recipe,
-        batch_sizes: tuple[int, ...],
-    ) -> None:
-        start = position._replace(steps=Position().steps, step_size=None)
-        own = schedule.at(start)
-        super().__init__(own, start, recipe, batch_sizes)
-        self.plan, self.batches_per_step = own.plan, own.batches_per_step
-        self.borders = self.plan.borders(start)
-        self.sizes, self.steps = (
-            self.borders.sizes,
-            range(start.step, start.step + self.borders.steps),
-        )
-        self.first_of_epoch = start.first_step or 0
-        # [lane, part]: a step's rows go to the ranks in turn, a batch at a time.
-        turns = np.tile(np.arange(self.world_size), self.batches_per_step)
-        self._ranks = turns.reshape(self.plan.step_size.lanes, -1)
-
-    def step(self, step: int) -> Iterator[tuple[int, PlannedBatch]]:
-        for ranks, (bucket, samples, valid) in zip(self._ranks, self.lanes(step), strict=True):
-            samples, valid = samples.reshape(len(ranks), -1), valid.reshape(len(ranks), -1)
-            for part, rank in enumerate(ranks.tolist()):
-                yield rank, PlannedBatch(bucket, samples[part], valid[part])
-
-    def rows_by_rank(self, steps: range) -> tuple[Ints, Ints]:
-        """With no object for each rank's batch, of which there may be millions."""
-        batches = [batch.samples for step in steps for batch in self.lanes(step)]
-        parts = self._ranks.shape[1]
-        lengths = np.repeat([len(batch) // parts for batch in batches], parts)
-        return np.tile(self._ranks.ravel(), len(steps)).repeat(lengths), np.concatenate(batches)
-
-    def fillers(self) -> Ints:
-        fillers: Ints = -self.sizes % self.borders.batch
-        for _, (number, _, valid) in self.step(self.steps[-1]):
-            # With a bucket for each rank, the last step may have more ranks than batches.
-            if self.plan.step_size.lanes > 1 and not valid.any():
-                fillers[number] += len(valid)
-        return fillers
-
-    def step_of(self, index: int) -> int:
-        """That of one of the `fates`. It is about as far into the epoch, so start there."""
-        visit, guess = self.fates.visit[index], index * len(self.steps) // len(self.fates.visit)
-        starts = sorted(range(0, len(self.steps), NEARBY), key=lambda start: abs(start - guess))
-        return next(
-            step
-            for start in starts
-            for step in self.steps[start : start + NEARBY]
-            if any(visit in batch.samples[batch.valid] for batch in self.lanes(step))
-        )
-
-    def _visits(self) -> Iterator[tuple[Ints, Ints]]:
-        segment = self.plan.segment(self._start)
-        for start, visits in zip(count(0, CHUNK), segment.sequence.visits()):
-            yield visits, segment.labels.between(start, start + len(visits))
-
-    def lanes(self, step: int) -> list[PlannedBatch]:
-        """The batches of a step, each over all the ranks that share it."""
-        return self.plan.whole_step(self._start, step - self.steps.start)
+def _name_bucket(selection: Selection, number: int, shape: list[int] | None) -> str:
+    """Such as "448x256", "448x256x33" for 33 frames, "(4, 32, 56)" or "up to 512"."""
+    grouping = selection.grouping
+    bucket = grouping.bucket(number)
+    if shape is None:
+        return "all" if bucket.edge is None else f"up to {bucket.edge:,}"
+    if bucket.frames:
+        return f"{shape[1]}x{shape[0]}x{bucket.frames}"
+    if grouping.measured:
+        return codec_for(selection.members[grouping.measured][0]).describe(tuple(shape))
+    codec = VideoCodec() if grouping.videos else codec_for(selection.shaped[0])
+    return codec.describe(tuple(shape))
 
 
-class ValRun(DryRun):
-    """A pass, with the plan of every rank."""
+def _loss_kind(crop: Crop) -> Loss | None:
+    """The loss that follows from the sizes alone. None if each visit draws its own."""
+    if isinstance(crop, RandomResizedCrop):
+        return None
+    return "padding" if isinstance(crop, Letterbox) else "crop"
 
-    def __init__(self, source: ValSource, world_size: int, recipe: Recipe) -> None:
-        schedules = [source.schedule(Topology(rank, world_size)) for rank in range(world_size)]
-        super().__init__(schedules[0], Position(), recipe, source.batch_sizes)
-        self._plans = [schedule.plan for schedule in schedules]
-        self.sizes, self.steps = self.population.bucket_sizes, range(self._plans[0].steps)
 
-    def step(self, step: int) -> Iterator[tuple[int, PlannedBatch]]:
-        return enumerate(plan.step(step) for plan in self._plans)
+def _compute_losses(crop: Crop, buckets: Buckets, sizes: Ints, chosen: Ints) -> NDArray[np.float64]:
+    """That loss, for pictures of these sizes in the chosen buckets, before any rounding."""
+    if not _loss_kind(crop):
+        return np.zeros(len(sizes))
+    # What covering a bucket cuts off a picture, fitting inside it leaves empty.
+    lost = area_lost(buckets, sizes, chosen)
+    if isinstance(crop, CenterCrop):
+        return 1 - (1 - lost) * crop.share**2
+    if isinstance(crop, Letterbox) and not crop.enlarge:
+        forgone = np.maximum(1, _scales(buckets, sizes, chosen).min(axis=1))
+        return np.asarray(1 - (1 - lost) / forgone**2)
+    return lost
 
-    def fillers(self) -> Ints:
-        fillers = np.zeros_like(self.sizes)
-        for plan in self._plans:
-            for bucket, _, valid in map(plan.step, reversed(self.steps)):
-                if valid.any():
-                    break
-                fillers[bucket] += len(valid)
-        return fillers
 
-    def _visits(self) -> Iterator[tuple[Ints, Ints]]:
-        population = self.population
-        for start in range(0, len(population), CHUNK):
-            buckets = population.nearest[population.shape_of[start : start + CHUNK]]
-            yield np.arange(start, start + len(buckets)), buckets.astype(np.int32)
+def _is_enlarged(crop: Crop, buckets: Buckets, sizes: Ints, chosen: Ints) -> NDArray[np.bool_]:
+    """Whether each picture is scaled up. For a random box: whether even the whole would be."""
+    if isinstance(crop, Letterbox):
+        return np.asarray((_scales(buckets, sizes, chosen).min(axis=1) > 1) & bool(crop.enlarge))
+    if isinstance(crop, CenterCrop):
+        return ~fills(buckets, (sizes * crop.share + 1e-6).astype(np.int64), chosen)
+    return ~fills(buckets, sizes, chosen)
+
+
+def _scales(buckets: Buckets, sizes: Ints, chosen: Ints) -> NDArray[np.float64]:
+    """[picture, axis]: the bucket's side over the picture's."""
+    return np.asarray(np.array(buckets.sizes)[chosen] / np.maximum(sizes, 1))

@@ -7,8 +7,7 @@ import numpy as np
 
 from shardpipe.arrays import Ints
 from shardpipe.errors import ShardpipeError, printable
-from shardpipe.inspection.dry_run import DryRun, Fates, TrainRun
-from shardpipe.inspection.losses import cut_off
+from shardpipe.inspection.dry_run import DryRun, Outcomes, TrainRun, share_cut_off
 from shardpipe.manifest.format import DAMAGED
 from shardpipe.manifest.keys import KeyIndex
 from shardpipe.manifest.view import View
@@ -98,24 +97,24 @@ def _sample(run: TrainRun, stored: int) -> dict[str, Any]:
     facts = {"shard": manifest.shards[manifest.shard_numbers(one)[0]].url, "members": members}
     if not len(selected := run.parts[0].selection.view.indexes(one)):
         return {**facts, "left_out": True}
-    visits = np.flatnonzero(run.fates.visit % len(run.population) == selected[0])
+    visits = np.flatnonzero(run.outcomes.visit % len(run.population) == selected[0])
     facts |= {"left_out": False, "visits": len(visits)}
     if not len(visits):
         return facts
 
     step, index = min((run.step_of(index), index) for index in visits[:MAX_MATCHES].tolist())
-    fate = run.fates.at(np.array([index]))
+    outcome = run.outcomes.at(np.array([index]))
     number, rank, row = next(
         (number, rank, row)
         for number, (rank, batch) in enumerate(run.step(step))
-        for row in np.flatnonzero((batch.samples == fate.visit) & batch.valid).tolist()
+        for row in np.flatnonzero((batch.samples == outcome.visit) & batch.valid).tolist()
     )
     return {
         **facts,
-        "bucket": run.bucket_name(fate.bucket[0]),
-        **_fit(run, int(selected[0]), fate),
-        "enlarged": fate.enlarged.item(),
-        "moved": fate.moved.item(),
+        "bucket": run.bucket_name(outcome.bucket[0]),
+        **_fit(run, int(selected[0]), outcome),
+        "enlarged": outcome.enlarged.item(),
+        "moved": outcome.moved.item(),
         "step": step,
         "step_in_epoch": step - run.first_of_epoch,
         "rank": rank,
@@ -124,15 +123,15 @@ def _sample(run: TrainRun, stored: int) -> dict[str, Any]:
     }
 
 
-def _fit(run: DryRun, sample: int, fate: Fates) -> dict[str, Any]:
+def _fit(run: DryRun, sample: int, outcome: Outcomes) -> dict[str, Any]:
     """The crop or padding of one visit, and its flip if the run has any."""
     facts: dict[str, Any] = {"crop": 0.0}
     if run.loss:
-        facts[run.loss] = round(fate.loss.item(), 6)
+        facts[run.loss] = round(outcome.loss.item(), 6)
     if (part := run.parts[0]).crops_picture:
-        geometry = part.geometry(sample, fate.bucket.item(), run.rows(fate.visit)[0].seed)
+        geometry = part.geometry(sample, outcome.bucket.item(), run.rows(outcome.visit)[0].seed)
         if not run.loss:
-            facts["crop"] = round(cut_off(geometry), 6)
+            facts["crop"] = round(share_cut_off(geometry), 6)
         if run.recipe.flip:
             facts["flipped"] = geometry.flipped
     return facts

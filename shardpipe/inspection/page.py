@@ -1,34 +1,36 @@
 """The HTML report: one file, with no script and nothing to fetch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.resources import files
 from typing import Any, NamedTuple
-from xml.etree.ElementTree import Element
+from xml.etree.ElementTree import Element, tostring
 
 import numpy as np
 
 from shardpipe.errors import abridge, printable
-from shardpipe.inspection.canvas import Canvas, shown_size
-from shardpipe.inspection.charts import column_charts, histogram
-from shardpipe.inspection.dry_run import DryRun
-from shardpipe.inspection.figure import figure
-from shardpipe.inspection.losses import Loss, cut_off
-from shardpipe.inspection.sheets import Tile
-from shardpipe.inspection.wording import (
+from shardpipe.inspection.dry_run import DryRun, Loss, share_cut_off
+from shardpipe.inspection.figures import (
+    Canvas,
+    Child,
+    draw_column_charts,
+    draw_ratio_histogram,
+    draw_thumbnail,
+    tag,
+)
+from shardpipe.inspection.tables import (
     bucket_table,
-    counted,
-    document,
+    bucket_totals,
+    format_count,
     frames_table,
-    fullest,
+    fullest_buckets,
     left_out_lines,
     left_out_total,
-    next_change,
+    next_change_lines,
     source_table,
-    tag,
     timeline_table,
-    totals,
     waste_line,
 )
+from shardpipe.inspection.thumbnails import Thumbnail, shown_size
 
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 TILE, BOXES_TILE = 160, 256  # CSS pixels; the labels of boxes need room
@@ -39,11 +41,11 @@ class ShownStep(NamedTuple):
     """The pictures of one step."""
 
     number: int
-    batches: dict[str, list[Tile]]  # by heading
+    batches: dict[str, list[Thumbnail]]  # by heading
 
 
-def page(
-    run: DryRun, report: dict[str, Any], sheets: dict[int, list[Tile]], step: ShownStep
+def render_page(
+    run: DryRun, report: dict[str, Any], sheets: dict[int, list[Thumbnail]], step: ShownStep
 ) -> bytes:
     names = ("/".join(manifest.path.parts[1:][-2:]) for manifest in run.manifests)
     name = abridge([source["name"] for source in report.get("sources", ())] or list(names))
@@ -53,14 +55,16 @@ def page(
         tag("title", f"{name}: shardpipe inspect"),
         tag("style", files(__package__).joinpath("page.css").read_text("utf-8")),
     ]
-    return document(head, [tag("h1", name), *_body(run, report, sheets), *_step(step)])
+    return _serialize(head, [tag("h1", name), *_body(run, report, sheets), *_step(step)])
 
 
-def _body(run: DryRun, report: dict[str, Any], sheets: dict[int, list[Tile]]) -> Iterator[Element]:
+def _body(
+    run: DryRun, report: dict[str, Any], sheets: dict[int, list[Thumbnail]]
+) -> Iterator[Element]:
     yield tag("code", printable(report["stream"]))
-    yield _figures(report, run.loss)
+    yield _key_figures(report, run.loss)
     yield from (
-        tag("p.advice", printable(line)) for line in (*next_change(report), *report["advice"])
+        tag("p.advice", printable(line)) for line in (*next_change_lines(report), *report["advice"])
     )
     for title, rows in ("Timeline", timeline_table(report)), ("Sources", source_table(report)):
         yield from (tag("h2", title), _table(rows)) if rows else ()
@@ -68,29 +72,29 @@ def _body(run: DryRun, report: dict[str, Any], sheets: dict[int, list[Tile]]) ->
         sizes = np.concatenate([part.manifest.shape_sides[:, :2] for part in pictured])
         counts = np.concatenate([part.picture_counts() for part in pictured])
         marked = report["buckets"] if run.population.buckets else []
-        chart = histogram(sizes, counts, marked, sheets)
+        chart = draw_ratio_histogram(sizes, counts, marked, sheets)
         yield tag("h2", "Aspect ratios", tag("small", "samples, on a square-root scale"))
         yield tag("div.wide", chart)
     if by_frames := frames_table(report):
         yield from (tag("h2", "Frames by ratio"), _table(by_frames))
     yield tag("h2", "Columns", tag("small", "as shares of the epoch's visits"))
-    yield tag("div.charts", *column_charts(run))
+    yield tag("div.charts", *draw_column_charts(run))
 
-    tiles = [tile for sheet in sheets.values() for tile in sheet]
-    has_boxes = any(tile.boxes for tile in tiles)
-    if tiles:
-        yield tag("p.legend", " ".join(_legend(run.epoch, tiles)))
+    thumbnails = [thumbnail for sheet in sheets.values() for thumbnail in sheet]
+    has_boxes = any(thumbnail.boxes for thumbnail in thumbnails)
+    if thumbnails:
+        yield tag("p.legend", " ".join(_legend(run.epoch, thumbnails)))
     worst_first = sorted(sheets, key=lambda n: -report["buckets"][n].get(f"worst_{run.loss}", 0))
     for number in worst_first:
         bucket = report["buckets"][number]
-        note = counted(bucket["samples"], "sample")
+        note = format_count(bucket["samples"], "sample")
         if run.population.buckets and run.loss:
             note += f", mean {run.loss} {bucket[f'mean_{run.loss}']:.1%}, worst first"
         yield tag("h2", bucket["name"], tag("small", note), id=f"bucket-{number}")
         yield _sheet(sheets[number], has_boxes)
 
     yield tag("h2", "Buckets")
-    yield _table(bucket_table(report, fullest(report)))
+    yield _table(bucket_table(report, fullest_buckets(report)))
     if "waste" in report:
         yield tag("p", waste_line(report["waste"]))
     yield tag("h2", "Fields")
@@ -101,15 +105,15 @@ def _body(run: DryRun, report: dict[str, Any], sheets: dict[int, list[Tile]]) ->
 
 def _step(step: ShownStep) -> Iterator[Element]:
     parts = []
-    for heading, tiles in step.batches.items():
+    for heading, thumbnails in step.batches.items():
         title = tag("h2", f"Step {step.number:,}", tag("small", heading))
-        parts += [title, _sheet(tiles, any(tile.boxes for tile in tiles))]
+        parts += [title, _sheet(thumbnails, any(thumbnail.boxes for thumbnail in thumbnails))]
     if parts:
         yield tag("section", *parts, id="step")
 
 
-def _figures(report: dict[str, Any], loss: Loss | None) -> Element:
-    total = totals(report)
+def _key_figures(report: dict[str, Any], loss: Loss | None) -> Element:
+    total = bucket_totals(report)
     figures = {
         "samples": f"{report['samples_used']:,}",
         "left out": left_out_total(report),
@@ -131,25 +135,33 @@ def _table(rows: list[list[str]]) -> Element:
     return tag("div.wide", tag("table", head, *body))
 
 
-def _sheet(tiles: list[Tile], has_boxes: bool) -> Element:
-    frames = max(1, *(len(tile.strip) for tile in tiles))
+def _sheet(thumbnails: list[Thumbnail], has_boxes: bool) -> Element:
+    frames = max(1, *(len(thumbnail.strip) for thumbnail in thumbnails))
     side = BOXES_TILE if has_boxes else STRIP_TILE if frames > 1 else TILE
-    tallest = max(shown_size(Canvas(tile.geometry).size, side)[0] for tile in tiles)
-    figures = (figure(tile, side) for tile in tiles)
+    tallest = max(shown_size(Canvas(thumbnail.geometry).size, side)[0] for thumbnail in thumbnails)
+    figures = (draw_thumbnail(thumbnail, side) for thumbnail in thumbnails)
     width = frames * (side + STRIP_GAP) - STRIP_GAP
     return tag("div.sheet", *figures, style=f"--side:{width}px;--tallest:{tallest}px")
 
 
-def _legend(epoch: int, tiles: list[Tile]) -> Iterator[str]:
+def _legend(epoch: int, thumbnails: list[Thumbnail]) -> Iterator[str]:
     """A sentence for each kind of mark that the thumbnails have."""
     yield f"Thumbnails show each sample as it comes in epoch {epoch}."
-    if any(len(tile.strip) > 1 for tile in tiles):
+    if any(len(thumbnail.strip) > 1 for thumbnail in thumbnails):
         yield "A clip's strip runs from the first frame that it gets to the last."
-    if any(cut_off(tile.geometry) for tile in tiles):
+    if any(share_cut_off(thumbnail.geometry) for thumbnail in thumbnails):
         yield "The darkened part is cut off."
-    if any(tile.geometry.is_padded for tile in tiles):
+    if any(thumbnail.geometry.is_padded for thumbnail in thumbnails):
         yield "The plain border is padding."
-    if any(tile.views for tile in tiles):
+    if any(thumbnail.views for thumbnail in thumbnails):
         yield "Yellow frames are the crops of Picture fields."
-    if any(tile.boxes for tile in tiles):
+    if any(thumbnail.boxes for thumbnail in thumbnails):
         yield "Solid boxes are in the batch, and dashed ones drop out."
+
+
+def _serialize(head: Iterable[Child], body: Iterable[Child]) -> bytes:
+    page = tag(
+        "html", tag("head", tag("meta", charset="utf-8"), *head), tag("body", *body), lang="en"
+    )
+    text = "<!doctype html>\n" + tostring(page, "unicode", method="html") + "\n"
+    return text.encode(errors="backslashreplace")

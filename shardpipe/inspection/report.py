@@ -9,8 +9,11 @@ from typing import Any
 
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, printable, whole_number
-from shardpipe.inspection import lookup, page, sheets, summary, text
+from shardpipe.inspection import lookup, text
 from shardpipe.inspection.dry_run import DryRun, TrainRun, ValRun
+from shardpipe.inspection.page import ShownStep, render_page
+from shardpipe.inspection.summary import summarize, summarize_timeline
+from shardpipe.inspection.thumbnails import make_sheets, pick_step, pick_worst
 from shardpipe.plan.position import Position
 from shardpipe.schedule.schedule import Topology
 from shardpipe.schedule.source import PlannedSource, TrainSource, ValSource
@@ -51,8 +54,8 @@ class Report:
     @cached_property
     def summary(self) -> dict[str, Any]:
         """The JSON of `shardpipe inspect --json`: buckets, steps, what is left out, and advice."""
-        timeline = summary.timeline(self._runs.source)
-        return {"stream": self._code, **summary.summary(self._runs.present), **timeline}
+        timeline = summarize_timeline(self._runs.source)
+        return {"stream": self._code, **summarize(self._runs.present), **timeline}
 
     def step(self, step: int) -> dict[str, Any]:
         """The keys of every rank's batches in a global step, as `Loader.step` counts them.
@@ -84,11 +87,11 @@ class Report:
         step = self._runs.next_step if step is None else whole_number("step", step, least=0)
         report, run = self.summary, self._runs.present
         shown, worst, batches = self._runs.at(step), {}, {}
-        if chosen := sheets.picks(run, thumbnails):
+        if chosen := pick_worst(run, thumbnails):
             with closing(self._new_reader()) as reader:
-                worst = sheets.sheets(run, chosen, reader)
-                batches = sheets.sheets(shown, sheets.of_step(shown, step, thumbnails), reader)
-        document = page.page(run, report, worst, page.ShownStep(step, batches))
+                worst = make_sheets(run, chosen, reader)
+                batches = make_sheets(shown, pick_step(shown, step, thumbnails), reader)
+        document = render_page(run, report, worst, ShownStep(step, batches))
         if target:
             with atomic_write(target) as file:
                 file.write(document)

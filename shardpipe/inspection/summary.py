@@ -4,11 +4,11 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from shardpipe.inspection.advice import advice, twice_in_a_batch
+from shardpipe.inspection.advice import advise_on_repeats, give_advice
 from shardpipe.inspection.dry_run import DryRun
 from shardpipe.inspection.lookup import samples_by_shard
-from shardpipe.inspection.waste import waste
 from shardpipe.manifest.view import View
 from shardpipe.plan.population import CHUNK, tally
 from shardpipe.schedule.source import PlannedSource
@@ -17,7 +17,7 @@ from shardpipe.selection.samples import BaseSelection
 MAX_WALKED_ROWS = 1 << 19  # to see which shards the ranks read; the rest needs no walk
 
 
-def summary(run: DryRun) -> dict[str, Any]:
+def summarize(run: DryRun) -> dict[str, Any]:
     buckets, heads = _buckets(run), [manifest.head for manifest in run.manifests]
     shards = [shard for manifest in run.manifests for shard in manifest.shards]
     rows = max(run.batch_sizes) * run.world_size * run.batches_per_step
@@ -52,11 +52,11 @@ def summary(run: DryRun) -> dict[str, Any]:
         },
     }
     if run.population.edges:
-        report["waste"] = waste(run, buckets)
-    return {**report, "advice": [*advice(run, report), *twice_in_a_batch(run, steps)]}
+        report["waste"] = _measure_waste(run, buckets)
+    return {**report, "advice": [*give_advice(run, report), *advise_on_repeats(run, steps)]}
 
 
-def timeline(source: PlannedSource) -> dict[str, Any]:
+def summarize_timeline(source: PlannedSource) -> dict[str, Any]:
     """The entries, if there are several."""
     entries = [
         {
@@ -84,7 +84,7 @@ def _field_counts(view: View) -> Counter[str]:
 
 
 def _sources(run: DryRun) -> list[dict[str, Any]]:
-    visits = run.fates.visit
+    visits = run.outcomes.visit
     chunks = (
         run.owners(visits[start : start + CHUNK])[0] for start in range(0, len(visits), CHUNK)
     )
@@ -98,12 +98,12 @@ def _sources(run: DryRun) -> list[dict[str, Any]]:
 
 
 def _buckets(run: DryRun) -> list[dict[str, Any]]:
-    fates, sizes = run.fates, run.sizes
+    outcomes, sizes = run.outcomes, run.sizes
     count, buckets = len(sizes), run.population.buckets
     tiers = buckets.tiers if buckets else run.population.edges
     lost, worst = np.zeros(count), np.zeros(count, np.float32)
-    for start in range(0, len(fates.bucket), CHUNK):
-        bucket, loss = fates.bucket[start : start + CHUNK], fates.loss[start : start + CHUNK]
+    for start in range(0, len(outcomes.bucket), CHUNK):
+        bucket, loss = outcomes.bucket[start : start + CHUNK], outcomes.loss[start : start + CHUNK]
         lost += np.bincount(bucket, loss, count)
         np.maximum.at(worst, bucket, loss)
 
@@ -116,8 +116,8 @@ def _buckets(run: DryRun) -> list[dict[str, Any]]:
         "share": sizes / sizes.sum(),
         "fillers": run.fillers(),
         **(losses if run.loss else {}),
-        "enlarged": tally(fates.bucket[fates.enlarged], count),
-        "moved": tally(fates.bucket[fates.moved], count),
+        "enlarged": tally(outcomes.bucket[outcomes.enlarged], count),
+        "moved": tally(outcomes.bucket[outcomes.moved], count),
     }
     return [
         {
@@ -130,3 +130,28 @@ def _buckets(run: DryRun) -> list[dict[str, Any]]:
         }
         for number in range(count)
     ]
+
+
+def _measure_waste(run: DryRun, buckets: list[dict[str, Any]]) -> dict[str, float]:
+    """Shares of the epoch's rows, each as long as its edge. Each bucket gets its own as well.
+
+    "padding" is what the edges alone cause. "remainders" is what whole batches add to that: the
+    fillers, and the further padding of the samples that move up.
+    """
+    edges = np.array(run.population.edges, float)
+    lengths = np.concatenate([part.lengths() for part in run.selection.parts])
+    used = np.bincount(run.outcomes.bucket, lengths[run.outcomes.visit % len(lengths)], len(edges))
+    spent = edges * [bucket["samples"] + bucket["fillers"] for bucket in buckets]
+    for bucket, share in zip(buckets, _share(spent - used, spent).tolist(), strict=True):
+        bucket["waste"] = share
+    unmoved = edges @ run.nearest_sizes()
+    lost = {
+        "total": spent.sum() - used.sum(),
+        "padding": unmoved - used.sum(),
+        "remainders": spent.sum() - unmoved,
+    }
+    return {name: float(_share(amount, spent.sum())) for name, amount in lost.items()}
+
+
+def _share(part: Any, whole: Any) -> NDArray[np.float64]:
+    return np.asarray(part / np.where(whole > 0, whole, 1)).round(6)

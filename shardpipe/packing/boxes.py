@@ -1,4 +1,4 @@
-"""Boxes moved to the picture that --resize stores: scaled, cropped, clipped or dropped."""
+"""Boxes moved to the image that --resize stores: scaled, cropped, clipped or dropped."""
 
 import json
 from itertools import pairwise
@@ -16,7 +16,7 @@ from shardpipe.codecs.yolo import (
 )
 from shardpipe.geometry import Geometry
 from shardpipe.manifest.format import COCO_BOXES, NAME, YOLO_BOXES
-from shardpipe.packing.advice import Finding
+from shardpipe.packing.sample import Notice
 from shardpipe.storage.compression import unzip_member
 
 MIN_SIDE = 1e-6  # of what is left of a box, as a share of the picture; YOLO lines hold no less
@@ -24,10 +24,10 @@ MIN_SIDE = 1e-6  # of what is left of a box, as a share of the picture; YOLO lin
 # Any other key might hold a value for each box, and fall out of step when one is dropped.
 _JSON_KEYS = frozenset({"format", "boxes", "labels", "image_id", "crowd"})
 
-_DROPPED = Finding(
+_DROPPED = Notice(
     "Boxes that lay outside the crop of --resize", "They were dropped with their labels."
 )
-_CLIPPED = Finding("Boxes that reached past the crop of --resize", "They were clipped to it.")
+_CLIPPED = Notice("Boxes that reached past the crop of --resize", "They were clipped to it.")
 
 BoxFormat = Literal["yolo", "xywh"]
 Point = tuple[float, float]
@@ -53,9 +53,9 @@ def box_format(extension: str, data: bytes, yolo: bool) -> BoxFormat | None:
     return None
 
 
-def move_boxes(form: BoxFormat, data: bytes, geometry: Geometry, found: list[Finding]) -> bytes:
+def move_boxes(form: BoxFormat, data: bytes, geometry: Geometry, found: list[Notice]) -> bytes:
     """The member for the picture that `geometry` gives. What was cut off is added to `found`."""
-    crop = _Crop(geometry, found)
+    crop = _CropMap(geometry, found)
     if form == "yolo":
         if geometry.scaled == geometry.target:  # shares of a side survive a scaling
             return data
@@ -70,10 +70,10 @@ def move_boxes(form: BoxFormat, data: bytes, geometry: Geometry, found: list[Fin
     return json.dumps(document).encode()
 
 
-class _Crop:
+class _CropMap:
     """The map from shares of the original picture to shares of the stored one."""
 
-    def __init__(self, geometry: Geometry, found: list[Finding]) -> None:
+    def __init__(self, geometry: Geometry, found: list[Notice]) -> None:
         self._geometry, self._found = geometry, found
 
     def point(self, x: float, y: float) -> Point:
@@ -84,7 +84,7 @@ class _Crop:
     def box(self, corners: Corners) -> Corners | None:
         """What is left of it, if anything."""
         moved = *self.point(*corners[:2]), *self.point(*corners[2:])
-        x0, y0, x1, y1 = map(_clamped, moved)
+        x0, y0, x1, y1 = map(_clamp, moved)
         if min(x1 - x0, y1 - y0) < MIN_SIDE:
             self._found.append(_DROPPED)
             return None
@@ -93,7 +93,7 @@ class _Crop:
         return x0, y0, x1, y1
 
 
-def _move_group(group: dict[str, Any], crop: _Crop, geometry: Geometry) -> None:
+def _move_group(group: dict[str, Any], crop: _CropMap, geometry: Geometry) -> None:
     (rows, columns), (height, width) = geometry.original, geometry.target
     boxes, labels = [], []
     for (x, y, w, h), label in zip(group["boxes"], group["labels"], strict=True):
@@ -105,7 +105,7 @@ def _move_group(group: dict[str, Any], crop: _Crop, geometry: Geometry) -> None:
     group.update(boxes=boxes, labels=labels)
 
 
-def _move_object(item: YoloObject, crop: _Crop) -> YoloObject | None:
+def _move_object(item: YoloObject, crop: _CropMap) -> YoloObject | None:
     if not (left := crop.box(item.corners)):
         return None
     x0, y0, x1, y1 = left
@@ -146,11 +146,11 @@ def _clipped_polygon(points: list[Point]) -> list[float]:
             if min(start, end) < side < max(start, end)
         )
         for share in (0, *crossings):
-            numbers += [_clamped(x0 + share * (x1 - x0)), _clamped(y0 + share * (y1 - y0))]
+            numbers += [_clamp(x0 + share * (x1 - x0)), _clamp(y0 + share * (y1 - y0))]
     if len(numbers) == 6 and numbers[-1] == 1:  # or it could be a box and a track's number
         numbers += numbers[:2]
     return numbers
 
 
-def _clamped(share: float) -> float:
+def _clamp(share: float) -> float:
     return min(max(share, 0.0), 1.0)

@@ -1,17 +1,58 @@
-"""The files under a folder, and how names that were typed elsewhere find them."""
+"""The files under a folder: notice them, reading them, and making keys of their names."""
 
 import hashlib
 import os
+import posixpath
+import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
+from shardpipe.manifest.format import NAME
+from shardpipe.packing.sample import Members
+from shardpipe.storage.compression import MAX_MEMBER_BYTES
 from shardpipe.storage.tar import why_ignored
 
+# A path from the root, the bytes themselves, or a function of the members that were read before.
+Content = str | bytes | Callable[[Members], bytes]
 
-def walk(root: Path, avoid: Path) -> Iterator[str]:
+MAX_KEY_LENGTH = 72  # with a suffix and an extension, it still fits a plain tar header
+
+
+class FoundFile(NamedTuple):
+    """A picture's path from the root, and where each member of its sample will come from."""
+
+    picture: str
+    members: dict[str, Content]
+
+    @classmethod
+    def of(cls, picture: str) -> "FoundFile":
+        return cls(picture, {extension_of(picture): picture})
+
+    def read(self, root: Path) -> Members:
+        members = {NAME: os.fsencode(self.picture).decode(errors="backslashreplace").encode()}
+        for extension, content in self.members.items():
+            if isinstance(content, str):
+                content = read_file(root / content)
+            members[extension] = content if isinstance(content, bytes) else content(members)
+        return members
+
+
+def read_file(path: Path) -> bytes:
+    if not path.is_file():
+        raise ValueError(f"{path.name} is no regular file, or a link that leads nowhere")
+    try:
+        if (size := path.stat().st_size) > MAX_MEMBER_BYTES:
+            raise ValueError(f"{size:,} bytes is past the limit of {MAX_MEMBER_BYTES:,}")
+        return path.read_bytes()
+    except OSError as error:
+        raise ValueError(f"cannot read {path.name}: {error.strerror}") from None
+
+
+def walk_files(root: Path, avoid: Path) -> Iterator[str]:
     """Each file's path from `root`, in order of name. Links are followed, but not in circles."""
 
     def inside(folder: str, closed: frozenset[Path]) -> Iterator[str]:
@@ -24,7 +65,7 @@ def walk(root: Path, avoid: Path) -> Iterator[str]:
     return inside("", frozenset({root.resolve(), avoid.resolve()}))
 
 
-def subfolders(folder: Path, output: Path) -> set[str]:
+def list_class_folders(folder: Path, output: Path) -> set[str]:
     """Those that could be a class: not litter, a link back up, or what `pack` writes."""
     return {
         path.name
@@ -32,31 +73,31 @@ def subfolders(folder: Path, output: Path) -> set[str]:
         if path.is_dir()
         and not why_ignored(f"./{path.name}/a.jpg")
         and not any(inner.resolve().is_relative_to(path.resolve()) for inner in (folder, output))
-        and not manifests_in(path)
+        and not find_manifests(path)
     }
 
 
-def manifests_in(folder: Path) -> list[str]:
+def find_manifests(folder: Path) -> list[str]:
     """A manifest is told from other JSON by the tables beside it."""
     paths = {folder / f"{tables.name.rsplit('.', 2)[0]}.json" for tables in folder.glob("*.tables")}
     return sorted(str(path) for path in paths if path.is_file())
 
 
-class Names:
+class NameMatcher:
     """Windows and macOS ignore case, and the two store an accent in different ways."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._spellings: defaultdict[str, list[str]] = defaultdict(list)
         for name in dict.fromkeys(names):
-            self._spellings[folded(name)].append(name)
+            self._spellings[fold_name(name)].append(name)
 
     def find(self, name: str) -> str | None:
         """The name itself, or else the only one that differs from it in such ways."""
-        spellings = self._spellings.get(folded(name), [])
+        spellings = self._spellings.get(fold_name(name), [])
         return name if name in spellings else spellings[0] if len(spellings) == 1 else None
 
 
-def folded(name: str) -> str:
+def fold_name(name: str) -> str:
     return unicodedata.normalize("NFC", as_utf8(name)).casefold()
 
 
@@ -67,7 +108,7 @@ def as_utf8(name: str) -> str:
     return name
 
 
-def first_copies(root: Path, names: Sequence[str]) -> list[str]:
+def find_first_copies(root: Path, names: Sequence[str]) -> list[str]:
     """For each file, the first name that has the same bytes. Only files of one size are read."""
     first = {name: name for name in names}
     by_size = defaultdict(list)
@@ -89,3 +130,42 @@ def stem_of(name: str) -> str:
 
 def extension_of(name: str) -> str:
     return name.rpartition(".")[2].lower()
+
+
+def make_keys(names: Sequence[str]) -> list[str]:
+    """A key for each file name: the name without its extension, if that is safe and unique.
+
+    Any other is spelt in ASCII and ends in a hash of the name, so that adding files to a folder
+    does not hand one picture's key to another.
+    """
+    stems = [posixpath.splitext(name)[0] for name in names]
+    uses = Counter(stem.lower() for stem in stems)
+    keys = []
+    for name, stem in zip(names, stems, strict=True):
+        key = _to_ascii(stem)
+        if key != stem or uses[stem.lower()] > 1:
+            whole = unicodedata.normalize("NFC", name).encode(errors="surrogateescape")
+            key = f"{key}-{hashlib.sha256(whole).hexdigest()[:8]}".lstrip("-")
+        keys.append(key)
+    return make_unique(keys)
+
+
+def make_unique(keys: Sequence[str]) -> list[str]:
+    """The keys, with a number after each repeat."""
+    taken, result = set(keys), []
+    numbers: Counter[str] = Counter()
+    for key in keys:
+        numbers[key] += 1
+        if numbers[key] > 1:
+            while f"{key}-{numbers[key]}" in taken:
+                numbers[key] += 1
+            key = f"{key}-{numbers[key]}"
+            taken.add(key)
+        result.append(key)
+    return result
+
+
+def _to_ascii(stem: str) -> str:
+    letters = unicodedata.normalize("NFKD", stem).encode("ascii", "ignore").decode()
+    parts = re.sub(r"[^\w/-]+", "_", letters)[-MAX_KEY_LENGTH:].split("/")
+    return "/".join(filter(None, (part.strip("_-") for part in parts)))

@@ -1,13 +1,12 @@
-"""The samples of a folder: its pictures, each with the files and the labels that belong to it.
+"""The samples of a folder: its images, each with the files and the labels that belong to it.
 
-A clip that is packed counts as a picture throughout.
+A video that is packed counts as an image throughout.
 """
 
 import os
 import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import compress
 from pathlib import Path
@@ -15,40 +14,54 @@ from pathlib import Path
 from shardpipe.codecs.table import is_clip, kind_of
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.manifest.main_image import Presence
-from shardpipe.manifest.records import Record, read_records, same_column
-from shardpipe.packing import splits
-from shardpipe.packing.advice import BOTH, CLIPS, advise
+from shardpipe.manifest.records import Record, same_column
 from shardpipe.packing.coco import CocoFile, coco_entries
-from shardpipe.packing.columns import caption_column, columns_of
-from shardpipe.packing.entry import FoundFile, read_file
 from shardpipe.packing.files import (
-    Names,
+    FoundFile,
+    NameMatcher,
     as_utf8,
     extension_of,
-    first_copies,
-    manifests_in,
+    find_first_copies,
+    find_manifests,
+    make_keys,
+    read_file,
     stem_of,
-    walk,
+    walk_files,
 )
-from shardpipe.packing.keys import safe_keys
-from shardpipe.packing.labels import column_labels, folder_labels, give_labels
-from shardpipe.packing.layout import refuse_unpaired
+from shardpipe.packing.labels import folder_labels, give_labels
+from shardpipe.packing.metadata import (
+    METADATA_NAMES,
+    PICTURE_COLUMN,
+    caption_column,
+    column_names,
+    give_captions,
+    read_metadata,
+    record_columns,
+    row_entries,
+    row_labels,
+    row_pictures,
+)
 from shardpipe.packing.pairs import (
     Pairing,
-    pairings_of,
-    set_aside,
-    without_annotations,
-    without_extras,
+    drop_annotation_folders,
+    drop_extras,
+    match_files,
+    parse_pairings,
+    refuse_unpaired,
 )
-from shardpipe.packing.recorded import record_columns
-from shardpipe.packing.rows import give_captions, row_entries, row_pictures
-from shardpipe.packing.sample import Collection, LooseSample, SourceOptions
+from shardpipe.packing.sample import BOTH, CLIPS, Collection, LooseSample, SourceOptions, note_count
+from shardpipe.packing.splits import (
+    SplitDeclaration,
+    by_column,
+    by_documents,
+    by_loose_lists,
+    by_names,
+    choose_split,
+)
 from shardpipe.packing.yolo import add_yolo_labels, declared_splits
 from shardpipe.storage.filetypes import identify
 from shardpipe.storage.tar import why_ignored
 
-FILE_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
-PICTURE_COLUMN = "file_name"
 OTHER_TYPES = "files of other types"
 
 
@@ -63,14 +76,16 @@ def collect_folder(
         raise ShardpipeError(
             "Boxes and --mask are for pictures, and this packs clips. A second clip takes --pair."
         )
-    records = None if coco else _read_metadata(root, tables, options)
+    records = None if coco else read_metadata(root, tables, options)
 
     # `--mask npy` needs no search, since a.npy is a member of a.jpg in any case.
     arrays = [value for value in options.mask if value.strip(" .").lower() == "npy"]
     masks = [value for value in options.mask if value not in arrays]
-    pairings = pairings_of(root, masks, options.pair, collection.video)
-    by_column = {column: p for p in pairings if (column := p.column(records or []))}
-    by_name = set_aside([p for p in pairings if p not in by_column.values()], pictures + others)
+    pairings = parse_pairings(root, masks, options.pair, collection.video)
+    paired_columns = {column: p for p in pairings if (column := p.column(records or []))}
+    by_name = match_files(
+        [p for p in pairings if p not in paired_columns.values()], pictures + others
+    )
     taken = {file for files in by_name.values() for file in files}
     if not (pictures := [name for name in pictures if name not in taken]):
         flags = " ".join(pairing.flag for pairing in by_name)
@@ -82,18 +97,20 @@ def collect_folder(
     if coco:
         entries = coco_entries(coco, pictures, options, collection)
     elif records is None:
-        pictures = without_annotations(pictures, collection) if by_name else pictures
+        pictures = drop_annotation_folders(pictures, collection) if by_name else pictures
         entries = [FoundFile.of(name) for name in pictures]
     else:
         column = caption_column(records, options.caption_column) if records else None
-        entries, records = _rows_of_one_split(records, pictures, by_column, options, collection)
+        entries, records = _rows_of_one_split(
+            records, pictures, paired_columns, options, collection
+        )
     for pairing, files in by_name.items():
         pairing.attach(files, entries, collection)
     if is_plain := records is None and not coco:
-        entries = without_extras(entries, collection) if by_name else entries
+        entries = drop_extras(entries, collection) if by_name else entries
         names = [entry.picture for entry in entries]
-        divisions = _divisions(root, names, _by_json_files(root, names, others))
-        kept = splits.choose_split(divisions, names, options, collection)
+        declarations = _find_splits(root, names, _by_json_files(root, names, others))
+        kept = choose_split(declarations, names, options, collection)
         entries = list(compress(entries, kept))
         if not options.unpaired:
             refuse_unpaired([entry.picture for entry in entries], collection.noun)
@@ -105,12 +122,12 @@ def collect_folder(
 
     if records and column:
         give_captions(entries, records, column)
-    unused = _attach([name for name in others if name not in taken], pictures, entries)
+    unused = _attach_sidecars([name for name in others if name not in taken], pictures, entries)
     collection.ignored["files that no sample uses"] = unused
     if is_plain and not options.yolo:
         _label_by_folder(root, output, entries, [*others, *taken], collection)
     _add_samples(root, entries, collection)
-    used = [options.picture_column or PICTURE_COLUMN, *by_column, *filter(None, [column])]
+    used = [options.picture_column or PICTURE_COLUMN, *paired_columns, *filter(None, [column])]
     record_columns([entry.picture for entry in entries], records or [], used, collection)
     collection.declare("--mask", arrays, "mask")
     return collection
@@ -127,12 +144,12 @@ def _list_files(
     others: list[str] = []
     tables: list[str] = []
     named_by_flags = {os.path.relpath(path, root.resolve()) for path in collection.needed}
-    for name in walk(root, avoid=output):
+    for name in walk_files(root, avoid=output):
         if name in named_by_flags:
             continue
         if why := why_ignored(f"./{name}"):  # a leading __x__ means something only in a tar
             collection.ignored[why].append(name)
-        elif posixpath.basename(name).lower() in FILE_NAMES:
+        elif posixpath.basename(name).lower() in METADATA_NAMES:
             tables.append(name)
         elif (kind := kind_of(extension_of(name))) == "bytes":
             collection.ignored[OTHER_TYPES].append(name)
@@ -147,105 +164,73 @@ def _list_files(
         collection.noun, collection.video = BOTH if pictures else CLIPS, True
         pictures += sorted(clips)
     if not pictures:
-        raise _no_picture(root, [*collection.ignored[OTHER_TYPES], *tables])
+        raise _no_image_error(root, [*collection.ignored[OTHER_TYPES], *tables])
     return pictures, others, tables
-
-
-def _read_metadata(root: Path, tables: list[str], options: SourceOptions) -> list[Record] | None:
-    """The rows of all metadata files, or None if there is no such file."""
-    read = partial(_read_table, options=options)
-    if options.metadata:
-        if not options.metadata.is_file():
-            raise ShardpipeError(printable(f"--metadata {options.metadata} is no file."))
-        return read(options.metadata)
-    if len(set(map(posixpath.dirname, tables))) < len(tables):
-        raise ShardpipeError(f"A folder has two metadata files. Keep one: {abridge(tables)}.")
-    if tables:
-        return [record for table in tables for record in read(root / table)]
-    if options.caption_column or options.picture_column:
-        flag = "--caption-column" if options.caption_column else "--picture-column"
-        raise ShardpipeError(
-            f"{flag} needs a {' or '.join(FILE_NAMES[:2])} in the folder, or --metadata."
-        )
-    return None
-
-
-def _read_table(path: Path, options: SourceOptions) -> list[Record]:
-    column = options.picture_column or PICTURE_COLUMN
-    way_out = "Name the column of the pictures with --picture-column."
-    return read_records(str(path), path.read_bytes(), column, way_out)
 
 
 def _rows_of_one_split(
     records: list[Record],
     pictures: list[str],
-    by_column: dict[str, Pairing],
+    paired_columns: dict[str, Pairing],
     options: SourceOptions,
     collection: Collection,
 ) -> tuple[list[FoundFile], list[Record]]:
     """Classes are numbered over all splits, and over rows whose picture is missing."""
-
-    def read_other_splits() -> list[list[Record]]:
-        tables = []
-        for file in dict.fromkeys(record.file for record in records):
-            for path in splits.other_splits(Path(file)):
-                with suppress(ShardpipeError):  # it is no table of pictures
-                    tables.append(_read_table(path, options))
-        return tables
-
     root, column = collection.root, options.picture_column or PICTURE_COLUMN
-    numbers, collection.classes = column_labels(records, read_other_splits)
+    numbers, collection.classes = row_labels(records, options)
     names = row_pictures(root, records, column)
-    described = [name for name in columns_of(records) if not same_column(name, column)]
+    described = [name for name in column_names(records) if not same_column(name, column)]
     by_cells = [
-        division
+        declaration
         for name in described
-        for division in splits.by_column(name, (row.text(name) or "" for row in records))
+        for declaration in by_column(name, (row.text(name) or "" for row in records))
     ]
-    kept = splits.choose_split(_divisions(root, names, by_cells), names, options, collection)
+    kept = choose_split(_find_splits(root, names, by_cells), names, options, collection)
     elsewhere = set(names) - set(compress(names, kept))
     records, numbers = list(compress(records, kept)), list(compress(numbers, kept))
-    found = row_entries(root, records, numbers, pictures, column, by_column, collection)
+    found = row_entries(root, records, numbers, pictures, column, paired_columns, collection)
     unlisted = collection.ignored[f"{collection.noun.many} that the metadata does not list"]
     unlisted[:] = set(unlisted) - elsewhere
     return found
 
 
-def _divisions(
-    root: Path, pictures: list[str], by_cells: Iterable[splits.Division]
-) -> Iterator[splits.Division]:
+def _find_splits(
+    root: Path, pictures: list[str], by_cells: Iterable[SplitDeclaration]
+) -> Iterator[SplitDeclaration]:
     """The plainest statement of the splits comes first."""
     yield from by_cells
     yield from declared_splits(root, pictures)
-    yield from splits.by_loose_lists(root, pictures)
-    yield from splits.by_names(pictures)
+    yield from by_loose_lists(root, pictures)
+    yield from by_names(pictures)
 
 
-def _by_json_files(root: Path, pictures: list[str], others: list[str]) -> Iterator[splits.Division]:
+def _by_json_files(
+    root: Path, pictures: list[str], others: list[str]
+) -> Iterator[SplitDeclaration]:
     entries = [FoundFile(picture, {}) for picture in pictures]
-    _attach([name for name in others if extension_of(name) == "json"], pictures, entries)
+    _attach_sidecars([name for name in others if extension_of(name) == "json"], pictures, entries)
 
     def read(number: int) -> bytes:
         name = entries[number].members.get("json")
         return read_file(root / name) if isinstance(name, str) else b""
 
-    yield from splits.by_documents(len(entries), read)
+    yield from by_documents(len(entries), read)
 
 
 def _add_samples(root: Path, entries: list[FoundFile], collection: Collection) -> None:
     pictures = [entry.picture for entry in entries]
     collection.presence = Presence.of_samples(Counter(frozenset(e.members) for e in entries))
-    collection.find_originals = partial(first_copies, root, pictures)
-    keys = safe_keys(list(map(as_utf8, pictures)))
+    collection.find_originals = partial(find_first_copies, root, pictures)
+    keys = make_keys(list(map(as_utf8, pictures)))
     collection.samples = [
         LooseSample(key, entry.picture, partial(entry.read, root))
         for key, entry in zip(keys, entries, strict=True)
     ]
 
 
-def _no_picture(root: Path, files: list[str]) -> ShardpipeError:
+def _no_image_error(root: Path, files: list[str]) -> ShardpipeError:
     found = f"The folder {printable(str(root))} holds no picture"
-    if manifests := manifests_in(root):
+    if manifests := find_manifests(root):
         return ShardpipeError(
             f"{found}. To pack its shards again, give the manifest in it: {abridge(manifests)}"
         )
@@ -276,12 +261,12 @@ def _label_by_folder(
             return
         why = "They lie beside the class folders, and in none of them."
     unlabelled = [entry.picture for entry in entries if "cls" not in entry.members]
-    collection.advice += advise(f"{many.capitalize()} with no cls", unlabelled, why)
+    collection.advice += note_count(f"{many.capitalize()} with no cls", unlabelled, why)
 
 
-def _attach(files: list[str], pictures: list[str], entries: list[FoundFile]) -> list[str]:
+def _attach_sidecars(files: list[str], pictures: list[str], entries: list[FoundFile]) -> list[str]:
     """Give `a.jpg` the file `a.jpg.txt`, or else `a.txt`, and return the files left over."""
-    owners = Names([*pictures, *map(stem_of, pictures)])
+    owners = NameMatcher([*pictures, *map(stem_of, pictures)])
     beside: defaultdict[str | None, list[str]] = defaultdict(list)
     for name in files:
         beside[owners.find(stem_of(name))].append(name)

@@ -1,4 +1,4 @@
-"""Class numbers for pictures, from their folders or from a column of the metadata."""
+"""Class numbers for images, from their folders or from a column of the metadata."""
 
 import posixpath
 import re
@@ -9,11 +9,8 @@ from typing import NamedTuple
 
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.manifest.records import Record, is_gap
-from shardpipe.packing.columns import row_with_several
-from shardpipe.packing.entry import FoundFile
-from shardpipe.packing.files import as_utf8, subfolders
-from shardpipe.packing.splits import other_splits, split_in
-from shardpipe.packing.words import IMAGES, names_a_part
+from shardpipe.packing.files import FoundFile, as_utf8, list_class_folders
+from shardpipe.packing.splits import IMAGE_WORDS, names_a_part, other_splits, split_in
 from shardpipe.storage.locations.splits import words
 
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.I)
@@ -39,13 +36,15 @@ def folder_labels(root: Path, output: Path, pictures: list[str], others: list[st
         return ["".join(folder.split("/")[depth : depth + 1]) for folder in folders]
 
     def classes_in(parent: str) -> set[str]:
-        theirs = [subfolders(other, output) for other in other_splits(root / parent)]
-        return _with_other_splits(subfolders(root / parent, output), theirs)
+        theirs = [list_class_folders(other, output) for other in other_splits(root / parent)]
+        return _with_other_splits(list_class_folders(root / parent, output), theirs)
 
     names, none = names_at(len(shared)), ClassLabels([None] * len(pictures), [])
     if len(filled := set(names) - {""}) > 1:
-        is_layout = all(map(names_a_part, filled)) and any(IMAGES & {*words(n)} for n in filled)
-        return none if is_layout else _numbered(names, classes_in("/".join(shared)))
+        is_layout = all(map(names_a_part, filled)) and any(
+            IMAGE_WORDS & {*words(n)} for n in filled
+        )
+        return none if is_layout else _number_classes(names, classes_in("/".join(shared)))
 
     # One folder has all the pictures. It is a class if those beside it lack captions too, which
     # tells `cat` and an empty `dog` from `images` and `labels`.
@@ -55,19 +54,17 @@ def folder_labels(root: Path, output: Path, pictures: list[str], others: list[st
         inside = tuple(posixpath.join(parent, other, "") for other in beside)
         is_class = not (split_in(name) or names_a_part(name))
         if beside and is_class and not any(n.startswith(inside) for n in others):
-            return _numbered(names_at(depth), beside)
+            return _number_classes(names_at(depth), beside)
     return none
 
 
 def column_labels(
     records: list[Record], elsewhere: Callable[[], list[list[Record]]]
 ) -> ClassLabels:
-    """Whole numbers stay as they are, and names are numbered. Scores and lists are no classes.
+    """Whole numbers stay as they are, and names are numbered. Scores are no classes.
 
     `elsewhere` reads the tables of the other splits.
     """
-    if row_with_several(records, "label"):
-        return ClassLabels([None] * len(records), [])
     texts = [record.text("label") or "" for record in records]
     given = [text for text in texts if not is_gap(text)]
     numbers = [text for text in given if NUMBER.fullmatch(text)]
@@ -84,7 +81,7 @@ def column_labels(
         )
     if names:
         theirs = [{row.text("label") or "" for row in table} - {""} for table in elsewhere()]
-        return _numbered(texts, _with_other_splits(set(texts), theirs))
+        return _number_classes(texts, _with_other_splits(set(texts), theirs))
     values = {text: Decimal(text) for text in set(numbers)}
     # A data frame writes 3.0 as soon as its column has a gap.
     if all(map(_is_class_number, values.values())):
@@ -109,7 +106,7 @@ def _with_other_splits(classes: set[str], others: list[set[str]]) -> set[str]:
     return classes
 
 
-def _numbered(names: list[str], unused: Iterable[str] = ()) -> ClassLabels:
+def _number_classes(names: list[str], unused: Iterable[str] = ()) -> ClassLabels:
     """In sorted order, as torchvision numbers them."""
     classes = sorted({*names, *unused} - {""})
     numbers = {name: number for number, name in enumerate(classes)}

@@ -34,7 +34,7 @@ def check_free(folder: Path, overwrite: bool, needed: set[Path]) -> None:
         raise ShardpipeError(
             f"The output must be a folder, and {printable(str(folder))} is a file."
         )
-    present = _packed_in(folder)
+    present = _find_packed(folder)
     if any(path.resolve() in needed for path in present):
         raise ShardpipeError(
             "The output would replace the source's own shards or annotations. Pick another folder."
@@ -56,7 +56,7 @@ def check_free(folder: Path, overwrite: bool, needed: set[Path]) -> None:
 
 
 @contextmanager
-def staged(folder: Path) -> Iterator[Path]:
+def staging_folder(folder: Path) -> Iterator[Path]:
     """A hidden folder to write in. If all goes well, its files replace those of an earlier run."""
     work = folder / ".packing"
     stage = work / "files"
@@ -74,9 +74,9 @@ def staged(folder: Path) -> Iterator[Path]:
                 new = name if (stage / name).exists() else MANIFESTS["train"]
                 _keep_what_lasts(folder / name, stage / new)
             # Manifests are the first to go and the last to come, so none names the wrong shards.
-            for path in sorted(_packed_in(folder), key=_arrival, reverse=True):
+            for path in sorted(_find_packed(folder), key=_rename_order, reverse=True):
                 path.unlink()
-            for path in sorted(stage.iterdir(), key=_arrival):
+            for path in sorted(stage.iterdir(), key=_rename_order):
                 path.rename(folder / path.name.removesuffix(UNFINISHED))
         finally:
             shutil.rmtree(work, ignore_errors=True)
@@ -110,7 +110,7 @@ def _keep_what_lasts(path: Path, new: Path) -> None:
     """Before `new` replaces the manifest at `path`, which is of no use without its shards."""
     if not (old := open_if_sound(path)):
         return
-    replaced = {file.resolve() for file in _packed_in(path.parent)}
+    replaced = {file.resolve() for file in _find_packed(path.parent)}
     if replaced.isdisjoint(Path(shard.url).resolve() for shard in old.shards):
         back_up_manifest(path, new)
     elif lost := sorted(old.extras.columns.keys() - {SAME_IMAGE, *Manifest(new).extras.columns}):
@@ -136,9 +136,9 @@ def _as_json_lines(manifest: Manifest, columns: list[str]) -> bytes:
     return "".join(json.dumps(row) + "\n" for row in rows).encode()
 
 
-def _packed_in(folder: Path) -> list[Path]:
+def _find_packed(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("*") if _OURS.fullmatch(path.name))
 
 
-def _arrival(path: Path) -> tuple[bool, bool]:
+def _rename_order(path: Path) -> tuple[bool, bool]:
     return path.name in MANIFESTS.values(), path.name == MANIFESTS["train"]

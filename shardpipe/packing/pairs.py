@@ -1,4 +1,7 @@
-"""Masks and second pictures, which are members of another picture's sample."""
+"""Masks and second images, which are members of another image's sample.
+
+Those that no flag names would be trained on as samples, so they are left out or refused.
+"""
 
 import os
 import posixpath
@@ -9,16 +12,28 @@ from functools import partial
 from pathlib import Path
 
 from shardpipe.codecs.picture.header import picture_header
-from shardpipe.codecs.table import codec_for, is_clip, is_spatial, shape_of
+from shardpipe.codecs.table import codec_for, is_clip, is_spatial, preference, shape_of
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.geometry import same_ratio
 from shardpipe.manifest.records import Record, same_column
-from shardpipe.packing.advice import Noun, advise
-from shardpipe.packing.entry import FoundFile, read_file
-from shardpipe.packing.files import extension_of, folded, stem_of, walk
-from shardpipe.packing.sample import Collection, Members, role_of
-from shardpipe.packing.splits import NEAR, split_in
-from shardpipe.packing.words import IMAGES, MASKS, names_a_part, names_annotations
+from shardpipe.packing.files import (
+    FoundFile,
+    extension_of,
+    fold_name,
+    read_file,
+    stem_of,
+    walk_files,
+)
+from shardpipe.packing.sample import PICTURES, Collection, Members, Noun, note_count, role_of
+from shardpipe.packing.splits import (
+    IMAGE_WORDS,
+    MASK_WORDS,
+    NEAR_LEVELS,
+    names_a_part,
+    names_annotations,
+    split_in,
+    words_without_parts,
+)
 from shardpipe.storage.locations.splits import splits_in, words
 from shardpipe.storage.tar import why_ignored
 
@@ -27,6 +42,10 @@ _ANY_FOLDER = "/"  # in a `_Path`; no real folder has this name
 _ANY_PARTS = "//"  # starts a `_Path` that leaves out folders such as `images` and `annotations`
 _ENDING = re.compile(r"[._ -]+([^\W\d_][^._ -]*)$")
 EXTRAS = "masks and second pictures that no flag names"
+
+MAX_CHANCE_PARTNERS = (
+    0.1  # up to this share of the files may happen to be named like another's partner
+)
 
 
 class Pairing:
@@ -46,8 +65,8 @@ class Pairing:
         if "/" in value.rstrip("/") and os.path.isdir(path := Path(os.path.abspath(value))):
             value = next((part for part in path.parts[::-1] if not split_in(part)), "")
             self._folder = None if path.is_relative_to(os.path.abspath(root)) else path
-        name = folded(value).strip("._-/\\* ")
-        if (codec_for(name).maskable and name not in IMAGES) or self._is_clip_format(name):
+        name = fold_name(value).strip("._-/\\* ")
+        if (codec_for(name).maskable and name not in IMAGE_WORDS) or self._is_clip_format(name):
             name, self._extension = stem_of(name), extension_of(name)
         self._name = name
         self._suffix = re.compile(rf"(^|[._ -]+){re.escape(name)}s?$")
@@ -119,7 +138,7 @@ class Pairing:
         collection.ignored[f"paired files that belong to no {one}"] += orphans
 
     def count_missing(self, entries: list[FoundFile], noun: Noun) -> Iterator[str]:
-        return advise(
+        return note_count(
             f"{noun.many.capitalize()} with nothing that matches {self.flag}",
             [entry.picture for entry in entries if entry.picture not in self._given],
             "They were packed without that member, and a stream that reads it leaves them out.",
@@ -133,15 +152,15 @@ class Pairing:
         root = Path(os.path.abspath(self._root))
         folders = {self._folder: self._name} if self._folder else dict(self._mirrors(root))
         for folder, name in folders.items():
-            for file in walk(folder, avoid=root):
+            for file in walk_files(folder, avoid=root):
                 if not why_ignored(f"./{file}") and self.matches(inside := f"{name}/{file}"):
                     yield os.path.relpath(folder / file, root), inside
 
     def _mirrors(self, root: Path) -> Iterator[tuple[Path, str]]:
         """`annotations/training` for `images/training`, with the name that differs."""
-        for place in (root, *root.parents)[:NEAR]:
+        for place in (root, *root.parents)[:NEAR_LEVELS]:
             for other in sorted(place.parent.glob("*")):
-                is_named = self._name and self._suffix.search(folded(other.name))
+                is_named = self._name and self._suffix.search(fold_name(other.name))
                 if other != place and (is_named or names_annotations(other.name)):
                     is_same_split = splits_in(other.name) in ((), splits_in(place.name))
                     if is_same_split and (folder := other / root.relative_to(place)).is_dir():
@@ -156,13 +175,13 @@ class Pairing:
         for depth in map(folders.index, named):
             for instead in ([_ANY_FOLDER], []):
                 yield *folders[:depth], *instead, *folders[depth + 1 :], bare
-        plain = [folder for folder in _without_parts(file) if folder not in named]
+        plain = [folder for folder in _folders_without_parts(file) if folder not in named]
         yield _ANY_PARTS, *plain, bare
         if (ending := _ENDING.search(bare)) and ending[1] in folders:  # gtFine/a_gtFine_labelIds
             yield _ANY_PARTS, *plain, bare[: ending.start()]
 
 
-def pairings_of(
+def parse_pairings(
     root: Path, masks: Sequence[str], pairs: Sequence[str], video: bool
 ) -> list[Pairing]:
     pairings = [Pairing(root, value, True, video) for value in dict.fromkeys(masks)]
@@ -177,7 +196,7 @@ def pairings_of(
     return pairings
 
 
-def set_aside(pairings: Sequence[Pairing], files: list[str]) -> dict[Pairing, list[str]]:
+def match_files(pairings: Sequence[Pairing], files: list[str]) -> dict[Pairing, list[str]]:
     """The files that each pairing matches. Of `mask` and `hair_mask`, the longer name wins."""
     paired: dict[Pairing, list[str]] = {pairing: [] for pairing in pairings}
     longest_first = sorted(pairings, key=lambda pairing: -len(pairing.member))
@@ -187,23 +206,23 @@ def set_aside(pairings: Sequence[Pairing], files: list[str]) -> dict[Pairing, li
     return paired
 
 
-def without_annotations(pictures: list[str], collection: Collection) -> list[str]:
+def drop_annotation_folders(pictures: list[str], collection: Collection) -> list[str]:
     """Beside the masks that a flag names, a folder such as `gtFine` has others."""
     folders = set(map(posixpath.dirname, pictures))
     annotated = {folder for folder in folders if any(map(names_annotations, folder.split("/")))}
-    if not any(IMAGES.intersection(words(folder)) for folder in folders - annotated):
+    if not any(IMAGE_WORDS.intersection(words(folder)) for folder in folders - annotated):
         return pictures
     collection.ignored[EXTRAS] += [p for p in pictures if posixpath.dirname(p) in annotated]
     return [picture for picture in pictures if posixpath.dirname(picture) not in annotated]
 
 
-def without_extras(entries: list[FoundFile], collection: Collection) -> list[FoundFile]:
+def drop_extras(entries: list[FoundFile], collection: Collection) -> list[FoundFile]:
     """Beside `a.jpg` and its `a_seg.png`, `a_parts_1.png` and `a/1.png` are no samples either."""
     owners = {stem_of(entry.picture): entry.picture for entry in entries if len(entry.members) > 1}
 
     def is_extra(name: str) -> bool:
         return any(
-            extension_of(owner) != extension_of(name) or MASKS & {*words(name[mark.end() :])}
+            extension_of(owner) != extension_of(name) or MASK_WORDS & {*words(name[mark.end() :])}
             for mark in re.finditer("[._/ -]", name)
             if (owner := owners.get(name[: mark.start()]))
         )
@@ -211,6 +230,20 @@ def without_extras(entries: list[FoundFile], collection: Collection) -> list[Fou
     extras = {e.picture for e in entries if len(e.members) == 1 and is_extra(e.picture)}
     collection.ignored[EXTRAS] += extras
     return [entry for entry in entries if entry.picture not in extras]
+
+
+def refuse_unpaired(pictures: Sequence[str], noun: Noun) -> None:
+    partners = _find_twins(pictures) | _find_masks(pictures)
+    if len(partners) > MAX_CHANCE_PARTNERS * len(pictures):
+        flags = "--mask or --pair" if noun == PICTURES else "--pair"
+        raise ShardpipeError(
+            printable(
+                f"{len(partners):,} file(s) are named as part of another {noun.one}, such as "
+                f"{min(partners)} (of {partners[min(partners)]}), and would become samples. Pass "
+                f"{flags} with their suffix, folder or extension, as in `--pair depth`. If they "
+                "are samples, pass --unpaired."
+            )
+        )
 
 
 def _common_endings(pictures: list[str]) -> dict[str, str]:
@@ -224,11 +257,11 @@ def _common_endings(pictures: list[str]) -> dict[str, str]:
 
 
 def _path(file: str) -> _Path:
-    return tuple(folded(stem_of(file)).split("/"))
+    return tuple(fold_name(stem_of(file)).split("/"))
 
 
-def _without_parts(file: str) -> list[str]:
-    return [folded(folder) for folder in file.split("/")[:-1] if not names_a_part(folder)]
+def _folders_without_parts(file: str) -> list[str]:
+    return [fold_name(folder) for folder in file.split("/")[:-1] if not names_a_part(folder)]
 
 
 def _paths_to(picture: str, ending: str) -> Iterator[_Path]:
@@ -236,12 +269,12 @@ def _paths_to(picture: str, ending: str) -> Iterator[_Path]:
     *folders, stem = _path(picture)
     yield *folders, ""  # 7/mask.png for 7/image.png
     stems = dict.fromkeys([stem, stem.removesuffix(ending)])
-    for name in *stems, folded(posixpath.basename(picture)):
+    for name in *stems, fold_name(posixpath.basename(picture)):
         yield *folders, name
         for depth in range(len(folders)):
             yield *folders[:depth], _ANY_FOLDER, *folders[depth + 1 :], name
     for name in stems:
-        yield _ANY_PARTS, *_without_parts(picture), name
+        yield _ANY_PARTS, *_folders_without_parts(picture), name
 
 
 def _read_paired(path: Path, member: str, main: str, must_fit: bool, members: Members) -> bytes:
@@ -266,3 +299,51 @@ def _read_paired(path: Path, member: str, main: str, must_fit: bool, members: Me
                 "it with --pair and read it with Mask(stretch=True)"
             )
     return data
+
+
+def _find_twins(pictures: Sequence[str]) -> dict[str, str]:
+    """Each picture that has another's name in another format, with that other."""
+    first: dict[str, str] = {}
+    twins = {}
+    stills = (name for name in pictures if is_spatial(extension_of(name)))
+    for name in sorted(stills, key=lambda name: preference(extension_of(name))):
+        stem = stem_of(name)
+        other = first.get(stem) or first.get(posixpath.splitext(stem)[0])
+        first.setdefault(stem, name)
+        if other and extension_of(other) != extension_of(name):
+            twins[name] = other
+    return twins
+
+
+def _find_masks(pictures: Sequence[str]) -> dict[str, str]:
+    """Each picture that is named as a mask, by itself or its folder, with the one it is for."""
+    shared = len(posixpath.commonpath([posixpath.dirname(name) for name in pictures] or [""]))
+    marked = dict.fromkeys(
+        name for name in pictures if MASK_WORDS.intersection(words(name[shared:]))
+    )
+    if not marked:
+        return {}
+    beside: dict[tuple[str, tuple[str, ...]], str] = {}
+    anywhere: dict[tuple[str, ...], str] = {}
+    for name in pictures:
+        if name not in marked:
+            beside.setdefault((posixpath.dirname(name), _name_without_parts(name)), name)
+            anywhere.setdefault(_name_without_parts(name), name)
+
+    def elsewhere(mask: str) -> str | None:
+        """Classes such as `mask` and `hat` may both have a 1.jpg, so the name is not enough."""
+        if (picture := anywhere.get(_name_without_parts(mask))) is None:
+            return None
+        folders = posixpath.dirname(picture[shared:]).strip("/")
+        plain = not folders or any(split_in(f) or names_a_part(f) for f in folders.split("/"))
+        return picture if plain or extension_of(picture) != extension_of(mask) else None
+
+    found = {
+        name: beside.get((posixpath.dirname(name), _name_without_parts(name))) or elsewhere(name)
+        for name in marked
+    }
+    return {mask: picture for mask, picture in found.items() if picture}
+
+
+def _name_without_parts(name: str) -> tuple[str, ...]:
+    return words_without_parts(stem_of(posixpath.basename(name)))

@@ -1,9 +1,16 @@
-"""Fits a sample's pictures to their bucket once, so that training only has to decode them."""
+"""Fits a sample's images to their bucket once, so that training only has to decode them.
+
+A member that a new size or crop would leave wrong, such as a mask or boxes in an unknown format,
+stops the run until a flag says what it is.
+"""
 
 import gzip
 import io
 import json
+import re
 import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,26 +19,40 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from shardpipe.codecs.base import Context
+from shardpipe.codecs.documents import read_text
 from shardpipe.codecs.mask import MaskOf
 from shardpipe.codecs.picture.colour import profile_of, stored_values
 from shardpipe.codecs.picture.fit import fit_picture
 from shardpipe.codecs.picture.header import open_picture, picture_header
 from shardpipe.codecs.picture.pixels import load_picture
-from shardpipe.codecs.table import codec_for, is_clip, is_spatial, shape_of
+from shardpipe.codecs.table import BYTES, codec_for, is_clip, is_spatial, kind_of, shape_of
 from shardpipe.crops import before_packing, center_crop
 from shardpipe.errors import ShardpipeError, abridge
 from shardpipe.geometry import Geometry, same_ratio
+from shardpipe.manifest.format import NAME
 from shardpipe.manifest.main_image import main_image
-from shardpipe.packing.advice import Finding
 from shardpipe.packing.boxes import box_format, move_boxes
-from shardpipe.packing.findings import has_deep_values, undeclared
-from shardpipe.packing.sample import Collection, Members
+from shardpipe.packing.labels import NUMBER
+from shardpipe.packing.sample import Collection, Members, Notice
 from shardpipe.plan.buckets import Buckets
 from shardpipe.selection.grouping import grouping_of
 from shardpipe.selection.layout import FIT_RECORD
 from shardpipe.storage.compression import unzip_member
+from shardpipe.storage.locations.splits import words
 
 FULL_COLOUR_QUALITY = 95  # below it, colour is stored at half size, which decodes much sooner
+
+MAX_MASK_VALUES = 64  # a grey picture with more is a photo or a depth map, and may be blended
+MIN_MAP_SIDE = 16  # an array with a shorter side is a camera matrix or a list of boxes
+MAX_CHANCE_ROWS = 0.01  # up to this share of captions may happen to be rows of numbers
+
+_COORDINATE_WORDS = frozenset(
+    {"bbox", "bboxes", "box", "boxes", "bndbox", "polygon", "polygons", "segmentation"}
+    | {"keypoints", "landmarks", "xmin", "xyxy", "xywh"}
+)
+_KEYS_OF_A_BOX = ({"x", "y", "width", "height"}, {"x", "y", "w", "h"}, {"x1", "y1", "x2", "y2"})
+_XML_TAGS = re.compile(rb"<(bndbox|box|polygon|polyline|points|keypoints)[\s>]")
+_NUMBERS = re.compile(r"[\s\[\](),.-]*\d[\d\s\[\](),.e-]*")
 
 
 class Resizer:
@@ -68,7 +89,7 @@ class Resizer:
         if not self._main or "jpg" in self._masks:
             raise ShardpipeError("--resize needs a picture that is no mask, and stores it as jpg.")
 
-    def __call__(self, members: Members, found: list[Finding]) -> Members:
+    def __call__(self, members: Members, found: list[Notice]) -> Members:
         """The members as they are stored. What was cut off or left behind is added to `found`."""
         main = next((extension for extension in self._main if extension in members), None)
         if main is None:
@@ -98,7 +119,7 @@ class Resizer:
         return fitted | {FIT_RECORD: json.dumps(record).encode()}
 
     def _follow(
-        self, extension: str, stored: bytes, geometry: Geometry, found: list[Finding]
+        self, extension: str, stored: bytes, geometry: Geometry, found: list[Notice]
     ) -> bytes | None:
         """A member that follows the main picture, unzipped, or None for one that does not."""
         try:
@@ -108,10 +129,10 @@ class Resizer:
             if form := box_format(extension, stored, self._yolo):
                 return move_boxes(form, unzip_member(extension, stored), geometry, found)
             if not (is_spatial(extension) and extension in self._roles):
-                found += undeclared(extension, stored, geometry)
+                found += _check_undeclared(extension, stored, geometry)
             if is_spatial(extension):
                 _check_ratio(extension, stored, geometry)
-                return _paired(extension, unzip_member(extension, stored), geometry)
+                return _resize_pair(extension, unzip_member(extension, stored), geometry)
         except ValueError as error:
             raise ValueError(f"its .{extension}: {error}") from None
         return None
@@ -125,6 +146,14 @@ class Resizer:
             return file.getvalue()
         jpeg: bytes = simplejpeg.encode_jpeg(pixels, self._quality, colorsubsampling=colour)
         return jpeg
+
+
+def has_deep_values(extension: str, data: bytes) -> bool:
+    """Whether it is a picture whose values would not survive as 8-bit colours."""
+    if kind_of(extension) != "picture":
+        return False
+    with open_picture(unzip_member(extension, data)) as image:
+        return image.mode[0] in "IF"
 
 
 def _check_ratio(extension: str, stored: bytes, geometry: Geometry) -> None:
@@ -152,7 +181,7 @@ def _kept_profile(data: bytes) -> dict[str, Any]:
         return {"icc_profile": image.info["icc_profile"]} if is_rgb else {}
 
 
-def _paired(extension: str, data: bytes, geometry: Geometry) -> bytes:
+def _resize_pair(extension: str, data: bytes, geometry: Geometry) -> bytes:
     pixels = fit_picture(data, Context(geometry))
     suffix = "." + extension.removesuffix(".gz").rpartition(".")[2]
     file, kind = io.BytesIO(), Image.registered_extensions().get(suffix, "PNG")
@@ -180,3 +209,124 @@ def _mask(extension: str, data: bytes, geometry: Geometry) -> bytes:
             image.putpalette(stored.getpalette() or [])
         image.save(file, "TIFF" if stored.format == "TIFF" or stored.mode in ("I", "F") else "PNG")
     return file.getvalue()
+
+
+def _check_undeclared(extension: str, data: bytes, geometry: Geometry) -> Iterator[Notice]:
+    """For a member of which neither a flag nor the manifest says what it is."""
+    kind, before, quoted = kind_of(extension), geometry.original, shlex.quote(extension)
+    whose = f"Samples whose .{extension}"
+    if kind == "picture":
+        if _is_mask(extension, unzip_member(extension, data)):
+            way_on = f"Pass --mask {quoted} to keep its values, or --pair {quoted} to blend them."
+            yield Notice(f"{whose} may be a mask", way_on, 0)
+        return
+    if before == geometry.target or extension == NAME:
+        return
+    copy = (
+        f"or pass --copy {quoted} to keep it as it is, for the original picture whose size and "
+        "crop are in fit.json."
+    )
+    shape = shape_of(extension, data) if kind == "array" else ()
+    if _covers(shape[:2], before):
+        way_on = f"Pass --mask {quoted} to give it the picture's crop, {copy}"
+        yield Notice(f"{whose} has the picture's shape", way_on, 0)
+    elif _has_coordinates(extension, data, cropped=geometry.scaled != geometry.target):
+        as_yolo = "If they are YOLO labels, pass --yolo. " if kind == "text" else ""
+        may_be_caption = kind == "text" and not _is_named_for_coordinates(extension)
+        yield Notice(
+            f"{whose} has boxes or points that --resize cannot move",
+            f"{as_yolo}Pack without --resize, {copy}",
+            MAX_CHANCE_ROWS if may_be_caption else 0,
+        )
+    # An array with its channels first is no mask that --mask takes.
+    elif _covers(shape[-2:], before) or (
+        codec_for(extension) is BYTES and "mask" in words(extension)
+    ):
+        yield Notice(
+            f"{whose} has a map that --resize cannot crop", f"Pack without --resize, {copy}", 0
+        )
+
+
+def _is_mask(extension: str, data: bytes) -> bool:
+    if {"mask", "seg", "segmentation", "label", "labels"}.intersection(words(extension)):
+        return True
+    with open_picture(data) as image:
+        if image.mode == "L":
+            return image.format != "JPEG" and image.getcolors(MAX_MASK_VALUES) is not None
+        return image.mode in ("1", "P")
+
+
+def _covers(sides: tuple[int, ...], size: tuple[int, ...]) -> bool:
+    """Whether an array's two sides are the picture's, at any scale."""
+    if len(sides) != 2 or (sides != size and min(sides) < MIN_MAP_SIDE):
+        return False
+    return bool(same_ratio(sides, size))
+
+
+def _has_coordinates(extension: str, data: bytes, cropped: bool) -> bool:
+    """Whether a new size, and a crop if there is one, would leave the member wrong."""
+    codec, named = codec_for(extension), _is_named_for_coordinates(extension)
+    if codec is BYTES:
+        is_xml = extension.removesuffix(".gz").endswith("xml")
+        return bool(_XML_TAGS.search(unzip_member(extension, data))) if is_xml else named
+    if codec.name == "text":
+        text = read_text(unzip_member(extension, data))
+        if numbers := _rows_of_numbers(text):
+            return cropped or max(numbers) > 2  # shares of a side survive a scaling
+        return named and _has_digits(text)
+    if codec.name in ("json", "msgpack", "npz", "safetensors"):
+        with suppress(ValueError):  # such as an npz of strings, which is packed all the same
+            document = codec.decode(unzip_member(extension, data), Context())
+            return _in_document(document) or (named and _holds_numbers(document))
+    return named and codec.name != "label"
+
+
+def _is_named_for_coordinates(name: str) -> bool:
+    return not _COORDINATE_WORDS.isdisjoint(words(name))
+
+
+def _rows_of_numbers(text: str) -> list[float]:
+    """The numbers after the first of each line, if all are boxes or polygons with a class."""
+    numbers: list[float] = []
+    for line in filter(str.strip, text.splitlines()):
+        cells = line.replace(",", " ").split()
+        found = [float(cell) for cell in cells if NUMBER.fullmatch(cell)]
+        if len(found) < 4 or len(found) < 0.8 * len(cells):
+            return []
+        numbers += found[1:]
+    return numbers
+
+
+def _in_document(document: object) -> bool:
+    pending = [document]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Mapping):
+            if any(keys <= value.keys() for keys in _KEYS_OF_A_BOX):
+                return True
+            if any(_is_coordinates(str(key), inner) for key, inner in value.items()):
+                return True
+            pending += value.values()
+        elif isinstance(value, list):
+            pending += value
+    return False
+
+
+def _is_coordinates(key: str, value: object) -> bool:
+    if "".join(words(key)) == "xmin":
+        return value is not None
+    return (key == "points" or _is_named_for_coordinates(key)) and _holds_numbers(value)
+
+
+def _holds_numbers(value: object) -> bool:
+    """Whether it has several, as a list, an object, an array or the cell of a CSV."""
+    if isinstance(value, str):
+        return "," in value and bool(_NUMBERS.fullmatch(value))
+    if isinstance(value, list | dict):
+        return _has_digits(json.dumps(value, default=str, skipkeys=True))
+    shape = getattr(value, "shape", ())
+    return bool(shape) and all(shape)
+
+
+def _has_digits(text: str) -> bool:
+    return any(map(str.isdigit, text))

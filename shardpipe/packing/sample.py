@@ -1,18 +1,29 @@
-"""What there is to pack. All samples are listed before any is read."""
+"""What there is to pack, and what `pack` has to say of it. All is listed before any is read."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardpipe.codecs.table import codec_for
-from shardpipe.errors import ShardpipeError, abridge
+from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.manifest.columns import Cells
 from shardpipe.manifest.main_image import Presence
-from shardpipe.packing.advice import PICTURES, Noun
 
 Members = dict[str, bytes]  # by extension
+
+
+class Noun(NamedTuple):
+    """What messages call the files that become samples."""
+
+    one: str
+    many: str
+
+
+PICTURES = Noun("picture", "pictures")
+CLIPS = Noun("clip", "clips")
+BOTH = Noun("picture or clip", "pictures or clips")
 
 
 class SourceOptions(NamedTuple):
@@ -75,7 +86,7 @@ class Collection:
 
     def declare(self, flag: str, typed: Iterable[str], kind: str) -> None:
         """Take the values of --mask or --pair that name a member."""
-        members = members_named(typed)
+        members = parse_members(typed)
         usable = sorted(name for name in self.presence.extensions if codec_for(name).maskable)
         if unknown := sorted(members - set(usable)):
             raise ShardpipeError(
@@ -89,5 +100,47 @@ def role_of(member: str, kind: str) -> dict[str, str]:
     return {"kind": "depth" if kind == "picture" and not codec_for(member).spatial else kind}
 
 
-def members_named(typed: Iterable[str]) -> frozenset[str]:
+def parse_members(typed: Iterable[str]) -> frozenset[str]:
     return frozenset(extension.strip(" .").lower() for extension in typed)
+
+
+class Notice(NamedTuple):
+    """Something that is noticed once a sample is read, and is counted over all of them."""
+
+    what: str
+    outcome: str  # or, if it stops the run, the way on
+    stops_above: float | None = None  # a share of all samples, up to which it is chance
+
+
+class NoticeCounter:
+    """A count of what was noticed in the samples, of which there are `total`."""
+
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._counts: Counter[Notice] = Counter()
+        self._first: dict[Notice, str] = {}
+
+    def add(self, origin: str, found: list[Notice]) -> None:
+        self._counts.update(found)
+        for notice in found:
+            self._first[notice] = min(origin, self._first.get(notice, origin))
+            share = notice.stops_above
+            if share is not None and self._counts[notice] > share * self._total:
+                cause = f"{notice.what}, such as {origin}, stopped the run. {notice.outcome}"
+                raise ShardpipeError(printable(f"{cause} Nothing was written."))
+
+    def advice(self) -> Iterator[str]:
+        for notice in sorted(self._counts, key=lambda notice: notice.what):
+            if notice.stops_above is None:
+                count, first = self._counts[notice], self._first[notice]
+                yield _format_count(notice.what, count, first, notice.outcome)
+
+
+def note_count(what: str, places: Sequence[str], outcome: str) -> Iterator[str]:
+    """A line about some files or rows, unless there are none."""
+    if places:
+        yield _format_count(what, len(places), places[0], outcome)
+
+
+def _format_count(what: str, count: int, first: str, outcome: str) -> str:
+    return printable(f"{what}: {count:,}, such as {first}. {outcome}")

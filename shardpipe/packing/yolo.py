@@ -13,17 +13,15 @@ from shardpipe.codecs.documents import read_text
 from shardpipe.codecs.yolo import read_objects, write_objects
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.manifest.format import YOLO_BOXES
-from shardpipe.packing.advice import advise
-from shardpipe.packing.entry import FoundFile, read_file
-from shardpipe.packing.files import Names, stem_of
-from shardpipe.packing.sample import Collection, Members
-from shardpipe.packing.splits import NEAR, Division, by_lists, split_in
+from shardpipe.packing.files import FoundFile, NameMatcher, read_file, stem_of
+from shardpipe.packing.sample import Collection, Members, note_count
+from shardpipe.packing.splits import NEAR_LEVELS, SplitDeclaration, by_lists, split_in
 
 LABEL_FOLDERS = {"images": "labels", "Images": "Labels", "JPEGImages": "labels"}
 NAME_LISTS = ("classes.txt", "classes.names", "obj.names", "_darknet.labels")
 
 
-class _Declared(NamedTuple):
+class _LabelFormat(NamedTuple):
     """What a dataset says of its label files."""
 
     names: dict[int, str]
@@ -36,7 +34,7 @@ def add_yolo_labels(root: Path, entries: list[FoundFile], collection: Collection
     """Give each picture its label file. Return the files accounted for, as paths from `root`."""
     root = Path(os.path.abspath(root))  # links stay, since `images` is often one
     label_folder = cache(lambda parent: _label_folder(root / parent))
-    label_files = cache(lambda folder: Names(_text_files(folder)))
+    label_files = cache(lambda folder: NameMatcher(_text_files(folder)))
     labelled: list[tuple[FoundFile, Path]] = []
     backgrounds = []
     folders: dict[Path, Path] = {}  # each folder of labels, with the folder that holds `labels`
@@ -54,7 +52,7 @@ def add_yolo_labels(root: Path, entries: list[FoundFile], collection: Collection
             "The labels of images/a.jpg are in labels/a.txt, or in a.txt beside it."
         )
 
-    descriptions = list(_descriptions(folders))
+    descriptions = list(_find_descriptions(folders))
     declared = _read_descriptions(descriptions)
     collection.box_classes = declared.names
     collection.roles[YOLO_BOXES] = {"kind": "boxes", "format": "yolo"}
@@ -65,28 +63,28 @@ def add_yolo_labels(root: Path, entries: list[FoundFile], collection: Collection
     unused = present - {path for _, path in labelled} - set(descriptions)
     orphans = sorted(os.path.relpath(path, root) for path in unused)
     collection.ignored["label files with no picture"] = orphans
-    collection.advice += advise(
+    collection.advice += note_count(
         "Pictures with no label file", backgrounds, "They are backgrounds, with no boxes."
     )
     return {os.path.relpath(path, root) for path in (*present, *descriptions)}
 
 
-def declared_splits(root: Path, pictures: list[str]) -> Iterator[Division]:
+def declared_splits(root: Path, pictures: list[str]) -> Iterator[SplitDeclaration]:
     """The folders and lists that a data.yaml in or above the folder names for each split."""
     root = Path(os.path.abspath(root))
-    for home in (root, *root.parents)[:NEAR]:
+    for home in (root, *root.parents)[:NEAR_LEVELS]:
         for file in _yaml_files(home):
             with suppress(ShardpipeError):  # --yolo refuses it, and otherwise it may be anything
                 said = _read_yaml(file)
                 bases = home / str(said.get("path", "")), home
-                lists = {s: list(_places(said.get(s), bases)) for s in ("train", "val", "test")}
+                lists = {s: list(_find_paths(said.get(s), bases)) for s in ("train", "val", "test")}
                 named = [os.path.relpath(path) for paths in lists.values() for path in paths]
                 if named:
                     by = f"{os.path.relpath(file)} ({', '.join(named)})"
                     yield by_lists(by, lists, root, pictures)
 
 
-def _places(value: Any, bases: Iterable[Path]) -> Iterator[Path]:
+def _find_paths(value: Any, bases: Iterable[Path]) -> Iterator[Path]:
     """A path may be of another machine, or start with Roboflow's "../", so its end is enough."""
     for text in value if isinstance(value, list) else [value]:
         parts = text.replace("\\", "/").split("/") if isinstance(text, str) else []
@@ -114,7 +112,7 @@ def _text_files(folder: Path) -> list[str]:
     return [name for name in names if name.lower().endswith(".txt") and not name.startswith(".")]
 
 
-def _descriptions(folders: dict[Path, Path]) -> Iterator[Path]:
+def _find_descriptions(folders: dict[Path, Path]) -> Iterator[Path]:
     """The files that may name the classes, the likeliest first."""
     homes = list(dict.fromkeys(folders.values()))
     homes += [home.parent for home in homes if split_in(home.name)]  # data/train/images
@@ -138,7 +136,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     return said if isinstance(said, dict) else {}
 
 
-def _read_descriptions(paths: Iterable[Path]) -> _Declared:
+def _read_descriptions(paths: Iterable[Path]) -> _LabelFormat:
     """Each thing is taken from the first file that says it."""
     names: dict[int, str] = {}
     classes, keypoints, values = None, None, None
@@ -164,7 +162,7 @@ def _read_descriptions(paths: Iterable[Path]) -> _Declared:
             raise _unreadable(path, error) from None
         if names:
             break
-    return _Declared(names, classes, keypoints, values)
+    return _LabelFormat(names, classes, keypoints, values)
 
 
 def _declarations(path: Path) -> dict[str, Any]:
@@ -177,7 +175,7 @@ def _unreadable(path: Path, error: Exception) -> ShardpipeError:
     return ShardpipeError(printable(f"{path}: {cause}. Correct it, or move it away."))
 
 
-def _read_labels(path: Path, declared: _Declared, members: Members) -> bytes:
+def _read_labels(path: Path, declared: _LabelFormat, members: Members) -> bytes:
     """The file as it is, unless it would read otherwise away from its data.yaml."""
     try:
         text = read_text(data := read_file(path))

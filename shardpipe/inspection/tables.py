@@ -1,10 +1,9 @@
-"""The parts of a summary that the terminal and the page both show."""
+"""The tables and lines of a summary that the terminal and the page both show."""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
-from xml.etree.ElementTree import Element, tostring
 
 from tqdm import tqdm
 
@@ -27,11 +26,11 @@ _COLUMNS = {
 }
 
 
-def counted(count: int, noun: str) -> str:
+def format_count(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def clips_stay_bytes(extensions: list[str]) -> str:
+def explain_undecoded_videos(extensions: list[str]) -> str:
     return (
         f"The clips ({abridge(extensions)}) stay bytes, and are not decoded. To decode them, pass "
         "--frames 17,33, or in a stream a Video field."
@@ -49,7 +48,7 @@ def left_out_total(report: dict[str, Any]) -> str:
     return f"{count:,}{'+' * (named < len(damaged))}"
 
 
-def totals(report: dict[str, Any]) -> dict[str, Any]:
+def bucket_totals(report: dict[str, Any]) -> dict[str, Any]:
     """All buckets as one."""
     buckets = report["buckets"]
     total: dict[str, Any] = {"name": "total", "tier": ""}
@@ -69,7 +68,10 @@ def bucket_table(report: dict[str, Any], buckets: list[dict[str, Any]]) -> list[
     names = list(forms)[: 4 if tiers == {None} else None]
     if "waste" in report:
         names = [name for name in names if name not in ("tier", "enlarged")]
-    rows = [[forms[name].format(row[name]) for name in names] for row in (*buckets, totals(report))]
+    rows = [
+        [forms[name].format(row[name]) for name in names]
+        for row in (*buckets, bucket_totals(report))
+    ]
     return [["bucket", *(name.replace("_", " ") for name in names[1:])], *rows]
 
 
@@ -82,7 +84,7 @@ def frames_table(report: dict[str, Any]) -> list[list[str]]:
         cells[bucket["shape"][0], bucket["shape"][1]][bucket["frames"]] += bucket["samples"]
     rows = [(f"{w}x{h}", f"{w / h:.2f}", own) for (h, w), own in cells.items()]
     rows.append(("total", "", sum(cells.values(), Counter[int]())))
-    head = ["size", "ratio", *(counted(count, "frame") for count in counts)]
+    head = ["size", "ratio", *(format_count(count, "frame") for count in counts)]
     body = ([size, ratio, *(f"{own[n]:,}" for n in counts)] for size, ratio, own in rows)
     return [head, *body] if buckets else []
 
@@ -107,7 +109,7 @@ def timeline_table(report: dict[str, Any]) -> list[list[str]]:
     return rows and [["entry", "from step", "samples", "visits an epoch"], *rows]
 
 
-def next_change(report: dict[str, Any]) -> Iterator[str]:
+def next_change_lines(report: dict[str, Any]) -> Iterator[str]:
     """A line if a timeline's next entry begins before the steps of the report are over."""
     first, count = report["first_step"], report["steps_per_epoch"]
     steps = (own["step"] for own in report.get("timeline", ()) if own["step"] > first)
@@ -125,7 +127,7 @@ def waste_line(waste: dict[str, float]) -> str:
     )
 
 
-def fullest(report: dict[str, Any], most: int = 100) -> list[dict[str, Any]]:
+def fullest_buckets(report: dict[str, Any], most: int = 100) -> list[dict[str, Any]]:
     """The buckets that are worth a row, in their own order."""
     used = sorted((b for b in report["buckets"] if b["samples"]), key=lambda b: -b["samples"])
     return sorted(used[:most], key=lambda bucket: bucket["number"])
@@ -140,9 +142,9 @@ def left_out_lines(report: dict[str, Any]) -> Iterator[str]:
         if len(faults) > MAX_LISTED:
             yield "  and more, which --left-out lists"
     if left_out["by_the_view"]:
-        yield f"The view leaves out {counted(left_out['by_the_view'], 'sample')}."
+        yield f"The view leaves out {format_count(left_out['by_the_view'], 'sample')}."
     if left_out["by_key"]:
-        yield f"The index excluded {counted(left_out['by_key'], 'sample')} by key."
+        yield f"The index excluded {format_count(left_out['by_key'], 'sample')} by key."
     for name, unmatched in left_out["joins"].items():
         for what, note in unmatched.items():
             if note["count"]:
@@ -152,41 +154,14 @@ def left_out_lines(report: dict[str, Any]) -> Iterator[str]:
         yield f"Ignored {why}: {note['count']:,}, such as {note['first']}"
 
 
-def size(count: float) -> str:
+def format_size(count: float) -> str:
     text = tqdm.format_sizeof(count, "B") if count >= 1000 else f"{count:.0f}B"
     return re.sub(r"(?=[a-zA-Z])", " ", text, count=1)
 
 
-def table(rows: Sequence[Sequence[object]], left: int = 1) -> list[str]:
+def format_table(rows: Sequence[Sequence[object]], left: int = 1) -> list[str]:
     """Aligned columns: the first `left` of them to the left, and the others to the right."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     forms = [f"{{:{'<' if i < left else '>'}{width}}}" for i, width in enumerate(widths)]
     return [("  " + "  ".join(forms).format(*row)).rstrip() for row in cells]
-
-
-Child = Element | str | None
-
-
-def tag(name: str, /, *children: Child, **attributes: object) -> Element:
-    """`tag("p.note", "text", aria_label="x")`: a class may follow the name, after a dot."""
-    name, _, classes = name.partition(".")
-    element = Element(name, {"class": classes} if classes else {})
-    for attribute, value in attributes.items():
-        element.set(attribute.replace("_", "-"), str(value))
-    for child in children:
-        if isinstance(child, Element):
-            element.append(child)
-        elif child and len(element):
-            element[-1].tail = (element[-1].tail or "") + child
-        elif child:
-            element.text = (element.text or "") + child
-    return element
-
-
-def document(head: Iterable[Child], body: Iterable[Child]) -> bytes:
-    page = tag(
-        "html", tag("head", tag("meta", charset="utf-8"), *head), tag("body", *body), lang="en"
-    )
-    text = "<!doctype html>\n" + tostring(page, "unicode", method="html") + "\n"
-    return text.encode(errors="backslashreplace")

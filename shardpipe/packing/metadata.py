@@ -1,0 +1,197 @@
+"""The rows of a folder's metadata table: a sample for each, with its caption and its columns."""
+
+import json
+import os
+import posixpath
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from shardpipe.errors import ShardpipeError, abridge, describe, printable
+from shardpipe.manifest.columns import BUILT_IN, MAX_TEXT_BYTES, cells_of
+from shardpipe.manifest.records import Record, read_records, same_column, values_of
+from shardpipe.packing.files import FoundFile, NameMatcher, as_utf8
+from shardpipe.packing.labels import ClassLabels, column_labels, give_labels
+from shardpipe.packing.pairs import Pairing
+from shardpipe.packing.sample import Collection, SourceOptions, note_count
+from shardpipe.packing.splits import other_splits
+
+METADATA_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+PICTURE_COLUMN = "file_name"
+
+FOLDER, LABEL = "folder", "cls"
+
+CAPTION_COLUMNS = ("text", "caption", "prompt")
+
+# How a data frame writes a list or a dict to a CSV.
+_WRITTEN_OUT = re.compile(r"""\[(\s*['"].*['"]\s*|[\d\s.,-]*)\]|\{\s*['"].*:.*\}""", re.S)
+
+
+def read_metadata(root: Path, tables: list[str], options: SourceOptions) -> list[Record] | None:
+    """The rows of all metadata files, or None if there is no such file."""
+    read = partial(_read_table, options=options)
+    if options.metadata:
+        if not options.metadata.is_file():
+            raise ShardpipeError(printable(f"--metadata {options.metadata} is no file."))
+        return read(options.metadata)
+    if len(set(map(posixpath.dirname, tables))) < len(tables):
+        raise ShardpipeError(f"A folder has two metadata files. Keep one: {abridge(tables)}.")
+    if tables:
+        return [record for table in tables for record in read(root / table)]
+    if options.caption_column or options.picture_column:
+        flag = "--caption-column" if options.caption_column else "--picture-column"
+        raise ShardpipeError(
+            f"{flag} needs a {' or '.join(METADATA_NAMES[:2])} in the folder, or --metadata."
+        )
+    return None
+
+
+def row_entries(
+    root: Path,
+    records: list[Record],
+    labels: Sequence[int | None],
+    pictures: list[str],
+    picture_column: str,
+    paired_columns: dict[str, Pairing],
+    collection: Collection,
+) -> tuple[list[FoundFile], list[Record]]:
+    """The entries, and the row of each. A row that names a missing picture is a fault."""
+    names, entries, kept = NameMatcher(pictures), [], []
+    unlisted = set(pictures)
+    for record, label in zip(records, labels, strict=True):
+        given = [picture_column, *filter(record.text, paired_columns)]
+        found = {name: path for name in given if (path := _find_image(root, names, record, name))}
+        if missing := next((column for column in given if column not in found), None):
+            cause = (
+                f'its {missing}, "{record.text(missing) or ""}", is not a {collection.noun.one} in '
+                "the folder."
+            )
+            collection.faults.append(describe(record.place, None, cause))
+            continue
+        unlisted -= set(found.values())
+        entry = FoundFile.of(found[picture_column])
+        entry.members["json"] = json.dumps(record.columns).encode()
+        for column in given[1:]:
+            paired_columns[column].give(entry, found[column], collection)
+        give_labels([entry], [label])
+        entries.append(entry)
+        kept.append(record)
+
+    collection.ignored[f"{collection.noun.many} that the metadata does not list"] = list(unlisted)
+    for column in paired_columns:
+        collection.advice += note_count(
+            f'Rows with no value in the column "{column}"',
+            [record.place for record in kept if not record.text(column)],
+            "They were packed without that member.",
+        )
+    return entries, kept
+
+
+def row_pictures(root: Path, records: list[Record], column: str) -> list[str]:
+    """What each row calls its picture, as a path from `root`, whether that is there or not."""
+    return [
+        _path_from_root(root, row, (row.text(column) or "").replace("\\", "/")) for row in records
+    ]
+
+
+def row_labels(records: list[Record], options: SourceOptions) -> ClassLabels:
+    """The classes in the column `label`, numbered together with those of the other splits."""
+
+    def read_other_splits() -> list[list[Record]]:
+        tables = []
+        for file in dict.fromkeys(record.file for record in records):
+            for path in other_splits(Path(file)):
+                with suppress(ShardpipeError):  # it is no table of pictures
+                    tables.append(_read_table(path, options))
+        return tables
+
+    if _find_list_cell(records, "label"):  # lists are no classes
+        return ClassLabels([None] * len(records), [])
+    return column_labels(records, read_other_splits)
+
+
+def caption_column(records: list[Record], wanted: str | None) -> str | None:
+    """`wanted` is the value of --caption-column, which is empty for no caption."""
+    columns = column_names(records)
+    names = CAPTION_COLUMNS if wanted is None else filter(None, [wanted])
+    found = [name for name in names if any(same_column(name, column) for column in columns)]
+    if wanted and not found:
+        raise ShardpipeError(f"The metadata has no column {wanted!r}, only {abridge(columns)}.")
+    if len(found) > 1:
+        raise ShardpipeError(
+            f"The caption could be the column {' or '.join(found)}. Pick one with --caption-column."
+        )
+    if found and (record := _find_list_cell(records, found[0])):
+        raise ShardpipeError(
+            printable(
+                f'{record.place}: its "{found[0]}" is a list or an object, and a caption is one '
+                "text. Repeat the row for each caption, or pass --caption-column '' to keep the "
+                "column in the json alone."
+            )
+        )
+    return found[0] if found else None
+
+
+def give_captions(entries: list[FoundFile], records: list[Record], column: str) -> None:
+    for entry, record in zip(entries, records, strict=True):
+        if (caption := record.text(column)) is not None:
+            entry.members["txt"] = caption.encode(errors="surrogatepass")
+
+
+def record_columns(
+    pictures: list[str], records: list[Record], used: Sequence[str], collection: Collection
+) -> None:
+    """For a folder's samples. `used` are the metadata's columns of pictures and captions."""
+
+    def record(name: str, values: list[Any]) -> None:
+        if all(map(_is_short, values)):  # the others are in the json alone
+            collection.columns[name] = cells_of(name, values, pictures.__getitem__)
+
+    record(FOLDER, [as_utf8(posixpath.dirname(picture)) for picture in pictures])
+    for name in column_names(records):
+        if not any(same_column(name, other) for other in used):
+            is_taken = name in (*BUILT_IN, FOLDER, LABEL)
+            try:
+                record(f"json_{name}" if is_taken else name, values_of(records, name))
+            except ShardpipeError:
+                # JSON declares its types, so a column with several is sound, and stays in the json.
+                if any(row.delimiter for row in records):
+                    raise
+
+
+def column_names(records: list[Record]) -> list[str]:
+    return list(dict.fromkeys(column for record in records for column in record.columns))
+
+
+def _read_table(path: Path, options: SourceOptions) -> list[Record]:
+    column = options.picture_column or PICTURE_COLUMN
+    way_out = "Name the column of the pictures with --picture-column."
+    return read_records(str(path), path.read_bytes(), column, way_out)
+
+
+def _find_image(root: Path, names: NameMatcher, record: Record, column: str) -> str | None:
+    """The picture that a cell names, as a path from `root`."""
+    typed = record.text(column) or ""
+    spellings = (typed, typed.replace("\\", "/"))
+    paths = (_path_from_root(root, record, spelling) for spelling in spellings)
+    return next(filter(None, map(names.find, paths)), None)
+
+
+def _path_from_root(root: Path, record: Record, typed: str) -> str:
+    return os.path.relpath(Path(record.file).parent / typed, root)
+
+
+def _find_list_cell(records: list[Record], column: str) -> Record | None:
+    """The first whose cell is a list or an object. Text counts as one if most cells are like it."""
+    spelt = [record for record in records if _WRITTEN_OUT.fullmatch(record.text(column) or "")]
+    real = (record for record in records if isinstance(record.value(column), list | dict))
+    return next(real, spelt[0] if 2 * len(spelt) > len(records) else None)
+
+
+def _is_short(value: object) -> bool:
+    if isinstance(value, str):
+        return len(value.encode(errors="surrogatepass")) <= MAX_TEXT_BYTES
+    return not isinstance(value, list | dict)
