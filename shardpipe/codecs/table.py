@@ -1,5 +1,6 @@
 """The codec of each extension. Nothing is unpickled: an unknown extension stays bytes."""
 
+from contextlib import suppress
 from functools import lru_cache
 from importlib import import_module
 
@@ -8,7 +9,7 @@ from shardpipe.codecs.base import Codec, Shape
 from shardpipe.codecs.picture.codec import PictureCodec
 from shardpipe.codecs.video.codec import VideoCodec
 from shardpipe.errors import ShardpipeError
-from shardpipe.storage.compression import unzipped
+from shardpipe.storage.compression import unzip_member
 
 # Where a sample has several images, the earliest extension is its main one.
 CODECS: dict[Codec, str] = {
@@ -79,7 +80,7 @@ def has_pixels(extension: str) -> bool:
 
 def shape_of(extension: str, data: bytes, video: bool = False) -> Shape:
     """The shape that a plain field sees."""
-    return _probe(indexed_as(extension) if video else codec_for(extension), extension, data)
+    return _probe(extension, data, indexed_as(extension) if video else codec_for(extension))
 
 
 def indexed_shape(extension: str, data: bytes, strict: bool) -> Shape:
@@ -87,12 +88,7 @@ def indexed_shape(extension: str, data: bytes, strict: bool) -> Shape:
 
     Unless `strict`, one whose frames cannot be read gets the shape that a plain field sees.
     """
-    try:
-        return _probe(indexed_as(extension), extension, data)
-    except (ValueError, ShardpipeError):  # the latter if PyAV is there, and cannot be imported
-        if strict:
-            raise
-        return shape_of(extension, data)
+    return _probe(extension, data, indexed_as(extension), None if strict else codec_for(extension))
 
 
 def shaped_suffixes() -> list[str]:
@@ -112,9 +108,14 @@ def import_decoders() -> None:
             import_module(module)
 
 
-def _probe(codec: Codec, extension: str, data: bytes) -> Shape:
+def _probe(extension: str, data: bytes, codec: Codec, fallback: Codec | None = None) -> Shape:
     try:
-        return codec.probe(unzipped(extension, data))
+        content = unzip_member(extension, data)
+        if fallback is None or fallback is codec:
+            return codec.probe(content)
+        with suppress(ValueError, ShardpipeError):  # the latter if PyAV cannot be imported
+            return codec.probe(content)
+        return fallback.probe(content)
     except ValueError:
         if codec.has_tensors:  # its damage is an error only in a stream that reads it
             return ()
