@@ -3,9 +3,12 @@
 import io
 import json
 import math
+import os
+import threading
 import zipfile
 from contextlib import suppress
-from typing import IO, Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +23,13 @@ MAX_SIDES = 64  # as in NumPy
 # Only these two, and only when asked for a size, unpack no more than is stated.
 _COMPRESSIONS = zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED
 
+# NumPy parses a header with `ast`, which in Python 3.11 and 3.12 can fail if two threads do so at
+# once. A fork waits for the lock, so that no child inherits it held.
+_NPY_LOCK = threading.Lock()
+os.register_at_fork(
+    before=_NPY_LOCK.acquire, after_in_parent=_NPY_LOCK.release, after_in_child=_NPY_LOCK.release
+)
+
 
 class Array(Codec):
     """One array. An array of Python objects is a fault, since it would have to be unpickled."""
@@ -28,7 +38,7 @@ class Array(Codec):
     has_shape = stacks = maskable = True
 
     def probe(self, data: bytes) -> Shape:
-        return _npy_shape(data)
+        return _whole_npy_header(data).shape
 
     def decode(self, data: bytes, context: Context) -> NDArray[Any]:
         with unreadable(self.name):
@@ -58,7 +68,7 @@ class Npz(Codec):
                 e.compress_type in _COMPRESSIONS for e in entries
             ):
                 starts = (archive.open(entry).read(MAX_HEADER_BYTES) for entry in entries)
-                return _main_shape([_read_npy_header(io.BytesIO(start))[0] for start in starts])
+                return _main_shape([_npy_header(start).shape for start in starts])
         return ()
 
     def decode(self, data: bytes, context: Context) -> dict[str, Any]:
@@ -122,26 +132,49 @@ class Tenbin(Codec):
             return tenbin.read(io.BytesIO(data))  # decode_buffer would follow negative sizes
 
 
+class _NpyHeader(NamedTuple):
+    shape: Shape
+    fortran: bool  # whether the first axis is the quickest in memory
+    dtype: np.dtype[Any]
+    size: int  # in bytes
+
+
 def _read_npy(data: bytes) -> NDArray[Any]:
-    _npy_shape(data)  # NumPy would first allocate whatever the header claims
-    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    header = _whole_npy_header(data)  # NumPy would first allocate whatever the header claims
+    if header.dtype.kind in "biufc" and data[6:8] in (b"\1\0", b"\2\0"):
+        return np.ndarray(
+            header.shape, header.dtype, data, header.size, order="F" if header.fortran else "C"
+        ).copy("K")
+    with _NPY_LOCK:  # the rarer types and versions, for which NumPy parses the header again
+        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
 
 
-def _read_npy_header(file: IO[bytes]) -> tuple[Shape, np.dtype[Any]]:
-    npy = np.lib.format
-    with unreadable(".npy header"):  # the header is Python source, and so are its errors
-        old = npy.read_magic(file) == (1, 0)
-        shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+def _whole_npy_header(data: bytes) -> _NpyHeader:
+    """That of an npy that is not cut short."""
+    shape, _, dtype, size = header = _npy_header(data)
+    if not dtype.hasobject and math.prod(shape) * dtype.itemsize > len(data) - size:
+        raise ValueError(f"the array of shape {shape} is cut short")
+    return header
+
+
+def _npy_header(data: bytes) -> _NpyHeader:
+    start = 10 if data[6:8] == b"\1\0" else 12  # after the magic, the version and its own length
+    return _parse_npy_header(data[: start + int.from_bytes(data[8:start], "little")])
+
+
+@lru_cache(1024)
+def _parse_npy_header(header: bytes) -> _NpyHeader:
+    npy, file = np.lib.format, io.BytesIO(header)
+    with _NPY_LOCK, unreadable(".npy header"):  # it is Python source, and so are its errors
+        read = (
+            npy.read_array_header_1_0
+            if npy.read_magic(file) == (1, 0)
+            else npy.read_array_header_2_0
+        )
+        shape, fortran, dtype = read(file)
     if not all(0 <= side < 1 << 32 for side in shape):
         raise ValueError(f"unreadable .npy header: impossible shape {shape}")
-    return shape, dtype
-
-
-def _npy_shape(data: bytes) -> Shape:
-    shape, dtype = _read_npy_header(file := io.BytesIO(data))
-    if not dtype.hasobject and math.prod(shape) * dtype.itemsize > len(data) - file.tell():
-        raise ValueError(f"the array of shape {shape} is cut short")
-    return shape
+    return _NpyHeader(shape, fortran, dtype, file.tell())
 
 
 def _is_shape(sides: tuple[Any, ...]) -> bool:

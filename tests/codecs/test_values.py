@@ -1,10 +1,13 @@
 """Captions, labels, documents and arrays, however they were saved, and samples that lack them."""
 
+import ast
 import gzip
 import pickle
 import struct
+import time
 import warnings
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,6 +17,8 @@ from support import picture, sample, valid_keys, write_tar
 from support.reading import npy, refusal, samples, saved
 
 import shardpipe as sp
+from shardpipe.codecs.base import Context
+from shardpipe.codecs.table import codec_for
 
 
 def value(folder, extension, data):
@@ -163,3 +168,26 @@ def test_a_sample_that_lacks_what_is_needed_is_left_out(gappy, stream, options, 
     assert epochs == [[f"0000{digit}" for digit in kept]] * 2
     (message,) = (str(w.message) for w in caught if "samples are left out" in str(w.message))
     assert all(part in message for part in warning)
+
+
+def test_no_two_threads_parse_npy_headers_at_once(monkeypatch):
+    parse, inside, crowds = ast.literal_eval, [], []
+
+    def slowly(text):
+        inside.append(text)
+        time.sleep(0.002)
+        crowds.append(len(inside))
+        inside.pop()
+        return parse(text)
+
+    arrays = [np.arange(n * 6).reshape(n, 2, 3) for n in range(700, 708)]
+    arrays += [np.asfortranarray(arrays[0]), arrays[1].astype(">f4"), arrays[2].astype("U5")]
+    arrays += [np.zeros((0, 701)), np.array(1.5), np.zeros(3, [("a", "i2"), ("b", "f4")])]
+    members = list(map(npy, arrays))
+    monkeypatch.setattr(ast, "literal_eval", slowly)
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda data: codec_for("npy").decode(data, Context()), members))
+    assert set(crowds) == {1}
+    for array, expected in zip(found, arrays, strict=True):
+        np.testing.assert_array_equal(array, expected, strict=True)
+        assert array.flags.writeable
