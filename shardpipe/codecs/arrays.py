@@ -45,12 +45,7 @@ class Array(Codec):
             return _read_npy(data)
 
     def stored_values(self, data: bytes) -> NDArray[Any]:
-        values = self.decode(data, Context())
-        if values.ndim not in (2, 3) or values.dtype.kind not in "biufc":
-            raise ValueError(
-                f"a mask is numbers with 2 or 3 axes, not {values.dtype} of shape {values.shape}"
-            )
-        return values
+        return self.decode(data, Context())
 
 
 class Npz(Codec):

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgpack
 import numpy as np
+from numpy.typing import NDArray
 
 from shardpipe.codecs.base import Codec, Context, unreadable
 from shardpipe.errors import abridge
@@ -123,6 +124,14 @@ class PartOf(Codec):
                 f'path="{self._path}": {error}. With optional=True, that gives None'
             ) from None
         return value
+
+    def stored_values(self, data: bytes) -> NDArray[Any]:
+        from shardpipe.codecs.tensors import as_array
+
+        try:
+            return as_array(reach(self._whole.document(data, Context()), self._path))
+        except Missing as error:
+            raise ValueError(f'path="{self._path}": {error}') from None
 
     def collate(self, values: list[Any]) -> Any:
         return self._whole.collate(values)

@@ -47,6 +47,10 @@ class MaskOf(Codec):
         return self._stored_as.collate(values)
 
     def _channels_last(self, values: NDArray[Any], main: Size | None) -> NDArray[Any]:
+        if values.ndim not in (2, 3) or values.dtype.kind not in "biufc":
+            raise ValueError(
+                f"a mask is numbers with 2 or 3 axes, not {values.dtype} of shape {values.shape}"
+            )
         if not self._stored_as.spatial and values.ndim == 3:
             if main and (cause := wrong_channels(values.shape, self._channels, main)):
                 raise ValueError(cause)

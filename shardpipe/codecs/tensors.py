@@ -17,6 +17,14 @@ def as_tensor(array: NDArray[Any]) -> Any:
     return torch.from_numpy(np.require(array, native, ["C", "W"]).view(native))
 
 
+def as_array(value: Any) -> NDArray[Any]:
+    """The other way round. Floats that NumPy has no type for, such as bfloat16, become float32."""
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        is_known = value.dtype in (torch.float16, torch.float32, torch.float64)
+        value = value if is_known else value.float()
+    return np.asarray(value)
+
+
 def stack(values: list[Any]) -> Any:
     if isinstance(values[0], str | bytes) or any(value is None for value in values):
         return values

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from shardpipe.arguments import frozen
 from shardpipe.codecs.base import Codec
 from shardpipe.codecs.boxes import BoxesIn, Format, no_boxes
+from shardpipe.codecs.documents import PartOf
 from shardpipe.codecs.mask import Channels, MaskOf
 from shardpipe.codecs.table import codec_for
 from shardpipe.errors import ShardpipeError, one_of, whole_number
@@ -33,6 +34,7 @@ class Mask(BaseField):
     Args:
         extensions: The extension of an image, or of an npy with two or three axes. With several,
             joined by `;`, the first that a sample has is read.
+        path: The name of the array inside an npz or safetensors: `Mask("npz", path="depth")`.
         fill: The value of the padding, such as the label that your loss ignores. `Letterbox`
             requires it. If the stored type cannot hold it, as with -100 in a PNG, the mask gets a
             wider type.
@@ -53,6 +55,7 @@ class Mask(BaseField):
 
     extensions: str
     _: KW_ONLY
+    path: str | None = None
     fill: float | None = None
     channels: Channels = "last"
     collate: Collate | None = None
@@ -64,6 +67,7 @@ class Mask(BaseField):
     )
 
     def __post_init__(self) -> None:
+        check_path("path", self.path)
         one_of("channels", self.channels, "first", "last")
         one_of("stretch", self.stretch, True, False)
         check_collate(self.collate)
@@ -76,6 +80,11 @@ class Mask(BaseField):
         return True
 
     @property
+    def must_match_ratio(self) -> bool:
+        # Of several arrays, the index has the shape of only one. The decoder checks the others.
+        return super().must_match_ratio and not self.path
+
+    @property
     def lacks_fill(self) -> bool:
         return self.fill is None
 
@@ -84,13 +93,18 @@ class Mask(BaseField):
         return self.collate or super().collation
 
     def check(self, name: str) -> None:
-        if not all(codec_for(extension).maskable for extension in self.choices):
+        codecs = map(codec_for, self.choices)
+        if not all(codec.has_tensors if self.path else codec.maskable for codec in codecs):
             raise ShardpipeError(
-                f'fields: the mask "{name}" must be a picture or an npy: {self.extensions!r}.'
+                f'fields: the mask "{name}" must be a picture or an npy, or with path= an array '
+                f"inside npz or safetensors: {self.extensions!r}."
             )
 
     def codec(self, extension: str, name: str, fields: ParsedFields) -> Codec:
-        return MaskOf(codec_for(extension), self.fill, self.channels)
+        whole = codec_for(extension)
+        return MaskOf(
+            PartOf(whole, self.path, False) if self.path else whole, self.fill, self.channels
+        )
 
 
 @frozen

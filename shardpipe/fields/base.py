@@ -106,7 +106,7 @@ class BaseField(ABC):
 
     @property
     def must_match_ratio(self) -> bool:
-        """Whether a member is refused if its aspect ratio is not that of the main image."""
+        """Whether a member is refused if the index gives it another ratio than the main image."""
         return self.follows_crop and not self.stretch
 
     @property

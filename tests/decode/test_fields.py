@@ -6,6 +6,7 @@ import threading
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from support import picture
 from support.batches import WAYS, from_stream
@@ -157,3 +158,27 @@ def test_undecoded_bytes_cannot_be_padded(tmp_path):
 def test_wrong_fields_name_their_cause(manifest, fields, cause):
     with pytest.raises(sp.ShardpipeError, match=cause):
         sp.ValStream(manifest, batch_size=1, fields=fields())
+
+
+@both_ways
+@pytest.mark.parametrize("extension", ["npz", "safetensors"])
+def test_a_mask_inside_an_archive_follows_the_crop_and_flip(tmp_path, make, extension):
+    depth, other = np.arange(1600, dtype="f4").reshape(40, 40) % 251, np.zeros((20, 90, 2), "f4")
+    np.save(plain := io.BytesIO(), depth)
+    np.savez(npz := io.BytesIO(), depth=depth, other=other)
+    tensors = {"depth": torch.tensor(depth).bfloat16(), "other": torch.tensor(other)}
+    archive = npz.getvalue() if extension == "npz" else safetensors.torch.save(tensors)
+    samples = [{"jpg": JPEG, "npy": plain.getvalue(), extension: archive}] * 6
+
+    def batch(**settings):
+        fields = {"image": "jpg", "a": sp.Mask("npy"), "b": sp.Mask(extension, **settings)}
+        return make(tmp_path, samples, fields=fields, buckets=["16x20"], flip=True)
+
+    found = batch(path="depth")
+    assert found["flipped"].any() and found["b"].equal(found["a"])
+    with pytest.raises(sp.ShardpipeError, match='there is no key "deep"'):
+        batch(path="deep")
+    with pytest.raises(sp.ShardpipeError, match="would be stretched"):
+        batch(path="other")
+    with pytest.raises(sp.ShardpipeError, match="with path="):
+        batch()
