@@ -27,12 +27,8 @@ def animation(count, format, duration=50, **options):
     return saved(frames, format, duration=duration, quality=95, **options)
 
 
-def decoded(data, fps=None, frames=None, main_times=None, **context):
-    return (
-        VideoCodec(fps, still=True)
-        .for_row(frames, main_times=main_times)
-        .decode(data, Context(**context))
-    )
+def decoded(data, fps=None, frames=None, training=False, **context):
+    return VideoCodec(fps, still=True).for_row(frames, training).decode(data, Context(**context))
 
 
 @pytest.mark.parametrize("format", FORMATS)
