@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.codecs.base import Codec, Context, Shape, unreadable
+from shardpipe.codecs.base import Codec, Context, Shape, as_value_error
 from shardpipe.storage.compression import MAX_UNZIPPED_BYTES
 
 MAX_HEADER_BYTES = 1 << 16  # of an npy
@@ -41,7 +41,7 @@ class Array(Codec):
         return _whole_npy_header(data).shape
 
     def decode(self, data: bytes, context: Context) -> NDArray[Any]:
-        with unreadable(self.name):
+        with as_value_error(self.name):
             return _read_npy(data)
 
     def stored_values(self, data: bytes) -> NDArray[Any]:
@@ -56,7 +56,7 @@ class Npz(Codec):
     imports = ("shardpipe.codecs.tensors",)
 
     def probe(self, data: bytes) -> Shape:
-        with suppress(ValueError), unreadable(self.name):
+        with suppress(ValueError), as_value_error(self.name):
             archive = zipfile.ZipFile(io.BytesIO(data))
             entries = archive.infolist()
             if len(entries) <= MAX_PROBED and all(
@@ -70,7 +70,7 @@ class Npz(Codec):
         from shardpipe.codecs.tensors import as_tensor
 
         arrays = {}
-        with unreadable(self.name), zipfile.ZipFile(io.BytesIO(data)) as archive:
+        with as_value_error(self.name), zipfile.ZipFile(io.BytesIO(data)) as archive:
             if (size := sum(entry.file_size for entry in archive.infolist())) > MAX_UNZIPPED_BYTES:
                 raise ValueError(
                     f"it unzips to {size:,} bytes, past the limit of {MAX_UNZIPPED_BYTES:,}"
@@ -92,7 +92,7 @@ class Safetensors(Codec):
     imports = ("safetensors.torch",)
 
     def probe(self, data: bytes) -> Shape:
-        with suppress(ValueError), unreadable(self.name):
+        with suppress(ValueError), as_value_error(self.name):
             header = _safetensors_header(data)
             shapes = [tuple(own["shape"]) for key, own in header.items() if key != "__metadata__"]
             if all(map(_is_shape, shapes)):
@@ -101,7 +101,7 @@ class Safetensors(Codec):
 
     def decode(self, data: bytes, context: Context) -> Any:
         tensors = self.document(data, context)
-        with unreadable(self.name):
+        with as_value_error(self.name):
             is_lone = (
                 len(tensors) == 1 and _safetensors_header(data).get("__metadata__") == LONE_TENSOR
             )
@@ -110,7 +110,7 @@ class Safetensors(Codec):
     def document(self, data: bytes, context: Context) -> dict[str, Any]:
         import safetensors.torch
 
-        with unreadable(self.name):
+        with as_value_error(self.name):
             return dict(sorted(safetensors.torch.load(data).items()))
 
 
@@ -123,7 +123,7 @@ class Tenbin(Codec):
     def decode(self, data: bytes, context: Context) -> Any:
         from webdataset import tenbin
 
-        with unreadable(self.name):
+        with as_value_error(self.name):
             return tenbin.read(io.BytesIO(data))  # decode_buffer would follow negative sizes
 
 
@@ -160,7 +160,7 @@ def _npy_header(data: bytes) -> _NpyHeader:
 @lru_cache(1024)
 def _parse_npy_header(header: bytes) -> _NpyHeader:
     npy, file = np.lib.format, io.BytesIO(header)
-    with _NPY_LOCK, unreadable(".npy header"):  # it is Python source, and so are its errors
+    with _NPY_LOCK, as_value_error(".npy header"):  # it is Python source, and so are its errors
         read = (
             npy.read_array_header_1_0
             if npy.read_magic(file) == (1, 0)

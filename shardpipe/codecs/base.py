@@ -57,8 +57,10 @@ class WithExtras(NamedTuple):
 class Codec:
     """One kind of member. This base class is the kind that stays bytes.
 
-    A subclass needs a `name` and `decode`. Methods run on many threads at once, get the bytes with
-    any `.gz` undone, and raise `ValueError` for damage, with the cause as its text.
+    A subclass needs a `name` and `decode`, and a line in `table.CODECS`.
+
+    Methods run on many threads at once, get the bytes with any `.gz` undone, and raise `ValueError`
+    for damage, with the cause as its text.
 
     `shardpipe index` imports every codec and must start without torch. So a codec imports what is
     heavy inside its methods, and lists those modules in `imports`.
@@ -143,8 +145,8 @@ class Unstackable(Exception):
 
 
 @contextmanager
-def unreadable(name: str) -> Iterator[None]:
-    """Each library fails in its own way. This makes damage of whatever one raises."""
+def as_value_error(name: str) -> Iterator[None]:
+    """Each library fails in its own way. Whatever one raises is reported as a damaged member."""
     try:
         yield
     except MemoryError:

@@ -9,7 +9,7 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.codecs.base import Codec, Context, unreadable
+from shardpipe.codecs.base import Codec, Context, as_value_error
 from shardpipe.errors import abridge
 
 
@@ -77,7 +77,7 @@ class MessagePack(_Document):
     name = "msgpack"
 
     def decode(self, data: bytes, context: Context) -> Any:
-        with unreadable(self.name):
+        with as_value_error(self.name):
             return msgpack.unpackb(data, strict_map_key=False)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from shardpipe.codecs.base import Context, Shape, unreadable
+from shardpipe.codecs.base import Context, Shape, as_value_error
 from shardpipe.codecs.picture.common import Depth, Header
 from shardpipe.codecs.picture.header import gif_durations, picture_header, webp_durations
 from shardpipe.codecs.picture.png import png_durations
@@ -49,7 +49,7 @@ def decode_animation(
     from shardpipe.codecs.picture.pixels import as_rgb
 
     formats = "GIF", "PNG", "WEBP", "AVIF"
-    with unreadable("animation"), Image.open(io.BytesIO(data), formats=formats) as image:
+    with as_value_error("animation"), Image.open(io.BytesIO(data), formats=formats) as image:
         extra = bool(image.info.get("default_image"))  # a PNG's, for viewers that cannot animate
         for number in sorted(set(wanted)):
             image.seek(number + extra)
