@@ -10,9 +10,8 @@ import torch
 from PIL import ImageFile
 
 from shardpipe.codecs.base import Context
-from shardpipe.codecs.picture import PictureCodec
+from shardpipe.codecs.picture.codec import PictureCodec, Views
 from shardpipe.codecs.picture.fit import is_scaled_whole
-from shardpipe.codecs.picture.multi_crop import Views, scale_rule
 from shardpipe.decode.recipe import Recipe
 from shardpipe.fields import Picture
 from shardpipe.geometry import Geometry, Size
@@ -49,7 +48,7 @@ class Keys:
             (field.choices, isinstance(field, Picture) and (field.size, repr(field.crop)))
             for field in recipe.fields.values()
         ]
-        self.owner = _digest(self._data, shaping, scale_rule(recipe.crop), fields).hex()
+        self.owner = _digest(self._data, shaping, recipe.crop.scale_rule, fields).hex()
 
     def names(self, row: Row, target: Size | None) -> dict[bytes, list[ColumnSpec]]:
         """The entries that can serve a row, each with the columns that it stands for."""

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from shardpipe.codecs.picture.codec import Views
 from shardpipe.codecs.picture.fit import cut_scaled, decode_for, is_scaled_whole, scale_whole
 from shardpipe.codecs.picture.header import picture_header
-from shardpipe.codecs.picture.multi_crop import Views
 from shardpipe.codecs.picture.pixels import Pixels
 from shardpipe.decode.draft import BatchResult, Draft
 from shardpipe.decode.recipe import Recipe

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from torch.overrides import has_torch_function
 
 from shardpipe.codecs.base import Codec
-from shardpipe.codecs.table import is_clip, is_spatial
+from shardpipe.codecs.table import has_pixels
 from shardpipe.decode.draft import BatchResult, Draft, undecoded_batch
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed, load_sample
@@ -142,7 +142,7 @@ class BatchMaker:
                 codecs[name] = own[0]
         size, sizes = job.target, set(job.rows.sizes)
         if not size and len(sizes) == 1 and self._spatial_columns(job.rows) == 1:
-            size = sizes.pop()  # only the main picture's own size is known
+            size = sizes.pop()  # only the main image's own size is known
         outputs = {}
         for name, codec in codecs.items():
             if row := codec.buffer_shape(size, job.frames):
@@ -153,7 +153,7 @@ class BatchMaker:
     @staticmethod
     def _spatial_columns(rows: Rows) -> int:
         extensions = (set(column.extensions) for column in rows.columns.values())
-        return sum(any(e and (is_spatial(e) or is_clip(e)) for e in own) for own in extensions)
+        return sum(any(e and has_pixels(e) for e in own) for own in extensions)
 
     def _load(self, job: Job, outputs: Future[dict[str, _Output]], numbers: range) -> list[Any]:
         columns = outputs.result().items()

@@ -156,7 +156,7 @@ class CudaTransfer(Transfer):
 
     def stage(self, batch: Any) -> Any:
         self._threads.prepare()
-        return map_leaves(_pin_tensor, batch)
+        return pin_batch(batch, "to")
 
     def send(self, batch: Any) -> _SentBatch:
         tensors: list[torch.Tensor] = []
@@ -247,19 +247,20 @@ def _can_pin(value: Any) -> bool:
     return is_dense and value.is_cpu and not (value.is_nested or value.is_quantized)
 
 
+def pin_batch(batch: Any, method: str = "pin_memory") -> Any:
+    """A page-locked copy. What has `method` sees to itself, now or, with "to", when it is moved."""
+
+    def pin(value: Any) -> Any:
+        if method != "pin_memory" or torch.is_tensor(value) or not hasattr(type(value), method):
+            return _pin_tensor(value)
+        return value.pin_memory()
+
+    return map_leaves(pin, batch, method)
+
+
 def _pin_tensor(value: Any) -> Any:
     """A page-locked copy of a dense tensor. Anything else is left as it is."""
     if not _can_pin(value):
         return value
     is_expanded = 0 in value.stride()  # torch refuses to pin that as it is
     return (value.contiguous() if is_expanded else value).pin_memory()
-
-
-def pin_batch(batch: Any) -> Any:
-    """A page-locked copy. As in a DataLoader, an object that has `pin_memory` pins itself."""
-
-    def pin(value: Any) -> Any:
-        pins_itself = not torch.is_tensor(value) and hasattr(type(value), "pin_memory")
-        return value.pin_memory() if pins_itself else _pin_tensor(value)
-
-    return map_leaves(pin, batch, "pin_memory")

@@ -9,7 +9,7 @@ import numpy as np
 
 from shardpipe.codecs.base import Shape
 from shardpipe.codecs.picture.common import Unsupported
-from shardpipe.codecs.table import shape_of
+from shardpipe.codecs.table import indexed_shape, shape_of
 from shardpipe.errors import ShardpipeError, abridge, describe, log, warn
 from shardpipe.fields import Choices, Fields, parse_fields
 from shardpipe.job import ColumnSpec, Member, Row, Sample
@@ -77,7 +77,9 @@ class Sorter:
         if not (member := _find_member(sample, choices)):
             return ()
         try:
-            return shape_of(*member, video=bool(self._grouping.videos))
+            return (
+                indexed_shape(*member, strict=True) if self._grouping.videos else shape_of(*member)
+            )
         except ValueError as error:
             if isinstance(error, Unsupported) and error.shape:  # a user's decoder may read it
                 return error.shape
