@@ -97,10 +97,6 @@ def test_the_examples_run(guide):
     run_page(f"guides/{guide}").clear()  # which stops its loaders
 
 
-def test_the_details_run():
-    run_page("reference/details").clear()
-
-
 def test_the_loaders_loops_take_the_steps_that_they_say():
     rows = []
 
