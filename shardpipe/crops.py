@@ -241,7 +241,7 @@ class Placement(NamedTuple):
     affine: NDArray[np.float64]
 
 
-def before_packing(geometry: Geometry, record: Any) -> Placement:
+def locate_in_original(geometry: Geometry, record: Any) -> Placement:
     """The placement in the true original of a picture that `pack --resize` has fitted already."""
     try:
         (h, w), (top, left) = map(int, record["original_size"]), map(int, record["crop_top_left"])

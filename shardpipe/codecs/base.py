@@ -35,11 +35,11 @@ class Context(NamedTuple):
             return Geometry.whole(size, size, self.flipped)
         main = self.geometry.original
         if size != main and not self.stretch and not same_ratio(size, main):
-            raise Stretched(size, main)
+            raise RatioMismatch(size, main)
         return self.geometry
 
 
-class Stretched(ValueError):
+class RatioMismatch(ValueError):
     """A member cannot follow the main picture's crop, since its aspect ratio is another."""
 
     def __init__(self, size: Size, main: Size) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.codecs.base import Codec, Context
-from shardpipe.codecs.documents import Missing, reach, read_text
+from shardpipe.codecs.documents import PathNotFound, read_text, value_at
 from shardpipe.codecs.yolo import MAX_SHARE, MIN_SHARE, read_yolo
 from shardpipe.geometry import Geometry, Size
 
@@ -39,7 +39,7 @@ class BoxesIn(Codec):
     def decode(self, data: bytes, context: Context) -> dict[str, Any]:
         assert context.size  # a sample with no picture is left out
         geometry = context.geometry or Geometry.whole(context.size, context.size, context.flipped)
-        return _as_target(*moved(*self.read(data, context.size), geometry))
+        return _as_target(*move_boxes(*self.read(data, context.size), geometry))
 
     def read(self, data: bytes, size: Size) -> tuple[Corners, Labels]:
         """The boxes in the pixels of an upright picture of that size, not yet clipped."""
@@ -70,7 +70,7 @@ class BoxesIn(Codec):
         return numbers, labels
 
 
-def moved(corners: Corners, labels: Labels, geometry: Geometry) -> tuple[NDArray[Any], Labels]:
+def move_boxes(corners: Corners, labels: Labels, geometry: Geometry) -> tuple[NDArray[Any], Labels]:
     """Boxes in the target's pixels, clipped to the picture, without those that have no area."""
     affine, (top, left, height, width) = geometry.affine, geometry.destination
     points = corners.reshape(-1, 2, 2) * affine.diagonal() + affine[:, 2]  # [box, corner, axis]
@@ -94,8 +94,8 @@ def no_boxes() -> dict[str, Any]:
 
 def _reach_argument(document: Any, argument: str, path: str) -> Any:
     try:
-        return reach(document, path)
-    except Missing as error:
+        return value_at(document, path)
+    except PathNotFound as error:
         raise ValueError(f'{argument}="{path}": {error}') from None
 
 
@@ -103,8 +103,8 @@ def _siblings(document: Any, path: str) -> tuple[str, Mapping[Any, Any]]:
     """The start of a path, up to its last dot, and the keys there: in a list, its first item's."""
     parent = path[: path.rfind(".") + 1]
     try:
-        holder = reach(document, parent[:-1]) if parent else document
-    except Missing:  # the dots are part of the keys
+        holder = value_at(document, parent[:-1]) if parent else document
+    except PathNotFound:  # the dots are part of the keys
         flat = document.items() if isinstance(document, Mapping) else ()
         holder = {str(k).removeprefix(parent): v for k, v in flat if str(k).startswith(parent)}
     holder = holder[0] if isinstance(holder, list) and holder else holder

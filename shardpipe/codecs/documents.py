@@ -115,9 +115,9 @@ class PartOf(Codec):
 
     def decode(self, data: bytes, context: Context) -> Any:
         try:
-            if (value := reach(self._whole.document(data, context), self._path)) is None:
-                raise Missing("it is null")
-        except Missing as error:
+            if (value := value_at(self._whole.document(data, context), self._path)) is None:
+                raise PathNotFound("it is null")
+        except PathNotFound as error:
             if self._optional:
                 return None
             raise ValueError(
@@ -129,8 +129,8 @@ class PartOf(Codec):
         from shardpipe.codecs.tensors import as_array
 
         try:
-            return as_array(reach(self._whole.document(data, Context()), self._path))
-        except Missing as error:
+            return as_array(value_at(self._whole.document(data, Context()), self._path))
+        except PathNotFound as error:
             raise ValueError(f'path="{self._path}": {error}') from None
 
     def collate(self, values: list[Any]) -> Any:
@@ -147,11 +147,11 @@ def read_text(data: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-class Missing(ValueError):
+class PathNotFound(ValueError):
     """A path leads nowhere."""
 
 
-def reach(value: Any, path: str) -> Any:
+def value_at(value: Any, path: str) -> Any:
     """The value at a path of keys and list positions, which dots part.
 
     A key may have dots of its own, as those of safetensors do. A key that meets a list is taken
@@ -161,12 +161,14 @@ def reach(value: Any, path: str) -> Any:
         return _from_mapping(value, path)
     first, _, rest = path.partition(".")
     if not isinstance(value, list):
-        raise Missing(f'there is no "{first}" in {"null" if value is None else f"{value!r:.40}"}')
+        raise PathNotFound(
+            f'there is no "{first}" in {"null" if value is None else f"{value!r:.40}"}'
+        )
     if not first.removeprefix("-").isdecimal():
-        return [reach(item, path) for item in value]
+        return [value_at(item, path) for item in value]
     if not -len(value) <= int(first) < len(value):
-        raise Missing(f"there is no item {first} in a list of {len(value)}")
-    return reach(value[int(first)], rest) if rest else value[int(first)]
+        raise PathNotFound(f"there is no item {first} in a list of {len(value)}")
+    return value_at(value[int(first)], rest) if rest else value[int(first)]
 
 
 def _from_mapping(mapping: Mapping[Any, Any], path: str) -> Any:
@@ -174,7 +176,7 @@ def _from_mapping(mapping: Mapping[Any, Any], path: str) -> Any:
     for count in range(len(parts), 0, -1):
         key, rest = ".".join(parts[:count]), ".".join(parts[count:])
         if key in mapping:
-            return reach(mapping[key], rest) if rest else mapping[key]
+            return value_at(mapping[key], rest) if rest else mapping[key]
     keys = abridge(list(map(str, mapping))) or "none"
     hint = ', and an item of a list is written as in "captions.0"' * ("[" in parts[0])
-    raise Missing(f'there is no key "{parts[0]}" (the keys are {keys}{hint})')
+    raise PathNotFound(f'there is no key "{parts[0]}" (the keys are {keys}{hint})')

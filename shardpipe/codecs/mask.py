@@ -52,7 +52,7 @@ class MaskOf(Codec):
                 f"a mask is numbers with 2 or 3 axes, not {values.dtype} of shape {values.shape}"
             )
         if not self._stored_as.spatial and values.ndim == 3:
-            if main and (cause := wrong_channels(values.shape, self._channels, main)):
+            if main and (cause := explain_wrong_channels(values.shape, self._channels, main)):
                 raise ValueError(cause)
             values = np.moveaxis(values, 0, -1) if self._channels == "first" else values
         if 0 in values.shape[:2]:
@@ -65,7 +65,7 @@ def mask_size(shape: Shape, channels: Channels) -> Shape:
     return shape[-2:] if channels == "first" else shape[:2]
 
 
-def wrong_channels(shape: Shape, channels: Channels, main: Size) -> str | None:
+def explain_wrong_channels(shape: Shape, channels: Channels, main: Size) -> str | None:
     """Says so if an array fits the main picture only with its channels at the other end."""
     other: Channels = "first" if channels == "last" else "last"
     if same_ratio(mask_size(shape, channels), main) or not same_ratio(

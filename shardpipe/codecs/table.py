@@ -95,7 +95,7 @@ def shaped_suffixes() -> list[str]:
     return [suffix for suffix in SUFFIXES if indexed_as(suffix).is_probed]
 
 
-def preference(extension: str) -> tuple[bool, int, str]:
+def image_precedence(extension: str) -> tuple[bool, int, str]:
     """Sorts the likeliest main image first: `jpg` before `png`, and both before `depth.png`."""
     name, _, suffix = extension.removesuffix(".gz").rpartition(".")
     return bool(name), SUFFIXES.index(suffix), name

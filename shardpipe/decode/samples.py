@@ -12,10 +12,10 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from shardpipe.codecs.base import Codec, Context, Shape, Stretched, WithExtras
+from shardpipe.codecs.base import Codec, Context, RatioMismatch, Shape, WithExtras
 from shardpipe.codecs.table import codec_for, import_decoders, shape_of
 from shardpipe.codecs.tensors import as_tensor
-from shardpipe.crops import before_packing
+from shardpipe.crops import locate_in_original
 from shardpipe.decode.collate import is_blank, no_rows
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.replay import Outs, replay, size_keys
@@ -129,7 +129,7 @@ class _SampleLoader:
             self._add_value(sample, name, member)
         elif member:
             try:
-                placement = before_packing(self._geometry, _read_record(member, self._reader))
+                placement = locate_in_original(self._geometry, _read_record(member, self._reader))
             except ValueError as error:
                 raise Failed(f".{member[0]}: {error}") from None
             sample["original_size"], sample["crop_top_left"] = placement.original, placement.corner
@@ -238,7 +238,7 @@ class _SampleLoader:
                 self._check_measured(name, extension, data, value)
         except ShardpipeError:  # not this sample's fault
             raise
-        except Stretched as error:
+        except RatioMismatch as error:
             raise Failed(explain_stretch(name, field, error.size, error.main)) from None
         except Exception as error:
             cause = f".{extension}: {str(error) or type(error).__name__}"

@@ -6,7 +6,7 @@ from typing import Literal
 
 from shardpipe.arguments import frozen
 from shardpipe.codecs.base import Codec
-from shardpipe.codecs.picture.codec import Views, ViewSpec
+from shardpipe.codecs.picture.codec import MultiCropCodec, ViewSpec
 from shardpipe.codecs.table import SUFFIXES, has_frames, has_pixels, is_spatial
 from shardpipe.codecs.video.codec import VideoCodec, import_pyav
 from shardpipe.crops import Crop, CropArgument, crop_of
@@ -77,7 +77,7 @@ class Picture(BaseField):
     def codec(self, extension: str, name: str, fields: ParsedFields) -> Codec:
         pictures = {n: field for n, field in fields.items() if isinstance(field, Picture)}
         sharing = [f._spec(n) for n, f in pictures.items() if set(f.choices) == set(self.choices)]
-        return Views(self._spec(name), sharing)
+        return MultiCropCodec(self._spec(name), sharing)
 
     def _spec(self, name: str) -> ViewSpec:
         views = self.views and int(self.views)

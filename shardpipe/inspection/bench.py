@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from shardpipe.codecs.base import Codec, Context
 from shardpipe.codecs.mask import MaskOf
-from shardpipe.codecs.picture.multi_crop import Views
+from shardpipe.codecs.picture.multi_crop import MultiCropCodec
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed, load_sample
 from shardpipe.errors import ShardpipeError, describe
@@ -163,7 +163,7 @@ def _time_sample(row: Row, job: Job, recipe: Recipe, reader: Reader) -> tuple[fl
 def _resizes(codec: Codec, context: Context) -> bool:
     geometry = context.geometry if codec.spatial or isinstance(codec, MaskOf) else None
     follows = geometry is not None and (geometry.scaled != geometry.original or geometry.is_padded)
-    return follows or isinstance(codec, Views)
+    return follows or isinstance(codec, MultiCropCodec)
 
 
 def _in_memory(row: Row, reader: Reader) -> Row:

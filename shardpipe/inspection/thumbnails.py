@@ -14,9 +14,9 @@ import simplejpeg
 from numpy.typing import NDArray
 
 from shardpipe.codecs.base import Codec, Context
-from shardpipe.codecs.boxes import moved
+from shardpipe.codecs.boxes import move_boxes
 from shardpipe.codecs.picture.fit import fit_picture
-from shardpipe.codecs.picture.multi_crop import Views
+from shardpipe.codecs.picture.multi_crop import MultiCropCodec
 from shardpipe.codecs.table import codec_for, kind_of
 from shardpipe.fields import Boxes, Field, main_video
 from shardpipe.geometry import Geometry, Size
@@ -65,7 +65,7 @@ class Thumbnail(NamedTuple):
     geometry: Geometry
     lost: float  # the share of its area that is cut off
     enlarged: bool
-    moved: bool
+    move_boxes: bool
     source: str  # its name in a Mix
     jpeg: bytes = b""
     strip: Sequence[StripFrame] = ()  # in its place, for a clip
@@ -165,7 +165,7 @@ class _BoxReader:
     ) -> Iterator[LabelledBox]:
         """Those in one member. A malformed one is a `ValueError`."""
         corners, labels = field.codec(extension, "", {}).read(data, geometry.original)
-        clipped, numbers = moved(corners, np.arange(len(labels)), geometry)
+        clipped, numbers = move_boxes(corners, np.arange(len(labels)), geometry)
         kept = dict(zip(numbers.tolist(), map(tuple, clipped.tolist()), strict=True))
         names = self._names if extension in PACKED_BOXES else {}
         for number, label in enumerate(labels.tolist()):
@@ -224,7 +224,7 @@ class _ThumbnailMaker:
         for name in recipe.fields:
             if (member := self._row.member(name)) and member[0] == shown:
                 codec = recipe.codec(name, member[0])
-                if isinstance(codec, Views):
+                if isinstance(codec, MultiCropCodec):
                     own = codec.spec.geometries(main.original, self._row.seed)
                     yield from ((name, view) for view in own)
 

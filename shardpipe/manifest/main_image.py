@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardpipe.arrays import Flags
-from shardpipe.codecs.table import is_clip, is_spatial, preference
+from shardpipe.codecs.table import image_precedence, is_clip, is_spatial
 from shardpipe.manifest.read import Manifest
 
 Extensions = tuple[str, ...]  # of which a sample's first is taken
@@ -68,7 +68,7 @@ def main_members(presence: Presence, but: Collection[str] = ()) -> Extensions:
 def main_image(presence: Presence, but: Collection[str] = ()) -> Extensions:
     """The formats of the main image. `but` are members that cannot be it, such as masks."""
     images = (e for e in presence.extensions if is_spatial(e) and e not in but)
-    return one_member(presence, sorted(images, key=preference))
+    return one_member(presence, sorted(images, key=image_precedence))
 
 
 def main_clip(presence: Presence) -> Extensions:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.arrays import CHUNK, Flags, Ints, Subset
-from shardpipe.codecs.table import is_clip, is_spatial, preference
+from shardpipe.codecs.table import image_precedence, is_clip, is_spatial
 from shardpipe.codecs.video.timing import are_clips, clip_columns
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.manifest.columns import Cells, Column, Where
@@ -215,7 +215,9 @@ def _built_in_columns(manifest: Manifest) -> dict[str, ColumnReader]:
 
 
 def _rank(extension: str) -> tuple[Any, ...]:
-    return (0, "." in extension, extension) if is_clip(extension) else (1, preference(extension))
+    return (
+        (0, "." in extension, extension) if is_clip(extension) else (1, image_precedence(extension))
+    )
 
 
 def _read_by_shape(

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from shardpipe.codecs.picture.header import picture_header
-from shardpipe.codecs.table import codec_for, is_clip, is_spatial, preference, shape_of
+from shardpipe.codecs.table import codec_for, image_precedence, is_clip, is_spatial, shape_of
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.geometry import same_ratio
 from shardpipe.manifest.records import Record, same_column
@@ -306,7 +306,7 @@ def _find_twins(pictures: Sequence[str]) -> dict[str, str]:
     first: dict[str, str] = {}
     twins = {}
     stills = (name for name in pictures if is_spatial(extension_of(name)))
-    for name in sorted(stills, key=lambda name: preference(extension_of(name))):
+    for name in sorted(stills, key=lambda name: image_precedence(extension_of(name))):
         stem = stem_of(name)
         other = first.get(stem) or first.get(posixpath.splitext(stem)[0])
         first.setdefault(stem, name)

@@ -26,7 +26,7 @@ from shardpipe.codecs.picture.fit import fit_picture
 from shardpipe.codecs.picture.header import open_picture, picture_header
 from shardpipe.codecs.picture.pixels import load_picture
 from shardpipe.codecs.table import BYTES, codec_for, is_clip, is_spatial, kind_of, shape_of
-from shardpipe.crops import before_packing, center_crop
+from shardpipe.crops import center_crop, locate_in_original
 from shardpipe.errors import ShardpipeError, abridge
 from shardpipe.geometry import Geometry, same_ratio
 from shardpipe.manifest.format import NAME
@@ -114,7 +114,7 @@ class Resizer:
         fitted["jpg"] = data if _is_ready(data, geometry) else self._jpeg(data, geometry)
         record = {"original_size": size, "crop_top_left": geometry.corner}
         if FIT_RECORD in members:  # it was fitted before, so its scale no longer follows from these
-            size, scaled, corner, _ = before_packing(geometry, json.loads(members[FIT_RECORD]))
+            size, scaled, corner, _ = locate_in_original(geometry, json.loads(members[FIT_RECORD]))
             record = {"original_size": size, "crop_top_left": corner, "scaled_size": scaled}
         return fitted | {FIT_RECORD: json.dumps(record).encode()}
 

@@ -10,7 +10,7 @@ import torch
 from PIL import ImageFile
 
 from shardpipe.codecs.base import Context
-from shardpipe.codecs.picture.codec import PictureCodec, Views
+from shardpipe.codecs.picture.codec import MultiCropCodec, PictureCodec
 from shardpipe.codecs.picture.fit import is_scaled_whole
 from shardpipe.decode.recipe import Recipe
 from shardpipe.fields import Picture
@@ -100,7 +100,7 @@ class Keys:
 
 def _scaling(codec: PictureCodec, geometry: Geometry | None) -> object:
     """What fixes an image's scaled size and how it is decoded. None if each visit draws that."""
-    if isinstance(codec, Views):
+    if isinstance(codec, MultiCropCodec):
         return codec.scaling()
     if geometry is None:
         return "as it is"

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shardpipe.codecs.picture.codec import Views
+from shardpipe.codecs.picture.codec import MultiCropCodec
 from shardpipe.codecs.picture.fit import cut_scaled, decode_for, is_scaled_whole, scale_whole
 from shardpipe.codecs.picture.header import picture_header
 from shardpipe.codecs.picture.pixels import Pixels
@@ -98,7 +98,7 @@ class CachingMaker(BatchMaker):
         sizes = {
             name: _SIZES.size + 3 * math.prod(context.geometry.scaled)
             for name, _, codec, context in pictures
-            if context.geometry and not isinstance(codec, Views)
+            if context.geometry and not isinstance(codec, MultiCropCodec)
         }
         return self._entries.admit(sizes)
 

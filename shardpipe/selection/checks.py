@@ -7,7 +7,7 @@ import numpy as np
 
 from shardpipe.arrays import Ints
 from shardpipe.codecs.base import Shape
-from shardpipe.codecs.mask import mask_size, wrong_channels
+from shardpipe.codecs.mask import explain_wrong_channels, mask_size
 from shardpipe.codecs.table import codec_for, is_clip, is_spatial
 from shardpipe.crops import Crop, Letterbox
 from shardpipe.errors import ShardpipeError, describe, printable
@@ -108,7 +108,7 @@ def explain_stretched(part: Selection) -> Iterator[str]:
             height, width = sizes[own[first[0]]].tolist()
             cause = explain_stretch(name, field, (height, width), row.size)
             if isinstance(field, Mask) and len(shape) == 3:
-                cause = wrong_channels(shape, field.channels, row.size) or cause
+                cause = explain_wrong_channels(shape, field.channels, row.size) or cause
             first_one = describe(row.url, row.key, f"{cause}.")
             yield f"{count:,} sample(s) cannot be fitted to a bucket. The first is {first_one}"
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.arrays import Flags, Ints
-from shardpipe.codecs.table import is_clip, is_spatial, preference
+from shardpipe.codecs.table import image_precedence, is_clip, is_spatial
 from shardpipe.codecs.video.timing import are_clips
 from shardpipe.errors import ShardpipeError, abridge
 from shardpipe.fields import Choices, Fields, ParsedFields, parse_fields
@@ -285,7 +285,7 @@ class Selection(BaseSelection):
     def _first_image(self) -> Choices:
         """The main image by the first rules: formats that no sample has together."""
         chosen: Choices = ()
-        for extension in sorted(filter(is_spatial, self.manifest.fields), key=preference):
+        for extension in sorted(filter(is_spatial, self.manifest.fields), key=image_precedence):
             if not (chosen and (self.has((extension,)) & self.has(chosen)).any()):
                 chosen += (extension,)
         return chosen

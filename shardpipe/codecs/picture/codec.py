@@ -92,7 +92,7 @@ class ViewSpec(NamedTuple):
         return [self.crop(original, self.size, s, self.flip and s >> 63 == 1) for s in seeds]
 
 
-class Views(PictureCodec):
+class MultiCropCodec(PictureCodec):
     """The views of one field. It is one of `sharing`, the fields that use the same decoding."""
 
     def __init__(self, spec: ViewSpec, sharing: Sequence[ViewSpec]) -> None:

@@ -1,6 +1,6 @@
 """Moved to `codec`."""
 
-from shardpipe.codecs.picture.codec import Views as Views
+from shardpipe.codecs.picture.codec import MultiCropCodec as MultiCropCodec
 from shardpipe.crops import Crop
 
 

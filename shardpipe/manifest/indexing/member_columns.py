@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardpipe.codecs.base import Context
-from shardpipe.codecs.documents import Missing, reach
+from shardpipe.codecs.documents import PathNotFound, value_at
 from shardpipe.codecs.table import codec_for
 from shardpipe.errors import ShardpipeError, abridge, printable, warn
 from shardpipe.manifest.columns import BUILT_IN, MAX_TEXT_BYTES, Column, Piece, assemble, cells_of
@@ -141,8 +141,8 @@ def _wanted(place: str) -> Wanted:
 
 def _at(value: Any, path: str) -> Any:
     try:
-        value = reach(value, path) if path else value
-    except Missing as error:
+        value = value_at(value, path) if path else value
+    except PathNotFound as error:
         return {"missing": str(error)[:200]}
     if isinstance(value, str) and len(value.encode(errors="surrogatepass")) > MAX_TEXT_BYTES:
         return [f"it is a text of over {MAX_TEXT_BYTES} bytes"]
