@@ -15,6 +15,13 @@ import psutil
 
 from shardpipe.errors import ShardpipeError
 
+MAX_WORKERS = 4  # by default; each holds batches of its own, while a thread costs next to nothing
+MAX_THREADS = 8  # in one process; past this, they mostly wait for the GIL
+
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# By controller. That of cgroup 2 has no name.
+_QUOTA_FILES = {"": ("cpu.max",), "cpu": ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
+
 
 class _Launcher(NamedTuple):
     """The names of a launcher's variables."""
@@ -24,7 +31,7 @@ class _Launcher(NamedTuple):
     local_size: str
 
 
-class LocalRanks(NamedTuple):
+class _LocalRanks(NamedTuple):
     """The ranks on this machine, and a variable that they have and their launcher has not."""
 
     number: int
@@ -50,18 +57,42 @@ def launched_as() -> tuple[int, int] | None:
     raise ShardpipeError(f"The environment has {found}, which is no rank of a world.")
 
 
-def local_ranks() -> LocalRanks:
+def usable_cores() -> int:
+    """The cores that affinity and the container's limit leave to this process."""
+    return min([_allowed_cores(), *_quotas()])
+
+
+def rank_cores() -> int:
+    """The usable cores, less the shares of this machine's other ranks."""
+    return max(1, min(_allowed_cores(), _machine_cores() // _local_ranks().number))
+
+
+def default_workers(start_method: str | None) -> int:
+    """Worker processes for a rank, or 0 where starting any unasked could break the program."""
+    usual = multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
+    # All methods but fork import the script again, and need transforms that can be pickled.
+    if multiprocessing.current_process().daemon or not (start_method or usual == "fork"):
+        return 0
+    return min(MAX_WORKERS, rank_cores())
+
+
+def default_threads(processes: int) -> int:
+    """Decoding threads for each of a rank's processes."""
+    return min(MAX_THREADS, max(1, rank_cores() // processes))
+
+
+def _local_ranks() -> _LocalRanks:
     """How many ranks this machine runs. Where no launcher says, it is an estimate."""
     if number := _number(_TORCHRUN.local_size):
-        return LocalRanks(number, _TORCHRUN.local_size)
+        return _LocalRanks(number, _TORCHRUN.local_size)
     world_size = _group_size() or _number(_TORCHRUN.world_size)
     if launcher := _cluster_launcher():
         tasks = _number(launcher.world_size) or 1
         if here := _srun_tasks_here() if launcher is _SRUN else _number(launcher.local_size):
             # A task may start ranks of its own, as Lightning and torch.multiprocessing.spawn do.
-            return LocalRanks(here * max(1, world_size // tasks), launcher.rank)
+            return _LocalRanks(here * max(1, world_size // tasks), launcher.rank)
         world_size = world_size or tasks
-    return LocalRanks(max(1, _estimate(world_size)), "LOCAL_RANK")
+    return _LocalRanks(max(1, _estimate_local_ranks(world_size)), "LOCAL_RANK")
 
 
 def _cluster_launcher() -> _Launcher | None:
@@ -109,7 +140,7 @@ def _srun_tasks_here() -> int:
     return _number("SLURM_NTASKS_PER_NODE")
 
 
-def _estimate(world_size: int) -> int:
+def _estimate_local_ranks(world_size: int) -> int:
     """Lightning gives the world's size, but neither this machine's part nor the count of nodes."""
     if _text("MASTER_ADDR") in ("127.0.0.1", "localhost", "::1"):
         return world_size
@@ -143,40 +174,6 @@ def _text(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
-__all__ = ["default_threads", "default_workers", "launched_as", "rank_cores", "usable_cores"]
-
-MAX_WORKERS = 4  # by default; each holds batches of its own, while a thread costs next to nothing
-MAX_THREADS = 8  # in one process; past this, they mostly wait for the GIL
-
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# By controller. That of cgroup 2 has no name.
-_QUOTA_FILES = {"": ("cpu.max",), "cpu": ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
-
-
-def usable_cores() -> int:
-    """The cores that affinity and the container's limit leave to this process."""
-    return min([_allowed_cores(), *_quotas()])
-
-
-def rank_cores() -> int:
-    """The usable cores, less the shares of this machine's other ranks."""
-    return max(1, min(_allowed_cores(), _machine_cores() // local_ranks().number))
-
-
-def default_workers(start_method: str | None) -> int:
-    """Worker processes for a rank, or 0 where starting any unasked could break the program."""
-    usual = multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
-    # All methods but fork import the script again, and need transforms that can be pickled.
-    if multiprocessing.current_process().daemon or not (start_method or usual == "fork"):
-        return 0
-    return min(MAX_WORKERS, rank_cores())
-
-
-def default_threads(processes: int) -> int:
-    """Decoding threads for each of a rank's processes."""
-    return min(MAX_THREADS, max(1, rank_cores() // processes))
-
-
 def _allowed_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
@@ -186,7 +183,7 @@ def _allowed_cores() -> int:
 def _machine_cores() -> int:
     """The cores that this machine's ranks have between them."""
     allowed, present = _allowed_cores(), os.cpu_count() or 1
-    ranks = local_ranks()
+    ranks = _local_ranks()
     # Affinity alone does not tell cores of this rank's own from a cpuset that all ranks share.
     if ranks.number == 1 or allowed >= present:
         together = allowed

@@ -38,93 +38,6 @@ class WaitReason(NamedTuple):
 _A_THREAD = WaitReason("a thread", "Check the store or the disk that holds the data.")
 
 
-@dataclass
-class _Wait:
-    since: float
-    timeout: float
-    warn_after: float
-    reason: WaitReason
-    keys: Sequence[str]
-
-    def seconds(self) -> float:
-        return time.monotonic() - self.since
-
-    def news(self) -> str:
-        keys = abridge([f'"{key}"' for key in self.keys], 32)
-        which = f" Its keys are {keys}." if keys else ""
-        who, advice = self.reason
-        return f"A batch has waited {self.seconds():.1f} s for {who}.{which} {advice}"
-
-
-class _CurrentWait(threading.local):
-    wait: _Wait | None = None
-
-
-_current = _CurrentWait()
-os.register_at_fork(after_in_child=lambda: setattr(_current, "wait", None))
-
-
-class Watch:
-    """The clock of the batch that a consumer waits for. `wait_for` enforces its `timeout`."""
-
-    def __init__(self, timeout: float | None = None) -> None:
-        self.timeout = timeout
-        self._wait: _Wait | None = None
-
-    @contextmanager
-    def warning(self) -> Iterator[None]:
-        """Warn of long waits from a thread, since the consumer's own may be the one stuck."""
-        stop: SimpleQueue[None] = SimpleQueue()
-        thread = start_thread("watch", self._warn, stop)
-        try:
-            yield
-        finally:
-            stop.put(None)
-            join([thread])
-
-    @contextmanager
-    def during(self, reason: WaitReason, keys: Sequence[str] = ()) -> Iterator[None]:
-        """One stage of the wait. The first after a `reset` starts the clock."""
-        limit = self.timeout or math.inf
-        wait = self._wait = self._wait or _Wait(time.monotonic(), limit, WARN_AFTER, reason, keys)
-        wait.reason, wait.keys = reason, keys
-        outer, _current.wait = _current.wait, wait
-        try:
-            yield
-        finally:
-            _current.wait = outer
-
-    def reset(self) -> None:
-        self._wait = None
-
-    def _warn(self, stop: SimpleQueue[None]) -> None:
-        while True:
-            wait = self._wait
-            pause = min(wait.warn_after - wait.seconds(), WARN_AFTER) if wait else WARN_AFTER
-            if wait and pause <= 0:
-                wait.warn_after = 2 * wait.seconds()
-                hint = "" if self.timeout else " Loader(timeout=...) sets a limit to the wait."
-                log.warning(f"shardpipe: {wait.news()}{hint}")
-                continue
-            with suppress(Empty):
-                stop.get(timeout=pause)
-                return
-
-
-def wait_for(done: Callable[[float], object], reason: WaitReason, keys: Sequence[str] = ()) -> None:
-    """Call `done`, which may block for the seconds that it is given, until it says yes."""
-    wait = _current.wait or _Wait(0, math.inf, math.inf, reason, ())
-    before, wait.reason = wait.reason, reason
-    wait.keys = keys or wait.keys
-    while not done(min(max(wait.timeout - wait.seconds(), 0), 0.5)):
-        if wait.seconds() >= wait.timeout:
-            raise ShardpipeError(
-                f"{wait.news()} If it is only slow, raise timeout={wait.timeout:g}. "
-                "The loader's position is unchanged."
-            )
-    wait.reason = before
-
-
 class Task(futures.Future[T]):
     """A future whose `result` keeps to the caller's `Watch`."""
 
@@ -203,6 +116,93 @@ def join(threads: Sequence[threading.Thread]) -> None:
     for thread in threads:
         if thread is not threading.current_thread():  # a collection may run on any thread
             thread.join(max(0, deadline - time.monotonic()))
+
+
+class Watch:
+    """The clock of the batch that a consumer waits for. `wait_for` enforces its `timeout`."""
+
+    def __init__(self, timeout: float | None = None) -> None:
+        self.timeout = timeout
+        self._wait: _Wait | None = None
+
+    @contextmanager
+    def warning(self) -> Iterator[None]:
+        """Warn of long waits from a thread, since the consumer's own may be the one stuck."""
+        stop: SimpleQueue[None] = SimpleQueue()
+        thread = start_thread("watch", self._warn, stop)
+        try:
+            yield
+        finally:
+            stop.put(None)
+            join([thread])
+
+    @contextmanager
+    def during(self, reason: WaitReason, keys: Sequence[str] = ()) -> Iterator[None]:
+        """One stage of the wait. The first after a `reset` starts the clock."""
+        limit = self.timeout or math.inf
+        wait = self._wait = self._wait or _Wait(time.monotonic(), limit, WARN_AFTER, reason, keys)
+        wait.reason, wait.keys = reason, keys
+        outer, _current.wait = _current.wait, wait
+        try:
+            yield
+        finally:
+            _current.wait = outer
+
+    def reset(self) -> None:
+        self._wait = None
+
+    def _warn(self, stop: SimpleQueue[None]) -> None:
+        while True:
+            wait = self._wait
+            pause = min(wait.warn_after - wait.seconds(), WARN_AFTER) if wait else WARN_AFTER
+            if wait and pause <= 0:
+                wait.warn_after = 2 * wait.seconds()
+                hint = "" if self.timeout else " Loader(timeout=...) sets a limit to the wait."
+                log.warning(f"shardpipe: {wait.news()}{hint}")
+                continue
+            with suppress(Empty):
+                stop.get(timeout=pause)
+                return
+
+
+def wait_for(done: Callable[[float], object], reason: WaitReason, keys: Sequence[str] = ()) -> None:
+    """Call `done`, which may block for the seconds that it is given, until it says yes."""
+    wait = _current.wait or _Wait(0, math.inf, math.inf, reason, ())
+    before, wait.reason = wait.reason, reason
+    wait.keys = keys or wait.keys
+    while not done(min(max(wait.timeout - wait.seconds(), 0), 0.5)):
+        if wait.seconds() >= wait.timeout:
+            raise ShardpipeError(
+                f"{wait.news()} If it is only slow, raise timeout={wait.timeout:g}. "
+                "The loader's position is unchanged."
+            )
+    wait.reason = before
+
+
+@dataclass
+class _Wait:
+    since: float
+    timeout: float
+    warn_after: float
+    reason: WaitReason
+    keys: Sequence[str]
+
+    def seconds(self) -> float:
+        return time.monotonic() - self.since
+
+    def news(self) -> str:
+        keys = abridge([f'"{key}"' for key in self.keys], 32)
+        which = f" Its keys are {keys}." if keys else ""
+        who, advice = self.reason
+        return f"A batch has waited {self.seconds():.1f} s for {who}.{which} {advice}"
+
+
+class _CurrentWait(threading.local):
+    wait: _Wait | None = None
+
+
+_current = _CurrentWait()
+os.register_at_fork(after_in_child=lambda: setattr(_current, "wait", None))
 
 
 class _Work:

@@ -27,7 +27,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from shardpipe.codecs.table import BYTES, as_video, is_clip
+from shardpipe.codecs.table import BYTES, has_frames, indexed_as
 from shardpipe.errors import ShardpipeError, abridge, describe, whole_number
 from shardpipe.inspection.verify import Damage, verify
 from shardpipe.machine import usable_cores
@@ -85,18 +85,18 @@ def run(options: argparse.Namespace) -> int:
             raise
         faults[Damage(None, None, str(error))] = None
     report |= {"ok": not faults, "faults": [fault._asdict() for fault in faults]}
-    print(json.dumps(report, indent=2) if options.json else "\n".join(_lines(report)))
+    print(json.dumps(report, indent=2) if options.json else "\n".join(_format_report(report)))
     return 1 if faults else 0
 
 
 def _decode(extension: str, data: bytes) -> None:
-    as_video(extension).check(unzip_member(extension, data))
+    indexed_as(extension).check(unzip_member(extension, data))
 
 
 def _without_decoder(manifest: Manifest) -> dict[str, int]:
     """The number of members of each field that stays bytes."""
     fields = manifest.fields.items()
-    return {name: len(field.size) for name, field in fields if as_video(name) is BYTES}
+    return {name: len(field.size) for name, field in fields if indexed_as(name) is BYTES}
 
 
 def _lacking(manifest: Manifest) -> dict[str, int]:
@@ -105,7 +105,7 @@ def _lacking(manifest: Manifest) -> dict[str, int]:
     return {name: count for name, count in counts.items() if count}
 
 
-def _lines(report: dict[str, Any]) -> list[str]:
+def _format_report(report: dict[str, Any]) -> list[str]:
     faults = report["faults"]
     lines = [describe(**fault) for fault in faults[:MAX_LISTED_FAULTS]]
     if len(faults) > MAX_LISTED_FAULTS:
@@ -117,7 +117,7 @@ def _lines(report: dict[str, Any]) -> list[str]:
     )
     if raw := [f".{name} ({count:,})" for name, count in report.get("not_decoded", {}).items()]:
         lines.append(f"  Not decoded, only checked against their CRC-32: {', '.join(raw)}.")
-    if any(map(is_clip, report.get("not_decoded", ()))):
+    if any(map(has_frames, report.get("not_decoded", ()))):
         lines.append("  To decode clips, install PyAV: pip install 'shardpipe[video]'")
     if lacking := [f".{name} ({count:,})" for name, count in report["lacking"].items()]:
         lines.append(f"  Some samples lack a field: {abridge(lacking)}.")

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from functools import lru_cache, partial
-from io import BufferedReader
 from itertools import groupby, starmap
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,14 +12,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.errors import BAD_CHECKSUM, ShardpipeError, describe
+from shardpipe.errors import BAD_CHECKSUM, ShardpipeError
 from shardpipe.manifest.pool import ProcessPool, WorkerDied
 from shardpipe.manifest.read import FieldTable, Manifest
-from shardpipe.storage.address import is_remote
+from shardpipe.readahead import planner
+from shardpipe.readahead.ranges import RangeReader
 from shardpipe.storage.cache.folder import Cache
-from shardpipe.storage.reader import Reader
-from shardpipe.storage.retry import READ_BYTES, Retrier, RetryingFile
-from shardpipe.storage.shard import Extent, Shard
+from shardpipe.storage.reader import Reader, open_remote
+from shardpipe.storage.shard import Data, Extent, Shard
 from shardpipe.storage.tar import TAR_BLOCK
 from shardpipe.storage.unpacked import UnpackedShards
 
@@ -32,7 +31,6 @@ MAX_DISK_GAP_BYTES = 4 << 20  # the same for a seek: what a network disk deliver
 _checking = threading.Lock()  # so that a process holds only one decoded member at a time
 _sorting = threading.Lock()  # so that the threads of a process share one table of a shard
 
-Found = Iterator[tuple[Extent, bytes | None]]  # members of one shard, with None for a damaged one
 Check = Callable[[str, bytes], object]  # (extension, bytes), raising `ValueError` on damage
 
 
@@ -44,7 +42,7 @@ class Damage(NamedTuple):
     cause: str
 
 
-class Verified(NamedTuple):
+class StretchResult(NamedTuple):
     """The result of one task."""
 
     samples: int
@@ -68,7 +66,7 @@ class _Stretch(NamedTuple):
 
 def verify(
     manifest: Manifest, check: Check | None, workers: int
-) -> Generator[Verified, None, None]:
+) -> Generator[StretchResult, None, None]:
     """The result of each stretch of members, in stored order. Workers get `check` by pickle."""
     manifest.check_tables()
     stretches = list(_stretches(manifest))
@@ -77,7 +75,7 @@ def verify(
         scratch = None
         if any(shard.digest for shard in manifest.shards):
             scratch = stack.enter_context(TemporaryDirectory(dir=Cache().folder("verify")))
-        function = partial(_verify, manifest, check, scratch)
+        function = partial(_verify_stretch, manifest, check, scratch)
         threads = 1 if scratch else THREADS  # each would have a whole shard on the disk
         small = sum(shard.size for shard in manifest.shards) <= STRETCH_BYTES
         if small or workers * threads == 1:
@@ -102,29 +100,22 @@ def _stretches(manifest: Manifest) -> Iterator[_Stretch]:
         start += count
 
 
-def _verify(
+def _verify_stretch(
     manifest: Manifest, check: Check | None, scratch: str | None, stretch: _Stretch
-) -> Verified:
+) -> StretchResult:
     members = _members(manifest, stretch)
     damage, bytes_read = [], 0
     for shard, group in groupby(members, lambda extent: extent.shard):
-        extents = list(group)
-        if scratch and shard.digest:
-            found = _read_from_copy(extents, scratch)
-        elif is_remote(shard.url):
-            found = _read_from_store(shard, extents)
-        else:
-            found = _read_from_disk(shard, extents)
         try:
-            for extent, data in found:
+            for extent, data in _read(shard, list(group), scratch):
                 for key, extension in members[extent]:
                     bytes_read += len(data or b"")
-                    if cause := _fault(check, extension, data):
+                    if cause := _find_error(check, extension, data):
                         damage.append(Damage(shard.url, key, f".{extension}: {cause}"))
         except ShardpipeError as error:  # a fault of the whole shard
             damage.append(Damage(shard.url, None, str(error).removeprefix(f"{shard.url}: ")))
     samples = stretch.samples[stretch.share_of(len(stretch.samples))]
-    return Verified(len(samples), bytes_read, damage)
+    return StretchResult(len(samples), bytes_read, damage)
 
 
 def _members(manifest: Manifest, stretch: _Stretch) -> dict[Extent, list[tuple[str, str]]]:
@@ -160,71 +151,38 @@ def _sorted_members(manifest: Manifest, of_shard: range) -> NDArray[np.int64]:
     return table.take(np.lexsort((table[1], table[0])), axis=1)
 
 
-def _fault(check: Check | None, extension: str, data: bytes | None) -> str | None:
+def _find_error(check: Check | None, extension: str, data: Data | None) -> str | None:
     if data is None:
         return BAD_CHECKSUM
     try:
         if check:
             with _checking:
-                check(extension, data)
+                check(extension, bytes(data))
     except ValueError as error:
         return str(error)
     return None
 
 
-def _read_from_disk(shard: Shard, extents: list[Extent]) -> Found:
-    """In one sweep, through a descriptor of its own, since disks read ahead for each."""
-    shard.check()
-    try:
-        with BufferedReader(RetryingFile(shard.url), READ_BYTES) as file:
-            position = file.seek(extents[0].offset)
+def _read(
+    shard: Shard, extents: list[Extent], scratch: str | None
+) -> Iterator[tuple[Extent, Data | None]]:
+    """Members of one shard in stored order, with None for a damaged one."""
+    if scratch and shard.digest:
+        # Unpacked afresh: a sound copy in the cache would hide damage to the shard itself.
+        with (
+            TemporaryDirectory(dir=scratch) as folder,
+            closing(Reader(UnpackedShards(Path(folder)))) as reader,
+        ):
             for extent in extents:
-                if 0 <= extent.offset - position <= MAX_DISK_GAP_BYTES:
-                    file.read(extent.offset - position)
-                else:
-                    file.seek(extent.offset)
-                data, position = file.read(extent.size), extent.end
-                if extent.matches(data):
-                    yield extent, data
-                else:
-                    shard.check()  # it may have been cut or removed since it was opened
+                try:
+                    yield extent, reader.read(extent)
+                except ValueError:
                     yield extent, None
-    except OSError as error:
-        cause = f"cannot be read: {error.strerror}."
-        raise ShardpipeError(describe(shard.url, None, cause)) from None
-
-
-def _read_from_copy(extents: list[Extent], scratch: str) -> Found:
-    """Unpacked afresh: a sound copy in the cache would hide damage to the shard itself."""
-    with (
-        TemporaryDirectory(dir=scratch) as folder,
-        closing(Reader(UnpackedShards(Path(folder)))) as reader,
-    ):
-        for extent in extents:
-            try:
-                yield extent, reader.read(extent)
-            except ValueError:
-                yield extent, None
-
-
-def _read_from_store(shard: Shard, extents: list[Extent]) -> Found:
-    """Many members to a request."""
-    from shardpipe.storage.remote_shards import RemoteShards
-
-    remote, retrier = RemoteShards([shard], Cache()), Retrier()
-    for neighbours in _ranges(extents):
-        sound = dict(remote.read(neighbours, set(neighbours), retrier))
-        for extent in neighbours:
-            yield extent, bytes(sound[extent]) if extent in sound else None
-
-
-def _ranges(extents: list[Extent]) -> Iterator[list[Extent]]:
-    """Members that are read by one request, and so are in memory together."""
-    neighbours = extents[:1]
-    for extent in extents[1:]:
-        gap, length = extent.offset - neighbours[-1].end, extent.end - neighbours[0].offset
-        if gap > MAX_GAP_BYTES or length > 2 * STRETCH_BYTES:
-            yield neighbours
-            neighbours = []
-        neighbours.append(extent)
-    yield neighbours
+        return
+    ranges = RangeReader([shard], open_remote([shard], Cache()))
+    members = np.zeros(len(extents), planner.MEMBER)
+    members["offset"], members["size"] = [e.offset for e in extents], [e.size for e in extents]
+    members["cell"] = np.arange(len(extents))
+    max_gap = MAX_DISK_GAP_BYTES if shard.is_on_disk else MAX_GAP_BYTES
+    for read in planner.join(members, max_gap, max_read=2 * STRETCH_BYTES).each():
+        yield from ranges.members([extents[cell] for cell in read["cell"].tolist()])

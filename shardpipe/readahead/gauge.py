@@ -10,9 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from shardpipe.job import Rows
-from shardpipe.storage.address import is_remote
 from shardpipe.storage.memory import is_in_page_cache
-from shardpipe.storage.shard import Extent, Shard
+from shardpipe.storage.shard import Extent
 from shardpipe.waiting import Task, ThreadPool, WaitReason, wait_for
 
 PROBES = 32  # in a round, at most
@@ -24,53 +23,6 @@ BYTES_A_SECOND = 500e6
 MIN_SEEK, MAX_SEEK = 50e-6, 5e-3  # seconds
 
 _PROBING = WaitReason("its samples to be read", "Check the disk that holds the shards.")
-
-
-def is_on_disk(shard: Shard) -> bool:
-    """Whether it is read where it lies. A compressed one is read from its copy in the cache."""
-    return not (shard.digest or is_remote(shard.url))
-
-
-@dataclass
-class _Round:
-    """The probes that lead to one finding. With small batches they come from several."""
-
-    probes: int = 0
-    late: list[float] = field(default_factory=list)  # seconds, by which probes passed their limit
-    noise: float = 0.0  # the longest that a call took with no disk, for the GIL or a core
-
-    @property
-    def is_slow(self) -> bool:
-        return sum(seconds > 2 * self.noise for seconds in self.late) >= SLOW_PROBES
-
-    @property
-    def is_over(self) -> bool:
-        return self.is_slow or self.probes >= PROBES
-
-    def probe(self, extents: list[Extent]) -> None:
-        for extent in extents:
-            if self.is_over:
-                return
-            self.probes += 1
-            with suppress(OSError):  # whoever reads the member reports it
-                self._time(extent)
-
-    def _time(self, extent: Extent) -> None:
-        descriptor = os.open(extent.shard.url, os.O_RDONLY)
-        try:
-            start = time.perf_counter()
-            if is_in_page_cache(descriptor, extent.offset):
-                return
-            os.pread(descriptor, 1, extent.offset)
-            limit = min(max(extent.size / BYTES_A_SECOND, MIN_SEEK), MAX_SEEK)
-            if (seconds := time.perf_counter() - start) > limit:
-                self.late.append(seconds - limit)
-            for _ in range(2):
-                start = time.perf_counter()
-                os.pread(descriptor, 0, 0)
-                self.noise = max(self.noise, time.perf_counter() - start)
-        finally:
-            os.close(descriptor)
 
 
 class DiskGauge:
@@ -116,12 +68,54 @@ class DiskGauge:
         self._next_round = time.monotonic() + (0 if self._doubted else PAUSE)
 
 
+@dataclass
+class _Round:
+    """The probes that lead to one finding. With small batches they come from several."""
+
+    probes: int = 0
+    late: list[float] = field(default_factory=list)  # seconds, by which probes passed their limit
+    noise: float = 0.0  # the longest that a call took with no disk, for the GIL or a core
+
+    @property
+    def is_slow(self) -> bool:
+        return sum(seconds > 2 * self.noise for seconds in self.late) >= SLOW_PROBES
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_slow or self.probes >= PROBES
+
+    def probe(self, extents: list[Extent]) -> None:
+        for extent in extents:
+            if self.is_over:
+                return
+            self.probes += 1
+            with suppress(OSError):  # whoever reads the member reports it
+                self._time(extent)
+
+    def _time(self, extent: Extent) -> None:
+        descriptor = os.open(extent.shard.url, os.O_RDONLY)
+        try:
+            start = time.perf_counter()
+            if is_in_page_cache(descriptor, extent.offset):
+                return
+            os.pread(descriptor, 1, extent.offset)
+            limit = min(max(extent.size / BYTES_A_SECOND, MIN_SEEK), MAX_SEEK)
+            if (seconds := time.perf_counter() - start) > limit:
+                self.late.append(seconds - limit)
+            for _ in range(2):
+                start = time.perf_counter()
+                os.pread(descriptor, 0, 0)
+                self.noise = max(self.noise, time.perf_counter() - start)
+        finally:
+            os.close(descriptor)
+
+
 def _largest_members(rows: Rows) -> list[Extent]:
     """That of each of some rows spread over the batch, if it is on a disk."""
     extents, count = rows.extents(), len(rows)
     found = []
     for row in range(0, count, -(-count // PROBES)):
         cell = max(range(row, len(extents.sizes), count), key=extents.sizes.__getitem__, default=-1)
-        if cell >= 0 and extents.sizes[cell] and is_on_disk(extents.shards[cell]):
+        if cell >= 0 and extents.sizes[cell] and extents.shards[cell].is_on_disk:
             found.append(Extent._make(column[cell] for column in extents))
     return found

@@ -25,8 +25,11 @@ from numpy.typing import NDArray
 
 from shardpipe.arrays import Ints
 
-# Records with the fields shard, offset, size, step and epoch. Any others are carried along.
-Members = NDArray[np.void]
+# `cell` is a member's index among its job's extents, so with `step` it names the member.
+MEMBER = np.dtype(
+    [(name, np.int64) for name in ("shard", "offset", "size", "crc", "step", "epoch", "cell")]
+)
+Members = NDArray[np.void]  # of `MEMBER`
 
 FINAL_SHARE = 1 / 4  # of the horizon is planned at a time; the rest of it must cover a window
 MEMORY_SHARE = 2 / 3  # of the bound; the rest is for the spool's gaps and the jobs' own objects
@@ -95,9 +98,10 @@ def plan(members: Members, first: int, stop: int, *, last: bool) -> tuple[Reads,
     return final, np.concatenate([later.members, members[~in_view]]), until
 
 
-def join(members: Members) -> Reads:
+def join(members: Members, max_gap: int = HEADER_BYTES, max_read: int = MAX_READ_BYTES) -> Reads:
     """Few and long reads that hold all the members, and little else.
 
+    A gap of `max_gap` bytes is read over, or a wider one beside large members.
     Epochs are kept apart: each cuts the shards in other places, and what is taken for one would
     leave holes in the reads of the next.
     """
@@ -105,18 +109,18 @@ def join(members: Members) -> Reads:
         return _in_due_order(members, np.zeros(0, np.int64))
     members = members[np.lexsort((members["offset"], members["shard"], members["epoch"]))]
     offsets, sizes = members["offset"], members["size"]
-    ends = offsets + sizes
+    ends = offsets + np.maximum(sizes, 1)  # an empty member, too, must lie within its read
 
-    # Two members on each side of a gap count, since a caption may lie between it and a picture.
+    # Two members on each side of a gap count, since a caption may lie between it and an image.
     nearby = sliding_window_view(np.pad(sizes, (2, 1)), 4).max(axis=1)
     breaks = np.ones(len(members), np.bool_)
-    breaks[1:] = offsets[1:] - ends[:-1] > HEADER_BYTES + GAP_SHARE * nearby[1:]
+    breaks[1:] = offsets[1:] - ends[:-1] > max_gap + GAP_SHARE * nearby[1:]
     breaks[1:] |= (np.diff(members["shard"]) != 0) | (np.diff(members["epoch"]) != 0)
 
     # Each unbroken run is cut into equal parts, so that none is left short.
     run, firsts = np.cumsum(breaks) - 1, np.flatnonzero(breaks)
     lengths = np.maximum.reduceat(ends, firsts) - offsets[firsts]
-    part_bytes = np.ceil(lengths / np.ceil(lengths / MAX_READ_BYTES))
+    part_bytes = np.ceil(lengths / np.ceil(lengths / max_read))
     part = (offsets - offsets[firsts][run]) // part_bytes[run]
     breaks[1:] |= np.diff(part) != 0
     return _in_due_order(members, np.flatnonzero(breaks))

@@ -1,106 +1,29 @@
-"""Fetches the members of coming jobs, and points each job to where they then are.
-
-The memory in which fetched members wait for their step.
-
-A large member goes to the spool as it arrives. Small ones stay as bytes until their step is due,
-and then go in one write, since each write gives up the GIL.
-"""
+"""Fetches the members of coming jobs, and points each job to where they then are."""
 
 import pickle
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import count, repeat
-from queue import PriorityQueue
+from itertools import repeat
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.arrays import Ints
 from shardpipe.job import Job
 from shardpipe.plan.position import Position
 from shardpipe.readahead import planner
-from shardpipe.readahead.planner import Members
-from shardpipe.readahead.queue import MEMBER, ReadQueue, Step
-from shardpipe.readahead.spool import SPOOLED, Spool
+from shardpipe.readahead.planner import MEMBER, Members
+from shardpipe.readahead.queue import ReadQueue, Step
+from shardpipe.readahead.ranges import RangeReader, ShardNumbers
+from shardpipe.readahead.spool import SPOOLED, Buffer, Spool, keys_of
 from shardpipe.storage.retry import Abandoned, Outage
-from shardpipe.storage.shard import Data, Shard
-from shardpipe.waiting import WaitReason, join, wait_for
-
-MIN_LARGE_BYTES = 1 << 15
-
-
-def keys_of(members: Members) -> list[int]:
-    """A number for each. The garbage collector does not visit numbers, as it would objects."""
-    keys: list[int] = (members["step"] << 32 | members["cell"]).tolist()
-    return keys
-
-
-class Buffer:
-    """Fetched members by key. `free` is what is left of `memory`; jobs under way come on top."""
-
-    def __init__(self, spool: Spool, memory: int) -> None:
-        self.free = memory
-        self._spool = spool
-        self._large: dict[int, int] = {}  # offsets in the spool
-        self._small: dict[int, bytes] = {}  # empty until they arrive
-        self._under_way: deque[list[tuple[int, int]]] = deque()  # each job's offsets and sizes
-
-    def reserve(self, members: Members) -> None:
-        large = members["size"] >= MIN_LARGE_BYTES
-        offsets = map(self._spool.reserve, members["size"][large].tolist())
-        self._large.update(zip(keys_of(members[large]), offsets, strict=True))
-        self._small.update(dict.fromkeys(keys_of(members[~large]), b""))
-        self.free -= int(members["size"].sum())
-
-    def is_reserved(self, members: Members) -> NDArray[np.bool_]:
-        keys, large = keys_of(members), members["size"] >= MIN_LARGE_BYTES
-        found = [list(map(kind.__contains__, keys)) for kind in (self._large, self._small)]
-        return np.where(large, *found).astype(np.bool_)
-
-    def put(self, key: int, start: int, data: Data) -> None:
-        """A piece of a member that is reserved. Any thread may call this."""
-        if (offset := self._large.get(key)) is not None:
-            self._spool.write(offset + start, data)
-        else:
-            self._small[key] = bytes(data)
-
-    def hand_over(self, members: Members, *, spares: bool) -> Ints:
-        """The offsets of a job's members in the spool. `spares` belong to the oldest job under way.
-
-        A damaged member fails its check where it is read.
-        """
-        sizes, offsets = members["size"], np.zeros(len(members), np.int64)
-        large = sizes >= MIN_LARGE_BYTES
-        offsets[large] = list(map(self._large.pop, keys_of(members[large])))
-        spans = list(zip(offsets[large].tolist(), sizes[large].tolist(), strict=True))
-        if len(small := sizes[~large]):
-            found = map(self._small.pop, keys_of(members[~large]))
-            data = b"".join(map(bytes.ljust, found, small.tolist()))
-            start = self._spool.reserve(len(data))
-            self._spool.write(start, data)
-            offsets[~large] = start + np.cumsum(small) - small
-            spans.append((start, len(data)))
-        self.free += int(sizes.sum())
-        if spares:
-            self._under_way[0] += spans
-        else:
-            self._under_way.append(spans)
-        return offsets
-
-    def release_oldest(self) -> None:
-        for offset, size in self._under_way.popleft():
-            self._spool.release(offset, size)
-
-    def close(self) -> None:
-        self._small.clear()
-        self._spool.clear()
-
+from shardpipe.waiting import ThreadPool, WaitReason, wait_for
 
 THREADS = 32  # requests in flight for one rank
+SPARE_STEP = -1  # of a job with spares, which no plan foresees
 
 _FETCHING = WaitReason(
     "its samples to be fetched", "Check the store or the disk that holds the data."
@@ -109,100 +32,12 @@ _FETCHING = WaitReason(
 Range = TypeVar("Range")
 
 
-@dataclass(slots=True, eq=False)
-class Fetch(Generic[Range]):
-    """A read that has been started, and how it ended."""
-
-    range: Range
-    done: bool = False
-    error: Exception | None = None
-
-
-class Fetchers(Generic[Range]):
-    """A pool of threads that call `read` for each range, urgent ones first and else in turn.
-
-    They are daemons, since an executor's would finish their queue before Python could exit.
-    """
-
-    def __init__(self, read: Callable[[Range], None]) -> None:
-        self._read = read
-        self._queue: PriorityQueue[tuple[bool, int, Fetch[Range] | None]] = PriorityQueue()
-        self._order = count()
-        self._finished = threading.Condition()  # one for all: an Event each is many objects
-        self._pool: list[threading.Thread] = []
-        self._second_tries: list[threading.Thread] = []
-
-    def start(self, range: Range, *, urgent: bool = False) -> Fetch[Range]:
-        request = Fetch(range)
-        self._queue.put((not urgent, next(self._order), request))
-        if len(self._pool) < THREADS:
-            self._pool.append(_started(self._serve))
-        return request
-
-    def wait(self, requests: Iterable[Fetch[Range]], keys: Sequence[str] = ()) -> None:
-        """Wait for all, and raise the first one's error. `keys` name the batch if it takes long.
-
-        A request that gave up before it was waited for is made again: the store may be back by now.
-        """
-        for request in requests:
-            if request.done and isinstance(request.error, Outage):
-                self._try_again(request)
-            wait_for(partial(self._done_within, request), _FETCHING, keys)
-            if request.error:
-                raise request.error
-
-    def close(self) -> None:
-        for _ in self._pool:
-            self._queue.put((False, -next(self._order), None))
-        join(self._pool + self._second_tries)
-
-    def _done_within(self, request: Fetch[Range], seconds: float) -> bool:
-        with self._finished:
-            return self._finished.wait_for(lambda: request.done, seconds)
-
-    def _try_again(self, request: Fetch[Range]) -> None:
-        """On a thread of its own, since the whole pool may be waiting out the outage."""
-        request.done, request.error = False, None
-        self._second_tries = [thread for thread in self._second_tries if thread.is_alive()]
-        self._second_tries.append(_started(lambda: self._fetch(request)))
-
-    def _serve(self) -> None:
-        while request := self._queue.get()[2]:
-            self._fetch(request)
-
-    def _fetch(self, request: Fetch[Range]) -> None:
-        try:
-            self._read(request.range)
-        except Abandoned:
-            request.error = Abandoned()  # with no traceback, which would tie this frame in a cycle
-        except Exception as error:
-            request.error = error
-        with self._finished:
-            request.done = True
-            self._finished.notify_all()
-
-
-def _started(target: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=target, name="shardpipe-fetch", daemon=True)
-    thread.start()
-    return thread
-
-
-SPARE_STEP = -1  # of a job with spares, which no plan foresees
-
-# Reads neighbours as one range, and yields pieces of those that are wanted: each with its member's
-# index, and how far into that member it begins.
-ReadRange = Callable[[Members, NDArray[np.bool_]], Iterable[tuple[int, int, Data]]]
-# The shards whose members are to be fetched, with the number by which `ReadRange` knows each.
-Numbers = Mapping[Shard, int]
-
-
 class Upcoming(NamedTuple):
     """A job, and what its schedule says of it."""
 
     position: Position
     job: Job
-    shards: Numbers
+    shards: ShardNumbers
     window: int  # the steps over which the neighbours of its samples are spread
     epoch_length: int  # in steps
 
@@ -211,7 +46,7 @@ class Limits(NamedTuple):
     """The room that one process has to read ahead."""
 
     memory: int  # bytes that may wait in this process
-    disk: int | None = None  # bytes that may wait in a disk cache behind `ReadRange`, if it has one
+    disk: int | None = None  # bytes that may wait in a disk cache, if there is one
     stride: int = 1  # we make one in so many steps; DataLoader workers that share the disk the rest
 
 
@@ -230,7 +65,7 @@ class Prefetcher:
 
     def __init__(
         self,
-        read: ReadRange,
+        reader: RangeReader,
         spool: Spool,
         limits: Limits,
         on_short: Callable[[int], None],
@@ -239,8 +74,8 @@ class Prefetcher:
         room = max(limits.memory * limits.stride, limits.disk or 0)
         self._queue = ReadQueue(room, on_short)
         self._buffer = Buffer(spool, limits.memory)
-        self._fetchers = Fetchers(partial(_fetch, read, self._buffer))
-        self._requests: dict[int, list[Fetch[_Range]]] = defaultdict(list)  # by first step
+        self._fetchers = Fetchers(partial(_fetch, reader, self._buffer))
+        self._requests: dict[int, list[_Request[_Range]]] = defaultdict(list)  # by first step
         # Pickled: as objects, hundreds of jobs would set off full collections in the trainer.
         self._waiting: deque[bytes] = deque()
         self._epoch: int | None = None  # the trainer's
@@ -255,7 +90,7 @@ class Prefetcher:
             self._start(self._queue.take_due())
             if ours := queued.number % self.limits.stride == 0:
                 self._fetchers.wait(self._requests.pop(queued.number, ()), job.rows.keys)
-                job = self._placed(job, queued.step.members, spares=False)
+                job = self._place(job, queued.step.members, spares=False)
             self._queue.pop()
             # Only now, so that a run's first batch does not share the link with later ones.
             self._start(self._queue.take_early(self._epoch))
@@ -276,11 +111,11 @@ class Prefetcher:
             return queued.step.epoch <= epoch
         return all(r.done and not r.error for r in self._requests.get(queued.number, ()))
 
-    def with_spares(self, job: Job, shards: Numbers) -> Job:
+    def with_spares(self, job: Job, shards: ShardNumbers) -> Job:
         """Fetch at once the spares of the oldest job under way."""
-        job, members = _diverted(job, shards)
+        job, members = _divert(job, shards)
         members["step"] = SPARE_STEP
-        return self._placed(job, members, spares=True)
+        return self._place(job, members, spares=True)
 
     def release_oldest(self) -> None:
         self._buffer.release_oldest()
@@ -292,7 +127,7 @@ class Prefetcher:
 
     def _admit(self, upcoming: Upcoming) -> Step:
         position, job, shards, window, epoch_length = upcoming
-        job, members = _diverted(job, shards)
+        job, members = _divert(job, shards)
         self._waiting.append(pickle.dumps((position, job)))
         return Step(members, len(job.rows), position.epoch, window, epoch_length)
 
@@ -306,7 +141,7 @@ class Prefetcher:
             if ours.any():
                 self._requests[int(members["step"][ours].min())].append(request)
 
-    def _placed(self, job: Job, members: Members, *, spares: bool) -> Job:
+    def _place(self, job: Job, members: Members, *, spares: bool) -> Job:
         """A diverted job with the offsets that its members have in the spool."""
         if len(absent := members[~self._buffer.is_reserved(members)]):  # on the disk, or spares
             self._buffer.reserve(absent)
@@ -321,7 +156,65 @@ class Prefetcher:
         return job._replace(rows=job.rows.moved(extents._replace(offsets=offsets.tolist())))
 
 
-def _diverted(job: Job, numbers: Numbers) -> tuple[Job, Members]:
+@dataclass(slots=True, eq=False)
+class _Request(Generic[Range]):
+    """A read that has been started, and how it ended."""
+
+    range: Range
+    done: bool = False
+    error: Exception | None = None
+
+
+class Fetchers(Generic[Range]):
+    """Calls `read` for each range on a pool of threads: urgent ones first, and else in turn."""
+
+    def __init__(self, read: Callable[[Range], None]) -> None:
+        self._read = read
+        self._finished = threading.Condition()  # one for all: a future each is many objects
+        # A second try has a thread of its own, since the whole pool may be waiting out the outage.
+        self._pool, self._second_tries = ThreadPool(THREADS, "fetch"), ThreadPool(1, "fetch")
+        # At exit, the pipeline closes them, once it has told their reads to stop.
+        self._pool.close.atexit = self._second_tries.close.atexit = False
+
+    def start(self, range: Range, *, urgent: bool = False) -> _Request[Range]:
+        request = _Request(range)
+        self._pool.post(partial(self._run, request), urgent=urgent)
+        return request
+
+    def wait(self, requests: Iterable[_Request[Range]], keys: Sequence[str] = ()) -> None:
+        """Wait for all, and raise the first one's error. `keys` name the batch if it takes long.
+
+        A request that gave up before it was waited for is made again: the store may be back by now.
+        """
+        for request in requests:
+            if request.done and isinstance(request.error, Outage):
+                request.done, request.error = False, None
+                self._second_tries.post(partial(self._run, request))
+            wait_for(partial(self._done_within, request), _FETCHING, keys)
+            if request.error:
+                raise request.error
+
+    def close(self) -> None:
+        self._pool.close()
+        self._second_tries.close()
+
+    def _done_within(self, request: _Request[Range], seconds: float) -> bool:
+        with self._finished:
+            return self._finished.wait_for(lambda: request.done, seconds)
+
+    def _run(self, request: _Request[Range]) -> None:
+        try:
+            self._read(request.range)
+        except Abandoned:
+            request.error = Abandoned()  # with no traceback, which would tie this frame in a cycle
+        except Exception as error:
+            request.error = error
+        with self._finished:
+            request.done = True
+            self._finished.notify_all()
+
+
+def _divert(job: Job, numbers: ShardNumbers) -> tuple[Job, Members]:
     """The job with the spool in place of some shards, and the members that this leaves to us."""
     extents = job.rows.extents()
     found = list(map(numbers.get, extents.shards, repeat(-1)))
@@ -333,7 +226,7 @@ def _diverted(job: Job, numbers: Numbers) -> tuple[Job, Members]:
     return job, members[(members["shard"] >= 0) & (members["size"] > 0)]
 
 
-def _fetch(read: ReadRange, buffer: Buffer, range: _Range) -> None:
+def _fetch(reader: RangeReader, buffer: Buffer, range: _Range) -> None:
     keys = keys_of(range.members)
-    for index, start, data in read(*range):
+    for index, start, data in reader.pieces(*range):
         buffer.put(keys[index], start, data)

@@ -10,12 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from shardpipe.readahead import planner
-from shardpipe.readahead.planner import Members, Reads
+from shardpipe.readahead.planner import MEMBER, Members, Reads
 
-# `cell` is a member's index among its job's extents, so with `step` it names the member.
-MEMBER = np.dtype(
-    [(name, np.int64) for name in ("shard", "offset", "size", "crc", "step", "epoch", "cell")]
-)
 JOB_BYTES = 600  # set aside for each row and member of a job, so that tiny samples count too
 STEPS_AT_ONCE = 8  # that come into view for each one handed over, so that none takes long
 

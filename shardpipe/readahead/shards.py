@@ -7,26 +7,22 @@ It then waits in the spool, and is read from there like a local one.
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from torch.utils.data import get_worker_info
 
 from shardpipe.errors import log, warn
 from shardpipe.plan.position import Position
-from shardpipe.readahead.jobs import FetchFilter, PrefetchedJobs, Ranges
+from shardpipe.readahead.jobs import PrefetchedJobs
 from shardpipe.readahead.prefetcher import Limits
+from shardpipe.readahead.ranges import RangeReader
 from shardpipe.readahead.spool import Spool, SpoolReader
 from shardpipe.runtime.jobs import Counters
 from shardpipe.schedule.schedule import Schedule
-from shardpipe.storage.address import is_remote
 from shardpipe.storage.cache.folder import Quota
 from shardpipe.storage.options import StorageOptions
-from shardpipe.storage.reader import Reader
+from shardpipe.storage.reader import Reader, open_remote
 from shardpipe.storage.shard import Shard
 from shardpipe.storage.unpacked import UnpackedShards
-
-if TYPE_CHECKING:
-    from shardpipe.storage.remote_shards import RemoteShards
 
 MAX_CHECKED_SHARDS = 10_000  # of a manifest, at the start; every other is checked when it is opened
 CACHE_SHARE = 16  # read-ahead takes this fraction of the disk cache at most: 8 ranks, half each
@@ -48,12 +44,9 @@ class StreamShards:
         self._shards = list(dict.fromkeys(shards))
         self._cache, self._memory = options.cache, options.remote.read_ahead
         self._warned = False
-        self._remote: RemoteShards | None = None
-        if any(is_remote(shard.url) for shard in self._shards):
-            from shardpipe.storage import remote_shards  # it loads an HTTP client
-
-            retired = set(self._shards).difference(*required)
-            self._remote = remote_shards.RemoteShards(self._shards, self._cache, retired)
+        retired = set(self._shards).difference(*required)
+        self._remote = open_remote(self._shards, self._cache, retired)
+        if self._remote:
             self._unpacked = self._remote.unpacked
         else:
             self._unpacked = UnpackedShards.reserve(self._shards, self._cache)
@@ -70,10 +63,6 @@ class StreamShards:
             reserved += quota.limit // CACHE_SHARE
         return quota, reserved
 
-    def stride(self, workers: int) -> int:
-        """Of so many steps that come into a process's view, it makes one and others the rest."""
-        return workers if self._remote and self._remote.cache else 1
-
     def jobs(
         self,
         schedule: Schedule,
@@ -81,7 +70,6 @@ class StreamShards:
         reader: Reader,
         counters: Counters,
         workers: int = 1,
-        fetch_filter: FetchFilter | None = None,
     ) -> PrefetchedJobs:
         """`workers` is how many processes of a stock DataLoader each ask this for themselves."""
         assert isinstance(reader, SpoolReader)
@@ -91,13 +79,12 @@ class StreamShards:
                 "A DataLoader's workers cannot share what they fetch, so remote shards are read a "
                 "sample or two at a time. Use shardpipe.Loader, or give the stream a cache_dir."
             )
-        disk = remote.cache.quota.limit // CACHE_SHARE if remote and remote.cache else None
-        limits = Limits(self._memory // workers, disk, self.stride(workers))
-        ranges = Ranges(self._shards, remote)
+        limits = Limits(self._memory // workers)
+        if remote and remote.cache:
+            limits = limits._replace(disk=remote.cache.quota.limit // CACHE_SHARE, stride=workers)
+        ranges = RangeReader(self._shards, remote)
         spool, on_short = reader.spool, self._warn_of_short_reads
-        return PrefetchedJobs(
-            schedule, positions, counters, ranges, spool, limits, on_short, fetch_filter
-        )
+        return PrefetchedJobs(schedule, positions, counters, ranges, spool, limits, on_short)
 
     def _warn_of_short_reads(self, needed: int) -> None:
         if self._remote and not self._warned:  # a disk charges nothing for a request

@@ -1,21 +1,25 @@
 """A location goes in, and checked bytes come out. Network libraries are imported on first use.
 
-locations/   what users type, expanded to a list of shards
-address      a remote location: the name that may be shown, and the secret that may not
-access       `Remote`, and the secrets that no manifest keeps
-shard        a shard as it was indexed, and a member's extent in it
-reader       members by offset, checked against their CRC-32
-scattered    many small reads in one system call
-local        neighbouring members of a path, in one long read
-pieces       a large member, passed on a part at a time
-sequential   a shard read once, from its first byte to its last
-compression  a shard as one stream, unpacked if need be
-filetypes    what a file is, if it is not the shard, list or manifest that it was taken for
-disk         a passing fault of a network disk, tried again
-retry        which failures of a store are tried again, how soon, and for how long
-pipe         the output of a command
-mapping      a file in memory, with no descriptor held
-spool        a file in memory, in which fetched members wait for a worker
-remote/      objects in stores, over HTTP
-cache/       what is kept on the local disk
+In the order of the data; a file imports only those below it:
+
+options        `Remote`, and `StorageOptions`: how a run reaches its shards and the cache
+locations/     what users type, expanded to a list of shards
+reader         members by offset, checked against their CRC-32
+scattered      many small reads in one system call
+remote_shards  a run's shards in stores, read by range, through the cache or from a copy
+unpacked       shards that cannot be read by offset, copied once so that they can
+sequential     a file read once from front to back: on a disk, in a store, or from a command
+compression    compressed shards and members
+tar            the entries of a tar, and the keys and extensions in their names
+filetypes      what a file is, if it is not the shard, list or manifest that it was taken for
+remote/        objects in stores, over HTTP
+cache/         what is kept on the local disk
+
+What they all build on:
+
+shard          a shard as it was indexed, and a member's extent in it
+address        paths, and remote locations with their secrets
+retry          which failures are tried again, how soon, and for how long
+files          atomic writes, file locks and private folders
+memory         files in memory, and files mapped into it
 """

@@ -77,15 +77,15 @@ class _Frames(RawIOBase):
                 return len(data)
 
 
-def _framed(new_frame: Callable[[], Any]) -> Callable[[BinaryIO], Any]:
+def _frames_opener(new_frame: Callable[[], Any]) -> Callable[[BinaryIO], Any]:
     return lambda file: BufferedReader(_Frames(file, new_frame), 1 << 16)
 
 
 _FORMATS: dict[str, tuple[tuple[bytes, ...], Callable[[BinaryIO], Any]]] = {
     "gzip": ((b"\x1f\x8b\x08",), gzip_ng.open),
-    "xz": ((b"\xfd7zXZ\x00",), _framed(lzma.LZMADecompressor)),
+    "xz": ((b"\xfd7zXZ\x00",), _frames_opener(lzma.LZMADecompressor)),
     # pzstd starts with a frame to skip.
-    "zstd": ((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"), _framed(zstd.ZstdDecompressor)),
+    "zstd": ((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"), _frames_opener(zstd.ZstdDecompressor)),
     "bzip2": (tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)), bz2.open),
 }
 

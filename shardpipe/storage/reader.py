@@ -3,7 +3,7 @@
 import os
 import resource
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -13,7 +13,7 @@ from zlib_ng.zlib_ng import crc32
 from shardpipe.errors import BAD_CHECKSUM, ShardpipeError, describe
 from shardpipe.storage.address import is_remote
 from shardpipe.storage.cache.folder import Cache
-from shardpipe.storage.retry import Retrier, with_retries
+from shardpipe.storage.retry import Retrier, retry_disk
 from shardpipe.storage.scattered import read_scattered
 from shardpipe.storage.shard import REINDEX, Extent, Extents, OutOfFiles, Shard
 from shardpipe.storage.tar import TAR_BLOCK
@@ -121,11 +121,8 @@ class Reader:
         return is_remote(shard.url) and not (self.unpacked and shard.digest)
 
     def _open(self, shard: Shard) -> "OpenFile | RemoteShards":
-        if self._is_in_store(shard):
-            from shardpipe.storage.remote_shards import RemoteShards  # it loads an HTTP client
-
-            return RemoteShards([shard], Cache())
-        return self._open_file(shard)
+        remote = open_remote([shard], Cache()) if self._is_in_store(shard) else None
+        return remote or self._open_file(shard)
 
     def _open_file(self, shard: Shard) -> OpenFile:
         try:
@@ -133,6 +130,17 @@ class Reader:
         except OutOfFiles:  # the rest of the program has left us less than our share
             _shards.close()
             return _ShardFile(self.unpacked, shard)
+
+
+def open_remote(
+    shards: Sequence[Shard], cache: Cache, retired: Container[Shard] = ()
+) -> "RemoteShards | None":
+    """None if all the shards are local, which spares a run the import of an HTTP client."""
+    if not any(is_remote(shard.url) for shard in shards):
+        return None
+    from shardpipe.storage.remote_shards import RemoteShards
+
+    return RemoteShards(shards, cache, retired)
 
 
 def max_open_shards() -> int:
@@ -147,7 +155,7 @@ def close_shards() -> None:
 def retry_read(shard: Shard, attempt: Callable[[], T], reopen: Callable[[], object]) -> T:
     """Read from a local shard, until a passing fault is over. Any other is a `ShardpipeError`."""
     try:
-        return with_retries(shard.url, attempt, reopen)
+        return retry_disk(shard.url, attempt, reopen)
     except OSError as error:
         path = f" ({error.filename})" if error.filename else ""
         cause = f"cannot be read: {error.strerror}{path}."

@@ -15,7 +15,7 @@ from shardpipe.storage.cache.ranges import RangeCache
 from shardpipe.storage.remote.objects import RemoteObject, probe_all
 from shardpipe.storage.retry import Retrier
 from shardpipe.storage.sequential import command_of
-from shardpipe.storage.shard import REINDEX, Data, Extent, Piece, Shard, pieces_of
+from shardpipe.storage.shard import REINDEX, Data, Extent, Piece, Shard, read_in_pieces
 from shardpipe.storage.unpacked import UnpackedShards, quota_for
 
 MAX_PROBES = 16  # of one host's shards, at the start; every other is checked when it is read
@@ -107,7 +107,9 @@ class RemoteShards:
         source = self._objects[url]
         with _reporting_absence(url):
             for _ in range(TRIES):
-                if not (extents := (yield from pieces_of(extents, partial(source.parts, retrier)))):
+                if not (
+                    extents := (yield from read_in_pieces(extents, partial(source.parts, retrier)))
+                ):
                     return
         self._check_age(source)
 

@@ -1,4 +1,8 @@
-"""Which failures are tried again, how soon, and for how long."""
+"""Which failures are tried again, how soon, and for how long.
+
+There is one loop, `retry`, with two backoffs. A store is given minutes, and may say how long to
+wait. A disk is given a few seconds, and its file is opened again.
+"""
 
 import errno
 import math
@@ -7,16 +11,20 @@ import random
 import threading
 import time
 from collections.abc import Callable
-from io import RawIOBase
-from typing import Any, TypeVar
+from typing import Protocol, TypeVar
 
 from shardpipe.errors import ShardpipeError, describe, log
 
+# Stores
 TIMEOUT = 10.0  # seconds of silence, after which a request has stalled
 PATIENCE = 120.0  # seconds of failures with no byte gained, after which the store is down
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 8.0
 WARN_AFTER = 5.0
 MAX_WINDOWS, LONGEST_WINDOW = 5, 600.0  # of a rate limit, that one read waits out beyond patience
+
+# Disks
+PAUSES = (0.0, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2)  # seconds before each further try
+_TRANSIENT_ERRNOS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN)
 
 T = TypeVar("T")
 _jitter = random.SystemRandom()  # the global generator is the trainer's
@@ -42,8 +50,43 @@ class Abandoned(Exception):
     """The end of a read that nobody waits for any more."""
 
 
+class Backoff(Protocol):
+    """The rules, and the count so far, for the tries of one call."""
+
+    def prepare(self) -> None:
+        """Runs before each try, and may fail as the try would."""
+
+    def accept(self, error: Exception) -> bool:
+        """Whether a failure may pass. If so, its facts are noted for `wait`."""
+
+    def wait(self) -> None:
+        """Pause until the next try, or give up with a `ShardpipeError`."""
+
+
+def retry(attempt: Callable[[], T], backoff: Backoff) -> T:
+    """Call `attempt` until it succeeds, fails for good, or `backoff` gives up."""
+    while True:
+        try:
+            backoff.prepare()
+            return attempt()
+        except Exception as error:
+            if not backoff.accept(error):
+                raise
+        backoff.wait()  # out here, so that its error does not keep one that may quote a signed URL
+
+
+def retry_disk(
+    path: str, attempt: Callable[[], T], reopen: Callable[[], object] | None = None
+) -> T:
+    """Call `attempt` until the disk answers. A stale handle stays so, hence `reopen` in between.
+
+    A fault that lasts becomes a `ShardpipeError`. Any other `OSError` is the caller's to explain.
+    """
+    return retry(attempt, _DiskBackoff(path, reopen))
+
+
 class Retrier:
-    """The timeouts, retries and stop signal that one consumer's reads share, on any thread."""
+    """The timeouts, count of retries and stop signal that one consumer's requests share."""
 
     def __init__(self) -> None:
         self.timeout = _seconds("SHARDPIPE_TIMEOUT", TIMEOUT)
@@ -53,42 +96,88 @@ class Retrier:
         self._lock = threading.Lock()
         self._warned = -math.inf
 
-    def persist(self, name: str, attempt: Callable[[], T]) -> T:
-        """Call `attempt` until it raises no `TransientError`, or until patience runs out."""
-        since, pause, windows = None, FIRST_PAUSE, 0
-        while not self.stopped.is_set():
-            try:
-                return attempt()
-            except TransientError as failure:
-                cause, asked = str(failure), failure.wait
-                limited = isinstance(failure, RateLimited)
-            if limited and 0 < asked <= LONGEST_WINDOW and windows < MAX_WINDOWS:
-                self._count(name, f"{cause}. Waiting {asked:.0f} s, until it allows more.", True)
-                self.stopped.wait(asked)
-                since, pause, windows = None, FIRST_PAUSE, windows + 1
-                continue
-            since = since or time.monotonic()
-            spent = time.monotonic() - since
-            if spent + asked >= self.patience:
-                advice = f", and it asks for a pause of {asked:.0f} s" if asked else ""
-                raise Outage(
-                    describe(name, None, f"the store has failed for {spent:.0f} s ({cause})")
-                    + f"{advice}. Once it is back, the run can resume from its state. "
-                    f"SHARDPIPE_PATIENCE={self.patience:g} sets the seconds to keep trying."
-                )
-            news = f"{cause}. Trying again for up to {self.patience:g} s."
-            self._count(name, news, spent + asked >= WARN_AFTER)
-            backoff = min(_jitter.uniform(pause / 2, pause), self.patience - spent)
-            self.stopped.wait(max(asked, backoff))
-            pause = min(2 * pause, LONGEST_PAUSE)
-        raise Abandoned
+    def retry(self, name: str, attempt: Callable[[], T]) -> T:
+        """Call `attempt`, on any thread, until it raises no `TransientError` or patience ends."""
+        return retry(attempt, _StoreBackoff(self, name))
 
-    def _count(self, name: str, news: str, warn: bool) -> None:
+    def count(self, name: str, news: str, warn: bool) -> None:
         with self._lock:
             self.retries += 1
             if warn and time.monotonic() - self._warned > 30:
                 self._warned = time.monotonic()
                 log.warning(f"shardpipe: {describe(name, None, news)}")
+
+
+class _StoreBackoff:
+    """Pauses that double, with jitter. A rate limit's window is waited out, and starts anew."""
+
+    def __init__(self, retrier: Retrier, name: str) -> None:
+        self._retrier, self._name = retrier, name
+        self._since: float | None = None  # of the first failure
+        self._pause, self._windows = FIRST_PAUSE, 0
+
+    def prepare(self) -> None:
+        if self._retrier.stopped.is_set():
+            raise Abandoned
+
+    def accept(self, error: Exception) -> bool:
+        if not isinstance(error, TransientError):
+            return False
+        self._cause, self._asked = str(error), error.wait
+        self._is_rate_limited = isinstance(error, RateLimited)
+        return True
+
+    def wait(self) -> None:
+        retrier, name, cause, asked = self._retrier, self._name, self._cause, self._asked
+        if self._is_rate_limited and 0 < asked <= LONGEST_WINDOW and self._windows < MAX_WINDOWS:
+            retrier.count(name, f"{cause}. Waiting {asked:.0f} s, until it allows more.", True)
+            retrier.stopped.wait(asked)
+            self._since, self._pause, self._windows = None, FIRST_PAUSE, self._windows + 1
+            return
+        self._since = self._since or time.monotonic()
+        spent, patience = time.monotonic() - self._since, retrier.patience
+        if spent + asked >= patience:
+            advice = f", and it asks for a pause of {asked:.0f} s" if asked else ""
+            raise Outage(
+                describe(name, None, f"the store has failed for {spent:.0f} s ({cause})")
+                + f"{advice}. Once it is back, the run can resume from its state. "
+                f"SHARDPIPE_PATIENCE={patience:g} sets the seconds to keep trying."
+            )
+        news = f"{cause}. Trying again for up to {patience:g} s."
+        retrier.count(name, news, spent + asked >= WARN_AFTER)
+        pause = min(_jitter.uniform(self._pause / 2, self._pause), patience - spent)
+        retrier.stopped.wait(max(asked, pause))
+        self._pause = min(2 * self._pause, LONGEST_PAUSE)
+
+
+class _DiskBackoff:
+    """The fixed `PAUSES`, with a warning at the first."""
+
+    def __init__(self, path: str, reopen: Callable[[], object] | None) -> None:
+        self._path, self._reopen, self._failures = path, reopen, 0
+
+    def prepare(self) -> None:
+        if self._failures and self._reopen:
+            self._reopen()
+
+    def accept(self, error: Exception) -> bool:
+        if not isinstance(error, OSError) or error.errno not in _TRANSIENT_ERRNOS:
+            return False
+        self._cause = error.strerror
+        return True
+
+    def wait(self) -> None:
+        if self._failures == len(PAUSES):
+            cause = (
+                f"the disk has failed for {sum(PAUSES):.0f} s ({self._cause}). Once it is back, "
+                "the run can resume from its state."
+            )
+            raise ShardpipeError(describe(self._path, None, cause))
+        if not self._failures:
+            news = f"{self._cause}. Trying again."
+            log.warning(f"shardpipe: {describe(self._path, None, news)}")
+        time.sleep(PAUSES[self._failures])
+        self._failures += 1
 
 
 def _seconds(variable: str, default: float) -> float:
@@ -99,78 +188,3 @@ def _seconds(variable: str, default: float) -> float:
     except ValueError:
         pass
     raise ShardpipeError(f"{variable} must be a number of seconds above 0, not {text!r}.")
-
-
-READ_BYTES = 1 << 20  # at a time, where a file is read from front to back
-PAUSES = (0.0, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2)  # seconds before each further try
-_PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN)
-
-
-def with_retries(path: str, attempt: Callable[[], T], reopen: Callable[[], object] = int) -> T:
-    """Call `attempt` until the disk answers. A stale handle stays so, hence `reopen` in between.
-
-    A fault that lasts becomes a `ShardpipeError`. Any other `OSError` is the caller's to explain.
-    """
-    pauses, failed = iter(PAUSES), False
-    while True:
-        try:
-            if failed:
-                reopen()
-            return attempt()
-        except OSError as error:
-            if error.errno not in _PASSING:
-                raise
-            if (pause := next(pauses, None)) is None:
-                cause = (
-                    f"the disk has failed for {sum(PAUSES):.0f} s ({error.strerror}). Once it is "
-                    "back, the run can resume from its state."
-                )
-                raise ShardpipeError(describe(path, None, cause)) from None
-            if not failed:
-                log.warning(
-                    f"shardpipe: {describe(path, None, f'{error.strerror}. Trying again.')}"
-                )
-        failed = True
-        time.sleep(pause)
-
-
-class RetryingFile(RawIOBase):
-    """A regular file for reading, which goes on from the same byte after a passing fault."""
-
-    def __init__(self, path: str) -> None:
-        self._path, self._position, self._descriptor = path, 0, -1
-        with_retries(path, self._open)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def fileno(self) -> int:
-        return self._descriptor
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self.size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        count = with_retries(
-            self._path, lambda: os.preadv(self._descriptor, [buffer], self._position), self._open
-        )
-        self._position += count
-        return count
-
-    def close(self) -> None:
-        self._release()
-        super().close()
-
-    def _open(self) -> None:
-        self._release()
-        self._descriptor = os.open(self._path, os.O_RDONLY)
-        self.size = os.fstat(self._descriptor).st_size
-
-    def _release(self) -> None:
-        descriptor, self._descriptor = self._descriptor, -1
-        if descriptor >= 0:
-            os.close(descriptor)

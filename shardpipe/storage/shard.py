@@ -10,12 +10,14 @@ from zlib_ng.zlib_ng import crc32
 
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.storage.address import is_remote
-from shardpipe.storage.retry import with_retries
+from shardpipe.storage.retry import retry_disk
 
 REINDEX = (
     "Restore the shard or, if the change was meant, run `shardpipe index` again. To resume a run "
     "on it, keep the old manifest, and give the new one another name, as a Timeline's next entry."
 )
+
+PIECE_BYTES = 1 << 20  # a large member is passed on in pieces, so that it is held only once
 
 Data = bytes | memoryview
 
@@ -32,6 +34,11 @@ class Shard(NamedTuple):
     unpacked_size: int = 0  # of the tar inside, if the shard is read from a copy
     digest: str = ""  # the name of that copy
 
+    @property
+    def is_on_disk(self) -> bool:
+        """Whether it is read where it lies. A compressed one is read from its copy in the cache."""
+        return not (self.digest or is_remote(self.url))
+
     def check(self) -> None:
         """That a local shard is still there. `RemoteShards` checks the others, side by side."""
         if self.url and not is_remote(self.url):
@@ -40,7 +47,7 @@ class Shard(NamedTuple):
     def open(self) -> int:
         """A file descriptor, if the file is still there and as long as it was."""
         try:
-            descriptor, size = with_retries(self.url, self._open)
+            descriptor, size = retry_disk(self.url, self._open)
         except OSError as error:
             cause = f"cannot open this shard: {error.strerror}."
             if error.errno in (errno.EMFILE, errno.ENFILE):
@@ -101,13 +108,11 @@ def checksums(chunks: Iterable[Data]) -> tuple[int, int]:
     return crc, digest.intdigest() >> 1
 
 
-PIECE_BYTES = 1 << 20
-
 Span = tuple[int, int]  # start and stop, in a shard
 Piece = tuple[Extent, int, Data]  # a member, how far into it these bytes begin, and the bytes
 
 
-def pieces_of(
+def read_in_pieces(
     extents: Sequence[Extent], read: Callable[[Sequence[Span]], Iterator[Data]]
 ) -> Generator[Piece, None, list[Extent]]:
     """Yields the pieces of all members in order, and returns the members that fail their check."""

@@ -1,4 +1,4 @@
-"""Walks a tar stream once, front to back, in ustar, GNU or PAX form.
+"""Walks a tar stream once, front to back, in ustar, GNU or PAX form, and reads members' names.
 
 Python's `tarfile` takes a cut or a corrupt header for the end of the archive, and spends longer on
 a header than we do on a whole small member. Here only the end-of-archive marker ends a tar.
@@ -33,6 +33,17 @@ _KINDS: dict[bytes, Kind] = {
     b"S": "sparse",
 }
 _BODILESS = (b"1", b"2", b"3", b"4", b"5", b"6")
+
+Split = Literal["first", "last"]
+
+_LITTER = re.compile(
+    r"(^|/)(__MACOSX|\$RECYCLE\.BIN|System Volume Information|@eaDir|\.AppleDouble|\.Trashes"
+    r"|\.Trash-\d+|\.Spotlight-V100|\.fseventsd|\.TemporaryItems|\.ipynb_checkpoints|\.git)/"
+    r"|(^|/)(\.[^/]*|(eh)?thumbs\.db|desktop\.ini|Icon\r)$"
+    r"|Zone\.Identifier$",
+    re.IGNORECASE,
+)
+_METADATA = re.compile(r"__[^/]*__($|/)")
 
 
 class TarError(Exception):
@@ -193,18 +204,6 @@ def _what_else(start: bytes, name: str) -> str:
     if (what := identify(start, "" if is_named_as_one else name)) is None:
         return f"not a tar: it starts with {start[:24]!r}"
     return f"not a tar but {with_advice(what)}; it starts with {start[:24]!r}"
-
-
-Split = Literal["first", "last"]
-
-_LITTER = re.compile(
-    r"(^|/)(__MACOSX|\$RECYCLE\.BIN|System Volume Information|@eaDir|\.AppleDouble|\.Trashes"
-    r"|\.Trash-\d+|\.Spotlight-V100|\.fseventsd|\.TemporaryItems|\.ipynb_checkpoints|\.git)/"
-    r"|(^|/)(\.[^/]*|(eh)?thumbs\.db|desktop\.ini|Icon\r)$"
-    r"|Zone\.Identifier$",
-    re.IGNORECASE,
-)
-_METADATA = re.compile(r"__[^/]*__($|/)")
 
 
 def why_ignored(name: str) -> str | None:

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from shardpipe.readahead import planner
-from shardpipe.readahead.planner import MAX_READ_BYTES, MIN_RISK_BYTES, OPENING_STEPS
-from shardpipe.readahead.queue import MEMBER
+from shardpipe.readahead.planner import MAX_READ_BYTES, MEMBER, MIN_RISK_BYTES, OPENING_STEPS
 
 PHOTO, MB = 100_000, 10**6
 

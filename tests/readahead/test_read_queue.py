@@ -11,8 +11,8 @@ from shardpipe.plan.population import Population
 from shardpipe.plan.position import Position, StepSize
 from shardpipe.plan.sequence import Share
 from shardpipe.plan.train import TrainPlan
-from shardpipe.readahead.planner import OPENING_STEPS
-from shardpipe.readahead.queue import MEMBER, ReadQueue, Step
+from shardpipe.readahead.planner import MEMBER, OPENING_STEPS
+from shardpipe.readahead.queue import ReadQueue, Step
 from shardpipe.schedule.schedule import Topology, TrainSchedule, ValSchedule
 from shardpipe.storage.options import Remote
 

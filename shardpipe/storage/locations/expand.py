@@ -21,7 +21,7 @@ from shardpipe.storage.address import (
     safe_repr,
 )
 from shardpipe.storage.filetypes import SHARD_SUFFIXES
-from shardpipe.storage.locations.folders import found_in_store, found_on_disk
+from shardpipe.storage.locations.folders import find_in_store, find_on_disk
 from shardpipe.storage.locations.json_lists import read_json_list
 from shardpipe.storage.locations.splits import refuse_several_splits
 from shardpipe.storage.sequential import open_sequential
@@ -84,11 +84,11 @@ def expand(urls: Locations, any_split: bool = False) -> list[str]:
 def expand_files(urls: Locations, suffixes: tuple[str, ...]) -> list[str]:
     """Like `expand`, for files that are no shards. A folder stands for those with some suffixes."""
     found: list[str] = []
-    for name in (name for entry in _entries(urls) for name in _spell_out(entry, False)):
+    for name in (name for entry in _entries(urls) for name in _expand_pattern(entry, False)):
         if isinstance(name, Address):
-            found += found_in_store(name, suffixes, alone=True).shards
+            found += find_in_store(name, suffixes, alone=True).shards
         elif not os.path.isdir(name):
-            found += found_on_disk(name).shards
+            found += find_on_disk(name).shards
         elif inside := [p for p in glob.glob(f"{glob.escape(name)}/*") if has_suffix(p, *suffixes)]:
             found += sorted(inside)
         else:
@@ -117,13 +117,13 @@ class Expansion:
         entries = _entries(urls)
         for entry in entries:
             if isinstance(entry, Address):  # expanded before
-                self.shards.append(self._signed(entry))
+                self.shards.append(self._add_secret(entry))
                 continue
             allowed = isinstance(entry, _Allowed)
-            names = list(_spell_out(entry, allowed))
+            names = list(_expand_pattern(entry, allowed))
             for name in names:
                 if has_suffix(name, *LIST_SUFFIXES):
-                    for listed in _listed_in(self._signed(name), allowed):
+                    for listed in _read_text_list(self._add_secret(name), allowed):
                         self._add(listed, allowed)
                 else:
                     self._add(name, allowed, alone=len(names) == len(entries) == 1)
@@ -142,11 +142,11 @@ class Expansion:
                 "`shardpipe index --skip-bad` (skip_bad=True)."
             )
 
-    def _found_at(self, path: str, alone: bool) -> list[str]:
+    def _find(self, path: str, alone: bool) -> list[str]:
         if isinstance(path, Address):
-            shards, missing = found_in_store(path, SHARD_SUFFIXES, alone)
+            shards, missing = find_in_store(path, SHARD_SUFFIXES, alone)
         else:
-            shards, missing = found_on_disk(path)
+            shards, missing = find_on_disk(path)
         self.missing |= missing
         if len(shards) > 1 and not self._any_split:
             refuse_several_splits(path, shards)
@@ -155,7 +155,7 @@ class Expansion:
     def _add(self, name: str, allowed: bool, alone: bool = False, depth: int = 0) -> None:
         name, split = _without_split(name)
         is_list = has_suffix(name, ".json")  # as `data/*` is not, though it may match one
-        for path in map(self._signed, self._found_at(self._signed(name), alone)):
+        for path in map(self._add_secret, self._find(self._add_secret(name), alone)):
             listed = read_json_list(path, split) if is_list else None
             if listed is None and split is not None:
                 cause = f"cannot be read as a list of shards of timm, to find #{split} in it."
@@ -175,13 +175,13 @@ class Expansion:
                 self.columns.setdefault(column, []).extend(self._beside(path, tars, allowed))
 
     def _beside(self, listing: str, entries: list[str], allowed: bool) -> Iterator[str]:
-        for name in (name for entry in entries for name in _spell_out(entry, allowed)):
+        for name in (name for entry in entries for name in _expand_pattern(entry, allowed)):
             if isinstance(name, Address) or isinstance(listing, Address):
-                yield self._signed(_anchor(name, listing))
+                yield self._add_secret(_anchor(name, listing))
             else:
                 yield os.path.abspath(Path(listing).parent / name)
 
-    def _signed(self, name: str) -> str:
+    def _add_secret(self, name: str) -> str:
         return self._sign(name) if self._sign and isinstance(name, Address) else name
 
 
@@ -213,7 +213,7 @@ def _without_split(name: str) -> tuple[str, str | None]:
     return Address.of(match[1], name.secret) if isinstance(name, Address) else match[1], match[2]
 
 
-def _spell_out(text: str, allowed: bool) -> Iterator[str]:
+def _expand_pattern(text: str, allowed: bool) -> Iterator[str]:
     """As webdataset does: split at `::`, fill `${X}` from `WDS_X`, then expand braces."""
     if os.path.exists(text):
         yield text
@@ -245,7 +245,7 @@ def _spell_out(text: str, allowed: bool) -> Iterator[str]:
                 yield url
 
 
-def _listed_in(path: str, allowed: bool) -> list[str]:
+def _read_text_list(path: str, allowed: bool) -> list[str]:
     """The locations in a text file with one path or pattern a line."""
     try:
         with open_sequential(path) as whole:
@@ -258,7 +258,7 @@ def _listed_in(path: str, allowed: bool) -> list[str]:
         raise ShardpipeError(f"The list of shards {path} is not UTF-8. Save it as such.")
     entries = [line for line in lines if line and not line.startswith("#")]
     entries = [entry.strip('"') if entry[0] == '"' else entry for entry in entries]
-    return [_anchor(name, path) for entry in entries for name in _spell_out(entry, allowed)]
+    return [_anchor(name, path) for entry in entries for name in _expand_pattern(entry, allowed)]
 
 
 def _anchor(name: str, listing: str) -> str:

@@ -1,4 +1,4 @@
-"""The shards that a folder or a glob on a disk stands for, and what looks like one but is not."""
+"""The shards that a folder or a glob stands for, on a disk or in a store, and what is missing."""
 
 import glob
 import os
@@ -16,7 +16,7 @@ from shardpipe.storage.compression import STREAM_ERRORS, decompress_shard
 from shardpipe.storage.filetypes import HEAD_BYTES, SHARD_SUFFIXES, identify, with_advice
 from shardpipe.storage.sequential import look_up_all
 
-MAX_VAIN_LOOKS = 20  # into files with one suffix: a folder may hold a million loose pictures
+MAX_VAIN_LOOKS = 20  # into files with one suffix: a folder may hold a million loose images
 
 _TAR = f"(?P<tar>[^./][^/]*({'|'.join(map(re.escape, SHARD_SUFFIXES))}))"
 # What stands in the place of a tar that is not there, by the names that tools give it.
@@ -32,20 +32,22 @@ _STAND_INS = {
 }
 # Whatever tars these hold are copies, or were thrown away.
 _SYSTEM_FOLDER = re.compile(r"\.git|\.snapshots?|\.zfs|\.Trash.*|lost\+found")
+_WILDCARDS = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+_HUB_KINDS = ("datasets", "models", "spaces", "buckets")
 
 
-class Found(NamedTuple):
+class FoundShards(NamedTuple):
     """What one location stands for."""
 
     shards: list[str]
     missing: dict[str, str]  # what evidently belongs with them and cannot be read, and what it is
 
 
-def found_on_disk(path: str) -> Found:
+def find_on_disk(path: str) -> FoundShards:
     if os.path.isdir(path):
-        search = _Search(path)
+        search = _FolderSearch(path)
         found, missing, passed = search.shards, search.missing, search.passed
-        missing |= unfinished(search.doubtful, found, lambda _: True)
+        missing |= _find_stand_ins(search.doubtful, found, lambda _: True)
         nothing = f"The folder {path} holds no tar file."
     elif glob.has_magic(path) and not os.path.exists(path):
         search, matches = None, sorted(glob.glob(path, recursive=True))
@@ -56,10 +58,12 @@ def found_on_disk(path: str) -> Found:
         folder, pattern = os.path.split(path)
         near = (os.path.join(folder, f"{dot}{pattern}?*") for dot in ("", "."))
         others = {name for wider in near for name in glob.glob(wider, recursive=True)} - {*found}
-        missing |= unfinished(others, found, lambda tar: fnmatch(os.path.basename(tar), pattern))
+        missing |= _find_stand_ins(
+            others, found, lambda tar: fnmatch(os.path.basename(tar), pattern)
+        )
         nothing = f"No file matches {path}."
     else:
-        return Found([os.path.abspath(path)], {})
+        return FoundShards([os.path.abspath(path)], {})
     if not found:
         passed += [f"{name} ({what})" for name, what in missing.items()]
         hint = f" Passed over: {abridge(passed)}." if passed else search.hint() if search else ""
@@ -70,10 +74,36 @@ def found_on_disk(path: str) -> Found:
             "shard(s) are used. A tar that is named by its path is read whatever its suffix."
         )
     missing = {os.path.abspath(name): what for name, what in missing.items()}
-    return Found(sorted(map(os.path.abspath, found)), missing)
+    return FoundShards(sorted(map(os.path.abspath, found)), missing)
 
 
-def unfinished(
+def find_in_store(url: Address, suffixes: tuple[str, ...], alone: bool) -> FoundShards:
+    """A name with no shard's suffix may be a folder, which is worth a request if it is `alone`."""
+    is_glob = "*" in urlsplit(url).path if url.is_web else glob.has_magic(url.key)
+    if url.scheme == "pipe" or (url.is_web and not is_glob and not url.endswith("/")):
+        return FoundShards([url], {})
+    if is_glob:
+        folder = re.split(r"[*?[]", url)[0].rpartition("/")[0]
+        pattern = re.compile(re.sub(r"\*\*/?|\[!?[^]]+\]|.", _translate, url, flags=re.S))
+        if (found := _among(_below(folder, url), pattern.fullmatch)).shards:
+            return found
+        raise ShardpipeError(f"No object matches {printable(url)}.")
+    last = url.key.rpartition("/")[2]
+    repository = url.scheme == "hf" and url.key.count("/") <= (url.root in _HUB_KINDS)
+    blob = None
+    if last and not repository:
+        if last.lower().endswith(suffixes) or not alone:
+            return FoundShards([url], {})
+        if (blob := look_up_all([url])[0]) and blob[0]:  # an empty one may stand for a folder
+            return FoundShards([url], {})
+    if (found := _among(_below(url, url), lambda name: name.lower().endswith(suffixes))).shards:
+        return found
+    if blob:
+        return FoundShards([url], {})
+    raise ShardpipeError(f"{printable(url)} is no shard, and no folder that holds a tar file.")
+
+
+def _find_stand_ins(
     others: Iterable[str], shards: Iterable[str], is_wanted: Callable[[str], object]
 ) -> dict[str, str]:
     """Those of the other paths or URLs that stand in the place of a tar which would be a shard."""
@@ -88,12 +118,12 @@ def unfinished(
     return missing
 
 
-class _Search:
+class _FolderSearch:
     """A walk through a folder. It follows links, but not in circles."""
 
     def __init__(self, root: str) -> None:
         self.shards: list[str] = []
-        self.missing: dict[str, str] = {}  # as in `Found`
+        self.missing: dict[str, str] = {}  # as in `FoundShards`
         self.doubtful: list[str] = []  # named like what stands in a tar's place
         self.passed: list[str] = []  # what may have been put aside on purpose, as "name (why)"
         self._root = root
@@ -170,39 +200,9 @@ def _is_tar(path: str) -> bool:
         return False
 
 
-_WILDCARDS = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-_HUB_KINDS = ("datasets", "models", "spaces", "buckets")
-
-
-def found_in_store(url: Address, suffixes: tuple[str, ...], alone: bool) -> Found:
-    """A name with no shard's suffix may be a folder, which is worth a request if it is `alone`."""
-    is_glob = "*" in urlsplit(url).path if url.is_web else glob.has_magic(url.key)
-    if url.scheme == "pipe" or (url.is_web and not is_glob and not url.endswith("/")):
-        return Found([url], {})
-    if is_glob:
-        folder = re.split(r"[*?[]", url)[0].rpartition("/")[0]
-        pattern = re.compile(re.sub(r"\*\*/?|\[!?[^]]+\]|.", _translate, url, flags=re.S))
-        if (found := _among(_below(folder, url), pattern.fullmatch)).shards:
-            return found
-        raise ShardpipeError(f"No object matches {printable(url)}.")
-    last = url.key.rpartition("/")[2]
-    repository = url.scheme == "hf" and url.key.count("/") <= (url.root in _HUB_KINDS)
-    blob = None
-    if last and not repository:
-        if last.lower().endswith(suffixes) or not alone:
-            return Found([url], {})
-        if (blob := look_up_all([url])[0]) and blob[0]:  # an empty one may stand for a folder
-            return Found([url], {})
-    if (found := _among(_below(url, url), lambda name: name.lower().endswith(suffixes))).shards:
-        return found
-    if blob:
-        return Found([url], {})
-    raise ShardpipeError(f"{printable(url)} is no shard, and no folder that holds a tar file.")
-
-
-def _among(names: list[str], is_wanted: Callable[[str], object]) -> Found:
+def _among(names: list[str], is_wanted: Callable[[str], object]) -> FoundShards:
     shards = list(filter(is_wanted, names))
-    return Found(shards, unfinished(filterfalse(is_wanted, names), shards, is_wanted))
+    return FoundShards(shards, _find_stand_ins(filterfalse(is_wanted, names), shards, is_wanted))
 
 
 def _below(folder: str, url: Address) -> list[str]:

@@ -17,7 +17,7 @@ MAX_LIST_BYTES = 1 << 28
 TIMM_NAME = "_info.json"
 
 
-class Listed(NamedTuple):
+class ShardListing(NamedTuple):
     """The locations in a list, as it spells them. A relative one starts from the list's folder."""
 
     shards: list[str]
@@ -40,9 +40,9 @@ def list_format(content: object) -> str | None:
     return None
 
 
-def read_json_list(path: str, split: str | None) -> Listed | None:
+def read_json_list(path: str, split: str | None) -> ShardListing | None:
     """None for any other file, which whoever opens it next will name."""
-    content = _parsed(path)
+    content = _read_json(path)
     if not (writer := list_format(content)):
         return None
     if split is not None and writer != "timm":
@@ -60,7 +60,7 @@ def read_json_list(path: str, split: str | None) -> Listed | None:
 
 def splits_listed_in(folder: str) -> list[str]:
     """The splits of timm's list in a folder on a disk, of which a shard is there."""
-    info = _parsed(os.path.join(folder, TIMM_NAME))
+    info = _read_json(os.path.join(folder, TIMM_NAME))
     with suppress(KeyError, TypeError):  # the folder was asked for, not its list
         if list_format(info) == "timm":
             return [
@@ -71,7 +71,7 @@ def splits_listed_in(folder: str) -> list[str]:
     return []
 
 
-def _parsed(path: str) -> Any:
+def _read_json(path: str) -> Any:
     try:
         with open_sequential(path) as whole:
             start = whole.file.read(HEAD_BYTES)
@@ -83,7 +83,7 @@ def _parsed(path: str) -> Any:
         return None
 
 
-def _timm(info: dict[str, Any], path: str, split: str | None) -> Listed:
+def _timm(info: dict[str, Any], path: str, split: str | None) -> ShardListing:
     splits = info["splits"]
     if split is None and len(splits) == 1:
         (split,) = splits
@@ -95,10 +95,10 @@ def _timm(info: dict[str, Any], path: str, split: str | None) -> Listed:
                 f"'{path}#{next(iter(splits))}'."
             )
         )
-    return Listed(_names(splits[split]["filenames"], "filenames"), {})
+    return ShardListing(_names(splits[split]["filenames"], "filenames"), {})
 
 
-def _wids(index: dict[str, Any]) -> Listed:
+def _wids(index: dict[str, Any]) -> ShardListing:
     """A dataset that is given by its `source_url` stays in the list, as another list."""
     shards = []
     for dataset in index, *index.get("datasets", ()):
@@ -108,16 +108,16 @@ def _wids(index: dict[str, Any]) -> Listed:
         urls = _names([shard["url"] for shard in dataset.get("shardlist", ())], "url")
         base = dataset.get("base") or index.get("base") or ""
         shards += [url if is_remote(url) else _below(base, url) for url in urls]
-    return Listed(shards, {})
+    return ShardListing(shards, {})
 
 
-def _cosmos(info: dict[str, Any], path: str) -> Listed:
+def _cosmos(info: dict[str, Any], path: str) -> ShardListing:
     """Each tar is at root/key/name, once for every key. The keys are parallel tars."""
     names = _names(info["data_list"], "data_list")
     keys = _names(info.get("data_keys") or [], "data_keys")
     (root,) = _names([info.get("root") or "."], "root")
     if not names:
-        return Listed([], {})
+        return ShardListing([], {})
     if not isinstance(path, Address):
         root, keys = _cosmos_on_disk(path, root, keys, names[0])
     elif not is_remote(root):  # in a bucket, Cosmos counts from the top
@@ -128,7 +128,9 @@ def _cosmos(info: dict[str, Any], path: str) -> Listed:
         return [_below(root, posixpath.join(key, name)) for name in names]
 
     others = [key for key in keys if key != main]
-    return Listed(tars(main), {re.sub(r"[^a-z0-9_-]", "_", k.lower()): tars(k) for k in others})
+    return ShardListing(
+        tars(main), {re.sub(r"[^a-z0-9_-]", "_", k.lower()): tars(k) for k in others}
+    )
 
 
 def _cosmos_on_disk(path: str, root: str, keys: list[str], name: str) -> tuple[str, list[str]]:

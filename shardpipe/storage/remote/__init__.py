@@ -1,6 +1,5 @@
 """An address and a range go in, and bytes come out, whatever the network does on the way.
 
-shards    the remote shards of a run, read many neighbouring members at a time
 objects   one object in a store: checked for length and version, resumed after a cut
 requests  a request to a store, and its refusal explained; writing and listing
 links     the Hub's signed links, shared among a machine's processes

@@ -27,7 +27,12 @@ from shardpipe.storage.retry import RateLimited, TransientError
 
 MAX_REDIRECTS = 10
 _REDIRECTS = (301, 302, 303, 307, 308)
-PASSING = (408, 425, 429, *(status for status in range(500, 600) if status not in (501, 505)))
+TRANSIENT_STATUSES = (
+    408,
+    425,
+    429,
+    *(status for status in range(500, 600) if status not in (501, 505)),
+)
 _ALWAYS = {"User-Agent": "shardpipe", "Accept-Encoding": "identity"}
 _making = threading.Lock()
 
@@ -62,7 +67,7 @@ class Refused(Exception):
 
 
 @contextmanager
-def discreetly() -> Iterator[None]:
+def silence_logs() -> Iterator[None]:
     token = _ours.set(True)
     try:
         yield
@@ -71,7 +76,7 @@ def discreetly() -> Iterator[None]:
 
 
 @contextmanager
-def translated() -> Iterator[None]:
+def translate_errors() -> Iterator[None]:
     """Failures of the network in our own words, since a library's may quote the URL."""
     try:
         yield
@@ -110,7 +115,7 @@ def send(
     for _ in range(MAX_REDIRECTS):
         if body:
             body.seek(0)
-        with discreetly(), translated():
+        with silence_logs(), translate_errors():
             response = _pool_for(request).urlopen(
                 method,
                 request.url,
@@ -141,7 +146,7 @@ def send(
 
 def release(response: Response) -> None:
     """The connection is kept for the next request only if the body was read to its end."""
-    with discreetly():
+    with silence_logs():
         response.close()
         response.release_conn()
 
@@ -150,7 +155,7 @@ def same_origin(first: str, second: str) -> bool:
     return urlsplit(first)[:2] == urlsplit(second)[:2]
 
 
-def moment(date: str | None) -> float | None:
+def parse_date(date: str | None) -> float | None:
     """An HTTP date, in seconds since 1970."""
     try:
         return parsedate_to_datetime(date or "").timestamp()
@@ -165,7 +170,7 @@ def _failure(response: Response, body: str, redirect: Refused | None) -> Excepti
     code = stated[1] if stated else headers.get("X-Error-Code", "")
     if re.fullmatch(r"[A-Za-z]{1,50}", code):
         cause += f" {code}"
-    if response.status not in PASSING and code != "RequestTimeout":
+    if response.status not in TRANSIENT_STATUSES and code != "RequestTimeout":
         refusal = Refused(cause, response.status, headers, body)
         refusal.redirect = redirect
         return refusal
@@ -180,8 +185,8 @@ def _retry_after(headers: Mapping[str, str]) -> float:
     after = headers.get("Retry-After", "").strip()
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", after):
         return float(after)
-    now = moment(headers.get("Date")) or time.time()
-    return max(0, (moment(after) or now) - now)
+    now = parse_date(headers.get("Date")) or time.time()
+    return max(0, (parse_date(after) or now) - now)
 
 
 def _window(headers: Mapping[str, str]) -> float | None:

@@ -18,7 +18,7 @@ from shardpipe.storage.address import Address
 from shardpipe.storage.remote import http
 from shardpipe.storage.remote.http import Refused, Request
 from shardpipe.storage.remote.links import find_link, has_link
-from shardpipe.storage.remote.requests import ask, explained
+from shardpipe.storage.remote.requests import ask, explain_refusal
 from shardpipe.storage.remote.stores import store_for
 from shardpipe.storage.retry import Retrier, TransientError
 from shardpipe.storage.shard import REINDEX, Data
@@ -147,8 +147,8 @@ class RemoteObject:
             raise ShardpipeError(describe(self.address, None, cause))
         self.version = self.version or version
         if self.first_seen is None:
-            self.modified = http.moment(headers.get("Last-Modified"))
-            self.first_seen = http.moment(headers.get("Date")) or 0.0
+            self.modified = http.parse_date(headers.get("Last-Modified"))
+            self.first_seen = http.parse_date(headers.get("Date")) or 0.0
 
 
 def probe_all(objects: Sequence[RemoteObject]) -> set[RemoteObject]:
@@ -179,7 +179,7 @@ class _Download(RawIOBase):
         self._position, self._stop = start, stop
         self._response: Response | None = None
         self._unwanted = 0  # bytes that the response has before the position
-        self._persist(self._connect)
+        self._retry(self._connect)
 
     def readable(self) -> bool:
         return True
@@ -194,17 +194,17 @@ class _Download(RawIOBase):
 
     def next_chunk(self, most: int) -> bytes:
         """What has arrived. It is empty only at the end."""
-        return b"" if self._position == self._stop else self._persist(partial(self._receive, most))
+        return b"" if self._position == self._stop else self._retry(partial(self._receive, most))
 
     def close(self) -> None:
         self._hang_up()
         super().close()
 
-    def _persist(self, attempt: Callable[[], T]) -> T:
+    def _retry(self, attempt: Callable[[], T]) -> T:
         try:
-            return self._retrier.persist(self._remote.address, attempt)
+            return self._retrier.retry(self._remote.address, attempt)
         except Refused as refusal:
-            raise explained(self._remote.address, refusal, "read") from None
+            raise explain_refusal(self._remote.address, refusal, "read") from None
 
     def _connect(self) -> None:
         remote, start, stop = self._remote, self._position, self._stop
@@ -241,7 +241,7 @@ class _Download(RawIOBase):
             return b""
         most = most if self._stop is None else min(most, self._stop - self._position)
         try:
-            with http.translated():
+            with http.translate_errors():
                 while self._unwanted and (
                     data := self._response.read1(min(self._unwanted, BUFFER))
                 ):

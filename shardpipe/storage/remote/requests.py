@@ -42,14 +42,14 @@ def upload(files: Mapping[Address, Path]) -> None:
         http.release(ask(store, address, request, send, retrier.timeout)[0])
 
     try:
-        with http.discreetly():
+        with http.silence_logs():
             committed = store.commit(files)
         if not committed:
             for address, path in files.items():
                 with path.open("rb") as file:
-                    retrier.persist(address, partial(put, file, _body_headers(file)))
+                    retrier.retry(address, partial(put, file, _body_headers(file)))
     except Refused as refusal:
-        raise explained(address, refusal, "written") from None
+        raise explain_refusal(address, refusal, "written") from None
 
 
 def _body_headers(file: BinaryIO) -> dict[str, str]:
@@ -66,13 +66,13 @@ def keys_below(folder: Address) -> list[str]:
 
     def get(request: Callable[[], Request]) -> tuple[bytes, Mapping[str, str]]:
         response, _ = ask(store, folder, request, send, retrier.timeout)
-        with http.translated():
+        with http.translate_errors():
             return response.read(), response.headers
 
     try:
-        return list(store.keys(folder, lambda r: retrier.persist(folder, partial(get, r))))
+        return list(store.keys(folder, lambda r: retrier.retry(folder, partial(get, r))))
     except Refused as refusal:
-        raise explained(folder, refusal, "listed") from None
+        raise explain_refusal(folder, refusal, "listed") from None
 
 
 def ask(
@@ -86,7 +86,7 @@ def ask(
 
     So it is sent again if the refusal tells how to ask better, or if credentials were renewed.
     """
-    with http.discreetly():
+    with http.silence_logs():
         try:
             request = make_request()
         except Refused:  # by a token server, whose key may have been replaced on disk
@@ -108,7 +108,7 @@ def ask(
                     raise
 
 
-def explained(address: Address, refusal: Refused, verb: str) -> Exception:
+def explain_refusal(address: Address, refusal: Refused, verb: str) -> Exception:
     if refusal.status in (404, 410) and verb == "read":
         return FileNotFoundError(errno.ENOENT, f"no such object ({refusal})", str(address))
     advice = store_for(address).advice if refusal.status in (400, 401, 403) else ""

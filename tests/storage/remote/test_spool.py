@@ -14,8 +14,7 @@ from support.fetching import OPTIONS, damage, epoch, index, plain, refusal
 
 import shardpipe as sp
 from shardpipe.plan.position import Position
-from shardpipe.readahead.prefetcher import MIN_LARGE_BYTES
-from shardpipe.readahead.spool import Spool
+from shardpipe.readahead.spool import MIN_LARGE_BYTES, Spool
 from shardpipe.runtime.jobs import Counters
 from shardpipe.stream.base import cursor_of
 

@@ -17,7 +17,7 @@ from azure.storage.blob import BlobServiceClient, generate_container_sas
 
 from shardpipe.storage.address import Address
 from shardpipe.storage.remote.http import Refused, Request
-from shardpipe.storage.remote.stores.base import Fetch, Store, paged
+from shardpipe.storage.remote.stores.base import Fetch, Store, list_pages
 from shardpipe.storage.retry import TransientError
 
 SCOPE = "https://storage.azure.com/.default"
@@ -63,7 +63,7 @@ class Azure(Store):
             query |= {"marker": marker} if marker else {}
             return self._authorised(folder, "", urlencode(query, quote_via=quote), "GET")
 
-        return _files(list(paged(fetch, page, "Blobs/Blob", "NextMarker")))
+        return _files(list(list_pages(fetch, page, "Blobs/Blob", "NextMarker")))
 
     def _forget(self) -> None:
         self._identity, self._anonymous, self._needs_token = None, False, True

@@ -56,13 +56,13 @@ class Store(ABC):
         return False
 
 
-def paged_keys(fetch: Fetch, page: Callable[[str], Request]) -> Iterator[str]:
+def list_s3_keys(fetch: Fetch, page: Callable[[str], Request]) -> Iterator[str]:
     """The keys of a listing in S3's format."""
-    keys = paged(fetch, page, "{*}Contents/{*}Key", "{*}NextContinuationToken")
+    keys = list_pages(fetch, page, "{*}Contents/{*}Key", "{*}NextContinuationToken")
     return (key.text or "" for key in keys)
 
 
-def paged(
+def list_pages(
     fetch: Fetch, page: Callable[[str], Request], entry: str, token: str
 ) -> Iterator[ElementTree.Element]:
     """An XML listing. `page` asks for what follows a token; `entry` and `token` find elements."""

@@ -10,8 +10,8 @@ from google.auth import exceptions
 from google.auth.transport.requests import Request as Transport
 
 from shardpipe.storage.address import Address, redact
-from shardpipe.storage.remote.http import PASSING, Refused, Request
-from shardpipe.storage.remote.stores.base import Fetch, Store, paged_keys
+from shardpipe.storage.remote.http import TRANSIENT_STATUSES, Refused, Request
+from shardpipe.storage.remote.stores.base import Fetch, Store, list_s3_keys
 from shardpipe.storage.retry import TransientError
 
 SCOPE = "https://www.googleapis.com/auth/devstorage.read_write"
@@ -42,7 +42,7 @@ class GCS(Store):
             query |= {"continuation-token": token} if token else {}
             return self._authorised(f"{folder.root}?{urlencode(query, quote_via=quote)}")
 
-        return paged_keys(fetch, page)
+        return list_s3_keys(fetch, page)
 
     def _forget(self) -> None:
         self._searched = False
@@ -95,7 +95,7 @@ class _WatchedTransport(Transport):
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         self.fault = "the token server does not answer"
         response = super().__call__(*arguments, **options)  # type: ignore[no-untyped-call]
-        self.fault = f"HTTP {response.status}" if response.status in PASSING else ""
+        self.fault = f"HTTP {response.status}" if response.status in TRANSIENT_STATUSES else ""
         self.refused = response.status >= 400 and not self.fault
         self.met_metadata |= "Metadata-Flavor" in response.headers
         return response

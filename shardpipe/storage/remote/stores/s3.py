@@ -13,7 +13,7 @@ from botocore.parsers import ResponseParserError
 from shardpipe.storage.address import Address, redact
 from shardpipe.storage.remote import http
 from shardpipe.storage.remote.http import Refused, Request
-from shardpipe.storage.remote.stores.base import Fetch, Store, paged_keys
+from shardpipe.storage.remote.stores.base import Fetch, Store, list_s3_keys
 from shardpipe.storage.retry import TransientError
 
 _OPERATIONS = {"GET": "get_object", "PUT": "put_object"}
@@ -44,7 +44,7 @@ class S3(Store):
             more = {"ContinuationToken": token} if token else {}
             return self._paid("list_objects_v2", Bucket=folder.root, Prefix=folder.key, **more)
 
-        return paged_keys(fetch, page)
+        return list_s3_keys(fetch, page)
 
     def learn(self, address: Address, refusal: Refused, timeout: float) -> bool:
         """Find the bucket's region as botocore does: in a header, in the body, or by HeadBucket."""
@@ -65,7 +65,7 @@ class S3(Store):
         self._clients: dict[str | None, Any] = {}  # by region
 
     def _ask_region(self, bucket: str, timeout: float) -> str:
-        request = self._signed("head_bucket", Bucket=bucket)
+        request = self._add_secret("head_bucket", Bucket=bucket)
         try:
             response, _ = http.send("HEAD", request, {}, timeout, follows=lambda _: False)
         except Refused as refusal:
@@ -75,13 +75,13 @@ class S3(Store):
 
     def _paid(self, operation: str, **parameters: str) -> Request:
         if not (payer := os.environ.get("AWS_REQUEST_PAYER", "").strip()):
-            return self._signed(operation, **parameters)
+            return self._add_secret(operation, **parameters)
         if payer.lower() != "requester":
             raise Refused(f"AWS_REQUEST_PAYER must be 'requester' or unset, not {payer!r}")
-        request = self._signed(operation, **parameters, RequestPayer="requester")
+        request = self._add_secret(operation, **parameters, RequestPayer="requester")
         return request._replace(credentials={"x-amz-request-payer": "requester"})
 
-    def _signed(self, operation: str, **parameters: str) -> Request:
+    def _add_secret(self, operation: str, **parameters: str) -> Request:
         try:
             with self._lock:
                 credentials = self._credentials()
@@ -146,10 +146,10 @@ def _is_passing(error: Exception) -> bool:
     if isinstance(error, exceptions.ClientError):
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         code = error.response.get("Error", {}).get("Code") or ""
-        return status in http.PASSING or bool(_BUSY.search(code))
+        return status in http.TRANSIENT_STATUSES or bool(_BUSY.search(code))
     if isinstance(error, exceptions.CredentialRetrievalError):
         stated = re.search(r"non 200 response \(?([0-9]+)", str(error))  # it is only in the text
         from_server = error.kwargs["provider"] in ("container-role", "iam-role")
-        return from_server and (not stated or int(stated[1]) in http.PASSING)
+        return from_server and (not stated or int(stated[1]) in http.TRANSIENT_STATUSES)
     lost = exceptions.ConnectionError, exceptions.HTTPClientError, ResponseParserError
     return isinstance(error, lost) or "are still expired" in str(error)

@@ -11,7 +11,8 @@ from support.reading import flip
 import shardpipe as sp
 from shardpipe.inspection import verify
 from shardpipe.manifest.read import Manifest
-from shardpipe.storage.retry import READ_BYTES
+from shardpipe.storage.cache.folder import Cache
+from shardpipe.storage.sequential import READ_BYTES
 
 SAMPLES = 300
 
@@ -30,17 +31,29 @@ def shard(request, tmp_path):
 
 
 @pytest.fixture
-def disk(monkeypatch):
+def disk(monkeypatch, request):
     """Counts reads, their bytes, and those that do not go on from the last on their descriptor."""
-    counts, ends, preadv, close = Counter(), {}, os.preadv, os.close
+    counts, ends, pread, preadv, close = Counter(), {}, os.pread, os.preadv, os.close
 
-    def counted(descriptor, buffers, offset):
-        size = preadv(descriptor, buffers, offset)
+    ledger = (Cache().quota().root / "ledger").open()  # which is no shard
+    request.addfinalizer(ledger.close)
+
+    def count(descriptor, offset, size):
         counts.update(reads=1, bytes=size, seeks=int(ends.get(descriptor) != offset))
         ends[descriptor] = offset + size
         return size
 
-    monkeypatch.setattr(os, "preadv", counted)
+    def counted_preadv(descriptor, buffers, offset):
+        return count(descriptor, offset, preadv(descriptor, buffers, offset))
+
+    def counted_pread(descriptor, size, offset):
+        data = pread(descriptor, size, offset)
+        if not os.path.sameopenfile(descriptor, ledger.fileno()):
+            count(descriptor, offset, len(data))
+        return data
+
+    monkeypatch.setattr(os, "preadv", counted_preadv)
+    monkeypatch.setattr(os, "pread", counted_pread)
     monkeypatch.setattr(os, "close", lambda file: (ends.pop(file, None), close(file))[1])
     return counts
 

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from shardpipe.readahead.gauge import DiskGauge
-from shardpipe.readahead.prefetcher import MIN_LARGE_BYTES
+from shardpipe.readahead.spool import MIN_LARGE_BYTES
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*mostly fillers")
 
