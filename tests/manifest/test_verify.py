@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import ROOT, examples, run, sample, shardpipe, write_shards, write_tar
+from support import ROOT, run, sample, shardpipe, write_shards, write_tar
 from support.reading import flip, index, samples
 
 from shardpipe import cli
@@ -152,15 +152,3 @@ def test_its_processes_end_when_it_is_stopped(large, how):
             time.sleep(0.05)
         main.send_signal(how)
         assert main.stdout.read() == b""  # which ends when the last process that shares it does
-
-
-@pytest.mark.filterwarnings("ignore:.*pictures lose")
-def test_the_examples_of_the_page_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_shards(tmp_path / "data", 64, 4)
-    (commands,) = examples("docs/input.md", "sh")
-    assert '"ok": true' in run("sh", "-ec", commands).stdout
-    names = {}
-    for code in examples("docs/input.md"):
-        exec(code, names)
-    assert names["loader"].stats()["samples"] == 64

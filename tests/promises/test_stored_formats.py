@@ -187,3 +187,16 @@ def test_a_mix_of_format_1_resumes_through_a_distributed_checkpoint(tmp_path):
     for state in saved["state"], loader.state_dict():
         with pytest.raises(sp.ShardpipeError, match="set of weights"):
             sp.TrainStream(**STREAMS["mixed"] | {"source": other}).load_state_dict(state)
+
+
+def test_shards_packed_by_the_first_release_still_open():
+    """Made by `pack --resize 32x16` from a red 100 x 20 picture and a blue 30 x 60 one."""
+    manifest = ROOT / "tests/fixtures/packed-v1/manifest.json"
+    (batch,) = sp.ValStream(manifest, batch_size=2, buckets=["32x16"])
+    assert batch["__key__"] == ["cool/blue", "warm/Cafe_rouge_v2-722d3418"]
+    assert batch["name.txt"] == ["cool/blue.jpg", "warm/Café rouge.v2.png"]
+    assert (batch["txt"], batch["cls"].tolist()) == (["blue", "red"], [0, 1])
+    assert batch["original_size"].tolist() == [[60, 30], [20, 100]]
+    assert batch["crop_top_left"].tolist() == [[24, 0], [0, 24]]
+    assert batch["image"].shape == (2, 3, 16, 32)
+    assert batch["image"].float().mean((2, 3)).argmax(1).tolist() == [2, 0]

@@ -1,4 +1,4 @@
-"""The benchmarks, and the harness that they share. docs/speed.md has their figures.
+"""The benchmarks, and the harness that they share. docs/internals/speed.md has their figures.
 
     cases/       the benchmarks themselves; `__main__` has the table of their names
     data         pictures -> tars
