@@ -6,6 +6,8 @@ import sys
 from support import ROOT, examples, picture, run
 from support.batches import from_stream
 
+from shardpipe import crops
+
 SCRIPT = """
 import json, shardpipe as sp, webdataset as wds
 from shardpipe.cli import main
@@ -24,7 +26,7 @@ assert main(["verify", "bad/manifest.json", "--decode"]) == 1
 
 def test_the_codec_of_the_architecture_page_works_everywhere(tmp_path):
     package = shutil.copytree(ROOT / "shardpipe", tmp_path / "shardpipe")
-    (package / "codecs/numbers.py").write_text(examples("docs/architecture.md")[0])
+    (package / "codecs/numbers.py").write_text(examples("docs/internals/architecture.md")[0])
     table = package / "codecs/table.py"
     line = 'from shardpipe.codecs.numbers import Numbers\nCODECS: dict = {\n    Numbers(): "nums",'
     table.write_text(table.read_text().replace("CODECS: dict[Codec, str] = {", line))
@@ -38,9 +40,18 @@ def test_the_codec_of_the_architecture_page_works_everywhere(tmp_path):
 
 
 def test_the_field_of_the_architecture_page_decodes(tmp_path):
-    exec("\n".join(examples("docs/architecture.md")), names := {})
+    exec("\n".join(examples("docs/internals/architecture.md")), names := {})
     batch = from_stream(tmp_path, [{"nums": "1 2"}], fields={"v": names["NumbersField"]("nums")})
     assert batch["v"].tolist() == [[1, 2]]
+
+
+def test_the_crop_of_the_architecture_page_keeps_the_corner(tmp_path, monkeypatch):
+    exec(examples("docs/internals/architecture.md")[-1], names := {})
+    monkeypatch.setattr(crops, "CROP_CLASSES", (*crops.CROP_CLASSES, names["CornerCrop"]))
+    samples = [{"png": picture(48, 16, format="PNG")}]
+    whole = from_stream(tmp_path, samples)["image"]
+    batch = from_stream(tmp_path, samples, buckets=["16x16"], crop=names["CornerCrop"]())
+    assert batch["image"].equal(whole[..., :16])
 
 
 def test_the_table_imports_no_torch():
