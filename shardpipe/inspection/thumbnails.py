@@ -65,7 +65,7 @@ class Thumbnail(NamedTuple):
     geometry: Geometry
     lost: float  # the share of its area that is cut off
     enlarged: bool
-    move_boxes: bool
+    moved: bool
     source: str  # its name in a Mix
     jpeg: bytes = b""
     strip: Sequence[StripFrame] = ()  # in its place, for a clip
