@@ -37,7 +37,6 @@ plugins:
             docstring_section_style: list
             extensions: [tools/docs_hooks.py]
             filters: ["!^_"]
-            inherited_members: true
             members_order: source
             merge_init_into_class: true
             separate_signature: true

@@ -132,8 +132,10 @@ def test_the_installation_page_has_every_extra():
 
 def test_every_message_in_troubleshooting_is_in_the_source():
     """The parser joins a message's adjacent literals. A page's `...` stands for a value."""
-    nodes = (node for file in SOURCES for node in ast.walk(ast.parse(file.read_text())))
-    texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    nodes = [node for file in SOURCES for node in ast.walk(ast.parse(file.read_text()))]
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    literals = (node for node in nodes if isinstance(node, ast.Constant) and node not in docstrings)
+    texts = "\n".join(str(node.value) for node in literals)
     cells = re.findall(r'^\| (".*?") \|', read("docs/start/troubleshooting.md"), re.M)
     quotes = [quote for cell in cells for quote in re.findall('"(.*?)"', cell)]
     assert quotes
