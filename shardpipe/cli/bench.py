@@ -17,32 +17,19 @@ from itertools import product
 from typing import Any
 
 from shardpipe.cli.common import add_json_flag, list_of, progress, show
-from shardpipe.cli.stream_flags import EXPRESSIONS, add_source_arguments, source_arguments
+from shardpipe.cli.stream_flags import add_source_arguments, source_arguments
 from shardpipe.dataset.condition import filter_or_refuse
 from shardpipe.errors import warn
-from shardpipe.fields import Picture, Video, has_video
+from shardpipe.fields import has_video, parse_fields
 from shardpipe.inspection.tables import explain_undecoded_videos, format_size, format_table
 from shardpipe.machine import usable_cores
 from shardpipe.manifest.main_image import clip_members
 from shardpipe.manifest.read import Manifest
 from shardpipe.manifest.view import View
 
-DETAILS = f"""\
-the figures:
-  Each setting runs in a new process. samples/s is the most that one rank can get, with no model
-  and no transform. Peak memory is the sum over all processes, including torch; shared pages count
-  once on Linux, and once for each process on macOS. Reading, decoding and resizing are the time
-  for one sample on one thread. Reading includes planning and the CRC check, and resizing includes
-  cropping, padding, and a video's conversion to RGB.
-
-  The last line recommends the fewest workers, and then the smallest batch, that come within 5% of
-  the best speed. Run it on an idle machine. A small dataset is read from the page cache.
-
-{EXPRESSIONS}"""
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = DETAILS
+    parser.epilog = "docs/reference/commands.md explains the output."
     add_source_arguments(parser)
     parser.add_argument(
         "--batch-sizes",
@@ -111,8 +98,8 @@ def _stream(source: str, where: str | None, **arguments: Any) -> Any:
 
 def _can_fit_ahead(arguments: dict[str, Any]) -> bool:
     """`pack --resize` keeps only the centre crop, so any other would change, and takes no clip."""
-    fields = (arguments["fields"] or {}).values()
-    has_others = any(isinstance(field, Picture | Video) for field in fields)
+    fields = parse_fields(arguments["fields"] or {}).values()
+    has_others = any(field.own_crop or field.has_frames for field in fields)
     return arguments.get("crop", "center") == "center" and not has_others
 
 

@@ -14,13 +14,13 @@ from itertools import islice
 from pathlib import Path
 
 from shardpipe.cli.index import summary
-from shardpipe.codecs.video import import_pyav
+from shardpipe.codecs.video.codec import import_pyav
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.manifest.indexing.build import build_manifest
 from shardpipe.manifest.read import Manifest
 
-MAX_PICTURES = 500
-CLIPS = 80
+MAX_IMAGES = 500
+VIDEOS = 80
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,22 +30,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--images",
         type=lambda name: Path(name).expanduser(),
         metavar="FOLDER",
-        help=f"use the first {MAX_PICTURES} images under this folder, instead of drawing some",
+        help=f"use the first {MAX_IMAGES} images under this folder, instead of drawing some",
     )
 
 
 def run(options: argparse.Namespace) -> int:
-    from shardpipe.demo import pictures, training  # torch would make --help slow
+    from shardpipe.demo import data, training  # torch would make --help slow
 
     if options.video:
         import_pyav()
-        from shardpipe.demo import clips
-
-        source, extension, task = clips.drawn(CLIPS), "mp4", training.on_clips()
+        source, extension, task = data.draw_videos(VIDEOS), "mp4", training.for_videos()
     else:
-        images, extension, task = options.images, "img", training.on_pictures()
-        source = pictures.found_in(images) if images else pictures.drawn(MAX_PICTURES)
-    samples = list(islice(source, MAX_PICTURES))
+        images, extension, task = options.images, "img", training.for_images()
+        source = data.find_images(images) if images else data.draw_images(MAX_IMAGES)
+    samples = list(islice(source, MAX_IMAGES))
     if len(samples) < 2:
         raise ShardpipeError(
             f"The demo needs a picture to train on and one to validate on, and "
@@ -57,7 +55,7 @@ def run(options: argparse.Namespace) -> int:
         os.environ["SHARDPIPE_CACHE"] = name
         for part, members in parts.items():
             print(f"Writing and indexing the {part} shards")
-            shards = pictures.write_shards(members, extension, folder, part)
+            shards = data.write_shards(members, extension, folder, part)
             manifest = build_manifest(shards, folder / f"{part}.json")
             print(*summary(Manifest(manifest)), sep="\n")
         print(f"Training a denoiser on {training.RANKS} ranks", flush=True)

@@ -19,7 +19,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 from shardpipe.cli.common import add_json_flag, at_least, progress, show
 from shardpipe.cli.stream_flags import (
-    EXPRESSIONS,
     add_source_arguments,
     parse_batch_size,
     source_arguments,
@@ -38,35 +37,9 @@ if TYPE_CHECKING:
     from shardpipe.arrays import Ints
     from shardpipe.inspection.report import Runs
 
-DETAILS = f"""\
-the summary:
-  In a bucket's row, "crop" is the share of an image's area that is cut off, and with Letterbox
-  "padding" is the share of the bucket that stays empty. RandomResizedCrop has neither, since each
-  visit draws its own box. "enlarged" counts images that are smaller than the bucket, and "moved"
-  those whose nearest bucket is another. "fillers" are padding rows, whose valid is False. With
-  --frames, samples are also counted by frames and ratio. With --by, "waste" is the share of what
-  is computed that is padding. The shards of each rank are counted over the first half million rows.
-
-what is left out:
-  With --left-out --json, each entry of left_out has shard, key, reason and by (index or stream). A
-  null key stands for the rest of a broken shard. Samples that were excluded by key, or that pack
-  skipped, are only counted, as unnamed.
-
-the HTML page:
-  It has histograms of the aspect ratios and of each column, the images of one step (the epoch's
-  first, or --step), and thumbnails for the 64 fullest buckets, with the worst crop or the most
-  padding first. A + after "left out" means that a broken shard lost an unknown number of samples.
-  A thumbnail is upright, with the crop and flip of this --seed and --epoch, and a video is a strip
-  of the frames that it gets. A darkened part is cut off, and a plain border is padding. A solid box
-  is in the batch, and a dashed one drops out. A yellow frame is a crop of a Picture field. The
-  boxes are those of your Boxes fields or else those that pack wrote, with their class names if
-  boxes-and-masks.json lies beside the manifest.
-
-{EXPRESSIONS}"""
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = DETAILS
+    parser.epilog = "docs/reference/commands.md explains the output."
     add_source_arguments(parser)
     group = parser.add_argument_group("the run, as in TrainStream")
     add = group.add_mutually_exclusive_group().add_argument
@@ -141,7 +114,7 @@ def run(options: argparse.Namespace) -> int:
     from shardpipe.inspection.report import Report, page_path
 
     page = options.html and page_path(options.html)
-    runs, refusals = _runs(options, **arguments)
+    runs, refusals = _plan_runs(options, **arguments)
     (manifest,), stream = runs.present.manifests, {"stream": code}
     report = Report(runs, code, lambda: Reader.for_shards(manifest.shards))
     if page:
@@ -165,36 +138,25 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _runs(
+def _plan_runs(
     options: argparse.Namespace,
     source: str,
-    buckets: object = None,
+    buckets: Any = None,
     fields: Any = None,
     crop: Any = "center",
     flip: bool = False,
     **order: Any,
 ) -> "tuple[Runs, list[tuple[str, Ints]]]":
     """As a `TrainStream` would, but it looks for no shard. Also why samples are left out."""
-    from shardpipe.decode.recipe import Recipe
     from shardpipe.inspection.report import Runs
     from shardpipe.schedule.source import TrainSource
-    from shardpipe.selection.grouping import grouping_of
-    from shardpipe.selection.samples import Selection
+    from shardpipe.stream.parts import StreamParts
 
-    grouping, refusals = grouping_of(buckets, fields), []
+    parts = StreamParts(buckets=buckets, fields=fields, crop=crop, flip=flip, on_error="skip")
+    refusals = []
     view = filter_or_refuse(View(Manifest(source)), options.where)
-    selection = Selection(view, fields, True, grouping, lambda *r: refusals.append(r), skip=True)
-    recipe = Recipe.from_arguments(
-        grouping,
-        decode=True,
-        crop=crop,
-        flip=flip,
-        fields=fields,
-        transform=None,
-        batch_transform=None,
-        on_error="raise",
-    )
-    recipe = replace(recipe, fields=selection.decoded_as)
+    selection = parts.select(view, lambda *refusal: refusals.append(refusal))
+    recipe = replace(parts.recipe, fields=selection.decoded_as)
     planned, start = TrainSource(selection, **order), Position(options.epoch or 0)
     return Runs(planned, recipe, options.world_size, start), refusals
 
@@ -210,11 +172,11 @@ def _stream_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]
         "sync_buckets": False if options.no_sync_buckets else None,
     }
     arguments = {name: value for name, value in given.items() if value is not None}
-    spelt = {name: repr(value) for name, value in arguments.items()} | {"buckets": buckets}
-    del spelt["source"]
+    as_code = {name: repr(value) for name, value in arguments.items()} | {"buckets": buckets}
+    del as_code["source"]
     public = str(origin_of(options.manifest) or options.manifest)  # no password or signature
     data = f"Dataset({public!r}).where({options.where!r})" if options.where else repr(public)
-    code = ", ".join([data, *(f"{name}={value}" for name, value in spelt.items())])
+    code = ", ".join([data, *(f"{name}={value}" for name, value in as_code.items())])
     return arguments, f"TrainStream({code}) on {format_count(options.world_size, 'rank')}"
 
 

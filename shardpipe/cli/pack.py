@@ -20,7 +20,7 @@ from typing import Any
 
 from shardpipe.cli.common import AllOf, add_json_flag, at_least, progress, show
 from shardpipe.cli.stream_flags import BUCKET_FORMS, parse_buckets
-from shardpipe.codecs.video import import_pyav
+from shardpipe.codecs.video.codec import import_pyav
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.inspection.tables import format_count, format_size, format_table
 from shardpipe.machine import default_threads
@@ -32,85 +32,11 @@ from shardpipe.packing.source import collect
 DEFAULT_QUALITY = 90
 MAX_LISTED_FAULTS = 20
 
-DETAILS = """\
-what is written:
-  OUT gets train-000000.tar and so on, manifest.json and, where classes have names, classes.json
-  and boxes-and-masks.json. They appear only when all is complete. A killed run leaves just
-  OUT/.packing, which the next run removes. The same files and seed give the same bytes. Image
-  headers, videos, text, labels and JSON are checked. Only --resize decodes images.
-
-  A key is the image's path without its extension. One that is very long, is not unique, or has
-  other characters than ASCII letters, digits, _, - and / is simplified, and a hash is appended. A
-  manifest's keys change only if they contain a dot or occur twice.
-
-  The manifest has the columns folder and cls, and the metadata's numbers, booleans and short
-  texts, apart from the caption. A name that is taken gets json_ in front. A manifest's own columns
-  are carried over, and a saved view's counts become the column repeats. It also records which
-  members are masks, depth maps and boxes, and which samples share an image.
-
-a folder:
-  Each image or video, at any depth, is a sample, with its original path as name.txt. a.txt or
-  a.jpg.txt beside a.jpg becomes its txt, and likewise .json, .npy and the other known extensions.
-  Two or more subfolders of images give cls, numbered in sorted order as in torchvision's
-  ImageFolder. A class keeps its number if its folder has no readable image, or if only a
-  neighbouring split has it, so that splits which are packed apart agree. Hidden folders, OUT,
-  folders with a manifest, and parts such as images and annotations are no classes.
-
-metadata:
-  Each row becomes a sample, with all its columns as json, and images that no row names are left
-  out. A CSV may be separated by commas, semicolons, tabs or bars. The caption becomes txt, in
-  preference to a caption file; for several captions, repeat the row. The column label becomes
-  cls: integers are kept, names are numbered in sorted order, a mix of both is refused, and
-  fractions or lists give no cls. An empty label, or NA among numbers, gives none either.
-
-splits:
-  A source that holds several splits is refused without --split or --allow-splits, because
-  validation images would end up in training. The first of these that parts the samples decides:
-  a column or a key in the samples' JSON, such as split, is_valid or any whose values are all names
-  of splits (a key is looked for in 1,000 samples from all over the source); a data.yaml in the
-  folder or up to two above it; .txt lists of the images with a split in their name, in the folder,
-  beside it, or in a folder there that has no images; folders such as cars_train and cars_test;
-  file names such as train_001.jpg. An image that is listed for both train and a held-out split is
-  left out of train.
-
-YOLO labels:
-  The labels of images/a.jpg are labels/a.txt, or else a.txt beside it, and are stored as
-  boxes.txt. An image with an empty label file or none is a background. A line holds a box, a
-  polygon, or a box with keypoints, measured on the upright image, and may end in a confidence or
-  a track's number. A repeated line counts once. kpt_shape in data.yaml says that lines hold
-  keypoints, and those with no visibility get 2. Without it, a longer line is a polygon, unless
-  visibilities of 0, 1 and 2 show its keypoints. Class names come from data.yaml, classes.txt or
-  obj.names. A bad line, an undeclared class or a box wholly outside the image makes a bad sample.
-
-COCO files:
-  Each sample gets a boxes.json with format (xywh, in pixels of the upright image), boxes, labels
-  (the category ids), image_id and crowd. Crowd regions are not read as boxes, apart from CVAT's
-  masks, which it marks all as crowds. A rotated box, and a segmentation with no box, give their
-  bounding box. Segmentations and keypoints themselves are not packed. If the annotated width and
-  height show that an image has since been scaled or turned, its boxes follow. Any other size, an
-  unlisted category or a box wholly outside the image makes a bad sample.
-
-masks and pairs:
-  For a.jpg or images/a.jpg, the name mask finds a_mask.png, a.mask.png or masks/a.png, and the
-  member is mask.png. The folder may lie in the source or beside it. A mask must have its image's
-  aspect ratio. A pair that is an npy, or grey with more than 8 bits, keeps its values as a mask
-  does. An image with no partner is packed without that member, and masks that no flag names are
-  left out. With neither flag, the run stops if over a tenth of the files are named as partners.
-
-resizing:
-  Each image is fitted to its nearest bucket with a centre crop, and stored as jpg. A baseline JPEG
-  of that size is copied. Transparency is laid over white, and only an RGB colour profile is kept.
-  An animation is a bad sample. fit.json holds original_size and crop_top_left, which streams
-  report, and after a second --resize also scaled_size. Masks and depth maps get the same crop by
-  nearest neighbour, and second images become 8-bit RGB in their own format. Boxes, polygons and
-  keypoints follow, and are clipped or dropped with their labels; four corners stay four. Any
-  other member with coordinates, an array of the image's shape, or an image that may be a mask
-  stops the run, until --mask, --pair or --copy names it.
-"""
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = DETAILS
+    parser.epilog = (
+        "docs/reference/pack.md has the rules for layouts, metadata, splits, labels and resizing."
+    )
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a folder of images or videos, a COCO file or a manifest")
     add("-o", "--output", required=True, metavar="OUT", help="the local folder to write to")

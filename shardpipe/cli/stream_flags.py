@@ -1,6 +1,6 @@
-"""The flags that pick a stream's data, buckets and crop, for the commands that make a stream.
+"""The flags that stand for a stream's data, buckets, crop and fields.
 
-Crops and fields, written on the command line as they are in Python. The text is never run.
+Crops and fields are written as they are in Python. That text is parsed, and never run.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from shardpipe.cli.common import AllOf, at_least, list_of
-from shardpipe.codecs.table import is_clip, is_spatial
+from shardpipe.codecs.table import has_frames, is_spatial
 from shardpipe.codecs.video.timing import are_clips
 from shardpipe.crops import CROP_CLASSES, NAMED_CROPS
 from shardpipe.errors import ShardpipeError, abridge, printable
@@ -29,22 +29,46 @@ from shardpipe.selection.layout import FIT_RECORD, has_only_views
 from shardpipe.storage.address import redact
 from shardpipe.storage.filetypes import identify
 
-RESOLUTION = "512"
+DEFAULT_RESOLUTION = "512"
 BUCKET_FORMS = "512, tiers as 256,512, sizes as 640x384,512x512, sdxl or novelai"
-EXPRESSIONS = """\
-crops and fields:
-  Write them as in Python, with or without "sp.", and put single quotes around them. --crop takes
-  center, random, RandomResizedCrop, CenterCrop and Letterbox, and a name alone gives the default
-  settings. --field takes extensions, Field, Mask, Picture, Boxes and Video. The text is parsed and
-  never run, so arguments are literals or fractions such as 3/4, and cannot be functions.
-"""
+
+_MODULE = r"(?:sp\.|shardpipe\.)?"
+_CALL_OR_STRING = re.compile(r"""\s*(?:[\w.]+\s*\(|["'])""")
 
 
-def add_bucket_arguments(add: Callable[..., object]) -> None:
+def add_source_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("manifest", metavar="MANIFEST", help="from `shardpipe index` or `pack`")
+    add = parser.add_argument_group("the data, as in TrainStream and Buckets").add_argument
+    add(
+        "--where",
+        action=AllOf,
+        metavar="CONDITION",
+        help="only the samples that meet it, as 'score > 5'",
+    )
+    _add_bucket_arguments(add)
+    add(
+        "--crop",
+        type=parse_crop,
+        help="center (the default), random, or as in Python: 'Letterbox()', 'CenterCrop(0.9)', "
+        "'RandomResizedCrop(scale=(0.2, 1))'",
+    )
+    add("--fps", type=float, help="with --frames and no --field: the frame rate to read videos at")
+    add("--flip", action="store_true", help="mirror half of the samples")
+    add(
+        "--field",
+        type=parse_field,
+        action="append",
+        metavar="NAME=EXT",
+        help="once for each of fields=, as 'image=jpg;png' or "
+        """'targets=Boxes("txt", format="yolo")' (default: all members)""",
+    )
+
+
+def _add_bucket_arguments(add: Callable[..., object]) -> None:
     add(
         "--buckets",
-        help=f"{BUCKET_FORMS}; stored; or none (default: {RESOLUTION} if there are images, unless "
-        "only Picture fields read them)",
+        help=f"{BUCKET_FORMS}; stored; or none (default: {DEFAULT_RESOLUTION} if there are images, "
+        "unless only Picture fields read them)",
     )
     add("--no-upscale", action="store_true", help="leave out images that fill no bucket")
     add("--min-side", type=at_least(0), metavar="N", help="leave out images with a shorter side")
@@ -62,10 +86,61 @@ def add_bucket_arguments(add: Callable[..., object]) -> None:
         "video, and the images too if 1 is listed",
     )
     add("--by", metavar="NAME", help="in place of --buckets: group by an array field or a column")
-    add("--edges", type=_edges, metavar="N,N", help="with --by: the longest in each bucket")
+    add("--edges", type=_parse_edges, metavar="N,N", help="with --by: the longest in each bucket")
 
 
-def buckets_of(options: argparse.Namespace, has_pictures: bool) -> tuple[Any, str]:
+def source_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    """A stream's arguments for these flags, and the buckets as they are written in code."""
+    folder = Path(options.manifest).expanduser()
+    if os.path.isdir(folder) and (manifests := find_manifests(folder)):
+        raise ShardpipeError(f"This is a folder. Give the manifest in it: {abridge(manifests)}")
+    if not is_manifest(options.manifest):
+        found = identify(name=options.manifest)
+        what = "a folder" if os.path.isdir(folder) else found and found.name
+        raise ShardpipeError(
+            f"{redact(options.manifest)} is not a manifest, whose name ends in .json"
+            f"{f', but {what}' if what else ''}. "
+            "`shardpipe index` writes one for tars, and `shardpipe pack` for a folder of pictures."
+        )
+    manifest, fields = Manifest(options.manifest), options.field and dict(options.field)
+    if options.frames and not fields:
+        fields = _video_fields(manifest, options.fps, 1 in options.frames)
+    elif options.fps is not None:
+        raise ShardpipeError(
+            "--fps goes with --frames and no --field. In a field, write "
+            """'video=Video("mp4", fps=16)'."""
+        )
+    # `Picture` fields have sizes of their own, and videos are fitted only with --frames.
+    unfitted = has_only_views(parse_fields(fields or {})) or has_video(fields)
+    unfitted |= not catalog_of(manifest).reads_image_by_default and not any(
+        field.follows_crop for field in parse_fields(fields or {}).values()
+    )
+    buckets, code = _choose_buckets(options, any(map(is_spatial, manifest.fields)) and not unfitted)
+    arguments = {"source": options.manifest, "buckets": buckets, "fields": fields}
+    asked = {"crop": options.crop, "flip": options.flip}
+    return arguments | {name: value for name, value in asked.items() if value}, code
+
+
+def _video_fields(manifest: Manifest, fps: float | None, with_pictures: bool) -> dict[str, Any]:
+    """The main video as "video", and the members that every sample has."""
+    presence = Presence.of_manifest(manifest)
+    clips, images = main_clip(presence), main_image(presence, but=manifest.roles)
+    shapes = (manifest.fields[extension].shape for extension in images)
+    is_animation = are_clips(manifest.shape_sides)
+    if not clips and not any(own is not None and is_animation[own].any() for own in shapes):
+        raise ShardpipeError(
+            f"--frames is for clips, and the samples have {abridge(sorted(manifest.fields))}."
+        )
+    choices = clips
+    if with_pictures or not clips:  # not a thumbnail, which only comes beside a video
+        choices += tuple(extension for extension in images if presence.count(extension, clips))
+    complete = (e for e, field in manifest.fields.items() if field.sample is None)
+    others = (e for e in complete if e not in (*choices, *OWN_KEYS, "video", FIT_RECORD))
+    fields = {e: Video(e, fps=fps) if has_frames(e) else e for e in others}
+    return {"video": Video(";".join(choices), fps=fps), **fields}
+
+
+def _choose_buckets(options: argparse.Namespace, has_pictures: bool) -> tuple[Any, str]:
     """The argument, and how it is written in code."""
     given = {
         "frames": options.frames,
@@ -79,7 +154,7 @@ def buckets_of(options: argparse.Namespace, has_pictures: bool) -> tuple[Any, st
     if options.edges and options.by is None:
         raise ShardpipeError("--edges needs --by, with the field or column to measure.")
     resizes = (has_pictures or options.frames) and options.by is None
-    text = (options.buckets or (RESOLUTION if resizes else "none")).strip().lower()
+    text = (options.buckets or (DEFAULT_RESOLUTION if resizes else "none")).strip().lower()
     if text not in ("none", "stored"):
         return parse_buckets(text, **settings)
     if settings:
@@ -112,28 +187,26 @@ def parse_batch_size(text: str) -> int | dict[Any, int]:
     if ":" not in text:
         return at_least(1)(text)
     pairs = (part.partition(":") for part in text.strip(", ").split(","))
-    return {_tier(tier): at_least(1)(size) for tier, _, size in pairs}
+    return {_parse_tier(tier): at_least(1)(size) for tier, _, size in pairs}
 
 
-def _tier(text: str) -> float | tuple[int, ...]:
+def _parse_tier(text: str) -> float | tuple[int, ...]:
     return (
-        tuple(map(at_least(1), text.lower().split("x"))) if "x" in text.lower() else _number(text)
+        tuple(map(at_least(1), text.lower().split("x")))
+        if "x" in text.lower()
+        else _parse_number(text)
     )
 
 
-def _edges(text: str) -> list[float]:
-    return list(map(_number, text.strip("[] ,").split(",")))
+def _parse_edges(text: str) -> list[float]:
+    return list(map(_parse_number, text.strip("[] ,").split(",")))
 
 
-def _number(text: str) -> float:
+def _parse_number(text: str) -> float:
     for kind in int, float:
         with suppress(ValueError):
             return kind(text)
     raise argparse.ArgumentTypeError(f"must be a number, not {text!r}")
-
-
-_MODULE = r"(?:sp\.|shardpipe\.)?"
-_CALL_OR_STRING = re.compile(r"""\s*(?:[\w.]+\s*\(|["'])""")
 
 
 def parse_crop(text: str) -> Any:
@@ -145,46 +218,52 @@ def parse_crop(text: str) -> Any:
         if name == kind.__name__.lower():
             return kind()
     if "(" not in text:
-        raise _refusal(f"must be {', '.join(NAMED_CROPS)}, {_listed(CROP_CLASSES)}, not {text!r}")
-    return _parse(text, CROP_CLASSES)
+        raise _flag_error(
+            f"must be {', '.join(NAMED_CROPS)}, {_list_classes(CROP_CLASSES)}, not {text!r}"
+        )
+    return _parse_expression(text, CROP_CLASSES)
 
 
 def parse_field(text: str) -> tuple[str, Any]:
     """From `image=jpg;png`, or from `targets=Boxes("txt", format="yolo")`."""
     name, equals, value = text.partition("=")
     if not equals or _CALL_OR_STRING.match(name):
-        raise _refusal(f"""must be NAME=EXT, as caption=txt or 'seg=Mask("png")', not {text!r}""")
-    return name.strip(), _parse(value, FIELD_CLASSES) if _CALL_OR_STRING.match(value) else value
+        raise _flag_error(
+            f"""must be NAME=EXT, as caption=txt or 'seg=Mask("png")', not {text!r}"""
+        )
+    return name.strip(), _parse_expression(value, FIELD_CLASSES) if _CALL_OR_STRING.match(
+        value
+    ) else value
 
 
-def _parse(text: str, kinds: Sequence[type]) -> Any:
+def _parse_expression(text: str, kinds: Sequence[type]) -> Any:
     """A string, or an object of one of the kinds."""
     try:
         node = ast.parse(text.strip(), mode="eval").body
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
             return node.value
-        return _object(node, kinds)
+        return _build_object(node, kinds)
     except SyntaxError as error:
-        raise _refusal(f"{text!r} is not written as in Python: {error.msg}") from None
+        raise _flag_error(f"{text!r} is not written as in Python: {error.msg}") from None
     except (ShardpipeError, ArithmeticError, ValueError) as error:
-        raise _refusal(f"in {text.strip()}: {str(error).rstrip('.')}") from None
+        raise _flag_error(f"in {text.strip()}: {str(error).rstrip('.')}") from None
     except (RecursionError, MemoryError):
-        raise _refusal("it is nested too deeply") from None
+        raise _flag_error("it is nested too deeply") from None
 
 
-def _object(node: ast.expr, kinds: Sequence[type]) -> Any:
+def _build_object(node: ast.expr, kinds: Sequence[type]) -> Any:
     name = ast.unparse(node.func if isinstance(node, ast.Call) else node)
     kind = next((k for k in kinds if re.fullmatch(_MODULE + k.__name__, name, re.I)), None)
     if kind is None or not isinstance(node, ast.Call):
-        raise ShardpipeError(f"{name} is not {_listed(kinds)}")
-    values = list(map(_value, node.args))
+        raise ShardpipeError(f"{name} is not {_list_classes(kinds)}")
+    values = list(map(_build_value, node.args))
     named: dict[str, Any] = {}
     for keyword in node.keywords:
         if keyword.arg is None or keyword.arg in named:
             raise ShardpipeError("each argument must be written out, and only once")
         is_crop = keyword.arg == "crop" and isinstance(keyword.value, ast.Call)
         value = keyword.value
-        named[keyword.arg] = _object(value, CROP_CLASSES) if is_crop else _value(value)
+        named[keyword.arg] = _build_object(value, CROP_CLASSES) if is_crop else _build_value(value)
     signature = inspect.signature(kind)
     try:
         signature.bind_partial(*values, **named)  # a misspelt name is worse than a missing one
@@ -198,13 +277,13 @@ def _object(node: ast.expr, kinds: Sequence[type]) -> Any:
     return kind(*values, **named)
 
 
-def _value(node: ast.expr) -> Any:
+def _build_value(node: ast.expr) -> Any:
     """Literals, and the fractions in which ratios and shares are often written."""
     match node:
         case ast.Constant(value):
             return value
         case ast.Tuple(items) | ast.List(items):
-            return tuple(map(_value, items))
+            return tuple(map(_build_value, items))
         case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
             return -number
         case ast.BinOp(
@@ -219,89 +298,10 @@ def _value(node: ast.expr) -> Any:
     )
 
 
-def _listed(kinds: Sequence[type]) -> str:
+def _list_classes(kinds: Sequence[type]) -> str:
     *others, last = (f"{kind.__name__}(...)" for kind in kinds)
     return f"{', '.join(others)} or {last}"
 
 
-def _refusal(message: str) -> argparse.ArgumentTypeError:
+def _flag_error(message: str) -> argparse.ArgumentTypeError:
     return argparse.ArgumentTypeError(printable(message))
-
-
-def add_source_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("manifest", metavar="MANIFEST", help="from `shardpipe index` or `pack`")
-    add = parser.add_argument_group("the data, as in TrainStream and Buckets").add_argument
-    add(
-        "--where",
-        action=AllOf,
-        metavar="CONDITION",
-        help="only the samples that meet it, as 'score > 5'",
-    )
-    add_bucket_arguments(add)
-    add(
-        "--crop",
-        type=parse_crop,
-        help="center (the default), random, or as in Python: 'Letterbox()', 'CenterCrop(0.9)', "
-        "'RandomResizedCrop(scale=(0.2, 1))'",
-    )
-    add("--fps", type=float, help="with --frames and no --field: the frame rate to read videos at")
-    add("--flip", action="store_true", help="mirror half of the samples")
-    add(
-        "--field",
-        type=parse_field,
-        action="append",
-        metavar="NAME=EXT",
-        help="once for each of fields=, as 'image=jpg;png' or "
-        """'targets=Boxes("txt", format="yolo")' (default: all members)""",
-    )
-
-
-def source_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
-    """A stream's arguments for these flags, and the buckets as they are written in code."""
-    folder = Path(options.manifest).expanduser()
-    if os.path.isdir(folder) and (manifests := find_manifests(folder)):
-        raise ShardpipeError(f"This is a folder. Give the manifest in it: {abridge(manifests)}")
-    if not is_manifest(options.manifest):
-        found = identify(name=options.manifest)
-        what = "a folder" if os.path.isdir(folder) else found and found.name
-        raise ShardpipeError(
-            f"{redact(options.manifest)} is not a manifest, whose name ends in .json"
-            f"{f', but {what}' if what else ''}. "
-            "`shardpipe index` writes one for tars, and `shardpipe pack` for a folder of pictures."
-        )
-    manifest, fields = Manifest(options.manifest), options.field and dict(options.field)
-    if options.frames and not fields:
-        fields = _video_fields(manifest, options.fps, 1 in options.frames)
-    elif options.fps is not None:
-        raise ShardpipeError(
-            "--fps goes with --frames and no --field. In a field, write "
-            """'video=Video("mp4", fps=16)'."""
-        )
-    # `Picture` fields have sizes of their own, and clips are fitted only with --frames.
-    unfitted = has_only_views(parse_fields(fields or {})) or has_video(fields)
-    unfitted |= not catalog_of(manifest).reads_image_by_default and not any(
-        field.follows_crop for field in parse_fields(fields or {}).values()
-    )
-    buckets, code = buckets_of(options, any(map(is_spatial, manifest.fields)) and not unfitted)
-    arguments = {"source": options.manifest, "buckets": buckets, "fields": fields}
-    asked = {"crop": options.crop, "flip": options.flip}
-    return arguments | {name: value for name, value in asked.items() if value}, code
-
-
-def _video_fields(manifest: Manifest, fps: float | None, with_pictures: bool) -> dict[str, Any]:
-    """The main clip as "video", and the members that every sample has."""
-    presence = Presence.of_manifest(manifest)
-    clips, images = main_clip(presence), main_image(presence, but=manifest.roles)
-    shapes = (manifest.fields[extension].shape for extension in images)
-    is_animation = are_clips(manifest.shape_sides)
-    if not clips and not any(own is not None and is_animation[own].any() for own in shapes):
-        raise ShardpipeError(
-            f"--frames is for clips, and the samples have {abridge(sorted(manifest.fields))}."
-        )
-    choices = clips
-    if with_pictures or not clips:  # not a thumbnail, which only comes beside a clip
-        choices += tuple(extension for extension in images if presence.count(extension, clips))
-    complete = (e for e, field in manifest.fields.items() if field.sample is None)
-    others = (e for e in complete if e not in (*choices, *OWN_KEYS, "video", FIT_RECORD))
-    fields = {e: Video(e, fps=fps) if is_clip(e) else e for e in others}
-    return {"video": Video(";".join(choices), fps=fps), **fields}

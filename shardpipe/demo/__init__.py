@@ -1,6 +1,5 @@
 """The whole path in miniature, behind `shardpipe demo`.
 
-pictures  captioned pictures, drawn or taken from a folder, written as shards
-clips     captioned clips of moving shapes
+data      captioned images and videos, drawn or taken from a folder, and written as shards
 training  a tiny denoiser trained on two ranks, and resumed on one
 """

@@ -33,18 +33,18 @@ class DemoRun(NamedTuple):
     arguments: dict[str, Any]  # of both streams
 
 
-def on_pictures() -> DemoRun:
+def for_images() -> DemoRun:
     return DemoRun("image", nn.Conv2d, 8, {"buckets": 64, "on_error": "skip"})
 
 
-def on_clips() -> DemoRun:
+def for_videos() -> DemoRun:
     buckets = Buckets(["24x24", "30x24", "24x30"], frames=[5, 9])
     fields = {"video": Video("mp4", fps=8), "caption": "txt"}
     return DemoRun("video", nn.Conv3d, 4, {"buckets": buckets, "fields": fields})
 
 
 def train_on_two_ranks(folder: Path, task: DemoRun) -> None:
-    torch.multiprocessing.spawn(_rank, (folder, task), RANKS)  # type: ignore[attr-defined,no-untyped-call]
+    torch.multiprocessing.spawn(_run_rank, (folder, task), RANKS)  # type: ignore[attr-defined,no-untyped-call]
 
 
 def resume_on_one_rank(folder: Path, task: DemoRun) -> bool:
@@ -60,7 +60,7 @@ def resume_on_one_rank(folder: Path, task: DemoRun) -> bool:
     return bool(keys == saved["next"])
 
 
-def _rank(rank: int, folder: Path, task: DemoRun) -> None:
+def _run_rank(rank: int, folder: Path, task: DemoRun) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     warnings.simplefilter("ignore")  # the resume, in the parent, shows the same ones once
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
@@ -90,7 +90,7 @@ def _train(rank: int, folder: Path, task: DemoRun) -> None:
             optimiser.step()
             keys += [key for key, ok in zip(batch["__key__"], batch["valid"], strict=True) if ok]
             shapes.add(batch[task.key].shape)
-        keys, loss = _gathered(keys), _validate(model.module, val, task.key)
+        keys, loss = _gather(keys), _validate(model.module, val, task.key)
         if rank == 0:
             print(
                 f"  epoch {epoch}: {len(train)} steps in {len(shapes)} shape(s), {len(keys)} "
@@ -99,7 +99,7 @@ def _train(rank: int, folder: Path, task: DemoRun) -> None:
             )
 
     train.skip(len(train) // 2)
-    saved = {"state": train.state_dict(), "next": _gathered(next(iter(train))["__key__"])}
+    saved = {"state": train.state_dict(), "next": _gather(next(iter(train))["__key__"])}
     if rank == 0:
         (folder / "checkpoint.json").write_text(json.dumps(saved))
 
@@ -113,10 +113,10 @@ def _losses(model: nn.Module, pixels: torch.Tensor) -> torch.Tensor:
 @torch.no_grad()
 def _validate(model: nn.Module, loader: Loader, key: str) -> float:
     losses = torch.cat([_losses(model, batch[key])[batch["valid"]] for batch in loader])
-    return float(torch.tensor(_gathered(losses.tolist())).mean())
+    return float(torch.tensor(_gather(losses.tolist())).mean())
 
 
-def _gathered(items: list[Any]) -> list[Any]:
+def _gather(items: list[Any]) -> list[Any]:
     parts: list[list[Any]] = [[] for _ in range(RANKS)]
     dist.all_gather_object(parts, items)
     return [item for part in parts for item in part]

@@ -7,9 +7,9 @@ import numpy as np
 
 from shardpipe.arrays import Ints
 from shardpipe.codecs.table import is_spatial
-from shardpipe.crops import Letterbox, center_crop
+from shardpipe.crops import center_crop
 from shardpipe.errors import ShardpipeError
-from shardpipe.fields import Boxes, Choices
+from shardpipe.fields import Boxes
 from shardpipe.inspection.dry_run import DryRun, InspectedSource, TrainRun
 from shardpipe.inspection.tables import explain_undecoded_videos
 from shardpipe.inspection.thumbnails import PACKED_BOXES
@@ -25,7 +25,7 @@ from shardpipe.selection.checks import (
 )
 from shardpipe.selection.layout import FIT_RECORD
 
-BAD_CROP = 0.25  # of a picture's area
+BAD_CROP = 0.25  # of an image's area
 FEW, SOME, MANY = 0.01, 0.05, 0.25  # shares of the samples
 
 MUCH_WASTE = 0.1  # of all that is computed
@@ -106,7 +106,7 @@ def _advise_on_gaps(part: InspectedSource) -> Iterator[str]:
         if extension not in part.selection.members or is_spatial(extension) or extension in clips:
             continue
         if extension not in (FIT_RECORD, *PACKED_BOXES) and (
-            lacking := _lacking(part, (extension,))
+            lacking := part.selection.count_lacking((extension,))
         ):
             yield (
                 f'{lacking:,} sample(s) have no "{extension}", and get None for it. Name it in '
@@ -122,7 +122,7 @@ def _advise_on_backgrounds(part: InspectedSource) -> Iterator[str]:
         if (
             isinstance(field, Boxes)
             and choices
-            and (lacking := _lacking(part, choices)) > MANY * used
+            and (lacking := part.selection.count_lacking(choices)) > MANY * used
         ):
             yield (
                 f'{lacking / used:.0%} of the samples have no "{";".join(choices)}", and so are '
@@ -130,15 +130,8 @@ def _advise_on_backgrounds(part: InspectedSource) -> Iterator[str]:
             )
 
 
-def _lacking(part: InspectedSource, choices: Choices) -> int:
-    if any(part.manifest.fields[extension].sample is None for extension in choices):
-        return 0
-    has, kept = part.selection.has(choices), part.selection.samples
-    return len(part.selection) - int(np.count_nonzero(has if kept is None else has[kept]))
-
-
 def _stacks_pictures(part: InspectedSource) -> bool:
-    """Whether a column needs the main pictures of a batch to have one size."""
+    """Whether a column needs the main images of a batch to have one size."""
     fields = (part.selection.fields or {}).values()
     stacked = (f.follows_crop and f.collation in (None, "stack") for f in fields)
     return part.crops_picture and (not fields or any(stacked))
@@ -153,7 +146,7 @@ def _advise_on_fit(run: DryRun, buckets: Buckets) -> Iterator[str]:
     ]
     harm, noun = batch_sizes.bad_fit(crop), batch_sizes.noun_for(buckets)
     if harm and (count := np.count_nonzero(unfit & ~outcomes.moved)) > FEW * used:
-        where = "the nearest one" if isinstance(crop, Letterbox) else "their nearest bucket"
+        where = "the nearest one" if crop.pads else "their nearest bucket"
         yield (
             f"{count:,} {noun}(s) {harm} even in {where}. Add buckets of their shape, or leave "
             f"them out with max_crop={BAD_CROP}."
@@ -165,7 +158,7 @@ def _advise_on_fit(run: DryRun, buckets: Buckets) -> Iterator[str]:
     typical = "The median {2} is {1}x{0}".format(*run.population.shapes[median][:2], noun)
     if (count := np.count_nonzero(outcomes.enlarged)) > MANY * used:
         way_out = "leave them out with upscale=False"
-        if isinstance(crop, Letterbox):
+        if crop.pads:
             way_out = "pad them with Letterbox(enlarge=False)"
         yield (
             f"{count / used:.0%} of the {noun}s are enlarged. {typical}: use a lower resolution, "

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from shardpipe.codecs.base import Codec, Context
 from shardpipe.codecs.mask import MaskOf
-from shardpipe.codecs.picture.multi_crop import MultiCropCodec
+from shardpipe.codecs.picture.codec import MultiCropCodec
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed, load_sample
 from shardpipe.errors import ShardpipeError, describe

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from shardpipe.arrays import CHUNK, Ints
 from shardpipe.codecs.table import codec_for, is_spatial
-from shardpipe.codecs.video import VideoCodec
-from shardpipe.crops import CenterCrop, Crop, Letterbox, RandomResizedCrop
+from shardpipe.codecs.video.codec import VideoCodec
+from shardpipe.crops import Crop
 from shardpipe.decode.recipe import Recipe
-from shardpipe.fields import Choices, Picture, has_video
+from shardpipe.fields import Choices, has_video
 from shardpipe.geometry import Geometry
 from shardpipe.job import Row
 from shardpipe.plan.buckets import Buckets, area_lost, fills
@@ -32,7 +32,7 @@ from shardpipe.selection.samples import Selection
 
 SEARCH_STEPS = 16  # steps at a time in the search for a visit
 
-Loss = Literal["crop", "padding"]  # a share of the picture's area, or of the bucket's
+Loss = Literal["crop", "padding"]  # a share of the image's area, or of the bucket's
 
 
 class Outcomes(NamedTuple):
@@ -144,7 +144,7 @@ class DryRun(ABC):
 
     @cached_property
     def _in_nearest(self) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-        """Each shape's loss, and whether it is enlarged. Few pictures move from there."""
+        """Each shape's loss, and whether it is enlarged. Few images move from there."""
         population = self.population
         assert population.buckets
         arguments = self.recipe.crop, population.buckets, population.shapes, population.nearest
@@ -258,15 +258,15 @@ class InspectedSource:
 
     @cached_property
     def picture(self) -> Choices:
-        """The one to show: the main picture or, without one, that of the first `Picture` field."""
+        """The one to show: the main image or, without one, that of the first `Picture` field."""
         if self.crops_picture:
             return self.selection.shaped
-        own = (name for name, field in self.recipe.fields.items() if isinstance(field, Picture))
+        own = (name for name, field in self.recipe.fields.items() if field.own_crop)
         return next(filter(None, map(self.selection.members.get, own)), ())
 
     @cached_property
     def crops_picture(self) -> bool:
-        """Whether there is a main picture, which gets the stream's crop and flip."""
+        """Whether there is a main image, which gets the stream's crop and flip."""
         shaped, fields = self.selection.shaped, self.recipe.fields
         is_picture = any(map(is_spatial, shaped)) or bool(shaped and has_video(fields))
         return is_picture and not has_only_views(fields)
@@ -299,7 +299,7 @@ class InspectedSource:
 
 
 def share_cut_off(geometry: Geometry) -> float:
-    """The share of the picture's area that one visit loses."""
+    """The share of the image's area that one visit loses."""
     (height, width), source = geometry.original, geometry.source
     return 1 - source.height * source.width / (height * width)
 
@@ -337,34 +337,34 @@ def _name_bucket(selection: Selection, number: int, shape: list[int] | None) -> 
 
 def _loss_kind(crop: Crop) -> Loss | None:
     """The loss that follows from the sizes alone. None if each visit draws its own."""
-    if isinstance(crop, RandomResizedCrop):
+    if crop.draws_scale:
         return None
-    return "padding" if isinstance(crop, Letterbox) else "crop"
+    return "padding" if crop.pads else "crop"
 
 
 def _compute_losses(crop: Crop, buckets: Buckets, sizes: Ints, chosen: Ints) -> NDArray[np.float64]:
-    """That loss, for pictures of these sizes in the chosen buckets, before any rounding."""
+    """That loss, for images of these sizes in the chosen buckets, before any rounding."""
     if not _loss_kind(crop):
         return np.zeros(len(sizes))
-    # What covering a bucket cuts off a picture, fitting inside it leaves empty.
+    # What covering a bucket cuts off an image, fitting inside it leaves empty.
     lost = area_lost(buckets, sizes, chosen)
-    if isinstance(crop, CenterCrop):
+    if crop.share < 1:
         return 1 - (1 - lost) * crop.share**2
-    if isinstance(crop, Letterbox) and not crop.enlarge:
+    if not crop.enlarge:
         forgone = np.maximum(1, _scales(buckets, sizes, chosen).min(axis=1))
         return np.asarray(1 - (1 - lost) / forgone**2)
     return lost
 
 
 def _is_enlarged(crop: Crop, buckets: Buckets, sizes: Ints, chosen: Ints) -> NDArray[np.bool_]:
-    """Whether each picture is scaled up. For a random box: whether even the whole would be."""
-    if isinstance(crop, Letterbox):
-        return np.asarray((_scales(buckets, sizes, chosen).min(axis=1) > 1) & bool(crop.enlarge))
-    if isinstance(crop, CenterCrop):
+    """Whether each image is scaled up. For a random box: whether even the whole would be."""
+    if crop.pads:
+        return np.asarray((_scales(buckets, sizes, chosen).min(axis=1) > 1) & crop.enlarge)
+    if crop.share < 1:
         return ~fills(buckets, (sizes * crop.share + 1e-6).astype(np.int64), chosen)
     return ~fills(buckets, sizes, chosen)
 
 
 def _scales(buckets: Buckets, sizes: Ints, chosen: Ints) -> NDArray[np.float64]:
-    """[picture, axis]: the bucket's side over the picture's."""
+    """[picture, axis]: the bucket's side over the image's."""
     return np.asarray(np.array(buckets.sizes)[chosen] / np.maximum(sizes, 1))

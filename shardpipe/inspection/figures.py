@@ -23,13 +23,13 @@ from shardpipe.inspection.thumbnails import Rectangle, Thumbnail, map_corners, s
 Child = Element | str | None
 
 MAX_DRAWN = 300  # boxes or views on one thumbnail
-MAX_NAMED = 20  # boxes; more labels would hide the picture, so they show only under the pointer
+MAX_NAMED = 20  # boxes; more labels would hide the image, so they show only under the pointer
 LABEL_HEIGHT = 0.1  # about, as a share of a thumbnail's
 HUE_STEP = 137.5  # degrees from one label's colour to the next, which keeps any few apart
 
 WIDTH, HEIGHT = 1120, 250
 LEFT, RIGHT, TOP, BOTTOM = 52, 1100, 62, 226  # of the plot
-BINS = 121  # odd, so that square pictures have one to themselves
+BINS = 121  # odd, so that square images have one to themselves
 MAX_REACH = 3  # doublings of the ratio to each side; what lies beyond goes in the last bin
 TICKS = ((8, 1), (4, 1), (3, 1), (2, 1), (3, 2), (4, 3), (1, 1))
 
@@ -77,7 +77,7 @@ def draw_thumbnail(thumbnail: Thumbnail, side: int) -> Element:
 
 
 class Canvas:
-    """The picture with the row inside it or, where there is padding, the other way round."""
+    """The image with the row inside it or, where there is padding, the other way round."""
 
     def __init__(self, geometry: Geometry) -> None:
         (h, w), (height, width) = geometry.original, geometry.target
@@ -125,7 +125,7 @@ def _draw_boxes(thumbnail: Thumbnail, canvas: Canvas) -> Iterator[Element]:
     boxes = thumbnail.boxes or []
     for box in boxes[:MAX_DRAWN]:
         name, place = printable(box.name), canvas.shares(box.corners)
-        if box.kept or (place.height and place.width):  # one beyond the picture is only counted
+        if box.kept or (place.height and place.width):  # one beyond the image is only counted
             yield tag(
                 "div.box" if box.kept else "div.box dropped",
                 _draw_label(name, place) if len(boxes) <= MAX_NAMED else None,
@@ -135,7 +135,7 @@ def _draw_boxes(thumbnail: Thumbnail, canvas: Canvas) -> Iterator[Element]:
 
 
 def _draw_label(name: str, place: Box) -> Element:
-    """Above its box where there is room, and reaching towards the middle of the picture."""
+    """Above its box where there is room, and reaching towards the middle of the image."""
     edge = "right" if place.left + place.width / 2 > 0.5 else "left"
     level = "bottom:100%" if place.top > LABEL_HEIGHT else "top:0"
     return tag("span", name, style=f"{edge}:-2px;{level}")
@@ -171,7 +171,7 @@ def _position_style(shares: Box) -> str:
 def draw_ratio_histogram(
     sizes: Ints, counts: Ints, buckets: list[dict[str, Any]], linked: Container[int]
 ) -> Element:
-    """`counts` is how many pictures have each (height, width). `linked` buckets have a sheet."""
+    """`counts` is how many images have each (height, width). `linked` buckets have a sheet."""
     ratios = np.log2(sizes[counts > 0, 1] / sizes[counts > 0, 0])
     marks = [(math.log2(b["shape"][1] / b["shape"][0]), b) for b in buckets]
     widest = max(float(np.abs(ratios).max()), 1, *(abs(ratio) for ratio, _ in marks))

@@ -78,7 +78,7 @@ def left_out_report(view: View, refusals: list[tuple[str, Ints]]) -> dict[str, A
 
 
 def samples_by_shard(run: DryRun, steps: range, tick: Callable[[int], object] = int) -> Ints:
-    """[rank, shard]: the rows that are read in some steps, fillers included."""
+    """[rank, shard]: the rows that are read in some steps, padding rows included."""
     counts = np.zeros((run.world_size, sum(len(m.shards) for m in run.manifests)), np.uint32)
     for start in range(0, len(steps), STRIDE):
         ranks, visits = run.rows_by_rank(some := steps[start : start + STRIDE])

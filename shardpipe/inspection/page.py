@@ -38,7 +38,7 @@ STRIP_TILE, STRIP_GAP = 132, 2  # so that two strips fit side by side
 
 
 class ShownStep(NamedTuple):
-    """The pictures of one step."""
+    """The images of one step."""
 
     number: int
     batches: dict[str, list[Thumbnail]]  # by heading

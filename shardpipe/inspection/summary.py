@@ -136,7 +136,7 @@ def _measure_waste(run: DryRun, buckets: list[dict[str, Any]]) -> dict[str, floa
     """Shares of the epoch's rows, each as long as its edge. Each bucket gets its own as well.
 
     "padding" is what the edges alone cause. "remainders" is what whole batches add to that: the
-    fillers, and the further padding of the samples that move up.
+    padding rows, and the further padding of the samples that move up.
     """
     edges = np.array(run.population.edges, float)
     lengths = np.concatenate([part.lengths() for part in run.selection.parts])

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from shardpipe.codecs.table import CLIPS, codec_for, is_clip
+from shardpipe.codecs.table import listed_codec
 from shardpipe.errors import abridge, describe
 from shardpipe.inspection.tables import (
     MAX_LISTED,
@@ -156,4 +156,4 @@ def _format_ranges(numbers: list[int]) -> list[str]:
 def _format_shape(extension: str, shape: list[int] | None) -> str:
     if not shape:
         return ""
-    return (CLIPS if is_clip(extension) else codec_for(extension)).describe(tuple(shape))
+    return listed_codec(extension).describe(tuple(shape))

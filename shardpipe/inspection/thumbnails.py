@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 
 from shardpipe.codecs.base import Codec, Context
 from shardpipe.codecs.boxes import move_boxes
+from shardpipe.codecs.picture.codec import MultiCropCodec
 from shardpipe.codecs.picture.fit import fit_picture
-from shardpipe.codecs.picture.multi_crop import MultiCropCodec
 from shardpipe.codecs.table import codec_for, kind_of
-from shardpipe.fields import Boxes, Field, main_video
+from shardpipe.codecs.video.codec import VideoCodec
+from shardpipe.fields import Boxes, main_video
 from shardpipe.geometry import Geometry, Size
 from shardpipe.inspection.dry_run import DryRun, InspectedSource, Loss, Outcomes, share_cut_off
 from shardpipe.job import Row
@@ -33,22 +34,22 @@ Rectangle = tuple[float, ...]  # x0, y0, x1, y1
 
 MAX_SHEETS = 64  # of the fullest buckets; "stored" may give thousands
 SIDE, BOXES_SIDE = 256, 384  # the page shows them smaller, so they are sharp on a dense screen
-MAX_CAPTION = 400  # characters
+STRIP_FRAMES, FRAME_SIDE = 4, 192  # of a video's strip
+MAX_CAPTION, MAX_CLASS_NAME = 400, 60  # characters
 STEP_SHEETS = 4  # a step gets the thumbnails of this many buckets
 
-Name = TypeVar("Name")
-
-STRIP_FRAMES = 4  # in a strip
-FRAME_SIDE = 192  # the page shows them smaller
 
 PACKED_BOXES = {
     YOLO_BOXES: Boxes(YOLO_BOXES, format="yolo"),
     COCO_BOXES: Boxes(COCO_BOXES, format="xywh"),
 }
-MAX_NAME = 60  # characters
+
+Name = TypeVar("Name")
 
 
 class StripFrame(NamedTuple):
+    """One of a few frames, from the first to the last, that stand for a video."""
+
     jpeg: bytes
     seconds: float
 
@@ -61,6 +62,8 @@ class LabelledBox(NamedTuple):
 
 
 class Thumbnail(NamedTuple):
+    """All that the page shows of one visit to a sample."""
+
     key: str
     geometry: Geometry
     lost: float  # the share of its area that is cut off
@@ -68,7 +71,7 @@ class Thumbnail(NamedTuple):
     moved: bool
     source: str  # its name in a Mix
     jpeg: bytes = b""
-    strip: Sequence[StripFrame] = ()  # in its place, for a clip
+    strip: Sequence[StripFrame] = ()  # in its place, for a video
     caption: str = ""
     name: str = ""  # that `pack` kept
     fault: str = ""
@@ -111,19 +114,19 @@ def pick_step(run: DryRun, step: int, count: int) -> dict[str, Outcomes]:
 def make_sheets(
     run: DryRun, chosen: dict[Name, Outcomes], reader: Reader
 ) -> dict[Name, list[Thumbnail]]:
-    finders = list(map(_BoxReader, run.parts))
+    """Read the thumbnails of each sheet."""
+    box_readers = list(map(_BoxReader, run.parts))
 
     def makers(outcomes: Outcomes) -> Iterator[_ThumbnailMaker]:
         owners, samples = (numbers.tolist() for numbers in run.owners(outcomes.visit))
         for number, row in enumerate(run.rows(outcomes.visit)):
-            part, finder = run.parts[owners[number]], finders[owners[number]]
+            part, box_reader = run.parts[owners[number]], box_readers[owners[number]]
             outcome = outcomes.at(slice(number, number + 1))
-            yield _ThumbnailMaker(part, finder, reader, samples[number], row, outcome, run.loss)
+            yield _ThumbnailMaker(part, box_reader, reader, samples[number], row, outcome, run.loss)
 
     with ThreadPool(default_threads(1), "thumbnails") as pool:
         return {
-            name: list(pool.map(_ThumbnailMaker.thumbnail, makers(own)))
-            for name, own in chosen.items()
+            name: list(pool.map(_ThumbnailMaker.make, makers(own))) for name, own in chosen.items()
         }
 
 
@@ -178,7 +181,7 @@ class _ThumbnailMaker:
     """The work on one visit. Whatever is damaged in its sample is said on its thumbnail."""
 
     _part: InspectedSource
-    _finder: _BoxReader
+    _box_reader: _BoxReader
     _reader: Reader
     _sample: int
     _row: Row
@@ -188,24 +191,19 @@ class _ThumbnailMaker:
     def __post_init__(self) -> None:
         self._stored = self._part.stored(np.array([self._sample]))
 
-    def thumbnail(self) -> Thumbnail:
-        thumbnail = self._outline()
+    def make(self) -> Thumbnail:
+        made = self._from_index()
         try:
             if NAME in dict(filter(None, self._row.members.values())):
-                thumbnail = thumbnail._replace(
-                    name=self._read(NAME).decode(errors="replace")[:MAX_CAPTION]
-                )
-            thumbnail = thumbnail._replace(caption=next(self._captions(), "")[:MAX_CAPTION])
+                made = made._replace(name=self._read(NAME).decode(errors="replace")[:MAX_CAPTION])
+            made = made._replace(caption=next(self._captions(), "")[:MAX_CAPTION])
             if video := main_video(self._part.recipe.fields):
-                return self._with_boxes(
-                    thumbnail._replace(strip=self._strip(video, thumbnail.geometry))
-                )
-            return self._with_boxes(thumbnail._replace(jpeg=self._thumbnail(thumbnail.geometry)))
+                return self._with_boxes(made._replace(strip=self._strip(video, made.geometry)))
+            return self._with_boxes(made._replace(jpeg=self._jpeg(made.geometry)))
         except ValueError as error:
-            return thumbnail._replace(fault=str(error))
+            return made._replace(fault=str(error))
 
-    def _outline(self) -> Thumbnail:
-        """All that the index tells."""
+    def _from_index(self) -> Thumbnail:
         part, outcome = self._part, self._outcome
         geometry = part.geometry(self._sample, outcome.bucket.item(), self._row.seed)
         views = list(self._views(geometry))
@@ -231,14 +229,14 @@ class _ThumbnailMaker:
     def _captions(self) -> Iterator[str]:
         """Best first: a text, a string that a field picks out of a document, or a label."""
         recipe, members = self._part.recipe, self._row.members
-        others = {NAME, *(e for field in self._finder.fields for e in field.choices)}
+        others = {NAME, *(e for field in self._box_reader.fields for e in field.choices)}
         extensions = [
             member[0] for member in members.values() if member and member[0] not in others
         ]
         extensions.sort(key=lambda extension: "." in extension)
         sources = [(e, codec_for(e)) for e in extensions if kind_of(e) == "text"]
         for name, field in recipe.fields.items():
-            if isinstance(field, Field) and field.path and (member := self._row.member(name)):
+            if field.path and not field.is_annotation and (member := self._row.member(name)):
                 sources.append((member[0], recipe.codec(name, member[0])))
         sources += [(e, codec_for(e)) for e in extensions if kind_of(e) == "label"]
         for extension, codec in sources:
@@ -251,11 +249,11 @@ class _ThumbnailMaker:
             elif isinstance(value, str):
                 yield value
 
-    def _thumbnail(self, geometry: Geometry) -> bytes:
+    def _jpeg(self, geometry: Geometry) -> bytes:
         extension, size = self._first(self._part.picture), geometry.original
         if extension is None:
             raise ValueError("it has no picture")
-        small = shown_size(size, BOXES_SIDE if self._finder.fields else SIDE)
+        small = shown_size(size, BOXES_SIDE if self._box_reader.fields else SIDE)
         whole = Geometry.whole(size, small, geometry.flipped)
         return _encode_jpeg(fit_picture(self._read(extension), Context(whole, geometry.flipped)))
 
@@ -264,20 +262,22 @@ class _ThumbnailMaker:
         assert member  # a sample that lacks it is left out
         frames = part.selection.grouping.bucket(self._outcome.bucket.item()).frames
         codec = part.recipe.codec(name, member[0])
-        return _make_strip(codec, self._read(member[0]), geometry, frames, self._row.seed)
+        assert isinstance(codec, VideoCodec)
+        data = self._read(member[0])
+        return _make_strip(codec.for_row(frames, training=True), data, geometry, self._row.seed)
 
     def _with_boxes(self, thumbnail: Thumbnail) -> Thumbnail:
         found: list[list[LabelledBox]] = []  # for each field that can be read
         faults = []
-        for field in self._finder.fields:
+        for field in self._box_reader.fields:
             if (extension := self._first(field.choices)) is None:
                 found.append([])
                 continue
             try:
                 data = self._read(extension)
-                if self._finder.understands(extension, data):
+                if self._box_reader.understands(extension, data):
                     found.append(
-                        list(self._finder.boxes(field, extension, data, thumbnail.geometry))
+                        list(self._box_reader.boxes(field, extension, data, thumbnail.geometry))
                     )
             except ValueError as error:
                 faults.append(f".{extension}: {error}"[:MAX_CAPTION])
@@ -296,13 +296,11 @@ class _ThumbnailMaker:
         return unzip_member(extension, self._reader.read(extent))
 
 
-def _make_strip(
-    codec: Codec, data: bytes, geometry: Geometry, frames: int | None, seed: int
-) -> list[StripFrame]:
+def _make_strip(codec: Codec, data: bytes, geometry: Geometry, seed: int) -> list[StripFrame]:
     """Through the stream's own codec, but uncropped, so that the page can show what is cut off."""
     size, flipped = geometry.original, geometry.flipped
     whole = Geometry.whole(size, shown_size(size, FRAME_SIDE), flipped)
-    context = Context(whole, flipped, size=size, seed=seed, frames=frames, training=True)
+    context = Context(whole, flipped, size=size, seed=seed)
     pixels, extras = codec.decode(data, context)
     times = extras["times"]
     shown = np.unique(np.linspace(0, len(times) - 1, STRIP_FRAMES).round().astype(int))
@@ -321,5 +319,7 @@ def _class_names(part: InspectedSource) -> dict[int, str]:
     """Without a sound record beside the manifest, labels are shown as numbers."""
     with suppress(OSError, AttributeError, LookupError, TypeError, ValueError, RecursionError):
         record = json.loads(part.manifest.path.with_name(ANNOTATION_RECORD).read_bytes())
-        return {int(label): str(name)[:MAX_NAME] for label, name in record["box_classes"].items()}
+        return {
+            int(label): str(name)[:MAX_CLASS_NAME] for label, name in record["box_classes"].items()
+        }
     return {}

@@ -19,7 +19,7 @@ from shardpipe.manifest.format import COCO_BOXES, NAME, YOLO_BOXES
 from shardpipe.packing.sample import Notice
 from shardpipe.storage.compression import unzip_member
 
-MIN_SIDE = 1e-6  # of what is left of a box, as a share of the picture; YOLO lines hold no less
+MIN_SIDE = 1e-6  # of what is left of a box, as a share of the image; YOLO lines hold no less
 
 # Any other key might hold a value for each box, and fall out of step when one is dropped.
 _JSON_KEYS = frozenset({"format", "boxes", "labels", "image_id", "crowd"})
@@ -53,8 +53,8 @@ def box_format(extension: str, data: bytes, yolo: bool) -> BoxFormat | None:
     return None
 
 
-def move_boxes(form: BoxFormat, data: bytes, geometry: Geometry, found: list[Notice]) -> bytes:
-    """The member for the picture that `geometry` gives. What was cut off is added to `found`."""
+def fit_box_member(form: BoxFormat, data: bytes, geometry: Geometry, found: list[Notice]) -> bytes:
+    """The member for the image that `geometry` gives. What was cut off is added to `found`."""
     crop = _CropMap(geometry, found)
     if form == "yolo":
         if geometry.scaled == geometry.target:  # shares of a side survive a scaling
@@ -71,7 +71,7 @@ def move_boxes(form: BoxFormat, data: bytes, geometry: Geometry, found: list[Not
 
 
 class _CropMap:
-    """The map from shares of the original picture to shares of the stored one."""
+    """The map from shares of the original image to shares of the stored one."""
 
     def __init__(self, geometry: Geometry, found: list[Notice]) -> None:
         self._geometry, self._found = geometry, found
@@ -133,7 +133,7 @@ def _whole_corners(points: list[Point]) -> list[float]:
 
 
 def _clipped_polygon(points: list[Point]) -> list[float]:
-    """Cut each edge where it crosses a side of the picture, and press what is outside to that side.
+    """Cut each edge where it crosses a side of the image, and press what is outside to that side.
 
     This keeps both the area inside and the clipped bounding box, which a stream would give.
     """

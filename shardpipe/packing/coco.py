@@ -13,14 +13,15 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardpipe.codecs.picture.header import Header, picture_header
+from shardpipe.codecs.picture.common import Header
+from shardpipe.codecs.picture.header import picture_header
 from shardpipe.errors import ShardpipeError, describe, printable
 from shardpipe.geometry import same_ratio
 from shardpipe.manifest.format import COCO_BOXES
 from shardpipe.packing.files import FoundFile, NameMatcher, extension_of
 from shardpipe.packing.sample import Collection, Members, SourceOptions, note_count
 
-MAX_PROBED = 100  # pictures that are looked for, to tell which folder holds them
+MAX_PROBED = 100  # images that are looked for, to tell which folder holds them
 
 JsonObject = dict[str, Any]  # of JSON
 
@@ -70,7 +71,7 @@ def read_coco(path: Path) -> CocoFile | None:
 
 
 def find_image_folder(coco: CocoFile) -> Path:
-    """Where most of the pictures are, among the places that datasets keep them."""
+    """Where most of the images are, among the places that datasets keep them."""
     beside = Path(os.path.abspath(coco.path)).parent
     parts = coco.path.stem.split("_")
     splits = ["_".join(parts[start:]) for start in range(len(parts))]  # instances_val2017
@@ -110,7 +111,7 @@ def coco_entries(
         by_image[str(annotation.get("image_id"))].append(annotation)
     names, images = NameMatcher(pictures), _index_by_id(coco)
     found = {n: next(filter(None, map(names.find, _spellings(i))), None) for n, i in images.items()}
-    claims = defaultdict(set)  # the file names that lead to each picture
+    claims = defaultdict(set)  # the file names that lead to each image
     for image_id, picture in found.items():
         claims[picture].add(next(_spellings(images[image_id]), ""))
     entries = []
@@ -199,7 +200,7 @@ def _make_boxes_member(
     extension: str,
     members: Members,
 ) -> bytes:
-    """`members[extension]` is the picture, and `drawn_on` the value of --boxes-on."""
+    """`members[extension]` is the image, and `drawn_on` the value of --boxes-on."""
     header = picture_header(members[extension])
     try:
         frame = (
@@ -225,7 +226,7 @@ def _make_boxes_member(
 
 
 class _AnnotatedImage(NamedTuple):
-    """The picture as the annotation file knows it, and the way from there to the upright one."""
+    """The image as the annotation file knows it, and the way from there to the upright one."""
 
     width: float
     height: float

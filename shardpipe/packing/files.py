@@ -23,7 +23,7 @@ MAX_KEY_LENGTH = 72  # with a suffix and an extension, it still fits a plain tar
 
 
 class FoundFile(NamedTuple):
-    """A picture's path from the root, and where each member of its sample will come from."""
+    """An image's path from the root, and where each member of its sample will come from."""
 
     picture: str
     members: dict[str, Content]
@@ -136,7 +136,7 @@ def make_keys(names: Sequence[str]) -> list[str]:
     """A key for each file name: the name without its extension, if that is safe and unique.
 
     Any other is spelt in ASCII and ends in a hash of the name, so that adding files to a folder
-    does not hand one picture's key to another.
+    does not hand one image's key to another.
     """
     stems = [posixpath.splitext(name)[0] for name in names]
     uses = Counter(stem.lower() for stem in stems)

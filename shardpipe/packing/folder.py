@@ -11,7 +11,7 @@ from functools import partial
 from itertools import compress
 from pathlib import Path
 
-from shardpipe.codecs.table import is_clip, kind_of
+from shardpipe.codecs.table import has_frames, kind_of
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.manifest.main_image import Presence
 from shardpipe.manifest.records import Record, same_column
@@ -68,7 +68,7 @@ OTHER_TYPES = "files of other types"
 def collect_folder(
     root: Path, output: Path, options: SourceOptions, coco: CocoFile | None = None
 ) -> Collection:
-    """The samples are the images of `coco`, or the rows of the metadata, or else all pictures."""
+    """The samples are the images of `coco`, or the rows of the metadata, or else all images."""
     collection = Collection(root=root)
     collection.needed = {path.resolve() for path in (options.metadata, coco and coco.path) if path}
     pictures, others, tables = _list_files(root, output, options.video, collection)
@@ -83,10 +83,9 @@ def collect_folder(
     masks = [value for value in options.mask if value not in arrays]
     pairings = parse_pairings(root, masks, options.pair, collection.video)
     paired_columns = {column: p for p in pairings if (column := p.column(records or []))}
-    by_name = match_files(
-        [p for p in pairings if p not in paired_columns.values()], pictures + others
-    )
-    taken = {file for files in by_name.values() for file in files}
+    by_name = [pairing for pairing in pairings if pairing not in paired_columns.values()]
+    partners = match_files(by_name, pictures + others)
+    taken = {file for files in partners.values() for file in files}
     if not (pictures := [name for name in pictures if name not in taken]):
         flags = " ".join(pairing.flag for pairing in by_name)
         raise ShardpipeError(
@@ -104,16 +103,11 @@ def collect_folder(
         entries, records = _rows_of_one_split(
             records, pictures, paired_columns, options, collection
         )
-    for pairing, files in by_name.items():
+    for pairing, files in partners.items():
         pairing.attach(files, entries, collection)
     if is_plain := records is None and not coco:
         entries = drop_extras(entries, collection) if by_name else entries
-        names = [entry.picture for entry in entries]
-        declarations = _find_splits(root, names, _by_json_files(root, names, others))
-        kept = choose_split(declarations, names, options, collection)
-        entries = list(compress(entries, kept))
-        if not options.unpaired:
-            refuse_unpaired([entry.picture for entry in entries], collection.noun)
+        entries = _files_of_one_split(entries, others, options, collection)
     for pairing in by_name:
         collection.advice += pairing.count_missing(entries, collection.noun)
     if options.yolo:
@@ -136,9 +130,9 @@ def collect_folder(
 def _list_files(
     root: Path, output: Path, video: bool, collection: Collection
 ) -> tuple[list[str], list[str], list[str]]:
-    """The pictures, the other files that could be members, and the metadata files.
+    """The images, the other files that could be members, and the metadata files.
 
-    Clips among pictures are taken only with `video`, since a phone keeps one beside each photo.
+    Videos among images are taken only with `video`, since a phone keeps one beside each photo.
     """
     pictures: list[str] = []
     others: list[str] = []
@@ -156,7 +150,7 @@ def _list_files(
         else:
             (pictures if kind == "picture" else others).append(name)
     unknown = collection.ignored[OTHER_TYPES]
-    clips = {name for name in unknown if is_clip(extension_of(name))}
+    clips = {name for name in unknown if has_frames(extension_of(name))}
     collection.ignored[OTHER_TYPES] = [name for name in unknown if name not in clips]
     if pictures and not video:
         collection.ignored["clips, which --video packs"] = sorted(clips)
@@ -168,6 +162,18 @@ def _list_files(
     return pictures, others, tables
 
 
+def _files_of_one_split(
+    entries: list[FoundFile], others: list[str], options: SourceOptions, collection: Collection
+) -> list[FoundFile]:
+    """For a folder with no metadata, in which every image would become a sample."""
+    root, names = collection.root, [entry.picture for entry in entries]
+    declarations = _find_splits(root, names, _by_json_files(root, names, others))
+    entries = list(compress(entries, choose_split(declarations, names, options, collection)))
+    if not options.unpaired:
+        refuse_unpaired([entry.picture for entry in entries], collection.noun)
+    return entries
+
+
 def _rows_of_one_split(
     records: list[Record],
     pictures: list[str],
@@ -175,7 +181,7 @@ def _rows_of_one_split(
     options: SourceOptions,
     collection: Collection,
 ) -> tuple[list[FoundFile], list[Record]]:
-    """Classes are numbered over all splits, and over rows whose picture is missing."""
+    """Classes are numbered over all splits, and over rows whose image is missing."""
     root, column = collection.root, options.picture_column or PICTURE_COLUMN
     numbers, collection.classes = row_labels(records, options)
     names = row_pictures(root, records, column)

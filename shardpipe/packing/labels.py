@@ -17,16 +17,16 @@ NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.I)
 
 
 class ClassLabels(NamedTuple):
-    """The classes of a list of pictures."""
+    """The classes of a list of images."""
 
-    numbers: Sequence[int | None]  # one for each picture
+    numbers: Sequence[int | None]  # one for each image
     classes: list[str]  # the name of each number, if they had names
 
 
 def folder_labels(root: Path, output: Path, pictures: list[str], others: list[str]) -> ClassLabels:
-    """A picture's class is its folder, at the first level where the pictures part ways.
+    """An image's class is its folder, at the first level where the images part ways.
 
-    A class that has no picture, or a folder only in another split, keeps its number, so that
+    A class that has no image, or a folder only in another split, keeps its number, so that
     splits which are packed apart agree.
     """
     folders = [posixpath.dirname(name) for name in pictures]
@@ -46,7 +46,7 @@ def folder_labels(root: Path, output: Path, pictures: list[str], others: list[st
         )
         return none if is_layout else _number_classes(names, classes_in("/".join(shared)))
 
-    # One folder has all the pictures. It is a class if those beside it lack captions too, which
+    # One folder has all the images. It is a class if those beside it lack captions too, which
     # tells `cat` and an empty `dog` from `images` and `labels`.
     for depth, name in enumerate(shared):
         parent = "/".join(shared[:depth])

@@ -58,7 +58,7 @@ def row_entries(
     paired_columns: dict[str, Pairing],
     collection: Collection,
 ) -> tuple[list[FoundFile], list[Record]]:
-    """The entries, and the row of each. A row that names a missing picture is a fault."""
+    """The entries, and the row of each. A row that names a missing image is a fault."""
     names, entries, kept = NameMatcher(pictures), [], []
     unlisted = set(pictures)
     for record, label in zip(records, labels, strict=True):
@@ -91,7 +91,7 @@ def row_entries(
 
 
 def row_pictures(root: Path, records: list[Record], column: str) -> list[str]:
-    """What each row calls its picture, as a path from `root`, whether that is there or not."""
+    """What each row calls its image, as a path from `root`, whether that is there or not."""
     return [
         _path_from_root(root, row, (row.text(column) or "").replace("\\", "/")) for row in records
     ]
@@ -104,7 +104,7 @@ def row_labels(records: list[Record], options: SourceOptions) -> ClassLabels:
         tables = []
         for file in dict.fromkeys(record.file for record in records):
             for path in other_splits(Path(file)):
-                with suppress(ShardpipeError):  # it is no table of pictures
+                with suppress(ShardpipeError):  # it is no table of images
                     tables.append(_read_table(path, options))
         return tables
 
@@ -144,7 +144,7 @@ def give_captions(entries: list[FoundFile], records: list[Record], column: str) 
 def record_columns(
     pictures: list[str], records: list[Record], used: Sequence[str], collection: Collection
 ) -> None:
-    """For a folder's samples. `used` are the metadata's columns of pictures and captions."""
+    """For a folder's samples. `used` are the metadata's columns of images and captions."""
 
     def record(name: str, values: list[Any]) -> None:
         if all(map(_is_short, values)):  # the others are in the json alone
@@ -173,7 +173,7 @@ def _read_table(path: Path, options: SourceOptions) -> list[Record]:
 
 
 def _find_image(root: Path, names: NameMatcher, record: Record, column: str) -> str | None:
-    """The picture that a cell names, as a path from `root`."""
+    """The image that a cell names, as a path from `root`."""
     typed = record.text(column) or ""
     spellings = (typed, typed.replace("\\", "/"))
     paths = (_path_from_root(root, record, spelling) for spelling in spellings)

@@ -1,27 +1,32 @@
-"""The output folder. Nothing gets its name there until everything is written."""
+"""The shards, and the folder that they go to. Nothing gets its name there until all is written."""
 
 import hashlib
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 
 from shardpipe.dataset.split import SAME_IMAGE
-from shardpipe.errors import ShardpipeError, abridge, log, printable
+from shardpipe.errors import ShardpipeError, abridge, describe, log, printable
 from shardpipe.manifest.format import ANNOTATION_RECORD
+from shardpipe.manifest.indexing.scan import scan
+from shardpipe.manifest.indexing.shard_scan import ScanOptions, ShardScan
 from shardpipe.manifest.overwrite import back_up_manifest, check_replaceable
 from shardpipe.manifest.read import Manifest, open_if_sound
-from shardpipe.packing.sample import Collection
+from shardpipe.packing.sample import Collection, Members
 from shardpipe.storage.files import atomic_write, lock_file
+from shardpipe.storage.tar_writer import Permissions, write_tars
 
 UNFINISHED = ".part"  # after a shard's name, so that no search for tars finds it
 MANIFESTS = {"train": "manifest.json", "val": "val.json"}
 CLASSES = "classes.json"
 
+_PERMISSIONS = Permissions(0o444, "bigdata")  # as webdataset's own writer sets them
 _OURS = re.compile(
     r"(train|val)-\d{6,}\.tar|(manifest|val|classes|boxes-and-masks)\.json"
     r"|(manifest|val)\.[0-9a-f]{8}\.tables"
@@ -80,6 +85,20 @@ def staging_folder(folder: Path) -> Iterator[Path]:
                 path.rename(folder / path.name.removesuffix(UNFINISHED))
         finally:
             shutil.rmtree(work, ignore_errors=True)
+
+
+def write_shards(
+    samples: Iterable[tuple[str, Members]], folder: Path, split: str, limit: int, video: bool
+) -> Iterator[tuple[str, ShardScan]]:
+    """Each shard's name and index. Only a sample over `limit` bytes makes a shard over it."""
+    in_order = ((key, dict(sorted(members.items()))) for key, members in samples)
+    paths = (str(folder / f"{split}-{number:06}.tar{UNFINISHED}") for number in count())
+    for path in write_tars(in_order, paths, limit, _PERMISSIONS):
+        name = path.removesuffix(UNFINISHED)
+        index = scan(path, ScanOptions(video=video))  # now, while the page cache still holds it
+        if index.faults:
+            raise ShardpipeError(describe(name, *index.faults[0]))
+        yield name, index
 
 
 def write_records(folder: Path, collection: Collection) -> None:

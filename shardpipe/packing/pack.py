@@ -2,11 +2,10 @@
 
 import json
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,14 @@ from typing import Any
 import numpy as np
 
 from shardpipe.codecs.base import Context
-from shardpipe.codecs.table import BYTES, codec_for, indexed_as, is_clip, is_spatial
-from shardpipe.dataset.split import shared_images
+from shardpipe.codecs.table import (
+    BYTES,
+    codec_for,
+    has_frames,
+    is_spatial,
+    listed_codec,
+)
+from shardpipe.dataset.split import mark_shared_images
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.fields import OWN_KEYS
 from shardpipe.manifest.columns import Column, Piece, assemble, cells_of
@@ -24,14 +29,11 @@ from shardpipe.manifest.indexing.merge import write_manifest
 from shardpipe.manifest.indexing.review import Notes
 from shardpipe.manifest.indexing.shard_scan import ShardScan
 from shardpipe.manifest.main_image import Presence, main_clip, main_image, one_member
-from shardpipe.manifest.read import Manifest
-from shardpipe.manifest.write import rewrite
 from shardpipe.packing.boxes import box_format
 from shardpipe.packing.metadata import LABEL
-from shardpipe.packing.output import MANIFESTS, staging_folder, write_records
+from shardpipe.packing.output import MANIFESTS, staging_folder, write_records, write_shards
 from shardpipe.packing.resize import Resizer, has_deep_values
 from shardpipe.packing.sample import Collection, LooseSample, Members, Notice, NoticeCounter
-from shardpipe.packing.shards import write_shards
 from shardpipe.plan.draws import derive
 from shardpipe.selection.layout import FIT_RECORD
 from shardpipe.storage.compression import unzip_member
@@ -41,6 +43,9 @@ AHEAD = 4  # samples under way for each thread
 
 _BATCH_KEYS = {"txt": "caption", "cls": "label"}
 
+_Shards = list[tuple[str, ShardScan]]  # the name and the index of each
+_Prepared = tuple[Members, list[Notice]]
+
 
 @dataclass(frozen=True, kw_only=True)
 class PackSettings:
@@ -49,7 +54,7 @@ class PackSettings:
     shard_size: int
     shuffle: bool
     seed: int
-    val: int | float  # a count of pictures, or a share of them
+    val: int | float  # a count of images, or a share of them
     resizer: Resizer | None
     skip_bad: bool
     threads: int
@@ -59,53 +64,126 @@ def pack(
     collection: Collection, output: Path, settings: PackSettings, tick: Callable[[], object]
 ) -> dict[str, Any]:
     """Write the shards and manifests, and say what is in them. `tick` is called once a sample."""
-    if collection.faults and not settings.skip_bad:
-        others = (
-            f" {len(collection.faults) - 1:,} more like it." if len(collection.faults) > 1 else ""
-        )
-        raise _bad_sample_error(collection.faults[0] + others)
-    faults, splits = list(collection.faults), _split(collection, settings)
-    written = {}
-    labels: dict[str, int | None] = {}
-    stats = _MemberStats(collection)
-    notices = NoticeCounter(len(collection.samples))
-    prepare = partial(_prepare, collection, settings.resizer)
+    faults = collection.faults
+    if faults and not settings.skip_bad:
+        others = f" {len(faults) - 1:,} more like it." if len(faults) > 1 else ""
+        raise _bad_sample_error(faults[0] + others)
+    splits, packer = _split(collection, settings), _Packer(collection, settings, tick)
     with staging_folder(output) as stage:
-        for split, samples in splits.items():
-            prepared = _prepare_all(samples, prepare, settings, faults, stats, notices, tick)
-            with closing(prepared):
-                labelled = _note_labels(prepared, labels)
-                tars = write_shards(labelled, stage, split, settings.shard_size, collection.video)
-                written[split] = list(tars)
-            if not written[split]:
-                raise ShardpipeError(" ".join([f"No sample is left for {split}.", *faults[:1]]))
-        # So that `inspect` can still tell what the source had and the shards lack.
-        notes = Notes(_count_names({**collection.ignored, DAMAGED: faults}), [])
-        for split, shards in written.items():
-            path, keys = stage / MANIFESTS[split], [key for _, own in shards for key in own.keys]
-            write_manifest(path, shards.copy, notes, roles=stats.roles)
-            manifest = Manifest(path)
-            columns = shared_images(manifest) | _written_columns(collection, keys, labels)
-            if columns or collection.entries:
-                extras = manifest.extras._replace(columns=columns)
-                rewrite(manifest, None, extras, path, **collection.entries)
-        collection.roles = stats.roles
+        written = {name: packer.write_split(stage, name, own) for name, own in splits.items()}
+        for name, shards in written.items():
+            packer.write_index(stage / MANIFESTS[name], shards)
+        collection.roles = packer.members.roles
         write_records(stage, collection)
     return {
         "splits": {
-            split: {"manifest": str(output / MANIFESTS[split]), **_totals(shards)}
-            for split, shards in written.items()
+            name: {"manifest": str(output / MANIFESTS[name]), **_totals(shards)}
+            for name, shards in written.items()
         },
         "classes": collection.classes,
-        "empty_classes": [
-            name for n, name in enumerate(collection.classes) if b"%d" % n not in stats.labels
-        ],
+        "empty_classes": packer.empty_classes(),
         "box_classes": collection.box_classes,
         "ignored": _count_names(collection.ignored),
-        "left_out": faults,
-        "advice": [*collection.advice, *notices.advice()],
-        "read_with": stats.fields(),
+        "left_out": packer.faults,
+        "advice": [*collection.advice, *packer.notices.advice()],
+        "read_with": packer.members.fields(),
     }
+
+
+class _Packer:
+    """Writes the samples of a collection, and keeps what it learns of them on the way."""
+
+    def __init__(
+        self, collection: Collection, settings: PackSettings, tick: Callable[[], object]
+    ) -> None:
+        self._collection, self._settings, self._tick = collection, settings, tick
+        self.faults = list(collection.faults)  # a line for each sample that is left out
+        self.members = _MemberStats(collection)
+        self.notices = NoticeCounter(len(collection.samples))
+        self._labels: dict[str, int] = {}  # by key, of the written samples that have one
+
+    def write_split(self, folder: Path, name: str, samples: list[LooseSample]) -> _Shards:
+        limit, video = self._settings.shard_size, self._collection.video
+        with closing(self._prepare_all(samples)) as prepared:
+            shards = list(write_shards(prepared, folder, name, limit, video))
+        if not shards:
+            raise ShardpipeError(" ".join([f"No sample is left for {name}.", *self.faults[:1]]))
+        return shards
+
+    def write_index(self, path: Path, shards: _Shards) -> None:
+        """Once all splits are written, since each manifest has the roles and notes of all."""
+        scans, roles = [scan for _, scan in shards], self.members.roles
+        keys = [key for scan in scans for key in scan.keys]
+        columns = mark_shared_images(scans, roles) | self._columns(keys)
+        # So that `inspect` can still tell what the source had and the shards lack.
+        notes = Notes(_count_names({**self._collection.ignored, DAMAGED: self.faults}), [])
+        entries = self._collection.entries
+        write_manifest(path, shards.copy, notes, columns=columns, roles=roles, **entries)
+
+    def empty_classes(self) -> list[str]:
+        used = set(self._labels.values())
+        return [name for number, name in enumerate(self._collection.classes) if number not in used]
+
+    def _prepare_all(
+        self, samples: list[LooseSample]
+    ) -> Generator[tuple[str, Members], None, None]:
+        """The key and members of each sound sample, in order."""
+        threads = self._settings.threads
+        under_way: deque[tuple[LooseSample, Future[_Prepared]]] = deque()
+        with ThreadPool(threads, "pack") as pool:
+            for sample in samples:
+                under_way.append((sample, pool.submit(self._prepare, sample)))
+                if len(under_way) > AHEAD * threads:
+                    yield from self._finish(*under_way.popleft())
+            while under_way:
+                yield from self._finish(*under_way.popleft())
+
+    def _prepare(self, sample: LooseSample) -> _Prepared:
+        """On a thread. A caption that would stop a run hours from now stops the packing instead."""
+        codec_of = listed_codec if self._collection.video else codec_for
+        members = sample.read()
+        for extension, data in members.items():
+            try:
+                if (codec := codec_of(extension)) is not BYTES:
+                    codec.check_quickly(unzip_member(extension, data))
+            except ValueError as error:
+                raise ValueError(f"its .{extension}: {error}") from None
+        found: list[Notice] = []
+        resize = self._settings.resizer
+        return resize(members, found) if resize else members, found
+
+    def _finish(
+        self, sample: LooseSample, future: Future[_Prepared]
+    ) -> Iterator[tuple[str, Members]]:
+        """Wait for a sample, and count it. A bad one yields nothing, or stops the run."""
+        self._tick()
+        if isinstance(error := future.exception(), ValueError):
+            self.faults.append(describe(sample.origin, None, f"{error}."))
+            if not self._settings.skip_bad:
+                raise _bad_sample_error(self.faults[-1])
+            return
+        members, found = future.result()
+        self.members.add(members)
+        self.notices.add(sample.origin, found)
+        if LABEL in members:
+            self._labels[sample.key] = codec_for(LABEL).decode(members[LABEL], Context())
+        yield sample.key, members
+
+    def _columns(self, keys: list[str]) -> dict[str, Column]:
+        """Those of the samples that were written, in their order."""
+        numbers = {sample.key: number for number, sample in enumerate(self._collection.samples)}
+        rows = np.array([numbers[key] for key in keys])
+        found = {
+            name: cells._replace(values=cells.values[rows], present=cells.present[rows])
+            for name, cells in self._collection.columns.items()
+        }
+        if any(key in self._labels for key in keys):
+            labels = list(map(self._labels.get, keys))
+            found.setdefault(LABEL, cells_of(LABEL, labels, keys.__getitem__))
+        return {
+            name: assemble(name, len(keys), [Piece(slice(None), cells, keys.__getitem__)])
+            for name, cells in found.items()
+        }
 
 
 class _MemberStats:
@@ -114,11 +192,9 @@ class _MemberStats:
     def __init__(self, collection: Collection) -> None:
         self._yolo, self._video = collection.yolo, collection.video
         self.roles = dict(collection.roles)
-        self.labels: set[bytes | None] = set()  # the values of `cls`
         self._samples: Counter[frozenset[str]] = Counter()  # by their extensions
 
     def add(self, members: Members) -> None:
-        self.labels.add(members.get("cls"))
         self._samples[frozenset(members)] += 1
         for extension, data in members.items():
             kind = self._kind(extension)
@@ -133,7 +209,7 @@ class _MemberStats:
         main = main_image(presence, but=self.roles)
         clips = main_clip(presence) if self._video else ()
         if clips and all(presence.count(e, clips) == presence.count(e, ()) for e in main):
-            clips, main = clips + main, ()  # no sample has both, so pictures are short clips
+            clips, main = clips + main, ()  # no sample has both, so images are short videos
         fields = {"video": f"sp.Video({json.dumps(';'.join(clips))})"} if clips else {}
         fields |= {"image": json.dumps(";".join(main))} if main else {}
         rest = set(presence.extensions) - {NAME, FIT_RECORD, *main, *clips}
@@ -150,7 +226,7 @@ class _MemberStats:
         for extension in sorted(rest, key=lambda e: (e == "caption", e)):
             stem = extension.rpartition(".")[0]
             is_paired = is_spatial(extension) or self._kind(extension) in ("mask", "depth")
-            if stem and (is_paired or (self._video and is_clip(extension))):
+            if stem and (is_paired or (self._video and has_frames(extension))):
                 named[stem].append(extension)
             else:
                 named["txt" if extension == "caption" else extension].append(extension)
@@ -163,7 +239,7 @@ class _MemberStats:
         text, kinds = json.dumps(";".join(group)), set(map(self._kind, group))
         if "boxes" in kinds:
             return f"sp.Boxes({text}, format={json.dumps(self.roles[group[0]].get('format'))})"
-        if self._video and is_clip(group[0]):
+        if self._video and has_frames(group[0]):
             return f"sp.Video({text})"
         if kinds & {"mask", "depth"}:
             return f"sp.Mask({text})" if "mask" in kinds else f"sp.Mask({text}, fill=0)"
@@ -197,72 +273,11 @@ def _split(collection: Collection, settings: PackSettings) -> dict[str, list[Loo
     return {"train": train, "val": val} if val else {"train": train}
 
 
-def _prepare_all(
-    samples: list[LooseSample],
-    prepare: Callable[[LooseSample], tuple[Members, list[Notice]]],
-    settings: PackSettings,
-    faults: list[str],
-    stats: _MemberStats,
-    notices: NoticeCounter,
-    tick: Callable[[], object],
-) -> Generator[tuple[str, Members], None, None]:
-    """The key and members of each sound sample, in order.
-
-    It is added to `stats`, and what looks wrong in it to `notices`. The other samples are
-    added to `faults`.
-    """
-    under_way: deque[tuple[LooseSample, Future[tuple[Members, list[Notice]]]]] = deque()
-
-    def finish_oldest() -> Iterator[tuple[str, Members]]:
-        sample, future = under_way.popleft()
-        tick()
-        if not isinstance(error := future.exception(), ValueError):
-            members, found = future.result()
-            stats.add(members)
-            notices.add(sample.origin, found)
-            yield sample.key, members
-            return
-        faults.append(describe(sample.origin, None, f"{error}."))
-        if not settings.skip_bad:
-            raise _bad_sample_error(faults[-1])
-
-    with ThreadPool(settings.threads, "pack") as pool:
-        for sample in samples:
-            under_way.append((sample, pool.submit(prepare, sample)))
-            if len(under_way) > AHEAD * settings.threads:
-                yield from finish_oldest()
-        while under_way:
-            yield from finish_oldest()
-
-
-def _note_labels(
-    samples: Iterable[tuple[str, Members]], labels: dict[str, int | None]
-) -> Iterator[tuple[str, Members]]:
-    for key, members in samples:
-        labels[key] = _read_label(members)
-        yield key, members
-
-
-def _prepare(
-    collection: Collection, resizer: Resizer | None, sample: LooseSample
-) -> tuple[Members, list[Notice]]:
-    """A caption that would stop a run hours from now stops the packing instead."""
-    found: list[Notice] = []
-    members = sample.read()
-    for extension, data in members.items():
-        try:
-            if (codec := indexed_as(extension, collection.video)) is not BYTES:
-                codec.check_quickly(unzip_member(extension, data))
-        except ValueError as error:
-            raise ValueError(f"its .{extension}: {error}") from None
-    return resizer(members, found) if resizer else members, found
-
-
 def _count_names(names: dict[str, list[str]]) -> dict[str, dict[str, Any]]:
     return {why: {"count": len(some), "first": min(some)} for why, some in names.items() if some}
 
 
-def _totals(shards: list[tuple[str, ShardScan]]) -> dict[str, Any]:
+def _totals(shards: _Shards) -> dict[str, Any]:
     parts = [part for _, part in shards]
     fields = Counter(part.fields[i] for part in parts for i in part.members["field"].tolist())
     return {
@@ -275,28 +290,3 @@ def _totals(shards: list[tuple[str, ShardScan]]) -> dict[str, Any]:
 
 def _bad_sample_error(fault: str) -> ShardpipeError:
     return ShardpipeError(f"{fault} Nothing was written. Pass --skip-bad to pack what is sound.")
-
-
-def _read_label(members: Members) -> int | None:
-    if LABEL not in members:
-        return None
-    label: int = codec_for(LABEL).decode(members[LABEL], Context())
-    return label
-
-
-def _written_columns(
-    collection: Collection, keys: list[str], labels: dict[str, int | None]
-) -> dict[str, Column]:
-    """Those of the samples that were written, in their order."""
-    numbers = {sample.key: number for number, sample in enumerate(collection.samples)}
-    rows = np.array([numbers[key] for key in keys])
-    found = {
-        name: cells._replace(values=cells.values[rows], present=cells.present[rows])
-        for name, cells in collection.columns.items()
-    }
-    if any(labels[key] is not None for key in keys):
-        found.setdefault(LABEL, cells_of(LABEL, [labels[key] for key in keys], keys.__getitem__))
-    return {
-        name: assemble(name, len(keys), [Piece(slice(None), cells, keys.__getitem__)])
-        for name, cells in found.items()
-    }

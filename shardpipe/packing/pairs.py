@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from shardpipe.codecs.picture.header import picture_header
-from shardpipe.codecs.table import codec_for, image_precedence, is_clip, is_spatial, shape_of
+from shardpipe.codecs.table import codec_for, has_frames, image_precedence, is_spatial, shape_of
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.geometry import same_ratio
 from shardpipe.manifest.records import Record, same_column
@@ -58,10 +58,10 @@ class Pairing:
     def __init__(self, root: Path, value: str, is_mask: bool, video: bool) -> None:
         self.flag = printable(f"--{'mask' if is_mask else 'pair'} {value}")
         self._root, self._value, self._extension = root, value, ""
-        self._video = video  # whether clips are packed
+        self._video = video  # whether videos are packed
         self._is_mask = is_mask or not {"mask", "masks"}.isdisjoint(words(value))
         self._must_fit = is_mask
-        self._folder, self._given = None, set[str]()  # the latter are pictures
+        self._folder, self._given = None, set[str]()  # the latter are images
         if "/" in value.rstrip("/") and os.path.isdir(path := Path(os.path.abspath(value))):
             value = next((part for part in path.parts[::-1] if not split_in(part)), "")
             self._folder = None if path.is_relative_to(os.path.abspath(root)) else path
@@ -74,7 +74,7 @@ class Pairing:
         self.member = "_".join(plain) or ("mask" if is_mask else "pair")
 
     def _is_clip_format(self, name: str) -> bool:
-        return self._video and is_clip(name) and name != "video"  # which is a folder's name
+        return self._video and has_frames(name) and name != "video"  # which is a folder's name
 
     def column(self, records: list[Record]) -> str | None:
         """The column that it names, as `mask` or `mask_file_name`, if there is one."""
@@ -84,7 +84,7 @@ class Pairing:
 
     def matches(self, file: str) -> bool:
         usable = codec_for(extension := extension_of(file)).maskable
-        usable |= self._video and is_clip(extension)
+        usable |= self._video and has_frames(extension)
         named = not self._name or any(map(self._suffix.search, _path(file)))
         return usable and named and self._extension in ("", extension)
 
@@ -94,7 +94,7 @@ class Pairing:
         entry.members[member] = partial(
             _read_paired, self._root / file, member, extension_of(entry.picture), self._must_fit
         )
-        if not is_clip(member):
+        if not has_frames(member):
             collection.roles[member] = role_of(member, "mask" if self._is_mask else "picture")
 
     def attach(self, files: list[str], entries: list[FoundFile], collection: Collection) -> None:
@@ -145,7 +145,7 @@ class Pairing:
         )
 
     def _find_outside(self) -> Iterator[tuple[str, str]]:
-        """The files that match in a folder beside the pictures', as ADE20K and Cityscapes have.
+        """The files that match in a folder beside the images', as ADE20K and Cityscapes have.
 
         Each comes as its path from the root, and as the path that it would have inside the root.
         """
@@ -167,7 +167,7 @@ class Pairing:
                         yield folder, other.name
 
     def _owner_paths(self, file: str) -> Iterator[_Path]:
-        """Where its picture may be, the likeliest first."""
+        """Where its image may be, the likeliest first."""
         *folders, stem = _path(file)
         bare = self._suffix.sub("", stem) if self._name else stem
         yield *folders, bare
@@ -247,7 +247,7 @@ def refuse_unpaired(pictures: Sequence[str], noun: Noun) -> None:
 
 
 def _common_endings(pictures: list[str]) -> dict[str, str]:
-    """By folder, the last word of all its pictures' stems, if they share one: `_leftImg8bit`."""
+    """By folder, the last word of all its images' stems, if they share one: `_leftImg8bit`."""
     endings: dict[str, str] = {}
     for picture in pictures:
         ending = match[0] if (match := _ENDING.search(_path(picture)[-1])) else ""
@@ -278,8 +278,8 @@ def _paths_to(picture: str, ending: str) -> Iterator[_Path]:
 
 
 def _read_paired(path: Path, member: str, main: str, must_fit: bool, members: Members) -> bytes:
-    """Its bytes, once it is known to lie the same way up as the picture in `members[main]`."""
-    if is_clip(main) or is_clip(member):
+    """Its bytes, once it is known to lie the same way up as the image in `members[main]`."""
+    if has_frames(main) or has_frames(member):
         return read_file(path)
     data, header = read_file(path), picture_header(members[main])
     try:
@@ -302,7 +302,7 @@ def _read_paired(path: Path, member: str, main: str, must_fit: bool, members: Me
 
 
 def _find_twins(pictures: Sequence[str]) -> dict[str, str]:
-    """Each picture that has another's name in another format, with that other."""
+    """Each image that has another's name in another format, with that other."""
     first: dict[str, str] = {}
     twins = {}
     stills = (name for name in pictures if is_spatial(extension_of(name)))
@@ -316,7 +316,7 @@ def _find_twins(pictures: Sequence[str]) -> dict[str, str]:
 
 
 def _find_masks(pictures: Sequence[str]) -> dict[str, str]:
-    """Each picture that is named as a mask, by itself or its folder, with the one it is for."""
+    """Each image that is named as a mask, by itself or its folder, with the one it is for."""
     shared = len(posixpath.commonpath([posixpath.dirname(name) for name in pictures] or [""]))
     marked = dict.fromkeys(
         name for name in pictures if MASK_WORDS.intersection(words(name[shared:]))

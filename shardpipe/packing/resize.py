@@ -25,13 +25,13 @@ from shardpipe.codecs.picture.colour import profile_of, stored_values
 from shardpipe.codecs.picture.fit import fit_picture
 from shardpipe.codecs.picture.header import open_picture, picture_header
 from shardpipe.codecs.picture.pixels import load_picture
-from shardpipe.codecs.table import BYTES, codec_for, is_clip, is_spatial, kind_of, shape_of
+from shardpipe.codecs.table import BYTES, codec_for, has_frames, is_spatial, kind_of, shape_of
 from shardpipe.crops import center_crop, locate_in_original
 from shardpipe.errors import ShardpipeError, abridge
 from shardpipe.geometry import Geometry, same_ratio
 from shardpipe.manifest.format import NAME
 from shardpipe.manifest.main_image import main_image
-from shardpipe.packing.boxes import box_format, move_boxes
+from shardpipe.packing.boxes import box_format, fit_box_member
 from shardpipe.packing.labels import NUMBER
 from shardpipe.packing.sample import Collection, Members, Notice
 from shardpipe.plan.buckets import Buckets
@@ -42,7 +42,7 @@ from shardpipe.storage.locations.splits import words
 
 FULL_COLOUR_QUALITY = 95  # below it, colour is stored at half size, which decodes much sooner
 
-MAX_MASK_VALUES = 64  # a grey picture with more is a photo or a depth map, and may be blended
+MAX_MASK_VALUES = 64  # a grey image with more is a photo or a depth map, and may be blended
 MIN_MAP_SIDE = 16  # an array with a shorter side is a camera matrix or a list of boxes
 MAX_CHANCE_ROWS = 0.01  # up to this share of captions may happen to be rows of numbers
 
@@ -58,7 +58,7 @@ _NUMBERS = re.compile(r"[\s\[\](),.-]*\d[\d\s\[\](),.e-]*")
 class Resizer:
     """Fits samples to their buckets.
 
-    The main picture becomes a `jpg`. Other pictures, masks and boxes get its crop, and keep their
+    The main image becomes a `jpg`. Other images, masks and boxes get its crop, and keep their
     names. The members in `copied` stay as they are.
     """
 
@@ -72,7 +72,7 @@ class Resizer:
                 "together. Pack without it, or resize first and precompute from the result."
             )
         extensions = set(collection.presence.extensions)
-        if set(filter(is_clip, extensions)) - copied:
+        if set(filter(has_frames, extensions)) - copied:
             raise ShardpipeError(
                 "--resize is for pictures. Pack clips without it or, where they come beside "
                 "pictures, name their member with --copy."
@@ -121,13 +121,13 @@ class Resizer:
     def _follow(
         self, extension: str, stored: bytes, geometry: Geometry, found: list[Notice]
     ) -> bytes | None:
-        """A member that follows the main picture, unzipped, or None for one that does not."""
+        """A member that follows the main image, unzipped, or None for one that does not."""
         try:
             if extension in self._masks or has_deep_values(extension, stored):
                 _check_ratio(extension, stored, geometry)
                 return _mask(extension, unzip_member(extension, stored), geometry)
             if form := box_format(extension, stored, self._yolo):
-                return move_boxes(form, unzip_member(extension, stored), geometry, found)
+                return fit_box_member(form, unzip_member(extension, stored), geometry, found)
             if not (is_spatial(extension) and extension in self._roles):
                 found += _check_undeclared(extension, stored, geometry)
             if is_spatial(extension):
@@ -149,7 +149,7 @@ class Resizer:
 
 
 def has_deep_values(extension: str, data: bytes) -> bool:
-    """Whether it is a picture whose values would not survive as 8-bit colours."""
+    """Whether it is an image whose values would not survive as 8-bit colours."""
     if kind_of(extension) != "picture":
         return False
     with open_picture(unzip_member(extension, data)) as image:
@@ -198,7 +198,7 @@ def _mask(extension: str, data: bytes, geometry: Geometry) -> bytes:
         return np.ascontiguousarray(values[..., 0] if stored.ndim == 2 else values, stored.dtype)
 
     if not codec.spatial:
-        np.save(file, like(np.load(io.BytesIO(data))))
+        np.save(file, like(codec.decode(data, Context())))
         return file.getvalue()
     with load_picture(data, picture_header(data)) as stored:
         fitted = like(stored_values(stored))
@@ -257,7 +257,7 @@ def _is_mask(extension: str, data: bytes) -> bool:
 
 
 def _covers(sides: tuple[int, ...], size: tuple[int, ...]) -> bool:
-    """Whether an array's two sides are the picture's, at any scale."""
+    """Whether an array's two sides are the image's, at any scale."""
     if len(sides) != 2 or (sides != size and min(sides) < MIN_MAP_SIDE):
         return False
     return bool(same_ratio(sides, size))

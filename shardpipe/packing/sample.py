@@ -70,11 +70,11 @@ class Collection:
     presence: Presence = field(default_factory=lambda: Presence.of_samples({}))
     roles: dict[str, Mapping[str, Any]] = field(default_factory=dict)  # as in a manifest
     latents: list[str] = field(default_factory=list)  # precomputed values that lie over the image
-    root: Path = Path()  # the folder that the pictures' paths start from
-    # For each sample, the first origin that has the same picture. It may have to read them.
+    root: Path = Path()  # the folder that the images' paths start from
+    # For each sample, the first origin that has the same image. It may have to read them.
     find_originals: Callable[[], list[str]] = list
     yolo: bool = False  # whether text of any extension may be YOLO labels
-    video: bool = False  # whether clips are checked, and indexed for a `Video` field
+    video: bool = False  # whether videos are checked, and indexed for a `Video` field
     noun: Noun = PICTURES
     needed: set[Path] = field(default_factory=set)  # files that it reads, and which must stay
     entries: dict[str, Any] = field(default_factory=dict)  # more for the manifest's JSON
@@ -96,7 +96,7 @@ class Collection:
 
 
 def role_of(member: str, kind: str) -> dict[str, str]:
-    """An array that is paired with a picture is a map of values, like a depth map."""
+    """An array that is paired with an image is a map of values, like a depth map."""
     return {"kind": "depth" if kind == "picture" and not codec_for(member).spatial else kind}
 
 

@@ -20,6 +20,7 @@ from shardpipe.manifest.view import View
 from shardpipe.packing.coco import find_image_folder, read_coco
 from shardpipe.packing.files import make_unique
 from shardpipe.packing.folder import collect_folder
+from shardpipe.packing.metadata import FOLDER
 from shardpipe.packing.output import read_annotation_record
 from shardpipe.packing.sample import Collection, LooseSample, Members, SourceOptions
 from shardpipe.packing.splits import SplitDeclaration, by_column, by_documents, choose_split
@@ -27,11 +28,18 @@ from shardpipe.selection.catalog import catalog_of
 from shardpipe.storage.address import is_remote, redact
 from shardpipe.storage.filetypes import identify
 from shardpipe.storage.reader import Reader
+from shardpipe.storage.tar_writer import replace_dots
 
 REPEATS = "repeats"  # the column that a saved view's counts become
 
-_FLAGS_FOR = dict.fromkeys(("images", "crowds", "boxes_on"), "a COCO file")
-_FLAGS_FOR |= {"where": "a manifest"}
+_A_COCO, _A_FOLDER, _A_MANIFEST = "a COCO file", "a folder", "a manifest"
+# The flags that only some kinds of source take. A refusal names the first kind.
+_FLAGS_FOR = {
+    **dict.fromkeys(("caption_column", "picture_column", "metadata"), (_A_FOLDER,)),
+    **dict.fromkeys(("split", "yolo"), (_A_FOLDER, _A_MANIFEST)),
+    **dict.fromkeys(("images", "crowds", "boxes_on"), (_A_COCO,)),
+    "where": (_A_MANIFEST,),
+}
 _WAYS_ON = {
     "tar": "For tar shards, run `shardpipe index` and pack their manifest.",
     "archive": "Unpack it, and pack the folder.",
@@ -46,21 +54,12 @@ def collect(location: str, output: Path, options: SourceOptions) -> Collection:
     path = Path(location).expanduser()
     is_json = os.path.isfile(path) and path.suffix.lower() == ".json"
     if is_json and (coco := read_coco(path)):
-        _refuse_flags(
-            options,
-            "a COCO file",
-            "where",
-            "split",
-            "yolo",
-            "metadata",
-            "picture_column",
-            "caption_column",
-        )
+        _refuse_flags(options, _A_COCO)
         if options.images and not options.images.is_dir():
             raise ShardpipeError(printable(f"--images {options.images} is no folder."))
         return collect_folder(options.images or find_image_folder(coco), output, options, coco)
     if os.path.isdir(path):  # which, unlike `Path.is_dir`, takes a URL too long to be a path
-        _refuse_flags(options, "a folder", "images", "crowds", "boxes_on", "where")
+        _refuse_flags(options, _A_FOLDER)
         if path.resolve() == output.resolve():
             raise ShardpipeError(
                 "The output needs a folder of its own, which may be in the source."
@@ -71,16 +70,7 @@ def collect(location: str, output: Path, options: SourceOptions) -> Collection:
             f"The source is a folder, a COCO file or a manifest, and {redact(location)} is none "
             f"of these: it {_describe_source(location)}"
         )
-    _refuse_flags(
-        options,
-        "a manifest",
-        "caption_column",
-        "picture_column",
-        "metadata",
-        "images",
-        "crowds",
-        "boxes_on",
-    )
+    _refuse_flags(options, _A_MANIFEST)
     manifest = Manifest(location)
     collection = _collect_manifest(filter_or_refuse(View(manifest), options.where), options)
     collection.video = options.video or has_clips(manifest)
@@ -135,7 +125,7 @@ def _collect_manifest(view: View, options: SourceOptions) -> Collection:
             values=cells.values[kept], present=cells.present[kept]
         )
     names = manifest.keys(numbers)
-    keys = make_unique([_without_dots(name) for name in names])
+    keys = make_unique([replace_dots(name) for name in names])
     renamed = keys != names
 
     def read(number: int) -> Members:
@@ -167,22 +157,16 @@ def _collect_manifest(view: View, options: SourceOptions) -> Collection:
 
 def _splits_by_column(collection: Collection) -> Iterator[SplitDeclaration]:
     for name, cells in collection.columns.items():
-        if name != "folder":  # which was looked at when the folder was packed
+        if name != FOLDER:  # which was looked at when the folder was packed
             yield from by_column(
                 name, ("" if cell is None else str(cell) for cell in cells.array())
             )
 
 
-def _without_dots(key: str) -> str:
-    folder, slash, name = key.rpartition("/")
-    return folder + slash + name.replace(".", "_")
-
-
-def _refuse_flags(options: SourceOptions, source: str, *names: str) -> None:
-    for name in names:
-        if getattr(options, name):
-            use = _FLAGS_FOR.get(name, "a folder")
-            raise ShardpipeError(f"--{name.replace('_', '-')} is for {use}, not for {source}.")
+def _refuse_flags(options: SourceOptions, source: str) -> None:
+    for name, kinds in _FLAGS_FOR.items():
+        if getattr(options, name) and source not in kinds:
+            raise ShardpipeError(f"--{name.replace('_', '-')} is for {kinds[0]}, not for {source}.")
 
 
 def _describe_source(location: str) -> str:

@@ -54,7 +54,7 @@ class SplitDeclaration(NamedTuple):
     splits: Sequence[Splits]  # empty for a sample of which it says nothing
     lists: Sequence[Path] = ()  # the files that say so, where others beside them may differ
 
-    def partial(self) -> set[str]:
+    def separating(self) -> set[str]:
         """The splits that set some samples apart from others."""
         counts, listed = Counter(s for own in self.splits for s in own), sum(map(bool, self.splits))
         return {
@@ -80,7 +80,7 @@ def choose_split(
             by_lists(options.split, {wanted: [Path(options.split)]}, found.root, pictures)
         ]
     declarations = list(declarations)
-    if not (parting := [declaration for declaration in declarations if declaration.partial()]):
+    if not (parting := [declaration for declaration in declarations if declaration.separating()]):
         if wanted and not any(wanted in own for each in declarations for own in each.splits):
             raise ShardpipeError(printable(f"--split {options.split} finds no sample."))
         return [True] * len(pictures)
@@ -100,7 +100,7 @@ def choose_split(
                 "--allow-splits to pack them together."
             )
         )
-    held_out = declaration.partial() - FOR_TRAINING if wanted == "train" else set()
+    held_out = declaration.separating() - FOR_TRAINING if wanted == "train" else set()
     barred = {picture for picture, own in zip(pictures, splits, strict=True) if own & held_out}
     kept = [
         wanted in own and name not in barred for name, own in zip(pictures, splits, strict=True)
@@ -160,7 +160,7 @@ def by_documents(count: int, read: Callable[[int], bytes]) -> Iterator[SplitDecl
 def by_lists(
     by: str, lists: dict[str, list[Path]], root: Path, pictures: list[str]
 ) -> SplitDeclaration:
-    """Each split has folders of pictures, or files with a picture's path or name on each line."""
+    """Each split has folders of images, or files with an image's path or name on each line."""
     paths = [_path_parts(os.path.abspath(root / picture)) for picture in pictures]
     named = defaultdict(list)
     for number, path in enumerate(paths):

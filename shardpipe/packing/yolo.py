@@ -31,7 +31,7 @@ class _LabelFormat(NamedTuple):
 
 
 def add_yolo_labels(root: Path, entries: list[FoundFile], collection: Collection) -> set[str]:
-    """Give each picture its label file. Return the files accounted for, as paths from `root`."""
+    """Give each image its label file. Return the files accounted for, as paths from `root`."""
     root = Path(os.path.abspath(root))  # links stay, since `images` is often one
     label_folder = cache(lambda parent: _label_folder(root / parent))
     label_files = cache(lambda folder: NameMatcher(_text_files(folder)))
@@ -97,7 +97,7 @@ def _find_paths(value: Any, bases: Iterable[Path]) -> Iterator[Path]:
 def _label_folder(pictures: Path) -> tuple[Path, Path]:
     """The path with its last `images` replaced by `labels`, and the part before that.
 
-    Where there is no such folder, the labels lie beside the pictures, as Darknet keeps them.
+    Where there is no such folder, the labels lie beside the images, as Darknet keeps them.
     """
     for folder in (pictures, *pictures.parents):
         if name := LABEL_FOLDERS.get(folder.name):

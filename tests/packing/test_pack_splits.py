@@ -15,7 +15,7 @@ def pictures(folders):
 
 
 def are_splits(folders):
-    return any(division.partial() for division in by_names(pictures(folders)))
+    return any(each.separating() for each in by_names(pictures(folders)))
 
 
 def packed(out):
