@@ -34,7 +34,7 @@ class _Transformed(NamedTuple):
     has_rejected: bool  # whether it cleared a flag that nobody will look at
 
 
-Batches = Iterator[tuple[_Transformed, int, int]]  # each with its valid and its planned rows
+_CountedBatches = Iterator[tuple[_Transformed, int, int]]  # each with its valid and planned rows
 
 
 class TrainerEpochs:
@@ -126,7 +126,7 @@ class ModelInputs:
 
     def __init__(self, loader: Loader, signature: Signature, length: Callable[[], int]) -> None:
         self.loader, self._signature, self._length = loader, signature, length
-        self._batches: Callable[[int], Batches]
+        self._batches: Callable[[int], _CountedBatches]
         if "valid" in signature.names:
             self._batches = partial(_take_batches, loader, adapt=signature)
         else:
@@ -151,7 +151,7 @@ class _ValidRows:
         self._loader, self._adapt = loader, adapt
         self._stand_ins: list[_Transformed] = []  # one at most
 
-    def batches(self, count: int) -> Batches:
+    def batches(self, count: int) -> _CountedBatches:
         """Each with its number of valid rows, which is 0 for a stand-in, and of planned rows."""
         for batch, rows, planned in _take_batches(self._loader, count, self._adapt):
             self._stand_ins = [batch] if rows else self._stand_ins or self._look_ahead() or [batch]
@@ -201,7 +201,7 @@ def _transform(recipe: Recipe, batch: Any) -> _Transformed:
     return _Transformed(result, stored, is_trusted and not torch.as_tensor(flags).all())
 
 
-def _take_batches(loader: Loader, count: int, adapt: Adapt) -> Batches:
+def _take_batches(loader: Loader, count: int, adapt: Adapt) -> _CountedBatches:
     for transformed, rows, planned in adapted_batches(loader, count, adapt):
         if transformed.has_rejected:
             raise ShardpipeError(

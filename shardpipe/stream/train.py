@@ -84,30 +84,9 @@ class TrainStream(Stream):
     Raises:
         ShardpipeError: If an argument is wrong, or the data cannot be used.
 
-    **Batches.** A batch is a dict of `B` rows.
-
-    | Key | Value |
-    |---|---|
-    | `__key__`, `__url__` | Lists of `str`: each sample's key and shard. |
-    | `valid` | `bool[B]`, False for a padding row. |
-    | `image` | `uint8[B, 3, H, W]`, RGB and upright. It is channels-last: `reshape`, not `view`. |
-    | `original_size`, `target_size` | `int64[B, 2]`: the upright height and width. |
-    | `crop_top_left` | `int64[B, 2]`: the crop's top and left, after scaling and any flip. |
-    | `affine` | `float32[B, 2, 3]`: maps points of the original image to the row's pixels. |
-    | `flipped` | `bool[B]`, with `flip=True`. |
-    | `source` | A list of source names, from a `Mix`. |
-    | `txt`, `json`, `cls` | A list of `str`, a list of values, and `int64[B]`. |
-    | `npy` | A tensor where the shapes agree. |
-    | An unknown extension | A list of `bytes`. |
-
-    With `fields`, your names take the place of `image` and the extensions. Use it also if an
-    extension is spelt like one of the batch's own keys.
-
-    Without `fields`, members that `shardpipe pack` recorded as masks or depth maps are read as a
-    `Mask`, and boxes as `Boxes`. Of the others, `image` is the earliest of jpg, webp, png and so
-    on, together with the formats that most often come alone. So a png that usually has a jpg
-    beside it is a second image. If it usually has none, both are formats of `image`, and a sample
-    that has both gives the commoner.
+    **Batches.** A batch is a dict with `image`, `valid`, `__key__` and the other members under
+    their extensions. The manual's page "Batch keys" lists them all, and says which samples are
+    left out.
 
     **Padding rows.** Training batches are always full, so an epoch's last step is completed with
     rows whose `valid` is False. They repeat other samples of the same or a neighbouring bucket. A
@@ -118,11 +97,6 @@ class TrainStream(Stream):
     batches. This crops a small dataset more when batches are large. The stream warns if over 1% of
     the images lose more than a quarter of their area that way. With `Letterbox` it warns of as much
     padding, and with `RandomResizedCrop` of neither.
-
-    **Samples that are left out.** A sample that lacks a required field, or the image that the
-    buckets need, is left out with a warning. If that is over half of a source, the stream raises an
-    error, at its first batch at the latest. To use only the samples that have a member, pass
-    `Dataset(source).where("has('txt')")`.
 
     **Ranks.** A stream looks up its rank when it is used, so you can make it before the process
     group. It takes the first of these that is present:
