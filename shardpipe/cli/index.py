@@ -18,16 +18,16 @@ import numpy as np
 from tqdm import tqdm
 
 from shardpipe.arrays import Ints, tally
-from shardpipe.codecs.table import CLIPS, codec_for, is_clip
+from shardpipe.codecs.table import has_frames, listed_codec
 from shardpipe.codecs.video.timing import clip_columns
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.machine import launched_as
 from shardpipe.manifest.indexing.build import build_manifest
 from shardpipe.manifest.keys import read_keys
 from shardpipe.manifest.read import Manifest
-from shardpipe.storage.address import redact
+from shardpipe.storage.address import has_suffix, redact
 from shardpipe.storage.filetypes import SHARD_SUFFIXES
-from shardpipe.storage.locations.expand import allow_pipe, has_suffix
+from shardpipe.storage.locations.expand import allow_pipe
 from shardpipe.storage.locations.splits import refuse_several_splits
 
 MAX_LISTED_FIELDS = 10
@@ -191,10 +191,10 @@ def _describe_shapes(manifest: Manifest, extension: str) -> str:
     column = manifest.fields[extension].shape
     if column is None:
         why = "as bytes (no PyAV, or none can be read: --video says which)"
-        return why if is_clip(extension) else ""
+        return why if has_frames(extension) else ""
     counts = tally(column, len(manifest.shape_sides))
     used = 1 + np.flatnonzero(counts[1:])  # shape 0 is none
-    codec = CLIPS if is_clip(extension) else codec_for(extension)
+    codec = listed_codec(extension)
     if not len(used):
         return ""
     if not codec.spatial:
@@ -204,7 +204,7 @@ def _describe_shapes(manifest: Manifest, extension: str) -> str:
     sizes = sorted(dict.fromkeys(map(tuple, sides[:, :2].tolist())), key=math.prod)
     least, most = (codec.describe(size) for size in (sizes[0], sizes[-1]))
     line = f"all {least}" if len(sizes) == 1 else f"{len(sizes):,} sizes, {least} to {most}"
-    if codec is not CLIPS:
+    if not codec.has_frames:
         return line
     unread = f"; {counts[0]:,} cannot be read (--video says why)" if counts[0] else ""
     return f"{line}; {_describe_lengths(sides)}{unread}"

@@ -21,15 +21,14 @@ from shardpipe.dataset.weights import balance_view, check_per_sample, repeat_vie
 from shardpipe.errors import ShardpipeError, abridge, one_of, printable, warn, whole_number
 from shardpipe.manifest.columns import BUILT_IN, Piece, assemble
 from shardpipe.manifest.format import Extras, Parent
-from shardpipe.manifest.indexing.build import open_source
 from shardpipe.manifest.keys import KeyFilter, Keys, read_keys
 from shardpipe.manifest.read import Manifest
+from shardpipe.manifest.source import open_source
 from shardpipe.manifest.view import HasView, View, refuse_pair
 from shardpipe.manifest.write import destination, local_or_uploaded, rewrite
 from shardpipe.selection.sources import Mix, Timeline
-from shardpipe.storage.access import Remote
-from shardpipe.storage.address import Address
-from shardpipe.storage.locations.expand import Location, Locations, shown
+from shardpipe.storage.address import Address, Location, Locations, safe_repr
+from shardpipe.storage.options import Remote, StorageOptions
 
 _ROWS, _COLUMNS, _CELL = 5, 12, 40  # the most in a notebook's table, and characters in a cell
 
@@ -75,12 +74,11 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
                 f"A Dataset is made from one manifest, or from tars, not a {type(source).__name__}."
             )
         refuse_pair(source)
-        if not isinstance(remote, Remote):
-            raise ShardpipeError(f"remote must be a Remote, not a {type(remote).__name__}.")
+        storage = StorageOptions(cache_dir, cache_size, remote)
         one_of("video", video, True, False)
         source = list(source) if isinstance(source, Iterator) else source
-        manifest = open_source(source, cache_dir, remote.urls, False, cache_size, bool(video))
-        self._view, self._reader = View(manifest), SampleReader(manifest, cache_dir, cache_size)
+        manifest = open_source(source, storage, video=bool(video))
+        self._view, self._reader = View(manifest), SampleReader(manifest, storage.cache)
 
     def __len__(self) -> int:
         return len(self._view)
@@ -156,7 +154,7 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         """
         if not isinstance(name, str) or not name or name in BUILT_IN:
             raise ShardpipeError(
-                f"A column's name is any text but {', '.join(BUILT_IN)}, not {shown(name)}."
+                f"A column's name is any text but {', '.join(BUILT_IN)}, not {safe_repr(name)}."
             )
         view = self._view
         where = slice(None) if view.samples is None else np.asarray(view.samples)
@@ -252,9 +250,9 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         copies are found. For near duplicates, split by a column of clusters.
         """
         if isinstance(share, bool) or not isinstance(share, Real) or not 0 < float(share) < 1:
-            raise ShardpipeError(f"share must be between 0 and 1, as 0.01, not {shown(share)}.")
+            raise ShardpipeError(f"share must be between 0 and 1, as 0.01, not {safe_repr(share)}.")
         if not isinstance(by, str | None):
-            raise ShardpipeError(f'by is a column\'s name, "image" or "key", not {shown(by)}.')
+            raise ShardpipeError(f'by is a column\'s name, "image" or "key", not {safe_repr(by)}.')
         seed = None if seed is None else whole_number("seed", seed)
         rest, held = split_view(self._view, float(share), seed, by, self._reader.read)
         return self._with_view(rest), self._with_view(held)

@@ -14,12 +14,12 @@ from shardpipe.job import Sample
 from shardpipe.manifest.keys import KeyIndex
 from shardpipe.manifest.read import Manifest
 from shardpipe.manifest.view import View
-from shardpipe.selection.grouping import grouping_of
 from shardpipe.selection.samples import Selection
-from shardpipe.storage.cache.unpacked import UnpackedShards
-from shardpipe.storage.locations.expand import Location, shown
+from shardpipe.storage.address import safe_repr
+from shardpipe.storage.cache.folder import Cache
 from shardpipe.storage.reader import Reader
 from shardpipe.storage.shard import Extent
+from shardpipe.stream.parts import StreamParts
 
 
 class SampleReader:
@@ -28,16 +28,14 @@ class SampleReader:
     A lock could be inherited by a forked worker, and two threads at worst do the same work twice.
     """
 
-    def __init__(
-        self, manifest: Manifest, cache_dir: Location | None, cache_size: int | None
-    ) -> None:
-        self._manifest, self._cache = manifest, (cache_dir, cache_size)
+    def __init__(self, manifest: Manifest, cache: Cache) -> None:
+        self._manifest, self._cache = manifest, cache
         self._keys: KeyIndex | None = None
         self._reader: Reader | None = None
         self._tools: tuple[Selection, Recipe] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SampleReader, (self._manifest, *self._cache)
+        return SampleReader, (self._manifest, self._cache)
 
     def key_index(self) -> KeyIndex:
         self._keys = self._keys or KeyIndex(self._manifest)
@@ -50,13 +48,13 @@ class SampleReader:
     def number(self, view: View, index: Any) -> int:
         """The manifest's number for what is in the brackets of `data[...]`."""
         if isinstance(index, str):
-            return self._only(view, index)
+            return self._find_one(view, index)
         try:
             index = operator.index(index)
         except TypeError:
             raise ShardpipeError(
-                f"A Dataset's index is a whole number or a key, not {shown(index)}. For several "
-                "samples, use where() or keep()."
+                f"A Dataset's index is a whole number or a key, not {safe_repr(index)}. For "
+                "several samples, use where() or keep()."
             ) from None
         if not -len(view) <= index < len(view):
             raise NoSuchIndex(f"There is no sample {index:,} among {len(view):,}.")
@@ -73,7 +71,7 @@ class SampleReader:
             raise ShardpipeError(describe(row.url, row.key, f"{sample}.")) from sample.__cause__
         return sample
 
-    def _only(self, view: View, key: str) -> int:
+    def _find_one(self, view: View, key: str) -> int:
         numbers = self.with_key(view, key)
         if len(numbers) > 1:
             indexes = abridge([f"{index:,}" for index in view.indexes(numbers).tolist()])
@@ -87,26 +85,14 @@ class SampleReader:
         return int(numbers[0])
 
     def _new_tools(self) -> tuple[Selection, Recipe]:
-        grouping, manifest = grouping_of(None), self._manifest
-        selection = Selection(View(manifest), None, True, grouping, training=False)
+        selection = StreamParts(training=False).select(View(self._manifest))
         # Nothing is cropped, so boxes stay as they are stored, with their outlines and keypoints.
         masks = {name: f for name, f in selection.decoded_as.items() if isinstance(f, Mask)}
-        recipe = Recipe.from_arguments(
-            grouping,
-            decode=True,
-            crop="center",
-            flip=False,
-            fields=masks or None,
-            transform=None,
-            batch_transform=None,
-            on_error="raise",
-            training=False,
-        )
-        return selection, recipe
+        return selection, StreamParts(fields=masks or None, training=False).recipe
 
     def _open_reader(self) -> Reader:
         if self._reader is None:
-            self._reader = Reader(UnpackedShards.reserve(self._manifest.shards, *self._cache))
+            self._reader = Reader.for_shards(self._manifest.shards, self._cache)
         return self._reader
 
 

@@ -13,7 +13,7 @@ from shardpipe.manifest.columns import Cells, cells_of_array
 from shardpipe.manifest.format import Counts
 from shardpipe.manifest.view import View
 from shardpipe.plan.sequence import MAX_EPOCH_SIZE
-from shardpipe.storage.locations.expand import shown
+from shardpipe.storage.address import safe_repr
 
 _UNIT = 16 * 9 * 125 * 7 * 11 * 13  # so that three decimals and all simple fractions are exact
 
@@ -30,7 +30,7 @@ def repeat_view(view: View, counts: object) -> View:
         )
         if cells.kind == "text":
             raise ShardpipeError(
-                f"repeat() takes numbers, and {shown(counts)} is text. For equal shares, use "
+                f"repeat() takes numbers, and {safe_repr(counts)} is text. For equal shares, use "
                 "balance(). Otherwise, make an array with a count for each sample."
             )
         factors, factor_of = _unique_with_inverse(view.refuse_gaps(name, cells).values)
@@ -68,7 +68,7 @@ def check_per_sample(view: View, name: str, values: Any) -> Cells:
     is_plain = isinstance(values, list | tuple)  # NumPy would make text of all, if one is text
     array = np.fromiter(values, object, len(values)) if is_plain else np.asarray(values)
     if array.shape != (len(view),):
-        found = f"the shape {array.shape}" if array.ndim else shown(values)
+        found = f"the shape {array.shape}" if array.ndim else safe_repr(values)
         raise ShardpipeError(
             printable(f"{name} needs one value for each of the {len(view):,} samples, not {found}.")
         )

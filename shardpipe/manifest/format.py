@@ -1,4 +1,7 @@
-"""The stored form of a manifest: its JSON, what it may hold beside the index, and their checks."""
+"""The stored form of a manifest: its JSON, its extras beside the index, and their checks.
+
+docs/reference/formats.md describes each entry.
+"""
 
 import json
 import os
@@ -19,6 +22,15 @@ from shardpipe.storage.locations.json_lists import list_format
 
 FORMAT = "shardpipe-manifest"
 VERSION = 3  # 2 added repeats and precomputed values; 3 added members' digests and roles
+
+# Names that a writer stores and a reader looks for.
+PRECOMPUTED = "precomputed"  # an entry of the JSON, in a result of `precompute`
+RECORDS, RECORD_FORMAT = "records", "shardpipe-precomputed"  # a folder of it, and the files in that
+TABLE_JOIN = "the table"  # among the `joins`: the keys that `--table` did not match
+DAMAGED = "damaged or missing samples"  # among the `ignored`: the files that `pack` left out
+NAME = "name.txt"  # the member in which `pack` keeps a sample's original name
+YOLO_BOXES, COCO_BOXES = "boxes.txt", "boxes.json"  # those in which it keeps boxes
+ANNOTATION_RECORD = "boxes-and-masks.json"  # a file beside its manifest, with the classes' names
 
 _COUNT = range(1 << 50)
 _UNMATCHED = {"count": _COUNT, "first": [str]}
@@ -49,13 +61,37 @@ _FORM = {
 }
 
 
+class Counts(NamedTuple):
+    """The visits that each sample is to have in an epoch, by groups that have equally many."""
+
+    group_of: Ints  # [sample]
+    rates: NDArray[np.float64]  # [group]: the visits to each of its samples
+    unit: int  # a group's visits are met to one part in this many
+
+
+class Parent(NamedTuple):
+    """The dataset that a saved view was made from. States know the view by this."""
+
+    dataset: str
+    samples: int
+    numbers: Ints  # [sample]: its number there
+
+
+class Extras(NamedTuple):
+    """What a manifest may hold beside its index. The first release could write one with none."""
+
+    columns: Mapping[str, Column] = {}
+    counts: Counts | None = None
+    parent: Parent | None = None
+
+
 class ListInstead(ShardpipeError):
     """A JSON file that is no manifest but another library's list of shards, to be indexed."""
 
 
 def read_head(path: Path, name: str) -> dict[str, Any]:
     """Raises `ValueError` if it is a manifest, but a damaged one."""
-    head = _parsed(path, name)
+    head = _parse_json(path, name)
     if writer := list_format(head):
         raise ListInstead(
             printable(
@@ -65,14 +101,14 @@ def read_head(path: Path, name: str) -> dict[str, Any]:
         )
     if not isinstance(head, dict) or head.get("format") != FORMAT:
         mds = isinstance(head, dict) and head.keys() == {"version", "shards"}
-        raise _other_file(name, "the index of an MDS dataset" if mds else "some other JSON")
-    _check(head, {"version": _COUNT[1:]}, "")
+        raise _not_a_manifest(name, "the index of an MDS dataset" if mds else "some other JSON")
+    _check_form(head, {"version": _COUNT[1:]}, "")
     if head["version"] > VERSION:
         raise ShardpipeError(
             f"{name} has format version {head['version']}, and this release reads "
             f"versions up to {VERSION}. Upgrade shardpipe."
         )
-    _check(head, _FORM, "")
+    _check_form(head, _FORM, "")
     return head
 
 
@@ -98,90 +134,19 @@ def check_start(start: bytes, name: str) -> str:
     """The kind of text that a file's first bytes show. It raises, so that no huge tar is read."""
     what = found.name if (found := identify(start)) else "JSON"
     if not what.startswith(("JSON", "a manifest", "plain text")):
-        raise _other_file(name, what, "It is not JSON. ")
+        raise _not_a_manifest(name, what, "It is not JSON. ")
     return what
 
 
-def _parsed(path: Path, name: str) -> Any:
-    if os.path.isdir(path):
-        raise _other_file(name, "a folder")
-    try:
-        with path.open("rb") as file:
-            start = file.read(HEAD_BYTES)
-            what = check_start(start, name)
-            return json.loads(start + file.read())
-    except OSError as error:
-        raise ShardpipeError(
-            f"Cannot read the manifest {path}: {error.strerror}. `shardpipe index` writes one."
-        ) from None
-    except RecursionError:
-        raise ValueError("its JSON is nested too deeply") from None
-    except json.JSONDecodeError as error:
-        if what.startswith("plain text") and not start.startswith(b"{"):
-            raise _other_file(name, what, "It is not JSON. ") from None
-        if what == "JSON" and error.msg == "Extra data":
-            raise _other_file(name, "JSON Lines") from None
-        raise ValueError(f"it is not JSON ({error})") from None
-
-
-def _other_file(name: str, what: str, detail: str = "") -> ShardpipeError:
-    fault = printable(f"{name} is not a shardpipe manifest but {what}.")
-    return ShardpipeError(f"{fault} {detail}`shardpipe index` writes a manifest.")
-
-
-def _check(value: Any, form: Any, where: str) -> None:
-    if isinstance(form, range):
-        if type(value) is not int or value not in form:
-            rule = f"a whole number from {form[0]} to {form[-1]:,}"
-            raise ValueError(f"{where} must be {rule}, not {reprlib.repr(value)}")
-    elif not isinstance(value, type(form) if isinstance(form, dict | list) else form):
-        raise ValueError(f"{where} cannot be {reprlib.repr(value)}")
-    elif isinstance(form, list):
-        for number, item in enumerate(value):
-            _check(item, form[0], f"{where}[{number}]")
-    elif isinstance(form, dict):
-        for key, inner in form.items():
-            for name in value if key is str else [key.removesuffix("?")]:
-                inside = f"{where}.{name}" if where else name
-                if name in value:
-                    _check(value[name], inner, inside)
-                elif name == key:
-                    raise ValueError(f"{inside} is missing")
-
-
-class Counts(NamedTuple):
-    """The visits that each sample is to have in an epoch, by groups that have equally many."""
-
-    group_of: Ints  # [sample]
-    rates: NDArray[np.float64]  # [group]: the visits to each of its samples
-    unit: int  # a group's visits are met to one part in this many
-
-
-class Parent(NamedTuple):
-    """The dataset that a saved view was made from. States know the view by this."""
-
-    dataset: str
-    samples: int
-    numbers: Ints  # [sample]: its number there
-
-
-class Extras(NamedTuple):
-    """All three. A manifest that has none of them is one that the first release could write."""
-
-    columns: Mapping[str, Column] = {}
-    counts: Counts | None = None
-    parent: Parent | None = None
-
-
 def layout_crc(head: Mapping[str, Any]) -> str:
-    """Of all in the JSON that gives the tables their meaning. Shards' URLs may be edited."""
+    """A checksum of all in the JSON that gives the tables their meaning. URLs may be edited."""
     layout = [head[name] for name in ("dataset", "block", "keys", "shapes", "fields")]
     layout.append([shard["samples"] for shard in head["shards"]])
     layout += [head["roles"]] if "roles" in head else []
     return f"{crc32(json.dumps(layout, sort_keys=True).encode()):08x}"
 
 
-def extras_crc(head: Mapping[str, Any]) -> str:
+def _extras_crc(head: Mapping[str, Any]) -> str:
     """Apart from `layout_crc`, which releases that know no extras work out too."""
     layout = [head.get(name) for name in ("columns", "repeats", "view_of")]
     return f"{crc32(json.dumps(layout, sort_keys=True).encode()):08x}"
@@ -191,7 +156,7 @@ def read_extras(head: Mapping[str, Any], mapped: Callable[[str], NDArray[Any]]) 
     """`mapped` gives the array that a description names. Damage is a `ValueError`."""
     if not head.keys() & {"columns", "repeats", "view_of", "extras_crc32"}:
         return Extras()
-    if extras_crc(head) != head.get("extras_crc32"):
+    if _extras_crc(head) != head.get("extras_crc32"):
         raise ValueError("its JSON fails its checksum")
 
     def for_each_sample(description: str) -> NDArray[Any]:
@@ -231,30 +196,51 @@ def describe_extras(extras: Extras, store: Callable[[NDArray[Any]], str]) -> dic
         entries["repeats"] = {"group": store(group_of), "rate": store(rates), "unit": unit}
     if parent := extras.parent:
         entries["view_of"] = parent._asdict() | {"numbers": store(parent.numbers)}
-    return entries | {"extras_crc32": extras_crc(entries)} if entries else {}
+    return entries | {"extras_crc32": _extras_crc(entries)} if entries else {}
 
 
-NAME = "name.txt"  # the member that keeps a sample's original name
-DAMAGED = "damaged or missing samples"  # their entry among a manifest's ignored files
-YOLO_BOXES = "boxes.txt"
-COCO_BOXES = "boxes.json"
-ANNOTATION_RECORD = "boxes-and-masks.json"  # the classes' names, and which members are masks
+def _parse_json(path: Path, name: str) -> Any:
+    if os.path.isdir(path):
+        raise _not_a_manifest(name, "a folder")
+    try:
+        with path.open("rb") as file:
+            start = file.read(HEAD_BYTES)
+            what = check_start(start, name)
+            return json.loads(start + file.read())
+    except OSError as error:
+        raise ShardpipeError(
+            f"Cannot read the manifest {path}: {error.strerror}. `shardpipe index` writes one."
+        ) from None
+    except RecursionError:
+        raise ValueError("its JSON is nested too deeply") from None
+    except json.JSONDecodeError as error:
+        if what.startswith("plain text") and not start.startswith(b"{"):
+            raise _not_a_manifest(name, what, "It is not JSON. ") from None
+        if what == "JSON" and error.msg == "Extra data":
+            raise _not_a_manifest(name, "JSON Lines") from None
+        raise ValueError(f"it is not JSON ({error})") from None
 
 
-PRECOMPUTED = ENTRY = "precomputed"  # in the manifest's JSON
-TABLE_JOIN = "the table"
-RECORDS, RECORD_FORMAT = "records", "shardpipe-precomputed"  # a folder, with a file for each tar
-
-SIZES = "precompute.json"  # the member with the size keys of the image that was encoded
-AXES = "axes"  # in that member: the most that a value made from that image has, up to LATENT_AXES
-LATENT_AXES = 2  # a value with this many or more is taken to be aligned with its image
-VISIT = "visit"  # in that member: what fixed the crop, flip and frames, or None if nothing is known
-
-# That member among a stream's columns, with no image or beside one. They are no batch keys.
-SIZES_COLUMN, VISIT_COLUMN = "\1sizes", "\1visit"
+def _not_a_manifest(name: str, what: str, detail: str = "") -> ShardpipeError:
+    fault = printable(f"{name} is not a shardpipe manifest but {what}.")
+    return ShardpipeError(f"{fault} {detail}`shardpipe index` writes a manifest.")
 
 
-def size_keys(document: Mapping[str, Any]) -> dict[str, Any]:
-    """What a sample gets of its `SIZES` member."""
-    keys = {key: value for key, value in document.items() if key not in (AXES, VISIT)}
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in keys.items()}
+def _check_form(value: Any, form: Any, where: str) -> None:
+    if isinstance(form, range):
+        if type(value) is not int or value not in form:
+            rule = f"a whole number from {form[0]} to {form[-1]:,}"
+            raise ValueError(f"{where} must be {rule}, not {reprlib.repr(value)}")
+    elif not isinstance(value, type(form) if isinstance(form, dict | list) else form):
+        raise ValueError(f"{where} cannot be {reprlib.repr(value)}")
+    elif isinstance(form, list):
+        for number, item in enumerate(value):
+            _check_form(item, form[0], f"{where}[{number}]")
+    elif isinstance(form, dict):
+        for key, inner in form.items():
+            for name in value if key is str else [key.removesuffix("?")]:
+                inside = f"{where}.{name}" if where else name
+                if name in value:
+                    _check_form(value[name], inner, inside)
+                elif name == key:
+                    raise ValueError(f"{inside} is missing")

@@ -10,17 +10,16 @@ import string
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.arrays import CHUNK, Flags, Ints
+from shardpipe.arrays import CHUNK, Flags, Ints, ranges
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.manifest.read import Manifest
 from shardpipe.manifest.records import read_file
-from shardpipe.storage.address import address, is_remote
-from shardpipe.storage.locations.expand import Location, as_path, shown
+from shardpipe.storage.address import Location, as_path, is_remote, parse_address, safe_repr
 from shardpipe.storage.tar import split_name, why_ignored
 
 Hashes = NDArray[np.uint64]
@@ -155,8 +154,7 @@ class KeyIndex:
         firsts = self._entries.searchsorted(hashes | np.uint64(within.start))
         counts = self._entries.searchsorted(hashes | np.uint64(within.stop)) - firsts
         indexes = np.repeat(np.arange(len(keys)), counts)
-        places = np.arange(len(indexes)) + np.repeat(firsts - counts.cumsum() + counts, counts)
-        entries = self._entries[places]
+        entries = self._entries[ranges(firsts, counts)]
         pairs = zip(indexes.tolist(), self._keys_of(entries), strict=True)
         same = np.array([keys[index] == key for index, key in pairs], np.bool_)
         return indexes[same], (entries[same] & self._low).astype(np.int64)
@@ -207,7 +205,7 @@ def read_keys(argument: str, keys: Keys) -> set[str]:
     if isinstance(keys, Iterable) and not isinstance(keys, str | bytes | bytearray | os.PathLike):
         return set(map(_check_key, keys))
     path = as_path(argument, keys, "a list of keys, or a text file with one to a line")
-    path = address(path) if is_remote(path) else os.path.expanduser(path)
+    path = parse_address(path) if is_remote(path) else os.path.expanduser(path)
     try:
         text = read_file("list of keys", path).decode("utf-8-sig")
     except UnicodeDecodeError:
@@ -260,7 +258,7 @@ def _check_unseen(index: KeyIndex, unseen: list[str], found: Flags) -> str:
 
 def _check_key(key: object) -> str:
     if not isinstance(key, str):
-        raise ShardpipeError(f'Keys are strings, such as "000123", not {shown(key)}.')
+        raise ShardpipeError(f'Keys are strings, such as "000123", not {safe_repr(key)}.')
     return key
 
 
@@ -306,26 +304,3 @@ def _hash_text(text: Text, ends: Ints, lengths: Ints) -> Hashes:
         masks = _MASKS[np.minimum(lengths[rows] - done, 8)]
         hashes[rows] = hash_mix(hashes[rows], words[starts[rows] + done] & masks)
     return hashes
-
-
-if TYPE_CHECKING:  # until its importers have switched
-    from shardpipe.manifest.fingerprints import digest_of as digest_of
-    from shardpipe.manifest.fingerprints import digests as digests
-    from shardpipe.manifest.fingerprints import fingerprints as fingerprints
-    from shardpipe.manifest.fingerprints import match_indices
-    from shardpipe.manifest.fingerprints import may_be_same as may_be_same
-    from shardpipe.manifest.fingerprints import own_extensions as own_extensions
-    from shardpipe.manifest.fingerprints import size_and_crc as size_and_crc
-
-    paired = match_indices
-else:
-
-    def __getattr__(name):
-        if name.startswith("__"):
-            raise AttributeError(name)
-        from shardpipe.manifest import fingerprints
-
-        return getattr(fingerprints, {"paired": "match_indices"}.get(name, name))
-
-
-mixed, hashes_of = hash_mix, hash_keys

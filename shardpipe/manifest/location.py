@@ -9,20 +9,17 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock
-
 from shardpipe.errors import ShardpipeError
 from shardpipe.manifest.format import check_start
-from shardpipe.storage.access import Access
-from shardpipe.storage.address import Address, address, is_remote
-from shardpipe.storage.cache.folder import atomic_write, cache_folder
-from shardpipe.storage.cache.pins import Pin
-from shardpipe.storage.cache.quota import count_in, trim
+from shardpipe.storage.address import Address, Location, has_suffix, is_remote, parse_address
+from shardpipe.storage.cache.eviction import Pin
+from shardpipe.storage.cache.folder import Cache
+from shardpipe.storage.files import atomic_write, lock_file
 from shardpipe.storage.filetypes import HEAD_BYTES
-from shardpipe.storage.locations.expand import Location, has_suffix
+from shardpipe.storage.options import Signer
 from shardpipe.storage.sequential import open_sequential
 
-MAX_HEAD_BYTES = 1 << 31
+_MAX_HEAD_BYTES = 1 << 31
 
 
 def is_manifest(location: Location) -> bool:
@@ -36,7 +33,7 @@ def tables_path(manifest: Path, crc: str) -> Path:
 
 def origin_of(location: Location) -> Address | None:
     """The address of a manifest that is in a store."""
-    return address(location) if isinstance(location, str) and is_remote(location) else None
+    return parse_address(location) if isinstance(location, str) and is_remote(location) else None
 
 
 def relative(url: str, manifest: Path | Address) -> str:
@@ -52,31 +49,29 @@ def relative(url: str, manifest: Path | Address) -> str:
     return path
 
 
-def download(
-    origin: Address, access: Access, cache_dir: Location | None, cache_size: int | None
-) -> tuple[Path, Pin]:
+def download(origin: Address, signer: Signer, cache: Cache) -> tuple[Path, Pin]:
     """A copy that never changes, and its pin. The JSON is read every time, the tables only once."""
     try:
-        with open_sequential(access(origin)) as whole:
+        with open_sequential(signer(origin)) as whole:
             start = whole.file.read(HEAD_BYTES)
             check_start(start, str(origin))
-            text = start + whole.file.read() if whole.size <= MAX_HEAD_BYTES else b""
+            text = start + whole.file.read() if whole.size <= _MAX_HEAD_BYTES else b""
     except FileNotFoundError as error:
         raise ShardpipeError(
             f"Cannot read the manifest {origin}: {error.strerror}. `shardpipe index` writes one."
         ) from None
     name = hashlib.sha256(json.dumps(origin).encode() + text).hexdigest()[:32]
-    pin = Pin(cache_folder("manifests", cache_dir) / name)
-    path = cache_folder(f"manifests/{name}", cache_dir) / posixpath.basename(origin.key)
+    pin = Pin(cache.folder("manifests") / name)
+    path = cache.folder(f"manifests/{name}") / posixpath.basename(origin.key)
     if not path.exists():
-        with FileLock(path.parent / "lock"):
+        with lock_file(path.parent / "lock"):
             if not path.exists():
                 if crc := _tables_crc(text):  # if it has none, reading the copy says what is wrong
-                    _download_tables(origin, tables_path(path, crc), access)
+                    _download_tables(origin, tables_path(path, crc), signer)
                 with atomic_write(path) as file:
                     file.write(text)
-                count_in(cache_dir, path.parent.iterdir())
-                trim(cache_dir, cache_size)
+                cache.count_in(path.parent.iterdir())
+                cache.trim()
     return path, pin
 
 
@@ -85,8 +80,8 @@ def upload(path: Path, origin: Address) -> None:
     from shardpipe.storage.remote import requests
 
     tables = tables_path(path, _tables_crc(path.read_bytes()) or "")
-    access = Access()
-    requests.upload({access(origin.beside(tables.name)): tables, access(origin): path})
+    signer = Signer()
+    requests.upload({signer(origin.beside(tables.name)): tables, signer(origin): path})
 
 
 def _tables_crc(text: bytes) -> str | None:
@@ -96,8 +91,8 @@ def _tables_crc(text: bytes) -> str | None:
     return None
 
 
-def _download_tables(origin: Address, path: Path, access: Access) -> None:
-    url = access(origin.beside(path.name))
+def _download_tables(origin: Address, path: Path, signer: Signer) -> None:
+    url = signer(origin.beside(path.name))
     with atomic_write(path) as file:
         try:
             with open_sequential(url) as whole:

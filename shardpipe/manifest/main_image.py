@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardpipe.arrays import Flags
-from shardpipe.codecs.table import image_precedence, is_clip, is_spatial
+from shardpipe.codecs.table import has_frames, image_precedence, is_spatial
 from shardpipe.manifest.read import Manifest
 
 Extensions = tuple[str, ...]  # of which a sample's first is taken
@@ -72,7 +72,7 @@ def main_image(presence: Presence, but: Collection[str] = ()) -> Extensions:
 
 
 def main_clip(presence: Presence) -> Extensions:
-    clips = sorted(filter(is_clip, presence.extensions), key=lambda e: ("." in e, e))
+    clips = sorted(filter(has_frames, presence.extensions), key=lambda e: ("." in e, e))
     return one_member(presence, clips)
 
 
@@ -97,12 +97,14 @@ def one_member(presence: Presence, candidates: list[str]) -> Extensions:
 
 def clip_members(manifest: Manifest) -> list[str]:
     """The extensions of its videos, however they were indexed."""
-    return sorted(filter(is_clip, manifest.fields))
+    return sorted(filter(has_frames, manifest.fields))
 
 
 def has_clips(manifest: Manifest) -> bool:
     """Whether it has videos whose sizes and lengths were recorded, which takes PyAV."""
-    return any(is_clip(name) and field.shape is not None for name, field in manifest.fields.items())
+    return any(
+        has_frames(name) and field.shape is not None for name, field in manifest.fields.items()
+    )
 
 
 def _name(extension: str) -> str:

@@ -19,16 +19,16 @@ from shardpipe.errors import ShardpipeError, log, printable
 from shardpipe.manifest.format import FORMAT, VERSION, dump_head
 from shardpipe.manifest.location import tables_path, upload
 from shardpipe.manifest.read import Manifest, open_if_sound
-from shardpipe.storage.access import Access
 from shardpipe.storage.address import Address
-from shardpipe.storage.cache.folder import atomic_write, temporary_beside
+from shardpipe.storage.files import atomic_write, temporary_beside
 from shardpipe.storage.filetypes import HEAD_BYTES
+from shardpipe.storage.options import Signer
 from shardpipe.storage.sequential import open_sequential
 
-Place = Path | Address
+_Place = Path | Address
 
 
-def check_replaceable(place: Place) -> bool:
+def check_replaceable(place: _Place) -> bool:
     """Refuse any file but a manifest of ours, sound or damaged. Returns whether one is there."""
     if not (start := _read_start(place)):
         return False
@@ -46,19 +46,12 @@ def check_replaceable(place: Place) -> bool:
     return True
 
 
-def back_up_manifest(place: Place, new: Path, head: dict[str, Any] | None = None) -> None:
+def back_up_manifest(place: _Place, new: Path, head: dict[str, Any] | None = None) -> None:
     """Before the manifest `new` goes to `place`. `head` is its JSON, if that is not written yet."""
     if check_replaceable(place) and (old := open_if_sound(place)):
         origin = place if isinstance(place, Address) else None
         if not _can_stand_in(Manifest(new, origin=origin, head=head), old):
             _back_up(old, place)
-
-
-def back_up_columns(place: Path, new: Path) -> None:
-    """For `pack`, which replaces the tars too: only a column is then worth a backup."""
-    old = open_if_sound(place)
-    if old and old.extras.columns.keys() - Manifest(new).extras.columns.keys():
-        _back_up(old, place)
 
 
 def find_backups(manifest: Manifest, dataset: str) -> list[str]:
@@ -92,7 +85,7 @@ def _can_stand_in(new: Manifest, old: Manifest) -> bool:
     )
 
 
-def _back_up(old: Manifest, place: Place) -> None:
+def _back_up(old: Manifest, place: _Place) -> None:
     for backup in _backup_places(place, (old.extras.parent or old).dataset):
         if not _read_start(backup):
             _copy(old, backup)
@@ -102,7 +95,7 @@ def _back_up(old: Manifest, place: Place) -> None:
     log.info(printable(f"Kept the earlier {place} as {backup}, for its checkpoints and columns."))
 
 
-def _copy(old: Manifest, place: Place) -> None:
+def _copy(old: Manifest, place: _Place) -> None:
     """Into its own folder, so the paths of its shards still hold."""
     if isinstance(place, Address):
         with tempfile.TemporaryDirectory() as folder:
@@ -120,7 +113,7 @@ def _copy(old: Manifest, place: Place) -> None:
         file.write(dump_head(old.whole_head(old.origin or place)))
 
 
-def _backup_places(place: Place, dataset: str) -> Iterator[Place]:
+def _backup_places(place: _Place, dataset: str) -> Iterator[_Place]:
     """Views of one dataset, and manifests with other columns, are numbered from 2."""
     stem = Path(place.key if isinstance(place, Address) else place).stem
     for number in count(1):
@@ -128,9 +121,9 @@ def _backup_places(place: Place, dataset: str) -> Iterator[Place]:
         yield place.beside(name) if isinstance(place, Address) else place.with_name(name)
 
 
-def _read_start(place: Place) -> bytes:
+def _read_start(place: _Place) -> bytes:
     """Nothing, if no file is there."""
-    url = Access()(place) if isinstance(place, Address) else str(place)
+    url = Signer()(place) if isinstance(place, Address) else str(place)
     try:
         with open_sequential(url) as whole:
             return whole.file.read(HEAD_BYTES)

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from functools import cache
 from multiprocessing.connection import Connection, Pipe
@@ -19,11 +19,12 @@ from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from shardpipe.errors import ShardpipeError
+from shardpipe.waiting import ThreadPool
 
-Task = TypeVar("Task")
-Result = TypeVar("Result")
+_Input = TypeVar("_Input")
+_Output = TypeVar("_Output")
 
-MAX_THREADS = 128  # over all workers, since each takes one of the parent's open files
+_MAX_THREADS = 128  # over all workers, since each takes one of the parent's open files
 
 _SERVE = f"import sys; sys.path = sys.argv[1:]; from {__name__} import _serve; _serve()"
 _serving = threading.local()  # in a worker: each thread's connection to the parent
@@ -33,7 +34,7 @@ class WorkerDied(Exception):
     """The end of a worker amid a task. The caller knows what to call it, and the way out."""
 
 
-class ProcessPool(Generic[Task, Result]):
+class ProcessPool(Generic[_Input, _Output]):
     """Processes that each call `function` on tasks, up to `threads` at a time.
 
     They end at once, even amid a task, when the `with` block is left or their parent is killed. In
@@ -42,16 +43,16 @@ class ProcessPool(Generic[Task, Result]):
 
     def __init__(
         self,
-        function: Callable[[Task], Result],
+        function: Callable[[_Input], _Output],
         workers: int,
         threads: int = 1,
         scratch: str | None = None,
     ) -> None:
         pickled = pickle.dumps(function)
-        threads = max(1, min(threads, MAX_THREADS // workers))
+        threads = max(1, min(threads, _MAX_THREADS // workers))
         self._idle: SimpleQueue[Connection] = SimpleQueue()
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._threads = ThreadPoolExecutor(workers * threads)  # each waits for one task
+        self._threads = ThreadPool(workers * threads, "pool")  # each waits for one task
         self._cleanup = ExitStack()
         with ExitStack() as on_failure:
             on_failure.push(self)
@@ -66,17 +67,16 @@ class ProcessPool(Generic[Task, Result]):
                     process.stdin.write(pickle.dumps((its_own, scratch, pickled)))
             on_failure.pop_all()
 
-    def __enter__(self) -> "ProcessPool[Task, Result]":
+    def __enter__(self) -> "ProcessPool[_Input, _Output]":
         return self
 
     def __exit__(self, *_: object) -> None:
         with self._cleanup:
-            self._threads.shutdown(wait=False, cancel_futures=True)
             for process in self._processes:
                 process.kill()
-            self._threads.shutdown()
+            self._threads.close()
 
-    def submit(self, task: Task, answer: Callable[[Any], Any] | None = None) -> Future[Result]:
+    def submit(self, task: _Input, answer: Callable[[Any], Any] | None = None) -> Future[_Output]:
         """`answer` runs in this process, whenever the task calls `ask_parent`.
 
         The future raises the task's `ShardpipeError`, or `WorkerDied`.
@@ -101,7 +101,7 @@ class ProcessPool(Generic[Task, Result]):
         self._processes.append(self._cleanup.enter_context(process))
         return descriptors
 
-    def _run(self, task: Task, answer: Callable[[Any], Any] | None) -> Result:
+    def _run(self, task: _Input, answer: Callable[[Any], Any] | None) -> _Output:
         connection = self._idle.get()
         try:
             connection.send(task)
@@ -115,7 +115,7 @@ class ProcessPool(Generic[Task, Result]):
             self._idle.put(connection)
         if kind == "error":
             raise ShardpipeError(value)
-        result: Result = value
+        result: _Output = value
         return result
 
 

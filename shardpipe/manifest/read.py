@@ -26,11 +26,11 @@ from shardpipe.manifest.format import (
     read_head,
 )
 from shardpipe.manifest.location import download, origin_of, relative, tables_path
-from shardpipe.storage.access import Access
-from shardpipe.storage.address import Address, address, is_remote
-from shardpipe.storage.cache.pins import Pin
-from shardpipe.storage.locations.expand import Location
-from shardpipe.storage.mapping import map_file
+from shardpipe.storage.address import Address, Location, is_remote, parse_address
+from shardpipe.storage.cache.eviction import Pin
+from shardpipe.storage.cache.folder import Cache
+from shardpipe.storage.memory import map_file
+from shardpipe.storage.options import Signer
 from shardpipe.storage.shard import Extent, Extents, Shard
 from shardpipe.storage.tar import TAR_BLOCK
 
@@ -71,17 +71,16 @@ class Manifest:
     def __init__(
         self,
         path: Location,
-        access: Access | None = None,
-        cache_dir: Location | None = None,
-        cache_size: int | None = None,
+        signer: Signer | None = None,
+        cache: Cache | None = None,
         origin: Address | None = None,
         pin: Pin | None = None,
         head: dict[str, Any] | None = None,
     ) -> None:
-        self._access, self._pin = access or Access(), pin
+        self._signer, self._pin = signer or Signer(), pin
         self.origin = origin or origin_of(path)
         if self.origin and not origin:
-            path, self._pin = download(self.origin, self._access, cache_dir, cache_size)
+            path, self._pin = download(self.origin, self._signer, cache or Cache())
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         try:
             self.head = dict(head) if head else read_head(self.path, str(self))
@@ -94,11 +93,13 @@ class Manifest:
 
     def __reduce__(self) -> tuple[Any, ...]:
         crc = self.head["tables"]["crc32"]
-        return _reopen, (self.path, crc, self._access, self.origin, self._pin)
+        return _reopen, (self.path, crc, self._signer, self.origin, self._pin)
 
-    def with_access(self, access: Access) -> "Manifest":
+    def with_signer(self, signer: Signer) -> "Manifest":
         """The same manifest, with other secrets for its shards."""
-        return _reopen(self.path, self.head["tables"]["crc32"], access, self.origin, self._pin)
+        return _reopen(self.path, self.head["tables"]["crc32"], signer, self.origin, self._pin)
+
+    with_access = with_signer  # OLD NAMES
 
     def __str__(self) -> str:
         return str(self.origin or self.path)
@@ -111,7 +112,7 @@ class Manifest:
         """What `pack` has recorded of its members, by extension."""
         roles: Roles = self.head.get("roles", {})
         if self.head["version"] < 3 and not self.origin:
-            roles = _roles_beside(self.path)
+            roles = _read_roles_beside(self.path)
         return {extension: role for extension, role in roles.items() if extension in self.fields}
 
     def whole_head(self, place: Path | Address) -> dict[str, Any]:
@@ -226,7 +227,7 @@ class Manifest:
     def _map_tables(self, head: Mapping[str, Any]) -> None:
         if layout_crc(head) != head["layout_crc32"]:
             raise self._damaged("its JSON fails its checksum")
-        crc = _hex(head["tables"]["crc32"])
+        crc = _check_hex(head["tables"]["crc32"])
         if self.path.is_symlink() and not tables_path(self.path, crc).exists():
             self.path = self.path.resolve()
         path = tables_path(self.path, crc)
@@ -249,7 +250,7 @@ class Manifest:
             return np.frombuffer(self._tables, dtype, int(match[2]), int(match[3]))
 
         self.extras = read_extras(head, lambda description: column(description, "u?int|float"))
-        self.dataset, self.block = _hex(head["dataset"]), head["block"]
+        self.dataset, self.block = _check_hex(head["dataset"]), head["block"]
         self._key_ends = column(head["keys"]["end"])
         self._key_text = column(head["keys"]["text"]).view(np.uint8)
         self._key_bytes = len(self._key_text)
@@ -289,9 +290,9 @@ class Manifest:
             if not url or "\0" in url:
                 raise ValueError(f"a shard cannot be at {url!r}")
             if is_remote(url):
-                return self._access(address(url))
+                return self._signer(parse_address(url))
             if self.origin and not os.path.isabs(url):
-                return self._access(self.origin.beside(url))
+                return self._signer(self.origin.beside(url))
             return os.path.normpath(os.path.join(real if url.startswith("..") else folder, url))
 
         return locate
@@ -302,7 +303,7 @@ class Manifest:
         pairs = ((entry["bytes"], entry.get("unpacked_bytes", 0)) for entry in entries)
         sizes = np.fromiter(pairs, (np.int64, 2)).T.tolist()
         return [
-            Shard(locate(entry["url"]), size, unpacked_size, _hex(entry.get("digest", "")))
+            Shard(locate(entry["url"]), size, unpacked_size, _check_hex(entry.get("digest", "")))
             for entry, size, unpacked_size in zip(entries, *sizes, strict=True)
         ]
 
@@ -312,14 +313,23 @@ class Manifest:
         )
 
 
-def open_if_sound(place: Location, cache_dir: Location | None = None) -> Manifest | None:
+def open_if_sound(place: Location, cache: Cache | Location | None = None) -> Manifest | None:
     """None if there is no manifest there, or a damaged one."""
     with suppress(ShardpipeError):
-        return Manifest(place, cache_dir=cache_dir)
+        return Manifest(place, cache=cache if isinstance(cache, Cache) else Cache(cache))  # OLD
     return None
 
 
-def _roles_beside(manifest: Path) -> Roles:
+def _reopen(
+    path: Path, crc: str, signer: Signer, origin: Address | None, pin: Pin | None = None
+) -> Manifest:
+    manifest = Manifest(path, signer, origin=origin, pin=pin)
+    if manifest.head["tables"]["crc32"] != crc:
+        raise ShardpipeError(f"{path} was replaced while in use. Make a new stream from it.")
+    return manifest
+
+
+def _read_roles_beside(manifest: Path) -> Roles:
     """Before format 3, `pack` kept them in a file of their own."""
     try:
         masks = json.loads(manifest.with_name(ANNOTATION_RECORD).read_bytes())["masks"]
@@ -334,17 +344,8 @@ def _roles_beside(manifest: Path) -> Roles:
         raise ShardpipeError(f"{record} is not as `pack` wrote it. Restore or remove it.") from None
 
 
-def _hex(text: str) -> str:
+def _check_hex(text: str) -> str:
     """Digests become file names, so a manifest must not be able to put a path in one."""
     if not re.fullmatch("[0-9a-f]*", text):
         raise ValueError(f"bad digest {text!r}")
     return text
-
-
-def _reopen(
-    path: Path, crc: str, access: Access, origin: Address | None, pin: Pin | None = None
-) -> Manifest:
-    manifest = Manifest(path, access, origin=origin, pin=pin)
-    if manifest.head["tables"]["crc32"] != crc:
-        raise ShardpipeError(f"{path} was replaced while in use. Make a new stream from it.")
-    return manifest

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.arrays import CHUNK, Flags, Ints, Subset
-from shardpipe.codecs.table import image_precedence, is_clip, is_spatial
+from shardpipe.codecs.table import has_frames, has_pixels, image_precedence
 from shardpipe.codecs.video.timing import are_clips, clip_columns
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.manifest.columns import Cells, Column, Where
@@ -199,7 +199,7 @@ def _built_in_columns(manifest: Manifest) -> dict[str, ColumnReader]:
 
     The sizes are those of a sample's video or else of its main image, upright.
     """
-    others = sorted((e for e in manifest.fields if is_clip(e) or is_spatial(e)), key=_rank)
+    others = sorted((e for e in manifest.fields if has_pixels(e)), key=_rank)
     main = main_members(Presence.of_manifest(manifest), but=manifest.roles)
     tables = (manifest.fields[e] for e in dict.fromkeys([*main, *others]))
     fields, sides = [field for field in tables if field.shape is not None], manifest.shape_sides
@@ -215,9 +215,10 @@ def _built_in_columns(manifest: Manifest) -> dict[str, ColumnReader]:
 
 
 def _rank(extension: str) -> tuple[Any, ...]:
-    return (
-        (0, "." in extension, extension) if is_clip(extension) else (1, image_precedence(extension))
-    )
+    """Sorts videos first, and then images, each with the likeliest main one first."""
+    if has_frames(extension):
+        return 0, "." in extension, extension
+    return 1, image_precedence(extension)
 
 
 def _read_by_shape(

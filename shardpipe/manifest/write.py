@@ -31,9 +31,8 @@ from shardpipe.manifest.format import (
 from shardpipe.manifest.location import is_manifest, origin_of, tables_path, upload
 from shardpipe.manifest.overwrite import back_up_manifest, check_replaceable
 from shardpipe.manifest.read import FieldTable, Manifest
-from shardpipe.storage.address import Address
-from shardpipe.storage.cache.folder import atomic_write, temporary_beside
-from shardpipe.storage.locations.expand import Location, as_path
+from shardpipe.storage.address import Address, Location, as_path
+from shardpipe.storage.files import atomic_write, temporary_beside
 from shardpipe.storage.tar import TAR_BLOCK
 
 _BLOCK_BYTES = 3_200_000  # of neighbouring samples that training reads together: about 32 photos
@@ -229,7 +228,8 @@ def rewrite(
     `kept` says which samples stay, if not all do, and `extras` are for those. `entries` replace
     those of the JSON. `origin` is where it is to be uploaded, which its shards are relative to.
     """
-    head = manifest.whole_head(origin or path) | {"roles": manifest.roles} | entries
+    head = manifest.whole_head(origin or path)
+    head.update({"roles": manifest.roles, **entries})
     dataset, stays = manifest.dataset, np.ones(len(manifest), np.bool_) if kept is None else kept
     samples = int(np.count_nonzero(stays))
     if kept is not None:

@@ -10,8 +10,8 @@ from shardpipe.errors import ShardpipeError, printable
 from shardpipe.manifest.format import RECORDS
 from shardpipe.manifest.location import is_manifest, origin_of
 from shardpipe.manifest.write import destination, make_folder
-from shardpipe.storage.cache.folder import temporary_beside
-from shardpipe.storage.locations.expand import Location, as_path
+from shardpipe.storage.address import Location, as_path
+from shardpipe.storage.files import temporary_beside
 from shardpipe.storage.sequential import look_up_all, open_sequential
 
 MANIFEST = "manifest.json"

@@ -9,7 +9,6 @@ import json
 import time
 import uuid
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +27,7 @@ from shardpipe.precomputing.task import Computation
 from shardpipe.precomputing.values import Computed, check_names
 from shardpipe.storage.tar import TAR_BLOCK
 from shardpipe.storage.tar_writer import TarWriter, replace_dots
+from shardpipe.waiting import ThreadPool
 
 VERSION = 2
 _READS_AT_ONCE = 16  # of records
@@ -69,7 +69,7 @@ class Parts:
         records = sorted(n for n in files if n.startswith(f"{RECORDS}/") and n.endswith(".json"))
         records = [name for name in records if "/." not in name]  # such as macOS's ._x.json
         new = [name for name in records if name not in self.read]
-        with ThreadPoolExecutor(_READS_AT_ONCE) as threads:
+        with ThreadPool(_READS_AT_ONCE, "records") as threads:
             for start in range(0, len(new), 8 * _READS_AT_ONCE):  # not all their text at once
                 some = new[start : start + 8 * _READS_AT_ONCE]
                 for name, text in zip(some, threads.map(self._output.read, some), strict=True):

@@ -17,7 +17,7 @@ from shardpipe.arrays import Ints
 from shardpipe.errors import ShardpipeError
 from shardpipe.manifest.columns import Column, Piece, UnstorableValue, assemble, cells_of
 from shardpipe.manifest.fingerprints import digest_of, may_be_same, own_extensions
-from shardpipe.manifest.format import PRECOMPUTED, SIZES, Extras
+from shardpipe.manifest.format import PRECOMPUTED, Extras
 from shardpipe.manifest.location import relative
 from shardpipe.manifest.view import View
 from shardpipe.manifest.write import (
@@ -31,7 +31,7 @@ from shardpipe.precomputing.output import OutputFolder
 from shardpipe.precomputing.parts import MEMBER_FACTS, Part, Parts
 from shardpipe.precomputing.task import Computation
 from shardpipe.precomputing.values import extensions_of
-from shardpipe.selection.precomputed import aligned_values, has_latent_axes, stored_values
+from shardpipe.selection.catalog import SIZES, catalog_of, has_latent_axes
 
 _MEMBER_ARRAYS = ("shard", *MEMBER_FACTS)
 _MAX_NAMED = 100_000  # samples that are left out; any others are only counted
@@ -115,13 +115,13 @@ class _Result:
 
     def _values(self, fields: set[str]) -> dict[str, list[str]]:
         """A source that was itself precomputed keeps its values."""
-        names = {name for source in self._sources for name in stored_values(source.manifest)}
+        names = {name for source in self._sources for name in catalog_of(source.manifest).values}
         names.update(self._names)
         return {name: [e for e in extensions_of(name) if e in fields] for name in sorted(names)}
 
     def _aligned(self) -> list[str]:
         """The values whose image must be cropped as it was, if a stream reads both."""
-        names = {name for source in self._sources for name in aligned_values(source.manifest)}
+        names = {name for source in self._sources for name in catalog_of(source.manifest).latents()}
         for part, _ in self._parts if self._task.reads_image else ():
             is_latent = np.array(list(map(has_latent_axes, part.shapes)))
             for name in self._names:

@@ -8,7 +8,8 @@ import pytest
 from support import write_shards
 
 import shardpipe as sp
-from shardpipe.manifest.read import Manifest, layout_crc
+from shardpipe.manifest.format import layout_crc
+from shardpipe.manifest.read import Manifest
 
 
 @pytest.mark.parametrize(

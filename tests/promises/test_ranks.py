@@ -29,9 +29,10 @@ def test_two_ranks_train_and_validate_in_lockstep_on_one_shard(tmp_path):
 def test_eight_processes_that_start_together_index_once(tmp_path):
     write_shards(tmp_path, 40, 4)
     script = (
-        "import sys; from shardpipe.manifest.indexing import build; real = build.scan_all\n"
-        "build.scan_all = lambda *a, **k: print('indexing') or real(*a, **k)\n"
-        "print(len(build.open_source(sys.argv[1])))"
+        "import sys; from shardpipe.manifest.indexing import cached; real = cached.scan_all\n"
+        "cached.scan_all = lambda *a, **k: print('indexing') or real(*a, **k)\n"
+        "from shardpipe.manifest.source import open_source\n"
+        "print(len(open_source(sys.argv[1])))"
     )
     with ThreadPoolExecutor(8) as pool:
         outputs = pool.map(lambda _: run(sys.executable, "-c", script, tmp_path).stdout, range(8))

@@ -1,24 +1,15 @@
-"""A list of tars goes in, and a manifest's JSON and tables come out.
+"""A list of tars goes in, and a manifest comes out.
 
-build        `build_manifest`, and a stream's source: the steps below, in a row
-outputs      the folder of `precompute`, which is refused as a source
-scan         one shard's samples, or its faults
-shard_scan   a scan's result, kept in the cache so that no shard is scanned twice
-conditions   what a scan depends on, apart from the tar
-versions     whether remote shards have changed, asked once for a machine's ranks
-scanners     many shards scanned side by side
-distributed  the same on many machines
-merge        all scans made ready for writing, by the next five
-review       the faults of all shards, reported together or recorded
-dots         whether a dot in a name starts a field or belongs to the key
-overlap      shards that hold the same samples
-join         the members of parallel tars, added to samples by key
-subset       samples kept or excluded by a list of keys
-inherited    the roles and columns that earlier manifests pass on
-write        the stored format
-annotate     the same with columns, which come from the next three
-
-member_columns  values in the samples' own members
-tables          rows joined to the samples by key
-table_files     Parquet, CSV and JSON lines
+build           `build_manifest`: the steps below, in a row
+cached          the same for a stream that is given tars, into the cache
+scanners        many shards scanned side by side, and none twice
+scan            one shard read from end to end
+shard_scan      its result: samples, members and errors
+inherit         what earlier manifests pass on
+merge           all scans made into one manifest, with the next three
+review          the errors of all shards, reported together or recorded
+overlap         shards that hold the same samples
+join            the members of parallel tars, added to samples by key
+member_columns  columns from the samples' own members
+tables          columns from Parquet, CSV and JSON Lines, joined by key
 """

@@ -1,58 +1,41 @@
-"""Indexes shards: `build_manifest`, and the same behind the scenes for a stream of tar URLs."""
+"""`build_manifest`: checks its arguments, and takes the steps of indexing in a row."""
 
-import hashlib
-import json
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
-from itertools import chain
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
-from shardpipe.codecs.video import import_pyav
+from shardpipe.codecs.video.codec import import_pyav
 from shardpipe.errors import ShardpipeError, abridge, one_of, warn, whole_number
 from shardpipe.machine import rank_cores, usable_cores
+from shardpipe.manifest import source as new_source
 from shardpipe.manifest.columns import Column
-from shardpipe.manifest.format import VERSION, ListInstead
-from shardpipe.manifest.indexing.annotate import (
-    drafted_manifest,
-    inherited_columns,
-    inherited_roles,
-    write_with_columns,
-)
-from shardpipe.manifest.indexing.join import expand_columns
+from shardpipe.manifest.format import TABLE_JOIN, ListInstead
+from shardpipe.manifest.indexing.inherit import inherit_columns, inherit_roles
+from shardpipe.manifest.indexing.join import parse_joins
 from shardpipe.manifest.indexing.member_columns import member_columns, parse_columns
-from shardpipe.manifest.indexing.merge import merge
-from shardpipe.manifest.indexing.review import Choices, refuse_output_folders
+from shardpipe.manifest.indexing.merge import Merged, all_tars, merge
+from shardpipe.manifest.indexing.review import Choices
 from shardpipe.manifest.indexing.scanners import (
     pin_scans,
     scan_all,
     scan_together,
-    stamp,
-    versions_digest,
 )
 from shardpipe.manifest.indexing.shard_scan import ScanOptions
-from shardpipe.manifest.indexing.tables import SUFFIXES
+from shardpipe.manifest.indexing.tables import SUFFIXES, table_columns
 from shardpipe.manifest.keys import KeyFilter, Keys, read_keys
 from shardpipe.manifest.location import is_manifest
 from shardpipe.manifest.overwrite import check_replaceable
 from shardpipe.manifest.read import Manifest, open_if_sound
-from shardpipe.manifest.write import destination, local_or_uploaded, make_folder
-from shardpipe.storage.access import Access, Urls
-from shardpipe.storage.address import Address, is_remote
-from shardpipe.storage.cache.folder import atomic_write, cache_folder
-from shardpipe.storage.cache.pins import Pin
-from shardpipe.storage.cache.quota import count_in, trim
-from shardpipe.storage.locations.expand import (
-    Expansion,
-    Location,
-    Locations,
-    as_path,
-    expand_files,
-    shown,
-)
+from shardpipe.manifest.write import destination, local_or_uploaded, make_folder, rewrite
+from shardpipe.storage.address import Address, Location, Locations, safe_repr
+from shardpipe.storage.cache.folder import Cache
+from shardpipe.storage.locations.expand import Expansion, expand_files
+from shardpipe.storage.options import Remote, StorageOptions
 from shardpipe.storage.tar import Split
 
 
@@ -132,12 +115,12 @@ def build_manifest(
     lacks, it stays beside it as `NAME.DATASET.json`, so that older checkpoints can still resume.
     """
     if split is not None:
-        one_of("split", split if isinstance(split, str) else shown(split), "first", "last")
+        one_of("split", split if isinstance(split, str) else safe_repr(split), "first", "last")
     flags = {"skip_bad": skip_bad, "distributed": distributed, "video": video}
     flags |= {"allow_splits": allow_splits, "allow_overlap": allow_overlap}
     for name, flag in (flags | {"missing_ok": missing_ok}).items():
         if flag is not None and not (isinstance(flag, int | np.bool_) and flag in (0, 1)):
-            raise ShardpipeError(f"{name} must be True or False, not {shown(flag)}.")
+            raise ShardpipeError(f"{name} must be True or False, not {safe_repr(flag)}.")
     if video:
         import_pyav()
     wanted, tables = parse_columns(columns), [] if table is None else expand_files(table, SUFFIXES)
@@ -150,7 +133,7 @@ def build_manifest(
                 "Only a table can be added to a manifest. For all else, index its tars."
             )
         with local_or_uploaded(path, origin) as local:
-            write_with_columns(manifest, {}, tables, local, origin)
+            _write_with_columns(manifest, {}, tables, local, origin)
         return origin or path
     key_filter = KeyFilter(
         None if keep is None else read_keys("keep", keep),
@@ -163,7 +146,7 @@ def build_manifest(
     if not skip_bad:
         found.refuse_missing()
     replaces = check_replaceable(origin or path)
-    joins = expand_columns(join or {})
+    joins = parse_joins(join or {})
     if clash := sorted(joins.keys() & found.columns.keys()):
         raise ShardpipeError(f"The list of shards has {abridge(clash)}: join as another name.")
     joins |= found.columns
@@ -171,9 +154,9 @@ def build_manifest(
         make_folder(path)
     scanned = sorted({own.in_own_tar(joins) for own in wanted.values()})
     options = ScanOptions(split or "first", bool(video), tuple(scanned))
-    everything = _all_tars(found.shards, joins)
+    everything = all_tars(found.shards, joins)
     uses_cache = bool(origin) or not distributed
-    with pin_scans() if uses_cache else nullcontext():
+    with pin_scans(Cache()) if uses_cache else nullcontext():
         if not distributed:
             scans = scan_all(everything, options, workers)
         else:
@@ -182,7 +165,7 @@ def build_manifest(
             return origin or path
         files = dict(zip(everything, scans, strict=True))
         replaced = open_if_sound(origin or path) if replaces else None
-        roles = inherited_roles(found.shards, joins, replaced)
+        roles = inherit_roles(found.shards, joins, replaced)
         choices = Choices(bool(skip_bad), split is not None, bool(allow_overlap))
         merged = merge(files, found, joins, key_filter, roles, choices)
         for warning in merged.warnings:
@@ -191,63 +174,29 @@ def build_manifest(
             if not (wanted or tables or (replaced and replaced.extras.columns)):
                 merged.write(local, origin)
             else:
-                with drafted_manifest(local, merged.write) as draft:
+                with _write_draft(merged, local) as draft:
                     own = member_columns(draft, merged.scans(), wanted, joins, bool(skip_bad))
-                    _write_with_all_columns(draft, own, tables, replaced, local, origin)
+                    _write_with_inherited(draft, own, tables, replaced, local, origin)
     if uses_cache:
-        trim(None, None)
+        Cache().trim()
     return origin or path
 
 
 def open_source(
-    source: Locations,
-    cache_dir: Location | None = None,
-    urls: Urls = None,
+    source: Any,
+    cache_dir: Any = None,
+    urls: Any = None,
     skip: bool = False,
-    cache_size: int | None = None,
+    cache_size: Any = None,
     video: bool = False,
-    dots_start_fields: bool = False,
+    dotted: bool = False,
 ) -> Manifest:
-    """A stream's source: a manifest, or tars, which the first process to get here indexes.
-
-    With `skip`, the faulty samples of such tars are left out. With `video`, a bad clip is one.
-    `dots_start_fields` says that `a.0.jpg` is surely the field `0.jpg` of the sample `a`.
-    """
-    if isinstance(source, str | os.PathLike) and is_manifest(as_path("A source", source)):
-        with suppress(ListInstead):
-            return Manifest(source, Access(urls), cache_dir, cache_size)
-    access = Access(urls) if urls else None
-    found = Expansion(source, access)
-    refuse_manifests(found.shards)
-    refuse_output_folders(source, found.shards)
-    found.refuse_missing()
-    tars = _all_tars(found.shards, found.columns)
-    folder = cache_folder("manifests", cache_dir)
-    options = ScanOptions(video=video)
-    stamps = [stamp(url, options) for url in tars]
-    versions = versions_digest(list(filter(is_remote, tars)), folder)
-    choices = Choices("samples" if skip else False, dots_start_fields, by_stream=True)
-    layout = len(found.shards), list(found.columns)
-    facts = json.dumps([VERSION, stamps, versions, layout, choices])
-    name = hashlib.sha256(facts.encode()).hexdigest()[:32]
-    path, pin = folder / f"{name}.json", Pin(folder / name)
-    if not path.exists():
-        with FileLock(path.with_suffix(".lock")):
-            if not path.exists():
-                with pin_scans(cache_dir):
-                    _index_into_cache(found, options, path, cache_dir, choices)
-                count_in(cache_dir, folder.glob(f"{name}.*"))
-                trim(cache_dir, cache_size)
-    with suppress(FileNotFoundError):  # every run hears them, not only the one that indexed
-        for warning in json.loads(path.with_suffix(".warnings").read_bytes()):
-            warn(warning)
-    signed = [url for url in tars if getattr(url, "secret", None)]
-    return Manifest(path, access or Access(signed or None), pin=pin)
+    """OLD NAMES: until its callers have switched to `indexing.source`."""
+    storage = StorageOptions(cache_dir, cache_size, Remote(urls=urls))
+    return new_source.open_source(source, storage, skip=skip, video=video, dots_start_fields=dotted)
 
 
-def refuse_manifests(shards: list[str]) -> None:
-    if manifests := list(filter(is_manifest, shards)):
-        raise ShardpipeError(f"A source is one manifest or a list of tars: {abridge(manifests)}.")
+refuse_manifests = new_source.refuse_manifests  # OLD NAMES
 
 
 def _manifest_among(urls: Locations) -> Manifest | None:
@@ -259,7 +208,15 @@ def _manifest_among(urls: Locations) -> Manifest | None:
     return None
 
 
-def _write_with_all_columns(
+@contextmanager
+def _write_draft(merged: Merged, path: Path) -> Iterator[Manifest]:
+    """The index alone, in a hidden folder beside `path`, so that columns can be joined to it."""
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
+        merged.write(Path(folder, path.name))
+        yield Manifest(Path(folder, path.name))
+
+
+def _write_with_inherited(
     draft: Manifest,
     own: Mapping[str, Column],
     tables: list[str],
@@ -267,10 +224,10 @@ def _write_with_all_columns(
     path: Path,
     origin: Address | None,
 ) -> None:
-    """Those of the manifest that is replaced stay, unless the members or tables give them anew."""
-    inherited, added = inherited_columns(draft, replaced) if replaced else ({}, 0)
+    """The replaced manifest's columns stay, unless the members or the tables give them anew."""
+    inherited, added = inherit_columns(draft, replaced) if replaced else ({}, 0)
     draft.extras = draft.extras._replace(columns=inherited)
-    write_with_columns(draft, own, tables, path, origin)
+    _write_with_columns(draft, own, tables, path, origin)
     if added and inherited:
         written = Manifest(path, origin=origin).extras.columns
         if old := [name for name in inherited if inherited[name].equals(written[name])]:
@@ -280,19 +237,23 @@ def _write_with_all_columns(
             )
 
 
-def _index_into_cache(
-    found: Expansion, options: ScanOptions, path: Path, cache_dir: Location | None, choices: Choices
+def _write_with_columns(
+    manifest: Manifest,
+    columns: Mapping[str, Column],
+    tables: list[str],
+    path: Path,
+    origin: Address | None,
 ) -> None:
-    tars = _all_tars(found.shards, found.columns)
-    scans = scan_all(tars, options, usable_cores(), cache_dir)
-    files, everything = dict(zip(tars, scans, strict=True)), KeyFilter(None, set())
-    roles = inherited_roles(found.shards, found.columns, cache_dir=cache_dir)
-    merged = merge(files, found, found.columns, everything, roles, choices)
-    if merged.warnings:
-        with atomic_write(path.with_suffix(".warnings")) as file:
-            file.write(json.dumps(merged.warnings).encode())
-    merged.write(path)
-
-
-def _all_tars(shards: list[str], columns: dict[str, list[str]]) -> list[str]:
-    return list(dict.fromkeys(chain(shards, *columns.values())))
+    """Write a copy with more columns, and with the tables'. They replace any of the same name."""
+    entries = {}
+    if tables:
+        joined, record = table_columns(manifest, tables)
+        if clash := sorted(joined.keys() & columns.keys()):
+            raise ShardpipeError(
+                f"The table has {abridge(clash)} too. Give the member's column another name, as in "
+                f"my_{clash[0]}=json.{clash[0]}."
+            )
+        columns = {**columns, **joined}
+        entries["joins"] = manifest.head.get("joins", {}) | {TABLE_JOIN: record}
+    extras = manifest.extras._replace(columns={**manifest.extras.columns, **columns})
+    rewrite(manifest, None, extras, path, origin, **entries)

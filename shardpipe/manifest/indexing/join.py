@@ -8,20 +8,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.arrays import Flags, Ints
+from shardpipe.arrays import Flags, Ints, ranges
 from shardpipe.errors import ShardpipeError, abridge
 from shardpipe.manifest.indexing.shard_scan import ShardScan, ShardScans
 from shardpipe.manifest.keys import Keyed, KeyIndex, KeyList
-from shardpipe.storage.locations.expand import Locations, expand, shown
+from shardpipe.storage.address import Locations, safe_repr
+from shardpipe.storage.locations.expand import expand
 
 EXAMPLES = 10  # of unmatched keys, kept in the manifest
 
 
-def expand_columns(join: Mapping[str, Locations]) -> dict[str, list[str]]:
+def parse_joins(join: Mapping[str, Locations]) -> dict[str, list[str]]:
     """Read the `join` argument."""
     if not isinstance(join, Mapping):
         raise ShardpipeError(
-            f'join maps names to tars, as {{"captions": urls}}, not {shown(join)}.'
+            f'join maps names to tars, as {{"captions": urls}}, not {safe_repr(join)}.'
         )
     for name in join:
         if not isinstance(name, str) or not re.fullmatch(r"[a-z0-9_-]+", name):
@@ -31,26 +32,26 @@ def expand_columns(join: Mapping[str, Locations]) -> dict[str, list[str]]:
     return {name: expand(join[name], any_split=True) for name in sorted(join)}
 
 
-def joined(
-    main: ShardScans, name: str, column: ShardScans, wanted: Callable[[KeyIndex], Flags]
+def join_tars(
+    main: ShardScans, name: str, parallel: ShardScans, wanted: Callable[[KeyIndex], Flags]
 ) -> tuple[ShardScans, dict[str, Any]]:
-    """`main` with the column's members as `name`.extension, and a record of what did not match.
+    """`main` with the parallel tars' members as `name`.extension, and what did not match.
 
-    The column's shards follow all others, and hold no sample of their own. The record is of the
-    `wanted` keys only, since a subset leaves out the others.
+    The parallel shards follow all others, and hold no sample of their own. Only `wanted` keys
+    count as unmatched, since a subset leaves out the others.
     """
-    table = _Table(main, name, column)
+    join = _TarJoin(main, name, parallel)
 
     def scans() -> Iterator[tuple[str, ShardScan]]:
         for number, (url, scan) in enumerate(main()):
-            yield url, table.added_to(scan, number)
-        for url, scan in column():
+            yield url, join.add_members(scan, number)
+        for url, scan in parallel():
             yield url, replace(scan, keys=[], fields=[], shapes=[], joined=True)
 
-    return scans, table.report(wanted)
+    return scans, join.report(wanted)
 
 
-def unmatched(name: str, record: dict[str, Any]) -> list[str]:
+def describe_unmatched(name: str, record: dict[str, Any]) -> list[str]:
     """A join's warnings."""
     return [
         f'Joining "{name}": {note["count"]:,} {what}, such as {abridge(note["first"])}.'
@@ -59,16 +60,21 @@ def unmatched(name: str, record: dict[str, Any]) -> list[str]:
     ]
 
 
-class _Table:
-    """All members of a column, and which sample of the column each main sample has."""
+def count_keys(samples: Keyed, flags: Flags) -> dict[str, Any]:
+    found = np.flatnonzero(flags)
+    return {"count": len(found), "first": samples.keys(found[:EXAMPLES])}
 
-    def __init__(self, main: ShardScans, name: str, column: ShardScans) -> None:
+
+class _TarJoin:
+    """All members of the parallel tars, and which of their samples each main sample has."""
+
+    def __init__(self, main: ShardScans, name: str, parallel: ShardScans) -> None:
         self._name = name
         self._fields: dict[str, int] = {}
         self._shapes: dict[tuple[int, ...], int] = {}
         taken = [scan.fields for _, scan in main()]
         members, samples = [], 0
-        for number, (_, scan) in enumerate(column(), len(taken)):
+        for number, (_, scan) in enumerate(parallel(), len(taken)):
             fields = [
                 self._fields.setdefault(f"{name}.{e}", len(self._fields)) for e in scan.fields
             ]
@@ -89,7 +95,7 @@ class _Table:
                 f"The samples have {abridge(sorted(clash))}: join as another name."
             )
 
-        self._ours, self._theirs = (KeyList(s.keys for _, s in side()) for side in (main, column))
+        self._ours, self._theirs = (KeyList(s.keys for _, s in side()) for side in (main, parallel))
         self._indexes = KeyIndex(self._ours), KeyIndex(self._theirs)
         # Where keys start again in every shard, only the shard's number says which sample
         # a member is for.
@@ -100,8 +106,8 @@ class _Table:
                 f'Cannot join "{name}": the key {repeated!r} is in several shards, so shards must '
                 f"pair up, but there are {own_shards:,} of samples and {len(members):,} to join."
             )
-        self._partners = np.full(len(self._ours), -1)  # [main sample]: its number in the column
-        for number, (_, scan) in enumerate(column()):
+        self._partners = np.full(len(self._ours), -1)  # [main sample]: its parallel sample
+        for number, (_, scan) in enumerate(parallel()):
             within = range(*self._ours.starts[number : number + 2]) if repeated else None
             partners, owners = self._indexes[0].find(scan.keys, within)
             self._give(owners, partners + self._theirs.starts[number])
@@ -114,17 +120,16 @@ class _Table:
             both = abridge(self._theirs.keys(np.append(rivals[clash], partners[clash])))
             raise ShardpipeError(f'Cannot join "{self._name}": {both} name one sample. Keep one.')
 
-    def added_to(self, scan: ShardScan, number: int) -> ShardScan:
+    def add_members(self, scan: ShardScan, number: int) -> ShardScan:
         if not scan.keys:
             return scan
         found = self._partners[slice(*self._ours.starts[number : number + 2])]
         owners = np.flatnonzero(found >= 0)
         starts = self._starts[found[owners]]
         counts = self._starts[found[owners] + 1] - starts
-        shifts = np.repeat(starts - (np.cumsum(counts) - counts), counts)
-        rows = self._members[np.arange(len(shifts)) + shifts]
-        fields, rows["field"] = _renumbered(rows["field"], len(scan.fields))
-        shapes, rows["shape"] = _renumbered(rows["shape"], len(scan.shapes))
+        rows = self._members[ranges(starts, counts)]
+        fields, rows["field"] = _renumber(rows["field"], len(scan.fields))
+        shapes, rows["shape"] = _renumber(rows["shape"], len(scan.shapes))
         rows["sample"] = np.repeat(owners, counts)
         rows["shard"] -= number
         members = np.concatenate([scan.members, rows])
@@ -151,12 +156,7 @@ class _Table:
         }
 
 
-def count_keys(samples: Keyed, flags: Flags) -> dict[str, Any]:
-    found = np.flatnonzero(flags)
-    return {"count": len(found), "first": samples.keys(found[:EXAMPLES])}
-
-
-def _renumbered(numbers: NDArray[Any], first: int) -> tuple[list[int], NDArray[np.int64]]:
+def _renumber(numbers: NDArray[Any], first: int) -> tuple[list[int], NDArray[np.int64]]:
     """The numbers that occur, and each replaced by its rank among them, counted from `first`."""
     used, ranks = np.unique(numbers, return_inverse=True)
     return used.tolist(), first + ranks

@@ -12,14 +12,14 @@ from shardpipe.errors import ShardpipeError, abridge, printable, warn
 from shardpipe.manifest.columns import BUILT_IN, MAX_TEXT_BYTES, Column, Piece, assemble, cells_of
 from shardpipe.manifest.indexing.shard_scan import ShardScan
 from shardpipe.manifest.read import Manifest
-from shardpipe.storage.compression import unzipped
-from shardpipe.storage.locations.expand import shown
+from shardpipe.storage.address import safe_repr
+from shardpipe.storage.compression import unzip_member
 from shardpipe.storage.tar import TAR_BLOCK
 
 _DOCUMENTS, _SINGLE_VALUES = ("json", "msgpack"), ("text", "label")  # kinds of member
 
 
-class Wanted(NamedTuple):
+class ColumnSource(NamedTuple):
     """Where a column's values are."""
 
     extension: str
@@ -28,67 +28,69 @@ class Wanted(NamedTuple):
     def __str__(self) -> str:
         return f"{self.extension}.{self.path}".rstrip(".")
 
-    def in_own_tar(self, joins: Iterable[str]) -> "Wanted":
+    def in_own_tar(self, joins: Iterable[str]) -> "ColumnSource":
         """As a scan sees it: a parallel tar's members do not have its name in front."""
         name, _, rest = self.extension.partition(".")
-        return Wanted(rest, self.path) if rest and name in joins else self
+        return ColumnSource(rest, self.path) if rest and name in joins else self
 
 
-def parse_columns(columns: Any) -> dict[str, Wanted]:
+def parse_columns(columns: Any) -> dict[str, ColumnSource]:
     """Read the `columns` argument."""
     is_list = isinstance(columns, Iterable) and not isinstance(columns, str)
     texts = list(columns) if is_list else [columns]
     if not all(isinstance(text, str) for text in texts):
-        raise ShardpipeError(f'columns is a list such as ["json.score"], not {shown(columns)}.')
-    parsed: dict[str, Wanted] = {}
+        raise ShardpipeError(f'columns is a list such as ["json.score"], not {safe_repr(columns)}.')
+    parsed: dict[str, ColumnSource] = {}
     for text in texts:
         given, _, place = text.rpartition("=")
-        wanted = _wanted(place.strip(" ."))
-        name = given.strip() or str(wanted).removesuffix(".gz").rpartition(".")[2]
-        if name in BUILT_IN or parsed.get(name, wanted) != wanted:
+        source = _parse_source(place.strip(" ."))
+        name = given.strip() or str(source).removesuffix(".gz").rpartition(".")[2]
+        if name in BUILT_IN or parsed.get(name, source) != source:
             why = "comes from the index itself" if name in BUILT_IN else "is asked for twice"
             raise ShardpipeError(
                 printable(f'The column "{name}" {why}. Name this one otherwise: my_{name}={place}')
             )
-        parsed[name] = wanted
+        parsed[name] = source
     return parsed
 
 
 def values_in(data: bytes, extension: str, paths: Sequence[str]) -> list[Any]:
     """One member's value at each path, fit for JSON. A list holds why it is no value at all."""
     try:
-        value = codec_for(extension).decode(unzipped(extension, data), Context())
+        value = codec_for(extension).decode(unzip_member(extension, data), Context())
     except ValueError as error:
         return [[str(error)]] * len(paths)
-    return [_at(value, path) for path in paths]
+    return [_value_at(value, path) for path in paths]
 
 
 def member_columns(
     manifest: Manifest,
     scans: Iterable[tuple[str, ShardScan]],
-    columns: dict[str, Wanted],
+    columns: dict[str, ColumnSource],
     joins: Iterable[str],
     skip_bad: bool,
 ) -> dict[str, Column]:
     """`scans` are those that the manifest was written from."""
-    finders = {name: _Finder(manifest, name, own, skip_bad) for name, own in columns.items()}
+    collectors = {
+        name: _ColumnCollector(manifest, name, own, skip_bad) for name, own in columns.items()
+    }
     for number, (_, scan) in enumerate(scans):
-        for name, finder in finders.items():
-            finder.add(number, dict(scan.values.get(str(columns[name].in_own_tar(joins)), ())))
-    return {name: finder.column() for name, finder in finders.items()}
+        for name, collector in collectors.items():
+            collector.add(number, dict(scan.values.get(str(columns[name].in_own_tar(joins)), ())))
+    return {name: collector.column() for name, collector in collectors.items()}
 
 
-class _Finder:
+class _ColumnCollector:
     """Gives the values that the scans found, by offset, to the samples of their members."""
 
-    def __init__(self, manifest: Manifest, name: str, wanted: Wanted, skip_bad: bool) -> None:
-        if wanted.extension not in manifest.fields:
+    def __init__(self, manifest: Manifest, name: str, source: ColumnSource, skip_bad: bool) -> None:
+        if source.extension not in manifest.fields:
             raise ShardpipeError(
-                printable(f'No sample has a .{wanted.extension}, wanted for the column "{name}". ')
+                printable(f'No sample has a .{source.extension}, wanted for the column "{name}". ')
                 + f"The samples have {abridge(sorted(manifest.fields), 30)}."
             )
-        self._manifest, self._name, self._wanted, self._skip_bad = manifest, name, wanted, skip_bad
-        field = self._field = manifest.fields[wanted.extension]
+        self._manifest, self._name, self._source, self._skip_bad = manifest, name, source, skip_bad
+        field = self._field = manifest.fields[source.extension]
         self._samples = np.arange(len(manifest)) if field.sample is None else field.sample
         shards = manifest.shard_numbers(self._samples) if field.shard is None else field.shard
         self._by_shard = np.argsort(shards, kind="stable")
@@ -110,7 +112,7 @@ class _Finder:
                 values[row], self._hint = None, value["missing"]
             elif isinstance(value, list):
                 values[row] = None
-                self._faults.append(f"{origin(row)}: {self._wanted}: {value[0]}")
+                self._faults.append(f"{origin(row)}: {self._source}: {value[0]}")
         self._pieces.append(Piece(samples, cells_of(self._name, values, origin), origin))
 
     def column(self) -> Column:
@@ -120,17 +122,17 @@ class _Finder:
                 raise ShardpipeError(f"{text} With --skip-bad, they count as missing.")
             warn(f"{text} They count as missing.")
         if self._hint and not any(piece.cells.present.any() for piece in self._pieces):
-            raise ShardpipeError(printable(f"No sample has {self._wanted}: {self._hint}."))
+            raise ShardpipeError(printable(f"No sample has {self._source}: {self._hint}."))
         return assemble(self._name, len(self._manifest), self._pieces)
 
 
-def _wanted(place: str) -> Wanted:
+def _parse_source(place: str) -> ColumnSource:
     parts = place.split(".")
     for count in range(1, len(parts) + 1):
         extension = ".".join(parts[:count]).lower()
         kind, rest = codec_for(extension).name, parts[count:]
         if (kind in _DOCUMENTS and rest[:1] != ["gz"]) or (kind in _SINGLE_VALUES and not rest):
-            return Wanted(extension, ".".join(rest))
+            return ColumnSource(extension, ".".join(rest))
     raise ShardpipeError(
         printable(
             f'A column comes from a label, a text or a path into JSON, as "cls" or "json.score", '
@@ -139,7 +141,7 @@ def _wanted(place: str) -> Wanted:
     )
 
 
-def _at(value: Any, path: str) -> Any:
+def _value_at(value: Any, path: str) -> Any:
     try:
         value = value_at(value, path) if path else value
     except PathNotFound as error:

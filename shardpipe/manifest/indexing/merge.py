@@ -8,6 +8,7 @@ import hashlib
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from shardpipe.arrays import Ints
 from shardpipe.errors import ShardpipeError
 from shardpipe.manifest.columns import Column
 from shardpipe.manifest.format import PRECOMPUTED, Extras
-from shardpipe.manifest.indexing.join import joined, unmatched
+from shardpipe.manifest.indexing.join import describe_unmatched, join_tars
 from shardpipe.manifest.indexing.overlap import find_overlap
 from shardpipe.manifest.indexing.review import Choices, Notes, review
 from shardpipe.manifest.indexing.shard_scan import ShardScan, ShardScans
@@ -84,9 +85,9 @@ def merge(
     entries: dict[str, Any] = {"roles": roles}
     warnings = list(notes.warnings)
     for name, tars in joins.items():
-        scans, record = joined(scans, name, scans_of(tars), key_filter.wants)
+        scans, record = join_tars(scans, name, scans_of(tars), key_filter.wants)
         entries.setdefault("joins", {})[name] = record
-        warnings += unmatched(name, record)
+        warnings += describe_unmatched(name, record)
     if key_filter.keep is not None or key_filter.exclude:
         scans, entries["excluded"], unseen = _subset(scans, key_filter)
         warnings += unseen
@@ -127,6 +128,11 @@ def write_manifest(
         entries["shards"] = [own | {"url": relative(own["url"], place)} for own in totals.shards]
         block = choose_block(totals.samples, totals.data_bytes)
         writer.finish(totals.digest.hexdigest()[:32], block, entries)
+
+
+def all_tars(shards: list[str], joins: dict[str, list[str]]) -> list[str]:
+    """Those that must be scanned, each once."""
+    return list(dict.fromkeys(chain(shards, *joins.values())))
 
 
 class _Totals:

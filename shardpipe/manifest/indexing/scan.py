@@ -11,14 +11,19 @@ import numpy as np
 
 from shardpipe.codecs.picture.common import Unsupported
 from shardpipe.codecs.table import indexed_as, indexed_shape
-from shardpipe.manifest.indexing.member_columns import Wanted, values_in
+from shardpipe.manifest.indexing.member_columns import ColumnSource, values_in
 from shardpipe.manifest.indexing.shard_scan import MEMBER, Fault, ScanOptions, ShardScan
-from shardpipe.storage.compression import MAX_MEMBER_BYTES, STREAM_ERRORS, unpacking
+from shardpipe.storage.compression import MAX_MEMBER_BYTES, STREAM_ERRORS, decompress_shard
 from shardpipe.storage.sequential import open_sequential
 from shardpipe.storage.shard import checksums
 from shardpipe.storage.tar import TAR_BLOCK, TarEntry, TarError, TarWalk, split_name, why_ignored
 
-MAX_LINK_DEPTH = 8
+_MAX_LINK_DEPTH = 8
+
+
+def scan(url: str, options: ScanOptions) -> ShardScan:
+    """The sound samples of a shard, and every fault found on the way."""
+    return _Scan(url, options).run()
 
 
 class _Content(NamedTuple):
@@ -31,11 +36,6 @@ class _Content(NamedTuple):
     shape: tuple[int, ...] = ()
     fault: str | None = None
     undecodable: str | None = None  # why, if it is sound all the same
-
-
-def scan(url: str, options: ScanOptions) -> ShardScan:
-    """The sound samples of a shard, and every fault found on the way."""
-    return _Scan(url, options).run()
 
 
 class _Scan:
@@ -84,7 +84,7 @@ class _Scan:
     def _walk(self) -> Iterator[TarWalk]:
         with open_sequential(self._url) as (file, size, version):
             self._result.size, self._result.version = size, version
-            stream, self._result.compression = unpacking(file)
+            stream, self._result.compression = decompress_shard(file)
             yield TarWalk(stream, seekable=stream is file and file.seekable(), name=self._url)
 
     def _read_entries(self) -> None:
@@ -104,7 +104,7 @@ class _Scan:
                 self._names.append(name)
                 if entry.size > MAX_MEMBER_BYTES and self._result.compression:
                     # To get past it, all of it would have to be unpacked.
-                    raise TarError(f'"{entry.name}": {_too_large(entry)}')
+                    raise TarError(f'"{entry.name}": {_describe_too_large(entry)}')
                 if entry.kind in ("file", "sparse"):  # ignored ones too: a link may lead to them
                     self._contents[len(self._names) - 1] = self._read(tar, entry, extension)
             self._result.unpacked_size = tar.position
@@ -121,7 +121,7 @@ class _Scan:
         ]
         numbers: dict[str, list[int]] = {}
         for number, entry in enumerate(self._entries if links else ()):
-            numbers.setdefault(_normal(entry.name), []).append(number)
+            numbers.setdefault(_normalize(entry.name), []).append(number)
         unprobed: dict[int, list[int]] = {}
         for link in links:
             target = self._target(link, numbers)
@@ -133,9 +133,8 @@ class _Scan:
                 continue
             content = self._contents[target]
             probes = None, self._probed_as(self._extension(target))
-            if (
-                self._probed_as(self._extension(link)) in probes or not content.offset
-            ):  # or never read
+            was_read = bool(content.offset)
+            if self._probed_as(self._extension(link)) in probes or not was_read:
                 self._contents[link] = content
             else:
                 unprobed.setdefault(content.offset, []).append(link)
@@ -153,10 +152,10 @@ class _Scan:
             raise TarError("the tar changed while it was read")
 
     def _target(self, number: int, numbers: dict[str, list[int]]) -> int | None:
-        for _ in range(MAX_LINK_DEPTH):
+        for _ in range(_MAX_LINK_DEPTH):
             entry = self._entries[number]
             folder = posixpath.dirname(entry.name) if entry.kind == "symlink" else ""
-            found = numbers.get(_normal(posixpath.join(folder, entry.target)), [])
+            found = numbers.get(_normalize(posixpath.join(folder, entry.target)), [])
             # As on extraction: a hard link is to what has the name so far, a symbolic one at last.
             count = bisect_left(found, number) if entry.kind == "hardlink" else len(found)
             if not count:
@@ -216,7 +215,7 @@ class _Scan:
         if entry.kind == "sparse":
             return _Content(fault="is stored as a sparse file (repack without that option)")
         if entry.size > MAX_MEMBER_BYTES:
-            return _Content(fault=_too_large(entry))
+            return _Content(fault=_describe_too_large(entry))
         if not self._probed_as(extension):
             return _Content(entry.offset, entry.size, *checksums(tar.chunks(entry.size)))
         return self._probe(entry, extension, tar.read(entry.size))
@@ -225,7 +224,7 @@ class _Scan:
         content = _Content(entry.offset, entry.size, *checksums([data]))
         if paths := self._paths(extension):
             for path, value in zip(paths, values_in(data, extension, paths), strict=True):
-                found = self._result.values.setdefault(str(Wanted(extension, path)), [])
+                found = self._result.values.setdefault(str(ColumnSource(extension, path)), [])
                 found.append((entry.offset, value))
             return content
         try:
@@ -239,17 +238,17 @@ class _Scan:
     def _paths(self, extension: str) -> list[str]:
         return [path for wanted, path in self._options.columns if wanted == extension]
 
-    def _probed_as(self, extension: str) -> tuple[str, bool] | None:
+    def _probed_as(self, extension: str) -> tuple[object, bool] | None:
         """How a member's shape or its columns are found, if it has any."""
         if self._paths(extension):
             return extension, False
         codec = indexed_as(extension)
-        return (codec.name, extension.endswith(".gz")) if codec.is_probed else None
+        return (codec, extension.endswith(".gz")) if codec.is_probed else None
 
 
-def _too_large(entry: TarEntry) -> str:
+def _describe_too_large(entry: TarEntry) -> str:
     return f"{entry.size:,} bytes is past the limit of {MAX_MEMBER_BYTES:,}"
 
 
-def _normal(name: str) -> str:
+def _normalize(name: str) -> str:
     return posixpath.normpath(name).lstrip("/")

@@ -1,4 +1,4 @@
-"""What one shard holds: the result of a scan, and the unit that the cache keeps."""
+"""What one shard holds: the result of a scan, as the cache keeps it, and what it depends on."""
 
 import hashlib
 import json
@@ -15,8 +15,11 @@ from PIL import Image, ImageFile, PngImagePlugin
 
 from shardpipe.codecs.picture import common
 from shardpipe.storage import compression as limits
-from shardpipe.storage.cache.folder import atomic_write
+from shardpipe.storage.files import atomic_write
 from shardpipe.storage.tar import Split
+
+SCAN_VERSION = 5  # raise it whenever the same tar would give another ShardScan
+
 
 MEMBER = np.dtype(
     [
@@ -30,6 +33,14 @@ MEMBER = np.dtype(
         ("shape", "<u4"),  # into ShardScan.shapes
     ]
 )
+
+# Globals that programs set, and that decide whether Pillow opens an image.
+_PILLOW_SETTINGS = {
+    "LOAD_TRUNCATED_IMAGES": ImageFile,
+    "MAX_IMAGE_PIXELS": Image,
+    "MAX_TEXT_CHUNK": PngImagePlugin,
+    "MAX_TEXT_MEMORY": PngImagePlugin,
+}
 
 
 class Fault(NamedTuple):
@@ -95,22 +106,11 @@ class ShardScan:
 ShardScans = Callable[[], Iterable[tuple[str, ShardScan]]]
 
 
-SCAN_VERSION = 5  # raise it whenever the same tar would give another ShardScan
-
-# Globals that programs set, and that decide whether Pillow opens a picture.
-_PILLOW_SETTINGS = {
-    "LOAD_TRUNCATED_IMAGES": ImageFile,
-    "MAX_IMAGE_PIXELS": Image,
-    "MAX_TEXT_CHUNK": PngImagePlugin,
-    "MAX_TEXT_MEMORY": PngImagePlugin,
-}
-
-
 class ScanOptions(NamedTuple):
     """What a user has asked of a scan."""
 
     split: Split = "first"
-    video: bool = False  # whether a clip that cannot be read is a fault
+    video: bool = False  # whether a video that cannot be read is an error
     columns: tuple[tuple[str, str], ...] = ()  # the extension of each, and its path in the member
 
 
@@ -120,7 +120,7 @@ def pillow_settings() -> dict[str, float | None]:
 
 
 def adopt_pillow_settings(settings: dict[str, Any]) -> None:
-    """For a scanner process, which must judge a picture as its parent would."""
+    """For a scanner process, which must judge an image as its parent would."""
     for name, value in settings.items():
         setattr(_PILLOW_SETTINGS[name], name, value)
 

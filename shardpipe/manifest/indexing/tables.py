@@ -22,7 +22,7 @@ from shardpipe.manifest.columns import (
     cells_of,
 )
 from shardpipe.manifest.format import TABLE_JOIN
-from shardpipe.manifest.indexing.join import EXAMPLES, count_keys, unmatched
+from shardpipe.manifest.indexing.join import EXAMPLES, count_keys, describe_unmatched
 from shardpipe.manifest.keys import KeyIndex
 from shardpipe.manifest.read import Manifest
 from shardpipe.manifest.records import (
@@ -34,161 +34,33 @@ from shardpipe.manifest.records import (
     same_column,
     values_of,
 )
-from shardpipe.storage.address import is_remote
-from shardpipe.storage.locations.expand import has_suffix
+from shardpipe.storage.address import has_suffix, is_remote
 
-KEY = "key"
+_KEY = "key"
 SUFFIXES = (*PARQUET, ".csv", ".tsv", ".jsonl", ".ndjson")
-MAX_KEY_BYTES = 4096  # the longest path that file systems take
+_MAX_KEY_BYTES = 4096  # the longest path that file systems take
+_MANY_TEXTS = 1 << 16  # distinct ones, past which a column of mostly such is left out
 
 _WAY_OUT = 'A table is joined by that column, which has each sample\'s key, such as "000123".'
 
 
-class Table(NamedTuple):
-    """The rows of one file. A column is read when called for, and is None if it cannot be one."""
-
-    keys: list[str]
-    columns: dict[str, Callable[[], Cells | None]]
-
-
-def read_table(url: str) -> Table:
-    if not has_suffix(url, *SUFFIXES):
-        raise ShardpipeError(
-            printable(f"{url} is no table: those end in {', '.join(SUFFIXES)}. Save it as one.")
-        )
-    return (_parquet if has_suffix(url, *PARQUET) else _text)(url, read_file("table", url))
-
-
-def _text(url: str, data: bytes) -> Table:
-    records = read_records(url, data, KEY, _WAY_OUT)
-    keys = [_spell_key(record.value(KEY), record.place) for record in records]
-    rows_with = defaultdict(list)
-    for row, record in enumerate(records):
-        for name in record.columns:
-            rows_with[name].append(row)
-
-    def read(name: str) -> Cells | None:
-        rows = rows_with[name]
-        values = values_of([records[row] for row in rows], name)
-        if any(isinstance(value, list | dict) for value in values):
-            return None
-        own = cells_of(name, values, lambda n: f'{records[rows[n]].place} (key "{keys[rows[n]]}")')
-        every, present = np.zeros(len(keys), own.values.dtype), np.zeros(len(keys), np.bool_)
-        every[rows], present[rows] = own.values, own.present
-        return own._replace(values=every, present=present)
-
-    return Table(keys, {name: partial(read, name) for name in _besides_key(rows_with)})
-
-
-def _parquet(url: str, data: bytes) -> Table:
-    names = (file := open_parquet(url, data)).schema_arrow.names
-    if not (key := next((name for name in names if same_column(name, KEY)), None)):
-        raise ShardpipeError(
-            printable(f"{url} has no column {KEY}, only {abridge(names)}. {_WAY_OUT}")
-        )
-    chunks = defaultdict(list)  # for each column, what the footer says of its parts
-    with parquet_errors(url):
-        for group in map(file.metadata.row_group, range(file.num_row_groups)):
-            for chunk in map(group.column, range(group.num_columns)):
-                chunks[chunk.path_in_schema].append(chunk)
-    # A text that is stored once for many rows is read once. Arrow cannot do so with deltas.
-    coded = [n for n, own in chunks.items() if not any("DELTA" in str(c.encodings) for c in own)]
-    file = open_parquet(url, data, metadata=file.metadata, read_dictionary=coded)
-
-    def read(name: str, longest: int = MAX_TEXT_BYTES) -> Cells | None:
-        room = 2 * longest  # with what a format adds to each value
-        if name not in chunks or any(
-            chunk.total_uncompressed_size > room * (chunk.num_values + 100)
-            for chunk in chunks[name]
-        ):
-            return None  # it is nested, or has long texts
-        with parquet_errors(f'{url}, column "{name}"'):
-            return _arrow_cells(file.read([name], use_threads=False).column(name), longest)
-
-    if (cells := read(KEY if KEY in names else key, MAX_KEY_BYTES)) is None:
-        raise ShardpipeError(printable(f"{url}: {key} is no number or short text. {_WAY_OUT}"))
-    keys = [_spell_key(value, url) for value in cells.array().tolist()]
-    return Table(keys, {name: partial(read, name) for name in _besides_key(names)})
-
-
-def _arrow_cells(array: Any, longest: int) -> Cells | None:
-    import pyarrow
-    from pyarrow import compute, types
-
-    kind = array.type.value_type if types.is_dictionary(array.type) else array.type
-    if types.is_nested(kind):
-        return None
-    is_bytes = "binary" in str(kind)
-    if types.is_duration(kind):
-        seconds = array.cast(kind).to_numpy() / np.timedelta64(1, "s")
-        return Cells("number", seconds, seconds == seconds)
-    if types.is_decimal(kind) and not kind.scale:  # how databases export 64-bit numbers
-        for exact in pyarrow.int64(), pyarrow.uint64():
-            with suppress(pyarrow.ArrowInvalid):
-                return _arrow_cells(array.cast(exact), longest)
-    elif types.is_decimal(kind) or types.is_null(kind):
-        kind = pyarrow.float64()
-    if types.is_floating(kind):
-        values = array.cast(kind).to_numpy()
-        return Cells("number", values, values == values)
-    present = array.is_valid().to_numpy()
-    if types.is_integer(kind):
-        return Cells("number", array.cast(kind).fill_null(0).to_numpy(), present)
-    if types.is_boolean(kind):
-        return Cells("boolean", array.cast(kind).fill_null(False).to_numpy(), present)
-    is_spelt = "string" in str(kind) or types.is_temporal(kind) or types.is_decimal(kind)
-    if not (is_spelt or (is_bytes and longest == MAX_KEY_BYTES)):
-        return None
-
-    texts: dict[str, int] = {}
-    codes = [np.zeros(0, np.int32)]
-    for chunk in array.chunks:
-        if not types.is_dictionary(chunk.type):
-            chunk = chunk.cast(pyarrow.large_string()).dictionary_encode()
-        own = chunk.dictionary.cast(pyarrow.large_string())
-        if (compute.max(compute.binary_length(own)).as_py() or 0) > longest:
-            return None
-        numbers = [texts.setdefault(text or "", len(texts)) for text in own.to_pylist()]
-        codes.append(np.array([*numbers, 0], np.int32)[chunk.indices.fill_null(0).to_numpy()])
-    return Cells("text", np.concatenate(codes), present, TextValues.of(list(texts)))
-
-
-def _besides_key(names: Iterable[str]) -> list[str]:
-    """Nor the row numbers that a data frame writes."""
-    return [n for n in names if not (same_column(n, KEY) or re.match("__index_level|Unnamed: ", n))]
-
-
-def _spell_key(key: object, place: str) -> str:
-    """A table may hold keys as numbers, and a column with a gap as floats."""
-    if isinstance(key, float) and key.is_integer():
-        if abs(key) >= 2**53:
-            raise ShardpipeError(
-                printable(f"{place}: the key {key} has lost digits. Save the keys as text.")
-            )
-        key = int(key)
-    return "" if key is None or key != key else str(key).strip()
-
-
-MANY_TEXTS = 1 << 16  # distinct ones, past which a column of mostly such is left out
-
-
 def table_columns(manifest: Manifest, urls: list[str]) -> tuple[dict[str, Column], dict[str, Any]]:
     """The columns, and a record of the keys that did not match."""
-    join = _Join(manifest)
+    join = _TableJoin(manifest)
     for url, within in zip(urls, join.scopes(urls), strict=True):
-        join.add(url, read_table(url), within)
+        join.add(url, _read_table(url), within)
     record = join.record()
-    for line in unmatched(TABLE_JOIN, record):
+    for line in describe_unmatched(TABLE_JOIN, record):
         warn(line.replace(f'"{TABLE_JOIN}"', TABLE_JOIN))
-    if join.passed:
+    if join.skipped:
         warn(
             "Columns of the table that hold long or unique texts, or lists, were not taken: "
-            f"{abridge(sorted(join.passed))}."
+            f"{abridge(sorted(join.skipped))}."
         )
     return join.columns(), record
 
 
-class _Join:
+class _TableJoin:
     """The rows of one table after another, given to the samples with their keys."""
 
     def __init__(self, manifest: Manifest) -> None:
@@ -196,10 +68,10 @@ class _Join:
         self._matched = np.zeros(len(manifest), np.bool_)
         self._pieces: defaultdict[str, list[Piece]] = defaultdict(list)
         self._rows, self._texts = 0, Counter[str]()
-        self._strays, self._first_strays = 0, list[str]()
+        self._unmatched, self._first_unmatched = 0, list[str]()
         self._joined: set[str] = set()  # the columns of which some table has met a sample
         self._first_rows: dict[str, tuple[str, list[str]]] = {}  # of each: a table and some keys
-        self.passed: set[str] = set()
+        self.skipped: set[str] = set()
 
     def scopes(self, urls: list[str]) -> list[range | None]:
         """For each table, the samples of the shard that it lies beside, or None for all."""
@@ -224,22 +96,24 @@ class _Join:
             return [None] * len(urls)
         return scopes
 
-    def add(self, url: str, table: Table, within: range | None) -> None:
+    def add(self, url: str, table: "_TableFile", within: range | None) -> None:
         if within is None and self._index.repeated:
             self._refuse_shared_keys(url, sorted(set(table.keys)))
         rows, samples = self._index.find(table.keys, within)
         self._matched[samples] = True
-        strays = np.setdiff1d(np.arange(len(table.keys)), rows)
-        self._strays, self._rows = self._strays + len(strays), self._rows + len(table.keys)
-        self._first_strays += [table.keys[n] for n in strays[: EXAMPLES - len(self._first_strays)]]
+        unmatched = np.setdiff1d(np.arange(len(table.keys)), rows)
+        self._unmatched, self._rows = self._unmatched + len(unmatched), self._rows + len(table.keys)
+        self._first_unmatched += [
+            table.keys[n] for n in unmatched[: EXAMPLES - len(self._first_unmatched)]
+        ]
 
         samples = samples.astype(np.min_scalar_type(len(self._manifest)))
         for name, read in table.columns.items():
             if len(rows):
                 self._joined.add(name)
             self._first_rows.setdefault(name, (url, table.keys[:3]))
-            if name in self.passed or (cells := read()) is None or self._is_bulky(name, cells):
-                self.passed.add(name)
+            if name in self.skipped or (cells := read()) is None or self._is_bulky(name, cells):
+                self.skipped.add(name)
                 self._pieces.pop(name, None)
                 continue
             own = cells._replace(values=cells.values[rows], present=cells.present[rows])
@@ -249,7 +123,7 @@ class _Join:
     def record(self) -> dict[str, Any]:
         lost = [rows for name, rows in self._first_rows.items() if name not in self._joined]
         if lost or not self._matched.any():
-            url, keys = lost[0] if lost else (TABLE_JOIN, self._first_strays)
+            url, keys = lost[0] if lost else (TABLE_JOIN, self._first_unmatched)
             raise ShardpipeError(
                 printable(
                     f"Cannot join {url}: no key matches. The samples have "
@@ -259,7 +133,7 @@ class _Join:
             )
         return {
             "samples without it": count_keys(self._manifest, ~self._matched),
-            "keys without a sample": {"count": self._strays, "first": self._first_strays},
+            "keys without a sample": {"count": self._unmatched, "first": self._first_unmatched},
         }
 
     def columns(self) -> dict[str, Column]:
@@ -298,7 +172,9 @@ class _Join:
             return False
         self._texts[name] += len(cells.labels)
         longest = np.diff(cells.labels.ends, prepend=0).max(initial=0)
-        return bool(longest > MAX_TEXT_BYTES) or self._texts[name] > max(MANY_TEXTS, self._rows / 2)
+        return bool(longest > MAX_TEXT_BYTES) or self._texts[name] > max(
+            _MANY_TEXTS, self._rows / 2
+        )
 
 
 def _stem(url: str) -> str:
@@ -310,4 +186,129 @@ def _stem(url: str) -> str:
     return os.path.splitext(re.sub(r"(?i)(\.tar)\.\w+$", r"\1", url))[0]
 
 
-RECORD = TABLE_JOIN  # until its importers have switched
+class _TableFile(NamedTuple):
+    """The rows of one file. A column is read when called for, and is None if it cannot be one."""
+
+    keys: list[str]
+    columns: dict[str, Callable[[], Cells | None]]
+
+
+def _read_table(url: str) -> _TableFile:
+    if not has_suffix(url, *SUFFIXES):
+        raise ShardpipeError(
+            printable(f"{url} is no table: those end in {', '.join(SUFFIXES)}. Save it as one.")
+        )
+    read = _read_parquet_table if has_suffix(url, *PARQUET) else _read_text_table
+    return read(url, read_file("table", url))
+
+
+def _read_text_table(url: str, data: bytes) -> _TableFile:
+    records = read_records(url, data, _KEY, _WAY_OUT)
+    keys = [_format_key(record.value(_KEY), record.place) for record in records]
+    rows_with = defaultdict(list)
+    for row, record in enumerate(records):
+        for name in record.columns:
+            rows_with[name].append(row)
+
+    def read(name: str) -> Cells | None:
+        rows = rows_with[name]
+        values = values_of([records[row] for row in rows], name)
+        if any(isinstance(value, list | dict) for value in values):
+            return None
+        own = cells_of(name, values, lambda n: f'{records[rows[n]].place} (key "{keys[rows[n]]}")')
+        every, present = np.zeros(len(keys), own.values.dtype), np.zeros(len(keys), np.bool_)
+        every[rows], present[rows] = own.values, own.present
+        return own._replace(values=every, present=present)
+
+    return _TableFile(keys, {name: partial(read, name) for name in _besides_key(rows_with)})
+
+
+def _read_parquet_table(url: str, data: bytes) -> _TableFile:
+    names = (file := open_parquet(url, data)).schema_arrow.names
+    if not (key := next((name for name in names if same_column(name, _KEY)), None)):
+        raise ShardpipeError(
+            printable(f"{url} has no column {_KEY}, only {abridge(names)}. {_WAY_OUT}")
+        )
+    chunks = defaultdict(list)  # for each column, what the footer says of its parts
+    with parquet_errors(url):
+        for group in map(file.metadata.row_group, range(file.num_row_groups)):
+            for chunk in map(group.column, range(group.num_columns)):
+                chunks[chunk.path_in_schema].append(chunk)
+    # A text that is stored once for many rows is read once. Arrow cannot do so with deltas.
+    coded = [n for n, own in chunks.items() if not any("DELTA" in str(c.encodings) for c in own)]
+    file = open_parquet(url, data, metadata=file.metadata, read_dictionary=coded)
+
+    def read(name: str, longest: int = MAX_TEXT_BYTES) -> Cells | None:
+        room = 2 * longest  # with what a format adds to each value
+        if name not in chunks or any(
+            chunk.total_uncompressed_size > room * (chunk.num_values + 100)
+            for chunk in chunks[name]
+        ):
+            return None  # it is nested, or has long texts
+        with parquet_errors(f'{url}, column "{name}"'):
+            return _arrow_cells(file.read([name], use_threads=False).column(name), longest)
+
+    if (cells := read(_KEY if _KEY in names else key, _MAX_KEY_BYTES)) is None:
+        raise ShardpipeError(printable(f"{url}: {key} is no number or short text. {_WAY_OUT}"))
+    keys = [_format_key(value, url) for value in cells.array().tolist()]
+    return _TableFile(keys, {name: partial(read, name) for name in _besides_key(names)})
+
+
+def _arrow_cells(array: Any, longest: int) -> Cells | None:
+    import pyarrow
+    from pyarrow import compute, types
+
+    kind = array.type.value_type if types.is_dictionary(array.type) else array.type
+    if types.is_nested(kind):
+        return None
+    is_bytes = "binary" in str(kind)
+    if types.is_duration(kind):
+        seconds = array.cast(kind).to_numpy() / np.timedelta64(1, "s")
+        return Cells("number", seconds, seconds == seconds)
+    if types.is_decimal(kind) and not kind.scale:  # how databases export 64-bit numbers
+        for exact in pyarrow.int64(), pyarrow.uint64():
+            with suppress(pyarrow.ArrowInvalid):
+                return _arrow_cells(array.cast(exact), longest)
+    elif types.is_decimal(kind) or types.is_null(kind):
+        kind = pyarrow.float64()
+    if types.is_floating(kind):
+        values = array.cast(kind).to_numpy()
+        return Cells("number", values, values == values)
+    present = array.is_valid().to_numpy()
+    if types.is_integer(kind):
+        return Cells("number", array.cast(kind).fill_null(0).to_numpy(), present)
+    if types.is_boolean(kind):
+        return Cells("boolean", array.cast(kind).fill_null(False).to_numpy(), present)
+    is_spelt = "string" in str(kind) or types.is_temporal(kind) or types.is_decimal(kind)
+    if not (is_spelt or (is_bytes and longest == _MAX_KEY_BYTES)):
+        return None
+
+    texts: dict[str, int] = {}
+    codes = [np.zeros(0, np.int32)]
+    for chunk in array.chunks:
+        if not types.is_dictionary(chunk.type):
+            chunk = chunk.cast(pyarrow.large_string()).dictionary_encode()
+        own = chunk.dictionary.cast(pyarrow.large_string())
+        if (compute.max(compute.binary_length(own)).as_py() or 0) > longest:
+            return None
+        numbers = [texts.setdefault(text or "", len(texts)) for text in own.to_pylist()]
+        codes.append(np.array([*numbers, 0], np.int32)[chunk.indices.fill_null(0).to_numpy()])
+    return Cells("text", np.concatenate(codes), present, TextValues.of(list(texts)))
+
+
+def _besides_key(names: Iterable[str]) -> list[str]:
+    """Nor the row numbers that a data frame writes."""
+    return [
+        n for n in names if not (same_column(n, _KEY) or re.match("__index_level|Unnamed: ", n))
+    ]
+
+
+def _format_key(key: object, place: str) -> str:
+    """A table may hold keys as numbers, and a column with a gap as floats."""
+    if isinstance(key, float) and key.is_integer():
+        if abs(key) >= 2**53:
+            raise ShardpipeError(
+                printable(f"{place}: the key {key} has lost digits. Save the keys as text.")
+            )
+        key = int(key)
+    return "" if key is None or key != key else str(key).strip()

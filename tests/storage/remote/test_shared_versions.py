@@ -9,8 +9,8 @@ from support import valid_keys, write_tar
 from support.fetching import refusal
 
 import shardpipe as sp
-from shardpipe.manifest.indexing import scanners
-from shardpipe.manifest.indexing.build import open_source
+from shardpipe.manifest.indexing import cached
+from shardpipe.manifest.source import open_source
 
 TARS, SPOTS, RANKS = 24, 2, 4  # tar 1 is in no spot check
 
@@ -18,8 +18,8 @@ TARS, SPOTS, RANKS = 24, 2, 4  # tar 1 is in no spot check
 @pytest.fixture
 def urls(server, monkeypatch):
     """Tars of one sample each, which an earlier job has indexed."""
-    monkeypatch.setattr(scanners, "SPOT_CHECKS", SPOTS)
-    monkeypatch.setattr("shardpipe.manifest.indexing.build.usable_cores", lambda: 1)
+    monkeypatch.setattr(cached, "SPOT_CHECKS", SPOTS)
+    monkeypatch.setattr("shardpipe.manifest.indexing.cached.usable_cores", lambda: 1)
     for number in range(TARS):
         write_tar(server.folder / f"{number}.tar", {f"{number}.txt": b"old"})
     pattern = f"{server.url}/{{0..{TARS - 1}}}.tar"
@@ -40,7 +40,7 @@ def start_job(urls, ranks):
     processes = [context.Process(target=rank, daemon=True) for _ in range(ranks)]
     for process in processes:
         process.start()
-    time.sleep(scanners.START_ERROR + 0.1 if ranks > 1 else 0)  # a real rank imports torch
+    time.sleep(cached.START_ERROR + 0.1 if ranks > 1 else 0)  # a real rank imports torch
     turn.release()
     datasets = [results.get(timeout=60) for _ in processes]
     for process in processes:
@@ -70,10 +70,10 @@ def test_a_second_stream_of_a_process_sees_what_changed_since_the_first(server, 
 
 @pytest.mark.parametrize("why", ["they are old", "another machine", "a spot check fails"])
 def test_when_the_answers_of_another_process_are_not_taken(server, urls, monkeypatch, why):
-    monkeypatch.setattr(scanners, "START_ERROR", 0)
+    monkeypatch.setattr(cached, "START_ERROR", 0)
     change(server, 1, {"1.txt": b"new", "extra.txt": b"new"})
     if why == "they are old":
-        monkeypatch.setattr(scanners, "MAX_AGE", 0)
+        monkeypatch.setattr(cached, "MAX_AGE", 0)
     elif why == "another machine":
         monkeypatch.setattr("socket.gethostname", lambda: "elsewhere")
     else:
@@ -83,7 +83,7 @@ def test_when_the_answers_of_another_process_are_not_taken(server, urls, monkeyp
 
 @pytest.mark.parametrize(("text", "cause"), [(b"new", "CRC-32"), (b"new" * 10_000, "bytes")])
 def test_a_change_after_the_shared_answers_is_an_error(server, urls, monkeypatch, text, cause):
-    monkeypatch.setattr(scanners, "START_ERROR", 0)
+    monkeypatch.setattr(cached, "START_ERROR", 0)
     change(server, 1, {"1.txt": text})
     message = refusal(lambda: valid_keys(sp.ValStream(urls, batch_size=4)))
     assert "/1.tar" in message and cause in message

@@ -18,7 +18,7 @@ def count(source, urls):
 @pytest.fixture(autouse=True)
 def _locked(server, monkeypatch):
     server.allows = lambda seen: seen.query == "sig=ok"
-    monkeypatch.setattr("shardpipe.manifest.indexing.build.usable_cores", lambda: 2)
+    monkeypatch.setattr("shardpipe.manifest.indexing.cached.usable_cores", lambda: 2)
 
 
 def test_tars_and_their_lists(server):

@@ -15,6 +15,7 @@ from support.servers import Server
 
 import shardpipe as sp
 from shardpipe.manifest.read import Manifest
+from shardpipe.storage.cache.folder import Cache
 
 
 @pytest.mark.parametrize("kind", [sp.TrainStream, sp.ValStream])
@@ -116,7 +117,9 @@ def test_a_missing_or_foreign_manifest_is_named_by_its_url(server):
 
 def test_a_tar_given_for_a_manifest_is_not_downloaded(server, tmp_path):
     url, cache = f"{server.url}/train-000.tar", tmp_path / "unused cache"
-    assert f"{url} is not a shardpipe manifest but a tar" in refusal(Manifest, url, cache_dir=cache)
+    assert f"{url} is not a shardpipe manifest but a tar" in refusal(
+        Manifest, url, cache=Cache(cache)
+    )
     assert not cache.exists()
 
 
