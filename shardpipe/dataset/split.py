@@ -52,24 +52,6 @@ def split_view(
     return view.only(view.by_number(~held)), view.only(view.by_number(held))
 
 
-def shared_images(manifest: Manifest) -> dict[str, Column]:
-    """For a new manifest: the column that keeps such samples together, if there are any."""
-    digests = np.zeros(len(manifest), np.uint64)
-    for extension in reversed(_main_members(manifest)):
-        field = manifest.fields[extension]
-        assert field.digest is not None
-        digests[slice(None) if field.sample is None else field.sample] = field.digest
-    _, groups, counts = np.unique(digests, return_inverse=True, return_counts=True)
-    samples = np.flatnonzero((counts[groups] > 1) & (digests != 0))
-    if not len(samples):
-        return {}
-    pairs = zip(manifest.keys(samples), groups[samples].tolist(), strict=True)
-    firsts = {group: key for key, group in sorted(pairs, reverse=True)}
-    hashes = hash_keys([firsts[group] for group in groups[samples].tolist()])
-    piece = Piece(samples, Cells("number", hashes, np.ones(len(samples), np.bool_)), str)
-    return {SAME_IMAGE: assemble(SAME_IMAGE, len(manifest), [piece])}
-
-
 def mark_shared_images(scans: Sequence[ShardScan], roles: Roles) -> dict[str, Column]:
     """For a new manifest: the column that keeps samples with one image together, if it has any."""
 
