@@ -240,7 +240,7 @@ def other_splits(path: Path) -> Iterator[Path]:
             with suppress(PermissionError):
                 for other in sorted(place.parent.iterdir()):
                     is_other = splits_in(other.name) not in ((), own)
-                    if is_other and subject_of(name_of(other)) == subject_of(name):
+                    if is_other and _subject_of(name_of(other)) == _subject_of(name):
                         twin = other / path.relative_to(place)
                         if twin.is_dir() if path.is_dir() else twin.is_file():
                             yield twin
@@ -248,10 +248,10 @@ def other_splits(path: Path) -> Iterator[Path]:
 
 def split_in(name: str) -> str | None:
     """The split that a name stands for with no other subject: "val" for `val2017_images`."""
-    return "".join(splits_in(name)) or None if not subject_of(name) else None
+    return "".join(splits_in(name)) or None if not _subject_of(name) else None
 
 
-def subject_of(name: str) -> tuple[str, ...]:
+def _subject_of(name: str) -> tuple[str, ...]:
     """What a name says besides a split or a part: "cars" in `cars_train_images2`."""
     return tuple(
         word
@@ -265,7 +265,7 @@ def names_a_part(name: str) -> bool:
     """Whether a folder is called after what every dataset has, as `images` or `gtFine`."""
     found = words(name)
     if IMAGE_WORDS.intersection(found):  # `images_2` is a part, and `label_2` a class
-        return not subject_of(name)
+        return not _subject_of(name)
     return bool(_PART_WORDS.intersection(found)) and all(
         w in _PART_WORDS or spelling_in(w) for w in found
     )
@@ -293,7 +293,7 @@ def _folders_of_lists(root: Path) -> Iterator[Path]:
 
     The lists beside a source that is itself one split may name other images of the same names.
     """
-    is_one_split = splits_in(root.name) and not subject_of(root.name)
+    is_one_split = splits_in(root.name) and not _subject_of(root.name)
     for home in dict.fromkeys([root] if is_one_split else [root, root.parent]):
         yield home
         for folder in sorted(home.glob("[!.]*/")):
@@ -327,7 +327,7 @@ def _splits_among(names: set[str], beside_pictures: bool) -> dict[str, str]:
     named = {name: "".join(splits_in(name)) for name in names if splits_in(name)}
     by_subject = defaultdict(set)
     for name, split in named.items():
-        by_subject[subject_of(name)].add(split)
+        by_subject[_subject_of(name)].add(split)
     used, rest = set(named.values()), names - named.keys()
     if {"train", "val"} <= used and all(map(names_a_part, rest)):
         return named
@@ -336,7 +336,7 @@ def _splits_among(names: set[str], beside_pictures: bool) -> dict[str, str]:
     return {
         name: split
         for name, split in named.items()
-        if len(by_subject[subject_of(name)]) > 1
+        if len(by_subject[_subject_of(name)]) > 1
         or (split_in(name) and (is_alone or not (split in FOR_TRAINING or has_opposite)))
     }
 
