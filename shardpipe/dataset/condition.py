@@ -5,6 +5,7 @@ import keyword
 import operator
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial, reduce
 from itertools import pairwise
@@ -61,7 +62,9 @@ def filter_view(view: View, condition: str) -> View:
             f"A condition has at most {_MAX_LENGTH:,} characters, not {len(condition):,}. For a "
             "long list, use keep(), or give where() an array."
         )
-    test = _Parser(condition, view).parse()
+    parser = _Parser(condition, view)
+    test = parser.parse()
+    view = replace(view, own_filters=view.own_filters | parser.named)
     return view.narrowed(map(test, view.spans()))
 
 
@@ -95,6 +98,7 @@ class _Parser:
 
     def __init__(self, text: str, view: View) -> None:
         self._text, self._view = text, view
+        self.named: set[str] = set()  # the columns met so far
         self._names: dict[str, str] = {}  # of columns, by the identifier that stands for each
 
     def parse(self) -> _Test:
@@ -242,6 +246,7 @@ class _Parser:
         if not isinstance(node, ast.Name):
             raise self._not_understood(node)
         name = self._names.get(node.id, node.id)
+        self.named.add(name)
         return _Operand(name, self._view.reader(name))
 
     def _value(self, node: ast.expr, column: _Operand) -> _Value:

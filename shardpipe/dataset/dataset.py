@@ -327,9 +327,10 @@ def _save(view: View, output: Location) -> Path | str:
             f"{view.manifest} is the manifest that this view is of, and would lose the other "
             "samples. Save the view under another name."
         )
-    records = {"splits": view.splits} if view.splits else {}
+    chosen_by = {"splits": view.splits, "filtered_by": sorted(view.filtered_by)}
+    entries = {name: entry for name, entry in chosen_by.items() if entry}
     with local_or_uploaded(path, origin) as local:
-        rewrite(view.manifest, kept, _own_extras(view), local, origin, **records)
+        rewrite(view.manifest, kept, _own_extras(view), local, origin, **entries)
     return origin or path
 
 

@@ -46,6 +46,7 @@ _FORM = {
     "roles?": {str: {"kind": str}},
     "joins?": {str: {"samples without it": _UNMATCHED, "keys without a sample": _UNMATCHED}},
     "splits?": [str],
+    "filtered_by?": [str],
     "excluded?": _COUNT,
     "ignored": {str: {"count": _COUNT, "first": str}},
     "left_out": [{"shard": str, "key": str | None, "cause": str}],

@@ -37,6 +37,7 @@ class View:
     added: Mapping[str, Column] = dataclasses.field(default_factory=dict)  # beside its own
     own_counts: Counts | None = None  # in place of the manifest's own
     own_splits: tuple[str, ...] = ()  # beside the manifest's own
+    own_filters: frozenset[str] = frozenset()  # likewise, for `filtered_by`
 
     def __getstate__(self) -> dict[str, Any]:
         """The manifest's columns are mapped again, not copied."""
@@ -53,6 +54,11 @@ class View:
     def splits(self) -> list[str]:
         """The `by` of each split with the default seed that these samples are one side of."""
         return [*self.manifest.head.get("splits", ()), *self.own_splits]
+
+    @property
+    def filtered_by(self) -> frozenset[str]:
+        """The columns that were named by the conditions that these samples have met."""
+        return self.own_filters.union(self.manifest.head.get("filtered_by", ()))
 
     @cached_property
     def columns(self) -> dict[str, ColumnReader]:

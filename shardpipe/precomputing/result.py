@@ -89,6 +89,7 @@ class _Result:
         facts = json.dumps([self._task.settings, self._names], sort_keys=True).encode()
         dataset = hashlib.sha256(facts + self._ids.astype("<u8").tobytes()).hexdigest()[:32]
         splits = dict.fromkeys(own for source in self._sources for own in source.view.splits)
+        filtered_by = {name for source in self._sources for name in source.view.filtered_by}
         with ManifestWriter(path, self._count) as writer:
             extensions = self._write_fields(writer)
             writer.store_keys(self._key_chunks, order=("text", "end"))
@@ -106,6 +107,7 @@ class _Result:
                 },
                 "roles": self._roles(),
                 **({"splits": list(splits)} if splits else {}),
+                **({"filtered_by": sorted(filtered_by)} if filtered_by else {}),
                 "excluded": max(0, len(self._left_out) - _MAX_NAMED),
                 "ignored": {},
                 "left_out": list(self._describe_left_out()),

@@ -18,6 +18,7 @@ import shardpipe as sp
 from shardpipe.arrays import CHUNK
 from shardpipe.manifest import keys
 from shardpipe.manifest.read import Manifest
+from shardpipe.manifest.view import view_of
 from shardpipe.manifest.write import rewrite
 
 SCORES = [5.5, None, 2, 7, float("nan"), -1]
@@ -312,3 +313,11 @@ def test_what_is_printed(data, six):
         "<TrainStream of 66 samples in a Mix of a, b, changing at step 4_000; "
         "batch_size=2, buckets=16>"
     )
+
+
+def test_a_view_remembers_the_columns_of_its_conditions(data, tmp_path):
+    assert not view_of(data).filtered_by
+    view = data.where("width > 0").where("0 < `bytes`").exclude(data.keys()[:1])
+    assert view_of(view).filtered_by == {"width", "bytes"}
+    saved = sp.Dataset(view.save(tmp_path / "view.json"))
+    assert view_of(saved.where("height is not None")).filtered_by == {"width", "bytes", "height"}
