@@ -32,28 +32,17 @@ class ColumnRole(str, Enum):  # a `str`, whose hash costs less than an `Enum`'s
     RAW = "raw"  # it goes along as bytes under `RAW_KEY`, and no transform sees it
 
 
-class ColumnSpec(str):
+class ColumnSpec(NamedTuple):
     """Names one column of a job's rows, and says what it is for.
 
-    Several columns may have one name: a field with a star has a `VALUE` column with no member,
-    which begins the list, and then a `MATCH` column for each extension that matches.
+    A field with a star has several: a `VALUE` column with no member, which begins its list, and
+    then a `MATCH` column for each `extension` that matches. The extensions that other columns are
+    read from are no part of this, since they differ between the sources of one batch.
     """
 
-    name: str
-    role: ColumnRole
-    extension: str
-
-    def __new__(
-        cls, name: str, role: ColumnRole = ColumnRole.VALUE, extension: str = ""
-    ) -> "ColumnSpec":
-        marks = {"value": "", "fit": "", "match": ""}
-        text = marks.get(role.value, "\1") + name + ("\0" + extension if extension else "")
-        self = super().__new__(cls, text)
-        self.name, self.role, self.extension = name, role, extension
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ColumnSpec, (self.name, self.role, self.extension)
+    name: str  # a batch key or, for a role that has none, what the member is called
+    role: ColumnRole = ColumnRole.VALUE
+    extension: str = ""
 
 
 SIZES_COLUMN = ColumnSpec("sizes", ColumnRole.SIZES)

@@ -13,7 +13,7 @@ from shardpipe.codecs.table import BYTES
 from shardpipe.codecs.tensors import as_tensor, first_odd_shape, stack
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.fields import GEOMETRY_KEYS, Collate, Mask
+from shardpipe.fields import GEOMETRY_KEYS, Collate
 from shardpipe.job import ColumnSpec, Row, Sample
 
 MAX_PADDED_BYTES, MAX_GROWTH = 1 << 30, 1024  # a column past both is refused
@@ -151,7 +151,7 @@ def _advise_stacking(name: str, shape: Shape, first: Shape, recipe: Recipe) -> s
 
 
 def _advise_list(name: str, recipe: Recipe) -> str:
-    kind = "Mask" if isinstance(recipe.fields.get(name), Mask) else "Field"
+    kind = "Mask" if name in recipe.fields and recipe.fields[name].channels else "Field"
     return f'fields={{"{name}": {kind}(..., collate="list"), ...}}'
 
 

@@ -11,9 +11,9 @@ from shardpipe.arguments import frozen
 from shardpipe.codecs.base import Codec
 from shardpipe.codecs.picture.fit import MAX_WASTE
 from shardpipe.codecs.table import codec_for, is_spatial
-from shardpipe.crops import CROP_CLASSES, CenterCrop, Crop, CropArgument, RandomResizedCrop, crop_of
+from shardpipe.crops import Crop, CropArgument, crop_of
 from shardpipe.errors import ShardpipeError, one_of, warn
-from shardpipe.fields import Collate, Field, Fields, ParsedFields, Picture, Video, parse_fields
+from shardpipe.fields import Collate, Field, Fields, ParsedFields, parse_fields
 from shardpipe.job import ColumnSpec, Member, Sample
 from shardpipe.selection import checks
 from shardpipe.selection.grouping import Grouping
@@ -60,10 +60,10 @@ class Decode:
             )
         object.__setattr__(self, "background", colour)
 
-    def check(self, crop: object, fields: ParsedFields) -> None:
+    def check(self, crop: Crop, fields: ParsedFields) -> None:
         """Say at the start which of a stream's crops the cache cannot serve."""
         crops = {"the stream's crop": crop}
-        crops |= {f'the crop of "{n}"': f.crop for n, f in fields.items() if isinstance(f, Picture)}
+        crops |= {f'the crop of "{n}"': f.own_crop for n, f in fields.items() if f.own_crop}
         for owner, own in crops.items():
             if self.cache and (reason := _why_uncached(own)):
                 warn(
@@ -154,7 +154,7 @@ class Recipe:
         check_transform("transform", transform)
         check_transform("batch_transform", batch_transform)
         if isinstance(decode, Decode):
-            decode.check(crop, parsed)
+            decode.check(crop_of(crop), parsed)
         else:
             one_of("decode", decode, True, False)
         if not isinstance(on_error, Skip):
@@ -181,7 +181,7 @@ class Recipe:
         padded = [name for name, own in fields.items() if own.collation == "pad"]
         examples = {name: checks.find_examples(parts, name) for name in padded}
         # Only what a user's own decoder returns is not in the index.
-        own = {n for n, f in fields.items() if isinstance(f, Field) and callable(f.decode)}
+        own = {name for name in fields if fields[name].has_own_decoder}
         checked = {c for part in parts for c in part.layout.columns if c.name not in own}
         return replace(self, uneven=uneven, examples=examples, checked=checked)
 
@@ -225,15 +225,17 @@ def check_transform(name: str, function: object) -> None:
         raise ShardpipeError(f"{name} must be a function or None, not {function!r}.")
 
 
-def _check_geometry(crop: object, flip: bool, fields: ParsedFields, grouping: Grouping) -> None:
+def _check_geometry(
+    crop: CropArgument, flip: bool, fields: ParsedFields, grouping: Grouping
+) -> None:
     """Refuse crops that would be dropped in silence."""
-    if isinstance(crop, CROP_CLASSES) and not grouping.resizes:
+    if crop_of(crop).needs_size and not grouping.resizes:
         raise ShardpipeError(
             f'crop={type(crop).__name__}() needs a size to fit to, such as buckets=["224x224"].'
         )
     own = [name for name, field in fields.items() if field.own_size]
     followers = {name: field for name, field in fields.items() if field.follows_crop}
-    if not own or any(isinstance(field, Field | Video) for field in followers.values()):
+    if not own or any(not field.is_annotation for field in followers.values()):
         return
     kind = type(fields[own[0]]).__name__
     if followers:
@@ -250,10 +252,10 @@ def _check_geometry(crop: object, flip: bool, fields: ParsedFields, grouping: Gr
 def _check_undecoded(fields: ParsedFields) -> None:
     """Refuse masks and boxes that would move, while the only picture stays as it is stored."""
     followers = {name: field for name, field in fields.items() if field.follows_crop}
-    if not followers or any(isinstance(field, Field | Video) for field in followers.values()):
+    if not followers or any(not field.is_annotation for field in followers.values()):
         return
     for name, own in fields.items():
-        if isinstance(own, Field) and not own.as_stored and any(map(is_spatial, own.choices)):
+        if own.is_left_behind and any(map(is_spatial, own.choices)):
             raise ShardpipeError(
                 f'fields: "{next(iter(followers))}" gets the crop and flip, and the picture '
                 f'"{name}" would not follow them, since it has decode=. To move it yourself by '
@@ -261,9 +263,9 @@ def _check_undecoded(fields: ParsedFields) -> None:
             )
 
 
-def _why_uncached(crop: object) -> str | None:
-    if isinstance(crop, RandomResizedCrop):
+def _why_uncached(crop: Crop) -> str | None:
+    if crop.draws_scale:
         return "draws a new scale for each visit"
-    if isinstance(crop, CenterCrop) and MAX_WASTE * crop.share**2 < 4 / 3:  # for a usual photo
+    if MAX_WASTE * crop.share**2 < 4 / 3:  # for a usual photo
         return "keeps too little of a picture for all of it to be scaled"
     return None

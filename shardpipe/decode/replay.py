@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.arguments import given_arguments
-from shardpipe.codecs.table import is_clip
+from shardpipe.codecs.table import has_frames
 from shardpipe.codecs.video.timing import ROUNDING
 from shardpipe.crops import CROP_CLASSES, NAMED_CROPS, Crop, center_crop
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.fields import Picture, main_video
+from shardpipe.fields import main_video
 from shardpipe.geometry import Size, same_ratio
 from shardpipe.job import ColumnSpec, Job, Row, Sample
 from shardpipe.selection.catalog import LATENT_AXES
@@ -109,7 +109,7 @@ def _read_visit(record: Mapping[str, Any], row: Row, recipe: Recipe, frames: int
     if VISIT in record:
         return Visit(**record[VISIT]) if record[VISIT] else Visit(0, "center", False)
     video = main_video(recipe.fields)
-    if video and not frames and (member := row.member(video)) and is_clip(member[0]):
+    if video and not frames and (member := row.member(video)) and has_frames(member[0]):
         raise _error(row, "frames that were not recorded. Pass the buckets that precompute had.")
     seed, flip = bool(record.get("flipped")) << 63, "flipped" in record
     crop, target = _describe_crop(recipe.crop), record.get("target_size")
@@ -183,11 +183,12 @@ def _make_crop(described: str | Mapping[str, Any]) -> Crop:
 
 
 def _picture_fields(recipe: Recipe) -> tuple[str, ...]:
-    return tuple(name for name, field in recipe.fields.items() if isinstance(field, Picture))
+    return tuple(name for name, field in recipe.fields.items() if field.own_crop)
 
 
 def _fps(recipe: Recipe) -> float | None:
-    return getattr(recipe.fields.get(main_video(recipe.fields) or ""), "fps", None)
+    video = main_video(recipe.fields)
+    return recipe.fields[video].fps if video else None
 
 
 def _size(sides: Any) -> Size | None:

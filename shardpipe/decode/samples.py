@@ -13,14 +13,15 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from shardpipe.codecs.base import Codec, Context, RatioMismatch, Shape, WithExtras
-from shardpipe.codecs.table import codec_for, import_decoders, shape_of
+from shardpipe.codecs.table import codec_for, import_decoders, indexed_shape, shape_of
 from shardpipe.codecs.tensors import as_tensor
+from shardpipe.codecs.video.codec import VideoCodec
 from shardpipe.crops import locate_in_original
 from shardpipe.decode.collate import is_blank, no_rows
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.replay import Outs, replay, size_keys
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.fields import Field, Video, explain_left_behind, explain_stretch, main_video
+from shardpipe.fields import explain_left_behind, explain_stretch, main_video
 from shardpipe.geometry import Geometry, Size, same_ratio
 from shardpipe.job import RAW_KEY, VISIT_COLUMN, ColumnRole, ColumnSpec, Member, Row, Sample
 from shardpipe.plan.draws import derive
@@ -172,17 +173,14 @@ class _SampleLoader:
         recipe.checked.update(c for c in unchecked if c.role is not ColumnRole.VALUE)
         following = recipe.following(c.name for c in row.members if c.role is ColumnRole.VALUE)
         # Beside a cropped picture, a decoder of the user's own is the way to the uncropped truth.
-        allows_own = not geometry.flipped and (
-            not following or any(isinstance(field, Field | Video) for field in following.values())
-        )
+        only_annotations = following and all(field.is_annotation for field in following.values())
+        allows_own = not (geometry.flipped or only_annotations)
         for column in unchecked - recipe.checked:
             name = column.name
             field, value = recipe.fields.get(name), sample.get(name, ())
-            if value is None or (
-                allows_own and isinstance(field, Field) and callable(field.decode)
-            ):
+            if value is None or (allows_own and field and field.has_own_decoder):
                 continue
-            if name not in following and not (field and (field.as_stored or field.own_size)):
+            if name not in following and (not field or field.is_left_behind):
                 for shape in _shapes_in(value):
                     if geometry.original in (shape[:2], shape[-2:]):
                         cause = explain_left_behind(name, shape, geometry.original)
@@ -210,7 +208,9 @@ class _SampleLoader:
         if not (settings := self._recipe.decode):
             return data
         codec, field = self._recipe.codec(name, extension), self._recipe.fields.get(name)
-        followers = tuple(self._followers()) if name == self._video else ()
+        if isinstance(codec, VideoCodec):
+            followers = tuple(self._followers()) if name == self._video else ()
+            codec = codec.for_row(self._frames, self._recipe.training, self._main_times, followers)
         try:
             data = unzip_member(extension, data) if codec.unzips else data
             context = Context(
@@ -222,19 +222,16 @@ class _SampleLoader:
                 size=self._row.size,
                 seed=derive(self._row.seed, extension) if is_match else self._row.seed,
                 shared=self._shared[extension],
-                frames=self._frames,
-                training=self._recipe.training,
-                main_times=self._main_times,
-                followers=followers,
                 stretch=name == self._video or bool(field and field.stretch),
             )
             if is_match and codec.spatial and codec is codec_for(extension) and not context.stretch:
                 context = context._replace(geometry=self._unstretched(codec, data, context))
-            if self._target and not context.stretch and isinstance(field, Video) and not field.size:
+            is_cropped_video = field and field.has_frames and field.follows_crop
+            if is_cropped_video and self._target and not context.stretch:
                 height, width, *_ = codec.probe(data)
                 context.geometry_for((height, width))  # refuses a second camera of another ratio
             value = self._decode(codec, data, context)
-            if name == self._recipe.measured and isinstance(field, Field) and field.path:
+            if name == self._recipe.measured and field and field.path:
                 self._check_measured(name, extension, data, value)
         except ShardpipeError:  # not this sample's fault
             raise
@@ -267,7 +264,8 @@ class _SampleLoader:
             member = self._row.member(name)
             if name != self._video and member:
                 with suppress(ValueError):  # damage is reported when its own turn comes
-                    if len(shape := shape_of(member[0], self._read(member), video=True)) > 2:
+                    shape = indexed_shape(member[0], self._read(member), strict=True)
+                    if len(shape) > 2:
                         yield shape, field.fps
 
     def _unstretched(self, codec: Codec, data: bytes, context: Context) -> Geometry | None:

@@ -14,7 +14,7 @@ import torch
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed, is_systemic
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.fields import GEOMETRY_KEYS, BaseField, Field, ParsedFields, Video
+from shardpipe.fields import GEOMETRY_KEYS, BaseField, ParsedFields
 from shardpipe.job import RAW_KEY, Job, Row, Sample
 from shardpipe.plan.draws import derive
 
@@ -125,7 +125,7 @@ def _main_picture(values: Sample, following: ParsedFields) -> str | None:
     }
 
     def precedence(name: str) -> tuple[bool, bool, bool]:
-        is_picture = isinstance(following.get(name), Field | Video)
+        is_picture = name in following and not following[name].is_annotation
         return not is_picture, name != "video", shapes[name][-3] != 3
 
     return min(shapes, key=precedence, default=None)
@@ -168,7 +168,7 @@ def _call_v2(
         return plain
 
     values |= {name: wrap(values[name]) for name in (following.keys() & values.keys()) - {main}}
-    if not isinstance(field, Video):
+    if not (field and field.has_frames):
         return unwrap(transform(values))
     values[main] = types.Video(values[main].transpose(-4, -3))  # there, time comes before colour
     result = unwrap(transform(values))

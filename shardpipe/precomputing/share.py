@@ -17,16 +17,13 @@ from shardpipe.plan.segment import PlannedBatch
 from shardpipe.precomputing.task import Computation
 from shardpipe.precomputing.tracking import RowTracker
 from shardpipe.runtime.jobs import Counters
-from shardpipe.runtime.pipeline import RunSettings
 from shardpipe.schedule.schedule import Topology, ValSchedule
 from shardpipe.schedule.source import ValSource
 from shardpipe.selection.catalog import SIZES, crops_any, is_picture_data
 from shardpipe.selection.layout import Columns
 from shardpipe.selection.samples import BaseSelection, Selection
 from shardpipe.stream.base import cursor_of
-from shardpipe.stream.cursor import ValCursor
-from shardpipe.stream.runner import Runner
-from shardpipe.stream.topology import TopologyFinder
+from shardpipe.stream.runner import run_pass
 from shardpipe.stream.val import ValStream
 
 RUNS_A_RANK, LONGEST_RUN = 64, 1024
@@ -63,18 +60,12 @@ def load_batches(
 
     The rank has `done` others, which count toward the share that may be skipped.
     """
-    whole = cursor_of(stream)
-    recipe = replace(whole.recipe, batch_transform=None)
-    source = _Share(task.selection, stream, numbers)
-    cursor = ValCursor(source, whole.shards, recipe, TopologyFinder(0, 1), resume=False)
-    schedule, loop = cursor.schedule(), cursor.loop(None)
-    crops = whole.recipe.decode and (stream.fields is None or crops_any(whole.recipe.fields))
-    with closing(Runner(counters := _Causes(rows=done))) as runner:
-        for step in range(cursor.epoch_length()):
-            position, batch = (
-                Position(0, Fraction(step)),
-                runner.next_batch(cursor, loop, RunSettings),
-            )
+    cursor, counters = cursor_of(stream), _Causes(rows=done)
+    recipe, source = cursor.recipe, _Share(task.selection, stream, numbers)
+    crops = recipe.decode and (stream.fields is None or crops_any(recipe.fields))
+    with closing(run_pass(cursor, source, replace(recipe, batch_transform=None), counters)) as made:
+        for step, batch in enumerate(made):
+            position, schedule = Position(0, Fraction(step)), source.only_schedule
             copies = batch.pop(RAW_KEY, [None] * len(batch["valid"]))
             collated, job = dict(batch), schedule.job(position)
             causes, order = counters.causes(job, batch["valid"]), list(range(len(job.rows)))
@@ -82,11 +73,10 @@ def load_batches(
             if crops and task.reads_image:
                 times = batch.get(f"{main_video(recipe.fields)}_times", visits)
                 visits = [describe_visit(job, job.rows[n], recipe, times[n]) for n in order]
-            if transform := whole.recipe.batch_transform:
+            if transform := recipe.batch_transform:
                 tracker = RowTracker(batch)
-                collated = dict(batch)
                 with borrowed_generators():
-                    batch = transform_batch(transform, job, batch, whole.recipe)
+                    batch = transform_batch(transform, job, batch, recipe)
                 order = tracker.follow(batch, causes)
                 causes = tracker.left_out(batch, order) | causes
             samples = schedule.planned(position).samples
@@ -117,10 +107,10 @@ class _Share(ValSource):
 
     def __init__(self, selection: BaseSelection, stream: ValStream, numbers: Ints) -> None:
         super().__init__(selection, stream.batch_size)
-        self._numbers = numbers
+        self.only_schedule = _ShareSchedule(selection, self.batch_sizes, numbers)
 
     def schedule(self, topology: Topology) -> ValSchedule:
-        return _ShareSchedule(self.selection, self.batch_sizes, self._numbers)
+        return self.only_schedule
 
 
 class _ShareSchedule(ValSchedule):

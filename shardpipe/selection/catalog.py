@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from shardpipe.arguments import replace
-from shardpipe.codecs.table import is_clip, is_spatial
+from shardpipe.codecs.table import has_pixels
 from shardpipe.errors import ShardpipeError, abridge
-from shardpipe.fields import Choices, ParsedFields, Picture
+from shardpipe.fields import Choices, ParsedFields
 from shardpipe.job import SIZES_COLUMN, VISIT_COLUMN, ColumnSpec
 from shardpipe.manifest.format import PRECOMPUTED
 from shardpipe.manifest.main_image import clip_members
@@ -194,8 +194,8 @@ def has_latent_axes(shape: Sequence[int]) -> bool:
 
 def is_picture_data(extension: str) -> bool:
     """Whether a member is one that stored values stand in for."""
-    return is_spatial(extension) or is_clip(extension) or extension == FIT_RECORD
+    return has_pixels(extension) or extension == FIT_RECORD
 
 
 def crops_any(fields: ParsedFields) -> bool:
-    return any(field.follows_crop or isinstance(field, Picture) for field in fields.values())
+    return any(field.follows_crop or field.own_crop for field in fields.values())

@@ -7,16 +7,14 @@ import numpy as np
 
 from shardpipe.arrays import Ints
 from shardpipe.codecs.base import Shape
-from shardpipe.codecs.mask import explain_wrong_channels, mask_size
-from shardpipe.codecs.table import codec_for, is_clip, is_spatial
-from shardpipe.crops import Crop, Letterbox
+from shardpipe.codecs.mask import Channels, explain_wrong_channels, mask_size
+from shardpipe.codecs.table import codec_for, has_pixels, is_spatial
+from shardpipe.crops import Crop
 from shardpipe.errors import ShardpipeError, describe, printable
 from shardpipe.fields import (
     BaseField,
-    Boxes,
     Choices,
     Field,
-    Mask,
     ParsedFields,
     explain_left_behind,
     explain_stretch,
@@ -61,7 +59,7 @@ def check_sources(parts: Sequence[Selection], crop: Crop, flip: bool, skip: bool
 
 def check_fills(fields: ParsedFields, crop: Crop) -> None:
     for name, field in fields.items():
-        if isinstance(crop, Letterbox) and isinstance(field, Mask) and field.fill is None:
+        if crop.pads and field.lacks_fill:
             raise ShardpipeError(
                 f'Letterbox pads the mask "{name}", and any value could be a class. Give the one '
                 f'that your loss ignores, as fields={{"{name}": Mask("{field.extensions}", '
@@ -80,7 +78,7 @@ def check_flip(has_picture: bool) -> None:
 
 def reads_main_picture(fields: ParsedFields, columns: Columns, main: Choices) -> bool:
     """Whether `main`, the member whose shape is used, is a picture that is read or followed."""
-    if not (main and all(is_spatial(e) or is_clip(e) for e in main)):
+    if not (main and all(map(has_pixels, main))):
         return False
     return main in columns.values() or any(field.follows_crop for field in fields.values())
 
@@ -94,8 +92,9 @@ def explain_stretched(part: Selection) -> Iterator[str]:
         field = part.decoded_as.get(name)
         if choices == part.shaped or not _must_fit(field, choices):
             continue
+        channels = field.channels if field else None
         own, sizes, count, first = part.shapes_of(choices), sides[:, :2], 0, None
-        if isinstance(field, Mask) and field.channels == "first" and sides.shape[1] > 2:
+        if channels == "first" and sides.shape[1] > 2:
             sizes = np.where(part.manifest.shape_table()[:, :1] == 3, sides[:, 1:3], sizes)
         for start in range(0, len(own), CHUNK):
             rows = start + np.flatnonzero(own[start : start + CHUNK] != main[start : start + CHUNK])
@@ -107,8 +106,8 @@ def explain_stretched(part: Selection) -> Iterator[str]:
             assert row.size
             height, width = sizes[own[first[0]]].tolist()
             cause = explain_stretch(name, field, (height, width), row.size)
-            if isinstance(field, Mask) and len(shape) == 3:
-                cause = explain_wrong_channels(shape, field.channels, row.size) or cause
+            if channels and len(shape) == 3:
+                cause = explain_wrong_channels(shape, channels, row.size) or cause
             first_one = describe(row.url, row.key, f"{cause}.")
             yield f"{count:,} sample(s) cannot be fitted to a bucket. The first is {first_one}"
 
@@ -160,11 +159,9 @@ def _decoded_columns(part: Selection) -> Iterator[tuple[str, Choices]]:
 
 
 def _must_fit(field: BaseField | None, choices: Choices) -> bool:
-    """A picture in a list gets a crop of its own if it needs one."""
     if field is None:
         return bool(choices) and all(map(is_spatial, choices))
-    is_exempt = isinstance(field, Boxes) or (isinstance(field, Field) and field.is_pattern)
-    return bool(choices) and field.follows_crop and not (field.stretch or is_exempt)
+    return bool(choices) and field.must_match_ratio
 
 
 def _check_arrays(part: Selection, crop: Crop, flip: bool) -> None:
@@ -172,9 +169,10 @@ def _check_arrays(part: Selection, crop: Crop, flip: bool) -> None:
     values = part.catalog.value_extensions  # which were made from an image that had moved already
     for name, choices in _decoded_columns(part):
         field = part.decoded_as.get(name, Field(""))
-        is_read = isinstance(field, Field) and field.decode is True and not field.as_stored
         is_array = all(codec_for(e).is_probed and not is_spatial(e) for e in choices)
-        if not (choices and is_read and is_array) or values.intersection(choices):
+        if not (choices and field.leaves_arrays_behind and is_array) or values.intersection(
+            choices
+        ):
             continue
         numbers, shapes = _pick_samples(part, choices), part.shapes_of(choices)
         over, moves = [], flip
@@ -213,8 +211,8 @@ def _pick_samples(part: Selection, choices: Choices) -> Ints:
 def _is_uneven(
     source: BatchedSource, selection: BaseSelection, name: str, field: BaseField
 ) -> bool:
-    is_mask, parts = isinstance(field, Mask), selection.parts
-    if field.collation or not (is_mask or (isinstance(field, Field) and field.is_plain)):
+    is_mask, parts = bool(field.channels) and not field.path, selection.parts
+    if field.collation or not (is_mask or field.is_plain):
         return False
     codecs = {codec_for(e) for part in parts for e in part.members.get(name, ())}
     if not any(codec.stacks or codec.has_tensors for codec in codecs):
@@ -236,8 +234,8 @@ def _shapes_meet(selection: BaseSelection, name: str, field: BaseField, moves: b
     seen, done = np.full(population.bucket_count, -1), 0  # [bucket]: a shape
     for part in selection.parts:
         shapes = (tuple(sides[:rank]) for rank, *sides in part.manifest.shape_table().tolist())
-        if isinstance(field, Mask):
-            shapes = (_as_mask(shape, field, resizes) for shape in shapes)
+        if channels := field.channels:
+            shapes = (_as_mask(shape, channels, resizes) for shape in shapes)
         renumbered = np.array([numbers.setdefault(shape, len(numbers)) for shape in shapes])
         shape_of = part.shapes_of(part.members[name])
         for start in range(0, len(shape_of), CHUNK):
@@ -253,7 +251,7 @@ def _shapes_meet(selection: BaseSelection, name: str, field: BaseField, moves: b
     return False
 
 
-def _as_mask(shape: Shape, field: Mask, fitted: bool) -> Shape:
+def _as_mask(shape: Shape, channels: Channels, fitted: bool) -> Shape:
     """The channels of a stored shape and, unless it is fitted to a bucket, its size."""
-    channels = shape[0 if field.channels == "first" else 2] if len(shape) == 3 else 1
-    return (channels,) if fitted else (channels, *mask_size(shape, field.channels))
+    count = shape[0 if channels == "first" else 2] if len(shape) == 3 else 1
+    return (count,) if fitted else (count, *mask_size(shape, channels))

@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 
 from shardpipe.arrays import Ints, Subset
-from shardpipe.codecs.table import is_clip
+from shardpipe.codecs.table import has_frames
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
 from shardpipe.fields import Choices
 from shardpipe.manifest.main_image import Presence, having
@@ -49,7 +49,7 @@ class SampleFilter:
     def keep_readable_clips(self, name: str, choices: Choices, skip: bool) -> None:
         """Refuse a field's videos that the index could not read or, with `skip`, leave them out."""
         manifest = self._manifest
-        if any(manifest.fields[e].shape is None for e in choices if is_clip(e)):
+        if any(manifest.fields[e].shape is None for e in choices if has_frames(e)):
             raise ShardpipeError(
                 f'fields: "{name}" is a Video, and {manifest} does not have the frames of '
                 "its clips. Index the tars again with `shardpipe index --video` (video=True)."

@@ -114,7 +114,7 @@ class Grouping(ABC):
     def sorted_by(self, layout: Layout, decode: bool) -> list[Choices]:
         """The members from whose shapes `combined` makes a sample's."""
         if self.videos:
-            return [layout.by_key[name] for name in self.videos]
+            return [layout.members[name] for name in self.videos]
         return [member] if (member := self.member(layout, decode)) else []
 
     def combined(self, stored: list[Ints]) -> Ints:
@@ -176,7 +176,7 @@ class ByShape(Grouping):
         """The picture, unless there is none or `fields` leaves it out. Then the first array."""
         if layout.reads_picture or (layout.picture and not layout.named):
             return layout.picture
-        return next(filter(_are_arrays, layout.by_key.values()), layout.picture)
+        return next(filter(_are_arrays, layout.members.values()), layout.picture)
 
     def population(self, shape_of: Ints, shapes: Ints) -> Population:
         return Population.stored(shape_of, shapes)
@@ -268,7 +268,7 @@ class ByName(Ungrouped):
         return {} if self._optional else {reason: shapes[:, 0] == 0}
 
     def sorted_by(self, layout: Layout, decode: bool) -> list[Choices]:
-        choices = layout.by_key.get(self.measured, ())
+        choices = layout.members.get(self.measured, ())
         return [choices] if self._can_measure(choices) else []
 
     def combined(self, stored: list[Ints]) -> Ints:
@@ -285,7 +285,7 @@ class ByName(Ungrouped):
         if is_column:
             return self._of_column(view.cells(self.measured).array())
         if not sorted_by:
-            arrays = [name for name, own in layout.by_key.items() if self._can_measure(own)]
+            arrays = [name for name, own in layout.members.items() if self._can_measure(own)]
             raise self._error(
                 "names no column, and no field of npy, npz or safetensors. The columns are "
                 f"{abridge(list(view.columns), 30)}. Such fields: "

@@ -11,12 +11,9 @@ from shardpipe.fields import (
     BaseField,
     Boxes,
     Choices,
-    Field,
     Fields,
     Mask,
     ParsedFields,
-    Picture,
-    Video,
     main_video,
     parse_fields,
 )
@@ -38,11 +35,7 @@ class Layout(NamedTuple):
     reads_picture: bool  # or, for boxes, needs its size
 
     @property
-    def members(self) -> Columns:
-        return self.columns
-
-    @property
-    def by_key(self) -> dict[str, Choices]:
+    def members(self) -> dict[str, Choices]:
         """The extensions of each batch key. A field with a star has none of its own."""
         return {c.name: own for c, own in self.columns.items() if c.role is ColumnRole.VALUE}
 
@@ -97,15 +90,15 @@ def has_boxes(fields: ParsedFields | None) -> bool:
     return any(isinstance(field, Boxes) for field in (fields or {}).values())
 
 
-def videos_in(fields: ParsedFields) -> dict[str, Video]:
+def videos_in(fields: ParsedFields) -> dict[str, BaseField]:
     """The main one first."""
-    videos = [(name, field) for name, field in fields.items() if isinstance(field, Video)]
+    videos = [(name, field) for name, field in fields.items() if field.has_frames]
     return dict(sorted(videos, key=lambda pair: pair[0] != main_video(fields)))
 
 
 def has_only_views(fields: ParsedFields) -> bool:
     """Whether there are `Picture` fields, and none that the stream's own crop applies to."""
-    own = any(isinstance(field, Picture) for field in fields.values())
+    own = any(field.own_crop for field in fields.values())
     return own and not any(field.follows_crop for field in fields.values())
 
 
@@ -141,10 +134,10 @@ def _lay_out_fields(
     members = {name: columns[ColumnSpec(name)] for name in fields}
 
     def precedence(name: str) -> tuple[bool, bool, bool]:
-        return not fields[name].follows_crop, isinstance(fields[name], Mask), name != "image"
+        return not fields[name].follows_crop, fields[name].is_annotation, name != "image"
 
     # An image that stays bytes, or that a user's function decodes, can still pick the bucket.
-    names = [n for n, field in fields.items() if isinstance(field, Field | Mask) and field.required]
+    names = [name for name, field in fields.items() if field.required and not field.own_size]
     names = [name for name in names if members[name] and all(map(is_spatial, members[name]))]
     main = main_video(fields) or min(names, key=precedence, default=None)
     picture = default if main is None else members[main]
@@ -152,9 +145,6 @@ def _lay_out_fields(
     if decode and FIT_RECORD in extensions and reads_picture:
         columns[ColumnSpec(FIT_RECORD, ColumnRole.FIT)] = (FIT_RECORD,)
     return Layout(columns, picture, True, reads_picture)
-
-
-MATCH = "\0"
 
 
 def _matches(patterns: Choices, extensions: Iterable[str]) -> list[str]:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.arrays import Flags, Ints
-from shardpipe.codecs.table import image_precedence, is_clip, is_spatial
+from shardpipe.codecs.table import has_frames, image_precedence, is_spatial
 from shardpipe.codecs.video.timing import are_clips
 from shardpipe.errors import ShardpipeError, abridge
 from shardpipe.fields import Choices, Fields, ParsedFields, parse_fields
@@ -125,7 +125,7 @@ class Selection(BaseSelection):
         self.fields = None if fields is None else with_masks(fields, recorded)
         self._argument = None if fields is None else dict(fields)
         self.layout = layout = self._lay_out(fields)
-        self.members, self.shaped = layout.by_key, grouping.member(layout, decode)
+        self.members, self.shaped = layout.members, grouping.member(layout, decode)
         self.decoded_as: ParsedFields = self.fields or {}
         if fields is None and decode and layout.reads_picture:
             self.decoded_as = {e: field for e, field in recorded.items() if e in self.members}
@@ -295,7 +295,7 @@ class Selection(BaseSelection):
         found, is_clip_shape = None, are_clips(self.manifest.shape_sides)
         for name in self.grouping.videos:
             if any(map(is_spatial, choices := self.members[name])):
-                clips = view.by_index(self.has(tuple(filter(is_clip, choices))))
+                clips = view.by_index(self.has(tuple(filter(has_frames, choices))))
                 own = is_clip_shape[shape_numbers(view, choices)] & ~clips
                 found = own if found is None else found | own
         return found if found is not None and found.any() else None

@@ -144,9 +144,10 @@ class Timeline:
                 refuse_pair(part)
                 if not _is_indexed(part):
                     raise ShardpipeError(
-                        f"The Timeline's entry at step {step:,} has {format_arg(part):.200}. An entry "
-                        "is a manifest, a Dataset, or a Mix of these, since a resume needs its "
-                        "index after its shards are gone. `shardpipe index` writes a manifest."
+                        f"The Timeline's entry at step {step:,} has {format_arg(part):.200}. "
+                        "An entry is a manifest, a Dataset, or a Mix of these, since a resume "
+                        "needs its index after its shards are gone. `shardpipe index` writes a "
+                        "manifest."
                     )
         object.__setattr__(self, "entries", entries)
 
