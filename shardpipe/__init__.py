@@ -31,8 +31,8 @@ if TYPE_CHECKING:
     from shardpipe.shardlist.batches import bucket_batches as bucket_batches
     from shardpipe.shardlist.reading import read_shards as read_shards
     from shardpipe.shardlist.source import ShardList as ShardList
-    from shardpipe.storage.access import Remote as Remote
     from shardpipe.storage.locations.expand import allow_pipe as allow_pipe
+    from shardpipe.storage.options import Remote as Remote
     from shardpipe.stream.loader import Loader as Loader
     from shardpipe.stream.means import Means as Means
     from shardpipe.stream.train import TrainStream as TrainStream
@@ -52,7 +52,7 @@ _HOMES = {
     "Mix": "selection.sources",
     "Picture": "fields",
     "RandomResizedCrop": "crops",
-    "Remote": "storage.access",
+    "Remote": "storage.options",
     "ShardList": "shardlist.source",
     "ShardpipeError": "errors",
     "ShardpipeWarning": "errors",
