@@ -25,8 +25,8 @@ from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.inspection.tables import format_count, format_size, format_table
 from shardpipe.machine import default_threads
 from shardpipe.manifest.format import ANNOTATION_RECORD
+from shardpipe.packing.collection import SourceOptions, parse_members
 from shardpipe.packing.output import CLASSES, check_free
-from shardpipe.packing.sample import SourceOptions, parse_members
 from shardpipe.packing.source import collect
 
 DEFAULT_QUALITY = 90

@@ -16,7 +16,7 @@ from shardpipe.codecs.yolo import (
 )
 from shardpipe.geometry import Geometry
 from shardpipe.manifest.format import COCO_BOXES, NAME, YOLO_BOXES
-from shardpipe.packing.sample import Notice
+from shardpipe.packing.collection import Notice
 from shardpipe.storage.compression import unzip_member
 
 MIN_SIDE = 1e-6  # of what is left of a box, as a share of the image; YOLO lines hold no less

@@ -18,8 +18,8 @@ from shardpipe.codecs.picture.header import picture_header
 from shardpipe.errors import ShardpipeError, describe, printable
 from shardpipe.geometry import same_ratio
 from shardpipe.manifest.format import COCO_BOXES
+from shardpipe.packing.collection import Collection, Members, SourceOptions, note_count
 from shardpipe.packing.files import FoundFile, NameMatcher, extension_of
-from shardpipe.packing.sample import Collection, Members, SourceOptions, note_count
 
 MAX_PROBED = 100  # images that are looked for, to tell which folder holds them
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardpipe.manifest.format import NAME
-from shardpipe.packing.sample import Members
+from shardpipe.packing.collection import Members
 from shardpipe.storage.compression import MAX_MEMBER_BYTES
 from shardpipe.storage.tar import why_ignored
 

@@ -16,6 +16,14 @@ from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.manifest.main_image import Presence
 from shardpipe.manifest.records import Record, same_column
 from shardpipe.packing.coco import CocoFile, coco_entries
+from shardpipe.packing.collection import (
+    BOTH,
+    CLIPS,
+    Collection,
+    LooseSample,
+    SourceOptions,
+    note_count,
+)
 from shardpipe.packing.files import (
     FoundFile,
     NameMatcher,
@@ -49,7 +57,6 @@ from shardpipe.packing.pairs import (
     parse_pairings,
     refuse_unpaired,
 )
-from shardpipe.packing.sample import BOTH, CLIPS, Collection, LooseSample, SourceOptions, note_count
 from shardpipe.packing.splits import (
     SplitDeclaration,
     by_column,

@@ -13,10 +13,10 @@ from typing import Any
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
 from shardpipe.manifest.columns import BUILT_IN, MAX_TEXT_BYTES, cells_of
 from shardpipe.manifest.records import Record, read_records, same_column, values_of
+from shardpipe.packing.collection import Collection, SourceOptions, note_count
 from shardpipe.packing.files import FoundFile, NameMatcher, as_utf8
 from shardpipe.packing.labels import ClassLabels, column_labels, give_labels
 from shardpipe.packing.pairs import Pairing
-from shardpipe.packing.sample import Collection, SourceOptions, note_count
 from shardpipe.packing.splits import other_splits
 
 METADATA_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")

@@ -18,7 +18,7 @@ from shardpipe.manifest.indexing.scan import scan
 from shardpipe.manifest.indexing.shard_scan import ScanOptions, ShardScan
 from shardpipe.manifest.overwrite import back_up_manifest, check_replaceable
 from shardpipe.manifest.read import Manifest, open_if_sound
-from shardpipe.packing.sample import Collection, Members
+from shardpipe.packing.collection import Collection, Members
 from shardpipe.storage.files import atomic_write, lock_file
 from shardpipe.storage.tar_writer import Permissions, write_tars
 

@@ -30,10 +30,10 @@ from shardpipe.manifest.indexing.review import Notes
 from shardpipe.manifest.indexing.shard_scan import ShardScan
 from shardpipe.manifest.main_image import Presence, main_clip, main_image, one_member
 from shardpipe.packing.boxes import box_format
+from shardpipe.packing.collection import Collection, LooseSample, Members, Notice, NoticeCounter
 from shardpipe.packing.metadata import LABEL
 from shardpipe.packing.output import MANIFESTS, staging_folder, write_records, write_shards
 from shardpipe.packing.resize import Resizer, has_deep_values
-from shardpipe.packing.sample import Collection, LooseSample, Members, Notice, NoticeCounter
 from shardpipe.plan.draws import derive
 from shardpipe.selection.layout import FIT_RECORD
 from shardpipe.storage.compression import unzip_member

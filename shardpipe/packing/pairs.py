@@ -16,6 +16,7 @@ from shardpipe.codecs.table import codec_for, has_frames, image_precedence, is_s
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.geometry import same_ratio
 from shardpipe.manifest.records import Record, same_column
+from shardpipe.packing.collection import PICTURES, Collection, Members, Noun, note_count, role_of
 from shardpipe.packing.files import (
     FoundFile,
     extension_of,
@@ -24,7 +25,6 @@ from shardpipe.packing.files import (
     stem_of,
     walk_files,
 )
-from shardpipe.packing.sample import PICTURES, Collection, Members, Noun, note_count, role_of
 from shardpipe.packing.splits import (
     IMAGE_WORDS,
     MASK_WORDS,

@@ -32,8 +32,8 @@ from shardpipe.geometry import Geometry, same_ratio
 from shardpipe.manifest.format import NAME
 from shardpipe.manifest.main_image import main_image
 from shardpipe.packing.boxes import box_format, fit_box_member
+from shardpipe.packing.collection import Collection, Members, Notice
 from shardpipe.packing.labels import NUMBER
-from shardpipe.packing.sample import Collection, Members, Notice
 from shardpipe.plan.buckets import Buckets
 from shardpipe.selection.grouping import grouping_of
 from shardpipe.selection.layout import FIT_RECORD

@@ -18,11 +18,11 @@ from shardpipe.manifest.main_image import Presence, has_clips, main_clip, main_i
 from shardpipe.manifest.read import Manifest
 from shardpipe.manifest.view import View
 from shardpipe.packing.coco import find_image_folder, read_coco
+from shardpipe.packing.collection import Collection, LooseSample, Members, SourceOptions
 from shardpipe.packing.files import make_unique
 from shardpipe.packing.folder import collect_folder
 from shardpipe.packing.metadata import FOLDER
 from shardpipe.packing.output import read_annotation_record
-from shardpipe.packing.sample import Collection, LooseSample, Members, SourceOptions
 from shardpipe.packing.splits import SplitDeclaration, by_column, by_documents, choose_split
 from shardpipe.selection.catalog import catalog_of
 from shardpipe.storage.address import is_remote, redact

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 from shardpipe.codecs.table import is_spatial
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.manifest.records import is_gap
+from shardpipe.packing.collection import Collection, SourceOptions
 from shardpipe.packing.files import extension_of, fold_name
-from shardpipe.packing.sample import Collection, SourceOptions
 from shardpipe.storage.locations.splits import FOR_TRAINING, spelling_in, splits_in, words
 
 IMAGE_WORDS = frozenset({"image", "images", "img", "imgs", "jpegimages", "rgb", "input", "inputs"})

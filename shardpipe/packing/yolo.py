@@ -13,8 +13,8 @@ from shardpipe.codecs.documents import read_text
 from shardpipe.codecs.yolo import read_objects, write_objects
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.manifest.format import YOLO_BOXES
+from shardpipe.packing.collection import Collection, Members, note_count
 from shardpipe.packing.files import FoundFile, NameMatcher, read_file, stem_of
-from shardpipe.packing.sample import Collection, Members, note_count
 from shardpipe.packing.splits import NEAR_LEVELS, SplitDeclaration, by_lists, split_in
 
 LABEL_FOLDERS = {"images": "labels", "Images": "Labels", "JPEGImages": "labels"}
