@@ -35,7 +35,6 @@ from shardpipe.storage.reader import Reader
 
 if TYPE_CHECKING:
     from shardpipe.arrays import Ints
-    from shardpipe.inspection.report import Runs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -148,7 +147,7 @@ def _plan_runs(
     **order: Any,
 ) -> "tuple[Runs, list[tuple[str, Ints]]]":
     """As a `TrainStream` would, but it looks for no shard. Also why samples are left out."""
-    from shardpipe.inspection.report import Runs
+    from shardpipe.inspection.report import DryRuns
     from shardpipe.schedule.source import TrainSource
     from shardpipe.stream.parts import StreamParts
 
@@ -158,7 +157,7 @@ def _plan_runs(
     selection = parts.select(view, lambda *refusal: refusals.append(refusal))
     recipe = replace(parts.recipe, fields=selection.decoded_as)
     planned, start = TrainSource(selection, **order), Position(options.epoch or 0)
-    return Runs(planned, recipe, options.world_size, start), refusals
+    return DryRuns(planned, recipe, options.world_size, start), refusals
 
 
 def _stream_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]:

@@ -40,7 +40,7 @@ class Report:
     in force, as if that lasted to the epoch's end.
     """
 
-    def __init__(self, runs: "Runs", code: str, new_reader: Callable[[], Reader]) -> None:
+    def __init__(self, runs: "DryRuns", code: str, new_reader: Callable[[], Reader]) -> None:
         self._runs, self._code, self._new_reader = runs, code, new_reader
 
     def __repr__(self) -> str:
@@ -98,7 +98,7 @@ class Report:
         return document.decode()
 
 
-class Runs:
+class DryRuns:
     """The dry runs of one stream, from where it stands."""
 
     def __init__(

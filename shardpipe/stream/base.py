@@ -135,11 +135,11 @@ class Stream(IterableDataset[Any]):
         This is what `shardpipe inspect` shows. Print the report for its summary, or see
         `Report.summary`, `Report.step` and `Report.html`.
         """
-        from shardpipe.inspection.report import Report, Runs  # it lies above the streams
+        from shardpipe.inspection.report import DryRuns, Report  # it lies above the streams
 
         cursor = self._cursor
         world_size = cursor.topology().world_size
-        runs = Runs(cursor.source, cursor.recipe, world_size, cursor.position())
+        runs = DryRuns(cursor.source, cursor.recipe, world_size, cursor.position())
         return Report(runs, _format_call(self, world_size), cursor.shards.new_reader)
 
     def state_dict(self) -> dict[str, Any]:
