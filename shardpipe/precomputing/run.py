@@ -35,6 +35,7 @@ from shardpipe.precomputing.values import (
 )
 from shardpipe.schedule.schedule import Topology
 from shardpipe.storage.address import Location, safe_repr
+from shardpipe.storage.cache.folder import Cache
 from shardpipe.storage.retry import Retrier
 from shardpipe.stream.base import cursor_of
 from shardpipe.stream.loader import Loader
@@ -284,7 +285,7 @@ class _PrecomputeRun:
         theirs = [part.numbers for part in self._parts.read.values() if part.tar in state.sizes]
         if not theirs or any(numbers.max() >= 0 for numbers in theirs):
             return
-        if manifest := open_if_sound(self.output.manifest, self._stream.cache_dir):
+        if manifest := open_if_sound(self.output.manifest, Cache(self._stream.cache_dir)):
             ours = np.concatenate([part.fingerprints() for part in self._task.sources.values()])
             if len(match_indices(ours, np.concatenate(list(fingerprints(manifest))))[0]):
                 return
