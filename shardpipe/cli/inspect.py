@@ -35,6 +35,7 @@ from shardpipe.storage.reader import Reader
 
 if TYPE_CHECKING:
     from shardpipe.arrays import Ints
+    from shardpipe.inspection.report import DryRuns
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -145,7 +146,7 @@ def _plan_runs(
     crop: Any = "center",
     flip: bool = False,
     **order: Any,
-) -> "tuple[Runs, list[tuple[str, Ints]]]":
+) -> "tuple[DryRuns, list[tuple[str, Ints]]]":
     """As a `TrainStream` would, but it looks for no shard. Also why samples are left out."""
     from shardpipe.inspection.report import DryRuns
     from shardpipe.schedule.source import TrainSource
