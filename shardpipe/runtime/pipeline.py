@@ -17,8 +17,6 @@ from shardpipe.runtime.maker import BatchMaker, Executor, Finish
 from shardpipe.storage.reader import Reader
 from shardpipe.waiting import WaitReason, Watch
 
-__all__ = ["Pipeline", "RunSettings"]
-
 MAX_FAILED_SPARES = 4096  # for one batch, before the search for a sound sample is given up
 
 _READ = WaitReason("its samples to be read", "Check the store or the disk that holds the data.")

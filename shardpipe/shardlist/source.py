@@ -15,10 +15,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 from shardpipe.arrays import Ints
 from shardpipe.errors import ShardpipeError, abridge, one_of, printable, warn, whole_number
 from shardpipe.manifest.format import ListInstead
-from shardpipe.manifest.indexing.build import refuse_manifests
 from shardpipe.manifest.indexing.overlap import describe_copies
 from shardpipe.manifest.location import is_manifest
 from shardpipe.manifest.read import Manifest
+from shardpipe.manifest.source import refuse_manifests
 from shardpipe.plan.draws import derive
 from shardpipe.shardlist import deal
 from shardpipe.shardlist.reading import DealtURL, with_secret

@@ -15,7 +15,7 @@ from shardpipe.decode.recipe import Decode, OnError, Recipe, check_transform
 from shardpipe.errors import ShardpipeError, abridge, printable, warn
 from shardpipe.fields import Fields, has_video, parse_fields
 from shardpipe.job import Sample
-from shardpipe.manifest.indexing.build import open_source
+from shardpipe.manifest.source import open_source
 from shardpipe.manifest.view import HasView, View, view_of
 from shardpipe.readahead.shards import StreamShards
 from shardpipe.runtime.executors import RunSettings
@@ -26,7 +26,7 @@ from shardpipe.selection.grouping import BucketsArgument
 from shardpipe.selection.samples import BaseSelection, Selection
 from shardpipe.selection.sources import Mix, Source, Timeline, format_arg, select_entries
 from shardpipe.storage.address import Location
-from shardpipe.storage.options import Remote, Signer, StorageOptions
+from shardpipe.storage.options import Remote, StorageOptions
 from shardpipe.stream.cursor import Cursor, Loop
 from shardpipe.stream.guard import TransformGuard
 from shardpipe.stream.parts import StreamParts, open_shards
@@ -97,7 +97,7 @@ class Stream(IterableDataset[Any]):
         ranks = TopologyFinder(self.rank, self.world_size, group)
 
         def select(source: Source) -> Selection:
-            selection = parts.select(self._open(source, skip))
+            selection = parts.select(self._open(source, storage, skip))
             selection.check_crop_and_flip(self.crop, self.flip)
             return selection
 
@@ -176,14 +176,16 @@ class Stream(IterableDataset[Any]):
         self, source: Any, shards: StreamShards, recipe: Recipe, ranks: TopologyFinder
     ) -> Cursor: ...
 
-    def _open(self, source: Source, skip: bool) -> View:
-        urls, video = self.remote.urls, has_video(self.fields)
+    def _open(self, source: Source, storage: StorageOptions, skip: bool) -> View:
         if isinstance(source, HasView):
             view = view_of(source)
-            return replace(view, manifest=view.manifest.with_access(Signer(urls))) if urls else view
+            if not storage.remote.urls:
+                return view
+            return replace(view, manifest=view.manifest.with_signer(storage.signer()))
         fields = {} if self.fields is None else parse_fields(self.fields)
         dotted = any("." in choice for field in fields.values() for choice in field.choices)
-        return View(open_source(source, self.cache_dir, urls, skip, self.cache_size, video, dotted))
+        video = has_video(self.fields)
+        return View(open_source(source, storage, skip=skip, video=video, dots_start_fields=dotted))
 
     def _batches(self, new_loop: Callable[[], Loop]) -> Iterator[Any]:
         """Made on threads: of the caller's process, or of a stock DataLoader's worker."""
