@@ -1,8 +1,7 @@
 """What users hold: arguments go in, and this rank's batches come out.
 
 base      the arguments that the two streams share; `train` and `val` are the streams
-parts     the one way from those arguments to a selection, a recipe and a pipeline
-shards    how a stream's members reach those who decode them
+parts     the one way from those arguments to a selection, a recipe, shards and a pipeline
 topology  which rank this is, of how many, and whether all have the same seed and data
 cursor    a stream's position, and the loops that move it
 runner    keeps a pipeline running at that position
