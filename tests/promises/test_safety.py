@@ -44,11 +44,12 @@ def test_member_names_never_become_paths(tmp_path, monkeypatch):
 
 def test_control_characters_do_not_reach_the_terminal(tmp_path, caplog):
     odd = "\x1b[2J\x07\r\x9b\u202e\udc9b"
-    entries = [entry(f"{odd}.txt", b"a cat"), entry(f"b.{odd}"), entry(f"c.{odd}.txt")]
+    entries = [entry(f"{odd}.txt", b"a cat"), entry(f"b.{odd}"), entry(f"c{odd}.{odd}.txt")]
     entries += entry(f"{odd}/README"), entry(f"d{odd}.jpg", b"\x1b[2J"), link("e.txt", odd)
     shard, manifest = write_entries(tmp_path / "a.tar", *entries), tmp_path / "a.json"
     runs = [shardpipe("index", shard, "-o", manifest, status=1)]
-    runs.append(shardpipe("index", shard, "-o", manifest, "--skip-bad"))
+    runs.append(shardpipe("index", shard, "-o", manifest, "--skip-bad", status=1))  # c's two dots
+    runs.append(shardpipe("index", shard, "-o", manifest, "--skip-bad", "--split", "first"))
     flip(shard, b"a cat")
     runs += (shardpipe("verify", manifest, *flags, status=1) for flags in ([], ["--json"]))
     samples(manifest, on_error="skip")
