@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import ROOT, picture, write_tar
 from support.clips import numbered_clip
+from support.commands import printed
 
 import shardpipe as sp
 
@@ -106,3 +107,19 @@ def test_what_each_format_stored_is_followed(tmp_path, version):
     )
     with pytest.raises(sp.ShardpipeError, match=["crop_top_left", "another crop"][version - 1]):
         epoch(data, crop=sp.Letterbox(), **arguments)
+
+
+def test_packed_latents_stay_with_their_images_when_indexed_again(shard, tmp_path):
+    data = encoded(shard, tmp_path / "latents", buckets=BUCKETS, crop="random", flip=True)
+    printed("pack", data.save(tmp_path / "all.json"), "-o", packed := tmp_path / "packed")
+    tar = packed / "train-000000.tar"
+    elsewhere = sp.build_manifest(packed, tmp_path / "other.json")
+    for source in tar, elsewhere, sp.build_manifest(packed, packed / "manifest.json"):
+        batches = epoch(source, buckets=BUCKETS, fields=BOTH)
+        assert batches and all(batch["image"].equal(batch["latent"]) for batch in batches)
+    assert [path.name for path in packed.glob("*.json")] == ["manifest.json"]
+    with pytest.raises(sp.ShardpipeError, match="not packed with the same precomputed values"):
+        sp.build_manifest([shard, tar], tmp_path / "both.json", allow_overlap=True)
+    # The source's tars hold no value, though the manifest that is replaced names them.
+    plain = sp.build_manifest(shard, tmp_path / "all.json")
+    assert "image" in epoch(plain, buckets=BUCKETS)[0]

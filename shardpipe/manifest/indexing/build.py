@@ -15,7 +15,7 @@ from shardpipe.machine import rank_cores, usable_cores
 from shardpipe.manifest import source as new_source
 from shardpipe.manifest.columns import Column
 from shardpipe.manifest.format import TABLE_JOIN, ListInstead
-from shardpipe.manifest.indexing.inherit import inherit_columns, inherit_roles
+from shardpipe.manifest.indexing.inherit import inherit_columns, inherit_entries
 from shardpipe.manifest.indexing.join import parse_joins
 from shardpipe.manifest.indexing.member_columns import member_columns, parse_columns
 from shardpipe.manifest.indexing.merge import Merged, all_tars, merge
@@ -165,9 +165,9 @@ def build_manifest(
             return origin or path
         files = dict(zip(everything, scans, strict=True))
         replaced = open_if_sound(origin or path) if replaces else None
-        roles = inherit_roles(found.shards, joins, replaced)
+        inherited = inherit_entries(found.shards, joins, replaced)
         choices = Choices(bool(skip_bad), split is not None, bool(allow_overlap))
-        merged = merge(files, found, joins, key_filter, roles, choices)
+        merged = merge(files, found, joins, key_filter, inherited, choices)
         for warning in merged.warnings:
             warn(warning)
         with local_or_uploaded(path, origin) as local:

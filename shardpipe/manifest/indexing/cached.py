@@ -17,7 +17,7 @@ import psutil
 from shardpipe.errors import warn
 from shardpipe.machine import usable_cores
 from shardpipe.manifest.format import VERSION
-from shardpipe.manifest.indexing.inherit import inherit_roles
+from shardpipe.manifest.indexing.inherit import inherit_entries
 from shardpipe.manifest.indexing.merge import all_tars, merge
 from shardpipe.manifest.indexing.review import Choices
 from shardpipe.manifest.indexing.scanners import (
@@ -82,8 +82,8 @@ def _index_into_cache(
 ) -> None:
     tars = all_tars(found.shards, found.columns)
     files = dict(zip(tars, scan_all(tars, options, usable_cores(), cache), strict=True))
-    roles = inherit_roles(found.shards, found.columns, cache=cache)
-    merged = merge(files, found, found.columns, KeyFilter(None, set()), roles, choices)
+    inherited = inherit_entries(found.shards, found.columns, cache=cache)
+    merged = merge(files, found, found.columns, KeyFilter(None, set()), inherited, choices)
     if merged.warnings:
         with atomic_write(path.with_suffix(".warnings")) as file:
             file.write(json.dumps(merged.warnings).encode())

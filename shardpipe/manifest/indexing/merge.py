@@ -24,7 +24,6 @@ from shardpipe.manifest.indexing.review import Choices, Notes, review
 from shardpipe.manifest.indexing.shard_scan import ShardScan, ShardScans
 from shardpipe.manifest.keys import KeyFilter, KeyIndex, KeyList
 from shardpipe.manifest.location import relative
-from shardpipe.manifest.read import Roles
 from shardpipe.manifest.write import (
     REWRITE_ORDER,
     ArrayName,
@@ -56,10 +55,14 @@ def merge(
     found: Expansion,
     joins: dict[str, list[str]],
     key_filter: KeyFilter,
-    roles: Roles,
+    inherited: Mapping[str, Any],
     choices: Choices,
 ) -> Merged:
-    """Review, join and subset. `files` has the scan of each tar of `found` and `joins`."""
+    """Review, join and subset.
+
+    `files` has the scan of each tar of `found` and `joins`, and `inherited` the entries of the JSON
+    that earlier manifests pass on.
+    """
     # If all samples are undecodable, they are meant for a decoder of the user's own.
     skips_undecodable = choices.skip_bad and any(
         len(scan.keys) > len({fault.key for fault in scan.undecodable})
@@ -73,7 +76,7 @@ def merge(
     def scans_of(urls: list[str]) -> ShardScans:
         return lambda: ((url, load(url)) for url in urls)
 
-    if roles:  # so `pack` wrote these tars, and it leaves no dot in a key
+    if inherited:  # so `pack` wrote these tars, and it leaves no dot in a key
         choices = choices._replace(split_is_given=True)
     notes = review(scans_of(list(files))(), found.missing, choices)
     scans = scans_of(found.shards)
@@ -82,7 +85,7 @@ def merge(
             overlap,
             " To use all as they are, run `shardpipe index --allow-overlap` (allow_overlap=True).",
         )
-    entries: dict[str, Any] = {"roles": roles}
+    entries: dict[str, Any] = dict(inherited)
     warnings = list(notes.warnings)
     for name, tars in joins.items():
         scans, record = join_tars(scans, name, scans_of(tars), key_filter.wants)
