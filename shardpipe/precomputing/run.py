@@ -137,7 +137,8 @@ def precompute(
     of both. A sample has one set of size keys, which go with the value that has the most axes,
     counted up to two. If both calls give latents, their crops must be the same.
 
-    A `batch_transform` may sort, drop or repeat rows. It must then return their `__key__` too.
+    A `batch_transform` may sort, drop or repeat rows. It must then return their `__key__` too, in
+    the same order as every field, or the call raises.
     """
     if not isinstance(stream, ValStream):
         raise ShardpipeError(

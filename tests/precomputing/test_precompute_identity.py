@@ -242,3 +242,33 @@ def test_a_png_with_the_same_size_and_crc_is_computed_again(tmp_path, output):
         shard = write_tar(tmp_path / "a.tar", {"a.png": png(own), "b.png": png(7)})
         assert column(sp.build_manifest(shard, tmp_path / "a.json"), function, output) == [own, 7]
     assert function.keys == ["a", "b", "a"]
+
+
+def sorted_in_place(batch):
+    batch["txt"].sort(reverse=True)
+    return batch
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda b: b | {"txt": b["txt"][::-1]},
+        lambda b: b | {"image": b["image"].flip(0)},
+        lambda b: backwards(b) | {"txt": b["txt"]},
+        lambda b: (b["image"].flip(0).float(), b["__key__"]),
+        lambda b: {"txt": b["txt"], "pixels": b["image"].flip(0)},
+        sorted_in_place,
+    ],
+)
+def test_fields_in_another_order_than_their_keys_are_refused(tmp_path, output, transform):
+    members = {f"{n}.png": png(n) for n in range(4)} | {f"{n}.txt": b"%d" % n for n in range(4)}
+    shard = write_tar(tmp_path / "a.tar", dict(sorted(members.items())))
+    with pytest.raises(sp.ShardpipeError, match="in another order"):
+        column(shard, scaled, output, batch_transform=transform)
+
+
+def test_another_order_may_come_beside_a_field(texts, output):
+    def with_negatives(batch):
+        return batch | {"negative": batch["txt"][::-1]}
+
+    assert column(texts, scaled, output, batch_transform=with_negatives) == list(range(8))
