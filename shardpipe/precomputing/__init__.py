@@ -1,6 +1,7 @@
 """A validation stream and a function go in, and a dataset of the function's values comes out.
 
-Ranks never talk. Each has a fixed share     one rank's samples, and their batches
+Ranks never talk. Each has a fixed compare   whether stored samples come out the same again, but for rounding
+share     one rank's samples, and their batches
 tracking  which sample each row is, after a `batch_transform`
 values    a function's values and a sample's size keys, as members of a tar
 parts     a shard and its record: written, and read back

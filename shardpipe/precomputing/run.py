@@ -8,18 +8,19 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple
-from zlib import crc32
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
 from shardpipe.arguments import replace
+from shardpipe.arrays import Ints
 from shardpipe.dataset.dataset import Dataset
 from shardpipe.errors import ShardpipeError, abridge, log, one_of, printable, warn
 from shardpipe.manifest.fingerprints import fingerprints, match_indices
 from shardpipe.manifest.format import PRECOMPUTED, RECORDS
 from shardpipe.manifest.read import open_if_sound
+from shardpipe.precomputing.compare import Values, matches_stored, samples_to_try
 from shardpipe.precomputing.function import Identity
 from shardpipe.precomputing.output import MANIFEST, OutputFolder
 from shardpipe.precomputing.parts import Part, Parts, PartWriter
@@ -44,7 +45,6 @@ from shardpipe.waiting import start_thread
 
 SILENCE = 60.0  # seconds in which a living rank stores something; the patience comes on top
 PULSE = f"{RECORDS}/pulse"  # rank 0 rewrites it while it waits for, reads and joins the parts
-TRIED_AGAIN = 8  # stored samples, to see whether the function still gives their values
 
 Function = Callable[[Any], Mapping[str, Any]]
 
@@ -129,7 +129,8 @@ def precompute(
 
     A call raises if the function's code has changed, apart from comments and layout. If a variable,
     helper, transform or weight that the function uses has changed and there is no `version`, it
-    computes eight stored samples again, and raises unless they are the same to the byte. Lists,
+    computes eight stored samples again, and raises unless they are the same but for rounding.
+    Lists,
     sets and files are not compared, and of a tensor only the first 256 values are. So give a
     `version`, and change it with the model. A function that draws random numbers needs one too.
 
@@ -320,23 +321,20 @@ class _PrecomputeRun:
             )
 
     def _gives_values_of(self, part: Part) -> bool:
-        """Whether some of a part's samples come out the same again, to the byte."""
-        places = np.flatnonzero(part.numbers >= 0)[:TRIED_AGAIN]
-        values = {extension for name in self._parts.names for extension in extensions_of(name)}
-        stored = {
-            (part.numbers[place], extension): crc
-            for extension in values & part.members.keys()
-            for place, crc in part.members[extension][:, [0, 3]].tolist()
-            if place in places
-        }
-        with closing(
-            load_batches(self._stream, self._task, np.sort(part.numbers[places]))
-        ) as all_work:
-            return stored == {
-                (sample.number, extension): crc32(sample.members[extension])
+        """Whether some of a part's samples come out the same again."""
+        values = self._recompute(samples_to_try(part))
+        return matches_stored(values, part, self._value_extensions(), self.output)
+
+    def _value_extensions(self) -> set[str]:
+        return {extension for name in self._parts.names for extension in extensions_of(name)}
+
+    def _recompute(self, numbers: Ints) -> Values:
+        with closing(load_batches(self._stream, self._task, numbers)) as all_work:
+            return {
+                (sample.number, extension): sample.members[extension]
                 for work in all_work
                 for sample in self._compute(work)
-                for extension in values & sample.members.keys()
+                for extension in self._value_extensions() & sample.members.keys()
             }
 
     def _compute(self, work: SourceBatch) -> Iterator[Computed]:

@@ -272,3 +272,23 @@ def test_another_order_may_come_beside_a_field(texts, output):
         return batch | {"negative": batch["txt"][::-1]}
 
     assert column(texts, scaled, output, batch_transform=with_negatives) == list(range(8))
+
+
+@pytest.mark.parametrize(
+    ("convert", "rounding", "change"),
+    [
+        (torch.Tensor.float, 1e-6, 1e-3),
+        (torch.Tensor.bfloat16, 1e-2, 1e-1),
+        (torch.Tensor.tolist, 1e-6, 1e-3),
+        (lambda z: z[:, 0].tolist(), 1e-6, 1e-3),
+    ],
+)
+def test_a_function_may_differ_by_rounding_and_no_more(texts, output, convert, rounding, change):
+    def embed(batch, error):
+        z = torch.tensor([[float(text) - 1, 3.3, torch.nan] for text in batch["txt"]])
+        return {"z": convert(z * (1 + error)), "n": scaled(batch)["n"]}
+
+    for error in 0, rounding:
+        assert column(texts, partial(embed, error=error), output) == list(range(8))
+    with pytest.raises(sp.ShardpipeError, match="gives other values"):
+        column(texts, partial(embed, error=change), output)
