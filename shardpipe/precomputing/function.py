@@ -2,8 +2,10 @@
 
 Its own code must not change. What it reaches (variables, helpers, weights, the stream's transforms)
 may differ for harmless reasons, so there a difference only makes `run` try it on a stored batch.
+So does anything that it reaches and that cannot be described, such as a config object.
 """
 
+import dis
 import hashlib
 import inspect
 import re
@@ -14,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import partial
+from itertools import pairwise
 from numbers import Number
 from pathlib import PurePath
 from tokenize import TokenError
@@ -28,6 +31,7 @@ MAX_ITEMS = 256  # that are looked at, of a container or a tensor
 
 _PLACEMENT = re.compile("rank|world_size|device|gpu", re.IGNORECASE)  # names that differ by rank
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
+_ADDS_TO = {"append", "extend", "add"}  # methods that write to a log
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
 
@@ -56,30 +60,48 @@ def identify(function: Callable[..., Any], transforms: Iterable[object]) -> Iden
     core = _unwrap(function)
     code = getattr(core, "__code__", None)
     name = getattr(core, "__qualname__", type(core).__qualname__)
-    names = _names_in(code) if code else set()
     return Identity(
         name,
         sys.version.split()[0],
         _digest(_bytecode(code) if code else name),
         _digest(text) if (text := _source(code) if code else name) else "",
-        _digest(list(_Inputs(code).of((function, *transforms), names, 0))),
+        _digest(_Inputs(function, transforms).facts),
     )
 
 
+def has_hidden_inputs(function: Callable[..., Any], transforms: Iterable[object]) -> bool:
+    """Whether it reaches something that could change and leave its `Identity` as it is."""
+    inputs = _Inputs(function, transforms)
+    return bool(inputs.hidden - inputs.logs)
+
+
 class _Inputs:
-    """Describes what a function reaches. It passes over lists and sets, in which logs are kept."""
+    """Describes what a function reaches.
 
-    def __init__(self, own_code: CodeType | None) -> None:
-        self._own_code = own_code
+    Attributes:
+        facts: The description.
+        hidden: The names of what it leaves out, wholly or in part, such as all lists and sets.
+        logs: The names that the code adds to, which are taken not to shape its values.
+    """
+
+    def __init__(self, function: Callable[..., Any], transforms: Iterable[object]) -> None:
+        self._own_code = code = getattr(_unwrap(function), "__code__", None)
         self._seen: dict[int, object] = {}  # it holds each, so that no id comes twice
+        self.hidden: set[str] = set()
+        self.logs: set[str] = set()
+        names = _names_in(code) if code else set()
+        self.facts = list(self._describe("", (function, *transforms), names, 0))
 
-    def of(self, value: Any, names: set[str], depth: int) -> Iterator[object]:
+    def _describe(self, name: str, value: Any, names: set[str], depth: int) -> Iterator[object]:
         """`names` are those that the code so far uses. Only such attributes are followed."""
         if isinstance(value, Number | str | bytes | PurePath | Enum | torch.dtype | None):
             if not (isinstance(value, str) and _DEVICE.fullmatch(value)):
                 yield str(value) if isinstance(value, PurePath) else value
             return
-        if depth > MAX_DEPTH or id(value) in self._seen:
+        if id(value) in self._seen:
+            return
+        if depth > MAX_DEPTH:
+            self.hidden.add(name)
             return
         self._seen[id(value)] = value
         if isinstance(value, torch.Tensor | np.ndarray):
@@ -88,12 +110,27 @@ class _Inputs:
             yield repr(value), [_some_of(weights) for weights in value.parameters()]
         elif isinstance(value, FunctionType) and _is_users(value.__code__.co_filename):
             names = names | _names_in(code := value.__code__)
+            self.logs |= _logs_in(code)
             yield None if code is self._own_code else _source(code) or _bytecode(code)
         elif inspect.isroutine(value) or isinstance(value, type):
             yield getattr(value, "__name__", None)
-        for name, part in _parts_of(value, names):
-            if not _PLACEMENT.search(name):
-                yield from self.of(part, names, depth + 1)
+        parts = _parts_of(value, names)
+        if not _is_described(value, parts):
+            self.hidden.add(name)
+        for part_name, part in parts:
+            if not _PLACEMENT.search(part_name):
+                yield from self._describe(part_name, part, names, depth + 1)
+
+
+def _is_described(value: Any, parts: list[tuple[str, Any]]) -> bool:
+    """Whether nothing of a value is left out, beyond what a model or an array always loses."""
+    if isinstance(value, tuple | dict):
+        return len(value) <= MAX_ITEMS
+    arrays = torch.Tensor, np.ndarray, torch.nn.Module, torch.device
+    if isinstance(value, (*arrays, partial, ModuleType, type)) or inspect.isroutine(value):
+        return True
+    attributes = getattr(value, "__dict__", {})
+    return bool(attributes) and attributes.keys() <= dict(parts).keys()
 
 
 def _parts_of(value: Any, names: set[str]) -> list[tuple[str, Any]]:
@@ -169,6 +206,17 @@ def _source(code: CodeType) -> str:
 def _names_in(code: CodeType) -> set[str]:
     inner = (_names_in(const) for const in code.co_consts if isinstance(const, CodeType))
     return set(code.co_names).union(*inner)
+
+
+def _logs_in(code: CodeType) -> set[str]:
+    """The variables and attributes that some code adds to, as in `seen.append(x)` or `+=`."""
+    logs = set[str]().union(*(_logs_in(c) for c in code.co_consts if isinstance(c, CodeType)))
+    for step, following in pairwise(dis.get_instructions(code)):
+        is_added_to = isinstance(following.argval, str) and following.argval in _ADDS_TO
+        is_set = step.opname in ("STORE_ATTR", "STORE_GLOBAL")
+        if isinstance(step.argval, str) and (is_added_to or is_set):
+            logs.add(step.argval)
+    return logs
 
 
 def _some_of(array: Any) -> object:

@@ -20,7 +20,7 @@ from shardpipe.errors import ShardpipeError, abridge, log, one_of, printable, wa
 from shardpipe.manifest.fingerprints import fingerprints, match_indices
 from shardpipe.manifest.format import PRECOMPUTED, RECORDS
 from shardpipe.manifest.read import open_if_sound
-from shardpipe.precomputing.compare import Values, matches_stored, samples_to_try
+from shardpipe.precomputing.compare import Values, are_close, matches_stored, samples_to_try
 from shardpipe.precomputing.function import Identity
 from shardpipe.precomputing.output import MANIFEST, OutputFolder
 from shardpipe.precomputing.parts import Part, Parts, PartWriter
@@ -127,12 +127,12 @@ def precompute(
     new, have changed, have lost their tar, or were left out because they failed or a transform
     rejected them. Do not run two calls on one output at once.
 
-    A call raises if the function's code has changed, apart from comments and layout. If a variable,
-    helper, transform or weight that the function uses has changed and there is no `version`, it
-    computes eight stored samples again, and raises unless they are the same but for rounding.
-    Lists,
-    sets and files are not compared, and of a tensor only the first 256 values are. So give a
-    `version`, and change it with the model. A function that draws random numbers needs one too.
+    A call raises if the function's code has changed, apart from comments and layout. With no
+    `version`, it also looks at the variables, helpers, transforms and weights that the function
+    uses. If one has changed, or cannot be compared, as a list or a config object cannot, it
+    computes eight stored samples again, and raises unless they are the same but for rounding. Files
+    are not looked at, and of a tensor only the first 256 values are. So give a `version`, and
+    change it with the model. A function that draws random numbers needs one too.
 
     **Adding values.** A result can be the source of another call, and the new result has the values
     of both. A sample has one set of size keys, which go with the value that has the most axes,
@@ -192,7 +192,12 @@ class _PrecomputeRun:
     def has_nothing_to_do(self) -> bool:
         before = self._before
         is_whole = self._is_current(before, self._files) and not before.lacks_samples
-        return is_whole and self._is_surely_ours(before.function)
+        if not (is_whole and self._looks_like_ours(before.function)):
+            return False
+        if self._task.may_differ and not self._trusted:
+            self._parts.refresh(self._files)
+            self._check_function(may_try=True)
+        return True
 
     def do_share(self) -> None:
         (rank, world_size), count, parts = self._topology, len(self._task.ids), self._parts
@@ -296,7 +301,7 @@ class _PrecomputeRun:
             "changed, and it would be replaced. Give each dataset or split an output of its own."
         )
 
-    def _is_surely_ours(self, theirs: Identity | None) -> bool:
+    def _looks_like_ours(self, theirs: Identity | None) -> bool:
         """Format 1 does not say what made its values."""
         has_version = bool(self._task.settings["version"])
         return self._trusted or not theirs or self._task.function.is_surely(theirs, has_version)
@@ -306,11 +311,12 @@ class _PrecomputeRun:
         ours = self._task.function
         used = {part.function: part for part in self._parts.stored if part.numbers.max() >= 0}
         for theirs, part in used.items():
-            if not theirs or self._is_surely_ours(theirs):
+            looks_same = self._looks_like_ours(theirs)
+            if not theirs or self._trusted or (looks_same and not self._task.may_differ):
                 continue
             if ours.has_other_code(theirs):
                 fault = f"by {theirs.name}, and the code of {ours.name} is not the same"
-            elif may_try and not self._gives_values_of(part):
+            elif may_try and self._gives_other_values(part, looks_same):
                 fault = f"with another model, transform or variable: {ours.name} gives other values"
             else:
                 continue
@@ -320,10 +326,21 @@ class _PrecomputeRun:
                 "it. If the function computes what it did before, pass same_function=True."
             )
 
-    def _gives_values_of(self, part: Part) -> bool:
-        """Whether some of a part's samples come out the same again."""
-        values = self._recompute(samples_to_try(part))
-        return matches_stored(values, part, self._value_extensions(), self.output)
+    def _gives_other_values(self, part: Part, looks_same: bool) -> bool:
+        """Compute some of a part's samples again.
+
+        A function that draws random numbers, or pads to its batch, differs even from itself. Then
+        that shows nothing, and `looks_same` decides.
+        """
+        values = self._recompute(numbers := samples_to_try(part))
+        if matches_stored(values, part, self._value_extensions(), self.output):
+            return False
+        if not looks_same:
+            return True
+        again: Values = {}
+        for half in filter(len, (numbers[::2], numbers[1::2])):
+            again |= self._recompute(half)
+        return are_close(values, again)
 
     def _value_extensions(self) -> set[str]:
         return {extension for name in self._parts.names for extension in extensions_of(name)}

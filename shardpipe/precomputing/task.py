@@ -16,7 +16,7 @@ from shardpipe.fields import BaseField, Mask
 from shardpipe.manifest.fingerprints import digest_of, digests, own_extensions, size_and_crc
 from shardpipe.manifest.keys import Hashes, hash_keys, hash_mix
 from shardpipe.manifest.location import relative
-from shardpipe.precomputing.function import identify
+from shardpipe.precomputing.function import has_hidden_inputs, identify
 from shardpipe.precomputing.output import OutputFolder
 from shardpipe.selection.catalog import SIZES, is_picture_data
 from shardpipe.selection.samples import Selection
@@ -37,6 +37,7 @@ class Computation:
         ids: 64 bits for each sample of the stream. They stay as they are when the source grows.
         digests: 64 more bits for each, from its members' digests.
         function: What tells the function from another.
+        may_differ: Whether the same `function` could still give other values.
         reads_image: Whether values may be aligned with one, or with latents that are read.
         sources: The selections by their names in a Mix. A plain source has the name "".
     """
@@ -53,7 +54,9 @@ class Computation:
         self._order = np.argsort(self.ids)
         recipe = cursor.recipe
         hooks = [getattr(f, n, None) for f in recipe.fields.values() for n in ("decode", "collate")]
-        self.function = identify(function, [recipe.transform, recipe.batch_transform, *hooks])
+        hooks = [recipe.transform, recipe.batch_transform, *hooks]
+        self.function = identify(function, hooks)
+        self.may_differ = not version and has_hidden_inputs(function, hooks)
         self.reads_image = any(
             any(map(is_picture_data, part.layout.extensions))
             or part.catalog.reads_latent(part.layout)

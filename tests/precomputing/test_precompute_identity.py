@@ -7,12 +7,14 @@ import sys
 import threading
 import time
 import zlib
+from argparse import Namespace
 from functools import partial
 from itertools import count
 
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 from PIL import Image
 from support import write_tar
 from support.commands import printed
@@ -292,3 +294,34 @@ def test_a_function_may_differ_by_rounding_and_no_more(texts, output, convert, r
         assert column(texts, partial(embed, error=error), output) == list(range(8))
     with pytest.raises(sp.ShardpipeError, match="gives other values"):
         column(texts, partial(embed, error=change), output)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda n: partial(
+            lambda b, config: scaled(b, config.factor), config=OmegaConf.create({"factor": n})
+        ),
+        lambda n: partial(lambda b, factors: scaled(b, factors[0]), factors=[n]),
+        lambda n: partial(lambda b, args: scaled(b, **vars(args)), args=Namespace(factor=n)),
+    ],
+)
+def test_a_change_that_cannot_be_described_is_found_by_trying(texts, output, function):
+    half = sp.Dataset(texts).keep(list("0123"))
+    for _ in range(2):
+        assert column(half, function(1), output) == [0, 1, 2, 3]
+    for source in half, texts:
+        with pytest.raises(sp.ShardpipeError, match="gives other values"):
+            column(source, function(2), output)
+    assert column(texts, function(1), output) == list(range(8))
+
+
+@pytest.mark.parametrize("noise", [lambda b: torch.rand(1).item(), lambda b: len(b["txt"]) / 9])
+def test_a_function_that_differs_from_itself_is_not_refused_for_that(texts, output, noise):
+    factors = [1]
+
+    def function(batch):
+        return {"n": [factors[0] * int(text) + noise(batch) for text in batch["txt"]]}
+
+    first = column(sp.Dataset(texts).keep(list("0123")), function, output, batch_size=3)
+    assert column(texts, function, output)[:4] == first
