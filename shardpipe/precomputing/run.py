@@ -111,9 +111,10 @@ def precompute(
     on the values does not need the source's shards.
 
     **Reading the result.** With no `fields`, a stream gives the values by name and the source's
-    other members, but no image or video. In `fields`, a value's name stands where an extension
-    would. The size keys (`original_size`, `target_size`, `crop_top_left` and `flipped`) are those
-    of the image that was encoded. To store others, return them from the function.
+    other members, but no image or video, and none of the masks and boxes that `pack` has recorded.
+    In `fields`, a value's name stands where an extension would. The size keys (`original_size`,
+    `target_size`, `crop_top_left` and `flipped`) are those of the image that was encoded. To store
+    others, return them from the function.
 
     An image or video that is read beside a latent gets the crop, flip and frames that were encoded,
     and so do its masks and boxes. A latent is any value with two or more axes from a call that read

@@ -138,7 +138,8 @@ class PrecomputedCatalog(Catalog):
         """
         extensions = self.manifest.fields
         if fields is None:
-            taken = {SIZES, *self.value_extensions}
+            # Masks and boxes go with their image: alone, they would not have its crop and flip.
+            taken = {SIZES, *self.value_extensions, *(self.manifest.roles if decode else ())}
             others = [e for e in extensions if e not in taken and not is_picture_data(e)]
             layout = lay_out(None, others, decode, picture)
             layout.columns.update({ColumnSpec(name): own for name, own in self.values.items()})

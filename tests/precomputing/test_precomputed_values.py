@@ -317,3 +317,21 @@ def test_what_each_version_stored_opens_and_is_gone_on_with(tmp_path, version):
     assert [[r[n] for n in names] for r in stored(data)[:4]] == [
         [r[n] for n in names] for r in before
     ]
+
+
+def test_recorded_boxes_come_only_with_the_crop_and_flip_that_were_encoded(tmp_path):
+    box = b"0 .4 .5 .1 .1"
+    for n in range(4):
+        for name, data in (f"images/{n}.jpg", picture(64, 32, n)), (f"labels/{n}.txt", box):
+            (path := tmp_path / "yolo" / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data)
+    printed("pack", tmp_path / "yolo", "-o", tmp_path / "packed", "--yolo")
+    source = tmp_path / "packed/manifest.json"
+    stream = sp.ValStream(source, batch_size=4, buckets=["32x32"], flip=True)
+    data = sp.precompute(stream, lambda b: {"latent": b["image"]}, tmp_path / "out")
+    assert "boxes.txt" not in next(iter(sp.ValStream(data, batch_size=4)))
+
+    fields = {"image": "jpg", "latent": "latent", "boxes.txt": sp.Boxes("boxes.txt", format="yolo")}
+    again = sp.ValStream(data, batch_size=4, buckets=["32x32"], fields=fields)
+    ours, theirs = (next(iter(own))["boxes.txt"] for own in (again, stream))
+    assert [row["boxes"].tolist() for row in ours] == [row["boxes"].tolist() for row in theirs]
