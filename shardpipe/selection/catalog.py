@@ -12,11 +12,11 @@ import numpy as np
 
 from shardpipe.arguments import replace
 from shardpipe.codecs.table import has_pixels
-from shardpipe.errors import ShardpipeError, abridge
+from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.fields import Choices, ParsedFields
 from shardpipe.job import SIZES_COLUMN, VISIT_COLUMN, ColumnSpec
 from shardpipe.manifest.format import PRECOMPUTED
-from shardpipe.manifest.main_image import clip_members
+from shardpipe.manifest.main_image import Presence, main_clip
 from shardpipe.manifest.read import Manifest
 from shardpipe.selection.layout import FIT_RECORD, Layout, lay_out
 from shardpipe.storage.address import is_remote
@@ -73,10 +73,10 @@ class Catalog:
         purpose = "to put in buckets" if for_buckets else "for the boxes to follow"
         members = abridge(sorted(self.manifest.fields))
         message = f"There is no picture {purpose}: the samples have {members}."
-        if clip_members(self.manifest):
+        if formats := ";".join(main_clip(Presence.of_manifest(self.manifest))):
             message += (
-                ' For clips, pass fields={"video": Video("mp4")} and buckets with frames=, or '
-                "to a command --frames 17,33."
+                f' For clips, pass fields={{"video": Video("{printable(formats)}")}} and buckets '
+                "with frames=, or to a command --frames 17,33."
             )
         return message
 

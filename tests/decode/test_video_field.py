@@ -62,3 +62,8 @@ def test_boxes_and_masks_follow_a_clip_and_its_bytes_can_come_too(tmp_path):
     assert (batch["video"].shape, batch["mask"].shape) == ((1, 3, 4, 16, 24), (1, 3, 16, 24))
     assert batch["targets"][0]["boxes"].tolist() == [[0, 0, 12, 8]] and batch["file"] == [CLIP]
     assert batch["original_size"].tolist() == [[32, 48]]
+
+
+def test_the_advice_for_videos_in_buckets_names_all_their_formats(tmp_path):
+    samples = [{"mp4": CLIP}, {"mp4": CLIP}, {"mov": CLIP}]
+    assert 'Video("mp4;mov")' in refusal(from_stream, tmp_path, samples, buckets=64)
