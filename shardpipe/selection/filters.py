@@ -1,4 +1,4 @@
-"""Leaves out the samples that a stream cannot use, and keeps the reasons."""
+"""Leaves out the samples that a stream cannot use, and says why, or why it must not go on."""
 
 from collections.abc import Callable
 from typing import cast
@@ -12,6 +12,9 @@ from shardpipe.fields import Choices
 from shardpipe.manifest.main_image import Presence, having
 from shardpipe.manifest.view import View
 from shardpipe.selection.grouping import Grouping, shape_numbers
+from shardpipe.storage.locations.splits import FOR_TRAINING, splits_in
+
+SPLIT = "split"  # the column that says which samples are held out
 
 OnLeftOut = Callable[[str, Ints], object]  # takes a reason, and the manifest's numbers of samples
 
@@ -107,6 +110,29 @@ class SampleFilter:
             'In fields=, name every format, as in "jpg;png", or use Field(..., optional=True). To '
             f'use only the {len(self.view):,}, make the source Dataset(...).where("{condition}").'
         )
+
+
+def explain_mixed_splits(view: View) -> str | None:
+    """Why a view must not be trained on, if its column `split` says that some of it is held out."""
+    if SPLIT not in view.columns or SPLIT in view.filtered_by:
+        return None
+    if (cells := view.cells(SPLIT)).labels is None:
+        return None
+    used = np.zeros(len(cells.labels.strings), np.bool_)
+    used[cells.values[cells.present]] = True
+    splits = {
+        value: own for value in sorted(cells.labels.strings[used]) if (own := splits_in(value))
+    }
+    training = [value for value, own in splits.items() if FOR_TRAINING.issuperset(own)]
+    held_out = [value for value in splits if value not in training]
+    if not (training and held_out):
+        return None
+    return printable(
+        f'The column "{SPLIT}" of {view.manifest} has both {abridge(training)} and '
+        f"{abridge(held_out)}, so held-out samples would be trained on. Make the source "
+        f'Dataset(...).where("{SPLIT} == {training[0]!r}"). To train on several splits, name them '
+        "all in that condition."
+    )
 
 
 def presence_in(view: View) -> Presence:

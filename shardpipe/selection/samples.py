@@ -24,7 +24,7 @@ from shardpipe.manifest.view import View
 from shardpipe.plan.population import Population
 from shardpipe.plan.sequence import Repeats, Share
 from shardpipe.selection.catalog import catalog_of
-from shardpipe.selection.filters import OnLeftOut, SampleFilter, presence_in
+from shardpipe.selection.filters import OnLeftOut, SampleFilter, explain_mixed_splits, presence_in
 from shardpipe.selection.grouping import Grouping, shape_numbers
 from shardpipe.selection.layout import (
     Columns,
@@ -132,6 +132,8 @@ class Selection(BaseSelection):
 
         usable = SampleFilter(self.given, on_left_out)
         refusal = usable.keep_having(self._required())
+        if training and not refusal:
+            refusal = explain_mixed_splits(usable.view)
         self.refusal = None if first_rules else refusal
         for name in grouping.videos:
             usable.keep_readable_clips(name, self.members[name], skip)
