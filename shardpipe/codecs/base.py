@@ -23,10 +23,6 @@ class Context(NamedTuple):
     size: Size | None = None  # of the main picture, upright
     seed: int = 0  # of this visit to the sample
     shared: dict[Any, Any] | None = None  # for work that the fields of one member share
-    frames: int | None = None  # that a clip is cut to; None takes all of it
-    training: bool = False  # whether a clip's start is drawn from the seed, or is its middle
-    main_times: NDArray[np.float64] | None = None  # of the main clip's row, for one that follows it
-    followers: tuple[tuple[Shape, float | None], ...] = ()  # of the main clip, each with its `fps`
     stretch: bool = False  # whether a member may have another aspect ratio than the main picture
 
     def geometry_for(self, size: Size) -> Geometry:

@@ -49,11 +49,9 @@ def codec_for(extension: str) -> Codec:
     return BYTES if codec.needs_field else codec
 
 
-def indexed_as(extension: str, video: bool = True) -> Codec:
+def indexed_as(extension: str) -> Codec:
     """The codec that `index` and `verify` open a member with. To them, an image may be animated."""
     codec = listed_codec(extension)
-    if not video:
-        return codec_for(extension)
     if isinstance(codec, PictureCodec):
         return _ANIMATIONS
     return codec if codec.is_installed else BYTES
@@ -78,9 +76,9 @@ def has_pixels(extension: str) -> bool:
     return listed_codec(extension).spatial
 
 
-def shape_of(extension: str, data: bytes, video: bool = False) -> Shape:
+def shape_of(extension: str, data: bytes) -> Shape:
     """The shape that a plain field sees."""
-    return _probe(extension, data, indexed_as(extension) if video else codec_for(extension))
+    return _probe(extension, data, codec_for(extension))
 
 
 def indexed_shape(extension: str, data: bytes, strict: bool) -> Shape:
@@ -120,6 +118,3 @@ def _probe(extension: str, data: bytes, codec: Codec, fallback: Codec | None = N
         if codec.has_tensors:  # its damage is an error only in a stream that reads it
             return ()
         raise
-
-
-is_clip, as_video, CLIPS = has_frames, indexed_as, listed_codec("mp4")

@@ -10,5 +10,3 @@ pixels  the bytes decoded to RGB, as stored
 colour  bit depths and colour profiles
 fit     the pixels scaled, turned upright and cropped
 """
-
-from shardpipe.codecs.picture.codec import PictureCodec as PictureCodec

@@ -25,13 +25,13 @@ from PIL.WebPImagePlugin import WebPImageFile
 from shardpipe.codecs.picture.common import (
     CUT_SHORT,
     Depth,
+    Header,
     TooLarge,
     Unreadable,
     Unsupported,
     check_size,
     exif_orientation,
 )
-from shardpipe.codecs.picture.common import Header as Header
 from shardpipe.codecs.picture.jpeg import open_jpeg, plain_jpeg_header
 from shardpipe.codecs.picture.png import open_png
 from shardpipe.codecs.picture.tiff import open_tiff

@@ -12,7 +12,3 @@ colour      what makes a frame ordinary RGB: its matrix, and the mapping of HDR
 fit         the frames scaled, made RGB, turned upright and cropped
 animation   an animated image as a clip, through Pillow
 """
-
-from shardpipe.codecs.video.codec import VideoCodec as VideoCodec
-from shardpipe.codecs.video.codec import import_pyav as import_pyav
-from shardpipe.codecs.video.codec import pyav_version as pyav_version

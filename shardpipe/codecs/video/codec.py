@@ -88,11 +88,6 @@ class VideoCodec(Codec):
             self, frames=frames, training=training, main_times=main_times, followers=followers
         )
 
-    def _from_context(self, c: Context) -> "VideoCodec":
-        if c.frames or c.training or c.main_times is not None or c.followers:
-            return self.for_row(c.frames, c.training, c.main_times, c.followers)
-        return self
-
     def probe(self, data: bytes) -> Shape:
         if animation := open_animation(data):
             return animation.shape
@@ -102,7 +97,6 @@ class VideoCodec(Codec):
             return clip.shape
 
     def decode(self, data: bytes, context: Context) -> WithExtras:
-        self = self._from_context(context)
         if self.size:
             height, width, *_ = self.probe(data)
             geometry = center_crop((height, width), self.size)
@@ -133,7 +127,6 @@ class VideoCodec(Codec):
                     colour_tags(frame, clip.tags, clip.decoder.name, None)
 
     def decode_only(self, data: bytes, context: Context) -> None:
-        self = self._from_context(context)
         if animation := self._open_animation(data):
             numbers = self._choose_frames(animation, context, (1, 1)).tolist()
             _exhaust(decode_animation(data, animation.header, numbers, context))
