@@ -109,21 +109,9 @@ class Video(BaseField):
             The default is BT.601 at any size, as FFmpeg and OpenCV write and read it. Players take
             untagged HD for BT.709.
 
-    **Which frames a row gets.** Frame `i` of a row is the one on show `i / fps` seconds after the
-    row's first, and a video fills one frame for each such moment before its end. At `fps=16`, a
-    video of 24 fps gives its frames 0, 1, 3, 4, 6 and so on, and needs 49 to fill 33. A video of 8
-    fps gives each frame twice. Since MKV and WebM round their times to milliseconds, a frame counts
-    as on show from 1.5 ms before its timestamp, or from a third of the mean time between frames if
-    that is less.
-
-    In training, the first frame is drawn from the sample's seed, among all that leave enough room.
-    Validation takes the middle. One crop and flip applies to all frames of a row. They are scaled
-    with antialiased bicubic or, to half their size or less, by area.
-
-    The frames are those that decoding from the start of the file gives, even with open GOPs, edit
-    lists and fragments. Decoding begins at the keyframe before the row, so videos with frequent
-    keyframes load sooner. An AVI with B-frames, or an MP4 that was made from a raw H.264 stream,
-    has its timestamps in the order of decoding. It gives the right frames, but is decoded whole.
+    In training, a row starts at a random frame, and validation takes the middle. One crop and flip
+    applies to all its frames. The manual's page "Input formats and errors" says exactly which
+    frames a row gets, which files are read, and what the limits are.
 
     **A second video** gets the start, crop and flip of the field named `video`, or else of the
     first. With `fps=None`, it gets the frames that are on show at that field's times, so a depth
@@ -131,42 +119,6 @@ class Video(BaseField):
     the videos have frames for the whole row. If there is no such place, the row starts at 0 and the
     shorter video holds its last frame, which its times show. A video of another aspect ratio is
     refused unless it has a `size`.
-
-    **What is read.** The format is taken from the bytes. The containers are MP4, MOV, MKV, WebM and
-    AVI, and the codecs are H.264, H.265, VP8, VP9, AV1 and the others that PyAV decodes. No sound
-    is read.
-
-    - Of several video tracks, the default one is read, and among equals the largest, then the
-      first. A track of one frame, such as a cover, comes last.
-    - A container's crop is applied: `clap` in MP4 and MOV, and `PixelCrop` in MKV and WebM.
-    - A rotated or mirrored video is turned upright, to the nearest quarter turn.
-    - Pixels that are not square change the width: 720 x 480 at 32:27 is 853 x 480.
-    - The colour matrix and range are those tagged in the stream, or else in the container. The rare
-      YCgCo, ICtCp and constant-luminance matrices are an error when they are decoded.
-    - 10 or 12 bits are scaled to 8.
-    - A wide gamut (BT.2020 or P3) is converted to the primaries of BT.709 and sRGB, and colours
-      outside those are clipped.
-    - HDR (PQ or HLG) is also tone-mapped to sRGB. Light up to half of the reference white of 203
-      nits is kept, and brighter light is compressed, so that white gives 225 and 1,000 nits give
-      249. The curve is the same for every video: HDR10+ and Dolby Vision metadata are not read.
-    - Transparency is laid over `Decode(background=)`, as in an image.
-    - An interlaced frame has both of its fields, as they are stored.
-    - After a cut with `-c copy`, frames do not count if an edit list hides them, if they are due
-      before 0 or before the first keyframe, or if the decoder holds them back. Nor do frames that
-      are only for reference.
-    - An animated image is played once. A frame with no duration, or in a GIF one under 20 ms, lasts
-      100 ms. A row of one frame, and any other kind of field, gets its first frame.
-
-    **Damaged videos.** `shardpipe index` counts frames from the packets, and finds a video that is
-    cut short, has no video track, or is damaged between its frames. A stream with a `Video` field
-    refuses such a sample or, with `on_error="skip"`, leaves it out. A fragmented MP4 that is cut
-    exactly between fragments counts as a shorter, sound video, and so does a live WebM or an
-    animation that is cut exactly between frames. Damage within a frame shows in a run, or with
-    `shardpipe verify --decode`, if the decoder notices it. Those of VP8 and VP9 may not.
-
-    **Limits.** A frame has at most 67,108,864 pixels, which is about twice 8K. A video has at most
-    1 GiB, 1,000,000 frames and 1,000,000 seconds. A row of more than 2 GiB, once it is decoded and
-    fitted, is refused before any frame is decoded.
     """
 
     extensions: str
