@@ -241,9 +241,3 @@ class _Work:
             except BaseException as error:
                 task.set_exception(error)
                 del task  # the error's traceback holds this frame
-
-
-# OLD NAMES
-class Threads(ThreadPool):
-    def __init__(self, count: int, name: str, reason: WaitReason) -> None:
-        super().__init__(count, name.removeprefix("shardpipe-"), reason)

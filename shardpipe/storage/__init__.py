@@ -1,6 +1,6 @@
 """A location goes in, and checked bytes come out. Network libraries are imported on first use.
 
-In the order of the data; a file imports only those below it:
+From the user's side down; none imports one that is listed before it:
 
 options        `Remote`, and `StorageOptions`: how a run reaches its shards and the cache
 locations/     what users type, expanded to a list of shards
@@ -11,6 +11,7 @@ unpacked       shards that cannot be read by offset, copied once so that they ca
 sequential     a file read once from front to back: on a disk, in a store, or from a command
 compression    compressed shards and members
 tar            the entries of a tar, and the keys and extensions in their names
+tar_writer     samples written as WebDataset tars
 filetypes      what a file is, if it is not the shard, list or manifest that it was taken for
 remote/        objects in stores, over HTTP
 cache/         what is kept on the local disk

@@ -153,7 +153,3 @@ def _pipe_name(command: str) -> str:
     tar = re.search(r"[\w.-]+\.t(ar|gz|xz|zst)\b(\.(gz|xz|zst|bz2)\b)?", command)
     digest = hashlib.sha256(command.strip().encode(errors="surrogateescape")).hexdigest()
     return f"pipe:{tar[0] if tar else ''}#{digest[:12]}"
-
-
-# OLD NAMES
-address = parse_address

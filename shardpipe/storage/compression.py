@@ -88,7 +88,3 @@ _FORMATS: dict[str, tuple[tuple[bytes, ...], Callable[[BinaryIO], Any]]] = {
     "zstd": ((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"), _frames_opener(zstd.ZstdDecompressor)),
     "bzip2": (tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)), bz2.open),
 }
-
-
-# OLD NAMES
-unpacking, unzipped = decompress_shard, unzip_member

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from shardpipe.errors import ShardpipeError, describe, log
-from shardpipe.storage.address import Location
 from shardpipe.storage.cache.folder import Cache, Quota
 from shardpipe.storage.compression import STREAM_ERRORS, decompress_shard
 from shardpipe.storage.files import lock_file, make_private
@@ -32,11 +31,8 @@ class UnpackedShards:
     quota: Quota | None = None  # None for a scratch folder, which is no part of the cache
 
     @classmethod
-    def reserve(
-        cls, shards: Iterable[Shard], cache: Cache | Location | None, size: int | None = None
-    ) -> "UnpackedShards | None":
+    def reserve(cls, shards: Iterable[Shard], cache: Cache) -> "UnpackedShards | None":
         """Make room for all that have a digest: a shuffle reads from many shards at once."""
-        cache = cache if isinstance(cache, Cache) else Cache(cache, size)  # OLD
         copied = {shard.digest: shard for shard in shards if shard.digest}
         if not copied:
             return None

@@ -10,11 +10,11 @@ from support.servers import Server
 
 import shardpipe as sp
 from shardpipe.readahead.gauge import DiskGauge
+from shardpipe.readahead.spool import Spool
 from shardpipe.runtime import executors
 from shardpipe.runtime.maker import BatchMaker
 from shardpipe.runtime.workers.pool import Workers
 from shardpipe.storage.shard import PIECE_BYTES
-from shardpipe.storage.spool import Spool
 
 VIDEO = 2 * PIECE_BYTES + 100
 OPTIONS = {"batch_size": 2, "buckets": None}

@@ -5,10 +5,11 @@ from collections import Counter
 
 import pytest
 import shardlist_ranks
-from filelock import FileLock
 from shardlist_ranks import EPOCHS, LOADERS, SAMPLES, SHARDS
 from support import torchrun, valid_keys
 from support.shardlists import RATIOS, names, same, write_ratios
+
+from shardpipe.storage.files import lock_file
 
 ALL = [f"square-{n:03}" for n in range(3)] + [f"wide-{n:03}" for n in range(9)]
 each_loader = pytest.mark.parametrize("loader", LOADERS)
@@ -19,7 +20,7 @@ def seen(tmp_path_factory, worker_id):
     """`seen(loader, case)[epoch][worker]`. One launch serves all of pytest's processes."""
     base = tmp_path_factory.getbasetemp()
     folder = (base if worker_id == "master" else base.parent) / "whole-shards"
-    with FileLock(folder.with_suffix(".lock")):
+    with lock_file(folder.with_suffix(".lock")):
         if not folder.exists():
             write_ratios(folder, wide=9, square=3, samples=SAMPLES)
             torchrun(2, shardlist_ranks.__file__, folder)

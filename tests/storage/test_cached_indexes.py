@@ -11,8 +11,10 @@ from support import valid_keys, write_tar
 from support.servers import Server
 
 import shardpipe as sp
-from shardpipe.manifest.indexing import build
+from shardpipe.manifest.indexing import build, cached
+from shardpipe.manifest.source import open_source
 from shardpipe.storage.cache.folder import Quota
+from shardpipe.storage.options import StorageOptions
 
 KEYS = [f"{number:03}" for number in range(200)]
 PINS = 8  # bytes by which the ledger may be off, since a pin has one
@@ -60,7 +62,7 @@ def evict_all(cache):
 
 def test_they_are_counted_and_keep_to_the_size(source, cache):
     for name in "ab":
-        build.open_source(source(name), cache)
+        open_source(source(name), StorageOptions(cache))
         assert abs(counted(cache) - held(cache)) <= PINS < held(cache)
     limit = held(cache) * 3 // 2
     for name in "cdefgh":
@@ -83,8 +85,10 @@ def test_a_stream_and_its_copies_keep_their_manifest_however_small_the_cache(sou
 
 def test_another_process_keeps_its_manifest_until_it_is_killed(tar, cache):
     script = (
-        "import sys; from shardpipe.manifest.indexing.build import open_source\n"
-        "manifest = open_source(*sys.argv[1:]); print(flush=True); input()"
+        "import sys; from shardpipe.manifest.source import open_source\n"
+        "from shardpipe.storage.options import StorageOptions\n"
+        "manifest = open_source(sys.argv[1], StorageOptions(sys.argv[2]))\n"
+        "print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script, tar("a"), cache], **pipes) as rank:
@@ -98,9 +102,9 @@ def test_another_process_keeps_its_manifest_until_it_is_killed(tar, cache):
 
 @pytest.mark.parametrize("step", ["merge", "Manifest"])
 def test_nothing_is_taken_from_a_rank_that_is_starting(tar, cache, monkeypatch, step):
-    real = getattr(build, step)
-    monkeypatch.setattr(build, step, lambda *a, **k: evict_all(cache) or real(*a, **k))
-    assert len(build.open_source(tar("a"), cache)) == len(KEYS)
+    real = getattr(cached, step)
+    monkeypatch.setattr(cached, step, lambda *a, **k: evict_all(cache) or real(*a, **k))
+    assert len(open_source(tar("a"), StorageOptions(cache))) == len(KEYS)
 
 
 def test_nor_from_an_index_that_is_being_built(tar, cache, tmp_path, monkeypatch):
@@ -113,7 +117,7 @@ def test_nor_from_an_index_that_is_being_built(tar, cache, tmp_path, monkeypatch
 
 @pytest.mark.parametrize(("times", "stays"), [(5, True), (2, False)])
 def test_newer_ranges_push_them_out_only_past_a_quarter_of_the_cache(tar, cache, times, stays):
-    build.open_source(tar("a"), cache)
+    open_source(tar("a"), StorageOptions(cache))
     size, before = held(cache), list(cache.glob("scans/*"))
     for number in range(20):
         with Quota(cache, times * size).ledger() as ledger:
@@ -123,7 +127,7 @@ def test_newer_ranges_push_them_out_only_past_a_quarter_of_the_cache(tar, cache,
 
 
 def test_files_of_others_are_neither_counted_nor_evicted(tar, cache):
-    build.open_source(tar("a"), cache)
+    open_source(tar("a"), StorageOptions(cache))
     for folder in "scans", "manifests":
         (cache / folder / "mine.json").write_text("{}")
     evict_all(cache)
@@ -134,5 +138,5 @@ def test_files_of_others_are_neither_counted_nor_evicted(tar, cache):
 def test_a_mix_of_many_cached_manifests_needs_no_open_files(tar, cache):
     shard = tar("a")
     before = len(os.listdir("/proc/self/fd"))
-    manifests = [build.open_source(shard, cache) for _ in range(20)]
+    manifests = [open_source(shard, StorageOptions(cache)) for _ in range(20)]
     assert len(os.listdir("/proc/self/fd")) < before + len(manifests)

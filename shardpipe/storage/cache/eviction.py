@@ -241,7 +241,3 @@ def _stats(paths: Iterable[str | Path]) -> Iterator[os.stat_result]:
 
 def _files_below(top: str | Path) -> list[str]:
     return [os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names]
-
-
-# OLD NAMES
-KIND = PIXELS

@@ -17,8 +17,7 @@ import platformdirs
 from shardpipe.errors import ShardpipeError
 from shardpipe.storage.address import Location, as_path
 from shardpipe.storage.cache.eviction import evict, in_eviction_order, items_in, size_of
-from shardpipe.storage.files import locked, open_for_locking, others_can_write
-from shardpipe.storage.files import make_private as make_private
+from shardpipe.storage.files import locked, make_private, open_for_locking, others_can_write
 
 KINDS = "manifests", "pixels", "ranges", "scans", "unpacked", "verify"  # the cache's own folders
 FREE_SHARE = 0.9  # of the disk's free space, where no cache_size is given
@@ -94,10 +93,6 @@ class Quota:
     limit: int
     kept: frozenset[str] = frozenset()  # the stems of files that this run cannot do without
 
-    @classmethod  # OLD
-    def measure(cls, cache_dir: Location | None, cache_size: int | None) -> "Quota":  # OLD
-        return Cache(cache_dir, cache_size).quota()  # OLD
-
     @contextmanager
     def ledger(self) -> Iterator["Ledger"]:
         """No other thread or process adds or evicts a file in the meantime."""
@@ -164,22 +159,3 @@ class Ledger:
 
 class NoRoom(Exception):
     """A file that would not fit in the cache, even after eviction."""
-
-
-# OLD NAMES
-from shardpipe.storage.files import make_private as make_private  # noqa
-from shardpipe.storage.files import atomic_write as atomic_write  # noqa
-from shardpipe.storage.files import is_ours as is_ours  # noqa
-from shardpipe.storage.files import temporary_beside as temporary_beside  # noqa
-
-
-def cache_folder(name: str, root: Location | None = None) -> Path:
-    return Cache(root).folder(name)
-
-
-def count_in(cache_dir: Location | None, paths: Iterable[Path]) -> None:
-    Cache(cache_dir).count_in(paths)
-
-
-def trim(cache_dir: Location | None, cache_size: int | None) -> None:
-    Cache(cache_dir, cache_size).trim()

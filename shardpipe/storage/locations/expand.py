@@ -275,20 +275,3 @@ def _anchor(name: str, listing: str) -> str:
             printable(f"{listing}: {name} could be {beside} or {here}. Write the full path.")
         )
     return here
-
-
-# OLD NAMES
-from shardpipe.storage.address import Location as Location  # noqa
-
-shown = safe_repr
-__all__ = [
-    "Expansion",
-    "Location",
-    "Locations",
-    "allow_pipe",
-    "as_path",
-    "expand",
-    "expand_files",
-    "has_suffix",
-    "shown",
-]

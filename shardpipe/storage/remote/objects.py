@@ -287,7 +287,3 @@ def _turn(address: Address, timeout: float) -> Iterator[None]:
 
 
 os.register_at_fork(after_in_child=_turns.clear)
-
-
-# OLD NAMES
-Object = RemoteObject

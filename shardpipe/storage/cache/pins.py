@@ -1,4 +1,0 @@
-"""OLD NAMES."""
-
-# ruff: noqa
-from shardpipe.storage.cache.eviction import Pin as Pin

@@ -1,4 +1,0 @@
-"""OLD NAMES."""
-
-# ruff: noqa
-from shardpipe.storage.unpacked import UnpackedShards as UnpackedShards
