@@ -99,8 +99,6 @@ class Manifest:
         """The same manifest, with other secrets for its shards."""
         return _reopen(self.path, self.head["tables"]["crc32"], signer, self.origin, self._pin)
 
-    with_access = with_signer  # OLD NAMES
-
     def __str__(self) -> str:
         return str(self.origin or self.path)
 
@@ -313,10 +311,10 @@ class Manifest:
         )
 
 
-def open_if_sound(place: Location, cache: Cache | Location | None = None) -> Manifest | None:
+def open_if_sound(place: Location, cache: Cache | None = None) -> Manifest | None:
     """None if there is no manifest there, or a damaged one."""
     with suppress(ShardpipeError):
-        return Manifest(place, cache=cache if isinstance(cache, Cache) else Cache(cache))  # OLD
+        return Manifest(place, cache=cache)
     return None
 
 

@@ -19,10 +19,10 @@ from typing import Any, NamedTuple, NoReturn
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.storage.sequential import open_sequential
 
-_DELIMITERS = ",;\t|"
 PARQUET = (".parquet", ".pq")
-MAX_COLUMNS = 2000
 
+_MAX_COLUMNS = 2000
+_DELIMITERS = ",;\t|"
 _UNQUOTED = "\t|"  # files with these delimiters are often written with no quoting at all
 _QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
 _GAPS = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null", "<na>"}
@@ -228,10 +228,10 @@ def _find_header(path: str, text: str, column: str, way_out: str) -> tuple[int, 
 
 def _check_names(place: str, names: Iterable[str]) -> None:
     counts = Counter(names)
-    if len(counts) > MAX_COLUMNS:
+    if len(counts) > _MAX_COLUMNS:
         raise _table_error(
             place,
-            f"a table has at most {MAX_COLUMNS:,} columns, and this has {len(counts):,}. Keep "
+            f"a table has at most {_MAX_COLUMNS:,} columns, and this has {len(counts):,}. Keep "
             "those that you need.",
         )
     if twice := sorted(name for name, count in counts.items() if count > 1):
@@ -249,7 +249,7 @@ def _name_cells(cells: list[str], header: list[str], delimiter: str, place: str)
     return {name: cell for name, cell in zip_longest(header, cells, fillvalue="") if name}
 
 
-@lru_cache(2 * MAX_COLUMNS)
+@lru_cache(2 * _MAX_COLUMNS)
 def _fold_name(column: str) -> str:
     return re.sub(r"[\W_]", "", column).casefold()
 

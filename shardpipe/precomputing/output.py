@@ -15,7 +15,7 @@ from shardpipe.storage.files import temporary_beside
 from shardpipe.storage.sequential import look_up_all, open_sequential
 
 MANIFEST = "manifest.json"
-WRITABLE = ("s3", "gs", "az")  # HTTP cannot list, and the Hub would take a commit for each shard
+_WRITABLE = ("s3", "gs", "az")  # HTTP cannot list, and the Hub would take a commit for each shard
 
 
 class OutputFolder:
@@ -24,7 +24,7 @@ class OutputFolder:
     def __init__(self, output: Location) -> None:
         folder = as_path("output", output, "a folder, on a disk or in a store")
         self._name = printable(str(origin_of(folder) or folder))
-        if (origin := origin_of(folder)) and origin.scheme not in WRITABLE:
+        if (origin := origin_of(folder)) and origin.scheme not in _WRITABLE:
             raise ShardpipeError(
                 f"output must be a folder on a disk, or in s3://, gs:// or az://, not {self}. "
                 "Write to a disk, and upload the folder."

@@ -5,14 +5,12 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from shardpipe.codecs.video.codec import import_pyav
 from shardpipe.errors import ShardpipeError, abridge, one_of, warn, whole_number
 from shardpipe.machine import rank_cores, usable_cores
-from shardpipe.manifest import source as new_source
 from shardpipe.manifest.columns import Column
 from shardpipe.manifest.format import TABLE_JOIN, ListInstead
 from shardpipe.manifest.indexing.inherit import inherit_columns, inherit_entries
@@ -35,7 +33,6 @@ from shardpipe.manifest.write import destination, local_or_uploaded, make_folder
 from shardpipe.storage.address import Address, Location, Locations, safe_repr
 from shardpipe.storage.cache.folder import Cache
 from shardpipe.storage.locations.expand import Expansion, expand_files
-from shardpipe.storage.options import Remote, StorageOptions
 from shardpipe.storage.tar import Split
 
 
@@ -116,17 +113,15 @@ def build_manifest(
     """
     if split is not None:
         one_of("split", split if isinstance(split, str) else safe_repr(split), "first", "last")
-    flags = {"skip_bad": skip_bad, "distributed": distributed, "video": video}
-    flags |= {"allow_splits": allow_splits, "allow_overlap": allow_overlap}
-    for name, flag in (flags | {"missing_ok": missing_ok}).items():
-        if flag is not None and not (isinstance(flag, int | np.bool_) and flag in (0, 1)):
-            raise ShardpipeError(f"{name} must be True or False, not {safe_repr(flag)}.")
+    _check_flags(skip_bad=skip_bad, distributed=distributed, video=video)
+    _check_flags(allow_splits=allow_splits, allow_overlap=allow_overlap, missing_ok=missing_ok)
     if video:
         import_pyav()
     wanted, tables = parse_columns(columns), [] if table is None else expand_files(table, SUFFIXES)
     cores = rank_cores() if distributed else usable_cores()
     workers = cores if workers is None else whole_number("workers", workers, least=1)
     path, origin = destination("output", output)
+
     if (tables or wanted) and (manifest := _manifest_among(urls)):
         if wanted or join or keep is not None or exclude or video:
             raise ShardpipeError(
@@ -135,6 +130,7 @@ def build_manifest(
         with local_or_uploaded(path, origin) as local:
             _write_with_columns(manifest, {}, tables, local, origin)
         return origin or path
+
     key_filter = KeyFilter(
         None if keep is None else read_keys("keep", keep),
         read_keys("exclude", exclude),
@@ -152,6 +148,7 @@ def build_manifest(
     joins |= found.columns
     if not origin:
         make_folder(path)
+
     scanned = sorted({own.in_own_tar(joins) for own in wanted.values()})
     options = ScanOptions(split or "first", bool(video), tuple(scanned))
     everything = all_tars(found.shards, joins)
@@ -182,21 +179,10 @@ def build_manifest(
     return origin or path
 
 
-def open_source(
-    source: Any,
-    cache_dir: Any = None,
-    urls: Any = None,
-    skip: bool = False,
-    cache_size: Any = None,
-    video: bool = False,
-    dotted: bool = False,
-) -> Manifest:
-    """OLD NAMES: until its callers have switched to `indexing.source`."""
-    storage = StorageOptions(cache_dir, cache_size, Remote(urls=urls))
-    return new_source.open_source(source, storage, skip=skip, video=video, dots_start_fields=dotted)
-
-
-refuse_manifests = new_source.refuse_manifests  # OLD NAMES
+def _check_flags(**flags: object) -> None:
+    for name, flag in flags.items():
+        if flag is not None and not (isinstance(flag, int | np.bool_) and flag in (0, 1)):
+            raise ShardpipeError(f"{name} must be True or False, not {safe_repr(flag)}.")
 
 
 def _manifest_among(urls: Locations) -> Manifest | None:

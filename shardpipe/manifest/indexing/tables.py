@@ -36,8 +36,9 @@ from shardpipe.manifest.records import (
 )
 from shardpipe.storage.address import has_suffix, is_remote
 
-_KEY = "key"
 SUFFIXES = (*PARQUET, ".csv", ".tsv", ".jsonl", ".ndjson")
+
+_KEY = "key"
 _MAX_KEY_BYTES = 4096  # the longest path that file systems take
 _MANY_TEXTS = 1 << 16  # distinct ones, past which a column of mostly such is left out
 
