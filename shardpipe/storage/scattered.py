@@ -3,6 +3,8 @@
 `os.pread` gives up the GIL and takes it back for every member, so a thread that reads thousands
 cannot run beside another. Linux's `io_submit` takes a whole list. Python has no binding for it,
 and the C library no function, so it is called by number. Elsewhere each member is read by itself.
+
+It saves little CPU time. Its gain is that the reads run beside the trainer's thread.
 """
 
 import ctypes
