@@ -14,6 +14,7 @@ from support.commands import printed, refusal
 from support.precomputing import OPTIONS, Counting, by_a_loop, by_key, encode, keys_in_tars, stored
 
 import shardpipe as sp
+from shardpipe.job import RAW_KEY
 
 
 @pytest.fixture(scope="module")
@@ -239,7 +240,7 @@ def test_members_that_are_not_decoded(small, tmp_path):
 
 def test_failed_and_refused_samples_are_left_out_and_transforms_see_only_their_own(small, tmp_path):
     def transform(sample):
-        assert not any(name.startswith("\1") for name in sample)
+        assert RAW_KEY not in sample and all(name.isprintable() for name in sample)
         number = int(sample["__key__"])
         1 / (number - 3)
         return sample | {"valid": number != 5, "__key__": "renamed"}
