@@ -43,6 +43,7 @@ BENCHMARKS = {  # name: its function in cases/, and what it measures
     "pixel-cache": ("pixel_cache:run", "Decode(cache=True) against no cache, and a mapped array"),
     "gpu-overlap": ("gpu:overlap", "whether copies to a GPU overlap its work"),
     "cores": ("gpu:cores", "how speed grows with the cores, with and without a GPU"),
+    "bounds": ("bounds:run", "the share under the GIL, and the trainer's own time, by job"),
     "scale": ("scale:run", "one rank of 1,024, on up to 100 million samples"),
 }
 MAY_BE_ZERO = ("workers", "step_ms")
