@@ -20,6 +20,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
 from shardpipe.errors import ShardpipeError, abridge, log
+from shardpipe.stopwatch import with_stopwatch
 
 WARN_AFTER = 60.0  # seconds for one batch; again whenever the wait has doubled
 MAX_CLOSING = 2.0  # seconds; a thread that is still busy then ends later, by itself
@@ -76,7 +77,7 @@ class ThreadPool:
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> Task[T]:
         task: Task[T] = Task(self._reason)
-        self._put(task, partial(function, *arguments), urgent=False)
+        self._put(task, with_stopwatch(partial(function, *arguments)), urgent=False)
         return task
 
     def map(self, function: Callable[[Item], T], items: Iterable[Item]) -> Iterator[T]:
