@@ -1,6 +1,7 @@
 """Run one benchmark, and print a Markdown table. Timings count only while nothing else runs."""
 
 import argparse
+import ast
 import inspect
 import json
 import math
@@ -18,33 +19,31 @@ from tools.benchmark.internals import usable_cores
 from tools.benchmark.launch import Failure
 from tools.benchmark.table import Table
 
-BENCHMARKS = {  # name: its function in cases/, and what it measures
-    "photos-256": ("loading:photos_256", "photos fitted to 256, against the peers"),
-    "photos-512": ("loading:photos_512", "the same, to 512"),
-    "large": ("loading:large", "large baseline JPEGs to 512"),
-    "random-crop": ("loading:random_crop", "photos with RandomResizedCrop to 224, and a flip"),
-    "random-crop-large": ("loading:random_crop_large", "the same, with the large JPEGs"),
-    "prefitted": ("loading:prefitted", "photos after `pack --resize 512`"),
-    "small": ("loading:small", "samples of 4 KB, undecoded"),
-    "index": ("indexing:run", "`shardpipe index` against `energon prepare`"),
-    "gil": ("gil:run", "how much a loader slows a loop that holds the GIL"),
-    "soak": ("soak:run", "memory over a long run"),
-    "remote-cost": ("remote_cost:run", "the requests and bytes that a rank asks of a store"),
-    "remote-speed": ("remote_speed:run", "a store 50 ms away, against local files"),
-    "remote-waits": ("remote_waits:run", "a trainer's longest waits for a batch"),
-    "slow-link": ("slow_link:run", "the first batch over a link of 20 MB/s"),
-    "slow-disk": ("slow_disk:run", "a mount with 20 ms a seek, against webdataset and no delay"),
-    "large-members": ("large_members:run", "CPU time and memory with members of 50 MB"),
-    "validation": ("validation:run", "many short passes, with training in between"),
-    "lengths": ("lengths:run", "padding and fillers in batches under a token budget"),
+
+def _find_cases() -> dict[str, tuple[str, str]]:
+    """Each file in cases/ that has a `run`, and its docstring's first line. None is imported."""
+    found = {}
+    for path in sorted(Path(__file__).with_name("cases").glob("*.py")):
+        module = ast.parse(path.read_bytes())
+        if any(isinstance(node, ast.FunctionDef) and node.name == "run" for node in module.body):
+            about = (ast.get_docstring(module) or "").partition("\n")[0]
+            found[path.stem.replace("_", "-")] = f"{path.stem}:run", about
+    return found
+
+
+BENCHMARKS = _find_cases() | {  # and the files with several: the function, and what it measures
+    "photos-256": ("loading:photos_256", "Photos fitted to 256, against the peers."),
+    "photos-512": ("loading:photos_512", "The same, to 512."),
+    "large": ("loading:large", "Large baseline JPEGs to 512."),
+    "random-crop": ("loading:random_crop", "Photos with RandomResizedCrop to 224, and a flip."),
+    "random-crop-large": ("loading:random_crop_large", "The same, with the large JPEGs."),
+    "prefitted": ("loading:prefitted", "Photos after `pack --resize 512`."),
+    "small": ("loading:small", "Samples of 4 KB, undecoded."),
     "video": ("video:hd", "33 frames from 720p H.264, against PyAV and torchcodec"),
-    "video-real": ("video:real", "the same, from clips as they are"),
-    "video-memory": ("video:over_many", "memory over 5,000 clips"),
-    "pixel-cache": ("pixel_cache:run", "Decode(cache=True) against no cache, and a mapped array"),
-    "gpu-overlap": ("gpu:overlap", "whether copies to a GPU overlap its work"),
-    "cores": ("gpu:cores", "how speed grows with the cores, with and without a GPU"),
-    "bounds": ("bounds:run", "the share under the GIL, and the trainer's own time, by job"),
-    "scale": ("scale:run", "one rank of 1,024, on up to 100 million samples"),
+    "video-real": ("video:real", "The same, from clips as they are."),
+    "video-memory": ("video:over_many", "Memory over 5,000 clips."),
+    "gpu-overlap": ("gpu:overlap", "Whether copies to a GPU overlap its work."),
+    "cores": ("gpu:cores", "How speed grows with the cores, with and without a GPU."),
 }
 MAY_BE_ZERO = ("workers", "step_ms")
 PACKAGES = (
@@ -83,7 +82,7 @@ def _parser(usage: str, description: str | None) -> argparse.ArgumentParser:
 
 
 def _names() -> argparse.ArgumentParser:
-    lines = [f"  {name:19}{about}" for name, (_, about) in BENCHMARKS.items()]
+    lines = [f"  {name:19}{about}" for name, (_, about) in sorted(BENCHMARKS.items())]
     parser = _parser("", "\n".join([__doc__, "", *lines]))
     parser.add_argument("name", choices=BENCHMARKS, metavar="NAME", help="see NAME --help")
     return parser
