@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from shardpipe.codecs.video.timing import are_revised
 from shardpipe.errors import ShardpipeError, log, printable
 from shardpipe.manifest.format import FORMAT, VERSION, dump_head
 from shardpipe.manifest.location import tables_path, upload
@@ -68,6 +69,8 @@ def find_backups(manifest: Manifest, dataset: str) -> list[str]:
 def _can_stand_in(new: Manifest, old: Manifest) -> bool:
     """Whether `new` has the same samples in the same order, and all that `old` knows of them."""
     if (new.dataset, new.block, len(new)) != (old.dataset, old.block, len(old)):
+        return False
+    if are_revised(new.shape_sides).any() and old.head["version"] < 3:
         return False
     columns, counts, parent = new.extras
     arrays: list[tuple[Any, Any]] = [(counts, old.extras.counts), (parent, old.extras.parent)]

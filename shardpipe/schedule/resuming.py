@@ -54,7 +54,14 @@ def resume_position(
         fault = state.explain_mismatch(theirs, identity)
         if names == ["stream"]:
             raise ShardpipeError(fault)
-        manifest = entries[0].selection.parts[0].manifest
+        parts = entries[0].selection.parts
+        manifest = parts[0].manifest
+        if names == ["selection"] and any(part.has_revised_videos() for part in parts):
+            fault += (
+                " If it is from before release 0.3.0, the cause may be videos whose size or frames "
+                "were misread then. Resume from the manifest that it was saved with, or from one "
+                "that its release writes with `shardpipe index --video`."
+            )
         if "dataset" in names and (kept := find_backups(manifest, str(theirs.get("dataset")))):
             fault += printable(f" Its manifest was replaced, and is kept as {' or '.join(kept)}.")
         if set(names) <= set(state.DATA):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from shardpipe.arrays import Flags, Ints
 from shardpipe.codecs.table import has_frames, image_precedence, is_spatial
-from shardpipe.codecs.video.timing import are_clips
+from shardpipe.codecs.video.timing import are_clips, are_revised
 from shardpipe.errors import ShardpipeError, abridge
 from shardpipe.fields import Choices, Fields, ParsedFields, parse_fields
 from shardpipe.geometry import Size
@@ -231,6 +231,12 @@ class Selection(BaseSelection):
         flags[self.view.by_index(parent.numbers)] = True
         return flags
 
+    def has_revised_videos(self) -> bool:
+        """Whether the first two releases gave one of its videos another size or frame count."""
+        is_revised = are_revised(self.manifest.shape_sides)
+        videos = self.grouping.videos if self.grouping.splits and is_revised.any() else ()
+        return any(is_revised[self.shapes_of(self.members[name])].any() for name in videos)
+
     def explain_unmatched(self, name: str) -> str:
         """The message for a field that matches no member."""
         assert self.fields
@@ -262,6 +268,7 @@ class Selection(BaseSelection):
             marks += ["refused"] * bool(self.refusal)
             marks += ["encoded"] * (VISIT_COLUMN in self.layout.columns)
             marks += ["animated"] * (self._animations(self.view) is not None)
+        marks += ["revised"] * self.has_revised_videos()
         digest = hashlib.sha256(json.dumps(sorted(grouped_by) + marks).encode())
         parent = self.manifest.extras.parent
         if parent or self.samples is not None:

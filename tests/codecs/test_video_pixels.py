@@ -8,7 +8,7 @@ import av
 import numpy as np
 import pytest
 from PIL import Image
-from support import picture
+from support import picture, write_tar
 from support.clips import as_matroska, encoded, plainly_decoded
 
 import shardpipe as sp
@@ -16,6 +16,7 @@ from shardpipe.codecs.base import Context
 from shardpipe.codecs.picture.codec import PictureCodec
 from shardpipe.codecs.video.codec import VideoCodec
 from shardpipe.crops import center_crop, random_crop
+from shardpipe.selection.samples import Selection
 
 LOSSLESS = {"codec": "libx264rgb", "pixels": "rgb24", "options": "crf=0"}
 SCENE = np.asarray(Image.open(io.BytesIO(picture(96, 64, format="PNG"))))
@@ -281,3 +282,17 @@ def test_every_frame_gets_the_crop_and_flip_that_a_picture_would(crop, flipped, 
             Image.fromarray(scene).save(file := io.BytesIO(), "PNG")
             expected = PictureCodec().decode(file.getvalue(), Context(geometry, flipped))
             assert np.abs(frame - expected.transpose(1, 2, 0).astype(int)).mean() < 1
+
+
+def test_a_state_does_not_resume_where_a_video_now_has_another_size(tmp_path, monkeypatch):
+    cropped = with_clean_aperture(encoded([SCENE] * 2), 48, 48, 0, 0)
+    shard = write_tar(tmp_path / "a.tar", {"a.mp4": cropped})
+    options = {"fields": {"video": sp.Video("mp4")}, "buckets": sp.Buckets(["16x16"], frames=2)}
+    stream = sp.TrainStream(shard, batch_size=1, **options)
+    stream.load_state_dict(stream.state_dict())
+    assert next(iter(stream))["original_size"].tolist() == [[48, 48]]
+    with monkeypatch.context() as patch:  # the same digest as the earlier releases gave
+        patch.setattr(Selection, "has_revised_videos", lambda _: False)
+        earlier = sp.TrainStream(shard, batch_size=1, **options).state_dict()
+    with pytest.raises(sp.ShardpipeError, match="videos whose size or frames were misread"):
+        stream.load_state_dict(earlier)

@@ -21,7 +21,7 @@ from shardpipe.codecs.base import Shape
 from shardpipe.codecs.picture.common import Header
 from shardpipe.codecs.video.colour import Tags
 from shardpipe.codecs.video.containers import Aperture, Container, Track, read_container
-from shardpipe.codecs.video.packets import Packet, find_frames
+from shardpipe.codecs.video.packets import Packet, count_timed, find_frames
 from shardpipe.codecs.video.timing import MAX_FRAMES, ROUNDING, Floats, clip_shape
 from shardpipe.geometry import Box, Size
 from shardpipe.storage.compression import MAX_MEMBER_BYTES
@@ -96,10 +96,14 @@ def _read_clip(data: bytes, file: InputContainer, container: Container) -> Clip:
         raise ValueError("the clip is damaged between its frames")
 
     decoder = _make_decoder(stream)
+    timed = count_timed(packets, decoder) if has_times else None
     stamps, packet_of = find_frames(packets, decoder, has_times)
     ticks, tick = stamps[packet_of] - stamps[packet_of[0]], cast(Fraction, stream.time_base)
     seconds = _length(ticks, tick, has_times * (packets[packet_of[-1]].duration or 0))
     shape = clip_shape(header.upright, len(ticks), _exact_length(seconds, len(ticks), stream))
+    is_first, is_whole = stream.index == _video_streams(file)[0].index, window[2:] == stored
+    if not (is_first and is_whole and timed in (None, len(ticks))):
+        shape = (*shape, 1)
     times = ticks * float(tick.numerator) / tick.denominator
     return Clip(decoder, packets, stamps, packet_of, times, shape, stored, window, header, tags)
 

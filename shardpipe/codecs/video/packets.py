@@ -62,6 +62,15 @@ def find_frames(
     return stamps, shown[stamps[shown].argsort(kind="stable")]
 
 
+def count_timed(packets: list[Packet], decoder: VideoCodecContext) -> int | None:
+    """The frames as the first two releases counted them, where that may differ from today's."""
+    start = next((n for n, packet in enumerate(packets) if packet.is_keyframe), 0)
+    if _FOR_SHOW.get(decoder.name) is _is_shown_in_vp8 or not packets:
+        return None
+    first = packets[start].pts or 0
+    return sum(p.pts is not None and p.pts >= first and not p.is_discard for p in packets[start:])
+
+
 def _stamps(times: list[int | None]) -> tuple[Ints, NDArray[np.bool_]]:
     """Those, and which are known. In Matroska, a packet that is due before 0 has no time."""
     is_known = np.array([time is not None for time in times])

@@ -2,7 +2,8 @@
 
 A shape is (height, width, frames, ticks, ticks a second): the upright size that a player shows, the
 number of frames, and the length as an exact fraction. Functions that take `sides` get one shape to
-a row, padded with zeros, so a picture is (height, width, 0, 0, 0) or just (height, width).
+a row, padded with zeros, so a picture is (height, width, 0, 0, 0) or just (height, width). A sixth
+side of 1 marks a revised clip: one whose size or frames the first two releases got wrong.
 
 At a rate of `fps`, frame i of a row is the one on show i / fps seconds after the row's first. A
 clip fills as many frames as there are such moments before its end. The plan and the decoder both
@@ -43,6 +44,10 @@ def clip_shape(size: Size, frames: int, seconds: Fraction) -> Shape:
 def are_clips(sides: NDArray[Any]) -> NDArray[np.bool_]:
     """False for a picture, and for a member with no shape."""
     return np.asarray(_lengths(sides)[1] > 0)
+
+
+def are_revised(sides: NDArray[Any]) -> NDArray[np.bool_]:
+    return np.asarray(sides[:, _CLIP_SIDES:].any(axis=1))
 
 
 def clip_columns(sides: NDArray[Any]) -> dict[str, NDArray[Any]]:
@@ -94,7 +99,7 @@ def choose_frames(
     has_room = numbers + count <= len(times)
     if fps is not None:
         has_room = _moments(seconds - times, slack, fps) >= count
-    for (_, _, frames, ticks, rate), other_fps in followers:
+    for (_, _, frames, ticks, rate, *_), other_fps in followers:
         end, other_slack = ticks / rate, _slack(ticks / rate, frames)
         if other_fps is None:
             has_room &= times[frame_after(numbers, count - 1)] < end - other_slack

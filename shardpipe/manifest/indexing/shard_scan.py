@@ -18,7 +18,7 @@ from shardpipe.storage import compression as limits
 from shardpipe.storage.files import atomic_write
 from shardpipe.storage.tar import Split
 
-SCAN_VERSION = 5  # raise it whenever the same tar would give another ShardScan
+SCAN_VERSION = 6  # raise it whenever the same tar would give another ShardScan
 
 
 MEMBER = np.dtype(
