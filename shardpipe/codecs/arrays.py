@@ -4,6 +4,7 @@ import io
 import json
 import math
 import os
+import sys
 import threading
 import zipfile
 from contextlib import suppress
@@ -35,7 +36,7 @@ class Array(Codec):
     """One array. An array of Python objects is a fault, since it would have to be unpickled."""
 
     name = "array"
-    has_shape = stacks = maskable = True
+    has_shape = stacks = maskable = decodes_by_column = has_header = True
 
     def probe(self, data: bytes) -> Shape:
         return _whole_npy_header(data).shape
@@ -43,6 +44,10 @@ class Array(Codec):
     def decode(self, data: bytes, context: Context) -> NDArray[Any]:
         with as_value_error(self.name):
             return _read_npy(data)
+
+    def header_before_values(self, data: bytes) -> bytes | None:
+        _, fortran, dtype, size = _npy_header(data)
+        return None if fortran or not dtype.isnative else data[:size]
 
     def stored_values(self, data: bytes) -> NDArray[Any]:
         return self.decode(data, Context())
@@ -52,7 +57,7 @@ class Npz(Codec):
     """NumPy's archive, as a dict of tensors. `numpy.load` would unpack any amount."""
 
     name = "npz"
-    has_keys = has_tensors = True
+    has_keys = has_tensors = decodes_by_column = True
     imports = ("shardpipe.codecs.tensors",)
 
     def probe(self, data: bytes) -> Shape:
@@ -88,7 +93,7 @@ class Safetensors(Codec):
     """A safetensors file, as a dict of tensors. One that `precompute` wrote is just its tensor."""
 
     name = "safetensors"
-    has_keys = has_tensors = True
+    has_keys = has_tensors = decodes_by_column = has_header = True
     imports = ("safetensors.torch",)
 
     def probe(self, data: bytes) -> Shape:
@@ -113,11 +118,15 @@ class Safetensors(Codec):
         with as_value_error(self.name):
             return dict(sorted(safetensors.torch.load(data).items()))
 
+    def header_before_values(self, data: bytes) -> bytes | None:
+        return data[: _safetensors_start(data)] if sys.byteorder == "little" else None
+
 
 class Tenbin(Codec):
     """webdataset's own format, as a list of NumPy arrays."""
 
     name = "tenbin"
+    decodes_by_column = True
     imports = ("webdataset.tenbin",)
 
     def decode(self, data: bytes, context: Context) -> Any:
@@ -182,4 +191,9 @@ def _main_shape(shapes: list[Shape]) -> Shape:
 
 
 def _safetensors_header(safetensors: bytes) -> Any:
-    return json.loads(safetensors[8 : 8 + int.from_bytes(safetensors[:8], "little")])
+    return json.loads(safetensors[8 : _safetensors_start(safetensors)])
+
+
+def _safetensors_start(safetensors: bytes) -> int:
+    """Where the header ends, and the values begin."""
+    return 8 + int.from_bytes(safetensors[:8], "little")

@@ -72,6 +72,8 @@ class Codec:
     has_keys = False  # its value is a document, which a field's `path` can reach into
     has_tensors = False  # the index records `probe`: the shape of its main tensor, or ()
     unzips = True  # False gives `decode` the bytes with any `.gz` left as it is
+    decodes_by_column = False  # `decode` needs no context, gives no extras, and may be run twice
+    has_header = False  # it has `header_before_values`
     imports: tuple[str, ...] = ()  # loaded before any thread decodes, since a fork may come then
 
     @property
@@ -127,6 +129,13 @@ class Codec:
     def view(self, buffer: NDArray[np.uint8]) -> NDArray[Any]:
         """One such row, or a batch of them, with its axes as the user gets them."""
         return buffer
+
+    def header_before_values(self, data: bytes) -> bytes | None:
+        """The start of a sound member, if its value is an array that follows as it is in memory.
+
+        Members with that same start are then read straight into the batch.
+        """
+        raise NotImplementedError
 
     def stored_values(self, data: bytes) -> NDArray[Any]:
         """The numbers in the file, as upright [height, width] or [height, width, channel]."""

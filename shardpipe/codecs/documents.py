@@ -2,6 +2,7 @@
 
 import json
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ class Text(Codec):
     """UTF-8 text. Any other encoding is a fault, not a guess."""
 
     name = "text"
+    decodes_by_column = True
 
     def decode(self, data: bytes, context: Context) -> str:
         return read_text(data)
@@ -29,7 +31,7 @@ class Label(Codec):
     """A whole number, written as text."""
 
     name = "label"
-    stacks = True
+    stacks = decodes_by_column = True
 
     def decode(self, data: bytes, context: Context) -> int:
         text = read_text(data)
@@ -47,7 +49,7 @@ class Label(Codec):
 
 
 class _Document(Codec):
-    has_keys = True
+    has_keys = decodes_by_column = True
 
     def collate(self, values: list[Any]) -> Any:
         """Documents stay a list, even where a batch of them happens to be all numbers."""
@@ -85,12 +87,14 @@ class Undecoded(Codec):
     """A member's bytes as they are in the tar."""
 
     unzips = False
+    decodes_by_column = True
 
 
 class Function(Undecoded):
     """What a user's function makes of those bytes."""
 
     name = "function"
+    decodes_by_column = False  # it may be slow, or have effects
 
     def __init__(self, function: Callable[[bytes], Any]) -> None:
         self._function = function
@@ -111,7 +115,7 @@ class PartOf(Codec):
 
     def __init__(self, whole: Codec, path: str, optional: bool) -> None:
         self._whole, self._path, self._optional = whole, path, optional
-        self.unzips = whole.unzips
+        self.unzips, self.decodes_by_column = whole.unzips, whole.decodes_by_column
 
     def decode(self, data: bytes, context: Context) -> Any:
         try:
@@ -139,7 +143,7 @@ class PartOf(Codec):
 
 def read_text(data: bytes) -> str:
     try:
-        text = data.decode("utf-8-sig")
+        text = data.removeprefix(BOM_UTF8).decode()  # "utf-8-sig" is written in Python
     except UnicodeDecodeError as error:
         raise ValueError(f"text is not UTF-8 (at byte {error.start:,})") from None
     if "\0" in text:

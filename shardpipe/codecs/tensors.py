@@ -13,6 +13,8 @@ def as_tensor(array: NDArray[Any]) -> Any:
     """A tensor, unless torch has no type for the array's values."""
     if array.dtype.kind not in "biufc" or array.dtype.char in "gG":  # long doubles
         return array
+    if array.dtype.char != "Q" and array.dtype.isnative and array.flags.carray:
+        return torch.from_numpy(array)
     native = np.dtype(array.dtype.str[1:])  # also for `ulonglong`, which is uint64 by another name
     return torch.from_numpy(np.require(array, native, ["C", "W"]).view(native))
 
@@ -33,7 +35,8 @@ def stack(values: list[Any]) -> Any:
     # A subclass, such as a masked array, holds more than a tensor could.
     values = [as_tensor(v) if type(v) in (np.ndarray, np.memmap) else v for v in values]
     if all(isinstance(value, torch.Tensor) for value in values) and not first_odd_shape(values):
-        return _stack_tensors(values)
+        alike = in_one_type(values)
+        return torch.stack(alike) if alike else values
     return values
 
 
@@ -56,19 +59,19 @@ def _stack_numbers(values: list[Any]) -> Any:
     return as_tensor(array)
 
 
-def _stack_tensors(values: list[torch.Tensor]) -> Any:
-    """In the type that torch would pick, or a wider one if that would change a value."""
+def in_one_type(values: list[torch.Tensor]) -> list[torch.Tensor] | None:
+    """The type that torch would pick, or a wider one if that would change a value."""
     dtypes = {value.dtype for value in values}
     if len(dtypes) == 1:
-        return torch.stack(values)
+        return values
     choices = [torch.int64, torch.float64, torch.complex128]
     choices = choices[max(2 if d.is_complex else int(d.is_floating_point) for d in dtypes) :]
     with suppress(RuntimeError):  # torch promotes no wide unsigned type
         choices.insert(0, reduce(torch.promote_types, dtypes))
     for dtype in choices:
         if all(_holds(dtype, value) for value in values):
-            return torch.stack([value.to(dtype) for value in values])
-    return values
+            return [value.to(dtype) for value in values]
+    return None
 
 
 def _holds(dtype: torch.dtype, value: torch.Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 recipe      the arguments that say how: `Decode`, `Skip`, the fields, the crop and the transforms
 samples     one row read, and each member decoded by its codec, as its column's role says
+columns     a whole job at once, where it has no image and no transform: arrays, text and documents
 replay      a row loaded with a recorded crop, flip and frames, in place of its seed's
 draft       a batch in the making: its good rows so far, and the spares for those that failed
 transforms  the user's functions, with the global random generators seeded for each call

@@ -1,16 +1,17 @@
 """Samples to a batch. A column is made as its field asks, or else by its member's codec."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
-from shardpipe.codecs.base import Shape, Unstackable
+from shardpipe.codecs.base import Codec, Shape, Unstackable
 from shardpipe.codecs.table import BYTES
-from shardpipe.codecs.tensors import as_tensor, first_odd_shape, stack
+from shardpipe.codecs.tensors import as_tensor, first_odd_shape, in_one_type, stack
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.fields import GEOMETRY_KEYS, Collate
@@ -44,16 +45,37 @@ def collate(
         "__url__": [sample.get("__url__", row.url) for row, sample in pairs],
         "valid": torch.from_numpy(np.array(valid)),
     }
-    for name in dict.fromkeys(name for sample in samples for name in sample):
+    names = dict.fromkeys(name for sample in samples for name in sample)
+    values = {
+        name: [sample.get(name) for sample in samples]
+        for name in names
+        if name in in_place or name not in batch
+    }
+    first = {name: member[0] for name in values if (member := rows[0].member(name))}
+    return batch | collate_columns(rows, values, in_place, first, recipe, edge)
+
+
+def collate_columns(
+    rows: Sequence[Row],
+    columns: Mapping[str, Any],
+    in_place: Mapping[str, torch.Tensor],
+    extensions: Mapping[str, str | None],
+    recipe: Recipe,
+    edge: float | None,
+) -> Sample:
+    """The same from each key's values. `extensions` are those of the first row's members."""
+    batch: Sample = {}
+    for name, values in columns.items():
         if name in in_place:
             batch[name] = in_place[name]
-        elif name not in batch:
-            values = [sample.get(name) for sample in samples]
-            if collation := recipe.collation(name):
-                least = _least_length(name, samples, edge, recipe) if collation == "pad" else 0
-                batch |= _collate_as_asked(name, values, collation, rows, least, recipe)
-            else:
-                batch[name] = _collate_by_codec(name, values, rows, recipe)
+        elif name in batch:  # the lengths of a padded column
+            continue
+        elif collation := recipe.collation(name):
+            least = _least_length(values, columns, edge, recipe) if collation == "pad" else 0
+            batch |= _collate_as_asked(name, values, collation, rows, least, recipe)
+        else:
+            codec = recipe.codec(name, own) if (own := extensions.get(name)) else BYTES
+            batch[name] = _collate_by_codec(name, values, codec, rows, recipe)
     return batch
 
 
@@ -71,15 +93,17 @@ def no_rows(value: Any = ()) -> torch.Tensor:
     return tensor.new_zeros(0, *tensor.shape[1:])
 
 
-def _least_length(name: str, samples: list[Sample], edge: float | None, recipe: Recipe) -> int:
+def _least_length(
+    values: list[Any], columns: Mapping[str, Any], edge: float | None, recipe: Recipe
+) -> int:
     """The edge, if a padded field is what the buckets measure. A transcript beside audio is not."""
     if edge is None:
         return 0
-    measured = [_length(sample.get(recipe.measured or "")) for sample in samples]
-    if set(measured) == {None}:
+    measured = list(map(_length, columns.get(recipe.measured or "", ())))
+    if set(measured) <= {None}:
         # Nothing says what a column counts, except that a float, as of seconds, is no count.
         return edge if isinstance(edge, int) else 0
-    pairs = zip((sample.get(name) for sample in samples), measured, strict=True)
+    pairs = zip(values, measured, strict=True)
     return int(edge) if all(own is None or _length(own) == length for own, length in pairs) else 0
 
 
@@ -89,7 +113,12 @@ def _length(value: Any) -> int | None:
 
 
 def _collate_as_asked(
-    name: str, values: list[Any], collation: Collate, rows: list[Row], least: int, recipe: Recipe
+    name: str,
+    values: list[Any],
+    collation: Collate,
+    rows: Sequence[Row],
+    least: int,
+    recipe: Recipe,
 ) -> Sample:
     if callable(collation):
         try:
@@ -109,15 +138,16 @@ def _collate_as_asked(
         raise ShardpipeError(describe(rows[error.row].url, rows[error.row].key, cause)) from None
 
 
-def _collate_by_codec(name: str, values: list[Any], rows: list[Row], recipe: Recipe) -> Any:
+def _collate_by_codec(
+    name: str, values: list[Any], codec: Codec, rows: Sequence[Row], recipe: Recipe
+) -> Any:
     if name in GEOMETRY_KEYS:  # pairs of whole numbers, unless a transform has changed them
         with suppress(TypeError, ValueError, RuntimeError):
             array = np.array(values)
             if array.dtype.kind in "iuf":
                 return as_tensor(array if array.dtype.kind == "f" else array.astype(np.int64))
-    member = rows[0].member(name)
     try:
-        column = (recipe.codec(name, member[0]) if member else BYTES).collate(values)
+        column = codec.collate(values)
     except Unstackable as error:
         shape, first = tuple(values[error.row].shape), tuple(values[0].shape)
         cause = (
@@ -167,7 +197,7 @@ def _stack_column(values: list[Any]) -> torch.Tensor:
     tensors = list(map(_to_tensor, range(len(values)), values))
     if row := first_odd_shape(tensors):
         raise _BadValue(row, f'{_explain_shapes(tensors[row], tensors[0])}. Use "pad" or "list"')
-    return _stack_tensors(tensors)
+    return torch.stack(_in_one_type(tensors))
 
 
 def _pad_column(
@@ -179,29 +209,38 @@ def _pad_column(
     has the type and the other axes of `like`.
     """
     tensors = {
-        row: torch.atleast_1d(_to_tensor(row, value))
+        row: _with_axis(_to_tensor(row, value))
         for row, value in enumerate(values)
         if not is_blank(value)
     }
-    lengths = [len(tensors.get(row, ())) for row in range(len(values))]
     first = next(iter(tensors.values()), no_rows() if like is None else like)
-    rows, longest = [], max(least, *lengths)
+    blank = first[:0]
+    rows = [tensors.get(row, blank) for row in range(len(values))]
+    shapes = [tensor.shape for tensor in rows]
+    lengths = [shape[0] for shape in shapes]
+    longest = max(least, *lengths)
     size = len(values) * longest * math.prod(first.shape[1:]) * first.element_size()
-    if size > max(MAX_PADDED_BYTES, MAX_GROWTH * sum(t.nbytes for t in tensors.values())):
+    if size > MAX_PADDED_BYTES and size > MAX_GROWTH * sum(tensor.nbytes for tensor in rows):
         cause = f"padding its shape {tuple(first.shape)} to {longest:,} would take {size:,} bytes"
         raise _BadValue(next(iter(tensors), 0), f"{cause}, nearly all of them zeros")
-    for row, length in enumerate(lengths):
-        tensor = tensors.get(row, first[:0])
-        if tensor.shape[1:] != first.shape[1:]:
-            cause = f"{_explain_shapes(tensor, first)} in more than axis 0"
+    for row, shape in enumerate(shapes):
+        if shape[1:] != shapes[0][1:]:
+            cause = f"{_explain_shapes(rows[row], first)} in more than axis 0"
             raise _BadValue(row, f"{cause}. Only that is padded, so put the axis that varies first")
-        rows.append(torch.cat([tensor, tensor.new_zeros(longest - length, *first.shape[1:])]))
-    return _stack_tensors(rows), torch.tensor(lengths, dtype=torch.int64)
+    rows = _in_one_type(rows)
+    # torch pads to the longest row.
+    rows[0] = torch.cat([rows[0], rows[0].new_zeros(longest - lengths[0], *first.shape[1:])])
+    return pad_sequence(rows, batch_first=True), torch.tensor(lengths, dtype=torch.int64)
+
+
+def _with_axis(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.ndim else tensor[None]
 
 
 def _to_tensor(row: int, value: Any) -> torch.Tensor:
     """From a number, an array, or lists of those to any depth."""
-    converted = value
+    if isinstance(converted := value, torch.Tensor):
+        return converted
     if isinstance(value, list | tuple) and value:
         nested = any(isinstance(item, list | tuple) for item in value)
         converted = stack([_to_tensor(row, item) for item in value] if nested else list(value))
@@ -218,9 +257,9 @@ def _to_tensor(row: int, value: Any) -> torch.Tensor:
     return converted
 
 
-def _stack_tensors(tensors: list[torch.Tensor]) -> torch.Tensor:
-    if isinstance(column := stack(tensors), torch.Tensor):
-        return column
+def _in_one_type(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    if alike := in_one_type(tensors):
+        return alike
     row = next(row for row, tensor in enumerate(tensors) if tensor.dtype != tensors[0].dtype)
     raise _BadValue(row, f"no type holds both its {tensors[row].dtype} and {tensors[0].dtype}")
 

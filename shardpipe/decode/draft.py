@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardpipe.decode.collate import collate
+from shardpipe.decode.collate import collate, collate_columns
+from shardpipe.decode.columns import Columns
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed
 from shardpipe.decode.transforms import borrowed_generators, transform_batch, transform_sample
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.job import RAW_KEY, ColumnRole, ColumnSpec, Job, Row, Sample
+from shardpipe.job import ColumnRole, Job, Row, Sample
 
 
 class BatchResult(NamedTuple):
@@ -87,20 +88,21 @@ class Draft:
         return collate(rows, samples, valid, in_place, self._recipe, self._job.edge)
 
 
-def undecoded_batch(job: Job, recipe: Recipe, columns: Mapping[ColumnSpec, Any]) -> BatchResult:
-    """The batch of a job whose members are only read, with no dict for each sample."""
+def batch_of_columns(job: Job, recipe: Recipe, columns: Columns) -> BatchResult:
+    """The batch of a job that was loaded by column, and so has no row that failed."""
     rows = job.rows
     batch: Sample = {
-        "__key__": rows.keys,
-        "__url__": rows.urls,
+        "__key__": list(rows.keys),
+        "__url__": list(rows.urls),
         "valid": torch.from_numpy(np.array(job.valid)),
     }
-    if rows.sources:
-        batch["source"] = rows.sources
-    batch |= {spec.name: own for spec, own in columns.items() if spec.role is ColumnRole.VALUE}
-    if raw := {spec.name: own for spec, own in columns.items() if spec.role is ColumnRole.RAW}:
-        batch[RAW_KEY] = [{e: own[row] for e, own in raw.items()} for row in range(len(rows))]
+    first = {
+        spec.name: members.extensions[0]
+        for spec, members in rows.columns.items()
+        if spec.role is ColumnRole.VALUE
+    }
     with _generators_for(recipe):
+        batch |= collate_columns(rows, columns.values, columns.stacked, first, recipe, job.edge)
         return BatchResult(transform_batch(recipe.batch_transform, job, batch, recipe))
 
 

@@ -1,5 +1,7 @@
 """Makes batches in one process: reading, decoding and fitting on threads, then the transforms.
 
+A job with no image and no transform is loaded by column, and any other by row. Both give the same.
+
 Codecs write straight into a batch's memory, which is used again once the last tensor on it is gone.
 The kernel clears every page that it hands out, which costs up to a tenth of decoding into it.
 """
@@ -7,10 +9,10 @@ The kernel clears every page that it hands out, which costs up to a tenth of dec
 import math
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -19,15 +21,15 @@ from torch.overrides import has_torch_function
 
 from shardpipe.codecs.base import Codec
 from shardpipe.codecs.table import has_pixels
-from shardpipe.decode.draft import BatchResult, Draft, undecoded_batch
+from shardpipe.decode.columns import load_columns, loads_by_column
+from shardpipe.decode.draft import BatchResult, Draft, batch_of_columns
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed, load_sample
-from shardpipe.job import ColumnRole, ColumnSpec, Job, Row, Rows, Sample
+from shardpipe.job import ColumnRole, Job, Row, Rows, Sample
 from shardpipe.storage.reader import Reader
-from shardpipe.storage.shard import Extents
 from shardpipe.waiting import ThreadPool, WaitReason
 
-SMALL_BYTES = 1 << 15  # a sample that is read sooner than two threads can trade the GIL
+SMALL_BYTES = 1 << 15  # a member that is read sooner than two threads can trade the GIL
 
 _READING = WaitReason("a thread that reads or decodes it", "Check the disk that holds the shards.")
 
@@ -35,7 +37,7 @@ Bytes = NDArray[np.uint8]
 Memory = Any  # any writable buffer
 Outs = Mapping[str, Bytes]  # a row's memory in the batch, for each column that is decoded in place
 Finish = Callable[[], BatchResult]
-_Contents = dict[ColumnSpec, list[bytes] | None]  # None for a column with a damaged member
+T = TypeVar("T")
 
 
 class Executor(Protocol):
@@ -68,17 +70,16 @@ class BatchMaker:
         self._recipe, self._reader, self._threads = recipe, reader, threads
         self._buffers = BufferPool.private()
         self._decoders = ThreadPool(threads, "decode", _READING)
-        self._bulk_reader = ThreadPool(1, "read", _READING)
+        self._column_loader = ThreadPool(1, "read", _READING)
 
     def start(
         self, job: Job, draft: Draft | None = None, buffers: "BufferPool | None" = None
     ) -> Finish:
         """A worker passes `buffers` of shared memory."""
-        drops_rows = self._recipe.valid_only and not all(job.valid)
-        if draft or drops_rows or not self._only_reads(job.rows):
-            return partial(_run_on_cpu, self._start_by_row(job, draft, buffers or self._buffers))
-        read = self._bulk_reader.submit(self._read_columns, job.rows)
-        return partial(_run_on_cpu, partial(self._finish_columns, job, read))
+        buffers = buffers or self._buffers
+        if draft or not loads_by_column(job, self._recipe):
+            return partial(_run_on_cpu, self._start_by_row(job, draft, buffers))
+        return partial(_run_on_cpu, self._start_by_column(job, buffers))
 
     def rest(self) -> None:
         self._buffers = BufferPool.private()
@@ -86,36 +87,39 @@ class BatchMaker:
 
     def close(self) -> None:
         self._decoders.close()
-        self._bulk_reader.close()
+        self._column_loader.close()
         self._reader.close()
 
-    def _only_reads(self, rows: Rows) -> bool:
-        """Whether there is nothing to do to a sample but read a few bytes."""
-        if self._recipe.decode or self._recipe.transform or any(rows.sizes):
-            return False
-        whole = all(None not in column.extensions for column in rows.columns.values())
-        return whole and rows.stored_bytes() < SMALL_BYTES * len(rows)
+    def _start_by_column(self, job: Job, buffers: "BufferPool") -> Finish:
+        load = self._column_loader.submit(
+            load_columns, job.rows, self._recipe, self._reader, buffers.allocate, self._divide
+        )
 
-    def _read_columns(self, rows: Rows) -> _Contents:
-        return {
-            column: self._reader.read_all(contents) if isinstance(contents, Extents) else contents
-            for column, (_, contents) in rows.columns.items()
-        }
+        def finish() -> BatchResult:
+            if (columns := load.result()) is None:  # to name, or replace, the sample
+                return self._start_by_row(job, None, buffers)()
+            return batch_of_columns(job, self._recipe, columns)
 
-    def _finish_columns(self, job: Job, read: Future[_Contents]) -> BatchResult:
-        columns = read.result()
-        if any(column is None for column in columns.values()):  # to name, or replace, the sample
-            return self._start_by_row(job, None, self._buffers)()
-        return undecoded_batch(job, self._recipe, columns)
+        return finish
+
+    def _divide(self, work: Callable[[slice], T], sizes: Sequence[int]) -> Iterable[T]:
+        """Do the work on a column: on this thread if its members are small, or else on all."""
+        if self._threads == 1 or sum(sizes) < SMALL_BYTES * len(sizes):
+            return [work(slice(None))]
+        return self._decoders.map(work, self._shares(len(sizes)))
+
+    def _shares(self, count: int) -> list[slice]:
+        """Each thread's rows."""
+        share = -(-count // self._threads)
+        return [slice(start, start + share) for start in range(0, count, share)]
 
     def _start_by_row(self, job: Job, draft: Draft | None, buffers: "BufferPool") -> Finish:
         # In its turn, so that a job that only waits in the queue takes no memory.
         outputs = self._decoders.submit(self._outputs, job, buffers)
-        count = len(job.rows)
-        share = -(-count // self._threads)
+        numbers = range(len(job.rows))
         loads = [
-            self._decoders.submit(self._load, job, outputs, range(count)[start : start + share])
-            for start in range(0, count, share)
+            self._decoders.submit(self._load, job, outputs, numbers[share])
+            for share in self._shares(len(numbers))
         ]
 
         def finish() -> BatchResult:

@@ -3,11 +3,13 @@
 import os
 import resource
 import weakref
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
 from shardpipe.errors import BAD_CHECKSUM, ShardpipeError, describe
@@ -64,28 +66,33 @@ class Reader:
             raise ValueError(BAD_CHECKSUM)
         return data
 
-    def read_all(self, extents: Extents) -> list[bytes] | None:
-        """Members of local files, with no Python call for each. On None, `read` says why.
+    def read_all(self, extents: Extents) -> list[bytes]:
+        """Members of local files, with no Python call for each. If it raises, `read` says why.
 
         From the page cache, cutting up one read of neighbours costs as much as a read for each.
         """
         shards, offsets, sizes, crcs, _ = extents
         found: list[bytes] = []
-        most = max(1, _shards.most // 2)  # these stay open, even if evicted
-        one_each = dict.fromkeys(shards)
-        at_once = len(shards) if len(one_each) <= most else most
-        try:
-            for start in range(0, len(shards), at_once):
-                part = slice(start, start + at_once)
-                needed = one_each if at_once == len(shards) else set(shards[part])
-                files: dict[Shard, Any] = {shard: _shards.get(self, shard) for shard in needed}
-                descriptors = {shard: file.descriptor for shard, file in files.items()}
-                each = list(map(descriptors.__getitem__, shards[part]))
-                found += read_scattered(each, sizes[part], offsets[part])
-                files.clear()
-        except (OSError, OutOfFiles):
-            return None
-        return found if list(map(crc32, found)) == crcs and list(map(len, found)) == sizes else None
+        for part, descriptors in self._open_in_turns(shards):
+            found += read_scattered(descriptors, sizes[part], offsets[part])
+        if list(map(crc32, found)) != crcs or list(map(len, found)) != sizes:
+            raise ValueError(BAD_CHECKSUM)
+        return found
+
+    def read_into(self, extents: Extents, header: bytes, rows: NDArray[np.uint8]) -> bool:
+        """The same for members that begin with `header`: the rest of each fills one of `rows`.
+
+        Returns False if any has another header, or is damaged.
+        """
+        shards, offsets, sizes, crcs, _ = extents
+        start, begun = bytearray(len(header)), crc32(header)
+        for part, descriptors in self._open_in_turns(shards):
+            each = zip(descriptors, offsets[part], sizes[part], crcs[part], rows[part], strict=True)
+            for descriptor, offset, size, crc, row in each:
+                read = os.preadv(descriptor, (start, row), offset)
+                if read != size or start != header or crc32(row, begun) != crc:
+                    return False
+        return True
 
     def check_shard(self, extent: Extent) -> None:
         """After a member has failed its check: raises if the fault is more than that member's."""
@@ -97,6 +104,19 @@ class Reader:
 
     def close(self) -> None:
         _shards.close()
+
+    def _open_in_turns(self, shards: list[Shard]) -> Iterator[tuple[slice, list[int]]]:
+        """Parts of a list, each with its files' descriptors, which last until the next is taken."""
+        most = max(1, _shards.most // 2)  # these stay open, even if evicted
+        one_each = dict.fromkeys(shards)
+        at_once = len(shards) if len(one_each) <= most else most
+        for start in range(0, len(shards), at_once):
+            part = slice(start, start + at_once)
+            needed = one_each if at_once == len(shards) else set(shards[part])
+            files: dict[Shard, Any] = {shard: _shards.get(self, shard) for shard in needed}
+            descriptors = {shard: file.descriptor for shard, file in files.items()}
+            yield part, list(map(descriptors.__getitem__, shards[part]))
+            files.clear()
 
     def _read_checked(self, extent: Extent) -> bytes | None:
         shard = extent.shard

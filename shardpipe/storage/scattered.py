@@ -19,6 +19,7 @@ import numpy as np
 
 MIN_READS = 64  # fewer are sooner made one by one than listed
 MAX_READS = 256  # in one call. Each queue takes so many of the slots that all programs share.
+MAX_BYTES = 8 << 20  # of one call, all of which are copied once more
 
 
 class _Calls(NamedTuple):
@@ -57,7 +58,8 @@ def read_scattered(descriptors: list[int], sizes: list[int], offsets: list[int])
     found: list[bytes] = []
     for start in range(0, len(sizes), MAX_READS):
         some = [column[start : start + MAX_READS] for column in (descriptors, sizes, offsets)]
-        found += (len(some[0]) >= MIN_READS and _in_one_call(*some)) or map(os.pread, *some)
+        is_worth_it = len(some[1]) >= MIN_READS and sum(some[1]) <= MAX_BYTES
+        found += (is_worth_it and _in_one_call(*some)) or map(os.pread, *some)
     return found
 
 

@@ -1,0 +1,200 @@
+"""A job read and decoded a column at a time, with no object for each sample.
+
+This serves jobs with no image and no transform of single samples. It reports nothing: if a row is
+at fault, the job is made again by row, which names that row or replaces it.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import chain, compress
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from shardpipe.codecs.base import Codec, Context
+from shardpipe.codecs.documents import Undecoded
+from shardpipe.codecs.table import BYTES, codec_for
+from shardpipe.codecs.tensors import as_tensor
+from shardpipe.decode.recipe import Recipe
+from shardpipe.decode.replay import size_keys
+from shardpipe.job import RAW_KEY, ColumnRole, ColumnSpec, FieldMembers, Job, Rows
+from shardpipe.storage.compression import unzip_member
+from shardpipe.storage.reader import Reader
+from shardpipe.storage.shard import Extents
+
+_ROLES = ColumnRole.VALUE, ColumnRole.SIZES, ColumnRole.RAW
+_NOT_VALUES = frozenset({"__key__", "__url__", "valid"})  # keys that a batch makes for itself
+_UNDECODED = Undecoded()
+
+Allocate = Callable[[int], NDArray[np.uint8]]
+# Calls a function on slices that together cover members of these sizes, and gives its results.
+Divide = Callable[[Callable[[slice], Any], Sequence[int]], Iterable[Any]]
+
+
+class Columns(NamedTuple):
+    """A job's decoded values, by batch key and in the batch's order."""
+
+    values: dict[str, Any]  # one for each row
+    stacked: dict[str, torch.Tensor]  # those that were read straight into their batch tensor
+
+
+def loads_by_column(job: Job, recipe: Recipe) -> bool:
+    """Whether each value of a job depends on nothing but its member's bytes."""
+    rows = job.rows
+    if recipe.transform or any(rows.sizes) or (recipe.valid_only and not all(job.valid)):
+        return False
+    if rows.own_columns and set(map(len, rows.own_columns)) != {len(rows.columns)}:
+        return False
+    return all(_is_plain(spec, members, recipe) for spec, members in rows.columns.items())
+
+
+def load_columns(
+    rows: Rows, recipe: Recipe, reader: Reader, allocate: Allocate, divide: Divide
+) -> Columns | None:
+    """None if anything at all goes wrong."""
+    try:
+        return _ColumnLoader(rows, recipe, reader, allocate, divide).load()
+    except Exception:
+        return None
+
+
+def _is_plain(spec: ColumnSpec, members: FieldMembers, recipe: Recipe) -> bool:
+    codecs = _codecs_of(spec, members, recipe)
+    if spec.role not in _ROLES or spec.name in _NOT_VALUES or not codecs:
+        return False
+    if spec.role is not ColumnRole.VALUE:
+        return None not in members.extensions
+    if recipe.collation(spec.name) == "pad" and spec.name not in recipe.blanks:
+        return False  # which the first rows have yet to show
+    field = recipe.fields.get(spec.name)
+    is_measured_part = field and field.path and spec.name == recipe.measured
+    if is_measured_part and any(codec_for(extension).has_tensors for extension in codecs):
+        return False  # its shape is compared with that in the index
+    return all(codec is BYTES or codec.decodes_by_column for codec in codecs.values())
+
+
+def _codecs_of(spec: ColumnSpec, members: FieldMembers, recipe: Recipe) -> dict[str, Codec]:
+    """By extension."""
+    extensions = filter(None, set(members.extensions))
+    if spec.role is ColumnRole.SIZES:
+        return {extension: codec_for(extension) for extension in extensions}
+    if spec.role is ColumnRole.RAW or not recipe.decode:
+        return dict.fromkeys(extensions, _UNDECODED)
+    return {extension: recipe.codec(spec.name, extension) for extension in extensions}
+
+
+class _ColumnLoader:
+    """The work on one job. Fields that name the same members share their reading."""
+
+    def __init__(
+        self, rows: Rows, recipe: Recipe, reader: Reader, allocate: Allocate, divide: Divide
+    ) -> None:
+        self._rows, self._recipe, self._reader = rows, recipe, reader
+        self._allocate, self._divide = allocate, divide
+        self._bytes: dict[tuple[str | None, ...], list[bytes]] = {}  # by a column's extensions
+
+    def load(self) -> Columns:
+        rows, raw = self._rows, {}
+        values: dict[str, Any] = {"source": rows.sources} if rows.sources else {}
+        stacked = {}
+        for spec in rows.own_columns[0] if rows.own_columns else rows.columns:
+            members = rows.columns[spec]
+            codecs = _codecs_of(spec, members, self._recipe)
+            if spec.role is ColumnRole.RAW:
+                raw[spec.name] = values[RAW_KEY] = self._read(members)
+            elif spec.role is ColumnRole.SIZES:
+                values |= _size_columns(self._decode(members, codecs))
+            elif (tensor := self._read_stacked(spec.name, members, codecs)) is not None:
+                values[spec.name] = stacked[spec.name] = tensor
+            else:
+                values[spec.name] = self._values(spec.name, members, codecs)
+        if raw:
+            values[RAW_KEY] = _by_row(raw)
+        return Columns(values, stacked)
+
+    def _values(self, name: str, members: FieldMembers, codecs: dict[str, Codec]) -> list[Any]:
+        values = self._decode(members, codecs)
+        if None not in members.extensions:
+            return values
+        rest, absent = iter(values), partial(self._recipe.absent, name)
+        return [next(rest) if extension else absent() for extension in members.extensions]
+
+    def _decode(self, members: FieldMembers, codecs: dict[str, Codec]) -> list[Any]:
+        """The values of the rows that have the member."""
+        contents, context = self._read(members), Context()
+        if set(codecs.values()) == {_UNDECODED}:
+            return list(contents)
+        extensions = list(filter(None, members.extensions))
+
+        def decode(part: slice) -> list[Any]:
+            values = []
+            for extension, data in zip(extensions[part], contents[part], strict=True):
+                codec = codecs[extension]
+                data = unzip_member(extension, data) if codec.unzips else data
+                value = codec.decode(data, context)
+                values.append(as_tensor(value) if isinstance(value, np.ndarray) else value)
+            return values
+
+        return list(chain.from_iterable(self._divide(decode, list(map(len, contents)))))
+
+    def _read(self, members: FieldMembers) -> list[bytes]:
+        """The bytes of the rows that have the member."""
+        extensions, contents = members
+        if not isinstance(contents, Extents):
+            return list(compress(contents, extensions))
+        if (key := tuple(extensions)) not in self._bytes:
+            if None in extensions:
+                contents = Extents(*(list(compress(own, extensions)) for own in contents))
+            parts = self._divide(
+                lambda part: self._reader.read_all(_cut(contents, part)), contents.sizes
+            )
+            self._bytes[key] = list(chain.from_iterable(parts))
+        return self._bytes[key]
+
+    def _read_stacked(
+        self, name: str, members: FieldMembers, codecs: dict[str, Codec]
+    ) -> torch.Tensor | None:
+        """Arrays that all have the same header go from their files to the batch, with no copy.
+
+        Only the first is decoded. It gives the type and the shape, and vouches for the header.
+        """
+        (extensions, extents), (codec, *others) = members, set(codecs.values())
+        if others or not codec.has_header or self._recipe.collation(name) not in (None, "stack"):
+            return None
+        if None in extensions or any(extension.endswith(".gz") for extension in codecs):
+            return None
+        if not isinstance(extents, Extents) or len(set(extents.sizes)) > 1:
+            return None
+        (data,) = self._reader.read_all(_cut(extents, slice(1)))
+        value = codec.decode(data, Context())
+        first = as_tensor(value) if isinstance(value, np.ndarray) else value
+        header = codec.header_before_values(data)
+        if not (header and isinstance(first, torch.Tensor)):
+            return None
+        if not 0 < first.nbytes == len(data) - len(header):
+            return None
+        memory = self._allocate(len(extensions) * first.nbytes).reshape(len(extensions), -1)
+
+        def read(part: slice) -> bool:
+            return self._reader.read_into(_cut(extents, part), header, memory[part])
+
+        if not all(list(self._divide(read, extents.sizes))):
+            return None
+        return torch.from_numpy(memory).view(first.dtype).view(len(memory), *first.shape)
+
+
+def _cut(extents: Extents, part: slice) -> Extents:
+    return Extents._make(own[part] for own in extents)
+
+
+def _size_columns(records: list[Any]) -> dict[str, list[Any]]:
+    each = list(map(size_keys, records))
+    if len(set(map(len, each))) > 1 or _NOT_VALUES & each[0].keys():
+        raise ValueError("the records do not have the same size keys")
+    return {name: [own[name] for own in each] for name in each[0]}
+
+
+def _by_row(columns: dict[str, list[bytes]]) -> list[dict[str, bytes]]:
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
