@@ -40,11 +40,11 @@ def collate(
             'fields={"my_affine": ...}.'
         )
     pairs = list(zip(rows, samples, strict=True))
-    batch: Sample = {
-        "__key__": [sample.get("__key__", row.key) for row, sample in pairs],
-        "__url__": [sample.get("__url__", row.url) for row, sample in pairs],
-        "valid": torch.from_numpy(np.array(valid)),
-    }
+    batch = own_columns(
+        [sample.get("__key__", row.key) for row, sample in pairs],
+        [sample.get("__url__", row.url) for row, sample in pairs],
+        valid,
+    )
     names = dict.fromkeys(name for sample in samples for name in sample)
     values = {
         name: [sample.get(name) for sample in samples]
@@ -53,6 +53,15 @@ def collate(
     }
     first = {name: member[0] for name in values if (member := rows[0].member(name))}
     return batch | collate_columns(rows, values, in_place, first, recipe, edge)
+
+
+def own_columns(keys: list[str], urls: list[str], valid: list[bool]) -> Sample:
+    """Those that every batch begins with."""
+    return {
+        "__key__": list(keys),
+        "__url__": list(urls),
+        "valid": torch.from_numpy(np.array(valid)),
+    }
 
 
 def collate_columns(

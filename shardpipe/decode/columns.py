@@ -20,6 +20,7 @@ from shardpipe.codecs.tensors import as_tensor
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.replay import size_keys
 from shardpipe.job import RAW_KEY, ColumnRole, ColumnSpec, FieldMembers, Job, Rows
+from shardpipe.stopwatch import Stage, timed
 from shardpipe.storage.compression import unzip_member
 from shardpipe.storage.reader import Reader
 from shardpipe.storage.shard import Extents
@@ -50,6 +51,7 @@ def loads_by_column(job: Job, recipe: Recipe) -> bool:
     return all(_is_plain(spec, members, recipe) for spec, members in rows.columns.items())
 
 
+@timed(Stage.LOADING)
 def load_columns(
     rows: Rows, recipe: Recipe, reader: Reader, allocate: Allocate, divide: Divide
 ) -> Columns | None:

@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardpipe.decode.collate import collate, collate_columns
+from shardpipe.decode.collate import collate, collate_columns, own_columns
 from shardpipe.decode.columns import Columns
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed
 from shardpipe.decode.transforms import borrowed_generators, transform_batch, transform_sample
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.job import ColumnRole, Job, Row, Sample
+from shardpipe.stopwatch import Stage, timed
 
 
 class BatchResult(NamedTuple):
@@ -74,6 +75,7 @@ class Draft:
         self._valid[number] = False
         return failure
 
+    @timed(Stage.COPYING)
     def _collated(self) -> Sample:
         rows, valid, columns = self._rows, self._valid, self._columns
         samples = [self._samples[number] for number in range(len(rows))]
@@ -90,20 +92,21 @@ class Draft:
 
 def batch_of_columns(job: Job, recipe: Recipe, columns: Columns) -> BatchResult:
     """The batch of a job that was loaded by column, and so has no row that failed."""
+    with _generators_for(recipe):
+        batch = _collate_job(job, recipe, columns)
+        return BatchResult(transform_batch(recipe.batch_transform, job, batch, recipe))
+
+
+@timed(Stage.COPYING)
+def _collate_job(job: Job, recipe: Recipe, columns: Columns) -> Sample:
     rows = job.rows
-    batch: Sample = {
-        "__key__": list(rows.keys),
-        "__url__": list(rows.urls),
-        "valid": torch.from_numpy(np.array(job.valid)),
-    }
     first = {
         spec.name: members.extensions[0]
         for spec, members in rows.columns.items()
         if spec.role is ColumnRole.VALUE
     }
-    with _generators_for(recipe):
-        batch |= collate_columns(rows, columns.values, columns.stacked, first, recipe, job.edge)
-        return BatchResult(transform_batch(recipe.batch_transform, job, batch, recipe))
+    batch = own_columns(rows.keys, rows.urls, job.valid)
+    return batch | collate_columns(rows, columns.values, columns.stacked, first, recipe, job.edge)
 
 
 def _generators_for(recipe: Recipe) -> AbstractContextManager[None]:

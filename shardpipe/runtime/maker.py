@@ -26,6 +26,7 @@ from shardpipe.decode.draft import BatchResult, Draft, batch_of_columns
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed, load_sample
 from shardpipe.job import ColumnRole, Job, Row, Rows, Sample
+from shardpipe.stopwatch import Stage, timed
 from shardpipe.storage.reader import Reader
 from shardpipe.waiting import ThreadPool, WaitReason
 
@@ -106,7 +107,7 @@ class BatchMaker:
         """Do the work on a column: on this thread if its members are small, or else on all."""
         if self._threads == 1 or sum(sizes) < SMALL_BYTES * len(sizes):
             return [work(slice(None))]
-        return self._decoders.map(work, self._shares(len(sizes)))
+        return self._decoders.map(timed(Stage.LOADING)(work), self._shares(len(sizes)))
 
     def _shares(self, count: int) -> list[slice]:
         """Each thread's rows."""
@@ -159,6 +160,7 @@ class BatchMaker:
         extensions = (set(column.extensions) for column in rows.columns.values())
         return sum(any(e and has_pixels(e) for e in own) for own in extensions)
 
+    @timed(Stage.LOADING)
     def _load(self, job: Job, outputs: Future[dict[str, _Output]], numbers: range) -> list[Any]:
         columns = outputs.result().items()
         rows = [(job.rows[n], {name: out.buffer[n] for name, out in columns}) for n in numbers]

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
 from shardpipe.errors import BAD_CHECKSUM, ShardpipeError, describe
+from shardpipe.stopwatch import SAMPLED, Stage, timed
 from shardpipe.storage.address import is_remote
 from shardpipe.storage.cache.folder import Cache
 from shardpipe.storage.retry import Retrier, retry_disk
@@ -50,6 +51,7 @@ class Reader:
         """A reader that has room in the cache for a copy of each shard that needs one."""
         return Reader(UnpackedShards.reserve(shards, cache or Cache()))
 
+    @timed(Stage.READING, every=SAMPLED)
     def read(self, extent: Extent) -> bytes:
         """A member's bytes.
 
@@ -66,6 +68,7 @@ class Reader:
             raise ValueError(BAD_CHECKSUM)
         return data
 
+    @timed(Stage.READING)
     def read_all(self, extents: Extents) -> list[bytes]:
         """Members of local files, with no Python call for each. If it raises, `read` says why.
 
@@ -79,6 +82,7 @@ class Reader:
             raise ValueError(BAD_CHECKSUM)
         return found
 
+    @timed(Stage.READING)
     def read_into(self, extents: Extents, header: bytes, rows: NDArray[np.uint8]) -> bool:
         """The same for members that begin with `header`: the rest of each fills one of `rows`.
 

@@ -219,9 +219,7 @@ def test_of_several_tracks_the_default_is_read_unless_it_is_a_cover(format, trac
             container.mux(stream.encode())
     count, side, _ = tracks[main]
     shape = VideoCodec().probe(file.getvalue())
-    assert (
-        shape[:3] == (side, side, count) and shape[5:] == (1,) * main
-    )  # marked unless the first
+    assert shape[:3] == (side, side, count) and shape[5:] == (1,) * main  # marked unless the first
     assert decoded(file.getvalue())[0] == list(range(count))
 
 
