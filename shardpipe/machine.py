@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from glob import glob
 from pathlib import Path
@@ -15,12 +15,12 @@ import psutil
 
 from shardpipe.errors import ShardpipeError
 
-MAX_WORKERS = 4  # by default; each holds batches of its own, while a thread costs next to nothing
 MAX_THREADS = 8  # in one process; past this, they mostly wait for the GIL
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # By controller. That of cgroup 2 has no name.
 _QUOTA_FILES = {"": ("cpu.max",), "cpu": ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
+_MEMORY_FILES = {"": ("memory.max",), "memory": ("memory.limit_in_bytes",)}
 
 
 class _Launcher(NamedTuple):
@@ -67,18 +67,24 @@ def rank_cores() -> int:
     return max(1, min(_allowed_cores(), _machine_cores() // _local_ranks().number))
 
 
-def default_workers(start_method: str | None) -> int:
-    """Worker processes for a rank, or 0 where starting any unasked could break the program."""
+def rank_memory() -> int:
+    """In bytes, this rank's even share of the machine's memory, or of the container's limit."""
+    limits = (limit for (limit,) in _cgroup_limits(_MEMORY_FILES))
+    return int(min([psutil.virtual_memory().total, *limits])) // _local_ranks().number
+
+
+def safe_start_method(asked: str | None) -> str | None:
+    """How workers would start, or None where starting any unasked could break the program."""
     usual = multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
+    if multiprocessing.current_process().daemon:
+        return None
     # All methods but fork import the script again, and need transforms that can be pickled.
-    if multiprocessing.current_process().daemon or not (start_method or usual == "fork"):
-        return 0
-    return min(MAX_WORKERS, rank_cores())
+    return asked or (usual if usual == "fork" else None)
 
 
 def default_threads(processes: int) -> int:
-    """Decoding threads for each of a rank's processes."""
-    return min(MAX_THREADS, max(1, rank_cores() // processes))
+    """Decoding threads for each of a rank's processes, so that no core is left out."""
+    return min(MAX_THREADS, math.ceil(rank_cores() / processes))
 
 
 def _local_ranks() -> _LocalRanks:
@@ -217,14 +223,18 @@ def _started_with(process: psutil.Process, variable: str) -> bool:
 
 
 def _quotas() -> Iterator[int]:
-    """In cores, the limits on the CPU time of this process's cgroup and of those above it."""
+    """In cores, the limits on this process's CPU time."""
+    limits = _cgroup_limits(_QUOTA_FILES)
+    return (math.ceil(quota / period) for quota, period in limits if quota > 0)
+
+
+def _cgroup_limits(names: Mapping[str, tuple[str, ...]]) -> Iterator[list[int]]:
+    """The numbers in some files of this process's cgroup, and in those of each one above it."""
     lines = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []
     for _, controllers, path in (line.split(":", 2) for line in lines):
         group = Path(path.lstrip("/"))
-        for controller in _QUOTA_FILES.keys() & controllers.split(","):
+        for controller in names.keys() & controllers.split(","):
             for folder in group, *group.parents:
-                files = (_CGROUPS / controller / folder / name for name in _QUOTA_FILES[controller])
+                files = (_CGROUPS / controller / folder / name for name in names[controller])
                 with suppress(OSError, ValueError):  # no such file, or "max"
-                    quota, period = map(int, " ".join(map(Path.read_text, files)).split())
-                    if quota > 0:
-                        yield math.ceil(quota / period)
+                    yield list(map(int, " ".join(map(Path.read_text, files)).split()))

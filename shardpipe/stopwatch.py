@@ -8,7 +8,7 @@ import itertools
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum
 from functools import partial, wraps
 from typing import ParamSpec, TypeVar
@@ -84,6 +84,12 @@ def timed(stage: Stage, every: int = 1) -> Callable[[Callable[P, T]], Callable[P
 def with_stopwatch(call: Callable[[], T]) -> Callable[[], T]:
     """A call that runs under this thread's stopwatch, on whichever thread it is made."""
     return partial(stopwatch.run, call) if (stopwatch := _current.stopwatch) else call
+
+
+def add_seconds(seconds: Mapping[Stage, float]) -> None:
+    """Give this thread's stopwatch what another process has measured."""
+    if stopwatch := _current.stopwatch:
+        stopwatch.laps.extend(seconds.items())
 
 
 class _Current(threading.local):

@@ -17,6 +17,7 @@ from shardpipe.errors import ShardpipeError, describe
 from shardpipe.fields import GEOMETRY_KEYS, BaseField, ParsedFields
 from shardpipe.job import RAW_KEY, Job, Row, Sample
 from shardpipe.plan.draws import derive
+from shardpipe.stopwatch import Stage, timed
 
 _generators_lock = threading.RLock()  # loaders on several threads share the generators
 
@@ -64,6 +65,7 @@ def transform_batch(
         raise ShardpipeError(describe(url, key, cause)) from error
 
 
+@timed(Stage.TRANSFORMS)
 def call_transform(
     transform: Callable[[Sample], Any], values: Sample, recipe: Recipe | None = None
 ) -> Any:
@@ -92,6 +94,7 @@ def borrowed_generators() -> Iterator[None]:
             torch.set_rng_state(cpu)
 
 
+@timed(Stage.TRANSFORMS)
 def _seed_generators(seed: int) -> None:
     """All three are Mersenne Twisters, so each gets other words: the same would draw the same."""
     random.seed(seed)

@@ -19,6 +19,7 @@ from shardpipe.readahead.planner import MEMBER, Members
 from shardpipe.readahead.queue import ReadQueue, Step
 from shardpipe.readahead.ranges import RangeReader, ShardNumbers
 from shardpipe.readahead.spool import SPOOLED, Buffer, Spool, keys_of
+from shardpipe.stopwatch import Stage, timed
 from shardpipe.storage.retry import Abandoned, Outage
 from shardpipe.waiting import ThreadPool, WaitReason, wait_for
 
@@ -181,6 +182,7 @@ class Fetchers(Generic[Range]):
         self._pool.post(partial(self._run, request), urgent=urgent)
         return request
 
+    @timed(Stage.FETCHING)
     def wait(self, requests: Iterable[_Request[Range]], keys: Sequence[str] = ()) -> None:
         """Wait for all, and raise the first one's error. `keys` name the batch if it takes long.
 

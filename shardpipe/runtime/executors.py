@@ -6,7 +6,7 @@ The workers and the devices are imported only by a pipeline that uses them.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import get_worker_info
@@ -14,12 +14,15 @@ from torch.utils.data import get_worker_info
 from shardpipe.codecs.table import BYTES
 from shardpipe.decode.draft import Draft
 from shardpipe.decode.recipe import Recipe
-from shardpipe.errors import warn
+from shardpipe.errors import ShardpipeError, warn
 from shardpipe.job import Job
 from shardpipe.machine import default_threads
 from shardpipe.runtime.maker import BatchMaker, Executor, Finish
 from shardpipe.storage.reader import Reader
 from shardpipe.storage.shard import Extents
+
+if TYPE_CHECKING:
+    from shardpipe.runtime.workers.snapshot import Snapshot
 
 MIN_ROW_BYTES = 4 << 20  # of a bulk job, on average; copying these takes as long as decoding does
 MIN_SHARE = 0.9  # of a bulk job's bytes, that stay as they are stored
@@ -38,6 +41,8 @@ class RunSettings:
     device: torch.device | None = None
     start_method: str | None = None
     timeout: float | None = None
+    memory: int | None = None  # bytes, for the batches in progress in workers
+    snapshot: "Snapshot | None" = None  # a forked worker fails if it has changed what is in this
 
     @property
     def copies_batches(self) -> bool:
@@ -65,6 +70,7 @@ def new_executor(
             start_method=settings.start_method,
             arrive=arrive,
             timeout=settings.timeout,
+            snapshot=settings.snapshot,
         )
         return _WorkersOrThreads(workers, own, recipe)
 
@@ -121,3 +127,31 @@ def is_bulk(job: Job, recipe: Recipe) -> bool:
         if extension and (not recipe.decode or recipe.codec(column.name, extension) is BYTES)
     )
     return bare >= MIN_SHARE * total
+
+
+def parse_device(device: str | int | torch.device) -> torch.device:
+    """Read a `device` argument. This does not start CUDA, which a later fork would not survive."""
+    try:
+        parsed = torch.device("cuda", device) if type(device) is int else torch.device(device)
+    except (RuntimeError, TypeError):
+        raise ShardpipeError(
+            f'device must be a name such as "cuda" or "cuda:1", a GPU\'s number or a torch.device, '
+            f"not {device!r}."
+        ) from None
+    if lack := _why_missing(parsed):
+        raise ShardpipeError(f'device is "{parsed}", and {lack}, or leave device out.')
+    return parsed
+
+
+def _why_missing(device: torch.device) -> str | None:
+    this = f"this torch ({torch.__version__})"
+    if device.type != "cuda":
+        try:
+            torch.empty(0, device=device)
+        except (RuntimeError, AssertionError, ImportError):  # each backend fails in its own way
+            return f"{this} cannot use such a device here. Name one that this machine has"
+    elif (device.index or 0) >= (count := torch.cuda.device_count()):
+        if not torch.backends.cuda.is_built():
+            return f"{this} is built without CUDA. Install a build that has it"
+        return f"{this} sees {count} CUDA device(s). Check the driver and CUDA_VISIBLE_DEVICES"
+    return None

@@ -1,7 +1,7 @@
 """Where a pipeline's jobs come from, and the counts of what became of their rows."""
 
 from abc import ABC, abstractmethod
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -10,6 +10,7 @@ from shardpipe.errors import ShardpipeError, describe, log
 from shardpipe.job import Job
 from shardpipe.plan.position import Position
 from shardpipe.schedule.schedule import Schedule
+from shardpipe.stopwatch import Stage
 
 MIN_ROWS = 1000  # that a share is taken of, so that one early failure does not end a run
 
@@ -100,10 +101,22 @@ class Counters:
     bytes_read: int = 0
     retries: int = 0
     extra: Counter[str] = field(default_factory=Counter)  # the `counts` of the batches' results
+    seconds: defaultdict[Stage, float] = field(default_factory=lambda: defaultdict(float))
+    largest_sent: int = 0  # in bytes, of the batches that workers have sent
+
+    @property
+    def work_seconds(self) -> float:
+        """Those that workers can share."""
+        return sum(self.seconds[s] for s in (Stage.LOADING, Stage.TRANSFORMS, Stage.COPYING))
 
     @property
     def samples(self) -> int:
         return self.rows - self.skipped - self.rejected
+
+    def add_costs(self, seconds: Mapping[Stage, float], sent: int) -> None:
+        for stage, own in seconds.items():
+            self.seconds[stage] += own
+        self.largest_sent = max(self.largest_sent, sent)
 
     def add_rejected(self, job: Job, numbers: Sequence[int]) -> None:
         if numbers and not self.rejected:

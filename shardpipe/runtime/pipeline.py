@@ -14,6 +14,8 @@ from shardpipe.job import Job
 from shardpipe.runtime.executors import NewMaker, RunSettings, is_bulk, new_executor
 from shardpipe.runtime.jobs import Jobs
 from shardpipe.runtime.maker import BatchMaker, Executor, Finish
+from shardpipe.runtime.memory import SENT_BYTES, jobs_within
+from shardpipe.stopwatch import Stage, Stopwatch, timed
 from shardpipe.storage.reader import Reader
 from shardpipe.waiting import WaitReason, Watch
 
@@ -42,7 +44,7 @@ class Pipeline:
         new_maker: NewMaker = BatchMaker,
     ) -> None:
         self.recipe, self.reader, self._settings = recipe, reader, settings
-        self._executor = new_executor(recipe, settings, reader, new_maker)
+        self._executor = self._new_executor(new_maker)
         self._pid = os.getpid()
         self._running: list[Batches] = []  # one at most, in a list that the finalizer can see
         self.close = weakref.finalize(self, _stop, self._executor, self._running, self._pid)
@@ -66,8 +68,12 @@ class Pipeline:
         self._running.pop().close()
         self._executor.rest()
 
+    def _new_executor(self, new_maker: NewMaker) -> Executor:
+        """A subclass may wrap it, for the pipeline's whole life."""
+        return new_executor(self.recipe, self._settings, self.reader, new_maker)
+
     def _executor_for(self, jobs: Jobs) -> Executor:
-        """A subclass may wrap it."""
+        """A subclass may wrap it, for one sequence of jobs."""
         return self._executor
 
 
@@ -80,26 +86,44 @@ class _Run:
         self._jobs, self._executor, self._recipe = jobs, executor, recipe
         self._settings, self._watch = settings, Watch(settings.timeout)
         self._under_way: deque[tuple[Job, Finish]] = deque()
+        self._stopwatch = Stopwatch()
 
     def batches(self) -> Batches:
         """The batch of each job, with later jobs under way."""
         under_way, coming = self._under_way, iter(self._jobs)
-        ahead = self._settings.prefetch * max(1, self._settings.workers)
         sent_ahead = self._settings.copies_batches  # that batch is no longer being made
         with closing(self._jobs), self._watch.warning():
-            while job := self._wait_for_job(partial(next, coming, None)):
-                under_way.append((job, self._executor.start(job)))
-                most = 1 if is_bulk(job, self._recipe) else ahead  # more would only take memory
+            while job := self._stopwatch.run(self._start_next, coming):
+                most = self._most_ahead(job)
                 while under_way and (not self._jobs.ready() or len(under_way) > most + sent_ahead):
                     yield from self._finish_oldest()
             while under_way:
                 yield from self._finish_oldest()
 
+    @timed(Stage.PLANNING)
+    def _start_next(self, coming: Iterator[Job]) -> Job | None:
+        job: Job | None = self._wait_for_job(partial(next, coming, None))
+        if job:
+            self._under_way.append((job, self._executor.start(job)))
+        return job
+
+    def _most_ahead(self, job: Job) -> int:
+        """How many jobs like this one may be under way behind the one that is waited for."""
+        settings = self._settings
+        if is_bulk(job, self._recipe):
+            return 1  # more would only take memory
+        ahead = settings.prefetch * max(1, settings.workers)
+        if settings.memory is None:
+            return ahead
+        fit = jobs_within(settings.memory, job, self._jobs.counters.largest_sent)
+        return min(ahead, max(settings.prefetch, fit - 1))
+
     def _finish_oldest(self) -> Iterator[Any]:
         """Its batch, or nothing if it was given up. No frame holds a batch that was handed over."""
         job, finish = self._under_way.popleft()
-        result, failures = self._complete(job, finish)
+        result, failures = self._stopwatch.run(self._complete, job, finish)
         self._jobs.finished(job)
+        self._jobs.counters.add_costs(self._stopwatch.take(), result.counts.get(SENT_BYTES, 0))
         self._jobs.counters.add_rejected(job, result.rejected)
         self._jobs.counters.add_failures(failures, self._recipe.skip)
         self._watch.reset()

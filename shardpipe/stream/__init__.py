@@ -5,7 +5,9 @@ parts     the one way from those arguments to a selection, a recipe, shards and 
 topology  which rank this is, of how many, and whether all have the same seed and data
 cursor    a stream's position, and the loops that move it
 runner    keeps a pipeline running at that position
-loader    a runner with workers, and statistics
+defaults  how many workers a loader starts unasked, and the memory that they may take
+loader    a runner with workers
+stats     where its time has gone, and the setting that would help
 guard     stops a stock DataLoader from replaying, splitting or batching again in silence
 means     averages per-sample values over all ranks
 """

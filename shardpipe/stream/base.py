@@ -18,7 +18,6 @@ from shardpipe.job import Sample
 from shardpipe.manifest.source import open_source
 from shardpipe.manifest.view import HasView, View, view_of
 from shardpipe.readahead.shards import StreamShards
-from shardpipe.runtime.executors import RunSettings
 from shardpipe.runtime.jobs import Counters
 from shardpipe.schedule.batch_sizes import BatchSize, per_tier
 from shardpipe.schedule.source import PlannedSource
@@ -194,7 +193,7 @@ class Stream(IterableDataset[Any]):
             while not loop.ended:
                 if worker:
                     self._transform_guard.check()
-                yield runner.next_batch(self._cursor, loop, RunSettings)
+                yield runner.next_batch(self._cursor, loop)
 
 
 def cursor_of(stream: Stream) -> Cursor:

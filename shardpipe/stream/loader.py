@@ -11,13 +11,14 @@ from typing import Any
 import torch
 
 from shardpipe.errors import ShardpipeError, one_of, whole_number
-from shardpipe.machine import default_workers
-from shardpipe.runtime.executors import RunSettings
+from shardpipe.runtime.executors import RunSettings, parse_device
 from shardpipe.runtime.jobs import Counters
 from shardpipe.stream.base import cursor_of
 from shardpipe.stream.cursor import TrainCursor
+from shardpipe.stream.defaults import DefaultWorkers, RunPolicy
 from shardpipe.stream.parts import extra_statistics
 from shardpipe.stream.runner import Adapt, Runner
+from shardpipe.stream.stats import Stats, advise, stage_seconds
 from shardpipe.stream.train import TrainStream
 from shardpipe.stream.val import ValStream
 
@@ -133,20 +134,20 @@ class Loader:
             )
         one_of("start_method", start_method, None, *multiprocessing.get_all_start_methods())
         self.stream = stream
-        self._default_workers = num_workers is None
-        self._settings = RunSettings(
+        settings = RunSettings(
             workers=0 if num_workers is None else whole_number("num_workers", num_workers, least=0),
             threads=None if threads is None else whole_number("threads", threads, least=1),
             prefetch=whole_number("prefetch", prefetch, least=1),
             pin_memory=pin_memory,
-            device=None if device is None else _parse_device(device),
+            device=None if device is None else parse_device(device),
             start_method=start_method,
             timeout=None if timeout is None else _parse_timeout(timeout),
         )
         if prefetch > MAX_PREFETCH:
             raise ShardpipeError(f"prefetch is at most {MAX_PREFETCH:,} batches, not {prefetch:,}.")
         self._counters = Counters()
-        self._runner = Runner(self._counters)
+        policy = RunPolicy if num_workers is not None else DefaultWorkers
+        self._runner = Runner(self._counters, policy=policy(settings))
         self._waited = self._used = 0.0  # seconds: for batches, and on them
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -226,7 +227,7 @@ class Loader:
         """
         self.stream.load_state_dict(state_dict, new_phase=new_phase)
 
-    def stats(self) -> dict[str, float]:
+    def stats(self) -> Stats:
         """Return this rank's throughput and waiting time since the loader was made.
 
         If `wait_share` is near 0, the loader keeps up. Time counts only while a loop is running.
@@ -243,7 +244,7 @@ class Loader:
         | `cache_misses` | With `Decode(cache=True)`: those that did not. |
         """
         counters, elapsed = self._counters, self._waited + self._used or float("inf")
-        stats = {
+        counts = {
             "samples": counters.samples,
             "samples_per_second": counters.samples / elapsed,
             "wait_share": self._waited / elapsed,
@@ -252,8 +253,12 @@ class Loader:
             "skipped": counters.skipped,
             "rejected": counters.rejected,
         }
-        extra = extra_statistics(cursor_of(self.stream).recipe)
-        return stats | {name: counters.extra[name] for name in extra}
+        recipe, runner = cursor_of(self.stream).recipe, self._runner
+        stats = Stats(counts | stage_seconds(counters.seconds))
+        stats.update({name: counters.extra[name] for name in extra_statistics(recipe)})
+        reason = runner.policy.why_no_workers
+        stats.advice = advise(stats, self._waited, recipe, runner.settings, reason)
+        return stats
 
     def close(self) -> None:
         """Stop all processes and threads. The position stays, and the next loop starts new ones."""
@@ -270,7 +275,7 @@ class Loader:
         loop = cursor.loop(count)
         while not loop.ended:
             asked = time.perf_counter()
-            batch = runner.next_batch(cursor, loop, self._present_settings, adapt)
+            batch = runner.next_batch(cursor, loop, adapt)
             handed, position = time.perf_counter(), runner.position
             self._waited += handed - asked
             try:
@@ -281,14 +286,6 @@ class Loader:
                 raise
             self._used += time.perf_counter() - handed  # not if dropped: that may be much later
             del batch
-
-    def _present_settings(self) -> RunSettings:
-        """Workers keep the work off the trainer's GIL. Bare bytes are sooner read than sent."""
-        recipe = cursor_of(self.stream).recipe
-        busy = recipe.decode or recipe.transform or recipe.batch_transform
-        if self._default_workers and busy and isinstance(self.stream, TrainStream):
-            return replace(self._settings, workers=default_workers(self._settings.start_method))
-        return self._settings
 
 
 def adapted_batches(loader: Loader, count: int, adapt: Adapt) -> Iterator[tuple[Any, int, int]]:
@@ -304,7 +301,7 @@ def adapted_batches(loader: Loader, count: int, adapt: Adapt) -> Iterator[tuple[
 def copy_loader(loader: Loader) -> Loader:
     """A loader with the same settings, and a position of its own."""
     twin = Loader(copy.copy(loader.stream))
-    twin._settings, twin._default_workers = loader._settings, loader._default_workers
+    twin._runner = Runner(twin._counters, policy=copy.copy(loader._runner.policy))
     return twin
 
 
@@ -314,31 +311,3 @@ def _parse_timeout(timeout: object) -> float:
             f"timeout must be a number of seconds above 0, or None for no limit, not {timeout!r}."
         )
     return float(timeout)
-
-
-def _parse_device(device: str | int | torch.device) -> torch.device:
-    """Read a `device` argument. This does not start CUDA, which a later fork would not survive."""
-    try:
-        parsed = torch.device("cuda", device) if type(device) is int else torch.device(device)
-    except (RuntimeError, TypeError):
-        raise ShardpipeError(
-            f'device must be a name such as "cuda" or "cuda:1", a GPU\'s number or a torch.device, '
-            f"not {device!r}."
-        ) from None
-    if lack := _why_missing(parsed):
-        raise ShardpipeError(f'device is "{parsed}", and {lack}, or leave device out.')
-    return parsed
-
-
-def _why_missing(device: torch.device) -> str | None:
-    this = f"this torch ({torch.__version__})"
-    if device.type != "cuda":
-        try:
-            torch.empty(0, device=device)
-        except (RuntimeError, AssertionError, ImportError):  # each backend fails in its own way
-            return f"{this} cannot use such a device here. Name one that this machine has"
-    elif (device.index or 0) >= (count := torch.cuda.device_count()):
-        if not torch.backends.cuda.is_built():
-            return f"{this} is built without CUDA. Install a build that has it"
-        return f"{this} sees {count} CUDA device(s). Check the driver and CUDA_VISIBLE_DEVICES"
-    return None

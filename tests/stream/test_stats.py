@@ -20,7 +20,8 @@ def clock(monkeypatch):
 def test_a_new_loader_gives_plain_zeros(manifest):
     stats = sp.Loader(sp.ValStream(manifest, batch_size=8, buckets=32)).stats()
     names = "samples", "samples_per_second", "wait_share", "bytes_read", "retries", "skipped"
-    assert stats == dict.fromkeys([*names, "rejected"], 0)
+    stages = "reading", "decoding", "transform", "copying", "planning", "fetching"
+    assert stats == dict.fromkeys([*names, "rejected", *(f"{s}_seconds" for s in stages)], 0)
 
 
 @pytest.mark.parametrize("kind", [sp.TrainStream, sp.ValStream])

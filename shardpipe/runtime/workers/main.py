@@ -29,7 +29,9 @@ import torch
 from shardpipe.decode.draft import Draft
 from shardpipe.errors import ShardpipeError
 from shardpipe.runtime.maker import BatchMaker, Finish
+from shardpipe.runtime.workers.snapshot import Snapshot
 from shardpipe.runtime.workers.transport import Channel, Sender
+from shardpipe.stopwatch import Stopwatch
 from shardpipe.waiting import start_thread
 
 # After a fault of its own a process cannot go on. `abort` ends it whatever the handler.
@@ -65,6 +67,7 @@ def serve(
     trainer: int,
     new_maker: Callable[[], BatchMaker],
     slabs: int,
+    snapshot: Snapshot | None,
 ) -> None:
     """A worker's life. One thread starts jobs as they come; this one runs their transforms."""
     gc.freeze()  # a collection would copy the parent's pages, and free its CUDA tensors here
@@ -74,9 +77,10 @@ def serve(
     channel = Channel(end)
     channel.send(b"")  # a sign of life
     started: Started = SimpleQueue()
-    start_thread("jobs", _start_jobs, channel, slabs, new_maker(), started)
+    stopwatch = Stopwatch()
+    start_thread("jobs", stopwatch.run, _start_jobs, channel, slabs, new_maker(), started)
     while True:
-        _finish_job(*started.get())
+        stopwatch.run(_finish_job, *started.get(), stopwatch, snapshot)
 
 
 def _set_aside_pyav_scaler() -> None:
@@ -110,16 +114,20 @@ def _start_jobs(channel: Channel, slabs: int, maker: BatchMaker, started: Starte
     os._exit(1)
 
 
-def _finish_job(sender: Sender, finish: Finish) -> None:
+def _finish_job(
+    sender: Sender, finish: Finish, stopwatch: Stopwatch, snapshot: Snapshot | None
+) -> None:
     try:
         made = finish()
+        if snapshot:
+            snapshot.check()
         if made.draft:
             _drafts[id(made.draft)] = made.draft
             made = made._replace(draft=HeldDraft(os.getpid(), id(made.draft)))
         for output in sys.stdout, sys.stderr:  # what a transform printed would die with us
             if output and not output.closed:
                 output.flush()
-        sender.send(made)
+        sender.send((made, stopwatch.take()))
     except ConnectionError:  # the parent is gone
         os._exit(1)
     except Exception as error:

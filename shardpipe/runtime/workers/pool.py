@@ -1,4 +1,4 @@
-"""The loader's processes, as their parent sees them. They take turns by job."""
+"""The loader's processes, as their parent sees them."""
 
 import multiprocessing.connection
 import multiprocessing.util
@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
-from itertools import cycle
+from operator import attrgetter
 from queue import SimpleQueue
 from typing import Any
 
@@ -21,6 +21,7 @@ from shardpipe.decode.draft import BatchResult
 from shardpipe.errors import ShardpipeError
 from shardpipe.job import Job
 from shardpipe.runtime.maker import BatchMaker, Finish
+from shardpipe.runtime.memory import SENT_BYTES
 from shardpipe.runtime.workers.main import (
     BlockingName,
     HeldDraft,
@@ -30,7 +31,9 @@ from shardpipe.runtime.workers.main import (
     new_lifeline,
     serve,
 )
+from shardpipe.runtime.workers.snapshot import Snapshot
 from shardpipe.runtime.workers.transport import Channel, Receiver
+from shardpipe.stopwatch import Stage, add_seconds, timed, with_stopwatch
 from shardpipe.waiting import Task, WaitReason, Watch, join, start_thread, wait_for
 
 FORK_PATIENCE = (5.0, 15.0, 60.0)  # seconds for a forked worker to show life, on each attempt
@@ -61,16 +64,16 @@ class Workers:
         start_method: str | None,
         arrive: Callable[[Any], Any],
         timeout: float | None,
+        snapshot: Snapshot | None = None,
     ) -> None:
         self._workers: list[_Worker] = []
         context = multiprocessing.get_context(start_method)
-        new = partial(_Worker, context, new_maker, 8 + 4 * prefetch)
+        new = partial(_Worker, context, new_maker, 8 + 4 * prefetch, snapshot)
         watch = Watch(timeout)
         try:
             if context.get_start_method() == "fork":
                 with watch.during(_START):
-                    for _ in range(count):
-                        self._fork(new)
+                    self._fork(new, count)
             else:
                 with watch.warning(), watch.during(_START):
                     self._spawn(new, count)
@@ -79,13 +82,15 @@ class Workers:
         except BaseException:
             self.close()
             raise
-        self._turns = cycle(self._workers)
 
     def start(self, job: Job, draft: HeldDraft | None = None) -> Finish:
-        """Spares go to the worker that holds their draft."""
+        """A job goes to the first of the least busy, and spares to the one that has their draft.
+
+        So while there are fewer jobs than workers, the last workers stay unused and take no memory.
+        """
         if draft:
             return next(w for w in self._workers if w.pid == draft.pid).start(job, draft)
-        return next(self._turns).start(job, None)
+        return min(self._workers, key=attrgetter("jobs")).start(job, None)
 
     def rest(self) -> None:
         for worker in self._workers:
@@ -97,23 +102,29 @@ class Workers:
         for worker in self._workers:
             worker.close()
 
-    def _fork(self, new: Callable[[], "_Worker"]) -> None:
+    def _fork(self, new: Callable[[], "_Worker"], count: int) -> None:
         """A fork never returns in the child if another thread held one of Python's own locks.
 
         The threads of a process group take one just after a collective, which is when trainers
         ask for a batch.
         """
-        for seconds in FORK_PATIENCE:
-            self._workers.append(worker := new())
-            if worker.greets_within(seconds):
-                return
-            if worker.has_ended():
-                raise worker.death_error()
-            self._workers.pop().close()
-        raise ShardpipeError(
-            f"A forked loader worker hung before it started, {len(FORK_PATIENCE)} times in a row. "
-            'Some library in this process does not survive a fork: pass start_method="spawn".'
-        )
+        for _ in range(count):
+            self._workers.append(new())
+        for number in range(count):
+            for attempt, seconds in enumerate(FORK_PATIENCE):
+                if attempt:
+                    self._workers[number].close()
+                    self._workers[number] = new()
+                if (worker := self._workers[number]).greets_within(seconds):
+                    break
+                if worker.has_ended():
+                    raise worker.death_error()
+            else:
+                raise ShardpipeError(
+                    f"A forked loader worker hung before it started, {len(FORK_PATIENCE)} times in "
+                    "a row. Some library in this process does not survive a fork: pass "
+                    'start_method="spawn".'
+                )
 
     def _spawn(self, new: Callable[[], "_Worker"], count: int) -> None:
         """In its first moments a new Python is open to signals, so each gets a second chance."""
@@ -137,7 +148,8 @@ class _Worker:
         self._channel = Channel(self._end)
         self._receiver = Receiver(self._channel)
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
-        self._awaited: SimpleQueue[Task[BatchResult] | None] = SimpleQueue()
+        self._awaited: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self.jobs = 0  # whose batches the trainer has not yet taken
         self._threads: list[threading.Thread] = []
         self._process = context.Process(
             target=serve,
@@ -182,16 +194,19 @@ class _Worker:
         return self._greeted
 
     def listen(self, arrive: Callable[[Any], Any]) -> None:
+        self._arrive = arrive
         self._threads.append(start_thread("send", self._post))
-        self._threads.append(start_thread("collect", self._collect, arrive))
+        self._threads.append(start_thread("collect", self._collect))
 
     def start(self, job: Job, draft: HeldDraft | None) -> Finish:
         task: Task[BatchResult] = Task(self._reason)
-        self._awaited.put(task)
+        self._awaited.put(with_stopwatch(partial(self._settle, task)))
+        self.jobs += 1
         self._send(job, draft)
         return partial(self._finish, task)
 
     def rest(self) -> None:
+        self.jobs = 0
         self._receiver.forget()
         self._send(None)
 
@@ -256,6 +271,7 @@ class _Worker:
             return task.done()
 
         wait_for(done, self._reason)
+        self.jobs -= 1
         try:
             return task.result()
         except _Died:
@@ -270,22 +286,30 @@ class _Worker:
             while message := self._outbox.get():
                 self._channel.send(message)
 
-    def _collect(self, arrive: Callable[[Any], Any]) -> None:
-        while task := self._awaited.get():
-            try:
-                task.set_result(self._receive(arrive))
-            except Exception as error:
-                task.set_exception(error)
-            del task  # or this thread would hold the last batch of a pass
+    def _collect(self) -> None:
+        while settle := self._awaited.get():
+            settle()
+            del settle  # or this thread would hold the last batch of a pass
 
-    def _receive(self, arrive: Callable[[Any], Any]) -> BatchResult:
+    def _settle(self, task: Task[BatchResult]) -> None:
         try:
-            result: BatchResult | WorkerError = self._receiver.receive()
+            task.set_result(self._receive())
+        except Exception as error:
+            task.set_exception(error)
+            del task  # the error's traceback holds this frame
+
+    @timed(Stage.COPYING)
+    def _receive(self) -> BatchResult:
+        try:
+            message: tuple[BatchResult, dict[Stage, float]] | WorkerError = self._receiver.receive()
         except (EOFError, ConnectionError):
             raise _Died from None
-        if isinstance(result, WorkerError):
-            raise result.error from _WorkerTraceback(result.trace)
-        return result._replace(batch=arrive(result.batch))
+        if isinstance(message, WorkerError):
+            raise message.error from _WorkerTraceback(message.trace)
+        result, seconds = message
+        add_seconds(seconds)
+        counts = {**result.counts, SENT_BYTES: self._receiver.last_bytes}
+        return result._replace(batch=self._arrive(result.batch), counts=counts)
 
 
 class _Died(Exception):

@@ -27,6 +27,7 @@ import numpy as np
 from shardpipe.errors import ShardpipeError
 from shardpipe.runtime.maker import BufferPool, Bytes
 from shardpipe.runtime.workers import tensors
+from shardpipe.stopwatch import Stage, timed
 from shardpipe.storage.memory import map_file_at, memory_file
 
 HEADER_BYTES = 8
@@ -64,6 +65,7 @@ class Sender:
                 self.buffers.retire(lent[0])
                 self._room.release()
 
+    @timed(Stage.COPYING)
     def send(self, value: object) -> None:
         spans: list[Span] = []
         lent: dict[int, tuple[_SharedMemory, Bytes]] = {}
@@ -137,6 +139,7 @@ class Receiver:
         self._channel = channel
         self._slabs: dict[int, _Slab] = {}
         self._done_with: deque[int] = deque()
+        self.last_bytes = 0  # of what was received last
 
     def receive(self) -> Any:
         new, spans = pickle.loads(self._channel.receive()[0])
@@ -153,6 +156,7 @@ class Receiver:
             for number in {number for number, _, _ in spans}
         }
         buffers = [wholes[number][at : at + size] for number, at, size in spans]
+        self.last_bytes = len(body) + sum(map(len, buffers))
         return tensors.loads(body or buffers.pop(), buffers)
 
     def returns(self) -> list[Return]:
