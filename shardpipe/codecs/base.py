@@ -1,6 +1,6 @@
 """What a codec must do, and may do."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -50,6 +50,13 @@ class WithExtras(NamedTuple):
     extras: dict[str, NDArray[Any]]  # by suffix
 
 
+class Pending(NamedTuple):
+    """A value whose memory is not yet written, and the call that writes it."""
+
+    value: Any
+    fill: Callable[[], object]
+
+
 class Codec:
     """One kind of member. This base class is the kind that stays bytes.
 
@@ -92,6 +99,14 @@ class Codec:
     def decode(self, data: bytes, context: Context) -> Any:
         """The value of one sample. A NumPy array reaches the user as a tensor."""
         return data
+
+    def begin(self, data: bytes, context: Context) -> Any:
+        """The same, or a `Pending` that leaves the heavy work for later.
+
+        Streams begin several rows before they fill any. Decoding an image clears the processor's
+        caches, and Python that runs right after it takes several times as long.
+        """
+        return self.decode(data, context)
 
     def document(self, data: bytes, context: Context) -> Any:
         """The value that a field's `path` reaches into."""
