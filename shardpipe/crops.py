@@ -29,7 +29,9 @@ class Crop(ABC):
     """
 
     is_random = False  # it uses the seed, so two views of an image differ
-    draws_scale = False  # even its scale depends on the seed, so scaled pixels cannot be cached
+    draws_scale = (
+        False  # even its scale depends on the seed, so the pixel cache keeps images unscaled
+    )
     pads = False  # it fits an image inside the target, and does not cover the target with it
     needs_size = True  # it is refused with buckets that do not resize
     share = 1.0  # how much it keeps of the side that limits the scale
@@ -90,7 +92,7 @@ class RandomResizedCrop(Crop):
 
     The size comes from `buckets`, so this crop is refused with `buckets=None` or `"stored"`. For
     one fixed size, pass `buckets=["224x224"]`, since `buckets=224` means many aspect ratios. The
-    decoder first shrinks a large JPEG by 2, 4 or 8. The pixel cache cannot serve this crop.
+    decoder first shrinks a large JPEG by 2, 4 or 8.
     """
 
     scale: tuple[float, float] = (0.08, 1.0)

@@ -1,10 +1,10 @@
-"""One row read, decoded and fitted. Any number of threads may do this at once."""
+"""Rows read, decoded and fitted. Any number of threads may do this at once."""
 
 import errno
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, filterfalse
+from itertools import chain, filterfalse, starmap
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from shardpipe.codecs.base import Codec, Context, RatioMismatch, Shape, WithExtras
+from shardpipe.codecs.base import Codec, Context, Pending, RatioMismatch, Shape, WithExtras
 from shardpipe.codecs.table import codec_for, import_decoders, indexed_shape, shape_of
 from shardpipe.codecs.tensors import as_tensor
 from shardpipe.codecs.video.codec import VideoCodec
@@ -31,11 +31,58 @@ from shardpipe.storage.reader import Reader
 
 import_decoders()
 
+GROUP_BYTES = 2 << 20  # of members that a thread reads before it decodes their images
+
 Decoder = Callable[[Codec, bytes, Context], Any]
+_Fills = list[
+    tuple[str, Callable[[], object]]
+]  # a row's pending work, with each member's extension
 
 
 class Failed(Exception):
     """One sample cannot be made. The others may be sound."""
+
+
+def _begin(codec: Codec, data: bytes, context: Context) -> Any:
+    return codec.begin(data, context)
+
+
+def load_samples(
+    rows: Sequence[tuple[Row, Outs]],
+    target: Size | None,
+    recipe: Recipe,
+    reader: Reader,
+    decode: Decoder = _begin,
+    frames: int | None = None,
+) -> list[Sample | Failed]:
+    """Read and decode rows, and fit them to the size `target`.
+
+    With each row comes its memory in the batch, for each key that is decoded straight into it.
+    `bench` passes a `decode` that stops before the resizing. `frames` is what videos are cut to.
+    """
+
+    def begin(row: Row, outs: Outs) -> tuple[Row, Sample | Failed, _Fills]:
+        fills: _Fills = []
+
+        def load(
+            row: Row, target: Size | None, outs: Outs, recipe: Recipe, frames: int | None
+        ) -> Sample:
+            return _SampleLoader(row, target, outs, recipe, reader, decode, frames, fills).load()
+
+        try:
+            if not row.has_recorded_crop:
+                return row, load(row, target, outs, recipe, frames), fills
+            members = dict(row.members)
+            record = _read_record(members.pop(VISIT_COLUMN), reader) or {}
+            rest = row._replace(members=members)
+            return row, replay(load, record, rest, target, outs, recipe, frames), fills
+        except Failed as failed:
+            return row, failed.with_traceback(None), fills
+
+    loaded: list[Sample | Failed] = []
+    for group in _group_by_bytes(rows):
+        loaded += starmap(_finish, list(starmap(begin, group)))
+    return loaded
 
 
 def load_sample(
@@ -44,28 +91,43 @@ def load_sample(
     outs: Outs,
     recipe: Recipe,
     reader: Reader,
-    decode: Decoder = lambda codec, data, context: codec.decode(data, context),
+    decode: Decoder = _begin,
     frames: int | None = None,
 ) -> Sample | Failed:
-    """Read and decode one row, and fit it to the size `target`.
+    """The same for one row."""
+    return load_samples([(row, outs)], target, recipe, reader, decode, frames)[0]
 
-    `outs` is the row's memory in the batch, for each batch key that is decoded straight into it.
-    `bench` passes a `decode` that stops before the resizing. `frames` is what videos are cut to.
-    """
 
-    def load(
-        row: Row, target: Size | None, outs: Outs, recipe: Recipe, frames: int | None
-    ) -> Sample:
-        return _SampleLoader(row, target, outs, recipe, reader, decode, frames).load()
+def _group_by_bytes(rows: Sequence[tuple[Row, Outs]]) -> Iterator[Sequence[tuple[Row, Outs]]]:
+    start = size = 0
+    for stop, (row, _) in enumerate(rows, 1):
+        for _, content in filter(None, row.members.values()):
+            size += len(content) if isinstance(content, bytes) else content.size
+        if size >= GROUP_BYTES or stop == len(rows):
+            yield rows[start:stop]
+            start, size = stop, 0
 
-    try:
-        if row.has_recorded_crop:
-            members = dict(row.members)
-            record = _read_record(members.pop(VISIT_COLUMN), reader) or {}
-            return replay(load, record, row._replace(members=members), target, outs, recipe, frames)
-        return load(row, target, outs, recipe, frames)
-    except Failed as failed:
-        return failed.with_traceback(None)
+
+def _finish(row: Row, sample: Sample | Failed, fills: _Fills) -> Sample | Failed:
+    """Even for a row that has failed, so that the first of its damaged members is the one named."""
+    for extension, fill in fills:
+        try:
+            fill()
+        except Exception as error:
+            return _blame(row, extension, error)
+    return sample
+
+
+def _blame(row: Row, extension: str, error: Exception) -> Failed:
+    """A codec's error as this sample's failure. One that is not this sample's fault is raised."""
+    if isinstance(error, ShardpipeError):
+        raise error
+    cause = f".{extension}: {str(error) or type(error).__name__}"
+    if is_systemic(error):
+        raise ShardpipeError(describe(row.url, row.key, cause)) from error
+    failed = Failed(cause)
+    failed.__cause__ = error.__cause__
+    return failed
 
 
 def is_systemic(error: Exception) -> bool:
@@ -78,7 +140,10 @@ def is_systemic(error: Exception) -> bool:
 
 
 class _SampleLoader:
-    """The work on one row. Fields that name the same member share its reading."""
+    """The work on one row. Fields that name the same member share its reading.
+
+    What its codecs leave for later is appended to `fills`.
+    """
 
     def __init__(
         self,
@@ -89,7 +154,9 @@ class _SampleLoader:
         reader: Reader,
         decode: Decoder,
         frames: int | None,
+        fills: _Fills,
     ) -> None:
+        self._fills = fills
         self._row, self._target, self._frames, self._outs = row, target, frames, outs
         self._recipe, self._reader, self._decode = recipe, reader, decode
         self._bytes: dict[str, bytes] = {}  # by extension
@@ -157,7 +224,9 @@ class _SampleLoader:
     def _examples(self, name: str) -> Iterator[Any]:
         for member in self._recipe.examples.get(name, ()):
             row = self._row._replace(size=None, members={ColumnSpec(name): member})
-            loader = _SampleLoader(row, None, {}, self._recipe, self._reader, self._decode, None)
+            loader = _SampleLoader(
+                row, None, {}, self._recipe, self._reader, self._decode, None, []
+            )
             with suppress(Failed):  # which is reported in that sample's own turn
                 yield loader._value(name, member)
 
@@ -231,17 +300,15 @@ class _SampleLoader:
                 height, width, *_ = codec.probe(data)
                 context.geometry_for((height, width))  # refuses a second camera of another ratio
             value = self._decode(codec, data, context)
+            if isinstance(value, Pending):
+                value, fill = value
+                self._fills.append((extension, fill))
             if name == self._recipe.measured and field and field.path:
                 self._check_measured(name, extension, data, value)
-        except ShardpipeError:  # not this sample's fault
-            raise
         except RatioMismatch as error:
             raise Failed(explain_stretch(name, field, error.size, error.main)) from None
         except Exception as error:
-            cause = f".{extension}: {str(error) or type(error).__name__}"
-            if is_systemic(error):
-                raise ShardpipeError(describe(self._row.url, self._row.key, cause)) from error
-            raise Failed(cause) from error.__cause__
+            raise _blame(self._row, extension, error) from error.__cause__
         if isinstance(value, WithExtras):
             return value._replace(value=_for_torch(value.value, codec))
         return _for_torch(value, codec)
@@ -281,7 +348,7 @@ class _SampleLoader:
         return self._bytes[extension]
 
 
-# A `VISIT` column is not here: it says how all the others are loaded, so `load_sample` takes it.
+# A `VISIT` column is not here: it says how all the others are loaded, so `load_samples` takes it.
 _ADD = {
     ColumnRole.VALUE: _SampleLoader._add_value,
     ColumnRole.MATCH: _SampleLoader._add_match,

@@ -9,7 +9,7 @@ from PIL import Image
 
 from shardpipe.codecs.base import Context
 from shardpipe.codecs.picture import pixels
-from shardpipe.codecs.picture.jpeg import decode_top
+from shardpipe.codecs.picture.jpeg import cut_top
 from shardpipe.codecs.table import codec_for
 from shardpipe.crops import RandomResizedCrop
 
@@ -28,13 +28,13 @@ def test_the_top_rows_are_those_of_the_whole_picture(shrink, options):
     data = noise(141, 259, **options)
     whole = simplejpeg.decode_jpeg(data, min_height=-(-141 // shrink), min_width=-(-259 // shrink))
     for rows in range(1, 105):
-        top, needed = decode_top(data, rows, shrink), -(-rows // shrink)
+        top, needed = cut_top(data, rows, shrink).decode(), -(-rows // shrink)
         assert needed < len(top) < len(whole) and (top[:needed] == whole[:needed]).all()
 
 
 @pytest.mark.parametrize("options", [{"progressive": True}, {"restart_marker_rows": 1}], ids=repr)
 def test_a_jpeg_of_several_parts_is_left_to_be_decoded_whole(options):
-    assert decode_top(noise(128, 64, **options), 8, 1) is None
+    assert cut_top(noise(128, 64, **options), 8, 1) is None
 
 
 def test_damage_has_the_same_result_as_when_all_rows_are_decoded(monkeypatch):
@@ -51,6 +51,6 @@ def test_damage_has_the_same_result_as_when_all_rows_are_decoded(monkeypatch):
             damaged.append(sound[:at] + middle + sound[at + 2 :])
         damaged += [sound[:at], sound[:at] + b"\xff\xd9"]
     found = list(map(result, damaged, range(len(damaged))))
-    monkeypatch.setattr(pixels, "decode_top", lambda *_: None)
+    monkeypatch.setattr(pixels, "cut_top", lambda *_: None)
     assert found == list(map(result, damaged, range(len(damaged))))
     assert "picture is cut short" in found and bytes in map(type, found)

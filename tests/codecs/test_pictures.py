@@ -14,7 +14,7 @@ from support.reading import encoded, index, refusal, samples
 import shardpipe as sp
 from shardpipe.codecs.base import Context
 from shardpipe.codecs.picture.header import picture_header
-from shardpipe.codecs.picture.pixels import decode_pixels
+from shardpipe.codecs.picture.pixels import Decoding
 
 SCENE = Image.open(io.BytesIO(picture(96, 64, seed=3, format="PNG")))
 GREY = SCENE.convert("L")
@@ -194,7 +194,7 @@ def test_after_any_damage_the_decoder_agrees_with_the_index_or_refuses(name):
                 header = picture_header(bytes(damaged))
                 if header.height * header.width > 1 << 20:
                     continue
-                pixels, _ = decode_pixels(bytes(damaged), header, header[:2], Context())
+                pixels, _ = Decoding(bytes(damaged), header, 1, Context()).run()
         except ValueError:
             continue
         assert (pixels.shape, pixels.dtype) == ((*header[:2], 3), np.uint8)

@@ -5,12 +5,13 @@ Indexing uses these too, and must start without torch. So what decodes is import
 
 import hashlib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.codecs.base import Codec, Context, Shape, Unstackable
+from shardpipe.codecs.base import Codec, Context, Pending, Shape, Unstackable
 from shardpipe.codecs.picture.header import picture_header
 from shardpipe.crops import Crop
 from shardpipe.geometry import Geometry, Size
@@ -26,18 +27,27 @@ class PictureCodec(Codec):
     def probe(self, data: bytes) -> Shape:
         return picture_header(data).upright
 
-    def decode(self, data: bytes, context: Context) -> NDArray[np.uint8]:
-        from shardpipe.codecs.picture.fit import fit_picture
+    def decode(self, data: bytes, context: Context) -> Any:
+        value, fill = self.begin(data, context)
+        fill()
+        return value
 
-        return self.view(fit_picture(data, context))
+    def begin(self, data: bytes, context: Context) -> Pending:
+        from shardpipe.codecs.picture.fit import plan_picture
+
+        out, fill = plan_picture(data, context)
+        return Pending(self.view(out), fill)
 
     def geometries(self, size: Size, context: Context) -> list[Geometry]:
         """One for each view that is made of a picture of this size."""
         return [context.geometry_for(size)]
 
+    def geometries_by_field(self, size: Size, context: Context) -> dict[str, list[Geometry]]:
+        """All that one decoding serves, by field. They say how far the decoder may shrink it."""
+        return {"": self.geometries(size, context)}
+
     def decoded_for(self, size: Size, context: Context) -> list[Geometry]:
-        """All that one decoding serves, which says how far the decoder may shrink the picture."""
-        return self.geometries(size, context)
+        return [g for own in self.geometries_by_field(size, context).values() for g in own]
 
     def collate(self, values: list[Any]) -> Any:
         from shardpipe.codecs.tensors import first_odd_shape
@@ -48,10 +58,11 @@ class PictureCodec(Codec):
         return column
 
     def check(self, data: bytes) -> None:
-        from shardpipe.codecs.picture.pixels import decode_pixels
+        from shardpipe.codecs.picture.pixels import Decoding, shrink_towards
 
         # At its smallest scale, which still reads all of a JPEG's data.
-        decode_pixels(data, picture_header(data), (1, 1), Context())
+        header = picture_header(data)
+        Decoding(data, header, shrink_towards(header, (1, 1)), Context()).run()
 
     def decode_only(self, data: bytes, context: Context) -> None:
         from shardpipe.codecs.picture.fit import decode_for
@@ -96,25 +107,27 @@ class MultiCropCodec(PictureCodec):
     """The views of one field. It is one of `sharing`, the fields that use the same decoding."""
 
     def __init__(self, spec: ViewSpec, sharing: Sequence[ViewSpec]) -> None:
-        self.spec, self._sharing = spec, sharing
+        self.spec, self.sharing = spec, sharing
 
-    def decode(self, data: bytes, context: Context) -> NDArray[np.uint8]:
+    def begin(self, data: bytes, context: Context) -> Pending:
+        out = np.empty(self.buffer_shape(None), np.uint8) if context.out is None else context.out
+        return Pending(self.view(out), partial(self._fill, data, context, out))
+
+    def _fill(self, data: bytes, context: Context, out: NDArray[np.uint8]) -> None:
         from shardpipe.codecs.picture.fit import fit_pixels
 
         shared = {} if context.shared is None else context.shared
         self.decode_only(data, context._replace(shared=shared))
         header, decoded, own = shared[self.spec.name]
-        out = np.empty(self.buffer_shape(None), np.uint8) if context.out is None else context.out
         for geometry, view in zip(own, out if self.spec.views else [out], strict=True):
             fit_pixels(decoded, header, geometry, view)
-        return self.view(out)
 
     def decode_only(self, data: bytes, context: Context) -> None:
         from shardpipe.codecs.picture.fit import decode_for
 
         header, shared = picture_header(data), {} if context.shared is None else context.shared
         if self.spec.name not in shared:
-            planned = {s.name: s.geometries(header.upright, context.seed) for s in self._sharing}
+            planned = self.geometries_by_field(header.upright, context)
             geometries = [geometry for own in planned.values() for geometry in own]
             decoded = decode_for(data, header, geometries, context)
             shared.update({name: (header, decoded, own) for name, own in planned.items()})
@@ -122,12 +135,12 @@ class MultiCropCodec(PictureCodec):
     def geometries(self, size: Size, context: Context) -> list[Geometry]:
         return self.spec.geometries(size, context.seed)
 
-    def decoded_for(self, size: Size, context: Context) -> list[Geometry]:
-        return [g for spec in self._sharing for g in spec.geometries(size, context.seed)]
+    def geometries_by_field(self, size: Size, context: Context) -> dict[str, list[Geometry]]:
+        return {spec.name: spec.geometries(size, context.seed) for spec in self.sharing}
 
     def scaling(self) -> tuple[object, ...] | None:
         """What fixes the scaled pixels, unless a crop of the same decoding draws its scale."""
-        specs = self.spec, *self._sharing
+        specs = self.spec, *self.sharing
         if any(spec.crop.draws_scale for spec in specs):
             return None
         return tuple((spec.size, spec.crop.scale_rule) for spec in specs)

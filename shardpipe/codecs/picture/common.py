@@ -41,6 +41,8 @@ class Header(NamedTuple):
 
     def turn_upright(self, pixels: NDArray[Any]) -> NDArray[Any]:
         """Undo the orientation, as a view."""
+        if self.orientation == 1:
+            return pixels
         if self.orientation > 4:
             pixels = pixels.swapaxes(0, 1)
         rows = -1 if self.orientation in _UPSIDE_DOWN else 1

@@ -1,59 +1,114 @@
-"""A picture decoded, scaled, turned upright and cropped. Every heavy step releases the GIL."""
+"""A picture decoded, scaled, turned upright and cropped. Every heavy step releases the GIL.
+
+A `plan_` function does the arithmetic, and returns the call that does the work on the pixels. So a
+caller can plan many pictures in a row, which is several times as quick: see `Codec.begin`.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from PIL import Image
-from torch.nn.functional import interpolate
 
 from shardpipe.codecs.base import Context
 from shardpipe.codecs.picture.common import Header
 from shardpipe.codecs.picture.header import picture_header
-from shardpipe.codecs.picture.pixels import Decoded, Pixels, decode_pixels
-from shardpipe.geometry import Box, Geometry, Size
+from shardpipe.codecs.picture.pixels import Decoded, Decoding, Pixels, shrink_towards
+from shardpipe.geometry import Box, Geometry, Size, Slices
 
 MAX_WASTE = 4  # times the target's area that is scaled before cropping
+
+_Step = Callable[[Pixels], Pixels]  # its result may be a view with any strides
+
+# What `interpolate` calls for antialiased bicubic, after a long list of checks under the GIL.
+_bicubic = torch._C._nn._upsample_bicubic2d_aa  # type: ignore[attr-defined]
 
 
 def fit_picture(data: bytes, context: Context) -> Pixels:
     """The fitted picture, or with no geometry the whole of it: in `context.out`, if that is set."""
-    header, out = picture_header(data), context.out
-    size, geometry = (header.height, header.width), context.geometry_for(header.upright)
-    resized = geometry.scaled != size or geometry.is_padded
-    turned = context.flipped or header.orientation != 1
-    if out is not None and out.shape[:2] == size and not (resized or turned):
-        pixels, _ = decode_pixels(data, header, size, context, out)
-        if not np.may_share_memory(pixels, out):
-            _copy(pixels, out)
-        return out
-
-    if out is None:
-        out = np.empty((*geometry.target, 3), np.uint8)
-    fit_pixels(decode_for(data, header, [geometry], context), header, geometry, out)
+    out, fill = plan_picture(data, context)
+    fill()
     return out
+
+
+def plan_picture(data: bytes, context: Context) -> tuple[Pixels, Callable[[], None]]:
+    """The memory that `fit_picture` returns, and the call that fills it."""
+    header = picture_header(data)
+    geometry = context.geometry_for(header.upright)
+    out = np.empty((*geometry.target, 3), np.uint8) if context.out is None else context.out
+    if is_kept_as_stored(header, geometry):
+        return out, partial(_decode_into, Decoding(data, header, 1, context, out), out)
+
+    decoding = plan_decoding(data, header, [geometry], context)
+    fit = plan_fit(header, geometry, decoding.shrink, out)
+
+    def fill() -> None:
+        decoded = decoding.run()
+        if decoded.shrink == decoding.shrink:
+            fit(decoded.pixels)
+        else:  # a blemished JPEG, which was left to Pillow
+            fit_pixels(decoded, header, geometry, out)
+
+    return out, fill
 
 
 def decode_for(
     data: bytes, header: Header, geometries: Sequence[Geometry], context: Context
 ) -> Decoded:
     """Decode no more of a picture than some geometries need."""
-    # Its own size, and not the geometry's original: a paired picture may be the larger.
-    sizes = (geometry.scaled if geometry.may_shrink else header.upright for geometry in geometries)
-    heights, widths = zip(*sizes, strict=True)
-    rows = None
-    if all(geometry.cuts_first for geometry in geometries):
-        boxes = (_stored_source(geometry, header) for geometry in geometries)
-        rows = math.ceil(max(box.top + box.height for box in boxes))
-    at_least = header.as_stored((max(heights), max(widths)))
-    return decode_pixels(data, header, at_least, context, rows=rows)
+    return plan_decoding(data, header, geometries, context).run()
+
+
+def plan_decoding(
+    data: bytes, header: Header, geometries: Sequence[Geometry], context: Context
+) -> Decoding:
+    _, rows = rows_for(header, geometries, 1)
+    shrink = shrink_for(header, geometries)
+    return Decoding(data, header, shrink, context, rows=rows if rows < header.height else None)
+
+
+def shrink_for(header: Header, geometries: Sequence[Geometry]) -> int:
+    """The most that the decoder may shrink a picture which serves some geometries."""
+    shrink = 8
+    for geometry in geometries:
+        # Its own size, and not the geometry's original: a paired picture may be the larger.
+        size = geometry.scaled if geometry.may_shrink else header.upright
+        shrink = min(shrink, shrink_towards(header, header.as_stored(size)))
+    return shrink
+
+
+def rows_for(header: Header, geometries: Sequence[Geometry], shrink: int) -> tuple[int, int]:
+    """Where the decoded rows that `fit_pixels` reads for some geometries start and stop."""
+    start = every = -(-header.height // shrink)
+    stop = 0
+    for geometry in geometries:
+        if not geometry.cuts_first:
+            return 0, every
+        rows, _ = _whole_pixels(_stored_source(geometry, header, shrink))
+        start, stop = min(start, rows.start), max(stop, rows.stop)
+    return start, min(stop, every)
 
 
 def fit_pixels(decoded: Decoded, header: Header, geometry: Geometry, out: Pixels) -> None:
     """Write the part of a decoded picture that a geometry picks, and its padding."""
-    source_box = _cut_then_scale if geometry.cuts_first else _scale_then_cut
-    _paste(source_box(decoded, header, geometry), geometry, out)
+    plan_fit(header, geometry, decoded.shrink, out)(decoded.pixels)
+
+
+def plan_fit(
+    header: Header, geometry: Geometry, shrink: int, out: Pixels
+) -> Callable[[Pixels], None]:
+    """The same, for the pixels of a picture that will be shrunk by so much."""
+    plan = _plan_cut_then_scale if geometry.cuts_first else _plan_scale_then_cut
+    step, destination = plan(header, geometry, shrink), _pad(geometry, out)
+    return lambda pixels: _copy(step(pixels), destination)
+
+
+def is_kept_as_stored(header: Header, geometry: Geometry) -> bool:
+    """Whether a picture is its row already, so that it can be decoded straight into it."""
+    size = header.height, header.width
+    return geometry.target == size and header.orientation == 1 and geometry.only_scales
 
 
 def is_scaled_whole(geometry: Geometry) -> bool:
@@ -64,7 +119,7 @@ def is_scaled_whole(geometry: Geometry) -> bool:
 
 def scale_whole(decoded: Decoded, header: Header, size: Size) -> Pixels:
     """The first half of `fit_pixels` for such a geometry: upright, and in one piece of memory."""
-    pixels = _scale_upright(decoded, header, size)
+    pixels = _plan_scale_upright(header, size, decoded.shrink)(decoded.pixels)
     if pixels.flags.c_contiguous:
         return pixels
     _copy(pixels, whole := np.empty((*size, 3), np.uint8))
@@ -73,14 +128,22 @@ def scale_whole(decoded: Decoded, header: Header, size: Size) -> Pixels:
 
 def cut_scaled(pixels: Pixels, geometry: Geometry, out: Pixels) -> None:
     """The second half, which alone differs between visits."""
-    _paste(_cut(pixels, geometry), geometry, out)
+    _copy(pixels[_mirror(geometry)][geometry.cut], _pad(geometry, out))
 
 
-def _paste(pixels: Pixels, geometry: Geometry, out: Pixels) -> None:
-    if geometry.is_padded:
-        out[0] = geometry.fill
-        out[1:] = out[0]  # whole rows at a time: NumPy would fill three bytes at a time
-    _copy(pixels, out[geometry.paste])
+def _decode_into(decoding: Decoding, out: Pixels) -> None:
+    pixels, _ = decoding.run()
+    if not np.may_share_memory(pixels, out):
+        _copy(pixels, out)
+
+
+def _pad(geometry: Geometry, out: Pixels) -> Pixels:
+    """Write the padding, and return the part of `out` that is left for the picture."""
+    if not geometry.is_padded:
+        return out
+    out[0] = geometry.fill
+    out[1:] = out[0]  # whole rows at a time: NumPy would fill three bytes at a time
+    return out[geometry.paste]
 
 
 def _copy(pixels: Pixels, out: Pixels) -> None:
@@ -91,60 +154,71 @@ def _copy(pixels: Pixels, out: Pixels) -> None:
             out[..., channel] = pixels[..., channel]
 
 
-def _scale_then_cut(decoded: Decoded, header: Header, geometry: Geometry) -> Pixels:
-    """The pixels for the destination, perhaps as a view with any strides."""
-    if is_scaled_whole(geometry) or geometry.scaled == header.upright:
-        return _cut(_scale_upright(decoded, header, geometry.scaled), geometry)
-    pixels = header.turn_upright(decoded.pixels)
-    return _scale_cut_only(pixels[:, :: -1 if geometry.flipped else 1], geometry)
+def _mirror(geometry: Geometry) -> Slices:
+    return slice(None), slice(None, None, -1 if geometry.flipped else 1)
 
 
-def _scale_upright(decoded: Decoded, header: Header, size: Size) -> Pixels:
-    pixels, shrink = decoded
+def _plan_scale_then_cut(header: Header, geometry: Geometry, shrink: int) -> _Step:
+    """From the decoded pixels to those of the destination."""
+    mirror, scaled = _mirror(geometry), geometry.scaled
+    if not is_scaled_whole(geometry) and scaled != header.upright:
+        return lambda pixels: _scale_cut_only(header.turn_upright(pixels)[mirror], geometry)
+    scale, cut = _plan_scale_upright(header, scaled, shrink), geometry.cut
+    return lambda pixels: scale(pixels)[mirror][cut]
+
+
+def _plan_scale_upright(header: Header, size: Size, shrink: int) -> _Step:
     # The last row and column of a shrunk JPEG are only partly picture.
     extent, stored = (header.height / shrink, header.width / shrink), header.as_stored(size)
-    if extent != stored:
-        pixels = _scale(pixels, extent, stored)
-    return header.turn_upright(pixels)
+    if extent == stored:
+        return header.turn_upright
+    return lambda pixels: header.turn_upright(_scale(pixels, extent, stored))
 
 
-def _cut(scaled: Pixels, geometry: Geometry) -> Pixels:
-    return scaled[:, :: -1 if geometry.flipped else 1][geometry.cut]
-
-
-def _cut_then_scale(decoded: Decoded, header: Header, geometry: Geometry) -> Pixels:
+def _plan_cut_then_scale(header: Header, geometry: Geometry, shrink: int) -> _Step:
     """The same, with no work spent on what lies outside the source box."""
-    (pixels, shrink), (rows, columns) = decoded, geometry.paste
-    size = header.as_stored((rows.stop - rows.start, columns.stop - columns.start))
-    top, left, height, width = (length / shrink for length in _stored_source(geometry, header))
-    first_row, first_column = max(0, math.floor(top)), max(0, math.floor(left))
-    pixels = pixels[first_row : math.ceil(top + height), first_column : math.ceil(left + width)]
-    if (top, left) == (first_row, first_column):
-        pixels = _scale(pixels, (height, width), size)
-    else:
-        pixels = _scale_box(pixels, Box(top - first_row, left - first_column, height, width), size)
-    return header.turn_upright(pixels)[:, :: -1 if geometry.flipped else 1]
+    _, _, height, width = geometry.destination
+    size, mirror = header.as_stored((int(height), int(width))), _mirror(geometry)
+    box = _stored_source(geometry, header, shrink)
+    rows, columns = window = _whole_pixels(box)
+    if box[:2] == (rows.start, columns.start):
+        extent = box.height, box.width
+        return lambda pixels: header.turn_upright(_scale(pixels[window], extent, size))[mirror]
+    inner = Box(box.top - rows.start, box.left - columns.start, box.height, box.width)
+    return lambda pixels: header.turn_upright(_scale_box(pixels[window], inner, size))[mirror]
 
 
-def _stored_source(geometry: Geometry, header: Header) -> Box:
-    """The source box in a picture as it is stored, which as a paired one may have another size."""
-    down, across = (own / main for own, main in zip(header.upright, geometry.original, strict=True))
+def _stored_source(geometry: Geometry, header: Header, shrink: int) -> Box:
+    """The source box in the decoded pixels. A paired picture may have another size."""
+    (own_height, own_width), (main_height, main_width) = header.upright, geometry.original
+    down, across = own_height / main_height, own_width / main_width
     top, left, height, width = geometry.source
-    return header.stored_box(Box(top * down, left * across, height * down, width * across))
+    upright = Box(top * down, left * across, height * down, width * across)
+    top, left, height, width = header.stored_box(upright)
+    return Box(top / shrink, left / shrink, height / shrink, width / shrink)
+
+
+def _whole_pixels(box: Box) -> Slices:
+    """The rows and columns that a box touches."""
+    top, left, height, width = box
+    return (
+        slice(max(0, math.floor(top)), math.ceil(top + height)),
+        slice(max(0, math.floor(left)), math.ceil(left + width)),
+    )
 
 
 def _scale(pixels: Pixels, extent: tuple[float, float], size: Size) -> Pixels:
     """Antialiased bicubic. Torch has a vectorised kernel for uint8 with the channels last."""
-    source = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
+    # NumPy makes the views: each of torch's would give up the GIL, and wait to get it back.
+    # With `[None]`, the new axis would have a stride of 0, which hides that the channels are last.
+    source = torch.from_numpy(pixels.reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
     if extent == pixels.shape[:2]:
-        scaled = interpolate(source, size, mode="bicubic", antialias=True)
+        scaled = _bicubic(source, size, False, None)
     else:
         factors = [(side + 1e-6) / length for side, length in zip(size, extent, strict=True)]
-        scaled = interpolate(
-            source, None, factors, mode="bicubic", antialias=True, recompute_scale_factor=False
-        )
-    result: Pixels = scaled.numpy()[0].transpose(1, 2, 0)
-    return result[: size[0], : size[1]]
+        scaled = _bicubic(source, None, False, factors)
+    result: Pixels = scaled.numpy().transpose(0, 2, 3, 1)[0, : size[0], : size[1]]
+    return result
 
 
 def _scale_cut_only(pixels: Pixels, geometry: Geometry) -> Pixels:

@@ -3,6 +3,7 @@
 import io
 import re
 import struct
+from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -90,28 +91,40 @@ def _is_about_colour(marker: int, content: bytes) -> bool:
     return content.startswith(start) and len(content) >= least
 
 
-def decode_top(data: bytes, rows: int, shrink: int) -> NDArray[np.uint8] | None:
-    """At least the first `rows`, shrunk. None says to decode all of it, as for any damage.
+class Top(NamedTuple):
+    """The first rows of a JPEG, as a file of their own.
 
     A random crop leaves out a sixth of the rows. The decoder has no setting for that, so it gets a
     copy whose header states a smaller height. It writes those rows, and then complains of the bytes
     that are left. It stops at its first complaint, so that one proves that the rows are sound, and
     that the file goes on to a proper end.
     """
+
+    data: bytes
+    height: int  # once shrunk
+    width: int
+
+    def decode(self) -> NDArray[np.uint8] | None:
+        """None says to decode all of the JPEG, as for any damage."""
+        data, height, width = self
+        pixels = np.empty((height, width, 3), np.uint8)
+        try:
+            simplejpeg.decode_jpeg(data, min_height=height, min_width=width, buffer=pixels)
+        except ValueError as error:
+            if _BYTES_LEFT not in str(error):
+                return None
+        return pixels
+
+
+def cut_top(data: bytes, rows: int, shrink: int) -> Top | None:
+    """At least the first `rows`, or None if all must be decoded to get those."""
     if (at := _size_offset(data)) is None:
         return None
     (height, width), rows = struct.unpack_from(">HH", data, at), rows + _MARGIN * shrink
     if rows >= height:
         return None
     shorter = b"".join([data[:at], struct.pack(">H", rows), memoryview(data)[at + 2 :]])
-    pixels = np.empty((-(-rows // shrink), -(-width // shrink), 3), np.uint8)
-    try:
-        height, width, _ = pixels.shape
-        simplejpeg.decode_jpeg(shorter, min_height=height, min_width=width, buffer=pixels)
-    except ValueError as error:
-        if _BYTES_LEFT not in str(error):
-            return None
-    return pixels
+    return Top(shorter, -(-rows // shrink), -(-width // shrink))
 
 
 def _size_offset(data: bytes) -> int | None:

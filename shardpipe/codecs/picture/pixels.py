@@ -1,6 +1,5 @@
 """A picture's bytes to RGB, as stored: not yet upright. Damage is a `ValueError`."""
 
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +17,7 @@ from shardpipe.codecs.picture.colour import (
 )
 from shardpipe.codecs.picture.common import Header, Unsupported
 from shardpipe.codecs.picture.header import open_picture
-from shardpipe.codecs.picture.jpeg import decode_top
+from shardpipe.codecs.picture.jpeg import cut_top
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
 
@@ -35,36 +34,57 @@ class Decoded(NamedTuple):
     shrink: int
 
 
-def decode_pixels(
-    data: bytes,
-    header: Header,
-    at_least: tuple[int, int],
-    context: Context,
-    buffer: Pixels | None = None,
-    rows: int | None = None,
-) -> Decoded:
-    """Decode a picture.
+def shrink_towards(header: Header, at_least: tuple[int, int]) -> int:
+    """The factor by which the decoder can shrink a picture, and leave it that large."""
+    if not header.plain_jpeg:
+        return 1
+    height, width = max(at_least[0], MIN_SHRUNK_SIDE), max(at_least[1], MIN_SHRUNK_SIDE)
+    room = min(header.height // height, header.width // width)
+    # Only halvings: the decoder's other eighths cost 14 dB against a bicubic resize.
+    return 8 if room >= 8 else 4 if room >= 4 else 2 if room >= 2 else 1
 
-    A decoder that can do so shrinks it towards `at_least`, writes to `buffer`, and stops soon after
-    the first `rows` of the stored picture.
+
+class Decoding:
+    """A picture that is ready to be decoded.
+
+    A decoder that can do so shrinks it by `shrink`, writes to `buffer`, and stops soon after the
+    first `rows` of the stored picture.
     """
-    if header.plain_jpeg:
-        height, width = (max(side, MIN_SHRUNK_SIDE) for side in at_least)
-        room = min(header.height // height, header.width // width)
-        # Only halvings: the decoder's other eighths cost 14 dB against a bicubic resize.
-        shrink = 8 if room >= 8 else 4 if room >= 4 else 2 if room >= 2 else 1
-        height, width = -(-header.height // shrink), -(-header.width // shrink)
-        with suppress(ValueError):  # it refuses blemishes that Pillow, like any viewer, reads past
-            pixels = decode_top(data, rows, shrink) if rows and width >= MIN_SHRUNK_SIDE else None
-            if pixels is None:
-                pixels = simplejpeg.decode_jpeg(
-                    data, min_height=height, min_width=width, buffer=buffer
-                )
-            if context.color_profile and (profile := jpeg_profile(data)):
-                pixels = np.array(profile.to_srgb(Image.fromarray(pixels)))
-            return Decoded(pixels, shrink)
-    with load_picture(data, header) as image:
-        return Decoded(np.array(as_rgb(image, context)), 1)
+
+    def __init__(
+        self,
+        data: bytes,
+        header: Header,
+        shrink: int,
+        context: Context,
+        buffer: Pixels | None = None,
+        rows: int | None = None,
+    ) -> None:
+        self.shrink = shrink
+        self._data, self._header, self._context, self._buffer = data, header, context, buffer
+        self._height, self._width = -(-header.height // shrink), -(-header.width // shrink)
+        can_stop = header.plain_jpeg and self._width >= MIN_SHRUNK_SIDE
+        self._top = cut_top(data, rows, shrink) if rows and can_stop else None
+
+    def run(self) -> Decoded:
+        if self._header.plain_jpeg:
+            try:
+                return self.run_shrunk()
+            except ValueError:  # it refuses blemishes that Pillow, like any viewer, reads past
+                pass
+        with load_picture(self._data, self._header) as image:
+            return Decoded(np.array(as_rgb(image, self._context)), 1)
+
+    def run_shrunk(self) -> Decoded:
+        """Decode a plain JPEG with the fast decoder alone."""
+        pixels = self._top.decode() if self._top else None
+        if pixels is None:
+            pixels = simplejpeg.decode_jpeg(
+                self._data, min_height=self._height, min_width=self._width, buffer=self._buffer
+            )
+        if self._context.color_profile and (profile := jpeg_profile(self._data)):
+            pixels = np.array(profile.to_srgb(Image.fromarray(pixels)))
+        return Decoded(pixels, self.shrink)
 
 
 def load_picture(data: bytes, header: Header) -> Image.Image:
