@@ -65,7 +65,7 @@ class SampleReader:
 
     def sample(self, number: int) -> Sample:
         selection, recipe = self._tools = self._tools or self._new_tools()
-        (row,) = selection.rows(np.array([number]), [0])
+        row = selection.row(number, seed=0)
         sample = load_sample(row, None, {}, recipe, self._open_reader())
         if isinstance(sample, Failed):
             raise ShardpipeError(describe(row.url, row.key, f"{sample}.")) from sample.__cause__

@@ -140,6 +140,11 @@ class Manifest:
         text[stops - 1] = 0
         return str(text.data, "utf-8", "surrogateescape").split("\0")[:-1]
 
+    def key(self, sample: int) -> str:
+        start = self._key_ends.item(sample - 1) if sample else 0
+        text = self._key_text[start : self._key_ends.item(sample)]
+        return str(text.data, "utf-8", "surrogateescape")
+
     def key_bytes(self, start: int, stop: int) -> tuple[NDArray[np.uint8], Ints]:
         """The keys of a stretch of samples, end to end, and where each ends."""
         first = int(self._key_ends[start - 1]) if start else 0
@@ -155,9 +160,10 @@ class Manifest:
 
     def name_of(self, sample: int) -> str:
         """A sample's shard and key, for a message."""
-        one = np.array([sample], np.int64)
-        url = self.shards[self.shard_numbers(one)[0]].url
-        return printable(f'sample "{self.keys(one)[0]}" of {url}')
+        return printable(f'sample "{self.key(sample)}" of {self.shard_of(sample).url}')
+
+    def shard_of(self, sample: int) -> Shard:
+        return self.shards[self._shard_ends.searchsorted(sample, "right")]
 
     def shard_numbers(self, samples: Ints) -> Ints:
         return self._shard_ends.searchsorted(samples, "right")
@@ -186,6 +192,20 @@ class Manifest:
         columns[2] *= TAR_BLOCK
         extents = Extents(self._shard_array[columns[1]].tolist(), *columns[2:].tolist())
         return np.array([None, *extensions], object)[columns[0]].tolist(), extents
+
+    def member(self, extensions: Sequence[str], sample: int) -> tuple[str, Extent] | None:
+        """`members` for a single sample, in a fraction of the time that arrays would take."""
+        for extension in extensions:
+            field = self.fields[extension]
+            row = sample if field.sample is None else field.rows(np.array([sample])).item()
+            if row >= 0:
+                shard = (
+                    self.shard_of(sample) if field.shard is None else self.shards[field.shard[row]]
+                )
+                offset, size = field.offset.item(row) * TAR_BLOCK, field.size.item(row)
+                digest = 0 if field.digest is None else field.digest.item(row)
+                return extension, Extent(shard, offset, size, field.crc.item(row), digest)
+        return None
 
     def shape(self, number: int) -> tuple[int, ...]:
         return tuple(self.shape_sides[number, : self._shape_ranks[number]].tolist())

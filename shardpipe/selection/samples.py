@@ -16,7 +16,7 @@ from shardpipe.codecs.video.timing import are_clips, are_revised
 from shardpipe.errors import ShardpipeError, abridge
 from shardpipe.fields import Choices, Fields, ParsedFields, parse_fields
 from shardpipe.geometry import Size
-from shardpipe.job import VISIT_COLUMN, FieldMembers, Rows
+from shardpipe.job import VISIT_COLUMN, FieldMembers, Row, Rows
 from shardpipe.manifest.fingerprints import digests, fingerprints
 from shardpipe.manifest.keys import Hashes
 from shardpipe.manifest.main_image import having, main_image
@@ -182,6 +182,15 @@ class Selection(BaseSelection):
         read = self.layout.columns | extra[self] if extra else self.layout.columns
         columns = {spec: FieldMembers(*manifest.members(c, samples)) for spec, c in read.items()}
         return Rows(manifest.keys(samples), urls, seeds, self._sizes(numbers), columns)
+
+    def row(self, number: int, seed: int) -> Row:
+        """One of `rows`, at less cost."""
+        numbers = np.array([number])
+        manifest, sample = self.manifest, self.view.numbers(numbers).item()
+        read = self.layout.columns.items()
+        key, url = manifest.key(sample), manifest.shard_of(sample).url
+        (size,) = self._sizes(numbers)
+        return Row(key, url, seed, size, {spec: manifest.member(c, sample) for spec, c in read})
 
     def check_crop_and_flip(self, crop: object, flip: bool) -> None:
         """Refuse a stream's arguments if they would do nothing to these samples."""

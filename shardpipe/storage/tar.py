@@ -6,7 +6,8 @@ a header than we do on a whole small member. Here only the end-of-archive marker
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import BinaryIO, Literal, NamedTuple
 
 from zlib_ng.zlib_ng import adler32
@@ -20,6 +21,7 @@ MAX_PADDING_BYTES = 1 << 22  # of zeros after the end; tar itself pads to 10 KB
 _USUAL_PADDING_BYTES = 1 << 16
 _CHUNK = 1 << 20
 _ZEROS = bytes(TAR_BLOCK)
+_BLANK_CHECKSUM = 8 * ord(" ")  # what the checksum's own field counts as
 
 Kind = Literal["file", "hardlink", "symlink", "folder", "sparse", "special"]
 _KINDS: dict[bytes, Kind] = {
@@ -36,12 +38,13 @@ _BODILESS = (b"1", b"2", b"3", b"4", b"5", b"6")
 
 Split = Literal["first", "last"]
 
-_LITTER = re.compile(
+_LITTER_FOLDER = re.compile(
     r"(^|/)(__MACOSX|\$RECYCLE\.BIN|System Volume Information|@eaDir|\.AppleDouble|\.Trashes"
-    r"|\.Trash-\d+|\.Spotlight-V100|\.fseventsd|\.TemporaryItems|\.ipynb_checkpoints|\.git)/"
-    r"|(^|/)(\.[^/]*|(eh)?thumbs\.db|desktop\.ini|Icon\r)$"
-    r"|Zone\.Identifier$",
+    r"|\.Trash-\d+|\.Spotlight-V100|\.fseventsd|\.TemporaryItems|\.ipynb_checkpoints|\.git)/",
     re.IGNORECASE,
+)
+_LITTER_FILE = re.compile(
+    r"(\..*|(eh)?thumbs\.db|desktop\.ini|Icon\r|.*Zone\.Identifier)$", re.IGNORECASE | re.DOTALL
 )
 _METADATA = re.compile(r"__[^/]*__($|/)")
 
@@ -82,7 +85,7 @@ class TarWalk:
             name, kind = _until_nul(header[:100]), _KINDS.get(flag, "special")
             if header[345] and header[257:263] == b"ustar\0":
                 name = _until_nul(header[345:500]) + b"/" + name
-            target = _until_nul(header[157:257])
+            target = _until_nul(header[157:257]) if header[157] else b""
             if extra:
                 name = extra.get(b"GNU.sparse.name") or extra.get(b"path") or name
                 target = extra.get(b"linkpath") or target
@@ -114,8 +117,10 @@ class TarWalk:
             raise TarError(f"the tar is cut short at byte {self.position:,}")
         return data
 
-    def chunks(self, size: int) -> Iterator[bytes]:
+    def chunks(self, size: int) -> Iterable[bytes]:
         """Like `read`, in bounded memory."""
+        if size <= _CHUNK:
+            return [self.read(size)]
         return (self.read(min(size - done, _CHUNK)) for done in range(0, size, _CHUNK))
 
     def _skip_to(self, end: int) -> None:
@@ -188,13 +193,14 @@ def _text(name: bytes) -> str:
 
 
 def _checksum_holds(header: bytes) -> bool:
+    field = header[148:156]
     try:
-        stated = int(_until_nul(header[148:156]), 8)
+        stated = int(_until_nul(field), 8)
     except ValueError:
         return False
     # The low half of Adler-32 is the plain sum of up to 256 bytes, and far quicker than sum().
     total = (adler32(header[:256], 0) & 0xFFFF) + (adler32(header[256:], 0) & 0xFFFF)
-    return stated == total - sum(header[148:156]) + 8 * ord(" ")
+    return stated == total - sum(field) + _BLANK_CHECKSUM
 
 
 def _what_else(start: bytes, name: str) -> str:
@@ -208,13 +214,19 @@ def _what_else(start: bytes, name: str) -> str:
 
 def why_ignored(name: str) -> str | None:
     """Why a file in a tar belongs to no sample, or None if it does belong to one."""
-    if _LITTER.search(name):
+    folder, _, file = name.rpartition("/")
+    if _LITTER_FILE.match(file) or (folder and _is_litter_folder(folder)):
         return "hidden files and system litter"
     if _METADATA.match(name):
         return "__metadata__ entries"
-    if "." not in name.rpartition("/")[2].rstrip("."):
+    if "." not in file.rstrip("."):
         return "files with no extension"
     return None
+
+
+@lru_cache(256)
+def _is_litter_folder(folder: str) -> bool:
+    return bool(_LITTER_FOLDER.search(f"{folder}/"))
 
 
 def split_name(name: str, split: Split) -> tuple[str, str]:

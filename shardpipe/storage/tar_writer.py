@@ -1,6 +1,6 @@
 """Writes samples as WebDataset tars. The same samples always give the same bytes."""
 
-import io
+import math
 import os
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,33 +18,42 @@ class TarWriter:
     """Adds samples to one tar. Leaving the `with` block ends the tar, and leaves `file` open."""
 
     def __init__(self, file: BinaryIO, permissions: Permissions = Permissions()) -> None:  # noqa: B008
-        self._tar = tarfile.TarFile(fileobj=file, mode="w", format=tarfile.PAX_FORMAT)
-        self._permissions = permissions
+        self._file, self._permissions = file, permissions
+        self._written = 0
 
     def __enter__(self) -> "TarWriter":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._tar.close()
+        self._file.write(bytes(_finished_size(self._written) - self._written))
 
-    def add(self, key: str, members: Mapping[str, bytes]) -> None:
-        """`members` are by extension, and are stored in the order given."""
+    def add(self, key: str, members: Mapping[str, bytes], limit: float = math.inf) -> bool:
+        """Store `members`, which are by extension, in the order given.
+
+        Returns False, and stores nothing, if the finished tar would then have over `limit` bytes.
+        """
+        pieces = []
         for extension, data in members.items():
-            self._tar.addfile(self._header(key, extension, data), io.BytesIO(data))
+            header = self._header(f"{key}.{extension}", len(data))
+            pieces += [header, data, bytes(-len(data) % tarfile.BLOCKSIZE)]
+        written = self._written + sum(map(len, pieces))
+        if _finished_size(written) > limit:
+            return False
+        self._file.writelines(pieces)
+        self._written = written
+        return True
 
-    def size_with(self, key: str, members: Mapping[str, bytes]) -> int:
-        """The size of the finished tar, if this sample were its last."""
-        size = self._tar.offset + 2 * tarfile.BLOCKSIZE  # with the end mark
-        for extension, data in members.items():
-            size += len(self._header(key, extension, data).tobuf())
-            size += len(data) + -len(data) % tarfile.BLOCKSIZE
-        return size + -size % tarfile.RECORDSIZE
-
-    def _header(self, key: str, extension: str, data: bytes) -> tarfile.TarInfo:
-        header = tarfile.TarInfo(f"{key}.{extension}")
-        header.size, header.mode = len(data), self._permissions.mode
+    def _header(self, name: str, size: int) -> bytes:
+        header = tarfile.TarInfo(name)
+        header.size, header.mode = size, self._permissions.mode
         header.uname = header.gname = self._permissions.owner
-        return header
+        return header.tobuf(tarfile.PAX_FORMAT)
+
+
+def _finished_size(written: int) -> int:
+    """With the end mark, and the padding to a whole record."""
+    size = written + 2 * tarfile.BLOCKSIZE
+    return size + -size % tarfile.RECORDSIZE
 
 
 def write_tars(
@@ -63,8 +72,8 @@ def write_tars(
         with open(path := next(paths), "wb") as file:
             with TarWriter(file, permissions) as tar:
                 tar.add(*sample)
-                while (sample := next(samples, None)) and tar.size_with(*sample) <= limit:
-                    tar.add(*sample)
+                while (sample := next(samples, None)) and tar.add(*sample, limit):
+                    pass
             file.flush()
             os.fsync(file.fileno())
         yield path

@@ -3,6 +3,7 @@
     cases/       the benchmarks themselves
     data         pictures -> tars
     workloads    the usual jobs: their samples, and a stream's arguments
+    plain        what a user would write with tarfile, Pillow and NumPy
     gil_share    the share of CPU time under the GIL
     store        a web server that delays and counts requests
     launch       a command or a function in a fresh process, and a watch on its memory

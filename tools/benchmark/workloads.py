@@ -49,6 +49,12 @@ def converted(extension: str, folder: Path) -> Iterator[Members]:
         yield {extension: _saved(image, extension), "txt": sample["txt"]}
 
 
+def thumbnails(folder: Path) -> Iterator[Members]:
+    for number, sample in enumerate(photos(folder)):
+        image = Image.open(io.BytesIO(sample["jpg"])).convert("RGB").resize((32, 32))
+        yield {"png": _saved(image, "png"), "cls": b"%d" % (number % 10)}
+
+
 def annotated(folder: Path) -> Iterator[Members]:
     """A mask of 21 classes in patches, and 1 to 15 boxes as COCO stores them."""
     random = np.random.default_rng(0)
@@ -74,6 +80,12 @@ def latents(_: Path) -> Iterator[Members]:
             "txt": b"a photo of the thing with the number %d, on a sunny day" % number,
             "json": json.dumps({"id": number, "score": random.random(), "crop": [0, 32]}).encode(),
         }
+
+
+def large_arrays(_: Path) -> Iterator[Members]:
+    random = np.random.default_rng(0)
+    while True:
+        yield {"npy": _npy(random.random((16, 16, 64, 64), np.float32))}
 
 
 def tokens(_: Path) -> Iterator[Members]:
@@ -104,6 +116,10 @@ def _fitted() -> dict[str, Any]:
     return {"batch_size": 16, "buckets": 512}
 
 
+def _square() -> dict[str, Any]:
+    return {"batch_size": 8, "buckets": ["256x256"]}
+
+
 def _cropped() -> dict[str, Any]:
     return {"batch_size": 64, "buckets": ["224x224"], "crop": sp.RandomResizedCrop(), "flip": True}
 
@@ -111,7 +127,7 @@ def _cropped() -> dict[str, Any]:
 def _annotated() -> dict[str, Any]:
     mask, boxes = sp.Mask("mask.png", fill=255), sp.Boxes("boxes.json", format="xywh")
     fields = {"image": "jpg", "mask": mask, "targets": boxes}
-    return {"batch_size": 16, "buckets": ["512x512"], "flip": True, "fields": fields}
+    return {"batch_size": 16, "buckets": ["512x512"], "fields": fields}
 
 
 def _padded() -> dict[str, Any]:
@@ -129,5 +145,9 @@ WORKLOADS = {
     "masks-boxes": Workload(annotated, 250, _annotated),
     "latents": Workload(latents, 1000, partial(dict, batch_size=64)),
     "tokens": Workload(tokens, 4000, _padded),
+    "png": Workload(partial(converted, "png"), 50, _square),
+    "webp": Workload(partial(converted, "webp"), 50, _square),
+    "small-shards": Workload(thumbnails, 8, partial(dict, batch_size=64)),
+    "large-arrays": Workload(large_arrays, 8, partial(dict, batch_size=4)),
     "video": Workload(clips, 10, _frames),
 }

@@ -4,6 +4,7 @@ import posixpath
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -48,6 +49,8 @@ class _Scan:
         self._entries: list[TarEntry] = []
         self._names: list[tuple[str, str] | None] = []  # (key, extension), or None if ignored
         self._contents: dict[int, _Content] = {}  # by entry number, once known
+        self._paths = cache(partial(_paths_in, options))
+        self._probed_as = cache(partial(_probe_of, options))
 
     def run(self) -> ShardScan:
         broken = self._attempt(self._read_entries)
@@ -221,29 +224,31 @@ class _Scan:
         return self._probe(entry, extension, tar.read(entry.size))
 
     def _probe(self, entry: TarEntry, extension: str, data: bytes) -> _Content:
-        content = _Content(entry.offset, entry.size, *checksums([data]))
+        extent = entry.offset, entry.size, *checksums([data])
         if paths := self._paths(extension):
             for path, value in zip(paths, values_in(data, extension, paths), strict=True):
                 found = self._result.values.setdefault(str(ColumnSource(extension, path)), [])
                 found.append((entry.offset, value))
-            return content
+            return _Content(*extent)
         try:
-            shape = indexed_shape(extension, data, self._options.video)
+            return _Content(*extent, indexed_shape(extension, data, self._options.video))
         except Unsupported as error:
-            return content._replace(shape=error.shape, undecodable=str(error))
+            return _Content(*extent, error.shape, undecodable=str(error))
         except ValueError as error:
-            return content._replace(fault=str(error))
-        return content._replace(shape=shape)
+            return _Content(*extent, fault=str(error))
 
-    def _paths(self, extension: str) -> list[str]:
-        return [path for wanted, path in self._options.columns if wanted == extension]
 
-    def _probed_as(self, extension: str) -> tuple[object, bool] | None:
-        """How a member's shape or its columns are found, if it has any."""
-        if self._paths(extension):
-            return extension, False
-        codec = indexed_as(extension)
-        return (codec, extension.endswith(".gz")) if codec.is_probed else None
+def _paths_in(options: ScanOptions, extension: str) -> list[str]:
+    """Those of the columns that are taken from a member."""
+    return [path for wanted, path in options.columns if wanted == extension]
+
+
+def _probe_of(options: ScanOptions, extension: str) -> tuple[object, bool] | None:
+    """How a member's shape or its columns are found, if it has any."""
+    if _paths_in(options, extension):
+        return extension, False
+    codec = indexed_as(extension)
+    return (codec, extension.endswith(".gz")) if codec.is_probed else None
 
 
 def _describe_too_large(entry: TarEntry) -> str:

@@ -1,4 +1,4 @@
-"""What bounds the growth of speed with cores, for each job. All figures are of CPU time.
+"""What bounds the growth of speed with cores, for each job, in CPU time.
 
 A process can keep 1 / (its share under the GIL) threads busy. That share is sampled in a `Loader`
 with no workers and one thread. With workers, the trainer's process plans and receives every batch,
@@ -23,6 +23,7 @@ from tools.benchmark.launch import in_child
 from tools.benchmark.table import Figures, Row, Table, take_rounds
 from tools.benchmark.workloads import WORKLOADS
 
+JOBS = "photos-512", "random-crop", "masks-boxes", "latents", "tokens", "video"
 SHARDS = 16
 WORKERS = 2
 WARM_UP = 6  # batches
@@ -30,7 +31,7 @@ WARM_UP = 6  # batches
 
 def run(
     scratch: Path,
-    only: tuple[str, ...] = (*WORKLOADS, "known"),
+    only: tuple[str, ...] = (*JOBS, "known"),
     photos: Path = PHOTOS,
     videos: Path = PHOTOS.parent / "videos",
     threads: int = 1,
