@@ -1,5 +1,6 @@
 """The arguments that say how rows become a batch."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Real
@@ -38,17 +39,37 @@ class Decode:
         cache: Whether to use the pixel cache. It keeps each image in the stream's `cache_dir`,
             scaled but not yet cropped or flipped, so that the image is decoded only on its first
             visit. Batches are the same, bit for bit, and you can turn it on or off at a resume.
+        device: Where JPEGs are decoded, cropped and resized, and where batches then arrive: "cuda",
+            or a GPU by its name, number or `torch.device`. "cpu" runs the same code with no GPU,
+            for tests. Both need `pip install 'shardpipe[gpu]'`. See [Decoding on the
+            GPU](../guides/gpu.md), which says what has been run.
 
     The pixel cache takes three bytes a pixel. It does not hold videos, masks, fields with a star,
     or images that are read beside precomputed latents. Nor does it hold an image of which the crop
     keeps under a quarter. The stream warns of the crops that it cannot serve, which are
     `RandomResizedCrop` and a `CenterCrop` with a share under 0.58.
+
+    **With a device**, rows, order and crops are the same as without one, and a state loads either
+    way. Pixels are close to the CPU's, and agree within one level on any number of ranks. A
+    `batch_transform` gets the batch on the device, in your thread, and that GPU's random numbers
+    are seeded for it too. `transform` and `cache` are refused, and `pin_memory` has no effect.
+
+    - The device gets baseline JPEGs, grey or YCbCr. These are decoded on the CPU, and copied into
+      the same batch: other formats, progressive and CMYK JPEGs, those with a profile under
+      `color_profile`, and those too large for the limit below, as from about 4,096 x 4,096. So
+      are masks, videos, and fields with a star or with a `collate` other than "list".
+    - A damaged image fails in the same way as without a device.
+    - Each time that a loader starts, four images are also made on the CPU. A PSNR under 30 dB
+      between the two is an error.
+    - A loader's tensors take at most 1 GiB of the GPU, besides the batches that you hold and one
+      more. nvImageCodec has buffers of its own, which that does not count.
     """
 
     _: KW_ONLY
     background: tuple[int, int, int] = (255, 255, 255)
     color_profile: bool = False
     cache: bool = False
+    device: str | int | torch.device | None = None
 
     def __post_init__(self) -> None:
         one_of("color_profile", self.color_profile, True, False)
@@ -59,6 +80,13 @@ class Decode:
                 f"background must be (red, green, blue), each 0 to 255, not {self.background!r}."
             )
         object.__setattr__(self, "background", colour)
+        if self.device is not None:
+            object.__setattr__(self, "device", _name_decoding_device(self.device))
+            if self.cache:
+                raise ShardpipeError(
+                    "The pixel cache holds what the CPU has decoded, so Decode takes cache=True or "
+                    "a device, not both. With the cache, give the device to the Loader."
+                )
 
     def check(self, crop: Crop, fields: ParsedFields) -> None:
         """Say at the start which of a stream's crops the cache cannot serve."""
@@ -129,6 +157,14 @@ class Recipe:
     blanks: dict[str, torch.Tensor] = field(default_factory=dict, compare=False)
     checked: set[ColumnSpec] = field(default_factory=set, compare=False)
     _codecs: dict[tuple[str, str], Codec] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        if self.transform and self.decode and self.decode.device:
+            raise ShardpipeError(
+                "A transform runs on each sample, and with Decode(device=) its image is not "
+                "decoded yet. Use a batch_transform, which gets the batch on the device, or "
+                "Field(..., decode=function) for a member that is no image."
+            )
 
     @classmethod
     def from_arguments(
@@ -223,6 +259,17 @@ class Recipe:
 def check_transform(name: str, function: object) -> None:
     if function is not None and not callable(function):
         raise ShardpipeError(f"{name} must be a function or None, not {function!r}.")
+
+
+def _name_decoding_device(device: object) -> str:
+    """Whether the machine has it is asked only when a batch is."""
+    name = f"cuda:{device}" if type(device) is int else str(device)
+    if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", name):
+        raise ShardpipeError(
+            f'Decode\'s device must be "cuda", a GPU such as "cuda:1", or "cpu", not {device!r}. '
+            "Loader(device=) moves batches to any other."
+        )
+    return name
 
 
 def _check_geometry(

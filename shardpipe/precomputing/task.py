@@ -124,8 +124,8 @@ class Computation:
 def _settings(stream: ValStream, recipe: Recipe, version: str) -> dict[str, Any]:
     grouping, decode = cursor_of(stream).source.selection.grouping, recipe.decode
     decoding: object = False
-    if decode:  # the cache changes no pixel
-        decoding = _to_json(replace(decode, cache=False))
+    if decode:  # neither the cache nor a device changes a crop, or makes a visible difference
+        decoding = _to_json(replace(decode, cache=False, device=None))
     return {
         "version": version,
         "buckets": grouping.name + (f" of {grouping.measured}" if grouping.measured else ""),

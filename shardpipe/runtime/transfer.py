@@ -19,6 +19,7 @@ import torch
 from shardpipe.decode.draft import BatchResult
 from shardpipe.job import Job
 from shardpipe.runtime.maker import Executor, Finish
+from shardpipe.stopwatch import Stage, timed
 from shardpipe.waiting import Task, ThreadPool, WaitReason, wait_for
 
 _PLAIN = frozenset([str, bytes, int, float, bool, type(None)])
@@ -48,7 +49,7 @@ class Pinning:
 
     def _finish(self, finish: Finish) -> BatchResult:
         result = finish()
-        return result._replace(batch=pin_batch(result.batch))
+        return result._replace(batch=timed(Stage.COPYING)(pin_batch)(result.batch))
 
 
 class _Upload:
@@ -104,16 +105,19 @@ class OnDevice:
         return upload.task
 
 
+@timed(Stage.COPYING)
 def _send(transfer: "Transfer", result: BatchResult) -> BatchResult:
     return result if result.batch is None else result._replace(batch=transfer.send(result.batch))
 
 
 def transfer_to(device: torch.device) -> "Transfer":
+    return CudaTransfer(with_index(device)) if device.type == "cuda" else Transfer(device)
+
+
+def with_index(device: torch.device) -> torch.device:
     """A bare "cuda" is the calling thread's present GPU."""
-    if device.type != "cuda":
-        return Transfer(device)
-    index = torch.cuda.current_device() if device.index is None else device.index
-    return CudaTransfer(torch.device("cuda", index))
+    is_bare = device.type == "cuda" and device.index is None
+    return torch.device("cuda", torch.cuda.current_device()) if is_bare else device
 
 
 class _SentBatch(NamedTuple):

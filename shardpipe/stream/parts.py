@@ -1,7 +1,8 @@
 """The one way from a stream's arguments to its parts: selection, recipe, shards and pipeline.
 
 The streams, `bucket_batches`, `Dataset` and the commands all come through here, so that they agree
-on what an argument means. This is also the only place that knows of the pixel cache.
+on what an argument means. This is also the only place that knows of the pixel cache, and of
+decoding on a device.
 """
 
 from collections.abc import Callable
@@ -108,6 +109,10 @@ class PipelineOpener:
         self, recipe: Recipe, settings: RunSettings, source: PlannedSource | None = None
     ) -> Pipeline:
         reader = self._shards.new_reader() if self._shards else Reader(None)
+        if recipe.decode and recipe.decode.device:
+            from shardpipe.gpu.pipeline import DevicePipeline
+
+            return DevicePipeline(recipe, settings, reader, str(recipe.decode.device))
         if not _uses_pixel_cache(recipe):
             return Pipeline(recipe, settings, reader)
         from shardpipe.pixelcache.entries import Entries
