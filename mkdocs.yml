@@ -87,6 +87,7 @@ nav:
           - guides/frameworks.md
           - guides/trainer.md
           - guides/pixel-cache.md
+          - guides/gpu.md
           - guides/precompute.md
           - guides/webdataset.md
           - guides/recipes.md
