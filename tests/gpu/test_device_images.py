@@ -30,7 +30,7 @@ def saved(mode, format="JPEG", **options):
     return file.getvalue()
 
 
-def compare(folder, images, device, way=from_stream, decode=(), close=("jpg",), **arguments):
+def compare(folder, images, device, way=from_stream, decode=(), close=("image",), **arguments):
     samples, arguments = [{"jpg": image} for image in images], {"buckets": ["56x40"]} | arguments
     batch, expected = (
         way(folder, samples, decode=sp.Decode(device=own, **dict(decode)), **arguments)
@@ -66,7 +66,7 @@ def test_tiny_images_and_strips(tmp_path, device, size):
 def test_images_at_their_own_size(tmp_path, device):
     compare(tmp_path, [GOOD, GOOD], device, buckets=None)
     images, fields = [GOOD, picture(30, 50), saved("RGB", "PNG")], sp.Field("jpg", collate="list")
-    compare(tmp_path, images, device, buckets=None, fields={"jpg": fields})
+    compare(tmp_path, images, device, buckets=None, fields={"image": fields})
     with pytest.raises(sp.ShardpipeError, match=r"shape \(3, 50, 30\) and cannot be stacked"):
         compare(tmp_path, images, device, buckets=None)
 
@@ -96,11 +96,11 @@ def test_other_images_go_the_usual_way_into_the_same_batch(tmp_path, monkeypatch
     others += saved("RGB", progressive=True), saved("RGB", keep_rgb=True)
     others += [saved("RGB", icc_profile=profile)]
     monkeypatch.setattr(codec, "MAX_RESIZING_BYTES", 4 << 20)  # which makes the strip very large
-    fields, decoded = {"jpg": sp.Picture("jpg", size="56x40")}, count_decoded(monkeypatch)
+    fields, decoded = {"image": sp.Picture("jpg", size="56x40")}, count_decoded(monkeypatch)
     arguments = {"fields": fields, "buckets": None, "decode": {"color_profile": True}}
     batch = compare(tmp_path, [GOOD, *others], device, **arguments)
     exact = compare(tmp_path, others, device, close=(), **arguments)
-    assert decoded == [1] and torch.equal(batch["jpg"][1:], exact["jpg"])
+    assert decoded == [1] and torch.equal(batch["image"][1:], exact["image"])
 
 
 @on_each_device
@@ -167,8 +167,8 @@ def test_a_gpus_tensors_are_handed_to_the_consumers_stream(tmp_path, monkeypatch
     is_on_gpu, made = use_stand_in(monkeypatch), []
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, _: made.append(tensor))
     batch = compare(tmp_path, [GOOD, saved("RGB", "PNG")], "cpu")
-    assert not is_on_gpu(batch["jpg"])  # it is a view, whose memory is what counts
-    assert batch["jpg"].data_ptr() in [tensor.data_ptr() for tensor in made]
+    assert not is_on_gpu(batch["image"])  # it is a view, whose memory is what counts
+    assert batch["image"].data_ptr() in [tensor.data_ptr() for tensor in made]
 
 
 class PeakMemory(TorchDispatchMode):
@@ -201,11 +201,11 @@ def test_memory_keeps_to_its_limits(tmp_path, monkeypatch, device):
             return complete(self, orders)
 
     monkeypatch.setattr(decoder.BatchDecoder, "complete", measured)
-    images, decoded = [picture(*[(200, 130), (60, 50)][n % 2], n) for n in range(40)], []
+    images = [picture(*[(200, 130), (60, 50)][n % 2], n) for n in range(40)]
     decoded = count_decoded(monkeypatch)
     batch = compare(tmp_path, images, device, crop=sp.Letterbox(), buckets=["112x80"])
     assert sum(decoded) == 40 and len(decoded) > 3
-    assert 1 << 20 < memory.peak - batch["jpg"].nbytes <= 3 << 20
+    assert 1 << 20 < memory.peak - batch["image"].nbytes <= 3 << 20
 
 
 @needs_gpu
@@ -230,7 +230,7 @@ def test_random_crops_of_real_photos(tmp_path, device):
     arguments = {"batch_size": 12, "buckets": ["224x224"], "crop": sp.RandomResizedCrop()}
     tar = tar_of(tmp_path, [{"jpg": photo} for photo in photos])
     batch, expected = (
-        next(iter(sp.ValStream(tar, decode=sp.Decode(device=own), **arguments)))["jpg"].cpu()
+        next(iter(sp.ValStream(tar, decode=sp.Decode(device=own), **arguments)))["image"].cpu()
         for own in (device, None)
     )
     errors = (batch.float() - expected).square().mean((1, 2, 3)).numpy()

@@ -58,7 +58,7 @@ def test_a_missing_gpu_or_library_is_named(manifest, monkeypatch):
 
 
 def test_the_loader_may_name_only_the_same_device(manifest, monkeypatch):
-    assert next(iter(sp.Loader(stream_on(manifest, "cpu"), device="cpu")))["jpg"].is_cpu
+    assert next(iter(sp.Loader(stream_on(manifest, "cpu"), device="cpu")))["image"].is_cpu
     use_gpu("stand-in", monkeypatch)
     with pytest.raises(sp.ShardpipeError, match="Give both the same"):
         next(iter(sp.Loader(stream_on(manifest, "cpu"), device="cuda")))
@@ -82,7 +82,7 @@ def test_passes_of_a_stock_dataloader_and_of_a_loader(manifest, device):
 @on_each_device
 def test_a_batch_transform_draws_the_same_on_the_device(manifest, device):
     def noise(batch):
-        return torch.rand(3, device=batch["jpg"].device)
+        return torch.rand(3, device=batch["image"].device)
 
     torch.manual_seed(0)
     ours = torch.rand(3, device=device)
@@ -95,7 +95,7 @@ def test_a_batch_transform_draws_the_same_on_the_device(manifest, device):
 
 
 def mean_colour(batch):
-    return {"colour": batch["jpg"].float().mean((2, 3))}
+    return {"colour": batch["image"].float().mean((2, 3))}
 
 
 @on_each_device

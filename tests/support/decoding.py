@@ -48,7 +48,7 @@ def psnr(image, expected):
     return 10 * math.log10(255**2 / error) if error else math.inf
 
 
-def check_batch(batch, expected, device, close=("image", "jpg")):
+def check_batch(batch, expected, device, close=("image",)):
     """Each image in the columns `close` is close to the CPU's, and all else is the same."""
 
     def check(ours, theirs, is_close):

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="import-not-found, import-untyped"
-"""DALI with no GPU: its indexed webdataset reader, decoder and resize, all in one graph."""
+"""DALI: its indexed webdataset reader, decoder and resize, all in one graph."""
 
 from typing import Any
 
@@ -12,17 +12,14 @@ from tools.benchmark.comparison.fitting import Size, bucket_sizes
 from tools.benchmark.comparison.job import Batch, Job
 from tools.benchmark.contenders import Batches
 
+# With buffers for ImageNet's largest images made ahead, as in DALI's own example for ResNet-50.
+MIXED = {"device": "mixed", "preallocate_width_hint": 5980, "preallocate_height_hint": 6430}
+
 
 def on_cpu(job: Job, threads: int) -> Batches:
     pipeline = Pipeline(batch_size=job.batch_size, num_threads=threads, device_id=None)
     with pipeline:
-        data, names = fn.readers.webdataset(
-            paths=job.data.shards,
-            index_paths=[f"{shard}.dali" for shard in job.data.shards],
-            ext=["jpg" if job.resolution else "bin", "txt"],
-            random_shuffle=True,
-            initial_fill=job.shuffle_buffer,
-        )
+        data, names = _read(job)
         if job.resolution and job.random_crop:
             pipeline.set_outputs(*_crop(data, job.resolution), names)
         else:
@@ -39,14 +36,39 @@ def on_cpu(job: Job, threads: int) -> Batches:
         yield {"txt": names.as_array(), "bin": data.as_array()}  # copies, as DALI reuses its own
 
 
-def _crop(jpeg: Any, side: int) -> tuple[Any, ...]:
+def mixed(job: Job, threads: int, device: str) -> Batches:
+    """Random crops, decoded and resized on a GPU. With "cpu", the same graph runs without one."""
+    gpu = None if device == "cpu" else torch.device(device).index or 0
+    pipeline = Pipeline(batch_size=job.batch_size, num_threads=threads, device_id=gpu)
+    with pipeline:
+        data, names = _read(job)
+        pipeline.set_outputs(*_crop(data, job.resolution or 0, on_gpu=gpu is not None), names)
+    pipeline.build()
+    while True:
+        images, *rest = pipeline.run()
+        *cuts, names = (output.as_array() for output in rest)
+        images = torch.from_dlpack(images.as_tensor()).permute(0, 3, 1, 2)
+        yield {"txt": names, "image": images, "cuts": np.column_stack(cuts)}
+
+
+def _read(job: Job) -> Any:
+    return fn.readers.webdataset(
+        paths=job.data.shards,
+        index_paths=[f"{shard}.dali" for shard in job.data.shards],
+        ext=["jpg" if job.resolution else "bin", "txt"],
+        random_shuffle=True,
+        initial_fill=job.shuffle_buffer,
+    )
+
+
+def _crop(jpeg: Any, side: int, on_gpu: bool = False) -> tuple[Any, ...]:
     """The picture and its cut. Only the box is decoded, as by `decoders.image_random_crop`."""
     corner, size = fn.random_crop_generator(
         fn.peek_image_shape(jpeg)[:2], random_area=SCALE, random_aspect_ratio=RATIO
     )
     flipped = fn.random.coin_flip()
     image = fn.decoders.image_slice(
-        jpeg, corner, size, axis_names="HW", device="cpu", output_type=types.RGB
+        jpeg, corner, size, axis_names="HW", output_type=types.RGB, **(MIXED if on_gpu else {})
     )
     image = fn.resize_crop_mirror(
         image, size=(side, side), mirror=flipped, interp_type=types.INTERP_CUBIC, antialias=True

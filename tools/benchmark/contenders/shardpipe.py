@@ -18,7 +18,14 @@ def stock_dataloader(job: Job, workers: int) -> Batches:
     yield from DataLoader(_stream(job), batch_size=None, num_workers=workers)
 
 
-def _stream(job: Job) -> sp.TrainStream:
+def to_device(job: Job, device: str, decodes_there: bool) -> Batches:
+    decode = sp.Decode(device=device if decodes_there else None)
+    with sp.Loader(_stream(job, decode), device=device) as train:
+        while True:
+            yield from train
+
+
+def _stream(job: Job, decode: bool | sp.Decode = True) -> sp.TrainStream:
     if job.random_crop:
         return sp.TrainStream(
             job.data.manifest,
@@ -26,10 +33,11 @@ def _stream(job: Job) -> sp.TrainStream:
             buckets=[f"{job.resolution}x{job.resolution}"],
             crop=sp.RandomResizedCrop(),
             flip=True,
+            decode=decode,
         )
     return sp.TrainStream(
         job.data.manifest,
         batch_size=job.batch_size,
         buckets=job.resolution,
-        decode=job.resolution is not None,
+        decode=job.resolution is not None and decode,
     )
