@@ -17,7 +17,9 @@ from shardpipe.errors import ShardpipeError, describe, warn
 from shardpipe.gpu.orders import CHECKED_IMAGES, Check, Decoding, Orders, Output, Resizing
 from shardpipe.gpu.resize import fill_padding, resize
 from shardpipe.job import Sample
+from shardpipe.machine import rank_cores
 
+MAX_THREADS = 4  # of nvImageCodec, besides the one that calls it
 MIN_PSNR = 30  # dB. Decoders differ in how they smooth colours, and a wrong image has under 20.
 
 # Colours are smoothed as on the CPU. By default, a GPU with no engines would leave the Huffman
@@ -45,7 +47,7 @@ def import_nvimgcodec() -> Any:
 class JpegDecoder:
     """nvImageCodec, on the calling thread's CUDA stream, or on the CPU. One thread uses it."""
 
-    def __init__(self, device: torch.device, threads: int) -> None:
+    def __init__(self, device: torch.device) -> None:
         self._device, self._library = device, (library := import_nvimgcodec())
         self._in_use: object = None  # what a decoding that is under way may still read
         if device.type == "cuda":
@@ -54,6 +56,7 @@ class JpegDecoder:
             number, kinds = device.index, [library.HW_GPU_ONLY, library.HYBRID_CPU_GPU]
         else:
             number, kinds = library.NVIMGCODEC_DEVICE_CPU_ONLY, [library.CPU_ONLY]
+        threads = max(1, min(rank_cores() - 1, MAX_THREADS))
         try:
             self._decoder = library.Decoder(
                 number, threads, list(map(library.Backend, kinds)), _OPTIONS
@@ -85,8 +88,8 @@ class JpegDecoder:
 class BatchDecoder:
     """Carries out `Orders` whose tensors are on the device already. One thread uses it."""
 
-    def __init__(self, device: torch.device, threads: int) -> None:
-        self._device, self._jpegs = device, JpegDecoder(device, threads)
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._jpegs = device, JpegDecoder(device)
         self._pixels = self._allocate(0)  # the images of one decoding, at their own size
         self._unchecked, self._has_warned = CHECKED_IMAGES, False
 

@@ -17,15 +17,12 @@ from shardpipe.gpu.codec import DeferringRecipe
 from shardpipe.gpu.decoder import BatchDecoder
 from shardpipe.gpu.orders import Orders, write_orders
 from shardpipe.job import Job
-from shardpipe.machine import default_threads
 from shardpipe.plan.draws import derive
 from shardpipe.runtime.executors import NewMaker, RunSettings, new_executor, parse_device
 from shardpipe.runtime.maker import Executor, Finish
 from shardpipe.runtime.pipeline import Pipeline
 from shardpipe.runtime.transfer import CudaTransfer, OnDevice, Transfer, with_index
 from shardpipe.storage.reader import Reader
-
-MAX_THREADS = 4  # of nvImageCodec, which on a GPU only parse and hand over
 
 
 class DevicePipeline(Pipeline):
@@ -67,7 +64,7 @@ class CpuDecoding(Transfer):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._decoder = BatchDecoder(device, default_threads(1))
+        self._decoder = BatchDecoder(device)
 
     def send(self, batch: Orders) -> Any:
         return self._decoder.complete(batch)[0]
@@ -82,7 +79,7 @@ class CudaDecoding(CudaTransfer):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._stream = _decoding_stream(device)
-        self._decoder = BatchDecoder(device, min(default_threads(1), MAX_THREADS))
+        self._decoder = BatchDecoder(device)
 
     def send(self, batch: Orders) -> Any:
         sent = super().send(batch)

@@ -116,7 +116,7 @@ def test_other_images_go_the_usual_way_into_the_same_batch(tmp_path, monkeypatch
 def test_a_bad_image_is_that_samples_fault(tmp_path, device, bad):
     messages, images = [], [GOOD, bad, picture(96, 64, 1)]
     for own in device, None:
-        with pytest.raises(sp.ShardpipeError, match='sample "1": .jpg: picture is') as caught:
+        with pytest.raises(sp.ShardpipeError, match=r'sample "1": \.jpg: picture is') as caught:
             from_stream(tmp_path, [{"jpg": i} for i in images], decode=sp.Decode(device=own))
         messages.append(str(caught.value))
     assert messages[0] == messages[1]

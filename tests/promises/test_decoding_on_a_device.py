@@ -36,7 +36,7 @@ def make(number, _):
     members = {
         "jpg": image[:-40] if number == 11 else image,
         "seg.png": picture(width, height, number, "PNG"),
-        "json": json.dumps([{"bbox": [10, 10, 20, 20], "label": number}]).encode(),
+        "json": json.dumps([[10, 10, 20, 20]]).encode(),
         "cls": b"seven" if number == 7 else b"%d" % number,
     }
     if number % 10:
