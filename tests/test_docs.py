@@ -143,7 +143,7 @@ def test_hydra_builds_the_loader_that_the_config_describes():
         batch = next(iter(train))
     crop = sp.RandomResizedCrop(scale=(0.5, 1))
     same = next(iter(sp.TrainStream("train.json", batch_size=8, buckets=["64x64"], crop=crop)))
-    assert batch["image"].equal(same["image"]) and batch["caption"] == same["txt"]
+    assert batch["image"].equal(same["image"]) and batch["txt"] == same["txt"]
 
 
 def test_epochs_of_fixed_steps_give_every_sample_its_turn():
