@@ -92,7 +92,7 @@ def _is_about_colour(marker: int, content: bytes) -> bool:
 
 
 class Top(NamedTuple):
-    """The first rows of a JPEG, as a file of their own.
+    """The first rows of a JPEG, which can be decoded without the others.
 
     A random crop leaves out a sixth of the rows. The decoder has no setting for that, so it gets a
     copy whose header states a smaller height. It writes those rows, and then complains of the bytes
@@ -100,16 +100,20 @@ class Top(NamedTuple):
     that the file goes on to a proper end.
     """
 
-    data: bytes
+    data: bytes  # all of the file
+    at: int  # where it states its height
+    rows: int
     height: int  # once shrunk
     width: int
 
     def decode(self) -> NDArray[np.uint8] | None:
         """None says to decode all of the JPEG, as for any damage."""
-        data, height, width = self
+        data, at, rows, height, width = self
+        shorter = bytearray(data)
+        struct.pack_into(">H", shorter, at, rows)
         pixels = np.empty((height, width, 3), np.uint8)
         try:
-            simplejpeg.decode_jpeg(data, min_height=height, min_width=width, buffer=pixels)
+            simplejpeg.decode_jpeg(shorter, min_height=height, min_width=width, buffer=pixels)
         except ValueError as error:
             if _BYTES_LEFT not in str(error):
                 return None
@@ -121,10 +125,7 @@ def cut_top(data: bytes, rows: int, shrink: int) -> Top | None:
     if (at := _size_offset(data)) is None:
         return None
     (height, width), rows = struct.unpack_from(">HH", data, at), rows + _MARGIN * shrink
-    if rows >= height:
-        return None
-    shorter = b"".join([data[:at], struct.pack(">H", rows), memoryview(data)[at + 2 :]])
-    return Top(shorter, -(-rows // shrink), -(-width // shrink))
+    return Top(data, at, rows, -(-rows // shrink), -(-width // shrink)) if rows < height else None
 
 
 def _size_offset(data: bytes) -> int | None:
