@@ -24,7 +24,7 @@ from shardpipe.codecs.table import has_pixels
 from shardpipe.decode.columns import load_columns, loads_by_column
 from shardpipe.decode.draft import BatchResult, Draft, batch_of_columns
 from shardpipe.decode.recipe import Recipe
-from shardpipe.decode.samples import Failed, load_sample
+from shardpipe.decode.samples import Failed, load_sample, load_samples
 from shardpipe.job import ColumnRole, Job, Row, Rows, Sample
 from shardpipe.stopwatch import Stage, timed
 from shardpipe.storage.reader import Reader
@@ -168,7 +168,7 @@ class BatchMaker:
 
     def _load_rows(self, job: Job, rows: Sequence[tuple[Row, Outs]]) -> list[Any]:
         """One thread's share of a job. A subclass may return whatever its `_assemble` takes."""
-        return [self._load_row(job, row, outs) for row, outs in rows]
+        return load_samples(rows, job.target, self._recipe, self._reader, frames=job.frames)
 
     def _load_row(self, job: Job, row: Row, outs: Outs) -> Sample | Failed:
         return load_sample(row, job.target, outs, self._recipe, self._reader, frames=job.frames)
