@@ -106,7 +106,7 @@ def test_pixels_agree_across_topologies_within_one_level(source, device, seed):
         found = {}
         for rank in range(world_size):
             place = {"rank": rank, "world_size": world_size, "batch_size": 8 // world_size}
-            for batch in stream_for(source, seed, device, **place):
+            for batch in sp.Loader(stream_for(source, seed, device, **place), num_workers=0):
                 for row in batch["valid"].nonzero().flatten().tolist():
                     own = [batch[name][row] for name in IMAGES if batch[name][row] is not None]
                     found[batch["__key__"][row]] = torch.cat([i.flatten() for i in own]).int()
