@@ -166,7 +166,7 @@ def _npy_header(data: bytes) -> _NpyHeader:
     return _parse_npy_header(data[: start + int.from_bytes(data[8:start], "little")])
 
 
-@lru_cache(1024)
+@lru_cache(1 << 13)  # tokens have a header for each length
 def _parse_npy_header(header: bytes) -> _NpyHeader:
     npy, file = np.lib.format, io.BytesIO(header)
     with _NPY_LOCK, as_value_error(".npy header"):  # it is Python source, and so are its errors

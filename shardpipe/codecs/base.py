@@ -1,7 +1,6 @@
 """What a codec must do, and may do."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -164,12 +163,19 @@ class Unstackable(Exception):
         self.row = row  # the first that differs from row 0
 
 
-@contextmanager
-def as_value_error(name: str) -> Iterator[None]:
-    """Each library fails in its own way. Whatever one raises is reported as a damaged member."""
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:
-        raise ValueError(f"unreadable {name}: {str(error) or type(error).__name__}") from None
+class as_value_error:
+    """Each library fails in its own way. Whatever one raises is reported as a damaged member.
+
+    It is entered for every member, and `contextmanager` would cost more than decoding a small one.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, MemoryError):
+            cause = str(error) or type(error).__name__
+            raise ValueError(f"unreadable {self._name}: {cause}") from None

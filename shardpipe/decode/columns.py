@@ -129,17 +129,14 @@ class _ColumnLoader:
         if set(codecs.values()) == {_UNDECODED}:
             return list(contents)
         extensions = list(filter(None, members.extensions))
+        decoders = {extension: _decoder(extension, codec) for extension, codec in codecs.items()}
 
         def decode(part: slice) -> list[Any]:
-            values = []
-            for extension, data in zip(extensions[part], contents[part], strict=True):
-                codec = codecs[extension]
-                data = unzip_member(extension, data) if codec.unzips else data
-                value = codec.decode(data, context)
-                values.append(as_tensor(value) if isinstance(value, np.ndarray) else value)
-            return values
+            pairs = zip(extensions[part], contents[part], strict=True)
+            return [decoders[extension](data, context) for extension, data in pairs]
 
-        return list(chain.from_iterable(self._divide(decode, list(map(len, contents)))))
+        values = chain.from_iterable(self._divide(decode, list(map(len, contents))))
+        return [as_tensor(value) if isinstance(value, np.ndarray) else value for value in values]
 
     def _read(self, members: FieldMembers) -> list[bytes]:
         """The bytes of the rows that have the member."""
@@ -187,15 +184,26 @@ class _ColumnLoader:
         return torch.from_numpy(memory).view(first.dtype).view(len(memory), *first.shape)
 
 
+def _decoder(extension: str, codec: Codec) -> Callable[[bytes, Context], Any]:
+    if codec.unzips and extension.endswith(".gz"):
+        return lambda data, context: codec.decode(unzip_member(extension, data), context)
+    return codec.decode
+
+
 def _cut(extents: Extents, part: slice) -> Extents:
     return Extents._make(own[part] for own in extents)
 
 
 def _size_columns(records: list[Any]) -> dict[str, list[Any]]:
-    each = list(map(size_keys, records))
-    if len(set(map(len, each))) > 1 or _NOT_VALUES & each[0].keys():
+    """The size keys of records that all have the same ones."""
+    names = size_keys(records[0]).keys()
+    if len(set(map(tuple, records))) > 1 or _NOT_VALUES & names:
         raise ValueError("the records do not have the same size keys")
-    return {name: [own[name] for own in each] for name in each[0]}
+    columns = {name: [record[name] for record in records] for name in names}
+    return {
+        name: [tuple(value) if type(value) is list else value for value in column]
+        for name, column in columns.items()
+    }
 
 
 def _by_row(columns: dict[str, list[bytes]]) -> list[dict[str, bytes]]:

@@ -60,6 +60,8 @@ def run(
         table[kind, "webdataset"] = Row(data=kind, loader="webdataset", workers=workers)
 
     def measure(row: Row) -> Figures:
+        for path in (scratch / row["data"]).rglob("*.tar"):
+            path.read_bytes()  # some systems drop what has lain idle in the page cache
         settings = scratch / row["data"], row["data"], batch_size
         if row["loader"] == "shardpipe":
             return in_child(_timed, partial(from_shardpipe, *settings), seconds)
