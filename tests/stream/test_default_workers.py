@@ -1,13 +1,17 @@
 """How many workers and threads a loader takes when it is not told."""
 
 import multiprocessing
+import os
 import sys
 
 import pytest
-from support import run
+import torch
+from support import run, write_tar
 
 import shardpipe as sp
 from shardpipe import machine
+from shardpipe.runtime.workers.pool import Workers
+from shardpipe.stream import defaults
 
 
 @pytest.fixture
@@ -15,9 +19,24 @@ def cores(monkeypatch):
     def pretend(allowed, present, ranks=1):
         monkeypatch.setattr(machine, "_allowed_cores", lambda: allowed)
         monkeypatch.setattr(machine, "_machine_cores", lambda: present)
+        monkeypatch.setattr(machine, "rank_memory", lambda: 1 << 36)
         monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
 
     return pretend
+
+
+@pytest.fixture(scope="module")
+def labels(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("labels")
+    write_tar(folder / "a.tar", {f"{number:05}.cls": b"1" for number in range(2048)})
+    return sp.build_manifest(str(folder / "a.tar"), folder / "labels.json")
+
+
+def chosen_for(stream, **options):
+    """The count, with no process started."""
+    runner = sp.Loader(stream, **{"start_method": "fork"} | options)._runner
+    cursor = stream._cursor
+    return runner.policy.settings(cursor, cursor.position(), None, runner._counters).workers
 
 
 def workers_of(stream):
@@ -33,19 +52,83 @@ def workers_of(stream):
     [
         (2, 2, 1, 2, 1),
         (2, 2, 8, 1, 1),
-        (96, 96, 8, 4, 3),
-        (12, 96, 8, 4, 3),  # the launcher has bound each rank to its own cores
+        (96, 96, 8, 12, 1),
+        (12, 96, 8, 12, 1),  # the launcher has bound each rank to its own cores
         (96, 6, 2, 3, 1),  # a container's quota
-        (96, 96, 1, 4, 8),
+        (96, 96, 1, 64, 2),  # the data has work for no more
     ],
 )
-def test_the_cores_are_shared_out(manifest, cores, allowed, present, ranks, workers, threads):
+def test_the_cores_are_shared_out(
+    labels, cores, monkeypatch, allowed, present, ranks, workers, threads
+):
     cores(allowed, present, ranks)
-    assert workers_of(sp.TrainStream(manifest, batch_size=4, buckets=32)) == workers
+    monkeypatch.setattr(defaults.resource, "getrlimit", lambda _: (-1, -1))
+    assert chosen_for(sp.TrainStream(labels, batch_size=4)) == workers
     assert machine.default_threads(workers) == threads
 
 
-def test_only_training_with_work_to_do_gets_workers(manifest, cores):
+def test_a_tiny_dataset_gets_few_workers(manifest, cores):
+    cores(64, 64)
+    assert workers_of(sp.TrainStream(manifest, batch_size=1, buckets=32)) == 4
+    assert workers_of(sp.ValStream(manifest, batch_size=1, buckets=32, transform=dict)) == 0
+
+
+def test_workers_leave_room_for_open_files(labels, cores, monkeypatch):
+    cores(64, 64)
+    monkeypatch.setattr(defaults.resource, "getrlimit", lambda _: (1024, 4096))
+    assert chosen_for(sp.TrainStream(labels, batch_size=4)) == 32
+
+
+def test_validation_gets_workers_where_threads_would_leave_cores_idle(labels, cores):
+    plain, slow = (sp.ValStream(labels, batch_size=4, transform=t) for t in (None, dict))
+    for count, expected in {1: [0, 0], 2: [0, 2], 16: [16, 16]}.items():
+        cores(count, count)
+        assert [chosen_for(plain), chosen_for(slow)] == expected
+    assert chosen_for(slow, start_method="spawn") == 0
+
+
+def test_validation_that_proves_quick_goes_back_to_threads(labels, cores, monkeypatch):
+    cores(2, 2)
+    monkeypatch.setattr(defaults, "SAMPLE_SECONDS", 1000)
+    monkeypatch.setattr(defaults, "MIN_PASS_SECONDS", 1000)
+    stream = sp.ValStream(labels, batch_size=512, batch_transform=lambda _: os.getpid())
+    loader = sp.Loader(stream, start_method="fork")
+    assert os.getpid() not in set(loader)
+    assert set(loader) == {os.getpid()}
+
+
+def test_large_images_get_fewer_workers(manifest, cores, monkeypatch):
+    cores(64, 64)
+    monkeypatch.setattr(machine, "rank_memory", lambda: 8 << 30)
+    assert chosen_for(sp.TrainStream(manifest, batch_size=48, buckets=["1024x1024"])) == 2
+
+
+def test_batches_that_a_transform_makes_large_keep_within_the_memory(labels, cores, monkeypatch):
+    cores(6, 6)
+    size, started, start = 1 << 20, [], Workers.start
+    monkeypatch.setattr(defaults, "FORKED_BYTES", 0)
+    monkeypatch.setattr(machine, "rank_memory", lambda: defaults.MEMORY_SHARE * 17 * size)
+    monkeypatch.setattr(Workers, "start", lambda *given: started.append(0) or start(*given))
+    stream = sp.TrainStream(labels, batch_size=4)
+    stream.batch_transform = lambda _: (os.getpid(), torch.zeros(size, dtype=torch.uint8))
+    with sp.Loader(stream, start_method="fork") as loader:
+        taken = [(len(started) - n, pid) for n, (pid, _) in enumerate(loader.batches(30))]
+    assert max(under_way for under_way, _ in taken) == 8  # before any was measured
+    assert {under_way for under_way, _ in taken[10:]} == {4}
+    assert len({pid for _, pid in taken[10:]}) == 4
+
+
+def test_ranks_share_a_containers_memory(tmp_path, monkeypatch):
+    (tmp_path / "job").mkdir()
+    for name, text in {"own": "0::/job", "job/memory.max": "max", "memory.max": "8000\n"}.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert machine.rank_memory() == 2000
+
+
+def test_only_a_stream_with_work_to_do_gets_workers(manifest, cores):
     cores(2, 2)
     assert workers_of(sp.ValStream(manifest, batch_size=4, buckets=32)) == 0
     assert workers_of(sp.TrainStream(manifest, batch_size=4, decode=False)) == 0
