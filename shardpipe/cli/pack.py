@@ -27,6 +27,8 @@ from shardpipe.machine import default_threads
 from shardpipe.manifest.format import ANNOTATION_RECORD
 from shardpipe.packing.collection import SourceOptions, parse_members
 from shardpipe.packing.output import CLASSES, check_free
+from shardpipe.packing.pack import PackSettings, pack
+from shardpipe.packing.resize import Resizer
 from shardpipe.packing.source import collect
 
 DEFAULT_QUALITY = 90
@@ -186,10 +188,6 @@ def run(options: argparse.Namespace) -> int:
     if collection.video:
         import_pyav()
     check_free(output, options.overwrite, collection.needed)
-
-    # These bring in torch, which neither --help nor a mistake above should wait for.
-    from shardpipe.packing.pack import PackSettings, pack
-    from shardpipe.packing.resize import Resizer
 
     quality = options.quality or DEFAULT_QUALITY
     settings = PackSettings(

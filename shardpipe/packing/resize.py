@@ -22,7 +22,6 @@ from shardpipe.codecs.base import Context
 from shardpipe.codecs.documents import read_text
 from shardpipe.codecs.mask import MaskOf
 from shardpipe.codecs.picture.colour import profile_of, stored_values
-from shardpipe.codecs.picture.fit import fit_picture
 from shardpipe.codecs.picture.header import open_picture, picture_header
 from shardpipe.codecs.picture.pixels import load_picture
 from shardpipe.codecs.table import BYTES, codec_for, has_frames, is_spatial, kind_of, shape_of
@@ -138,7 +137,7 @@ class Resizer:
         return None
 
     def _jpeg(self, data: bytes, geometry: Geometry) -> bytes:
-        pixels = fit_picture(data, Context(geometry))
+        pixels = _fit(data, geometry)
         colour = "444" if self._quality >= FULL_COLOUR_QUALITY else "420"
         if profile := _kept_profile(data):  # which the quicker encoder cannot embed
             options = {"quality": self._quality, "subsampling": ":".join(colour)}
@@ -182,7 +181,7 @@ def _kept_profile(data: bytes) -> dict[str, Any]:
 
 
 def _resize_pair(extension: str, data: bytes, geometry: Geometry) -> bytes:
-    pixels = fit_picture(data, Context(geometry))
+    pixels = _fit(data, geometry)
     suffix = "." + extension.removesuffix(".gz").rpartition(".")[2]
     file, kind = io.BytesIO(), Image.registered_extensions().get(suffix, "PNG")
     Image.fromarray(pixels).save(file, kind, quality=95, lossless=True, **_kept_profile(data))
@@ -330,3 +329,10 @@ def _holds_numbers(value: object) -> bool:
 
 def _has_digits(text: str) -> bool:
     return any(map(str.isdigit, text))
+
+
+def _fit(data: bytes, geometry: Geometry) -> NDArray[np.uint8]:
+    # It brings in torch, which takes longer than packing a thousand photos as they are.
+    from shardpipe.codecs.picture.fit import fit_picture
+
+    return fit_picture(data, Context(geometry))

@@ -6,6 +6,8 @@ import tarfile
 from collections.abc import Iterable, Iterator, Mapping
 from typing import BinaryIO, NamedTuple
 
+_BUFFER_BYTES = 1 << 20  # each write to the disk lets go of the GIL, and must win it back
+
 
 class Permissions(NamedTuple):
     """What a tar's headers say of each member, beside its name and size. Its time is always 0."""
@@ -69,7 +71,7 @@ def write_tars(
     samples = iter(samples)
     sample = next(samples, None)
     while sample:
-        with open(path := next(paths), "wb") as file:
+        with open(path := next(paths), "wb", _BUFFER_BYTES) as file:
             with TarWriter(file, permissions) as tar:
                 tar.add(*sample)
                 while (sample := next(samples, None)) and tar.add(*sample, limit):

@@ -4,6 +4,7 @@ import datetime
 import io
 import json
 import pickle
+from itertools import permutations
 
 import numpy as np
 import pyarrow
@@ -321,3 +322,15 @@ def test_a_view_remembers_the_columns_of_its_conditions(data, tmp_path):
     assert view_of(view).filtered_by == {"width", "bytes"}
     saved = sp.Dataset(view.save(tmp_path / "view.json"))
     assert view_of(saved.where("height is not None")).filtered_by == {"width", "bytes", "height"}
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_one_member_is_found_where_a_batch_finds_it(version):
+    manifest = Manifest(ROOT / f"tests/fixtures/manifest-{version}/manifest.json")
+    every = np.arange(len(manifest))
+    assert list(map(manifest.key, range(len(manifest)))) == manifest.keys(every)
+    for choices in permutations(manifest.fields, 2):
+        extensions, extents = manifest.members(choices, every)
+        pairs = zip(extensions, zip(*extents, strict=True), strict=True)
+        expected = [pair if pair[0] else None for pair in pairs]
+        assert [manifest.member(choices, n) for n in range(len(manifest))] == expected

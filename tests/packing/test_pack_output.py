@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 import pytest
-from support import ROOT, picture, sample, valid_keys, write_tar
+from support import ROOT, picture, run, sample, valid_keys, write_tar
 from support.commands import by_name, command, printed, refusal, result, unpacked, write_folder
 
 import shardpipe as sp
@@ -198,3 +198,9 @@ def test_overwriting_keeps_a_manifest_whose_shards_stay(pack_files, out, tmp_pat
     pack_files({"b.jpg": None})
     (kept,) = out.glob("manifest.*.json")
     assert [batch["__key__"] for batch in sp.ValStream(kept, batch_size=1)] == [["a"]]
+
+
+def test_packing_without_resizing_needs_no_torch(photos, tmp_path):
+    code = "import sys, shardpipe.cli as c; c.main(sys.argv[1:]); assert 'torch' not in sys.modules"
+    run(sys.executable, "-c", code, "pack", photos, "-o", tmp_path)
+    assert len(unpacked(tmp_path)) == 60

@@ -1,6 +1,7 @@
 """Tars as people make them give the same samples as a clean shard."""
 
 import gzip
+import io
 import json
 import os
 import subprocess
@@ -12,6 +13,7 @@ from support import picture, run, sample, shardpipe, valid_keys, write_tar
 from support.reading import entry, index, link, members, needs, refusal, samples, write_entries
 
 import shardpipe as sp
+from shardpipe.storage.tar_writer import TarWriter
 
 KEYS = ["plain", "v1.0/nested/a", "写真/café au lait", "d" * 90 + "/" + "e" * 90]
 FILES = {
@@ -188,3 +190,16 @@ def test_a_list_of_shards_saved_on_windows(tmp_path):
     assert [s["__key__"] for s in samples(listing)] == ["00002", "00000", "00001"]
     listing.write_bytes(text.encode("utf-16"))
     assert "not UTF-8" in refusal(samples, listing)
+
+
+def test_our_writer_gives_the_bytes_that_tarfile_would():
+    ours, theirs = io.BytesIO(), io.BytesIO()
+    with TarWriter(ours) as writer, tarfile.open(fileobj=theirs, mode="w") as tar:
+        for name, data in FILES.items():
+            key, _, extension = name.rpartition(".")
+            assert not writer.add(key, {extension: data}, limit=1000)
+            assert writer.add(key, {extension: data})
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            tar.addfile(info, io.BytesIO(data))
+    assert ours.getvalue() == theirs.getvalue()
