@@ -29,12 +29,10 @@ class Crop(ABC):
     """
 
     is_random = False  # it uses the seed, so two views of an image differ
-    draws_scale = (
-        False  # even its scale depends on the seed, so the pixel cache keeps images unscaled
-    )
+    draws_scale = False  # even its scale depends on the seed
     pads = False  # it fits an image inside the target, and does not cover the target with it
     needs_size = True  # it is refused with buckets that do not resize
-    share = 1.0  # how much it keeps of the side that limits the scale
+    share = 1.0  # of the largest box that fits, the share of each side that it keeps
     enlarge = True  # it scales up an image that is smaller than the target
 
     @abstractmethod
@@ -115,9 +113,10 @@ class RandomResizedCrop(Crop):
     def _draw_box(self, original: Size, seed: int) -> Box | None:
         # Not `Random(seed)`, whose numbers the sample's transform gets.
         (h, w), draw = original, random.Random(f"crop {seed}")
+        narrowest, widest = math.log(self.ratio[0]), math.log(self.ratio[1])
         for _ in range(ATTEMPTS):
             area = h * w * draw.uniform(*self.scale)
-            ratio = math.exp(draw.uniform(*map(math.log, self.ratio)))
+            ratio = math.exp(draw.uniform(narrowest, widest))
             height, width = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
             if 0 < height <= h and 0 < width <= w:
                 top, left = draw.random() * (h - height + 1), draw.random() * (w - width + 1)

@@ -28,12 +28,14 @@ from shardpipe.plan.draws import derive
 from shardpipe.selection.layout import videos_in
 from shardpipe.storage.compression import unzip_member
 from shardpipe.storage.reader import Reader
+from shardpipe.storage.shard import Extent, Extents
 
 import_decoders()
 
 GROUP_BYTES = 2 << 20  # of members that a thread reads before it decodes their images
 
 Decoder = Callable[[Codec, bytes, Context], Any]
+_Read = Callable[[Member], bytes]
 _Fills = list[
     tuple[str, Callable[[], object]]
 ]  # a row's pending work, with each member's extension
@@ -61,27 +63,12 @@ def load_samples(
     `bench` passes a `decode` that stops before the resizing. `frames` is what videos are cut to.
     """
 
-    def begin(row: Row, outs: Outs) -> tuple[Row, Sample | Failed, _Fills]:
-        fills: _Fills = []
-
-        def load(
-            row: Row, target: Size | None, outs: Outs, recipe: Recipe, frames: int | None
-        ) -> Sample:
-            return _SampleLoader(row, target, outs, recipe, reader, decode, frames, fills).load()
-
-        try:
-            if not row.has_recorded_crop:
-                return row, load(row, target, outs, recipe, frames), fills
-            members = dict(row.members)
-            record = _read_record(members.pop(VISIT_COLUMN), reader) or {}
-            rest = row._replace(members=members)
-            return row, replay(load, record, rest, target, outs, recipe, frames), fills
-        except Failed as failed:
-            return row, failed.with_traceback(None), fills
-
     loaded: list[Sample | Failed] = []
     for group in _group_by_bytes(rows):
-        loaded += starmap(_finish, list(starmap(begin, group)))
+        # Each step is done for all of a group before the next: see `Codec.begin`.
+        read = _read_together(group, reader)
+        begun = [_begin_row(row, target, outs, recipe, read, decode, frames) for row, outs in group]
+        loaded += starmap(_finish_row, begun)
     return loaded
 
 
@@ -108,7 +95,59 @@ def _group_by_bytes(rows: Sequence[tuple[Row, Outs]]) -> Iterator[Sequence[tuple
             start, size = stop, 0
 
 
-def _finish(row: Row, sample: Sample | Failed, fills: _Fills) -> Sample | Failed:
+def _read_together(rows: Sequence[tuple[Row, Outs]], reader: Reader) -> _Read:
+    """Read the members of some rows. Returns the call that gives each one's bytes."""
+    members = (member for row, _ in rows for member in row.members.values() if member)
+    extents = dict.fromkeys(content for _, content in members if not isinstance(content, bytes))
+    found: dict[Extent, bytes] = {}
+    if extents:
+        with suppress(Exception):  # each is then read by itself, which retries or says why not
+            contents = reader.read_all(Extents(*map(list, zip(*extents, strict=True))))
+            found = dict(zip(extents, contents, strict=True))
+
+    def read(member: Member) -> bytes:
+        extension, content = member
+        if isinstance(content, bytes):
+            return content
+        if (data := found.get(content)) is None:
+            try:
+                data = found[content] = reader.read(content)
+            except ValueError as error:
+                reader.check_shard(content)
+                raise Failed(f".{extension}: {error}") from None
+        return data
+
+    return read
+
+
+def _begin_row(
+    row: Row,
+    target: Size | None,
+    outs: Outs,
+    recipe: Recipe,
+    read: _Read,
+    decode: Decoder,
+    frames: int | None,
+) -> tuple[Row, Sample | Failed, _Fills]:
+    fills: _Fills = []
+
+    def load(
+        row: Row, target: Size | None, outs: Outs, recipe: Recipe, frames: int | None
+    ) -> Sample:
+        return _SampleLoader(row, target, outs, recipe, read, decode, frames, fills).load()
+
+    try:
+        if not row.has_recorded_crop:
+            return row, load(row, target, outs, recipe, frames), fills
+        members = dict(row.members)
+        record = _read_record(members.pop(VISIT_COLUMN), read) or {}
+        rest = row._replace(members=members)
+        return row, replay(load, record, rest, target, outs, recipe, frames), fills
+    except Failed as failed:
+        return row, failed.with_traceback(None), fills
+
+
+def _finish_row(row: Row, sample: Sample | Failed, fills: _Fills) -> Sample | Failed:
     """Even for a row that has failed, so that the first of its damaged members is the one named."""
     for extension, fill in fills:
         try:
@@ -140,10 +179,7 @@ def is_systemic(error: Exception) -> bool:
 
 
 class _SampleLoader:
-    """The work on one row. Fields that name the same member share its reading.
-
-    What its codecs leave for later is appended to `fills`.
-    """
+    """The work on one row. What its codecs leave for later is appended to `fills`."""
 
     def __init__(
         self,
@@ -151,16 +187,14 @@ class _SampleLoader:
         target: Size | None,
         outs: Outs,
         recipe: Recipe,
-        reader: Reader,
+        read: _Read,
         decode: Decoder,
         frames: int | None,
         fills: _Fills,
     ) -> None:
-        self._fills = fills
         self._row, self._target, self._frames, self._outs = row, target, frames, outs
-        self._recipe, self._reader, self._decode = recipe, reader, decode
-        self._bytes: dict[str, bytes] = {}  # by extension
-        self._shared: defaultdict[str, dict[Any, Any]] = defaultdict(dict)  # likewise
+        self._recipe, self._read, self._decode, self._fills = recipe, read, decode, fills
+        self._shared: defaultdict[str, dict[Any, Any]] = defaultdict(dict)  # by extension
         self._video = main_video(recipe.fields)
         self._main_times: NDArray[np.float64] | None = None  # of that, once it is decoded
         self._flipped = recipe.flips(row.seed)
@@ -197,14 +231,14 @@ class _SampleLoader:
             self._add_value(sample, name, member)
         elif member:
             try:
-                placement = locate_in_original(self._geometry, _read_record(member, self._reader))
+                placement = locate_in_original(self._geometry, _read_record(member, self._read))
             except ValueError as error:
                 raise Failed(f".{member[0]}: {error}") from None
             sample["original_size"], sample["crop_top_left"] = placement.original, placement.corner
             sample["affine"] = _affine(placement.affine)
 
     def _add_sizes(self, sample: Sample, name: str, member: Member | None) -> None:
-        sample |= size_keys(_read_record(member, self._reader) or {})
+        sample |= size_keys(_read_record(member, self._read) or {})
 
     def _add_raw(self, sample: Sample, name: str, member: Member | None) -> None:
         if member:
@@ -224,9 +258,7 @@ class _SampleLoader:
     def _examples(self, name: str) -> Iterator[Any]:
         for member in self._recipe.examples.get(name, ()):
             row = self._row._replace(size=None, members={ColumnSpec(name): member})
-            loader = _SampleLoader(
-                row, None, {}, self._recipe, self._reader, self._decode, None, []
-            )
+            loader = _SampleLoader(row, None, {}, self._recipe, self._read, self._decode, None, [])
             with suppress(Failed):  # which is reported in that sample's own turn
                 yield loader._value(name, member)
 
@@ -342,13 +374,8 @@ class _SampleLoader:
             return self._crop((height, width))
         return context.geometry
 
-    def _read(self, member: Member) -> bytes:
-        if (extension := member[0]) not in self._bytes:
-            self._bytes[extension] = _read_member(member, self._reader)
-        return self._bytes[extension]
 
-
-# A `VISIT` column is not here: it says how all the others are loaded, so `load_samples` takes it.
+# A `VISIT` column is not here: it says how all the others are loaded, so `_begin_row` takes it.
 _ADD = {
     ColumnRole.VALUE: _SampleLoader._add_value,
     ColumnRole.MATCH: _SampleLoader._add_match,
@@ -358,23 +385,12 @@ _ADD = {
 }
 
 
-def _read_member(member: Member, reader: Reader) -> bytes:
-    extension, content = member
-    if isinstance(content, bytes):
-        return content
-    try:
-        return reader.read(content)
-    except ValueError as error:
-        reader.check_shard(content)
-        raise Failed(f".{extension}: {error}") from None
-
-
-def _read_record(member: Member | None, reader: Reader) -> Any:
+def _read_record(member: Member | None, read: _Read) -> Any:
     """A JSON member that shardpipe wrote for itself, or None if the sample has none."""
     if not member:
         return None
     try:
-        return codec_for(member[0]).decode(_read_member(member, reader), Context())
+        return codec_for(member[0]).decode(read(member), Context())
     except ValueError as error:
         raise Failed(f".{member[0]}: {error}") from None
 
