@@ -53,8 +53,8 @@ class DefaultWorkers(RunPolicy):
         self, cursor: Cursor, position: Position, most: int | None, counters: Counters
     ) -> RunSettings:
         recipe, asked = cursor.recipe, self.asked
-        if not (recipe.decode or recipe.transform or recipe.batch_transform):
-            return asked  # bare bytes are sooner read than sent
+        if not has_work(recipe):
+            return asked
         if not (method := machine.safe_start_method(asked.start_method)):
             return asked
         if not cursor.endless:
@@ -98,6 +98,11 @@ class DefaultWorkers(RunPolicy):
         by_files = wanted if files < 0 else max(FEW_WORKERS, files // FILES_FOR_A_WORKER)
         workers = max(1, min(wanted, machine.rank_cores(), by_files, memory // (own + batch)))
         return replace(self.asked, workers=workers, memory=max(0, memory - workers * own))
+
+
+def has_work(recipe: Recipe) -> bool:
+    """Whether a worker would do more than read. Bare bytes are sooner read than sent."""
+    return bool(recipe.decode or recipe.transform or recipe.batch_transform)
 
 
 def _user_functions(recipe: Recipe) -> list[object]:

@@ -42,7 +42,7 @@ class Loader:
     Args:
         stream: A `TrainStream` or a `ValStream`.
         num_workers: The number of processes that make batches. With 0, threads of this process make
-            them. The default is one for each of the rank's cores, up to 4, or 0 as described below.
+            them. The default is one for each of the rank's cores, or fewer as described below.
         threads: The number of decoding threads in each process. By default, the processes divide
             the rank's cores among them, up to 8 each.
         prefetch: The number of batches in progress in each process, at most 10,000.
@@ -57,12 +57,30 @@ class Loader:
     Attributes:
         stream: The stream. To change a transform, assign `loader.stream.transform`.
 
-    **Default workers.** The default is to use only threads for a `ValStream`, whose workers would
-    mostly be idle, and for `decode=False` with no transform, since sending bytes costs more than
-    reading them. The same holds in a daemon process, and if you pass no `start_method` and Python's
-    is not "fork", as on macOS and from Python 3.14. Pass `num_workers=0` if a transform uses the
-    GPU, changes a variable of your script, starts a `multiprocessing.Process`, or returns something
-    that cannot be pickled. `shardpipe bench` finds the best count for your data.
+    **Default workers.** Training gets one for each of the rank's cores, within these limits:
+
+    - The workers and their batches take at most a quarter of the rank's share of the machine's or
+      the container's memory. Large batches mean fewer of them in progress, though never fewer than
+      `prefetch` + 1. Until the first is made, their size is judged by their images, and at most 8
+      are begun. Memory that a transform keeps for itself is not counted.
+    - Beyond 4 workers, there is one for each 32 samples of the data, and one for each 32 files that
+      `ulimit -n` allows.
+    - There are none for `decode=False` with no transform, since sending bytes costs more than
+      reading them. Nor are there any in a daemon process, or if you pass no `start_method` and
+      Python's is not "fork", as on macOS and from Python 3.14.
+
+    Pass `num_workers=0` if a training transform uses the GPU, changes a variable of your script,
+    starts a `multiprocessing.Process`, or returns something that cannot be pickled. A count that
+    you pass has none of these limits. `shardpipe bench` finds the best one for your data.
+
+    **Default workers in validation.** A pass with over a second of work gets forked workers of its
+    own, within the same memory, if it has a transform or the rank has over two cores. The work is
+    judged by earlier passes, and at first as 4 ms a sample. These workers check that the transforms
+    change no object that they can reach, and use no open file, thread or tensor on a GPU. If they
+    do, or if anything fails in a worker, threads make that batch and all later ones. So a transform
+    may run twice on a few batches, once in a copy of your script. The check does not see into the
+    globals of installed libraries, the state that an extension keeps in C, or NumPy arrays over 16
+    MiB. Pass `num_workers=0` to change those, or to change a transform in the middle of a pass.
 
     A rank keeps any cores that are bound to it alone. Shared cores and a container's CPU quota are
     divided among the machine's ranks. Lightning and `torch.multiprocessing.spawn` do not say how
@@ -72,7 +90,8 @@ class Loader:
     **When workers start and stop.**
 
     - Nothing starts until you ask for the first batch. A training loader prefetches across the end
-      of an epoch. A validation loader keeps its workers between passes, but holds no batches.
+      of an epoch. A validation loader holds no batches between passes, and keeps its workers only
+      if you passed `num_workers`.
     - `break`, an exception, Ctrl-C, `close()` and the end of a `with` block stop the workers. The
       next loop starts new ones at the same position. `batches(n)` avoids that restart.
     - If a worker dies, the loop raises an error. The next loop makes that worker's batch again.
@@ -228,9 +247,11 @@ class Loader:
         self.stream.load_state_dict(state_dict, new_phase=new_phase)
 
     def stats(self) -> Stats:
-        """Return this rank's throughput and waiting time since the loader was made.
+        """Return this rank's throughput, and where its time has gone, since the loader was made.
 
         If `wait_share` is near 0, the loader keeps up. Time counts only while a loop is running.
+        The result is a dict of numbers. Its attribute `advice`, which is printed with it, names the
+        slowest stage and the setting that would help.
 
         | Key | Meaning |
         |---|---|
@@ -240,8 +261,16 @@ class Loader:
         | `retries` | Remote requests that were repeated. |
         | `skipped` | Samples that failed, and were replaced under `on_error="skip"`. |
         | `rejected` | Samples that your transform marked as not valid. |
+        | `reading_seconds` | CPU time for reading and checking members, in part estimated. |
+        | `decoding_seconds` | CPU time for decoding, cropping and resizing. |
+        | `transform_seconds` | Time in your transforms, by the clock. |
+        | `copying_seconds` | CPU time for collating, and for copies from workers and to a device. |
+        | `planning_seconds` | CPU time of your thread for choosing samples and handing them out. |
+        | `fetching_seconds` | Time that your thread waited for a store or a slow disk. |
         | `cache_hits` | With `Decode(cache=True)`: valid rows' images that came from the cache. |
         | `cache_misses` | With `Decode(cache=True)`: those that did not. |
+
+        The seconds are summed over all workers and threads.
         """
         counters, elapsed = self._counters, self._waited + self._used or float("inf")
         counts = {

@@ -8,6 +8,7 @@ from shardpipe import machine
 from shardpipe.decode.recipe import Recipe
 from shardpipe.runtime.executors import RunSettings
 from shardpipe.stopwatch import Stage
+from shardpipe.stream.defaults import FEW_CORES, has_work
 
 KEEPS_UP = 0.05  # a share of waiting that is not worth a change
 
@@ -70,19 +71,23 @@ def advise(
     # No worker takes these off the trainer's thread, so they are measured against its wait.
     for stage in "fetching", "planning":
         if (own := seconds.pop(stage)) > waited / 2:
-            return (
-                f"{stage.capitalize()} takes {min(own / waited, 1):.0%} of the wait. "
-                + (_REMEDIES[stage])
-            )
+            share = min(own / waited, 1)
+            return f"{stage.capitalize()} takes {share:.0%} of the wait. {_REMEDIES[stage]}"
     stage = max(seconds, key=seconds.__getitem__)
     name = "The transforms take" if stage == "transform" else f"{stage.capitalize()} takes"
     finding = f"{name} {seconds[stage] / (sum(seconds.values()) or 1):.0%} of the work."
-    cores, processes = machine.rank_cores(), max(1, settings.workers)
-    threads = 1 if stage == "transform" else settings.threads or machine.default_threads(processes)
-    has_work = recipe.decode or recipe.transform or recipe.batch_transform
-    if not has_work or processes * threads >= cores:
+    cores = machine.rank_cores()
+    if not has_work(recipe) or _busy_cores(stage, settings) >= cores:
         return f"{finding} {_REMEDIES[stage]}"
     remedy = f"Pass num_workers={cores} to use all of this rank's cores."
     if why_no_workers:
-        return f"{finding} No workers were started: {why_no_workers} If that is harmless: {remedy}"
+        return f"{finding} It runs without workers. {why_no_workers} If that is harmless: {remedy}"
     return f"{finding} {remedy}"
+
+
+def _busy_cores(stage: str, settings: RunSettings) -> int:
+    """How many cores a stage can use. A process transforms and collates on one thread."""
+    if stage in ("transform", "copying"):
+        return settings.workers or 1
+    threads = settings.threads or machine.default_threads(settings.workers or 1)
+    return settings.workers * threads or min(threads, FEW_CORES)
