@@ -149,7 +149,8 @@ def _begin_row(
 
 def _finish_row(row: Row, sample: Sample | Failed, fills: _Fills) -> Sample | Failed:
     """Even for a row that has failed, so that the first of its damaged members is the one named."""
-    for extension, fill in fills:
+    while fills:
+        extension, fill = fills.pop(0)  # what it has decoded must not last as long as the group
         try:
             fill()
         except Exception as error:

@@ -53,8 +53,8 @@ def test_ranks_joined_are_the_single_rank_in_keys_pixels_and_state(manifest):
 def test_resuming_reads_no_consumed_sample(manifest, monkeypatch):
     first = sp.Loader(stream(manifest))
     first.skip(2)
-    read, original = [], Reader.read
-    monkeypatch.setattr(Reader, "read", lambda *a: read.append(original(*a)) or read[-1])
+    read, original = [], Reader.read_all
+    monkeypatch.setattr(Reader, "read_all", lambda *a: read.extend(new := original(*a)) or new)
     with sp.Loader(stream(manifest), num_workers=0) as resumed:
         resumed.load_state_dict(first.state_dict())
         next(iter(resumed))

@@ -90,8 +90,8 @@ def test_a_stuck_worker_is_named_with_its_keys_and_loses_nothing(
 def test_the_timeout_is_for_one_batch_and_not_for_the_time_between(
     manifest, monkeypatch, skip_time
 ):
-    read = Reader.read
-    monkeypatch.setattr(Reader, "read", lambda *a: time.sleep(0.002) or read(*a))
+    read = Reader.read_all
+    monkeypatch.setattr(Reader, "read_all", lambda *a: time.sleep(0.01) or read(*a))
     with sp.Loader(train(manifest), num_workers=1, timeout=50) as loader:
         for _ in loader.batches(8):
             skip_time()
