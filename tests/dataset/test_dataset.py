@@ -324,9 +324,9 @@ def test_a_view_remembers_the_columns_of_its_conditions(data, tmp_path):
     assert view_of(saved.where("height is not None")).filtered_by == {"width", "bytes", "height"}
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
-def test_one_member_is_found_where_a_batch_finds_it(version):
-    manifest = Manifest(ROOT / f"tests/fixtures/manifest-{version}/manifest.json")
+@pytest.mark.parametrize("name", ["manifest-v1/manifest.json", "manifest-v3/manifest.json"])
+def test_one_member_is_found_where_a_batch_finds_it(name):
+    manifest = Manifest(ROOT / "tests/fixtures" / name)
     every = np.arange(len(manifest))
     assert list(map(manifest.key, range(len(manifest)))) == manifest.keys(every)
     for choices in permutations(manifest.fields, 2):
