@@ -33,7 +33,7 @@ from shardpipe.codecs.picture.common import (
     exif_orientation,
 )
 from shardpipe.codecs.picture.jpeg import open_jpeg, plain_jpeg_header
-from shardpipe.codecs.picture.png import open_png
+from shardpipe.codecs.picture.png import open_png, plain_png_header
 from shardpipe.codecs.picture.tiff import open_tiff
 from shardpipe.storage.filetypes import HEAD_BYTES, identify
 
@@ -51,7 +51,7 @@ _AVIF_SIZE = re.compile(rb"\0\0\0\x14ispe\0\0\0\0(.{8})", re.DOTALL)
 
 def picture_header(data: bytes) -> Header:
     """An image's size and orientation. A bad header is a `ValueError`."""
-    header = plain_jpeg_header(data)
+    header = plain_jpeg_header(data) or plain_png_header(data)
     if header is None:
         with open_picture(data) as image:
             # Pillow turns a TIFF upright by itself, size and all, and leaves "exif" unset.

@@ -11,7 +11,7 @@ from PIL import Image
 from PIL.PngImagePlugin import PngImageFile
 from zlib_ng.zlib_ng import crc32
 
-from shardpipe.codecs.picture.common import CUT_SHORT, Depth, Unreadable
+from shardpipe.codecs.picture.common import CUT_SHORT, Depth, Header, Unreadable, exif_orientation
 
 MAX_PROFILE_BYTES = 16 << 20
 
@@ -26,35 +26,34 @@ _COLOUR_TYPES = {
 }
 
 
+def plain_png_header(data: bytes) -> Header | None:
+    """The header of a PNG that Pillow is sure to open, without the cost of that. Otherwise None."""
+    if not data.startswith(_SIGNATURE):
+        return None
+    try:
+        head = _read_head(_chunks(data))
+        width, height, filtering = struct.unpack(">II3xBx", head[b"IHDR"].content)
+    except (ValueError, struct.error):  # `open_png` says what is wrong
+        return None
+    if not width or not height or filtering or b"tRNS" in head:
+        return None
+    return Header(height, width, exif_orientation(_find_exif(head)), False)
+
+
 def open_png(data: bytes) -> Image.Image:
     if not _SIGNATURE.startswith(data[:8]):
         raise Unreadable("has a damaged signature, as after a transfer in text mode")
     chunks = _chunks(data)
-    head = {}  # the chunks before the pixels
-    for chunk in chunks:
-        if chunk.name == b"IDAT":
-            break
-        if chunk.name != b"tEXt" or bytes(chunk.whole[8:13]) == b"exif\0":
-            head[chunk.name] = chunk
-    else:
-        whole = b"IEND" in data[-12:]
-        raise Unreadable("has no pixel data, or a chunk of a wrong length" if whole else CUT_SHORT)
-    if b"CgBI" in head:
-        raise Unreadable("is of Apple's CgBI kind, which must be converted first")
-    if b"IHDR" not in head:
-        raise Unreadable("has no IHDR chunk")
-
-    bits, colour_type = _require_sound(head[b"IHDR"]).content[8:10]
-    depths, needed = _COLOUR_TYPES.get(colour_type, ((), ()))
-    if bits not in depths:
-        raise Unreadable(f"has {bits} bits and colour type {colour_type}, which PNG does not allow")
-    kept = [head[b"IHDR"], *(_require_sound(head[name]) for name in needed if name in head), chunk]
+    head = _read_head(chunks, is_whole=b"IEND" in data[-12:])
+    bits, colour_type = head[b"IHDR"].content[8:10]
+    names = b"IHDR", *_COLOUR_TYPES[colour_type][1], b"IDAT"
+    kept = [head[name] for name in names if name in head]
     kept += (c for c in chunks if c.name == b"IDAT" or (c.name == b"tRNS" and c.sound))
     image = PngImageFile(io.BytesIO(b"".join([_SIGNATURE, *(chunk.whole for chunk in kept)])))
 
     image.info["depth"] = Depth.of_bits(bits)
-    if (exif := head.get(b"eXIf") or head.get(b"tEXt")) and exif.sound:
-        image.info["exif"] = exif.content.removeprefix(b"exif\0")
+    if (exif := _find_exif(head)) is not None:
+        image.info["exif"] = exif
     if b"iCCP" in head and (profile := _inflate_profile(head[b"iCCP"])):
         image.info["icc_profile"] = profile
     return image
@@ -98,6 +97,38 @@ def _chunks(data: bytes) -> Iterator[_Chunk]:
             return
         yield _Chunk(name, view[at : at + length + 12])
         at += length + 12
+
+
+def _read_head(chunks: Iterator[_Chunk], is_whole: bool = True) -> dict[bytes, _Chunk]:
+    """The chunks up to the first of the pixels, by name. Those that the pixels need are checked."""
+    head = {}
+    for chunk in chunks:
+        if chunk.name != b"tEXt" or bytes(chunk.whole[8:13]) == b"exif\0":
+            head[chunk.name] = chunk
+        if chunk.name == b"IDAT":
+            break
+    else:
+        raise Unreadable(
+            "has no pixel data, or a chunk of a wrong length" if is_whole else CUT_SHORT
+        )
+    if b"CgBI" in head:
+        raise Unreadable("is of Apple's CgBI kind, which must be converted first")
+    if b"IHDR" not in head:
+        raise Unreadable("has no IHDR chunk")
+
+    bits, colour_type = _require_sound(head[b"IHDR"]).content[8:10]
+    depths, needed = _COLOUR_TYPES.get(colour_type, ((), ()))
+    if bits not in depths:
+        raise Unreadable(f"has {bits} bits and colour type {colour_type}, which PNG does not allow")
+    for name in needed:
+        if name in head:
+            _require_sound(head[name])
+    return head
+
+
+def _find_exif(head: dict[bytes, _Chunk]) -> bytes | None:
+    chunk = head.get(b"eXIf") or head.get(b"tEXt")
+    return chunk.content.removeprefix(b"exif\0") if chunk and chunk.sound else None
 
 
 def _require_sound(chunk: _Chunk) -> _Chunk:
