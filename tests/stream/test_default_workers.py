@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -116,6 +117,13 @@ def test_batches_that_a_transform_makes_large_keep_within_the_memory(labels, cor
     assert max(under_way for under_way, _ in taken) == 8  # before any was measured
     assert {under_way for under_way, _ in taken[10:]} == {4}
     assert len({pid for _, pid in taken[10:]}) == 4
+
+
+def test_workers_get_equal_shares(manifest):
+    stream = sp.TrainStream(manifest, batch_size=1, decode=False)
+    stream.batch_transform = lambda _: os.getpid()
+    with sp.Loader(stream, num_workers=3, start_method="fork") as loader:
+        assert list(Counter(loader.batches(60)).values()) == [20] * 3
 
 
 def test_ranks_share_a_containers_memory(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """The loader's processes, as their parent sees them."""
 
+import itertools
 import multiprocessing.connection
 import multiprocessing.util
 import os
@@ -67,6 +68,7 @@ class Workers:
         snapshot: Snapshot | None = None,
     ) -> None:
         self._workers: list[_Worker] = []
+        self._turns = itertools.count(1)
         context = multiprocessing.get_context(start_method)
         new = partial(_Worker, context, new_maker, 8 + 4 * prefetch, snapshot)
         watch = Watch(timeout)
@@ -84,13 +86,17 @@ class Workers:
             raise
 
     def start(self, job: Job, draft: HeldDraft | None = None) -> Finish:
-        """A job goes to the first of the least busy, and spares to the one that has their draft.
+        """Spares go to the worker that holds their draft.
 
-        So while there are fewer jobs than workers, the last workers stay unused and take no memory.
+        Other jobs go in turn to the least busy. Only as many workers are used as there are jobs
+        under way, so that the others take no memory.
         """
         if draft:
             return next(w for w in self._workers if w.pid == draft.pid).start(job, draft)
-        return min(self._workers, key=attrgetter("jobs")).start(job, None)
+        in_use = self._workers[: 1 + sum(map(attrgetter("jobs"), self._workers))]
+        worker = min(in_use, key=attrgetter("jobs", "turn"))
+        worker.turn = next(self._turns)
+        return worker.start(job, None)
 
     def rest(self) -> None:
         for worker in self._workers:
@@ -150,6 +156,7 @@ class _Worker:
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         self._awaited: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self.jobs = 0  # whose batches the trainer has not yet taken
+        self.turn = 0  # when it last got one
         self._threads: list[threading.Thread] = []
         self._process = context.Process(
             target=serve,

@@ -31,6 +31,7 @@ from shardpipe.stopwatch import Stage, timed
 from shardpipe.storage.memory import map_file_at, memory_file
 
 HEADER_BYTES = 8
+SHORT_BYTES = 1 << 16  # joining less than this to a message is quicker than a second system call
 MIN_SHARED_BYTES = 1 << 16  # anything smaller goes down the pipe
 MIN_SHARED_PICKLE_BYTES = 1 << 20  # the same for all that is not a tensor, such as bytes
 
@@ -102,11 +103,14 @@ class Sender:
         body = b"" if large and lend_copy(parts) else b"".join(parts)
         self._lent |= lent
         new = {number: self._unsent.pop(number) for number in lent if number in self._unsent}
-        self._channel.send(pickle.dumps((list(new), spans)))
+        self._channel.send(
+            pickle.dumps((list(new), spans, body if len(body) < SHORT_BYTES else None))
+        )
         for descriptor in new.values():
             self._channel.send(b"", descriptor)
             os.close(descriptor)
-        self._channel.send(body)
+        if len(body) >= SHORT_BYTES:
+            self._channel.send(body)
 
     def close(self) -> None:
         for descriptor in self._unsent.values():
@@ -142,9 +146,10 @@ class Receiver:
         self.last_bytes = 0  # of what was received last
 
     def receive(self) -> Any:
-        new, spans = pickle.loads(self._channel.receive()[0])
+        new, spans, body = pickle.loads(self._channel.receive()[0])
         descriptors = {number: self._channel.receive()[1] for number in new}
-        body, _ = self._channel.receive()
+        if body is None:
+            body, _ = self._channel.receive()
         self._slabs |= {n: _Slab(found) for n, found in descriptors.items() if found is not None}
         if None in descriptors.values():
             raise ShardpipeError(
@@ -189,7 +194,8 @@ class Channel:
     def send(self, data: bytes | memoryview, descriptor: int | None = None) -> None:
         header = len(data).to_bytes(HEADER_BYTES, "little")
         sent = 0 if descriptor is None else socket.send_fds(self._socket, [header], [descriptor])
-        for part in header[sent:], data:
+        rest = header[sent:]
+        for part in [rest + data] if len(data) < SHORT_BYTES else [rest, data]:
             if part:
                 self._socket.sendall(part)
 
