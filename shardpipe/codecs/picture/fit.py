@@ -209,6 +209,8 @@ def _whole_pixels(box: Box) -> Slices:
 
 def _scale(pixels: Pixels, extent: tuple[float, float], size: Size) -> Pixels:
     """Antialiased bicubic. Torch has a vectorised kernel for uint8 with the channels last."""
+    # Torch would make this copy on threads of its own, which then spin on every core.
+    pixels = np.ascontiguousarray(pixels)
     # NumPy makes the views: each of torch's would give up the GIL, and wait to get it back.
     # With `[None]`, the new axis would have a stride of 0, which hides that the channels are last.
     source = torch.from_numpy(pixels.reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
