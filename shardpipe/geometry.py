@@ -28,6 +28,16 @@ class Box(NamedTuple):
     width: float
 
 
+class Affine(NamedTuple):
+    """The rows of a matrix that maps (x, y, 1) in the original to the target.
+
+    A sample holds this until a user's code sees it, so that a batch makes one tensor of all.
+    """
+
+    x: tuple[float, float, float]
+    y: tuple[float, float, float]
+
+
 class Geometry(NamedTuple):
     """The map from an upright picture to its row of a batch.
 
@@ -96,16 +106,18 @@ class Geometry(NamedTuple):
     @property
     def affine(self) -> NDArray[np.float64]:
         """[2, 3], from (x, y, 1) in the original to the target. Pixel 0 reaches from 0 to 1."""
+        return np.array(self.affine_rows, np.float64)
+
+    @property
+    def affine_rows(self) -> Affine:
         source, destination = self.source, self.destination
         across, down = destination.width / source.width, destination.height / source.height
         left = destination.left
         if self.flipped:
             across, left = -across, left + destination.width
-        return np.array(
-            [
-                [across, 0, left - across * source.left],
-                [0, down, destination.top - down * source.top],
-            ]
+        return Affine(
+            (across, 0.0, left - across * source.left),
+            (0.0, down, destination.top - down * source.top),
         )
 
 
