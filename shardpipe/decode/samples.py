@@ -22,7 +22,7 @@ from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.replay import Outs, replay, size_keys
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.fields import explain_left_behind, explain_stretch, main_video
-from shardpipe.geometry import Affine, Geometry, Size, same_ratio
+from shardpipe.geometry import Geometry, Size, same_ratio
 from shardpipe.job import RAW_KEY, VISIT_COLUMN, ColumnRole, ColumnSpec, Member, Row, Sample
 from shardpipe.plan.draws import derive
 from shardpipe.selection.layout import videos_in
@@ -168,13 +168,6 @@ def _blame(row: Row, extension: str, error: Exception) -> Failed:
     failed = Failed(cause)
     failed.__cause__ = error.__cause__
     return failed
-
-
-def convert_affine(value: Any) -> Any:
-    """An `Affine`, or a list of them, as the tensor that users get. Anything else is kept."""
-    if type(value) is Affine or (type(value) is list and set(map(type, value)) == {Affine}):
-        return torch.from_numpy(np.array(value, np.float32))
-    return value
 
 
 def is_systemic(error: Exception) -> bool:
