@@ -107,6 +107,11 @@ class Codec:
         """
         return self.decode(data, context)
 
+    def decode_all(self, contents: list[bytes]) -> list[Any]:
+        """The values of a column, if the codec `decodes_by_column`. No error of it is shown."""
+        context = Context()
+        return [self.decode(data, context) for data in contents]
+
     def document(self, data: bytes, context: Context) -> Any:
         """The value that a field's `path` reaches into."""
         return self.decode(data, context)
@@ -145,7 +150,7 @@ class Codec:
         return buffer
 
     def header_before_values(self, data: bytes) -> bytes | None:
-        """The start of a sound member, if its value is an array that follows as it is in memory.
+        """A member's start, if any array that it holds follows as it would lie in memory.
 
         Members with that same start are then read straight into the batch.
         """

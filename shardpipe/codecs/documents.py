@@ -2,8 +2,10 @@
 
 import json
 import re
+import secrets
 from codecs import BOM_UTF8
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgpack
@@ -12,6 +14,8 @@ from numpy.typing import NDArray
 
 from shardpipe.codecs.base import Codec, Context, as_value_error
 from shardpipe.errors import abridge
+
+_MARK = secrets.randbits(63)  # a number that no member holds
 
 
 class Text(Codec):
@@ -69,6 +73,17 @@ class Json(_Document):
         except (ValueError, RecursionError) as error:
             raise ValueError(f"not JSON ({error})") from None
 
+    def decode_all(self, contents: list[bytes]) -> list[Any]:
+        """As one list, whose documents share their keys, and so cost less to send too.
+
+        A mark stands between them. If all marks are in their places, each member was one document.
+        """
+        with suppress(ValueError, RecursionError):
+            items = json.loads(b"[%b]" % (b",\n%d," % _MARK).join(contents))
+            if items[1::2] == [_MARK] * (len(contents) - 1) and len(items) % 2:
+                return list(items[::2])
+        return super().decode_all(contents)
+
     def check_quickly(self, data: bytes) -> None:
         self.check(data)
 
@@ -118,8 +133,16 @@ class PartOf(Codec):
         self.unzips, self.decodes_by_column = whole.unzips, whole.decodes_by_column
 
     def decode(self, data: bytes, context: Context) -> Any:
+        return self._part_of(self._whole.document(data, context))
+
+    def decode_all(self, contents: list[bytes]) -> list[Any]:
+        if self._whole.has_tensors:  # whose value is not always its document
+            return super().decode_all(contents)
+        return list(map(self._part_of, self._whole.decode_all(contents)))
+
+    def _part_of(self, document: Any) -> Any:
         try:
-            if (value := value_at(self._whole.document(data, context), self._path)) is None:
+            if (value := value_at(document, self._path)) is None:
                 raise PathNotFound("it is null")
         except PathNotFound as error:
             if self._optional:

@@ -4,8 +4,8 @@ This serves jobs with no image and no transform of single samples. It reports no
 at fault, the job is made again by row, which names that row or replaces it.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache, partial
 from itertools import chain, compress
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardpipe.codecs.base import Codec, Context
+from shardpipe.codecs.base import Codec, Context, Shape
 from shardpipe.codecs.documents import Undecoded
 from shardpipe.codecs.table import BYTES, codec_for
 from shardpipe.codecs.tensors import as_tensor
@@ -95,7 +95,7 @@ class _ColumnLoader:
     ) -> None:
         self._rows, self._recipe, self._reader = rows, recipe, reader
         self._allocate, self._divide = allocate, divide
-        self._bytes: dict[tuple[str | None, ...], list[bytes]] = {}  # by a column's extensions
+        self._bytes: dict[tuple[str, tuple[bool, ...]], list[bytes]] = {}  # by extension and rows
 
     def load(self) -> Columns:
         rows, raw = self._rows, {}
@@ -105,60 +105,54 @@ class _ColumnLoader:
             members = rows.columns[spec]
             codecs = _codecs_of(spec, members, self._recipe)
             if spec.role is ColumnRole.RAW:
-                raw[spec.name] = values[RAW_KEY] = self._read(members)
+                raw[spec.name] = values[RAW_KEY] = self._decode(spec.name, members, codecs)
             elif spec.role is ColumnRole.SIZES:
-                values |= _size_columns(self._decode(members, codecs))
+                values |= _size_columns(self._decode(spec.name, members, codecs))
             elif (tensor := self._read_stacked(spec.name, members, codecs)) is not None:
                 values[spec.name] = stacked[spec.name] = tensor
             else:
-                values[spec.name] = self._values(spec.name, members, codecs)
+                values[spec.name] = self._decode(spec.name, members, codecs)
         if raw:
             values[RAW_KEY] = _by_row(raw)
         return Columns(values, stacked)
 
-    def _values(self, name: str, members: FieldMembers, codecs: dict[str, Codec]) -> list[Any]:
-        values = self._decode(members, codecs)
-        if None not in members.extensions:
-            return values
-        rest, absent = iter(values), partial(self._recipe.absent, name)
-        return [next(rest) if extension else absent() for extension in members.extensions]
+    def _decode(self, name: str, members: FieldMembers, codecs: dict[str, Codec]) -> list[Any]:
+        """The value of each row. Members with one extension are decoded together."""
+        values = {
+            extension: self._decode_all(extension, codec, self._read(members, extension))
+            for extension, codec in codecs.items()
+        }
+        absent = partial(self._recipe.absent, name)
+        return [next(values[own]) if own else absent() for own in members.extensions]
 
-    def _decode(self, members: FieldMembers, codecs: dict[str, Codec]) -> list[Any]:
-        """The values of the rows that have the member."""
-        contents, context = self._read(members), Context()
-        if set(codecs.values()) == {_UNDECODED}:
-            return list(contents)
-        extensions = list(filter(None, members.extensions))
-        decoders = {extension: _decoder(extension, codec) for extension, codec in codecs.items()}
-
+    def _decode_all(self, extension: str, codec: Codec, contents: list[bytes]) -> Iterator[Any]:
         def decode(part: slice) -> list[Any]:
-            pairs = zip(extensions[part], contents[part], strict=True)
-            return [decoders[extension](data, context) for extension, data in pairs]
+            own = contents[part]
+            if codec.unzips and extension.endswith(".gz"):
+                own = [unzip_member(extension, data) for data in own]
+            return [as_tensor(v) if isinstance(v, np.ndarray) else v for v in codec.decode_all(own)]
 
-        values = chain.from_iterable(self._divide(decode, list(map(len, contents))))
-        return [as_tensor(value) if isinstance(value, np.ndarray) else value for value in values]
+        if codec is _UNDECODED:
+            return iter(contents)
+        return chain.from_iterable(self._divide(decode, list(map(len, contents))))
 
-    def _read(self, members: FieldMembers) -> list[bytes]:
-        """The bytes of the rows that have the member."""
+    def _read(self, members: FieldMembers, extension: str) -> list[bytes]:
+        """The bytes of the rows whose member has an extension."""
         extensions, contents = members
+        has = tuple([own == extension for own in extensions])
         if not isinstance(contents, Extents):
-            return list(compress(contents, extensions))
-        if (key := tuple(extensions)) not in self._bytes:
-            if None in extensions:
-                contents = Extents(*(list(compress(own, extensions)) for own in contents))
-            parts = self._divide(
-                lambda part: self._reader.read_all(_cut(contents, part)), contents.sizes
-            )
+            return list(compress(contents, has))
+        if (key := (extension, has)) not in self._bytes:
+            extents = contents if all(has) else Extents._make([*compress(c, has)] for c in contents)
+            read_all = self._reader.read_all
+            parts = self._divide(lambda part: read_all(_cut(extents, part)), extents.sizes)
             self._bytes[key] = list(chain.from_iterable(parts))
         return self._bytes[key]
 
     def _read_stacked(
         self, name: str, members: FieldMembers, codecs: dict[str, Codec]
     ) -> torch.Tensor | None:
-        """Arrays that all have the same header go from their files to the batch, with no copy.
-
-        Only the first is decoded. It gives the type and the shape, and vouches for the header.
-        """
+        """Arrays that all have the same header go from their files to the batch, with no copy."""
         (extensions, extents), (codec, *others) = members, set(codecs.values())
         if others or not codec.has_header or self._recipe.collation(name) not in (None, "stack"):
             return None
@@ -167,27 +161,28 @@ class _ColumnLoader:
         if not isinstance(extents, Extents) or len(set(extents.sizes)) > 1:
             return None
         (data,) = self._reader.read_all(_cut(extents, slice(1)))
-        value = codec.decode(data, Context())
-        first = as_tensor(value) if isinstance(value, np.ndarray) else value
         header = codec.header_before_values(data)
-        if not (header and isinstance(first, torch.Tensor)):
+        if not (header and (row := _row_after(header, len(data), codec))):
             return None
-        if not 0 < first.nbytes == len(data) - len(header):
-            return None
-        memory = self._allocate(len(extensions) * first.nbytes).reshape(len(extensions), -1)
+        dtype, shape = row
+        memory = self._allocate(len(extensions) * (len(data) - len(header)))
+        memory = memory.reshape(len(extensions), -1)
 
         def read(part: slice) -> bool:
             return self._reader.read_into(_cut(extents, part), header, memory[part])
 
         if not all(list(self._divide(read, extents.sizes))):
             return None
-        return torch.from_numpy(memory).view(first.dtype).view(len(memory), *first.shape)
+        return torch.from_numpy(memory).view(dtype).view(len(memory), *shape)
 
 
-def _decoder(extension: str, codec: Codec) -> Callable[[bytes, Context], Any]:
-    if codec.unzips and extension.endswith(".gz"):
-        return lambda data, context: codec.decode(unzip_member(extension, data), context)
-    return codec.decode
+@lru_cache(256)
+def _row_after(header: bytes, size: int, codec: Codec) -> tuple[torch.dtype, Shape] | None:
+    """The type and shape of any member of `size` with this header, if the rest is one tensor."""
+    value = codec.decode(header.ljust(size, b"\0"), Context())
+    row = as_tensor(value) if isinstance(value, np.ndarray) else value
+    is_the_rest = isinstance(row, torch.Tensor) and 0 < row.nbytes == size - len(header)
+    return (row.dtype, tuple(row.shape)) if is_the_rest else None
 
 
 def _cut(extents: Extents, part: slice) -> Extents:
