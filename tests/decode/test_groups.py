@@ -48,7 +48,9 @@ def test_a_thread_holds_one_decoded_picture_at_a_time(tmp_path, monkeypatch):
         return pixels
 
     monkeypatch.setattr(simplejpeg, "decode_jpeg", watched)
-    first_batch(tar_of(tmp_path, PHOTOS), fields={"v": sp.Picture("jpg", size=16, views=2)})
+    first_batch(
+        tar_of(tmp_path, PHOTOS), fields={"v": sp.Picture("jpg", size=16, flip=True, views=2)}
+    )
     assert len(held) >= 12 and not any(held)
 
 
