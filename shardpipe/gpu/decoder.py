@@ -77,6 +77,11 @@ class JpegDecoder:
         results = self._decoder.decode(sources, images=images, cuda_stream=stream)
         return [number for number, result in enumerate(results) if result is None]
 
+    def close(self) -> None:
+        """End its threads now. A forked child that collected it would wait for them for ever."""
+        self.drain()
+        self._decoder = None
+
     def drain(self) -> None:
         """Wait for the stream, asleep. `synchronize` would spin, and take a core."""
         if self._device.type == "cuda":
@@ -109,6 +114,10 @@ class BatchDecoder:
         """Give the device's memory back to torch."""
         self._jpegs.drain()
         self._pixels = self._allocate(0)
+
+    def close(self) -> None:
+        self.release()
+        self._jpegs.close()
 
     def _allocate(self, *shape: int) -> torch.Tensor:
         return torch.empty(shape, dtype=torch.uint8, device=self._device)

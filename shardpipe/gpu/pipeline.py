@@ -1,7 +1,7 @@
 """A pipeline whose JPEGs are decoded on a device, on the thread that copies its batches there."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -64,13 +64,13 @@ class CpuDecoding(Transfer):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._decoder = BatchDecoder(device)
+        self.decoder = BatchDecoder(device)
 
     def send(self, batch: Orders) -> Any:
-        return self._decoder.complete(batch)[0]
+        return self.decoder.complete(batch)[0]
 
-    def release(self) -> None:
-        self._decoder.release()
+    def on_stream(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
 
 class CudaDecoding(CudaTransfer):
@@ -79,18 +79,17 @@ class CudaDecoding(CudaTransfer):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._stream = _decoding_stream(device)
-        self._decoder = BatchDecoder(device)
+        self.decoder = BatchDecoder(device)
 
     def send(self, batch: Orders) -> Any:
         sent = super().send(batch)
-        with torch.cuda.stream(self._stream):
-            complete, made = self._decoder.complete(sent.batch)
+        with self.on_stream():
+            complete, made = self.decoder.complete(sent.batch)
         arrived = self._stream.record_event()
         return sent._replace(batch=complete, tensors=sent.tensors + made, arrived=arrived)
 
-    def release(self) -> None:
-        with torch.cuda.stream(self._stream):
-            self._decoder.release()
+    def on_stream(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._stream)
 
 
 @cache
@@ -117,11 +116,13 @@ class _Transforming:
 
     def rest(self) -> None:
         self._executor.rest()
-        self._transfer.release()
+        with self._transfer.on_stream():
+            self._transfer.decoder.release()
 
     def close(self) -> None:
         self._executor.close()
-        self._transfer.release()
+        with self._transfer.on_stream():
+            self._transfer.decoder.close()
 
     def _finish(self, job: Job, finish: Finish) -> BatchResult:
         result, transform = finish(), self._recipe.batch_transform

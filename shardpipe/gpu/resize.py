@@ -14,6 +14,7 @@ from shardpipe.codecs.picture.common import Header
 from shardpipe.geometry import Box, Geometry, Size
 
 MIN_SIDE = 64  # of a padded image
+MAX_SQUARE = 1024  # up to this side, an image is padded to a square
 _REACH = 2  # of the bicubic filter to each side, in pixels of the smaller image
 
 
@@ -64,7 +65,8 @@ def is_turned(header: Header) -> bool:
 def padded_size(header: Header) -> Size:
     """Powers of two, so that a batch has few sizes, each of which costs some dozens of kernels."""
     height, width = (1 << (max(side, MIN_SIDE) - 1).bit_length() for side in header[:2])
-    return height, width
+    side = max(height, width)
+    return (side, side) if side <= MAX_SQUARE else (height, width)
 
 
 def count_taps(windows: tuple[Window, Window]) -> int:

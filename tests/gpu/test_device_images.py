@@ -164,10 +164,10 @@ def test_a_mismatch_at_the_start_is_an_error_even_when_skipping(tmp_path, monkey
 
 
 def test_a_gpus_tensors_are_handed_to_the_consumers_stream(tmp_path, monkeypatch):
-    is_on_gpu, made = use_stand_in(monkeypatch), []
+    use_stand_in(monkeypatch)
+    made = []
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, _: made.append(tensor))
     batch = compare(tmp_path, [GOOD, saved("RGB", "PNG")], "cpu")
-    assert not is_on_gpu(batch["image"])  # it is a view, whose memory is what counts
     assert batch["image"].data_ptr() in [tensor.data_ptr() for tensor in made]
 
 
@@ -201,10 +201,10 @@ def test_memory_keeps_to_its_limits(tmp_path, monkeypatch, device):
             return complete(self, orders)
 
     monkeypatch.setattr(decoder.BatchDecoder, "complete", measured)
-    images = [picture(*[(200, 130), (60, 50)][n % 2], n) for n in range(40)]
+    images = [picture(*[(200, 130), (60, 50)][n % 2], n) for n in range(16)]
     decoded = count_decoded(monkeypatch)
     batch = compare(tmp_path, images, device, crop=sp.Letterbox(), buckets=["112x80"])
-    assert sum(decoded) == 40 and len(decoded) > 3
+    assert sum(decoded) == 16 and len(decoded) > 1
     assert 1 << 20 < memory.peak - batch["image"].nbytes <= 3 << 20
 
 

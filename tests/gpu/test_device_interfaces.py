@@ -1,16 +1,26 @@
 """`Decode(device=)` with the other arguments, and through each interface."""
 
 import sys
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from hydra.utils import instantiate
-from support import examples, run
+from support import ROOT, examples, picture, run
+from support.batches import tar_of
 from support.decoding import DEVICES, check_batch, needs_nvimgcodec
 from support.gpus import use_gpu
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
+from shardpipe.stream.loader import adapted_batches
+
+sys.path.insert(0, str(ROOT))
+
+from tools.benchmark.cases.gpu_decode import time_loader
+from tools.benchmark.comparison.job import Job
+from tools.benchmark.data import find_jpegs, write_shards
 
 pytestmark = needs_nvimgcodec
 on_each_device = pytest.mark.parametrize("device", DEVICES)
@@ -108,6 +118,39 @@ def test_precompute_stores_nearly_the_same_and_goes_on_either_way(manifest, tmp_
     assert ours["__key__"] == expected["__key__"]
     assert torch.allclose(ours["colour"], expected["colour"], atol=1)
     assert torch.equal(stored(None, "device")["colour"], ours["colour"])
+
+
+@on_each_device
+def test_an_image_beside_precomputed_values_gets_their_crop(manifest, tmp_path, device):
+    stream = stream_on(manifest, None, crop=sp.RandomResizedCrop(), flip=True)
+    data = sp.precompute(stream, lambda batch: {"latent": batch["image"]}, tmp_path)
+    fields = {"image": "jpg", "latent": "latent"}
+    batch = next(iter(stream_on(data, device, fields=fields)))
+    check_batch({"image": batch["image"]}, {"image": batch["latent"].cpu()}, device)
+
+
+@on_each_device
+def test_a_trainer_gets_only_the_valid_rows(tmp_path, device):
+    tar = tar_of(
+        tmp_path, [{"jpg": picture(64, 48, n)[: 700 if n == 1 else None]} for n in range(3)]
+    )
+
+    def first(device):
+        loader = sp.Loader(stream_on(tar, device, on_error="skip"))
+        ((batch, rows, _),) = adapted_batches(loader, 1, partial(replace, valid_only=True))
+        assert len(batch["image"]) == rows == 2
+        return batch
+
+    check_batch(first(device), first(None), device)
+
+
+def test_the_benchmark_checks_and_times_it(tmp_path):
+    for number in range(4):
+        (tmp_path / f"{number}.jpg").write_bytes(picture(120, 90, number))
+    data = write_shards(tmp_path / "shards", find_jpegs(tmp_path), "jpg", shards=1)
+    sp.build_manifest(data.shards, data.manifest)
+    figures = time_loader("device", Job(data, 32, 4, 0, random_crop=True), "cpu", seconds=0)
+    assert figures["psnr"] >= 45 and figures["samples_per_second"] > 0
 
 
 def test_hydra_builds_it(manifest):

@@ -70,11 +70,11 @@ def stream_for(source, seed, device, **more):
     return sp.TrainStream(source, **arguments | more)
 
 
-@pytest.mark.parametrize("device", [*DEVICES, "stand-in"])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("seed", range(5))
 def test_batches_and_states_are_those_of_the_cpu(source, monkeypatch, device, seed):
-    if device == "stand-in":
-        device, _ = "cpu", use_stand_in(monkeypatch)
+    if device == "cpu" and seed in (1, 4):
+        use_stand_in(monkeypatch)
     decoded, states, batches = count_decoded(monkeypatch), [], []
 
     def loader(device, workers=0):

@@ -21,11 +21,10 @@ def use_stand_in(monkeypatch):
     """Makes device="cpu" take a GPU's way, in half precision and with a stand-in for streams."""
     from shardpipe.gpu import pipeline, resize
 
-    is_on_gpu = use_gpu("stand-in", monkeypatch)
+    use_gpu("stand-in", monkeypatch)
     monkeypatch.setattr(pipeline, "decoding_transfer", pipeline.CudaDecoding)
     monkeypatch.setattr(pipeline, "_decoding_stream", torch.cuda.Stream)
     monkeypatch.setattr(resize, "float_type", lambda device: torch.float16)
-    return is_on_gpu
 
 
 def count_decoded(monkeypatch):

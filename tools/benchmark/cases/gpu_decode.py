@@ -71,11 +71,11 @@ def run(
 
     def measure(row: Row) -> Figures:
         if row.name == "step":
-            return in_child(_train, job, device, steps)
+            return in_child(time_training, job, device, steps)
         allowed = os.sched_getaffinity(0)
         os.sched_setaffinity(0, sorted(allowed)[: 3 if row.name == "device-3" else None])
         try:
-            return in_child(_load, row.name, job, device, seconds)
+            return in_child(time_loader, row.name, job, device, seconds)
         finally:
             os.sched_setaffinity(0, allowed)
 
@@ -101,7 +101,7 @@ def _columns(rows: list[Row]) -> dict[str, Column]:
     return columns | {"Step, ms": figure("step", ".1f", 1e3), "x resident": figure("slower", ".3f")}
 
 
-def _load(way: str, job: Job, device: str, seconds: float) -> Figures:
+def time_loader(way: str, job: Job, device: str, seconds: float) -> Figures:
     """The figures of a way's fastest setting."""
     starts: list[Callable[[], Batches]]
     if way == "spdl":
@@ -126,7 +126,7 @@ def _load(way: str, job: Job, device: str, seconds: float) -> Figures:
     return {
         RATE: best[RATE],
         "cores": best[RATE] * best["cpu_per_sample"],
-        "per_core": 1 / best["cpu_per_sample"],
+        "per_core": 1 / max(best["cpu_per_sample"], 1e-9),  # the clock ticks 100 times a second
         "psnr": psnr["median"] if psnr else 0,
     }
 
@@ -139,7 +139,7 @@ def _await_batch(batch: Batch) -> Batch:
     return batch
 
 
-def _train(job: Job, device: str, steps: int) -> Figures:
+def time_training(job: Job, device: str, steps: int) -> Figures:
     model = import_module("torchvision.models").resnet50()
     model.to(device, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
@@ -151,7 +151,7 @@ def _train(job: Job, device: str, steps: int) -> Figures:
             with torch.autocast("cuda", torch.bfloat16, enabled=device != "cpu"):
                 loss = torch.nn.functional.cross_entropy(model(batch["image"] / 255), labels)
             optimizer.zero_grad()
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             optimizer.step()
         loss.item()
         return (time.perf_counter() - start) / count

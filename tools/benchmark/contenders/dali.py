@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from nvidia.dali import Pipeline, fn, math, types
+from torch.utils.dlpack import from_dlpack
 
 from tools.benchmark.comparison.cropping import RATIO, SCALE
 from tools.benchmark.comparison.fitting import Size, bucket_sizes
@@ -47,7 +48,7 @@ def mixed(job: Job, threads: int, device: str) -> Batches:
     while True:
         images, *rest = pipeline.run()
         *cuts, names = (output.as_array() for output in rest)
-        images = torch.from_dlpack(images.as_tensor()).permute(0, 3, 1, 2)
+        images = from_dlpack(images.as_tensor()).permute(0, 3, 1, 2)
         yield {"txt": names, "image": images, "cuts": np.column_stack(cuts)}
 
 
