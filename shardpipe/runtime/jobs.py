@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from shardpipe.decode.recipe import Skip
 from shardpipe.errors import ShardpipeError, describe, log
@@ -13,6 +14,7 @@ from shardpipe.schedule.schedule import Schedule
 from shardpipe.stopwatch import Stage
 
 MIN_ROWS = 1000  # that a share is taken of, so that one early failure does not end a run
+JOBS_AT_ONCE, ROWS_AT_ONCE = 8, 1024  # the most that are planned together
 
 
 class Jobs(ABC):
@@ -87,7 +89,11 @@ class ScheduledJobs(Jobs):
         self.counters.bytes_read += job.rows.stored_bytes()
 
     def _jobs(self) -> Iterator[tuple[Position, Job]]:
-        return ((position, self._schedule.job(position)) for position in self._positions)
+        """Made several at a time: the first is slow, since other work has emptied the caches."""
+        count = 1
+        while made := [(p, self._schedule.job(p)) for p in islice(self._positions, count)]:
+            yield from made
+            count = min(2 * count, max(1, ROWS_AT_ONCE // len(made[0][1].rows)), JOBS_AT_ONCE)
 
 
 @dataclass

@@ -43,7 +43,7 @@ _UNFORKABLE = (
     multiprocessing.queues.Queue,
     GeneratorType,
 )
-_PICKLED = (  # their state is in C, and small
+_PICKLED: tuple[type, ...] = (  # their state is in C, and small
     random.Random,
     np.random.BitGenerator,
     np.random.Generator,
