@@ -10,10 +10,9 @@ import torch
 
 from shardpipe.arguments import frozen
 from shardpipe.codecs.base import Codec
-from shardpipe.codecs.picture.fit import MAX_WASTE
 from shardpipe.codecs.table import codec_for, is_spatial
 from shardpipe.crops import Crop, CropArgument, crop_of
-from shardpipe.errors import ShardpipeError, one_of, warn
+from shardpipe.errors import ShardpipeError, one_of
 from shardpipe.fields import Collate, Field, Fields, ParsedFields, parse_fields
 from shardpipe.job import ColumnSpec, Member, Sample
 from shardpipe.selection import checks
@@ -37,17 +36,17 @@ class Decode:
             do. By default profiles are ignored, as in Pillow and torchvision. A damaged profile is
             always ignored, and masks never change.
         cache: Whether to use the pixel cache. It keeps each image in the stream's `cache_dir`,
-            scaled but not yet cropped or flipped, so that the image is decoded only on its first
-            visit. Batches are the same, bit for bit, and you can turn it on or off at a resume.
+            decoded but not yet cropped or flipped, for its later visits. Batches are the same, bit
+            for bit, and you can turn it on or off at a resume.
         device: Where JPEGs are decoded, cropped and resized, and where batches then arrive: "cuda",
             or a GPU by its name, number or `torch.device`. "cpu" runs the same code with no GPU,
             for tests. Both need `pip install 'shardpipe[gpu]'`. See [Decoding on the
             GPU](../guides/gpu.md), which says what has been run.
 
-    The pixel cache takes three bytes a pixel. It does not hold videos, masks, fields with a star,
-    or images that are read beside precomputed latents. Nor does it hold an image of which the crop
-    keeps under a quarter. The stream warns of the crops that it cannot serve, which are
-    `RandomResizedCrop` and a `CenterCrop` with a share under 0.58.
+    The pixel cache takes three bytes a pixel. It serves every crop, and holds most images at their
+    bucket's scale. Under `RandomResizedCrop`, or a crop that keeps under a quarter of an image, it
+    holds the larger image that the decoder gives, and resizes that on each visit. It does not hold
+    videos, masks, fields with a star, or images that are read beside precomputed latents.
 
     **With a device**, rows, order and crops are the same as without one, and a state loads either
     way. Pixels are close to the CPU's, and agree within one level on any number of ranks. A
@@ -86,17 +85,6 @@ class Decode:
                 raise ShardpipeError(
                     "The pixel cache holds what the CPU has decoded, so Decode takes cache=True or "
                     "a device, not both. With the cache, give the device to the Loader."
-                )
-
-    def check(self, crop: Crop, fields: ParsedFields) -> None:
-        """Say at the start which of a stream's crops the cache cannot serve."""
-        crops = {"the stream's crop": crop}
-        crops |= {f'the crop of "{n}"': f.own_crop for n, f in fields.items() if f.own_crop}
-        for owner, own in crops.items():
-            if self.cache and (reason := _why_uncached(own)):
-                warn(
-                    f"Decode(cache=True) cannot serve {owner}, which {reason}. Those pictures "
-                    'are decoded on every visit. crop="random" and flip=True can be served.'
                 )
 
 
@@ -189,9 +177,7 @@ class Recipe:
                 _check_undecoded(parsed)
         check_transform("transform", transform)
         check_transform("batch_transform", batch_transform)
-        if isinstance(decode, Decode):
-            decode.check(crop_of(crop), parsed)
-        else:
+        if not isinstance(decode, Decode):
             one_of("decode", decode, True, False)
         if not isinstance(on_error, Skip):
             one_of("on_error", on_error, "raise", "skip")
@@ -308,11 +294,3 @@ def _check_undecoded(fields: ParsedFields) -> None:
                 f'"{name}" would not follow them, since it has decode=. To move it yourself by '
                 '"affine", pass Field(..., as_stored=True).'
             )
-
-
-def _why_uncached(crop: Crop) -> str | None:
-    if crop.draws_scale:
-        return "draws a new scale for each visit"
-    if MAX_WASTE * crop.share**2 < 4 / 3:  # for a usual photo
-        return "keeps too little of a picture for all of it to be scaled"
-    return None

@@ -1,19 +1,26 @@
 """The pixel cache's files: one for each entry, named by a digest of what it is made from.
 
-An entry begins with the CRC-32 of its name and content, and is checked as it is read. So nothing
-is locked or flushed for it: what a kill or a full disk leaves is a miss, and is written again.
+An entry's head has the running CRC-32 of its content at up to 32 points. So any part of it is
+checked with one pass, from the point before it to the point after it. Since all that is read is
+checked, nothing is locked or flushed: what a kill or a full disk leaves is a miss, and is written
+again.
 
 Any stream may read any entry. One that needs room evicts those of streams that are not running,
 and never its own: under a shuffle, each would be gone just before it was wanted again.
 """
 
 import os
+import struct
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
 from shardpipe.errors import log
@@ -24,7 +31,38 @@ from shardpipe.storage.shard import Data
 
 BLOCK = 4096  # of a disk; a file takes whole ones
 PAUSE = 60.0  # seconds, before a cache that was full is tried again
-_CRC_BYTES = 4
+PIECES = 32  # of an entry's content, each of which can be checked alone
+MIN_PIECE = 8192  # bytes
+
+# The content's size, the label, and the CRC-32 of the content before each piece and after the last.
+_FACTS = struct.Struct(f"<Q12s{PIECES + 1}I")
+_CRC_BYTES = 4  # before the facts: the checksum of those and the entry's name
+_HEAD_BYTES = _CRC_BYTES + _FACTS.size
+
+
+class Entry(NamedTuple):
+    """An entry whose head is sound."""
+
+    path: str
+    size: int  # of its content
+    label: bytes  # the 12 in which its writer described the content
+    crcs: Sequence[int]
+
+    def read(self, start: int, stop: int) -> NDArray[np.uint8] | None:
+        """An array as long as the content, filled from `start` to `stop`. None if it is damaged."""
+        content, piece = np.empty(self.size, np.uint8), _piece_size(self.size)
+        first, end = start // piece, -(-stop // piece)
+        part = content.data[first * piece : end * piece]
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                count = os.preadv(descriptor, [part], _HEAD_BYTES + first * piece)
+            finally:
+                os.close(descriptor)
+        except OSError:
+            return None
+        is_sound = count == len(part) and crc32(part, self.crcs[first]) == self.crcs[end]
+        return content if is_sound else None
 
 
 class Entries:
@@ -49,22 +87,29 @@ class Entries:
     def has(self, name: bytes) -> bool:
         """Whether an entry is there, and not empty. Only reading it shows whether it is sound."""
         try:
-            return os.stat(entry_path(self._folder, name)).st_size > _CRC_BYTES
+            return os.stat(entry_path(self._folder, name)).st_size >= _HEAD_BYTES
         except OSError:
             return False
 
-    def get(self, name: bytes) -> memoryview | None:
+    def find(self, name: bytes) -> Entry | None:
         try:
-            descriptor = os.open(entry_path(self._folder, name), os.O_RDONLY)
+            descriptor = os.open(path := entry_path(self._folder, name), os.O_RDONLY)
             try:
-                status = os.fstat(descriptor)
-                data = memoryview(os.read(descriptor, status.st_size if is_ours(status) else 0))
+                status, head = os.fstat(descriptor), os.read(descriptor, _HEAD_BYTES)
             finally:
                 os.close(descriptor)
         except OSError:
             return None
-        content = data[_CRC_BYTES:]
-        return content if data[:_CRC_BYTES] == _checksum(name, [content]) else None
+        facts = head[_CRC_BYTES:]
+        if len(head) < _HEAD_BYTES or head != _head(name, facts) or not is_ours(status):
+            return None
+        size, label, *crcs = _FACTS.unpack(facts)
+        return Entry(path, size, label, crcs) if status.st_size == _HEAD_BYTES + size else None
+
+    def get(self, name: bytes) -> bytes | None:
+        """All of an entry's content."""
+        content = entry.read(0, entry.size) if (entry := self.find(name)) else None
+        return None if content is None else content.tobytes()
 
     def admit(self, sizes: Mapping[bytes, int]) -> set[bytes]:
         """Make room for entries with so many bytes each, and return those that may be written.
@@ -80,7 +125,7 @@ class Entries:
             with self._quota.ledger() as ledger, OwnerList(self._list) as own:
                 total = own.total()
                 for name in [name for name in sizes if name not in admitted]:
-                    size = -(-(_CRC_BYTES + sizes[name]) // BLOCK) * BLOCK
+                    size = -(-(_HEAD_BYTES + sizes[name]) // BLOCK) * BLOCK
                     if (total := total + size) > self._room:
                         if size > self._room:
                             self._warn(f"its {self._quota.limit:,} bytes leave room for no picture")
@@ -92,19 +137,29 @@ class Entries:
             self._pause(error)
         return admitted
 
-    def write(self, name: bytes, parts: Sequence[Data]) -> None:
+    def write(self, name: bytes, content: Data, label: bytes = b"") -> None:
         """An entry that was admitted. Others may write it too: a name has only one content."""
+        piece = _piece_size(len(content))
+        pieces = (content[number * piece : (number + 1) * piece] for number in range(PIECES))
+        crcs = accumulate(pieces, lambda crc, part: crc32(part, crc), initial=0)
+        self._store(name, [_head(name, _FACTS.pack(len(content), label, *crcs)), content])
+
+    def leave_empty(self, name: bytes) -> None:
+        """One that was admitted and cannot be made. With no file, it would be counted again."""
+        self._store(name, [])
+
+    def put(self, name: bytes, content: Data) -> None:
+        if self.admit({name: len(content)}):
+            self.write(name, content)
+
+    def _store(self, name: bytes, parts: Sequence[Data]) -> None:
         path = entry_path(self._folder, name)
         try:
-            _write(path, [_checksum(name, parts), *parts])
+            _write(path, parts)
         except OSError as error:
             with suppress(OSError):
                 os.unlink(path)
             self._pause(error)
-
-    def put(self, name: bytes, parts: Sequence[Data]) -> None:
-        if self.admit({name: sum(map(len, parts))}):
-            self.write(name, parts)
 
     def _pause(self, error: Exception) -> None:
         self._paused_until = time.monotonic() + PAUSE
@@ -120,11 +175,12 @@ class Entries:
             )
 
 
-def _checksum(name: bytes, parts: Sequence[Data]) -> bytes:
-    crc = crc32(name)
-    for part in parts:
-        crc = crc32(part, crc)
-    return int(crc).to_bytes(_CRC_BYTES, "little")
+def _piece_size(size: int) -> int:
+    return max(MIN_PIECE, -(-size // PIECES))
+
+
+def _head(name: bytes, facts: bytes) -> bytes:
+    return int(crc32(name + facts)).to_bytes(_CRC_BYTES, "little") + facts
 
 
 def _write(path: str, parts: Sequence[Data]) -> None:
@@ -137,7 +193,7 @@ def _write(path: str, parts: Sequence[Data]) -> None:
     try:
         if not is_ours(os.fstat(descriptor)):
             os.fchmod(descriptor, 0o600)
-        written = os.writev(descriptor, parts)
+        written = os.writev(descriptor, parts) if parts else 0
         while written < size:  # the disk has just filled up, and this write says so
             written += os.write(descriptor, b"".join(parts)[written:])
         if os.lseek(descriptor, 0, os.SEEK_END) > size:

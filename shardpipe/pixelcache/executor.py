@@ -7,10 +7,12 @@ from typing import Any
 
 from shardpipe.decode.draft import BatchResult
 from shardpipe.decode.recipe import Recipe
-from shardpipe.job import Job
+from shardpipe.geometry import Size
+from shardpipe.job import ColumnSpec, Job, Row
 from shardpipe.pixelcache.entries import Entries
-from shardpipe.pixelcache.keys import Keys
+from shardpipe.pixelcache.keys import Keys, small_members
 from shardpipe.pixelcache.maker import IN_CACHE, CachingMaker, EntryLost
+from shardpipe.pixelcache.visits import entry_name
 from shardpipe.plan.position import Position
 from shardpipe.readahead.jobs import PrefetchedJobs
 from shardpipe.runtime.executors import RunSettings
@@ -115,9 +117,19 @@ class _FetchBypass:
         rows, extents = job.rows, job.rows.extents()
         starts = {column: number * len(rows) for number, column in enumerate(rows.columns)}
         for number, row in enumerate(rows):
-            for name, columns in self._keys.names(row, job.target).items():
+            for name, columns in self._names(row, job.target).items():
                 cells = [starts[column] + number for column in columns]
                 if all(extents.shards[cell] in shards for cell in cells) and counts(name):
                     for cell in cells:
                         extents.shards[cell] = IN_CACHE
         return job._replace(rows=rows.moved(extents))
+
+    def _names(self, row: Row, target: Size | None) -> dict[bytes, list[ColumnSpec]]:
+        """The entries that would serve a row, each with the columns that it stands for."""
+        names: dict[bytes, list[ColumnSpec]] = {}
+        pictures = self._keys.pictures(row, target)
+        for column, picture in pictures.items():
+            names.setdefault(entry_name(self._entries, picture, row.size), []).append(column)
+        if small := small_members(row, pictures):
+            names[self._keys.name_of_small(row, small)] = list(small)
+        return names

@@ -18,17 +18,27 @@ from shardpipe.geometry import Geometry, Size
 from shardpipe.job import ColumnRole, ColumnSpec, Member, Row
 from shardpipe.storage.shard import Extent, checksums
 
-VERSION = 2  # raise it when an entry's layout changes, or the pixels that an image is scaled to
+VERSION = 3  # raise it when an entry's layout changes, or the pixels that an image is scaled to
 MAX_SMALL_BYTES = 1 << 20  # a larger member is worth a request of its own
 
 
 class CachedPicture(NamedTuple):
     """A member of a row whose pixels can be cached."""
 
-    name: bytes  # of its entry
+    name: bytes  # of its entry, or with `draws_scale` what those of its entries are made from
     member: Member
     codec: PictureCodec
     context: Context
+    draws_scale: bool  # each visit does, so it has an entry for each shrink that they ask for
+
+    def name_at(self, shrink: int) -> bytes:
+        return self.name[:-1] + bytes([shrink]) if self.draws_scale else self.name
+
+    def shares_decoding(self, other: "CachedPicture") -> bool:
+        """Whether both are views that one decoding, and so one reading of an entry, serves."""
+        codecs = self.codec, other.codec
+        first, second = (c.sharing if isinstance(c, MultiCropCodec) else None for c in codecs)
+        return self.name == other.name and first == second
 
 
 class Keys:
@@ -50,16 +60,6 @@ class Keys:
         ]
         self.owner = _digest(self._data, shaping, recipe.crop.scale_rule, fields).hex()
 
-    def names(self, row: Row, target: Size | None) -> dict[bytes, list[ColumnSpec]]:
-        """The entries that can serve a row, each with the columns that it stands for."""
-        names: dict[bytes, list[ColumnSpec]] = {}
-        pictures = self.pictures(row, target)
-        for column, picture in pictures.items():
-            names.setdefault(picture.name, []).append(column)
-        if small := small_members(row, pictures):
-            names[self.name_of_small(row, small)] = list(small)
-        return names
-
     def pictures(self, row: Row, target: Size | None) -> dict[ColumnSpec, CachedPicture]:
         if row.has_recorded_crop:  # its crop is that of its stored values, and not its seed's
             return {}
@@ -70,12 +70,11 @@ class Keys:
             codec = self._recipe.codec(column.name, member[0])
             if isinstance(codec, PictureCodec):
                 context = context or self._context(row, target)
-                if scaling := _scaling(codec, context.geometry):
-                    field = self._recipe.fields.get(column.name)
-                    content = self._identity(row, member[1])
-                    own = context._replace(stretch=bool(field and field.stretch))
-                    name = _digest(self._shaping, row.key, content, scaling, own.stretch)
-                    pictures[column] = CachedPicture(name, member, codec, own)
+                field = self._recipe.fields.get(column.name)
+                own = context._replace(stretch=True) if field and field.stretch else context
+                scaling, content = _scaling(codec, own.geometry), self._identity(row, member[1])
+                name = _digest(self._shaping, row.key, content, scaling, own.stretch)
+                pictures[column] = CachedPicture(name, member, codec, own, scaling is None)
         return pictures
 
     def name_of_small(self, row: Row, small: Mapping[ColumnSpec, Extent]) -> bytes:
@@ -104,10 +103,9 @@ def _scaling(codec: PictureCodec, geometry: Geometry | None) -> object:
         return codec.scaling()
     if geometry is None:
         return "as it is"
-    scaled, is_whole = geometry.scaled, is_scaled_whole(geometry)
-    if is_whole or (scaled == geometry.original and not geometry.cuts_first):
-        return geometry.original, scaled, geometry.may_shrink, is_whole
-    return None
+    if geometry.cuts_first:
+        return None
+    return geometry.original, geometry.scaled, geometry.may_shrink, is_scaled_whole(geometry)
 
 
 def small_members(

@@ -1,32 +1,32 @@
-"""Makes batches from the pixel cache, which keeps each image scaled, but not cropped or flipped.
+"""Makes batches from the pixel cache, which keeps each image decoded, but not cropped or flipped.
 
 A sample that had to be fetched has one more entry, with its small members. Without that, each
 caption would take a request of its own once the images around it are no longer read.
 """
 
 import math
-import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache, partial
-from itertools import compress
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from shardpipe.codecs.picture.codec import MultiCropCodec
-from shardpipe.codecs.picture.fit import cut_scaled, decode_for, is_scaled_whole, scale_whole
+from shardpipe.codecs.picture.fit import is_scaled_whole
 from shardpipe.codecs.picture.header import picture_header
 from shardpipe.codecs.picture.pixels import Pixels
 from shardpipe.decode.draft import BatchResult, Draft
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed
 from shardpipe.errors import ShardpipeError
-from shardpipe.geometry import Size
 from shardpipe.job import ColumnSpec, Job, Member, Row, Sample
-from shardpipe.pixelcache.entries import Entries
+from shardpipe.pixelcache.entries import Entries, Entry
 from shardpipe.pixelcache.keys import CachedPicture, Keys, small_members
+from shardpipe.pixelcache.visits import Visit, find_entry
 from shardpipe.readahead.spool import SPOOLED
 from shardpipe.runtime.maker import BatchMaker, Outs
 from shardpipe.storage.compression import unzip_member
@@ -36,11 +36,36 @@ from shardpipe.storage.shard import Extent, Shard
 HITS, MISSES = "cache_hits", "cache_misses"  # as `Loader.stats` names them
 IN_CACHE = Shard("(the pixel cache)", 0)  # of a member that was not fetched, since it has an entry
 
-_SIZES = struct.Struct("<4I")  # before the pixels: the image's own size, and theirs
-
 
 class EntryLost(BatchResult):
     """In place of a batch: a member was not fetched, and its entry is missing or damaged."""
+
+
+@dataclass
+class _Image:
+    """One decoding of a row's member, and the columns that are made of it."""
+
+    columns: dict[ColumnSpec, CachedPicture]
+    outs: Outs
+    visit: Visit | None = None
+    entry: Entry | None = None
+    fits: list[Callable[[Pixels], None]] = field(default_factory=list)  # one for each view
+    values: Sample = field(default_factory=dict)  # what those fill
+    is_hit: bool = False
+    is_filled: bool = False
+
+    @property
+    def picture(self) -> CachedPicture:
+        return next(iter(self.columns.values()))
+
+    def plan(self, visit: Visit) -> None:
+        self.visit, self.fits = visit, []
+        for column, (_, _, codec, _, _) in self.columns.items():
+            geometries, out = visit.geometries_of(codec), self.outs.get(column.name)
+            if out is None:
+                out = np.empty(codec.buffer_shape(geometries[0].target) or (), np.uint8)
+            self.fits += map(visit.plan_fit, geometries, out if out.ndim == 4 else [out])
+            self.values[column.name] = torch.from_numpy(codec.view(out))
 
 
 class _LoadedRow(NamedTuple):
@@ -61,29 +86,25 @@ class CachingMaker(BatchMaker):
         self._entries, self._keys = entries, keys
 
     def _load_rows(self, job: Job, rows: Sequence[tuple[Row, Outs]]) -> list[_LoadedRow]:
-        """What the cache cannot serve is loaded in the usual way."""
-        every = [self._keys.pictures(row, job.target) for row, _ in rows]
+        """What the cache cannot serve is loaded in the usual way.
+
+        Each step is taken for all rows in turn, for the reason that `Codec.begin` gives.
+        """
+        pictures = [self._keys.pictures(row, job.target) for row, _ in rows]
+        images = [self._find(own, outs) for own, (_, outs) in zip(pictures, rows, strict=True)]
         # One turn at the ledger for all rows: one for each would cost as much as the writing.
-        admitted = cache(partial(self._admit, [p for own in every for p in own.values()]))
-        loaded = []
-        for (row, outs), pictures in zip(rows, every, strict=True):
-            members, values, hits = dict(row.members), {}, 0
-            for column, picture in pictures.items():
-                found = self._read_entry(picture)
-                hits += bool(found)
-                if not found and _shard_of(picture.member) != IN_CACHE:
-                    found = self._make_entry(picture, picture.name in admitted())
-                if found:
-                    values[column.name] = _fit(picture, *found, outs.get(column.name))
-                    members[column] = None
-            self._supply_small(row, small_members(row, pictures), members)
+        admitted = cache(partial(self._admit, [p for own in pictures for p in own.values()]))
+        for image in chain.from_iterable(images):
+            self._fill(image, admitted)
+
+        rests = []
+        for (row, outs), cached, own in zip(rows, pictures, images, strict=True):
+            members = row.members | {c: None for i in own if i.is_filled for c in i.columns}
+            self._supply_small(row, small_members(row, cached), members)
             if any(member and _shard_of(member) == IN_CACHE for member in members.values()):
-                loaded.append(_LoadedRow(None))
-                continue
-            rest = self._load_row(job, row._replace(members=members), outs)
-            sample = rest if isinstance(rest, Failed) else rest | values
-            loaded.append(_LoadedRow(sample, hits, len(pictures) - hits))
-        return loaded
+                return [_LoadedRow(None)]
+            rests.append((row._replace(members=members), outs))
+        return list(map(_join, super()._load_rows(job, rests), images))
 
     def _assemble(self, job: Job, loaded: list[_LoadedRow], draft: Draft) -> BatchResult:
         samples = [row.sample for row in loaded if row.sample is not None]
@@ -94,32 +115,61 @@ class CachingMaker(BatchMaker):
         return super()._assemble(job, samples, draft)._replace(counts=counts)
 
     def _admit(self, pictures: list[CachedPicture]) -> set[bytes]:
-        """Those whose scaled size is known before they are read."""
+        """Those whose entry's size is known before they are read."""
         sizes = {
-            name: _SIZES.size + 3 * math.prod(context.geometry.scaled)
-            for name, _, codec, context in pictures
-            if context.geometry and not isinstance(codec, MultiCropCodec)
+            name: 3 * math.prod(geometry.scaled)
+            for name, _, codec, context, _ in pictures
+            if (geometry := context.geometry) and not isinstance(codec, MultiCropCodec)
+            if is_scaled_whole(geometry)
         }
         return self._entries.admit(sizes)
 
-    def _read_entry(self, picture: CachedPicture) -> tuple[Size, Pixels] | None:
-        """An image's own size, and its scaled pixels."""
-        if not (entry := self._entries.get(picture.name)):
-            return None
-        height, width, rows, columns = _SIZES.unpack_from(entry)
-        pixels = np.frombuffer(entry, np.uint8, offset=_SIZES.size)
-        return (height, width), pixels.reshape(rows, columns, 3)
+    def _find(self, pictures: Mapping[ColumnSpec, CachedPicture], outs: Outs) -> list[_Image]:
+        """A row's images, planned as far as their entries tell."""
+        images: list[_Image] = []
+        for column, picture in pictures.items():
+            for image in images:
+                if image.picture.shares_decoding(picture):
+                    image.columns[column] = picture
+                    break
+            else:
+                images.append(_Image({column: picture}, outs))
+        for image in images:
+            visit, image.entry = find_entry(self._entries, image.picture)
+            if visit and image.entry:
+                image.plan(visit)
+        return images
 
-    def _make_entry(self, picture: CachedPicture, admitted: bool) -> tuple[Size, Pixels] | None:
-        """The same, decoded and then stored. None leaves the image to the usual way."""
-        if not (made := _decode_and_scale(picture, self._reader)):
-            if admitted:  # an empty entry, or it would be counted again in every epoch
-                self._entries.write(picture.name, [])
+    def _fill(self, image: _Image, admitted: Callable[[], set[bytes]]) -> None:
+        """From its entry, which is made if need be, and if there is room."""
+        pixels = image.visit.read(image.entry) if image.visit and image.entry else None
+        image.is_hit = pixels is not None
+        if pixels is None and _shard_of(image.picture.member) != IN_CACHE:
+            pixels = self._make_entry(image, image.picture.name in admitted())
+        if pixels is not None:
+            image.is_filled = True
+            for fit in image.fits:
+                fit(pixels)
+
+    def _make_entry(self, image: _Image, is_admitted: bool) -> Pixels | None:
+        name, member, _, context, _ = image.picture
+        try:
+            data = unzip_member(member[0], _read(member, self._reader))
+            visit = Visit.plan(image.picture, picture_header(data))
+            name = visit.name
+            is_admitted = is_admitted or bool(self._entries.admit({name: math.prod(visit.shape)}))
+            if not is_admitted:  # the usual way decodes no more than this visit needs
+                return None
+            pixels = visit.decode(data, context)
+        except ShardpipeError:
+            raise
+        except Exception:  # the usual way reports it, or gets past it
+            if is_admitted:
+                self._entries.leave_empty(name)
             return None
-        size, pixels = made
-        store = self._entries.write if admitted else self._entries.put
-        store(picture.name, [_SIZES.pack(*size, *pixels.shape[:2]), pixels.reshape(-1).data])
-        return made
+        self._entries.write(name, pixels.reshape(-1).data, visit.label)
+        image.plan(visit)
+        return pixels
 
     def _supply_small(
         self, row: Row, small: Mapping[ColumnSpec, Extent], members: dict[ColumnSpec, Any]
@@ -129,37 +179,25 @@ class CachingMaker(BatchMaker):
         if IN_CACHE in shards:
             if (entry := self._entries.get(self._keys.name_of_small(row, small))) is not None:
                 for column, extent in small.items():
-                    data, entry = bytes(entry[: extent.size]), entry[extent.size :]
+                    data, entry = entry[: extent.size], entry[extent.size :]
                     members[column] = members[column][0], data
         elif shards == {SPOOLED}:
             with suppress(ValueError):  # damage, which is reported where the member is decoded
                 contents = b"".join(map(self._reader.read, small.values()))
-                self._entries.put(self._keys.name_of_small(row, small), [contents])
+                self._entries.put(self._keys.name_of_small(row, small), contents)
 
 
-def _decode_and_scale(picture: CachedPicture, reader: Reader) -> tuple[Size, Pixels] | None:
-    _, member, codec, context = picture
-    try:
-        data = unzip_member(member[0], _read(member, reader))
-        header = picture_header(data)
-        geometry = codec.geometries(header.upright, context)[0]
-        if not is_scaled_whole(geometry) and geometry.scaled != header.upright:
-            return None
-        decoded = decode_for(data, header, codec.decoded_for(header.upright, context), context)
-        return header.upright, scale_whole(decoded, header, geometry.scaled)
-    except ShardpipeError:
-        raise
-    except Exception:  # it fails again in the usual way, which reports it
-        return None
-
-
-def _fit(picture: CachedPicture, size: Size, pixels: Pixels, out: Pixels | None) -> torch.Tensor:
-    codec, geometries = picture.codec, picture.codec.geometries(size, picture.context)
-    if out is None:
-        out = np.empty(codec.buffer_shape(geometries[0].target) or (), np.uint8)
-    for geometry, view in zip(geometries, out if out.ndim == 4 else [out], strict=True):
-        cut_scaled(pixels, geometry, view)
-    return torch.from_numpy(codec.view(out))
+def _join(rest: Sample | Failed, images: list[_Image]) -> _LoadedRow:
+    """A row, from its images and what was loaded in the usual way."""
+    hits = misses = 0
+    for image in images:
+        if image.is_filled and not isinstance(rest, Failed):
+            rest |= image.values
+        if image.is_hit:
+            hits += len(image.columns)
+        else:
+            misses += len(image.columns)
+    return _LoadedRow(rest, hits, misses)
 
 
 def _shard_of(member: Member) -> Shard | None:

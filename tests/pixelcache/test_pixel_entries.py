@@ -228,19 +228,64 @@ def test_bucket_batches_uses_the_default_folder(tmp_path, monkeypatch):
     assert contents([from_stage(tmp_path, samples, ["32x32"], decode=CACHED)]) == expected
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     "arguments",
     [
-        {"crop": sp.RandomResizedCrop()},
+        {"crop": sp.RandomResizedCrop((0.5, 1))},
         {"crop": sp.CenterCrop(0.4)},
-        {"fields": {"views": sp.Picture("jpg", size=8, crop=sp.RandomResizedCrop())}},
+        {"fields": {"views": sp.Picture("jpg", size=64, crop=sp.RandomResizedCrop(), views=3)}},
+        {"fields": {"middle": sp.Picture("jpg", size=8, crop=sp.CenterCrop(0.4))}},
     ],
 )
-def test_a_crop_that_cannot_be_served_says_so_at_the_start(sources, tmp_path, arguments):
-    with pytest.warns(UserWarning, match="cannot serve"):
-        loader = loader_of(sources[0], tmp_path, **arguments)
-    assert contents(loader) == contents(loader_of(sources[0], tmp_path, decode=True, **arguments))
-    assert not files_in(tmp_path)
+def test_a_crop_that_scales_only_a_part_is_served_too(sources, tmp_path, monkeypatch, arguments):
+    expected = contents(loader_of(sources[0], tmp_path, decode=True, **arguments))
+    assert contents(loader := loader_of(sources[0], tmp_path, **arguments)) == expected
+    monkeypatch.delattr("simplejpeg.decode_jpeg")
+    assert contents(loader) == expected and loader.stats()["cache_hits"] == 40
+
+
+def random_crops(source, cache_dir, scale, **more):
+    """On one thread, so that each visit finds what the one before it has written."""
+    crop = sp.RandomResizedCrop(scale)
+    stream = loader_of(source, cache_dir, sp.TrainStream, batch_size=1, crop=crop, **more).stream
+    return sp.Loader(stream, num_workers=0, threads=1)
+
+
+@pytest.mark.parametrize(("format", "shrinks"), [("JPEG", [8, 4, 2, 1]), ("PNG", [1])])
+def test_an_image_has_an_entry_for_each_shrink_that_visits_ask_for(tmp_path, format, shrinks):
+    tar, cache_dir = tar_of(tmp_path, [{"jpg": picture(640, 480, 0, format)}]), tmp_path / "cache"
+    for share in 0.9, 0.3, 0.07, 0.01:
+        with random_crops(tar, cache_dir, (share, share)) as loader:
+            assert sum(hits_in(loader) for _ in range(3)) >= 2
+    sizes = sorted(file.stat().st_size for file in files_in(cache_dir))
+    assert sizes == [pytest.approx(3 * 640 * 480 / shrink**2, abs=200) for shrink in shrinks]
+
+
+def test_a_visit_reads_only_its_rows_and_finds_damage_in_those(tmp_path):
+    tar, cache_dir = tar_of(tmp_path, [{"png": picture(400, 400, 0, "PNG")}]), tmp_path / "cache"
+
+    def visit(seed, decode):
+        with random_crops(tar, cache_dir, (0.1, 0.1), seed=seed, decode=decode) as loader:
+            return contents(loader), loader.stats().get("cache_hits")
+
+    visit(0, CACHED)
+    [entry], hits = files_in(cache_dir), []
+    damaged = bytearray(entry.read_bytes())
+    damaged[-240_000:-236_000] = bytes(4000)  # a few rows in the middle
+    for seed in range(10):
+        entry.write_bytes(damaged)
+        batches, is_hit = visit(seed, CACHED)
+        assert batches == visit(seed, True)[0]
+        hits.append(is_hit)
+    assert set(hits) == {0, 1}
+
+
+def test_random_crops_with_a_cache_that_is_too_small(sources, tmp_path):
+    plain = random_crops(sources[0], tmp_path, (0.1, 0.5), decode=True)
+    cached = random_crops(sources[0], tmp_path, (0.1, 0.5), cache_size=10 * 40960)
+    assert [contents(cached) for _ in range(3)] == [contents(plain) for _ in range(3)]
+    assert cached.stats()["cache_hits"] == 20 and len(files_in(tmp_path)) == 10
 
 
 def test_a_wrong_setting_is_refused():

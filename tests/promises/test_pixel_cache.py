@@ -1,9 +1,11 @@
 """The pixel cache changes no batch: cold, warm or resumed on other ranks, with any crop."""
 
+import io
 import random
 
+import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms
 from support import SIZES, picture, sample, write_shards
 from support.contents import contents
 
@@ -11,11 +13,13 @@ import shardpipe as sp
 
 SAMPLES = 24
 CROPS = ["center", "random", sp.CenterCrop(), sp.Letterbox(fill=(1, 2, 3)), sp.Letterbox(9, False)]
+CROPS += [sp.RandomResizedCrop(), sp.CenterCrop(0.3)]
 FIELDS = {
     "pair": sp.Field("pair.png", stretch=True),
     "mask": sp.Mask("jpg", fill=0),
     "views": sp.Picture("jpg", size=12, crop="random", flip=True, views=2),
     "thumb": sp.Picture("jpg", size="40x33", crop=sp.Letterbox()),
+    "boxes": sp.Picture("jpg;jpeg", size=40, crop=sp.RandomResizedCrop(), flip=True, views=2),
     "maybe": sp.Field("extra.jpg", optional=True, stretch=True),
     "all": sp.Field("*.png"),
     "raw": sp.Field("jpg", decode=False),
@@ -54,7 +58,7 @@ def brighten(sample):
 
 
 @pytest.mark.filterwarnings("ignore:.*(left out|fillers|to padding)")
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(14))
 def test_batches_are_identical_with_the_cache(source, cache_dir, seed):
     draw = random.Random(seed)
     arguments = {
@@ -95,3 +99,76 @@ def test_pictures_at_their_own_size_are_identical_too(source, cache_dir, buckets
 
     (expected, _), (cold, _), warm = map(one_pass, [True, *[sp.Decode(cache=True)] * 2])
     assert cold == expected and warm == (expected, SAMPLES - 1)
+
+
+def noise(size, seed, mode="RGB", format="JPEG", **options):
+    """No two rows are alike, so a row that was not read, or is from another scale, shows."""
+    values = np.random.default_rng(seed).integers(0, 256, (size[1] // 2, size[0] // 2, 4), np.uint8)
+    Image.fromarray(values).resize(size).convert(mode).save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+SWAPPED = SRGB.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+KINDS = [
+    {},
+    {"subsampling": 0},
+    {"subsampling": 1},
+    {"progressive": True},
+    {"restart_marker_rows": 1},
+    {"icc_profile": SWAPPED},
+    {"mode": "L"},
+    {"mode": "CMYK"},
+    {"mode": "RGBA", "format": "PNG", "icc_profile": SWAPPED},
+    {"format": "WEBP"},
+]
+BLEMISHED = len(KINDS)
+
+
+def every_kind(number, prefix):
+    """Sizes at which boxes ask for every shrink, and second images that are smaller or larger."""
+    key, exif = f"{number:05}", Image.Exif()
+    exif[0x0112] = number % 8 + 1
+    width, height = 330 + number, 300 - 3 * number
+    main = noise((width, height), number, exif=exif, **KINDS[number % len(KINDS)])
+    if number == BLEMISHED:  # a stray marker near its end, which only Pillow reads past
+        main = main[:-900] + b"\xff\xd3" + main[-898:]
+    second = [(32, 32), (width // 2, height // 2), (2 * width + 1, 2 * height)][number % 3]
+    return {f"{key}.jpg": main, f"{key}.second.jpg": noise(second, 99 + number)}
+
+
+@pytest.fixture(scope="module")
+def kinds(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kinds")
+    shards = write_shards(folder, BLEMISHED + 2, 1, make=every_kind)
+    return sp.build_manifest(shards, folder / "train.json")
+
+
+PAIR = {"image": "jpg", "second": sp.Field("second.jpg", stretch=True)}
+DINO = {
+    "global": sp.Picture("jpg", size=32, crop=sp.RandomResizedCrop((0.4, 1)), flip=True, views=2),
+    "local": sp.Picture("jpg", size=12, crop=sp.RandomResizedCrop((0.05, 0.4)), views=3),
+}
+
+
+@pytest.mark.parametrize(
+    ("fields", "crop", "color_profile"),
+    [
+        (PAIR, sp.RandomResizedCrop((0.01, 1)), False),
+        (PAIR, sp.RandomResizedCrop((0.01, 1)), True),
+        (PAIR, sp.RandomResizedCrop((0.97, 1)), False),  # which keeps a 32 x 32 one as stored
+        (PAIR | DINO, sp.RandomResizedCrop(), True),
+        (DINO | {"image": "jpg", "plain": sp.Picture("jpg", size=20)}, "random", False),
+    ],
+)
+def test_every_random_box_has_the_same_pixels(kinds, cache_dir, fields, crop, color_profile):
+    def run(cache):
+        decode = sp.Decode(cache=cache, color_profile=color_profile)
+        arguments = {"buckets": ["32x32"], "crop": crop, "flip": True, "cache_dir": cache_dir}
+        stream = sp.TrainStream(kinds, batch_size=4, fields=fields, decode=decode, **arguments)
+        with sp.Loader(stream, num_workers=0) as loader:
+            return [contents(loader) for _ in range(6)], loader.stats()
+
+    (expected, _), (batches, stats) = run(False), run(True)
+    assert batches == expected
+    assert stats["cache_hits"] > stats["cache_misses"]

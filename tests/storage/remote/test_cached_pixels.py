@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from support import picture, sample, write_shards
 from support.contents import contents
 
 import shardpipe as sp
@@ -62,6 +63,37 @@ def test_a_batch_that_is_made_again_keeps_its_turn_on_the_way_to_a_device(
         entry.write_bytes(b"")
     with loader_of(server, device="meta") as loader:
         assert [batch["__key__"] for batch in loader if batch["image"].is_meta] == keys
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"buckets": ["40x40"], "crop": sp.RandomResizedCrop()},
+        {"fields": {"views": sp.Picture("jpg", size=40, crop=sp.RandomResizedCrop(), views=2)}},
+    ],
+)
+def test_a_random_box_is_fetched_only_for_a_new_shrink(server, tmp_path, arguments):
+    def members(number, prefix):
+        return sample(number) | {f"{number:05}.jpg": picture(200, 180, number)}
+
+    shards = write_shards(server.folder, 16, 1, "large", make=members)
+    local = sp.build_manifest(shards, server.folder / "large.json")
+
+    def run(source, cache):
+        stream = sp.TrainStream(source, batch_size=4, decode=sp.Decode(cache=cache), **arguments)
+        server.log.clear()
+        with sp.Loader(stream, num_workers=0) as loader:
+            return [contents(loader) for _ in range(4)], loader.stats().get("cache_misses")
+
+    expected, _ = run(local, False)
+    batches, misses = run(f"{server.url}/large.json", True)
+    assert batches == expected and 16 < misses <= 3 * 16
+    stream = sp.TrainStream(
+        f"{server.url}/large.json", batch_size=4, decode=sp.Decode(cache=True), **arguments
+    )
+    (server.folder / "large-000.tar").unlink()  # so that any read would fail
+    with sp.Loader(stream, num_workers=0) as later:
+        assert [contents(later) for _ in range(4)] == expected
 
 
 def test_a_cache_that_is_too_small_for_both_pixels_and_ranges(server, expected, tmp_path):

@@ -4,15 +4,20 @@
     cached    the same with the cache, which starts empty
     array     batches gathered from a memory-mapped array of squares, on a thread for each core
 
+A number in --jobs is buckets of that resolution. `crop` is ImageNet's RandomResizedCrop to 224 with
+a flip, and `views` is DINO's two such crops to 224 and eight to 96.
+
 The array is the limit: it has no buckets, crops, captions or checks. Its first epoch is only the
 writing of its file, on one thread, which shows what that costs on this machine.
 """
 
 import math
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -25,12 +30,26 @@ from tools.benchmark.launch import Failure, in_child
 from tools.benchmark.table import Column, Figures, Row, Table, plain, ratios, spread, take_rounds
 
 FIRST, LATER = "First epoch, samples/s", "Later, samples/s"
+CROPS: dict[str, dict[str, Any]] = {
+    "crop": {"buckets": ["224x224"], "crop": sp.RandomResizedCrop(), "flip": True},
+    "views": {
+        "fields": {
+            "global": sp.Picture(
+                "jpg", size=224, crop=sp.RandomResizedCrop((0.4, 1)), flip=True, views=2
+            ),
+            "local": sp.Picture(
+                "jpg", size=96, crop=sp.RandomResizedCrop((0.05, 0.4)), flip=True, views=8
+            ),
+            "txt": "txt",
+        }
+    },
+}
 
 
 def run(
     scratch: Path,
     photos: Path = PHOTOS,
-    resolutions: tuple[int, ...] = (256, 512),
+    jobs: tuple[str, ...] = ("256", "512", *CROPS),
     shards: int = 8,
     batch_size: int = 16,
     workers: int | None = None,
@@ -40,17 +59,18 @@ def run(
     data = write_shards(scratch / "photos", find_jpegs(photos), "jpg", shards)
     sp.build_manifest(data.shards, data.manifest)
     samples, ways = shards * len(data.originals), ("uncached", "cached", "array")
-    rows = [Row(resolution=resolution, way=way) for resolution in resolutions for way in ways]
+    rows = [Row(job=job, way=way) for job in jobs for way in (ways[:2] if job in CROPS else ways)]
 
     def measure(row: Row) -> Figures:
-        job = Job(data, row["resolution"], batch_size, 0)
+        job = Job(data, None if row["job"] in CROPS else int(row["job"]), batch_size, 0)
         if row["way"] == "array":
             return in_child(_array, scratch / "array", samples, job, seconds)
-        return in_child(_epochs, job, row["way"] == "cached", workers, seconds)
+        arguments = CROPS.get(row["job"], {"buckets": job.resolution})
+        return in_child(_epochs, job, arguments, row["way"] == "cached", workers, seconds)
 
     def against_uncached(name: str) -> Column:
-        bases = {row["resolution"]: row for row in rows if row["way"] == "uncached"}
-        return lambda row: spread(ratios(row, bases[row["resolution"]], name), ".2f")
+        bases = {row["job"]: row for row in rows if row["way"] == "uncached"}
+        return lambda row: spread(ratios(row, bases[row["job"]], name), ".2f")
 
     take_rounds(rows, measure, rounds)
     columns = {"First, x uncached": FIRST, "Later, x uncached": LATER}
@@ -61,12 +81,12 @@ def run(
     )
 
 
-def _epochs(job: Job, cache: bool, workers: int | None, seconds: float) -> Figures:
+def _epochs(
+    job: Job, arguments: dict[str, Any], cache: bool, workers: int | None, seconds: float
+) -> Figures:
+    decode = sp.Decode(cache=cache)
     stream = sp.TrainStream(
-        job.data.manifest,
-        batch_size=job.batch_size,
-        buckets=job.resolution,
-        decode=sp.Decode(cache=cache),
+        job.data.manifest, batch_size=job.batch_size, decode=decode, **arguments
     )
     with sp.Loader(stream, num_workers=workers) as loader:
         batches = loader.batches(10**9)
@@ -79,10 +99,13 @@ def _epochs(job: Job, cache: bool, workers: int | None, seconds: float) -> Figur
     figures = {FIRST: first[RATE], LATER: later[RATE]}
     figures["Later, CPU ms/sample"] = 1000 * later["cpu_per_sample"]
     if cache:
-        hits, samples = (after[name] - before[name] for name in ("cache_hits", "samples"))
-        if hits < samples / 2:
+        hits, misses = (after[name] - before[name] for name in ("cache_hits", "cache_misses"))
+        if hits < misses:
             raise Failure("the cache has no room for the pictures")
-        figures["Later, hits in %"] = 100 * hits / samples
+        figures["Later, hits in %"] = 100 * hits / (hits + misses)
+        entries = Path(os.environ["SHARDPIPE_CACHE"]).glob("pixels/??/*")
+        on_disk = sum(512 * entry.stat().st_blocks for entry in entries)
+        figures["Disk, KB/sample"] = on_disk / 1000 / (len(loader) * job.batch_size)
     return figures
 
 
