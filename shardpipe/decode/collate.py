@@ -15,6 +15,7 @@ from shardpipe.codecs.tensors import as_tensor, first_odd_shape, in_one_type, st
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.fields import GEOMETRY_KEYS, Collate
+from shardpipe.geometry import Affine
 from shardpipe.job import ColumnSpec, Row, Sample
 
 MAX_PADDED_BYTES, MAX_GROWTH = 1 << 30, 1024  # a column past both is refused
@@ -88,6 +89,13 @@ def collate_columns(
     return batch
 
 
+def convert_affine(value: Any) -> Any:
+    """An `Affine`, or a list of them, as the tensor that users get. Anything else is kept."""
+    if type(value) is Affine or (type(value) is list and set(map(type, value)) == {Affine}):
+        return torch.from_numpy(np.array(value, np.float32))
+    return value
+
+
 def is_blank(value: Any) -> bool:
     """An empty list says no more than None of a column's type, or of its other axes."""
     return value is None or (isinstance(value, list | tuple) and not value)
@@ -150,6 +158,10 @@ def _collate_as_asked(
 def _collate_by_codec(
     name: str, values: list[Any], codec: Codec, rows: Sequence[Row], recipe: Recipe
 ) -> Any:
+    if name == "affine":
+        if isinstance(column := convert_affine(values), torch.Tensor):
+            return column
+        values = list(map(convert_affine, values))  # some rows have no image
     if name in GEOMETRY_KEYS:  # pairs of whole numbers, unless a transform has changed them
         with suppress(TypeError, ValueError, RuntimeError):
             array = np.array(values)
