@@ -108,7 +108,7 @@ def run(options: argparse.Namespace) -> int:
         raise ShardpipeError("--html is not allowed with --key, --rank or --left-out.")
     arguments, code = _stream_arguments(options)
 
-    # These bring in torch, which neither --help nor a mistake above should wait for.
+    # Neither --help nor a mistake above should wait for these.
     from shardpipe.inspection import lookup
     from shardpipe.inspection.dry_run import TrainRun
     from shardpipe.inspection.report import Report, page_path

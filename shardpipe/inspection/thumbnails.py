@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from shardpipe.codecs.base import Codec, Context
 from shardpipe.codecs.boxes import move_boxes
 from shardpipe.codecs.picture.codec import MultiCropCodec
-from shardpipe.codecs.picture.fit import fit_picture
 from shardpipe.codecs.table import codec_for, kind_of
 from shardpipe.codecs.video.codec import VideoCodec
 from shardpipe.fields import Boxes, main_video
@@ -253,6 +252,8 @@ class _ThumbnailMaker:
         extension, size = self._first(self._part.picture), geometry.original
         if extension is None:
             raise ValueError("it has no picture")
+        from shardpipe.codecs.picture.fit import fit_picture  # which brings in torch
+
         small = shown_size(size, BOXES_SIDE if self._box_reader.fields else SIDE)
         whole = Geometry.whole(size, small, geometry.flipped)
         return _encode_jpeg(fit_picture(self._read(extension), Context(whole, geometry.flipped)))
