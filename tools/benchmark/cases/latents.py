@@ -13,7 +13,7 @@ import io
 import json
 import tarfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from functools import partial
 from itertools import islice
@@ -42,6 +42,7 @@ SIZE_KEYS = ("original_size", "target_size", "crop_top_left")
 RATE = "Samples/s"
 
 Batch = dict[str, Any]
+Batches = Generator[Batch, None, None]
 
 
 def run(
@@ -110,7 +111,7 @@ def write(folder: Path, kind: str, samples: int) -> None:
         _join(folder, [*_tars(source), *_tars(folder / "result")])
 
 
-def from_shardpipe(folder: Path, kind: str, batch_size: int) -> Iterator[Batch]:
+def from_shardpipe(folder: Path, kind: str, batch_size: int) -> Batches:
     fields: dict[str, Any] = {"latent": "latent.npy", "tokens": "tokens.npy", "txt": "txt"}
     fields["json"] = "json"
     if kind == "padded":
@@ -123,7 +124,7 @@ def from_shardpipe(folder: Path, kind: str, batch_size: int) -> Iterator[Batch]:
         yield from loader.batches(10**9)
 
 
-def from_webdataset(folder: Path, kind: str, batch_size: int, workers: int) -> Iterator[Batch]:
+def from_webdataset(folder: Path, kind: str, batch_size: int, workers: int) -> Batches:
     dataset = wds.WebDataset(_tars(folder), resampled=True, shardshuffle=False).shuffle(1000)
     dataset = dataset.batched(batch_size, collation_fn=partial(_make_batch, kind))
     yield from DataLoader(dataset, batch_size=None, num_workers=workers, collate_fn=dict)
@@ -152,10 +153,8 @@ def _make_batch(kind: str, samples: list[dict[str, Any]]) -> Batch:
     return batch
 
 
-def _check_and_try(
-    folder: Path, kind: str, batch_size: int, seconds: float
-) -> dict[int | None, float]:
-    """webdataset's rate with each number of workers, once its rows are found to be ours."""
+def check(folder: Path, kind: str, batch_size: int) -> None:
+    """That each batch of an epoch is what webdataset's pipeline makes of the same samples."""
     stored = _read_samples(_tars(folder))
     with closing(from_shardpipe(folder, kind, batch_size)) as batches:
         for ours in islice(batches, len(stored) // batch_size):
@@ -165,7 +164,13 @@ def _check_and_try(
             for name, column in theirs.items():
                 if not _are_equal(ours[name], column):
                     raise Failure(f'the loaders differ in "{name}"')
-    del stored
+
+
+def _check_and_try(
+    folder: Path, kind: str, batch_size: int, seconds: float
+) -> dict[int | None, float]:
+    """webdataset's rate with each number of workers."""
+    check(folder, kind, batch_size)
     counts = dict.fromkeys([usable_cores(), 0, usable_cores() + 1])
     loaders = {n: partial(from_webdataset, folder, kind, batch_size, n) for n in counts}
     return {workers: _timed(loader, seconds)[RATE] for workers, loader in loaders.items()}
@@ -177,7 +182,7 @@ def _are_equal(ours: Any, theirs: Any) -> bool:
     return bool(ours == theirs)
 
 
-def _timed(open_loader: Callable[[], Any], seconds: float) -> Figures:
+def _timed(open_loader: Callable[[], Batches], seconds: float) -> Figures:
     def consume(seconds: float) -> Figures:
         count, before, start = 0, _cpu_seconds(), time.perf_counter()
         while (elapsed := time.perf_counter() - start) < seconds or not count:
