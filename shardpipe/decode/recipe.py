@@ -40,8 +40,7 @@ class Decode:
             for bit, and you can turn it on or off at a resume.
         device: Where JPEGs are decoded, cropped and resized, and where batches then arrive: "cuda",
             or a GPU by its name, number or `torch.device`. "cpu" runs the same code with no GPU,
-            for tests. Both need `pip install 'shardpipe[gpu]'`. See [Decoding on the
-            GPU](../guides/gpu.md), which says what has been run.
+            for tests. Both need `pip install 'shardpipe[gpu]'`. Only "cpu" has been run so far.
 
     The pixel cache takes three bytes a pixel. It serves every crop, and holds most images at their
     bucket's scale. Under `RandomResizedCrop`, or a crop that keeps under a quarter of an image, it
@@ -60,7 +59,7 @@ class Decode:
     - A damaged image fails in the same way as without a device.
     - Each time that a loader starts, four images are also made on the CPU. A PSNR under 30 dB
       between the two is an error.
-    - A loader's tensors take at most 1 GiB of the GPU, besides the batches that you hold and one
+    - A loader's tensors take at most 1 GiB of the GPU, besides the batches that you hold and two
       more. nvImageCodec has buffers of its own, which that does not count.
     """
 
