@@ -46,9 +46,6 @@ class PictureCodec(Codec):
         """All that one decoding serves, by field. They say how far the decoder may shrink it."""
         return {"": self.geometries(size, context)}
 
-    def decoded_for(self, size: Size, context: Context) -> list[Geometry]:
-        return [g for own in self.geometries_by_field(size, context).values() for g in own]
-
     def collate(self, values: list[Any]) -> Any:
         from shardpipe.codecs.tensors import first_odd_shape
 
