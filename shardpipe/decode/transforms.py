@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardpipe.decode.collate import convert_affine
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed, is_systemic
 from shardpipe.errors import ShardpipeError, describe
@@ -26,6 +27,8 @@ def transform_sample(recipe: Recipe, row: Row, sample: Sample) -> Sample | Faile
     if recipe.transform is None:
         return sample
     sample |= {k: torch.from_numpy(np.array(sample[k])) for k in GEOMETRY_KEYS if k in sample}
+    if "affine" in sample:
+        sample["affine"] = convert_affine(sample["affine"])
     hidden = {RAW_KEY: sample.pop(RAW_KEY)} if RAW_KEY in sample else {}
     _seed_generators(row.seed)
     try:
