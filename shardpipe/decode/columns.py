@@ -122,6 +122,8 @@ class _ColumnLoader:
             extension: self._decode_all(extension, codec, self._read(members, extension))
             for extension, codec in codecs.items()
         }
+        if len(values) == 1 and None not in members.extensions:
+            return list(*values.values())
         absent = partial(self._recipe.absent, name)
         return [next(values[own]) if own else absent() for own in members.extensions]
 
@@ -139,11 +141,13 @@ class _ColumnLoader:
     def _read(self, members: FieldMembers, extension: str) -> list[bytes]:
         """The bytes of the rows whose member has an extension."""
         extensions, contents = members
-        has = tuple([own == extension for own in extensions])
+        has: tuple[bool, ...] = ()  # for all rows
+        if extensions.count(extension) < len(extensions):
+            has = tuple(own == extension for own in extensions)
         if not isinstance(contents, Extents):
-            return list(compress(contents, has))
+            return list(compress(contents, has)) if has else contents
         if (key := (extension, has)) not in self._bytes:
-            extents = contents if all(has) else Extents._make([*compress(c, has)] for c in contents)
+            extents = Extents._make([*compress(own, has)] for own in contents) if has else contents
             read_all = self._reader.read_all
             parts = self._divide(lambda part: read_all(_cut(extents, part)), extents.sizes)
             self._bytes[key] = list(chain.from_iterable(parts))

@@ -24,8 +24,8 @@ from shardpipe.codecs.table import has_pixels
 from shardpipe.decode.columns import load_columns, loads_by_column
 from shardpipe.decode.draft import BatchResult, Draft, batch_of_columns
 from shardpipe.decode.recipe import Recipe
-from shardpipe.decode.samples import Failed, load_sample, load_samples
-from shardpipe.job import ColumnRole, Job, Row, Rows, Sample
+from shardpipe.decode.samples import load_samples
+from shardpipe.job import ColumnRole, Job, Row, Rows
 from shardpipe.stopwatch import Stage, timed
 from shardpipe.storage.reader import Reader
 from shardpipe.waiting import ThreadPool, WaitReason
@@ -169,9 +169,6 @@ class BatchMaker:
     def _load_rows(self, job: Job, rows: Sequence[tuple[Row, Outs]]) -> list[Any]:
         """One thread's share of a job. A subclass may return whatever its `_assemble` takes."""
         return load_samples(rows, job.target, self._recipe, self._reader, frames=job.frames)
-
-    def _load_row(self, job: Job, row: Row, outs: Outs) -> Sample | Failed:
-        return load_sample(row, job.target, outs, self._recipe, self._reader, frames=job.frames)
 
     def _assemble(self, job: Job, loaded: list[Any], draft: Draft) -> BatchResult:
         return draft.add(job, loaded)
