@@ -4,9 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Real
-from typing import Any, Literal
-
-import torch
+from typing import TYPE_CHECKING, Any, Literal
 
 from shardpipe.arguments import frozen
 from shardpipe.codecs.base import Codec
@@ -17,6 +15,9 @@ from shardpipe.fields import Collate, Field, Fields, ParsedFields, parse_fields
 from shardpipe.job import ColumnSpec, Member, Sample
 from shardpipe.selection import checks
 from shardpipe.selection.grouping import Grouping
+
+if TYPE_CHECKING:  # `shardpipe inspect` makes a recipe, and starts without torch
+    import torch
 
 _PLAIN = Field("jpg")  # stands for any image that comes under its own extension
 
@@ -67,7 +68,7 @@ class Decode:
     background: tuple[int, int, int] = (255, 255, 255)
     color_profile: bool = False
     cache: bool = False
-    device: str | int | torch.device | None = None
+    device: "str | int | torch.device | None" = None
 
     def __post_init__(self) -> None:
         one_of("color_profile", self.color_profile, True, False)
@@ -141,7 +142,7 @@ class Recipe:
 
     # What a process learns as it decodes: for each padded column a row of length 0, and the
     # columns that need follow no crop.
-    blanks: dict[str, torch.Tensor] = field(default_factory=dict, compare=False)
+    blanks: "dict[str, torch.Tensor]" = field(default_factory=dict, compare=False)
     checked: set[ColumnSpec] = field(default_factory=set, compare=False)
     _codecs: dict[tuple[str, str], Codec] = field(default_factory=dict, init=False)
 

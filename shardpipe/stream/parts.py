@@ -16,9 +16,6 @@ from shardpipe.decode.recipe import Decode, OnError, Recipe
 from shardpipe.fields import Fields, ParsedFields
 from shardpipe.job import Sample
 from shardpipe.manifest.view import View
-from shardpipe.readahead.shards import StreamShards
-from shardpipe.runtime.executors import RunSettings
-from shardpipe.runtime.pipeline import Pipeline
 from shardpipe.schedule.source import PlannedSource
 from shardpipe.selection.filters import OnLeftOut
 from shardpipe.selection.grouping import BucketsArgument, Grouping, grouping_of
@@ -28,8 +25,11 @@ from shardpipe.storage.options import StorageOptions
 from shardpipe.storage.reader import Reader
 from shardpipe.storage.shard import Shard
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # these bring in torch, which `shardpipe inspect` does without
     from shardpipe.pixelcache.entries import Entries
+    from shardpipe.readahead.shards import StreamShards
+    from shardpipe.runtime.executors import RunSettings
+    from shardpipe.runtime.pipeline import Pipeline
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,11 +83,12 @@ class StreamParts:
         )
 
 
-def open_shards(source: PlannedSource, options: StorageOptions) -> StreamShards:
+def open_shards(source: PlannedSource, options: StorageOptions) -> "StreamShards":
     """All that a source reads. Those of a timeline's earlier entries may be gone.
 
     So may a manifest's optional shards, such as those that precomputed values were made from.
     """
+    from shardpipe.readahead.shards import StreamShards
 
     def used(part: Selection, first: int = 0) -> list[Shard]:
         return list(compress(part.manifest.shards[first:], part.view.shards_used()[first:]))
@@ -100,14 +101,16 @@ def open_shards(source: PlannedSource, options: StorageOptions) -> StreamShards:
 class PipelineOpener:
     """Opens pipelines on a stream's shards or, with none, for rows that hold their own bytes."""
 
-    def __init__(self, shards: StreamShards | None = None) -> None:
+    def __init__(self, shards: "StreamShards | None" = None) -> None:
         self._shards = shards
         # By owner. They are kept from eviction for as long as the stream lives.
         self._entries: dict[str, Entries] = {}
 
     def open(
-        self, recipe: Recipe, settings: RunSettings, source: PlannedSource | None = None
-    ) -> Pipeline:
+        self, recipe: Recipe, settings: "RunSettings", source: PlannedSource | None = None
+    ) -> "Pipeline":
+        from shardpipe.runtime.pipeline import Pipeline
+
         reader = self._shards.new_reader() if self._shards else Reader(None)
         if recipe.decode and recipe.decode.device:
             from shardpipe.gpu.pipeline import DevicePipeline
