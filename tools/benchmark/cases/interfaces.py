@@ -41,7 +41,7 @@ LIBRARY = "Loader", "DataLoader", "bucket_batches", "Dataset"
 COMMANDS = "index", "pack", "verify", "inspect"
 SHUFFLE = 32  # samples in a buffer
 WORKERS = 2
-WARM_UP = 6  # batches
+WARM_UP = 6  # batches, and at least half of --seconds
 LEAST_PSNR = 40  # dB
 
 Cost = tuple[float, float]  # seconds for each sample: by the clock, and of CPU time
@@ -213,8 +213,11 @@ def _unchanged(batch: Sample) -> Sample:
 
 def _time(items: Iterable[object], samples_each: int, seconds: float) -> Cost:
     items = iter(items)
-    for _ in islice(items, WARM_UP):
-        pass
+    next(items)
+    warm = time.perf_counter() + seconds / 2
+    for count, _ in enumerate(items):
+        if count >= WARM_UP and time.perf_counter() > warm:
+            break
     count, cpu, start = 0, _cpu_seconds(), time.perf_counter()
     while (elapsed := time.perf_counter() - start) < seconds:
         count += samples_each * sum(1 for _ in islice(items, WORKERS))
