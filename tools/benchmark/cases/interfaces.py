@@ -165,7 +165,7 @@ def _batches(name: str, folder: Path, arguments: dict[str, Any]) -> Iterator[Sam
     import webdataset as wds
 
     if name == "bucket_batches":
-        stage = sp.bucket_batches(**{"buckets": None, "shuffle": SHUFFLE} | arguments)
+        stage = sp.bucket_batches(**dict[str, Any](buckets=None, shuffle=SHUFFLE) | arguments)
         shards = sp.ShardList(_shards(folder))
         yield from _in_workers(wds.DataPipeline(shards, sp.read_shards(), stage))
     stream = sp.TrainStream(folder / "manifest.json", **arguments)
@@ -230,7 +230,7 @@ def _cpu_seconds() -> float:
 
 
 def _take_row(batch: Sample, row: int) -> Sample:
-    sample = {name: column[row] for name, column in batch.items() if np.iterable(column)}
+    sample = {name: batch[name][row] for name in batch if np.iterable(batch[name])}
     if "tokens_length" in sample:
         sample["npy"] = sample["tokens"][: sample["tokens_length"]]
     return sample
