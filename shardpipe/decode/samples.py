@@ -17,12 +17,12 @@ from shardpipe.codecs.table import codec_for, import_decoders, indexed_shape, sh
 from shardpipe.codecs.tensors import as_tensor
 from shardpipe.codecs.video.codec import VideoCodec
 from shardpipe.crops import locate_in_original
-from shardpipe.decode.collate import is_blank, no_rows
+from shardpipe.decode.collate import convert_affine, is_blank, no_rows
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.replay import Outs, replay, size_keys
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.fields import explain_left_behind, explain_stretch, main_video
-from shardpipe.geometry import Geometry, Size, same_ratio
+from shardpipe.geometry import Affine, Geometry, Size, same_ratio
 from shardpipe.job import RAW_KEY, VISIT_COLUMN, ColumnRole, ColumnSpec, Member, Row, Sample
 from shardpipe.plan.draws import derive
 from shardpipe.selection.layout import videos_in
@@ -81,8 +81,11 @@ def load_sample(
     decode: Decoder = _begin,
     frames: int | None = None,
 ) -> Sample | Failed:
-    """The same for one row."""
-    return load_samples([(row, outs)], target, recipe, reader, decode, frames)[0]
+    """The same for one row that joins no batch."""
+    (sample,) = load_samples([(row, outs)], target, recipe, reader, decode, frames)
+    if not isinstance(sample, Failed) and "affine" in sample:
+        sample["affine"] = convert_affine(sample["affine"])
+    return sample
 
 
 def _group_by_bytes(rows: Sequence[tuple[Row, Outs]]) -> Iterator[Sequence[tuple[Row, Outs]]]:
@@ -236,7 +239,7 @@ class _SampleLoader:
             except ValueError as error:
                 raise Failed(f".{member[0]}: {error}") from None
             sample["original_size"], sample["crop_top_left"] = placement.original, placement.corner
-            sample["affine"] = _affine(placement.affine)
+            sample["affine"] = Affine(*map(tuple, placement.affine.tolist()))
 
     def _add_sizes(self, sample: Sample, name: str, member: Member | None) -> None:
         sample |= size_keys(_read_record(member, self._read) or {})
@@ -302,7 +305,7 @@ class _SampleLoader:
             sample["crop_top_left"] = geometry.corner
             if recipe.flip:
                 sample["flipped"] = self._flipped
-            sample["affine"] = _affine(geometry.affine)
+            sample["affine"] = geometry.affine_rows
         return sample
 
     def _value(self, name: str, member: Member, is_match: bool = False) -> Any:
@@ -418,7 +421,3 @@ def _by_key(name: str, value: Any) -> Sample:
         return {name: value}
     extras = {f"{name}_{suffix}": as_tensor(array) for suffix, array in value.extras.items()}
     return {name: value.value, **extras}
-
-
-def _affine(matrix: NDArray[np.float64]) -> torch.Tensor:
-    return torch.from_numpy(matrix.astype(np.float32))
