@@ -23,7 +23,7 @@ MAX_WASTE = 4  # times the target's area that is scaled before cropping
 _Step = Callable[[Pixels], Pixels]  # its result may be a view with any strides
 
 # What `interpolate` calls for antialiased bicubic, after a long list of checks under the GIL.
-_bicubic = torch._C._nn._upsample_bicubic2d_aa  # type: ignore[attr-defined]
+_bicubic = torch._C._nn._upsample_bicubic2d_aa
 
 
 def fit_picture(data: bytes, context: Context) -> Pixels:

@@ -58,7 +58,7 @@ def _measure(
 ) -> tuple[str, Figures] | None:
     sp = _import_from(folder)
     import_module("torch").set_num_threads(1)  # as in a worker
-    arguments = {"batch_size": 16, "buckets": 512}
+    arguments: dict[str, Any] = {"batch_size": 16, "buckets": 512}
     if job == "random-crop":
         if not hasattr(sp, "RandomResizedCrop"):
             return None
