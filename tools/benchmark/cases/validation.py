@@ -2,7 +2,7 @@
 
 Five ways to run the same ValStream, each beside the same training loop:
 
-    shardpipe  a Loader with its defaults, which decodes on threads
+    shardpipe  a Loader with its defaults: threads, unless a pass has over a second of work
     cached     the same, with Decode(cache=True); training does not use the cache
     workers    a Loader with --workers, which outlive a pass and then rest
     endless    one DataLoader iterator that never ends, and so prefetches the next pass
