@@ -4,11 +4,13 @@ import gzip
 import os
 import re
 import shutil
+import sys
 from collections import Counter, defaultdict
 from itertools import islice
 
 import numpy as np
 import pytest
+import support
 from support import picture, write_shards, write_tar
 from support.commands import printed, refusal, result
 
@@ -245,3 +247,8 @@ def test_a_bad_flag_gets_one_line(data, flags, cause):
 def test_a_bad_manifest_gets_one_line(data):
     assert "`shardpipe index` writes one" in refusal("inspect", data.with_name("train-000.tar"))
     assert "Cannot read the manifest" in refusal("inspect", data.with_name("gone.json"))
+
+
+def test_a_summary_needs_no_torch(data):
+    code = "import sys, shardpipe.cli as c; c.main(sys.argv[1:]); assert 'torch' not in sys.modules"
+    assert support.run(sys.executable, "-c", code, "inspect", data, "--buckets", "64").stdout

@@ -71,7 +71,7 @@ def read(entry: Sample) -> dict[str, bytes]:
 
 
 def index(shards: str, output: str) -> int:
-    entries = []
+    entries: list[Sample] = []
     for shard in sorted(Path(shards).glob("*.tar")):
         samples: dict[str, Sample] = {}
         with tarfile.open(shard) as tar:
