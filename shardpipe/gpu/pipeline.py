@@ -22,6 +22,7 @@ from shardpipe.runtime.executors import NewMaker, RunSettings, new_executor, par
 from shardpipe.runtime.maker import Executor, Finish
 from shardpipe.runtime.pipeline import Pipeline
 from shardpipe.runtime.transfer import CudaTransfer, OnDevice, Transfer, with_index
+from shardpipe.stopwatch import Stage
 from shardpipe.storage.reader import Reader
 
 
@@ -62,6 +63,8 @@ def decoding_transfer(device: torch.device) -> "CpuDecoding | CudaDecoding":
 class CpuDecoding(Transfer):
     """The same work as on a GPU, with nothing to copy and no stream."""
 
+    counts_as = Stage.LOADING
+
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.decoder = BatchDecoder(device)
@@ -75,6 +78,8 @@ class CpuDecoding(Transfer):
 
 class CudaDecoding(CudaTransfer):
     """Copies a batch on a side stream, and then decodes its JPEGs there."""
+
+    counts_as = Stage.LOADING
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)

@@ -105,9 +105,9 @@ class OnDevice:
         return upload.task
 
 
-@timed(Stage.COPYING)
 def _send(transfer: "Transfer", result: BatchResult) -> BatchResult:
-    return result if result.batch is None else result._replace(batch=transfer.send(result.batch))
+    send = timed(transfer.counts_as)(transfer.send)
+    return result if result.batch is None else result._replace(batch=send(result.batch))
 
 
 def transfer_to(device: torch.device) -> "Transfer":
@@ -131,6 +131,8 @@ class _SentBatch(NamedTuple):
 
 class Transfer:
     """The way to a device that has no CUDA streams: a plain copy, on the consumer's thread."""
+
+    counts_as = Stage.COPYING  # in the statistics
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
