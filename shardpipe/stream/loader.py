@@ -75,12 +75,12 @@ class Loader:
 
     **Default workers in validation.** A pass with over a second of work gets forked workers of its
     own, within the same memory, if it has a transform or the rank has over two cores. The work is
-    judged by earlier passes, and at first as 4 ms a sample. These workers check that the transforms
-    change no object that they can reach, and use no open file, thread or tensor on a GPU. If they
-    do, or if anything fails in a worker, threads make that batch and all later ones. So a transform
-    may run twice on a few batches, once in a copy of your script. The check does not see into the
-    globals of installed libraries, the state that an extension keeps in C, or NumPy arrays over 16
-    MiB. Pass `num_workers=0` to change those, or to change a transform in the middle of a pass.
+    judged by earlier passes, and at first as 4 ms a sample. Threads stay if a transform uses
+    a file, a logger, a thread, shared memory, a tensor on a GPU, or an array of over 16 MiB that is
+    not read-only. The workers check that it changes no object that it can reach. If it does, or if
+    anything fails in a worker, threads make that batch again, and all later ones. The check does
+    not see what installed libraries keep in their globals or in C, or write to files. Pass
+    `num_workers=0` if a transform relies on that, or to change one in the middle of a pass.
 
     A rank keeps any cores that are bound to it alone. Shared cores and a container's CPU quota are
     divided among the machine's ranks. Lightning and `torch.multiprocessing.spawn` do not say how

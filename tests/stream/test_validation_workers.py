@@ -1,11 +1,13 @@
 """A long validation pass gets workers unasked, and a script that counts on threads still works."""
 
 import itertools
+import logging
 import multiprocessing
 import os
 import random
 import sys
 import threading
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -71,6 +73,37 @@ def test_a_side_effect_reaches_the_script_once_however_late_it_begins(manifest, 
     assert len(keys) == len(set(keys)) == loader.stats()["samples"] == 101
     assert seen == [key for key in keys if key >= first]
     assert "changes a variable" in loader.stats().advice
+
+
+@pytest.mark.parametrize("kind", ["shared", "mapped", "large"])
+def test_an_array_that_cannot_be_watched_counts_each_sample_once(manifest, tmp_path, kind):
+    counts = {
+        "shared": lambda: torch.zeros(101).share_memory_(),
+        "mapped": lambda: np.memmap(tmp_path / "counts", "i4", "w+", shape=101),
+        "large": lambda: np.zeros(1 << 22),
+    }[kind]()
+
+    def count(sample):
+        counts[int(sample["__key__"])] += 1
+        return sample
+
+    list(loader_of(manifest, count))
+    assert counts[:101].tolist() == [1] * 101
+
+
+def test_what_a_transform_logs_warns_or_saves_comes_once(manifest, tmp_path, caplog):
+    path, seen = str(tmp_path / "keys"), []
+
+    def save(sample):
+        with open(path, "a") as file:
+            file.write("x")
+        return seen.append(1) or sample
+
+    list(loader_of(manifest, save))
+    list(loader_of(manifest, lambda sample: logging.getLogger("mine").error("x") or sample))
+    with pytest.warns(UserWarning) as warned:
+        list(loader_of(manifest, lambda sample: warnings.warn("x", stacklevel=1) or sample))
+    assert os.path.getsize(path) == len(caplog.records) == len(warned) == 101
 
 
 def test_a_fields_own_decoder_is_watched_too(manifest):

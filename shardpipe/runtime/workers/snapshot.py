@@ -4,6 +4,9 @@ They do not if they change one of the script's objects, since a worker has only 
 snapshot lists all that they can reach: their attributes, closures and the globals that they name,
 and on from there. It does not look into the globals of installed libraries, or into the memory of
 extension types other than those below.
+
+A batch that is found to have changed something is made again in the trainer. So functions that may
+write outside their process, to shared memory, a file or a log, never go to a worker at all.
 """
 
 import array
@@ -11,6 +14,7 @@ import gc
 import io
 import itertools
 import logging
+import mmap
 import multiprocessing.queues
 import pickle
 import random
@@ -31,13 +35,19 @@ import torch
 from shardpipe.errors import ShardpipeError
 
 MAX_OBJECTS = 1_000_000  # they are compared after every batch
-MAX_SUMMED_BYTES = 1 << 24  # a larger array is taken to be a table that is only read
+MAX_SUMMED_BYTES = 1 << 24  # a larger array costs too much to compare
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 _ATOMS = frozenset([str, bytes, int, float, bool, complex, type(None)])
-_SHARED = logging.Logger, CodeType, FrameType  # a logger works anywhere; the others lead everywhere
+_IGNORED = CodeType, FrameType  # they lead everywhere
+_OUTPUT_NAMES = {  # in the script's own code
+    *("write", "writelines", "writerow", "write_text", "write_bytes", "imwrite", "tofile"),
+    *("save", "savez", "savetxt", "save_image", "dump", "logging", "getLogger", "warn"),
+}
 _UNFORKABLE = (
     io.IOBase,
+    logging.Logger,
+    mmap.mmap,
     socket.socket,
     threading.Thread,
     multiprocessing.queues.Queue,
@@ -104,7 +114,7 @@ class Snapshot:
     def _visit(self, value: Any, spaces: list[Any], names: set[str]) -> list[Any]:
         """Note an object, and return those that it leads to. None of its own code is run."""
         kind = type(value)
-        if issubclass(kind, _SHARED) or value is sys.stdout or value is sys.stderr:
+        if issubclass(kind, _IGNORED) or value is sys.stdout or value is sys.stderr:
             return []
         if issubclass(kind, ModuleType):
             spaces += [vars(value)] if _is_script(value) else []
@@ -119,12 +129,12 @@ class Snapshot:
             module = sys.modules.get(value.__globals__.get("__name__", ""))
             if module is None or _is_script(module):
                 names.update(own := set(_names_in(value.__code__)))
+                if output := own & _OUTPUT_NAMES:
+                    raise ShardpipeError(f"A transform calls {min(output)}.")
                 self._variables += [(value.__globals__, name) for name in own]
                 found += map(value.__globals__.get, own)
             return found
-        is_on_device = issubclass(kind, torch.Tensor) and not value.is_cpu
-        if is_on_device or issubclass(kind, _UNFORKABLE) or kind.__module__ == "sqlite3":
-            what = f"a tensor on {value.device}" if is_on_device else f"a {kind.__name__}"
+        if what := _describe_unwatchable(value):
             raise ShardpipeError(f"A transform uses {what}.")
         if issubclass(kind, _OPAQUE):
             self._opaque.append(value)
@@ -133,6 +143,22 @@ class Snapshot:
             object.__getattribute__(value, "__dict__")
         self._holders.append(value)
         return gc.get_referents(value)
+
+
+def _describe_unwatchable(value: Any) -> str | None:
+    """What an object is, if a worker cannot use it, or could change it unseen or for good."""
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        if not value.is_cpu:
+            return f"a tensor on {value.device}"
+        return "a tensor in shared memory" if value.is_shared() else None
+    if issubclass(kind, np.ndarray) and value.flags.writeable:
+        if issubclass(kind, np.memmap) or isinstance(value.base, mmap.mmap | memoryview):
+            return "an array in memory that may be shared"
+        return "a large array that is not read-only" if value.nbytes > MAX_SUMMED_BYTES else None
+    if issubclass(kind, _UNFORKABLE) or kind.__module__ == "sqlite3":
+        return f"a {kind.__name__}"
+    return None
 
 
 def _is_script(module: ModuleType | None) -> bool:
