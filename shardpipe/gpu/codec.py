@@ -18,11 +18,11 @@ MAX_RESIZING_BYTES = 512 << 20  # on the device at one time
 MAX_DECODED_BYTES = 512 << 20  # likewise
 
 
-class View(NamedTuple):
+class ImageCrop(NamedTuple):
     """One crop of an image."""
 
     geometry: Geometry
-    windows: tuple[resize.Window, resize.Window]
+    windows: tuple[resize.AxisMap, resize.AxisMap]
     taps: int
 
 
@@ -32,7 +32,7 @@ class Encoded:
 
     jpeg: BareJpeg  # the same object in all the fields of one member
     header: Header
-    views: list[View]
+    views: list[ImageCrop]
     shape: Shape  # that it will have: [3, H, W] or [views, 3, H, W]
 
 
@@ -81,7 +81,7 @@ class DeferringCodec(Codec):
             taps, size = resize.count_taps(windows), header.as_stored(geometry.target)
             if resize.working_bytes(padded, size, taps) > MAX_RESIZING_BYTES:
                 return None
-            views.append(View(geometry, windows, taps))
+            views.append(ImageCrop(geometry, windows, taps))
         *count, height, width, channels = self._usual.buffer_shape(geometry.target) or ()
         return Encoded(jpeg, header, views, (*count, channels, height, width))
 

@@ -14,7 +14,7 @@ from shardpipe.codecs.base import Context
 from shardpipe.codecs.picture.fit import fit_picture, fit_pixels
 from shardpipe.codecs.picture.pixels import Decoded
 from shardpipe.errors import ShardpipeError, describe, warn
-from shardpipe.gpu.orders import CHECKED_IMAGES, Check, Decoding, Orders, Output, Resizing
+from shardpipe.gpu.orders import CHECKED_IMAGES, Check, Decoding, DeviceColumn, Orders, Resizing
 from shardpipe.gpu.resize import fill_padding, resize
 from shardpipe.job import Sample
 from shardpipe.machine import rank_cores
@@ -122,7 +122,7 @@ class BatchDecoder:
     def _allocate(self, *shape: int) -> torch.Tensor:
         return torch.empty(shape, dtype=torch.uint8, device=self._device)
 
-    def _add_output(self, batch: Sample, output: Output) -> torch.Tensor:
+    def _add_output(self, batch: Sample, output: DeviceColumn) -> torch.Tensor:
         """Put it in the batch, with the channels last in memory. Returns it as [slot, H, W, 3]."""
         *leading, channels, height, width = output.shape
         memory = self._allocate(*leading, height, width, channels)

@@ -18,14 +18,14 @@ from shardpipe.codecs.base import Shape
 from shardpipe.codecs.picture.common import Header
 from shardpipe.geometry import Geometry, Size
 from shardpipe.gpu import codec
-from shardpipe.gpu.codec import Encoded, ImageColumn, View
+from shardpipe.gpu.codec import Encoded, ImageColumn, ImageCrop
 from shardpipe.gpu.resize import is_turned, padded_size, working_bytes
 from shardpipe.job import Sample
 
 CHECKED_IMAGES = 4
 
 
-class Output(NamedTuple):
+class DeviceColumn(NamedTuple):
     """A tensor of images that the device makes. Each view of each of its rows has a slot."""
 
     name: str
@@ -72,7 +72,7 @@ class Orders(NamedTuple):
     """A batch that lacks its `outputs`, and how to make them."""
 
     batch: Sample
-    outputs: list[Output]
+    outputs: list[DeviceColumn]
     jpegs: NDArray[np.uint8]  # one after another, so that they leave a worker in shared memory
     decodings: list[Decoding]
     checks: list[Check]
@@ -81,10 +81,10 @@ class Orders(NamedTuple):
 class _Use(NamedTuple):
     output: int
     slot: int
-    view: View
+    view: ImageCrop
 
 
-class _Image(NamedTuple):
+class _OrderedImage(NamedTuple):
     encoded: Encoded
     file: tuple[int, ...]  # as in a `Stack`
     uses: list[_Use]
@@ -92,12 +92,12 @@ class _Image(NamedTuple):
 
 def write_orders(batch: Sample) -> Orders:
     """The `batch_transform` of the workers."""
-    outputs: list[Output] = []
-    images: dict[int, _Image] = {}  # by the id of their JPEG, which several fields may share
+    outputs: list[DeviceColumn] = []
+    images: dict[int, _OrderedImage] = {}  # by the id of their JPEG, which several fields may share
     stop = 0
     for name, row, values in list(_take_images(batch)):
         shape = tuple(values[0].shape) if row is not None else (len(values), *values[0].shape)
-        outputs.append(Output(name, row, shape, {}))
+        outputs.append(DeviceColumn(name, row, shape, {}))
         for number, value in enumerate(values):
             if not isinstance(value, Encoded):
                 outputs[-1].decoded[number] = value
@@ -105,7 +105,7 @@ def write_orders(batch: Sample) -> Orders:
             if id(value.jpeg) not in images:
                 start, stop = stop, stop + sum(map(len, value.jpeg))
                 file = start, stop, *value.header[:2], number if row is None else row
-                images[id(value.jpeg)] = _Image(value, file, [])
+                images[id(value.jpeg)] = _OrderedImage(value, file, [])
             views = enumerate(value.views, number * len(value.views))
             images[id(value.jpeg)].uses.extend(_Use(len(outputs) - 1, *view) for view in views)
 
@@ -132,9 +132,9 @@ def _take_images(batch: Sample) -> Iterator[tuple[str, int | None, list[Any]]]:
                     yield name, row, [value]
 
 
-def _divide(images: list[_Image]) -> Iterator[dict[Size, list[_Image]]]:
+def _divide(images: list[_OrderedImage]) -> Iterator[dict[Size, list[_OrderedImage]]]:
     """The images of each decoding, by their padded size."""
-    part: defaultdict[Size, list[_Image]] = defaultdict(list)
+    part: defaultdict[Size, list[_OrderedImage]] = defaultdict(list)
     used = 0
     for image in images:
         padded = padded_size(image.encoded.header)
@@ -147,7 +147,7 @@ def _divide(images: list[_Image]) -> Iterator[dict[Size, list[_Image]]]:
         yield part
 
 
-def _stack(padded: Size, images: list[_Image]) -> Stack:
+def _stack(padded: Size, images: list[_OrderedImage]) -> Stack:
     alike: defaultdict[tuple[int, Size, bool], list[tuple[int, _Use]]] = defaultdict(list)
     for number, (encoded, _, uses) in enumerate(images):
         header = encoded.header

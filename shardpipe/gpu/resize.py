@@ -18,7 +18,7 @@ MAX_SQUARE = 1024  # up to this side, an image is padded to a square
 _REACH = 2  # of the bicubic filter to each side, in pixels of the smaller image
 
 
-class Window(NamedTuple):
+class AxisMap(NamedTuple):
     """How one axis of a stored image becomes an axis of the output."""
 
     origin: float  # where in the image the output's edge lies
@@ -29,7 +29,7 @@ class Window(NamedTuple):
     end: int
 
 
-def find_windows(header: Header, geometry: Geometry) -> tuple[Window, Window]:
+def find_windows(header: Header, geometry: Geometry) -> tuple[AxisMap, AxisMap]:
     """For the rows of an image as it is stored, and for its columns."""
     if geometry.cuts_first:
         whole, (top, left, height, width) = geometry.original, geometry.source
@@ -46,13 +46,13 @@ def find_windows(header: Header, geometry: Geometry) -> tuple[Window, Window]:
     last = header.stored_box(Box((top + height) * down, (left + width) * across, 0, 0))
     outputs = geometry.paste[:: -1 if is_turned(header) else 1]
 
-    def window(axis: int) -> Window:
+    def window(axis: int) -> AxisMap:
         start, stop, out = first[axis], last[axis], outputs[axis]
         step, low, high = (stop - start) / (out.stop - out.start), 0, header[axis]
         if geometry.cuts_first:
             low = max(low, math.floor(min(start, stop)))
             high = min(high, math.ceil(max(start, stop)))
-        return Window(start - step * out.start, step, low, high, out.start, out.stop)
+        return AxisMap(start - step * out.start, step, low, high, out.start, out.stop)
 
     return window(0), window(1)
 
@@ -69,7 +69,7 @@ def padded_size(header: Header) -> Size:
     return (side, side) if side <= MAX_SQUARE else (height, width)
 
 
-def count_taps(windows: tuple[Window, Window]) -> int:
+def count_taps(windows: tuple[AxisMap, AxisMap]) -> int:
     """The most pixels along an axis that one output pixel is made of."""
     return math.ceil(2 * _REACH * max(1, abs(windows[0].step), abs(windows[1].step))) + 1
 

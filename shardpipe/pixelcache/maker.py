@@ -26,7 +26,7 @@ from shardpipe.errors import ShardpipeError
 from shardpipe.job import ColumnSpec, Job, Member, Row, Sample
 from shardpipe.pixelcache.entries import Entries, Entry
 from shardpipe.pixelcache.keys import CachedPicture, Keys, small_members
-from shardpipe.pixelcache.visits import Visit, find_entry
+from shardpipe.pixelcache.visits import CachedDecoding, find_entry
 from shardpipe.readahead.spool import SPOOLED
 from shardpipe.runtime.maker import BatchMaker, Outs
 from shardpipe.storage.compression import unzip_member
@@ -42,12 +42,12 @@ class EntryLost(BatchResult):
 
 
 @dataclass
-class _Image:
+class _CachedImage:
     """One decoding of a row's member, and the columns that are made of it."""
 
     columns: dict[ColumnSpec, CachedPicture]
     outs: Outs
-    visit: Visit | None = None
+    visit: CachedDecoding | None = None
     entry: Entry | None = None
     fits: list[Callable[[Pixels], None]] = field(default_factory=list)  # one for each view
     values: Sample = field(default_factory=dict)  # what those fill
@@ -58,7 +58,7 @@ class _Image:
     def picture(self) -> CachedPicture:
         return next(iter(self.columns.values()))
 
-    def plan(self, visit: Visit) -> None:
+    def plan(self, visit: CachedDecoding) -> None:
         self.visit, self.fits = visit, []
         for column, (_, _, codec, _, _) in self.columns.items():
             geometries, out = visit.geometries_of(codec), self.outs.get(column.name)
@@ -124,23 +124,23 @@ class CachingMaker(BatchMaker):
         }
         return self._entries.admit(sizes)
 
-    def _find(self, pictures: Mapping[ColumnSpec, CachedPicture], outs: Outs) -> list[_Image]:
+    def _find(self, pictures: Mapping[ColumnSpec, CachedPicture], outs: Outs) -> list[_CachedImage]:
         """A row's images, planned as far as their entries tell."""
-        images: list[_Image] = []
+        images: list[_CachedImage] = []
         for column, picture in pictures.items():
             for image in images:
                 if image.picture.shares_decoding(picture):
                     image.columns[column] = picture
                     break
             else:
-                images.append(_Image({column: picture}, outs))
+                images.append(_CachedImage({column: picture}, outs))
         for image in images:
             visit, image.entry = find_entry(self._entries, image.picture)
             if visit and image.entry:
                 image.plan(visit)
         return images
 
-    def _fill(self, image: _Image, admitted: Callable[[], set[bytes]]) -> None:
+    def _fill(self, image: _CachedImage, admitted: Callable[[], set[bytes]]) -> None:
         """From its entry, which is made if need be, and if there is room."""
         pixels = image.visit.read(image.entry) if image.visit and image.entry else None
         image.is_hit = pixels is not None
@@ -151,11 +151,11 @@ class CachingMaker(BatchMaker):
             for fit in image.fits:
                 fit(pixels)
 
-    def _make_entry(self, image: _Image, is_admitted: bool) -> Pixels | None:
+    def _make_entry(self, image: _CachedImage, is_admitted: bool) -> Pixels | None:
         name, member, _, context, _ = image.picture
         try:
             data = unzip_member(member[0], _read(member, self._reader))
-            visit = Visit.plan(image.picture, picture_header(data))
+            visit = CachedDecoding.plan(image.picture, picture_header(data))
             name = visit.name
             is_admitted = is_admitted or bool(self._entries.admit({name: math.prod(visit.shape)}))
             if not is_admitted:  # the usual way decodes no more than this visit needs
@@ -187,7 +187,7 @@ class CachingMaker(BatchMaker):
                 self._entries.put(self._keys.name_of_small(row, small), contents)
 
 
-def _join(rest: Sample | Failed, images: list[_Image]) -> _LoadedRow:
+def _join(rest: Sample | Failed, images: list[_CachedImage]) -> _LoadedRow:
     """A row, from its images and what was loaded in the usual way."""
     hits = misses = 0
     for image in images:

@@ -29,7 +29,7 @@ _PLAIN = ""  # in place of a field's name, for an image that follows the stream'
 _LABEL = struct.Struct("<IIB?2x")  # the image's `Header`
 
 
-class Visit(NamedTuple):
+class CachedDecoding(NamedTuple):
     """One decoding of an image, as the cache stands in for it."""
 
     name: bytes  # of the entry
@@ -41,7 +41,7 @@ class Visit(NamedTuple):
     rows: tuple[int, int]  # where those that are needed start and stop
 
     @classmethod
-    def plan(cls, picture: CachedPicture, header: Header) -> "Visit":
+    def plan(cls, picture: CachedPicture, header: Header) -> "CachedDecoding":
         """Raises `ValueError` for an image that cannot follow the main one."""
         views = picture.codec.geometries_by_field(header.upright, picture.context)
         if _PLAIN in views and fit.is_kept_as_stored(header, views[_PLAIN][0]):
@@ -84,12 +84,14 @@ class Visit(NamedTuple):
         return fit.plan_fit(self.header, geometry, self.shrink, out)
 
 
-def find_entry(entries: Entries, picture: CachedPicture) -> tuple[Visit | None, Entry | None]:
+def find_entry(
+    entries: Entries, picture: CachedPicture
+) -> tuple[CachedDecoding | None, Entry | None]:
     """The visit, if any entry of the image tells its header, and the entry that it needs."""
     for shrink in SHRINKS if picture.draws_scale else SHRINKS[:1]:
         if entry := entries.find(name := picture.name_at(shrink)):
             with suppress(ValueError):  # which is reported where the member is decoded
-                visit = Visit.plan(picture, Header(*_LABEL.unpack(entry.label)))
+                visit = CachedDecoding.plan(picture, Header(*_LABEL.unpack(entry.label)))
                 return visit, entry if visit.name == name else entries.find(visit.name)
     return None, None
 
@@ -101,7 +103,7 @@ def entry_name(entries: Entries, picture: CachedPicture, main_size: Size | None)
     visit, _ = find_entry(entries, picture)
     if not visit and main_size:
         is_jpeg = picture.member[0].lower().endswith(("jpg", "jpeg"))
-        visit = Visit.plan(picture, Header(*main_size, orientation=1, plain_jpeg=is_jpeg))
+        visit = CachedDecoding.plan(picture, Header(*main_size, orientation=1, plain_jpeg=is_jpeg))
     return visit.name if visit else picture.name_at(1)
 
 

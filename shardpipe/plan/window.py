@@ -191,7 +191,7 @@ def separate_repeats(samples: Ints, batch: int) -> Ints:
         numbers * batches + order // batch, return_inverse=True, return_counts=True
     )
     crowded = np.flatnonzero(together[pair_of] > most[numbers]).tolist()
-    rows = _Rows(numbers, most, batch)
+    rows = _BatchCounts(numbers, most, batch)
     while crowded:
         row = crowded.pop()
         if rows.is_crowded(row) and (other := next(rows.partners(row), None)) is not None:
@@ -201,7 +201,7 @@ def separate_repeats(samples: Ints, batch: int) -> Ints:
     return order
 
 
-class _Rows:
+class _BatchCounts:
     """The sample of each row, and how often each is in a batch."""
 
     def __init__(self, samples: Ints, most: Ints, batch: int) -> None:

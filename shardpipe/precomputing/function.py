@@ -65,17 +65,17 @@ def identify(function: Callable[..., Any], transforms: Iterable[object]) -> Iden
         sys.version.split()[0],
         _digest(_bytecode(code) if code else name),
         _digest(text) if (text := _source(code) if code else name) else "",
-        _digest(_Inputs(function, transforms).facts),
+        _digest(_ReachedValues(function, transforms).facts),
     )
 
 
 def has_hidden_inputs(function: Callable[..., Any], transforms: Iterable[object]) -> bool:
     """Whether it reaches something that could change and leave its `Identity` as it is."""
-    inputs = _Inputs(function, transforms)
+    inputs = _ReachedValues(function, transforms)
     return bool(inputs.hidden - inputs.logs)
 
 
-class _Inputs:
+class _ReachedValues:
     """Describes what a function reaches.
 
     Attributes:

@@ -61,7 +61,7 @@ def load_batches(
     The rank has `done` others, which count toward the share that may be skipped.
     """
     cursor, counters = cursor_of(stream), _Causes(rows=done)
-    recipe, source = cursor.recipe, _Share(task.selection, stream, numbers)
+    recipe, source = cursor.recipe, _RankSamples(task.selection, stream, numbers)
     crops = recipe.decode and (stream.fields is None or crops_any(recipe.fields))
     with closing(run_pass(cursor, source, replace(recipe, batch_transform=None), counters)) as made:
         for step, batch in enumerate(made):
@@ -102,7 +102,7 @@ class _Causes(Counters):
         return causes
 
 
-class _Share(ValSource):
+class _RankSamples(ValSource):
     """Some samples of a selection, as one rank's whole pass."""
 
     def __init__(self, selection: BaseSelection, stream: ValStream, numbers: Ints) -> None:

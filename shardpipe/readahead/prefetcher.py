@@ -76,7 +76,7 @@ class Prefetcher:
         self._queue = ReadQueue(room, on_short)
         self._buffer = Buffer(spool, limits.memory)
         self._fetchers = Fetchers(partial(_fetch, reader, self._buffer))
-        self._requests: dict[int, list[_Request[_Range]]] = defaultdict(list)  # by first step
+        self._requests: dict[int, list[_StartedRead[_Range]]] = defaultdict(list)  # by first step
         # Pickled: as objects, hundreds of jobs would set off full collections in the trainer.
         self._waiting: deque[bytes] = deque()
         self._epoch: int | None = None  # the trainer's
@@ -158,7 +158,7 @@ class Prefetcher:
 
 
 @dataclass(slots=True, eq=False)
-class _Request(Generic[Range]):
+class _StartedRead(Generic[Range]):
     """A read that has been started, and how it ended."""
 
     range: Range
@@ -177,13 +177,13 @@ class Fetchers(Generic[Range]):
         # At exit, the pipeline closes them, once it has told their reads to stop.
         self._pool.close.atexit = self._second_tries.close.atexit = False
 
-    def start(self, range: Range, *, urgent: bool = False) -> _Request[Range]:
-        request = _Request(range)
+    def start(self, range: Range, *, urgent: bool = False) -> _StartedRead[Range]:
+        request = _StartedRead(range)
         self._pool.post(partial(self._run, request), urgent=urgent)
         return request
 
     @timed(Stage.FETCHING)
-    def wait(self, requests: Iterable[_Request[Range]], keys: Sequence[str] = ()) -> None:
+    def wait(self, requests: Iterable[_StartedRead[Range]], keys: Sequence[str] = ()) -> None:
         """Wait for all, and raise the first one's error. `keys` name the batch if it takes long.
 
         A request that gave up before it was waited for is made again: the store may be back by now.
@@ -200,11 +200,11 @@ class Fetchers(Generic[Range]):
         self._pool.close()
         self._second_tries.close()
 
-    def _done_within(self, request: _Request[Range], seconds: float) -> bool:
+    def _done_within(self, request: _StartedRead[Range], seconds: float) -> bool:
         with self._finished:
             return self._finished.wait_for(lambda: request.done, seconds)
 
-    def _run(self, request: _Request[Range]) -> None:
+    def _run(self, request: _StartedRead[Range]) -> None:
         try:
             self._read(request.range)
         except Abandoned:

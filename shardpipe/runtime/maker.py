@@ -54,7 +54,7 @@ class Executor(Protocol):
         """Stop all threads and processes."""
 
 
-class _Output(NamedTuple):
+class _ColumnMemory(NamedTuple):
     """The memory of a column that is decoded in place."""
 
     codec: Codec
@@ -132,7 +132,7 @@ class BatchMaker:
 
         return finish
 
-    def _outputs(self, job: Job, buffers: "BufferPool") -> dict[str, _Output]:
+    def _outputs(self, job: Job, buffers: "BufferPool") -> dict[str, _ColumnMemory]:
         """Where the size is known, a codec can write straight to the batch."""
         recipe, codecs = self._recipe, {}
         if job.replaces or not recipe.decode:
@@ -152,7 +152,9 @@ class BatchMaker:
         for name, codec in codecs.items():
             if row := codec.buffer_shape(size, job.frames):
                 shape = len(job.rows), *row
-                outputs[name] = _Output(codec, buffers.allocate(math.prod(shape)).reshape(shape))
+                outputs[name] = _ColumnMemory(
+                    codec, buffers.allocate(math.prod(shape)).reshape(shape)
+                )
         return outputs
 
     @staticmethod
@@ -161,7 +163,9 @@ class BatchMaker:
         return sum(any(e and has_pixels(e) for e in own) for own in extensions)
 
     @timed(Stage.LOADING)
-    def _load(self, job: Job, outputs: Future[dict[str, _Output]], numbers: range) -> list[Any]:
+    def _load(
+        self, job: Job, outputs: Future[dict[str, _ColumnMemory]], numbers: range
+    ) -> list[Any]:
         columns = outputs.result().items()
         rows = [(job.rows[n], {name: out.buffer[n] for name, out in columns}) for n in numbers]
         return self._load_rows(job, rows)

@@ -26,7 +26,7 @@ class TimelineEntry(NamedTuple):
     digest: str
 
 
-class _Stage(NamedTuple):
+class _PlannedEntry(NamedTuple):
     """An entry, as one history leads to it."""
 
     history: tuple[tuple[Change, ...], int]  # the changes, and the phase
@@ -44,7 +44,7 @@ class TimelineSchedule(EndlessSchedule):
     ) -> None:
         self._entries, self._make = entries, make
         largest = max(len(entry.selection) for entry in entries)
-        self._stages = OrderedDict[int, _Stage]()  # by entry, the latest used last
+        self._stages = OrderedDict[int, _PlannedEntry]()  # by entry, the latest used last
         self._most_stages = max(2, KEPT_SAMPLES // largest)
         self._epoch_ends: dict[Position, int] = {}
         first = self.at(Position())
@@ -56,7 +56,7 @@ class TimelineSchedule(EndlessSchedule):
         while (stage := self._kept(changes[:number], phase)) is None and number:
             number -= 1
         stage = stage or self._keep(
-            _Stage(((), 0), self._make(self._entries[0], None), VisitLedger())
+            _PlannedEntry(((), 0), self._make(self._entries[0], None), VisitLedger())
         )
         for count in range(number + 1, len(changes) + 1):
             stage = self._keep(self._next_stage(stage, changes[:count], phase))
@@ -140,12 +140,12 @@ class TimelineSchedule(EndlessSchedule):
             position = self.after(position, min(left, self._until_change(position) or left))
         return position.step
 
-    def _kept(self, changes: tuple[Change, ...], phase: int) -> _Stage | None:
+    def _kept(self, changes: tuple[Change, ...], phase: int) -> _PlannedEntry | None:
         stage = self._stages.get(len(changes))
         is_ours = stage and stage.history == (changes, phase if changes else 0)
         return self._keep(stage) if stage and is_ours else None
 
-    def _keep(self, stage: _Stage) -> _Stage:
+    def _keep(self, stage: _PlannedEntry) -> _PlannedEntry:
         number = len(stage.history[0])
         self._stages[number] = stage
         self._stages.move_to_end(number)
@@ -153,10 +153,12 @@ class TimelineSchedule(EndlessSchedule):
             self._stages.popitem(last=False)
         return stage
 
-    def _next_stage(self, stage: _Stage, changes: tuple[Change, ...], phase: int) -> _Stage:
+    def _next_stage(
+        self, stage: _PlannedEntry, changes: tuple[Change, ...], phase: int
+    ) -> _PlannedEntry:
         (_, before, ledger), entry, change = stage, self._entries[len(changes)], changes[-1]
         before.check_segments(change.segments)
         ledger = ledger.at_end(before.plan, before.selection.parts, change, phase)
         ledger = ledger.at_start(entry.shares, entry.selection.parts)
         entry_start = ledger.entry_start(entry.shares, before.plan.seed, phase)
-        return _Stage((changes, phase), self._make(entry, entry_start), ledger)
+        return _PlannedEntry((changes, phase), self._make(entry, entry_start), ledger)

@@ -14,7 +14,7 @@ from shardpipe.runtime.maker import Bytes
 SLACK_BYTES = 1 << 12  # between views, always worth sending to keep them together
 
 
-class _View(NamedTuple):
+class _TensorSpan(NamedTuple):
     """A tensor, and the bytes that it spans."""
 
     start: int  # bytes into its storage
@@ -29,7 +29,7 @@ def dumps(
     is_shared: Callable[[Bytes], bool],
 ) -> list[bytes]:
     """A pickle in parts. `is_shared` says whether memory can be sent with no copy."""
-    body = _Parts()
+    body = _PickleChunks()
     pickler = _Pickler(body)
     pickler.dump(value)
     blocks = [_block(views) for views in _groups(pickler.tensors, is_shared)]
@@ -48,7 +48,7 @@ def loads(data: bytes | Bytes, buffers: Sequence[Bytes]) -> Any:
     return _Unpickler(file, tensors, others).load()
 
 
-class _Parts(list[bytes]):
+class _PickleChunks(list[bytes]):
     """A file for a pickler, which hands over each large `bytes` as it is, with no copy."""
 
     write = list.append
@@ -72,7 +72,7 @@ class _Memory(io.RawIOBase):
 class _Pickler(pickle.Pickler):
     """A pickler that omits tensors and buffers. `persistent_id` costs a call for each string."""
 
-    def __init__(self, file: _Parts) -> None:
+    def __init__(self, file: _PickleChunks) -> None:
         self.tensors: list[torch.Tensor] = []
         self.buffers: list[pickle.PickleBuffer] = []
         super().__init__(file, protocol=5, buffer_callback=self.buffers.append)
@@ -129,7 +129,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 def _groups(
     tensors: list[torch.Tensor], is_shared: Callable[[Bytes], bool]
-) -> Iterator[list[_View]]:
+) -> Iterator[list[_TensorSpan]]:
     """Views that travel together. They part only where most of what they span is of no use."""
     by_storage = defaultdict(list)
     for number, tensor in enumerate(tensors):
@@ -146,20 +146,20 @@ def _groups(
                 yield from ([_view(view.number, view.tensor.clone())] for view in run)
 
 
-def _view(number: int, tensor: torch.Tensor) -> _View:
+def _view(number: int, tensor: torch.Tensor) -> _TensorSpan:
     first, size = int(tensor.storage_offset()), tensor.element_size()
     reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return _View(first * size, (first + reach + 1) * size, number, tensor)
+    return _TensorSpan(first * size, (first + reach + 1) * size, number, tensor)
 
 
-def _is_dense(views: list[_View]) -> bool:
+def _is_dense(views: list[_TensorSpan]) -> bool:
     span = max(view.stop for view in views) - min(view.start for view in views)
     used = sum(min(view.tensor.nbytes, view.stop - view.start) for view in views)
     return span <= 2 * used + SLACK_BYTES
 
 
-def _overlapping_runs(views: list[_View]) -> list[list[_View]]:
-    runs: list[list[_View]] = []
+def _overlapping_runs(views: list[_TensorSpan]) -> list[list[_TensorSpan]]:
+    runs: list[list[_TensorSpan]] = []
     stop = 0
     for view in sorted(views):
         if view.start >= stop:
@@ -169,7 +169,7 @@ def _overlapping_runs(views: list[_View]) -> list[list[_View]]:
     return runs
 
 
-def _block(views: list[_View]) -> tuple[pickle.PickleBuffer, list[tuple[Any, ...]]]:
+def _block(views: list[_TensorSpan]) -> tuple[pickle.PickleBuffer, list[tuple[Any, ...]]]:
     """The bytes that the views span, and where each lies in them."""
     start, stop = min(view.start for view in views), max(view.stop for view in views)
     start -= start % max(view.tensor.element_size() for view in views)

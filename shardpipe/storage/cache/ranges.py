@@ -25,7 +25,7 @@ MAX_WAIT = 60.0  # seconds, for an entry that a suspended process is filling
 _Fetch = Callable[[Sequence[Extent]], Iterable[tuple[Extent, Data]]]
 
 
-class _Entry(NamedTuple):
+class _RangeFile(NamedTuple):
     """The file that holds one range of a shard."""
 
     start: int
@@ -69,9 +69,9 @@ class RangeCache:
         wanted: Container[Extent],
         fetch: _Fetch,
         found: dict[Extent, Data],
-    ) -> list[tuple[_Entry | None, list[Extent]]]:
+    ) -> list[tuple[_RangeFile | None, list[Extent]]]:
         """Fetch what no entry holds, keeping the wanted in `found`. Returns the rest."""
-        rest: list[tuple[_Entry | None, list[Extent]]] = []
+        rest: list[tuple[_RangeFile | None, list[Extent]]] = []
         with ExitStack() as stack:
             ours = []
             try:
@@ -80,7 +80,7 @@ class RangeCache:
                         if held:
                             rest.append((held, run))
                             continue
-                        entry = _Entry(run[0].offset, run[-1].end, folder)
+                        entry = _RangeFile(run[0].offset, run[-1].end, folder)
                         partial = entry.path.with_suffix(".part")  # unseen until it is locked
                         descriptor = ledger.create(partial, entry.stop - entry.start)
                         stack.callback(os.close, descriptor)
@@ -106,7 +106,7 @@ class RangeCache:
         return rest
 
     def _load(
-        self, entry: _Entry | None, extents: list[Extent], fetch: _Fetch
+        self, entry: _RangeFile | None, extents: list[Extent], fetch: _Fetch
     ) -> Iterator[tuple[Extent, Data]]:
         """Members from an entry. Those that it lacks are fetched, and mend it."""
         found: dict[Extent, Data] = {}
@@ -132,7 +132,7 @@ class RangeCache:
             if descriptor is not None:
                 os.close(descriptor)
 
-    def _store(self, entry: _Entry, descriptor: int, extent: Extent, data: Data) -> None:
+    def _store(self, entry: _RangeFile, descriptor: int, extent: Extent, data: Data) -> None:
         try:
             os.pwrite(descriptor, data, extent.offset - entry.start)
         except OSError as error:
@@ -149,16 +149,16 @@ class RangeCache:
             )
 
 
-def _by_entry(extents: list[Extent], folder: Path) -> list[tuple[_Entry | None, list[Extent]]]:
+def _by_entry(extents: list[Extent], folder: Path) -> list[tuple[_RangeFile | None, list[Extent]]]:
     """Runs of members, each with the entry that holds it, if one does."""
     names = []
     with suppress(OSError):
         names = os.listdir(folder)
     spans = (re.fullmatch(r"([0-9]+)-([0-9]+)\.range", name) for name in names)
-    entries = [_Entry(int(span[1]), int(span[2]), folder) for span in spans if span]
+    entries = [_RangeFile(int(span[1]), int(span[2]), folder) for span in spans if span]
     near = [e for e in entries if e.start <= extents[-1].offset and extents[0].offset <= e.stop]
 
-    def holder(extent: Extent) -> _Entry | None:
+    def holder(extent: Extent) -> _RangeFile | None:
         return next((e for e in near if e.start <= extent.offset and extent.end <= e.stop), None)
 
     return [(entry, list(run)) for entry, run in groupby(extents, holder)]
