@@ -84,7 +84,14 @@ class Script:
             raise Crash
         self.seen["train" if training else "val"].append(summary(batch))
 
+    def losses_in_step(self, model, batch):
+        """As DDP would, keep rank 0 from saving again before another has read the checkpoint."""
+        if torch.is_grad_enabled() and not self.seen["train"]:
+            dist.barrier()
+        return self.losses(model, batch)
+
     def run(self, heading):
+        self.names["losses"] = self.losses_in_step
         with suppress(Crash), warnings.catch_warnings(record=True) as caught:
             exec(recipe(heading), self.names)
         for loader in self.names["train"], self.names["val"]:
