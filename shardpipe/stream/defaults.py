@@ -59,10 +59,10 @@ class DefaultWorkers(RunPolicy):
             return asked
         if not cursor.endless:
             return self._for_pass(cursor, position, most, counters) if method == "fork" else asked
-        samples = len(cursor.schedule().selection)
-        wanted = max(FEW_WORKERS, samples // SAMPLES_FOR_A_WORKER)
-        batch_bytes = job_bytes(cursor.schedule().job(position), counters.largest_sent)
-        return self._fitted(wanted, batch_bytes, method)
+        schedule = cursor.schedule()
+        wanted = max(FEW_WORKERS, len(schedule.selection) // SAMPLES_FOR_A_WORKER)
+        first = schedule.job(schedule.after(position, 0))  # a loaded one may be of another size
+        return self._fitted(wanted, job_bytes(first, counters.largest_sent), method)
 
     def _for_pass(
         self, cursor: Cursor, position: Position, most: int | None, counters: Counters

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 import torch
-from support import run, write_tar
+from support import run, valid_keys, write_tar
 
 import shardpipe as sp
 from shardpipe import machine
@@ -171,3 +171,14 @@ report()
 
 def test_no_worker_is_started_unasked_where_that_would_break_the_script(manifest):
     assert run(sys.executable, "-c", SCRIPT, manifest).stdout.split() == ["here", "worker", "here"]
+
+
+def test_default_workers_resume_late_in_an_epoch_with_a_larger_batch(manifest):
+    def loader(batch_size, **options):
+        return sp.Loader(sp.TrainStream(manifest, batch_size=batch_size, buckets=32), **options)
+
+    before, after = loader(2, num_workers=0), loader(16)
+    seen = valid_keys(before.batches(40))
+    after.load_state_dict(before.state_dict())
+    with after:
+        assert sorted(seen + valid_keys(after)) == [f"{number:05}" for number in range(101)]

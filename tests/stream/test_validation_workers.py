@@ -103,7 +103,7 @@ def test_what_a_transform_logs_warns_or_saves_comes_once(manifest, tmp_path, cap
     list(loader_of(manifest, lambda sample: logging.getLogger("mine").error("x") or sample))
     with pytest.warns(UserWarning) as warned:
         list(loader_of(manifest, lambda sample: warnings.warn("x", stacklevel=1) or sample))
-    assert os.path.getsize(path) == len(caplog.records) == len(warned) == 101
+    assert os.path.getsize(path) == caplog.messages.count("x") == len(warned) == 101
 
 
 def test_a_fields_own_decoder_is_watched_too(manifest):
