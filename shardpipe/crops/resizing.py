@@ -1,48 +1,20 @@
-"""How an image is fitted to its bucket: the values of the `crop` argument.
-
-A new crop is a subclass of `Crop`, and its name in `CROP_CLASSES`.
-"""
+"""The crops that scale one image to its bucket, and cut or pad it there."""
 
 import math
 import random
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from numbers import Integral, Real
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.arguments import frozen
+from shardpipe.crops.base import Crop, as_colour, is_number, parse_bounds, parse_fill
 from shardpipe.errors import ShardpipeError, one_of
 from shardpipe.geometry import Box, Colour, Geometry, Size
 
 ATTEMPTS = 10  # at a random box that lies within the image, as in torchvision
 MIN_SHARE = 0.01
-
-
-class Crop(ABC):
-    """A rule that picks which part of an image goes where in its row. It touches no pixel.
-
-    A subclass is `@frozen`, with its arguments as annotated attributes. It needs only `__call__`,
-    and overrides what else is true of it. Other code asks for these facts, and not for its class.
-    """
-
-    is_random = False  # it uses the seed, so two views of an image differ
-    draws_scale = False  # even its scale depends on the seed
-    pads = False  # it fits an image inside the target, and does not cover the target with it
-    needs_size = True  # it is refused with buckets that do not resize
-    share = 1.0  # of the largest box that fits, the share of each side that it keeps
-    enlarge = True  # it scales up an image that is smaller than the target
-
-    @abstractmethod
-    def __call__(self, original: Size, target: Size, seed: int, flipped: bool) -> Geometry:
-        """Where an upright image goes. The same arguments must always give the same answer."""
-
-    @property
-    def scale_rule(self) -> str:
-        """A name for how it scales, the same in every process. The pixel cache goes by it."""
-        return repr(self)
 
 
 class _Cover(Crop):
@@ -99,8 +71,8 @@ class RandomResizedCrop(Crop):
     is_random = draws_scale = True
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "scale", _parse_bounds("scale", self.scale))
-        object.__setattr__(self, "ratio", _parse_bounds("ratio", self.ratio))
+        object.__setattr__(self, "scale", parse_bounds("scale", self.scale))
+        object.__setattr__(self, "ratio", parse_bounds("ratio", self.ratio))
         if self.scale[0] > 1:
             raise ShardpipeError(f"scale is in shares of the area, up to 1, not {self.scale}.")
         if not self.ratio[0]:
@@ -155,7 +127,7 @@ class CenterCrop(Crop):
     share: float = 0.875
 
     def __post_init__(self) -> None:
-        if not _is_number(self.share) or not MIN_SHARE <= self.share <= 1:
+        if not is_number(self.share) or not MIN_SHARE <= self.share <= 1:
             raise ShardpipeError(
                 f"share is the part of a side that is kept, from {MIN_SHARE} to 1, not "
                 f'{self.share!r}. The size goes in buckets, as buckets=["224x224"].'
@@ -195,42 +167,15 @@ class Letterbox(Crop):
 
     def __post_init__(self) -> None:
         one_of("enlarge", self.enlarge, True, False)
-        if isinstance(self.fill, Sequence):
-            object.__setattr__(self, "fill", tuple(self.fill))
-        colour = self._colour
-        if len(colour) != 3 or not all(isinstance(c, Integral) and 0 <= c <= 255 for c in colour):
-            raise ShardpipeError(
-                f"fill must be a grey or (red, green, blue), each 0 to 255, not {self.fill!r}. "
-                'The size goes in buckets, as buckets=["640x640"].'
-            )
+        object.__setattr__(self, "fill", parse_fill(self.fill))
 
     def __call__(self, original: Size, target: Size, seed: int, flipped: bool) -> Geometry:
         (h, w), (height, width) = original, target
         scale = min(height / h, width / w, math.inf if self.enlarge else 1)
         rows, columns = max(1, round(h * scale)), max(1, round(w * scale))
         destination = Box((height - rows) // 2, (width - columns) // 2, rows, columns)
-        return Geometry(original, Box(0, 0, h, w), target, destination, flipped, fill=self._colour)
-
-    @property
-    def _colour(self) -> Colour:
-        return self.fill if isinstance(self.fill, tuple) else (self.fill, self.fill, self.fill)
-
-
-CROP_CLASSES = RandomResizedCrop, CenterCrop, Letterbox
-NAMED_CROPS: dict[str, Crop] = {"center": center_crop, "random": random_crop}
-CropArgument = Literal["center", "random"] | Crop
-
-
-def crop_of(crop: object) -> Crop:
-    """Read the `crop` argument."""
-    if isinstance(crop, CROP_CLASSES):
-        return crop
-    if isinstance(crop, str) and crop in NAMED_CROPS:
-        return NAMED_CROPS[crop]
-    objects = ", ".join(f"{kind.__name__}()" for kind in CROP_CLASSES)
-    raise ShardpipeError(
-        f"crop must be 'center' or 'random', or one of shardpipe's {objects}, not {crop!r}."
-    )
+        fill = as_colour(self.fill)
+        return Geometry(original, Box(0, 0, h, w), target, destination, flipped, fill=fill)
 
 
 class Placement(NamedTuple):
@@ -279,17 +224,3 @@ def _cut(
         left = columns - width - left
     source = Box(top * h / rows, left * w / columns, height * h / rows, width * w / columns)
     return Geometry(original, source, target, Box(0, 0, height, width), flipped)
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-
-
-def _parse_bounds(name: str, value: Any) -> tuple[float, float]:
-    is_pair = isinstance(value, Sequence) and len(value) == 2 and all(map(_is_number, value))
-    if not is_pair or not 0 <= value[0] <= value[1] > 0:
-        raise ShardpipeError(
-            f"{name} must be (least, most), such as (0.5, 1), not {value!r}. The size goes in "
-            'buckets, as buckets=["224x224"].'
-        )
-    return float(value[0]), float(value[1])
