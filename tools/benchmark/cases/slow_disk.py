@@ -1,7 +1,7 @@
 """Photos on a mount where a seek takes --seek-ms, against the same mount with no delay.
 
 Every run starts cold. Its rate counts from the first batch, for --seconds or to the end of a pass.
-Training first reads a whole window of the shuffle, so a run of a few seconds shows only that.
+Training first reads a whole span of the shuffle, so a run of a few seconds shows only that.
 """
 
 import os
