@@ -4,7 +4,6 @@ Indexing uses it too, and must start without torch and PyAV, so those are import
 """
 
 import math
-import random
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -24,9 +23,11 @@ from shardpipe.codecs.video.animation import Animation, decode_animation, open_a
 from shardpipe.codecs.video.timing import (
     Floats,
     Followers,
+    Rate,
     choose_frames,
+    count_frames,
+    draw_place,
     follow_frames,
-    most_frames,
 )
 from shardpipe.crops import center_crop
 from shardpipe.errors import ShardpipeError
@@ -50,7 +51,7 @@ class VideoCodec(Codec):
     """
 
     # What a `Video` field says.
-    fps: float | None = None
+    fps: Rate = None
     still: bool = False  # the bytes are an image, which is one frame unless it is animated
     size: Size | None = None
     matrix: str | None = None
@@ -193,8 +194,8 @@ class VideoCodec(Codec):
 
     def _choose_frames(self, clip: "Clip | Animation", context: Context, size: Size) -> Ints:
         main, fps = self.main_times, self.fps
-        count = self.frames or int(most_frames(np.array([clip.shape]), fps)[0])
-        if main is not None and fps is None:
+        count = self.frames or count_frames(clip.shape, fps)
+        if main is not None and fps in (None, "fit"):
             count = len(main)
         if (total := count * size[0] * size[1] * 3) > MAX_CLIP_BYTES:
             raise ValueError(
@@ -204,8 +205,7 @@ class VideoCodec(Codec):
             )
         if main is not None:
             return follow_frames(clip.shape, clip.times, fps, count, main)
-        # Not `Random(seed)`, whose numbers the sample's transform gets.
-        place = random.Random(f"start {context.seed}").random() if self.training else None
+        place = draw_place(context.seed) if self.training else None
         return choose_frames(clip.shape, clip.times, fps, count, place, self.followers)
 
 

@@ -8,11 +8,14 @@ side of 1 marks a revised clip: one whose size or frames the first two releases 
 At a rate of `fps`, frame i of a row is the one on show i / fps seconds after the row's first. A
 clip fills as many frames as there are such moments before its end. The plan and the decoder both
 count them with `_moments`, so a clip that the plan admits is never too short.
+
+A window of a clip is a clip itself: that of the frames that begin inside the window.
 """
 
+import random
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +25,8 @@ from shardpipe.codecs.base import Shape
 from shardpipe.geometry import Size
 
 Floats = NDArray[np.float64]
-Followers = Sequence[tuple[Shape, float | None]]  # the shape and `fps` of each
+Rate = float | Literal["fit"] | None  # a `Video`'s `fps`
+Followers = Sequence[tuple[Shape, Rate]]  # the shape and `fps` of each
 
 _CLIP_SIDES = 5
 MAX_FRAMES = 1_000_000  # nine hours at 30 fps
@@ -56,22 +60,49 @@ def clip_columns(sides: NDArray[Any]) -> dict[str, NDArray[Any]]:
     return {"frames": frames, "fps": frames * rate / np.maximum(ticks, 1), "seconds": ticks / rate}
 
 
-def most_frames(sides: NDArray[Any], fps: float | None) -> Ints:
-    """The most frames that each can fill at a rate, or with None as they are stored."""
+def most_frames(sides: NDArray[Any], fps: Rate) -> Ints:
+    """The most frames that each can fill at a rate, or with no rate as they are stored."""
     frames, ticks, rate = _lengths(sides)
-    if fps is None:
+    if fps is None or fps == "fit":
         return frames
     seconds = ticks / rate
     return np.where(frames > 1, _moments(seconds, _slack(seconds, frames), fps), 1)
 
 
+def frames_between(shape: Shape, times: Floats, start: float, end: float) -> range:
+    """The frames that begin from `start` and before `end`, or else the one that is then on show."""
+    slack = _slack(shape[3] / shape[4], len(times))
+    first, stop = times.searchsorted([start - slack, end - slack]).tolist()
+    return range(first, stop) if first < stop else range(max(first - 1, 0), max(first, 1))
+
+
+def count_between(sides: NDArray[Any], start: Floats, end: Floats) -> Ints:
+    """How many those are, for each of some windows. It takes each clip's rate to be constant."""
+    frames, ticks, rate = _lengths(sides)
+    seconds = np.maximum(ticks, 1) / rate
+    first, stop = (np.ceil((t - _slack(seconds, frames)) * frames / seconds) for t in (start, end))
+    return np.asarray((np.minimum(stop, frames) - first).clip(1), np.int64)
+
+
+def shorten(sides: NDArray[Any], counts: Ints) -> Ints:
+    """The shapes of clips that are cut to some numbers of frames, at their mean rates."""
+    frames, ticks, rate = _lengths(sides)
+    return np.column_stack([sides[:, :2].astype(np.int64), counts, ticks * counts, rate * frames])
+
+
+def draw_place(seed: int) -> float:
+    """The `place` of a training row. Not `Random(seed)`, whose numbers its transform gets."""
+    return random.Random(f"start {seed}").random()
+
+
 def choose_frames(
     shape: Shape,
     times: Floats,
-    fps: float | None,
-    count: int,
+    fps: Rate,
+    count: int | None,
     place: float | None,
     followers: Followers = (),
+    within: range | None = None,
 ) -> Ints:
     """The numbers of a row's frames, in order.
 
@@ -81,41 +112,62 @@ def choose_frames(
     Args:
         shape: The clip's.
         times: Of all its frames, in seconds from the first.
-        fps: None takes consecutive frames.
-        count: The frames of the row.
+        fps: None takes consecutive frames, and "fit" spreads them from the first to the last.
+        count: The frames of the row. None takes all that the clip can fill.
         place: Which of the frames that leave enough room is the first, from 0 up to 1. None takes
             the middle of the clip.
         followers: The shape and `fps` of each clip that follows this one. They need room too.
+        within: The frames of the row's window, if it has one.
     """
-    seconds = shape[3] / shape[4]
-    slack = _slack(seconds, len(times))
+    count = count or count_frames(shape, fps, within)
+    low, stop = (within.start, min(within.stop, len(times))) if within else (0, len(times))
+    numbers = np.arange(min(low, stop - 1), stop)
+    starts, end = times[numbers], end_of(shape, times, stop)
+    if fps == "fit":
+        moments = np.linspace(starts[0], starts[-1], count) if count > 1 else [starts.mean()]
+        return np.asarray(np.interp(moments, starts, numbers).round(6).round(), np.int64)
 
     def frame_after(first: Any, steps: Any) -> Ints:
-        if fps is None:
-            return np.asarray(np.minimum(first + steps, len(times) - 1))
-        return _on_show(shape, times, times[first] + steps / fps)
+        later = first + steps if fps is None else _on_show(shape, times, times[first] + steps / fps)
+        return np.asarray(np.minimum(later, stop - 1))
 
-    numbers = np.arange(len(times))
-    has_room = numbers + count <= len(times)
+    has_room = numbers + count <= stop
     if fps is not None:
-        has_room = _moments(seconds - times, slack, fps) >= count
+        has_room = _moments(end - starts, _slack(shape[3] / shape[4], len(times)), fps) >= count
     for (_, _, frames, ticks, rate, *_), other_fps in followers:
-        end, other_slack = ticks / rate, _slack(ticks / rate, frames)
-        if other_fps is None:
-            has_room &= times[frame_after(numbers, count - 1)] < end - other_slack
+        other_end, slack = ticks / rate, _slack(ticks / rate, frames)
+        if other_fps is None or other_fps == "fit":
+            has_room &= times[frame_after(numbers, count - 1)] < other_end - slack
         else:
-            has_room &= (times < end) & (_moments(end - times, other_slack, other_fps) >= count)
+            other_end = min(other_end, end) if within else other_end
+            has_room &= starts < other_end
+            has_room &= _moments(other_end - starts, slack, other_fps) >= count
     last = max(0, int(has_room.sum()) - 1)
     if place is not None:
         first = int(place * (last + 1))
+    elif fps:
+        middle = _on_show(shape, times, (starts[0] + starts[last]) / 2)
+        first = min(last, int(middle - numbers[0]))
     else:
-        first = min(last, int(_on_show(shape, times, times[last] / 2))) if fps else last // 2
-    return frame_after(first, np.arange(count))
+        first = last // 2
+    return frame_after(numbers[first], np.arange(count))
 
 
-def follow_frames(shape: Shape, times: Floats, fps: float | None, count: int, main: Floats) -> Ints:
-    """The same for a second clip. It starts with the `main` row, and with no `fps` keeps to it."""
-    return _on_show(shape, times, main if fps is None else main[0] + np.arange(count) / fps)
+def count_frames(shape: Shape, fps: Rate, within: range | None = None) -> int:
+    """The most that one clip can fill, or a window of it."""
+    sides = np.array([shape])
+    return int(most_frames(shorten(sides, np.array([len(within)])) if within else sides, fps)[0])
+
+
+def end_of(shape: Shape, times: Floats, stop: int) -> float:
+    """When the frames before the number `stop` are over."""
+    return float(times[stop]) if stop < len(times) else shape[3] / shape[4]
+
+
+def follow_frames(shape: Shape, times: Floats, fps: Rate, count: int, main: Floats) -> Ints:
+    """The same for a second clip. It starts with the `main` row, and with no rate keeps to it."""
+    moments = main if fps is None or fps == "fit" else main[0] + np.arange(count) / fps
+    return _on_show(shape, times, moments)
 
 
 def _on_show(shape: Shape, times: Floats, moments: Any) -> Ints:
