@@ -15,6 +15,7 @@ from shardpipe.codecs.tensors import as_tensor, first_odd_shape, in_one_type, st
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.fields import GEOMETRY_KEYS, Collate
+from shardpipe.fields.base import WITH_LENGTHS
 from shardpipe.geometry import Affine
 from shardpipe.job import ColumnSpec, Row, Sample
 
@@ -116,15 +117,16 @@ def _least_length(
     """The edge, if a padded field is what the buckets measure. A transcript beside audio is not."""
     if edge is None:
         return 0
-    measured = list(map(_length, columns.get(recipe.measured or "", ())))
+    measured = list(map(length_of, columns.get(recipe.measured or "", ())))
     if set(measured) <= {None}:
         # Nothing says what a column counts, except that a float, as of seconds, is no count.
         return edge if isinstance(edge, int) else 0
     pairs = zip(values, measured, strict=True)
-    return int(edge) if all(own is None or _length(own) == length for own, length in pairs) else 0
+    return int(edge) if all(own is None or length_of(own) == length for own, length in pairs) else 0
 
 
-def _length(value: Any) -> int | None:
+def length_of(value: Any) -> int | None:
+    """That of its first axis, if it has one."""
     has_axis = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
     return len(value) if has_axis else None
 
@@ -144,10 +146,12 @@ def _collate_as_asked(
             cause = f'collating "{name}" raised {error!r} on the batch that starts here.'
             raise ShardpipeError(describe(rows[0].url, rows[0].key, cause)) from error
     try:
-        if collation == "pad":
-            column, lengths = _pad_column(values, least, recipe.blanks.get(name))
+        if collation in WITH_LENGTHS:
+            tensors = _as_sequences(values, recipe.blanks.get(name))
+            lengths = torch.tensor([tensor.shape[0] for tensor in tensors], dtype=torch.int64)
             if lengths.any():  # a transform may have changed the stored type
-                recipe.blanks[name] = no_rows(column[0])
+                recipe.blanks[name] = no_rows(tensors[0])
+            column = _pad_column(tensors, least) if collation == "pad" else torch.cat(tensors)
             return {name: column, f"{name}_length": lengths}
         return {name: _stack_column(values) if collation == "stack" else values}
     except _BadValue as error:
@@ -221,13 +225,10 @@ def _stack_column(values: list[Any]) -> torch.Tensor:
     return torch.stack(_in_one_type(tensors))
 
 
-def _pad_column(
-    values: list[Any], least: int = 0, like: torch.Tensor | None = None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The column, and each row's length. None has the length 0, and a single number 1.
+def _as_sequences(values: list[Any], like: torch.Tensor | None) -> list[torch.Tensor]:
+    """Tensors that differ only in length. None has the length 0, and a single number 1.
 
-    Rows are padded to the longest, or to `least` if that is longer. If all are blank, the column
-    has the type and the other axes of `like`.
+    If all are blank, they have the type and the other axes of `like`.
     """
     tensors = {
         row: _with_axis(_to_tensor(row, value))
@@ -237,21 +238,26 @@ def _pad_column(
     first = next(iter(tensors.values()), no_rows() if like is None else like)
     blank = first[:0]
     rows = [tensors.get(row, blank) for row in range(len(values))]
-    shapes = [tensor.shape for tensor in rows]
-    lengths = [shape[0] for shape in shapes]
-    longest = max(least, *lengths)
-    size = len(values) * longest * math.prod(first.shape[1:]) * first.element_size()
+    for row, tensor in enumerate(rows):
+        if tensor.shape[1:] != first.shape[1:]:
+            cause = f"{_explain_shapes(tensor, first)} in more than axis 0"
+            raise _BadValue(row, f"{cause}. Only that may vary, so put the axis that varies first")
+    return _in_one_type(rows)
+
+
+def _pad_column(rows: list[torch.Tensor], least: int) -> torch.Tensor:
+    """Pad to the longest row, or to `least` if that is longer."""
+    first, longest = rows[0], max(least, *(tensor.shape[0] for tensor in rows))
+    size = len(rows) * longest * math.prod(first.shape[1:]) * first.element_size()
     if size > MAX_PADDED_BYTES and size > MAX_GROWTH * sum(tensor.nbytes for tensor in rows):
-        cause = f"padding its shape {tuple(first.shape)} to {longest:,} would take {size:,} bytes"
-        raise _BadValue(next(iter(tensors), 0), f"{cause}, nearly all of them zeros")
-    for row, shape in enumerate(shapes):
-        if shape[1:] != shapes[0][1:]:
-            cause = f"{_explain_shapes(rows[row], first)} in more than axis 0"
-            raise _BadValue(row, f"{cause}. Only that is padded, so put the axis that varies first")
-    rows = _in_one_type(rows)
+        row = next((row for row, tensor in enumerate(rows) if len(tensor)), 0)
+        cause = (
+            f"padding its shape {tuple(rows[row].shape)} to {longest:,} would take {size:,} bytes"
+        )
+        raise _BadValue(row, f"{cause}, nearly all of them zeros")
     # torch pads to the longest row.
-    rows[0] = torch.cat([rows[0], rows[0].new_zeros(longest - lengths[0], *first.shape[1:])])
-    return pad_sequence(rows, batch_first=True), torch.tensor(lengths, dtype=torch.int64)
+    first = torch.cat([first, first.new_zeros(longest - len(first), *first.shape[1:])])
+    return pad_sequence([first, *rows[1:]], batch_first=True)
 
 
 def _with_axis(tensor: torch.Tensor) -> torch.Tensor:

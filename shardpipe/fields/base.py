@@ -16,7 +16,8 @@ from shardpipe.errors import ShardpipeError, one_of
 from shardpipe.geometry import Size
 
 Choices = tuple[str, ...]  # extensions, of which a sample's first is taken
-Collate = Literal["list", "stack", "pad"] | Callable[[list[Any]], Any]
+Collate = Literal["list", "stack", "pad", "concat"] | Callable[[list[Any]], Any]
+WITH_LENGTHS = "pad", "concat"  # the collations that take rows of any length, and add NAME_length
 
 
 @frozen
@@ -170,6 +171,8 @@ class Field(BaseField):
             - `"pad"` adds zeros along each row's first axis, up to the longest row or, with
               `Buckets.by`, to the bucket's edge. The key `NAME_length` holds the lengths, and None
               has the length 0.
+            - `"concat"` joins the rows along their first axis, with no padding, as a padding-free
+              model takes them. It adds `NAME_length` too.
             - A function gets the list of values and returns the column.
         stretch: Stretch a second image over the main one. Use it where the image shows all that
             the main one does, but is stored with another aspect ratio.
@@ -201,9 +204,9 @@ class Field(BaseField):
     - Your decoder's value of the image's size, if the image is flipped, or if only masks and boxes
       are cropped.
 
-    **Padded columns.** A batch in which every row lacks a padded field keeps the dtype and the
-    other axes that the field has in other samples. `bucket_batches` has no index to look those up
-    in, so until it meets such a sample it gives `int64[B, 0]`.
+    **Padded columns.** A batch in which every row lacks a padded or joined field keeps the dtype
+    and the other axes that the field has in other samples. `bucket_batches` has no index to look
+    those up in, so until it meets such a sample it gives `int64[B, 0]`.
 
     **Precomputed values.** A safetensors member that `precompute` wrote is just its tensor, and
     needs no path.
@@ -288,7 +291,7 @@ def check_documents(name: str, field: BaseField) -> None:
 
 def check_collate(collate: object) -> None:
     if not callable(collate):
-        one_of("collate, unless it is a function,", collate, None, "list", "stack", "pad")
+        one_of("collate, unless it is a function,", collate, None, "list", "stack", "pad", "concat")
 
 
 def check_path(name: str, path: object) -> None:

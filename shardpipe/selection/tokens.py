@@ -1,0 +1,55 @@
+"""The tokens that a sample's images and videos come to under `NativeSize`, from the index alone."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from shardpipe.arrays import CHUNK, Ints
+from shardpipe.codecs.table import has_pixels, is_spatial
+from shardpipe.codecs.video.timing import most_frames
+from shardpipe.crops import Crop, NativeSize
+from shardpipe.fields import BaseField, Choices, ParsedFields, main_video
+from shardpipe.job import ColumnRole
+from shardpipe.manifest.view import View
+from shardpipe.selection.layout import Layout, recorded_fields
+
+MAX_TOKENS = (1 << 32) - 1  # a sample with more counts as so many
+
+
+def image_tokens(view: View, layout: Layout, fields: ParsedFields, crop: Crop) -> Ints:
+    """For each sample of a view, the sum over its images and videos. Other crops give zeros."""
+    from shardpipe.selection.grouping import shape_numbers
+
+    if not isinstance(crop, NativeSize):
+        return np.broadcast_to(np.uint32(0), len(view))
+    fields = fields or recorded_fields(view.manifest.roles)
+    sides, video = view.manifest.shape_table()[:, 1:].astype(np.int64), main_video(fields)
+    sides = np.pad(sides, [(0, 0), (0, max(0, 2 - sides.shape[1]))])
+    frame_tokens = crop.tokens(sides[:, :2])  # [shape]
+    total = np.zeros(len(view), np.uint32)
+    for name, choices in _counted_columns(layout, fields):
+        shape_of = timed_by = shape_numbers(view, choices)
+        steps = np.ones(len(sides), np.int64)  # [shape]: the tokens along time
+        if video and (field := fields.get(name)) and field.has_frames:
+            if name != video and field.fps is None:  # it gets the frames of the main video's times
+                field, timed_by = fields[video], shape_numbers(view, layout.members[video])
+            steps = crop.time_steps(most_frames(sides, field.fps))
+        for start in range(0, len(view), CHUNK):
+            part = slice(start, start + CHUNK)
+            own = frame_tokens.take(shape_of[part]) * steps.take(timed_by[part])
+            total[part] = np.minimum(total[part] + own, MAX_TOKENS)
+    return total
+
+
+def has_tokens(field: BaseField | None, extension: str) -> bool:
+    """Whether a member is an image or a video that `NativeSize` gives a size of its own."""
+    if field is None:
+        return is_spatial(extension)
+    return field.follows_crop and not field.is_annotation and has_pixels(extension)
+
+
+def _counted_columns(layout: Layout, fields: ParsedFields) -> Iterator[tuple[str, Choices]]:
+    for column, choices in layout.columns.items():
+        own = tuple(e for e in choices if has_tokens(fields.get(column.name), e))
+        if own and column.role in (ColumnRole.VALUE, ColumnRole.MATCH):
+            yield column.name, own
