@@ -19,6 +19,7 @@ from shardpipe.codecs.table import BYTES, codec_for
 from shardpipe.codecs.tensors import as_tensor
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.replay import size_keys
+from shardpipe.fields.base import WITH_LENGTHS
 from shardpipe.job import RAW_KEY, ColumnRole, ColumnSpec, FieldMembers, Job, Rows
 from shardpipe.stopwatch import Stage, timed
 from shardpipe.storage.compression import unzip_member
@@ -68,7 +69,7 @@ def _is_plain(spec: ColumnSpec, members: FieldMembers, recipe: Recipe) -> bool:
         return False
     if spec.role is not ColumnRole.VALUE:
         return None not in members.extensions
-    if recipe.collation(spec.name) == "pad" and spec.name not in recipe.blanks:
+    if recipe.collation(spec.name) in WITH_LENGTHS and spec.name not in recipe.blanks:
         return False  # which the first rows have yet to show
     field = recipe.fields.get(spec.name)
     is_measured_part = field and field.path and spec.name == recipe.measured
