@@ -7,8 +7,8 @@ epochs      an epoch's visits, shuffled in blocks and interleaved from its sourc
 sequence    such a list of visits, kept small
 segment     a sequence cut into batches for one batch size, in three steps:
   borders   moves the borders between buckets until each holds whole batches
-  grid      lays the sequence over the slots of the global batch, and cuts it into windows
-  window    deals a window's visits to its batches
+  grid      lays the sequence over the slots of the global batch, and cuts it into spans
+  span      deals a span's visits to its batches
 fillers     the samples of padding rows
 position    how much of the order has been handed over; `state` has it as a checkpoint's JSON
 val         the order of a validation pass
@@ -58,9 +58,9 @@ visit's home. A rank thus reads whole blocks, and a batch's rows come from diffe
 >>> show(epoch.grid.homes(np.arange(24)))
  1  1  1  0  0  0  0  0  0  1  1  1  1  1  1  0  0  0  1  1  1  0  0  0
 
-4. A real epoch is cut into windows of 128 blocks or more, and this one is a single window. The
+4. A real epoch is cut into spans of 128 blocks or more, and this one is a single span. The
 timetable says which of each bucket's visits fall due in it: here, all. Those that do not fill a
-batch would wait for a later window, and after the last get padding rows.
+batch would wait for a later span, and after the last get padding rows.
 
 >>> epoch.timetable.due_in(0)  # [bucket, first, stop]
 [[0, 0, 16], [1, 0, 8]]

@@ -1,6 +1,6 @@
 """Lays a sequence over the slots of the global batch, and finds each bucket's visits in it.
 
-The sequence is cut into pieces a block long. A layer has one piece for each slot, and a window is a
+The sequence is cut into pieces a block long. A layer has one piece for each slot, and a span is a
 few layers. Ranks own neighbouring slots, so each reads its own stretches of shards, and the rows of
 one batch come from different blocks.
 """
@@ -19,15 +19,15 @@ from shardpipe.plan.population import RareLists
 from shardpipe.plan.position import StepSize
 from shardpipe.plan.sequence import Share
 
-LAYERS = 4  # in a window
-MIN_WINDOW_PIECES = 128  # over all slots, so that a small global batch mixes as well as a large one
-ONE_WINDOW_VISITS = 1 << 14  # so few, with repeats, are one window, in which those are kept apart
-MAX_WINDOW_VISITS = 1 << 22  # pieces of small samples shrink, down to 32, to stay under this
-OPEN_CHUNKS = 8  # kept inflated, so that a small window does not pay for a whole chunk
+LAYERS = 4  # in a span
+MIN_SPAN_PIECES = 128  # over all slots, so that a small global batch mixes as well as a large one
+ONE_SPAN_VISITS = 1 << 14  # so few, with repeats, are one span, in which those are kept apart
+MAX_SPAN_VISITS = 1 << 22  # pieces of small samples shrink, down to 32, to stay under this
+OPEN_CHUNKS = 8  # kept inflated, so that a small span does not pay for a whole chunk
 
 
 class Grid:
-    """The window, layer and home slot of each index into a sequence of some length."""
+    """The span, layer and home slot of each index into a sequence of some length."""
 
     def __init__(
         self, length: int, shares: tuple[Share, ...], step_size: StepSize, key: int = 0
@@ -35,31 +35,31 @@ class Grid:
         self.length, self._key = length, derive(key, "slots")
         self.slots = slots = max(step_size.sizes) * step_size.lanes
         block = max(shares, key=lambda share: share.quota).block
-        longest = max(32, MAX_WINDOW_VISITS // (LAYERS * slots))
+        longest = max(32, MAX_SPAN_VISITS // (LAYERS * slots))
         self.piece = max(1, min(block, longest, length // slots // LAYERS))  # visits
         self.layer = self.piece * slots  # visits
         self.dtype = narrowest(length + 2 * self.layer)
 
-        window_layers = max(LAYERS, MIN_WINDOW_PIECES // slots)
-        if self.piece == 1:  # no neighbours are kept, and a longer window is cheaper to plan
-            window_layers *= 32
+        span_layers = max(LAYERS, MIN_SPAN_PIECES // slots)
+        if self.piece == 1:  # no neighbours are kept, and a longer span is cheaper to plan
+            span_layers *= 32
         self._layers = -(-length // self.layer)
-        self.windows = -(-self._layers // window_layers)
-        if length <= ONE_WINDOW_VISITS and any(share.repeats for share in shares):
-            self.windows = 1
+        self.spans = -(-self._layers // span_layers)
+        if length <= ONE_SPAN_VISITS and any(share.repeats for share in shares):
+            self.spans = 1
 
     @cached_property
     def edges(self) -> Ints:
-        """[window + 1]: the index at which each window starts."""
-        layers = np.arange(self.windows + 1) * self._layers // self.windows
+        """[span + 1]: the index at which each span starts."""
+        layers = np.arange(self.spans + 1) * self._layers // self.spans
         return np.minimum(layers * self.layer, self.length)
 
     @property
-    def longest_window(self) -> int:
+    def longest_span(self) -> int:
         """In visits, with the last layer counted as full."""
-        return -(-self._layers // self.windows) * self.layer
+        return -(-self._layers // self.spans) * self.layer
 
-    def spans(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    def chunks(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
         """Cut a stretch of whole layers into about a chunk at a time."""
         stride = max(1, CHUNK // self.layer) * self.layer
         return ((begin, min(begin + stride, stop)) for begin in range(start, stop, stride))
@@ -134,26 +134,26 @@ class BucketIndex:
     """An index from buckets to their visits, which are numbered in the order of `Grid.across`.
 
     A rare bucket's visits are listed. A common one's are searched for in the labels, and only in
-    the windows that hold them. For that, `count_window` must be told of every window in turn.
+    the spans that hold them. For that, `count_span` must be told of every span in turn.
     """
 
     def __init__(self, labels: BucketLabels, grid: Grid, sizes: Ints) -> None:
         self._labels, self._grid = labels, grid
         self._lists = lists = RareLists(sizes, grid.dtype)
-        for start, stop in grid.spans(0, grid.length if len(lists) else 0):
+        for start, stop in grid.chunks(0, grid.length if len(lists) else 0):
             buckets = labels.between(start, stop)
             if len(found := np.flatnonzero(lists.is_rare.take(buckets))):
                 indexes, _ = grid.across((start + found).astype(grid.dtype))
                 lists.extend(indexes, buckets[indexes - start])
 
         self._common = np.flatnonzero(~lists.is_rare)
-        self._seen = np.zeros_like(sizes)  # [bucket]: visits in the windows counted so far
-        # [common bucket, window + 1]: its visits before each window
-        self._before = np.zeros((len(self._common), grid.windows + 1), grid.dtype)
+        self._seen = np.zeros_like(sizes)  # [bucket]: visits in the spans counted so far
+        # [common bucket, span + 1]: its visits before each span
+        self._before = np.zeros((len(self._common), grid.spans + 1), grid.dtype)
 
-    def count_window(self, window: int, buckets: Ints, counts: Ints) -> None:
+    def count_span(self, span: int, buckets: Ints, counts: Ints) -> None:
         self._seen[buckets] += counts
-        self._before[:, window + 1] = self._seen[self._common]
+        self._before[:, span + 1] = self._seen[self._common]
 
     def indexes(self, bucket: int, first: int, last: int) -> Ints:
         """Where a bucket's visits number `first` up to `last` are in the sequence."""
@@ -171,16 +171,16 @@ class BucketIndex:
     def after(self, used: Ints) -> NDArray[np.bool_]:
         """For each index: whether it is left once each bucket's first `used` visits are gone."""
         grid = self._grid
-        # A common bucket's visits are all gone up to some window, and then a few more.
-        windows = (self._before[:, 1:] <= used[self._common, None]).sum(axis=1)
+        # A common bucket's visits are all gone up to some span, and then a few more.
+        spans = (self._before[:, 1:] <= used[self._common, None]).sum(axis=1)
         gone_up_to = np.zeros(len(used), grid.dtype)
-        gone_up_to[self._common] = grid.edges[windows]
+        gone_up_to[self._common] = grid.edges[spans]
         left = np.ones(grid.length, np.bool_)
-        for start, stop in grid.spans(0, int(gone_up_to.max())):
+        for start, stop in grid.chunks(0, int(gone_up_to.max())):
             indexes: Ints = np.arange(start, stop, dtype=grid.dtype)
             left[start:stop] = indexes >= gone_up_to.take(self._labels.between(start, stop))
         for row, bucket in enumerate(self._common.tolist()):
-            gone = int(self._before[row, windows[row]])
+            gone = int(self._before[row, spans[row]])
             if gone < used[bucket]:
                 left[self.indexes(bucket, gone, int(used[bucket]))] = False
         left[self._lists.heads(used)] = False
@@ -189,10 +189,10 @@ class BucketIndex:
     def _search(self, bucket: int, first: int, last: int) -> tuple[Ints, Ints]:
         grid, before = self._grid, self._before[self._common.searchsorted(bucket)]
         # In the table's own type: any other would make NumPy convert the whole row.
-        windows = before.searchsorted(np.array([first, last - 1], before.dtype), "right") - 1
+        spans = before.searchsorted(np.array([first, last - 1], before.dtype), "right") - 1
         indexes, homes = np.empty((2, last - first), grid.dtype)
-        number = int(before[windows[0]])  # of the next visit to be found
-        for start, stop in grid.spans(grid.edges[windows[0]], grid.edges[windows[1] + 1]):
+        number = int(before[spans[0]])  # of the next visit to be found
+        for start, stop in grid.chunks(grid.edges[spans[0]], grid.edges[spans[1] + 1]):
             found = np.flatnonzero(self._labels.between(start, stop) == bucket)
             low, high = max(first, number), min(last, number + len(found))
             if low < high:

@@ -1,11 +1,11 @@
-"""A sequence cut into windows and batches, for one step size.
+"""A sequence cut into spans and batches, for one step size.
 
-1. The `Grid` lays the sequence over the slots of the global batch, and cuts it into windows.
-2. A window takes the batches of each bucket that fall due in it, and deals their visits back to the
+1. The `Grid` lays the sequence over the slots of the global batch, and cuts it into spans.
+2. A span takes the batches of each bucket that fall due in it, and deals their visits back to the
    slots. What a bucket has left over joins its next batch.
-3. The last window also takes every bucket's remainder, topped up with fillers.
+3. The last span also takes every bucket's remainder, topped up with fillers.
 
-A segment keeps little but the bucket of each visit. Any window follows from that with no replay.
+A segment keeps little but the bucket of each visit. Any span follows from that with no replay.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,7 +24,7 @@ from shardpipe.plan.grid import BucketIndex, BucketLabels, Grid
 from shardpipe.plan.population import Population
 from shardpipe.plan.position import StepSize
 from shardpipe.plan.sequence import Sequence
-from shardpipe.plan.window import (
+from shardpipe.plan.span import (
     BucketVisits,
     Timetable,
     deal_to_lanes,
@@ -62,8 +62,8 @@ class PlannedBatch(NamedTuple):
     valid: NDArray[np.bool_]  # False for a filler
 
 
-class _Window(NamedTuple):
-    """The batches of one window, dealt."""
+class _Span(NamedTuple):
+    """The batches of one span, dealt."""
 
     number: int
     buckets: Ints  # [batch]
@@ -86,10 +86,10 @@ class Segment:
         borders: Borders,
         step_size: StepSize,
         key: int,
-        windows: Memo[int, _Window],
+        spans: Memo[int, _Span],
     ) -> None:
         self.steps, self.sequence = borders.steps, sequence
-        self._key, self._lanes, self._windows = key, step_size.lanes, windows
+        self._key, self._lanes, self._spans = key, step_size.lanes, spans
         self._sizes, self._batch = borders.sizes, borders.batch
         self._epochs = epochs
 
@@ -99,63 +99,63 @@ class Segment:
         )
         self._index = BucketIndex(self.labels, self.grid, self._sizes)
         self.timetable = Timetable(self._sizes, self._batch, self._lanes, key)
-        for window, (start, stop) in enumerate(pairwise(self.grid.edges.tolist())):
+        for span, (start, stop) in enumerate(pairwise(self.grid.edges.tolist())):
             buckets, counts = occurring(self.labels.between(start, stop), len(self._sizes))
-            self._index.count_window(window, buckets, counts)
-            self.timetable.add_window(buckets, counts)
+            self._index.count_span(span, buckets, counts)
+            self.timetable.add_span(buckets, counts)
 
     def batch(self, number: int, part: int = 0, parts: int = 1) -> PlannedBatch:
         """A batch, or one of several equal parts of it."""
-        window, within = self._locate(number)
-        bucket, indexes, valid = self._rows(window, within, part, parts)
+        span, within = self._locate(number)
+        bucket, indexes, valid = self._rows(span, within, part, parts)
         return PlannedBatch(bucket, self.sequence.at(indexes), valid)
 
-    def window_steps(self) -> int:
+    def span_steps(self) -> int:
         """The most steps over which a block's samples are spread: 1 if no neighbours are kept."""
         grid = self.grid
         if grid.piece == 1:
             return 1
-        return min(self.steps, -(-self.steps * grid.longest_window // grid.length))
+        return min(self.steps, -(-self.steps * grid.longest_span // grid.length))
 
     def prepare_after(self, number: int) -> None:
-        """Tell the memo which window follows that of a batch."""
+        """Tell the memo which span follows that of a batch."""
         following = self.timetable.locate(number)[0] + 1
-        if following < self.grid.windows:
-            self._windows.prepare(following, self._plan)
+        if following < self.grid.spans:
+            self._spans.prepare(following, self._plan)
 
     def rest(self, steps: Fraction) -> Sequence:
         """The visits that are still to come after some steps, in the order of the sequence."""
         number, fraction = divmod(steps * self._lanes, 1)
-        window, within = self._locate(number)
-        unseen = self._index.after(self.timetable.taken_before(window.number))
+        span, within = self._locate(number)
+        unseen = self._index.after(self.timetable.taken_before(span.number))
         for earlier in range(within + 1):
-            _, indexes, valid = self._rows(window, earlier)
+            _, indexes, valid = self._rows(span, earlier)
             handed = len(indexes) if earlier < within else int(len(indexes) * fraction)
             unseen[indexes[:handed][valid[:handed]]] = False
         return self.sequence.only(unseen)
 
-    def _locate(self, number: int) -> tuple[_Window, int]:
-        """A batch's window, and its number there."""
-        window, within = self.timetable.locate(number)
-        return self._windows.get(window, self._plan), within
+    def _locate(self, number: int) -> tuple[_Span, int]:
+        """A batch's span, and its number there."""
+        span, within = self.timetable.locate(number)
+        return self._spans.get(span, self._plan), within
 
     def _rows(
-        self, window: _Window, within: int, part: int = 0, parts: int = 1
+        self, span: _Span, within: int, part: int = 0, parts: int = 1
     ) -> tuple[int, Ints, NDArray[np.bool_]]:
         """A batch's bucket, its rows' indexes into the sequence, and which rows are valid.
 
         Fillers are spread evenly over the slots, so over the ranks. The last row is never one: a
         segment that is cut short always has something left.
         """
-        bucket = int(window.buckets[within])
-        left, batch = window.indexes[bucket][window.starts[within] :], int(self._batch[bucket])
+        bucket = int(span.buckets[within])
+        left, batch = span.indexes[bucket][span.starts[within] :], int(self._batch[bucket])
         size = batch // parts
         used = np.arange(part * size, (part + 1) * size + 1)  # [row + 1]: the visits before it
         if len(left) < batch:  # they are stretched over all rows, and a repeat is a filler
             used = used * len(left) // batch
-        return bucket, left[used[:-1]], (used[1:] > used[:-1]) & window.real[within]
+        return bucket, left[used[:-1]], (used[1:] > used[:-1]) & span.real[within]
 
-    def _plan(self, number: int) -> _Window:
+    def _plan(self, number: int) -> _Span:
         lots = (
             (
                 bucket,
@@ -165,13 +165,13 @@ class Segment:
             )
             for bucket, first, last in self.timetable.due_in(number)
         )
-        key = derive(self._key, "window", number)
+        key = derive(self._key, "window", number)  # this word is part of every saved order
         if self._lanes == 1:
             buckets, indexes = deal_together(lots, self.grid.slots, key)
         else:
             buckets, indexes = deal_to_lanes(dict(lots), self._lanes, key)
 
-        if number == self.grid.windows - 1:
+        if number == self.grid.spans - 1:
             batches = -(-(self._sizes - self.timetable.taken) // self._batch)
             buckets = np.append(buckets, np.repeat(np.arange(len(batches)), batches))
             for bucket, left in self._remainders():
@@ -189,16 +189,16 @@ class Segment:
         numbers = np.arange(len(buckets) + -len(buckets) % self._lanes)
         repeated = np.minimum(numbers, len(buckets) - 1)
         real = np.diff(repeated, append=len(buckets)) > 0
-        return _Window(number, buckets[repeated], starts[repeated], real, indexes)
+        return _Span(number, buckets[repeated], starts[repeated], real, indexes)
 
     def _remainders(self) -> Iterator[tuple[int, Ints]]:
-        """Each bucket's visits that no window takes, in the order of their home slots."""
+        """Each bucket's visits that no span takes, in the order of their home slots."""
         taken, sizes = self.timetable.taken, self._sizes
         buckets = np.flatnonzero(taken < sizes)
         if not len(buckets):
             return
-        spans = np.stack([buckets, taken[buckets], sizes[buckets]], axis=1).tolist()
-        indexes = np.concatenate([self._index.indexes(*span) for span in spans])
+        left = np.stack([buckets, taken[buckets], sizes[buckets]], axis=1).tolist()
+        indexes = np.concatenate([self._index.indexes(*visits) for visits in left])
         counts = (sizes - taken)[buckets]
         indexes = indexes[np.lexsort((self.grid.homes(indexes), np.repeat(buckets, counts)))]
         yield from zip(buckets.tolist(), np.split(indexes, np.cumsum(counts[:-1])), strict=True)

@@ -33,7 +33,7 @@ class _SegmentInputs(NamedTuple):
 
 
 class TrainPlan:
-    """The batches of all ranks, at any position. A `memo` keeps the latest segment and window."""
+    """The batches of all ranks, at any position. A `memo` keeps the latest segment and span."""
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ class TrainPlan:
         return with_distinct_fillers(self.population, batches, key)
 
     def look_ahead(self, position: Position) -> None:
-        """In a large dataset or a long epoch, tell the memos which window and epoch come next."""
+        """In a large dataset or a long epoch, tell the memos which span and epoch come next."""
         if max(len(self.population), self._visits) < MIN_SLOW_SAMPLES:
             return
         segment = self.segment(position)

@@ -14,7 +14,7 @@ from shardpipe.plan.sequence import Share
 
 SHUFFLE_BYTES = 24  # for each block of the cycles that an epoch draws from one source
 INTERLEAVE_BYTES = 48  # for each block that a mix puts in its epoch
-WINDOW_BYTES = 16  # for each visit in a window
+SPAN_BYTES = 16  # for each visit in a span
 VAL_SAMPLE_BYTES, VAL_BATCH_BYTES = 9, 32  # for each that a rank has in a pass
 
 
@@ -37,8 +37,8 @@ def check_epoch(shares: tuple[Share, ...]) -> None:
 
 
 def check_step(shares: tuple[Share, ...], step_size: StepSize) -> None:
-    """Refuse a global batch that makes windows too long."""
-    if (needed := window_bytes(shares, step_size)) > machine_memory():
+    """Refuse a global batch that makes spans too long."""
+    if (needed := span_bytes(shares, step_size)) > machine_memory():
         what = f"A global batch of {max(step_size.sizes) * step_size.lanes:,} rows"
         raise _too_large(what, needed, "Use a smaller one.")
 
@@ -71,10 +71,10 @@ def sequence_bytes(shares: tuple[Share, ...]) -> int:
     return max(SHUFFLE_BYTES * shuffled, INTERLEAVE_BYTES * interleaved)
 
 
-def window_bytes(shares: tuple[Share, ...], step_size: StepSize) -> int:
-    """To deal the longest window of an epoch."""
+def span_bytes(shares: tuple[Share, ...], step_size: StepSize) -> int:
+    """To deal the longest span of an epoch."""
     visits = sum(share.quota for share in shares)
-    return WINDOW_BYTES * min(visits, Grid(visits, shares, step_size).longest_window)
+    return SPAN_BYTES * min(visits, Grid(visits, shares, step_size).longest_span)
 
 
 def validation_bytes(samples: int, batch_size: int) -> int:

@@ -21,7 +21,7 @@ from shardpipe.plan.val import ValPlan
 from shardpipe.schedule.memory import check_epoch, check_step, check_validation
 from shardpipe.selection.samples import BaseSelection
 
-# In validation, a bucket with an eighth of an even share of the samples still fills in a window.
+# In validation, a bucket with an eighth of an even share of the samples still fills in a span.
 STEPS_FOR_A_BUCKET, MAX_WAITING_BUCKETS = 8, 16
 # Of uneven epochs, so many are planned to count a run's steps. Later ones count as their mean.
 MAX_COUNTED_EPOCHS, MAX_COUNTED_VISITS = 1000, 20_000_000
@@ -50,7 +50,7 @@ class Schedule(ABC):
         return self.length(position)
 
     @abstractmethod
-    def window(self, position: Position) -> int:
+    def span(self, position: Position) -> int:
         """The batches on this rank over which neighbouring samples are spread, about there."""
 
     @abstractmethod
@@ -149,7 +149,7 @@ class TrainSchedule(EndlessSchedule):
         check_epoch(plan.shares)
         check_step(plan.shares, plan.step_size)
         self.plan = plan
-        self._checked: Segments = ()  # whose windows are known to fit
+        self._checked: Segments = ()  # whose spans are known to fit
 
     def at(self, position: Position) -> "TrainSchedule":
         return self
@@ -164,8 +164,8 @@ class TrainSchedule(EndlessSchedule):
     def length(self, position: Position) -> int:
         return self.plan.steps(position._replace(earlier=())) * self.batches_per_step
 
-    def window(self, position: Position) -> int:
-        steps = self.plan.segment(position).window_steps()
+    def span(self, position: Position) -> int:
+        steps = self.plan.segment(position).span_steps()
         return steps * self.batches_per_step if steps > 1 else 1
 
     def after(self, position: Position, batches: int = 1) -> Position:
@@ -252,7 +252,7 @@ class ValSchedule(Schedule):
     def length(self, position: Position) -> int:
         return self.plan.steps
 
-    def window(self, position: Position) -> int:
+    def span(self, position: Position) -> int:
         """A sample waits until its bucket has a full batch. The rarest buckets take longer yet."""
         buckets = min(self.selection.population.bucket_count, MAX_WAITING_BUCKETS)
         return min(STEPS_FOR_A_BUCKET * buckets, self.plan.steps)

@@ -77,8 +77,8 @@ class TimelineSchedule(EndlessSchedule):
             return self.length(position)
         return len(ours) * self.batches_per_step
 
-    def window(self, position: Position) -> int:
-        return self.at(position).window(position)
+    def span(self, position: Position) -> int:
+        return self.at(position).span(position)
 
     def after(self, position: Position, batches: int = 1) -> Position:
         while True:

@@ -41,10 +41,10 @@ def test_an_epoch(shares):
     assert_near_peak(memory.sequence_bytes(shares), lambda: Epochs(shares, 0, None).sequence(0, 0))
 
 
-def test_a_window():
+def test_a_span():
     shares, step_size = (Share("", N, N, 32),), StepSize((N // 20,))
     plan = TrainPlan(Population.ungrouped(N), shares, seed=0, step_size=step_size)
-    estimate = memory.window_bytes(shares, step_size)
+    estimate = memory.span_bytes(shares, step_size)
     assert_near_peak(estimate, lambda: plan.segment(Position()).batch(0))
 
 

@@ -32,7 +32,7 @@ def record_calls(monkeypatch, owner, name):
 
 @pytest.mark.parametrize("samples", [2_000, 20_000])
 @pytest.mark.parametrize("sync", [True, False])
-def test_the_last_window_takes_no_pass_for_each_shape(monkeypatch, samples, sync):
+def test_the_last_span_takes_no_pass_for_each_shape(monkeypatch, samples, sync):
     reads = record_calls(monkeypatch, BucketLabels, "between")
     world = World(many_shapes(samples), batch_size=(32,), world_size=2, sync=sync, block=32)
     assert world.population.bucket_count > samples // 10

@@ -82,7 +82,7 @@ def test_rescaling_again_and_again_leaves_exactly_the_unseen(seed):
 
 
 @pytest.mark.parametrize("sync", [True, False])
-def test_rescaling_deep_in_an_epoch_of_many_windows(sync):
+def test_rescaling_deep_in_an_epoch_of_many_spans(sync):
     population = population_of(photo_sizes(np.random.default_rng(0), 30_000))
     position, seen = Position(), []
     for world_size, most in (8, 171), (7, 100), (3, 333), (5, None):

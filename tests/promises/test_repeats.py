@@ -10,7 +10,7 @@ from support.views import Run, by_key, dataset, visits
 import shardpipe as sp
 from shardpipe.plan.position import Position
 from shardpipe.plan.sequence import Repeats, Share
-from shardpipe.plan.window import separate_repeats
+from shardpipe.plan.span import separate_repeats
 
 
 @pytest.fixture(scope="module")
@@ -87,10 +87,10 @@ def test_a_small_fine_tune_has_no_sample_twice_in_a_batch(data, samples, repeats
             assert len({key for key, *_ in rows}) == batch
 
 
-def test_repeats_are_kept_apart_over_many_windows():
+def test_repeats_are_kept_apart_over_many_spans():
     plan = world(1 * (np.arange(6000) % 50 == 0), [2, 100], 1, batch_size=(64,))
     turns = plan.epoch()
-    assert plan.plan.segment(Position()).window_steps() < len(turns) / 5
+    assert plan.plan.segment(Position()).span_steps() < len(turns) / 5
     assert all(len(set(batch.samples % 6000)) == 64 for (batch,) in turns[:-1])
 
 

@@ -82,7 +82,7 @@ def test_the_order_of_plan_1_is_literally_this():
         ),
     ],
 )
-def test_plan_1_over_many_windows_and_a_rescale(arguments, digest):
+def test_plan_1_over_many_spans_and_a_rescale(arguments, digest):
     numbers = np.arange(20_000)
     population = population_of(np.stack([300 + numbers % 7 * 50, 200 + numbers**2 % 613], axis=1))
     before, position = World(population, **arguments).batches(Position(3), 333)

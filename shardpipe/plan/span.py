@@ -1,4 +1,4 @@
-"""The batches of one window: which of them fall due in it, and which visit gets which row.
+"""The batches of one span: which of them fall due in it, and which visit gets which row.
 
 A visit stays near the slot whose piece it came in, so that a rank reads long stretches.
 """
@@ -36,10 +36,10 @@ def deal(homes: Ints, slots: int) -> Ints:
     dealt[filled] = order[stays]
 
     surplus, gaps = order[~stays], np.flatnonzero(~filled)
-    span = 1
+    reach = 1
     while len(gaps):
-        span *= 2
-        givers, takers = homes[surplus] // span, gaps // (depth * span)
+        reach *= 2
+        givers, takers = homes[surplus] // reach, gaps // (depth * reach)
         given, supply = number_within(givers, slots)
         taken, demand = number_within(takers, slots)
         leaves, fills = given < demand[givers], taken < supply[takers]
@@ -49,7 +49,7 @@ def deal(homes: Ints, slots: int) -> Ints:
 
 
 class BucketVisits(NamedTuple):
-    """One bucket's whole batches in a window, not yet dealt."""
+    """One bucket's whole batches in a span, not yet dealt."""
 
     indexes: Ints  # into the sequence
     homes: Ints  # the slot of each
@@ -60,7 +60,7 @@ Dealt = tuple[Ints, dict[int, Ints]]  # the bucket of each batch; each bucket's 
 
 
 def deal_together(lots: Iterable[tuple[int, BucketVisits]], slots: int, key: int) -> Dealt:
-    """Every batch spans all slots: deal each bucket into a pile for each row, and shuffle those."""
+    """Every batch fills all slots: deal each bucket into a pile for each row, and shuffle those."""
     dealt, counts, pile_key = {}, {}, _pile_key(key)
     for bucket, (indexes, homes, batch) in lots:  # one at a time: a lot can take tens of MB
         rows = homes if batch == slots else homes.astype(np.int64) * batch // slots
@@ -119,9 +119,9 @@ def _bucket_of_each_batch(batches: dict[int, int]) -> Ints:
 
 
 class Timetable:
-    """The whole batches of every window, worked out as `add_window` is told of each in turn.
+    """The whole batches of every span, worked out as `add_span` is told of each in turn.
 
-    A window lists only the buckets that have a batch in it, so the table is no larger than the
+    A span lists only the buckets that have a batch in it, so the table is no larger than the
     number of batches, however many buckets there are.
     """
 
@@ -133,12 +133,12 @@ class Timetable:
         self._arrived = head_starts.astype(np.int64)  # [bucket]: visits
         self._held_back: Ints = np.empty(0, np.int64)  # buckets with a batch that is overdue
         self._dtype = narrowest(int(sizes.sum()) + len(sizes))
-        self._windows: list[Ints] = []  # each has the rows that `due_in` gives
-        self._numbers = [0]  # of each window's first batch
-        self.taken = np.zeros_like(sizes)  # [bucket]: the visits that the windows take
+        self._spans: list[Ints] = []  # each has the rows that `due_in` gives
+        self._numbers = [0]  # of each span's first batch
+        self.taken = np.zeros_like(sizes)  # [bucket]: the visits that the spans take
 
-    def add_window(self, buckets: Ints, counts: Ints) -> None:
-        """`counts` are the next window's visits to `buckets`, which are in order."""
+    def add_span(self, buckets: Ints, counts: Ints) -> None:
+        """`counts` are the next span's visits to `buckets`, which are in order."""
         self._arrived[buckets] += counts
         if len(self._held_back):
             buckets = np.union1d(buckets, self._held_back)
@@ -148,22 +148,22 @@ class Timetable:
         self._held_back = buckets[batches < due]
         self.taken[buckets] = last = first + batches * batch
         entries: Ints = np.stack([buckets, first, last], axis=1).astype(self._dtype)
-        self._windows.append(entries[batches > 0])
+        self._spans.append(entries[batches > 0])
         self._numbers.append(self._numbers[-1] + int(batches.sum()))
 
     def locate(self, batch: int) -> tuple[int, int]:
-        """A batch's window, and its number there. The last window has the remainders too."""
-        window = bisect_right(self._numbers, batch, hi=len(self._windows)) - 1
-        return window, batch - self._numbers[window]
+        """A batch's span, and its number there. The last span has the remainders too."""
+        span = bisect_right(self._numbers, batch, hi=len(self._spans)) - 1
+        return span, batch - self._numbers[span]
 
-    def due_in(self, window: int) -> list[list[int]]:
-        """[bucket, first, last] for each bucket of which a window takes visits."""
-        return list(self._windows[window].tolist())
+    def due_in(self, span: int) -> list[list[int]]:
+        """[bucket, first, last] for each bucket of which a span takes visits."""
+        return list(self._spans[span].tolist())
 
-    def taken_before(self, window: int) -> Ints:
-        """[bucket]: the visits that the earlier windows take."""
+    def taken_before(self, span: int) -> Ints:
+        """[bucket]: the visits that the earlier spans take."""
         taken = np.zeros_like(self.taken)
-        for entries in self._windows[:window]:
+        for entries in self._spans[:span]:
             taken[entries[:, 0]] = entries[:, 2]
         return taken
 
@@ -176,7 +176,7 @@ def _in_whole_steps(due: Ints, lanes: int) -> Ints:
 
 
 def separate_repeats(samples: Ints, batch: int) -> Ints:
-    """An order for one bucket's rows in a window, which come batch by batch. The last may be short.
+    """An order for one bucket's rows in a span, which come batch by batch. The last may be short.
 
     No batch then has a sample more often than its visits call for: once, if there are as many
     batches as visits. A row trades places with the same row of another batch where it can, so
