@@ -12,6 +12,7 @@ from shardpipe.codecs.table import codec_for, is_spatial
 from shardpipe.crops import Crop, CropArgument, crop_of
 from shardpipe.errors import ShardpipeError, one_of
 from shardpipe.fields import Collate, Field, Fields, ParsedFields, parse_fields
+from shardpipe.fields.base import WITH_LENGTHS
 from shardpipe.job import ColumnSpec, Member, Sample
 from shardpipe.selection import checks
 from shardpipe.selection.grouping import Grouping
@@ -200,7 +201,7 @@ class Recipe:
         parts, fields = source.parts, self.fields
         checks.check_sources(parts, self.crop, self.flip, skip=bool(self.skip))
         uneven = frozenset(checks.find_uneven(source, fields))
-        padded = [name for name, own in fields.items() if own.collation == "pad"]
+        padded = [name for name, own in fields.items() if own.collation in WITH_LENGTHS]
         examples = {name: checks.find_examples(parts, name) for name in padded}
         # Only what a user's own decoder returns is not in the index.
         own = {name for name in fields if fields[name].has_own_decoder}
@@ -239,7 +240,14 @@ class Recipe:
         asked = self.fields[name].collation if name in self.fields else None
         if not asked and name in self.uneven and not self.transform:
             return "list"
+        if not asked and self.crop.keeps_whole and self._has_own_size(name):
+            return "list"
         return asked if self.decode or not asked else "list"  # bytes cannot be stacked
+
+    def _has_own_size(self, name: str) -> bool:
+        """Whether a column's rows differ in shape if each image and video is kept whole."""
+        video = self.fields.get(name.removesuffix("_times"))
+        return name in self.following([name]) or bool(video and video.has_frames)
 
 
 def check_transform(name: str, function: object) -> None:
@@ -266,6 +274,17 @@ def _check_geometry(
         raise ShardpipeError(
             f'crop={type(crop).__name__}() needs a size to fit to, such as buckets=["224x224"].'
         )
+    if crop_of(crop).keeps_whole and grouping.resizes:
+        raise ShardpipeError(
+            "crop=NativeSize() gives each image a size of its own, and these buckets would give it "
+            "another. Pass buckets=Packs(...) or None, or another crop."
+        )
+    for name, given in fields.items():
+        if given.own_crop and given.own_crop.keeps_whole:
+            raise ShardpipeError(
+                f'fields: "{name}" has one size, which NativeSize would not keep. Read it as a '
+                "plain field, and give the stream crop=NativeSize(...)."
+            )
     own = [name for name, field in fields.items() if field.own_size]
     followers = {name: field for name, field in fields.items() if field.follows_crop}
     if not own or any(not field.is_annotation for field in followers.values()):

@@ -22,10 +22,12 @@ from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.replay import Outs, replay, size_keys
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.fields import explain_left_behind, explain_stretch, main_video
+from shardpipe.fields.base import WITH_LENGTHS
 from shardpipe.geometry import Affine, Geometry, Size, same_ratio
 from shardpipe.job import RAW_KEY, VISIT_COLUMN, ColumnRole, ColumnSpec, Member, Row, Sample
 from shardpipe.plan.draws import derive
 from shardpipe.selection.layout import videos_in
+from shardpipe.selection.tokens import has_tokens
 from shardpipe.storage.compression import unzip_member
 from shardpipe.storage.reader import Reader
 from shardpipe.storage.shard import Extent, Extents
@@ -252,7 +254,7 @@ class _SampleLoader:
         """A padded column keeps its type and axes in a batch whose rows all lack it."""
         recipe = self._recipe
         for name, field in recipe.fields.items():
-            if name not in recipe.blanks and field.collation == "pad":
+            if name not in recipe.blanks and field.collation in WITH_LENGTHS:
                 values = chain([sample.get(name)], self._examples(name))
                 if (value := next(filterfalse(is_blank, values), None)) is not None:
                     recipe.blanks.setdefault(name, no_rows(value))
@@ -329,7 +331,11 @@ class _SampleLoader:
                 shared=self._shared[extension],
                 stretch=name == self._video or bool(field and field.stretch),
             )
-            if is_match and codec.spatial and codec is codec_for(extension) and not context.stretch:
+            if self._recipe.crop.keeps_whole:
+                context = context._replace(geometry=self._whole(name, extension, codec, data))
+            elif (
+                is_match and codec.spatial and codec is codec_for(extension) and not context.stretch
+            ):
                 context = context._replace(geometry=self._unstretched(codec, data, context))
             is_cropped_video = field and field.has_frames and field.follows_crop
             if is_cropped_video and self._target and not context.stretch:
@@ -370,6 +376,13 @@ class _SampleLoader:
                     shape = indexed_shape(member[0], self._read(member), strict=True)
                     if len(shape) > 2:
                         yield shape, field.fps
+
+    def _whole(self, name: str, extension: str, codec: Codec, data: bytes) -> Geometry | None:
+        """Each image and video gets a size of its own. Masks and boxes follow the main one."""
+        if name == self._video or not has_tokens(self._recipe.fields.get(name), extension):
+            return self._geometry
+        height, width, *_ = codec.probe(data)
+        return self._crop((height, width))
 
     def _unstretched(self, codec: Codec, data: bytes, context: Context) -> Geometry | None:
         """A picture in a list need not show what the main one does, so it may get its own crop."""

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from shardpipe.codecs.base import Shape
 from shardpipe.errors import ShardpipeError
 from shardpipe.fields.annotations import Boxes, Mask
-from shardpipe.fields.base import BaseField, Choices, Collate, Field, ParsedFields
+from shardpipe.fields.base import WITH_LENGTHS, BaseField, Choices, Collate, Field, ParsedFields
 from shardpipe.fields.images import Picture, Video
 from shardpipe.geometry import Size
 
@@ -55,9 +55,10 @@ def parse_fields(fields: object) -> dict[str, BaseField]:
             raise ShardpipeError(
                 f"fields: {name!r}: {field.extensions!r} is not of the form {example}."
             )
-        if field.collation == "pad" and f"{name}_length" in fields:
+        if field.collation in WITH_LENGTHS and f"{name}_length" in fields:
             raise ShardpipeError(
-                f'fields: padding "{name}" adds the key "{name}_length". Pick another name for it.'
+                f'fields: collating "{name}" adds the key "{name}_length". Pick another name for '
+                "it."
             )
         if field.has_frames and f"{name}_times" in fields:
             raise ShardpipeError(
