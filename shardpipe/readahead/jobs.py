@@ -106,7 +106,7 @@ class PrefetchedJobs(ScheduledJobs):
     def _upcoming(self, position: Position, job: Job, shards: ShardNumbers) -> Upcoming:
         if shards:
             job = self.before_fetch(position, job, shards)
-        lengths = self._schedule.window(position), self._schedule.length(position)
+        lengths = self._schedule.span(position), self._schedule.length(position)
         return Upcoming(position, job, shards, *lengths)
 
     def _stop_prefetcher(self) -> None:

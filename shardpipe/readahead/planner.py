@@ -1,12 +1,12 @@
 """The policy of read-ahead: which members are read together, and when each read starts.
 
 A step is one batch of this rank. The shuffle spreads a shard's neighbouring samples over the steps
-of a window, so a reader that looks a window ahead can fetch them in one request.
+of a span, so a reader that looks a span ahead can fetch them in one request.
 
 1. `horizon` says how many bytes to look ahead, which is also the most that is buffered.
 2. `plan` joins the members within the horizon into reads. Each is due with its first member.
 3. `paced` says how many reads start now, in the order in which they are due. They start as memory
-   comes free, so the next window arrives while this one is trained on.
+   comes free, so the next span arrives while this one is trained on.
 4. A run may stop at an epoch's end, so `worth_risking` holds back most reads of the next epoch.
    `opening` then picks what its first steps lack, to be read without the neighbours.
 5. A run's first batch is read that way too, if `delays_start` says that it would wait for others.
@@ -31,12 +31,12 @@ MEMBER = np.dtype(
 )
 Members = NDArray[np.void]  # of `MEMBER`
 
-FINAL_SHARE = 1 / 4  # of the horizon is planned at a time; the rest of it must cover a window
+FINAL_SHARE = 1 / 4  # of the horizon is planned at a time; the rest of it must cover a span
 MEMORY_SHARE = 2 / 3  # of the bound; the rest is for the spool's gaps and the jobs' own objects
-MIN_HORIZON_BYTES = 128 << 20  # where windows are short: enough to keep every fetcher busy
+MIN_HORIZON_BYTES = 128 << 20  # where spans are short: enough to keep every fetcher busy
 MIN_STEPS, MAX_STEPS = 8, 256  # that this minimum may come to
 
-MAX_READ_BYTES = 4 << 20  # a little over a block; longer reads would delay a window's first batch
+MAX_READ_BYTES = 4 << 20  # a little over a block; longer reads would delay a span's first batch
 HEADER_BYTES = 4096  # the most that tar puts between two members, bar very long names
 GAP_SHARE = 1 / 8  # of a member's size: so much beside it is cheaper to read than to ask around
 
@@ -78,10 +78,10 @@ class Reads(NamedTuple):
         return np.split(self.members, self.edges[1:-1]) if len(self.steps) else []
 
 
-def horizon(step_bytes: float, window: int, epoch: int, memory: int) -> int:
-    """The bytes to look ahead. `window` and `epoch` are lengths in steps."""
+def horizon(step_bytes: float, span: int, epoch: int, memory: int) -> int:
+    """The bytes to look ahead. `span` and `epoch` are lengths in steps."""
     least = min(MIN_HORIZON_BYTES / step_bytes, MAX_STEPS, epoch)
-    steps = max(window, least, MIN_STEPS) / (1 - FINAL_SHARE)
+    steps = max(span, least, MIN_STEPS) / (1 - FINAL_SHARE)
     return int(min(steps * step_bytes, MEMORY_SHARE * memory))
 
 
@@ -129,7 +129,7 @@ def join(members: Members, max_gap: int = HEADER_BYTES, max_read: int = MAX_READ
 def paced(reads: Reads, step: int, step_bytes: float, room: int) -> int:
     """How many reads to start, with `step` next to be handed over and `room` bytes to spare.
 
-    The first steps of a window touch all of its blocks, so a run's start has a limit for each step.
+    The first steps of a span touch all of its blocks, so a run's start has a limit for each step.
     It is at least two steps' worth, or reading could never pull ahead.
     """
     if not len(reads.steps):
@@ -164,11 +164,11 @@ def opening(reads: Reads, start: int, room: int, steps: int = OPENING_STEPS) -> 
     return join(reads.members[taken]), reads.without(taken)
 
 
-def memory_wanted(reads: Reads, step_bytes: float, window: int, memory: int) -> int | None:
-    """The bound at which the horizon would cover a window, if reads are short for lack of it."""
-    enough = int(window * step_bytes / (1 - FINAL_SHARE) / MEMORY_SHARE)
+def memory_wanted(reads: Reads, step_bytes: float, span: int, memory: int) -> int | None:
+    """The bound at which the horizon would cover a span, if reads are short for lack of it."""
+    enough = int(span * step_bytes / (1 - FINAL_SHARE) / MEMORY_SHARE)
     short = len(reads.sizes) and reads.sizes.mean() < MAX_READ_BYTES / 4
-    return enough if short and window > 1 and 2 * memory < enough else None
+    return enough if short and span > 1 and 2 * memory < enough else None
 
 
 def _starts(labels: Ints) -> Ints:

@@ -39,7 +39,7 @@ class Upcoming(NamedTuple):
     position: Position
     job: Job
     shards: ShardNumbers
-    window: int  # the steps over which the neighbours of its samples are spread
+    span: int  # the steps over which the neighbours of its samples are spread
     epoch_length: int  # in steps
 
 
@@ -127,10 +127,10 @@ class Prefetcher:
         self._buffer.close()
 
     def _admit(self, upcoming: Upcoming) -> Step:
-        position, job, shards, window, epoch_length = upcoming
+        position, job, shards, span, epoch_length = upcoming
         job, members = _divert(job, shards)
         self._waiting.append(pickle.dumps((position, job)))
-        return Step(members, len(job.rows), position.epoch, window, epoch_length)
+        return Step(members, len(job.rows), position.epoch, span, epoch_length)
 
     def _start(self, reads: list[Members]) -> None:
         for members in reads:

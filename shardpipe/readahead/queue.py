@@ -22,7 +22,7 @@ class Step(NamedTuple):
     members: Members  # those to be fetched; the queue fills in their step and epoch
     rows: int
     epoch: int
-    window: int  # the steps over which the neighbours of its samples are spread
+    span: int  # the steps over which the neighbours of its samples are spread
     epoch_length: int  # in steps
 
 
@@ -128,7 +128,7 @@ class ReadQueue:
         self._seen_size += size
         self._seen_weight += weight
         mean = self._seen_weight / self._seen
-        self._horizon = planner.horizon(mean, step.window, step.epoch_length, self._memory)
+        self._horizon = planner.horizon(mean, step.span, step.epoch_length, self._memory)
         return True
 
     def _plan(self) -> None:
@@ -147,7 +147,7 @@ class ReadQueue:
             self._planned_weight += queued.weight
             self._view_weight -= queued.weight
         mean = self._seen_weight / self._seen
-        if memory := planner.memory_wanted(reads, mean, first.step.window, self._memory):
+        if memory := planner.memory_wanted(reads, mean, first.step.span, self._memory):
             self._on_short(memory)
 
     def _take(self, count: int) -> list[Members]:

@@ -75,7 +75,7 @@ def test_a_plan_takes_neighbours_from_all_steps_in_view_and_from_no_later_one():
     assert (cells(reads), len(rest), until) == ([[0, 1, 2], [3, 4]], 0, 9)
 
 
-def test_the_horizon_covers_a_window_within_the_bound():
+def test_the_horizon_covers_a_span_within_the_bound():
     assert 100 * MB * 3 < planner.horizon(3 * MB, 100, 10_000, 800 * MB) <= 400 * MB
     assert planner.horizon(30 * MB, 100, 10_000, 800 * MB) < 800 * MB
     assert planner.horizon(3 * MB, 100, 10_000, 0) == 0

@@ -40,7 +40,7 @@ def steps_of(schedule):
         members = np.zeros(len(numbers), MEMBER)
         members["shard"], members["cell"] = numbers // SHARD_SAMPLES, np.arange(len(numbers))
         members["offset"], members["size"] = samples.offsets[numbers], samples.sizes[numbers]
-        lengths = schedule.window(position), schedule.length(position)
+        lengths = schedule.span(position), schedule.length(position)
         yield Step(members, len(numbers), position.epoch, *lengths)
 
 
@@ -103,7 +103,7 @@ def test_a_validation_pass_reads_nothing_else():
     assert done.buffered[-1] == 0 and not done.warnings
 
 
-def test_windows_and_epochs_arrive_before_they_begin():
+def test_spans_and_epochs_arrive_before_they_begin():
     notice = run(training(8, steps=400), epochs=2).notice
     assert min(notice[20:400] + notice[420:]) >= 16
     assert min(notice[400:420]) >= OPENING_STEPS - 1
