@@ -25,6 +25,7 @@ from shardpipe.plan.buckets import Buckets, area_lost, fills
 from shardpipe.plan.population import Population, tally
 from shardpipe.plan.position import Position
 from shardpipe.plan.segment import PlannedBatch
+from shardpipe.schedule.batch_sizes import stored_shapes
 from shardpipe.schedule.schedule import EndlessSchedule, Schedule, Topology
 from shardpipe.schedule.source import ValSource
 from shardpipe.selection.layout import has_only_views
@@ -316,9 +317,7 @@ def _bucket_shapes(population: Population, selection: Selection) -> list[list[in
         return [list(size) for size in population.buckets.sizes]
     if population.edges or not (selection.grouping.splits or selection.grouping.measured):
         return [None] * population.bucket_count
-    used = np.flatnonzero(population.counts)
-    firsts = used[np.unique(population.nearest[used], return_index=True)[1]]
-    return [sides[:rank] for rank, *sides in population.shapes[firsts].tolist()]
+    return list(map(list, stored_shapes(population)))
 
 
 def _name_bucket(selection: Selection, number: int, shape: list[int] | None) -> str:

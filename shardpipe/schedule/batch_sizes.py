@@ -1,27 +1,37 @@
 """Reads the batch sizes that a stream was given, and says when they suit the data badly."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from shardpipe.codecs.base import Shape
 from shardpipe.crops import Crop
 from shardpipe.errors import ShardpipeError, whole_number
 from shardpipe.plan.borders import Borders
 from shardpipe.plan.buckets import Buckets
+from shardpipe.plan.population import Population
 from shardpipe.plan.position import StepSize
 from shardpipe.plan.train import TrainPlan
-from shardpipe.selection.grouping import Grouping
+from shardpipe.selection.grouping import ByName, Grouping
+from shardpipe.selection.samples import BaseSelection
 
 MAX_BADLY_CROPPED = 0.01  # share of the pictures, before a warning
 MAX_FILLERS = 0.05  # share of the rows of buckets by length, before a warning
 MAX_STEP_ROWS = 1 << 24  # in a global batch, for which a plan keeps several arrays
 
-BatchSize = int | Mapping[Any, int]  # by `Tier`
+BatchSize = int | Mapping[Any, int] | Callable[[Shape], int]  # by `Tier`, or by a bucket's shape
 
 
 def per_tier(name: str, value: BatchSize, grouping: Grouping) -> tuple[int, ...]:
-    """One size, or where they differ one for each tier."""
+    """One size, or where they differ one for each tier. A function has none until there is data."""
+    if callable(value):
+        if type(grouping) is not ByName:
+            raise ShardpipeError(
+                f"{name} may be a function only with Buckets.by(name) and no edges, whose shapes "
+                "it then gets. Pass a number or, for tiers or edges, a dict."
+            )
+        return ()
     if not isinstance(value, Mapping):
         return (whole_number(name, value, least=1),)
     tiers = list(grouping.tiers)
@@ -30,7 +40,37 @@ def per_tier(name: str, value: BatchSize, grouping: Grouping) -> tuple[int, ...]
             f"{name} is given for the tiers {list(value)}, and the buckets have {tiers or 'none'}."
         )
     sizes = tuple(whole_number(f"{name}[{tier}]", value[tier], least=1) for tier in tiers)
-    return sizes[:1] if len(set(sizes)) == 1 else sizes
+    return _one_if_equal(sizes)
+
+
+def sizes_for(name: str, value: BatchSize, selection: BaseSelection) -> tuple[int, ...]:
+    """The same for some samples. To a function, each of their shapes is a tier."""
+    given = per_tier(name, value, selection.grouping)
+    if not callable(value):
+        return given
+    shapes = stored_shapes(selection.population)
+    return _one_if_equal(tuple(size_for_shape(name, value, shape) for shape in shapes))
+
+
+def size_for_shape(name: str, function: Callable[[Shape], int], shape: Shape) -> int:
+    try:
+        size = function(shape)
+    except Exception as error:
+        raise ShardpipeError(f"{name} raised {error!r} for the shape {shape}.") from error
+    return whole_number(f"{name}({shape})", size, least=1)
+
+
+def count_tiers(selection: BaseSelection) -> int:
+    """How many batch sizes a step may have, if it has several."""
+    grouping = selection.grouping
+    return selection.population.bucket_count if type(grouping) is ByName else len(grouping.tiers)
+
+
+def stored_shapes(population: Population) -> list[Shape]:
+    """That of each bucket, where samples are grouped by their stored shape."""
+    used = np.flatnonzero(population.counts)
+    firsts = used[np.unique(population.nearest[used], return_index=True)[1]]
+    return [tuple(sides[:rank]) for rank, *sides in population.shapes[firsts].tolist()]
 
 
 def step_size_of(
@@ -100,3 +140,7 @@ def advice(plan: TrainPlan, borders: Borders, batch: tuple[int, ...], crop: Crop
             f"{borders.sizes[thin].sum():,} sample(s), which {fillers:,} fillers top up to whole "
             f"batches. {way_out} or fewer shapes."
         )
+
+
+def _one_if_equal(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    return sizes[:1] if len(set(sizes)) == 1 else sizes
