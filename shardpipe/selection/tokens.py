@@ -11,6 +11,7 @@ from shardpipe.crops import Crop, NativeSize
 from shardpipe.fields import BaseField, Choices, ParsedFields, main_video
 from shardpipe.job import ColumnRole
 from shardpipe.manifest.view import View
+from shardpipe.selection.grouping import shape_numbers
 from shardpipe.selection.layout import Layout, recorded_fields
 
 MAX_TOKENS = (1 << 32) - 1  # a sample with more counts as so many
@@ -18,8 +19,6 @@ MAX_TOKENS = (1 << 32) - 1  # a sample with more counts as so many
 
 def image_tokens(view: View, layout: Layout, fields: ParsedFields, crop: Crop) -> Ints:
     """For each sample of a view, the sum over its images and videos. Other crops give zeros."""
-    from shardpipe.selection.grouping import shape_numbers
-
     if not isinstance(crop, NativeSize):
         return np.broadcast_to(np.uint32(0), len(view))
     fields = fields or recorded_fields(view.manifest.roles)

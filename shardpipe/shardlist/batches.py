@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, cycle, islice
-from typing import Any
+from typing import Any, cast
 
 from torch.utils.data import get_worker_info
 
+from shardpipe.codecs.base import Shape
 from shardpipe.crops import CropArgument
 from shardpipe.decode.recipe import Decode, OnError, Recipe
 from shardpipe.errors import ShardpipeError, describe, warn, whole_number
@@ -19,7 +20,7 @@ from shardpipe.job import Job, Row, Rows, Sample
 from shardpipe.plan.draws import derive
 from shardpipe.runtime.executors import RunSettings
 from shardpipe.runtime.jobs import Counters, Jobs
-from shardpipe.schedule.batch_sizes import BatchSize, per_tier
+from shardpipe.schedule.batch_sizes import BatchSize, per_tier, size_for_shape
 from shardpipe.selection.grouping import Bucket, BucketsArgument, Grouping
 from shardpipe.selection.layout import lay_out
 from shardpipe.shardlist.reading import DealtURL
@@ -111,6 +112,7 @@ def bucket_batches(
     return _BatchingStage(
         grouping=grouping,
         batch_sizes=per_tier("batch_size", batch_size, grouping),
+        by_shape=batch_size if callable(batch_size) else None,
         shuffle=shuffle,
         seed=whole_number("seed", seed),
         fields=fields,
@@ -126,6 +128,7 @@ class _BatchingStage:
 
     grouping: Grouping
     batch_sizes: tuple[int, ...]  # one, or one for each tier
+    by_shape: Callable[[Shape], int] | None  # in their place
     shuffle: int | None
     seed: int
     fields: Fields | None
@@ -176,6 +179,9 @@ class _BatchingStage:
                 yield row
 
     def _batch_size(self, bucket: Bucket) -> int:
+        if self.by_shape:
+            shape = cast(Shape, bucket.name)[:-2]  # the sorter has padded it with two zeros
+            return size_for_shape("batch_size", self.by_shape, shape)
         return self.batch_sizes[bucket.tier if len(self.batch_sizes) > 1 else 0]
 
 
