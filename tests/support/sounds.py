@@ -3,6 +3,7 @@
 import io
 from fractions import Fraction
 from functools import cache
+from itertools import pairwise
 
 import av
 import numpy as np
@@ -88,6 +89,6 @@ def _encode(stream, heard, gains, origin=0):
     samples = np.outer(gains, chord(numbers / rate - origin)).astype(np.float32)
     frame = av.AudioFrame.from_ndarray(samples, "fltp", stream.layout.name)
     frame.sample_rate, frame.pts, frame.time_base = rate, int(numbers[0]), Fraction(1, rate)
-    gaps = [(before[1], after[0]) for before, after in zip(heard, heard[1:], strict=False)]
+    gaps = [(before[1], after[0]) for before, after in pairwise(heard)]
     packets = [*stream.encode(frame), *stream.encode()]
     return [p for p in packets if not any(a <= p.pts * p.time_base < b for a, b in gaps)]
