@@ -18,6 +18,7 @@ cache/         what is kept on the local disk
 
 What they all build on:
 
+stretches      parts of a large member, each checked as a whole member is
 shard          a shard as it was indexed, and a member's extent in it
 address        paths, and remote locations with their secrets
 retry          which failures are tried again, how soon, and for how long
