@@ -12,6 +12,7 @@ from itertools import chain
 from operator import iadd
 from typing import Any, NamedTuple, cast
 
+from shardpipe.codecs.window import Window
 from shardpipe.geometry import Size
 from shardpipe.storage.shard import Extent, Extents, Shard
 
@@ -58,6 +59,7 @@ class Row(NamedTuple):
     size: Size | None  # of the main image, upright
     members: dict[ColumnSpec, Member | None]
     source: str | None = None  # its name in a Mix
+    window: Window | None = None  # the part of its members that it is
 
     def member(self, name: str) -> Member | None:
         """The one that is the value of a batch key, if the sample has it."""
@@ -87,11 +89,12 @@ class Rows(Sequence[Row]):
     columns: dict[ColumnSpec, FieldMembers]
     sources: list[str] | None = None  # in a Mix, the name of each row's source
     own_columns: list[list[ColumnSpec]] | None = None  # of each row, if not all have all
+    windows: list[Window | None] | None = None  # of each row, if any has one
 
     @classmethod
     def in_memory(cls, rows: Sequence[Row]) -> "Rows":
         """From rows that hold their members' bytes."""
-        keys, urls, seeds, sizes, members, _ = map(list, zip(*rows, strict=True))
+        keys, urls, seeds, sizes, members, *_ = map(list, zip(*rows, strict=True))
         columns = {}
         for spec in dict.fromkeys(chain.from_iterable(members)):
             found = [own.get(spec) or (None, b"") for own in members]
@@ -121,6 +124,9 @@ class Rows(Sequence[Row]):
             columns,
             sources,
             merged([list(part.columns)] * len(part) for part in every),
+            merged(part.windows or [None] * len(part) for part in every)
+            if any(part.windows for part in every)
+            else None,
         )
 
     def __len__(self) -> int:
@@ -160,7 +166,8 @@ class Rows(Sequence[Row]):
         specs = self.own_columns or [list(members)] * len(self)
         own = [{spec: members[spec][i] for spec in row} for i, row in enumerate(specs)]
         sources: Sequence[str | None] = self.sources or [None] * len(self)
-        return list(map(Row, self.keys, self.urls, self.seeds, self.sizes, own, sources))
+        windows = self.windows or [None] * len(self)
+        return list(map(Row, self.keys, self.urls, self.seeds, self.sizes, own, sources, windows))
 
 
 class Job(NamedTuple):
