@@ -170,6 +170,13 @@ class Rows(Sequence[Row]):
         return list(map(Row, self.keys, self.urls, self.seeds, self.sizes, own, sources, windows))
 
 
+class Packing(NamedTuple):
+    """Under `Packs`, what the plan says of each row of a job."""
+
+    packs: list[int]  # its pack in this batch, ascending from 0; empty in a job of spares
+    lengths: list[int]  # by the index, with the tokens of its images
+
+
 class Job(NamedTuple):
     """The rows of one batch or, with `replaces`, spares for those of its rows that failed."""
 
@@ -180,6 +187,7 @@ class Job(NamedTuple):
     replaces: Sequence[int] = ()  # the row of the batch that each spare is for
     frames: int | None = None  # of each clip; None gives all that it can fill
     edge: float | None = None  # of a bucket by length
+    packing: Packing | None = None
 
 
 def _blank(count: int) -> FieldMembers:
