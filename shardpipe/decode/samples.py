@@ -66,7 +66,8 @@ def load_samples(
     """
 
     loaded: list[Sample | Failed] = []
-    for group in _group_by_bytes(rows):
+    for part in group_by_bytes([_stored_bytes(row) for row, _ in rows]):
+        group = rows[part]
         # Each step is done for all of a group before the next: see `Codec.begin`.
         read = _read_together(group, reader)
         begun = [_begin_row(row, target, outs, recipe, read, decode, frames) for row, outs in group]
@@ -90,14 +91,31 @@ def load_sample(
     return sample
 
 
-def _group_by_bytes(rows: Sequence[tuple[Row, Outs]]) -> Iterator[Sequence[tuple[Row, Outs]]]:
-    start = size = 0
-    for stop, (row, _) in enumerate(rows, 1):
-        for _, content in filter(None, row.members.values()):
-            size += len(content) if isinstance(content, bytes) else content.size
-        if size >= GROUP_BYTES or stop == len(rows):
-            yield rows[start:stop]
-            start, size = stop, 0
+def group_by_bytes(sizes: Sequence[int]) -> Iterator[slice]:
+    """Rows of so many bytes each, cut into groups that are read and planned together."""
+    start = total = 0
+    for stop, size in enumerate(sizes, 1):
+        if (total := total + size) >= GROUP_BYTES or stop == len(sizes):
+            yield slice(start, stop)
+            start, total = stop, 0
+
+
+def size_keys_of(geometry: Geometry, recipe: Recipe) -> Sample:
+    """The keys that say where a row lies in its image."""
+    keys: Sample = {
+        "original_size": geometry.original,
+        "target_size": geometry.target,
+        "crop_top_left": geometry.corner,
+    }
+    if recipe.flip:
+        keys["flipped"] = geometry.flipped
+    keys["affine"] = geometry.affine_rows
+    return keys
+
+
+def _stored_bytes(row: Row) -> int:
+    contents = (content for _, content in filter(None, row.members.values()))
+    return sum(len(own) if isinstance(own, bytes) else own.size for own in contents)
 
 
 def _read_together(rows: Sequence[tuple[Row, Outs]], reader: Reader) -> _Read:
@@ -302,13 +320,7 @@ class _SampleLoader:
         sample: Sample = {"__key__": row.key, "__url__": row.url}
         if row.source is not None:
             sample["source"] = row.source
-        if geometry:
-            sample["original_size"], sample["target_size"] = geometry.original, geometry.target
-            sample["crop_top_left"] = geometry.corner
-            if recipe.flip:
-                sample["flipped"] = self._flipped
-            sample["affine"] = geometry.affine_rows
-        return sample
+        return sample | size_keys_of(geometry, recipe) if geometry else sample
 
     def _value(self, name: str, member: Member, is_match: bool = False) -> Any:
         extension, data = member[0], self._read(member)

@@ -85,6 +85,9 @@ class CachingMaker(BatchMaker):
         super().__init__(recipe, reader, threads)
         self._entries, self._keys = entries, keys
 
+    def _images_of(self, job: Job) -> None:
+        return None
+
     def _load_rows(self, job: Job, rows: Sequence[tuple[Row, Outs]]) -> list[_LoadedRow]:
         """What the cache cannot serve is loaded in the usual way.
 

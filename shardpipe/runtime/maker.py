@@ -1,6 +1,7 @@
 """Makes batches in one process: reading, decoding and fitting on threads, then the transforms.
 
-A job with no image and no transform is loaded by column, and any other by row. Both give the same.
+A job with no transform and at most one plain image is loaded by column, and any other by row. Both
+give the same.
 
 Codecs write straight into a batch's memory, which is used again once the last tensor on it is gone.
 The kernel clears every page that it hands out, which costs up to a tenth of decoding into it.
@@ -12,6 +13,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -20,12 +22,13 @@ from numpy.typing import NDArray
 from torch.overrides import has_torch_function
 
 from shardpipe.codecs.base import Codec
-from shardpipe.codecs.table import has_pixels
 from shardpipe.decode.columns import load_columns, loads_by_column
 from shardpipe.decode.draft import BatchResult, Draft, batch_of_columns
+from shardpipe.decode.images import ImageJob, common_size
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import load_samples
-from shardpipe.job import ColumnRole, Job, Row, Rows
+from shardpipe.geometry import Geometry
+from shardpipe.job import ColumnRole, Job, Row
 from shardpipe.stopwatch import Stage, timed
 from shardpipe.storage.reader import Reader
 from shardpipe.waiting import ThreadPool, WaitReason
@@ -78,9 +81,11 @@ class BatchMaker:
     ) -> Finish:
         """A worker passes `buffers` of shared memory."""
         buffers = buffers or self._buffers
-        if draft or not loads_by_column(job, self._recipe):
-            return partial(_run_on_cpu, self._start_by_row(job, draft, buffers))
-        return partial(_run_on_cpu, self._start_by_column(job, buffers))
+        if not draft and loads_by_column(job, self._recipe):
+            return partial(_run_on_cpu, self._start_by_column(job, buffers))
+        if not draft and (images := self._images_of(job)):
+            return partial(_run_on_cpu, self._start_images(images, buffers))
+        return partial(_run_on_cpu, self._start_by_row(job, draft, buffers))
 
     def rest(self) -> None:
         self._buffers = BufferPool.private()
@@ -102,6 +107,41 @@ class BatchMaker:
             return batch_of_columns(job, self._recipe, columns)
 
         return finish
+
+    def _images_of(self, job: Job) -> ImageJob | None:
+        """A subclass returns None for a job that must reach its `_load_rows`."""
+        return ImageJob.of(job, self._recipe)
+
+    def _start_images(self, images: ImageJob, buffers: "BufferPool") -> Finish:
+        recipe, job = self._recipe, images.whole
+        shape = len(job.rows), *images.size, 3
+        # In its turn, so that a job that only waits in the queue takes no memory.
+        memory = self._decoders.submit(lambda: buffers.allocate(math.prod(shape)).reshape(shape))
+        fits = [self._decoders.submit(self._fit, images, memory, s) for s in self._shares(shape[0])]
+        load = self._column_loader.submit(
+            load_columns, images.rest.rows, recipe, self._reader, buffers.allocate, self._divide
+        )
+
+        def finish() -> BatchResult:
+            rest, shares = load.result(), [fit.result() for fit in fits]
+            if rest is None or not all(shares):  # to name, or replace, the sample
+                return self._start_by_row(job, None, buffers)()
+            geometries = list(chain.from_iterable(shares))
+            return batch_of_columns(
+                job, recipe, images.join(recipe, rest, geometries, memory.result())
+            )
+
+        return finish
+
+    @timed(Stage.LOADING)
+    def _fit(self, images: ImageJob, memory: Future[Bytes], share: slice) -> list[Geometry]:
+        """One thread's share of the images. Returns their geometries, or none for any error."""
+        try:
+            geometries = images.crop(self._recipe, share)
+            images.decode(self._recipe, self._reader, share, geometries, memory.result()[share])
+        except Exception:
+            return []
+        return geometries
 
     def _divide(self, work: Callable[[slice], T], sizes: Sequence[int]) -> Iterable[T]:
         """Do the work on a column: on this thread if its members are small, or else on all."""
@@ -145,10 +185,7 @@ class BatchMaker:
             alike = None not in extensions and len(set(map(type, own))) == 1
             if alike and not recipe.collation(name):
                 codecs[name] = own[0]
-        size, sizes = job.target, set(job.rows.sizes)
-        if not size and len(sizes) == 1 and self._spatial_columns(job.rows) == 1:
-            size = sizes.pop()  # only the main image's own size is known
-        outputs = {}
+        size, outputs = common_size(job), {}
         for name, codec in codecs.items():
             if row := codec.buffer_shape(size, job.frames):
                 shape = len(job.rows), *row
@@ -156,11 +193,6 @@ class BatchMaker:
                     codec, buffers.allocate(math.prod(shape)).reshape(shape)
                 )
         return outputs
-
-    @staticmethod
-    def _spatial_columns(rows: Rows) -> int:
-        extensions = (set(column.extensions) for column in rows.columns.values())
-        return sum(any(e and has_pixels(e) for e in own) for own in extensions)
 
     @timed(Stage.LOADING)
     def _load(

@@ -1,10 +1,12 @@
 """A picture decoded, scaled, turned upright and cropped. Every heavy step releases the GIL.
 
 A `plan_` function does the arithmetic, and returns the call that does the work on the pixels. So a
-caller can plan many pictures in a row, which is several times as quick: see `Codec.begin`.
+caller can plan many pictures in a row, which is several times as quick: see `Codec.begin`. The
+thread that made a plan must be the one that calls it.
 """
 
 import math
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -19,11 +21,22 @@ from shardpipe.codecs.picture.pixels import Decoded, Decoding, Pixels, shrink_to
 from shardpipe.geometry import Box, Geometry, Size, Slices
 
 MAX_WASTE = 4  # times the target's area that is scaled before cropping
+SCRATCH_PIXELS = 1 << 20  # for a larger crop, the time that scratch memory saves does not count
 
 _Step = Callable[[Pixels], Pixels]  # its result may be a view with any strides
 
 # What `interpolate` calls for antialiased bicubic, after a long list of checks under the GIL.
 _bicubic = torch._C._nn._upsample_bicubic2d_aa
+
+
+class _Scratch(threading.local):
+    """Memory that the crops of one thread use in turn."""
+
+    def __init__(self) -> None:
+        self.before, self.after = np.empty((2, 3 * SCRATCH_PIXELS), np.uint8)
+
+
+_scratch = _Scratch()
 
 
 def fit_picture(data: bytes, context: Context) -> Pixels:
@@ -182,14 +195,35 @@ def _plan_cut_then_scale(header: Header, geometry: Geometry, shrink: int) -> _St
     box = _stored_source(geometry, header, shrink)
     rows, columns = window = _whole_pixels(box)
     if box[:2] == (rows.start, columns.start):
-        extent = box.height, box.width
+        extent, shape = box[2:], (rows.stop - rows.start, columns.stop - columns.start)
+        if extent == shape and max(shape[0] * shape[1], size[0] * size[1]) <= SCRATCH_PIXELS:
+            return _plan_scale_in_scratch(header, window, shape, size, mirror)
         return lambda pixels: header.turn_upright(_scale(pixels[window], extent, size))[mirror]
     inner = Box(box.top - rows.start, box.left - columns.start, box.height, box.width)
     return lambda pixels: header.turn_upright(_scale_box(pixels[window], inner, size))[mirror]
 
 
+def _plan_scale_in_scratch(
+    header: Header, window: Slices, shape: Size, size: Size, mirror: Slices
+) -> _Step:
+    """Scale whole pixels, between tensors that are made now: after decoding, that costs more."""
+    cut = np.ndarray((1, *shape, 3), np.uint8, _scratch.before)
+    scaled = np.ndarray((1, *size, 3), np.uint8, _scratch.after)
+    source, result = _as_tensor(cut), _as_tensor(scaled)
+    upright = header.turn_upright(scaled[0])[mirror]
+
+    def scale(pixels: Pixels) -> Pixels:
+        cut[...] = pixels[window]
+        _bicubic(source, size, False, out=result)
+        return upright
+
+    return scale
+
+
 def _stored_source(geometry: Geometry, header: Header, shrink: int) -> Box:
     """The source box in the decoded pixels. A paired picture may have another size."""
+    if shrink == header.orientation == 1 and header[:2] == geometry.original:
+        return geometry.source
     (own_height, own_width), (main_height, main_width) = header.upright, geometry.original
     down, across = own_height / main_height, own_width / main_width
     top, left, height, width = geometry.source
@@ -211,9 +245,8 @@ def _scale(pixels: Pixels, extent: tuple[float, float], size: Size) -> Pixels:
     """Antialiased bicubic. Torch has a vectorised kernel for uint8 with the channels last."""
     # Torch would make this copy on threads of its own, which then spin on every core.
     pixels = np.ascontiguousarray(pixels)
-    # NumPy makes the views: each of torch's would give up the GIL, and wait to get it back.
     # With `[None]`, the new axis would have a stride of 0, which hides that the channels are last.
-    source = torch.from_numpy(pixels.reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
+    source = _as_tensor(pixels.reshape(1, *pixels.shape))
     if extent == pixels.shape[:2]:
         scaled = _bicubic(source, size, False, None)
     else:
@@ -221,6 +254,11 @@ def _scale(pixels: Pixels, extent: tuple[float, float], size: Size) -> Pixels:
         scaled = _bicubic(source, None, False, factors)
     result: Pixels = scaled.numpy().transpose(0, 2, 3, 1)[0, : size[0], : size[1]]
     return result
+
+
+def _as_tensor(pixels: Pixels) -> torch.Tensor:
+    """NumPy makes the view: one of torch's would give up the GIL, and wait to get it back."""
+    return torch.from_numpy(pixels.transpose(0, 3, 1, 2))
 
 
 def _scale_cut_only(pixels: Pixels, geometry: Geometry) -> Pixels:

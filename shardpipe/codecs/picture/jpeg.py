@@ -109,7 +109,7 @@ class Top(NamedTuple):
     def decode(self) -> NDArray[np.uint8] | None:
         """None says to decode all of the JPEG, as for any damage."""
         data, at, rows, height, width = self
-        shorter = bytearray(data)
+        shorter = np.frombuffer(data, np.uint8).copy()  # `bytearray` would hold the GIL
         struct.pack_into(">H", shorter, at, rows)
         pixels = np.empty((height, width, 3), np.uint8)
         try:
