@@ -2,7 +2,8 @@
 
 A `plan_` function does the arithmetic, and returns the call that does the work on the pixels. So a
 caller can plan many pictures in a row, which is several times as quick: see `Codec.begin`. The
-thread that made a plan must be the one that calls it.
+thread that made a plan must be the one that calls it. Plans are partials rather than closures,
+whose many cells would set off the garbage collector.
 """
 
 import math
@@ -56,15 +57,7 @@ def plan_picture(data: bytes, context: Context) -> tuple[Pixels, Callable[[], No
 
     decoding = plan_decoding(data, header, [geometry], context)
     fit = plan_fit(header, geometry, decoding.shrink, out)
-
-    def fill() -> None:
-        decoded = decoding.run()
-        if decoded.shrink == decoding.shrink:
-            fit(decoded.pixels)
-        else:  # a blemished JPEG, which was left to Pillow
-            fit_pixels(decoded, header, geometry, out)
-
-    return out, fill
+    return out, partial(_decode_and_fit, decoding, fit, header, geometry, out)
 
 
 def decode_for(
@@ -114,8 +107,7 @@ def plan_fit(
 ) -> Callable[[Pixels], None]:
     """The same, for the pixels of a picture that will be shrunk by so much."""
     plan = _plan_cut_then_scale if geometry.cuts_first else _plan_scale_then_cut
-    step, destination = plan(header, geometry, shrink), _pad(geometry, out)
-    return lambda pixels: _copy(step(pixels), destination)
+    return partial(_write_step, plan(header, geometry, shrink), _pad(geometry, out))
 
 
 def is_kept_as_stored(header: Header, geometry: Geometry) -> bool:
@@ -142,6 +134,24 @@ def scale_whole(decoded: Decoded, header: Header, size: Size) -> Pixels:
 def cut_scaled(pixels: Pixels, geometry: Geometry, out: Pixels) -> None:
     """The second half, which alone differs between visits."""
     _copy(pixels[_mirror(geometry)][geometry.cut], _pad(geometry, out))
+
+
+def _decode_and_fit(
+    decoding: Decoding,
+    fit: Callable[[Pixels], None],
+    header: Header,
+    geometry: Geometry,
+    out: Pixels,
+) -> None:
+    decoded = decoding.run()
+    if decoded.shrink == decoding.shrink:
+        fit(decoded.pixels)
+    else:  # a blemished JPEG, which was left to Pillow
+        fit_pixels(decoded, header, geometry, out)
+
+
+def _write_step(step: _Step, destination: Pixels, pixels: Pixels) -> None:
+    _copy(step(pixels), destination)
 
 
 def _decode_into(decoding: Decoding, out: Pixels) -> None:
@@ -194,30 +204,38 @@ def _plan_cut_then_scale(header: Header, geometry: Geometry, shrink: int) -> _St
     size, mirror = header.as_stored((int(height), int(width))), _mirror(geometry)
     box = _stored_source(geometry, header, shrink)
     rows, columns = window = _whole_pixels(box)
-    if box[:2] == (rows.start, columns.start):
-        extent, shape = box[2:], (rows.stop - rows.start, columns.stop - columns.start)
-        if extent == shape and max(shape[0] * shape[1], size[0] * size[1]) <= SCRATCH_PIXELS:
-            return _plan_scale_in_scratch(header, window, shape, size, mirror)
-        return lambda pixels: header.turn_upright(_scale(pixels[window], extent, size))[mirror]
     inner = Box(box.top - rows.start, box.left - columns.start, box.height, box.width)
-    return lambda pixels: header.turn_upright(_scale_box(pixels[window], inner, size))[mirror]
-
-
-def _plan_scale_in_scratch(
-    header: Header, window: Slices, shape: Size, size: Size, mirror: Slices
-) -> _Step:
-    """Scale whole pixels, between tensors that are made now: after decoding, that costs more."""
-    cut = np.ndarray((1, *shape, 3), np.uint8, _scratch.before)
+    height, width = rows.stop - rows.start, columns.stop - columns.start
+    if inner != (0, 0, height, width) or max(height * width, size[0] * size[1]) > SCRATCH_PIXELS:
+        return partial(_cut_then_scale, header, window, inner, size, mirror)
+    # The tensors are made now: right after decoding, that would cost several times as much.
+    cut = np.ndarray((1, height, width, 3), np.uint8, _scratch.before)
     scaled = np.ndarray((1, *size, 3), np.uint8, _scratch.after)
-    source, result = _as_tensor(cut), _as_tensor(scaled)
-    upright = header.turn_upright(scaled[0])[mirror]
+    tensors, upright = (_as_tensor(cut), _as_tensor(scaled)), header.turn_upright(scaled[0])
+    return partial(_scale_in_scratch, window, cut, *tensors, size, upright[mirror])
 
-    def scale(pixels: Pixels) -> Pixels:
-        cut[...] = pixels[window]
-        _bicubic(source, size, False, out=result)
-        return upright
 
-    return scale
+def _cut_then_scale(
+    header: Header, window: Slices, box: Box, size: Size, mirror: Slices, pixels: Pixels
+) -> Pixels:
+    cut = pixels[window]
+    scaled = _scale(cut, box[2:], size) if box[:2] == (0, 0) else _scale_box(cut, box, size)
+    return header.turn_upright(scaled)[mirror]
+
+
+def _scale_in_scratch(
+    window: Slices,
+    cut: Pixels,
+    source: torch.Tensor,
+    scaled: torch.Tensor,
+    size: Size,
+    result: Pixels,
+    pixels: Pixels,
+) -> Pixels:
+    """`source` has the memory of `cut`, and `result` is a view of that of `scaled`."""
+    cut[...] = pixels[window]
+    _bicubic(source, size, False, out=scaled)
+    return result
 
 
 def _stored_source(geometry: Geometry, header: Header, shrink: int) -> Box:
