@@ -120,7 +120,7 @@ def test_wrong_settings_name_their_cause(make, cause):
     [
         ({"crop": sp.Letterbox()}, "needs a size to fit to"),
         ({"crop": sp.CenterCrop(), "buckets": "stored"}, "needs a size to fit to"),
-        ({"crop": sp.Letterbox, "buckets": 32}, r"Letterbox\(\), not <class"),
+        ({"crop": sp.Letterbox, "buckets": 32}, r"Letterbox\(\), .*not <class"),
     ],
 )
 def test_a_crop_that_cannot_be_used_is_refused(manifest, arguments, cause):

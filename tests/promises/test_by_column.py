@@ -3,13 +3,15 @@
 import gzip
 import json
 import random
+from functools import partial
 
 import msgpack
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from support import write_shards, write_tar
+from PIL import Image
+from support import picture, write_shards, write_tar
 from support.reading import flip, index, npy, saved
 
 import shardpipe as sp
@@ -143,6 +145,7 @@ def outcome(new_stream, workers=0, threads=1):
 def by_row(new_stream):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(maker, "loads_by_column", lambda job, recipe: False)
+        patch.setattr(maker.ImageJob, "of", lambda job, recipe: None)
         return outcome(new_stream)
 
 
@@ -183,3 +186,38 @@ def test_a_header_that_arrays_share_is_decoded_once(tmp_path, monkeypatch):
 def test_broken_documents_do_not_mend_each_other(members):
     with pytest.raises(ValueError, match="not JSON"):
         Json().decode_all(members)
+
+
+def photo(rng, size):
+    exif = Image.Exif()
+    exif[0x0112] = rng.choice([1, 1, 3, 6])
+    size = size or (rng.choice([1, 40, 97, 300]), rng.choice([1, 64, 131]))
+    return picture(*size, rng.getrandbits(16), rng.choice(["JPEG", "JPEG", "PNG"]), exif=exif)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_images_give_the_same_both_ways(tmp_path, monkeypatch, seed):
+    rng = random.Random(seed)
+    resizes = seed % 4 > 0
+    photos = [photo(rng, None if resizes else (20, 20)) for _ in range(COUNT)]
+    shards = write_shards(
+        tmp_path, COUNT, 2, make=lambda n, _: {f"{n}.cls": b"%d" % n, f"{n}.jpg": photos[n]}
+    )
+    source = index(tmp_path, *shards)
+    if seed % 3 == 0:
+        flip(shards[0], photos[1][-24:])
+    options = {
+        "batch_size": rng.randint(1, 5),
+        "flip": rng.random() < 0.5,
+        "fields": rng.choice([None, {"image": "jpg"}, {"label": "cls", "photo": "jpg"}]),
+        "on_error": rng.choice(["raise", "skip"]),
+        "batch_transform": rng.choice([None, with_noise]),
+    }
+    if resizes:
+        crops = "random", sp.RandomResizedCrop(), sp.CenterCrop(0.5), sp.Letterbox()
+        options |= {"buckets": [rng.choice(["24x16", "1x1", "80x90"])], "crop": rng.choice(crops)}
+    new_stream = partial(sp.TrainStream, source, **options)
+    expected = by_row(new_stream)
+    if seed % 3:
+        monkeypatch.delattr(maker.BatchMaker, "_start_by_row")
+    assert outcome(new_stream, threads=rng.randint(1, 3)) == expected
