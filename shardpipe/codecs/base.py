@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardpipe.codecs.window import Window
 from shardpipe.geometry import Colour, Geometry, Size, same_ratio
 
 Shape = tuple[int, ...]
@@ -23,6 +24,7 @@ class Context(NamedTuple):
     seed: int = 0  # of this visit to the sample
     shared: dict[Any, Any] | None = None  # for work that the fields of one member share
     stretch: bool = False  # whether a member may have another aspect ratio than the main picture
+    window: Window | None = None  # the part of the member that the row is
 
     def geometry_for(self, size: Size) -> Geometry:
         """That of a member of this upright size."""

@@ -1,13 +1,16 @@
 """The codec of each extension. Nothing is unpickled: an unknown extension stays bytes."""
 
+import json
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from importlib import import_module
 
 from shardpipe.codecs import arrays, documents
-from shardpipe.codecs.base import Codec, Shape
+from shardpipe.codecs.base import Codec, Context, Shape
 from shardpipe.codecs.picture.codec import PictureCodec
 from shardpipe.codecs.video.codec import VideoCodec
+from shardpipe.codecs.window import WINDOW, Window
 from shardpipe.errors import ShardpipeError
 from shardpipe.storage.compression import unzip_member
 
@@ -18,7 +21,7 @@ CODECS: dict[Codec, str] = {
     ),
     documents.Text(): "txt text transcript caption",
     documents.Label(): "cls cls2 class count index inx id",
-    documents.Json(): "json jsn",
+    documents.Json(): f"json jsn {WINDOW}",
     documents.MessagePack(): "mp msg msgpack",
     arrays.Array(): "npy",
     arrays.Npz(): "npz",
@@ -87,6 +90,19 @@ def indexed_shape(extension: str, data: bytes, strict: bool) -> Shape:
     Unless `strict`, one whose frames cannot be read gets the shape that a plain field sees.
     """
     return _probe(extension, data, indexed_as(extension), None if strict else codec_for(extension))
+
+
+def window_member(window: Window, read: Callable[[], bytes]) -> bytes:
+    """The JSON that describes a window. `read` gives the bytes at that member's extent."""
+    if isinstance(window.item, bytes):
+        return window.item
+    if window.item is None:
+        bounds = window.tile or window
+        return json.dumps({"start": bounds.start, "end": bounds.end}).encode()
+    extension, path, number = window.item
+    whole = codec_for(extension).decode(unzip_member(extension, read()), Context())
+    items = documents.value_at(whole, path) if path else whole
+    return json.dumps(items[number], default=repr).encode()
 
 
 def shaped_suffixes() -> list[str]:

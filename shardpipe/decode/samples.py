@@ -13,9 +13,16 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from shardpipe.codecs.base import Codec, Context, Pending, RatioMismatch, Shape, WithExtras
-from shardpipe.codecs.table import codec_for, import_decoders, indexed_shape, shape_of
+from shardpipe.codecs.table import (
+    codec_for,
+    import_decoders,
+    indexed_shape,
+    shape_of,
+    window_member,
+)
 from shardpipe.codecs.tensors import as_tensor
 from shardpipe.codecs.video.codec import VideoCodec
+from shardpipe.codecs.window import WINDOW
 from shardpipe.crops import locate_in_original
 from shardpipe.decode.collate import convert_affine, is_blank, no_rows
 from shardpipe.decode.recipe import Recipe
@@ -323,7 +330,11 @@ class _SampleLoader:
         return sample | size_keys_of(geometry, recipe) if geometry else sample
 
     def _value(self, name: str, member: Member, is_match: bool = False) -> Any:
-        extension, data = member[0], self._read(member)
+        extension, window = member[0], self._row.window
+        if window and extension == WINDOW:
+            data = window_member(window, lambda: self._read(member))
+        else:
+            data = self._read(member)
         if not (settings := self._recipe.decode):
             return data
         codec, field = self._recipe.codec(name, extension), self._recipe.fields.get(name)
@@ -342,6 +353,7 @@ class _SampleLoader:
                 seed=derive(self._row.seed, extension) if is_match else self._row.seed,
                 shared=self._shared[extension],
                 stretch=name == self._video or bool(field and field.stretch),
+                window=window,
             )
             if self._recipe.crop.keeps_whole:
                 context = context._replace(geometry=self._whole(name, extension, codec, data))
