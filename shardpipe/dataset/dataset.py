@@ -345,7 +345,7 @@ def _is_at(manifest: Manifest, path: Path, origin: Address | None) -> bool:
 def _own_extras(view: View) -> Extras:
     """Its columns, counts and parent, for its own samples alone."""
     manifest, counts = view.manifest, view.counts
-    stored, _, parent = manifest.extras
+    stored, parent = manifest.extras.columns, manifest.extras.parent
     columns = {**stored, **view.added}
     if counts and not (counts.rates == 1).all():
         counts = counts._replace(group_of=view.by_index(counts.group_of))
