@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from shardpipe.codecs.window import Window
 from shardpipe.geometry import Colour, Geometry, Size, same_ratio
+from shardpipe.storage.stretches import STRETCH_BYTES, Content
 
 Shape = tuple[int, ...]
 
@@ -82,6 +83,9 @@ class Codec:
     unzips = True  # False gives `decode` the bytes with any `.gz` left as it is
     decodes_by_column = False  # `decode` needs no context, gives no extras, and may be run twice
     has_header = False  # it has `header_before_values`
+    has_outline = False  # the index calls `outline`, and not `probe`, for a member of over 4 MiB
+    reads_ranges = False  # where the index has an outline, it gets a `LargeMember` and not bytes
+    stretch_bytes = STRETCH_BYTES  # the least that is read and checked of such a member
     imports: tuple[str, ...] = ()  # loaded before any thread decodes, since a fork may come then
 
     @property
@@ -96,6 +100,16 @@ class Codec:
     def probe(self, data: bytes) -> Shape:
         """The member's shape, from its header alone."""
         return ()
+
+    def outline(self, data: Content) -> tuple[Shape, bytes]:
+        """A large member's shape, and what it takes to find its parts: b"" if there is no way."""
+        raise NotImplementedError
+
+    def foresee(self, data: Content, context: Context) -> Any:
+        """If it `reads_ranges`: `announce` the spans that `decode` will read, for read-ahead.
+
+        It returns the extras that other members depend on, if there are any, as `WithExtras`.
+        """
 
     def decode(self, data: bytes, context: Context) -> Any:
         """The value of one sample. A NumPy array reaches the user as a tensor."""
