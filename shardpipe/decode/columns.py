@@ -47,6 +47,8 @@ def loads_by_column(job: Job, recipe: Recipe) -> bool:
     rows = job.rows
     if recipe.transform or any(rows.sizes) or (recipe.valid_only and not all(job.valid)):
         return False
+    if job.packing and not _has_indexed_lengths(rows, recipe):
+        return False
     if rows.own_columns and set(map(len, rows.own_columns)) != {len(rows.columns)}:
         return False
     return all(_is_plain(spec, members, recipe) for spec, members in rows.columns.items())
@@ -61,6 +63,15 @@ def load_columns(
         return _ColumnLoader(rows, recipe, reader, allocate, divide).load()
     except Exception:
         return None
+
+
+def _has_indexed_lengths(rows: Rows, recipe: Recipe) -> bool:
+    """Whether rows were packed by the shapes of the arrays that are read, and need no check."""
+    name = recipe.measured or ""
+    members, field = rows.columns.get(ColumnSpec(name)), recipe.fields.get(name)
+    if not members or (field and not field.is_plain):
+        return False
+    return all(codec_for(own).is_probed for own in set(members.extensions) if own)
 
 
 def _is_plain(spec: ColumnSpec, members: FieldMembers, recipe: Recipe) -> bool:
