@@ -28,13 +28,17 @@ def first_batch(tar, **arguments):
         return next(iter(loader))
 
 
-def test_the_size_of_a_group_bounds_what_is_read_and_changes_no_batch(tmp_path, monkeypatch):
+@pytest.mark.parametrize("transform", [None, dict])
+def test_the_size_of_a_group_bounds_what_is_read_and_changes_no_batch(
+    tmp_path, monkeypatch, transform
+):
     tar, sizes, read = tar_of(tmp_path, PHOTOS), [], Reader.read_all
     together = first_batch(tar, buckets=["32x24"], **RANDOM)
     monkeypatch.setattr(samples, "GROUP_BYTES", 1)
-    monkeypatch.setattr(Reader, "read_all", lambda *a: sizes.append(len(a[1].sizes)) or read(*a))
-    alone = first_batch(tar, buckets=["32x24"], **RANDOM)
-    assert set(sizes) == {2} and alone["txt"] == together["txt"]
+    monkeypatch.setattr(Reader, "read_all", lambda *a: sizes.append(a[1].sizes) or read(*a))
+    alone = first_batch(tar, buckets=["32x24"], transform=transform, **RANDOM)
+    photos_at_once = {sum(size > 100 for size in own) for own in sizes}
+    assert max(photos_at_once) == 1 and alone["txt"] == together["txt"]
     assert all(torch.equal(alone[key], together[key]) for key in ("image", "affine", "flipped"))
 
 
