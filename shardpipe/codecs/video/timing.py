@@ -122,7 +122,7 @@ def choose_frames(
     count = count or count_frames(shape, fps, within)
     low, stop = (within.start, min(within.stop, len(times))) if within else (0, len(times))
     numbers = np.arange(min(low, stop - 1), stop)
-    starts, end = times[numbers], end_of(shape, times, stop)
+    starts, end = times[numbers], _end_of(shape, times, stop)
     if fps == "fit":
         moments = np.linspace(starts[0], starts[-1], count) if count > 1 else [starts.mean()]
         return np.asarray(np.interp(moments, starts, numbers).round(6).round(), np.int64)
@@ -159,15 +159,32 @@ def count_frames(shape: Shape, fps: Rate, within: range | None = None) -> int:
     return int(most_frames(shorten(sides, np.array([len(within)])) if within else sides, fps)[0])
 
 
-def end_of(shape: Shape, times: Floats, stop: int) -> float:
-    """When the frames before the number `stop` are over."""
-    return float(times[stop]) if stop < len(times) else shape[3] / shape[4]
+def time_frames(shape: Shape, times: Floats, frames: range) -> tuple[float, float]:
+    """When some frames begin, and for how many seconds they are shown.
+
+    A constant rate gives the latter without the rounding of the timestamps.
+    """
+    start = float(times[min(frames.start, len(times) - 1)])
+    seconds, exact = _end_of(shape, times, frames.stop) - start, len(frames) * shape[3] / shape[4]
+    exact /= len(times)
+    return start, exact if abs(exact - seconds) <= ROUNDING else seconds
+
+
+def time_row(shape: Shape, times: Floats, fps: Rate, numbers: Ints) -> tuple[float, float]:
+    """The same for a row's frames, played at its rate or, with no rate, as they are stored."""
+    start, seconds = time_frames(shape, times, range(numbers[0], numbers[-1] + 1))
+    return start, seconds if fps is None or fps == "fit" else len(numbers) / fps
 
 
 def follow_frames(shape: Shape, times: Floats, fps: Rate, count: int, main: Floats) -> Ints:
     """The same for a second clip. It starts with the `main` row, and with no rate keeps to it."""
     moments = main if fps is None or fps == "fit" else main[0] + np.arange(count) / fps
     return _on_show(shape, times, moments)
+
+
+def _end_of(shape: Shape, times: Floats, stop: int) -> float:
+    """When the frames before the number `stop` are over."""
+    return float(times[stop]) if stop < len(times) else shape[3] / shape[4]
 
 
 def _on_show(shape: Shape, times: Floats, moments: Any) -> Ints:
