@@ -132,6 +132,7 @@ class CenterCrop(Crop):
                 f"share is the part of a side that is kept, from {MIN_SHARE} to 1, not "
                 f'{self.share!r}. The size goes in buckets, as buckets=["224x224"].'
             )
+        object.__setattr__(self, "side_share", self.share)
 
     def __call__(self, original: Size, target: Size, seed: int, flipped: bool) -> Geometry:
         # The small sum makes a share of 224 / 232 give 232, however the division was rounded.

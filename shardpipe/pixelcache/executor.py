@@ -5,6 +5,7 @@ from collections.abc import Callable, Container
 from functools import partial
 from typing import Any
 
+from shardpipe.crops.mosaic import Mosaic
 from shardpipe.decode.draft import BatchResult
 from shardpipe.decode.recipe import Recipe
 from shardpipe.geometry import Size
@@ -12,6 +13,7 @@ from shardpipe.job import ColumnSpec, Job, Row
 from shardpipe.pixelcache.entries import Entries
 from shardpipe.pixelcache.keys import Keys, small_members
 from shardpipe.pixelcache.maker import IN_CACHE, CachingMaker, EntryLost
+from shardpipe.pixelcache.mosaic import CachingMosaicMaker
 from shardpipe.pixelcache.visits import entry_name
 from shardpipe.plan.position import Position
 from shardpipe.readahead.jobs import PrefetchedJobs
@@ -29,7 +31,8 @@ class CachedPipeline(Pipeline):
     def __init__(
         self, recipe: Recipe, settings: RunSettings, reader: Reader, entries: Entries, keys: Keys
     ) -> None:
-        super().__init__(recipe, settings, reader, partial(CachingMaker, entries, keys))
+        maker = CachingMosaicMaker if isinstance(recipe.crop, Mosaic) else CachingMaker
+        super().__init__(recipe, settings, reader, partial(maker, entries, keys))
         self._entries, self._keys = entries, keys
 
     def _executor_for(self, jobs: Jobs) -> Executor:

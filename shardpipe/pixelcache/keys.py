@@ -12,6 +12,8 @@ from PIL import ImageFile
 from shardpipe.codecs.base import Context
 from shardpipe.codecs.picture.codec import MultiCropCodec, PictureCodec
 from shardpipe.codecs.picture.fit import is_scaled_whole
+from shardpipe.crops.mosaic import Mosaic
+from shardpipe.decode.mosaic import UnplacedRecipe
 from shardpipe.decode.recipe import Recipe
 from shardpipe.fields import Picture
 from shardpipe.geometry import Geometry, Size
@@ -51,7 +53,8 @@ class Keys:
     def __init__(self, recipe: Recipe, data: object) -> None:
         assert recipe.decode
         self._data = _digest(data)
-        self._recipe, self._settings = recipe, recipe.decode
+        self._recipe = UnplacedRecipe.like(recipe) if isinstance(recipe.crop, Mosaic) else recipe
+        self._settings = recipe.decode
         shaping = _describe_shaping(recipe)
         self._shaping = _digest(shaping).hex()
         fields = [

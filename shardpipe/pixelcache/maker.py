@@ -18,8 +18,9 @@ import torch
 from shardpipe.codecs.picture.codec import MultiCropCodec
 from shardpipe.codecs.picture.fit import is_scaled_whole
 from shardpipe.codecs.picture.header import picture_header
-from shardpipe.codecs.picture.pixels import Pixels
+from shardpipe.codecs.picture.pixels import Decoded, Pixels
 from shardpipe.decode.draft import BatchResult, Draft
+from shardpipe.decode.mosaic import Unplaced, UnplacedPictureCodec
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed
 from shardpipe.errors import ShardpipeError
@@ -61,6 +62,10 @@ class _CachedImage:
     def plan(self, visit: CachedDecoding) -> None:
         self.visit, self.fits = visit, []
         for column, (_, _, codec, _, _) in self.columns.items():
+            if isinstance(codec, UnplacedPictureCodec):
+                self.values[column.name] = value = Unplaced(codec)
+                self.fits.append(partial(_keep_unplaced, value, visit))
+                continue
             geometries, out = visit.geometries_of(codec), self.outs.get(column.name)
             if out is None:
                 out = np.empty(codec.buffer_shape(geometries[0].target) or (), np.uint8)
@@ -68,7 +73,7 @@ class _CachedImage:
             self.values[column.name] = torch.from_numpy(codec.view(out))
 
 
-class _LoadedRow(NamedTuple):
+class LoadedRow(NamedTuple):
     """A row, and how many of its images the cache had."""
 
     sample: Sample | Failed | None  # None if an entry is lost
@@ -88,7 +93,7 @@ class CachingMaker(BatchMaker):
     def _images_of(self, job: Job) -> None:
         return None
 
-    def _load_rows(self, job: Job, rows: Sequence[tuple[Row, Outs]]) -> list[_LoadedRow]:
+    def _load_rows(self, job: Job, rows: Sequence[tuple[Row, Outs]]) -> list[LoadedRow]:
         """What the cache cannot serve is loaded in the usual way.
 
         Each step is taken for all rows in turn, for the reason that `Codec.begin` gives.
@@ -105,11 +110,11 @@ class CachingMaker(BatchMaker):
             members = row.members | {c: None for i in own if i.is_filled for c in i.columns}
             self._supply_small(row, small_members(row, cached), members)
             if any(member and _shard_of(member) == IN_CACHE for member in members.values()):
-                return [_LoadedRow(None)]
+                return [LoadedRow(None)]
             rests.append((row._replace(members=members), outs))
         return list(map(_join, super()._load_rows(job, rests), images))
 
-    def _assemble(self, job: Job, loaded: list[_LoadedRow], draft: Draft) -> BatchResult:
+    def _assemble(self, job: Job, loaded: list[LoadedRow], draft: Draft) -> BatchResult:
         samples = [row.sample for row in loaded if row.sample is not None]
         if len(samples) < len(loaded):
             return EntryLost(None)
@@ -190,7 +195,11 @@ class CachingMaker(BatchMaker):
                 self._entries.put(self._keys.name_of_small(row, small), contents)
 
 
-def _join(rest: Sample | Failed, images: list[_CachedImage]) -> _LoadedRow:
+def _keep_unplaced(value: Unplaced, visit: CachedDecoding, pixels: Pixels) -> None:
+    value.content = visit.header, Decoded(pixels, visit.shrink)
+
+
+def _join(rest: Sample | Failed, images: list[_CachedImage]) -> LoadedRow:
     """A row, from its images and what was loaded in the usual way."""
     hits = misses = 0
     for image in images:
@@ -200,7 +209,7 @@ def _join(rest: Sample | Failed, images: list[_CachedImage]) -> _LoadedRow:
             hits += len(image.columns)
         else:
             misses += len(image.columns)
-    return _LoadedRow(rest, hits, misses)
+    return LoadedRow(rest, hits, misses)
 
 
 def _shard_of(member: Member) -> Shard | None:

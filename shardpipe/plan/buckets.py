@@ -131,6 +131,25 @@ class Buckets:
         return cls(tiers, frames=frames, **limits)
 
     @classmethod
+    def for_long_side(cls, side: int, *, step: int = 32, **limits: Any) -> "Buckets":
+        """The rectangles whose longer side is `side`, in which YOLO validates.
+
+            ValStream(tars, batch_size=32, buckets=Buckets.for_long_side(640), crop=Letterbox())
+
+        Args:
+            side: Such as 640. It is also the tier.
+            step: Sides are multiples of it, as a model's stride requires.
+            **limits: `upscale`, `min_side` and `max_crop`, as for `Buckets`.
+        """
+        side, step = whole_number("side", side, least=1), whole_number("step", step, least=1)
+        if side % step or side > MAX_SIDE:
+            raise ShardpipeError(
+                f"The long side must be a multiple of step={step}, up to {MAX_SIDE}, not {side}."
+            )
+        sizes = _both_ways({(short, side) for short in range(step, side + 1, step)})
+        return cls({side: _format_sizes(sizes)}, **limits)
+
+    @classmethod
     def sdxl(cls, **limits: Any) -> "Buckets":
         """The 40 sizes that SDXL was trained on, as the tier 1024."""
         return cls({1024: _format_sizes(_sdxl_sizes())}, **limits)
