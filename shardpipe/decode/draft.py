@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from shardpipe.decode.collate import collate, collate_columns, own_columns
 from shardpipe.decode.columns import Columns
+from shardpipe.decode.packed import PackedRows, add_packing_keys, transform_packed
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed
 from shardpipe.decode.transforms import borrowed_generators, transform_batch, transform_sample
@@ -39,15 +39,18 @@ class Draft:
         self._rows, self._valid = list(job.rows), list(job.valid)
         self._samples: dict[int, Sample] = {}  # by row
         self._rejected: list[int] = []
+        self._packed = job.packing and PackedRows(job.packing)
 
     def add(self, job: Job, loaded: Sequence[Sample | Failed]) -> BatchResult:
         """Take the samples of the batch's own job, or of a later one with spares."""
         failures = {}
         numbers = job.replaces or range(len(loaded))
+        if self._packed and job.packing:
+            self._packed.note(numbers, job.packing.lengths)
         with _generators_for(self._recipe):
             for number, row, sample in zip(numbers, job.rows, loaded, strict=True):
                 if not isinstance(sample, Failed):
-                    sample = transform_sample(self._recipe, row, sample)
+                    sample = self._transform(number, row, sample)
                 if isinstance(sample, Failed):
                     failures[number] = self._fail(number, row, sample)
                 else:
@@ -58,6 +61,11 @@ class Draft:
                 self._recipe.batch_transform, self._job, self._collated(), self._recipe
             )
         return BatchResult(batch, self._rejected)
+
+    def _transform(self, number: int, row: Row, sample: Sample) -> Sample | Failed:
+        if self._packed:
+            return transform_packed(self._recipe, row, sample, self._packed.lengths[number])
+        return transform_sample(self._recipe, row, sample)
 
     def _keep(self, number: int, row: Row, sample: Sample) -> None:
         self._rows[number], self._samples[number] = row, sample
@@ -77,16 +85,19 @@ class Draft:
     @timed(Stage.COPYING)
     def _collated(self) -> Sample:
         rows, valid, columns = self._rows, self._valid, self._columns
-        samples = [self._samples[number] for number in range(len(rows))]
-        if self._recipe.valid_only and any(valid) and not all(valid):
-            rows, samples = list(compress(rows, valid)), list(compress(samples, valid))
-            valid, columns = [True] * len(rows), {}
+        kept = self._packed.that_fit() if self._packed else range(len(rows))
+        if self._recipe.valid_only and any(valid):
+            kept = [number for number in kept if valid[number]]
+        samples = [self._samples[number] for number in kept]
+        if len(kept) < len(rows):
+            rows, valid, columns = [rows[n] for n in kept], [valid[n] for n in kept], {}
         in_place = {}
         for name, column in columns.items():
             whole = torch.from_numpy(column)
             if _are_rows_of(whole, [sample.get(name) for sample in samples]):
                 in_place[name] = whole
-        return collate(rows, samples, valid, in_place, self._recipe, self._job.edge)
+        batch = collate(rows, samples, valid, in_place, self._recipe, self._job.edge)
+        return add_packing_keys(batch, self._packed.of_rows(kept)) if self._packed else batch
 
 
 def batch_of_columns(job: Job, recipe: Recipe, columns: Columns) -> BatchResult:
@@ -105,7 +116,8 @@ def _collate_job(job: Job, recipe: Recipe, columns: Columns) -> Sample:
         if spec.role is ColumnRole.VALUE
     }
     batch = own_columns(rows.keys, rows.urls, job.valid)
-    return batch | collate_columns(rows, columns.values, columns.stacked, first, recipe, job.edge)
+    batch |= collate_columns(rows, columns.values, columns.stacked, first, recipe, job.edge)
+    return add_packing_keys(batch, job.packing) if job.packing else batch
 
 
 def _generators_for(recipe: Recipe) -> AbstractContextManager[None]:
