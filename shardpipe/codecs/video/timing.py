@@ -76,11 +76,10 @@ def frames_between(shape: Shape, times: Floats, start: float, end: float) -> ran
     return range(first, stop) if first < stop else range(max(first - 1, 0), max(first, 1))
 
 
-def count_between(sides: NDArray[Any], start: Floats, end: Floats) -> Ints:
+def count_between(frames: Floats, seconds: Floats, start: Floats, end: Floats) -> Ints:
     """How many those are, for each of some windows. It takes each clip's rate to be constant."""
-    frames, ticks, rate = _lengths(sides)
-    seconds = np.maximum(ticks, 1) / rate
-    first, stop = (np.ceil((t - _slack(seconds, frames)) * frames / seconds) for t in (start, end))
+    slack, fps = _slack(seconds, frames), frames / seconds
+    first, stop = (np.ceil((moment - slack) * fps) for moment in (start, end))
     return np.asarray((np.minimum(stop, frames) - first).clip(1), np.int64)
 
 
