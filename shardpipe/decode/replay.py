@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from shardpipe.arguments import given_arguments
 from shardpipe.codecs.table import has_frames
-from shardpipe.codecs.video.timing import ROUNDING
+from shardpipe.codecs.video.timing import ROUNDING, Rate
 from shardpipe.crops import CROP_CLASSES, NAMED_CROPS, Crop, center_crop
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, describe
@@ -41,7 +41,7 @@ class Visit(NamedTuple):
     size: Any = None  # of the main image, if it had one
     target: Any = None  # its bucket, if it was fitted to one
     frames: int | None = None
-    fps: float | None = None
+    fps: Rate = None
     times: Any = None  # of the main clip's first and last frame
     pictures: Any = ()  # the names of the `Picture` fields
 
@@ -140,7 +140,7 @@ def _find_conflict(
     if visit.frames and frames and visit.frames != frames:
         return f"{visit.frames} frames, and its bucket here has {frames}. {buckets}"
     if (visit.frames or visit.times) and main_video(recipe.fields) and visit.fps != _fps(recipe):
-        return f"frames at another rate. Pass Video(..., fps={visit.fps})."
+        return f"frames at another rate. Pass Video(..., fps={visit.fps!r})."
     if recipe.crop not in (center_crop, _make_crop(visit.crop)):
         return "another crop, which the image must have too. Leave out crop=."
     if recipe.flip and not visit.flip:
@@ -186,7 +186,7 @@ def _picture_fields(recipe: Recipe) -> tuple[str, ...]:
     return tuple(name for name, field in recipe.fields.items() if field.own_crop)
 
 
-def _fps(recipe: Recipe) -> float | None:
+def _fps(recipe: Recipe) -> Rate:
     video = main_video(recipe.fields)
     return recipe.fields[video].fps if video else None
 
