@@ -13,6 +13,8 @@ tensors    decoded values to a column of a batch
 These have no extension of their own. A field wraps them around the codec of one:
 
 mask       an image or an array whose values must stay intact
-boxes      bounding boxes, from a document or from YOLO text
+boxes      bounding boxes and their extras, from a document or from YOLO text
 yolo       that text, read and written
+outlines   an object's polygons or run-length mask, read, written and drawn
+objects    boxes and extras moved into their row, and joined with those of other tiles
 """

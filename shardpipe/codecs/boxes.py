@@ -1,7 +1,8 @@
-"""Bounding boxes with their labels, moved to where the main picture's pixels went."""
+"""The objects that a member lists: boxes, labels, and the extras that a field asks for."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -9,21 +10,25 @@ from numpy.typing import NDArray
 
 from shardpipe.codecs.base import Codec, Context
 from shardpipe.codecs.documents import PathNotFound, read_text, value_at
-from shardpipe.codecs.yolo import MAX_SHARE, MIN_SHARE, read_yolo
-from shardpipe.geometry import Geometry, Size
+from shardpipe.codecs.objects import Extra, Mirror, Objects, join_extras, make_target, no_objects
+from shardpipe.codecs.outlines import Floats, Ints, Outline, Runs, measure_area, read_outline
+from shardpipe.codecs.yolo import MAX_SHARE, MIN_SHARE, YoloObject, read_objects
+from shardpipe.geometry import Geometry, Size, same_ratio
 
 Format = Literal["xyxy", "xywh", "yolo"]
-Corners = NDArray[np.float64]  # [N, 4]: x0, y0, x1, y1
-Labels = NDArray[np.int64]
+Listed = Callable[[str], list[Any] | None]  # from a key of COCO's, to a value for each box
 
 # Beside boxes that have no "labels", one of these means that 0 for all would be wrong.
 _LIKE_LABELS = r"(gt_|class_)?(labels?|cls|class(es)?|categor(y|ies))(_?(ids?|names?))?"
+_OTHER_KEYS = {"segmentation": ("segmentations", "masks"), "area": ("areas",)}
+_PACK_AGAIN = "Shards that an earlier release packed from a COCO file lack them, so pack it again"
 
 
 class BoxesIn(Codec):
     """The boxes in YOLO text or, given the codec of a `document` such as JSON, in that."""
 
     name = "boxes"
+    joins_tiles = True
 
     def __init__(
         self,
@@ -32,64 +37,219 @@ class BoxesIn(Codec):
         path: str | None,
         labels: str | Literal[False] | None,
         keypoints: int | None = None,
+        extras: Sequence[Extra] = (),
+        mirror: Mirror | None = None,
     ) -> None:
-        self._keypoints = keypoints
         self._document, self._format, self._path, self._labels = document, format, path, labels
+        self._keypoints, self._extras, self._mirror = keypoints, extras, mirror
 
     def decode(self, data: bytes, context: Context) -> dict[str, Any]:
         assert context.size  # a sample with no picture is left out
         geometry = context.geometry or Geometry.whole(context.size, context.size, context.flipped)
-        return _as_target(*move_boxes(*self.read(data, context.size), geometry))
+        return make_target([(self.read(data, context.size), geometry)], self._mirror)
 
-    def read(self, data: bytes, size: Size) -> tuple[Corners, Labels]:
-        """The boxes in the pixels of an upright picture of that size, not yet clipped."""
+    def decode_unplaced(self, data: bytes, context: Context) -> Objects:
+        assert context.size
+        return self.read(data, context.size)
+
+    def join_tiles(
+        self, tiles: Sequence[tuple[Any, Geometry]], out: NDArray[np.uint8] | None
+    ) -> dict[str, Any]:
+        return make_target(tiles, self._mirror, drops_remnants=True)
+
+    def read(self, data: bytes, size: Size) -> Objects:
+        """In the pixels of an upright picture of that size."""
         if self._document and data.strip():
-            numbers, labels = self._from_document(self._document.decode(data, Context()))
-            corners = _to_corners(numbers, self._format)
-        else:
-            corners, labels = read_yolo(read_text(data), self._keypoints)
-        if self._labels is False:
-            labels = np.zeros_like(labels)
-        return corners * (size[::-1] * 2 if self._format == "yolo" else 1), labels
+            return self._from_document(self._document.decode(data, Context()), size)
+        lines = read_objects(read_text(data), self._keypoints)
+        boxes = np.array([line.corners for line in lines], np.float64).reshape(-1, 4)
+        labels = np.array([line.label for line in lines], np.int64)
 
-    def _from_document(self, document: Any) -> tuple[NDArray[np.float64], Labels]:
+        def listed(key: str) -> list[Any]:
+            return list(lines.values()) if key == "index" else [_in_line(x, key) for x in lines]
+
+        return self._add_extras(boxes, labels * (self._labels is not False), listed, size)
+
+    def _from_document(self, document: Any, size: Size) -> Objects:
         path = self._path or ("boxes" if isinstance(document, Mapping) else None)
-        numbers = _parse_boxes(_reach_argument(document, "path", path) if path else document)
-        parent, beside = _siblings(document, path) if path else ("", {})
+        objects, beside = self._read_group(document, path, self._labels, size)
+        if "crowd" not in self._extras or not isinstance(beside.get("crowd"), Mapping):
+            return objects
+        # `pack` keeps crowd regions apart, so that nobody trains on them unawares.
+        labels: Literal[False] | None = False if self._labels is False else None
+        crowds, _ = self._read_group(beside["crowd"], "boxes", labels, size)
+        extras = {n: join_extras(n, [own, crowds.extras[n]]) for n, own in objects.extras.items()}
+        places = np.arange(len(objects.boxes) + len(crowds.boxes))
+        extras["crowd"] = places >= len(objects.boxes)
+        if "index" in extras:
+            extras["index"] = places
+        boxes = np.concatenate([objects.boxes, crowds.boxes])
+        return Objects(boxes, np.concatenate([objects.labels, crowds.labels]), extras)
+
+    def _read_group(
+        self, document: Any, path: str | None, labels_path: str | Literal[False] | None, size: Size
+    ) -> tuple[Objects, Mapping[Any, Any]]:
+        """The objects whose boxes are at a path, and the keys beside those."""
+        stored = _as_list(_reach_argument(document, "path", path) if path else document)
+        numbers = _parse_boxes(stored)
+        parent, holder = _find_holder(document, path) if path else ("", {})
+        first = holder[0] if isinstance(holder, list) and holder else holder
+        beside = first if isinstance(first, Mapping) else {}
         stated = beside.get("format")
         if isinstance(stated, str) and stated in get_args(Format) and stated != self._format:
             raise ValueError(f'it says "format": "{stated}", and is read as "{self._format}"')
-        labels_path = self._labels
         if labels_path is None and len(numbers):
             labels_path = _find_labels(beside, parent)
-        if not labels_path or not len(numbers):
-            return numbers, np.zeros(len(numbers), np.int64)
-        labels = _parse_labels(_reach_argument(document, "labels", labels_path))
+        labels = np.zeros(len(numbers), np.int64)
+        if labels_path and len(numbers):
+            labels = _parse_labels(_reach_argument(document, "labels", labels_path))
         if len(labels) != len(numbers):
             raise ValueError(f"there are {len(numbers)} box(es) and {len(labels)} label(s)")
-        return numbers, labels
+
+        def listed(key: str) -> list[Any] | None:
+            if key == "index":
+                return list(range(len(numbers)))
+            return _list_beside([beside] if _is_one_box(stored) else holder, key, len(labels))
+
+        return self._add_extras(_to_corners(numbers, self._format), labels, listed, size), beside
+
+    def _add_extras(self, boxes: Floats, labels: Ints, listed: Listed, size: Size) -> Objects:
+        """With format="yolo", all coordinates come as shares of the picture."""
+        if not len(boxes):
+            return no_objects(self._extras, self._keypoints or 0)
+        unit = size[::-1] if self._format == "yolo" else (1, 1)
+        boxes = boxes * (unit * 2)
+        if not self._extras:
+            return Objects(boxes, labels, {})
+        reader = _ExtrasReader(boxes, listed, size, unit, self._keypoints)
+        return Objects(boxes, labels, {name: getattr(reader, name)() for name in self._extras})
 
 
-def move_boxes(corners: Corners, labels: Labels, geometry: Geometry) -> tuple[NDArray[Any], Labels]:
-    """Boxes in the target's pixels, clipped to the picture, without those that have no area."""
-    affine, (top, left, height, width) = geometry.affine, geometry.destination
-    points = corners.reshape(-1, 2, 2) * affine.diagonal() + affine[:, 2]  # [box, corner, axis]
-    points = np.sort(points, axis=1)  # a flip swaps left and right
-    # Rounded, so that a box that only touches the crop's edge leaves no sliver.
-    points = points.clip((left, top), (left + width, top + height)).round(6).astype(np.float32)
-    kept = (points[:, 1] > points[:, 0]).all(axis=1)
-    return points[kept].reshape(-1, 4), labels[kept]
+class _ExtrasReader:
+    """Has a method for each extra. `unit` is the pixels in a stored 1, across and down."""
+
+    def __init__(
+        self, boxes: Floats, listed: Listed, size: Size, unit: Size, keypoints: int | None
+    ) -> None:
+        self._boxes, self._listed, self._size = boxes, listed, size
+        self._unit, self._keypoints = unit, keypoints
+
+    def masks(self) -> list[Outline | None]:
+        if self._listed("segmentation") is None:
+            raise ValueError(f'masks need a "segmentation" beside the boxes. {_PACK_AGAIN}')
+        if None in (outlines := self._outlines):
+            raise ValueError(f"box {outlines.index(None) + 1} has no polygon or mask")
+        return outlines
+
+    def keypoints(self) -> Floats:
+        if self._listed("keypoints") is None:
+            raise ValueError(f'there are no "keypoints" beside the boxes. {_PACK_AGAIN}')
+        found = self._read_each("keypoints", read_keypoints)
+        if not (count := self._keypoints or max(map(len, found))):
+            raise ValueError("no box has keypoints. Say how many others have, with keypoints=")
+        keypoints = np.zeros((len(found), count, 3))
+        for number, own in enumerate(found):
+            if len(own) not in (0, count):
+                raise ValueError(f"box {number + 1} has {len(own)} keypoint(s), not {count}")
+            keypoints[number, : len(own)] = own
+        keypoints[..., :2] *= self._unit
+        return keypoints
+
+    def corners(self) -> Floats:
+        """Those that are stored, or else a polygon's four, or else those of the box itself."""
+        corners = self._boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 4, 2)
+        for number, stored in enumerate(self._read_each("corners", self._read_outline)):
+            if (outline := stored or self._outlines[number]) is None:
+                continue
+            points = outline[0] if len(outline) == 1 else ()
+            if len(points) != 4 and not (len(points) == 5 and (points[0] == points[4]).all()):
+                raise ValueError(f"box {number + 1} has an outline that is not four corners")
+            corners[number] = points[:4]
+        return corners
+
+    def crowd(self) -> NDArray[np.bool_]:
+        return np.array(self._read_each("iscrowd", lambda flag: flag in (1, "1")))
+
+    def area(self) -> Floats:
+        """As it is stored, or else that of the outline, or else that of the box."""
+        areas: Floats = (self._boxes[:, 2:] - self._boxes[:, :2]).prod(axis=1)
+        for number, stored in enumerate(self._read_each("area", read_area)):
+            if stored is not None:
+                areas[number] = stored * self._unit[0] * self._unit[1]
+            elif outline := self._outlines[number]:
+                areas[number] = measure_area(outline, self._size)
+        return areas
+
+    def index(self) -> Ints:
+        return np.array(self._listed("index"), np.int64)
+
+    @cached_property
+    def _outlines(self) -> list[Any]:
+        return self._read_each("segmentation", self._read_outline)
+
+    def _read_outline(self, value: Any) -> Outline | None:
+        outline = read_outline(value)
+        if isinstance(outline, Runs):
+            if not same_ratio(outline.size, self._size):
+                raise ValueError(
+                    "its mask is {1}x{0}, and the picture is {3}x{2}".format(
+                        *outline.size, *self._size
+                    )
+                )
+        elif outline and self._unit != (1, 1):
+            return tuple(polygon * self._unit for polygon in outline)
+        return outline
+
+    def _read_each(self, key: str, read: Callable[[Any], Any]) -> list[Any]:
+        found = []
+        for number, value in enumerate(self._listed(key) or [None] * len(self._boxes), 1):
+            try:
+                found.append(read(value))
+            except ValueError as error:
+                raise ValueError(f"box {number}: {error}") from None
+        return found
 
 
-def _as_target(boxes: NDArray[Any], labels: Labels) -> dict[str, Any]:
-    """The form that torchvision's detectors and torchmetrics take."""
-    from shardpipe.codecs.tensors import as_tensor
+def read_keypoints(value: Any) -> Floats:
+    """[K, 3], from COCO's one list of x, y and visibility, or from a row for each keypoint."""
+    try:
+        numbers = np.array([] if value is None else _as_list(value), np.float64)
+        if numbers.ndim == 2 and numbers.shape[1] == 2:
+            numbers = np.pad(numbers, ((0, 0), (0, 1)), constant_values=2)
+        if numbers.shape[1:] in ((), (3,)) and np.isfinite(numbers).all():
+            return numbers.reshape(-1, 3)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ValueError(f"keypoints are an x, a y and a visibility each, not {value!r:.60}")
 
-    return {"boxes": as_tensor(boxes), "labels": as_tensor(labels)}
+
+def read_area(value: Any) -> float | None:
+    try:
+        if value is None or 0 <= float(value) < 1e30:
+            return None if value is None else float(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ValueError(f"an area is a number from 0, not {value!r:.40}")
 
 
-def no_boxes() -> dict[str, Any]:
-    return _as_target(np.zeros((0, 4), np.float32), np.zeros(0, np.int64))
+def _in_line(line: YoloObject, key: str) -> list[float] | None:
+    """What a line of YOLO text has for a key of COCO's."""
+    if (key, line.shape) == ("segmentation", "polygon"):
+        return list(line.numbers)
+    return list(line.numbers[4:]) if key == line.shape == "keypoints" else None
+
+
+def _list_beside(holder: Any, key: str, count: int) -> list[Any] | None:
+    """A value for each box, from a list of objects or from an object of lists."""
+    items = holder if isinstance(holder, list) else [holder]
+    spellings = (key, *_OTHER_KEYS.get(key, ()))
+    items = [item for item in items if isinstance(item, Mapping)]
+    if not (found := next((k for k in spellings if any(k in item for item in items)), None)):
+        return None
+    values = [item.get(found) for item in items] if isinstance(holder, list) else holder[found]
+    if not (isinstance(values, list) or getattr(values, "ndim", 0)) or len(values) != count:
+        raise ValueError(f'"{found}" needs a value for each of the {count} box(es)')
+    return list(values)
 
 
 def _reach_argument(document: Any, argument: str, path: str) -> Any:
@@ -99,16 +259,15 @@ def _reach_argument(document: Any, argument: str, path: str) -> Any:
         raise ValueError(f'{argument}="{path}": {error}') from None
 
 
-def _siblings(document: Any, path: str) -> tuple[str, Mapping[Any, Any]]:
-    """The start of a path, up to its last dot, and the keys there: in a list, its first item's."""
+def _find_holder(document: Any, path: str) -> tuple[str, Any]:
+    """The start of a path, up to its last dot, and what is there."""
     parent = path[: path.rfind(".") + 1]
     try:
         holder = value_at(document, parent[:-1]) if parent else document
     except PathNotFound:  # the dots are part of the keys
         flat = document.items() if isinstance(document, Mapping) else ()
         holder = {str(k).removeprefix(parent): v for k, v in flat if str(k).startswith(parent)}
-    holder = holder[0] if isinstance(holder, list) and holder else holder
-    return parent, holder if isinstance(holder, Mapping) else {}
+    return parent, holder
 
 
 def _find_labels(keys: Mapping[Any, Any], parent: str) -> str | None:
@@ -133,18 +292,22 @@ def _as_list(value: Any) -> Any:
     return value.tolist()
 
 
-def _parse_boxes(value: Any) -> NDArray[np.float64]:
+def _parse_boxes(value: Any) -> Floats:
     """From a list of boxes, a single box, or null."""
-    rows = [] if value is None else _as_list(value)
+    rows = [] if value is None else value
     if not isinstance(rows, list):
         raise ValueError(f"boxes are a list, not {value!r:.60}. Say where they are with path=")
-    if len(rows) == 4 and not any(isinstance(item, list | Mapping) for item in rows):
+    if _is_one_box(rows):
         rows = [rows]
     for number, row in enumerate(rows, 1):
         if not _is_box(row):
             way_out = ". End path= in the key of its numbers" * isinstance(row, Mapping)
             raise ValueError(f"box {number} is not four numbers: {row!r:.80}{way_out}")
     return np.array(rows, np.float64).reshape(-1, 4)
+
+
+def _is_one_box(rows: list[Any]) -> bool:
+    return len(rows) == 4 and not any(isinstance(item, list | Mapping) for item in rows)
 
 
 def _is_box(row: Any) -> bool:
@@ -155,7 +318,7 @@ def _is_box(row: Any) -> bool:
         return False
 
 
-def _parse_labels(value: Any) -> Labels:
+def _parse_labels(value: Any) -> Ints:
     value = _as_list(value)
     labels = []
     for number, label in enumerate(value if isinstance(value, list) else [value], 1):
@@ -169,7 +332,7 @@ def _parse_labels(value: Any) -> Labels:
     return np.array(labels, np.int64)
 
 
-def _to_corners(numbers: NDArray[np.float64], format: Format) -> Corners:
+def _to_corners(numbers: Floats, format: Format) -> Floats:
     first, second = numbers[:, :2], numbers[:, 2:]
     if format == "xyxy":
         corners = numbers
@@ -184,6 +347,6 @@ def _to_corners(numbers: NDArray[np.float64], format: Format) -> Corners:
     return corners
 
 
-def _refuse(numbers: NDArray[np.float64], wrong: NDArray[np.bool_], cause: str) -> None:
+def _refuse(numbers: Floats, wrong: NDArray[np.bool_], cause: str) -> None:
     for row in np.flatnonzero(wrong.any(axis=1))[:1]:
         raise ValueError(f"box {row + 1}, {numbers[row].tolist()}, {cause}")

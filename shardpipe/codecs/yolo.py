@@ -10,14 +10,12 @@ The format leaves it to data.yaml to say that lines hold keypoints, and they are
 Away from that file, visibilities of 0, 1 and 2 say so, or else a first line "# keypoints: 17".
 """
 
+import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Literal, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from shardpipe.errors import printable
 
@@ -52,41 +50,30 @@ class YoloObject(NamedTuple):
         return x - width / 2, y - height / 2, x + width / 2, y + height / 2
 
 
-def read_yolo(
-    text: str, keypoints: int | None = None
-) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-    """Boxes `[N, 4]` as x0, y0, x1, y1 in shares of the picture, unclipped, and labels `[N]`.
-
-    A polygon gives its bounding box. A bad line is a `ValueError` that starts with "line N".
-    """
-    objects = read_objects(text, keypoints)
-    boxes = np.array([found.corners for found in objects], np.float64).reshape(-1, 4)
-    return boxes, np.array([found.label for found in objects], np.int64)
-
-
 def read_objects(
     text: str, keypoints: int | None = None, values: int | None = None
-) -> list[YoloObject]:
-    """Each line that is neither blank nor a repeat.
+) -> dict[YoloObject, int]:
+    """Each line that is no repeat, with its place among those that are not blank.
 
     `keypoints` and the `values` of each are data.yaml's `kpt_shape`, where it is known. Keypoints
-    that have no visibility get one.
+    that have no visibility get one. A bad line is a `ValueError` that starts with "line N".
     """
     text = text.removeprefix("\ufeff")
     if declared := _DECLARATION.match(text):
         text, keypoints, values = text[declared.end() :], int(declared[1]), 3
-    objects = []
+    objects: dict[YoloObject, int] = {}
+    places = itertools.count()
     for number, line in enumerate(text.splitlines(), 1):
         # A comma parts numbers that have decimal points, and otherwise stands for one.
         if cells := line.replace(",", " " if "." in line else ".").split():
             try:
-                objects.append(_parse_line(cells, keypoints, values))
+                objects.setdefault(_parse_line(cells, keypoints, values), next(places))
             except ValueError as error:
                 raise ValueError(f"line {number}: {error}") from None
-    return list(dict.fromkeys(objects))
+    return objects
 
 
-def write_objects(objects: Sequence[YoloObject]) -> str:
+def write_objects(objects: Collection[YoloObject]) -> str:
     """Text that reads the same with no data.yaml. It is plain YOLO wherever that is enough."""
     text = "".join(
         " ".join([str(label), *(f"{round(value, 7):.10g}" for value in numbers + rest)]) + "\n"
@@ -100,7 +87,7 @@ def write_objects(objects: Sequence[YoloObject]) -> str:
 
 
 def _parse_line(cells: list[str], keypoints: int | None, values: int | None) -> YoloObject:
-    label, *numbers = map(_parse_number, cells)
+    label, *numbers = _parse_numbers(cells)
     shape: YoloShape
     if len(numbers) in (4, 5):
         shape, size = "box", 4
@@ -111,16 +98,27 @@ def _parse_line(cells: list[str], keypoints: int | None, values: int | None) -> 
         shape, size = _find_shape(numbers, declared=keypoints == 0)
     if not (label.is_integer() and 0 <= label < 2**63):
         raise ValueError(f"a line starts with its class, a whole number from 0, not {cells[0]}")
-    points = numbers[4:size:3] + numbers[5:size:3]
-    for value in numbers[:size] if shape == "polygon" else numbers[:4] + points:
-        if not MIN_SHARE <= value <= MAX_SHARE:
-            raise ValueError(
-                f"YOLO coordinates are shares of the picture, from 0 to 1, not {value:g}. "
-                "Divide pixels by the picture's width and height"
-            )
+    shares = numbers[:size]
+    if shape == "keypoints":
+        del shares[6::3]
+    if min(shares) < MIN_SHARE or max(shares) > MAX_SHARE:
+        value = next(value for value in shares if not MIN_SHARE <= value <= MAX_SHARE)
+        raise ValueError(
+            f"YOLO coordinates are shares of the picture, from 0 to 1, not {value:g}. "
+            "Divide pixels by the picture's width and height"
+        )
     if shape != "polygon" and (side := min(numbers[2:4])) < 0:
         raise ValueError(f"a box's width and height are at least 0, not {side:g}")
     return YoloObject(int(label), shape, tuple(numbers[:size]), tuple(numbers[size:]))
+
+
+def _parse_numbers(cells: list[str]) -> list[float]:
+    try:
+        if math.isfinite(sum(numbers := list(map(float, cells)))):
+            return numbers
+    except ValueError:
+        pass
+    return list(map(_parse_number, cells))  # which names the one at fault
 
 
 def _parse_number(cell: str) -> float:

@@ -1,15 +1,17 @@
 """The fields that describe the main image, and move with it: `Mask` and `Boxes`."""
 
 import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY
-from numbers import Real
-from typing import Any, Literal
+from numbers import Integral, Real
+from typing import Any, Literal, get_args
 
-from shardpipe.arguments import frozen
+from shardpipe.arguments import frozen, replace
 from shardpipe.codecs.base import Codec
-from shardpipe.codecs.boxes import BoxesIn, Format, no_boxes
+from shardpipe.codecs.boxes import BoxesIn, Format
 from shardpipe.codecs.documents import PartOf
 from shardpipe.codecs.mask import Channels, MaskOf
+from shardpipe.codecs.objects import Extra, is_mirror, make_target, no_objects
 from shardpipe.codecs.table import codec_for
 from shardpipe.errors import ShardpipeError, one_of, whole_number
 from shardpipe.fields.base import (
@@ -20,6 +22,7 @@ from shardpipe.fields.base import (
     check_documents,
     check_path,
 )
+from shardpipe.geometry import Geometry, Size
 
 
 @frozen
@@ -115,7 +118,7 @@ class Boxes(BaseField):
 
     The column is a list, with `{"boxes": float32[N, 4], "labels": int64[N]}` for each row. A box is
     x0, y0, x1, y1 in the batch's pixels. Boxes get the main image's scale, crop and flip, and are
-    clipped to it. A box with nothing left is dropped, together with its label.
+    clipped to it. A box with nothing left is dropped, together with its label and its extras.
 
     Args:
         extensions: The extension of YOLO text, or of JSON, MessagePack, npy, npz or safetensors.
@@ -126,8 +129,30 @@ class Boxes(BaseField):
         labels: Where the labels are, as whole numbers. The default is the `labels` beside the
             boxes. With none there, or with False, all labels are 0. Boxes that have a key such as
             `category` beside them, and no `labels`, need this argument.
-        keypoints: How many keypoints follow the box in a line of YOLO text, or 0 for polygons. It
-            is needed only where a line could be either.
+        keypoints: How many keypoints an object has, or 0 for polygons in YOLO text. `pack` records
+            it. In other shards, it settles a line that could be either, and gives an image with no
+            objects its K, which is otherwise 0.
+        extras: What else each target gets, with an entry for each of its boxes.
+
+            - `"masks"` is `uint8[N, H, W]` of 0 and 1. Polygons are moved and then filled as
+              pycocotools fills them, and run-length masks go by nearest neighbour. An object that
+              has neither is an error in its sample.
+            - `"keypoints"` is `float32[N, K, 3]`: x, y and the stored visibility. One that is not
+              labelled, or that the crop cuts off, is 0, 0, 0.
+            - `"corners"` is `float32[N, 4, 2]`, for oriented boxes. They keep their order and are
+              not clipped. An object with only a box gets its corners, and any outline that is not
+              four points is an error in its sample.
+            - `"crowd"` is `bool[N]`. Only with it do the crowd regions that `pack` keeps apart
+              come too, after the other objects.
+            - `"area"` is `float32[N]`, in pixels of the uncropped image at its own scale, as
+              evaluation needs it. Where none is stored, it is that of the outline or the box.
+            - `"index"` is `int64[N]`, the place in the stored list, for values of your own.
+        mirror: Each keypoint's partner under a flip, as `[0, 2, 1]` for a nose and two eyes. `pack`
+            records it where the labels say. Flipping several keypoints without it is refused.
+
+    In a document of your own, extras lie beside the boxes under COCO's keys `segmentation`,
+    `keypoints`, `area` and `iscrowd`, and under `corners`. An array `masks` of `[N, H, W]` serves
+    too. The boxes are the same with any extras, so a crop may leave a box whose mask is empty.
 
     Stored boxes must refer to the upright image, after its EXIF orientation, as labelling tools
     show it. The batch's `affine` leads from that image to the batch's pixels.
@@ -142,6 +167,8 @@ class Boxes(BaseField):
     path: str | None = None
     labels: str | Literal[False] | None = None
     keypoints: int | None = None
+    extras: Sequence[Extra] = ()
+    mirror: Sequence[int] | None = None
 
     is_annotation = True
 
@@ -152,6 +179,16 @@ class Boxes(BaseField):
         check_path("path", self.path)
         if self.labels is not False:
             check_path("labels", self.labels)
+        object.__setattr__(self, "extras", _parse_extras(self.extras))
+        object.__setattr__(self, "mirror", parse_mirror(self.mirror))
+        if self.mirror and "keypoints" not in self.extras:
+            raise ShardpipeError('mirror pairs keypoints, so it needs extras=["keypoints"].')
+        if self.mirror and self.keypoints not in (None, len(self.mirror)):
+            raise ShardpipeError(
+                f"mirror lists {len(self.mirror)} keypoint(s), and keypoints={self.keypoints}."
+            )
+        if self.keypoints == 0 and "keypoints" in self.extras:
+            raise ShardpipeError('keypoints=0 says that there are none for extras=["keypoints"].')
 
     @property
     def required(self) -> bool:
@@ -165,8 +202,9 @@ class Boxes(BaseField):
     def must_match_ratio(self) -> bool:
         return False
 
-    def absent(self) -> Any:
-        return no_boxes()
+    def absent(self, size: Size | None = None) -> Any:
+        geometry = Geometry.whole(size or (1, 1), size or (1, 1))
+        return make_target([(no_objects(self.extras, self._count or 0), geometry)], None)
 
     def check(self, name: str) -> None:
         if self.path or self.labels:
@@ -179,7 +217,50 @@ class Boxes(BaseField):
 
     def codec(self, extension: str, name: str, fields: ParsedFields) -> BoxesIn:
         document = codec_for(extension) if _holds_numbers(extension) else None
-        return BoxesIn(document, self.format, self.path, self.labels, self.keypoints)
+        return BoxesIn(
+            document, self.format, self.path, self.labels, self._count, self.extras, self.mirror
+        )
+
+    @property
+    def _count(self) -> int | None:
+        return len(self.mirror) if self.mirror else self.keypoints
+
+
+def with_recorded_keypoints(
+    fields: ParsedFields, roles: Mapping[str, Mapping[str, Any]]
+) -> ParsedFields:
+    """Give each `Boxes` that reads keypoints the count and the mirror that `pack` has recorded."""
+    completed = dict(fields)
+    for name, field in fields.items():
+        if isinstance(field, Boxes) and "keypoints" in field.extras and not field.mirror:
+            role = next((roles[e] for e in field.choices if e in roles), {})
+            if "keypoints" in role and field.keypoints in (None, role["keypoints"]):
+                recorded = {"keypoints": role["keypoints"], "mirror": role.get("mirror")}
+                completed[name] = replace(field, **recorded)
+    return completed
+
+
+def parse_mirror(mirror: Any) -> tuple[int, ...] | None:
+    if mirror is None:
+        return None
+    given = mirror.tolist() if hasattr(mirror, "tolist") else mirror
+    given = given if isinstance(given, Sequence) else ()
+    partners = tuple(int(n) if isinstance(n, Integral) else n for n in given)
+    if not is_mirror(partners):
+        raise ShardpipeError(
+            "mirror lists each keypoint's partner, whose own partner is that keypoint, as "
+            f"[0, 2, 1] for a nose and two eyes, not {mirror!r:.200}."
+        )
+    return partners
+
+
+def _parse_extras(extras: Any) -> tuple[Extra, ...]:
+    """In one order, so that equal fields compare equal."""
+    is_several = isinstance(extras, Iterable) and not isinstance(extras, str)
+    names = list(extras) if is_several else [extras]
+    for name in names:
+        one_of("each of extras", name, *get_args(Extra))
+    return tuple(name for name in get_args(Extra) if name in names)
 
 
 def _holds_numbers(extension: str) -> bool:

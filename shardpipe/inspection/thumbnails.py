@@ -14,7 +14,7 @@ import simplejpeg
 from numpy.typing import NDArray
 
 from shardpipe.codecs.base import Codec, Context
-from shardpipe.codecs.boxes import move_boxes
+from shardpipe.codecs.objects import move_boxes
 from shardpipe.codecs.picture.codec import MultiCropCodec
 from shardpipe.codecs.table import codec_for, kind_of
 from shardpipe.codecs.video.codec import VideoCodec
@@ -166,9 +166,9 @@ class _BoxReader:
         self, field: Boxes, extension: str, data: bytes, geometry: Geometry
     ) -> Iterator[LabelledBox]:
         """Those in one member. A malformed one is a `ValueError`."""
-        corners, labels = field.codec(extension, "", {}).read(data, geometry.original)
-        clipped, numbers = move_boxes(corners, np.arange(len(labels)), geometry)
-        kept = dict(zip(numbers.tolist(), map(tuple, clipped.tolist()), strict=True))
+        corners, labels, _ = objects = field.codec(extension, "", {}).read(data, geometry.original)
+        clipped, stays = move_boxes([(objects, geometry)])
+        kept = {n: tuple(clipped[n].tolist()) for n in np.flatnonzero(stays).tolist()}
         names = self._names if extension in PACKED_BOXES else {}
         for number, label in enumerate(labels.tolist()):
             place = kept.get(number) or map_corners(corners[number].tolist(), geometry)

@@ -196,6 +196,6 @@ def _read_labels(path: Path, declared: _LabelFormat, members: Members) -> bytes:
                 "shares of the upright picture's width and height"
             )
     with suppress(ValueError):
-        if read_objects(text) == objects:
+        if list(read_objects(text)) == list(objects):
             return data
     return write_objects(objects).encode()

@@ -3,7 +3,11 @@
 import numpy as np
 import pytest
 
-from shardpipe.codecs.yolo import read_yolo
+from shardpipe.codecs.boxes import BoxesIn
+
+
+def read_yolo(text, keypoints=None):
+    return BoxesIn(None, "yolo", None, None, keypoints).read(text.encode(), (1, 1))[:2]
 
 
 @pytest.mark.parametrize(

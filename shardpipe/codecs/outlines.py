@@ -1,0 +1,240 @@
+"""An object's outline, as COCO stores it: polygons, or the runs of a mask. Read, written and drawn.
+
+Both kinds are drawn by way of their crossings: the pixels at which a column enters or leaves the
+object. So the work follows the outline's length and its box in the row, not the image's size.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.codecs.mask import nearest_pixels
+from shardpipe.geometry import Geometry, Size
+
+MAX_COORDINATE = 1e9
+FINE = 5  # COCO follows a polygon's edges on a grid that is this much finer than the pixels
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Polygons = tuple[Floats, ...]  # each is [point, x and y], and the object is their union
+
+
+class Runs(NamedTuple):
+    """A mask, as the lengths of its runs of 0 and 1 in turn, down one column after another."""
+
+    counts: Ints
+    size: Size  # which may be the image's at any scale
+
+    @classmethod
+    def of_mask(cls, mask: NDArray[Any]) -> "Runs":
+        pixels = mask.T.ravel() != 0
+        changes = np.flatnonzero(np.diff(pixels, prepend=False))
+        return cls(np.diff(changes, prepend=0, append=pixels.size), (mask.shape[0], mask.shape[1]))
+
+
+Outline = Polygons | Runs
+
+
+def read_outline(value: Any) -> Outline | None:
+    """From a `segmentation`, or a mask's array. None if it is empty."""
+    if getattr(value, "ndim", None) == 2 and all(value.shape):
+        return Runs.of_mask(np.asarray(value))
+    if value is None or (isinstance(value, list | Mapping) and not value):
+        return None
+    try:
+        if isinstance(value, Mapping):
+            return _read_runs(value["counts"], *value["size"])
+        if isinstance(value, list):
+            polygons = value if isinstance(value[0], list) else [value]
+            return tuple(_read_polygon(polygon) for polygon in polygons if polygon) or None
+    except (ArithmeticError, LookupError, TypeError, ValueError):
+        pass
+    raise ValueError(
+        'a segmentation is lists of x and y, or the "counts" of runs that fill its "size", not '
+        f"{value!r:.60}"
+    )
+
+
+def write_outline(outline: Outline | None) -> Any:
+    """As a `segmentation` in JSON."""
+    if isinstance(outline, Runs):
+        return {"size": list(outline.size), "counts": _write_counts(outline.counts)}
+    return [polygon.ravel().tolist() for polygon in outline or ()]
+
+
+def measure_area(outline: Outline, size: Size) -> float:
+    """In the pixels of an image of that size."""
+    if isinstance(outline, Runs):
+        share = outline.counts[1::2].sum() / (outline.size[0] * outline.size[1])
+        return float(share * size[0] * size[1])
+    doubled = (x @ np.roll(y, 1) - y @ np.roll(x, 1) for x, y in map(np.transpose, outline))
+    return float(sum(map(abs, doubled)) / 2)
+
+
+def find_extent(outline: Outline) -> list[float] | None:
+    """The box around it, as x0, y0, x1, y1. None for a mask with no pixel."""
+    if not isinstance(outline, Runs):
+        points = np.concatenate(outline)
+        return [*points.min(axis=0).tolist(), *points.max(axis=0).tolist()]
+    ends, height = outline.counts.cumsum(), outline.size[0]
+    starts, stops = ends[:-1:2], ends[1::2]
+    if not (filled := starts < stops).any():
+        return None
+    (left, top), (right, bottom) = divmod(starts[filled], height), divmod(stops[filled] - 1, height)
+    rows = (top.min(), bottom.max() + 1) if (left == right).all() else (0, height)
+    return [int(left[0]), int(rows[0]), int(right[-1]) + 1, int(rows[1])]
+
+
+def draw_outlines(outlines: Sequence[Outline], geometry: Geometry, out: NDArray[np.uint8]) -> None:
+    """Set each one's pixels to 1, in its mask of `out`, which is [outline, height, width] of zeros.
+
+    Polygons are moved and then filled, by the rule of pycocotools. Runs go by nearest neighbour.
+    """
+    polygons, owners = [], []
+    for number, outline in enumerate(outlines):
+        if isinstance(outline, Runs):
+            for box, pixels in _fill(*_cross_runs(outline, geometry)):
+                out[number][box] = pixels
+        else:
+            polygons += outline
+            owners += [number] * len(outline)
+    if not polygons:
+        return
+    columns, rows, counts = _cross_polygons(polygons, geometry)
+    drawn = None
+    for number, (box, pixels) in zip(
+        np.compress(counts, owners), _fill(columns, rows, counts[counts > 0]), strict=True
+    ):
+        out[number][box] = pixels | out[number][box] if number == drawn else pixels
+        drawn = number
+
+
+def to_mask(runs: Runs) -> NDArray[np.uint8]:
+    """At its own size."""
+    out = np.zeros((1, *runs.size), np.uint8)
+    draw_outlines([runs], Geometry.whole(runs.size, runs.size), out)
+    return out.reshape(runs.size)
+
+
+def _read_polygon(numbers: list[Any]) -> Floats:
+    points = np.array(numbers, np.float64).reshape(-1, 2)
+    if not abs(points).max() < MAX_COORDINATE:
+        raise ValueError
+    return points
+
+
+def _read_runs(stored: Any, height: int, width: int) -> Runs:
+    stored = stored.encode() if isinstance(stored, str) else stored
+    counts = _read_counts(stored) if isinstance(stored, bytes) else np.array(stored, np.int64)
+    size = int(height), int(width)
+    if not (counts.ndim == 1 and 0 < min(size) <= max(size) < MAX_COORDINATE and counts.min() >= 0):
+        raise ValueError
+    if sum(counts.tolist()) != size[0] * size[1]:
+        raise ValueError
+    return Runs(counts, size)
+
+
+def _read_counts(text: bytes) -> Ints:
+    """Five bits to a letter, and a sixth for "more". From the fourth, counts are differences."""
+    codes = np.frombuffer(text, np.uint8).astype(np.int64) - ord("0")
+    if codes[-1] & 32 or (codes >> 6).any():
+        raise ValueError
+    lasts = np.flatnonzero(codes < 32)
+    lengths = np.diff(lasts, prepend=-1)
+    digits = codes & 31
+    digits[lasts] -= 2 * (digits[lasts] & 16)  # a number's last digit has its sign
+    counts: Ints = np.add.reduceat(digits << 5 * _count_up(lengths), lasts + 1 - lengths)
+    counts[1::2], counts[2::2] = counts[1::2].cumsum(), counts[2::2].cumsum()
+    return counts
+
+
+def _write_counts(counts: Ints) -> str:
+    values = counts.copy()
+    values[3:] -= counts[1:-2]
+    bits = np.frexp(np.where(values < 0, ~values, values))[1] + 1  # with the sign
+    lengths = (bits + 4) // 5
+    codes = values.repeat(lengths) >> 5 * _count_up(lengths) & 31 | 32
+    codes[lengths.cumsum() - 1] -= 32
+    return (codes + ord("0")).astype(np.uint8).tobytes().decode()
+
+
+def _count_up(counts: NDArray[Any]) -> Ints:
+    """The numbers from 0 up to each count, one range after another."""
+    ends = counts.cumsum()
+    return np.arange(ends[-1]) - (ends - counts).repeat(counts)
+
+
+def _cross_runs(runs: Runs, geometry: Geometry) -> tuple[Ints, Ints, Ints]:
+    """The column and row of each crossing, and their count unless there are none."""
+    rows, columns = nearest_pixels(runs.size, geometry)
+    ends, tops = runs.counts.cumsum(), columns * runs.size[0]
+    # Whole runs of 1, of which the first and the last may reach into other columns.
+    first = ends.searchsorted(tops) & ~1
+    counts = (ends.searchsorted(tops + runs.size[0]) + 1 & ~1) - first
+    stored_rows = ends[first.repeat(counts) + _count_up(counts)] - tops.repeat(counts)
+    down, across = geometry.paste
+    return (
+        np.arange(across.start, across.stop).repeat(counts),
+        rows.searchsorted(stored_rows) + down.start,
+        np.array([len(stored_rows)] if len(stored_rows) else [], np.int64),
+    )
+
+
+def _cross_polygons(polygons: list[Floats], geometry: Geometry) -> tuple[Ints, Ints, Ints]:
+    """The column and row of each crossing, and how many each polygon has.
+
+    An edge is a line of cells in the fine grid, with one for each step along its longer axis. It
+    crosses a column between the two cells in the column's middle, at the upper of them.
+    """
+    (across, _, left), (_, down, top) = geometry.affine_rows
+    rows, columns = geometry.paste
+    sizes = np.array([len(polygon) for polygon in polygons])
+    stops = sizes.cumsum()
+    following = np.arange(1, stops[-1] + 1)
+    following[stops - 1] -= sizes
+    starts = np.trunc((np.concatenate(polygons) * (across, down) + (left, top)) * FINE + 0.5)
+    ends = starts[following]
+
+    middle = FINE // 2
+    first = np.ceil((np.minimum(starts[:, 0], ends[:, 0]) - middle) / FINE)
+    stop = np.ceil((np.maximum(starts[:, 0], ends[:, 0]) - middle) / FINE)
+    first = np.maximum(first, columns.start)
+    counts = np.maximum(np.minimum(stop, columns.stop) - first, 0).astype(np.int64)
+
+    dx, dy = (ends - starts).T
+    steep = abs(dy) > abs(dx)
+    along = np.where(steep, dy, dx)
+    x0, y0 = np.where((along < 0)[:, None], ends, starts).T
+    slope = np.where(steep, dx, dy) / np.where(along, along, 1)
+
+    column = first.repeat(counts) + _count_up(counts)
+    x0, y0, slope, steep = (each.repeat(counts) for each in (x0, y0, slope, steep))
+    cell, falls = column * FINE + middle, slope < 0
+    # A steep edge is near the crossing at this step: either just before it, or just after.
+    step = np.rint((cell + 0.5 - x0) / np.where(steep, slope, 1))
+    is_past = (x0 + slope * step + 0.5 >= cell + 1) != falls
+    y = np.where(steep, y0 + step - is_past, np.floor(y0 + slope * (cell - x0 + falls) + 0.5))
+    row = np.minimum(np.maximum(np.ceil((y - middle) / FINE), rows.start), rows.stop)
+    return column.astype(np.int64), row.astype(np.int64), np.add.reduceat(counts, stops - sizes)
+
+
+def _fill(
+    columns: Ints, rows: Ints, counts: Ints
+) -> Iterator[tuple[tuple[slice, slice], NDArray[np.uint8]]]:
+    """For each shape, whose crossings are the next of `counts`: its box, and the pixels in that."""
+    if not len(counts):
+        return
+    starts = counts.cumsum() - counts
+    tops, lefts = (np.minimum.reduceat(each, starts) for each in (rows, columns))
+    bottoms, rights = (np.maximum.reduceat(each, starts) for each in (rows, columns + 1))
+    strides = rights - lefts + 7 & ~7
+    places = rows * strides.repeat(counts) + columns - (tops * strides + lefts).repeat(counts)
+    table = np.array([starts, counts, tops, bottoms, lefts, rights, strides]).T.tolist()
+    for start, count, top, bottom, left, right, stride in table:
+        pixels = np.zeros((bottom - top + 1, stride), np.uint8)
+        np.bitwise_xor.at(pixels.ravel(), places[start : start + count], np.uint8(1))
+        words = pixels.view(np.uint64)  # eight columns at a time
+        np.bitwise_xor.accumulate(words, axis=0, out=words)
+        yield (slice(top, bottom), slice(left, right)), pixels[:-1, : right - left]
