@@ -36,7 +36,7 @@ class Draft:
 
     def __init__(self, job: Job, recipe: Recipe, columns: Mapping[str, NDArray[Any]]) -> None:
         self._job, self._recipe, self._columns = job, recipe, columns
-        self._rows, self._valid = list(job.rows), list(job.valid)
+        self._rows, self._valid = job.rows[: len(job.valid)], list(job.valid)
         self._samples: dict[int, Sample] = {}  # by row
         self._rejected: list[int] = []
         self._packed = job.packing and PackedRows(job.packing)
@@ -48,7 +48,7 @@ class Draft:
         if self._packed and job.packing:
             self._packed.note(numbers, job.packing.lengths)
         with _generators_for(self._recipe):
-            for number, row, sample in zip(numbers, job.rows, loaded, strict=True):
+            for number, row, sample in zip(numbers, job.rows[: len(loaded)], loaded, strict=True):
                 if not isinstance(sample, Failed):
                     sample = self._transform(number, row, sample)
                 if isinstance(sample, Failed):
