@@ -17,6 +17,7 @@ from shardpipe.codecs.base import Codec, Context, Shape
 from shardpipe.codecs.documents import Undecoded
 from shardpipe.codecs.table import BYTES, codec_for
 from shardpipe.codecs.tensors import as_tensor
+from shardpipe.codecs.window import WINDOW
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.replay import size_keys
 from shardpipe.fields.base import WITH_LENGTHS
@@ -47,6 +48,8 @@ def loads_by_column(job: Job, recipe: Recipe) -> bool:
     rows = job.rows
     if recipe.transform or any(rows.sizes) or (recipe.valid_only and not all(job.valid)):
         return False
+    if rows.windows and any(WINDOW in own.extensions for own in rows.columns.values()):
+        return False  # that member is made from the row's window
     if job.packing and not _has_indexed_lengths(rows, recipe):
         return False
     if rows.own_columns and set(map(len, rows.own_columns)) != {len(rows.columns)}:
