@@ -81,6 +81,10 @@ def collate_columns(
             batch[name] = in_place[name]
         elif name in batch:  # the lengths of a padded column
             continue
+        elif (field := recipe.fields.get(name)) and (
+            together := field.collate_keys(name, columns, recipe.measured, edge)
+        ):
+            batch |= together
         elif collation := recipe.collation(name):
             least = _least_length(values, columns, edge, recipe) if collation == "pad" else 0
             batch |= _collate_as_asked(name, values, collation, rows, least, recipe)

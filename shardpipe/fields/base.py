@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from shardpipe.arguments import frozen
 from shardpipe.codecs.base import Codec
 from shardpipe.codecs.documents import Function, PartOf, Undecoded
 from shardpipe.codecs.mask import Channels
 from shardpipe.codecs.table import codec_for, is_spatial
+from shardpipe.codecs.video.timing import Rate
 from shardpipe.crops import Crop
 from shardpipe.errors import ShardpipeError, one_of
 from shardpipe.geometry import Size
@@ -33,6 +34,8 @@ class BaseField(ABC):
     as_stored = False  # the user has said that it follows no crop or flip
     is_annotation = False  # it describes the main image, as masks and boxes do, and is not one
     has_frames = False  # it is a video, which is cut to its bucket's number of frames
+    has_sound = False  # it is sound, which keeps in step with the main video
+    added_keys: ClassVar[tuple[str, ...]] = ()  # that its codec puts beside it, as NAME_suffix
     stretch_advice = (  # for a member whose aspect ratio is not that of the main image
         "If it shows the same, and is only stored squeezed, pass Field(..., stretch=True). If it "
         "is unrelated, use Picture(..., size=224)"
@@ -85,7 +88,7 @@ class BaseField(ABC):
         return None
 
     @property
-    def fps(self) -> float | None:
+    def fps(self) -> Rate:
         """The rate at which frames are chosen."""
         return None
 
@@ -93,6 +96,15 @@ class BaseField(ABC):
     def collation(self) -> Collate | None:
         """How its column is made. None leaves that to the codec."""
         return None if self.required else "list"
+
+    def collate_keys(
+        self, name: str, columns: Mapping[str, Any], measured: str | None, edge: float | None
+    ) -> dict[str, Any] | None:
+        """Its column and those of its `added_keys`, if they must be made together.
+
+        `columns` has every key's values. A bucket by length has the `edge` of what is `measured`.
+        """
+        return None
 
     def absent(self) -> Any:
         """Its value in a sample that lacks the member."""
