@@ -8,7 +8,7 @@ from itertools import pairwise
 import av
 import numpy as np
 
-from tests.support.clips import numbered_clip
+from support.clips import numbered_clip
 
 # By extension: FFmpeg's names for the container and the encoder.
 FORMATS = {
