@@ -11,6 +11,7 @@ from shardpipe.geometry import Colour, Geometry, Size, same_ratio
 from shardpipe.storage.stretches import STRETCH_BYTES, Content
 
 Shape = tuple[int, ...]
+Played = tuple[float, float]  # when a row of a video begins in its file, and its length in seconds
 
 
 class Context(NamedTuple):
@@ -26,6 +27,7 @@ class Context(NamedTuple):
     shared: dict[Any, Any] | None = None  # for work that the fields of one member share
     stretch: bool = False  # whether a member may have another aspect ratio than the main picture
     window: Window | None = None  # the part of the member that the row is
+    played: Played | None = None  # by the row's main video, which sound keeps in step with
 
     def geometry_for(self, size: Size) -> Geometry:
         """That of a member of this upright size."""
@@ -50,6 +52,7 @@ class WithExtras(NamedTuple):
 
     value: Any
     extras: dict[str, NDArray[Any]]  # by suffix
+    played: Played | None = None  # if it is a video
 
 
 class Pending(NamedTuple):
@@ -75,6 +78,7 @@ class Codec:
     has_shape = False  # the index records `probe`, and buckets="stored" can group by it
     spatial = False  # its shape is (height, width): it can pick a bucket, and follows the crop
     has_frames = False  # its shape goes on with its frames and its length, as `video.timing` says
+    has_sound = False  # it is a recording, whose shape is (samples, rate, channels)
     needs_field = False  # a stream leaves it as bytes, unless a field of its own kind asks for it
     stacks = False  # its values become one tensor where they agree
     maskable = False  # it has `stored_values`

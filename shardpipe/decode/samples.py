@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from shardpipe.codecs.base import Codec, Context, Pending, RatioMismatch, Shape, WithExtras
+from shardpipe.codecs.base import Codec, Context, Pending, Played, RatioMismatch, Shape, WithExtras
 from shardpipe.codecs.table import (
     codec_for,
     import_decoders,
@@ -22,6 +22,7 @@ from shardpipe.codecs.table import (
 )
 from shardpipe.codecs.tensors import as_tensor
 from shardpipe.codecs.video.codec import VideoCodec
+from shardpipe.codecs.video.timing import Rate
 from shardpipe.codecs.window import WINDOW
 from shardpipe.crops import locate_in_original
 from shardpipe.decode.collate import convert_affine, is_blank, no_rows
@@ -228,6 +229,7 @@ class _SampleLoader:
         self._shared: defaultdict[str, dict[Any, Any]] = defaultdict(dict)  # by extension
         self._video = main_video(recipe.fields)
         self._main_times: NDArray[np.float64] | None = None  # of that, once it is decoded
+        self._played: Played | None = None  # likewise
         self._flipped = recipe.flips(row.seed)
         self._geometry = row.size and self._crop(row.size)
 
@@ -248,9 +250,9 @@ class _SampleLoader:
         if not member:
             sample[name] = self._recipe.absent(name)
             return
-        sample |= _by_key(name, self._value(name, member))
-        if name == self._video and f"{name}_times" in sample:
-            self._main_times = sample[f"{name}_times"].numpy()
+        sample |= _by_key(name, value := self._value(name, member))
+        if name == self._video and isinstance(value, WithExtras):
+            self._main_times, self._played = value.extras["times"], value.played
 
     def _add_match(self, sample: Sample, name: str, member: Member | None) -> None:
         if member:
@@ -354,6 +356,7 @@ class _SampleLoader:
                 shared=self._shared[extension],
                 stretch=name == self._video or bool(field and field.stretch),
                 window=window,
+                played=self._played,
             )
             if self._recipe.crop.keeps_whole:
                 context = context._replace(geometry=self._whole(name, extension, codec, data))
@@ -391,7 +394,7 @@ class _SampleLoader:
             )
             raise ShardpipeError(describe(self._row.url, self._row.key, cause))
 
-    def _followers(self) -> Iterator[tuple[Shape, float | None]]:
+    def _followers(self) -> Iterator[tuple[Shape, Rate]]:
         """The shape and `fps` of each clip but the main one."""
         for name, field in videos_in(self._recipe.fields).items():
             member = self._row.member(name)
