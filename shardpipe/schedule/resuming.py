@@ -9,7 +9,7 @@ from shardpipe.errors import ShardpipeError, abridge, printable, warn
 from shardpipe.manifest.overwrite import find_backups
 from shardpipe.plan import state
 from shardpipe.plan.position import Position
-from shardpipe.schedule.batch_sizes import MAX_STEP_ROWS
+from shardpipe.schedule.batch_sizes import MAX_STEP_ROWS, count_tiers
 from shardpipe.schedule.schedule import EndlessSchedule
 from shardpipe.schedule.source import PlannedSource, TrainSource
 from shardpipe.schedule.timeline import TimelineEntry
@@ -67,7 +67,7 @@ def resume_position(
         if set(names) <= set(state.DATA):
             fault += _for_first_entry(position, entries, source)
     else:
-        _check_sizes(position, len(schedule.selection.grouping.tiers))
+        _check_sizes(position, entries)
         position = schedule.counted(position) if len(entries) > 1 else position
         if (fault := _other_entry(position, entries)) and "worker" in theirs:
             fault += (
@@ -147,12 +147,16 @@ def _line(position: Position, source: str) -> str:
     return f"Timeline({{{abridge(kept)}, {step}: {source}}})"
 
 
-def _check_sizes(position: Position, tiers: int) -> None:
-    """Refuse steps that no run can have taken."""
-    earlier = (segment for change in position.changes for segment in change.segments)
-    for _, (sizes, lanes) in (*earlier, *position.segments):
-        if max(sizes) * lanes > MAX_STEP_ROWS or len(sizes) not in (1, tiers):
-            raise ShardpipeError(
-                f"The state is damaged: no run of this stream has steps of {lanes:,} "
-                f"batch(es) of {list(sizes)} rows."
-            )
+def _check_sizes(position: Position, entries: Sequence[TimelineEntry]) -> None:
+    """Refuse steps that no run can have taken. An entry that is not known is refused elsewhere."""
+    tiers = {entry.digest: count_tiers(entry.selection) for entry in entries}
+    digests = entries[0].digest, *(change.digest for change in position.changes)
+    runs = *(change.segments for change in position.changes), position.segments
+    for digest, segments in zip(digests, runs, strict=True):
+        for _, (sizes, lanes) in segments:
+            has_tiers = len(sizes) in (1, tiers.get(digest, len(sizes)))
+            if max(sizes) * lanes > MAX_STEP_ROWS or not has_tiers:
+                raise ShardpipeError(
+                    f"The state is damaged: no run of this stream has steps of {lanes:,} "
+                    f"batch(es) of {list(sizes)} rows."
+                )

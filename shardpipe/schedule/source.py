@@ -17,7 +17,7 @@ from shardpipe.plan.segment import Key, Memo, Value
 from shardpipe.plan.sequence import Share
 from shardpipe.plan.state import DIGEST_LENGTH, Identity, mix_text
 from shardpipe.plan.train import TrainPlan
-from shardpipe.schedule.batch_sizes import BatchSize, per_tier, step_size_of
+from shardpipe.schedule.batch_sizes import BatchSize, sizes_for, step_size_of
 from shardpipe.schedule.schedule import (
     EndlessSchedule,
     Schedule,
@@ -65,11 +65,16 @@ class PlannedSource(ABC):
     def __init__(self, selection: BaseSelection, batch_size: BatchSize) -> None:
         self.selection = selection
         self.selections = {0: selection}  # by the step at which each begins
-        self.batch_sizes = per_tier("batch_size", batch_size, selection.grouping)
+        self._batch_size = batch_size
+        self.batch_sizes = self.batch_sizes_of(selection)
         self.latest: Any = None  # the same by today's rules, if this is by the first
 
     def __len__(self) -> int:
         return len(self.selection)
+
+    def batch_sizes_of(self, selection: BaseSelection) -> tuple[int, ...]:
+        """Those of one entry. They differ only if a function gives them, by the entry's shapes."""
+        return sizes_for("batch_size", self._batch_size, selection)
 
     @abstractmethod
     def schedule(self, topology: Topology) -> Schedule: ...
@@ -153,11 +158,9 @@ class TrainSource(PlannedSource):
         super().__init__(selection, batch_size)
         self.selections |= later or {}
         self._seed, self._shuffle, self._sync_buckets = seed, shuffle, sync_buckets
-        self._global_sizes = None
-        if global_batch_size is not None:
-            self._global_sizes = per_tier(
-                "global_batch_size", global_batch_size, selection.grouping
-            )
+        self._global_batch_size = global_batch_size
+        for own in self.selections.values():
+            self._sizes(own)  # a wrong one is refused now, though the ranks may not be known
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "entries"}
@@ -175,11 +178,17 @@ class TrainSource(PlannedSource):
         return entries
 
     def schedule(self, topology: Topology) -> EndlessSchedule:
-        step_size, batches_per_step = step_size_of(
-            self.batch_sizes, self._global_sizes, topology.world_size, self._sync_buckets
-        )
+        step_sizes = {
+            step: step_size_of(*self._sizes(own), topology.world_size, self._sync_buckets)
+            for step, own in self.selections.items()
+        }
+        if len({per_step for _, per_step in step_sizes.values()}) > 1:
+            raise ShardpipeError(
+                "global_batch_size must be the same multiple of batch_size in every entry."
+            )
 
         def of_entry(entry: TimelineEntry, entry_start: EntryStart | None) -> TrainSchedule:
+            step_size, batches_per_step = step_sizes[entry.step]
             plan = TrainPlan(
                 entry.selection.population,
                 entry.shares,
@@ -200,6 +209,11 @@ class TrainSource(PlannedSource):
         """Of a timeline, that of its first entry. A position knows the others that have begun."""
         weights = _weights(self.selection, self.entries[0].shares)
         return {**super().identity(), **weights, "seed": self._seed, "shuffle": self._shuffle}
+
+    def _sizes(self, selection: BaseSelection) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
+        """An entry's batch sizes, and its global ones if any were given."""
+        batch, whole = self.batch_sizes_of(selection), self._global_batch_size
+        return batch, None if whole is None else sizes_for("global_batch_size", whole, selection)
 
 
 class ValSource(PlannedSource):

@@ -43,7 +43,9 @@ class TrainStream(Stream):
             themselves: paths, URLs, a folder, a glob or a pattern such as "train-{000..127}.tar".
             Tars are indexed into the cache once on each machine, and again when they change.
         batch_size: The number of samples in one rank's batch. It may also be a dict of such numbers
-            by resolution, by resolution and frames, or by edge, as in `{256: 64, 512: 16}`.
+            by resolution, by resolution and frames, or by edge, as in `{256: 64, 512: 16}`. With
+            `Buckets.by(name)` and no edges, it may be a function from that field's shape, a tuple,
+            to a number. So may `global_batch_size`.
         buckets: Which samples share a batch, and the sizes that images are fitted to. A resolution
             such as 512, a list of resolutions or of "WIDTHxHEIGHT" sizes, or a `Buckets` fits each
             image to the size that is nearest in aspect ratio. "stored" groups samples by the stored

@@ -38,7 +38,8 @@ class ValStream(Stream):
     Args:
         source: A manifest, a `Dataset`, a `Mix` or tars. Weights and repeats are ignored, and a
             `Timeline` is refused.
-        batch_size: The most samples in one rank's batch, or a dict of such numbers by resolution.
+        batch_size: The most samples in one rank's batch, or a dict or a function that gives it
+            for each bucket, as in `TrainStream`.
         buckets: Which samples share a batch, and the sizes that images are fitted to.
         crop: How an image is made to fit its bucket.
         flip: Whether to mirror a random half of the samples.
