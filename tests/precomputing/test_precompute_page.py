@@ -2,6 +2,7 @@
 
 import copy
 import json
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -91,7 +92,7 @@ def test_latents_and_padded_text_reach_an_sdxl_step():
     names["unet"].register_forward_pre_hook(
         lambda _, inputs, given: steps.append((names["batch"], given)), with_kwargs=True
     )
-    for code in examples(JOB)[:-1]:
+    for code in examples(JOB)[:2]:
         exec(code.replace("buckets=1024", 'buckets=["16x16", "24x16"]'), names)
     names["train"].close()
 
@@ -119,6 +120,8 @@ def test_latents_by_shape():
         members[f"{key}.safetensors"] = safetensors.numpy.save({"latent": np.ones(shape)})
         members[f"{key}.txt"] = b"a caption"
     sp.build_manifest(write_tar("latents.tar", members), "latents.json")
-    exec(examples(JOB)[-1], names := {"sp": sp})
+    exec("".join(examples(JOB)[2:]), names := {"sp": sp})
     batches = names["batch"], next(iter(names["latents"]))
     assert {batch["latent"].shape[1:] for batch in batches} == set(shapes)
+    for batch in islice(names["both"], 2):
+        assert len(batch["latent"]) == 4096 // batch["latent"][0, 0].numel()
