@@ -106,8 +106,8 @@ class BaseField(ABC):
         """
         return None
 
-    def absent(self) -> Any:
-        """Its value in a sample that lacks the member."""
+    def absent(self, size: Size | None = None) -> Any:
+        """Its value in a sample that lacks the member, and whose image is fitted to `size`."""
         return None
 
     # How it is cropped
