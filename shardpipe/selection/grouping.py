@@ -89,7 +89,10 @@ class Grouping(ABC):
     def name(self) -> str:
         """The rule and the frame rates, as a state has them."""
         rates = dict.fromkeys(video.fps for video in self.videos.values())
-        words = (f"{fps:.15g} fps" if fps else "stored fps" for fps in rates)
+        words = (
+            f"{fps:.15g} fps" if isinstance(fps, float) else f"{fps or 'stored'} fps"
+            for fps in rates
+        )
         return ", ".join([self.rule, *words])
 
     @abstractmethod
@@ -228,11 +231,19 @@ class ByAspectRatio(Grouping):
         too_short = self._too_short(shapes) if self.videos else {}
         return too_short | refusals(self._buckets, shapes[:, 1:3], self._nearest(shapes))
 
+    def combined(self, stored: list[Ints]) -> Ints:
+        """With fps="fit", a clip that fills no count repeats frames, and gets the least."""
+        shapes = super().combined(stored)
+        if self.videos and next(iter(self.videos.values())).fps == "fit":
+            least = min(set(self._buckets.frames) - {1}, default=1)
+            shapes[:, 3] = np.maximum(shapes[:, 3], least * (shapes[:, 0] > 2))
+        return shapes
+
     def _too_short(self, shapes: Ints) -> Refusals:
         """Clips are made stills only if nothing else is asked for, as with frames=[1]."""
         counts, is_clip = set(self._buckets.frames), shapes[:, 0] > 2
         least, fps = min(counts - {1}, default=1), next(iter(self.videos.values())).fps
-        rate = f" at {fps:g} fps" if fps else ""
+        rate = f" at {fps:g} fps" if isinstance(fps, float) else ""
         short = shapes[:, 3] < least
         return {
             f"it is too short for {least:,} frames{rate}": is_clip & short,
