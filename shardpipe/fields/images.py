@@ -102,16 +102,19 @@ class Video(BaseField):
             of an image, joined by `;`. An animated GIF, PNG, WebP or AVIF is a video. A still image
             is a video of one frame, so `"mp4;jpg"` trains on both.
         fps: The rate at which frames are chosen by their timestamps, so that motion keeps its
-            speed even in a file of variable rate. None takes consecutive frames.
+            speed even in a file of variable rate. None takes consecutive frames. `"fit"` spreads
+            the bucket's frames evenly from the first to the last of the video or window, in
+            training too, and repeats some if it has too few.
         size: The side of a square, or `"WIDTHxHEIGHT"`, for a second camera. The video then gets a
             centre crop of that size and no flip, whatever the stream's are.
         matrix: `"bt601"` or `"bt709"`, for a video that does not say how its colours are stored.
             The default is BT.601 at any size, as FFmpeg and OpenCV write and read it. Players take
             untagged HD for BT.709.
 
-    In training, a row starts at a random frame, and validation takes the middle. One crop and flip
-    applies to all its frames. The manual's page "Input formats and errors" says exactly which
-    frames a row gets, which files are read, and what the limits are.
+    In training, a row starts at a random frame, and validation takes the middle. With
+    `Dataset.windows`, it has only frames that begin inside its window. One crop and flip applies to
+    all its frames. The manual's page "Input formats and errors" says exactly which frames a row
+    gets, which files are read, and what the limits are.
 
     **A second video** gets the start, crop and flip of the field named `video`, or else of the
     first. With `fps=None`, it gets the frames that are on show at that field's times, so a depth
@@ -123,11 +126,12 @@ class Video(BaseField):
 
     extensions: str
     _: KW_ONLY
-    fps: float | None = None
+    fps: float | Literal["fit"] | None = None
     size: int | str | None = None
     matrix: Literal["bt601", "bt709"] | None = None
 
     has_frames = True
+    added_keys = ("times",)
     stretch_advice = "Give it a size of its own: Video(..., size=224)"
 
     def __post_init__(self) -> None:
@@ -135,11 +139,11 @@ class Video(BaseField):
         one_of("matrix", self.matrix, None, "bt601", "bt709")
         if self.size is not None:
             _parse_size(self.size)
-        if (fps := self.fps) is None:
+        if (fps := self.fps) is None or (isinstance(fps, str) and fps == "fit"):
             return
         if isinstance(fps, bool) or not isinstance(fps, Real) or not 0 < float(fps) <= MAX_FPS:
             raise ShardpipeError(
-                f"fps must be None, or a number above 0 and up to {MAX_FPS:,}, not {fps!r}."
+                f'fps must be None, "fit", or a number above 0 and up to {MAX_FPS:,}, not {fps!r}.'
             )
         object.__setattr__(self, "fps", float(fps))
 

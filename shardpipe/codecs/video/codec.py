@@ -28,7 +28,10 @@ from shardpipe.codecs.video.timing import (
     count_frames,
     draw_place,
     follow_frames,
+    frames_between,
+    time_row,
 )
+from shardpipe.codecs.window import Window
 from shardpipe.crops import center_crop
 from shardpipe.errors import ShardpipeError
 from shardpipe.geometry import Geometry, Size
@@ -37,8 +40,6 @@ if TYPE_CHECKING:
     from shardpipe.codecs.video.clip import Clip
 
 MAX_CLIP_BYTES = 1 << 31  # of one row, decoded and fitted
-
-_Frames = tuple[NDArray[np.uint8], Floats]  # [frame, height, width, 3], and when each is shown
 
 _PICTURES = PictureCodec()
 
@@ -103,12 +104,10 @@ class VideoCodec(Codec):
             geometry = center_crop((height, width), self.size)
             context = context._replace(geometry=geometry, flipped=False)
         if animation := self._open_animation(data):
-            pixels, times = self._decode_animation(data, animation, context)
-        elif self.still:
-            pixels, times = self._decode_still(data, context)
-        else:
-            pixels, times = self._decode_clip(data, context)
-        return WithExtras(self.view(pixels), {"times": times})
+            return self._decode_animation(data, animation, context)
+        if self.still:
+            return self._decode_still(data, context)
+        return self._decode_clip(data, context)
 
     def collate(self, values: list[Any]) -> Any:
         return _PICTURES.collate(values)
@@ -156,29 +155,34 @@ class VideoCodec(Codec):
         is_picture = self.still and self.frames == 1 and self.main_times is None
         return None if is_picture else open_animation(data)
 
-    def _decode_clip(self, data: bytes, context: Context) -> _Frames:
+    def _decode_clip(self, data: bytes, context: Context) -> WithExtras:
         with _open(data) as clip:
             from shardpipe.codecs.video.fit import fit_frames
 
             geometry, numbers, out = self._lay_out(clip, context)
             fit_frames(clip, numbers, geometry, out, self.matrix, context.background)
-            return out, clip.times[numbers]
+            return self._with_times(self.view(out), clip, numbers)
 
-    def _decode_animation(self, data: bytes, animation: Animation, context: Context) -> _Frames:
+    def _decode_animation(self, data: bytes, animation: Animation, context: Context) -> WithExtras:
         from shardpipe.codecs.video.fit import fit_frame
 
         geometry, numbers, out = self._lay_out(animation, context)
         for number, pixels in decode_animation(data, animation.header, numbers.tolist(), context):
             fit_frame(pixels, animation.header, geometry, out, numbers == number)
-        return out, animation.times[numbers]
+        return self._with_times(self.view(out), animation, numbers)
 
-    def _decode_still(self, data: bytes, context: Context) -> _Frames:
+    def _decode_still(self, data: bytes, context: Context) -> WithExtras:
         count, out = self.frames or 1, context.out
         picture = _PICTURES.decode(data, context._replace(out=None if out is None else out[0]))
         if out is None:
             out = picture.transpose(1, 2, 0)[None].repeat(count, axis=0)
         out[1:] = out[0]
-        return out, np.zeros(count)
+        seconds = count / self.fps if self.fps and self.fps != "fit" else 0
+        return WithExtras(self.view(out), {"times": np.zeros(count)}, (0, seconds))
+
+    def _with_times(self, value: Any, clip: "Clip | Animation", numbers: Ints) -> WithExtras:
+        played = time_row(clip.shape, clip.times, self.fps, numbers)
+        return WithExtras(value, {"times": clip.times[numbers]}, played)
 
     def _lay_out(
         self, clip: "Clip | Animation", context: Context
@@ -193,8 +197,8 @@ class VideoCodec(Codec):
         return geometry, numbers, out
 
     def _choose_frames(self, clip: "Clip | Animation", context: Context, size: Size) -> Ints:
-        main, fps = self.main_times, self.fps
-        count = self.frames or count_frames(clip.shape, fps)
+        main, fps, within = self.main_times, self.fps, self._find_window(clip, context.window)
+        count = self.frames or count_frames(clip.shape, fps, within)
         if main is not None and fps in (None, "fit"):
             count = len(main)
         if (total := count * size[0] * size[1] * 3) > MAX_CLIP_BYTES:
@@ -206,7 +210,15 @@ class VideoCodec(Codec):
         if main is not None:
             return follow_frames(clip.shape, clip.times, fps, count, main)
         place = draw_place(context.seed) if self.training else None
-        return choose_frames(clip.shape, clip.times, fps, count, place, self.followers)
+        return choose_frames(clip.shape, clip.times, fps, count, place, self.followers, within)
+
+    def _find_window(self, clip: "Clip | Animation", window: Window | None) -> range | None:
+        """Its frames. The numbers that a window may have are those of the main clip."""
+        if not window or window.tile:
+            return None
+        if window.frames and self.main_times is None:
+            return window.frames
+        return frames_between(clip.shape, clip.times, window.start, window.end)
 
 
 @cache
@@ -216,12 +228,12 @@ def pyav_version() -> str | None:
     return next(versions, "unknown") if find_spec("av") else None
 
 
-def import_pyav(*modules: str) -> None:
+def import_pyav(*modules: str, field: str = "Video") -> None:
     """Import it, and any modules that need it. It is an extra, so it is imported late."""
     try:
         import_module("av")
     except ImportError:
-        raise ShardpipeError("Video needs PyAV: pip install 'shardpipe[video]'") from None
+        raise ShardpipeError(f"{field} needs PyAV: pip install 'shardpipe[video]'") from None
     for module in modules:
         import_module(module)
 
