@@ -22,7 +22,7 @@ class Crop(ABC):
     pads = False  # it fits an image inside the target, and does not cover the target with it
     needs_size = True  # it is refused with buckets that do not resize
     keeps_whole = False  # it gives each image a size of its own, whatever the target
-    share = 1.0  # of the largest box that fits, the share of each side that it keeps
+    side_share = 1.0  # of the largest box that fits, the share of each side that it keeps
     enlarge = True  # it scales up an image that is smaller than the target
 
     @abstractmethod

@@ -347,8 +347,8 @@ def _compute_losses(crop: Crop, buckets: Buckets, sizes: Ints, chosen: Ints) -> 
         return np.zeros(len(sizes))
     # What covering a bucket cuts off an image, fitting inside it leaves empty.
     lost = area_lost(buckets, sizes, chosen)
-    if crop.share < 1:
-        return 1 - (1 - lost) * crop.share**2
+    if crop.side_share < 1:
+        return 1 - (1 - lost) * crop.side_share**2
     if not crop.enlarge:
         forgone = np.maximum(1, _scales(buckets, sizes, chosen).min(axis=1))
         return np.asarray(1 - (1 - lost) / forgone**2)
@@ -359,8 +359,8 @@ def _is_enlarged(crop: Crop, buckets: Buckets, sizes: Ints, chosen: Ints) -> NDA
     """Whether each image is scaled up. For a random box: whether even the whole would be."""
     if crop.pads:
         return np.asarray((_scales(buckets, sizes, chosen).min(axis=1) > 1) & crop.enlarge)
-    if crop.share < 1:
-        return ~fills(buckets, (sizes * crop.share + 1e-6).astype(np.int64), chosen)
+    if crop.side_share < 1:
+        return ~fills(buckets, (sizes * crop.side_share + 1e-6).astype(np.int64), chosen)
     return ~fills(buckets, sizes, chosen)
 
 

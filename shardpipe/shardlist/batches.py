@@ -13,6 +13,7 @@ from torch.utils.data import get_worker_info
 
 from shardpipe.codecs.base import Shape
 from shardpipe.crops import CropArgument
+from shardpipe.crops.mosaic import Mosaic, groups_within
 from shardpipe.decode.recipe import Decode, OnError, Recipe
 from shardpipe.errors import ShardpipeError, describe, warn, whole_number
 from shardpipe.fields import Fields, ParsedFields, parse_fields
@@ -105,6 +106,11 @@ def bucket_batches(
         on_error=on_error,
     )
     grouping = parts.grouping
+    if isinstance(crop, Mosaic) and crop.until is not None:
+        raise ShardpipeError(
+            "bucket_batches counts no epochs, so it cannot take Mosaic(until=). For the last "
+            "epochs, make a pipeline with Mosaic(share=0), or use TrainStream."
+        )
     if fields is not None:
         _check_measured(grouping, parse_fields(fields))
     if shuffle is not None:
@@ -150,7 +156,8 @@ class _BatchingStage:
             rows = _shuffle(rows, self.shuffle, math.inf)
         elif self.shuffle is None and not isinstance(samples, Sized) and _may_be_endless(first):
             rows = _shuffle(rows, BUFFER, BUFFER_BYTES)
-        jobs = _QueuedJobs(_fill_buckets(rows, self._batch_size, self.queue_bytes), counters)
+        batches = _fill_buckets(rows, self._batch_size, self.queue_bytes)
+        jobs = _QueuedJobs(batches, counters, isinstance(self.recipe.crop, Mosaic))
         with closing(PipelineOpener().open(self.recipe, RunSettings())) as pipeline:
             pipeline.start(jobs)
             yield from pipeline
@@ -189,16 +196,17 @@ class _QueuedJobs(Jobs):
     """A job for each bucket as it fills. With no index, a job's own rows are its only spares."""
 
     def __init__(
-        self, batches: Iterable[tuple[Bucket, list[Row], int]], counters: Counters
+        self, batches: Iterable[tuple[Bucket, list[Row], int]], counters: Counters, is_mosaic: bool
     ) -> None:
         super().__init__(counters)
-        self._batches = batches
+        self._batches, self._is_mosaic = batches, is_mosaic
 
     def __iter__(self) -> Iterator[Job]:
         for bucket, rows, fillers in self._batches:
             filled = Rows.in_memory(list(islice(cycle(rows), len(rows) + fillers)))
             valid = [True] * len(rows) + [False] * fillers
-            yield Job(filled, valid, bucket.target, rows[0].seed, (), bucket.frames, bucket.edge)
+            job = Job(filled, valid, bucket.target, rows[0].seed, (), bucket.frames, bucket.edge)
+            yield job._replace(groups=groups_within(len(valid))) if self._is_mosaic else job
 
     def spares(self, job: Job, rows: list[int]) -> Mapping[int, Iterator[int]]:
         """For each row, the sound ones that follow it."""
@@ -208,7 +216,7 @@ class _QueuedJobs(Jobs):
 
     def spare_job(self, job: Job, spares: Mapping[int, int]) -> Job:
         rows = Rows.in_memory([job.rows[spare] for spare in spares.values()])
-        return job._replace(rows=rows, valid=[False] * len(rows), replaces=list(spares))
+        return job._replace(rows=rows, valid=[False] * len(rows), replaces=list(spares), groups=())
 
     def give_up(self, failure: str) -> None:
         """Ranks need not stay in step here, so a batch with no sound row is left out."""
