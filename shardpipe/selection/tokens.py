@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from shardpipe.arrays import CHUNK, Ints
-from shardpipe.codecs.table import has_pixels, is_spatial
+from shardpipe.codecs.table import is_spatial
 from shardpipe.codecs.video.timing import most_frames
 from shardpipe.crops import Crop, NativeSize
 from shardpipe.fields import BaseField, Choices, ParsedFields, main_video
@@ -44,7 +44,7 @@ def has_tokens(field: BaseField | None, extension: str) -> bool:
     """Whether a member is an image or a video that `NativeSize` gives a size of its own."""
     if field is None:
         return is_spatial(extension)
-    return field.follows_crop and not field.is_annotation and has_pixels(extension)
+    return field.follows_crop and (field.has_frames or (field.is_plain and is_spatial(extension)))
 
 
 def _counted_columns(layout: Layout, fields: ParsedFields) -> Iterator[tuple[str, Choices]]:
