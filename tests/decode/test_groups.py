@@ -74,6 +74,6 @@ def test_the_kernel_is_that_of_interpolate():
 
 def test_torch_gets_a_box_that_it_need_not_copy_on_its_own_threads(tmp_path, monkeypatch):
     sources, scale = [], fit._bicubic
-    monkeypatch.setattr(fit, "_bicubic", lambda *a: sources.append(a[0]) or scale(*a))
+    monkeypatch.setattr(fit, "_bicubic", lambda *a, **k: sources.append(a[0]) or scale(*a, **k))
     first_batch(tar_of(tmp_path, PHOTOS), buckets=["224x224"], **RANDOM)
     assert sources and all(s.is_contiguous(memory_format=torch.channels_last) for s in sources)
