@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from shardpipe.crops import CenterCrop as CenterCrop
     from shardpipe.crops import Letterbox as Letterbox
+    from shardpipe.crops import Mosaic as Mosaic
     from shardpipe.crops import NativeSize as NativeSize
     from shardpipe.crops import RandomResizedCrop as RandomResizedCrop
     from shardpipe.dataset.dataset import Dataset as Dataset
@@ -51,6 +52,7 @@ _HOMES = {
     "Mask": "fields",
     "Means": "stream.means",
     "Mix": "selection.sources",
+    "Mosaic": "crops",
     "NativeSize": "crops",
     "Picture": "fields",
     "RandomResizedCrop": "crops",

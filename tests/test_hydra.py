@@ -22,6 +22,7 @@ def calls(manifest):
         "Decode": ([], {"background": [1, 2, 3]}),
         "Field": ([], {"extensions": "jpg", "decode": False}),
         "Letterbox": ([], {"fill": [1, 2, 3]}),
+        "Mosaic": ([], {"scale": [0.5, 2], "fill": [1, 2, 3], "until": 90}),
         "Loader": ([{"_target_": "shardpipe.ValStream", "_args_": [source], **stream}], {}),
         "Mask": ([], {"extensions": "png", "fill": 255}),
         "Means": ([], {}),

@@ -1,6 +1,6 @@
 """What a codec must do, and may do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,6 +90,7 @@ class Codec:
     has_outline = False  # the index calls `outline`, and not `probe`, for a member of over 4 MiB
     reads_ranges = False  # where the index has an outline, it gets a `LargeMember` and not bytes
     stretch_bytes = STRETCH_BYTES  # the least that is read and checked of such a member
+    joins_tiles = False  # it has `decode_unplaced` and `join_tiles`, so it can follow a `Mosaic`
     imports: tuple[str, ...] = ()  # loaded before any thread decodes, since a fork may come then
 
     @property
@@ -126,6 +127,16 @@ class Codec:
         caches, and Python that runs right after it takes several times as long.
         """
         return self.decode(data, context)
+
+    def decode_unplaced(self, data: bytes, context: Context) -> Any:
+        """A member before any crop or flip, in a form of the codec's own. It raises all errors."""
+        raise NotImplementedError
+
+    def join_tiles(
+        self, tiles: Sequence[tuple[Any, Geometry]], out: NDArray[np.uint8] | None
+    ) -> Any:
+        """A row's value from some of those, which it must not change. No destinations overlap."""
+        raise NotImplementedError
 
     def decode_all(self, contents: list[bytes]) -> list[Any]:
         """The values of a column, if the codec `decodes_by_column`. No error of it is shown."""

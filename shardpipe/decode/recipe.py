@@ -3,8 +3,9 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import fields as dataclass_fields
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from shardpipe.arguments import frozen
 from shardpipe.codecs.base import Codec
@@ -19,6 +20,8 @@ from shardpipe.selection.grouping import Grouping
 
 if TYPE_CHECKING:  # `shardpipe inspect` makes a recipe, and starts without torch
     import torch
+
+Self = TypeVar("Self", bound="Recipe")
 
 _PLAIN = Field("jpg")  # stands for any image that comes under its own extension
 
@@ -193,6 +196,12 @@ class Recipe:
             training=training,
             measured=grouping.measured,
         )
+
+    @classmethod
+    def like(cls: type[Self], recipe: "Recipe", **changes: Any) -> Self:
+        """A recipe's arguments in a subclass."""
+        given = (own.name for own in dataclass_fields(recipe) if own.init)
+        return cls(**{name: getattr(recipe, name) for name in given} | changes)
 
     def for_source(self, source: checks.BatchedSource) -> "Recipe":
         """With what the index says of the fields. It refuses those that would not come right."""

@@ -1,6 +1,6 @@
 """Leaves JPEGs encoded for a device. Any other image is decoded as usual, into the same column."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -92,10 +92,6 @@ def _is_bytes(value: object) -> bool:
 
 class DeferringRecipe(Recipe):
     """A recipe whose images are left encoded, unless their field needs the pixels to collate."""
-
-    @classmethod
-    def like(cls, recipe: Recipe, **changes: Any) -> "DeferringRecipe":
-        return cls(**{f.name: getattr(recipe, f.name) for f in fields(recipe) if f.init} | changes)
 
     def codec(self, name: str, extension: str) -> Codec:
         usual, field = super().codec(name, extension), self.fields.get(name)

@@ -29,7 +29,9 @@ from shardpipe.storage.reader import Reader
 class DevicePipeline(Pipeline):
     """The pipeline of a recipe with `Decode(device=)`."""
 
-    def __init__(self, recipe: Recipe, settings: RunSettings, reader: Reader, name: str) -> None:
+    def __init__(
+        self, recipe: Recipe, settings: RunSettings, reader: Reader, name: str, new_maker: NewMaker
+    ) -> None:
         if get_worker_info() and name != "cpu":
             raise ShardpipeError(
                 f'Decode(device="{name}") cannot run in the workers of a DataLoader, which must '
@@ -41,7 +43,7 @@ class DevicePipeline(Pipeline):
                 f'Batches arrive on "{device}", where the stream decodes, and the Loader has '
                 f'device="{settings.device}". Give both the same, or the Loader none.'
             )
-        super().__init__(recipe, replace(settings, device=device), reader)
+        super().__init__(recipe, replace(settings, device=device), reader, new_maker)
 
     def _new_executor(self, new_maker: NewMaker) -> Executor:
         """The workers come first, so that they are not forked beside the decoder's threads."""

@@ -154,14 +154,14 @@ class BatchMaker:
         share = -(-count // self._threads)
         return [slice(start, start + share) for start in range(0, count, share)]
 
+    def _row_shares(self, job: Job) -> list[range]:
+        numbers = range(len(job.valid))
+        return [numbers[share] for share in self._shares(len(numbers))]
+
     def _start_by_row(self, job: Job, draft: Draft | None, buffers: "BufferPool") -> Finish:
         # In its turn, so that a job that only waits in the queue takes no memory.
         outputs = self._decoders.submit(self._outputs, job, buffers)
-        numbers = range(len(job.rows))
-        loads = [
-            self._decoders.submit(self._load, job, outputs, numbers[share])
-            for share in self._shares(len(numbers))
-        ]
+        loads = [self._decoders.submit(self._load, job, outputs, n) for n in self._row_shares(job)]
 
         def finish() -> BatchResult:
             loaded = [row for load in loads for row in load.result()]
@@ -188,7 +188,7 @@ class BatchMaker:
         size, outputs = common_size(job), {}
         for name, codec in codecs.items():
             if row := codec.buffer_shape(size, job.frames):
-                shape = len(job.rows), *row
+                shape = len(job.valid), *row
                 outputs[name] = _ColumnMemory(
                     codec, buffers.allocate(math.prod(shape)).reshape(shape)
                 )

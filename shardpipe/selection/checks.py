@@ -61,9 +61,9 @@ def check_fills(fields: ParsedFields, crop: Crop) -> None:
     for name, field in fields.items():
         if crop.pads and field.lacks_fill:
             raise ShardpipeError(
-                f'Letterbox pads the mask "{name}", and any value could be a class. Give the one '
-                f'that your loss ignores, as fields={{"{name}": Mask("{field.extensions}", '
-                "fill=255), ...}."
+                f'{type(crop).__name__} pads the mask "{name}", and any value could be a class. '
+                f'Give the one that your loss ignores, as fields={{"{name}": '
+                f'Mask("{field.extensions}", fill=255), ...}}.'
             )
 
 

@@ -12,6 +12,8 @@ from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 from shardpipe.crops import CropArgument
+from shardpipe.crops.mosaic import Mosaic
+from shardpipe.decode.mosaic import check_mosaic
 from shardpipe.decode.recipe import Decode, OnError, Recipe
 from shardpipe.fields import Fields, ParsedFields
 from shardpipe.job import Sample
@@ -70,7 +72,7 @@ class StreamParts:
         return (recipe if fields == recipe.fields else self._new_recipe(fields)).for_source(source)
 
     def _new_recipe(self, fields: Fields | ParsedFields | None) -> Recipe:
-        return Recipe.from_arguments(
+        recipe = Recipe.from_arguments(
             self.grouping,
             decode=self.decode,
             crop=self.crop,
@@ -81,6 +83,8 @@ class StreamParts:
             on_error=self.on_error,
             training=self.training,
         )
+        check_mosaic(recipe)
+        return recipe
 
 
 def open_shards(source: PlannedSource, options: StorageOptions) -> "StreamShards":
@@ -109,15 +113,18 @@ class PipelineOpener:
     def open(
         self, recipe: Recipe, settings: "RunSettings", source: PlannedSource | None = None
     ) -> "Pipeline":
+        from shardpipe.runtime.maker import BatchMaker
+        from shardpipe.runtime.mosaic import MosaicMaker
         from shardpipe.runtime.pipeline import Pipeline
 
+        maker = MosaicMaker if isinstance(recipe.crop, Mosaic) else BatchMaker
         reader = self._shards.new_reader() if self._shards else Reader(None)
         if recipe.decode and recipe.decode.device:
             from shardpipe.gpu.pipeline import DevicePipeline
 
-            return DevicePipeline(recipe, settings, reader, str(recipe.decode.device))
+            return DevicePipeline(recipe, settings, reader, str(recipe.decode.device), maker)
         if not _uses_pixel_cache(recipe):
-            return Pipeline(recipe, settings, reader)
+            return Pipeline(recipe, settings, reader, maker)
         from shardpipe.pixelcache.entries import Entries
         from shardpipe.pixelcache.executor import CachedPipeline
         from shardpipe.pixelcache.keys import Keys
