@@ -79,6 +79,11 @@ def has_pixels(extension: str) -> bool:
     return listed_codec(extension).spatial
 
 
+def is_recording(extension: str) -> bool:
+    """Whether it is sound alone."""
+    return listed_codec(extension).has_sound
+
+
 def shape_of(extension: str, data: bytes) -> Shape:
     """The shape that a plain field sees."""
     return _probe(extension, data, codec_for(extension))
@@ -131,6 +136,6 @@ def _probe(extension: str, data: bytes, codec: Codec, fallback: Codec | None = N
             return codec.probe(content)
         return fallback.probe(content)
     except ValueError:
-        if codec.has_tensors:  # its damage is an error only in a stream that reads it
+        if codec.has_tensors or codec.has_sound:  # its damage is an error only where it is read
             return ()
         raise

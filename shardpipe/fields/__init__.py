@@ -60,10 +60,11 @@ def parse_fields(fields: object) -> dict[str, BaseField]:
                 f'fields: collating "{name}" adds the key "{name}_length". Pick another name for '
                 "it."
             )
-        if field.has_frames and f"{name}_times" in fields:
-            raise ShardpipeError(
-                f'fields: the video "{name}" adds the key "{name}_times". Pick another name for it.'
-            )
+        for key in (f"{name}_{suffix}" for suffix in field.added_keys):
+            if key in fields:
+                raise ShardpipeError(
+                    f'fields: "{name}" adds the key "{key}". Pick another name for it.'
+                )
         field.check(name)
         parsed[name] = field
     return parsed
