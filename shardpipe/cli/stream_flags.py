@@ -112,6 +112,7 @@ def source_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
         )
     # `Picture` fields have sizes of their own, and videos are fitted only with --frames.
     unfitted = has_only_views(parse_fields(fields or {})) or has_video(fields)
+    unfitted |= getattr(options.crop, "keeps_whole", False)
     unfitted |= not catalog_of(manifest).reads_image_by_default and not any(
         field.follows_crop for field in parse_fields(fields or {}).values()
     )

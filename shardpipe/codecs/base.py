@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.codecs.window import Window
+from shardpipe.crops import Crop
 from shardpipe.geometry import Colour, Geometry, Size, same_ratio
 from shardpipe.storage.stretches import STRETCH_BYTES, Content
 
@@ -28,9 +29,12 @@ class Context(NamedTuple):
     stretch: bool = False  # whether a member may have another aspect ratio than the main picture
     window: Window | None = None  # the part of the member that the row is
     played: Played | None = None  # by the row's main video, which sound keeps in step with
+    own_crop: Crop | None = None  # in place of `geometry`, one that gives each image its own size
 
     def geometry_for(self, size: Size) -> Geometry:
         """That of a member of this upright size."""
+        if self.own_crop:
+            return self.own_crop(size, size, self.seed, self.flipped)
         if not self.geometry:
             return Geometry.whole(size, size, self.flipped)
         main = self.geometry.original

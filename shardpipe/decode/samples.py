@@ -30,7 +30,7 @@ from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.replay import Outs, replay, size_keys
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.fields import explain_left_behind, explain_stretch, main_video
-from shardpipe.fields.base import WITH_LENGTHS
+from shardpipe.fields.base import WITH_LENGTHS, BaseField
 from shardpipe.geometry import Affine, Geometry, Size, same_ratio
 from shardpipe.job import RAW_KEY, VISIT_COLUMN, ColumnRole, ColumnSpec, Member, Row, Sample
 from shardpipe.plan.draws import derive
@@ -359,7 +359,7 @@ class _SampleLoader:
                 played=self._played,
             )
             if self._recipe.crop.keeps_whole:
-                context = context._replace(geometry=self._whole(name, extension, codec, data))
+                context = self._keep_whole(context, field, extension)
             elif (
                 is_match and codec.spatial and codec is codec_for(extension) and not context.stretch
             ):
@@ -404,12 +404,11 @@ class _SampleLoader:
                     if len(shape) > 2:
                         yield shape, field.fps
 
-    def _whole(self, name: str, extension: str, codec: Codec, data: bytes) -> Geometry | None:
+    def _keep_whole(self, context: Context, field: BaseField | None, extension: str) -> Context:
         """Each image and video gets a size of its own. Masks and boxes follow the main one."""
-        if name == self._video or not has_tokens(self._recipe.fields.get(name), extension):
-            return self._geometry
-        height, width, *_ = codec.probe(data)
-        return self._crop((height, width))
+        if has_tokens(field, extension):
+            return context._replace(own_crop=self._recipe.crop)
+        return context._replace(geometry=self._geometry)
 
     def _unstretched(self, codec: Codec, data: bytes, context: Context) -> Geometry | None:
         """A picture in a list need not show what the main one does, so it may get its own crop."""
