@@ -35,7 +35,7 @@ def decoded(data, fps=None, frames=None, training=False, **context):
 def test_each_frame_is_shown_for_its_own_time(format):
     data = animation(5, format, [100, 300, 100, 50, 250])
     assert VideoCodec(still=True).probe(data) == (24, 36, 5, 4, 5)
-    video, extras = decoded(data)
+    video, extras, _ = decoded(data)
     assert numbers_in(video) == [0, 1, 2, 3, 4]
     assert extras["times"].tolist() == [0, 0.1, 0.4, 0.5, 0.55]
     assert numbers_in(decoded(data, fps=10).value) == [0, 1, 1, 1, 2, 3, 4, 4]

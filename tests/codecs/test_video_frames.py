@@ -156,7 +156,7 @@ def clip_of(kind):
 
 
 def decoded(clip, fps=None, seed=0, **row):
-    video, extras = VideoCodec(fps, **row).decode(clip, Context(seed=seed))
+    video, extras, _ = VideoCodec(fps, **row).decode(clip, Context(seed=seed))
     return numbers_in(video), extras["times"]
 
 
