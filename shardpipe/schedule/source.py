@@ -154,6 +154,7 @@ class TrainSource(PlannedSource):
         shuffle: Literal["blocks", "full"] = "blocks",
         sync_buckets: bool = True,
         global_batch_size: BatchSize | None = None,
+        new_schedule: Callable[..., TrainSchedule] = TrainSchedule,
     ) -> None:
         super().__init__(selection, batch_size)
         self.selections |= later or {}
@@ -161,6 +162,7 @@ class TrainSource(PlannedSource):
         self._global_batch_size = global_batch_size
         for own in self.selections.values():
             self._sizes(own)  # a wrong one is refused now, though the ranks may not be known
+        self._new_schedule = new_schedule
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "entries"}
@@ -197,7 +199,7 @@ class TrainSource(PlannedSource):
                 memo=Lookahead,
                 entry_start=entry_start,
             )
-            return TrainSchedule(entry.selection, topology, plan, batches_per_step)
+            return self._new_schedule(entry.selection, topology, plan, batches_per_step)
 
         if len(self.entries) == 1:
             return of_entry(self.entries[0], None)

@@ -9,10 +9,12 @@ from typing import Any, Literal, cast
 
 from torch.utils.data import get_worker_info
 
+from shardpipe.crops import crop_of
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import one_of, whole_number
 from shardpipe.readahead.shards import StreamShards
 from shardpipe.schedule.batch_sizes import BatchSize
+from shardpipe.schedule.mosaic import schedule_for
 from shardpipe.schedule.source import TrainSource
 from shardpipe.selection.samples import BaseSelection
 from shardpipe.selection.sources import format_arg
@@ -167,6 +169,7 @@ class TrainStream(Stream):
             shuffle=self.shuffle,
             sync_buckets=self.sync_buckets,
             global_batch_size=self.global_batch_size,
+            new_schedule=schedule_for(crop_of(self.crop)),
         )
 
     def _new_cursor(
