@@ -52,7 +52,7 @@ def read_outline(value: Any) -> Outline | None:
     except (ArithmeticError, LookupError, TypeError, ValueError):
         pass
     raise ValueError(
-        'a segmentation is lists of x and y, or the "counts" of runs that fill its "size", not '
+        'a segmentation is lists of x and y, or the "counts" of runs within its "size", not '
         f"{value!r:.60}"
     )
 
@@ -131,9 +131,10 @@ def _read_runs(stored: Any, height: int, width: int) -> Runs:
     size = int(height), int(width)
     if not (counts.ndim == 1 and 0 < min(size) <= max(size) < MAX_COORDINATE and counts.min() >= 0):
         raise ValueError
-    if sum(counts.tolist()) != size[0] * size[1]:
+    if (rest := size[0] * size[1] - sum(counts.tolist())) < 0:
         raise ValueError
-    return Runs(counts, size)
+    # Some tools leave out the last run of 0.
+    return Runs(np.append(counts, [0] * (len(counts) % 2) + [rest]) if rest else counts, size)
 
 
 def _read_counts(text: bytes) -> Ints:

@@ -9,8 +9,10 @@ Listing the samples
     files       finding and reading the files, and making keys of their names
     metadata    a sample for each row of a table, with its caption and its columns
     labels      class numbers, from folders or from a column
-    coco        a sample for each image of a COCO file, with its `boxes.json`
+    coco        a sample for each image of a COCO file
+    annotations each one's objects as `boxes.json`
     yolo        each image's label file as `boxes.txt`, and what data.yaml declares
+    keypoints   their count and their mirror, for the manifest
     pairs       masks and second images
     splits      the splits that a source declares, of which one is packed
     collection  what the listing gives: samples that can be read, and notes for the user
@@ -18,6 +20,6 @@ Listing the samples
 Writing them
     pack        splits, shuffles, checks, resizes and writes
     resize      a sample's images fitted to their bucket, as a stream would fit them
-    boxes       its boxes moved with them
+    boxes       its boxes and their extras moved with them
     output      the shards and their folder, where nothing gets its name until all is written
 """

@@ -1,10 +1,15 @@
-"""Boxes moved to the image that --resize stores: scaled, cropped, clipped or dropped."""
+"""Boxes and their extras moved to the image that --resize stores, or dropped by its crop."""
 
 import json
 from itertools import pairwise
 from typing import Any, Literal
 
+import numpy as np
+
+from shardpipe.codecs.boxes import read_keypoints
 from shardpipe.codecs.documents import read_text
+from shardpipe.codecs.objects import move_keypoints, move_points
+from shardpipe.codecs.outlines import Runs, draw_outlines, measure_area, read_outline, write_outline
 from shardpipe.codecs.table import kind_of
 from shardpipe.codecs.yolo import (
     MAX_SHARE,
@@ -14,7 +19,7 @@ from shardpipe.codecs.yolo import (
     read_objects,
     write_objects,
 )
-from shardpipe.geometry import Geometry
+from shardpipe.geometry import Geometry, same_ratio
 from shardpipe.manifest.format import COCO_BOXES, NAME, YOLO_BOXES
 from shardpipe.packing.collection import Notice
 from shardpipe.storage.compression import unzip_member
@@ -22,7 +27,8 @@ from shardpipe.storage.compression import unzip_member
 MIN_SIDE = 1e-6  # of what is left of a box, as a share of the image; YOLO lines hold no less
 
 # Any other key might hold a value for each box, and fall out of step when one is dropped.
-_JSON_KEYS = frozenset({"format", "boxes", "labels", "image_id", "crowd"})
+_LISTS = "boxes", "labels", "area", "segmentation", "keypoints", "corners"
+_JSON_KEYS = frozenset({"format", "image_id", "crowd", *_LISTS})
 
 _DROPPED = Notice(
     "Boxes that lay outside the crop of --resize", "They were dropped with their labels."
@@ -66,7 +72,9 @@ def fit_box_member(form: BoxFormat, data: bytes, geometry: Geometry, found: list
         for group in filter(None, (document, document.get("crowd"))):
             _move_group(group, crop, geometry)
     except (LookupError, TypeError, ValueError):
-        raise ValueError("it needs boxes of four numbers, and as many labels as boxes") from None
+        raise ValueError(
+            "it needs boxes of four numbers, and for each a label and any extras in COCO's form"
+        ) from None
     return json.dumps(document).encode()
 
 
@@ -95,14 +103,43 @@ class _CropMap:
 
 def _move_group(group: dict[str, Any], crop: _CropMap, geometry: Geometry) -> None:
     (rows, columns), (height, width) = geometry.original, geometry.target
-    boxes, labels = [], []
-    for (x, y, w, h), label in zip(group["boxes"], group["labels"], strict=True):
+    stored = {key: group[key] for key in _LISTS if key in group or key == "labels"}
+    group.update({key: [] for key in stored}, area=[])
+    for values in zip(*stored.values(), strict=True):
+        item = dict(zip(stored, values, strict=True))
+        x, y, w, h = item["boxes"]
         if left := crop.box((x / columns, y / rows, (x + w) / columns, (y + h) / rows)):
             x0, y0, x1, y1 = left
             box = x0 * width, y0 * height, (x1 - x0) * width, (y1 - y0) * height
-            boxes.append([round(value, 4) for value in box])
-            labels.append(label)
-    group.update(boxes=boxes, labels=labels)
+            item |= _move_extras(item, geometry) | {"boxes": [round(value, 4) for value in box]}
+            for key, value in item.items():
+                group[key].append(value)
+
+
+def _move_extras(item: dict[str, Any], geometry: Geometry) -> dict[str, Any]:
+    """Polygons and corners stay whole, since a stream clips what it draws.
+
+    The area stays that in the original, to which a batch's `affine` leads back.
+    """
+    moved: dict[str, Any] = {}
+    outlines = {key: read_outline(item.get(key)) for key in ("segmentation", "corners")}
+    for key, outline in outlines.items():
+        if isinstance(outline, Runs):
+            if not same_ratio(outline.size, geometry.original):
+                raise ValueError
+            draw_outlines([outline], geometry, mask := np.zeros((1, *geometry.target), np.uint8))
+            moved[key] = write_outline(Runs.of_mask(mask[0]))
+        elif outline:
+            polygons = write_outline(tuple(move_points(p, geometry).round(4) for p in outline))
+            moved[key] = polygons[0] if key == "corners" else polygons
+    if item.get("keypoints"):
+        keypoints = move_keypoints(read_keypoints(item["keypoints"]), geometry)
+        moved["keypoints"] = keypoints.round(4).ravel().tolist()
+    if item.get("area") is None:
+        outline, (_, _, width, height) = outlines["segmentation"], item["boxes"]
+        area = measure_area(outline, geometry.original) if outline else width * height
+        moved["area"] = round(area, 4)
+    return moved
 
 
 def _move_object(item: YoloObject, crop: _CropMap) -> YoloObject | None:

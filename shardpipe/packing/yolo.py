@@ -15,6 +15,7 @@ from shardpipe.errors import ShardpipeError, printable
 from shardpipe.manifest.format import YOLO_BOXES
 from shardpipe.packing.collection import Collection, Members, note_count
 from shardpipe.packing.files import FoundFile, NameMatcher, read_file, stem_of
+from shardpipe.packing.keypoints import record_keypoints
 from shardpipe.packing.splits import NEAR_LEVELS, SplitDeclaration, by_lists, split_in
 
 LABEL_FOLDERS = {"images": "labels", "Images": "Labels", "JPEGImages": "labels"}
@@ -28,6 +29,7 @@ class _LabelFormat(NamedTuple):
     classes: range | None  # from `nc`, where there are no names
     keypoints: int | None  # None where there is no data.yaml to say
     values: int | None  # of each keypoint
+    mirror: list[int] | None  # from `flip_idx`
 
 
 def add_yolo_labels(root: Path, entries: list[FoundFile], collection: Collection) -> set[str]:
@@ -56,6 +58,8 @@ def add_yolo_labels(root: Path, entries: list[FoundFile], collection: Collection
     declared = _read_descriptions(descriptions)
     collection.box_classes = declared.names
     collection.roles[YOLO_BOXES] = {"kind": "boxes", "format": "yolo"}
+    if declared.keypoints:
+        record_keypoints(collection, YOLO_BOXES, declared.keypoints, declared.mirror)
     for entry, path in labelled:
         entry.members[YOLO_BOXES] = partial(_read_labels, path, declared)
 
@@ -139,7 +143,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
 def _read_descriptions(paths: Iterable[Path]) -> _LabelFormat:
     """Each thing is taken from the first file that says it."""
     names: dict[int, str] = {}
-    classes, keypoints, values = None, None, None
+    classes, keypoints, values, mirror = None, None, None, None
     for path in paths:
         try:
             if path.name in NAME_LISTS:
@@ -153,6 +157,8 @@ def _read_descriptions(paths: Iterable[Path]) -> _LabelFormat:
                 if keypoints is None:
                     keypoints, values = map(int, said.get("kpt_shape") or (0, 3))
                     classes = range(int(said["nc"])) if "nc" in said else None
+                    with suppress(LookupError, TypeError, ValueError):  # only a flip needs it
+                        mirror = list(map(int, said["flip_idx"]))
                 if values not in (2, 3) or keypoints < 0:
                     raise ValueError("kpt_shape is a count of keypoints, and then 2 or 3")
                 if isinstance(given := said.get("names"), list | dict):
@@ -162,12 +168,12 @@ def _read_descriptions(paths: Iterable[Path]) -> _LabelFormat:
             raise _unreadable(path, error) from None
         if names:
             break
-    return _LabelFormat(names, classes, keypoints, values)
+    return _LabelFormat(names, classes, keypoints, values, mirror)
 
 
 def _declarations(path: Path) -> dict[str, Any]:
     said = _read_yaml(path)
-    return {name: said[name] for name in ("names", "nc", "kpt_shape") if name in said}
+    return {name: said[name] for name in ("names", "nc", "kpt_shape", "flip_idx") if name in said}
 
 
 def _unreadable(path: Path, error: Exception) -> ShardpipeError:

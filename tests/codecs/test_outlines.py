@@ -63,7 +63,7 @@ def test_runs_are_read_written_and_measured(share):
         [[1, 2, 3, None, 5, 6]],
         [[1, 2, 3, 1e300, 5, 6]],
         {"counts": [1, 2]},
-        {"counts": [1, 2], "size": [2, 2]},
+        {"counts": [3, 2], "size": [2, 2]},
         {"counts": [5, -1], "size": [2, 2]},
         {"counts": "", "size": [2, 2]},
         {"counts": "4P", "size": [2, 2]},
