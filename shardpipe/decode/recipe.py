@@ -14,6 +14,7 @@ from shardpipe.crops import Crop, CropArgument, crop_of
 from shardpipe.errors import ShardpipeError, one_of
 from shardpipe.fields import Collate, Field, Fields, ParsedFields, parse_fields
 from shardpipe.fields.base import WITH_LENGTHS
+from shardpipe.geometry import Size
 from shardpipe.job import ColumnSpec, Member, Sample
 from shardpipe.selection import checks
 from shardpipe.selection.grouping import Grouping
@@ -236,13 +237,13 @@ class Recipe:
             self._codecs[name, extension] = self.fields[name].codec(extension, name, self.fields)
         return self._codecs[name, extension]
 
-    def absent(self, name: str) -> Any:
-        """The value of a batch key in a sample that has no member for it."""
+    def absent(self, name: str, size: Size | None = None) -> Any:
+        """The value of a batch key in a sample that has no member for it. `size` is its row's."""
         if name not in self.fields:
             return None
         if self.fields[name].is_pattern:
             return []
-        return self.fields[name].absent() if self.decode else None
+        return self.fields[name].absent(size) if self.decode else None
 
     def collation(self, name: str) -> Collate | None:
         """How a field wants its column made, or None for the codec's own way."""

@@ -248,7 +248,7 @@ class _SampleLoader:
 
     def _add_value(self, sample: Sample, name: str, member: Member | None) -> None:
         if not member:
-            sample[name] = self._recipe.absent(name)
+            sample[name] = self._recipe.absent(name, self._geometry and self._geometry.target)
             return
         sample |= _by_key(name, value := self._value(name, member))
         if name == self._video and isinstance(value, WithExtras):
