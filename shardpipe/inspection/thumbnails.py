@@ -302,7 +302,7 @@ def _make_strip(codec: Codec, data: bytes, geometry: Geometry, seed: int) -> lis
     size, flipped = geometry.original, geometry.flipped
     whole = Geometry.whole(size, shown_size(size, FRAME_SIDE), flipped)
     context = Context(whole, flipped, size=size, seed=seed)
-    pixels, extras = codec.decode(data, context)
+    pixels, extras, _ = codec.decode(data, context)
     times = extras["times"]
     shown = np.unique(np.linspace(0, len(times) - 1, STRIP_FRAMES).round().astype(int))
     return [
