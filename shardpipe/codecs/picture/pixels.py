@@ -18,6 +18,7 @@ from shardpipe.codecs.picture.colour import (
 from shardpipe.codecs.picture.common import Header, Unsupported
 from shardpipe.codecs.picture.header import open_picture
 from shardpipe.codecs.picture.jpeg import cut_top
+from shardpipe.codecs.picture.png import load_plain_png
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
 
@@ -72,6 +73,8 @@ class Decoding:
                 return self.run_shrunk()
             except ValueError:  # it refuses blemishes that Pillow, like any viewer, reads past
                 pass
+        if not self._context.color_profile and (image := load_plain_png(self._data)):
+            return Decoded(np.array(image if image.mode == "RGB" else image.convert("RGB")), 1)
         with load_picture(self._data, self._header) as image:
             return Decoded(np.array(as_rgb(image, self._context)), 1)
 

@@ -1,6 +1,7 @@
 """PNG, of which only the chunks that decide the pixels reach Pillow."""
 
 import io
+import re
 import struct
 import zlib
 from collections.abc import Iterator
@@ -16,6 +17,9 @@ from shardpipe.codecs.picture.common import CUT_SHORT, Depth, Header, Unreadable
 MAX_PROFILE_BYTES = 16 << 20
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
+# The size, 8 bits, the colour type, and no interlacing.
+_PLAIN_START = re.compile(_SIGNATURE + rb"\0\0\0\rIHDR(.{8})\x08([\0\x02])\0\0\0", re.DOTALL)
+_NOT_PLAIN = frozenset([b"tRNS", b"CgBI"])
 # By colour type: the bits that a sample may have, and the further chunks that pixels depend on.
 _COLOUR_TYPES = {
     0: ((1, 2, 4, 8, 16), (b"tRNS",)),
@@ -38,6 +42,24 @@ def plain_png_header(data: bytes) -> Header | None:
     if not width or not height or filtering or b"tRNS" in head:
         return None
     return Header(height, width, exif_orientation(_find_exif(head)), False)
+
+
+def load_plain_png(data: bytes) -> Image.Image | None:
+    """The pixels of a sound PNG of 8-bit grey or RGB with no transparency, or else None.
+
+    They go straight to Pillow's decoder. For a thumbnail, the plug-in takes longer than that.
+    """
+    if not (plain := _PLAIN_START.match(data)):
+        return None
+    chunks = list(_chunks(data))
+    if any(chunk.name in _NOT_PLAIN or not chunk.sound for chunk in chunks):
+        return None
+    size, mode = struct.unpack(">II", plain[1]), "L" if plain[2] == b"\0" else "RGB"
+    packed = b"".join([chunk.whole[8:-4] for chunk in chunks if chunk.name == b"IDAT"])
+    try:
+        return Image.frombytes(mode, size, packed, "zip", mode)
+    except ValueError:  # the plug-in says what is wrong
+        return None
 
 
 def open_png(data: bytes) -> Image.Image:
