@@ -9,6 +9,8 @@ segment     a sequence cut into batches for one batch size, in three steps:
   borders   moves the borders between buckets until each holds whole batches
   grid      lays the sequence over the slots of the global batch, and cuts it into spans
   span      deals a span's visits to its batches
+packs       the `Packs` argument, and the packer
+packed      the segments of packs, and their validation pass
 fillers     the samples of padding rows
 position    how much of the order has been handed over; `state` has it as a checkpoint's JSON
 val         the order of a validation pass

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from shardpipe.arrays import CHUNK, Ints
 from shardpipe.plan.buckets import refusals
-from shardpipe.plan.draws import golden_stride
+from shardpipe.plan.draws import derive, golden_stride
 from shardpipe.plan.population import Population, is_rare
 from shardpipe.plan.segment import PlannedBatch
 
@@ -82,6 +82,18 @@ def any_sample(population: Population, bucket: int, key: int, turn: int = 0) -> 
         samples = _nearest_to(population, other, key)
         passed = list(islice(samples, turn % max(1, int(sizes[other]))))
         yield from chain(samples, passed)
+
+
+def spares_in_pack(population: Population, visit: int, step: Ints, key: int) -> Iterator[int]:
+    """What may replace a failure in a pack, best first. `step` has the visits of all its rows.
+
+    Those that are longer come last. They are kept only in a pack that would otherwise be empty.
+    """
+    key, taken = derive(key, visit), _samples_in(population, [step])
+    fits = population.shapes[:, 0] <= population.lengths(np.array([visit % len(population)]))
+    yield from (sample for sample in _search(population, fits, key) if sample not in taken)
+    yield from (sample for sample in sorted(taken) if fits[population.shape_of[sample]])
+    yield from _search(population, ~fits, key)
 
 
 def _samples_in(population: Population, visits: list[Ints]) -> set[int]:

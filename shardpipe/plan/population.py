@@ -68,6 +68,7 @@ class Population:
     frames: Ints | None = None  # [shape]: the frame count that it gets, where `buckets` have frames
     edges: Edges = ()  # of buckets by length, where a shape's only side is its nearest bucket
     pinned: bool = False  # whether pictures stay in their nearest bucket, as beside stored latents
+    budget: int = 0  # of a pack, where there is one bucket and a shape's only side is its length
 
     @classmethod
     def resized(
@@ -89,6 +90,12 @@ class Population:
         return cls(shape_of, numbers[:, None], counts, numbers, None, edges=edges)
 
     @classmethod
+    def packed(cls, shape_of: Ints, lengths: Ints, budget: int) -> "Population":
+        """Samples to be packed under a budget. `lengths` is that of each shape."""
+        shapes, counts = lengths.astype(np.min_scalar_type(budget)), tally(shape_of, len(lengths))
+        return cls(shape_of, shapes[:, None], counts, np.zeros_like(shapes), None, budget=budget)
+
+    @classmethod
     def stored(cls, shape_of: Ints, shapes: Ints) -> "Population":
         """One bucket for each shape that occurs, in sorted order, however they are numbered."""
         counts = tally(shape_of, len(shapes))
@@ -105,8 +112,8 @@ class Population:
     @classmethod
     def joined(cls, parts: "list[Population]") -> "Population":
         """The samples of several, one after the other. All must be grouped in the same way."""
-        buckets, edges = parts[0].buckets, parts[0].edges
-        if not (edges or any(part.shapes.any() for part in parts)):
+        buckets, edges, budget = parts[0].buckets, parts[0].edges, parts[0].budget
+        if not (edges or budget or any(part.shapes.any() for part in parts)):
             return cls.ungrouped(sum(map(len, parts)))
         tables = [p.shapes if p.frames is None else np.c_[p.shapes, p.frames] for p in parts]
         width = max(table.shape[1] for table in tables)
@@ -128,7 +135,9 @@ class Population:
             return cls(shape_of, sizes, counts, labels, buckets, frames, pinned=pinned)
         if edges:
             return cls(shape_of, shapes, counts, shapes[:, 0], None, edges=edges)
-        return cls.stored(shape_of, shapes)
+        return (
+            cls.packed(shape_of, shapes[:, 0], budget) if budget else cls.stored(shape_of, shapes)
+        )
 
     def __len__(self) -> int:
         return len(self.shape_of)
@@ -161,6 +170,10 @@ class Population:
             return self.bucket_count == 1
         free = self.buckets.upscale and self.buckets.max_crop == 1
         return free and len(set(self.buckets.tiers)) == 1
+
+    def lengths(self, samples: Ints | slice) -> Ints:
+        """Those of some samples, where there is a budget."""
+        return self.shapes[:, 0][self.shape_of[samples]]
 
     def per_bucket(self, per_tier: tuple[int, ...]) -> Ints:
         """Spread a batch size, or one for each tier, over the buckets."""

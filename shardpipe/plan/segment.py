@@ -8,6 +8,7 @@
 A segment keeps little but the bucket of each visit. Any span follows from that with no replay.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from itertools import pairwise
@@ -72,11 +73,33 @@ class _Span(NamedTuple):
     indexes: dict[int, Ints]  # each bucket's list of indexes into the sequence
 
 
-class Segment:
+class BaseSegment(ABC):
     """The part of an epoch that is run at one step size.
 
     Its batches are numbered step by step and, within a step, lane by lane.
     """
+
+    steps: int
+    sequence: Sequence
+
+    @abstractmethod
+    def batch(self, number: int, part: int = 0, parts: int = 1) -> PlannedBatch:
+        """A batch, or one of several equal parts of it."""
+
+    @abstractmethod
+    def span_steps(self) -> int:
+        """The most steps over which a block's samples are spread: 1 if no neighbours are kept."""
+
+    @abstractmethod
+    def rest(self, steps: Fraction) -> Sequence:
+        """The visits that are still to come after some steps, in the order of the sequence."""
+
+    def prepare_after(self, number: int) -> None:  # noqa: B027 (not every subclass needs it)
+        """A hint that the batches after this one will be asked for."""
+
+
+class Segment(BaseSegment):
+    """That of buckets, in which each row of a batch is one slot."""
 
     def __init__(
         self,
@@ -105,13 +128,11 @@ class Segment:
             self.timetable.add_span(buckets, counts)
 
     def batch(self, number: int, part: int = 0, parts: int = 1) -> PlannedBatch:
-        """A batch, or one of several equal parts of it."""
         span, within = self._locate(number)
         bucket, indexes, valid = self._rows(span, within, part, parts)
         return PlannedBatch(bucket, self.sequence.at(indexes), valid)
 
     def span_steps(self) -> int:
-        """The most steps over which a block's samples are spread: 1 if no neighbours are kept."""
         grid = self.grid
         if grid.piece == 1:
             return 1
@@ -124,7 +145,6 @@ class Segment:
             self._spans.prepare(following, self._plan)
 
     def rest(self, steps: Fraction) -> Sequence:
-        """The visits that are still to come after some steps, in the order of the sequence."""
         number, fraction = divmod(steps * self._lanes, 1)
         span, within = self._locate(number)
         unseen = self._index.after(self.timetable.taken_before(span.number))

@@ -18,15 +18,15 @@ from shardpipe.plan.epochs import EntryStart, Epochs
 from shardpipe.plan.fillers import with_distinct_fillers
 from shardpipe.plan.population import Population
 from shardpipe.plan.position import Position, StepSize
-from shardpipe.plan.segment import Memo, PlannedBatch, Segment, shapes_in
+from shardpipe.plan.segment import BaseSegment, Memo, PlannedBatch, Segment, shapes_in
 from shardpipe.plan.sequence import Sequence, Share
 
 MIN_SLOW_SAMPLES = 200_000  # fewer are planned in a few milliseconds
 EPOCH_LEAD = 1000  # steps before an epoch's end at which the next is begun
 
 
-class _SegmentInputs(NamedTuple):
-    """What a segment is made from. It is enough to tell the segment's length."""
+class SegmentInputs(NamedTuple):
+    """What a segment is made from. With buckets, it is enough to tell its length."""
 
     sequence: Sequence
     borders: Borders
@@ -55,9 +55,9 @@ class TrainPlan:
         self.even_epochs = self._once_each or (population.has_one_remainder and same_length)
         self._lengths: dict[Position, int] = {}
         # Two, or a question about the whole epoch's length would have its rescales planned again.
-        self._first_inputs: Memo[Position, _SegmentInputs] = Memo()
-        self._later_inputs: Memo[Position, _SegmentInputs] = Memo()
-        self._segments: Memo[Position, Segment] = memo()
+        self._first_inputs: Memo[Position, SegmentInputs] = Memo()
+        self._later_inputs: Memo[Position, SegmentInputs] = Memo()
+        self._segments: Memo[Position, BaseSegment] = memo()
 
     def first_borders(self) -> Borders:
         """Those of epoch 0, for advice before a run."""
@@ -82,7 +82,7 @@ class TrainPlan:
             self._lengths[start] = self._inputs(start).borders.steps
         return self._lengths[start]
 
-    def segment(self, position: Position) -> Segment:
+    def segment(self, position: Position) -> BaseSegment:
         """The segment that a position is in."""
         return self._segments.get(position.segment_start(), self._new_segment)
 
@@ -91,9 +91,11 @@ class TrainPlan:
         sequence = self.epochs.sequence(start.epoch, start.phase)
         for number, (steps, step_size) in enumerate(start.earlier):
             inputs = self._with_borders(sequence, start.epoch, number, step_size)
-            if steps >= inputs.borders.steps:
+            segment = self._segment(inputs, start.epoch, number, step_size)
+            if steps >= segment.steps:
                 raise ShardpipeError(f"The state is damaged: its epoch has no step {steps}.")
-            sequence = self._segment(inputs, start.epoch, number, step_size).rest(steps)
+            sequence = segment.rest(steps)
+            del segment  # or it would be in memory beside the next
         return sequence
 
     def whole_step(self, position: Position, step: int) -> list[PlannedBatch]:
@@ -122,28 +124,29 @@ class TrainPlan:
         # There is one remainder, so it does not matter which samples the epoch visits.
         return -(-self._visits // (self.step_size.sizes[0] * self.step_size.lanes))
 
-    def _ready_segment(self, start: Position) -> Segment:
+    def _ready_segment(self, start: Position) -> BaseSegment:
         segment = self._new_segment(start)
         segment.batch(0)
         return segment
 
-    def _new_segment(self, start: Position) -> Segment:
+    def _new_segment(self, start: Position) -> BaseSegment:
         inputs = self._inputs(start)
         self._later_inputs = Memo()  # from here on, it lasts as long as its segment
-        self._lengths[start] = inputs.borders.steps
-        return self._segment(inputs, start.epoch, len(start.earlier), self.step_size)
+        segment = self._segment(inputs, start.epoch, len(start.earlier), self.step_size)
+        self._lengths[start] = segment.steps
+        return segment
 
-    def _inputs(self, start: Position) -> _SegmentInputs:
+    def _inputs(self, start: Position) -> SegmentInputs:
         """The latest is kept, since a segment's length is asked for before its batches are."""
         memo = self._later_inputs if start.earlier else self._first_inputs
         return memo.get(start, self._new_inputs)
 
-    def _new_inputs(self, start: Position) -> _SegmentInputs:
+    def _new_inputs(self, start: Position) -> SegmentInputs:
         return self._with_borders(self.left(start), start.epoch, len(start.earlier), self.step_size)
 
     def _with_borders(
         self, sequence: Sequence, epoch: int, number: int, step_size: StepSize
-    ) -> _SegmentInputs:
+    ) -> SegmentInputs:
         """`number` counts the segments of the epoch."""
         counts = self.population.counts
         if number or not (self._once_each and self.epochs.is_whole(epoch)):
@@ -151,10 +154,10 @@ class TrainPlan:
             for shapes in shapes_in(self.population, sequence):
                 found, visits = occurring(shapes, len(counts))
                 counts[found] += visits
-        return _SegmentInputs(sequence, Borders(self.population, counts, step_size))
+        return SegmentInputs(sequence, Borders(self.population, counts, step_size))
 
     def _segment(
-        self, inputs: _SegmentInputs, epoch: int, number: int, step_size: StepSize
-    ) -> Segment:
+        self, inputs: SegmentInputs, epoch: int, number: int, step_size: StepSize
+    ) -> BaseSegment:
         key = derive("leg", self.seed, epoch, number)  # the word is part of the stored order
         return Segment(self.population, self.epochs, *inputs, step_size, key, self._memo())

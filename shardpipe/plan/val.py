@@ -6,6 +6,9 @@ from shardpipe.arrays import Ints, occurring, ranges
 from shardpipe.plan.population import Population
 from shardpipe.plan.segment import PlannedBatch
 
+# A bucket with an eighth of an even share of the samples still fills in a span.
+STEPS_FOR_A_BUCKET, MAX_WAITING_BUCKETS = 8, 16
+
 
 class ValPlan:
     """One rank's pass. `steps` is the same on every rank: those that run out take filler steps."""
@@ -14,6 +17,7 @@ class ValPlan:
         self, population: Population, *, batch_sizes: tuple[int, ...], rank: int, world_size: int
     ) -> None:
         count, batch = population.bucket_count, population.per_bucket(batch_sizes)
+        self._waiting = min(count, MAX_WAITING_BUCKETS)
         nearest = population.nearest.astype(np.min_scalar_type(count))
 
         def buckets_of(start: int, stop: int) -> Ints:
@@ -47,6 +51,10 @@ class ValPlan:
         full = stops - starts == batch[buckets]
         order = np.argsort(np.where(full, self._samples[stops - 1], stop), kind="stable")
         self._buckets, self._starts, self._stops = buckets[order], starts[order], stops[order]
+
+    def span_steps(self) -> int:
+        """A sample waits until its bucket has a full batch. The rarest buckets take longer yet."""
+        return min(STEPS_FOR_A_BUCKET * self._waiting, self.steps)
 
     def step(self, step: int) -> PlannedBatch:
         """One batch of this rank. A filler step repeats the last, so it brings no new shape."""

@@ -15,6 +15,7 @@ from shardpipe.plan.sequence import Share
 SHUFFLE_BYTES = 24  # for each block of the cycles that an epoch draws from one source
 INTERLEAVE_BYTES = 48  # for each block that a mix puts in its epoch
 SPAN_BYTES = 16  # for each visit in a span
+PACKED_BYTES = 20  # for each visit that is packed
 VAL_SAMPLE_BYTES, VAL_BATCH_BYTES = 9, 32  # for each that a rank has in a pass
 
 
@@ -41,6 +42,13 @@ def check_step(shares: tuple[Share, ...], step_size: StepSize) -> None:
     if (needed := span_bytes(shares, step_size)) > machine_memory():
         what = f"A global batch of {max(step_size.sizes) * step_size.lanes:,} rows"
         raise _too_large(what, needed, "Use a smaller one.")
+
+
+def check_packs(visits: int) -> None:
+    """Refuse an epoch or a pass that is too long to be packed at once."""
+    if (needed := PACKED_BYTES * visits) > machine_memory():
+        way_out = "Use fewer samples or, in training, a Mix with a lower epoch_size."
+        raise _too_large(f"An epoch of {visits:,} samples in packs", needed, way_out)
 
 
 def check_validation(samples: int, batch_size: int) -> None:

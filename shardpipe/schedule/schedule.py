@@ -10,19 +10,18 @@ import numpy as np
 
 from shardpipe.arrays import Ints
 from shardpipe.errors import ShardpipeError
-from shardpipe.job import Job, Rows
+from shardpipe.job import Job, Packing, Rows
 from shardpipe.plan.draws import derive, draws
-from shardpipe.plan.fillers import Spares, any_sample
+from shardpipe.plan.fillers import Spares, any_sample, spares_in_pack
+from shardpipe.plan.packed import PackedPlan, PackedValPlan
 from shardpipe.plan.population import Population
 from shardpipe.plan.position import Position, Segments
 from shardpipe.plan.segment import PlannedBatch
 from shardpipe.plan.train import TrainPlan
 from shardpipe.plan.val import ValPlan
-from shardpipe.schedule.memory import check_epoch, check_step, check_validation
+from shardpipe.schedule.memory import check_epoch, check_packs, check_step, check_validation
 from shardpipe.selection.samples import BaseSelection
 
-# In validation, a bucket with an eighth of an even share of the samples still fills in a span.
-STEPS_FOR_A_BUCKET, MAX_WAITING_BUCKETS = 8, 16
 # Of uneven epochs, so many are planned to count a run's steps. Later ones count as their mean.
 MAX_COUNTED_EPOCHS, MAX_COUNTED_VISITS = 1000, 20_000_000
 
@@ -74,6 +73,10 @@ class Schedule(ABC):
         """What the rows of a planned batch hold in the end."""
         return planned.samples
 
+    def packs(self, position: Position) -> Ints | None:
+        """Under `Packs`, the pack of each row of the planned batch, counted from 0."""
+        return None
+
     def seeds(self, position: Position, visits: Ints) -> list[int]:
         """Those of some visits in a position's epoch."""
         return list(draws(self.seed_key(position), visits).tolist())
@@ -87,14 +90,19 @@ class Schedule(ABC):
         planned = self.planned(position)
         visits = np.array([*spares.values()]) if spares else self.visits(position, planned)
         bucket = self.selection.grouping.bucket(planned.bucket)
+        numbers, packing = visits % len(self.selection), None
+        if (packs := self.packs(position)) is not None:
+            lengths = self.selection.population.lengths(numbers).tolist()
+            packing = Packing([] if spares else packs.tolist(), lengths)
         return Job(
-            self.rows(visits % len(self.selection), self.seeds(position, visits)),
+            self.rows(numbers, self.seeds(position, visits)),
             valid=[False] * len(spares) if spares else planned.valid.tolist(),
             target=bucket.target,
             seed=self.seeds(position, planned.samples[:1])[0],
             replaces=list(spares or ()),
             frames=bucket.frames,
             edge=bucket.edge,
+            packing=packing,
         )
 
 
@@ -126,7 +134,7 @@ class EndlessSchedule(Schedule):
         plan, epochs = self.at(Position()).plan, position.epoch
         if position.step_size and position.step_size != plan.step_size:
             check_step(plan.shares, position.step_size)
-            plan = TrainPlan(
+            plan = type(plan)(
                 plan.population, plan.shares, seed=plan.seed, step_size=position.step_size
             )
         most = MAX_COUNTED_VISITS // sum(share.quota for share in plan.shares)
@@ -229,6 +237,30 @@ class TrainSchedule(EndlessSchedule):
         return *divmod(done * world_size + rank, parts), parts
 
 
+class PackedSchedule(TrainSchedule):
+    """One rank's packs. Their fillers are in the plan, and a spare must fit where it goes."""
+
+    plan: PackedPlan
+
+    def __init__(
+        self, selection: BaseSelection, topology: Topology, plan: TrainPlan, batches_per_step: int
+    ) -> None:
+        super().__init__(selection, topology, plan, batches_per_step)
+        check_packs(sum(share.quota for share in plan.shares))
+
+    def visits(self, position: Position, planned: PlannedBatch) -> Ints:
+        return planned.samples
+
+    def packs(self, position: Position) -> Ints:
+        return self.plan.segment(position).packs(*self._locate(position))
+
+    def spares(self, position: Position, rows: list[int]) -> dict[int, Iterator[int]]:
+        plan, step = self.plan, int(position.steps)
+        everyone = np.concatenate([batch.samples for batch in plan.whole_step(position, step)])
+        key, own = derive("spares", plan.seed, position.epoch, step), self.planned(position).samples
+        return {row: spares_in_pack(plan.population, int(own[row]), everyone, key) for row in rows}
+
+
 class ValSchedule(Schedule):
     """One rank's validation pass, which ends with epoch 0.
 
@@ -247,15 +279,15 @@ class ValSchedule(Schedule):
         most = len(population) + 1  # a larger batch size would act the same
         batch_sizes = tuple(min(size, most) for size in batch_sizes)
         check_validation(len(population) // topology.world_size, max(batch_sizes))
-        self.plan = ValPlan(population, batch_sizes=batch_sizes, **topology._asdict())
+        check_packs(len(population) if population.budget else 0)
+        new_plan = PackedValPlan if population.budget else ValPlan
+        self.plan = new_plan(population, batch_sizes=batch_sizes, **topology._asdict())
 
     def length(self, position: Position) -> int:
         return self.plan.steps
 
     def span(self, position: Position) -> int:
-        """A sample waits until its bucket has a full batch. The rarest buckets take longer yet."""
-        buckets = min(self.selection.population.bucket_count, MAX_WAITING_BUCKETS)
-        return min(STEPS_FOR_A_BUCKET * buckets, self.plan.steps)
+        return self.plan.span_steps()
 
     def after(self, position: Position, batches: int = 1) -> Position:
         return Position(*divmod(position.steps + batches, self.plan.steps))
@@ -267,10 +299,16 @@ class ValSchedule(Schedule):
     def planned(self, position: Position) -> PlannedBatch:
         return self.plan.step(int(position.steps))
 
+    def packs(self, position: Position) -> Ints | None:
+        plan = self.plan
+        return plan.packs(int(position.steps)) if isinstance(plan, PackedValPlan) else None
+
     def spares(self, position: Position, rows: list[int]) -> dict[int, Iterator[int]]:
-        """The batch's own samples come first, since they have just been read."""
+        """In a bucket, the batch's own samples come first, since they have just been read."""
         bucket, samples, _ = self.planned(position)
         population = self.selection.population
+        if population.budget:
+            return {row: spares_in_pack(population, int(samples[row]), samples, 0) for row in rows}
         return {
             row: chain(np.roll(samples, -row).tolist()[1:], any_sample(population, bucket, 0, row))
             for row in rows

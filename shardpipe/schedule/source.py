@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeVar
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.fields import BaseField, Field, ParsedFields
 from shardpipe.plan.epochs import EntryStart
+from shardpipe.plan.packed import PackedPlan
 from shardpipe.plan.segment import Key, Memo, Value
 from shardpipe.plan.sequence import Share
 from shardpipe.plan.state import DIGEST_LENGTH, Identity, mix_text
@@ -20,6 +21,7 @@ from shardpipe.plan.train import TrainPlan
 from shardpipe.schedule.batch_sizes import BatchSize, sizes_for, step_size_of
 from shardpipe.schedule.schedule import (
     EndlessSchedule,
+    PackedSchedule,
     Schedule,
     Topology,
     TrainSchedule,
@@ -189,9 +191,13 @@ class TrainSource(PlannedSource):
                 "global_batch_size must be the same multiple of batch_size in every entry."
             )
 
+        new_plan, new_schedule = TrainPlan, self._new_schedule
+        if self.selection.population.budget:
+            new_plan, new_schedule = PackedPlan, PackedSchedule
+
         def of_entry(entry: TimelineEntry, entry_start: EntryStart | None) -> TrainSchedule:
             step_size, batches_per_step = step_sizes[entry.step]
-            plan = TrainPlan(
+            plan = new_plan(
                 entry.selection.population,
                 entry.shares,
                 seed=self._seed,
@@ -199,7 +205,7 @@ class TrainSource(PlannedSource):
                 memo=Lookahead,
                 entry_start=entry_start,
             )
-            return self._new_schedule(entry.selection, topology, plan, batches_per_step)
+            return new_schedule(entry.selection, topology, plan, batches_per_step)
 
         if len(self.entries) == 1:
             return of_entry(self.entries[0], None)

@@ -114,6 +114,9 @@ class TimelineSchedule(EndlessSchedule):
     def visits(self, position: Position, planned: PlannedBatch) -> Ints:
         return self.at(position).visits(position, planned)
 
+    def packs(self, position: Position) -> Ints | None:
+        return self.at(position).packs(position)
+
     def job(self, position: Position, spares: Mapping[int, int] | None = None) -> Job:
         return self.at(position).job(position, spares)
 

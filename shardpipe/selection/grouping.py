@@ -5,6 +5,7 @@ None                 Ungrouped       any samples
 sizes, or `Buckets`  ByAspectRatio   by frame count, resolution and aspect ratio
 Buckets.by(name)     ByName          by the stored shape of a field
 ... with edges       ByLength        by the length of a field, or by a column
+Packs(by, budget)    InPacks         any samples that fit the budget together: see packs.py
 """
 
 import hashlib
@@ -35,11 +36,12 @@ from shardpipe.plan.buckets import (
 )
 from shardpipe.plan.draws import derive
 from shardpipe.plan.lengths import Edges, bucket_numbers
+from shardpipe.plan.packs import Packs
 from shardpipe.plan.population import CHUNK, Population
 from shardpipe.selection.catalog import catalog_of
 from shardpipe.selection.layout import Layout, videos_in
 
-BucketsArgument = int | list[int] | list[str] | Buckets | Literal["stored"] | None
+BucketsArgument = int | list[int] | list[str] | Buckets | Packs | Literal["stored"] | None
 Refusals = dict[str, NDArray[np.bool_]]  # the shapes that are left out, by the reason to give
 
 
@@ -50,6 +52,8 @@ def grouping_of(buckets: object, fields: Fields | ParsedFields | None = None) ->
         return Ungrouped(parsed)
     if isinstance(buckets, str) and buckets == "stored":
         return ByShape(parsed)
+    if isinstance(buckets, Packs):  # which also needs a crop, and so is read by `StreamParts`
+        raise ShardpipeError("Packs are for a stream, and have no sizes to fit images to.")
     buckets = as_buckets(buckets)
     if buckets.name is None:
         return ByAspectRatio(parsed, buckets)
@@ -80,7 +84,8 @@ class Grouping(ABC):
     splits = True  # whether the `member` picks the bucket, so that every sample needs it
     resizes = False  # whether a picture can be fitted to another bucket than its own
     tiers: tuple[Tier, ...] = ()  # the keys that a `batch_size` for each tier has
-    measured: str | None = None  # the field or column that `Buckets.by` names
+    measured: str | None = None  # the field or column that `Buckets.by` or `Packs` names
+    budget: int | None = None  # of a pack, under `Packs`
 
     def __init__(self, fields: ParsedFields) -> None:
         self.videos = videos_in(fields)
@@ -261,12 +266,11 @@ class ByName(Ungrouped):
     """A bucket for each stored shape of a field. Pictures are left as with `buckets=None`."""
 
     rule = "by shape"
-    measured: str
 
-    def __init__(self, fields: ParsedFields, name: str) -> None:
+    def __init__(self, fields: ParsedFields, name: str | None) -> None:
         super().__init__(fields)
         self.measured = name
-        self._optional = name in fields and not fields[name].required
+        self._optional = name is not None and name in fields and not fields[name].required
 
     def population(self, shape_of: Ints, shapes: Ints) -> Population:
         return Population.stored(shape_of, shapes)
@@ -279,13 +283,14 @@ class ByName(Ungrouped):
         return {} if self._optional else {reason: shapes[:, 0] == 0}
 
     def sorted_by(self, layout: Layout, decode: bool) -> list[Choices]:
-        choices = layout.members.get(self.measured, ())
+        choices = layout.members.get(self.measured or "", ())
         return [choices] if self._can_measure(choices) else []
 
     def combined(self, stored: list[Ints]) -> Ints:
         return stored[0]
 
     def shapes(self, view: View, layout: Layout, decode: bool) -> tuple[Ints, Ints]:
+        assert self.measured
         manifest, sorted_by = view.manifest, self.sorted_by(layout, decode)
         is_column = self.measured in view.columns
         if is_column and sorted_by and not catalog_of(manifest).is_also_column(sorted_by[0]):
@@ -322,8 +327,31 @@ class ByName(Ungrouped):
         return bool(choices) and all(codec_for(extension).is_probed for extension in choices)
 
 
-class ByLength(ByName):
-    """A bucket for each edge. A sample's length is the first side of its shape."""
+class ByLengthOf(ByName):
+    """A rule for lengths. A sample's is the first side of its shape, or its value in a column."""
+
+    def refusals(self, shapes: Ints) -> Refusals:
+        reason = f'its "{self.measured}" is negative, and so is no length'
+        return super().refusals(shapes) | {reason: shapes[:, 1] < 0}
+
+    @abstractmethod
+    def _of_numbers(self, values: NDArray[Any]) -> tuple[Ints, Ints]:
+        """What `shapes` gives, for a column of numbers."""
+
+    def _of_column(self, values: NDArray[Any]) -> tuple[Ints, Ints]:
+        if values.dtype.kind not in "iuf":
+            raise self._error(
+                "needs lengths, and that column does not hold numbers. If it holds them as text, "
+                'convert it: data.with_column("length", data.column(NAME).astype(float)).'
+            )
+        return self._of_numbers(values)
+
+    def _can_measure(self, choices: Choices) -> bool:
+        return super()._can_measure(choices) and not any(codec_for(e).spatial for e in choices)
+
+
+class ByLength(ByLengthOf):
+    """A bucket for each edge."""
 
     def __init__(self, fields: ParsedFields, name: str, edges: Edges) -> None:
         super().__init__(fields, name)
@@ -342,18 +370,10 @@ class ByLength(ByName):
 
     def refusals(self, shapes: Ints) -> Refusals:
         reason = f'its "{self.measured}" is past the last edge, {self._edges[-1]:,}'
-        return super().refusals(shapes) | {
-            f'its "{self.measured}" is negative, and so is no length': shapes[:, 1] < 0,
-            reason: self._numbers(shapes) == len(self._edges),
-        }
+        return super().refusals(shapes) | {reason: self._numbers(shapes) == len(self._edges)}
 
-    def _of_column(self, values: NDArray[Any]) -> tuple[Ints, Ints]:
+    def _of_numbers(self, values: NDArray[Any]) -> tuple[Ints, Ints]:
         """Durations are nearly all distinct, so a sample's edge stands for its length."""
-        if values.dtype.kind not in "iuf":
-            raise self._error(
-                "needs lengths, and that column does not hold numbers. If it holds them as text, "
-                'convert it: data.with_column("length", data.column(NAME).astype(float)).'
-            )
         shapes = np.array([*([1, edge] for edge in self._edges), [1, np.inf], [1, -1], [0, 0]])
         shape_of = np.empty(len(values), np.min_scalar_type(len(shapes)))
         for start in range(0, len(values), CHUNK):
@@ -364,9 +384,6 @@ class ByLength(ByName):
 
     def _numbers(self, shapes: Ints) -> Ints:
         return bucket_numbers(self._edges, shapes[:, 1])
-
-    def _can_measure(self, choices: Choices) -> bool:
-        return super()._can_measure(choices) and not any(codec_for(e).spatial for e in choices)
 
 
 def shape_numbers(view: View, choices: Choices) -> Ints:
