@@ -4,11 +4,11 @@ Frames are counted from the packets. A header's count is 0 in MKV, WebM and frag
 high after a cut that copies the stream.
 """
 
-import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
-from typing import Any, NamedTuple, cast
+from functools import cache
+from typing import NamedTuple, cast
 
 import av
 from av.container import InputContainer
@@ -21,10 +21,19 @@ from shardpipe.codecs.base import Shape
 from shardpipe.codecs.picture.common import Header
 from shardpipe.codecs.video.colour import Tags
 from shardpipe.codecs.video.containers import Aperture, Container, Track, read_container
-from shardpipe.codecs.video.packets import Packet, count_timed, find_frames
+from shardpipe.codecs.video.demux import Listing, Packets, as_file, list_packets, open_file
+from shardpipe.codecs.video.packets import FOR_SHOW, count_timed, find_frames
+from shardpipe.codecs.video.ranged import (
+    KEY_SPACING,
+    Facts,
+    RangedPackets,
+    find_route,
+    load_section,
+    route_in,
+)
 from shardpipe.codecs.video.timing import MAX_FRAMES, ROUNDING, Floats, clip_shape
 from shardpipe.geometry import Box, Size
-from shardpipe.storage.compression import MAX_MEMBER_BYTES
+from shardpipe.storage.stretches import Content, LargeMember
 
 MAX_FRAME_PIXELS = 1 << 26  # twice those of 8K
 
@@ -32,20 +41,26 @@ MAX_FRAME_PIXELS = 1 << 26  # twice those of 8K
 # and H.265, which may be the one place that gives a pixel's shape. `skip_frame` would miss that.
 _NO_DECODING = {"codec_whitelist": "h264,hevc", "max_pixels": "1"}
 _DECODING = {"max_pixels": str(MAX_FRAME_PIXELS)}  # whatever size the header has claimed
-# Before version 19, PyAV refuses a file whose tags are not UTF-8 unless it is told not to.
-_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__ < "19" else {}
 
 # WebM keeps transparency beside the frames, where FFmpeg's own decoders do not look.
 _WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+_ALPHA = "matroska_block_additional"  # the side data that holds it
 
 
 class Clip(NamedTuple):
-    """An open clip. Its frames are numbered from 0, in the order in which they are shown."""
+    """An open clip. Its frames are numbered from 0, in the order in which they are shown.
 
-    decoder: VideoCodecContext
-    packets: list[Packet]  # in the order of decoding
-    stamps: Ints  # [packet]: when it is shown, in the stream's own units
+    Of one that is read by range, nothing is read until its `decoder` or its packets are used.
+    """
+
+    open_decoder: Callable[[], VideoCodecContext]  # the same one each time
+    packets: Packets
+    stamps: Ints  # [packet]: when it is shown, in ticks
     packet_of: Ints  # [frame]
+    keys: Ints  # the packets that decoding can start from
+    delay: int  # packets that the decoder may take before it gives the frame of an earlier one
+    tick: Fraction  # of a second
+    origin: Fraction  # when the first frame is shown, in seconds on the file's own clock
     times: Floats  # [frame]: in seconds from the first
     shape: Shape
     stored: Size  # of a frame as it is decoded
@@ -53,25 +68,92 @@ class Clip(NamedTuple):
     header: Header  # of that part once its pixels are square
     tags: Tags  # as they are before any frame is decoded
 
+    @property
+    def decoder(self) -> VideoCodecContext:
+        return self.open_decoder()
+
 
 @contextmanager
-def open_clip(data: bytes) -> Iterator[Clip]:
+def open_clip(data: Content) -> Iterator[Clip]:
+    if isinstance(data, LargeMember) and data.outline:
+        if (facts := load_section(data.outline, "video")) is None:
+            raise ValueError("the clip has no video stream")
+        with _blaming_the_clip(), RangedPackets(data, route_in(facts)) as packets:
+            yield _outlined_clip(facts, packets)
+        return
     container = read_container(data)
+    with _blaming_the_clip(), _open(data, container.demuxer) as file:
+        yield _read_clip(data, file, container, *_main_stream(data, file, with_crcs=False))
+
+
+def describe_clip(data: Content) -> tuple[Shape, Facts | None]:
+    """Its shape, and all that the index keeps to read it by range, if it can be."""
+    container = read_container(data)
+    with _blaming_the_clip(), _open(data, container.demuxer) as file:
+        stream, listing = _main_stream(data, file, with_crcs=True)
+        told = Tags.of(stream.codec_context)
+        clip = _read_clip(data, file, container, stream, listing)
+        # Frames whose true order shows only as they are decoded are counted from the start.
+        hides_order = clip.delay and (clip.packet_of[1:] > clip.packet_of[:-1]).all()
+        has_one_start = len(clip.keys) < listing.is_key.sum()
+        if hides_order or has_one_start or listing.side_data.keys() - {_ALPHA}:
+            return clip.shape, None
+        if not (route := find_route(data, file, stream, listing, KEY_SPACING)):
+            return clip.shape, None
+    facts = {name: getattr(clip, name) for name in ("stamps", "packet_of", "keys", "delay")}
+    facts |= {"tick": str(clip.tick), "origin": str(clip.origin), "told": told, "tags": clip.tags}
+    facts |= {"shape": clip.shape, "stored": clip.stored, "window": clip.window}
+    return clip.shape, facts | {"square": clip.header} | route._asdict()
+
+
+def has_video(file: InputContainer) -> bool:
+    return any(not stream.disposition & Disposition.attached_pic for stream in file.streams.video)
+
+
+@contextmanager
+def _blaming_the_clip() -> Iterator[None]:
     try:
-        with _open(data, container.demuxer) as file:
-            yield _read_clip(data, file, container)
+        yield
     except av.FFmpegError as error:  # as an OSError or a MemoryError, it would blame the machine
         raise ValueError(f"the clip is damaged ({error.strerror})") from None
 
 
-def _open(data: bytes, demuxer: str) -> InputContainer:
+def _outlined_clip(facts: Facts, packets: RangedPackets) -> Clip:
+    @cache
+    def open_decoder() -> VideoCodecContext:
+        """With what FFmpeg would have learnt from the first frames, had it opened the whole."""
+        own = _make_decoder(cast(VideoStream, packets.stream))
+        if own is packets.stream.codec_context:
+            own.colorspace, own.color_range, own.color_primaries, own.color_trc = facts["told"]
+            own.reorder_depth = facts["delay"]
+        return own
+
+    stamps, packet_of, tick = facts["stamps"], facts["packet_of"], Fraction(facts["tick"])
+    return Clip(
+        open_decoder,
+        packets,
+        stamps,
+        packet_of,
+        facts["keys"],
+        facts["delay"],
+        tick,
+        Fraction(facts["origin"]),
+        _seconds(stamps[packet_of] - stamps[packet_of[0]], tick),
+        tuple(facts["shape"]),
+        tuple(facts["stored"]),
+        Box(*facts["window"]),
+        Header(*facts["square"]),
+        Tags(*facts["tags"]),
+    )
+
+
+def _open(data: Content, demuxer: str) -> InputContainer:
     """With its format named, FFmpeg cannot take it for a playlist, and open what that lists."""
-    with av.logging.Capture():  # of its complaints about the options, if its log is on
-        file = av.open(io.BytesIO(data), "r", demuxer, _NO_DECODING, **_ANY_TAGS)
+    file = open_file(as_file(data), demuxer, _NO_DECODING)
     if not all(stream.codec_context.width for stream in _video_streams(file)):
         file.close()  # as with MPEG-4 part 2, whose size only its decoder tells
-        file = av.open(io.BytesIO(data), "r", demuxer, _DECODING, **_ANY_TAGS)
-    return cast(InputContainer, file)
+        file = open_file(as_file(data), demuxer, _DECODING)
+    return file
 
 
 def _video_streams(file: InputContainer) -> list[VideoStream]:
@@ -83,8 +165,9 @@ def _video_streams(file: InputContainer) -> list[VideoStream]:
     return streams
 
 
-def _read_clip(data: bytes, file: InputContainer, container: Container) -> Clip:
-    stream, packets = _main_stream(file)
+def _read_clip(
+    data: Content, file: InputContainer, container: Container, stream: VideoStream, listing: Listing
+) -> Clip:
     track, context = _track_of(stream, file, container), stream.codec_context
     stored, tags = (context.height, context.width), _container_tags(data, container.demuxer, stream)
     window = (track.crop or Aperture(*stored)).box_in(stored)
@@ -92,51 +175,53 @@ def _read_clip(data: bytes, file: InputContainer, container: Container) -> Clip:
     header = Header(*_square_size(stored, window, pixel), track.orientation, False)
     has_times = container.demuxer != "avi"
     # FFmpeg passes over damage between an AVI's frames. Its index still lists those that are lost.
-    if not has_times and len(packets) < len(stream.index_entries):
+    if not has_times and listing.total < len(stream.index_entries):
         raise ValueError("the clip is damaged between its frames")
 
     decoder = _make_decoder(stream)
-    timed = count_timed(packets, decoder) if has_times else None
-    stamps, packet_of = find_frames(packets, decoder, has_times)
+    timed = count_timed(listing, decoder) if has_times else None
+    stamps, packet_of, keys = find_frames(listing, decoder, has_times)
     ticks, tick = stamps[packet_of] - stamps[packet_of[0]], cast(Fraction, stream.time_base)
-    seconds = _length(ticks, tick, has_times * (packets[packet_of[-1]].duration or 0))
+    seconds = _length(ticks, tick, has_times * int(listing.durations[packet_of[-1]]))
     shape = clip_shape(header.upright, len(ticks), _exact_length(seconds, len(ticks), stream))
     is_first, is_whole = stream.index == _video_streams(file)[0].index, window[2:] == stored
     if not (is_first and is_whole and timed in (None, len(ticks))):
         shape = (*shape, 1)
-    times = ticks * float(tick.numerator) / tick.denominator
-    return Clip(decoder, packets, stamps, packet_of, times, shape, stored, window, header, tags)
+    # A keyframe does not repeat a palette, or the settings of a clip that is several in a row.
+    sides = listing.side_data
+    if changes := [*sides.get("palette", ()), *filter(None, sides.get("new_extradata", ()))]:
+        keys = keys[keys <= max(min(changes), keys[0])]
+    origin = tick * int(stamps[packet_of[0]] if has_times else listing.dts[packet_of[0]])
+    order = stamps, packet_of, keys, decoder.reorder_depth
+    timing = tick, origin, _seconds(ticks, tick)
+    return Clip(
+        lambda: decoder, listing.packets, *order, *timing, shape, stored, window, header, tags
+    )
 
 
-def _main_stream(file: InputContainer) -> tuple[VideoStream, list[Packet]]:
+def _seconds(ticks: Ints, tick: Fraction) -> Floats:
+    return ticks * float(tick.numerator) / tick.denominator
+
+
+def _main_stream(
+    data: Content, file: InputContainer, with_crcs: bool
+) -> tuple[VideoStream, Listing]:
     """The default track, or of several the largest. A cover picture may be a track, and default."""
     streams = _video_streams(file)
-    packets = _demux(file, streams)
+    tests = {s.index: test for s in streams if (test := FOR_SHOW.get(s.codec_context.name))}
+    listings = list_packets(data, file, streams, MAX_FRAMES, with_crcs, tests)
+    if any(listing.is_corrupt.any() for listing in listings.values()):
+        raise ValueError("the clip is cut short")
 
     def merit(stream: VideoStream) -> tuple[bool, bool, int]:
         area = stream.codec_context.height * stream.codec_context.width
-        return len(packets[stream.index]) > 1, bool(stream.disposition & Disposition.default), area
+        is_default = bool(stream.disposition & Disposition.default)
+        return listings[stream.index].total > 1, is_default, area
 
     stream = max(streams, key=merit)
     if (listed := stream.index_entries) and listed[-1].pos + listed[-1].size > (file.size or 0):
         raise ValueError("the clip is cut short")
-    return stream, packets[stream.index]
-
-
-def _demux(file: InputContainer, streams: list[VideoStream]) -> dict[int, list[Packet]]:
-    """By the number of their stream."""
-    packets: dict[int, list[Packet]] = {stream.index: [] for stream in streams}
-    size = 0
-    for count, packet in enumerate(filter(lambda packet: packet.size, file.demux(*streams)), 1):
-        if packet.is_corrupt:
-            raise ValueError("the clip is cut short")
-        packets[packet.stream_index].append(packet)
-        size += packet.size  # an edit list can play the same bytes again and again
-        if count > MAX_FRAMES or size > MAX_MEMBER_BYTES:
-            raise ValueError(
-                f"the clip is past the limit of {MAX_FRAMES:,} frames or {MAX_MEMBER_BYTES:,} bytes"
-            )
-    return packets
+    return stream, listings[stream.index]
 
 
 def _track_of(stream: VideoStream, file: InputContainer, container: Container) -> Track:
@@ -149,15 +234,11 @@ def _track_of(stream: VideoStream, file: InputContainer, container: Container) -
     return container.tracks[number] if number < len(container.tracks) else Track()
 
 
-def _container_tags(data: bytes, demuxer: str, stream: VideoStream) -> Tags:
+def _container_tags(data: Content, demuxer: str, stream: VideoStream) -> Tags:
     """In PyAV 17, reading the headers of H.265 overwrites the container's colour tags."""
     if av.__version__ >= "18" or stream.codec_context.name != "hevc":
         return Tags.of(stream.codec_context)
-    options = {"codec_whitelist": "none"}
-    with (
-        av.logging.Capture(),
-        av.open(io.BytesIO(data), "r", demuxer, options, **_ANY_TAGS) as file,
-    ):
+    with open_file(as_file(data), demuxer, {"codec_whitelist": "none"}) as file:
         return Tags.of(cast(VideoStream, file.streams[stream.index]).codec_context)
 
 

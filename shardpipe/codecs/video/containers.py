@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.geometry import Box, Size
+from shardpipe.storage.stretches import Content
 
 # EXIF's orientations from 1 to 8, as the matrices that take a stored (x, y) to where it is shown.
 _ORIENTATIONS = np.array(
@@ -79,20 +80,21 @@ class Container(NamedTuple):
     tracks: list[Track]  # of video, in order; AVI has nothing to say of them
 
 
-def read_container(data: bytes) -> Container:
+def read_container(data: Content) -> Container:
     """Raises `ValueError` for a file that is not whole, or is of another format."""
-    if data.startswith(_MATROSKA_MAGIC):
+    start = data[:12]
+    if start.startswith(_MATROSKA_MAGIC):
         return Container("matroska", _matroska_tracks(data))
-    if data[4:8] in _FIRST_MP4_BOXES:
+    if start[4:8] in _FIRST_MP4_BOXES:
         return Container("mov", _mp4_tracks(data))
-    if data.startswith(b"RIFF") and data.startswith(b"AVI ", 8):
+    if start.startswith(b"RIFF") and start.startswith(b"AVI ", 8):
         _check_avi(data)
         return Container("avi", [])
-    found = f"it starts with {data[:12]!r}" if data else "it is empty"
+    found = f"it starts with {start!r}" if start else "it is empty"
     raise ValueError(f"not an MP4, MOV, MKV, WebM or AVI clip: {found}")
 
 
-def _check_avi(data: bytes) -> None:
+def _check_avi(data: Content) -> None:
     """Some writers count the file's first 8 bytes in its length, so those may seem to lack."""
     length = int.from_bytes(data[4:8], "little")
     if length != _STREAMED_AVI and length > len(data):
@@ -109,22 +111,29 @@ def _nearest_orientation(matrix: NDArray[np.float64]) -> int:
 
 class _Mp4Box(NamedTuple):
     name: bytes
-    content: memoryview
-    is_whole: bool
+    start: int
+    content: slice
 
 
-def _mp4_tracks(data: bytes) -> list[Track]:
+def mp4_header(data: Content) -> tuple[bytes, tuple[int, int], bool]:
+    """Its box of brands, where the box lies that lists its frames, and whether it has fragments."""
+    boxes = {box.name: box for box in reversed(list(_top_boxes(data)))}
+    brand, movie = boxes.get(b"ftyp"), boxes[b"moov"]
+    brands = data[brand.start : brand.content.stop] if brand and not brand.start else b""
+    return brands, (movie.start, min(movie.content.stop, len(data))), b"moof" in boxes
+
+
+def _mp4_tracks(data: Content) -> list[Track]:
     """Raises `ValueError` if the file is not whole."""
     # Other boxes hold nothing that is needed, and some cameras append bytes that are no box.
-    needed = [box for box in _boxes(memoryview(data)) if box.name in (b"moov", b"moof", b"mdat")]
-    if not (needed and needed[-1].is_whole) or needed[-1].name == b"moof":
+    boxes = list(_top_boxes(data))
+    needed = [box for box in boxes if box.name in (b"moov", b"moof", b"mdat")]
+    if not needed or needed[-1].content.stop > len(data) or needed[-1].name == b"moof":
         raise ValueError("the clip is cut short")
-    if not (movie := _find_box(memoryview(data), b"moov")):
+    if not (movie := memoryview(next((data[b.content] for b in needed if b.name == b"moov"), b""))):
         raise ValueError("the clip is cut short: it has no moov box, which lists its frames")
     # Nothing lists the fragments, so FFmpeg would take a damaged one for the end of the file.
-    if _find_box(movie, b"mvex") and not all(
-        box.name.isalnum() for box in _boxes(memoryview(data))
-    ):
+    if _find_box(movie, b"mvex") and not all(box.name.isalnum() for box in boxes):
         raise ValueError("the clip is damaged between its fragments")
     return [_mp4_track(track, movie) for track in _track_boxes(movie, b"vide")]
 
@@ -141,7 +150,7 @@ def avif_durations(data: bytes) -> Iterator[Fraction]:
 
 
 def _track_boxes(movie: memoryview, kind: bytes) -> Iterator[memoryview]:
-    for name, track, _ in _boxes(movie):
+    for name, track in _boxes(movie):
         if name == b"trak" and bytes(_find_box(track, b"mdia", b"hdlr")[8:12]) == kind:
             yield track
 
@@ -151,7 +160,7 @@ def _mp4_track(track: memoryview, movie: memoryview) -> Track:
     orientation = _nearest_orientation(_matrix(header, 40) @ _matrix(_find_box(movie, b"mvhd"), 36))
     # The first description of its frames has boxes of its own, after 78 bytes of numbers.
     description = next(_boxes(_find_box(track, b"mdia", b"minf", b"stbl", b"stsd")[8:]), None)
-    boxes = description.content[78:] if description else _NOTHING
+    boxes = description[1][78:] if description else _NOTHING
     if not (crop := _clean_aperture(_find_box(boxes, b"clap"))):
         return Track(orientation)
     # With no `pasp`, FFmpeg takes a track of the crop's size for a whole frame that is squeezed.
@@ -167,21 +176,26 @@ def _clean_aperture(box: memoryview) -> Aperture | None:
     return Aperture(height, width, down, right)
 
 
-def _boxes(data: memoryview) -> Iterator[_Mp4Box]:
+def _boxes(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
+    """The name and content of each."""
+    return ((box.name, data[box.content]) for box in _top_boxes(data))
+
+
+def _top_boxes(data: Content | memoryview) -> Iterator[_Mp4Box]:
     at = 0
     while at + 8 <= len(data):
         length, header = int.from_bytes(data[at : at + 4], "big"), 8
         if length == 1:
             length, header = int.from_bytes(data[at + 8 : at + 16], "big"), 16
         stop = at + max(length, header) if length else len(data)
-        yield _Mp4Box(bytes(data[at + 4 : at + 8]), data[at + header : stop], stop <= len(data))
+        yield _Mp4Box(bytes(data[at + 4 : at + 8]), at, slice(at + header, stop))
         at = stop
 
 
 def _find_box(data: memoryview, *path: bytes) -> memoryview:
     """A box's content, which is empty if there is no such box."""
     for name in path:
-        data = next((box.content for box in _boxes(data) if box.name == name), _NOTHING)
+        data = next((content for found, content in _boxes(data) if found == name), _NOTHING)
     return data
 
 
@@ -200,13 +214,18 @@ def _has_long_times(header: memoryview) -> bool:
 # MKV and WebM
 
 
-def _matroska_tracks(data: bytes) -> list[Track]:
+def cluster_starts(data: Content) -> list[int]:
+    """Where each cluster begins: a few seconds of frames, which a demuxer can start from."""
+    return [at for element, at, _ in _elements(data) if element == _CLUSTER]
+
+
+def _matroska_tracks(data: Content) -> list[Track]:
     """Raises `ValueError` if the file is not whole."""
     videos: list[dict[int, bytes]] = []
-    for element, content in _elements(data):
+    for element, _, content in _elements(data):
         if element == _VIDEO:
             videos.append({})
-        elif videos:
+        elif videos and element != _CLUSTER:
             videos[-1][element] = content
     return [Track(_matroska_orientation(video), _pixel_crop(video)) for video in videos]
 
@@ -234,8 +253,8 @@ def _pixel_crop(video: dict[int, bytes]) -> Aperture | None:
     )
 
 
-def _elements(data: bytes) -> Iterator[tuple[int, bytes]]:
-    """Those that `_matroska_tracks` reads, in the order of the file.
+def _elements(data: Content) -> Iterator[tuple[int, int, bytes]]:
+    """The ID, place and content of those that `_matroska_tracks` reads, and the place of clusters.
 
     It steps over every frame too. FFmpeg passes over damage between frames, and drops the rest of
     their cluster with no error.
@@ -248,6 +267,8 @@ def _elements(data: bytes) -> Iterator[tuple[int, bytes]]:
         element, size_at = _read_number(data, at)
         size, start = _read_number(data, size_at)
         most = (1 << 7 * (start - size_at)) - 1
+        if element == _CLUSTER:
+            yield element, at, b""
         if size & most == most and element in (_SEGMENT, _CLUSTER):
             at = start  # a live recording's length is unknown: what it holds comes next
             continue
@@ -259,7 +280,7 @@ def _elements(data: bytes) -> Iterator[tuple[int, bytes]]:
             if stop - start < 4 or not data[start]:  # it starts with its track and its time
                 raise _damage_at(at)
         elif element in _READ:
-            yield element, data[start:stop]
+            yield element, at, data[start:stop]
         elif element == _SEGMENT:
             end = stop  # bytes may be appended to it
         if element in _ENTERED:
@@ -267,7 +288,7 @@ def _elements(data: bytes) -> Iterator[tuple[int, bytes]]:
         at = start if element in _ENTERED else stop
 
 
-def _read_number(data: bytes, at: int) -> tuple[int, int]:
+def _read_number(data: Content, at: int) -> tuple[int, int]:
     """It and its end. Its leading zero bits count the bytes that follow the first."""
     if at < len(data) and not data[at]:
         raise _damage_at(at)

@@ -13,7 +13,7 @@ import numpy as np
 from av.video.codeccontext import VideoCodecContext
 
 from shardpipe.codecs.video.clip import Clip
-from shardpipe.codecs.video.packets import Packet
+from shardpipe.codecs.video.demux import Packet
 
 Numbered = tuple[int, av.VideoFrame]
 
@@ -24,7 +24,6 @@ class _ShortcutFailed(Exception):
 
 def decode_frames(clip: Clip, wanted: Sequence[int]) -> Iterator[Numbered]:
     """Each wanted frame with its number. If one comes twice, the later is the right one."""
-    _number_packets(clip)
     with suppress(_ShortcutFailed, av.FFmpegError):
         for packets, frames in _runs(clip, wanted):
             yield from _decode_run(clip, packets, frames)
@@ -34,18 +33,23 @@ def decode_frames(clip: Clip, wanted: Sequence[int]) -> Iterator[Numbered]:
 
 
 def decode_all(clip: Clip) -> Iterator[Numbered]:
-    _number_packets(clip)
     return _decode_from_start(clip)
+
+
+def announce_frames(clip: Clip, wanted: Sequence[int]) -> None:
+    """Tell read-ahead of the packets that `decode_frames` will take."""
+    for run, _ in _runs(clip, wanted):
+        clip.packets.announce(run.start, _likely_stop(clip, run))
 
 
 def _runs(clip: Clip, wanted: Sequence[int]) -> list[tuple[range, list[int]]]:
     """Stretches of packets that can be decoded by themselves, and the wanted frames in each."""
     runs: list[tuple[range, list[int]]] = []
-    keys = np.array([number for number, packet in enumerate(clip.packets) if packet.is_keyframe])
+    keys, key_stamps = clip.keys, clip.stamps[clip.keys]
     for frame in sorted(set(wanted)):
         packet = int(clip.packet_of[frame])
         # In an open GOP, frames that are shown before their keyframe need the GOP before it.
-        start = int(keys[(keys <= packet) & (clip.stamps[keys] <= clip.stamps[packet])][-1])
+        start = int(keys[(keys <= packet) & (key_stamps <= clip.stamps[packet])][-1])
         if runs and start <= runs[-1][0].stop:
             run, frames = runs.pop()
             frames.append(frame)
@@ -55,28 +59,35 @@ def _runs(clip: Clip, wanted: Sequence[int]) -> list[tuple[range, list[int]]]:
     return runs
 
 
-def _number_packets(clip: Clip) -> None:
+def _likely_stop(clip: Clip, run: range) -> int:
+    """The end of the packets that a run takes. To show that frames are in order may take more."""
+    return max(run.stop, run.start + 2) + clip.delay if _is_in_order(clip) else run.stop
+
+
+def _is_in_order(clip: Clip) -> bool:
+    return bool((clip.packet_of[1:] > clip.packet_of[:-1]).all())
+
+
+def _numbered(clip: Clip, start: int, stop: int) -> Iterator[Packet]:
     """A frame gets its packet's timestamp, so make that its number: timestamps can repeat."""
-    numbers = np.full(len(clip.packets), -1)
+    numbers = np.full(len(clip.stamps), -1)
     numbers[clip.packet_of] = np.arange(len(clip.packet_of))
-    for packet, number in zip(clip.packets, numbers.tolist(), strict=True):
-        packet.pts, packet.dts = number, None
+    for number, packet in enumerate(clip.packets.read(start, stop), start):
+        packet.pts, packet.dts = numbers.item(number), None
+        yield packet
 
 
 def _decode_run(clip: Clip, run: range, wanted: list[int]) -> Iterator[Numbered]:
     decoder = clip.decoder
-    passed = clip.packets[: run.start]
-    if any(packet.has_sidedata("new_extradata") for packet in passed[1:]):
-        raise _ShortcutFailed  # the clip is several in a row, each with settings of its own
-    if any(packet.has_sidedata("palette") for packet in passed):
-        raise _ShortcutFailed  # a keyframe does not repeat it
     # AVI, and a file made from a raw stream, have timestamps in the order of decoding, whatever the
     # true order is. That shows only if no frame is passed over, and none is forced out early.
-    in_order = bool((np.diff(clip.packet_of) > 0).all())
+    in_order = _is_in_order(clip)
     skips, missing = _can_skip(decoder) and not in_order, set(wanted)
 
     def packets() -> Iterator[Packet]:
-        for packet in clip.packets[run.start : None if in_order else run.stop]:
+        stop = _likely_stop(clip, run)
+        rest = _numbered(clip, stop, len(clip.stamps)) if in_order else ()
+        for packet in chain(_numbered(clip, run.start, stop), rest):
             decoder.skip_frame = "NONREF" if skips and packet.pts not in missing else "DEFAULT"
             yield packet
 
@@ -104,10 +115,9 @@ def _can_skip(decoder: VideoCodecContext) -> bool:
 
 def _decode_from_start(clip: Clip) -> Iterator[Numbered]:
     """Every frame, numbered as it comes, so that nothing depends on the timestamps."""
-    decoder = clip.decoder
-    start = next(number for number, packet in enumerate(clip.packets) if packet.is_keyframe)
+    decoder, packets = clip.decoder, _numbered(clip, int(clip.keys[0]), len(clip.stamps))
     decoder.skip_frame, count = "DEFAULT", 0
-    for count, frame in enumerate(_decode_packets(decoder, clip.packets[start:]), 1):
+    for count, frame in enumerate(_decode_packets(decoder, packets), 1):
         if frame.is_corrupt:
             raise ValueError(f"the clip is damaged at frame {count - 1:,}")
         yield count - 1, frame

@@ -4,17 +4,13 @@ Packets are not always frames. Those of today's codecs say in their first bytes 
 one. Where only the decoder can tell, it is asked, for as few packets as will do.
 """
 
-from collections.abc import Iterator
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Iterator
 
-import av
 import numpy as np
 from av.video.codeccontext import VideoCodecContext
-from numpy.typing import NDArray
 
-from shardpipe.arrays import Ints
-
-Packet: TypeAlias = "av.Packet[Any]"
+from shardpipe.arrays import Flags, Ints
+from shardpipe.codecs.video.demux import UNKNOWN, Listing, Packet
 
 _MODERN = "h264", "hevc", "vp8", "vp9", "libvpx", "libvpx-vp9", "av1", "libdav1d"
 # A packet of these is units, each after its length. This byte of the settings says how wide it is.
@@ -25,58 +21,57 @@ _MAX_STUB_BYTES = 19  # of a packet of MPEG-4 part 2 that may only stand in for 
 
 
 def find_frames(
-    packets: list[Packet], decoder: VideoCodecContext, has_times: bool
-) -> tuple[Ints, Ints]:
-    """When each packet is shown, and the packet of each frame in the order of showing.
+    listing: Listing, decoder: VideoCodecContext, has_times: bool
+) -> tuple[Ints, Ints, Ints]:
+    """When each packet is shown, the packet of each frame in the order of showing, and keyframes.
 
     An edit list hides some packets. So does a cut, after which the first few need frames that are
     gone. Without `has_times`, as in AVI, packets have only the times of their decoding. Frames are
     then listed in the order of their packets, and their true order is found as they are decoded.
     """
-    start = next((n for n, packet in enumerate(packets) if packet.is_keyframe), None)
-    for packet in packets[:start]:
+    keys = np.flatnonzero(listing.is_key)
+    start = int(keys[0]) if len(keys) else listing.total
+    for packet in listing.packets.read(0, start) if start else ():
         _unit_kinds(packet, decoder)  # a damaged keyframe is taken for none
-    if start is None:
+    if not len(keys):
         raise ValueError("the clip has no keyframe to start from")
-    stamps, is_shown = _stamps([packet.pts if has_times else packet.dts for packet in packets])
+    stamps, is_shown = _stamps(listing.pts if has_times else listing.dts)
     is_shown[:start] = False
-    is_shown &= (stamps >= stamps[start]) & [not packet.is_discard for packet in packets]
-    if is_for_show := _FOR_SHOW.get(decoder.name):
-        is_shown &= [is_for_show(memoryview(packet)) for packet in packets]
+    is_shown &= (stamps >= stamps[start]) & ~listing.is_discard & listing.is_for_show
 
     # DivX and Xvid put two frames in one packet and a stub in the next, or a stub for no change.
-    has_stubs = decoder.name == "mpeg4" and any(p.size <= _MAX_STUB_BYTES for p in packets)
-    if has_stubs or _may_start_late(packets[start:], decoder, has_times):
-        gave_frame = _try_decoding(packets[start:], decoder, whole=has_stubs)
+    has_stubs = decoder.name == "mpeg4" and bool((listing.sizes <= _MAX_STUB_BYTES).any())
+    if has_stubs or _may_start_late(listing, start, decoder, has_times):
+        gave_frame = _try_decoding(listing.packets.read(start, listing.total), decoder, has_stubs)
         is_shown[start : start + len(gave_frame)] &= gave_frame
     if not len(shown := np.flatnonzero(is_shown)):
         raise ValueError("the clip shows no frame")
     if has_stubs:
         stamps[shown] = np.sort(stamps[shown])
-        for packet in packets[start + 1 :]:
-            packet.is_keyframe = False  # a decoding from there would miscount the frames
+        keys = keys[:1]  # a decoding from any other would miscount the frames
     if not has_times and decoder.has_b_frames and len(shown) > 2:
         later = stamps[shown[1:]]  # each frame is shown as the next packet is decoded
         stamps[shown] = np.append(later, 2 * later[-1] - later[-2])
     stamps[start] = min(stamps[start], stamps[shown].min())
-    return stamps, shown[stamps[shown].argsort(kind="stable")]
+    return stamps, shown[stamps[shown].argsort(kind="stable")], keys
 
 
-def count_timed(packets: list[Packet], decoder: VideoCodecContext) -> int | None:
+def count_timed(listing: Listing, decoder: VideoCodecContext) -> int | None:
     """The frames as the first two releases counted them, where that may differ from today's."""
-    start = next((n for n, packet in enumerate(packets) if packet.is_keyframe), 0)
-    if _FOR_SHOW.get(decoder.name) is _is_shown_in_vp8 or not packets:
+    if FOR_SHOW.get(decoder.name) is _is_shown_in_vp8 or not listing.total:
         return None
-    first = packets[start].pts or 0
-    return sum(p.pts is not None and p.pts >= first and not p.is_discard for p in packets[start:])
+    start = int(listing.is_key.argmax())
+    times = listing.pts[start:]
+    first = 0 if times[0] == UNKNOWN else times[0]
+    return int(np.count_nonzero((times >= first) & ~listing.is_discard[start:]))
 
 
-def _stamps(times: list[int | None]) -> tuple[Ints, NDArray[np.bool_]]:
+def _stamps(times: Ints) -> tuple[Ints, Flags]:
     """Those, and which are known. In Matroska, a packet that is due before 0 has no time."""
-    is_known = np.array([time is not None for time in times])
+    is_known = times != UNKNOWN
     if is_known.cumsum()[~is_known].max(initial=0) > _MAX_REORDERED or not is_known.any():
         raise ValueError("the clip has frames with no timestamp")
-    return np.array([-1 if time is None else time for time in times], np.int64), is_known
+    return np.where(is_known, times, -1), is_known
 
 
 def _is_shown_in_vp8(data: memoryview) -> bool:
@@ -89,7 +84,7 @@ def _is_shown_in_vp9(data: memoryview) -> bool:
 
 
 # These have frames for reference alone.
-_FOR_SHOW = {
+FOR_SHOW = {
     "vp8": _is_shown_in_vp8,
     "libvpx": _is_shown_in_vp8,
     "vp9": _is_shown_in_vp9,
@@ -108,15 +103,17 @@ def _first_bytes(data: memoryview) -> Iterator[int]:
             yield from data[at : at + 1]
 
 
-def _may_start_late(packets: list[Packet], decoder: VideoCodecContext, has_times: bool) -> bool:
+def _may_start_late(
+    listing: Listing, start: int, decoder: VideoCodecContext, has_times: bool
+) -> bool:
     """Whether a cut may have left packets that give no frame, though their times say they do.
 
     Live encoders of H.264 renew the picture strip by strip, and the decoder waits until it is new.
     """
-    if all(packet.is_keyframe for packet in packets):
+    if listing.is_key[start:].all():
         return False
     if decoder.name == "h264":
-        return _IDR not in _unit_kinds(packets[0], decoder)
+        return _IDR not in _unit_kinds(next(listing.packets.read(start, start + 1)), decoder)
     return not has_times or decoder.name not in _MODERN
 
 
@@ -134,7 +131,7 @@ def _unit_kinds(packet: Packet, decoder: VideoCodecContext) -> list[int]:
     return kinds
 
 
-def _try_decoding(packets: list[Packet], decoder: VideoCodecContext, whole: bool) -> list[bool]:
+def _try_decoding(packets: Iterable[Packet], decoder: VideoCodecContext, whole: bool) -> list[bool]:
     """Whether each gives a frame. Unless `whole`, it stops once two have come, as the rest will."""
     given: set[int | None] = set()
     for number, packet in enumerate(packets):
