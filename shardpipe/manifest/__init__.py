@@ -12,6 +12,7 @@ location      a manifest on a disk or in a store
 read          `Manifest`: the stored tables, memory-mapped
 main_image    which member is a sample's main image or video
 view          `View`: some of its samples, with their columns and repeats
+windows/      parts of members as samples, in a manifest of their own
 keys          samples found by key, in bulk
 fingerprints  the same sample recognised in two manifests
 """

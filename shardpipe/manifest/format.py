@@ -17,6 +17,7 @@ from zlib_ng.zlib_ng import crc32
 from shardpipe.arrays import Ints
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.manifest.columns import Column, TextValues
+from shardpipe.manifest.windows.stored import LIST_FORM, TABLE_FORM, WindowList, WindowTable
 from shardpipe.storage.filetypes import HEAD_BYTES, identify
 from shardpipe.storage.locations.json_lists import list_format
 
@@ -58,6 +59,8 @@ _FORM = {
     "columns?": {str: {"kind": str, "values": str, "missing?": int, "text?": str, "end?": str}},
     "repeats?": {"group": str, "rate": str, "unit": _COUNT[1:]},
     "view_of?": {"dataset": str, "samples": _COUNT, "numbers": str},
+    "windows?": TABLE_FORM,
+    "window_list?": LIST_FORM,
     "precomputed?": {"values": {str: [str]}, "own?": [str], "source_shards": _COUNT, "job?": str},
 }
 
@@ -84,6 +87,8 @@ class Extras(NamedTuple):
     columns: Mapping[str, Column] = {}
     counts: Counts | None = None
     parent: Parent | None = None
+    windows: WindowTable | None = None  # if its samples are windows
+    window_list: WindowList | None = None  # those of its samples, from `index --windows`
 
 
 class ListInstead(ShardpipeError):
@@ -150,6 +155,7 @@ def layout_crc(head: Mapping[str, Any]) -> str:
 def _extras_crc(head: Mapping[str, Any]) -> str:
     """Apart from `layout_crc`, which releases that know no extras work out too."""
     layout = [head.get(name) for name in ("columns", "repeats", "view_of")]
+    layout += [head[name] for name in ("windows", "window_list") if name in head]
     return f"{crc32(json.dumps(layout, sort_keys=True).encode()):08x}"
 
 
@@ -178,7 +184,13 @@ def read_extras(head: Mapping[str, Any], mapped: Callable[[str], NDArray[Any]]) 
         counts = Counts(for_each_sample(repeats["group"]), mapped(repeats["rate"]), repeats["unit"])
     if whole := head.get("view_of"):
         parent = Parent(whole["dataset"], whole["samples"], for_each_sample(whole["numbers"]))
-    return Extras({name: column(e) for name, e in head.get("columns", {}).items()}, counts, parent)
+    columns = {name: column(entry) for name, entry in head.get("columns", {}).items()}
+    windows = listed = None
+    if entry := head.get("windows"):
+        windows = WindowTable.read(entry, mapped, head["samples"])
+    if entry := head.get("window_list"):
+        listed = WindowList.read(entry, mapped, head["samples"])
+    return Extras(columns, counts, parent, windows, listed)
 
 
 def describe_extras(extras: Extras, store: Callable[[NDArray[Any]], str]) -> dict[str, Any]:
@@ -197,6 +209,10 @@ def describe_extras(extras: Extras, store: Callable[[NDArray[Any]], str]) -> dic
         entries["repeats"] = {"group": store(group_of), "rate": store(rates), "unit": unit}
     if parent := extras.parent:
         entries["view_of"] = parent._asdict() | {"numbers": store(parent.numbers)}
+    if extras.windows:
+        entries["windows"] = extras.windows.describe(store)
+    if extras.window_list:
+        entries["window_list"] = extras.window_list.describe(store)
     return entries | {"extras_crc32": _extras_crc(entries)} if entries else {}
 
 

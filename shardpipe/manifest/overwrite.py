@@ -72,7 +72,9 @@ def _can_stand_in(new: Manifest, old: Manifest) -> bool:
         return False
     if are_revised(new.shape_sides).any() and old.head["version"] < 3:
         return False
-    columns, counts, parent = new.extras
+    columns, counts, parent, _, listed = new.extras
+    if old.extras.window_list and (listed and listed.digest) != old.extras.window_list.digest:
+        return False
     arrays: list[tuple[Any, Any]] = [(counts, old.extras.counts), (parent, old.extras.parent)]
     return (
         all(a is b or (a and b and all(map(np.array_equal, a, b))) for a, b in arrays)

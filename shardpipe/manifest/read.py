@@ -235,7 +235,7 @@ class Manifest:
             stored = {name: column for name, column in vars(field).items() if column is not None}
             limits += [(column, bounds[name]) for name, column in stored.items()]
             ascending += [] if field.sample is None else [field.sample]
-        columns, counts, _ = self.extras
+        columns, counts, *_ = self.extras
         limits += [(counts.group_of, len(counts.rates))] if counts else []
         limits += [(c.values, len(c.labels) + 1) for c in columns.values() if c.labels]
         return all(int(column.max(initial=0)) < limit for column, limit in limits) and all(

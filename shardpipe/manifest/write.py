@@ -46,6 +46,7 @@ ArrayName = tuple[str, ...]  # its path in the JSON, such as ("fields", "jpg", "
 # The entries of the JSON that the writer works out, and so does not take from an older manifest.
 _WORKED_OUT = {"format", "version", "dataset", "samples", "block", "tables", "layout_crc32"}
 _WORKED_OUT |= {"fields", "keys", "shapes", "columns", "repeats", "view_of", "extras_crc32"}
+_WORKED_OUT |= {"windows", "window_list"}
 _LISTS = "ignored", "left_out", "shards"  # last in the JSON, since they are long
 
 
