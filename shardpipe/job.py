@@ -187,6 +187,9 @@ class Job(NamedTuple):
     replaces: Sequence[int] = ()  # the row of the batch that each spare is for
     frames: int | None = None  # of each clip; None gives all that it can fill
     edge: float | None = None  # of a bucket by length
+    # Under `Mosaic`, for each row: the numbers of itself and its partners, or none. Partners that
+    # are not rows of this batch come last in `rows`, and have no entry here or in `valid`.
+    groups: Sequence[tuple[int, ...]] = ()
     packing: Packing | None = None
 
 
