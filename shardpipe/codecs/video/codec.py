@@ -189,7 +189,7 @@ class VideoCodec(Codec):
     ) -> tuple[Geometry, Ints, NDArray[np.uint8]]:
         """A row's crop, the numbers of its frames, and the memory for them."""
         size, out = clip.header.upright, context.out
-        geometry = context.geometry or Geometry.whole(size, size, context.flipped)
+        geometry = context.geometry or context.geometry_for(size)
         numbers = self._choose_frames(clip, context, geometry.target)
         shape = len(numbers), *geometry.target, 3
         if out is None or out.shape != shape:
