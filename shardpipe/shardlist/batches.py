@@ -105,7 +105,11 @@ def bucket_batches(
         batch_transform=batch_transform,
         on_error=on_error,
     )
-    grouping = parts.grouping
+    if (grouping := parts.grouping).budget:
+        raise ShardpipeError(
+            "Packs are planned from an index, and bucket_batches has none. Give the tars to "
+            "TrainStream, or group by length with Buckets.by(name, edges)."
+        )
     if isinstance(crop, Mosaic) and crop.until is not None:
         raise ShardpipeError(
             "bucket_batches counts no epochs, so it cannot take Mosaic(until=). For the last "
