@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from shardpipe.codecs.base import Codec, Context, Shape, as_value_error
 from shardpipe.storage.compression import MAX_UNZIPPED_BYTES
+from shardpipe.storage.stretches import Content
 
 MAX_HEADER_BYTES = 1 << 16  # of an npy
 LONE_TENSOR = {"shardpipe": "tensor"}  # the metadata of a safetensors file that `precompute` wrote
@@ -32,25 +33,33 @@ os.register_at_fork(
 )
 
 
-class Array(Codec):
+class Npy(Codec):
     """One array. An array of Python objects is a fault, since it would have to be unpickled."""
 
     name = "array"
-    has_shape = stacks = maskable = decodes_by_column = has_header = True
+    has_shape = stacks = maskable = decodes_by_column = has_header = has_outline = True
+    stretch_bytes = 16 << 10  # about a row of a large raster
 
     def probe(self, data: bytes) -> Shape:
         return _whole_npy_header(data).shape
+
+    def outline(self, data: Content) -> tuple[Shape, bytes]:
+        shape, _, dtype, size = _whole_npy_header(data)
+        return shape, data[:size] if dtype.kind in "biufc" else b""
 
     def decode(self, data: bytes, context: Context) -> NDArray[Any]:
         with as_value_error(self.name):
             return _read_npy(data)
 
     def header_before_values(self, data: bytes) -> bytes | None:
-        _, fortran, dtype, size = _npy_header(data)
+        _, fortran, dtype, size = npy_header(data)
         return None if fortran or not dtype.isnative else data[:size]
 
     def stored_values(self, data: bytes) -> NDArray[Any]:
         return self.decode(data, Context())
+
+
+Array = Npy
 
 
 class Npz(Codec):
@@ -68,7 +77,7 @@ class Npz(Codec):
                 e.compress_type in _COMPRESSIONS for e in entries
             ):
                 starts = (archive.open(entry).read(MAX_HEADER_BYTES) for entry in entries)
-                return _main_shape([_npy_header(start).shape for start in starts])
+                return _main_shape([npy_header(start).shape for start in starts])
         return ()
 
     def decode(self, data: bytes, context: Context) -> dict[str, Any]:
@@ -143,6 +152,14 @@ class _NpyHeader(NamedTuple):
     size: int  # in bytes
 
 
+def view_npy(data: bytes) -> NDArray[Any]:
+    """An npy of numbers, in the memory of its bytes."""
+    shape, fortran, dtype, size = _whole_npy_header(data)
+    if dtype.kind not in "biufc":
+        raise ValueError(f"the array holds {dtype}, and not numbers")
+    return np.ndarray(shape, dtype, data, size, order="F" if fortran else "C")
+
+
 def _read_npy(data: bytes) -> NDArray[Any]:
     header = _whole_npy_header(data)  # NumPy would first allocate whatever the header claims
     if header.dtype.kind in "biufc" and data[6:8] in (b"\1\0", b"\2\0"):
@@ -153,15 +170,15 @@ def _read_npy(data: bytes) -> NDArray[Any]:
         return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
 
 
-def _whole_npy_header(data: bytes) -> _NpyHeader:
+def _whole_npy_header(data: Content) -> _NpyHeader:
     """That of an npy that is not cut short."""
-    shape, _, dtype, size = header = _npy_header(data)
+    shape, _, dtype, size = header = npy_header(data)
     if not dtype.hasobject and math.prod(shape) * dtype.itemsize > len(data) - size:
         raise ValueError(f"the array of shape {shape} is cut short")
     return header
 
 
-def _npy_header(data: bytes) -> _NpyHeader:
+def npy_header(data: Content) -> _NpyHeader:
     start = 10 if data[6:8] == b"\1\0" else 12  # after the magic, the version and its own length
     return _parse_npy_header(data[: start + int.from_bytes(data[8:start], "little")])
 

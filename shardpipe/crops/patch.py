@@ -17,7 +17,7 @@ Sides = tuple[int, ...]  # (height, width), or (depth, height, width)
 
 
 class Block(NamedTuple):
-    """The part of an array that a patch or a tile takes. Each has an entry for each spatial axis."""
+    """The part of an array that a patch or a tile takes, along each spatial axis."""
 
     sides: Sides  # of the whole array
     start: Sides

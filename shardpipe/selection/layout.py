@@ -4,6 +4,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
+from shardpipe.arrays import Ints
+from shardpipe.codecs.base import Shape
 from shardpipe.codecs.table import codec_for, is_spatial
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.fields import (
@@ -17,6 +21,8 @@ from shardpipe.fields import (
     main_video,
     parse_fields,
 )
+from shardpipe.fields.array import Array, main_array
+from shardpipe.geometry import Size
 from shardpipe.job import ColumnRole, ColumnSpec
 from shardpipe.manifest.main_image import Presence, main_image
 from shardpipe.manifest.read import Roles
@@ -33,6 +39,7 @@ class Layout(NamedTuple):
     picture: Choices  # the main image or video, which picks the bucket and the crop
     named: bool  # by `fields`, and not by default
     reads_picture: bool  # or, for boxes, needs its size
+    array: Array | None = None  # the field that is the main image, if it is an `Array`
 
     @property
     def members(self) -> dict[str, Choices]:
@@ -43,6 +50,16 @@ class Layout(NamedTuple):
     def extensions(self) -> set[str]:
         """All that are read."""
         return {extension for choices in self.columns.values() for extension in choices}
+
+    def as_pictures(self, shapes: Ints) -> Ints:
+        """A table of stored shapes, with the main image's height and width as the first sides."""
+        return self.array.as_pictures(shapes) if self.array else shapes
+
+    def size_of(self, shape: Shape) -> Size | None:
+        """The same for one shape. It is None for an array whose shape is unknown."""
+        if self.array:
+            shape = self.array.as_pictures(np.array([[len(shape), *shape, 0, 0]]))[0, 1:].tolist()
+        return (shape[0], shape[1]) if shape[0] else None
 
 
 def lay_out(
@@ -139,12 +156,16 @@ def _lay_out_fields(
     # An image that stays bytes, or that a user's function decodes, can still pick the bucket.
     names = [name for name, field in fields.items() if field.required and not field.own_size]
     names = [name for name in names if members[name] and all(map(is_spatial, members[name]))]
-    main = main_video(fields) or min(names, key=precedence, default=None)
+    names = [name for name in names if not isinstance(fields[name], Array)]
+    main = main_video(fields) or main_array(fields) or min(names, key=precedence, default=None)
     picture = default if main is None else members[main]
     reads_picture = main is not None or has_boxes(fields)
     if decode and FIT_RECORD in extensions and reads_picture:
         columns[ColumnSpec(FIT_RECORD, ColumnRole.FIT)] = (FIT_RECORD,)
-    return Layout(columns, picture, True, reads_picture)
+    array = fields.get(main or "")
+    return Layout(
+        columns, picture, True, reads_picture, array if isinstance(array, Array) else None
+    )
 
 
 def _matches(patterns: Choices, extensions: Iterable[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """TIFF, with the directory of its first page cut down to the tags that decide the pixels."""
 
 import io
+import re
 import struct
 from contextlib import suppress
 
@@ -10,6 +11,10 @@ from PIL.TiffImagePlugin import COMPRESSION_INFO, ImageFileDirectory_v2, TiffIma
 
 from shardpipe.codecs.picture.common import CUT_SHORT, Depth, Unreadable, Unsupported
 
+SIGNATURE = rb"(II|MM)([*+]\0|\0[*+])"
+MOST_BANDS = 32  # an array's side that is longer than this is more likely one of space
+
+_SAVED_ARRAY = re.compile(rb'{"shape": \[([0-9]{1,9}), ([0-9]{1,9}), ([0-9]{1,9})\]}')
 _NEEDED = frozenset(
     [
         *(Tag.ImageWidth, Tag.ImageLength, Tag.PhotometricInterpretation, Tag.ColorMap, Tag.InkSet),
@@ -33,6 +38,7 @@ def open_tiff(data: bytes) -> Image.Image:
     directory = _Directory(data)
     if data.startswith(b"MM\0+"):
         raise Unsupported.because("the TIFF is a big-endian BigTIFF", *directory.upright)
+    _refuse_rows_as_pages(directory)
     file = _strip_metadata(data, directory)
     try:
         image = _Tiff(file)
@@ -99,6 +105,14 @@ class _Directory:
                 return int(struct.unpack_from(self.order + _NUMBER_CODES[kind], value)[0])
         return default
 
+    def text(self, wanted: int, most: int) -> bytes:
+        """The start of a tag's text, if it is too long to lie in its entry."""
+        for tag, _, length, value in self.entries:
+            if tag == wanted and length > self.offset.size:
+                (start,) = self.offset.unpack(value)
+                return self._data[start : start + min(length, most)]
+        return b""
+
     @property
     def upright(self) -> tuple[int, int]:
         height, width = self.number(Tag.ImageLength), self.number(Tag.ImageWidth)
@@ -110,6 +124,18 @@ class _Directory:
             if (start := self.offset.unpack_from(self._data, self._stop)[0]) not in (0, self.start):
                 return _Directory(self._data, start).upright == self.upright
         return False
+
+
+def _refuse_rows_as_pages(directory: _Directory) -> None:
+    """By default, tifffile saves an array of [height, width, 13] with a page for each row."""
+    if found := _SAVED_ARRAY.match(directory.text(Tag.ImageDescription, 64)):
+        height, width, bands = map(int, found.groups())
+        if (
+            directory.upright == (width, bands)
+            and bands <= MOST_BANDS
+            and bands < min(height, width)
+        ):
+            raise Unsupported.because(f"the TIFF holds an array with {bands} bands", height, width)
 
 
 def _strip_metadata(data: bytes, directory: _Directory) -> io.BytesIO:

@@ -1,0 +1,72 @@
+"""The refusals of `Array` fields, patches and tiles, from the arguments and from the index."""
+
+from shardpipe.codecs.raster.files import explain_channels_first
+from shardpipe.codecs.table import is_spatial
+from shardpipe.crops import Crop
+from shardpipe.crops.patch import Patch
+from shardpipe.errors import ShardpipeError
+from shardpipe.fields import ParsedFields
+from shardpipe.fields.array import Array
+from shardpipe.selection.grouping import Grouping
+from shardpipe.selection.samples import Selection
+
+LOOKED_AT = 64  # samples, spread over a source, where some can speak for all
+
+
+def is_cut_to_size(part: Selection, crop: Crop) -> bool:
+    """Whether its rows are patches or tiles."""
+    return isinstance(crop, Patch)
+
+
+def check_patch(crop: Crop, fields: ParsedFields, grouping: Grouping) -> None:
+    """Refuse the arguments that a `Patch` cannot go with."""
+    for name, field in fields.items():
+        if isinstance(field.own_crop, Patch):
+            raise ShardpipeError(
+                f'fields: "{name}" is resized, and a Patch keeps the stored scale. Read it as a '
+                "plain field, and give the stream crop=Patch(...)."
+            )
+    if not isinstance(crop, Patch):
+        return
+    if grouping.resizes:
+        raise ShardpipeError(
+            "A Patch has a size of its own, and keeps the stored scale. Drop buckets=, or resize "
+            "with crop=RandomResizedCrop()."
+        )
+    if crop.around and (crop.around not in fields or fields[crop.around].follows_crop):
+        raise ShardpipeError(
+            f'Patch(around="{crop.around}") needs a plain field of that name, which holds points: '
+            f'fields={{"{crop.around}": "points.npy", ...}}.'
+        )
+    if "crop_start" in fields:
+        raise ShardpipeError('fields: a Patch adds the key "crop_start". Pick another name.')
+    if len(crop.sides) > 2:
+        check_volumes(fields)
+
+
+def check_volumes(fields: ParsedFields) -> None:
+    """For a cut of three axes."""
+    for name, field in fields.items():
+        if field.follows_crop and not isinstance(field, Array):
+            raise ShardpipeError(
+                f'fields: "{name}" has two axes, and cannot follow a cut of three. Read a volume '
+                'as an Array, and its labels as Array(..., channels=None, resize="nearest").'
+            )
+
+
+def check_rasters(part: Selection, crop: Crop, has_picture: bool) -> None:
+    """Refuse what the index shows would come wrong."""
+    if isinstance(crop, Patch) and not has_picture:
+        raise ShardpipeError(
+            "A Patch is cut from the main image, and no field is one. Read an array as one, as in "
+            'fields={"image": Array("npy")}.'
+        )
+    axes = len(crop.sides) if isinstance(crop, Patch) else 2
+    for name, field in part.decoded_as.items():
+        is_npy = isinstance(field, Array) and not (field.decode or is_spatial(field.choices[0]))
+        if is_npy and field.channels == "last":
+            shapes = part.shapes_of(part.members[name])
+            some = map(part.manifest.shape, shapes[:: -(-len(shapes) // LOOKED_AT)])
+            causes = [explain_channels_first(name, shape, axes) for shape in some]
+            if 2 * causes.count(None) < len(causes):
+                raise ShardpipeError(f"fields: {next(filter(None, causes))}")
