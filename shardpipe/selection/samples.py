@@ -15,6 +15,7 @@ from shardpipe.codecs.table import has_frames, image_precedence, is_spatial
 from shardpipe.codecs.video.timing import are_clips, are_revised
 from shardpipe.errors import ShardpipeError, abridge
 from shardpipe.fields import Choices, Fields, ParsedFields, parse_fields
+from shardpipe.fields.annotations import with_recorded_keypoints
 from shardpipe.geometry import Size
 from shardpipe.job import VISIT_COLUMN, FieldMembers, Row, Rows
 from shardpipe.manifest.fingerprints import digests, fingerprints
@@ -123,6 +124,7 @@ class Selection(BaseSelection):
 
         recorded = recorded_fields(manifest.roles)
         self.fields = None if fields is None else with_masks(fields, recorded)
+        self.fields = self.fields and with_recorded_keypoints(self.fields, manifest.roles)
         self._argument = None if fields is None else dict(fields)
         self.layout = layout = self._lay_out(fields)
         self.members, self.shaped = layout.members, grouping.member(layout, decode)
