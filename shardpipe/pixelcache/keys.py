@@ -16,7 +16,7 @@ from shardpipe.crops.mosaic import Mosaic
 from shardpipe.decode.mosaic import UnplacedRecipe
 from shardpipe.decode.recipe import Recipe
 from shardpipe.fields import Picture
-from shardpipe.geometry import Geometry, Size
+from shardpipe.geometry import Size
 from shardpipe.job import ColumnRole, ColumnSpec, Member, Row
 from shardpipe.storage.shard import Extent, checksums
 
@@ -75,7 +75,7 @@ class Keys:
                 context = context or self._context(row, target)
                 field = self._recipe.fields.get(column.name)
                 own = context._replace(stretch=True) if field and field.stretch else context
-                scaling, content = _scaling(codec, own.geometry), self._identity(row, member[1])
+                scaling, content = _scaling(codec, own), self._identity(row, member[1])
                 name = _digest(self._shaping, row.key, content, scaling, own.stretch)
                 pictures[column] = CachedPicture(name, member, codec, own, scaling is None)
         return pictures
@@ -97,15 +97,16 @@ class Keys:
             background=self._settings.background,
             color_profile=self._settings.color_profile,
             seed=row.seed,
+            own_crop=self._recipe.crop if self._recipe.crop.keeps_whole else None,
         )
 
 
-def _scaling(codec: PictureCodec, geometry: Geometry | None) -> object:
+def _scaling(codec: PictureCodec, context: Context) -> object:
     """What fixes an image's scaled size and how it is decoded. None if each visit draws that."""
     if isinstance(codec, MultiCropCodec):
         return codec.scaling()
-    if geometry is None:
-        return "as it is"
+    if (geometry := context.geometry) is None:
+        return context.own_crop.scale_rule if context.own_crop else "as it is"
     if geometry.cuts_first:
         return None
     return geometry.original, geometry.scaled, geometry.may_shrink, is_scaled_whole(geometry)
