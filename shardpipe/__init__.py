@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from shardpipe.fields import Video as Video
     from shardpipe.manifest.indexing.build import build_manifest as build_manifest
     from shardpipe.plan.buckets import Buckets as Buckets
+    from shardpipe.plan.packs import Packs as Packs
     from shardpipe.precomputing.run import precompute as precompute
     from shardpipe.selection.sources import Mix as Mix
     from shardpipe.selection.sources import Timeline as Timeline
@@ -54,6 +55,7 @@ _HOMES = {
     "Mix": "selection.sources",
     "Mosaic": "crops",
     "NativeSize": "crops",
+    "Packs": "plan.packs",
     "Picture": "fields",
     "RandomResizedCrop": "crops",
     "Remote": "storage.options",

@@ -28,6 +28,7 @@ def calls(manifest):
         "Means": ([], {}),
         "Mix": ([{"a": [source, 3], "b": [source, 1]}], {}),
         "NativeSize": ([28], {"max_pixels": 10_000}),
+        "Packs": (["npy", 64], {}),
         "Picture": ([], {"extensions": "jpg", "size": "32x32"}),
         "RandomResizedCrop": ([], {"scale": [0.5, 1.0], "ratio": [1, 2]}),
         "Remote": ([], {}),

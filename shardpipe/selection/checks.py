@@ -221,7 +221,8 @@ def _is_uneven(
         return True
     if not is_mask and len({codec.name for codec in codecs}) > 1:
         return True
-    if max(source.batch_sizes) == 1 or all(codec.spatial for codec in codecs):
+    is_single = max(source.batch_sizes) == 1 and not selection.grouping.budget
+    if is_single or all(codec.spatial for codec in codecs):
         return False  # pictures of several sizes are refused when they meet
     return _shapes_meet(selection, name, field, source.moves_pictures)
 

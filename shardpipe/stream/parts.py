@@ -11,16 +11,18 @@ from functools import cached_property
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
-from shardpipe.crops import CropArgument
+from shardpipe.crops import CropArgument, crop_of
 from shardpipe.crops.mosaic import Mosaic
 from shardpipe.decode.mosaic import check_mosaic
 from shardpipe.decode.recipe import Decode, OnError, Recipe
-from shardpipe.fields import Fields, ParsedFields
+from shardpipe.fields import Fields, ParsedFields, parse_fields
 from shardpipe.job import Sample
 from shardpipe.manifest.view import View
+from shardpipe.plan.packs import Packs
 from shardpipe.schedule.source import PlannedSource
 from shardpipe.selection.filters import OnLeftOut
 from shardpipe.selection.grouping import BucketsArgument, Grouping, grouping_of
+from shardpipe.selection.packs import InPacks
 from shardpipe.selection.samples import Selection
 from shardpipe.storage.cache.folder import Cache
 from shardpipe.storage.options import StorageOptions
@@ -54,7 +56,10 @@ class StreamParts:
     @cached_property
     def grouping(self) -> Grouping:
         """Which samples may share a batch."""
-        return grouping_of(self.buckets, self.fields)
+        if not isinstance(self.buckets, Packs):
+            return grouping_of(self.buckets, self.fields)
+        fields = {} if self.fields is None else parse_fields(self.fields)
+        return InPacks(fields, self.buckets, crop_of(self.crop))
 
     @cached_property
     def recipe(self) -> Recipe:
