@@ -5,6 +5,7 @@ A new crop is a subclass of `Crop`, and its name in `CROP_CLASSES`.
 base      what the rest of the code may ask of any crop
 resizing  the crops that scale one image to its bucket
 mosaic    `Mosaic`, which joins the images of four rows
+patch     `Patch`, which cuts a block at the stored scale
 native    `NativeSize`, which gives each image a size of its own
 """
 
@@ -13,6 +14,7 @@ from typing import Literal
 from shardpipe.crops.base import Crop as Crop
 from shardpipe.crops.mosaic import Mosaic as Mosaic
 from shardpipe.crops.native import NativeSize as NativeSize
+from shardpipe.crops.patch import Patch as Patch
 from shardpipe.crops.resizing import CenterCrop as CenterCrop
 from shardpipe.crops.resizing import Letterbox as Letterbox
 from shardpipe.crops.resizing import RandomResizedCrop as RandomResizedCrop
@@ -21,7 +23,7 @@ from shardpipe.crops.resizing import locate_in_original as locate_in_original
 from shardpipe.crops.resizing import random_crop as random_crop
 from shardpipe.errors import ShardpipeError
 
-CROP_CLASSES = RandomResizedCrop, CenterCrop, Letterbox, Mosaic, NativeSize
+CROP_CLASSES = RandomResizedCrop, CenterCrop, Letterbox, Mosaic, NativeSize, Patch
 NAMED_CROPS: dict[str, Crop] = {"center": center_crop, "random": random_crop}
 CropArgument = Literal["center", "random"] | Crop
 
