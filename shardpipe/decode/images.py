@@ -48,6 +48,8 @@ class ImageJob(NamedTuple):
         # Rows with columns of their own, or that are still to be checked, need a look at each.
         if rows.own_columns or not recipe.checked.issuperset(rows.columns):
             return None
+        if not all(isinstance(column.contents, Extents) for column in rows.columns.values()):
+            return None
         size = common_size(job)
         column = next((spec for spec in rows.columns if _has_images(job, spec, recipe)), None)
         if not (size and column) or any(spec.name in GEOMETRY_KEYS for spec in rows.columns):
@@ -108,10 +110,9 @@ def common_size(job: Job) -> Size | None:
 
 
 def _has_images(job: Job, spec: ColumnSpec, recipe: Recipe) -> bool:
-    extensions, contents = job.rows.columns[spec]
-    if spec.role is not ColumnRole.VALUE or not isinstance(contents, Extents):
+    if spec.role is not ColumnRole.VALUE or recipe.collation(spec.name):
         return False
-    return not recipe.collation(spec.name) and all(
+    return all(
         own and not own.endswith(".gz") and type(recipe.codec(spec.name, own)) is PictureCodec
-        for own in set(extensions)
+        for own in set(job.rows.columns[spec].extensions)
     )

@@ -9,11 +9,10 @@ The kernel clears every page that it hands out, which costs up to a tenth of dec
 
 import math
 import weakref
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
-from itertools import chain
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -41,6 +40,7 @@ Bytes = NDArray[np.uint8]
 Memory = Any  # any writable buffer
 Outs = Mapping[str, Bytes]  # a row's memory in the batch, for each column that is decoded in place
 Finish = Callable[[], BatchResult]
+Fitted = tuple[list[Geometry], Counter[str]]  # of some rows, or none after an error; and `counts`
 T = TypeVar("T")
 
 
@@ -117,31 +117,37 @@ class BatchMaker:
         shape = len(job.rows), *images.size, 3
         # In its turn, so that a job that only waits in the queue takes no memory.
         memory = self._decoders.submit(lambda: buffers.allocate(math.prod(shape)).reshape(shape))
-        fits = [self._decoders.submit(self._fit, images, memory, s) for s in self._shares(shape[0])]
+        fits = [
+            self._decoders.submit(self._try_fitting, images, memory, share)
+            for share in self._shares(len(job.rows))
+        ]
         load = self._column_loader.submit(
             load_columns, images.rest.rows, recipe, self._reader, buffers.allocate, self._divide
         )
 
         def finish() -> BatchResult:
             rest, shares = load.result(), [fit.result() for fit in fits]
-            if rest is None or not all(shares):  # to name, or replace, the sample
-                return self._start_by_row(job, None, buffers)()
-            geometries = list(chain.from_iterable(shares))
-            return batch_of_columns(
-                job, recipe, images.join(recipe, rest, geometries, memory.result())
-            )
+            if rest is None or not all(own for own, _ in shares):
+                return self._start_by_row(job, None, buffers)()  # to name, or replace, the sample
+            geometries = [geometry for own, _ in shares for geometry in own]
+            columns = images.join(recipe, rest, geometries, memory.result())
+            counts = sum((own for _, own in shares), Counter[str]())
+            return batch_of_columns(job, recipe, columns)._replace(counts=counts)
 
         return finish
 
     @timed(Stage.LOADING)
-    def _fit(self, images: ImageJob, memory: Future[Bytes], share: slice) -> list[Geometry]:
-        """One thread's share of the images. Returns their geometries, or none for any error."""
+    def _try_fitting(self, images: ImageJob, memory: Future[Bytes], share: slice) -> Fitted:
         try:
-            geometries = images.crop(self._recipe, share)
-            images.decode(self._recipe, self._reader, share, geometries, memory.result()[share])
+            return self._fit(images, share, memory.result()[share])
         except Exception:
-            return []
-        return geometries
+            return [], Counter()
+
+    def _fit(self, images: ImageJob, share: slice, out: Bytes) -> Fitted:
+        """Fill one thread's share of the images."""
+        geometries = images.crop(self._recipe, share)
+        images.decode(self._recipe, self._reader, share, geometries, out)
+        return geometries, Counter()
 
     def _divide(self, work: Callable[[slice], T], sizes: Sequence[int]) -> Iterable[T]:
         """Do the work on a column: on this thread if its members are small, or else on all."""
