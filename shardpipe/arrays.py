@@ -1,7 +1,8 @@
-"""Whole numbers in bulk: counting and numbering the items of groups, and compact subsets."""
+"""Whole numbers in bulk: counting and numbering the items of groups, and compact arrays."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -132,3 +133,108 @@ class Subset(NDArrayOperatorsMixin):
     def _pages_at(self, indexes: Ints) -> Ints:
         # In the table's own type: any other would make NumPy convert all of it.
         return self._before.searchsorted(indexes.astype(self._before.dtype), "right") - 1
+
+
+class LazyArray(NDArrayOperatorsMixin):
+    """An array whose rows a function works out from their numbers. It reads like any other.
+
+    Indexing works out only what is asked for. All else makes the whole array, and does not keep it.
+    `compute` takes an array of numbers, or a slice of up to `CHUNK` of them.
+    """
+
+    def __init__(self, length: int, compute: Callable[[Ints | slice], NDArray[Any]]) -> None:
+        self._length, self._compute = length, compute
+        empty = compute(np.zeros(0, np.int64))
+        self.dtype, self.shape = empty.dtype, (length, *empty.shape[1:])
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            index = range(self._length)[index]
+            if index.step == 1:
+                return self._fill(len(index), lambda part: _as_slice(index[part]))
+        given = np.asarray(index)
+        numbers = np.flatnonzero(given) if given.dtype == np.bool_ else given.astype(np.int64)
+        flat = numbers.ravel() % max(1, self._length)
+        found = self._fill(len(flat), flat.__getitem__)
+        return found.reshape(numbers.shape + self.shape[1:])[()]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self[:], dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        arrays = [value[:] if isinstance(value, LazyArray) else value for value in inputs]
+        return getattr(ufunc, method)(*arrays, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # which NumPy and pickle look for
+            raise AttributeError(name)
+        return getattr(self[:], name)
+
+    def item(self, number: int) -> Any:
+        return self[number].item()
+
+    def _fill(self, count: int, where: Callable[[slice], Any]) -> NDArray[Any]:
+        values = np.empty((count, *self.shape[1:]), self.dtype)
+        for start in range(0, count, CHUNK):
+            values[start : start + CHUNK] = self._compute(where(slice(start, start + CHUNK)))
+        return values
+
+
+def lazy_array(length: int, compute: Callable[[Ints | slice], NDArray[Any]]) -> NDArray[Any]:
+    """A `LazyArray`, for wherever an array is expected."""
+    return cast(NDArray[Any], LazyArray(length, compute))
+
+
+def _as_slice(numbers: range) -> slice:
+    return slice(numbers.start, numbers.stop)
+
+
+class Runs:
+    """Groups of consecutive items, such as the windows of each file. A group may be empty."""
+
+    def __init__(self, ends: Ints) -> None:
+        self.edges = np.concatenate([np.zeros(1, np.int64), ends], dtype=np.int64)
+
+    def __len__(self) -> int:
+        return int(self.edges[-1])
+
+    @property
+    def lengths(self) -> Ints:
+        return np.diff(self.edges)
+
+    def spread(self, values: NDArray[Any], items: Ints | slice) -> NDArray[Any]:
+        """From a value for each group to one for each of some items."""
+        groups, repeats = self._locate(items)
+        return values[groups] if repeats is None else np.repeat(values[groups], repeats, axis=0)
+
+    def spread_lazily(self, values: NDArray[Any]) -> NDArray[Any]:
+        """The same for all items, as a `LazyArray`."""
+        return lazy_array(len(self), partial(self.spread, values))
+
+    def groups(self, items: Ints | slice) -> Ints:
+        groups, repeats = self._locate(items)
+        return np.repeat(numbers_in(groups), 1 if repeats is None else repeats)
+
+    def places(self, items: Ints | slice) -> Ints:
+        """The number of each within its group."""
+        return numbers_in(items) - self.spread(self.edges, items)
+
+    def _locate(self, items: Ints | slice) -> tuple[Ints | slice, Ints | None]:
+        """The group of each or, for a slice, a slice of groups and the items in each."""
+        if not isinstance(items, slice):
+            return self.edges.searchsorted(items, "right") - 1, None
+        first = int(self.edges.searchsorted(items.start, "right")) - 1
+        edges = self.edges[first : int(self.edges.searchsorted(items.stop)) + 1]
+        return slice(first, first + len(edges) - 1), np.diff(edges.clip(items.start, items.stop))
+
+
+def numbers_in(where: Ints | slice) -> Ints:
+    """A slice must have its start and its stop."""
+    return np.arange(where.start, where.stop) if isinstance(where, slice) else where
+
+
+def chunks_of(length: int) -> Iterator[slice]:
+    return (slice(start, min(start + CHUNK, length)) for start in range(0, length, CHUNK))

@@ -89,6 +89,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "then be a manifest, and no shard is read (repeatable)",
     )
     add(
+        "--windows",
+        metavar="MEMBER.PATH",
+        help="a list in each sample's JSON to record for Dataset.windows(), as json.scenes; its "
+        "items have start and end in seconds, or start_frame and end_frame",
+    )
+    add(
         "--keep",
         action="append",
         metavar="FILE",
@@ -138,6 +144,7 @@ def run(options: argparse.Namespace) -> int:
         join=joins,
         columns=options.column,
         table=options.table,
+        windows=options.windows,
         keep=options.keep and _read_key_files(options.keep),
         exclude=_read_key_files(options.exclude or []),
         distributed=options.distributed,
@@ -172,6 +179,9 @@ def summary(manifest: Manifest) -> list[str]:
         lines.append(f"  rarer fields: {abridge(rare, 5)}")
     if columns := manifest.extras.columns:
         lines.append(f"  columns: {abridge(sorted(columns), 30)}")
+    if listed := manifest.extras.window_list:
+        place = printable(f"{listed.form.member}.{listed.form.path}".rstrip("."))
+        lines.append(f"  {len(listed.start):,} window(s) in {place}")
     for why, note in head["ignored"].items():
         lines.append(f"  ignored: {note['count']:,} {why}, such as {printable(note['first'])}")
     if "excluded" in head:

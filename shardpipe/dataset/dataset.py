@@ -1,7 +1,7 @@
 """`Dataset`: its methods, how it is saved as a manifest, and what it prints."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from html import escape
@@ -18,6 +18,7 @@ from shardpipe.dataset.condition import filter_view
 from shardpipe.dataset.samples import SampleReader
 from shardpipe.dataset.split import split_view
 from shardpipe.dataset.weights import balance_view, check_per_sample, repeat_view
+from shardpipe.dataset.windows import choose_windows, cut_view
 from shardpipe.errors import ShardpipeError, abridge, one_of, printable, warn, whole_number
 from shardpipe.manifest.columns import BUILT_IN, Piece, assemble
 from shardpipe.manifest.format import Extras, Parent
@@ -25,6 +26,8 @@ from shardpipe.manifest.keys import KeyFilter, Keys, read_keys
 from shardpipe.manifest.read import Manifest
 from shardpipe.manifest.source import open_source
 from shardpipe.manifest.view import HasView, View, refuse_pair
+from shardpipe.manifest.windows.manifest import WindowManifest
+from shardpipe.manifest.windows.stored import FILE, gather_windows
 from shardpipe.manifest.write import destination, local_or_uploaded, rewrite
 from shardpipe.selection.sources import Mix, Timeline
 from shardpipe.storage.address import Address, Location, Locations, safe_repr
@@ -157,10 +160,60 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
                 f"A column's name is any text but {', '.join(BUILT_IN)}, not {safe_repr(name)}."
             )
         view = self._view
+        if name == FILE and view.manifest.extras.windows:
+            raise ShardpipeError(
+                f'"{FILE}" keeps the windows of a file together. Use another name.'
+            )
         where = slice(None) if view.samples is None else np.asarray(view.samples)
         piece = Piece(where, check_per_sample(view, name, values), view.name_at)
         column = assemble(name, len(view.manifest), [piece])
         return self._with_view(replace(view, added={**view.added, name: column}))
+
+    def windows(
+        self,
+        table: Mapping[str, ArrayLike] | Locations | None = None,
+        *,
+        length: float | Sequence[int | None] | None = None,
+        step: float | Sequence[int | None] | None = None,
+    ) -> "Dataset":
+        """Return a dataset in which each window of a video, recording or array is a sample.
+
+        ```python
+        scenes = films.windows()  # those of `shardpipe index --windows json.scenes`
+        segments = talks.windows({"key": keys, "start": starts, "end": ends, "text": texts})
+        steps = episodes.windows(length=2, step=0.5)
+        tiles = scans.windows(length=(128, 128, 128), step=(64, 64, 64))
+        ```
+
+        Args:
+            table: A row for each window, with its sample's `key`, and with `start` and `end` in
+                seconds or `start_frame` and `end_frame`. It is a dict of sequences, a pandas or
+                Arrow table, or Parquet, CSV or JSON Lines files.
+            length: For regular windows, their seconds. A remainder gets a last, overlapping window
+                of full length, and a shorter file is one window. A tuple gives tiles of an
+                `Array`, in its elements. The shorter end axis of an array is taken for its
+                channels, unless you mark them with None, as in `(None, 64, 64, 64)`.
+            step: From the start of one regular window to the next. The default is `length`.
+
+        Ends are exclusive, and a window has the frames that begin inside it. `Video`, `Audio` and
+        `Array` fields give only that part. Any other field gives the file's whole member.
+
+        A window's key is `KEY@N`, where N is its place in its file's list, from 0. It has its
+        file's members, columns and repeats, and the member `window`: its item or row, as JSON. Its
+        own columns are `file` (the file's key), `start`, `end`, `seconds`, `frames`, and a table's
+        numbers and short texts. A tile has `file`, and `start_0`, `end_0` and so on for each axis.
+        A file's column of one of those names becomes `file_NAME`.
+
+        Windows are shuffled singly. `split` keeps those of one file on one side, and `keep` and
+        `exclude` also take a file's key.
+
+        A window that is empty, reversed or outside its file is left out with a warning, and so is
+        a file that has none. An end in seconds that is late by up to a frame, or 50 ms, is taken
+        for the end of the file.
+        """
+        other = self._with_view(cut_view(self._view, table, length, step, self._reader))
+        other._reader = self._reader.for_manifest(other._view.manifest)
+        return other
 
     def where(self, condition: str | ArrayLike) -> "Dataset":
         """Return the samples that meet a condition.
@@ -311,7 +364,10 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
 
     def _filter(self, key_filter: KeyFilter) -> "Dataset":
         one_of("missing_ok", key_filter.missing_ok, True, False)
-        kept, warnings = key_filter.choose(self._reader.key_index())
+        if self._view.manifest.extras.windows:
+            kept, warnings = choose_windows(self._view.manifest, key_filter)
+        else:
+            kept, warnings = key_filter.choose(self._reader.key_index())
         for warning in warnings:
             warn(warning)
         return self._with_view(self._view.only(kept))
@@ -322,13 +378,16 @@ def _save(view: View, output: Location) -> Path | str:
     if not len(view):
         raise ShardpipeError("The view has no sample, and a manifest needs one.")
     kept = None if view.samples is None else view.all_flags()
-    if kept is not None and _is_at(view.manifest, path, origin):
+    is_cut = isinstance(view.manifest, WindowManifest)
+    if (is_cut or kept is not None) and _is_at(view.manifest, path, origin):
         raise ShardpipeError(
             f"{view.manifest} is the manifest that this view is of, and would lose the other "
             "samples. Save the view under another name."
         )
     chosen_by = {"splits": view.splits, "filtered_by": sorted(view.filtered_by)}
-    entries = {name: entry for name, entry in chosen_by.items() if entry}
+    entries: dict[str, Any] = {name: entry for name, entry in chosen_by.items() if entry}
+    if isinstance(view.manifest, WindowManifest) and kept is not None:  # those are named instead
+        entries["excluded"] = view.manifest.head.get("excluded", 0) - view.manifest.count_named()
     with local_or_uploaded(path, origin) as local:
         rewrite(view.manifest, kept, _own_extras(view), local, origin, **entries)
     return origin or path
@@ -351,15 +410,19 @@ def _own_extras(view: View) -> Extras:
         counts = counts._replace(group_of=view.by_index(counts.group_of))
     else:
         counts = None
-    if view.samples is None:
-        return Extras(columns, counts, parent)
+    if view.samples is None and not isinstance(manifest, WindowManifest):
+        return manifest.extras._replace(columns=columns, counts=counts)
     for name in columns:  # anew, so that no text of a sample that is left out is kept
         piece = Piece(slice(None), view.cells(name), view.name_at)
         columns[name] = assemble(name, len(view), [piece])
+    numbers = np.arange(len(view)) if view.samples is None else np.asarray(view.samples)
     if parent:
-        return Extras(columns, counts, parent._replace(numbers=view.by_index(parent.numbers)))
-    numbers = np.asarray(view.samples)
-    return Extras(columns, counts, Parent(manifest.dataset, len(manifest), numbers))
+        parent = parent._replace(numbers=view.by_index(parent.numbers))
+    elif view.samples is not None:
+        parent = Parent(manifest.dataset, len(manifest), numbers)
+    windows = gather_windows([(manifest.extras.windows, numbers.astype(np.int64))])
+    listed = manifest.extras.window_list
+    return Extras(columns, counts, parent, windows, listed and listed.of_samples(view.all_flags()))
 
 
 def _describe(view: View) -> str:
@@ -380,7 +443,8 @@ def _heading(view: View) -> str:
     manifest = view.manifest
     heading = f"Dataset of {len(view):,}"
     heading += f" of the {len(manifest):,}" * (len(view) < len(manifest))
-    heading += f" samples in {printable(str(manifest))}"
+    heading += " windows" if manifest.extras.windows else " samples"
+    heading += f" in {printable(str(manifest))}"
     if counts := view.counts:
         visits = tally(view.by_index(counts.group_of), len(counts.rates)) @ counts.rates
         heading += f", with {visits:,.0f} visits an epoch"

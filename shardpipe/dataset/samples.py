@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from shardpipe.arrays import Ints
+from shardpipe.codecs.window import Tile
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed, load_sample
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
@@ -36,6 +37,9 @@ class SampleReader:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SampleReader, (self._manifest, self._cache)
+
+    def for_manifest(self, manifest: Manifest) -> "SampleReader":
+        return SampleReader(manifest, self._cache)
 
     def key_index(self) -> KeyIndex:
         self._keys = self._keys or KeyIndex(self._manifest)
@@ -69,6 +73,8 @@ class SampleReader:
         sample = load_sample(row, None, {}, recipe, self._open_reader())
         if isinstance(sample, Failed):
             raise ShardpipeError(describe(row.url, row.key, f"{sample}.")) from sample.__cause__
+        if tile := row.window and row.window.tile:
+            sample |= {name: _cut_out(tile, value) for name, value in sample.items()}
         return sample
 
     def _find_one(self, view: View, key: str) -> int:
@@ -94,6 +100,15 @@ class SampleReader:
         if self._reader is None:
             self._reader = Reader.for_shards(self._manifest.shards, self._cache)
         return self._reader
+
+
+def _cut_out(tile: Tile, value: Any) -> Any:
+    """Of an array with the sides that were tiled, and perhaps channels. All else stays whole."""
+    shape, axes = tuple(getattr(value, "shape", ())), len(tile.whole)
+    slices = tuple(map(slice, tile.start, tile.end))
+    if len(shape) <= axes + 1 and shape[-axes:] == tile.whole:
+        return value[(..., *slices)].clone()
+    return value[slices].clone() if shape[:-1] == tile.whole else value
 
 
 class NoSuchIndex(ShardpipeError, IndexError):

@@ -1,7 +1,8 @@
 """Holds out a share of a view, so that no image is on both sides.
 
 A sample's side is a hash of the seed and of its group: its key, the key that `pack` recorded for
-all samples with its image, or its value in a column. None of these hashes ever changes.
+all samples with its image, or its value in a column. A window goes by the key of its file. None of
+these hashes ever changes.
 """
 
 import math
@@ -22,6 +23,7 @@ from shardpipe.manifest.keys import Hashes, hash_keys, hash_mix, key_hashes
 from shardpipe.manifest.main_image import Extensions, Presence, main_members
 from shardpipe.manifest.read import Manifest, Roles
 from shardpipe.manifest.view import View
+from shardpipe.manifest.windows.stored import FILE
 from shardpipe.plan.draws import derive, draws
 from shardpipe.storage.shard import Extent, checksums
 
@@ -81,13 +83,24 @@ def _hash_groups(view: View, by: str | None) -> Hashes:
     """[index]: a hash that is the same for samples that go together."""
     if by not in (None, "key") and (by != "image" or by in view.columns):
         return _hash_values(view.filled_cells(by))
-    hashes = view.by_index(np.concatenate(list(key_hashes(view.manifest))))
+    hashes = _hash_keys_of_files(view)
     if by == "image":
         images = _image_hashes(view)
         return np.where(images != 0, images, hashes)
     if by is None and SAME_IMAGE in view.columns:
         cells = view.cells(SAME_IMAGE)
         hashes[cells.present] = cells.values[cells.present]
+    return hashes
+
+
+def _hash_keys_of_files(view: View) -> Hashes:
+    """[index]: of a window's file, or else of the sample itself."""
+    files = view.cells(FILE) if view.manifest.extras.windows else None
+    if files and files.present.all():
+        return _hash_values(files)
+    hashes = view.by_index(np.concatenate(list(key_hashes(view.manifest))))
+    if files and files.present.any():
+        hashes[files.present] = _hash_values(files._replace(values=files.values[files.present]))
     return hashes
 
 

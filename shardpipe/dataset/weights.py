@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from shardpipe.arrays import Ints, tally
 from shardpipe.errors import ShardpipeError, printable
-from shardpipe.manifest.columns import Cells, cells_of_array
+from shardpipe.manifest.columns import Cells, as_array, cells_of_array
 from shardpipe.manifest.format import Counts
 from shardpipe.manifest.view import View
 from shardpipe.plan.sequence import MAX_EPOCH_SIZE
@@ -56,17 +56,7 @@ def balance_view(view: View, name: object) -> View:
 
 def check_per_sample(view: View, name: str, values: Any) -> Cells:
     """Check an argument that has one value for each sample."""
-    if hasattr(values, "detach"):  # a tensor, perhaps on a GPU or of a type that NumPy lacks
-        is_short = values.is_floating_point() and values.element_size() < 4
-        values = (values.float() if is_short else values).numpy(force=True)
-    elif hasattr(values, "to_pylist"):  # Arrow, whose gaps would make floats of whole numbers
-        values = values.to_pylist()
-    elif hasattr(values, "isna") and values.ndim == 1 and values.isna().any():  # pandas, likewise
-        values = values.to_numpy(object, na_value=None)
-    elif np.ma.is_masked(values):
-        values = values.tolist()
-    is_plain = isinstance(values, list | tuple)  # NumPy would make text of all, if one is text
-    array = np.fromiter(values, object, len(values)) if is_plain else np.asarray(values)
+    array = as_array(values)
     if array.shape != (len(view),):
         found = f"the shape {array.shape}" if array.ndim else safe_repr(values)
         raise ShardpipeError(

@@ -117,7 +117,7 @@ class UnstorableValue(ShardpipeError):
 
 def cells_of(name: str, values: Sequence[Any], origin: Callable[[int], str]) -> Cells:
     """From Python's values, with None or NaN for a gap."""
-    values = [value if type(value) in _KINDS else _to_python(value) for value in values]
+    values = [value if type(value) in _KINDS else to_python(value) for value in values]
     present = np.array([not _is_gap(value) for value in values], np.bool_)
     rows = np.flatnonzero(present).tolist()
     firsts = {_KINDS.get(type(values[row]), "other"): row for row in reversed(rows)}
@@ -140,6 +140,21 @@ def cells_of(name: str, values: Sequence[Any], origin: Callable[[int], str]) -> 
     every = np.full(len(values), np.nan if found.dtype.kind == "f" else 0, found.dtype)
     every[present] = found
     return Cells(kind, every, present, labels)
+
+
+def as_array(values: Any) -> NDArray[Any]:
+    """From whatever a user holds a column in, with no value changed."""
+    if hasattr(values, "detach"):  # a tensor, perhaps on a GPU or of a type that NumPy lacks
+        is_short = values.is_floating_point() and values.element_size() < 4
+        values = (values.float() if is_short else values).numpy(force=True)
+    elif hasattr(values, "to_pylist"):  # Arrow, whose gaps would make floats of whole numbers
+        values = values.to_pylist()
+    elif hasattr(values, "isna") and values.ndim == 1 and values.isna().any():  # pandas, likewise
+        values = values.to_numpy(object, na_value=None)
+    elif np.ma.is_masked(values):
+        values = values.tolist()
+    is_plain = isinstance(values, list | tuple)  # NumPy would make text of all, if one is text
+    return np.fromiter(values, object, len(values)) if is_plain else np.asarray(values)
 
 
 def cells_of_array(name: str, array: NDArray[Any], origin: Callable[[int], str]) -> Cells:
@@ -187,7 +202,7 @@ def fits_float(values: NDArray[Any]) -> bool:
     return max(int(values.max(initial=0)), -int(values.min(initial=0))) <= 2**53
 
 
-def _to_python(value: object) -> object:
+def to_python(value: object) -> object:
     """NumPy's numbers as Python's, and dates as text in ISO form."""
     if isinstance(value, np.timedelta64):
         return float(value / np.timedelta64(1, "s"))

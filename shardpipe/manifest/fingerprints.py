@@ -1,15 +1,17 @@
 """Recognises the same sample in two manifests.
 
-A fingerprint is a hash of a sample's key, and of its own members' sizes and CRCs. Every manifest
-has those, but a small PNG's CRC-32 has only 16 bits that vary, since its data ends in a CRC-32 of
-its own. So where both manifests have the members' digests, those must agree too.
+A fingerprint is a hash of a sample's key, of its own members' sizes and CRCs, and of a window's
+bounds. Every manifest has those, but a small PNG's CRC-32 has only 16 bits that vary, since its
+data ends in a CRC-32 of its own. So where both manifests have the members' digests, those must
+agree too.
 """
 
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from shardpipe.arrays import CHUNK, Flags, Ints
+from shardpipe.arrays import CHUNK, Flags, Ints, chunks_of
+from shardpipe.codecs.window import WINDOW
 from shardpipe.manifest.format import PRECOMPUTED
 from shardpipe.manifest.keys import Hashes, hash_keys, hash_mix, key_hashes
 from shardpipe.manifest.read import FieldTable, Manifest
@@ -18,7 +20,8 @@ from shardpipe.manifest.read import FieldTable, Manifest
 def fingerprints(manifest: Manifest) -> Iterator[Hashes]:
     """64 bits for each sample, `CHUNK` at a time. Joined members have no part in them."""
     sums = _sum_members(manifest, size_and_crc)
-    return (keys + members for keys, members in zip(key_hashes(manifest), sums, strict=True))
+    chunks = zip(key_hashes(manifest), sums, _sum_bounds(manifest), strict=True)
+    return (keys + members + bounds for keys, members, bounds in chunks)
 
 
 def digests(manifest: Manifest) -> Iterator[Hashes]:
@@ -51,9 +54,10 @@ def match_indices(first: Hashes, second: Hashes) -> tuple[Ints, Ints]:
 
 def own_extensions(manifest: Manifest) -> list[str]:
     """Those that were not joined. A result of `precompute` has its source's, wherever they lie."""
-    if (own := manifest.head.get(PRECOMPUTED, {}).get("own")) is not None:
-        return [extension for extension in manifest.fields if extension in own]
-    return [extension for extension, field in manifest.fields.items() if field.shard is None]
+    if (own := manifest.head.get(PRECOMPUTED, {}).get("own")) is None:
+        own = {extension for extension, field in manifest.fields.items() if field.shard is None}
+        own -= {WINDOW} if manifest.extras.windows else set()
+    return [extension for extension in manifest.fields if extension in own]
 
 
 def size_and_crc(field: FieldTable, rows: Ints | slice) -> Hashes:
@@ -87,6 +91,16 @@ def _sum_members(
             if content_of is digest_of:
                 known[samples] &= content != 0
         yield sums * known
+
+
+def _sum_bounds(manifest: Manifest) -> Iterator[Hashes]:
+    """A bound of 0 adds nothing, and so neither does a sample that is no window."""
+    for samples in chunks_of(len(manifest)):
+        sums = np.zeros(samples.stop - samples.start, np.uint64)
+        windows = manifest.extras.windows
+        for place, bounds in enumerate(windows.bounds[samples].T if windows else ()):
+            sums += hash_mix(bounds.view(np.uint64), place) * (bounds != 0)
+        yield sums
 
 
 def _sort_with_order(hashes: Hashes) -> tuple[Hashes, Ints]:

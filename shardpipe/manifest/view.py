@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.arrays import CHUNK, Flags, Ints, Subset
+from shardpipe.arrays import Flags, Ints, Subset, chunks_of
 from shardpipe.codecs.table import has_frames, has_pixels, image_precedence
 from shardpipe.codecs.video.timing import are_clips, clip_columns
+from shardpipe.codecs.window import WINDOW
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.manifest.columns import Cells, Column, Where
 from shardpipe.manifest.format import Counts
@@ -62,7 +63,7 @@ class View:
 
     @cached_property
     def columns(self) -> dict[str, ColumnReader]:
-        return {**_built_in_columns(self.manifest), **self.manifest.extras.columns, **self.added}
+        return {**built_in_columns(self.manifest), **self.manifest.extras.columns, **self.added}
 
     def reader(self, name: object) -> ColumnReader:
         """The reader of a column that a user has named."""
@@ -112,8 +113,7 @@ class View:
 
     def spans(self) -> Iterator[slice]:
         """The manifest's numbers, `CHUNK` at a time."""
-        length = len(self.manifest)
-        return (slice(start, min(start + CHUNK, length)) for start in range(0, length, CHUNK))
+        return chunks_of(len(self.manifest))
 
     def flags(self) -> Iterator[Flags]:
         """For each of the `spans`: which of its samples are in the view."""
@@ -200,7 +200,7 @@ def refuse_pair(source: object) -> None:
         )
 
 
-def _built_in_columns(manifest: Manifest) -> dict[str, ColumnReader]:
+def built_in_columns(manifest: Manifest) -> dict[str, ColumnReader]:
     """The columns that the index itself gives. They are worked out as they are read.
 
     The sizes are those of a sample's video or else of its main image, upright.
@@ -239,8 +239,9 @@ def _read_by_shape(
 
 def _read_bytes(manifest: Manifest, where: Where) -> Cells:
     total = np.zeros(_count(len(manifest), where), np.int64)
-    for field in manifest.fields.values():
-        total += _for_samples(field, field.size, len(manifest), where)
+    for extension, field in manifest.fields.items():
+        if not (extension == WINDOW and manifest.extras.windows):  # which is in no tar
+            total += _for_samples(field, field.size, len(manifest), where)
     return Cells("number", total, np.ones(len(total), np.bool_))
 
 

@@ -20,6 +20,7 @@ from shardpipe.manifest.fingerprints import digest_of, may_be_same, own_extensio
 from shardpipe.manifest.format import PRECOMPUTED, Extras
 from shardpipe.manifest.location import relative
 from shardpipe.manifest.view import View
+from shardpipe.manifest.windows.stored import gather_windows
 from shardpipe.manifest.write import (
     ManifestWriter,
     ShapeTable,
@@ -95,7 +96,7 @@ class _Result:
             writer.store_keys(self._key_chunks, order=("text", "end"))
             writer.store_shapes(self._shapes.array())
             entries = {
-                **writer.store_extras(self._extras()),
+                **writer.store_extras(extras := self._extras()),
                 PRECOMPUTED: {
                     "values": self._values(extensions),
                     "own": sorted({e for s in self._sources for e in own_extensions(s.manifest)}),
@@ -113,7 +114,8 @@ class _Result:
                 "left_out": list(self._describe_left_out()),
                 "shards": list(self._shards()),
             }
-            writer.finish(dataset, choose_block(self._count, self._stored_bytes), entries)
+            block = 1 if extras.windows else choose_block(self._count, self._stored_bytes)
+            writer.finish(dataset, block, entries)
 
     def _values(self, fields: set[str]) -> dict[str, list[str]]:
         """A source that was itself precomputed keeps its values."""
@@ -239,7 +241,9 @@ class _Result:
                     columns[name] = _narrow_to_float32(assemble(name, self._count, own))
         source = self._sources[0]
         counts = None if source.name else source.view.counts
-        return Extras(columns, counts and counts._replace(group_of=counts.group_of[source.numbers]))
+        counts = counts and counts._replace(group_of=counts.group_of[source.numbers])
+        windows = gather_windows([(s.manifest.extras.windows, s.numbers) for s in self._sources])
+        return Extras(columns, counts, windows=windows)
 
 
 def _name_piece(source: _Source) -> Piece:

@@ -3,12 +3,15 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from shardpipe.arguments import given_arguments, replace
-from shardpipe.arrays import Flags, Ints
+from shardpipe.arrays import Flags, Ints, chunks_of, numbers_in
+from shardpipe.codecs.window import WINDOW
 from shardpipe.crops import CROP_CLASSES
 from shardpipe.decode.recipe import Decode, Recipe
 from shardpipe.errors import ShardpipeError, printable
@@ -111,6 +114,8 @@ class Computation:
             urls = [relative(shard.url, output.manifest) for shard in part.manifest.shards]
             facts = [head["tables"], head.get("extras_crc32"), urls, list(view.added)]
             arrays = list(view.own_counts[:2]) if view.own_counts else []
+            if (rows := _hash_table_rows(part)) is not None:
+                arrays.append(rows)
             for column in view.added.values():
                 facts += [column.kind, column.missing]
                 labels = column.labels
@@ -196,11 +201,22 @@ def _identify_samples(name: str, part: Selection) -> tuple[Hashes, Hashes, Flags
             ids[has] += hash_mix(salt, size_and_crc(field, rows))
             strong[has] += hash_mix(salt, content := digest_of(field, rows))
             known[has] &= content != 0
+    if WINDOW in read and (documents := _hash_table_rows(part)) is not None:
+        ids += documents
     shards = hash_keys(["/".join(shard.url.split("/")[-2:]) for shard in manifest.shards])
     strong = np.where(
         known, strong | _DIGESTED, shards[manifest.shard_numbers(numbers)] & ~_DIGESTED
     )
     return hash_mix(ids, hash_keys([name])[0]) if name else ids, strong, doubtful
+
+
+def _hash_table_rows(part: Selection) -> Hashes | None:
+    """Of the member `window`, where a table gave it and so no checksum covers it."""
+    if not ((windows := part.manifest.extras.windows) and windows.documents):
+        return None
+    numbers = (part.view.numbers(numbers_in(some)) for some in chunks_of(len(part)))
+    rows = chain.from_iterable(map(windows.documents, numbers))
+    return np.fromiter(map(xxh3_64_intdigest, rows), np.uint64, len(part))
 
 
 def _tell_duplicates_apart(ids: Hashes) -> Hashes:

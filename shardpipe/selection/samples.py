@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from shardpipe.arrays import Flags, Ints
 from shardpipe.codecs.table import has_frames, image_precedence, is_spatial
 from shardpipe.codecs.video.timing import are_clips, are_revised
+from shardpipe.codecs.window import Window
 from shardpipe.errors import ShardpipeError, abridge
 from shardpipe.fields import Choices, Fields, ParsedFields, parse_fields
 from shardpipe.fields.annotations import with_recorded_keypoints
@@ -183,7 +184,8 @@ class Selection(BaseSelection):
         urls = [manifest.shards[shard].url for shard in manifest.shard_numbers(samples).tolist()]
         read = self.layout.columns | extra[self] if extra else self.layout.columns
         columns = {spec: FieldMembers(*manifest.members(c, samples)) for spec, c in read.items()}
-        return Rows(manifest.keys(samples), urls, seeds, self._sizes(numbers), columns)
+        keys, sizes = manifest.keys(samples), self._sizes(numbers)
+        return Rows(keys, urls, seeds, sizes, columns, windows=self._windows(samples))
 
     def row(self, number: int, seed: int) -> Row:
         """One of `rows`, at less cost."""
@@ -192,7 +194,9 @@ class Selection(BaseSelection):
         read = self.layout.columns.items()
         key, url = manifest.key(sample), manifest.shard_of(sample).url
         (size,) = self._sizes(numbers)
-        return Row(key, url, seed, size, {spec: manifest.member(c, sample) for spec, c in read})
+        members = {spec: manifest.member(choices, sample) for spec, choices in read}
+        (window,) = self._windows(np.array([sample])) or [None]
+        return Row(key, url, seed, size, members, window=window)
 
     def check_crop_and_flip(self, crop: object, flip: bool) -> None:
         """Refuse a stream's arguments if they would do nothing to these samples."""
@@ -265,6 +269,10 @@ class Selection(BaseSelection):
             return [None] * len(numbers)
         sides = self.manifest.shape_sides[self.shape_of[numbers], :2].tolist()
         return [(height, width) if height else None for height, width in sides]
+
+    def _windows(self, samples: Ints) -> list[Window | None] | None:
+        table = self.manifest.extras.windows
+        return table.windows(samples) if table else None
 
     def _own(self, chunks: Iterator[Hashes]) -> Iterator[Hashes]:
         return (hashes[flags] for hashes, flags in zip(chunks, self.view.flags(), strict=True))

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
@@ -15,7 +15,14 @@ from shardpipe.manifest.columns import Column
 from shardpipe.manifest.format import TABLE_JOIN, ListInstead
 from shardpipe.manifest.indexing.inherit import inherit_columns, inherit_entries
 from shardpipe.manifest.indexing.join import parse_joins
-from shardpipe.manifest.indexing.member_columns import member_columns, parse_columns
+from shardpipe.manifest.indexing.member_columns import (
+    ColumnSource,
+    bounds_in,
+    member_columns,
+    member_windows,
+    parse_columns,
+    parse_windows,
+)
 from shardpipe.manifest.indexing.merge import Merged, all_tars, merge
 from shardpipe.manifest.indexing.review import Choices
 from shardpipe.manifest.indexing.scanners import (
@@ -50,6 +57,7 @@ def build_manifest(
     video: bool = False,
     columns: Sequence[str] = (),
     table: Locations | None = None,
+    windows: str | None = None,
     allow_splits: bool = False,
     allow_overlap: bool = False,
     missing_ok: bool = False,
@@ -92,6 +100,9 @@ def build_manifest(
             `"score=json.a.b"`.
         table: Parquet, CSV or JSON Lines files, whose rows give more columns by their `key`. With
             this, `urls` may be a manifest, and then no shard is read.
+        windows: The path of a list in each sample's JSON, such as `"json.scenes"`, to record for
+            `Dataset.windows`. Its items have `start` and `end` in seconds, or `start_frame` and
+            `end_frame`. By default it is the path that the manifest at `output` has, if any.
         allow_splits: Accept a folder or glob that holds several splits, such as train and val.
         allow_overlap: Accept shards that are copies of each other, or have the same keys with
             other extensions, and take all their samples as separate ones.
@@ -118,12 +129,13 @@ def build_manifest(
     if video:
         import_pyav()
     wanted, tables = parse_columns(columns), [] if table is None else expand_files(table, SUFFIXES)
+    listed = None if windows is None else parse_windows(windows)
     cores = rank_cores() if distributed else usable_cores()
     workers = cores if workers is None else whole_number("workers", workers, least=1)
     path, origin = destination("output", output)
 
-    if (tables or wanted) and (manifest := _manifest_among(urls)):
-        if wanted or join or keep is not None or exclude or video:
+    if (tables or wanted or listed) and (manifest := _manifest_among(urls)):
+        if wanted or listed or join or keep is not None or exclude or video:
             raise ShardpipeError(
                 "Only a table can be added to a manifest. For all else, index its tars."
             )
@@ -149,7 +161,10 @@ def build_manifest(
     if not origin:
         make_folder(path)
 
-    scanned = sorted({own.in_own_tar(joins) for own in wanted.values()})
+    replaced = open_if_sound(origin or path) if replaces else None
+    listed = listed or _windows_of(replaced)
+    sources = [*wanted.values(), *([bounds_in(listed)] if listed else [])]
+    scanned = sorted({own.in_own_tar(joins) for own in sources})
     options = ScanOptions(split or "first", bool(video), tuple(scanned))
     everything = all_tars(found.shards, joins)
     uses_cache = bool(origin) or not distributed
@@ -161,18 +176,19 @@ def build_manifest(
         if not scans:  # a rank other than 0
             return origin or path
         files = dict(zip(everything, scans, strict=True))
-        replaced = open_if_sound(origin or path) if replaces else None
         inherited = inherit_entries(found.shards, joins, replaced)
         choices = Choices(bool(skip_bad), split is not None, bool(allow_overlap))
         merged = merge(files, found, joins, key_filter, inherited, choices)
         for warning in merged.warnings:
             warn(warning)
         with local_or_uploaded(path, origin) as local:
-            if not (wanted or tables or (replaced and replaced.extras.columns)):
+            if not (sources or tables or (replaced and replaced.extras.columns)):
                 merged.write(local, origin)
             else:
                 with _write_draft(merged, local) as draft:
                     own = member_columns(draft, merged.scans(), wanted, joins, bool(skip_bad))
+                    if listed:
+                        _add_windows(draft, merged, listed, joins, bool(skip_bad), bool(windows))
                     _write_with_inherited(draft, own, tables, replaced, local, origin)
     if uses_cache:
         Cache().trim()
@@ -192,6 +208,30 @@ def _manifest_among(urls: Locations) -> Manifest | None:
         with suppress(ListInstead):
             return Manifest(only)
     return None
+
+
+def _windows_of(manifest: Manifest | None) -> ColumnSource | None:
+    listed = manifest and manifest.extras.window_list
+    return ColumnSource(listed.form.member, listed.form.path) if listed else None
+
+
+def _add_windows(
+    draft: Manifest,
+    merged: Merged,
+    source: ColumnSource,
+    joins: Iterable[str],
+    skip_bad: bool,
+    is_asked_for: bool,
+) -> None:
+    """If the path is only that of the replaced manifest, these tars need not have it."""
+    try:
+        listed = member_windows(draft, merged.scans(), source, joins, skip_bad)
+    except ShardpipeError as error:
+        if is_asked_for:
+            raise
+        warn(f"The earlier manifest had windows, and the new one has none. {error}")
+    else:
+        draft.extras = draft.extras._replace(window_list=listed)
 
 
 @contextmanager

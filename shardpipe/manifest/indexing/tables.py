@@ -38,7 +38,7 @@ from shardpipe.storage.address import has_suffix, is_remote
 
 SUFFIXES = (*PARQUET, ".csv", ".tsv", ".jsonl", ".ndjson")
 
-_KEY = "key"
+KEY = "key"
 _MAX_KEY_BYTES = 4096  # the longest path that file systems take
 _MANY_TEXTS = 1 << 16  # distinct ones, past which a column of mostly such is left out
 
@@ -47,8 +47,8 @@ _WAY_OUT = 'A table is joined by that column, which has each sample\'s key, such
 
 def table_columns(manifest: Manifest, urls: list[str]) -> tuple[dict[str, Column], dict[str, Any]]:
     """The columns, and a record of the keys that did not match."""
-    join = _TableJoin(manifest)
-    for url, within in zip(urls, join.scopes(urls), strict=True):
+    join = _TableJoin(manifest, index := KeyIndex(manifest))
+    for url, within in zip(urls, scopes_of(urls, manifest, index), strict=True):
         join.add(url, _read_table(url), within)
     record = join.record()
     for line in describe_unmatched(TABLE_JOIN, record):
@@ -61,11 +61,35 @@ def table_columns(manifest: Manifest, urls: list[str]) -> tuple[dict[str, Column
     return join.columns(), record
 
 
+def scopes_of(urls: list[str], manifest: Manifest, index: KeyIndex) -> list[range | None]:
+    """For each table, the samples of the shard that it lies beside, or None for all."""
+    ends = manifest.shard_samples.cumsum().tolist()
+    shards = {
+        _stem(shard.url): range(end - count, end)
+        for shard, count, end, is_used in zip(
+            manifest.shards, manifest.shard_samples, ends, manifest.shard_used, strict=True
+        )
+        if count or not is_used  # not the tars of a joined column
+    }
+    scopes = []
+    for url in urls:
+        stem = _stem(url)  # 00000.scores.csv is beside 00000.tar too
+        while stem not in shards and (shorter := os.path.splitext(stem)[0]) != stem:
+            stem = shorter
+        scopes.append(shards.get(stem))
+    # One table that is named like one of the shards may be for all, if keys say which is which.
+    # A subset cannot tell whether they do.
+    is_lone = len(set(scopes) - {None}) < 2 and not manifest.head.get("excluded")
+    if is_lone and not index.repeated:
+        return [None] * len(urls)
+    return scopes
+
+
 class _TableJoin:
     """The rows of one table after another, given to the samples with their keys."""
 
-    def __init__(self, manifest: Manifest) -> None:
-        self._manifest, self._index = manifest, KeyIndex(manifest)
+    def __init__(self, manifest: Manifest, index: KeyIndex) -> None:
+        self._manifest, self._index = manifest, index
         self._matched = np.zeros(len(manifest), np.bool_)
         self._pieces: defaultdict[str, list[Piece]] = defaultdict(list)
         self._rows, self._texts = 0, Counter[str]()
@@ -73,29 +97,6 @@ class _TableJoin:
         self._joined: set[str] = set()  # the columns of which some table has met a sample
         self._first_rows: dict[str, tuple[str, list[str]]] = {}  # of each: a table and some keys
         self.skipped: set[str] = set()
-
-    def scopes(self, urls: list[str]) -> list[range | None]:
-        """For each table, the samples of the shard that it lies beside, or None for all."""
-        manifest, ends = self._manifest, self._manifest.shard_samples.cumsum().tolist()
-        shards = {
-            _stem(shard.url): range(end - count, end)
-            for shard, count, end, is_used in zip(
-                manifest.shards, manifest.shard_samples, ends, manifest.shard_used, strict=True
-            )
-            if count or not is_used  # not the tars of a joined column
-        }
-        scopes = []
-        for url in urls:
-            stem = _stem(url)  # 00000.scores.csv is beside 00000.tar too
-            while stem not in shards and (shorter := os.path.splitext(stem)[0]) != stem:
-                stem = shorter
-            scopes.append(shards.get(stem))
-        # One table that is named like one of the shards may be for all, if keys say which is which.
-        # A subset cannot tell whether they do.
-        is_lone = len(set(scopes) - {None}) < 2 and not manifest.head.get("excluded")
-        if is_lone and not self._index.repeated:
-            return [None] * len(urls)
-        return scopes
 
     def add(self, url: str, table: "_TableFile", within: range | None) -> None:
         if within is None and self._index.repeated:
@@ -204,8 +205,8 @@ def _read_table(url: str) -> _TableFile:
 
 
 def _read_text_table(url: str, data: bytes) -> _TableFile:
-    records = read_records(url, data, _KEY, _WAY_OUT)
-    keys = [_format_key(record.value(_KEY), record.place) for record in records]
+    records = read_records(url, data, KEY, _WAY_OUT)
+    keys = [format_key(record.value(KEY), record.place) for record in records]
     rows_with = defaultdict(list)
     for row, record in enumerate(records):
         for name in record.columns:
@@ -226,9 +227,9 @@ def _read_text_table(url: str, data: bytes) -> _TableFile:
 
 def _read_parquet_table(url: str, data: bytes) -> _TableFile:
     names = (file := open_parquet(url, data)).schema_arrow.names
-    if not (key := next((name for name in names if same_column(name, _KEY)), None)):
+    if not (key := next((name for name in names if same_column(name, KEY)), None)):
         raise ShardpipeError(
-            printable(f"{url} has no column {_KEY}, only {abridge(names)}. {_WAY_OUT}")
+            printable(f"{url} has no column {KEY}, only {abridge(names)}. {_WAY_OUT}")
         )
     chunks = defaultdict(list)  # for each column, what the footer says of its parts
     with parquet_errors(url):
@@ -249,9 +250,9 @@ def _read_parquet_table(url: str, data: bytes) -> _TableFile:
         with parquet_errors(f'{url}, column "{name}"'):
             return _arrow_cells(file.read([name], use_threads=False).column(name), longest)
 
-    if (cells := read(_KEY if _KEY in names else key, _MAX_KEY_BYTES)) is None:
+    if (cells := read(KEY if KEY in names else key, _MAX_KEY_BYTES)) is None:
         raise ShardpipeError(printable(f"{url}: {key} is no number or short text. {_WAY_OUT}"))
-    keys = [_format_key(value, url) for value in cells.array().tolist()]
+    keys = [format_key(value, url) for value in cells.array().tolist()]
     return _TableFile(keys, {name: partial(read, name) for name in _besides_key(names)})
 
 
@@ -299,12 +300,10 @@ def _arrow_cells(array: Any, longest: int) -> Cells | None:
 
 def _besides_key(names: Iterable[str]) -> list[str]:
     """Nor the row numbers that a data frame writes."""
-    return [
-        n for n in names if not (same_column(n, _KEY) or re.match("__index_level|Unnamed: ", n))
-    ]
+    return [n for n in names if not (same_column(n, KEY) or re.match("__index_level|Unnamed: ", n))]
 
 
-def _format_key(key: object, place: str) -> str:
+def format_key(key: object, place: str) -> str:
     """A table may hold keys as numbers, and a column with a gap as floats."""
     if isinstance(key, float) and key.is_integer():
         if abs(key) >= 2**53:

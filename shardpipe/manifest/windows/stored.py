@@ -5,9 +5,12 @@ are windows, such as a saved view or a result of `precompute`, a `WindowTable` s
 """
 
 import hashlib
+import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from datetime import timedelta
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,14 +18,15 @@ from numpy.typing import NDArray
 from shardpipe.arrays import Ints
 from shardpipe.codecs.video.timing import Floats
 from shardpipe.codecs.window import ListItem, Tile, Window
-from shardpipe.manifest.columns import Where
+from shardpipe.manifest.columns import Where, to_python
 
 Store = Callable[[NDArray[Any]], str]  # puts an array in the tables, and describes it
 Mapped = Callable[[str], NDArray[Any]]  # the reverse
 Documents = Callable[[Ints], list[bytes]]  # the table's row of some windows, as JSON, or nothing
 
 FILE = "file"  # the column with the key of each window's file
-TIMED_WIDTH = 4  # bounds in time: start and end in seconds, and then in frames if given so, or 0
+# The names of a window's bounds in time. A `WindowTable` has 0 for the frames if none were given.
+BOUNDS = "start", "end", "start_frame", "end_frame"
 
 
 class Form(NamedTuple):
@@ -55,7 +59,7 @@ class WindowTable:
         if axes := len(size):
             whole = tuple(map(int, bounds))
             return Window(tile=Tile(whole[:axes], size, whole[axes : 2 * axes]))
-        start, end, first, stop = bounds[:TIMED_WIDTH]
+        start, end, first, stop = bounds[: len(BOUNDS)]
         item = ListItem(member, path, number) if member else row or None
         return Window(start, end, range(int(first), int(stop)) or None, None, item)
 
@@ -158,6 +162,21 @@ class WindowList:
             raise ValueError("its windows' tables have wrong lengths")
         form = Form(entry["member"], entry["path"])
         return cls(form, ends, start, end, in_frames, entry["digest"])
+
+
+def to_number(value: object) -> float:
+    """One of a window's `BOUNDS`, as a document or a table has it, or NaN."""
+    value = value.total_seconds() if isinstance(value, timedelta) else to_python(value)
+    with suppress(ValueError, TypeError, OverflowError):
+        if not isinstance(value, bool) and math.isfinite(number := float(cast(Any, value))):
+            return number
+    return math.nan
+
+
+def bounds_of(given: Floats) -> Floats:
+    """Those of a `WindowList`, from a row for each of the `BOUNDS`. Frames, being exact, win."""
+    in_frames = (given[2:] == given[2:].round()).all(axis=0)
+    return np.vstack([np.where(in_frames, given[2:], given[:2]), in_frames])
 
 
 _LIST_ARRAYS = "ends", "start", "end", "in_frames"

@@ -1,0 +1,212 @@
+"""`WindowManifest`: a manifest's samples, each repeated once for every window that it has.
+
+Its arrays are worked out from the files' as they are read. Only the shapes are kept whole, since a
+plan sorts all samples by them.
+"""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipe.arrays import Ints, Runs, chunks_of, lazy_array, ranges
+from shardpipe.codecs.table import has_pixels
+from shardpipe.codecs.video.timing import are_clips, clip_columns, shorten
+from shardpipe.codecs.window import WINDOW
+from shardpipe.manifest.columns import Cells, Column, TextValues, Where
+from shardpipe.manifest.format import Extras
+from shardpipe.manifest.keys import hash_mix
+from shardpipe.manifest.read import FieldTable, Manifest
+from shardpipe.manifest.view import ColumnReader, built_in_columns
+from shardpipe.manifest.windows.cuts import Cuts, TimedCuts
+from shardpipe.manifest.windows.stored import FILE, WindowTable
+from shardpipe.storage.options import Signer
+
+_MOST_PAIRS = 1 << 26  # of a kind of clip and a number of frames, that are numbered with no sort
+
+
+class WindowManifest(Manifest):
+    """Every window of some `cuts` as a sample.
+
+    The bad ones are among them: a view leaves those out, and `left_out` names them. So a window
+    has the same number in all views, as any sample has.
+    """
+
+    def __init__(self, files: Manifest, cuts: Cuts, left_out: list[dict[str, Any]]) -> None:
+        vars(self).update(vars(files))  # the shards, and all else that windows do not change
+        self._files, self._cuts, self._runs, self.left_out = files, cuts, cuts.runs, left_out
+        self.dataset = hashlib.sha256(f"{files.dataset} {cuts.name}".encode()).hexdigest()[:32]
+        self.block = 1  # windows are shuffled singly, or a batch would be all of one file
+        self.head = files.head | {"dataset": self.dataset, "samples": len(self), "block": 1}
+        self.head["left_out"] = files.head["left_out"] + left_out
+
+        self._shard_ends = self._runs.edges[files.shard_samples.cumsum()]
+        self.shard_samples = np.diff(self._shard_ends, prepend=0)
+        self.shard_used = (self.shard_samples > 0) | self._joined
+        fields = {name: self._spread_field(name, own) for name, own in files.fields.items()}
+        fields[WINDOW] = fields.get(cuts.form.member) or self._blank_field()
+        self.fields = {name: field for name, field in fields.items() if field}
+
+        windows = WindowTable(
+            [cuts.form],
+            np.broadcast_to(np.uint8(1), len(self)),
+            lazy_array(len(self), self._runs.places),
+            lazy_array(len(self), cuts.bounds),
+            cuts.documents,
+        )
+        self.extras = Extras(self._columns(), windows=windows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WindowManifest, (self._files, self._cuts, self.left_out)
+
+    def with_signer(self, signer: Signer) -> "WindowManifest":
+        return WindowManifest(self._files.with_signer(signer), self._cuts, self.left_out)
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    def keys(self, samples: Ints) -> list[str]:
+        samples = samples.astype(np.int64)
+        files, places = self._files.keys(self._runs.groups(samples)), self._runs.places(samples)
+        return list(map("{}@{}".format, files, places.tolist()))
+
+    def key(self, sample: int) -> str:
+        return self.keys(np.array([sample]))[0]
+
+    def key_bytes(self, start: int, stop: int) -> tuple[NDArray[np.uint8], Ints]:
+        windows = slice(start, min(stop, len(self)))
+        files, places = self._runs.groups(windows), self._runs.places(windows)
+        text, ends = self._files.key_bytes(int(files[0]), int(files[-1]) + 1)
+        used, suffix_of = np.unique(places, return_inverse=True)
+        suffixes = TextValues.of([f"@{place}" for place in used.tolist()])
+        # Each key is two pieces of one text, which has the files' keys and then the suffixes.
+        edges = np.concatenate([[0], ends, len(text) + suffixes.ends])
+        pieces = np.column_stack([files - files[0], len(ends) + suffix_of]).ravel()
+        lengths = edges[pieces + 1] - edges[pieces]
+        text = np.concatenate([text, suffixes.text])[ranges(edges[pieces], lengths)]
+        return text, lengths.cumsum()[1::2]
+
+    def check_tables(self) -> None:
+        self._files.check_tables()
+
+    def count_named(self) -> int:
+        """The windows that `left_out` names. Its other entries are files that have none."""
+        return sum(entry["cause"] != self._cuts.explain_none() for entry in self.left_out)
+
+    def spread_columns(self, columns: Mapping[str, Column]) -> dict[str, Column]:
+        """The files' columns as their windows', with `file_` before a name that is taken."""
+        taken = {FILE, *self._cuts.bound_columns(), *self._cuts.columns}
+        spread = {}
+        for name, column in columns.items():
+            while name in taken or (name in spread):
+                name = f"{FILE}_{name}"
+            spread[name] = dataclasses.replace(
+                column, values=self._runs.spread_lazily(column.values)
+            )
+        return spread
+
+    def _columns(self) -> dict[str, Column]:
+        files, own = self._files, self._cuts.bound_columns()
+        keys = TextValues(files._key_text, files._key_ends)
+        own[FILE] = Column("text", lazy_array(len(self), self._runs.groups), labels=keys)
+        replaced = {
+            name: Column("number", lazy_array(len(files), partial(_read_numbers, read)))
+            for name, read in built_in_columns(files).items()
+            if name in own
+        }
+        return self.spread_columns({**replaced, **files.extras.columns}) | {
+            **self._cuts.columns,
+            **own,
+        }
+
+    def _spread_field(self, extension: str, field: FieldTable) -> FieldTable | None:
+        """None if no window has it."""
+        rows, sample = self._runs, None
+        if field.sample is not None:
+            counts = self._runs.lengths[field.sample]
+            if not len(rows := Runs(counts.cumsum())):
+                return None
+            if len(rows) < len(self):
+                sample = ranges(self._runs.edges[field.sample], counts)
+                sample = sample.astype(np.min_scalar_type(len(self)))
+        shape = field.shape
+        if shape is not None:
+            is_cut = isinstance(self._cuts, TimedCuts) and has_pixels(extension)
+            if is_cut and are_clips(self._files.shape_sides)[shape].any():
+                shape = self._cut_shapes(field)[slice(None) if sample is None else sample]
+            else:
+                shape = np.repeat(shape, rows.lengths)
+        arrays = {
+            name: rows.spread_lazily(own) for name, own in vars(field).items() if own is not None
+        }
+        return FieldTable(**arrays | {"sample": sample, "shape": shape})
+
+    def _blank_field(self) -> FieldTable:
+        """The member `window` where no document lists it. It has no bytes in any tar."""
+        zeros = np.broadcast_to(np.uint8(0), len(self))
+        return FieldTable(offset=zeros, size=zeros, crc=zeros)
+
+    def _cut_shapes(self, field: FieldTable) -> Ints:
+        """[window]: the shape of its part of a clip, which this adds to the shapes."""
+        assert isinstance(self._cuts, TimedCuts) and field.shape is not None
+        shape_of = np.zeros(len(self._files), field.shape.dtype)
+        shape_of[slice(None) if field.sample is None else field.sample] = field.shape
+        sides = self._files.shape_sides
+        is_clip, lengths = are_clips(sides), clip_columns(sides)
+        # Clips of one size and rate are of one kind. Any other shape is a kind of its own.
+        hashes = np.where(is_clip, lengths["fps"], -np.arange(len(sides))).view(np.uint64)
+        hashes = hash_mix(hash_mix(hashes, sides[:, 0]), sides[:, 1])
+        used = np.flatnonzero(np.bincount(shape_of, minlength=len(sides)))
+        kind_of = np.zeros(len(sides), np.int64)
+        _, examples, kind_of[used] = np.unique(hashes[used], True, True)
+
+        frames = np.where(is_clip, lengths["frames"], np.nan)[shape_of]
+        count = partial(self._cuts.count_frames, frames, lengths["seconds"][shape_of])
+        counts = np.empty(len(self), np.min_scalar_type(int(np.nanmax(frames))))
+        for some in chunks_of(len(self)):
+            counts[some] = count(some)
+        kinds, counts, pair_of = self._number_pairs(kind_of[shape_of], counts)
+
+        numbers = used[examples[kinds]]  # what is no clip keeps its shape
+        cut = is_clip[numbers]
+        numbers[cut] = self._add_shapes(shorten(sides[numbers[cut]], counts[cut]))
+        numbers = numbers.astype(np.min_scalar_type(len(self.shape_sides)))
+        return np.asarray(lazy_array(len(self), lambda some: numbers.take(pair_of(some))))
+
+    def _number_pairs(self, kind_of: Ints, counts: Ints) -> tuple[Ints, Ints, Any]:
+        """The distinct pairs of a file's kind and a window's count, and a function that says which
+        of them some windows have.
+        """
+        width = int(counts.max()) + 1
+        firsts = kind_of * width
+
+        def encode(some: Where) -> Ints:
+            return np.asarray(self._runs.spread(firsts, some) + counts[some])
+
+        if (most := int(firsts.max()) + width) > _MOST_PAIRS:
+            codes = np.unique(np.concatenate([np.unique(encode(s)) for s in chunks_of(len(self))]))
+            return *np.divmod(codes, width), lambda some: codes.searchsorted(encode(some))
+        occurs = np.zeros(most, np.bool_)
+        for some in chunks_of(len(self)):
+            occurs[encode(some)] = True
+        places = occurs.cumsum(dtype=np.int32) - 1
+        return *np.divmod(np.flatnonzero(occurs), width), lambda some: places.take(encode(some))
+
+    def _add_shapes(self, sides: Ints) -> Ints:
+        """Add those of clips, with their lengths in numbers that can be stored, and number them."""
+        length = sides[:, 3:5] // np.gcd(sides[:, 3], sides[:, 4])[:, None]
+        sides[:, 3:5] = length >> (np.frexp(length.max(axis=1))[1] - 32).clip(0)[:, None]
+        first, (count, rank) = len(self.shape_sides), sides.shape
+        padded = np.pad(sides, [(0, 0), (0, self.shape_sides.shape[1] - rank)])
+        self.shape_sides = np.concatenate([self.shape_sides, padded.astype(np.uint32)])
+        self._shape_ranks = np.append(self._shape_ranks, np.full(count, rank, np.uint8))
+        return first + np.arange(count)
+
+
+def _read_numbers(read: ColumnReader, files: Where) -> NDArray[np.float64]:
+    cells: Cells = read(files)
+    return np.where(cells.present, cells.values, np.nan)
