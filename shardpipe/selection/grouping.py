@@ -23,6 +23,7 @@ from shardpipe.codecs.table import codec_for, is_spatial
 from shardpipe.codecs.video.timing import are_clips, most_frames
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.fields import Choices, Fields, ParsedFields, parse_fields
+from shardpipe.fields.array import Array, main_array
 from shardpipe.geometry import Size
 from shardpipe.manifest.view import View
 from shardpipe.plan.buckets import (
@@ -213,6 +214,10 @@ class ByAspectRatio(Grouping):
                 "The buckets have frames, and no field is a Video. Pass one, such as "
                 'fields={"video": Video("mp4", fps=16)}.'
             )
+        array = fields.get(main_array(fields) or "")
+        self._array = array if isinstance(array, Array) else None
+        if self._array:
+            self._array.check_sizes_are_indexed()
         self._buckets, self._tier_of = buckets, tier_numbers(buckets).tolist()
         self.tiers = tuple(dict.fromkeys(buckets.tiers))
         sizes = [buckets.sizes[span] for span in tier_spans(buckets)]
@@ -239,6 +244,8 @@ class ByAspectRatio(Grouping):
     def combined(self, stored: list[Ints]) -> Ints:
         """With fps="fit", a clip that fills no count repeats frames, and gets the least."""
         shapes = super().combined(stored)
+        if self._array:
+            return self._array.as_pictures(shapes)
         if self.videos and next(iter(self.videos.values())).fps == "fit":
             least = min(set(self._buckets.frames) - {1}, default=1)
             shapes[:, 3] = np.maximum(shapes[:, 3], least * (shapes[:, 0] > 2))
