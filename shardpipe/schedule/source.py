@@ -69,6 +69,11 @@ class PlannedSource(ABC):
         self.selections = {0: selection}  # by the step at which each begins
         self._batch_size = batch_size
         self.batch_sizes = self.batch_sizes_of(selection)
+        if (tokens := max(self.batch_sizes) * selection.population.budget) >= 1 << 31:
+            raise ShardpipeError(
+                f"batch_size x budget is {tokens:,} tokens, and cu_seqlens, which is int32, can "
+                "count fewer. Lower one of them."
+            )
         self.latest: Any = None  # the same by today's rules, if this is by the first
 
     def __len__(self) -> int:
@@ -160,7 +165,8 @@ class TrainSource(PlannedSource):
     ) -> None:
         super().__init__(selection, batch_size)
         self.selections |= later or {}
-        self._seed, self._shuffle, self._sync_buckets = seed, shuffle, sync_buckets
+        self._seed, self._shuffle = seed, shuffle
+        self._sync_buckets = sync_buckets or bool(selection.population.budget)  # packs have one
         self._global_batch_size = global_batch_size
         for own in self.selections.values():
             self._sizes(own)  # a wrong one is refused now, though the ranks may not be known
