@@ -5,6 +5,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -207,6 +208,13 @@ class Selection(BaseSelection):
         """The manifest's number of each, or None if all are selected."""
         return cast(Ints | None, self.view.samples)
 
+    @cached_property
+    def picture_sizes(self) -> Ints:
+        """[shape, 2]: the height and width of a main image with each of the manifest's shapes."""
+        if not self.layout.array:
+            return self.manifest.shape_sides[:, :2]
+        return self.layout.as_pictures(self.manifest.shape_table())[:, 1:3]
+
     def has(self, choices: Choices) -> Flags:
         """Which of the manifest's samples have a member."""
         return having(self.manifest, choices)
@@ -267,7 +275,7 @@ class Selection(BaseSelection):
     def _sizes(self, numbers: Ints) -> list[Size | None]:
         if self.shape_of is None or self.shaped != self.layout.picture:
             return [None] * len(numbers)
-        sides = self.manifest.shape_sides[self.shape_of[numbers], :2].tolist()
+        sides = self.picture_sizes[self.shape_of[numbers]].tolist()
         return [(height, width) if height else None for height, width in sides]
 
     def _windows(self, samples: Ints) -> list[Window | None] | None:
