@@ -191,7 +191,7 @@ def test_from_any_start_frames_equal_those_of_a_plain_decoding(kind, monkeypatch
 def test_a_frame_of_vp8_that_is_only_for_reference_does_not_count():
     clip = bytearray(clip_of("vp8"))
     with open_clip(bytes(clip)) as opened:
-        clip[clip.index(bytes(opened.packets[3]))] &= ~0x10
+        clip[clip.index(bytes(next(opened.packets.read(3, 4))))] &= ~0x10
     assert VideoCodec().probe(bytes(clip))[2] == FRAMES - 1 == len(plainly_decoded(clip))
     assert decoded(bytes(clip))[0][:5] == [0, 1, 2, 4, 5]
 

@@ -4,7 +4,10 @@ The format is taken from the bytes, never from the extension. A clip is one vide
 
 codec       the codec, which calls the rest
 containers  MP4, Matroska and AVI: whether a file is whole, and how its tracks are shown
-clip        the file opened with PyAV: its track, its packets, their times and its size
+demux       the file opened with PyAV, and the packets of its tracks
+ranged      those of a large member, read by range, and what the index keeps for that
+tracks      the sound track, and the outline of a member with video or sound
+clip        the video track: its packets, their times and its size
 packets     which of those packets give a frame
 timing      a clip's shape in the index, and which of its frames a row gets
 frames      those frames, decoded with as few others as can be
