@@ -15,7 +15,7 @@ from shardpipe.fields import Choices, Fields, parse_fields
 from shardpipe.job import ColumnSpec, Member, Row, Sample
 from shardpipe.selection.checks import check_flip, reads_main_picture
 from shardpipe.selection.grouping import Bucket, Grouping
-from shardpipe.selection.layout import Columns, has_boxes, lay_out
+from shardpipe.selection.layout import Columns, Layout, has_boxes, lay_out
 from shardpipe.shardlist.reading import DealtURL
 from shardpipe.storage.address import redact
 
@@ -28,6 +28,7 @@ class _Members(NamedTuple):
     read: Columns
     picture: Choices  # the main one, if its size is needed
     sorted_by: list[Choices]
+    layout: Layout
 
 
 class Sorter:
@@ -49,7 +50,7 @@ class Sorter:
         A sample that the buckets' limits leave out is no error, and gives None.
         """
         extensions = tuple(name for name in sample if not name.startswith("__"))
-        layout, picture, sorted_by = self._layout(extensions)
+        layout, picture, sorted_by, whole = self._layout(extensions)
         members = {column: _find_member(sample, choices) for column, choices in layout.items()}
         for name, field in (self._fields or {}).items():
             if field.required and members[ColumnSpec(name)] is None:
@@ -63,7 +64,7 @@ class Sorter:
             check_flip(reads_main_picture(self._fields or {}, layout, picture))
             self._flip_unchecked = False
         shapes = {choices: self._shape(sample, choices) for choices in {picture, *sorted_by}}
-        size = (shapes[picture][0], shapes[picture][1]) if picture else None
+        size = whole.size_of(shapes[picture]) if picture else None
         named: dict[ColumnSpec, Member | None] = dict(members)
         key, url = key_and_url(sample)
         bucket, refusal = self._bucket(tuple(shapes[own] for own in sorted_by))
@@ -102,7 +103,7 @@ class Sorter:
         layout = lay_out(self._fields, extensions, self._decode)
         is_needed = self._grouping.member(layout, self._decode) == layout.picture
         sorted_by = self._grouping.sorted_by(layout, self._decode)
-        return _Members(layout.columns, layout.picture if is_needed else (), sorted_by)
+        return _Members(layout.columns, layout.picture if is_needed else (), sorted_by, layout)
 
     def _bucket_of(self, stored: tuple[Shape, ...]) -> tuple[Bucket, str | None]:
         """The bucket, and the first of its limits that a sample with these shapes breaks."""

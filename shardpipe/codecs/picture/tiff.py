@@ -37,7 +37,7 @@ def open_tiff(data: bytes) -> Image.Image:
     """The image's `info` also has `bands`, and `lost` if it will not hold all the stored values."""
     directory = _Directory(data)
     if data.startswith(b"MM\0+"):
-        raise Unsupported.because("the TIFF is a big-endian BigTIFF", *directory.upright)
+        raise _unsupported("the TIFF is a big-endian BigTIFF", *directory.upright)
     _refuse_rows_as_pages(directory)
     file = _strip_metadata(data, directory)
     try:
@@ -135,7 +135,7 @@ def _refuse_rows_as_pages(directory: _Directory) -> None:
             and bands <= MOST_BANDS
             and bands < min(height, width)
         ):
-            raise Unsupported.because(f"the TIFF holds an array with {bands} bands", height, width)
+            raise _unsupported(f"the TIFF holds an array with {bands} bands", height, width)
 
 
 def _strip_metadata(data: bytes, directory: _Directory) -> io.BytesIO:
@@ -175,13 +175,18 @@ def _explain_refusal(file: io.BytesIO, directory: _Directory) -> ValueError:
     if Tag.StripOffsets not in tags and Tag.TileOffsets not in tags:
         return Unreadable("has no pixel data")
     if (compression := tags.get(Tag.Compression, 1)) not in COMPRESSION_INFO:
-        return Unsupported.because(f"the TIFF has compression {compression!r}", *directory.upright)
+        return _unsupported(f"the TIFF has compression {compression!r}", *directory.upright)
     bits, kind = tags.get(Tag.BitsPerSample, (1,))[0], tags.get(Tag.SampleFormat, (1,))[0]
     numbers = {1: "unsigned", _SIGNED: "signed", _FLOAT: "floating-point"}.get(kind, "other")
     order = "little" if head.startswith(b"II") else "big"
-    return Unsupported.because(
+    return _unsupported(
         f"the TIFF has {tags.get(Tag.SamplesPerPixel, 1)} channel(s) of {bits}-bit {numbers} "
         f"samples ({order}-endian, photometric interpretation "
         f"{tags.get(Tag.PhotometricInterpretation)})",
         *directory.upright,
     )
+
+
+def _unsupported(what: str, height: int, width: int) -> Unsupported:
+    error = Unsupported.because(what, height, width)
+    return Unsupported(f'{error}. To keep its bands and type, read it as Array("tif")', error.shape)

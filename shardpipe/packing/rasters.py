@@ -1,0 +1,64 @@
+"""The files that `pack` takes for an `Array`: TIFFs that are no colours, and npy with no image."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from shardpipe.codecs.base import Shape
+from shardpipe.codecs.picture.common import Header, Unsupported
+from shardpipe.codecs.picture.header import open_picture, picture_header
+from shardpipe.codecs.picture.tiff import SIGNATURE
+from shardpipe.codecs.raster.files import explain_channels_first
+from shardpipe.codecs.table import is_spatial
+from shardpipe.manifest.main_image import Presence, main_image
+from shardpipe.packing.files import extension_of
+
+NPY = "npy"
+
+
+def find_arrays(files: Iterable[str]) -> list[str]:
+    """Those that are the samples of a folder which has no image, or none but masks."""
+    return [name for name in files if extension_of(name) == NPY]
+
+
+def raster_header(data: bytes) -> Header:
+    """Like `picture_header`, and also of a TIFF that only an `Array` reads."""
+    try:
+        return picture_header(data)
+    except Unsupported as error:
+        if not _is_sound_tiff(data, error):
+            raise
+        return Header(error.shape[0], error.shape[1], 1, False)
+
+
+def is_raster(extension: str, data: bytes) -> bool:
+    """Whether it is a TIFF that would lose bands as an image, or could not be read as one."""
+    if not (is_spatial(extension) and re.match(SIGNATURE, data)):
+        return False
+    try:
+        with open_picture(data) as image:
+            return bool(image.info["bands"] > len(image.getbands()))
+    except Unsupported as error:
+        return _is_sound_tiff(data, error)
+
+
+def is_meant_as_raster(extension: str, data: bytes, presence: Presence) -> bool:
+    """One such TIFF among photos of other formats is not, and would only stop their run."""
+    main = main_image(presence)
+    is_among_photos = extension in main and not all(e.endswith(("tif", "tiff")) for e in main)
+    with suppress(ValueError):
+        return not is_among_photos and is_raster(extension, data)
+    return False
+
+
+def describe_array(extensions: Sequence[str], shape: Shape, is_mask: bool) -> str:
+    """A field for some members, as Python code. `shape` is that of one of them."""
+    arguments = [json.dumps(";".join(extensions))]
+    arguments += ['channels="first"'] * bool(explain_channels_first("", shape, 2))
+    arguments += ['resize="nearest"'] * is_mask
+    return f"sp.Array({', '.join(arguments)})"
+
+
+def _is_sound_tiff(data: bytes, error: Unsupported) -> bool:
+    return bool(error.shape and re.match(SIGNATURE, data))
