@@ -12,6 +12,7 @@ tensors    decoded values to a column of a batch
 
 These have no extension of their own. A field wraps them around the codec of one:
 
+raster/    an image or an array of any type and channels, resampled or cut into patches
 mask       an image or an array whose values must stay intact
 boxes      bounding boxes and their extras, from a document or from YOLO text
 yolo       that text, read and written
