@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from shardpipe.codecs.window import Window
 from shardpipe.crops import Crop
+from shardpipe.crops.patch import Block
 from shardpipe.geometry import Colour, Geometry, Size, same_ratio
 from shardpipe.storage.stretches import STRETCH_BYTES, Content
 
@@ -30,6 +31,7 @@ class Context(NamedTuple):
     window: Window | None = None  # the part of the member that the row is
     played: Played | None = None  # by the row's main video, which sound keeps in step with
     own_crop: Crop | None = None  # in place of `geometry`, one that gives each image its own size
+    block: Block | None = None  # a patch or a tile, of which `geometry` has the last two axes
 
     def geometry_for(self, size: Size) -> Geometry:
         """That of a member of this upright size."""

@@ -23,7 +23,7 @@ CODECS: dict[Codec, str] = {
     documents.Label(): "cls cls2 class count index inx id",
     documents.Json(): f"json jsn {WINDOW}",
     documents.MessagePack(): "mp msg msgpack",
-    arrays.Array(): "npy",
+    arrays.Npy(): "npy",
     arrays.Npz(): "npz",
     arrays.Safetensors(): "safetensors",
     arrays.Tenbin(): "ten tb",

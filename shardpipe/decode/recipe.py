@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from dataclasses import fields as dataclass_fields
+from functools import cached_property
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -11,13 +12,16 @@ from shardpipe.arguments import frozen
 from shardpipe.codecs.base import Codec
 from shardpipe.codecs.table import codec_for, is_spatial
 from shardpipe.crops import Crop, CropArgument, crop_of
+from shardpipe.crops.patch import Patch
 from shardpipe.errors import ShardpipeError, one_of
 from shardpipe.fields import Collate, Field, Fields, ParsedFields, parse_fields
+from shardpipe.fields.array import main_array
 from shardpipe.fields.base import WITH_LENGTHS
 from shardpipe.geometry import Size
 from shardpipe.job import ColumnSpec, Member, Sample
 from shardpipe.selection import checks
 from shardpipe.selection.grouping import Grouping
+from shardpipe.selection.rasters import check_patch
 
 if TYPE_CHECKING:  # `shardpipe inspect` makes a recipe, and starts without torch
     import torch
@@ -175,10 +179,11 @@ class Recipe:
     ) -> "Recipe":
         parsed = {} if fields is None else parse_fields(fields)
         one_of("flip", flip, True, False)
+        check_patch(crop_of(crop), parsed, grouping)
         _check_geometry(crop, flip, parsed, grouping)
         if decode:
             checks.check_fills(parsed, crop_of(crop))
-            if flip or grouping.resizes:
+            if flip or grouping.resizes or isinstance(crop, Patch):
                 _check_undecoded(parsed)
         check_transform("transform", transform)
         check_transform("batch_transform", batch_transform)
@@ -210,13 +215,23 @@ class Recipe:
             return self
         parts, fields = source.parts, self.fields
         checks.check_sources(parts, self.crop, self.flip, skip=bool(self.skip))
-        uneven = frozenset(checks.find_uneven(source, fields))
+        uneven = frozenset(checks.find_uneven(source, fields, self.crop))
         padded = [name for name, own in fields.items() if own.collation in WITH_LENGTHS]
         examples = {name: checks.find_examples(parts, name) for name in padded}
         # Only what a user's own decoder returns is not in the index.
         own = {name for name in fields if fields[name].has_own_decoder}
         checked = {c for part in parts for c in part.layout.columns if c.name not in own}
         return replace(self, uneven=uneven, examples=examples, checked=checked)
+
+    @cached_property
+    def main_array(self) -> str | None:
+        """The field that is the main image, if it is an `Array`."""
+        return main_array(self.fields)
+
+    @cached_property
+    def places_by_members(self) -> bool:
+        """Whether a row's geometry may hang on more than the size that the index has."""
+        return bool(self.main_array) or isinstance(self.crop, Patch)
 
     def following(self, names: Iterable[str]) -> ParsedFields:
         """The fields that get the main image's crop. A name with no field is an extension."""

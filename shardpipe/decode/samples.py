@@ -4,6 +4,7 @@ import errno
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain, filterfalse, starmap
 from typing import Any
 
@@ -25,7 +26,9 @@ from shardpipe.codecs.video.codec import VideoCodec
 from shardpipe.codecs.video.timing import Rate
 from shardpipe.codecs.window import WINDOW
 from shardpipe.crops import locate_in_original
+from shardpipe.crops.patch import Block
 from shardpipe.decode.collate import convert_affine, is_blank, no_rows
+from shardpipe.decode.patches import block_keys, check_tile, choose_block, count_axes
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.replay import Outs, replay, size_keys
 from shardpipe.errors import ShardpipeError, describe
@@ -232,10 +235,15 @@ class _SampleLoader:
         self._played: Played | None = None  # likewise
         self._flipped = recipe.flips(row.seed)
         self._geometry = row.size and self._crop(row.size)
+        self._block: Block | None = None
 
     def load(self) -> Sample:
         row, recipe = self._row, self._recipe
+        if recipe.decode and (recipe.places_by_members or (row.window and row.window.tile)):
+            self._place()
         sample = self._own_keys()
+        if self._block:
+            sample |= block_keys(self._block)
         members = row.members
         if video := self._video:  # it goes first, since other clips follow its times
             members = {ColumnSpec(video): None} | members
@@ -245,6 +253,32 @@ class _SampleLoader:
             self._learn_blanks(sample)
             self._check_left_behind(sample)
         return sample
+
+    def _place(self) -> None:
+        """Find a geometry that the index does not give: see `patches`."""
+        row, recipe = self._row, self._recipe
+        tile, sides = row.window.tile if row.window else None, row.size
+        array = recipe.main_array and row.member(recipe.main_array)
+        if tile:
+            check_tile(tile, recipe, self._target, has_main=bool(array or sides))
+        if self._target:
+            return
+        if recipe.main_array and array:
+            self._row, axes = row._replace(size=None), count_axes(recipe.crop, tile)
+            sides = self._value(recipe.main_array, array, decode=partial(_find_sides, axes))
+        if not sides:
+            return
+
+        def read_field(name: str) -> Any:
+            return self._value(name, member) if (member := row.member(name)) else None
+
+        try:
+            self._block = block = choose_block(recipe.crop, tile, sides, row.seed, read_field)
+        except ValueError as error:
+            raise Failed(str(error)) from None
+        self._row = row._replace(size=(size := (sides[-2], sides[-1])))
+        self._geometry = geometry = block.geometry(self._flipped) if block else self._crop(size)
+        self._target = geometry.target if block else None
 
     def _add_value(self, sample: Sample, name: str, member: Member | None) -> None:
         if not member:
@@ -331,7 +365,9 @@ class _SampleLoader:
             sample["source"] = row.source
         return sample | size_keys_of(geometry, recipe) if geometry else sample
 
-    def _value(self, name: str, member: Member, is_match: bool = False) -> Any:
+    def _value(
+        self, name: str, member: Member, is_match: bool = False, decode: Decoder | None = None
+    ) -> Any:
         extension, window = member[0], self._row.window
         if window and extension == WINDOW:
             data = window_member(window, lambda: self._read(member))
@@ -356,6 +392,7 @@ class _SampleLoader:
                 shared=self._shared[extension],
                 stretch=name == self._video or bool(field and field.stretch),
                 window=window,
+                block=self._block,
                 played=self._played,
             )
             if self._recipe.crop.keeps_whole:
@@ -368,7 +405,7 @@ class _SampleLoader:
             if is_cropped_video and self._target and not context.stretch:
                 height, width, *_ = codec.probe(data)
                 context.geometry_for((height, width))  # refuses a second camera of another ratio
-            value = self._decode(codec, data, context)
+            value = (decode or self._decode)(codec, data, context)
             if isinstance(value, Pending):
                 value, fill = value
                 self._fills.append((extension, fill))
@@ -426,6 +463,10 @@ _ADD = {
     ColumnRole.SIZES: _SampleLoader._add_sizes,
     ColumnRole.RAW: _SampleLoader._add_raw,
 }
+
+
+def _find_sides(axes: int, codec: Any, data: bytes, context: Context) -> Any:
+    return codec.sides(data, context, axes)
 
 
 def _read_record(member: Member | None, read: _Read) -> Any:

@@ -5,6 +5,7 @@ A new kind of field is a subclass of `BaseField`. Naming it in `FIELD_CLASSES` l
 
 base         what other code may ask of any field, and the plain `Field`
 annotations  `Mask` and `Boxes`, which move with the main image
+array        `Array`, a raster or a volume
 images       `Picture` and `Video`
 """
 
@@ -13,11 +14,13 @@ from collections.abc import Mapping
 from shardpipe.codecs.base import Shape
 from shardpipe.errors import ShardpipeError
 from shardpipe.fields.annotations import Boxes, Mask
+from shardpipe.fields.array import Array
 from shardpipe.fields.base import WITH_LENGTHS, BaseField, Choices, Collate, Field, ParsedFields
 from shardpipe.fields.images import Picture, Video
 from shardpipe.geometry import Size
 
 __all__ = [
+    "Array",
     "BaseField",
     "Boxes",
     "Choices",
@@ -31,7 +34,7 @@ __all__ = [
 
 GEOMETRY_KEYS = ("original_size", "target_size", "crop_top_left")
 OWN_KEYS = ("__key__", "__url__", "valid", "flipped", *GEOMETRY_KEYS)
-FIELD_CLASSES = Field, Mask, Picture, Boxes, Video
+FIELD_CLASSES = Field, Mask, Picture, Boxes, Video, Array
 
 Fields = Mapping[str, str | BaseField]  # as a user gives them
 

@@ -19,14 +19,15 @@ from shardpipe.fields import (
     explain_left_behind,
     explain_stretch,
 )
+from shardpipe.fields.array import Array, main_array
 from shardpipe.geometry import Size, same_ratio
 from shardpipe.job import ColumnRole, Member
 from shardpipe.plan.population import CHUNK
 from shardpipe.selection.layout import Columns
+from shardpipe.selection.rasters import LOOKED_AT, check_rasters, is_cut_to_size
 from shardpipe.selection.samples import BaseSelection, Selection
 from shardpipe.storage.address import is_remote
 
-LOOKED_AT = 64  # samples, spread over a source, where some can speak for all
 MIN_MAP_SIDE = 16  # a smaller array with a picture's ratio is more likely a matrix, such as a pose
 COSTLY = 4  # times the requests for each sample that the whole dataset would take
 
@@ -51,6 +52,8 @@ def check_sources(parts: Sequence[Selection], crop: Crop, flip: bool, skip: bool
     pictured = [p for p in parts if reads_main_picture(p.decoded_as, p.layout.columns, p.shaped)]
     if flip:
         check_flip(bool(pictured))
+    for part in parts:
+        check_rasters(part, crop, has_picture=part in pictured)
     for part in pictured:
         _check_arrays(part, crop, flip)
         for line in () if skip else explain_stretched(part):
@@ -63,7 +66,7 @@ def check_fills(fields: ParsedFields, crop: Crop) -> None:
             raise ShardpipeError(
                 f'{type(crop).__name__} pads the mask "{name}", and any value could be a class. '
                 f'Give the one that your loss ignores, as fields={{"{name}": '
-                f'Mask("{field.extensions}", fill=255), ...}}.'
+                f'{type(field).__name__}("{field.extensions}", fill=255), ...}}.'
             )
 
 
@@ -78,7 +81,7 @@ def check_flip(has_picture: bool) -> None:
 
 def reads_main_picture(fields: ParsedFields, columns: Columns, main: Choices) -> bool:
     """Whether `main`, the member whose shape is used, is a picture that is read or followed."""
-    if not (main and all(map(has_pixels, main))):
+    if not (main and (main_array(fields) or all(map(has_pixels, main)))):
         return False
     return main in columns.values() or any(field.follows_crop for field in fields.values())
 
@@ -88,6 +91,7 @@ def explain_stretched(part: Selection) -> Iterator[str]:
     if part.shape_of is None or not part.grouping.resizes:
         return
     sides, main = part.manifest.shape_sides.astype(np.int64), part.shape_of
+    main_sizes = part.layout.as_pictures(part.manifest.shape_table())[:, 1:3].astype(np.int64)
     for name, choices in _decoded_columns(part):
         field = part.decoded_as.get(name)
         if choices == part.shaped or not _must_fit(field, choices):
@@ -99,7 +103,7 @@ def explain_stretched(part: Selection) -> Iterator[str]:
         for start in range(0, len(own), CHUNK):
             rows = start + np.flatnonzero(own[start : start + CHUNK] != main[start : start + CHUNK])
             rows = rows[own[rows] != 0]  # a sample that lacks it has no shape
-            rows = rows[~same_ratio(sizes[own[rows]].T, sides[main[rows], :2].T)]
+            rows = rows[~same_ratio(sizes[own[rows]].T, main_sizes[main[rows]].T)]
             count, first = count + len(rows), rows[:1] if first is None and len(rows) else first
         if first is not None:
             (row,), shape = part.rows(first, [0]), part.manifest.shape(own[first[0]])
@@ -122,11 +126,11 @@ def find_examples(parts: Sequence[Selection], name: str) -> list[Member]:
     return found
 
 
-def find_uneven(source: BatchedSource, fields: ParsedFields) -> Iterator[str]:
+def find_uneven(source: BatchedSource, fields: ParsedFields, crop: Crop) -> Iterator[str]:
     """The columns that, as they are stored, would stack in some batches and not in others."""
     for selection in source.selections.values():
         for name in dict.fromkeys(name for part in selection.parts for name in part.members):
-            if _is_uneven(source, selection, name, fields.get(name, Field(""))):
+            if _is_uneven(source, selection, name, fields.get(name, Field("")), crop):
                 yield name
 
 
@@ -193,7 +197,7 @@ def _lies_over(shape: Shape, size: Size) -> bool:
 def _is_cut(part: Selection, number: int, size: Size, crop: Crop) -> bool:
     """Whether a picture is cut or padded in its nearest bucket."""
     if not part.grouping.resizes:
-        return False
+        return is_cut_to_size(part, crop)
     target = part.grouping.bucket(part.population.nearest[part.population.shape_of[number]]).target
     return not crop(size, target or size, 0, False).only_scales
 
@@ -209,10 +213,10 @@ def _pick_samples(part: Selection, choices: Choices) -> Ints:
 
 
 def _is_uneven(
-    source: BatchedSource, selection: BaseSelection, name: str, field: BaseField
+    source: BatchedSource, selection: BaseSelection, name: str, field: BaseField, crop: Crop
 ) -> bool:
     is_mask, parts = bool(field.channels) and not field.path, selection.parts
-    if field.collation or not (is_mask or field.is_plain):
+    if field.collation or isinstance(field, Array) or not (is_mask or field.is_plain):
         return False
     codecs = {codec_for(e) for part in parts for e in part.members.get(name, ())}
     if not any(codec.stacks or codec.has_tensors for codec in codecs):
@@ -224,10 +228,13 @@ def _is_uneven(
     is_single = max(source.batch_sizes) == 1 and not selection.grouping.budget
     if is_single or all(codec.spatial for codec in codecs):
         return False  # pictures of several sizes are refused when they meet
-    return _shapes_meet(selection, name, field, source.moves_pictures)
+    is_cut = all(is_cut_to_size(part, crop) for part in parts)
+    return _shapes_meet(selection, name, field, source.moves_pictures, is_cut)
 
 
-def _shapes_meet(selection: BaseSelection, name: str, field: BaseField, moves: bool) -> bool:
+def _shapes_meet(
+    selection: BaseSelection, name: str, field: BaseField, moves: bool, is_cut: bool
+) -> bool:
     """Whether a column can have two shapes in one batch. `moves` is that of the source."""
     population, resizes = selection.population, selection.grouping.resizes
     by_bucket = not (population.edges or (moves and resizes and not population.pinned))
@@ -236,7 +243,7 @@ def _shapes_meet(selection: BaseSelection, name: str, field: BaseField, moves: b
     for part in selection.parts:
         shapes = (tuple(sides[:rank]) for rank, *sides in part.manifest.shape_table().tolist())
         if channels := field.channels:
-            shapes = (_as_mask(shape, channels, resizes) for shape in shapes)
+            shapes = (_as_mask(shape, channels, resizes or is_cut) for shape in shapes)
         renumbered = np.array([numbers.setdefault(shape, len(numbers)) for shape in shapes])
         shape_of = part.shapes_of(part.members[name])
         for start in range(0, len(shape_of), CHUNK):
