@@ -14,12 +14,14 @@ if TYPE_CHECKING:
     from shardpipe.crops import Letterbox as Letterbox
     from shardpipe.crops import Mosaic as Mosaic
     from shardpipe.crops import NativeSize as NativeSize
+    from shardpipe.crops import Patch as Patch
     from shardpipe.crops import RandomResizedCrop as RandomResizedCrop
     from shardpipe.dataset.dataset import Dataset as Dataset
     from shardpipe.decode.recipe import Decode as Decode
     from shardpipe.decode.recipe import Skip as Skip
     from shardpipe.errors import ShardpipeError as ShardpipeError
     from shardpipe.errors import ShardpipeWarning as ShardpipeWarning
+    from shardpipe.fields import Array as Array
     from shardpipe.fields import Boxes as Boxes
     from shardpipe.fields import Field as Field
     from shardpipe.fields import Mask as Mask
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
     from shardpipe.stream.val import ValStream as ValStream
 
 _HOMES = {
+    "Array": "fields",
     "Boxes": "fields",
     "Buckets": "plan.buckets",
     "CenterCrop": "crops",
@@ -56,6 +59,7 @@ _HOMES = {
     "Mosaic": "crops",
     "NativeSize": "crops",
     "Packs": "plan.packs",
+    "Patch": "crops",
     "Picture": "fields",
     "RandomResizedCrop": "crops",
     "Remote": "storage.options",

@@ -15,6 +15,7 @@ def calls(manifest):
     source = str(manifest)
     stream = {"batch_size": 4, "buckets": ["32x32", "48x24"], "fields": {"image": "jpg"}}
     return {
+        "Array": (["npy"], {"channels": None}),
         "Boxes": (["json"], {"format": "xywh"}),
         "Buckets": ([["32x32", "48x24"]], {"frames": [1, 5]}),
         "CenterCrop": ([0.9], {}),
@@ -29,6 +30,7 @@ def calls(manifest):
         "Mix": ([{"a": [source, 3], "b": [source, 1]}], {}),
         "NativeSize": ([28], {"max_pixels": 10_000}),
         "Packs": (["npy", 64], {}),
+        "Patch": ([[8, 16, 16]], {}),
         "Picture": ([], {"extensions": "jpg", "size": "32x32"}),
         "RandomResizedCrop": ([], {"scale": [0.5, 1.0], "ratio": [1, 2]}),
         "Remote": ([], {}),
