@@ -211,7 +211,7 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         a file that has none. An end in seconds that is late by up to a frame, or 50 ms, is taken
         for the end of the file.
         """
-        other = self._with_view(cut_view(self._view, table, length, step, self._reader))
+        other = self._with_view(cut_view(self._view, table, length, step))
         other._reader = self._reader.for_manifest(other._view.manifest)
         return other
 

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from shardpipe.arrays import Flags, Ints, Subset, chunks_of
 from shardpipe.codecs.window import WINDOW
-from shardpipe.dataset.samples import SampleReader
 from shardpipe.errors import ShardpipeError, describe, printable, warn
 from shardpipe.manifest.columns import TextValues
 from shardpipe.manifest.keys import KeyFilter, KeyIndex, KeyList
@@ -24,9 +23,9 @@ from shardpipe.selection.catalog import catalog_of
 MAX_NAMED = 100_000  # of those that are left out; any others are only counted
 
 
-def cut_view(files: View, table: Any, length: Any, step: Any, reader: SampleReader) -> View:
+def cut_view(files: View, table: Any = None, length: Any = None, step: Any = None) -> View:
     """The arguments are those of `Dataset.windows`."""
-    cuts = _choose_cuts(files.manifest, table, length, step, reader)
+    cuts = _choose_cuts(files.manifest, table, length, step)
     runs, is_given = cuts.runs, files.all_flags()
     given = (runs.spread(is_given, some) for some in chunks_of(len(runs)))
     good, bad = _leave_out_bad(cuts, Subset.of_chunks(len(runs), given))
@@ -54,7 +53,7 @@ def choose_windows(manifest: Manifest, key_filter: KeyFilter) -> tuple[Flags, li
     return own & by_file if key_filter.keep is None else own | by_file, warnings
 
 
-def _choose_cuts(files: Manifest, table: Any, length: Any, step: Any, reader: SampleReader) -> Cuts:
+def _choose_cuts(files: Manifest, table: Any, length: Any, step: Any) -> Cuts:
     name = printable(str(files))
     if files.extras.windows:
         raise ShardpipeError("These samples are windows already. Call windows() on their files.")
@@ -75,7 +74,7 @@ def _choose_cuts(files: Manifest, table: Any, length: Any, step: Any, reader: Sa
     if length is not None:
         return cut_regularly(files, length, step)
     if table is not None:
-        return cut_by_table(files, table, reader.key_index())
+        return cut_by_table(files, table)
     if not files.extras.window_list:
         raise ShardpipeError(
             f"{name} lists no windows. Index the tars with --windows json.scenes (windows=), for "

@@ -38,8 +38,9 @@ _WAY_OUT = 'A table of windows has the columns key (such as "000123"), start and
 _TAKEN = {*BUILT_IN, FILE, "seconds", "frames", "fps"}
 
 
-def cut_by_table(files: Manifest, table: Any, index: KeyIndex) -> ListedCuts:
+def cut_by_table(files: Manifest, table: Any) -> ListedCuts:
     """`table` is a user's: columns in memory, or where some files are."""
+    index = KeyIndex(files)
     parts: list[tuple[str, Table, range | None]]
     if hasattr(table, "column_names") or hasattr(table, "keys"):  # Arrow, or a dict or data frame
         parts = [("The table", _take_columns(table), None)]
