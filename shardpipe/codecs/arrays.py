@@ -59,9 +59,6 @@ class Npy(Codec):
         return self.decode(data, Context())
 
 
-Array = Npy
-
-
 class Npz(Codec):
     """NumPy's archive, as a dict of tensors. `numpy.load` would unpack any amount."""
 

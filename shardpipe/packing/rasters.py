@@ -55,7 +55,10 @@ def is_meant_as_raster(extension: str, data: bytes, presence: Presence) -> bool:
 def describe_array(extensions: Sequence[str], shape: Shape, is_mask: bool) -> str:
     """A field for some members, as Python code. `shape` is that of one of them."""
     arguments = [json.dumps(";".join(extensions))]
-    arguments += ['channels="first"'] * bool(explain_channels_first("", shape, 2))
+    if is_mask and len(shape) == 3:  # the labels of a volume
+        arguments.append("channels=None")
+    elif explain_channels_first("", shape, 2):
+        arguments.append('channels="first"')
     arguments += ['resize="nearest"'] * is_mask
     return f"sp.Array({', '.join(arguments)})"
 

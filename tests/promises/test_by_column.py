@@ -15,7 +15,7 @@ from support import picture, write_shards, write_tar
 from support.reading import flip, index, npy, saved
 
 import shardpipe as sp
-from shardpipe.codecs.arrays import LONE_TENSOR, Array
+from shardpipe.codecs.arrays import LONE_TENSOR, Npy
 from shardpipe.codecs.documents import Json
 from shardpipe.runtime import maker
 
@@ -172,10 +172,10 @@ def test_precomputed_values_and_their_size_keys(tmp_path, monkeypatch, workers):
 
 
 def test_a_header_that_arrays_share_is_decoded_once(tmp_path, monkeypatch):
-    arrays, decoded, decode = np.arange(48.0).reshape(8, 2, 3), [], Array.decode
+    arrays, decoded, decode = np.arange(48.0).reshape(8, 2, 3), [], Npy.decode
     shard = write_tar(tmp_path / "a.tar", {f"{n}.npy": npy(own) for n, own in enumerate(arrays)})
     stream = sp.ValStream(index(tmp_path, shard), batch_size=4)
-    monkeypatch.setattr(Array, "decode", lambda *a: decoded.append(1) or decode(*a))
+    monkeypatch.setattr(Npy, "decode", lambda *a: decoded.append(1) or decode(*a))
     assert np.array_equal(torch.cat([batch["npy"] for batch in stream]), arrays)
     assert len(decoded) <= 1
 
