@@ -11,6 +11,8 @@ examples:
   shardpipe inspect train.json --buckets 640 --crop letterbox --html report.html
   shardpipe inspect clips.json --buckets 256 --frames 17,33 --fps 16 --batch-size 256x17:8,256x33:4
   shardpipe inspect text.json --by npy --edges 128,256,512,1024 --budget 8192
+  shardpipe inspect chats.json --by npy --budget 8192 --field npy=npy --field 'images=*.jpg' \\
+      --crop 'NativeSize(28)'
 """
 
 import argparse
@@ -30,6 +32,7 @@ from shardpipe.inspection.tables import format_count
 from shardpipe.manifest.location import origin_of
 from shardpipe.manifest.read import Manifest
 from shardpipe.manifest.view import View
+from shardpipe.plan.packs import Packs
 from shardpipe.plan.position import Position
 from shardpipe.storage.reader import Reader
 
@@ -37,27 +40,28 @@ if TYPE_CHECKING:
     from shardpipe.arrays import Ints
     from shardpipe.inspection.report import DryRuns
 
+DEFAULT_BATCH_SIZE = 32
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "docs/reference/commands.md explains the output."
     add_source_arguments(parser)
     group = parser.add_argument_group("the run, as in TrainStream")
-    add = group.add_mutually_exclusive_group().add_argument
+    add = group.add_argument
     add(
         "--batch-size",
         type=parse_batch_size,
-        default=32,
         metavar="N",
-        help="on one rank (default: 32); for each tier: 256:64,512:16; with frames: "
-        "256x1:64,256x17:8",
+        help=f"on one rank (default: {DEFAULT_BATCH_SIZE}, or 1 pack); for each tier: "
+        "256:64,512:16; with frames: 256x1:64,256x17:8",
     )
     add(
         "--budget",
         type=at_least(1),
         metavar="N",
-        help="with --edges, in place of --batch-size: batches of N // edge rows",
+        help="the tokens of a pack, from --by and the images under NativeSize; or with --edges, "
+        "in place of --batch-size: batches of N // edge rows",
     )
-    add = group.add_argument
     add("--world-size", type=at_least(1), default=1, metavar="N", help="ranks (default: 1)")
     add(
         "--global-batch-size",
@@ -158,12 +162,15 @@ def _plan_runs(
     selection = parts.select(view, lambda *refusal: refusals.append(refusal))
     recipe = replace(parts.recipe, fields=selection.decoded_as)
     planned, start = TrainSource(selection, **order), Position(options.epoch or 0)
-    return DryRuns(planned, recipe, options.world_size, start), refusals
+    return DryRuns(planned, recipe, options.world_size, start, options.budget), refusals
 
 
 def _stream_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
     """Also as code, so that a setting that differs from those of a real run stands out."""
     source, buckets = source_arguments(options)
+    if options.budget and not options.edges:
+        source["buckets"] = _packs(options)
+        buckets = repr(source["buckets"])
     given = source | {
         "batch_size": _batch_size(options),
         "global_batch_size": options.global_batch_size,
@@ -180,9 +187,20 @@ def _stream_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]
     return arguments, f"TrainStream({code}) on {format_count(options.world_size, 'rank')}"
 
 
+def _packs(options: argparse.Namespace) -> Packs:
+    if options.buckets or (options.by is None and not getattr(options.crop, "keeps_whole", False)):
+        raise ShardpipeError(
+            "--budget packs samples by their length, so it takes no --buckets, and needs --by or "
+            "--crop 'NativeSize(28)'."
+        )
+    return Packs(options.by, options.budget)
+
+
 def _batch_size(options: argparse.Namespace) -> Any:
-    if options.budget is None:
-        return options.batch_size
-    if not options.edges or min(options.edges) <= 0 or max(options.edges) > options.budget:
-        raise ShardpipeError("--budget needs --edges, each above 0 and at most the budget.")
+    if not (options.budget and options.edges):
+        return options.batch_size or (1 if options.budget else DEFAULT_BATCH_SIZE)
+    if options.batch_size:
+        raise ShardpipeError("With --edges, --budget is not allowed with --batch-size.")
+    if min(options.edges) <= 0 or max(options.edges) > options.budget:
+        raise ShardpipeError("--budget needs --edges that are above 0 and at most the budget.")
     return {edge: int(options.budget // edge) for edge in sorted(options.edges)}

@@ -42,7 +42,9 @@ def give_advice(run: DryRun, report: dict[str, Any]) -> Iterator[str]:
         )
         yield from explain_stretched(part.selection)
         yield from filter(None, [explain_costly_requests(part.selection)])
-    if isinstance(run, TrainRun) and "waste" in report:
+    if run.grouping.budget:
+        yield from _advise_on_fill(run, report["fill"])
+    elif isinstance(run, TrainRun) and "waste" in report:
         yield from _advise_on_waste(run, report["waste"])
     elif isinstance(run, TrainRun):
         yield from batch_sizes.advice(run.plan, run.borders, run.batch_sizes, run.recipe.crop)
@@ -134,7 +136,7 @@ def _stacks_pictures(part: InspectedSource) -> bool:
     """Whether a column needs the main images of a batch to have one size."""
     fields = (part.selection.fields or {}).values()
     stacked = (f.follows_crop and f.collation in (None, "stack") for f in fields)
-    return part.crops_picture and (not fields or any(stacked))
+    return part.crops_picture and not part.recipe.crop.keeps_whole and (not fields or any(stacked))
 
 
 def _advise_on_fit(run: DryRun, buckets: Buckets) -> Iterator[str]:
@@ -170,6 +172,15 @@ def _advise_on_fit(run: DryRun, buckets: Buckets) -> Iterator[str]:
             f"{typical}, over twice a bucket's size. `shardpipe pack --resize` writes a copy that "
             "is smaller and loads faster."
         )
+
+
+def _advise_on_fill(run: DryRun, fill: dict[str, Any]) -> Iterator[str]:
+    if 1 - fill["share"] <= MUCH_WASTE:
+        return
+    way_out = f"The median sample has {np.median(run.visit_lengths):,.0f} tokens: raise the budget"
+    if MUCH_WASTE * len(run.steps) < 2:
+        way_out = "Much of that is the last step, as there are few: use fewer packs in a step"
+    yield f"{1 - fill['share']:.0%} of the budget is empty or padding rows. {way_out}."
 
 
 def _advise_on_waste(run: TrainRun, shares: dict[str, float]) -> Iterator[str]:

@@ -7,8 +7,8 @@ and the part of its image that is cut off or the padding that is added.
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import count
-from typing import Literal, NamedTuple
+from itertools import count, starmap
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,10 +21,12 @@ from shardpipe.decode.recipe import Recipe
 from shardpipe.fields import Choices, has_video
 from shardpipe.geometry import Geometry
 from shardpipe.job import Row
+from shardpipe.plan.borders import Borders
 from shardpipe.plan.buckets import Buckets, area_lost, fills
+from shardpipe.plan.packed import PackedSegment, PackedValPlan
 from shardpipe.plan.population import Population, tally
 from shardpipe.plan.position import Position
-from shardpipe.plan.segment import PlannedBatch
+from shardpipe.plan.segment import PlannedBatch, Segment
 from shardpipe.schedule.batch_sizes import stored_shapes
 from shardpipe.schedule.schedule import EndlessSchedule, Schedule, Topology
 from shardpipe.schedule.source import ValSource
@@ -71,7 +73,8 @@ class DryRun(ABC):
         self.population, self.grouping = self.selection.population, self.selection.grouping
         self.parts = [InspectedSource(own, recipe) for own in self.selection.parts]
         self.manifests = list({id(part.manifest): part.manifest for part in self.parts}.values())
-        self.loss = None if self.grouping.measured else _loss_kind(recipe.crop)
+        is_uncut = self.grouping.measured or recipe.crop.keeps_whole
+        self.loss = None if is_uncut else _loss_kind(recipe.crop)
 
     @abstractmethod
     def step(self, step: int) -> Iterator[tuple[int, PlannedBatch]]:
@@ -85,6 +88,10 @@ class DryRun(ABC):
     def _visits(self) -> Iterator[tuple[Ints, Ints]]:
         """All of them with their buckets, chunk by chunk."""
 
+    def packs(self, step: int) -> list[Ints]:
+        """Under `Packs`: for each batch that `step` gives, the pack of each row."""
+        return []
+
     def rows_by_rank(self, steps: range) -> tuple[Ints, Ints]:
         """The rank and visit of every row of some steps."""
         ranks, batches = zip(*(pair for step in steps for pair in self.step(step)), strict=True)
@@ -96,6 +103,14 @@ class DryRun(ABC):
         """Those of all visits."""
         chunks = [self.outcomes_of(*chunk) for chunk in self._visits()]
         return Outcomes(*map(np.concatenate, zip(*chunks, strict=True)))
+
+    @cached_property
+    def visit_lengths(self) -> NDArray[Any]:
+        """The length of each of the `outcomes`, where samples are grouped or packed by it."""
+        if self.population.budget:
+            return self.population.lengths(self.outcomes.visit % len(self.population))
+        lengths = np.concatenate([part.lengths() for part in self.selection.parts])
+        return np.asarray(lengths[self.outcomes.visit % len(lengths)])
 
     def outcomes_of(self, visits: Ints, bucket: Ints) -> Outcomes:
         population = self.population
@@ -166,15 +181,16 @@ class TrainRun(DryRun):
         own = schedule.at(start)
         super().__init__(own, start, recipe, batch_sizes)
         self.plan, self.batches_per_step = own.plan, own.batches_per_step
-        self.borders = self.plan.borders(start)
-        self.sizes, self.steps = (
-            self.borders.sizes,
-            range(start.step, start.step + self.borders.steps),
-        )
+        self.sizes, steps = self._count()
+        self.steps = range(start.step, start.step + steps)
         self.first_of_epoch = start.first_step or 0
         # [lane, part]: a step's rows go to the ranks in turn, a batch at a time.
         turns = np.tile(np.arange(self.world_size), self.batches_per_step)
         self._ranks = turns.reshape(self.plan.step_size.lanes, -1)
+
+    @cached_property
+    def borders(self) -> Borders:
+        return self.plan.borders(self._start)
 
     def step(self, step: int) -> Iterator[tuple[int, PlannedBatch]]:
         for ranks, (bucket, samples, valid) in zip(self._ranks, self.lanes(step), strict=True):
@@ -213,14 +229,54 @@ class TrainRun(DryRun):
             if any(visit in batch.samples[batch.valid] for batch in self.lanes(step))
         )
 
+    def _count(self) -> tuple[Ints, int]:
+        """The visits of each bucket, and the steps."""
+        return self.borders.sizes, self.borders.steps
+
     def _visits(self) -> Iterator[tuple[Ints, Ints]]:
         segment = self.plan.segment(self._start)
+        assert isinstance(segment, Segment)
         for start, visits in zip(count(0, CHUNK), segment.sequence.visits()):
             yield visits, segment.labels.between(start, start + len(visits))
 
     def lanes(self, step: int) -> list[PlannedBatch]:
         """The batches of a step, each over all the ranks that share it."""
         return self.plan.whole_step(self._start, step - self.steps.start)
+
+
+class PackedRun(TrainRun):
+    """The same under `Packs`, where the batches of a step differ in their number of rows."""
+
+    rows_by_rank = DryRun.rows_by_rank
+
+    def step(self, step: int) -> Iterator[tuple[int, PlannedBatch]]:
+        batches = starmap(self._segment.batch, self._places(step))
+        return zip(self._ranks.ravel().tolist(), batches, strict=True)
+
+    def packs(self, step: int) -> list[Ints]:
+        return list(starmap(self._segment.packs, self._places(step)))
+
+    def fillers(self) -> Ints:
+        return np.array([sum((~batch.valid).sum() for batch in self.lanes(self.steps[-1]))])
+
+    @cached_property
+    def _segment(self) -> PackedSegment:
+        segment = self.plan.segment(self._start)
+        assert isinstance(segment, PackedSegment)
+        return segment
+
+    def _places(self, step: int) -> list[tuple[int, int, int]]:
+        """For each batch of a step: the plan's batch, which part of that it is, and of how many."""
+        lanes, parts = self._ranks.shape
+        first = (step - self.steps.start) * lanes
+        return [(first + lane, part, parts) for lane, part in np.ndindex(lanes, parts)]
+
+    def _count(self) -> tuple[Ints, int]:
+        return np.array([len(self._segment.sequence)]), self._segment.steps
+
+    def _visits(self) -> Iterator[tuple[Ints, Ints]]:
+        chunks = self._segment.sequence.visits()
+        return ((visits, np.zeros(len(visits), np.uint8)) for visits in chunks)
 
 
 class ValRun(DryRun):
@@ -234,6 +290,9 @@ class ValRun(DryRun):
 
     def step(self, step: int) -> Iterator[tuple[int, PlannedBatch]]:
         return enumerate(plan.step(step) for plan in self._plans)
+
+    def packs(self, step: int) -> list[Ints]:
+        return [plan.packs(step) for plan in self._plans if isinstance(plan, PackedValPlan)]
 
     def fillers(self) -> Ints:
         fillers = np.zeros_like(self.sizes)
@@ -315,7 +374,8 @@ def _bucket_shapes(population: Population, selection: Selection) -> list[list[in
     """(height, width) or a stored shape, or None where samples of any shape may meet."""
     if population.buckets:
         return [list(size) for size in population.buckets.sizes]
-    if population.edges or not (selection.grouping.splits or selection.grouping.measured):
+    by_length, grouping = population.edges or population.budget, selection.grouping
+    if by_length or not (grouping.splits or grouping.measured):
         return [None] * population.bucket_count
     return list(map(list, stored_shapes(population)))
 
@@ -324,6 +384,8 @@ def _name_bucket(selection: Selection, number: int, shape: list[int] | None) -> 
     """Such as "448x256", "448x256x33" for 33 frames, "(4, 32, 56)" or "up to 512"."""
     grouping = selection.grouping
     bucket = grouping.bucket(number)
+    if grouping.budget:
+        return f"packs of {grouping.budget:,}"
     if shape is None:
         return "all" if bucket.edge is None else f"up to {bucket.edge:,}"
     if bucket.frames:

@@ -17,8 +17,9 @@ STRIDE = 256  # steps at a time
 
 
 def step_report(run: DryRun, step: int) -> dict[str, Any]:
-    batches = []
-    for rank, (bucket, samples, valid) in run.step(step):
+    batches: list[dict[str, Any]] = []
+    packs = run.packs(step)
+    for number, (rank, (bucket, samples, valid)) in enumerate(run.step(step)):
         rows = run.rows(samples)
         batches.append(
             {
@@ -30,6 +31,9 @@ def step_report(run: DryRun, step: int) -> dict[str, Any]:
                 "valid": valid.tolist(),
             }
         )
+        if packs:
+            lengths = run.population.lengths(samples % len(run.population))
+            batches[-1] |= {"packs": packs[number].tolist(), "lengths": lengths.tolist()}
     batches.sort(key=lambda batch: batch["rank"])
     within = step - run.first_of_epoch
     return {"step": step, "epoch": run.epoch, "step_in_epoch": within, "batches": batches}

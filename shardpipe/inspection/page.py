@@ -25,10 +25,10 @@ from shardpipe.inspection.tables import (
     fullest_buckets,
     left_out_lines,
     left_out_total,
+    length_lines,
     next_change_lines,
     source_table,
     timeline_table,
-    waste_line,
 )
 from shardpipe.inspection.thumbnails import Thumbnail, shown_size
 
@@ -95,8 +95,7 @@ def _body(
 
     yield tag("h2", "Buckets")
     yield _table(bucket_table(report, fullest_buckets(report)))
-    if "waste" in report:
-        yield tag("p", waste_line(report["waste"]))
+    yield from (tag("p", line) for line in length_lines(report))
     yield tag("h2", "Fields")
     yield _table([["field", "samples"], *([e, f"{n:,}"] for e, n in report["fields"].items())])
     yield tag("h2", "Left out")
@@ -123,8 +122,10 @@ def _key_figures(report: dict[str, Any], loss: Loss | None) -> Element:
         **({f"mean {loss}": f"{total[f'mean_{loss}']:.1%}"} if loss else {}),
         "enlarged": f"{total['enlarged'] / total['samples']:.1%}",
     }
-    if "waste" in report:
+    if "fill" in report:
         del figures["enlarged"]
+        figures["budget filled"] = f"{report['fill']['share']:.1%}"
+    if "waste" in report:
         figures["waste"] = f"{total['waste']:.1%}"
     return tag("dl.figures", *(tag("div", tag("dt", k), tag("dd", v)) for k, v in figures.items()))
 

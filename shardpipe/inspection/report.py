@@ -10,7 +10,7 @@ from typing import Any
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, printable, whole_number
 from shardpipe.inspection import lookup, text
-from shardpipe.inspection.dry_run import DryRun, TrainRun, ValRun
+from shardpipe.inspection.dry_run import DryRun, PackedRun, TrainRun, ValRun
 from shardpipe.inspection.page import ShownStep, render_page
 from shardpipe.inspection.summary import summarize, summarize_timeline
 from shardpipe.inspection.thumbnails import make_sheets, pick_step, pick_worst
@@ -55,7 +55,8 @@ class Report:
     def summary(self) -> dict[str, Any]:
         """The JSON of `shardpipe inspect --json`: buckets, steps, what is left out, and advice."""
         timeline = summarize_timeline(self._runs.source)
-        return {"stream": self._code, **summarize(self._runs.present), **timeline}
+        present = summarize(self._runs.present, self._runs.budget)
+        return {"stream": self._code, **present, **timeline}
 
     def step(self, step: int) -> dict[str, Any]:
         """The keys of every rank's batches in a global step, as `Loader.step` counts them.
@@ -67,7 +68,8 @@ class Report:
 
         Returns:
             A dict with `step`, `epoch`, `step_in_epoch` and `batches`. Each batch has `rank`,
-                `bucket`, `keys`, `shards` and `valid`, and in a `Mix` also `sources`.
+                `bucket`, `keys`, `shards` and `valid`, in a `Mix` also `sources`, and under
+                `Packs` each row's `packs` and `lengths`.
         """
         step = whole_number("step", step, least=0)
         return {"stream": self._code, **lookup.step_report(self._runs.at(step), step)}
@@ -99,11 +101,20 @@ class Report:
 
 
 class DryRuns:
-    """The dry runs of one stream, from where it stands."""
+    """The dry runs of one stream, from where it stands.
+
+    `budget` is the one that the batch sizes of buckets by length came from, if that is known.
+    """
 
     def __init__(
-        self, source: PlannedSource, recipe: Recipe, world_size: int, position: Position
+        self,
+        source: PlannedSource,
+        recipe: Recipe,
+        world_size: int,
+        position: Position,
+        budget: int | None = None,
     ) -> None:
+        self.budget = budget
         self.source, self._recipe, self._world_size = source, recipe, world_size
         self._position, self.next_step = position, int(position.steps)
         if isinstance(source, TrainSource):
@@ -130,7 +141,9 @@ class DryRuns:
         return self._train_run(self._schedule.after(start, batches))
 
     def _train_run(self, position: Position) -> TrainRun:
-        return TrainRun(self._schedule, position, self._recipe, self.source.batch_sizes)
+        sizes = self.source.batch_sizes_of(self._schedule.at(position).selection)
+        kind = PackedRun if self.source.selection.grouping.budget else TrainRun
+        return kind(self._schedule, position, self._recipe, sizes)
 
 
 def page_path(path: Location) -> Path:

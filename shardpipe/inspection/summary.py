@@ -17,10 +17,12 @@ from shardpipe.selection.samples import BaseSelection
 MAX_WALKED_ROWS = 1 << 19  # to see which shards the ranks read; the rest needs no walk
 
 
-def summarize(run: DryRun) -> dict[str, Any]:
+def summarize(run: DryRun, budget: int | None = None) -> dict[str, Any]:
     buckets, heads = _buckets(run), [manifest.head for manifest in run.manifests]
     shards = [shard for manifest in run.manifests for shard in manifest.shards]
     rows = max(run.batch_sizes) * run.world_size * run.batches_per_step
+    if run.grouping.budget:  # the batch size then counts packs
+        rows = max(rows, int(run.sizes.sum()) // len(run.steps))
     steps = run.steps[: max(1, MAX_WALKED_ROWS // max(rows, 64))]
     given = [part.selection.given for part in run.parts]
     report: dict[str, Any] = {
@@ -53,6 +55,8 @@ def summarize(run: DryRun) -> dict[str, Any]:
     }
     if run.population.edges:
         report["waste"] = _measure_waste(run, buckets)
+    if run.population.edges or run.grouping.budget:
+        report["fill"] = _measure_fill(run, budget)
     return {**report, "advice": [*give_advice(run, report), *advise_on_repeats(run, steps)]}
 
 
@@ -139,8 +143,7 @@ def _measure_waste(run: DryRun, buckets: list[dict[str, Any]]) -> dict[str, floa
     padding rows, and the further padding of the samples that move up.
     """
     edges = np.array(run.population.edges, float)
-    lengths = np.concatenate([part.lengths() for part in run.selection.parts])
-    used = np.bincount(run.outcomes.bucket, lengths[run.outcomes.visit % len(lengths)], len(edges))
+    used = np.bincount(run.outcomes.bucket, run.visit_lengths, len(edges))
     spent = edges * [bucket["samples"] + bucket["fillers"] for bucket in buckets]
     for bucket, share in zip(buckets, _share(spent - used, spent).tolist(), strict=True):
         bucket["waste"] = share
@@ -151,6 +154,21 @@ def _measure_waste(run: DryRun, buckets: list[dict[str, Any]]) -> dict[str, floa
         "remainders": spent.sum() - unmoved,
     }
     return {name: float(_share(amount, spent.sum())) for name, amount in lost.items()}
+
+
+def _measure_fill(run: DryRun, budget: float | None) -> dict[str, Any]:
+    """The share that valid rows fill, if every pack or batch of every rank is given its budget.
+
+    Where no budget was named, that of buckets by length is their largest batch.
+    """
+    count = len(run.steps) * run.world_size * run.batches_per_step
+    if run.grouping.budget:
+        unit, budget, count = "pack", run.grouping.budget, count * run.batch_sizes[0]
+    else:
+        padded = run.population.per_bucket(run.batch_sizes) * np.array(run.population.edges)
+        unit, budget = "batch", budget or padded.max().item()
+    share = _share(run.visit_lengths.sum(dtype=float), budget * count)
+    return {"unit": unit, "budget": budget, "count": count, "share": float(share)}
 
 
 def _share(part: Any, whole: Any) -> NDArray[np.float64]:

@@ -120,11 +120,18 @@ def next_change_lines(report: dict[str, Any]) -> Iterator[str]:
         )
 
 
-def waste_line(waste: dict[str, float]) -> str:
-    return (
-        f"With each row as long as its edge, {waste['total']:.1%} is waste: "
-        f"{waste['padding']:.1%} from the edges, {waste['remainders']:.1%} from whole batches."
-    )
+def length_lines(report: dict[str, Any]) -> Iterator[str]:
+    """What is wasted and filled, where samples are grouped or packed by their length."""
+    if waste := report.get("waste"):
+        yield (
+            f"With each row as long as its edge, {waste['total']:.1%} is waste: "
+            f"{waste['padding']:.1%} from the edges, {waste['remainders']:.1%} from whole batches."
+        )
+    if fill := report.get("fill"):
+        yield (
+            f"The samples fill {fill['share']:.1%} of the budget: {fill['budget']:,} a "
+            f"{fill['unit']}, with {fill['count']:,} of those on all ranks."
+        )
 
 
 def fullest_buckets(report: dict[str, Any], most: int = 100) -> list[dict[str, Any]]:

@@ -17,10 +17,10 @@ from shardpipe.inspection.tables import (
     frames_table,
     fullest_buckets,
     left_out_lines,
+    length_lines,
     next_change_lines,
     source_table,
     timeline_table,
-    waste_line,
 )
 
 MAX_LISTED_FIELDS = 30
@@ -55,8 +55,7 @@ def summary_lines(report: dict[str, Any]) -> Iterator[str]:
     if others := [bucket for bucket in report["buckets"] if bucket not in shown]:
         word = "smaller" if any(bucket["samples"] for bucket in others) else "empty"
         yield f"  {len(others):,} {word} bucket(s): {abridge([b['name'] for b in others], 6)}"
-    if "waste" in report:
-        yield waste_line(report["waste"])
+    yield from length_lines(report)
     if by_frames := frames_table(report):
         yield from ("", "Frames by ratio", *format_table(by_frames))
 
@@ -77,10 +76,12 @@ def step_lines(report: dict[str, Any]) -> Iterator[str]:
     yield f"Step {report['step']:,} is step {report['step_in_epoch']:,} of epoch {report['epoch']}."
     for batch in report["batches"]:
         yield from ("", f"rank {batch['rank']}, bucket {batch['bucket']}")
-        rows = zip(batch["keys"], batch["shards"], batch["valid"], strict=True)
-        yield from format_table(
-            [(k, os.path.basename(s), "" if v else "filler") for k, s, v in rows], 3
-        )
+        columns = [batch["keys"], list(map(os.path.basename, batch["shards"]))]
+        if "packs" in batch:
+            columns.append([f"pack {pack}" for pack in batch["packs"]])
+            columns.append([format_count(length, "token") for length in batch["lengths"]])
+        columns.append(["" if valid else "filler" for valid in batch["valid"]])
+        yield from format_table(list(zip(*columns, strict=True)), 3)
 
 
 def key_lines(report: dict[str, Any]) -> Iterator[str]:
