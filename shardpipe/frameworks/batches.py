@@ -82,7 +82,7 @@ class Inputs(NamedTuple):
 
     arguments: Batch
     rows: int  # that are valid; with none, the arguments only stand in
-    share: float  # of a full batch
+    share: float  # of a full batch; under `Packs`, whose rows vary, it is `rows`
 
 
 @dataclass(frozen=True)
@@ -120,12 +120,35 @@ class Signature:
             )
         return {name: value for name, value in batch.items() if name in taken}
 
+    def keep_apart(self, arguments: Batch, rows: int) -> Batch:
+        """Refuse packed arguments with which one sample would attend to the next.
+
+        transformers finds the samples of a row by their positions, but only if it has no cache and
+        no mask of padding.
+        """
+        ids = arguments.get("input_ids", arguments.get("inputs_embeds"))
+        if not torch.is_tensor(ids) or ids.ndim < 2 or "cu_seqlens" in self.names:
+            return arguments
+        mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
+        if mask is None:
+            is_apart = getattr(positions, "ndim", 0) > 1
+        else:  # a mask for each pair of tokens needs no positions
+            is_apart = getattr(mask, "ndim", 0) != 2
+        if len(ids) < rows and not is_apart:
+            raise ShardpipeError(
+                "The samples of a pack share a row of input_ids, and the model would attend across "
+                'them. In batch_transform, return "position_ids": batch["position_ids"][None], '
+                "and no attention_mask."
+            )
+        return {"use_cache": False, **arguments} if "use_cache" in self.names else arguments
+
 
 class ModelInputs:
     """A loader's batches as a model's arguments. Its length is that of the next loop."""
 
     def __init__(self, loader: Loader, signature: Signature, length: Callable[[], int]) -> None:
         self.loader, self._signature, self._length = loader, signature, length
+        self._is_packed = bool(cursor_of(loader.stream).source.selection.grouping.budget)
         self._batches: Callable[[int], _CountedBatches]
         if "valid" in signature.names:
             self._batches = partial(_take_batches, loader, adapt=signature)
@@ -137,7 +160,10 @@ class ModelInputs:
 
     def __iter__(self) -> Iterator[Inputs]:
         for (batch, stored, _), rows, planned in self._batches(len(self)):
-            yield Inputs(self._signature.arguments(batch, stored), rows, rows / planned)
+            arguments = self._signature.arguments(batch, stored)
+            if self._is_packed:
+                arguments, planned = self._signature.keep_apart(arguments, rows), 1
+            yield Inputs(arguments, rows, rows / planned)
 
 
 class _ValidRows:

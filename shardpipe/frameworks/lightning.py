@@ -38,7 +38,8 @@ class DataModule(lightning.LightningDataModule):
     A resumed run continues with the very next batch. Lightning saves the state of a bare loader
     too, but does not restore it from the end of an epoch, nor after a scheduler has asked for
     `estimated_stepping_batches`. The streams take the trainer's data-parallel rank. The trainer's
-    epochs end with the stream's, also along a `Timeline` and after a resume on other ranks.
+    epochs end with the stream's, also where their lengths vary: under `Packs`, along a `Timeline`
+    and after a resume on other ranks.
 
     Args:
         train: A `Loader` of a `TrainStream`.

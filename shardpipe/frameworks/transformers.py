@@ -34,6 +34,9 @@ __all__ = ["Trainer"]
 
 MAX_PLANNED_EPOCHS = 1000  # to count a run's steps; later ones count as the last of these
 
+# A vision-language model returns these only for a batch that has images, and not by its rows.
+_ENCODER_OUTPUTS = "image_outputs", "video_outputs"
+
 _UNSUPPORTED = {
     "batch_eval_metrics": "needs a DataLoader prepared by Accelerate. Leave it off, and save "
     "memory with preprocess_logits_for_metrics.",
@@ -74,6 +77,9 @@ class Trainer(transformers.Trainer):
       whole training batches, and masks them itself.
     - Reject samples in `transform`. If `batch_transform` sets `valid` to False for a row that the
       model would use all the same, that is an error.
+    - Under `Packs`, a row is a sample, and each epoch has its own number of steps. A batch whose
+      samples share a row of `input_ids` is refused unless its `position_ids`, or a 4D mask, keep
+      them apart. The model is called with `use_cache=False`, since a cache would join them.
     - The position is saved in `trainer_state.json`. `ignore_data_skip=True` restarts the data.
     - `compute_metrics` and `predict` get each sample once, in batch order. `eval_loss` weights each
       batch by its valid rows. Labels that are lists, as a detector's are, come whole, and a
@@ -172,6 +178,10 @@ class Trainer(transformers.Trainer):
             """The Trainer divides the count among the ranks that it takes to have added to it."""
             return None if (items := count_items(*args)) is None else items * self.get_tp_size()
 
+        if ignore_keys is None:
+            config = getattr(self.model, "config", None)
+            usual = getattr(config, "keys_to_ignore_at_inference", ["cache", "past_key_values"])
+            ignore_keys = [*usual, *_ENCODER_OUTPUTS]
         own_loss = {"average_tokens_across_devices": False, "include_for_metrics": []}
         with (
             patch.multiple(self, prediction_step=noted_step, _get_num_items_in_batch=own_items),
