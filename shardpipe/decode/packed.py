@@ -12,8 +12,9 @@ from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed
 from shardpipe.decode.transforms import transform_sample
 from shardpipe.errors import ShardpipeError
+from shardpipe.fields.array import Array
 from shardpipe.job import Packing, Row, Sample
-from shardpipe.selection.tokens import has_tokens
+from shardpipe.selection.tokens import is_counted
 
 
 class PackedRows:
@@ -77,7 +78,7 @@ def _images(recipe: Recipe, row: Row) -> set[str]:
     if not (recipe.decode and recipe.crop.keeps_whole):
         return set()
     members = ((column.name, member) for column, member in row.members.items())
-    return {name for name, own in members if own and has_tokens(recipe.fields.get(name), own[0])}
+    return {name for name, own in members if own and is_counted(recipe.fields, name, own[0])}
 
 
 def _count_tokens(recipe: Recipe, name: str, value: Any) -> int | None:
@@ -86,7 +87,9 @@ def _count_tokens(recipe: Recipe, name: str, value: Any) -> int | None:
     assert isinstance(crop, NativeSize)
     axes, total = 4 if field and field.has_frames else 3, 0
     for item in () if value is None else value if isinstance(value, list) else [value]:
-        if not (isinstance(item, torch.Tensor) and item.ndim == axes and item.shape[0] == 3):
+        if not (isinstance(item, torch.Tensor) and item.ndim == axes):
+            return None
+        if item.shape[0] != 3 and not isinstance(field, Array):
             return None
         *_, frames, height, width = 1, *item.shape[1:]
         total += height * width // crop.multiple**2 * crop.time_steps(frames)

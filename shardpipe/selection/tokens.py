@@ -9,6 +9,7 @@ from shardpipe.codecs.table import is_spatial
 from shardpipe.codecs.video.timing import most_frames
 from shardpipe.crops import Crop, NativeSize
 from shardpipe.fields import BaseField, Choices, ParsedFields, main_video
+from shardpipe.fields.array import main_array
 from shardpipe.job import ColumnRole
 from shardpipe.manifest.view import View
 from shardpipe.selection.grouping import shape_numbers
@@ -22,11 +23,13 @@ def image_tokens(view: View, layout: Layout, fields: ParsedFields, crop: Crop) -
     if not isinstance(crop, NativeSize):
         return np.broadcast_to(np.uint32(0), len(view))
     fields = fields or recorded_fields(view.manifest.roles)
-    sides, video = view.manifest.shape_table()[:, 1:].astype(np.int64), main_video(fields)
-    sides = np.pad(sides, [(0, 0), (0, max(0, 2 - sides.shape[1]))])
-    frame_tokens = crop.tokens(sides[:, :2])  # [shape]
-    total = np.zeros(len(view), np.uint32)
+    table, video = view.manifest.shape_table().astype(np.int64), main_video(fields)
+    table = np.pad(table, [(0, 0), (0, max(0, 3 - table.shape[1]))])
+    array = main_array(fields)
+    sides, total = table[:, 1:], np.zeros(len(view), np.uint32)
     for name, choices in _counted_columns(layout, fields):
+        sizes = layout.array.as_pictures(table) if layout.array and name == array else table
+        frame_tokens = crop.tokens(sizes[:, 1:3])  # [shape]
         shape_of = timed_by = shape_numbers(view, choices)
         steps = np.ones(len(sides), np.int64)  # [shape]: the tokens along time
         if video and (field := fields.get(name)) and field.has_frames:
@@ -40,6 +43,11 @@ def image_tokens(view: View, layout: Layout, fields: ParsedFields, crop: Crop) -
     return total
 
 
+def is_counted(fields: ParsedFields, name: str, extension: str) -> bool:
+    """Whether a member adds to its sample's length. An `Array` does if it is the main image."""
+    return has_tokens(fields.get(name), extension) or name == main_array(fields)
+
+
 def has_tokens(field: BaseField | None, extension: str) -> bool:
     """Whether a member is an image or a video that `NativeSize` gives a size of its own."""
     if field is None:
@@ -49,6 +57,6 @@ def has_tokens(field: BaseField | None, extension: str) -> bool:
 
 def _counted_columns(layout: Layout, fields: ParsedFields) -> Iterator[tuple[str, Choices]]:
     for column, choices in layout.columns.items():
-        own = tuple(e for e in choices if has_tokens(fields.get(column.name), e))
+        own = tuple(e for e in choices if is_counted(fields, column.name, e))
         if own and column.role in (ColumnRole.VALUE, ColumnRole.MATCH):
             yield column.name, own

@@ -9,6 +9,7 @@ from PIL import Image
 from support import picture
 from support.batches import from_stage, from_stream, tar_of
 from support.clips import numbered_clip
+from support.decoding import check_batch, count_decoded, needs_nvimgcodec
 
 import shardpipe as sp
 from shardpipe.selection.tokens import image_tokens
@@ -139,3 +140,27 @@ def test_concat_names_a_row_that_differs_in_another_axis(tmp_path):
 def test_refusals(manifest, make, words):
     with pytest.raises(sp.ShardpipeError, match=words):
         make(manifest)
+
+
+def two_images(folder):
+    samples = [{"jpg": picture(90 + n, 50, n), "b.jpg": picture(20, 37 + n, n)} for n in range(4)]
+    return tar_of(folder, samples)
+
+
+def test_the_pixel_cache_gives_the_same_images_for_each_size(tmp_path):
+    tar, cached = two_images(tmp_path), {"decode": sp.Decode(cache=True), "cache_dir": tmp_path}
+    for crop in CROP, sp.NativeSize(4):
+        (expected,) = sp.ValStream(tar, batch_size=4, crop=crop)
+        with sp.Loader(sp.ValStream(tar, batch_size=4, crop=crop, **cached), num_workers=0) as own:
+            for batch in *own, *own:
+                check_batch(batch, expected, "cpu", close=())
+            assert own.stats()["cache_hits"] == 8
+
+
+@needs_nvimgcodec
+def test_decoding_on_a_device_gives_the_same_sizes(tmp_path, monkeypatch):
+    tar, decoded = two_images(tmp_path), count_decoded(monkeypatch)
+    (expected,) = sp.ValStream(tar, batch_size=4, crop=CROP)
+    (batch,) = sp.ValStream(tar, batch_size=4, crop=CROP, decode=sp.Decode(device="cpu"))
+    check_batch(batch, expected, "cpu", close=("image", "b.jpg"))
+    assert sum(decoded) >= 8
