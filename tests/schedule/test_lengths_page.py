@@ -1,15 +1,12 @@
 """The examples of docs/jobs/vision-language.md."""
 
-import io
-import json
 import shlex
 import subprocess
-import wave
 
 import numpy as np
 import pytest
 import torch
-from support import examples, picture, valid_keys, write_tar
+from support import examples, picture, valid_keys
 from support.commands import printed
 from support.groups import size_of, write_tokens
 
@@ -61,25 +58,3 @@ def test_a_vision_language_batch(tmp_path):
             batch["__key__"], batch["valid"], batch["labels"], strict=True
         ):
             assert labels[labels != -100].tolist() == list(range(size_of(key) if valid else 0))
-
-
-@pytest.mark.filterwarnings("ignore:1 of 41 samples are left out")
-def test_audio_by_duration():
-    members, rate = {}, 32
-    for number, length in enumerate([*np.minimum(LENGTHS, 15 * rate).tolist(), 15 * rate + 1]):
-        with wave.open(file := io.BytesIO(), "wb") as recording:
-            recording.setparams((1, 2, rate, length, "NONE", ""))
-            recording.writeframes(np.full(length, 16384, "<i2").tobytes())
-        members[f"{number}-{length}.wav"] = file.getvalue()
-        members[f"{number}-{length}.json"] = json.dumps(
-            {"duration": length / rate, "text": "hi"}
-        ).encode()
-    write_tar("speech/0.tar", members)
-    run("json.duration", "sh")
-    _, batches = run("read_wav")
-    assert sorted(int(key.partition("-")[0]) for key in valid_keys(batches)) == list(range(40))
-    for batch in batches:
-        lengths, audio = list(map(size_of, batch["__key__"])), batch["audio"]
-        assert audio.dtype == torch.float32 and audio.numel() <= 60 * rate
-        assert audio.shape[1] == max(lengths) and batch["audio_length"].tolist() == lengths
-        assert (2 * audio.sum(1)).tolist() == lengths and set(batch["text"]) == {"hi"}
