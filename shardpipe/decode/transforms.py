@@ -2,7 +2,6 @@
 
 import os
 import random
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,8 +13,9 @@ import torch
 from shardpipe.decode.collate import convert_affine
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed, is_systemic
+from shardpipe.decode.v2 import TargetMismatch, call_v2, is_v2
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.fields import GEOMETRY_KEYS, BaseField, ParsedFields
+from shardpipe.fields import GEOMETRY_KEYS, ParsedFields
 from shardpipe.job import RAW_KEY, Job, Row, Sample
 from shardpipe.plan.draws import derive
 from shardpipe.stopwatch import Stage, timed
@@ -33,6 +33,8 @@ def transform_sample(recipe: Recipe, row: Row, sample: Sample) -> Sample | Faile
     _seed_generators(row.seed)
     try:
         result = call_transform(recipe.transform, sample, recipe)
+    except TargetMismatch as error:  # which every sample would meet, sooner or later
+        raise ShardpipeError(describe(row.url, row.key, str(error))) from None
     except Exception as error:
         cause = f"transform raised {error!r}"
         if is_systemic(error):
@@ -79,10 +81,10 @@ def call_transform(
     if not (main := _main_picture(values, following)):
         return transform(values)
     values = {main: values[main], **values}  # torchvision takes the first tensor for the picture
-    if not _is_v2(transform):
+    if not is_v2(transform):
         return transform(values)
     field = recipe.fields.get(main) if recipe else None
-    return _call_v2(transform, values, main, {} if field and field.own_size else following, field)
+    return call_v2(transform, values, main, {} if field and field.own_size else following, field)
 
 
 @contextmanager
@@ -114,12 +116,6 @@ def _unlock() -> None:
 os.register_at_fork(after_in_child=_unlock)
 
 
-def _is_v2(transform: object) -> bool:
-    v2 = sys.modules.get("torchvision.transforms.v2")
-    parts = transform if isinstance(transform, torch.nn.Sequential) else [transform]
-    return v2 is not None and any(isinstance(part, v2.Transform) for part in parts)
-
-
 def _main_picture(values: Sample, following: ParsedFields) -> str | None:
     """The one named "image", or else the first picture or clip, or else the likeliest tensor."""
     if "image" in values:
@@ -135,51 +131,6 @@ def _main_picture(values: Sample, following: ParsedFields) -> str | None:
         return not is_picture, name != "video", shapes[name][-3] != 3
 
     return min(shapes, key=precedence, default=None)
-
-
-def _call_v2(
-    transform: Callable[[Sample], Any],
-    values: Sample,
-    main: str,
-    following: ParsedFields,
-    field: BaseField | None,
-) -> Any:
-    """Give all that follows the picture the types by which torchvision moves it too.
-
-    A second picture goes as a mask, which is moved but keeps its colours.
-    """
-    types = sys.modules["torchvision.tv_tensors"]
-    if isinstance(picture := values[main], list):
-        raise ValueError(f'torchvision would change only the first of the list in "{main}"')
-
-    def wrap(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(wrap, value))
-        if isinstance(value, dict):
-            boxes = types.BoundingBoxes(
-                value["boxes"], format="XYXY", canvas_size=picture.shape[-2:]
-            )
-            return value | {"boxes": boxes}
-        return types.Mask(value) if isinstance(value, torch.Tensor) else value
-
-    def unwrap(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(unwrap, value))
-        if not isinstance(value, dict):
-            return value.as_subclass(torch.Tensor) if isinstance(value, types.TVTensor) else value
-        plain, boxes = {key: unwrap(item) for key, item in value.items()}, value.get("boxes")
-        if isinstance(boxes, types.BoundingBoxes) and boxes.format.name == "XYXY":
-            kept = (plain["boxes"][:, 2:] > plain["boxes"][:, :2]).all(dim=1)  # as in a crop
-            plain |= {key: plain[key][kept] for key in ("boxes", "labels")}
-        return plain
-
-    values |= {name: wrap(values[name]) for name in (following.keys() & values.keys()) - {main}}
-    if not (field and field.has_frames):
-        return unwrap(transform(values))
-    values[main] = types.Video(values[main].transpose(-4, -3))  # there, time comes before colour
-    result = unwrap(transform(values))
-    result[main] = result[main].transpose(-4, -3)
-    return result
 
 
 def _read_valid_flag(value: object, row: Row) -> bool:

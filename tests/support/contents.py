@@ -18,4 +18,6 @@ def contents(batches, valid_only=False):
 def _plain(value):
     if isinstance(value, torch.Tensor):
         return value.dtype, value.shape, value.stride(), value.numpy().tobytes()
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
     return list(map(_plain, value)) if isinstance(value, list) else value
