@@ -13,14 +13,16 @@ import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 
+from shardpipe.arguments import replace
 from shardpipe.codecs.base import Codec, Context
-from shardpipe.codecs.objects import move_boxes
+from shardpipe.codecs.objects import Objects, move_boxes
 from shardpipe.codecs.picture.codec import MultiCropCodec
 from shardpipe.codecs.table import codec_for, kind_of
 from shardpipe.codecs.video.codec import VideoCodec
 from shardpipe.fields import Boxes, main_video
 from shardpipe.geometry import Geometry, Size
 from shardpipe.inspection.dry_run import DryRun, InspectedSource, Loss, Outcomes, share_cut_off
+from shardpipe.inspection.overlay import DRAWN, draw_overlay
 from shardpipe.job import Row
 from shardpipe.machine import default_threads
 from shardpipe.manifest.format import ANNOTATION_RECORD, COCO_BOXES, NAME, YOLO_BOXES
@@ -35,6 +37,7 @@ MAX_SHEETS = 64  # of the fullest buckets; "stored" may give thousands
 SIDE, BOXES_SIDE = 256, 384  # the page shows them smaller, so they are sharp on a dense screen
 STRIP_FRAMES, FRAME_SIDE = 4, 192  # of a video's strip
 MAX_CAPTION, MAX_CLASS_NAME = 400, 60  # characters
+MAX_DRAWN = 300  # boxes or views on one thumbnail
 STEP_SHEETS = 4  # a step gets the thumbnails of this many buckets
 
 
@@ -77,6 +80,7 @@ class Thumbnail(NamedTuple):
     views: Sequence[tuple[str, Geometry]] = ()  # the crops of `Picture` fields, with their names
     boxes: list[LabelledBox] | None = None  # None if there is no saying whether it has any
     box_faults: Sequence[str] = ()
+    overlay: bytes = b""  # a PNG of the masks, corners and keypoints of the boxes that are kept
 
 
 def pick_worst(run: DryRun, count: int) -> dict[int, Outcomes]:
@@ -162,17 +166,28 @@ class _BoxReader:
         document = codec_for(extension).decode(data, Context())
         return isinstance(document, dict) and document.get("format") == "xywh"
 
-    def boxes(
-        self, field: Boxes, extension: str, data: bytes, geometry: Geometry
-    ) -> Iterator[LabelledBox]:
-        """Those in one member. A malformed one is a `ValueError`."""
-        corners, labels, _ = objects = field.codec(extension, "", {}).read(data, geometry.original)
-        clipped, stays = move_boxes([(objects, geometry)])
-        kept = {n: tuple(clipped[n].tolist()) for n in np.flatnonzero(stays).tolist()}
+    def read(self, field: Boxes, extension: str, data: bytes, size: Size) -> Objects:
+        """Those in one member. A malformed one is a `ValueError`.
+
+        Where no field says what to read, they have whichever extras can be drawn.
+        """
+        objects = field.codec(extension, "", {}).read(data, size)
+        for extra in () if self._asked else DRAWN:
+            with suppress(ValueError):
+                more = replace(field, extras=[extra]).codec(extension, "", {}).read(data, size)
+                objects = objects._replace(extras={**objects.extras, **more.extras})
+        return objects
+
+    def boxes(self, objects: Objects, extension: str, geometry: Geometry) -> Iterator[LabelledBox]:
+        clipped, kept = (each.tolist() for each in move_boxes([(objects, geometry)]))
         names = self._names if extension in PACKED_BOXES else {}
-        for number, label in enumerate(labels.tolist()):
-            place = kept.get(number) or map_corners(corners[number].tolist(), geometry)
-            yield LabelledBox(place, label, names.get(label, str(label)), number in kept)
+        crowds = objects.extras.get("crowd")
+        for number, label in enumerate(objects.labels.tolist()):
+            whole = map_corners(objects.boxes[number].tolist(), geometry)
+            name = names.get(label, str(label))
+            name += " (crowd)" if crowds is not None and crowds[number] else ""
+            place = tuple(clipped[number]) if kept[number] else whole
+            yield LabelledBox(place, label, name, kept[number])
 
 
 @dataclass
@@ -269,22 +284,28 @@ class _ThumbnailMaker:
 
     def _with_boxes(self, thumbnail: Thumbnail) -> Thumbnail:
         found: list[list[LabelledBox]] = []  # for each field that can be read
-        faults = []
-        for field in self._box_reader.fields:
+        shown: list[tuple[Objects, int]] = []
+        faults, geometry, reader = [], thumbnail.geometry, self._box_reader
+        for field in reader.fields:
             if (extension := self._first(field.choices)) is None:
                 found.append([])
                 continue
             try:
                 data = self._read(extension)
-                if self._box_reader.understands(extension, data):
-                    found.append(
-                        list(self._box_reader.boxes(field, extension, data, thumbnail.geometry))
-                    )
+                if reader.understands(extension, data):
+                    objects = reader.read(field, extension, data, geometry.original)
+                    found.append(list(reader.boxes(objects, extension, geometry)))
+                    shown += [(objects, n) for n, box in enumerate(found[-1]) if box.kept]
             except ValueError as error:
                 faults.append(f".{extension}: {error}"[:MAX_CAPTION])
         boxes = [box for own in found for box in own]
         known = boxes or (found and not faults)
-        return thumbnail._replace(boxes=boxes if known else None, box_faults=faults)
+        size = geometry.original
+        whole = Geometry.whole(size, shown_size(size, BOXES_SIDE), geometry.flipped)
+        overlay = draw_overlay(shown[:MAX_DRAWN], whole) if shown else b""
+        return thumbnail._replace(
+            boxes=boxes if known else None, box_faults=faults, overlay=overlay
+        )
 
     def _first(self, choices: Sequence[str]) -> str | None:
         """The first of some extensions that the sample has, whether the stream reads it or not."""
