@@ -57,6 +57,7 @@ from shardpipe.packing.pairs import (
     parse_pairings,
     refuse_unpaired,
 )
+from shardpipe.packing.rasters import find_arrays
 from shardpipe.packing.splits import (
     SplitDeclaration,
     by_column,
@@ -93,7 +94,11 @@ def collect_folder(
     by_name = [pairing for pairing in pairings if pairing not in paired_columns.values()]
     partners = match_files(by_name, pictures + others)
     taken = {file for files in partners.values() for file in files}
-    if not (pictures := [name for name in pictures if name not in taken]):
+    pictures = [name for name in pictures if name not in taken]
+    if not pictures and not coco:
+        pictures = find_arrays(name for name in others if name not in taken)
+        others = sorted(set(others) - set(pictures))
+    if not pictures:
         flags = " ".join(pairing.flag for pairing in by_name)
         raise ShardpipeError(
             f"{flags} matches every {collection.noun.one}, which leaves no sample."
@@ -164,7 +169,7 @@ def _list_files(
     elif clips:
         collection.noun, collection.video = BOTH if pictures else CLIPS, True
         pictures += sorted(clips)
-    if not pictures:
+    if not pictures and not find_arrays(others):
         raise _no_image_error(root, [*collection.ignored[OTHER_TYPES], *tables])
     return pictures, others, tables
 

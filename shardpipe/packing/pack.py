@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from shardpipe.codecs.base import Context
+from shardpipe.codecs.base import Context, Shape
 from shardpipe.codecs.table import (
     BYTES,
     codec_for,
     has_frames,
     is_spatial,
     listed_codec,
+    shape_of,
 )
 from shardpipe.dataset.split import mark_shared_images
 from shardpipe.errors import ShardpipeError, describe
@@ -33,6 +34,7 @@ from shardpipe.packing.boxes import box_format
 from shardpipe.packing.collection import Collection, LooseSample, Members, Notice, NoticeCounter
 from shardpipe.packing.metadata import LABEL
 from shardpipe.packing.output import MANIFESTS, staging_folder, write_records, write_shards
+from shardpipe.packing.rasters import NPY, describe_array, is_meant_as_raster, is_raster
 from shardpipe.packing.resize import Resizer, has_deep_values
 from shardpipe.plan.draws import derive
 from shardpipe.selection.layout import FIT_RECORD
@@ -147,7 +149,8 @@ class _Packer:
                 if (codec := codec_of(extension)) is not BYTES:
                     codec.check_quickly(unzip_member(extension, data))
             except ValueError as error:
-                raise ValueError(f"its .{extension}: {error}") from None
+                if not is_meant_as_raster(extension, data, self._collection.presence):
+                    raise ValueError(f"its .{extension}: {error}") from None
         found: list[Notice] = []
         resize = self._settings.resizer
         return resize(members, found) if resize else members, found
@@ -193,6 +196,7 @@ class _MemberStats:
         self._yolo, self._video = collection.yolo, collection.video
         self.roles = dict(collection.roles)
         self._samples: Counter[frozenset[str]] = Counter()  # by their extensions
+        self._arrays: dict[str, Shape] = {}  # a shape of each npy, and () for a TIFF of many bands
 
     def add(self, members: Members) -> None:
         self._samples[frozenset(members)] += 1
@@ -200,6 +204,10 @@ class _MemberStats:
             kind = self._kind(extension)
             if not kind and (form := box_format(extension, data, self._yolo)):
                 self.roles[extension] = {"kind": "boxes", "format": form}
+            elif is_raster(extension, data):
+                self._arrays[extension] = ()
+            elif extension.endswith(NPY) and extension not in self._arrays:
+                self._arrays[extension] = shape_of(extension, data)
             elif kind == "picture" and has_deep_values(extension, data):
                 self.roles[extension] = {"kind": "depth"}
 
@@ -211,13 +219,17 @@ class _MemberStats:
         if clips and all(presence.count(e, clips) == presence.count(e, ()) for e in main):
             clips, main = clips + main, ()  # no sample has both, so images are short videos
         fields = {"video": f"sp.Video({json.dumps(';'.join(clips))})"} if clips else {}
-        fields |= {"image": json.dumps(";".join(main))} if main else {}
+        is_array = not (main or clips) and len(self._arrays.get(NPY, ())) > 1
+        if is_array and presence.count(NPY, ()) == self._samples.total():
+            main = (NPY,)
+        fields |= {"image": self._as_array(main) or json.dumps(";".join(main))} if main else {}
         rest = set(presence.extensions) - {NAME, FIT_RECORD, *main, *clips}
         for name, group in self._group(presence, rest):
             name = "boxes" if self._kind(group[0]) == "boxes" else _BATCH_KEYS.get(name, name)
             while name in fields or name in OWN_KEYS:
                 name += "_"
-            fields[name] = self._field(group)
+            is_array = is_spatial(group[0]) or (main == (NPY,) and self._kind(group[0]) == "mask")
+            fields[name] = (is_array and self._as_array(group)) or self._field(group)
         return "fields={" + ", ".join(f"{json.dumps(k)}: {v}" for k, v in fields.items()) + "}"
 
     def _group(self, presence: Presence, rest: set[str]) -> Iterator[tuple[str, tuple[str, ...]]]:
@@ -246,6 +258,10 @@ class _MemberStats:
         if is_spatial(group[0]) or all(sample.intersection(group) for sample in self._samples):
             return text
         return f"sp.Field({text}, optional=True)"
+
+    def _as_array(self, group: tuple[str, ...]) -> str | None:
+        shapes = [self._arrays[extension] for extension in group if extension in self._arrays]
+        return describe_array(group, shapes[0], self._kind(group[0]) == "mask") if shapes else None
 
     def _kind(self, extension: str) -> str | None:
         return self.roles.get(extension, {}).get("kind")

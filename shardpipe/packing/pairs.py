@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from shardpipe.codecs.picture.header import picture_header
 from shardpipe.codecs.table import codec_for, has_frames, image_precedence, is_spatial, shape_of
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.geometry import same_ratio
@@ -25,6 +24,7 @@ from shardpipe.packing.files import (
     stem_of,
     walk_files,
 )
+from shardpipe.packing.rasters import NPY, raster_header
 from shardpipe.packing.splits import (
     IMAGE_WORDS,
     MASK_WORDS,
@@ -94,7 +94,8 @@ class Pairing:
         entry.members[member] = partial(
             _read_paired, self._root / file, member, extension_of(entry.picture), self._must_fit
         )
-        if not has_frames(member):
+        is_plain = extension_of(entry.picture) == extension_of(file) == NPY and not self._is_mask
+        if not has_frames(member) and not is_plain:  # beside an array, it may be points
             collection.roles[member] = role_of(member, "mask" if self._is_mask else "picture")
 
     def attach(self, files: list[str], entries: list[FoundFile], collection: Collection) -> None:
@@ -279,11 +280,11 @@ def _paths_to(picture: str, ending: str) -> Iterator[_Path]:
 
 def _read_paired(path: Path, member: str, main: str, must_fit: bool, members: Members) -> bytes:
     """Its bytes, once it is known to lie the same way up as the image in `members[main]`."""
-    if has_frames(main) or has_frames(member):
+    if not is_spatial(main) or has_frames(member):
         return read_file(path)
-    data, header = read_file(path), picture_header(members[main])
+    data, header = read_file(path), raster_header(members[main])
     try:
-        size = picture_header(data).upright if is_spatial(member) else shape_of(member, data)[:2]
+        size = raster_header(data).upright if is_spatial(member) else shape_of(member, data)[:2]
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     if len(size) == 2 and not same_ratio(size, header.upright):
