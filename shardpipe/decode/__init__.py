@@ -6,5 +6,7 @@ columns     a whole job at once, where it has no image and no transform: arrays,
 replay      a row loaded with a recorded crop, flip and frames, in place of its seed's
 draft       a batch in the making: its good rows so far, and the spares for those that failed
 transforms  the user's functions, with the global random generators seeded for each call
+v2          torchvision's own types for what follows the image, around a transform of its kind
+predictions `to_original`, the way back from a batch's pixels
 collate     samples to a batch: stacked, padded or listed
 """
