@@ -8,6 +8,7 @@ lookup      one step, one sample or one rank, or all that is left out
 tables      the parts of a summary that the terminal and the page both show
 text        the reports as lines for a terminal
 thumbnails  each bucket's worst crops and one step's rows, read from the shards
+overlay     the masks, corners and keypoints that lie over a thumbnail
 figures     thumbnails and histograms as HTML and SVG
 page        the HTML report, styled by page.css
 

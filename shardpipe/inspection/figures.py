@@ -17,15 +17,14 @@ from shardpipe.arrays import Ints
 from shardpipe.errors import printable
 from shardpipe.geometry import Box, Geometry
 from shardpipe.inspection.dry_run import DryRun, share_cut_off, share_padded
+from shardpipe.inspection.overlay import hue_of
 from shardpipe.inspection.tables import format_count
-from shardpipe.inspection.thumbnails import Rectangle, Thumbnail, map_corners, shown_size
+from shardpipe.inspection.thumbnails import MAX_DRAWN, Rectangle, Thumbnail, map_corners, shown_size
 
 Child = Element | str | None
 
-MAX_DRAWN = 300  # boxes or views on one thumbnail
 MAX_NAMED = 20  # boxes; more labels would hide the image, so they show only under the pointer
 LABEL_HEIGHT = 0.1  # about, as a share of a thumbnail's
-HUE_STEP = 137.5  # degrees from one label's colour to the next, which keeps any few apart
 
 WIDTH, HEIGHT = 1120, 250
 LEFT, RIGHT, TOP, BOTTOM = 52, 1100, 62, 226  # of the plot
@@ -104,11 +103,17 @@ def _draw_image(thumbnail: Thumbnail, jpeg: bytes, side: int) -> Element:
     return tag(
         "div.picture",
         tag("img", src=source, style=_position_style(canvas.picture), alt=""),
+        _draw_overlay(thumbnail.overlay, canvas) if thumbnail.overlay else None,
         tag("div.crop", style=_position_style(canvas.row)) if share_cut_off(geometry) else None,
         *_draw_views(thumbnail, canvas),
         *_draw_boxes(thumbnail, canvas),
         style=style,
     )
+
+
+def _draw_overlay(png: bytes, canvas: Canvas) -> Element:
+    source = f"data:image/png;base64,{b64encode(png).decode()}"
+    return tag("img.overlay", src=source, style=_position_style(canvas.picture), alt="")
 
 
 def _draw_views(thumbnail: Thumbnail, canvas: Canvas) -> Iterator[Element]:
@@ -129,7 +134,7 @@ def _draw_boxes(thumbnail: Thumbnail, canvas: Canvas) -> Iterator[Element]:
             yield tag(
                 "div.box" if box.kept else "div.box dropped",
                 _draw_label(name, place) if len(boxes) <= MAX_NAMED else None,
-                style=f"{_position_style(place)};--hue:{(box.label + 1) * HUE_STEP % 360:.0f}",
+                style=f"{_position_style(place)};--hue:{hue_of(box.label):.0f}",
                 title=name + ": drops out" * (not box.kept),
             )
 

@@ -158,6 +158,8 @@ def _legend(epoch: int, thumbnails: list[Thumbnail]) -> Iterator[str]:
         yield "Yellow frames are the crops of Picture fields."
     if any(thumbnail.boxes for thumbnail in thumbnails):
         yield "Solid boxes are in the batch, and dashed ones drop out."
+    if any(thumbnail.overlay for thumbnail in thumbnails):
+        yield "Masks are tinted, keypoints are dots, and slanted frames are oriented boxes."
 
 
 def _serialize(head: Iterable[Child], body: Iterable[Child]) -> bytes:
