@@ -45,8 +45,8 @@ class NativeSize(Crop):
     or a `Video` with a `size`, keeps that size.
 
     **Tokens.** Under `Packs`, an image adds height x width / `multiple`² to its sample's length. A
-    video adds as much for each `frames_per_token` frames, rounded up. An `Array` counts if it is the
-    main image. Fields with a size of their own add nothing.
+    video adds as much for each `frames_per_token` frames, rounded up. An `Array` counts if it is
+    the main image. Fields with a size of their own add nothing.
 
     It takes the place of the buckets' sizes, so buckets that resize are refused with it.
     """

@@ -28,12 +28,12 @@ def image_tokens(view: View, layout: Layout, fields: ParsedFields, crop: Crop) -
     array = main_array(fields)
     sides, total = table[:, 1:], np.zeros(len(view), np.uint32)
     for name, choices in _counted_columns(layout, fields):
-        sizes = layout.array.as_pictures(table) if layout.array and name == array else table
+        sizes = layout.as_pictures(table) if name == array else table
         frame_tokens = crop.tokens(sizes[:, 1:3])  # [shape]
         shape_of = timed_by = shape_numbers(view, choices)
         steps = np.ones(len(sides), np.int64)  # [shape]: the tokens along time
         if video and (field := fields.get(name)) and field.has_frames:
-            if name != video and field.fps is None:  # it gets the frames of the main video's times
+            if name != video and field.fps in (None, "fit"):  # it keeps to the main video's times
                 field, timed_by = fields[video], shape_numbers(view, layout.members[video])
             steps = crop.time_steps(most_frames(sides, field.fps))
         for start in range(0, len(view), CHUNK):

@@ -2,12 +2,14 @@
 
 import io
 import json
+import math
 
 import numpy as np
 import pytest
 import torch
 from support import picture, valid_keys
 from support.batches import tar_of
+from support.films import all_scenes, index_films
 
 import shardpipe as sp
 
@@ -134,3 +136,14 @@ def test_a_main_array_is_packed_like_an_image(tmp_path, channels):
     )
     shapes = {tuple(x.shape): n for x, n in zip(batch["x"], batch["length"].tolist(), strict=True)}
     assert shapes == {(5, 16, 24): 6, (5, 32, 24): 12}
+
+
+@pytest.mark.parametrize("fps", [None, 4, 25])
+def test_the_windows_of_videos_have_the_lengths_that_they_are_packed_by(tmp_path, fps):
+    scenes = sp.Dataset(index_films(tmp_path, 3)).windows()
+    batches = list(packed(scenes, None, 1024, fields={"video": sp.Video("mp4", fps=fps)}))
+    assert sorted(valid_keys(batches)) == sorted(all_scenes(3))
+    for batch in batches:
+        frames = [video.shape[1] for video in batch["video"]]
+        assert batch["length"].tolist() == [24 * math.ceil(count / 2) for count in frames]
+        assert fps or frames == [len(range(*all_scenes(3)[key])) for key in batch["__key__"]]
