@@ -26,6 +26,13 @@ def list_of(least: int) -> Callable[[str], list[int]]:
     return lambda text: sorted({at_least(least)(part) for part in text.strip(", ").split(",")})
 
 
+def parse_windows(text: str) -> dict[str, Any]:
+    """The arguments of `Dataset.windows`: from seconds, the sides of a tile, or a table's name."""
+    if re.fullmatch(r"[0-9]+(, *[0-9]+)+", text):
+        return {"length": tuple(map(int, text.split(",")))}
+    return {"length": float(text)} if re.fullmatch(r"[0-9]*\.?[0-9]+", text) else {"table": text}
+
+
 class AllOf(argparse.Action):
     """For a condition: given several times, all must hold."""
 

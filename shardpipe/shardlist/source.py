@@ -240,6 +240,8 @@ def _list_shards(source: Locations) -> tuple[list[str], list[int]]:
 
 
 def _list_manifest(manifest: Manifest) -> tuple[list[str], list[int]]:
+    if manifest.extras.windows:
+        raise ShardpipeError(f"The samples of {manifest} are windows, which need a TrainStream.")
     if joined := [name for name, field in manifest.fields.items() if field.shard is not None]:
         raise ShardpipeError(
             f"{manifest} takes {abridge(joined)} from other tars than a sample's own, and whole "

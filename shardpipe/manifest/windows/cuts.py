@@ -121,9 +121,8 @@ class TimedCuts(Cuts):
 
     def _time_column(self, name: str, windows: Where) -> Floats:
         start, end = self.times(windows)
-        if name == "seconds":  # so that 2.1 to 4.1 is not under 2
-            return np.round(end - start, 9)
-        return start if name == "start" else end
+        values = end - start if name == "seconds" else start if name == "start" else end
+        return values.round(9)  # so that 2.1 to 4.1 is not under 2
 
 
 class ListedCuts(TimedCuts):
