@@ -5,7 +5,7 @@ columns: with small samples, an object for each row would be the largest cost.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property, reduce
 from itertools import chain
@@ -15,10 +15,12 @@ from typing import Any, NamedTuple, cast
 from shardpipe.codecs.window import Window
 from shardpipe.geometry import Size
 from shardpipe.storage.shard import Extent, Extents, Shard
+from shardpipe.storage.stretches import Content, Copy
 
 Sample = dict[str, Any]
-Member = tuple[str, Extent | bytes]  # its extension, and its bytes or where they are
+Member = tuple[str, Extent | Content]  # its extension, and its bytes or where they are
 
+UNREAD_BYTES = "unread_bytes"  # among a batch's counts: of members that were read by range
 RAW_KEY = "__raw__"  # in a sample: the bytes of its `RAW` columns, by extension
 
 
@@ -50,6 +52,27 @@ SIZES_COLUMN = ColumnSpec("sizes", ColumnRole.SIZES)
 VISIT_COLUMN = ColumnSpec("visit", ColumnRole.VISIT)
 
 
+class Large(NamedTuple):
+    """What a row needs to read its large members by range. Those are known by their digests."""
+
+    stretches: Mapping[int, bytes]
+    copies: Mapping[int, Sequence[Copy]]  # what has been fetched ahead
+    unread: list[int]  # the job's tally, which adds up to the bytes that were spared
+
+    @classmethod
+    def of(cls, stretches: Mapping[int, bytes]) -> "Large | None":
+        return cls(stretches, {}, []) if stretches else None
+
+
+class Ranges(NamedTuple):
+    """The parts of large members that a job is foreseen to read."""
+
+    instead_of: list[int]  # those members, by their place among the job's extents
+    rows: list[int]  # [part]
+    starts: list[int]  # [part]: in its member
+    extents: Extents  # [part]: each has its member's digest
+
+
 class Row(NamedTuple):
     """One visit to a sample, as `Rows` gives it to whoever decodes."""
 
@@ -60,6 +83,7 @@ class Row(NamedTuple):
     members: dict[ColumnSpec, Member | None]
     source: str | None = None  # its name in a Mix
     window: Window | None = None  # the part of its members that it is
+    large: Large | None = None
 
     def member(self, name: str) -> Member | None:
         """The one that is the value of a batch key, if the sample has it."""
@@ -90,6 +114,8 @@ class Rows(Sequence[Row]):
     sources: list[str] | None = None  # in a Mix, the name of each row's source
     own_columns: list[list[ColumnSpec]] | None = None  # of each row, if not all have all
     windows: list[Window | None] | None = None  # of each row, if any has one
+    stretches: Mapping[int, bytes] = field(default_factory=dict)  # of large members, by digest
+    ranges: Ranges | None = None
 
     @classmethod
     def in_memory(cls, rows: Sequence[Row]) -> "Rows":
@@ -127,6 +153,7 @@ class Rows(Sequence[Row]):
             merged(part.windows or [None] * len(part) for part in every)
             if any(part.windows for part in every)
             else None,
+            {digest: own for part in every for digest, own in part.stretches.items()},
         )
 
     def __len__(self) -> int:
@@ -143,8 +170,12 @@ class Rows(Sequence[Row]):
         return sum(sum(c.sizes if isinstance(c, Extents) else map(len, c)) for c in contents)
 
     def extents(self) -> Extents:
-        """Where all members are, column after column. One that a sample lacks has size 0."""
+        """Where all members are, column after column. One that a sample lacks has size 0.
+
+        Any `ranges` follow them.
+        """
         parts: list[Any] = [column.contents for column in self.columns.values()]
+        parts += [self.ranges.extents] if self.ranges else []
         fields = range(len(Extents._fields))
         return Extents(*(reduce(iadd, (part[i] for part in parts), []) for i in fields))
 
@@ -154,7 +185,14 @@ class Rows(Sequence[Row]):
         for i, (spec, column) in enumerate(self.columns.items()):
             own: list[Any] = [values[i * count : (i + 1) * count] for values in extents]
             columns[spec] = FieldMembers(column.extensions, Extents(*own))
-        return replace(self, urls=list(map(str, self.urls)), columns=columns)
+        rest: list[Any] = [values[len(columns) * count :] for values in extents]
+        ranges = self.ranges and self.ranges._replace(extents=Extents(*rest))
+        return replace(self, urls=list(map(str, self.urls)), columns=columns, ranges=ranges)
+
+    @cached_property
+    def unread(self) -> list[int]:
+        """See `Large`."""
+        return []
 
     @cached_property
     def _each(self) -> list[Row]:
@@ -167,7 +205,16 @@ class Rows(Sequence[Row]):
         own = [{spec: members[spec][i] for spec in row} for i, row in enumerate(specs)]
         sources: Sequence[str | None] = self.sources or [None] * len(self)
         windows = self.windows or [None] * len(self)
-        return list(map(Row, self.keys, self.urls, self.seeds, self.sizes, own, sources, windows))
+        facts = self.keys, self.urls, self.seeds, self.sizes, own, sources, windows
+        return list(map(Row, *facts, self._large()) if self.stretches else map(Row, *facts))
+
+    def _large(self) -> list[Large]:
+        copies: list[dict[int, list[Copy]]] = [{} for _ in self.keys]
+        if ranges := self.ranges:
+            parts = zip(ranges.rows, ranges.starts, map(Extent, *ranges.extents), strict=True)
+            for row, start, extent in parts:
+                copies[row].setdefault(extent.digest, []).append(Copy(start, extent))
+        return [Large(self.stretches, own, self.unread) for own in copies]
 
 
 class Packing(NamedTuple):

@@ -5,6 +5,7 @@ indexing/     scans tars, and has their manifest written
 records       the rows of a CSV, JSON Lines or Parquet file
 pool          the processes that scan and verify
 format        the stored JSON, checked
+stretches     those of large members, by digest
 columns       a value for each sample
 write         `ManifestWriter`, and one manifest from another
 overwrite     what a new manifest would replace: refused, or backed up

@@ -22,7 +22,7 @@ from shardpipe.storage.filetypes import HEAD_BYTES, identify
 from shardpipe.storage.locations.json_lists import list_format
 
 FORMAT = "shardpipe-manifest"
-VERSION = 3  # 2 added repeats and precomputed values; 3 added members' digests and roles
+VERSION = 3  # 2 added repeats and precomputed values; 3 added members' digests, stretches and roles
 
 # Names that a writer stores and a reader looks for.
 PRECOMPUTED = "precomputed"  # an entry of the JSON, in a result of `precompute`
@@ -44,6 +44,7 @@ _FORM = {
     "fields": {str: {str: str}},
     "keys": {"text": str, "end": str},
     "shapes": {"rank": str, "sides": str},
+    "stretches?": dict.fromkeys(("data", "digest", "start", "size", "outline"), str),
     "roles?": {str: {"kind": str}},
     "joins?": {str: {"samples without it": _UNMATCHED, "keys without a sample": _UNMATCHED}},
     "splits?": [str],
@@ -148,7 +149,7 @@ def layout_crc(head: Mapping[str, Any]) -> str:
     """A checksum of all in the JSON that gives the tables their meaning. URLs may be edited."""
     layout = [head[name] for name in ("dataset", "block", "keys", "shapes", "fields")]
     layout.append([shard["samples"] for shard in head["shards"]])
-    layout += [head["roles"]] if "roles" in head else []
+    layout += [head[name] for name in ("roles", "stretches") if name in head]
     return f"{crc32(json.dumps(layout, sort_keys=True).encode()):08x}"
 
 

@@ -26,12 +26,14 @@ from shardpipe.manifest.format import (
     read_head,
 )
 from shardpipe.manifest.location import download, origin_of, relative, tables_path
+from shardpipe.manifest.stretches import StretchTable
 from shardpipe.storage.address import Address, Location, is_remote, parse_address
 from shardpipe.storage.cache.eviction import Pin
 from shardpipe.storage.cache.folder import Cache
 from shardpipe.storage.memory import map_file
 from shardpipe.storage.options import Signer
 from shardpipe.storage.shard import Extent, Extents, Shard
+from shardpipe.storage.stretches import LARGE_BYTES
 from shardpipe.storage.tar import TAR_BLOCK
 
 MAX_CHECKED_BYTES = 1 << 28  # of tables, on every opening; `shardpipe verify` checks any size
@@ -207,6 +209,13 @@ class Manifest:
                 return extension, Extent(shard, offset, size, field.crc.item(row), digest)
         return None
 
+    def stretches_of(self, kept: Flags) -> Iterator[tuple[int, bytes]]:
+        """Those of some samples' large members, by digest, for a manifest that takes them over."""
+        for field in self.fields.values() if len(self.stretches.digest) else ():
+            if field.digest is not None:
+                stays = kept if field.sample is None else kept[field.sample]
+                yield from self.stretches.entries(field.digest[stays & (field.size > LARGE_BYTES)])
+
     def shape(self, number: int) -> tuple[int, ...]:
         return tuple(self.shape_sides[number, : self._shape_ranks[number]].tolist())
 
@@ -217,7 +226,7 @@ class Manifest:
     def check_tables(self) -> None:
         if f"{crc32(self._tables):08x}" != self.head["tables"]["crc32"]:
             raise self._damaged("its tables fail their checksum")
-        if not self._in_range():
+        if not (self._in_range() and self.stretches.is_sound()):
             raise self._damaged("its tables hold numbers that are out of range")
 
     def _in_range(self) -> bool:
@@ -226,7 +235,7 @@ class Manifest:
         limits.append((self._key_ends, self._key_bytes + 1))
         ascending = [self._key_ends]
         for field in self.fields.values():
-            bounds = {"offset": 1 << 50, "size": 1 << 32, "crc": 1 << 32, "sample": len(self)}
+            bounds = {"offset": 1 << 50, "size": 1 << 40, "crc": 1 << 32, "sample": len(self)}
             bounds |= {
                 "shard": len(self.shards),
                 "shape": len(self._shape_ranks),
@@ -280,6 +289,8 @@ class Manifest:
             )
             for extension, field in head["fields"].items()
         }
+        stretches = head.get("stretches", {})
+        self.stretches = StretchTable(**{name: column(own) for name, own in stretches.items()})
         if not self.fields or self.shape_sides.shape[1] < 2:
             raise ValueError("it has no fields, or no shapes")
         for extension, field in self.fields.items():

@@ -33,6 +33,7 @@ from shardpipe.manifest.overwrite import back_up_manifest, check_replaceable
 from shardpipe.manifest.read import FieldTable, Manifest
 from shardpipe.storage.address import Address, Location, as_path
 from shardpipe.storage.files import atomic_write, temporary_beside
+from shardpipe.storage.stretches import Stretches
 from shardpipe.storage.tar import TAR_BLOCK
 
 _BLOCK_BYTES = 3_200_000  # of neighbouring samples that training reads together: about 32 photos
@@ -46,7 +47,7 @@ ArrayName = tuple[str, ...]  # its path in the JSON, such as ("fields", "jpg", "
 # The entries of the JSON that the writer works out, and so does not take from an older manifest.
 _WORKED_OUT = {"format", "version", "dataset", "samples", "block", "tables", "layout_crc32"}
 _WORKED_OUT |= {"fields", "keys", "shapes", "columns", "repeats", "view_of", "extras_crc32"}
-_WORKED_OUT |= {"windows", "window_list"}
+_WORKED_OUT |= {"windows", "window_list", "stretches"}
 _LISTS = "ignored", "left_out", "shards"  # last in the JSON, since they are long
 
 
@@ -122,6 +123,24 @@ class ManifestWriter:
             largest = int((table if in_one_type else values).max())
             self._reserve(("shapes", array), len(values), largest)
             self.append(("shapes", array), values)
+
+    def store_stretches(self, entries: Iterable[tuple[int, bytes]]) -> None:
+        """Those of large members, by digest. Of two for one digest, one with an outline stays."""
+        first = end = self._size + -self._size % 8
+        places: dict[int, tuple[int, int, int]] = {}  # the start, the size, and the outline's size
+        for digest, stored in entries:
+            outline = len(Stretches.parse(stored).outline)
+            if digest not in places or outline > places[digest][2]:
+                places[digest] = end - first, len(stored), outline
+                end = self._write(end, np.frombuffer(stored, np.uint8), np.dtype(np.uint8))
+        if not places:
+            return
+        self._reserve(("stretches", "data"), end - first, 255)
+        table = np.array([(digest, *places[digest]) for digest in sorted(places)], np.int64)
+        for array, values in zip(("digest", "start", "size", "outline"), table.T, strict=True):
+            largest = 1 << 63 if array == "digest" else int(values.max())
+            self._reserve(("stretches", array), len(values), largest)
+            self.append(("stretches", array), values)
 
     def store_extras(self, extras: Extras) -> dict[str, Any]:
         """Returns their entries of the JSON, which are for `finish`."""
@@ -245,6 +264,7 @@ def rewrite(
             _copy_field(writer, extension, field, stays)
         writer.store_keys(lambda: manifest.key_chunks(stays))
         writer.store_shapes(manifest.shape_table(), in_one_type=True)
+        writer.store_stretches(manifest.stretches_of(stays))
         writer.finish(dataset, manifest.block, entries | writer.store_extras(extras))
 
 

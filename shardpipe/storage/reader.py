@@ -4,7 +4,6 @@ import os
 import resource
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -16,10 +15,11 @@ from shardpipe.errors import BAD_CHECKSUM, ShardpipeError, describe
 from shardpipe.stopwatch import SAMPLED, Stage, timed
 from shardpipe.storage.address import is_remote
 from shardpipe.storage.cache.folder import Cache
+from shardpipe.storage.compression import MAX_MEMBER_BYTES
 from shardpipe.storage.retry import Retrier, retry_disk
 from shardpipe.storage.scattered import read_scattered
 from shardpipe.storage.shard import REINDEX, Extent, Extents, OutOfFiles, Shard
-from shardpipe.storage.tar import TAR_BLOCK
+from shardpipe.storage.tar import TAR_BLOCK, states_size
 from shardpipe.storage.unpacked import UnpackedShards
 
 if TYPE_CHECKING:
@@ -58,6 +58,7 @@ class Reader:
         Raises `ValueError` if this member is damaged, and `ShardpipeError` if its whole shard is
         out of reach: a run may skip the first, never the second.
         """
+        _check_size(extent.size)
         data = self._read_checked(extent)
         if data is None and self.unpacked and extent.shard.digest:
             self.unpacked.discard(extent.shard)  # the copy may be at fault, and not the shard
@@ -75,6 +76,7 @@ class Reader:
         From the page cache, cutting up one read of neighbours costs as much as a read for each.
         """
         shards, offsets, sizes, crcs, _ = extents
+        _check_size(max(sizes, default=0))
         found: list[bytes] = []
         for part, descriptors in self._open_in_turns(shards):
             found += read_scattered(descriptors, sizes[part], offsets[part])
@@ -124,7 +126,7 @@ class Reader:
 
     def _read_checked(self, extent: Extent) -> bytes | None:
         shard = extent.shard
-        if self._is_in_store(shard):  # a request for each member: streams read ahead instead
+        if self.is_in_store(shard):  # a request for each member: streams read ahead instead
             store: Any = _shards.get(self, shard)
             found = [bytes(data) for _, data in store.read([extent], [extent], Retrier())]
             return found[0] if found else None
@@ -141,11 +143,11 @@ class Reader:
 
         return retry_read(shard, attempt, _shards.close)
 
-    def _is_in_store(self, shard: Shard) -> bool:
+    def is_in_store(self, shard: Shard) -> bool:
         return is_remote(shard.url) and not (self.unpacked and shard.digest)
 
     def _open(self, shard: Shard) -> "OpenFile | RemoteShards":
-        remote = open_remote([shard], Cache()) if self._is_in_store(shard) else None
+        remote = open_remote([shard], Cache()) if self.is_in_store(shard) else None
         return remote or self._open_file(shard)
 
     def _open_file(self, shard: Shard) -> OpenFile:
@@ -186,14 +188,22 @@ def retry_read(shard: Shard, attempt: Callable[[], T], reopen: Callable[[], obje
         raise ShardpipeError(describe(shard.url, None, cause)) from None
 
 
-def check_unchanged(extent: Extent, header: bytes, written_to: bool) -> None:
-    """Given the tar header before a member that failed its check: raises if the shard changed."""
-    stated = None
-    with suppress(ValueError):
-        stated = int(header[124:136].strip(b"\0 "), 8)  # the member's size
+def _check_size(size: int) -> None:
+    if size > MAX_MEMBER_BYTES:
+        raise ValueError(
+            f"{size:,} bytes is past the limit of {MAX_MEMBER_BYTES:,} for a member that is read "
+            "whole (Video, Audio, and Array under Patch or tiles read only the parts they need)"
+        )
+
+
+def check_unchanged(extent: Extent, header: bytes | None, written_to: bool) -> None:
+    """Given the tar header before a member that failed its check: raises if the shard changed.
+
+    A part of a member has no header before it.
+    """
     if written_to:
         cause = "was written to while it was in use"
-    elif stated != extent.size:
+    elif header is not None and not states_size(header, extent.size):
         cause = f"no longer has the tar header that it had at byte {extent.offset - TAR_BLOCK:,}"
     else:
         return

@@ -16,7 +16,7 @@ from xxhash import xxh3_64
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from shardpipe.arrays import Ints
-from shardpipe.storage.shard import Data, Extent, Span
+from shardpipe.storage.shard import Data, Extent
 
 LARGE_BYTES = 4 << 20  # a member of more has stretches
 MAX_LARGE_BYTES = 64 << 30  # of a member that is only ever read in parts
@@ -121,6 +121,9 @@ class LargeMember:
     def __getitem__(self, where: slice) -> bytes: ...
     def __getitem__(self, where: int | slice) -> int | bytes:
         if not isinstance(where, slice):
+            first, data = self._last
+            if 0 <= where - first < len(data):
+                return data[where - first]
             return self[where : where + 1 or None][0]
         start, stop, _ = where.indices(len(self))
         if stop <= start:
@@ -177,20 +180,12 @@ class LargeMember:
         del data
         self._last = 0, b""  # so that the new bytes can take the memory of the old
         extent = self._stretches.extent(self.extent, start, stop)
-        self._last = start, self._read_copy((start, stop), extent) or self._read(extent)
+        if number := bisect_right(self._copy_starts, start):
+            first, copy = self._copies[number - 1]
+            if stop <= first + copy.size:
+                extent = extent._replace(shard=copy.shard, offset=copy.offset + start - first)
+        self._last = start, self._read(extent)
         return self._last
-
-    def _read_copy(self, span: Span, extent: Extent) -> bytes | None:
-        """None if no copy has it, or a damaged one: the shard then has the last word."""
-        if number := bisect_right(self._copy_starts, span[0]):
-            start, copy = self._copies[number - 1]
-            if span[1] <= start + copy.size:
-                offset = copy.offset + span[0] - start
-                try:
-                    return self._read(extent._replace(shard=copy.shard, offset=offset))
-                except ValueError:
-                    pass
-        return None
 
 
 Content = bytes | LargeMember  # what a codec that reads by range is given

@@ -7,6 +7,7 @@ a header than we do on a whole small member. Here only the end-of-archive marker
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import BinaryIO, Literal, NamedTuple
 
@@ -19,6 +20,7 @@ MAX_HEADER_BYTES = 1 << 20  # of all the long names and PAX records of one entry
 MAX_NAME_BYTES = 1 << 14
 MAX_PADDING_BYTES = 1 << 22  # of zeros after the end; tar itself pads to 10 KB
 _USUAL_PADDING_BYTES = 1 << 16
+_MAX_OCTAL_SIZE = 8**11
 _CHUNK = 1 << 20
 _ZEROS = bytes(TAR_BLOCK)
 _BLANK_CHECKSUM = 8 * ord(" ")  # what the checksum's own field counts as
@@ -123,6 +125,11 @@ class TarWalk:
             return [self.read(size)]
         return (self.read(min(size - done, _CHUNK)) for done in range(0, size, _CHUNK))
 
+    @property
+    def descriptor(self) -> int | None:
+        """That of a tar on a disk, whose entries can be read again by their offsets."""
+        return self._stream.fileno() if self._seekable else None
+
     def _skip_to(self, end: int) -> None:
         if end - self.position > _CHUNK and self._seekable:
             self.position = self._stream.seek(min(end, self._stream.seek(0, os.SEEK_END)))
@@ -182,6 +189,15 @@ class TarWalk:
         padding = self.position - end - 2 * TAR_BLOCK
         if padding > max(_USUAL_PADDING_BYTES, record) or self.position - end > MAX_PADDING_BYTES:
             raise TarError(f"only zeros from byte {end:,} on: an unfinished download?")
+
+
+def states_size(header: bytes, size: int) -> bool:
+    """Whether a header is that of a member of this size."""
+    if size >= _MAX_OCTAL_SIZE:  # which is then stated elsewhere, or in another form
+        return _checksum_holds(header)
+    with suppress(ValueError):
+        return int(header[124:136].strip(b"\0 "), 8) == size
+    return False
 
 
 def _until_nul(field: bytes) -> bytes:

@@ -35,6 +35,7 @@ from shardpipe.codecs.window import Window
 from shardpipe.crops import center_crop
 from shardpipe.errors import ShardpipeError
 from shardpipe.geometry import Geometry, Size
+from shardpipe.storage.stretches import Content
 
 if TYPE_CHECKING:
     from shardpipe.codecs.video.clip import Clip
@@ -71,6 +72,12 @@ class VideoCodec(Codec):
     def is_installed(self) -> bool:
         return pyav_version() is not None
 
+    @property
+    def has_outline(self) -> bool:  # type: ignore[override]
+        return not self.still
+
+    reads_ranges = has_outline  # type: ignore[assignment]
+
     def for_row(
         self,
         frames: int | None,
@@ -90,34 +97,54 @@ class VideoCodec(Codec):
             self, frames=frames, training=training, main_times=main_times, followers=followers
         )
 
-    def probe(self, data: bytes) -> Shape:
-        if animation := open_animation(data):
+    def probe(self, data: Content) -> Shape:
+        if isinstance(data, bytes) and (animation := open_animation(data)):
             return animation.shape
         if self.still:
-            return _PICTURES.probe(data)
+            return _PICTURES.probe(data[:])
         with _open(data) as clip:
             return clip.shape
 
-    def decode(self, data: bytes, context: Context) -> WithExtras:
+    def outline(self, data: Content) -> tuple[Shape, bytes]:
+        if isinstance(data, bytes) and (animation := open_animation(data)):
+            return animation.shape, b""
+        import_pyav()
+        from shardpipe.codecs.video.tracks import outline_clip
+
+        return outline_clip(data)
+
+    def foresee(self, data: Content, context: Context) -> WithExtras:
+        if animation := self._open_animation(data):
+            return self._with_times(
+                None, animation, self._choose_frames(animation, context, (1, 1))
+            )
+        with _open(data) as clip:
+            from shardpipe.codecs.video.frames import announce_frames
+
+            numbers = self._choose_frames(clip, context, (1, 1))
+            announce_frames(clip, numbers.tolist())
+            return self._with_times(None, clip, numbers)
+
+    def decode(self, data: Content, context: Context) -> WithExtras:
         if self.size:
             height, width, *_ = self.probe(data)
             geometry = center_crop((height, width), self.size)
             context = context._replace(geometry=geometry, flipped=False)
         if animation := self._open_animation(data):
-            return self._decode_animation(data, animation, context)
+            return self._decode_animation(data[:], animation, context)
         if self.still:
-            return self._decode_still(data, context)
+            return self._decode_still(data[:], context)
         return self._decode_clip(data, context)
 
     def collate(self, values: list[Any]) -> Any:
         return _PICTURES.collate(values)
 
-    def check(self, data: bytes) -> None:
-        if animation := open_animation(data):
+    def check(self, data: Content) -> None:
+        if isinstance(data, bytes) and (animation := open_animation(data)):
             every = range(len(animation.times))
             _exhaust(decode_animation(data, animation.header, every, Context()))
         elif self.still:
-            _PICTURES.check(data)
+            _PICTURES.check(data[:])
         else:
             with _open(data) as clip:
                 from shardpipe.codecs.video.colour import colour_tags
@@ -126,12 +153,12 @@ class VideoCodec(Codec):
                 for _, frame in decode_all(clip):
                     colour_tags(frame, clip.tags, clip.decoder.name, None)
 
-    def decode_only(self, data: bytes, context: Context) -> None:
+    def decode_only(self, data: Content, context: Context) -> None:
         if animation := self._open_animation(data):
             numbers = self._choose_frames(animation, context, (1, 1)).tolist()
-            _exhaust(decode_animation(data, animation.header, numbers, context))
+            _exhaust(decode_animation(data[:], animation.header, numbers, context))
         elif self.still:
-            _PICTURES.decode_only(data, context)
+            _PICTURES.decode_only(data[:], context)
         else:
             with _open(data) as clip:
                 from shardpipe.codecs.video.frames import decode_frames
@@ -150,12 +177,12 @@ class VideoCodec(Codec):
     def view(self, buffer: NDArray[np.uint8]) -> NDArray[np.uint8]:
         return np.moveaxis(buffer, -1, -4)
 
-    def _open_animation(self, data: bytes) -> Animation | None:
+    def _open_animation(self, data: Content) -> Animation | None:
         """A row of one frame gets an animation's first, which is the picture that it stands for."""
         is_picture = self.still and self.frames == 1 and self.main_times is None
-        return None if is_picture else open_animation(data)
+        return None if is_picture or not isinstance(data, bytes) else open_animation(data)
 
-    def _decode_clip(self, data: bytes, context: Context) -> WithExtras:
+    def _decode_clip(self, data: Content, context: Context) -> WithExtras:
         with _open(data) as clip:
             from shardpipe.codecs.video.fit import fit_frames
 
@@ -238,7 +265,7 @@ def import_pyav(*modules: str, field: str = "Video") -> None:
         import_module(module)
 
 
-def _open(data: bytes) -> AbstractContextManager["Clip"]:
+def _open(data: Content) -> AbstractContextManager["Clip"]:
     import_pyav()
     from shardpipe.codecs.video.clip import open_clip
 

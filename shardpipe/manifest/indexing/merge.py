@@ -123,6 +123,8 @@ def write_manifest(
         for _, _, pieces in _renumber(scans(), totals.shapes):
             for name, values in pieces.items():
                 writer.append(name, values)
+        if totals.has_stretches:
+            writer.store_stretches(pair for _, scan in scans() for pair in scan.stretches.items())
         entries |= writer.store_extras(Extras(columns or {}))
         entries["ignored"] = notes.ignored
         entries["left_out"] = [
@@ -150,6 +152,7 @@ class _Totals:
         self.joined: set[str] = set()  # fields with a member outside its sample's shard
         self.digest = hashlib.sha256()
         self.data_bytes = 1
+        self.has_stretches = False
         for url, scan, pieces in _renumber(scans, self.shapes):
             self._add(scan, pieces)
             self.shards.append(_describe_shard(url, scan))
@@ -159,6 +162,7 @@ class _Totals:
         self.members.update({e: len(pieces["fields", e, "size"]) for e in scan.fields})
         for name, values in pieces.items():
             self.largest[name] = max(self.largest[name], int(values.max(initial=0)))
+        self.has_stretches |= bool(scan.stretches)
         members = scan.members
         self.joined |= {scan.fields[i] for i in members["field"][members["shard"] != 0]}
         if scan.keys:  # joined members have no say here, so they cannot reorder training

@@ -12,14 +12,19 @@ import numpy as np
 
 from shardpipe.codecs.picture.common import Unsupported
 from shardpipe.codecs.table import indexed_as, indexed_shape
+from shardpipe.errors import ShardpipeError
+from shardpipe.manifest.indexing.large import take_member
 from shardpipe.manifest.indexing.member_columns import ColumnSource, values_in
 from shardpipe.manifest.indexing.shard_scan import MEMBER, Fault, ScanOptions, ShardScan
 from shardpipe.storage.compression import MAX_MEMBER_BYTES, STREAM_ERRORS, decompress_shard
 from shardpipe.storage.sequential import open_sequential
 from shardpipe.storage.shard import checksums
+from shardpipe.storage.stretches import LARGE_BYTES, MAX_LARGE_BYTES, Content
 from shardpipe.storage.tar import TAR_BLOCK, TarEntry, TarError, TarWalk, split_name, why_ignored
 
 _MAX_LINK_DEPTH = 8
+
+_Extent = tuple[int, int, int, int]  # offset, size, CRC-32 and digest
 
 
 def scan(url: str, options: ScanOptions) -> ShardScan:
@@ -105,9 +110,9 @@ class _Scan:
                     name = spellings.setdefault(key.removeprefix("./"), key), extension
                 self._entries.append(entry)
                 self._names.append(name)
-                if entry.size > MAX_MEMBER_BYTES and self._result.compression:
+                if self._result.compression and (cause := self._explain_size(entry, extension)):
                     # To get past it, all of it would have to be unpacked.
-                    raise TarError(f'"{entry.name}": {_describe_too_large(entry)}')
+                    raise TarError(f'"{entry.name}": {cause}')
                 if entry.kind in ("file", "sparse"):  # ignored ones too: a link may lead to them
                     self._contents[len(self._names) - 1] = self._read(tar, entry, extension)
             self._result.unpacked_size = tar.position
@@ -147,10 +152,10 @@ class _Scan:
         """A second pass: rare enough to be worth no memory in the first."""
         with self._walk() as tar:
             for entry in tar:
-                if entry.offset in links and entry.size <= MAX_MEMBER_BYTES:
-                    data = tar.read(entry.size)
-                    for link in links.pop(entry.offset):
-                        self._contents[link] = self._probe(entry, self._extension(link), data)
+                if entry.offset in links and entry.kind == "file":
+                    own = links.pop(entry.offset)
+                    contents = self._probe_as(tar, entry, list(map(self._extension, own)))
+                    self._contents.update(zip(own, contents, strict=True))
         if links:
             raise TarError("the tar changed while it was read")
 
@@ -213,22 +218,67 @@ class _Scan:
         result = self._result
         result.keys, result.fields, result.shapes = list(samples), list(fields), list(shapes)
         result.members = np.array(rows, MEMBER)
+        used = set(result.members["digest"].tolist() if result.stretches else ())
+        result.stretches = {d: own for d, own in result.stretches.items() if d in used}
 
     def _read(self, tar: TarWalk, entry: TarEntry, extension: str) -> _Content:
         if entry.kind == "sparse":
             return _Content(fault="is stored as a sparse file (repack without that option)")
-        if entry.size > MAX_MEMBER_BYTES:
-            return _Content(fault=_describe_too_large(entry))
+        if entry.size > min(LARGE_BYTES, MAX_MEMBER_BYTES):
+            return self._probe_as(tar, entry, [extension])[0]
         if not self._probed_as(extension):
             return _Content(entry.offset, entry.size, *checksums(tar.chunks(entry.size)))
-        return self._probe(entry, extension, tar.read(entry.size))
+        data = tar.read(entry.size)
+        return self._probe((entry.offset, entry.size, *checksums([data])), extension, data)
 
-    def _probe(self, entry: TarEntry, extension: str, data: bytes) -> _Content:
-        extent = entry.offset, entry.size, *checksums([data])
+    def _explain_size(self, entry: TarEntry, extension: str) -> str | None:
+        limit = MAX_LARGE_BYTES if self._is_outlined(extension) else MAX_MEMBER_BYTES
+        return (
+            f"{entry.size:,} bytes is past the limit of {limit:,}" if entry.size > limit else None
+        )
+
+    def _is_outlined(self, extension: str) -> bool:
+        is_plain = not (extension.endswith(".gz") or self._paths(extension))
+        return is_plain and indexed_as(extension).has_outline
+
+    def _probe_as(self, tar: TarWalk, entry: TarEntry, extensions: list[str]) -> list[_Content]:
+        """An entry of any size, under each of some names."""
+        causes = [self._explain_size(entry, extension) for extension in extensions]
+        if cause := next(filter(None, causes), None):
+            return [_Content(fault=cause)] * len(extensions)
+        size = min(indexed_as(extension).stretch_bytes for extension in extensions)
+        is_needed = any(map(self._probed_as, extensions))
+        with take_member(tar, entry, size, is_needed) as (data, stretches, digest):
+            extent = entry.offset, entry.size, int(stretches.crcs[-1]), digest
+            found = [self._outline(extent, extension, data) for extension in extensions]
+        if entry.size > LARGE_BYTES:
+            outline = max((outline for _, outline in found), key=len)
+            known = self._result.stretches.get(digest, b"")
+            stored = stretches._replace(outline=outline).dump()
+            self._result.stretches[digest] = stored if outline or not known else known
+        return [content for content, _ in found]
+
+    def _outline(self, extent: _Extent, extension: str, data: Content) -> tuple[_Content, bytes]:
+        if not self._probed_as(extension):
+            return _Content(*extent), b""
+        fits = len(data) <= MAX_MEMBER_BYTES
+        if len(data) > LARGE_BYTES and self._is_outlined(extension):
+            try:
+                shape, outline = indexed_as(extension).outline(data)
+            except (ValueError, ShardpipeError) as error:
+                if not fits:  # any other is judged as a small member is
+                    return _Content(fault=str(error)), b""
+            else:
+                if outline or fits:
+                    return _Content(*extent, shape), outline
+                return _Content(fault=_describe_unranged(len(data))), b""
+        return self._probe(extent, extension, data[:]), b""
+
+    def _probe(self, extent: _Extent, extension: str, data: bytes) -> _Content:
         if paths := self._paths(extension):
             for path, value in zip(paths, values_in(data, extension, paths), strict=True):
                 found = self._result.values.setdefault(str(ColumnSource(extension, path)), [])
-                found.append((entry.offset, value))
+                found.append((extent[0], value))
             return _Content(*extent)
         try:
             return _Content(*extent, indexed_shape(extension, data, self._options.video))
@@ -251,8 +301,11 @@ def _probe_of(options: ScanOptions, extension: str) -> tuple[object, bool] | Non
     return (codec, extension.endswith(".gz")) if codec.is_probed else None
 
 
-def _describe_too_large(entry: TarEntry) -> str:
-    return f"{entry.size:,} bytes is past the limit of {MAX_MEMBER_BYTES:,}"
+def _describe_unranged(size: int) -> str:
+    return (
+        f"its layout cannot be read by range, and {size:,} bytes is past the limit of "
+        f"{MAX_MEMBER_BYTES:,} for a member that is read whole (cut it up, or encode it anew)"
+    )
 
 
 def _normalize(name: str) -> str:

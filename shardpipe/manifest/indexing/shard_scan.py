@@ -18,7 +18,7 @@ from shardpipe.storage import compression as limits
 from shardpipe.storage.files import atomic_write
 from shardpipe.storage.tar import Split
 
-SCAN_VERSION = 6  # raise it whenever the same tar would give another ShardScan
+SCAN_VERSION = 7  # raise it whenever the same tar would give another ShardScan
 
 
 MEMBER = np.dtype(
@@ -27,7 +27,7 @@ MEMBER = np.dtype(
         ("field", "<u4"),  # into ShardScan.fields
         ("shard", "<i4"),  # where the bytes are, counted from the sample's own shard
         ("offset", "<u8"),  # in units of TAR_BLOCK
-        ("size", "<u4"),
+        ("size", "<u8"),
         ("crc", "<u4"),
         ("digest", "<u8"),
         ("shape", "<u4"),  # into ShardScan.shapes
@@ -68,6 +68,7 @@ class ShardScan:
     undecodable: list[Fault] = field(default_factory=list)
     # For each column that was asked for: the offset of each member, and its value.
     values: dict[str, list[tuple[int, Any]]] = field(default_factory=dict)
+    stretches: dict[int, bytes] = field(default_factory=dict)  # of large members, by digest
     joined: bool = False  # its members belong to the samples of other shards
 
     def only(self, chosen: Sequence[bool]) -> "ShardScan":
@@ -78,7 +79,10 @@ class ShardScan:
         members["sample"] = (np.cumsum(chosen) - 1)[members["sample"]]
         fields, members["field"] = np.unique(members["field"], return_inverse=True)
         keys = list(compress(self.keys, chosen))
-        return replace(self, keys=keys, fields=[self.fields[i] for i in fields], members=members)
+        digests = set(members["digest"].tolist() if self.stretches else ())
+        stretches = {digest: own for digest, own in self.stretches.items() if digest in digests}
+        names = [self.fields[i] for i in fields]
+        return replace(self, keys=keys, fields=names, members=members, stretches=stretches)
 
     def without_undecodable(self) -> "ShardScan":
         """With those samples among the faults."""
@@ -87,15 +91,19 @@ class ShardScan:
         return replace(rest, faults=self.faults + self.undecodable, undecodable=[])
 
     def save(self, path: Path) -> None:
-        """One line of JSON, then the member table."""
+        """One line of JSON, then the stretches, then the member table."""
         head = {name: value for name, value in vars(self).items() if name != "members"}
+        head["stretches"] = [(digest, len(own)) for digest, own in self.stretches.items()]
         with atomic_write(path) as file:
-            file.write(json.dumps(head).encode() + b"\n" + self.members.tobytes())
+            file.write(json.dumps(head).encode() + b"\n")
+            file.writelines([*self.stretches.values(), self.members.tobytes()])
 
     @classmethod
     def load(cls, path: Path) -> "ShardScan":
-        line, _, table = path.read_bytes().partition(b"\n")
-        head: dict[str, Any] = json.loads(line)
+        with path.open("rb") as file:
+            head: dict[str, Any] = json.loads(file.readline())
+            head["stretches"] = {digest: file.read(size) for digest, size in head["stretches"]}
+            table = file.read()
         head["shapes"] = list(map(tuple, head["shapes"]))
         for name in "faults", "undecodable":
             head[name] = [Fault(*fault) for fault in head[name]]
