@@ -222,6 +222,7 @@ class Packing(NamedTuple):
 
     packs: list[int]  # its pack in this batch, ascending from 0; empty in a job of spares
     lengths: list[int]  # by the index, with the tokens of its images
+    keeps_rows: bool = False  # even one whose spare is too long, for a caller that counts on each
 
 
 class Job(NamedTuple):
