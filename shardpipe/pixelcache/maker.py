@@ -5,6 +5,7 @@ caption would take a request of its own once the images around it are no longer 
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from shardpipe.codecs.picture.fit import is_scaled_whole
 from shardpipe.codecs.picture.header import picture_header
 from shardpipe.codecs.picture.pixels import Decoded, Pixels
 from shardpipe.decode.draft import BatchResult, Draft
+from shardpipe.decode.images import ImageJob
 from shardpipe.decode.mosaic import Unplaced, UnplacedPictureCodec
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed
@@ -29,7 +31,7 @@ from shardpipe.pixelcache.entries import Entries, Entry
 from shardpipe.pixelcache.keys import CachedPicture, Keys, small_members
 from shardpipe.pixelcache.visits import CachedDecoding, find_entry
 from shardpipe.readahead.spool import SPOOLED
-from shardpipe.runtime.maker import BatchMaker, Outs
+from shardpipe.runtime.maker import BatchMaker, Bytes, Fitted, Outs
 from shardpipe.storage.compression import unzip_member
 from shardpipe.storage.reader import Reader
 from shardpipe.storage.shard import Extent, Shard
@@ -90,8 +92,25 @@ class CachingMaker(BatchMaker):
         super().__init__(recipe, reader, threads)
         self._entries, self._keys = entries, keys
 
-    def _images_of(self, job: Job) -> None:
-        return None
+    def _images_of(self, job: Job) -> ImageJob | None:
+        """Rows from a store go one by one, since their small members have entries too."""
+        images = super()._images_of(job) if job.target else None
+        is_local = images and {IN_CACHE, SPOOLED}.isdisjoint(job.rows.extents().shards)
+        return images if is_local else None
+
+    def _fit(self, images: ImageJob, share: slice, out: Bytes) -> Fitted:
+        job, name = images.whole, images.column.name
+        cached = [
+            self._find(self._keys.pictures(row, job.target), {name: memory})[0]
+            for row, memory in zip(job.rows[share], out, strict=True)
+        ]
+        self._fill_all(cached)
+        geometries: list[Any] = [image.picture.context.geometry for image in cached]
+        for n in (n for n, image in enumerate(cached) if not image.is_filled):
+            row = slice(share.start + n, share.start + n + 1)
+            images.decode(self._recipe, self._reader, row, [geometries[n]], out[n : n + 1])
+        valid = compress(cached, job.valid[share])
+        return geometries, Counter(HITS if image.is_hit else MISSES for image in valid)
 
     def _load_rows(self, job: Job, rows: Sequence[tuple[Row, Outs]]) -> list[LoadedRow]:
         """What the cache cannot serve is loaded in the usual way.
@@ -100,10 +119,7 @@ class CachingMaker(BatchMaker):
         """
         pictures = [self._keys.pictures(row, job.target) for row, _ in rows]
         images = [self._find(own, outs) for own, (_, outs) in zip(pictures, rows, strict=True)]
-        # One turn at the ledger for all rows: one for each would cost as much as the writing.
-        admitted = cache(partial(self._admit, [p for own in pictures for p in own.values()]))
-        for image in chain.from_iterable(images):
-            self._fill(image, admitted)
+        self._fill_all(list(chain.from_iterable(images)))
 
         rests = []
         for (row, outs), cached, own in zip(rows, pictures, images, strict=True):
@@ -147,6 +163,12 @@ class CachingMaker(BatchMaker):
             if visit and image.entry:
                 image.plan(visit)
         return images
+
+    def _fill_all(self, images: list[_CachedImage]) -> None:
+        # One turn at the ledger for all: one for each would cost as much as the writing.
+        admitted = cache(partial(self._admit, [image.picture for image in images]))
+        for image in images:
+            self._fill(image, admitted)
 
     def _fill(self, image: _CachedImage, admitted: Callable[[], set[bytes]]) -> None:
         """From its entry, which is made if need be, and if there is room."""
