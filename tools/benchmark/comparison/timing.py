@@ -42,7 +42,7 @@ def consume(
     batches: Iterator[Batch], job: Job, turn: int, seconds: float, samples: int
 ) -> dict[str, float]:
     """Go on for at least so many seconds and samples, `turn` batches at a time."""
-    count, cpu, start = 0, _cpu_seconds(), time.perf_counter()
+    count, cpu, start = 0, cpu_seconds(), time.perf_counter()
     while True:
         for _ in range(turn):
             batch = next(batches)
@@ -51,7 +51,7 @@ def consume(
                 job.step()
         elapsed = time.perf_counter() - start
         if elapsed >= seconds and count >= max(1, samples):
-            return {RATE: count / elapsed, "cpu_per_sample": (_cpu_seconds() - cpu) / count}
+            return {RATE: count / elapsed, "cpu_per_sample": (cpu_seconds() - cpu) / count}
 
 
 def _warm(
@@ -64,6 +64,6 @@ def _warm(
     return consume(batches, job, turn, seconds, epochs * len(job.data.originals))
 
 
-def _cpu_seconds() -> float:
+def cpu_seconds() -> float:
     root = psutil.Process()
     return sum(sum(process.cpu_times()[:4]) for process in [root, *root.children(recursive=True)])
