@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from shardpipe.crops import Patch as Patch
     from shardpipe.crops import RandomResizedCrop as RandomResizedCrop
     from shardpipe.dataset.dataset import Dataset as Dataset
+    from shardpipe.decode.predictions import to_original as to_original
     from shardpipe.decode.recipe import Decode as Decode
     from shardpipe.decode.recipe import Skip as Skip
     from shardpipe.errors import ShardpipeError as ShardpipeError
@@ -76,6 +77,7 @@ _HOMES = {
     "build_manifest": "manifest.indexing.build",
     "precompute": "precomputing.run",
     "read_shards": "shardlist.reading",
+    "to_original": "decode.predictions",
 }
 
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
