@@ -26,12 +26,13 @@ def open_large_members(row: Row, recipe: Recipe, reader: Reader) -> Row:
                 reader.check_shard(whole)
             raise
 
-    members = dict(row.members)
+    members, opened = dict(row.members), {}  # the fields of one member share it
     for column, extension, extent, stretches in _find_ranged(row, recipe):
-        pace = IN_STORE if reader.is_in_store(extent.shard) else ON_DISK
-        copies = large.copies.get(extent.digest, ())
-        member = LargeMember(extent, stretches, partial(read, extent), copies, pace)
-        members[column] = extension, member
+        if extent.digest not in opened:
+            pace = IN_STORE if reader.is_in_store(extent.shard) else ON_DISK
+            how = partial(read, extent), large.copies.get(extent.digest, ()), pace
+            opened[extent.digest] = LargeMember(extent, stretches, *how)
+        members[column] = extension, opened[extent.digest]
         large.unread.append(extent.size)
     return row._replace(members=members)
 

@@ -117,5 +117,8 @@ def _largest_members(rows: Rows) -> list[Extent]:
     for row in range(0, count, -(-count // PROBES)):
         cell = max(range(row, len(extents.sizes), count), key=extents.sizes.__getitem__, default=-1)
         if cell >= 0 and extents.sizes[cell] and extents.shards[cell].is_on_disk:
-            found.append(Extent._make(column[cell] for column in extents))
+            extent = Extent._make(column[cell] for column in extents)
+            if extent.digest in rows.stretches:  # all rows read its header, which is soon cached
+                extent = extent._replace(offset=extent.offset + rows.seeds[row] % extent.size)
+            found.append(extent)
     return found

@@ -5,6 +5,7 @@ from functools import partial
 
 from shardpipe.job import Job
 from shardpipe.plan.position import Position
+from shardpipe.readahead.foresight import Foresight
 from shardpipe.readahead.gauge import DiskGauge
 from shardpipe.readahead.prefetcher import Limits, Prefetcher, Upcoming
 from shardpipe.readahead.ranges import RangeReader, ShardNumbers
@@ -34,11 +35,12 @@ class PrefetchedJobs(ScheduledJobs):
         spool: Spool,
         limits: Limits,
         on_short: Callable[[int], None],
+        foresight: Foresight,
     ) -> None:
         super().__init__(schedule, positions, counters)
         self.stride, self.in_stores = limits.stride, ranges.in_stores
         self.before_fetch: BeforeFetch = lambda position, job, shards: job
-        self._ranges, self._gauge = ranges, DiskGauge()
+        self._ranges, self._gauge, self._foresight = ranges, DiskGauge(), foresight
         self._new_prefetcher = partial(Prefetcher, ranges, spool, limits, on_short)
         self._prefetcher: Prefetcher | None = None
         self._earlier = 0  # jobs under way that are older than the prefetcher
@@ -60,12 +62,14 @@ class PrefetchedJobs(ScheduledJobs):
     def close(self) -> None:
         self._ranges.retrier.stopped.set()
         self._gauge.close()
+        self._foresight.close()
         self._stop_prefetcher()
         self._count_retries()
 
     def fetch_now(self, job: Job) -> Job:
         """For a job that no plan foresaw, which stands in for the oldest under way."""
         if self._prefetcher and self.in_stores:  # a disk's few are read where they are
+            job = self._foresight.start(job, self.in_stores)()
             return self._prefetcher.with_spares(job, self.in_stores)
         return job
 
@@ -92,7 +96,7 @@ class PrefetchedJobs(ScheduledJobs):
                     return
 
         self._prefetcher, self._earlier = self._new_prefetcher(), len(self._under_way)
-        for position, job in self._prefetcher.jobs(upcoming()):
+        for position, job in self._prefetcher.jobs(self._foresight.each(upcoming())):
             self._count_retries()
             yield position, job
         if not self._under_way:  # as in a pipeline, since `ready` says no after the last job

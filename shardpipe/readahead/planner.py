@@ -25,10 +25,10 @@ from numpy.typing import NDArray
 
 from shardpipe.arrays import Ints
 
-# `cell` is a member's index among its job's extents, so with `step` it names the member.
-MEMBER = np.dtype(
-    [(name, np.int64) for name in ("shard", "offset", "size", "crc", "step", "epoch", "cell")]
-)
+# `cell` is a member's index among its job's extents, so with `step` it names the member. `part` is
+# 0 for a whole member, and for a part of one it is its row's number plus 1.
+_FACTS = "shard", "offset", "size", "crc", "step", "epoch", "cell", "part"
+MEMBER = np.dtype([(name, np.int64) for name in _FACTS])
 Members = NDArray[np.void]  # of `MEMBER`
 
 FINAL_SHARE = 1 / 4  # of the horizon is planned at a time; the rest of it must cover a span
@@ -39,6 +39,7 @@ MIN_STEPS, MAX_STEPS = 8, 256  # that this minimum may come to
 MAX_READ_BYTES = 4 << 20  # a little over a block; longer reads would delay a span's first batch
 HEADER_BYTES = 4096  # the most that tar puts between two members, bar very long names
 GAP_SHARE = 1 / 8  # of a member's size: so much beside it is cheaper to read than to ask around
+PART_GAP_BYTES = 256 << 10  # the same between the parts that one row takes of a member
 
 BURST_BYTES = 48 << 20  # started in one step; receiving more would keep the trainer waiting
 HURRY_STEPS = 16  # bursts shrink once the first read that waits is due later than this
@@ -103,18 +104,26 @@ def join(members: Members, max_gap: int = HEADER_BYTES, max_read: int = MAX_READ
 
     A gap of `max_gap` bytes is read over, or a wider one beside large members.
     Epochs are kept apart: each cuts the shards in other places, and what is taken for one would
-    leave holes in the reads of the next.
+    leave holes in the reads of the next. So are the parts of members that different rows take,
+    since those may overlap.
     """
     if not len(members):
         return _in_due_order(members, np.zeros(0, np.int64))
-    members = members[np.lexsort((members["offset"], members["shard"], members["epoch"]))]
+    keys = [members["offset"], members["shard"], members["epoch"]]
+    if has_parts := members["part"].any():
+        keys.append(_takers(members))
+    members = members[np.lexsort(keys)]
     offsets, sizes = members["offset"], members["size"]
     ends = offsets + np.maximum(sizes, 1)  # an empty member, too, must lie within its read
 
     # Two members on each side of a gap count, since a caption may lie between it and an image.
     nearby = sliding_window_view(np.pad(sizes, (2, 1)), 4).max(axis=1)
     breaks = np.ones(len(members), np.bool_)
-    breaks[1:] = offsets[1:] - ends[:-1] > max_gap + GAP_SHARE * nearby[1:]
+    gaps = max_gap + GAP_SHARE * nearby[1:]
+    if has_parts:
+        gaps = np.where(members["part"][1:], np.maximum(gaps, PART_GAP_BYTES), gaps)
+        gaps[np.diff(_takers(members)) != 0] = -np.inf
+    breaks[1:] = offsets[1:] - ends[:-1] > gaps
     breaks[1:] |= (np.diff(members["shard"]) != 0) | (np.diff(members["epoch"]) != 0)
 
     # Each unbroken run is cut into equal parts, so that none is left short.
@@ -168,7 +177,13 @@ def memory_wanted(reads: Reads, step_bytes: float, span: int, memory: int) -> in
     """The bound at which the horizon would cover a span, if reads are short for lack of it."""
     enough = int(span * step_bytes / (1 - FINAL_SHARE) / MEMORY_SHARE)
     short = len(reads.sizes) and reads.sizes.mean() < MAX_READ_BYTES / 4
+    short = short and not reads.members["part"].any()  # no room would make those longer
     return enough if short and span > 1 and 2 * memory < enough else None
+
+
+def _takers(members: Members) -> Ints:
+    """A number for the row that takes each part, and 0 for whole members."""
+    return np.where(members["part"], members["step"] << 32 | members["part"], 0)
 
 
 def _starts(labels: Ints) -> Ints:

@@ -66,7 +66,8 @@ class RangeReader:
         if self._remote and number < len(self.in_stores):
             pieces = self._remote.pieces(list(dict.fromkeys(extents)), indexes, self.retrier)
         else:
-            pieces = self._local.pieces(list(indexes)) if indexes else iter(())
+            are_whole = not members["part"][0]
+            pieces = self._local.pieces(list(indexes), are_whole) if indexes else iter(())
         for extent, start, data in pieces:
             for index in indexes[extent]:
                 yield index, start, data
@@ -92,8 +93,8 @@ class LocalShards:
         files = max(1, max_open_shards() // 4)
         self._files, self._dispensable = threading.Semaphore(files), threading.Semaphore(files - 1)
 
-    def pieces(self, extents: Sequence[Extent]) -> Iterator[Piece]:
-        """Members of one shard, in order of offset, each once.
+    def pieces(self, extents: Sequence[Extent], are_whole: bool = True) -> Iterator[Piece]:
+        """Members of one shard, or parts of members, in order of offset, each once.
 
         A damaged one is passed on as it is. A fault of the whole shard raises `ShardpipeError`.
         """
@@ -106,7 +107,7 @@ class LocalShards:
                 file.close()  # the check needs a file of its own
                 shard.check()
                 for extent, header in zip(failed, headers, strict=True):
-                    check_unchanged(extent, header, written_to)
+                    check_unchanged(extent, header if are_whole else None, written_to)
 
     def members(self, extents: Sequence[Extent]) -> Iterator[tuple[Extent, Data | None]]:
         """As `pieces`, but each whole, and None for one that fails its check for any reason."""

@@ -10,8 +10,10 @@ from collections.abc import Iterable, Sequence
 
 from torch.utils.data import get_worker_info
 
+from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import log, warn
 from shardpipe.plan.position import Position
+from shardpipe.readahead.foresight import Foresight
 from shardpipe.readahead.jobs import PrefetchedJobs
 from shardpipe.readahead.prefetcher import Limits
 from shardpipe.readahead.ranges import RangeReader
@@ -70,8 +72,12 @@ class StreamShards:
         reader: Reader,
         counters: Counters,
         workers: int = 1,
+        recipe: Recipe | None = None,
     ) -> PrefetchedJobs:
-        """`workers` is how many processes of a stock DataLoader each ask this for themselves."""
+        """`workers` is how many processes of a stock DataLoader each ask this for themselves.
+
+        With the `recipe`, only those parts of large members are fetched that the rows will read.
+        """
         assert isinstance(reader, SpoolReader)
         remote, worker = self._remote, get_worker_info()
         if remote and workers > 1 and worker and worker.id == 0 and not remote.shared:
@@ -83,8 +89,8 @@ class StreamShards:
         if remote and remote.cache:
             limits = limits._replace(disk=remote.cache.quota.limit // CACHE_SHARE, stride=workers)
         ranges = RangeReader(self._shards, remote)
-        spool, on_short = reader.spool, self._warn_of_short_reads
-        return PrefetchedJobs(schedule, positions, counters, ranges, spool, limits, on_short)
+        parts = ranges, reader.spool, limits, self._warn_of_short_reads, Foresight(recipe, reader)
+        return PrefetchedJobs(schedule, positions, counters, *parts)
 
     def _warn_of_short_reads(self, needed: int) -> None:
         if self._remote and not self._warned:  # a disk charges nothing for a request

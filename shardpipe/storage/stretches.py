@@ -47,7 +47,7 @@ class Stretches(NamedTuple):
         """That of a run of stretches in the member at `whole`."""
         before, after = self.crcs.item(start // self.size), self.crcs.item(-(-stop // self.size))
         crc = after ^ crc32_combine(before, 0, stop - start)
-        return Extent(whole.shard, whole.offset + start, stop - start, crc)
+        return Extent(whole.shard, whole.offset + start, stop - start, crc, whole.digest)
 
 
 def measure_stretches(
