@@ -28,9 +28,9 @@ def chord(times):
 
 
 def time_of(samples, rate, near):
-    """The second at which some samples of `chord` begin, if that is within 1.5 s of `near`."""
+    """The second at which some samples of `chord` begin, if that is within 0.1 s of `near`."""
     samples = np.asarray(samples, np.float64)
-    times = near + np.arange(-1.5 * rate, 1.5 * rate + len(samples)) / rate
+    times = near + np.arange(-rate // 10, rate // 10 + len(samples)) / rate
     match = np.fft.irfft(np.fft.rfft(chord(times)) * np.fft.rfft(samples, len(times)).conj())
     time = times[match[: -len(samples)].argmax()]
     likeness = np.corrcoef(samples, chord(time + np.arange(len(samples)) / rate))[0, 1]
