@@ -63,7 +63,8 @@ nav:
       - Diffusion: jobs/diffusion.md
       - Training on latents: jobs/latents.md
       - Video: jobs/video.md
-      - Vision-language and audio: jobs/vision-language.md
+      - Qwen-VL and NaViT, packed: jobs/packs.md
+      - Vision-language, by length: jobs/vision-language.md
       - Classification: jobs/imagenet.md
       - CLIP: jobs/clip.md
       - DINO: jobs/multi-crop.md
