@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from shardpipe.errors import ShardpipeError as ShardpipeError
     from shardpipe.errors import ShardpipeWarning as ShardpipeWarning
     from shardpipe.fields import Array as Array
+    from shardpipe.fields import Audio as Audio
     from shardpipe.fields import Boxes as Boxes
     from shardpipe.fields import Field as Field
     from shardpipe.fields import Mask as Mask
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Array": "fields",
+    "Audio": "fields",
     "Boxes": "fields",
     "Buckets": "plan.buckets",
     "CenterCrop": "crops",

@@ -16,6 +16,7 @@ def calls(manifest):
     stream = {"batch_size": 4, "buckets": ["32x32", "48x24"], "fields": {"image": "jpg"}}
     return {
         "Array": (["npy"], {"channels": None}),
+        "Audio": (["wav"], {"rate": 16000}),
         "Boxes": (["json"], {"format": "xywh", "extras": ["keypoints"], "mirror": [1, 0]}),
         "Buckets": ([["32x32", "48x24"]], {"frames": [1, 5]}),
         "CenterCrop": ([0.9], {}),

@@ -15,7 +15,7 @@ from typing import Any
 
 from shardpipe.cli.common import AllOf, at_least, list_of
 from shardpipe.codecs.table import has_frames, is_spatial
-from shardpipe.codecs.video.timing import are_clips
+from shardpipe.codecs.video.timing import Rate, are_clips
 from shardpipe.crops import CROP_CLASSES, NAMED_CROPS
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.fields import FIELD_CLASSES, OWN_KEYS, Video, has_video, parse_fields
@@ -52,7 +52,11 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
         help="center (the default), random, or as in Python: 'Letterbox()', 'CenterCrop(0.9)', "
         "'RandomResizedCrop(scale=(0.2, 1))'",
     )
-    add("--fps", type=float, help="with --frames and no --field: the frame rate to read videos at")
+    add(
+        "--fps",
+        type=frame_rate,
+        help='with --frames and no --field: the rate to read videos at, or "fit"',
+    )
     add("--flip", action="store_true", help="mirror half of the samples")
     add(
         "--field",
@@ -122,7 +126,7 @@ def source_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
     return arguments | {name: value for name, value in asked.items() if value}, code
 
 
-def _video_fields(manifest: Manifest, fps: float | None, with_pictures: bool) -> dict[str, Any]:
+def _video_fields(manifest: Manifest, fps: Rate, with_pictures: bool) -> dict[str, Any]:
     """The main video as "video", and the members that every sample has."""
     presence = Presence.of_manifest(manifest)
     clips, images = main_clip(presence), main_image(presence, but=manifest.roles)
@@ -223,6 +227,10 @@ def parse_crop(text: str) -> Any:
             f"must be {', '.join(NAMED_CROPS)}, {_list_classes(CROP_CLASSES)}, not {text!r}"
         )
     return _parse_expression(text, CROP_CLASSES)
+
+
+def frame_rate(text: str) -> Rate:
+    return "fit" if text == "fit" else float(text)
 
 
 def parse_field(text: str) -> tuple[str, Any]:

@@ -9,6 +9,7 @@ from importlib import import_module
 from shardpipe.codecs import arrays, documents
 from shardpipe.codecs.base import Codec, Context, Shape
 from shardpipe.codecs.picture.codec import PictureCodec
+from shardpipe.codecs.sound.codec import SoundCodec
 from shardpipe.codecs.video.codec import VideoCodec
 from shardpipe.codecs.window import WINDOW, Window
 from shardpipe.errors import ShardpipeError
@@ -28,6 +29,7 @@ CODECS: dict[Codec, str] = {
     arrays.Safetensors(): "safetensors",
     arrays.Tenbin(): "ten tb",
     VideoCodec(): "mp4 m4v mov mkv webm avi video",
+    SoundCodec(): "wav flac mp3 m4a ogg opus",
 }
 BYTES = Codec()
 

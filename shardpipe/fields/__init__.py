@@ -7,6 +7,7 @@ base         what other code may ask of any field, and the plain `Field`
 annotations  `Mask` and `Boxes`, which move with the main image
 array        `Array`, a raster or a volume
 images       `Picture` and `Video`
+audio        `Audio`
 """
 
 from collections.abc import Mapping
@@ -15,12 +16,14 @@ from shardpipe.codecs.base import Shape
 from shardpipe.errors import ShardpipeError
 from shardpipe.fields.annotations import Boxes, Mask
 from shardpipe.fields.array import Array
+from shardpipe.fields.audio import Audio
 from shardpipe.fields.base import WITH_LENGTHS, BaseField, Choices, Collate, Field, ParsedFields
 from shardpipe.fields.images import Picture, Video
 from shardpipe.geometry import Size
 
 __all__ = [
     "Array",
+    "Audio",
     "BaseField",
     "Boxes",
     "Choices",
@@ -34,7 +37,7 @@ __all__ = [
 
 GEOMETRY_KEYS = ("original_size", "target_size", "crop_top_left")
 OWN_KEYS = ("__key__", "__url__", "valid", "flipped", *GEOMETRY_KEYS)
-FIELD_CLASSES = Field, Mask, Picture, Boxes, Video, Array
+FIELD_CLASSES = Field, Mask, Picture, Boxes, Video, Audio, Array
 
 Fields = Mapping[str, str | BaseField]  # as a user gives them
 
@@ -77,6 +80,10 @@ def has_video(fields: Fields | ParsedFields | None) -> bool:
     """Whether the index must have the shapes of videos. `fields` need not be parsed yet."""
     values = fields.values() if isinstance(fields, Mapping) else ()
     return any(isinstance(field, BaseField) and field.has_frames for field in values)
+
+
+def has_audio(fields: ParsedFields) -> bool:
+    return any(field.has_sound for field in fields.values())
 
 
 def main_video(fields: ParsedFields) -> str | None:
