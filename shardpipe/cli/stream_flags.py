@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from shardpipe.cli.common import AllOf, at_least, list_of
+from shardpipe.cli.common import AllOf, at_least, list_of, parse_windows
 from shardpipe.codecs.table import has_frames, is_spatial
 from shardpipe.codecs.video.timing import Rate, are_clips
 from shardpipe.crops import CROP_CLASSES, NAMED_CROPS
@@ -39,6 +39,15 @@ _CALL_OR_STRING = re.compile(r"""\s*(?:[\w.]+\s*\(|["'])""")
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("manifest", metavar="MANIFEST", help="from `shardpipe index` or `pack`")
     add = parser.add_argument_group("the data, as in TrainStream and Buckets").add_argument
+    add(
+        "--windows",
+        nargs="?",
+        const={},
+        type=parse_windows,
+        metavar="LENGTH",
+        help="make windows the samples: those of `index --windows` or, with a value, those of so "
+        "many seconds, tiles as 64,64,64, or the rows of a table's file",
+    )
     add(
         "--where",
         action=AllOf,
