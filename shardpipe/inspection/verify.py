@@ -127,6 +127,8 @@ def _members(manifest: Manifest, stretch: _Stretch) -> dict[Extent, list[tuple[s
     members: dict[Extent, list[tuple[str, str]]] = {}
     for key, (shard, offset, size, crc, _, number) in zip(keys, table.T.tolist(), strict=True):
         extent = Extent(manifest.shards[shard], offset * TAR_BLOCK, size, crc)
+        if manifest.extras.windows and (extent in members or not size):
+            continue  # a file is checked once, and the member `window` has no bytes of its own
         members.setdefault(extent, []).append((key, extensions[number]))
     return members
 
