@@ -13,11 +13,14 @@ import argparse
 import math
 import os
 import time
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from tqdm import tqdm
 
-from shardpipe.arrays import Ints, tally
+from shardpipe.arrays import tally
 from shardpipe.codecs.table import has_frames, listed_codec
 from shardpipe.codecs.video.timing import clip_columns
 from shardpipe.errors import ShardpipeError, abridge, printable
@@ -207,6 +210,10 @@ def _describe_shapes(manifest: Manifest, extension: str) -> str:
     codec = listed_codec(extension)
     if not len(used):
         return ""
+    if codec.has_sound:
+        samples, rate, _ = manifest.shape_sides[used, :3].T
+        unread = f"; {counts[0]:,} cannot be read (verify --decode says why)" if counts[0] else ""
+        return f"{_describe_ranges({'seconds': samples / rate, 'Hz': rate})}{unread}"
     if not codec.spatial:
         only = f"shape {codec.describe(manifest.shape(used[0]))}"
         return only if len(used) == 1 else f"{len(used):,} shapes"
@@ -217,13 +224,13 @@ def _describe_shapes(manifest: Manifest, extension: str) -> str:
     if not codec.has_frames:
         return line
     unread = f"; {counts[0]:,} cannot be read (--video says why)" if counts[0] else ""
-    return f"{line}; {_describe_lengths(sides)}{unread}"
+    return f"{line}; {_describe_ranges(clip_columns(sides))}{unread}"
 
 
-def _describe_lengths(sides: Ints) -> str:
+def _describe_ranges(columns: Mapping[str, NDArray[Any]]) -> str:
     """Such as "48 to 300 frames, 24 fps, 2 to 12.5 seconds"."""
     parts = []
-    for name, values in clip_columns(sides).items():
+    for name, values in columns.items():
         ends = dict.fromkeys(f"{round(end, 2):,.10g}" for end in (values.min(), values.max()))
         parts.append(f"{' to '.join(ends)} {name}")
     return ", ".join(parts)

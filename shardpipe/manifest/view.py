@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.arrays import Flags, Ints, Subset, chunks_of
-from shardpipe.codecs.table import has_frames, has_pixels, image_precedence
+from shardpipe.codecs.table import has_frames, has_pixels, image_precedence, is_recording
 from shardpipe.codecs.video.timing import are_clips, clip_columns
 from shardpipe.codecs.window import WINDOW
 from shardpipe.errors import ShardpipeError, abridge, printable
@@ -217,6 +217,12 @@ def built_in_columns(manifest: Manifest) -> dict[str, ColumnReader]:
         name: partial(_read_by_shape, len(manifest), fields, values)
         for name, values in by_shape.items()
     }
+    if recordings := _recordings(manifest):
+        # A recording's samples over its rate, in each sample that has no length from a video.
+        seconds = sides[:, 0] / np.maximum(sides[:, 1], 1)
+        heard = partial(_read_by_shape, len(manifest), recordings, seconds)
+        shown = columns.get("seconds")
+        columns["seconds"] = partial(_read_length, shown, heard) if shown else heard
     return columns | {"bytes": partial(_read_bytes, manifest)}
 
 
@@ -235,6 +241,19 @@ def _read_by_shape(
         assert field.shape is not None
         shapes = np.where(shapes, shapes, _for_samples(field, field.shape, length, where))
     return Cells("number", by_shape[shapes], shapes > 0)
+
+
+def _recordings(manifest: Manifest) -> list[FieldTable]:
+    """Those that the index has measured, with `wav` before `noise.wav`."""
+    extensions = sorted(filter(is_recording, manifest.fields), key=lambda e: ("." in e, e))
+    return [field for e in extensions if (field := manifest.fields[e]).shape is not None]
+
+
+def _read_length(shown: ColumnReader, heard: ColumnReader, where: Where) -> Cells:
+    video, sound = shown(where), heard(where)
+    return Cells(
+        "number", np.where(video.present, video.values, sound.values), video.present | sound.present
+    )
 
 
 def _read_bytes(manifest: Manifest, where: Where) -> Cells:
