@@ -82,6 +82,9 @@ class Patch(Crop):
     `original_size` and `target_size` have as many axes. `flip=True` mirrors the last axis of the
     finished patch, and does not change `crop_start`.
 
+    The pixel cache holds an image whole, and serves the patches that lie anywhere. It does not
+    hold an `Array`. Under `Decode(device=)`, patches are made on the CPU and copied over.
+
     To validate on all of each array, use tiles: see `Dataset.windows`.
     """
 

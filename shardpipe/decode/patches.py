@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from shardpipe.codecs.window import Tile
@@ -17,23 +16,15 @@ from shardpipe.crops.patch import Block, Patch, Sides
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError
 from shardpipe.geometry import Size
-from shardpipe.job import Sample
-from shardpipe.selection.rasters import check_volumes
+from shardpipe.job import Row, Sample
 
 
-def check_tile(tile: Tile, recipe: Recipe, target: Size | None, has_main: bool) -> None:
-    """Refuse a stream that would not give a tile as it is."""
-    if target or recipe.crop.keeps_whole:
-        raise ShardpipeError(
-            "A tile has a size of its own, and keeps the stored scale. Drop buckets= and crop=."
-        )
-    if not has_main:
-        raise ShardpipeError(
-            "A tile is cut from the main image, and no field is one. Read an array as one, as in "
-            'fields={"image": Array("npy")}.'
-        )
-    if len(tile.size) > 2:
-        check_volumes(recipe.fields)
+def is_placed_by_index(row: Row, target: Size | None, recipe: Recipe) -> bool:
+    """Whether the crop, called with the size that the index has, gives a row's geometry."""
+    if target:
+        return True
+    needs_points = isinstance(recipe.crop, Patch) and recipe.crop.wants_point(row.seed)
+    return not (recipe.main_array or needs_points or (row.window and row.window.tile))
 
 
 def count_axes(crop: Crop, tile: Tile | None) -> int:
@@ -62,8 +53,6 @@ def choose_block(
     within = Block(sides, tile.start, tile.end, tile.size) if tile else Block.whole(sides)
     if not isinstance(crop, Patch):
         return within
-    if len(crop.sides) != axes:
-        raise ShardpipeError(f"{crop} cannot be cut from tiles of {within.size}. Drop crop=.")
     if not (crop.around and crop.wants_point(seed)):
         return crop.place(within, seed)
     return crop.place(within, seed, _as_points(crop.around, read_field(crop.around), sides))
@@ -71,7 +60,9 @@ def choose_block(
 
 def block_keys(block: Block) -> Sample:
     """Those that a sample gains, or that have an entry for each of its axes."""
-    start = torch.from_numpy(np.array(block.start, np.int64))
+    from shardpipe.codecs.tensors import as_tensor  # `inspect` starts without torch
+
+    start = as_tensor(np.array(block.start, np.int64))
     return {"original_size": block.sides, "target_size": block.size, "crop_start": start}
 
 
@@ -91,3 +82,7 @@ def _as_points(name: str, value: Any, sides: Sides) -> NDArray[Any]:
             "order of the array's axes, so y comes before x"
         )
     return points
+
+
+def check_tile(*_: object, **__: object) -> None:
+    pass

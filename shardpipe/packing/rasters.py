@@ -1,15 +1,12 @@
 """The files that `pack` takes for an `Array`: TIFFs that are no colours, and npy with no image."""
 
 import json
-import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from shardpipe.codecs.base import Shape
-from shardpipe.codecs.picture.common import Header, Unsupported
-from shardpipe.codecs.picture.header import open_picture, picture_header
-from shardpipe.codecs.picture.tiff import SIGNATURE
-from shardpipe.codecs.raster.files import explain_channels_first
+from shardpipe.codecs.raster.files import explain_channels_first, has_bands
+from shardpipe.codecs.raster.files import raster_header as raster_header
 from shardpipe.codecs.table import is_spatial
 from shardpipe.manifest.main_image import Presence, main_image
 from shardpipe.packing.files import extension_of
@@ -22,25 +19,8 @@ def find_arrays(files: Iterable[str]) -> list[str]:
     return [name for name in files if extension_of(name) == NPY]
 
 
-def raster_header(data: bytes) -> Header:
-    """Like `picture_header`, and also of a TIFF that only an `Array` reads."""
-    try:
-        return picture_header(data)
-    except Unsupported as error:
-        if not _is_sound_tiff(data, error):
-            raise
-        return Header(error.shape[0], error.shape[1], 1, False)
-
-
 def is_raster(extension: str, data: bytes) -> bool:
-    """Whether it is a TIFF that would lose bands as an image, or could not be read as one."""
-    if not (is_spatial(extension) and re.match(SIGNATURE, data)):
-        return False
-    try:
-        with open_picture(data) as image:
-            return bool(image.info["bands"] > len(image.getbands()))
-    except Unsupported as error:
-        return _is_sound_tiff(data, error)
+    return is_spatial(extension) and has_bands(data)
 
 
 def is_meant_as_raster(extension: str, data: bytes, presence: Presence) -> bool:
@@ -61,7 +41,3 @@ def describe_array(extensions: Sequence[str], shape: Shape, is_mask: bool) -> st
         arguments.append('channels="first"')
     arguments += ['resize="nearest"'] * is_mask
     return f"sp.Array({', '.join(arguments)})"
-
-
-def _is_sound_tiff(data: bytes, error: Unsupported) -> bool:
-    return bool(error.shape and re.match(SIGNATURE, data))

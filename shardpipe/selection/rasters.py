@@ -6,8 +6,9 @@ from shardpipe.crops import Crop
 from shardpipe.crops.patch import Patch
 from shardpipe.errors import ShardpipeError
 from shardpipe.fields import ParsedFields
-from shardpipe.fields.array import Array
+from shardpipe.fields.array import Array, main_array
 from shardpipe.selection.grouping import Grouping
+from shardpipe.selection.packs import InPacks
 from shardpipe.selection.samples import Selection
 
 LOOKED_AT = 64  # samples, spread over a source, where some can speak for all
@@ -15,7 +16,7 @@ LOOKED_AT = 64  # samples, spread over a source, where some can speak for all
 
 def is_cut_to_size(part: Selection, crop: Crop) -> bool:
     """Whether its rows are patches or tiles."""
-    return isinstance(crop, Patch)
+    return isinstance(crop, Patch) or bool(_tile_of(part))
 
 
 def check_patch(crop: Crop, fields: ParsedFields, grouping: Grouping) -> None:
@@ -26,6 +27,11 @@ def check_patch(crop: Crop, fields: ParsedFields, grouping: Grouping) -> None:
                 f'fields: "{name}" is resized, and a Patch keeps the stored scale. Read it as a '
                 "plain field, and give the stream crop=Patch(...)."
             )
+    if crop.keeps_whole and isinstance(grouping, InPacks) and (name := main_array(fields)):
+        raise ShardpipeError(
+            f'Packs counts the tokens of images and videos, and the main image "{name}" is an '
+            "Array. Put its tokens in the column that Packs counts, and drop crop=NativeSize()."
+        )
     if not isinstance(crop, Patch):
         return
     if grouping.resizes:
@@ -38,16 +44,15 @@ def check_patch(crop: Crop, fields: ParsedFields, grouping: Grouping) -> None:
             f'Patch(around="{crop.around}") needs a plain field of that name, which holds points: '
             f'fields={{"{crop.around}": "points.npy", ...}}.'
         )
+    _check_followers(fields, len(crop.sides))
+
+
+def _check_followers(fields: ParsedFields, axes: int) -> None:
+    """Of a patch or a tile."""
     if "crop_start" in fields:
-        raise ShardpipeError('fields: a Patch adds the key "crop_start". Pick another name.')
-    if len(crop.sides) > 2:
-        check_volumes(fields)
-
-
-def check_volumes(fields: ParsedFields) -> None:
-    """For a cut of three axes."""
+        raise ShardpipeError('fields: the batch gets a key "crop_start". Pick another name.')
     for name, field in fields.items():
-        if field.follows_crop and not isinstance(field, Array):
+        if axes > 2 and field.follows_crop and not isinstance(field, Array):
             raise ShardpipeError(
                 f'fields: "{name}" has two axes, and cannot follow a cut of three. Read a volume '
                 'as an Array, and its labels as Array(..., channels=None, resize="nearest").'
@@ -56,12 +61,22 @@ def check_volumes(fields: ParsedFields) -> None:
 
 def check_rasters(part: Selection, crop: Crop, has_picture: bool) -> None:
     """Refuse what the index shows would come wrong."""
-    if isinstance(crop, Patch) and not has_picture:
+    tile = _tile_of(part)
+    # Values that were precomputed from tiles are still tiles, and have nothing left to cut.
+    if not has_picture and (isinstance(crop, Patch) or (tile and not part.catalog.values)):
         raise ShardpipeError(
-            "A Patch is cut from the main image, and no field is one. Read an array as one, as in "
-            'fields={"image": Array("npy")}.'
+            f"A {'tile' if tile else 'Patch'} is cut from the main image, and no field is one. "
+            'Read an array as one, as in fields={"image": Array("npy")}.'
         )
-    axes = len(crop.sides) if isinstance(crop, Patch) else 2
+    if tile and (part.grouping.resizes or crop.keeps_whole):
+        raise ShardpipeError(
+            "A tile has a size of its own, and keeps the stored scale. Drop buckets= and crop=."
+        )
+    if tile and isinstance(crop, Patch) and len(crop.sides) != len(tile):
+        raise ShardpipeError(f"A Patch of {crop.sides} cannot be cut from tiles of {tile}.")
+    axes = len(crop.sides if isinstance(crop, Patch) else tile) or 2
+    if tile:
+        _check_followers(part.decoded_as, axes)
     for name, field in part.decoded_as.items():
         is_npy = isinstance(field, Array) and not (field.decode or is_spatial(field.choices[0]))
         if is_npy and field.channels == "last":
@@ -70,3 +85,9 @@ def check_rasters(part: Selection, crop: Crop, has_picture: bool) -> None:
             causes = [explain_channels_first(name, shape, axes) for shape in some]
             if 2 * causes.count(None) < len(causes):
                 raise ShardpipeError(f"fields: {next(filter(None, causes))}")
+
+
+def _tile_of(part: Selection) -> tuple[int, ...]:
+    """The size of its samples, if they are tiles."""
+    windows = part.manifest.extras.windows
+    return max((form.tile for form in windows.forms), default=()) if windows else ()

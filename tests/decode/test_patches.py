@@ -117,7 +117,7 @@ def test_other_formats_are_decoded_once_and_then_cut(tmp_path):
         ({"fields": {"image": "npy"}}, "no field is one.*Array"),
         ({"fields": VOLUMES | {"labels": sp.Mask("seg.npy")}}, "cannot follow a cut of three"),
         ({"fields": VOLUMES | {"labels": "seg.npy"}}, "would not follow its crop"),
-        ({"fields": VOLUMES | {"crop_start": "points.npy"}}, 'adds the key "crop_start"'),
+        ({"fields": VOLUMES | {"crop_start": "points.npy"}}, 'gets a key "crop_start"'),
         ({"crop": sp.Patch((4, 4, 4), around="points", share=1)}, "lies outside the sides"),
         ({"crop": sp.Patch(4, around="points", share=1)}, r"and not \[N, 2\]"),
         (

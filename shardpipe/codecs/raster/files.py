@@ -11,8 +11,8 @@ import numpy as np
 from shardpipe.codecs.base import Shape, as_value_error
 from shardpipe.codecs.mask import Channels
 from shardpipe.codecs.picture.codec import PictureCodec
-from shardpipe.codecs.picture.common import Header
-from shardpipe.codecs.picture.header import picture_header
+from shardpipe.codecs.picture.common import Header, Unsupported
+from shardpipe.codecs.picture.header import open_picture, picture_header
 from shardpipe.codecs.picture.tiff import MOST_BANDS, SIGNATURE
 from shardpipe.codecs.raster.ranged import RangedArray, Values
 from shardpipe.errors import ShardpipeError
@@ -82,6 +82,27 @@ def read_image(data: bytes, has_channels: bool = True) -> Raster:
     return Raster(np.moveaxis(np.atleast_3d(values), -1, 0), is_arranged=True)
 
 
+def raster_header(data: bytes) -> Header:
+    """Like `picture_header`, and also of a TIFF that only an `Array` reads."""
+    try:
+        return picture_header(data)
+    except Unsupported as error:
+        if not _is_sound_tiff(data, error):
+            raise
+        return Header(error.shape[0], error.shape[1], 1, False)
+
+
+def has_bands(data: bytes) -> bool:
+    """Whether it is a TIFF that would lose bands as an image, or is none that we decode."""
+    if not re.match(SIGNATURE, data):
+        return False
+    try:
+        with open_picture(data) as image:
+            return bool(image.info["bands"] > len(image.getbands()))
+    except Unsupported as error:
+        return _is_sound_tiff(data, error)
+
+
 def import_extra(module: str) -> Any:
     try:
         return import_module(module)
@@ -119,3 +140,7 @@ def _read_tiff(data: bytes, has_channels: bool) -> Raster:
         return Raster(values.reshape(count, *values.shape[len(bands) :]), is_arranged=True)
     pages_are_bands = len(others) > 1 or (others and has_channels)
     return Raster(values if pages_are_bands else values[None], is_arranged=True)
+
+
+def _is_sound_tiff(data: bytes, error: Unsupported) -> bool:
+    return bool(error.shape and re.match(SIGNATURE, data))
