@@ -140,13 +140,13 @@ def _time_library(names: list[str], folder: Path, seconds: float) -> dict[str, t
     size, costs = arguments["batch_size"], {}
 
     if streams := [name for name in names if name != "Dataset"]:
-        theirs = _time(_plain_batches(folder, size, side), size, seconds)
+        theirs = time_items(_plain_batches(folder, size, side), size, seconds)
     for name in streams:
         batches = _batches(name, folder, arguments)
         batch = next(batches)
         for row, key in enumerate(batch["__key__"]):
             _check(_take_row(batch, row), plain.decode(plain.read(by_key[key]), side))
-        costs[name] = _time(batches, size, seconds), theirs
+        costs[name] = time_items(batches, size, seconds), theirs
         del batches  # which ends its workers
 
     if "Dataset" in names:
@@ -155,8 +155,8 @@ def _time_library(names: list[str], folder: Path, seconds: float) -> dict[str, t
         for number in order[:8]:
             _check(dataset[number], plain.decode(plain.read(entries[number])))
         costs["Dataset"] = (
-            _time((dataset[n] for n in cycle(order)), 1, seconds),
-            _time((plain.decode(plain.read(entries[n])) for n in cycle(order)), 1, seconds),
+            time_items((dataset[n] for n in cycle(order)), 1, seconds),
+            time_items((plain.decode(plain.read(entries[n])) for n in cycle(order)), 1, seconds),
         )
     return costs
 
@@ -211,7 +211,7 @@ def _unchanged(batch: Sample) -> Sample:
     return batch
 
 
-def _time(items: Iterable[object], samples_each: int, seconds: float) -> Cost:
+def time_items(items: Iterable[object], samples_each: int, seconds: float) -> Cost:
     items = iter(items)
     next(items)
     warm = time.perf_counter() + seconds / 2
