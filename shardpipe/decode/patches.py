@@ -16,7 +16,7 @@ from shardpipe.crops.patch import Block, Patch, Sides
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError
 from shardpipe.geometry import Size
-from shardpipe.job import Row, Sample
+from shardpipe.job import Row, Rows, Sample
 
 
 def is_placed_by_index(row: Row, target: Size | None, recipe: Recipe) -> bool:
@@ -25,6 +25,15 @@ def is_placed_by_index(row: Row, target: Size | None, recipe: Recipe) -> bool:
         return True
     needs_points = isinstance(recipe.crop, Patch) and recipe.crop.wants_point(row.seed)
     return not (recipe.main_array or needs_points or (row.window and row.window.tile))
+
+
+def cut_sizes(rows: Rows, crop: Crop) -> set[Size]:
+    """The heights and widths of those rows that are patches or tiles."""
+    if isinstance(crop, Patch):
+        sizes = {crop.sides}
+    else:
+        sizes = {window.tile.size for window in rows.windows or () if window and window.tile}
+    return {(size[-2], size[-1]) for size in sizes}
 
 
 def count_axes(crop: Crop, tile: Tile | None) -> int:

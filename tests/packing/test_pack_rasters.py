@@ -33,7 +33,7 @@ def test_tiffs_of_many_bands_with_classes_masks_and_pairs(tmp_path):
         np.testing.assert_array_equal(row["image"], block_of(BANDS, row))
         np.testing.assert_array_equal(row["mask"], block_of(mask[None], row))
         np.testing.assert_array_equal(row["radar"], block_of(radar.transpose(2, 0, 1), row))
-    assert "No problem" in printed("verify", source, "--decode")
+    assert "no fault" in printed("verify", source, "--decode")
 
 
 def test_a_folder_of_arrays(tmp_path):
