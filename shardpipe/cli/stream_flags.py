@@ -16,7 +16,7 @@ from typing import Any
 from shardpipe.cli.common import AllOf, at_least, list_of, parse_windows
 from shardpipe.codecs.table import has_frames, is_spatial
 from shardpipe.codecs.video.timing import Rate, are_clips
-from shardpipe.crops import CROP_CLASSES, NAMED_CROPS
+from shardpipe.crops import CROP_CLASSES, NAMED_CROPS, Patch
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.fields import FIELD_CLASSES, OWN_KEYS, Video, has_video, parse_fields
 from shardpipe.manifest.location import is_manifest
@@ -125,7 +125,7 @@ def source_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
         )
     # `Picture` fields have sizes of their own, and videos are fitted only with --frames.
     unfitted = has_only_views(parse_fields(fields or {})) or has_video(fields)
-    unfitted |= getattr(options.crop, "keeps_whole", False)
+    unfitted |= getattr(options.crop, "keeps_whole", False) or isinstance(options.crop, Patch)
     unfitted |= not catalog_of(manifest).reads_image_by_default and not any(
         field.follows_crop for field in parse_fields(fields or {}).values()
     )

@@ -28,7 +28,7 @@ from shardpipe.codecs.window import WINDOW
 from shardpipe.crops import locate_in_original
 from shardpipe.crops.patch import Block
 from shardpipe.decode.collate import convert_affine, is_blank, no_rows
-from shardpipe.decode.patches import block_keys, check_tile, choose_block, count_axes
+from shardpipe.decode.patches import block_keys, choose_block, count_axes
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.replay import Outs, replay, size_keys
 from shardpipe.errors import ShardpipeError, describe
@@ -239,7 +239,8 @@ class _SampleLoader:
 
     def load(self) -> Sample:
         row, recipe = self._row, self._recipe
-        if recipe.decode and (recipe.places_by_members or (row.window and row.window.tile)):
+        needs_placing = recipe.places_by_members or (row.window and row.window.tile)
+        if needs_placing and recipe.decode and not self._target:
             self._place()
         sample = self._own_keys()
         if self._block:
@@ -259,10 +260,6 @@ class _SampleLoader:
         row, recipe = self._row, self._recipe
         tile, sides = row.window.tile if row.window else None, row.size
         array = recipe.main_array and row.member(recipe.main_array)
-        if tile:
-            check_tile(tile, recipe, self._target, has_main=bool(array or sides))
-        if self._target:
-            return
         if recipe.main_array and array:
             self._row, axes = row._replace(size=None), count_axes(recipe.crop, tile)
             sides = self._value(recipe.main_array, array, decode=partial(_find_sides, axes))

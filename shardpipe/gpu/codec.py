@@ -68,7 +68,7 @@ class DeferringCodec(Codec):
         return ImageColumn(values)
 
     def _defer(self, data: bytes, context: Context) -> Encoded | None:
-        if not (header := picture_header(data)).plain_jpeg:
+        if context.block or not (header := picture_header(data)).plain_jpeg:
             return None
         shared = {} if context.shared is None else context.shared
         if BareJpeg not in shared:

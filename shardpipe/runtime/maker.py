@@ -191,7 +191,7 @@ class BatchMaker:
             alike = None not in extensions and len(set(map(type, own))) == 1
             if alike and not recipe.collation(name):
                 codecs[name] = own[0]
-        size, outputs = common_size(job), {}
+        size, outputs = common_size(job, recipe), {}
         for name, codec in codecs.items():
             if row := codec.buffer_shape(size, job.frames):
                 shape = len(job.valid), *row
