@@ -63,6 +63,8 @@ nav:
       - Diffusion: jobs/diffusion.md
       - Training on latents: jobs/latents.md
       - Video: jobs/video.md
+      - Action recognition: jobs/actions.md
+      - Speech: jobs/speech.md
       - Qwen-VL and NaViT, packed: jobs/packs.md
       - Vision-language, by length: jobs/vision-language.md
       - Classification: jobs/imagenet.md
