@@ -5,7 +5,7 @@ Times are in seconds on the file's own clock. Damage is a `ValueError`.
 
 from collections.abc import Iterator
 from fractions import Fraction
-from itertools import chain
+from itertools import chain, pairwise
 from typing import cast
 
 import av
@@ -15,6 +15,7 @@ from shardpipe.codecs.video.tracks import SoundTrack
 from shardpipe.storage.stretches import Content
 
 LEAD_IN = 0.25  # that a decoder needs to settle, since a packet leans on those before it
+MP3_LEAD_IN = 1.0  # whose packets may keep their bits in the last dozen
 LEAD_OUT = 0.05  # that the resampler looks ahead, and more
 
 _MAX_OVERLAP = 1  # by which a timestamp may go back
@@ -51,7 +52,8 @@ def packets_between(track: SoundTrack, start: float, end: float) -> range:
             "the sound's timestamps start again, as in files that are joined end to end (encode "
             "it anew)"
         )
-    first, stop = times.searchsorted([start - LEAD_IN, end + LEAD_OUT]).tolist()
+    lead_in = MP3_LEAD_IN if track.codec_name.startswith("mp3") else LEAD_IN
+    first, stop = times.searchsorted([start - lead_in, end + LEAD_OUT]).tolist()
     return range(max(first - 1, 0), min(stop + 1, len(times)))
 
 
@@ -78,6 +80,10 @@ def decode_packets(track: SoundTrack, numbers: range) -> Iterator[av.AudioFrame]
             if not may_fail:
                 raise ValueError(f"the sound is damaged ({error.strerror})") from None
             frames, may_fail = [], False
+        for before, frame in pairwise(frames):
+            if frame.pts is None:  # as in ADPCM, where a packet has many
+                ticks = before.samples / (before.sample_rate * track.tick)
+                frame.pts = cast(int, before.pts) + round(ticks)
         yield from () if is_hidden else frames
 
 
