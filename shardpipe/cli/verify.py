@@ -27,7 +27,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from shardpipe.codecs.table import BYTES, has_frames, indexed_as
+from shardpipe.codecs.raster.files import has_bands, read_image
+from shardpipe.codecs.table import BYTES, has_frames, indexed_as, is_spatial
 from shardpipe.errors import ShardpipeError, abridge, describe, whole_number
 from shardpipe.inspection.verify import Damage, verify
 from shardpipe.machine import usable_cores
@@ -90,7 +91,11 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _decode(extension: str, data: bytes) -> None:
-    indexed_as(extension).check(unzip_member(extension, data))
+    data = unzip_member(extension, data)
+    if is_spatial(extension) and has_bands(data):
+        read_image(data)
+    else:
+        indexed_as(extension).check(data)
 
 
 def _without_decoder(manifest: Manifest) -> dict[str, int]:
