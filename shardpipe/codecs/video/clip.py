@@ -21,7 +21,7 @@ from shardpipe.codecs.base import Shape
 from shardpipe.codecs.picture.common import Header
 from shardpipe.codecs.video.colour import Tags
 from shardpipe.codecs.video.containers import Aperture, Container, Track, read_container
-from shardpipe.codecs.video.demux import Listing, Packets, as_file, list_packets, open_file
+from shardpipe.codecs.video.demux import Listing, Packets, as_file, demux, list_packets, open_file
 from shardpipe.codecs.video.packets import FOR_SHOW, count_timed, find_frames
 from shardpipe.codecs.video.ranged import (
     KEY_SPACING,
@@ -192,11 +192,31 @@ def _read_clip(
     if changes := [*sides.get("palette", ()), *filter(None, sides.get("new_extradata", ()))]:
         keys = keys[keys <= max(min(changes), keys[0])]
     origin = tick * int(stamps[packet_of[0]] if has_times else listing.dts[packet_of[0]])
+    if (
+        container.demuxer == "mov"
+        and listing.is_discard[: packet_of[0]].any()
+        and file.streams.audio
+    ):
+        origin += tick * _wait_for_first_frame(data, stream, listing, int(packet_of[0]))
     order = stamps, packet_of, keys, decoder.reorder_depth
     timing = tick, origin, _seconds(ticks, tick)
     return Clip(
         lambda: decoder, listing.packets, *order, *timing, shape, stored, window, header, tags
     )
+
+
+def _wait_for_first_frame(data: Content, stream: VideoStream, listing: Listing, first: int) -> int:
+    """The ticks from the start of an edit to the packet `first`, if the edit cuts into a frame.
+
+    That is so after `ffmpeg -ss -c copy`. FFmpeg then moves the frames up to the edit's start, and
+    leaves the sound where it is. Its plainer reading of edit lists moves nothing.
+    """
+    with open_file(as_file(data), "mov", {**_NO_DECODING, "advanced_editlist": "0"}) as file:
+        packets = demux(file, [file.streams[stream.index]])
+        due = next((p.pts for p in packets if p.pos == listing.positions[first]), None)
+    wait = 0 if due is None else due - int(listing.pts[first])
+    # It is less than the frame that was cut into, unless the list has several edits.
+    return wait if 0 < wait < listing.durations[: first + 1].max() else 0
 
 
 def _seconds(ticks: Ints, tick: Fraction) -> Floats:
