@@ -115,7 +115,8 @@ class RangedPackets(Packets):
     @property
     def _header_span(self) -> tuple[int, int]:
         start, stop = self._route.header
-        return start, min(stop + _FIRST_BYTES * (self._route.demuxer != "mov"), len(self._data))
+        beyond = {"mov": 0, "ogg": _OGG_PAGE}.get(self._route.demuxer, _FIRST_BYTES)
+        return start, min(stop + beyond, len(self._data))
 
     @cached_property
     def _header(self) -> bytes:
@@ -182,9 +183,10 @@ class _Mp4Header(VirtualFile):
     """An MP4 whose `moov` box comes last, after a gap in which every read finds the end."""
 
     def __init__(self, brand: bytes, movie: bytes, size: int) -> None:
-        super().__init__(size + len(movie))
-        self._front = brand + struct.pack(">I4sQ", 1, b"free", size - len(brand))
-        self._movie, self._movie_start = movie, size
+        start = size + BATCH_BYTES  # FFmpeg would read its way across a short gap
+        super().__init__(start + len(movie))
+        self._front = brand + struct.pack(">I4sQ", 1, b"skip", start - len(brand))
+        self._movie, self._movie_start = movie, start
 
     def bytes_at(self, start: int, most: int) -> bytes:
         if start < self._movie_start:

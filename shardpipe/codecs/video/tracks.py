@@ -43,6 +43,7 @@ from shardpipe.storage.stretches import STRETCH_BYTES, Content, LargeMember
 MAX_PACKETS = 5_000_000  # a day of AAC or of Opus
 
 _SKIPS = "skip_samples"  # side data: the samples to drop at a packet's start, and at its end
+_TAGS = "strings_metadata", "metadata_update"  # side data that changes no sample
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,7 @@ def _describe_sound(data: Content, origin: str | None) -> Facts | None:
             return {}
         listing = _list(data, file, stream, with_crcs=True)
         facts = _describe(file, stream, listing)
-        if not listing.total or listing.side_data.keys() - {_SKIPS}:
+        if not listing.total or listing.side_data.keys() - {_SKIPS, *_TAGS}:
             return None
         seconds = int(listing.pts[-1] - listing.pts[0]) * Fraction(facts["tick"])
         spacing = max(STRETCH_BYTES, int(len(data) / max(seconds, 1)))  # a second of the file
