@@ -29,8 +29,8 @@ class PackedRows:
 
     def that_fit(self) -> list[int]:
         """All rows but those whose spare is too long. One stays if its pack has no other."""
-        packs, room = self._planned
-        fitting = [number for number, own in enumerate(self.lengths) if own <= room[number]]
+        packs, room, keeps_rows = self._planned
+        fitting = [n for n, own in enumerate(self.lengths) if keeps_rows or own <= room[n]]
         filled = {packs[number] for number in fitting}
         alone = [packs.index(pack) for pack in set(packs) - filled]
         return sorted(fitting + alone)
