@@ -26,6 +26,7 @@ from shardpipe.cli.stream_flags import (
     source_arguments,
 )
 from shardpipe.dataset.condition import filter_or_refuse
+from shardpipe.dataset.windows import cut_view
 from shardpipe.errors import ShardpipeError, log, printable
 from shardpipe.inspection import text
 from shardpipe.inspection.tables import format_count
@@ -34,6 +35,7 @@ from shardpipe.manifest.read import Manifest
 from shardpipe.manifest.view import View
 from shardpipe.plan.packs import Packs
 from shardpipe.plan.position import Position
+from shardpipe.storage.address import safe_repr
 from shardpipe.storage.reader import Reader
 
 if TYPE_CHECKING:
@@ -158,7 +160,10 @@ def _plan_runs(
 
     parts = StreamParts(buckets=buckets, fields=fields, crop=crop, flip=flip, on_error="skip")
     refusals = []
-    view = filter_or_refuse(View(Manifest(source)), options.where)
+    view = View(Manifest(source))
+    if options.windows is not None:
+        view = cut_view(view, **options.windows)
+    view = filter_or_refuse(view, options.where)
     selection = parts.select(view, lambda *refusal: refusals.append(refusal))
     recipe = replace(parts.recipe, fields=selection.decoded_as)
     planned, start = TrainSource(selection, **order), Position(options.epoch or 0)
@@ -182,7 +187,11 @@ def _stream_arguments(options: argparse.Namespace) -> tuple[dict[str, Any], str]
     as_code = {name: repr(value) for name, value in arguments.items()} | {"buckets": buckets}
     del as_code["source"]
     public = str(origin_of(options.manifest) or options.manifest)  # no password or signature
-    data = f"Dataset({public!r}).where({options.where!r})" if options.where else repr(public)
+    calls = f".where({options.where!r})" if options.where else ""
+    if options.windows is not None:
+        cut = "".join(f"{name}={safe_repr(value)}" for name, value in options.windows.items())
+        calls = f".windows({cut}){calls}"
+    data = f"Dataset({public!r}){calls}" if calls else repr(public)
     code = ", ".join([data, *(f"{name}={value}" for name, value in as_code.items())])
     return arguments, f"TrainStream({code}) on {format_count(options.world_size, 'rank')}"
 
