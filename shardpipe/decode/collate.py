@@ -14,7 +14,7 @@ from shardpipe.codecs.table import BYTES
 from shardpipe.codecs.tensors import as_tensor, first_odd_shape, in_one_type, stack
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.fields import GEOMETRY_KEYS, Collate
+from shardpipe.fields import GEOMETRY_KEYS, Array, Collate
 from shardpipe.fields.base import WITH_LENGTHS
 from shardpipe.geometry import Affine
 from shardpipe.job import ColumnSpec, Row, Sample
@@ -197,6 +197,8 @@ def _collate_by_codec(
 
 
 def _advise_stacking(name: str, shape: Shape, first: Shape, recipe: Recipe) -> str:
+    if isinstance(recipe.fields.get(name), Array):
+        return "Give all the same channels, and one size by buckets= or by crop=Patch(...)."
     if shape[1:] == first[1:]:
         way_out = "Store them all with the same channels, or make those agree in a"
     elif len(shape) == len(first) == 4:  # clips

@@ -24,6 +24,7 @@ from shardpipe.selection.checks import (
     explain_stretched,
 )
 from shardpipe.selection.layout import FIT_RECORD
+from shardpipe.selection.rasters import is_cut_to_size
 
 BAD_CROP = 0.25  # of an image's area
 FEW, SOME, MANY = 0.01, 0.05, 0.25  # shares of the samples
@@ -136,7 +137,9 @@ def _stacks_pictures(part: InspectedSource) -> bool:
     """Whether a column needs the main images of a batch to have one size."""
     fields = (part.selection.fields or {}).values()
     stacked = (f.follows_crop and f.collation in (None, "stack") for f in fields)
-    return part.crops_picture and not part.recipe.crop.keeps_whole and (not fields or any(stacked))
+    crop = part.recipe.crop
+    has_own_size = crop.keeps_whole or is_cut_to_size(part.selection, crop)
+    return part.crops_picture and not has_own_size and (not fields or any(stacked))
 
 
 def _advise_on_fit(run: DryRun, buckets: Buckets) -> Iterator[str]:

@@ -329,12 +329,14 @@ class InspectedSource:
         """Whether there is a main image, which gets the stream's crop and flip."""
         shaped, fields = self.selection.shaped, self.recipe.fields
         is_picture = any(map(is_spatial, shaped)) or bool(shaped and has_video(fields))
-        return is_picture and not has_only_views(fields)
+        return (is_picture or bool(shaped and self.recipe.main_array)) and not has_only_views(
+            fields
+        )
 
     def picture_counts(self) -> Ints:
         """How many samples have each of the manifest's shapes, as their `picture`'s."""
-        sides = self.manifest.shape_sides
-        counts: Ints = tally(self._picture_shapes, len(sides)) * sides[:, :2].all(axis=1)
+        sizes = self.selection.picture_sizes
+        counts: Ints = tally(self._picture_shapes, len(sizes)) * sizes.all(axis=1)
         return counts  # without the samples that lack one
 
     def stored(self, samples: Ints) -> Ints:
@@ -343,7 +345,7 @@ class InspectedSource:
 
     def geometry(self, sample: int, bucket: int, seed: int) -> Geometry:
         """Of a sample's `picture`, as the stream would crop and flip it on one visit."""
-        height, width = self.manifest.shape_sides[self._picture_shapes[sample], :2].tolist()
+        height, width = self.selection.picture_sizes[self._picture_shapes[sample]].tolist()
         size = max(1, height), max(1, width)
         if not self.crops_picture:
             return Geometry.whole(size, size)

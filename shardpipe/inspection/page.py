@@ -69,7 +69,7 @@ def _body(
     for title, rows in ("Timeline", timeline_table(report)), ("Sources", source_table(report)):
         yield from (tag("h2", title), _table(rows)) if rows else ()
     if pictured := [part for part in run.parts if part.picture and part.picture_counts().any()]:
-        sizes = np.concatenate([part.manifest.shape_sides[:, :2] for part in pictured])
+        sizes = np.concatenate([part.selection.picture_sizes for part in pictured])
         counts = np.concatenate([part.picture_counts() for part in pictured])
         marked = report["buckets"] if run.population.buckets else []
         chart = draw_ratio_histogram(sizes, counts, marked, sheets)
