@@ -1,16 +1,19 @@
 """One sample of a manifest, found by its index or key, and decoded at its own size."""
 
 import operator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from shardpipe.arrays import Ints
-from shardpipe.codecs.window import Tile
+from shardpipe.codecs.raster.files import has_bands
+from shardpipe.codecs.table import window_member
+from shardpipe.codecs.window import Tile, Window
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed, load_sample
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
-from shardpipe.fields import Mask
+from shardpipe.fields import Array, Choices, Mask
 from shardpipe.job import Sample
 from shardpipe.manifest.keys import KeyIndex
 from shardpipe.manifest.read import Manifest
@@ -70,10 +73,13 @@ class SampleReader:
     def sample(self, number: int) -> Sample:
         selection, recipe = self._tools = self._tools or self._new_tools()
         row = selection.row(number, seed=0)
+        tile = row.window and row.window.tile
+        if row.window and tile:  # it is read whole, since no field says which members follow it
+            row = row._replace(window=Window(item=window_member(row.window, bytes)))
         sample = load_sample(row, None, {}, recipe, self._open_reader())
         if isinstance(sample, Failed):
             raise ShardpipeError(describe(row.url, row.key, f"{sample}.")) from sample.__cause__
-        if tile := row.window and row.window.tile:
+        if tile:
             sample |= {name: _cut_out(tile, value) for name, value in sample.items()}
         return sample
 
@@ -94,7 +100,22 @@ class SampleReader:
         selection = StreamParts(training=False).select(View(self._manifest))
         # Nothing is cropped, so boxes stay as they are stored, with their outlines and keypoints.
         masks = {name: f for name, f in selection.decoded_as.items() if isinstance(f, Mask)}
-        return selection, StreamParts(fields=masks or None, training=False).recipe
+        arrays = {
+            name: Array(own[0]) for name, own in selection.members.items() if self._has_bands(own)
+        }
+        return selection, StreamParts(fields=masks | arrays or None, training=False).recipe
+
+    def _has_bands(self, choices: Choices) -> bool:
+        """Whether a member is a TIFF that is no colours, going by the first that has it."""
+        if len(choices) != 1 or not choices[0].endswith(("tif", "tiff")):
+            return False
+        samples = self._manifest.fields[choices[0]].sample
+        (extent,) = self._manifest.extents(
+            choices[0], np.array([0 if samples is None else samples[0]])
+        )
+        with suppress(ValueError):  # damage is reported in that sample's own turn
+            return bool(extent and has_bands(self.read(extent)))
+        return False
 
     def _open_reader(self) -> Reader:
         if self._reader is None:

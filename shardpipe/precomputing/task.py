@@ -62,6 +62,7 @@ class Computation:
         self.may_differ = not version and has_hidden_inputs(function, hooks)
         self.reads_image = any(
             any(map(is_picture_data, part.layout.extensions))
+            or part.layout.array
             or part.catalog.reads_latent(part.layout)
             for part in selection.parts
         )

@@ -153,7 +153,8 @@ class PrecomputedCatalog(Catalog):
         return layout if layout.reads_picture else layout._replace(picture=())
 
     def check_crop_and_flip(self, layout: Layout, crop: object, flip: bool) -> None:
-        if (flip or crop != "center") and not any(map(is_picture_data, layout.extensions)):
+        reads_image = layout.array or any(map(is_picture_data, layout.extensions))
+        if (flip or crop != "center") and not reads_image:
             raise ShardpipeError(
                 f"{'flip=True' if flip else f'crop={crop!r}'} needs a picture, and a stream of "
                 f"{self.manifest} reads precomputed values, whose crop and flip are fixed. Give it "
