@@ -1,6 +1,6 @@
 """One rank's share of the samples, and the batches of those that are not stored yet."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from fractions import Fraction
@@ -126,6 +126,11 @@ class _ShareSchedule(ValSchedule):
 
     def rows(self, numbers: Ints, seeds: list[int]) -> Rows:
         return self.selection.rows(numbers, seeds, self._copied)
+
+    def job(self, position: Position, spares: Mapping[int, int] | None = None) -> Job:
+        """Values are matched to samples by their rows, so none may go from a pack."""
+        job = super().job(position, spares)
+        return job._replace(packing=job.packing and job.packing._replace(keeps_rows=True))
 
     def planned(self, position: Position) -> PlannedBatch:
         planned = super().planned(position)
