@@ -13,7 +13,7 @@ import numpy as np
 from shardpipe.arguments import replace
 from shardpipe.codecs.table import has_pixels
 from shardpipe.errors import ShardpipeError, abridge, printable
-from shardpipe.fields import Choices, ParsedFields
+from shardpipe.fields import Choices, ParsedFields, has_audio
 from shardpipe.job import SIZES_COLUMN, VISIT_COLUMN, ColumnSpec
 from shardpipe.manifest.format import PRECOMPUTED
 from shardpipe.manifest.main_image import Presence, main_clip
@@ -134,7 +134,8 @@ class PrecomputedCatalog(Catalog):
     ) -> Layout:
         """Values go by their names, and images are read only where `fields` asks for them.
 
-        One that is read beside a latent gets the crop that the latent was made from.
+        One that is read beside a latent gets the crop that the latent was made from, and sound
+        gets its stretch of time.
         """
         extensions = self.manifest.fields
         if fields is None:
@@ -146,7 +147,8 @@ class PrecomputedCatalog(Catalog):
         else:
             layout = lay_out(self._resolve_values(fields), extensions, decode, picture)
         if decode and SIZES in extensions:
-            if not first_rules and crops_any(fields or {}) and self.reads_latent(layout):
+            follows = crops_any(fields or {}) or has_audio(fields or {})
+            if not first_rules and follows and self.reads_latent(layout):
                 layout.columns[VISIT_COLUMN] = (SIZES,)
             elif not layout.reads_picture:
                 layout.columns[SIZES_COLUMN] = (SIZES,)
