@@ -7,7 +7,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +95,8 @@ class _Result:
             extensions = self._write_fields(writer)
             writer.store_keys(self._key_chunks, order=("text", "end"))
             writer.store_shapes(self._shapes.array())
+            kept = (own.manifest.stretches_of(own.view.all_flags()) for own in self._sources)
+            writer.store_stretches(chain.from_iterable(kept))
             entries = {
                 **writer.store_extras(extras := self._extras()),
                 PRECOMPUTED: {

@@ -19,7 +19,7 @@ from shardpipe.errors import ShardpipeError, abridge
 from shardpipe.fields import Choices, Fields, ParsedFields, parse_fields
 from shardpipe.fields.annotations import with_recorded_keypoints
 from shardpipe.geometry import Size
-from shardpipe.job import VISIT_COLUMN, FieldMembers, Row, Rows
+from shardpipe.job import VISIT_COLUMN, FieldMembers, Large, Row, Rows
 from shardpipe.manifest.fingerprints import digests, fingerprints
 from shardpipe.manifest.keys import Hashes
 from shardpipe.manifest.main_image import having, main_image
@@ -36,6 +36,8 @@ from shardpipe.selection.layout import (
     recorded_fields,
     with_masks,
 )
+from shardpipe.storage.shard import Extents
+from shardpipe.storage.stretches import LARGE_BYTES
 
 ExtraColumns = Mapping["Selection", Columns]
 
@@ -186,7 +188,9 @@ class Selection(BaseSelection):
         read = self.layout.columns | extra[self] if extra else self.layout.columns
         columns = {spec: FieldMembers(*manifest.members(c, samples)) for spec, c in read.items()}
         keys, sizes = manifest.keys(samples), self._sizes(numbers)
-        return Rows(keys, urls, seeds, sizes, columns, windows=self._windows(samples))
+        stretches = manifest.stretches.of(cast(Extents, own.contents) for own in columns.values())
+        windows = self._windows(samples)
+        return Rows(keys, urls, seeds, sizes, columns, windows=windows, stretches=stretches)
 
     def row(self, number: int, seed: int) -> Row:
         """One of `rows`, at less cost."""
@@ -197,7 +201,9 @@ class Selection(BaseSelection):
         (size,) = self._sizes(numbers)
         members = {spec: manifest.member(choices, sample) for spec, choices in read}
         (window,) = self._windows(np.array([sample])) or [None]
-        return Row(key, url, seed, size, members, window=window)
+        digests = [own[1].digest for own in members.values() if own and own[1].size > LARGE_BYTES]
+        large = Large.of(dict(manifest.stretches.entries(digests))) if digests else None
+        return Row(key, url, seed, size, members, window=window, large=large)
 
     def check_crop_and_flip(self, crop: object, flip: bool) -> None:
         """Refuse a stream's arguments if they would do nothing to these samples."""
