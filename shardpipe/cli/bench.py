@@ -19,6 +19,7 @@ from typing import Any
 from shardpipe.cli.common import add_json_flag, list_of, progress, show
 from shardpipe.cli.stream_flags import add_source_arguments, source_arguments
 from shardpipe.dataset.condition import filter_or_refuse
+from shardpipe.dataset.windows import cut_view
 from shardpipe.errors import warn
 from shardpipe.fields import has_video, parse_fields
 from shardpipe.inspection.tables import explain_undecoded_videos, format_size, format_table
@@ -56,8 +57,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     arguments, _ = source_arguments(options)
     manifest = Manifest(options.manifest)
-    filter_or_refuse(View(manifest), options.where)  # a mistake in it is found here
-    arguments["where"] = options.where
+    view = View(manifest)
+    view = view if options.windows is None else cut_view(view, **options.windows)
+    filter_or_refuse(view, options.where)  # a mistake in it is found here
+    arguments |= {"where": options.where, "windows": options.windows}
     if not arguments["fields"] and (clips := clip_members(manifest)):
         warn(explain_undecoded_videos(clips))
 
@@ -86,13 +89,16 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _stream(source: str, where: str | None, **arguments: Any) -> Any:
+def _stream(
+    source: str, where: str | None, windows: dict[str, Any] | None, **arguments: Any
+) -> Any:
     """Each run has its own order, or the first would fill the page cache for all the others."""
     from shardpipe.dataset.dataset import Dataset
     from shardpipe.stream.train import TrainStream
 
     warnings.simplefilter("ignore")  # they would come once a run; `inspect` gives them
-    data = source if where is None else Dataset(source).where(where)
+    data = Dataset(source) if windows is None else Dataset(source).windows(**windows)
+    data = data if where is None else data.where(where)
     return TrainStream(data, **arguments, seed=secrets.randbits(32), rank=0, world_size=1)
 
 

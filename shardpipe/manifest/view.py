@@ -251,9 +251,8 @@ def _recordings(manifest: Manifest) -> list[FieldTable]:
 
 def _read_length(shown: ColumnReader, heard: ColumnReader, where: Where) -> Cells:
     video, sound = shown(where), heard(where)
-    return Cells(
-        "number", np.where(video.present, video.values, sound.values), video.present | sound.present
-    )
+    is_heard = sound.present & (video.values == 0)  # as beside a cover image
+    return Cells("number", np.where(is_heard, sound.values, video.values), is_heard | video.present)
 
 
 def _read_bytes(manifest: Manifest, where: Where) -> Cells:

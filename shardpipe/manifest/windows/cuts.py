@@ -138,7 +138,7 @@ class ListedCuts(TimedCuts):
         super().__init__(files)
         self._listed, self.documents, self.columns = listed, documents, columns or {}
         self.runs, self.name, self.form = Runs(listed.ends), listed.digest, listed.form
-        self._period = np.where(self._seconds > 0, self._seconds / self._frames, np.nan)
+        self._period = np.where(self._frames > 1, self._seconds / self._frames, np.nan)
         self._latest = self._seconds + np.fmax(self._period, OVERRUN)
 
     def times(self, windows: Where) -> tuple[Floats, Floats]:
@@ -181,8 +181,8 @@ class ListedCuts(TimedCuts):
             return f"{which} is {'empty' if end == start else 'reversed'}"
         if not self._seconds[file] > 0:
             return _NO_LENGTH
-        if math.isnan(length[file]):
-            return f"{which} is of a recording, which has no frames"
+        if in_frames and math.isnan(self._period[file]):
+            return f"{which} is of a file that has no video"
         return f"{which} is outside its clip, which has {length[file]:.7g}"
 
 
