@@ -7,4 +7,5 @@ grouping  which samples may share a batch: the meanings of `buckets`
 filters   leaves out the samples that lack a member or break a limit
 samples   the `Selection` that all of those make, its digest, and the rows of its samples
 checks    what the index says of the fields before the first batch, and the refusals that follow
+whole     the large members that are read whole, though a part of each would do
 """
