@@ -13,7 +13,9 @@ from shardpipe.codecs.base import Context
 from shardpipe.codecs.picture.codec import MultiCropCodec, PictureCodec
 from shardpipe.codecs.picture.fit import is_scaled_whole
 from shardpipe.crops.mosaic import Mosaic
+from shardpipe.crops.patch import Patch
 from shardpipe.decode.mosaic import UnplacedRecipe
+from shardpipe.decode.patches import is_placed_by_index
 from shardpipe.decode.recipe import Recipe
 from shardpipe.fields import Picture
 from shardpipe.geometry import Size
@@ -66,6 +68,8 @@ class Keys:
     def pictures(self, row: Row, target: Size | None) -> dict[ColumnSpec, CachedPicture]:
         if row.has_recorded_crop:  # its crop is that of its stored values, and not its seed's
             return {}
+        if not is_placed_by_index(row, target, self._recipe):
+            return {}
         pictures, context = {}, None
         for column, member in row.members.items():
             if not member or column.role is not ColumnRole.VALUE:
@@ -91,6 +95,7 @@ class Keys:
 
     def _context(self, row: Row, target: Size | None) -> Context:
         flipped = bool(row.size) and self._recipe.flips(row.seed)
+        target = row.size if isinstance(self._recipe.crop, Patch) else target  # it has its own
         return Context(
             geometry=row.size and target and self._recipe.crop(row.size, target, row.seed, flipped),
             flipped=flipped,
