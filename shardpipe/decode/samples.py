@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain, filterfalse, starmap
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -29,6 +29,7 @@ from shardpipe.crops import locate_in_original
 from shardpipe.crops.patch import Block
 from shardpipe.decode.collate import convert_affine, is_blank, no_rows
 from shardpipe.decode.patches import block_keys, choose_block, count_axes
+from shardpipe.decode.ranges import open_large_members
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.replay import Outs, replay, size_keys
 from shardpipe.errors import ShardpipeError, describe
@@ -77,6 +78,8 @@ def load_samples(
     """
 
     loaded: list[Sample | Failed] = []
+    if rows and rows[0][0].large:
+        rows = [(open_large_members(row, recipe, reader), outs) for row, outs in rows]
     for part in group_by_bytes([_stored_bytes(row) for row, _ in rows]):
         group = rows[part]
         # Each step is done for all of a group before the next: see `Codec.begin`.
@@ -126,13 +129,13 @@ def size_keys_of(geometry: Geometry, recipe: Recipe) -> Sample:
 
 def _stored_bytes(row: Row) -> int:
     contents = (content for _, content in filter(None, row.members.values()))
-    return sum(len(own) if isinstance(own, bytes) else own.size for own in contents)
+    return sum(own.size if isinstance(own, Extent) else len(own) for own in contents)
 
 
 def _read_together(rows: Sequence[tuple[Row, Outs]], reader: Reader) -> _Read:
     """Read the members of some rows. Returns the call that gives each one's bytes."""
     members = (member for row, _ in rows for member in row.members.values() if member)
-    extents = dict.fromkeys(content for _, content in members if not isinstance(content, bytes))
+    extents = dict.fromkeys(content for _, content in members if isinstance(content, Extent))
     found: dict[Extent, bytes] = {}
     if extents:
         with suppress(Exception):  # each is then read by itself, which retries or says why not
@@ -141,8 +144,8 @@ def _read_together(rows: Sequence[tuple[Row, Outs]], reader: Reader) -> _Read:
 
     def read(member: Member) -> bytes:
         extension, content = member
-        if isinstance(content, bytes):
-            return content
+        if not isinstance(content, Extent):  # bytes or, for a codec that takes one, a `LargeMember`
+            return cast(bytes, content)
         if (data := found.get(content)) is None:
             try:
                 data = found[content] = reader.read(content)

@@ -27,7 +27,7 @@ from shardpipe.decode.images import ImageJob, common_size
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import load_samples
 from shardpipe.geometry import Geometry
-from shardpipe.job import ColumnRole, Job, Row
+from shardpipe.job import UNREAD_BYTES, ColumnRole, Job, Row
 from shardpipe.stopwatch import Stage, timed
 from shardpipe.storage.reader import Reader
 from shardpipe.waiting import ThreadPool, WaitReason
@@ -174,7 +174,10 @@ class BatchMaker:
             columns = {
                 name: codec.view(buffer) for name, (codec, buffer) in outputs.result().items()
             }
-            return self._assemble(job, loaded, draft or Draft(job, self._recipe, columns))
+            result = self._assemble(job, loaded, draft or Draft(job, self._recipe, columns))
+            if unread := sum(job.rows.unread):
+                return result._replace(counts={**result.counts, UNREAD_BYTES: unread})
+            return result
 
         return finish
 

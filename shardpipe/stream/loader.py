@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from shardpipe.errors import ShardpipeError, one_of, whole_number
+from shardpipe.job import UNREAD_BYTES
 from shardpipe.runtime.executors import RunSettings, parse_device
 from shardpipe.runtime.jobs import Counters
 from shardpipe.stream.base import cursor_of
@@ -257,7 +258,7 @@ class Loader:
         |---|---|
         | `wait_share` | The share of the time spent waiting for a batch, the first included. |
         | `samples`, `samples_per_second` | The valid rows delivered, and their rate. |
-        | `bytes_read` | The stored size of the members delivered. |
+        | `bytes_read` | The stored size of the members delivered, or of the parts that were read. |
         | `retries` | Remote requests that were repeated. |
         | `skipped` | Samples that failed, and were replaced under `on_error="skip"`. |
         | `rejected` | Samples that your transform marked as not valid. |
@@ -277,7 +278,7 @@ class Loader:
             "samples": counters.samples,
             "samples_per_second": counters.samples / elapsed,
             "wait_share": self._waited / elapsed,
-            "bytes_read": counters.bytes_read,
+            "bytes_read": counters.bytes_read - counters.extra[UNREAD_BYTES],
             "retries": counters.retries,
             "skipped": counters.skipped,
             "rejected": counters.rejected,

@@ -106,7 +106,8 @@ class Runner:
         if self.position is None:
             positions = islice(schedule.positions(position, self._stride), most)
             reader = self.pipeline.reader
-            jobs = cursor.shards.jobs(schedule, positions, reader, self._counters, self._stride)
+            parts = reader, self._counters, self._stride, cursor.recipe
+            jobs = cursor.shards.jobs(schedule, positions, *parts)
             self.pipeline.start(jobs)
         try:
             batch = next(self.pipeline)
