@@ -163,7 +163,7 @@ def _time_sample(row: Row, job: Job, recipe: Recipe, reader: Reader) -> tuple[fl
 def _resizes(codec: Codec, context: Context) -> bool:
     geometry = context.geometry if codec.spatial or isinstance(codec, MaskOf) else None
     follows = geometry is not None and (geometry.scaled != geometry.original or geometry.is_padded)
-    return follows or isinstance(codec, MultiCropCodec)
+    return follows or bool(context.own_crop) or isinstance(codec, MultiCropCodec)
 
 
 def _in_memory(row: Row, reader: Reader) -> Row:

@@ -31,7 +31,7 @@ def image_tokens(view: View, layout: Layout, fields: ParsedFields, crop: Crop) -
         sizes = layout.as_pictures(table) if name == array else table
         frame_tokens = crop.tokens(sizes[:, 1:3])  # [shape]
         shape_of = timed_by = shape_numbers(view, choices)
-        steps = np.ones(len(sides), np.int64)  # [shape]: the tokens along time
+        steps: Ints = np.ones(len(sides), np.int64)  # [shape]: the tokens along time
         if video and (field := fields.get(name)) and field.has_frames:
             if name != video and field.fps in (None, "fit"):  # it keeps to the main video's times
                 field, timed_by = fields[video], shape_numbers(view, layout.members[video])
