@@ -25,6 +25,7 @@ from shardpipe.selection.checks import (
 )
 from shardpipe.selection.layout import FIT_RECORD
 from shardpipe.selection.rasters import is_cut_to_size
+from shardpipe.selection.whole import explain_whole_reads
 
 BAD_CROP = 0.25  # of an image's area
 FEW, SOME, MANY = 0.01, 0.05, 0.25  # shares of the samples
@@ -43,6 +44,7 @@ def give_advice(run: DryRun, report: dict[str, Any]) -> Iterator[str]:
         )
         yield from explain_stretched(part.selection)
         yield from filter(None, [explain_costly_requests(part.selection)])
+        yield from explain_whole_reads(part.selection)
     if run.grouping.budget:
         yield from _advise_on_fill(run, report["fill"])
     elif isinstance(run, TrainRun) and "waste" in report:
