@@ -17,8 +17,9 @@ from shardpipe.arguments import replace
 from shardpipe.codecs.base import Codec, Context
 from shardpipe.codecs.objects import Objects, move_boxes
 from shardpipe.codecs.picture.codec import MultiCropCodec
-from shardpipe.codecs.table import codec_for, kind_of
+from shardpipe.codecs.table import codec_for, kind_of, window_member
 from shardpipe.codecs.video.codec import VideoCodec
+from shardpipe.codecs.window import WINDOW
 from shardpipe.fields import Boxes, main_video
 from shardpipe.geometry import Geometry, Size
 from shardpipe.inspection.dry_run import DryRun, InspectedSource, Loss, Outcomes, share_cut_off
@@ -280,7 +281,7 @@ class _ThumbnailMaker:
         codec = part.recipe.codec(name, member[0])
         assert isinstance(codec, VideoCodec)
         data = self._read(member[0])
-        return _make_strip(codec.for_row(frames, training=True), data, geometry, self._row.seed)
+        return _make_strip(codec.for_row(frames, training=True), data, geometry, self._row)
 
     def _with_boxes(self, thumbnail: Thumbnail) -> Thumbnail:
         found: list[list[LabelledBox]] = []  # for each field that can be read
@@ -315,14 +316,16 @@ class _ThumbnailMaker:
     def _read(self, extension: str) -> bytes:
         (extent,) = self._part.manifest.extents(extension, self._stored)
         assert extent
+        if extension == WINDOW and self._row.window:
+            return window_member(self._row.window, lambda: self._reader.read(extent))
         return unzip_member(extension, self._reader.read(extent))
 
 
-def _make_strip(codec: Codec, data: bytes, geometry: Geometry, seed: int) -> list[StripFrame]:
+def _make_strip(codec: Codec, data: bytes, geometry: Geometry, row: Row) -> list[StripFrame]:
     """Through the stream's own codec, but uncropped, so that the page can show what is cut off."""
     size, flipped = geometry.original, geometry.flipped
     whole = Geometry.whole(size, shown_size(size, FRAME_SIDE), flipped)
-    context = Context(whole, flipped, size=size, seed=seed)
+    context = Context(whole, flipped, size=size, seed=row.seed, window=row.window)
     pixels, extras, _ = codec.decode(data, context)
     times = extras["times"]
     shown = np.unique(np.linspace(0, len(times) - 1, STRIP_FRAMES).round().astype(int))

@@ -72,6 +72,11 @@ def collect(location: str, output: Path, options: SourceOptions) -> Collection:
         )
     _refuse_flags(options, _A_MANIFEST)
     manifest = Manifest(location)
+    if manifest.extras.windows:
+        raise ShardpipeError(
+            f"The samples of {redact(location)} are windows, and each would get a copy of its "
+            "whole file. Pack the manifest of the files, and index the new shards with --windows."
+        )
     collection = _collect_manifest(filter_or_refuse(View(manifest), options.where), options)
     collection.video = options.video or has_clips(manifest)
     collection.declare("--mask", options.mask, "mask")
