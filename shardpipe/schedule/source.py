@@ -30,6 +30,7 @@ from shardpipe.schedule.schedule import (
 from shardpipe.schedule.timeline import TimelineEntry, TimelineSchedule
 from shardpipe.selection.checks import explain_costly_requests, explain_stretched
 from shardpipe.selection.samples import BaseSelection, Selection
+from shardpipe.selection.whole import explain_old_index
 from shardpipe.waiting import start_thread
 
 
@@ -141,6 +142,7 @@ class PlannedSource(ABC):
         for part in parts:
             yield from part.left_out
         yield from filter(None, map(explain_costly_requests, parts))
+        yield from filter(None, map(explain_old_index, parts))
         if parts[0].decode:
             yield from (line for part in parts for line in explain_stretched(part))
 
