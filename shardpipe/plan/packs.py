@@ -30,7 +30,7 @@ MIN_POOL_PACKS, MAX_POOL_PACKS = 64, 256  # fewer pack badly, and more are slow 
 MAX_POOL_ITEMS = 1 << 14  # so many pack well whatever their lengths, and each takes a turn
 
 _POOL_BITS, _LENGTH_BITS, _INDEX_BITS = 11, 20, 32  # of the key that items are sorted by
-_ITEMS_AT_ONCE = 1 << 20
+_ITEMS_AT_ONCE = 1 << 19
 
 
 @frozen
@@ -186,23 +186,26 @@ def _long_to_short(lengths: Ints, budget: int, sizes: Ints, drawn: Ints) -> Ints
 
 def _place_items(lengths: Ints, budget: int, sizes: Ints, packs: Ints) -> Ints:
     """The pack of each item within its pool, or -1. Every turn places one item of each pool."""
-    signed, unsigned = (np.int16, np.uint16) if budget < 1 << 15 else (np.int32, np.uint32)
-    lengths, found = lengths.astype(signed), np.full(len(lengths), -1, np.int64)
+    bits = int(packs.max()).bit_length()
+    signed, unsigned = (np.int32, np.uint32) if budget << bits < 1 << 30 else (np.int64, np.uint64)
+    lengths, found = lengths.astype(signed) << bits, np.full(len(lengths), -1, signed)
     starts, sizes = np.cumsum(sizes) - sizes, sizes * (packs > 0)
     by_size = np.argsort(-sizes, kind="stable")  # so that the pools with items left come first
-    starts, width = starts[by_size], int(packs.max())
-    room = np.where(np.arange(width) < packs[by_size, None], budget, 0).astype(signed)
-    rows, snug = np.arange(len(sizes)) * width, budget // SNUG
+    starts, pools = starts[by_size], np.arange(len(sizes))
+    # [pack, pool]: its room, with its number in the low bits, so that `min` and `max` find both
+    numbers = np.arange(packs.max())[:, None]
+    room = (np.where(numbers < packs[by_size], budget << bits, 0) + numbers).astype(signed)
+    full, low_bits = budget // SNUG + 1 << bits, (1 << bits) - 1
     busy = len(sizes) - np.bincount(sizes).cumsum()[:-1]  # [turn]: the pools with an item
     for turn, count in enumerate(busy.tolist()):
-        items, row = starts[:count] + turn, rows[:count]
+        items = starts[:count] + turn
         length = lengths[items]
-        after = room[:count] - length[:, None]  # [pool, pack]
-        tightest = after.view(unsigned).argmin(axis=1)  # too little room is a large number here
-        emptiest = after.argmax(axis=1)
-        least, most = after.take(row + tightest), after.take(row + emptiest)
-        pack, fits = np.where((least <= snug) | (most < length), tightest, emptiest), most >= 0
-        room.ravel()[row + pack] -= length * fits
+        after = room[:, :count] - length
+        tightest = after.view(unsigned).min(axis=0).view(signed)  # too little room wraps around
+        emptiest = after.max(axis=0)
+        pack = np.where((tightest < full) | (emptiest < length), tightest, emptiest) & low_bits
+        fits = emptiest >= 0
+        room[pack, pools[:count]] -= length * fits
         found[items] = np.where(fits, pack, -1)
     return found
 

@@ -18,6 +18,7 @@ from shardpipe.selection.grouping import ByLengthOf, Refusals
 from shardpipe.selection.layout import Layout
 from shardpipe.selection.tokens import image_tokens
 
+MAX_LISTED = 1 << 20  # up to this, every length is a shape, which spares a sort of all samples
 _NEGATIVE, _MISSING = -1, -2  # in place of a length
 
 
@@ -91,11 +92,12 @@ class InPacks(ByLengthOf):
 
 
 def _as_shapes(lengths: Ints) -> tuple[Ints, Ints]:
-    """The number of each length among the distinct ones, and those as a table of shapes."""
-    parts = [slice(start, start + CHUNK) for start in range(0, len(lengths), CHUNK)]
-    distinct = np.unique(np.concatenate([np.unique(lengths[part]) for part in parts]))
-    shape_of = np.empty(len(lengths), np.min_scalar_type(len(distinct)))
-    for part in parts:
-        shape_of[part] = distinct.searchsorted(lengths[part])
+    """The number of each length's shape, and the table of shapes. It uses up `lengths`."""
+    if (longest := int(lengths.max())) < MAX_LISTED:
+        distinct = np.arange(_MISSING, longest + 1)
+        lengths -= _MISSING
+    else:
+        distinct, lengths = np.unique(lengths, return_inverse=True)
+    shape_of = lengths.astype(np.min_scalar_type(len(distinct)))
     has_length = distinct != _MISSING
     return shape_of, np.column_stack([has_length, distinct * has_length]).astype(np.int64)

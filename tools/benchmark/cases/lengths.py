@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import shardpipe as sp
 from tools.benchmark.table import Figures, Row, Table, take_rounds
@@ -47,10 +48,14 @@ def run(
     return Table(about, take_rounds(rows, measure))
 
 
+def text_lengths(samples: int) -> NDArray[np.int16]:
+    lengths = np.random.default_rng(0).lognormal(np.log(400), 0.7, samples)
+    return lengths.clip(1, LONGEST).astype(np.int16)
+
+
 def _write(folder: Path, samples: int) -> Path | str:
-    lengths = np.random.default_rng(0).lognormal(np.log(400), 0.7, samples).clip(1, LONGEST)
     with tarfile.open(folder / "tokens.tar", "w") as tar:
-        for number, length in enumerate(lengths.astype(int).tolist()):
+        for number, length in enumerate(text_lengths(samples).tolist()):
             np.save(file := io.BytesIO(), np.ones(length, np.uint8))
             entry = tarfile.TarInfo(f"{number}.npy")
             entry.size = file.tell()

@@ -7,6 +7,8 @@
   stored    a bucket for each of some 34,000 stored shapes
   view      a condition on two columns, which keeps about 85% of the samples
   timeline  nine tenths of the shards, and from the middle of epoch 7 all, in another manifest
+  packs     a pack of 8,192 tokens a step; a sample is log-normal text and a photo at its own size
+  packs-rescale   the same, after --rescales
 
 A real Loader reads sparse files of zeros, undecoded. It needs Linux, and 6 GB for 100 million.
 A resume is run with each count of --workers; its time, and a fresh start, are with the first.
@@ -24,6 +26,7 @@ import numpy as np
 import psutil
 
 import shardpipe as sp
+from tools.benchmark.cases.lengths import text_lengths
 from tools.benchmark.internals import index_zeros, memory
 from tools.benchmark.launch import in_child, watching
 from tools.benchmark.table import Figures, Row, Table, take_rounds
@@ -33,7 +36,17 @@ SIZES = {"jpg": 100_000, "txt": 80, "json": 600}  # bytes
 RANKS, BATCH_SIZE = 1024, 32
 STEP = 0.1  # seconds of training
 THOUSAND_KIB = 1_024_000  # this table's MB
-CASES = ("plain", "mix", "min-side", "rescale", "stored", "view", "timeline")
+CASES = (
+    "plain",
+    "mix",
+    "min-side",
+    "rescale",
+    "stored",
+    "view",
+    "timeline",
+    "packs",
+    "packs-rescale",
+)
 EPOCH = 7  # in which a run resumes
 CONDITION = "score > 0.1 and width >= 448"
 STEPS_LEFT, STEPS_TAKEN = 150, 200  # by a resumed run, which so goes on into the next epoch
@@ -53,8 +66,9 @@ def run(
         index = sum(path.stat().st_size for path in manifest.parent.glob("manifest.*"))
         arguments = _arguments(row["case"], manifest, samples)
         state = in_child(_past_the_change, arguments) if row["case"] == "timeline" else None
-        times = rescales if row["case"] == "rescale" else 0
-        start = partial(in_child, _start, arguments, times, state)
+        times = rescales if row["case"].endswith("rescale") else 0
+        steps = in_child(_epoch_steps, arguments) if times else 0
+        start = partial(in_child, _start, arguments, times, steps, state)
         fresh, resumed = start(workers[0], False), [start(count, True) for count in workers]
         peaks = [max(fresh["memory"], resumed[0]["memory"]), *(r["memory"] for r in resumed[1:])]
         return {
@@ -70,7 +84,9 @@ def run(
         }
 
     rows = [Row(case=case, millions=count) for case in cases for count in millions]
-    about = f"One rank of {RANKS:,}, with batches of {BATCH_SIZE}. Rescales: {rescales}."
+    about = (
+        f"One rank of {RANKS:,}, with batches of {BATCH_SIZE} or of a pack. Rescales: {rescales}."
+    )
     return Table(about, take_rounds(rows, measure))
 
 
@@ -84,11 +100,11 @@ def synthetic(folder: Path, samples: int) -> Path:
 
 def _sizes_in_shard(number: int) -> list[tuple[int, ...]]:
     """They repeat after a million samples, so that larger manifests differ only in length."""
-    return _photo_sizes(number % 1000)
+    return photo_sizes(number % 1000)
 
 
 @cache
-def _photo_sizes(seed: int) -> list[tuple[int, ...]]:
+def photo_sizes(seed: int) -> list[tuple[int, ...]]:
     """Half have one of a few common ratios. A million have some 34,000 distinct sizes."""
     rng = np.random.default_rng(seed)
     common = rng.choice([4 / 3, 3 / 2, 3 / 4, 1], PER_SHARD, p=[0.55, 0.2, 0.15, 0.1])
@@ -105,32 +121,44 @@ def _arguments(case: str, manifest: Path, samples: int) -> dict[str, Any]:
         mix = sp.Mix({"large": (manifest, 3), "small": (small, 1)}, epoch_size=samples)
         return {"source": mix, "buckets": 512}
     if case == "view":
-        return {"source": in_child(_scored, manifest), "where": CONDITION, "buckets": 512}
+        return {
+            "source": in_child(_with_column, manifest, "score"),
+            "where": CONDITION,
+            "buckets": 512,
+        }
     if case == "timeline":
         fewer = samples * 9 // 10
         before = synthetic(manifest.parent.with_name(str(fewer)), fewer)
         steps = -(-fewer // (RANKS * BATCH_SIZE))
         timeline = sp.Timeline({0: before, EPOCH * steps + steps // 2: manifest})
         return {"source": timeline, "buckets": 512}
+    if case.startswith("packs"):
+        crop, packs = sp.NativeSize(28, max_pixels=1_000_000), sp.Packs("tokens", 8192)
+        source = in_child(_with_column, manifest, "tokens")
+        return {"source": source, "buckets": packs, "crop": crop, "batch_size": 1}
     if case == "min-side":
         return {"source": manifest, "buckets": sp.Buckets.for_resolution(512, min_side=512)}
     return {"source": manifest, "buckets": "stored" if case == "stored" else 512}
 
 
-def _scored(manifest: Path) -> Path:
-    path = manifest.with_name("scored.json")
+def _with_column(manifest: Path, name: str) -> Path:
+    path = manifest.with_name(f"{name}.json")
     if not path.exists():
-        data = sp.Dataset(manifest)
-        data.with_column("score", np.random.default_rng(0).random(len(data), np.float32)).save(path)
+        data, rng = sp.Dataset(manifest), np.random.default_rng(0)
+        values = rng.random(len(data), np.float32) if name == "score" else text_lengths(len(data))
+        data.with_column(name, values).save(path)
     return path
 
 
 def _stream(source: Any, where: str | None = None, **arguments: Any) -> sp.TrainStream:
     """Rank 0 has the most to do, since it also gives advice."""
     source = sp.Dataset(source).where(where) if where else source
-    return sp.TrainStream(
-        source, **arguments, batch_size=BATCH_SIZE, decode=False, rank=0, world_size=RANKS
-    )
+    arguments = {"batch_size": BATCH_SIZE} | arguments
+    return sp.TrainStream(source, **arguments, decode=False, rank=0, world_size=RANKS)
+
+
+def _epoch_steps(arguments: dict[str, Any]) -> int:
+    return _stream(**arguments).steps_per_epoch
 
 
 def _past_the_change(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -142,6 +170,7 @@ def _past_the_change(arguments: dict[str, Any]) -> dict[str, Any]:
 def _start(
     arguments: dict[str, Any],
     rescales: int,
+    epoch_steps: int,
     state: dict[str, Any] | None,
     workers: int,
     resume: bool,
@@ -154,10 +183,10 @@ def _start(
             if state and resume:
                 loader.load_state_dict(state)
             elif rescales:
-                progress = _progress(len(loader), rescales, resume)
-                loader.load_state_dict(loader.state_dict() | {"epoch": EPOCH, "progress": progress})
+                progress = _progress(arguments, epoch_steps, rescales, resume)
+                loader.load_state_dict(_in_later_epoch(loader) | {"progress": progress})
             elif resume:
-                loader.load_state_dict(loader.state_dict() | {"epoch": EPOCH})
+                loader.load_state_dict(_in_later_epoch(loader))
                 loader.skip(max(0, len(loader) - STEPS_LEFT))
                 loader.load_state_dict(loader.state_dict())
             for _ in loader.batches(STEPS_TAKEN if resume else 1):
@@ -168,12 +197,19 @@ def _start(
     return {"first": waits[0], "longest": max(waits[1:], default=0), "memory": peak, "files": files}
 
 
-def _progress(epoch_steps: int, rescales: int, resume: bool) -> str:
+def _in_later_epoch(loader: "sp.Loader") -> dict[str, Any]:
+    """A state at the start of `EPOCH`. Like a real one, it says at which step that began."""
+    state = loader.state_dict()
+    return state | {"epoch": EPOCH, "selection": f"{state['selection']} +{EPOCH * 1000}"}
+
+
+def _progress(arguments: dict[str, Any], epoch_steps: int, rescales: int, resume: bool) -> str:
     """That of a job which ran on a half and a quarter of the ranks in turn, and then on all.
 
     Early rescales cost the most, since each leaves nearly the whole epoch to be planned again.
     """
-    rows, steps = RANKS * BATCH_SIZE, max(1, epoch_steps // 10 // rescales)  # steps of all ranks
+    rows = RANKS * arguments.get("batch_size", BATCH_SIZE)
+    steps = max(1, epoch_steps // 10 // rescales)  # steps of all ranks
     segments = [f"{steps * n}@{rows // n}" for n in islice(cycle([2, 4]), rescales)]
     if resume:
         segments.append(f"{max(1, epoch_steps - rescales * steps - STEPS_LEFT)}@{rows}")
