@@ -52,7 +52,8 @@ class TrainStream(Stream):
             such as 512, a list of resolutions or of "WIDTHxHEIGHT" sizes, or a `Buckets` fits each
             image to the size that is nearest in aspect ratio. "stored" groups samples by the stored
             shape of the image, or else of the first array, and resizes nothing. None neither groups
-            nor resizes, so a batch's images must agree in size after `transform`.
+            nor resizes, so a batch's images must agree in size after `transform`. `Packs` joins
+            samples of any size under a token budget, and both batch sizes then count packs.
         crop: How an image is made to fit its bucket. "center" and "random" scale it to cover the
             bucket, and cut off what is left over. There are also `RandomResizedCrop`, `CenterCrop`
             and `Letterbox`.
@@ -140,7 +141,7 @@ class TrainStream(Stream):
 
     @property
     def steps_per_epoch(self) -> int:
-        """The number of global batches in an epoch."""
+        """The number of global batches in the present epoch."""
         return self._cursor.epoch_length() // self.batches_per_step
 
     @property

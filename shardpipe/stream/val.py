@@ -31,7 +31,8 @@ class ValStream(Stream):
     Over all ranks, the valid rows hold every sample once, in its nearest bucket, at any world size.
     Each rank reads a contiguous part of the data, and yields a bucket's batch when it is full, so a
     bucket's last batch may be short. All ranks get the same number of batches: one that finishes
-    early gets batches of padding rows. `Means` averages over the valid rows of all ranks.
+    early gets batches of padding rows. `Means` averages over the valid rows of all ranks. Under
+    `Packs`, the ranks' parts have equally many tokens, and `batch_size` counts packs.
 
     The batches are like those of `TrainStream`, which describes the shared arguments in full.
 
