@@ -19,6 +19,7 @@ from shardpipe.codecs.picture.fit import plan_picture
 from shardpipe.codecs.table import has_pixels
 from shardpipe.crops.resizing import CenterCrop, Letterbox, RandomResizedCrop, center_crop
 from shardpipe.decode.columns import Columns, loads_by_column
+from shardpipe.decode.patches import cut_sizes
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import group_by_bytes, size_keys_of
 from shardpipe.fields import GEOMETRY_KEYS
@@ -50,7 +51,7 @@ class ImageJob(NamedTuple):
             return None
         if not all(isinstance(column.contents, Extents) for column in rows.columns.values()):
             return None
-        size = common_size(job)
+        size = None if cut_sizes(rows, recipe.crop) else common_size(job, recipe)
         column = next((spec for spec in rows.columns if _has_images(job, spec, recipe)), None)
         if not (size and column) or any(spec.name in GEOMETRY_KEYS for spec in rows.columns):
             return None
@@ -100,8 +101,12 @@ class ImageJob(NamedTuple):
         return Columns(values, rest.stacked | images)
 
 
-def common_size(job: Job) -> Size | None:
+def common_size(job: Job, recipe: Recipe) -> Size | None:
     """The size that all of a job's images will have, if that is known before they are read."""
+    if sizes := cut_sizes(job.rows, recipe.crop):
+        # A Mix may have tiles of several sizes, or beside whole images.
+        is_alike = len(sizes) == 1 and all(job.rows.windows or ())
+        return sizes.pop() if is_alike else None
     if job.target or len(set(job.rows.sizes)) > 1:
         return job.target
     extensions = (set(column.extensions) for column in job.rows.columns.values())
