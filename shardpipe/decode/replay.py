@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from shardpipe.arguments import given_arguments
 from shardpipe.codecs.table import has_frames
 from shardpipe.codecs.video.timing import ROUNDING, Rate
+from shardpipe.codecs.window import Window
 from shardpipe.crops import CROP_CLASSES, NAMED_CROPS, Crop, center_crop
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, describe
-from shardpipe.fields import main_video
+from shardpipe.fields import has_audio, main_video
 from shardpipe.geometry import Size, same_ratio
 from shardpipe.job import ColumnSpec, Job, Row, Sample
 from shardpipe.selection.catalog import LATENT_AXES
@@ -85,6 +86,8 @@ def replay(
     visit = _read_visit(record, row, recipe, frames)
     if cause := _find_conflict(visit, row, target, recipe, frames):
         raise _error(row, cause)
+    if visit.times and has_audio(recipe.fields) and not main_video(recipe.fields):
+        row = _cut_to_frames(row, visit)
     # A `Picture` that was not encoded has a geometry of its own, which each visit draws anew.
     members = dict(row.members)
     anew = [ColumnSpec(name) for name in _picture_fields(recipe) if name not in visit.pictures]
@@ -102,6 +105,14 @@ def replay(
         others = replace(recipe, fields={c.name: recipe.fields[c.name] for c in anew})
         sample |= load(row._replace(size=None, members=unrelated), None, outs, others, None)
     return sample | keys
+
+
+def _cut_to_frames(row: Row, visit: Visit) -> Row:
+    """So that sound which is read with no video keeps in step with the frames that were encoded."""
+    if not (visit.frames and isinstance(visit.fps, float)):
+        raise _error(row, "frames whose length only the video tells. Read its Video field too.")
+    start, end = visit.times[0], visit.times[0] + visit.frames / visit.fps
+    return row._replace(window=(row.window or Window())._replace(start=start, end=end, frames=None))
 
 
 def _read_visit(record: Mapping[str, Any], row: Row, recipe: Recipe, frames: int | None) -> Visit:
