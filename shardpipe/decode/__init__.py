@@ -1,6 +1,7 @@
 """A job's rows go in, and a batch comes out. Nothing here knows of a plan, or starts a thread.
 
 recipe      the arguments that say how: `Decode`, `Skip`, the fields, the crop and the transforms
+ranges      which of its members are read by range
 samples     one row read, and each member decoded by its codec, as its column's role says
 columns     a whole job at once, where it has no image and no transform: arrays, text and documents
 replay      a row loaded with a recorded crop, flip and frames, in place of its seed's
