@@ -18,8 +18,11 @@ from shardpipe.geometry import Geometry, Size, same_ratio
 Format = Literal["xyxy", "xywh", "yolo"]
 Listed = Callable[[str], list[Any] | None]  # from a key of COCO's, to a value for each box
 
+MAX_NUMBER = 1e15
+
 # Beside boxes that have no "labels", one of these means that 0 for all would be wrong.
 _LIKE_LABELS = r"(gt_|class_)?(labels?|cls|class(es)?|categor(y|ies))(_?(ids?|names?))?"
+_FORMATS = get_args(Format)
 _OTHER_KEYS = {"segmentation": ("segmentations", "masks"), "area": ("areas",)}
 _PACK_AGAIN = "Shards that an earlier release packed from a COCO file lack them, so pack it again"
 
@@ -96,7 +99,7 @@ class BoxesIn(Codec):
         first = holder[0] if isinstance(holder, list) and holder else holder
         beside = first if isinstance(first, Mapping) else {}
         stated = beside.get("format")
-        if isinstance(stated, str) and stated in get_args(Format) and stated != self._format:
+        if isinstance(stated, str) and stated in _FORMATS and stated != self._format:
             raise ValueError(f'it says "format": "{stated}", and is read as "{self._format}"')
         if labels_path is None and len(numbers):
             labels_path = _find_labels(beside, parent)
@@ -118,7 +121,7 @@ class BoxesIn(Codec):
         if not len(boxes):
             return no_objects(self._extras, self._keypoints or 0)
         unit = size[::-1] if self._format == "yolo" else (1, 1)
-        boxes = boxes * (unit * 2)
+        boxes = boxes if unit == (1, 1) else boxes * (unit * 2)
         if not self._extras:
             return Objects(boxes, labels, {})
         reader = _ExtrasReader(boxes, listed, size, unit, self._keypoints)
@@ -142,8 +145,16 @@ class _ExtrasReader:
         return outlines
 
     def keypoints(self) -> Floats:
-        if self._listed("keypoints") is None:
+        if (stored := self._listed("keypoints")) is None:
             raise ValueError(f'there are no "keypoints" beside the boxes. {_PACK_AGAIN}')
+        numbers = _as_numbers(stored)
+        if self._keypoints and numbers.shape[1:] == (3 * self._keypoints,):
+            keypoints = numbers.reshape(len(stored), -1, 3)
+        else:
+            keypoints = self._keypoints_one_by_one()
+        return keypoints if self._unit == (1, 1) else keypoints * (*self._unit, 1)
+
+    def _keypoints_one_by_one(self) -> Floats:
         found = self._read_each("keypoints", read_keypoints)
         if not (count := self._keypoints or max(map(len, found))):
             raise ValueError("no box has keypoints. Say how many others have, with keypoints=")
@@ -152,7 +163,6 @@ class _ExtrasReader:
             if len(own) not in (0, count):
                 raise ValueError(f"box {number + 1} has {len(own)} keypoint(s), not {count}")
             keypoints[number, : len(own)] = own
-        keypoints[..., :2] *= self._unit
         return keypoints
 
     def corners(self) -> Floats:
@@ -299,11 +309,23 @@ def _parse_boxes(value: Any) -> Floats:
         raise ValueError(f"boxes are a list, not {value!r:.60}. Say where they are with path=")
     if _is_one_box(rows):
         rows = [rows]
+    if (numbers := _as_numbers(rows)).shape[1:] == (4,):
+        return numbers
     for number, row in enumerate(rows, 1):
         if not _is_box(row):
             way_out = ". End path= in the key of its numbers" * isinstance(row, Mapping)
             raise ValueError(f"box {number} is not four numbers: {row!r:.80}{way_out}")
     return np.array(rows, np.float64).reshape(-1, 4)
+
+
+def _as_numbers(rows: list[Any]) -> Floats:
+    """The quick way for lists of numbers that are all alike. For any others, it gives no number."""
+    try:
+        if abs(numbers := np.array(rows, np.float64)).max() < MAX_NUMBER:
+            return numbers
+    except (TypeError, ValueError, OverflowError):
+        pass
+    return np.zeros(0)
 
 
 def _is_one_box(rows: list[Any]) -> bool:
@@ -313,13 +335,17 @@ def _is_one_box(rows: list[Any]) -> bool:
 def _is_box(row: Any) -> bool:
     """Numbers may be written as strings, as they are after a conversion from XML."""
     try:
-        return isinstance(row, list) and len(row) == 4 and all(abs(float(n)) < 1e15 for n in row)
+        return (
+            isinstance(row, list) and len(row) == 4 and all(abs(float(n)) < MAX_NUMBER for n in row)
+        )
     except (TypeError, ValueError, OverflowError):
         return False
 
 
 def _parse_labels(value: Any) -> Ints:
     value = _as_list(value)
+    if type(value) is list and all(type(label) is int and abs(label) < 2**63 for label in value):
+        return np.array(value, np.int64)
     labels = []
     for number, label in enumerate(value if isinstance(value, list) else [value], 1):
         try:
@@ -337,7 +363,7 @@ def _to_corners(numbers: Floats, format: Format) -> Floats:
     if format == "xyxy":
         corners = numbers
     elif format == "xywh":
-        corners = np.hstack([first, first + second])
+        corners = np.concatenate([first, first + second], axis=1)
     else:
         outside = (numbers < MIN_SHARE) | (numbers > MAX_SHARE)
         _refuse(numbers, outside, 'is not in shares of the picture, as format="yolo" has them')
@@ -348,5 +374,6 @@ def _to_corners(numbers: Floats, format: Format) -> Floats:
 
 
 def _refuse(numbers: Floats, wrong: NDArray[np.bool_], cause: str) -> None:
-    for row in np.flatnonzero(wrong.any(axis=1))[:1]:
+    if wrong.any():
+        row = wrong.any(axis=1).argmax()
         raise ValueError(f"box {row + 1}, {numbers[row].tolist()}, {cause}")

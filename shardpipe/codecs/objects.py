@@ -15,6 +15,7 @@ Mirror = Sequence[int]  # each keypoint's partner
 
 # A box that its tile cuts stays only if this much is left: of its area, and of each side in pixels.
 LEAST_SHARE, LEAST_SIDE = 0.1, 2
+SLACK = 1e-6  # pixels, by which rounding may take a keypoint past the edge
 
 
 class Objects(NamedTuple):
@@ -46,7 +47,7 @@ def join_extras(name: Extra, parts: Sequence[Any]) -> Any:
         return [outline for part in parts for outline in part]
     if name == "keypoints" and len(counts := {part.shape[1] for part in parts}) > 1:
         parts = [np.pad(part, ((0, 0), (0, max(counts) - part.shape[1]), (0, 0))) for part in parts]
-    return np.concatenate(parts)
+    return _join(parts)
 
 
 def make_target(
@@ -56,7 +57,7 @@ def make_target(
     from shardpipe.codecs.tensors import as_tensor
 
     boxes, kept = move_boxes(tiles, drops_remnants)
-    labels = np.concatenate([objects.labels for objects, _ in tiles])
+    labels = _join([objects.labels for objects, _ in tiles])
     target = {"boxes": boxes[kept], "labels": labels[kept]}
     for name in tiles[0][0].extras:
         parts = [(objects.extras[name], geometry) for objects, geometry in tiles]
@@ -80,12 +81,10 @@ def move_boxes(
     if len(tiles) > 1:
         table = table.repeat([len(objects.boxes) for objects, _ in tiles], axis=0)
     scale, shift, least, most = table.reshape(-1, 4, 1, 2).transpose(1, 0, 2, 3)
-    whole = (
-        np.concatenate([objects.boxes for objects, _ in tiles]).reshape(-1, 2, 2) * scale + shift
-    )
+    whole = _join([objects.boxes for objects, _ in tiles]).reshape(-1, 2, 2) * scale + shift
     whole.sort(axis=1)  # [box, corner, axis], in which a flip swaps left and right
     # Rounded, so that a box that only touches the crop's edge leaves no sliver.
-    points = whole.clip(least, most).round(6).astype(np.float32)
+    points = np.minimum(np.maximum(whole, least), most).round(6).astype(np.float32)
     sides = points[:, 1] - points[:, 0]
     kept = (sides > 0).all(axis=1)
     if drops_remnants:
@@ -104,12 +103,11 @@ def move_points(points: Floats, geometry: Geometry) -> Floats:
 
 def move_keypoints(keypoints: Floats, geometry: Geometry) -> Floats:
     """[N, K, 3] in the row's pixels. One that is unseen, or outside the tile, becomes 0, 0, 0."""
-    top, left, height, width = geometry.destination
-    moved = keypoints.copy()
-    moved[..., :2] = points = move_points(keypoints[..., :2], geometry).round(6)
-    inside = ((points >= (left, top)) & (points <= (left + width, top + height))).all(axis=-1)
-    moved[~inside | (keypoints[..., 2] <= 0)] = 0
-    return moved
+    across, down, *shift, left, top, right, bottom = _describe_tile(geometry)
+    moved = keypoints * (across, down, 1) + (*shift, 0)
+    x, y, visibility = moved[..., 0], moved[..., 1], moved[..., 2]
+    inside = (x > left - SLACK) & (x < right + SLACK) & (y > top - SLACK) & (y < bottom + SLACK)
+    return np.where((inside & (visibility > 0))[..., None], moved, 0)
 
 
 def swap_sides(keypoints: Any, mirror: Mirror | None, argument_of: str = "Boxes") -> Any:
@@ -130,6 +128,10 @@ def is_mirror(partners: Sequence[Any]) -> bool:
     numbers = range(len(partners))
     are_numbers = all(type(partner) is int and partner in numbers for partner in partners)
     return bool(numbers) and are_numbers and all(partners[partners[n]] == n for n in numbers)
+
+
+def _join(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
 
 def _follow_flip(keypoints: Floats, flipped: bool, mirror: Mirror | None) -> Any:

@@ -4,7 +4,8 @@ Both kinds are drawn by way of their crossings: the pixels at which a column ent
 object. So the work follows the outline's length and its box in the row, not the image's size.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from shardpipe.codecs.mask import nearest_pixels
 from shardpipe.geometry import Geometry, Size
 
 MAX_COORDINATE = 1e9
+MAX_SIDE = 1 << 20  # of a run-length mask
 FINE = 5  # COCO follows a polygon's edges on a grid that is this much finer than the pixels
 
 Floats = NDArray[np.float64]
@@ -35,6 +37,17 @@ class Runs(NamedTuple):
 
 
 Outline = Polygons | Runs
+
+
+class _Crossings(NamedTuple):
+    """Those of some shapes, one shape's after another's."""
+
+    columns: Ints
+    rows: Ints
+    counts: Ints  # for each shape
+
+
+_NO_RUN = np.zeros(1, np.int64)
 
 
 def read_outline(value: Any) -> Outline | None:
@@ -93,22 +106,17 @@ def draw_outlines(outlines: Sequence[Outline], geometry: Geometry, out: NDArray[
     Polygons are moved and then filled, by the rule of pycocotools. Runs go by nearest neighbour.
     """
     polygons, owners = [], []
+    masks = defaultdict(list)  # the numbers of those with each size
     for number, outline in enumerate(outlines):
         if isinstance(outline, Runs):
-            for box, pixels in _fill(*_cross_runs(outline, geometry)):
-                out[number][box] = pixels
+            masks[outline.size].append(number)
         else:
             polygons += outline
             owners += [number] * len(outline)
-    if not polygons:
-        return
-    columns, rows, counts = _cross_polygons(polygons, geometry)
-    drawn = None
-    for number, (box, pixels) in zip(
-        np.compress(counts, owners), _fill(columns, rows, counts[counts > 0]), strict=True
-    ):
-        out[number][box] = pixels | out[number][box] if number == drawn else pixels
-        drawn = number
+    if polygons:
+        _fill(_cross_polygons(polygons, geometry), owners, out)
+    for numbers in masks.values():
+        _fill(_cross_runs([outlines[number] for number in numbers], geometry), numbers, out)
 
 
 def to_mask(runs: Runs) -> NDArray[np.uint8]:
@@ -129,9 +137,9 @@ def _read_runs(stored: Any, height: int, width: int) -> Runs:
     stored = stored.encode() if isinstance(stored, str) else stored
     counts = _read_counts(stored) if isinstance(stored, bytes) else np.array(stored, np.int64)
     size = int(height), int(width)
-    if not (counts.ndim == 1 and 0 < min(size) <= max(size) < MAX_COORDINATE and counts.min() >= 0):
+    if not (counts.ndim == 1 and 0 < min(size) <= max(size) <= MAX_SIDE and counts.min() >= 0):
         raise ValueError
-    if (rest := size[0] * size[1] - sum(counts.tolist())) < 0:
+    if (rest := size[0] * size[1] - int(counts.sum(dtype=np.float64))) < 0:
         raise ValueError
     # Some tools leave out the last run of 0.
     return Runs(np.append(counts, [0] * (len(counts) % 2) + [rest]) if rest else counts, size)
@@ -142,11 +150,12 @@ def _read_counts(text: bytes) -> Ints:
     codes = np.frombuffer(text, np.uint8).astype(np.int64) - ord("0")
     if codes[-1] & 32 or (codes >> 6).any():
         raise ValueError
-    lasts = np.flatnonzero(codes < 32)
-    lengths = np.diff(lasts, prepend=-1)
+    (lasts,) = (codes < 32).nonzero()
+    starts = np.concatenate([_NO_RUN, lasts[:-1] + 1])
     digits = codes & 31
     digits[lasts] -= 2 * (digits[lasts] & 16)  # a number's last digit has its sign
-    counts: Ints = np.add.reduceat(digits << 5 * _count_up(lengths), lasts + 1 - lengths)
+    places = np.arange(len(codes)) - starts.repeat(lasts + 1 - starts)
+    counts: Ints = np.add.reduceat(digits << 5 * places, starts)
     counts[1::2], counts[2::2] = counts[1::2].cumsum(), counts[2::2].cumsum()
     return counts
 
@@ -167,27 +176,31 @@ def _count_up(counts: NDArray[Any]) -> Ints:
     return np.arange(ends[-1]) - (ends - counts).repeat(counts)
 
 
-def _cross_runs(runs: Runs, geometry: Geometry) -> tuple[Ints, Ints, Ints]:
-    """The column and row of each crossing, and their count unless there are none."""
-    rows, columns = nearest_pixels(runs.size, geometry)
-    ends, tops = runs.counts.cumsum(), columns * runs.size[0]
+def _cross_runs(masks: list[Any], geometry: Geometry) -> _Crossings:
+    """The masks are `Runs` of one size."""
+    (height, width), (down, across) = masks[0].size, geometry.paste
+    rows, columns = nearest_pixels((height, width), geometry)
+    # They are taken as one mask, side by side. Each gets an even number of runs for that.
+    ends = np.concatenate(
+        [part for m in masks for part in (m.counts, _NO_RUN[: len(m.counts) % 2])]
+    )
+    ends = ends.cumsum()
+    tops = (columns + width * np.arange(len(masks))[:, None]).ravel() * height
     # Whole runs of 1, of which the first and the last may reach into other columns.
-    first = ends.searchsorted(tops) & ~1
-    counts = (ends.searchsorted(tops + runs.size[0]) + 1 & ~1) - first
+    first = ends.searchsorted(tops, "right") & ~1
+    counts = (ends.searchsorted(tops + height) + 1 & ~1) - first
     stored_rows = ends[first.repeat(counts) + _count_up(counts)] - tops.repeat(counts)
-    down, across = geometry.paste
-    return (
-        np.arange(across.start, across.stop).repeat(counts),
+    return _Crossings(
+        np.tile(np.arange(across.start, across.stop), len(masks)).repeat(counts),
         rows.searchsorted(stored_rows) + down.start,
-        np.array([len(stored_rows)] if len(stored_rows) else [], np.int64),
+        counts.reshape(len(masks), -1).sum(axis=1),
     )
 
 
-def _cross_polygons(polygons: list[Floats], geometry: Geometry) -> tuple[Ints, Ints, Ints]:
-    """The column and row of each crossing, and how many each polygon has.
+def _cross_polygons(polygons: list[Floats], geometry: Geometry) -> _Crossings:
+    """An edge is a line of cells in the fine grid, with one for each step along its longer axis.
 
-    An edge is a line of cells in the fine grid, with one for each step along its longer axis. It
-    crosses a column between the two cells in the column's middle, at the upper of them.
+    It crosses a column between the two cells in the column's middle, at the upper of them.
     """
     (across, _, left), (_, down, top) = geometry.affine_rows
     rows, columns = geometry.paste
@@ -218,24 +231,27 @@ def _cross_polygons(polygons: list[Floats], geometry: Geometry) -> tuple[Ints, I
     is_past = (x0 + slope * step + 0.5 >= cell + 1) != falls
     y = np.where(steep, y0 + step - is_past, np.floor(y0 + slope * (cell - x0 + falls) + 0.5))
     row = np.minimum(np.maximum(np.ceil((y - middle) / FINE), rows.start), rows.stop)
-    return column.astype(np.int64), row.astype(np.int64), np.add.reduceat(counts, stops - sizes)
+    counts = np.add.reduceat(counts, stops - sizes)
+    return _Crossings(column.astype(np.int64), row.astype(np.int64), counts)
 
 
-def _fill(
-    columns: Ints, rows: Ints, counts: Ints
-) -> Iterator[tuple[tuple[slice, slice], NDArray[np.uint8]]]:
-    """For each shape, whose crossings are the next of `counts`: its box, and the pixels in that."""
-    if not len(counts):
+def _fill(crossings: _Crossings, owners: list[int], out: NDArray[np.uint8]) -> None:
+    """Each shape is added to the mask of its owner. Only its box is touched."""
+    columns, rows, counts = crossings
+    if not len(rows):
         return
+    numbers, counts = np.compress(counts, owners), counts[counts > 0]
     starts = counts.cumsum() - counts
-    tops, lefts = (np.minimum.reduceat(each, starts) for each in (rows, columns))
-    bottoms, rights = (np.maximum.reduceat(each, starts) for each in (rows, columns + 1))
+    tops, lefts = np.minimum.reduceat(rows, starts), np.minimum.reduceat(columns, starts)
+    bottoms, rights = np.maximum.reduceat(rows, starts), np.maximum.reduceat(columns, starts) + 1
     strides = rights - lefts + 7 & ~7
     places = rows * strides.repeat(counts) + columns - (tops * strides + lefts).repeat(counts)
-    table = np.array([starts, counts, tops, bottoms, lefts, rights, strides]).T.tolist()
-    for start, count, top, bottom, left, right, stride in table:
+    table = np.array([numbers, starts, counts, tops, bottoms, lefts, rights, strides]).T.tolist()
+    last = None
+    for number, start, count, top, bottom, left, right, stride in table:
         pixels = np.zeros((bottom - top + 1, stride), np.uint8)
         np.bitwise_xor.at(pixels.ravel(), places[start : start + count], np.uint8(1))
         words = pixels.view(np.uint64)  # eight columns at a time
         np.bitwise_xor.accumulate(words, axis=0, out=words)
-        yield (slice(top, bottom), slice(left, right)), pixels[:-1, : right - left]
+        box, pixels = out[number, top:bottom, left:right], pixels[:-1, : right - left]
+        box[:], last = pixels | box if number == last else pixels, number

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import shardpipe as sp
+from shardpipe.codecs.mask import MaskOf
 from shardpipe.codecs.outlines import (
     Runs,
     draw_outlines,
@@ -53,6 +55,17 @@ def test_runs_are_read_written_and_measured(share):
         assert measure_area(runs, mask.shape) == pytest.approx(coco.area(theirs))
         x, y, width, height = coco.toBbox(theirs)
         assert find_extent(runs) == ([x, y, x + width, y + height] if mask.any() else None)
+
+
+@pytest.mark.parametrize("crop", [sp.RandomResizedCrop(), sp.Letterbox(), sp.CenterCrop()])
+def test_runs_of_any_size_are_moved_as_a_mask_is(crop):
+    random = np.random.default_rng(2)
+    for seed in range(20):
+        geometry = crop(SIZE, tuple(random.integers(10, 90, 2).tolist()), seed, seed % 2 == 1)
+        sizes = [np.multiply(SIZE, scale) for scale in random.integers(1, 3, 6)]
+        masks = [random.random(size) < random.choice([0, 0.02, 0.5, 1]) for size in sizes]
+        expected = [MaskOf(None).join_tiles([(m[..., None], geometry)], None)[0] for m in masks]
+        assert np.array_equal(draw(list(map(Runs.of_mask, masks)), geometry), expected)
 
 
 @pytest.mark.parametrize(
