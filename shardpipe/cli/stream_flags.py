@@ -230,7 +230,7 @@ def parse_crop(text: str) -> Any:
         return name
     for kind in CROP_CLASSES:
         if name == kind.__name__.lower():
-            return kind()
+            text = f"{kind.__name__}()"  # which says what is missing, if it needs an argument
     if "(" not in text:
         raise _flag_error(
             f"must be {', '.join(NAMED_CROPS)}, {_list_classes(CROP_CLASSES)}, not {text!r}"
