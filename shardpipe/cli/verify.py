@@ -5,7 +5,7 @@ network disk or a store. It reads the shards themselves, and never a copy in the
 that need signed URLs or commands, set SHARDPIPE_URLS.
 
 examples:
-  shardpipe verify train.json                  check every member against its CRC-32
+  shardpipe verify train.json                  check every member against its checksums
   shardpipe verify train.json --decode --json  decode it too, and report in JSON
 
 keys of the JSON report:
@@ -23,7 +23,7 @@ keys of the JSON report:
 import argparse
 import json
 from contextlib import closing
-from typing import Any
+from typing import Any, cast
 
 from tqdm import tqdm
 
@@ -35,6 +35,7 @@ from shardpipe.machine import usable_cores
 from shardpipe.manifest.indexing.review import MAX_LISTED_FAULTS
 from shardpipe.manifest.read import Manifest
 from shardpipe.storage.compression import unzip_member
+from shardpipe.storage.stretches import Content, LargeMember
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,17 +67,17 @@ def run(options: argparse.Namespace) -> int:
     }
     if options.decode:
         report["not_decoded"] = {}
-    faults: dict[Damage, None] = {}  # once each: every stretch of a lost shard reports it
+    faults: dict[Damage, None] = {}  # once each: every task of a lost shard reports it
     try:
         manifest = Manifest(options.manifest)
         report |= {"lacking": _lacking(manifest), "left_out": manifest.head.get("left_out", [])}
         if options.decode:
             report["not_decoded"] = _without_decoder(manifest)
         with (
-            closing(verify(manifest, _decode if options.decode else None, workers)) as stretches,
+            closing(verify(manifest, _decode if options.decode else None, workers)) as tasks,
             tqdm(total=len(manifest), unit=" samples", leave=False, disable=None) as progress,
         ):
-            for done in stretches:
+            for done in tasks:
                 report["samples"] += done.samples
                 report["bytes_read"] += done.bytes_read
                 faults |= dict.fromkeys(done.damage)
@@ -90,8 +91,14 @@ def run(options: argparse.Namespace) -> int:
     return 1 if faults else 0
 
 
-def _decode(extension: str, data: bytes) -> None:
-    data = unzip_member(extension, data)
+def _decode(extension: str, member: Content) -> None:
+    """A large member is decoded by range if a stream would do so, which checks its outline too."""
+    if isinstance(member, LargeMember) and member.outline:
+        if (codec := indexed_as(extension)).reads_ranges:
+            codec.check(cast(bytes, member))
+        if codec.has_outline:  # an array's header, which the index has read, is all that can fail
+            return
+    data = unzip_member(extension, member[:])
     if is_spatial(extension) and has_bands(data):
         read_image(data)
     else:

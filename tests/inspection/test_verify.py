@@ -16,7 +16,7 @@ from support import ROOT, run, sample, shardpipe, write_shards, write_tar
 from support.reading import flip, index, samples
 
 from shardpipe import cli
-from shardpipe.inspection.verify import STRETCH_BYTES
+from shardpipe.inspection.verify import TASK_BYTES
 
 
 def report(manifest, *flags, status=1):
@@ -123,8 +123,8 @@ def test_tables_too_large_to_check_on_opening_are_checked_here(tmp_path):
 
 @pytest.fixture
 def large(tmp_path):
-    """Two shards, of two stretches each."""
-    filling = bytes(STRETCH_BYTES // 4)
+    """Two shards, of two tasks each."""
+    filling = bytes(TASK_BYTES // 4)
     files = {f"{number}.bin": b"member %d" % number + filling for number in range(5)}
     tars = (write_tar(tmp_path / f"{name}.tar", files) for name in "ab")
     return index(tmp_path, *tars, allow_overlap=True)

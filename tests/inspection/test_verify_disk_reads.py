@@ -71,17 +71,17 @@ def test_index_reads_a_shard_in_one_sweep(shard, disk, tmp_path):
     assert disk["reads"] <= size // READ_BYTES + 3  # the last ones find the end
 
 
-@pytest.mark.parametrize("stretches", [1, 3])
-def test_verify_seeks_once_for_each_stretch(shard, disk, tmp_path, monkeypatch, stretches):
+@pytest.mark.parametrize("tasks", [1, 3])
+def test_verify_seeks_once_for_each_task(shard, disk, tmp_path, monkeypatch, tasks):
     manifest, size = sp.build_manifest(shard, tmp_path / "m.json"), os.path.getsize(shard)
     flip(shard, b"<123.b>")
-    monkeypatch.setattr(verify, "STRETCH_BYTES", size // stretches + 1)
+    monkeypatch.setattr(verify, "TASK_BYTES", size // tasks + 1)
     monkeypatch.setattr(verify, "THREADS", 1)  # which keeps it in this process
     disk.clear()
     assert verified(manifest) == (SAMPLES, (2 * SAMPLES - 1) * 10_000, ["123"])
-    assert disk["seeks"] == stretches
-    assert disk["reads"] <= size // READ_BYTES + stretches + 1
-    assert disk["bytes"] <= size + (stretches - 1) * READ_BYTES
+    assert disk["seeks"] == tasks
+    assert disk["reads"] <= size // READ_BYTES + tasks + 1
+    assert disk["bytes"] <= size + (tasks - 1) * READ_BYTES
 
 
 def test_verify_reads_over_the_gaps_of_a_subset_unless_they_are_wide(disk, tmp_path):
