@@ -236,5 +236,5 @@ def numbers_in(where: Ints | slice) -> Ints:
     return np.arange(where.start, where.stop) if isinstance(where, slice) else where
 
 
-def chunks_of(length: int) -> Iterator[slice]:
-    return (slice(start, min(start + CHUNK, length)) for start in range(0, length, CHUNK))
+def chunks_of(length: int, stride: int = CHUNK) -> Iterator[slice]:
+    return (slice(start, min(start + stride, length)) for start in range(0, length, stride))

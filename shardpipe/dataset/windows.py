@@ -1,12 +1,13 @@
 """A view of files made into a view of their windows, and the keys that name those."""
 
+from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.arrays import Flags, Ints, Subset, chunks_of
+from shardpipe.arrays import Flags, Ints, Runs, Subset, chunks_of
 from shardpipe.codecs.window import WINDOW
 from shardpipe.errors import ShardpipeError, describe, printable, warn
 from shardpipe.manifest.columns import TextValues
@@ -27,8 +28,8 @@ def cut_view(files: View, table: Any = None, length: Any = None, step: Any = Non
     """The arguments are those of `Dataset.windows`."""
     cuts = _choose_cuts(files.manifest, table, length, step)
     runs, is_given = cuts.runs, files.all_flags()
-    given = (runs.spread(is_given, some) for some in chunks_of(len(runs)))
-    good, bad = _leave_out_bad(cuts, Subset.of_chunks(len(runs), given))
+    bad = (every := cuts.find_bad())[runs.spread(is_given, every)]
+    good = Subset.of_chunks(len(runs), _mark_good(runs, is_given, bad))
     left_out = _report_left_out(
         files, cuts, np.flatnonzero(is_given & (runs.lengths == 0)), bad, good
     )
@@ -83,19 +84,12 @@ def _choose_cuts(files: Manifest, table: Any, length: Any, step: Any) -> Cuts:
     return ListedCuts(files, files.extras.window_list)
 
 
-def _leave_out_bad(cuts: Cuts, given: Subset) -> tuple[Subset, Ints]:
-    """The others, and the numbers of the bad ones."""
-    chunks = zip(chunks_of(len(cuts.runs)), given.flags(), cuts.find_bad(), strict=False)
-    found = [some.start + np.flatnonzero(flags & bad) for some, flags, bad in chunks]
-    if not any(map(len, found)):
-        return given, np.zeros(0, np.int64)
-
-    def without(some: slice, flags: Flags, bad: Ints) -> Flags:
-        flags[bad - some.start] = False
-        return flags
-
-    rest = map(without, chunks_of(len(cuts.runs)), given.flags(), found)
-    return Subset.of_chunks(len(cuts.runs), rest), np.concatenate(found)
+def _mark_good(runs: Runs, is_given: Flags, bad: Ints) -> Iterator[Flags]:
+    """`CHUNK` at a time: the windows of the given files, but for the bad ones."""
+    for some in chunks_of(len(runs)):
+        flags = runs.spread(is_given, some)
+        flags[bad[slice(*bad.searchsorted([some.start, some.stop]))] - some.start] = False
+        yield flags
 
 
 def _report_left_out(

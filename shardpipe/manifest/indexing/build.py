@@ -36,6 +36,7 @@ from shardpipe.manifest.keys import KeyFilter, Keys, read_keys
 from shardpipe.manifest.location import is_manifest
 from shardpipe.manifest.overwrite import check_replaceable
 from shardpipe.manifest.read import Manifest, open_if_sound
+from shardpipe.manifest.windows.shapes import with_findings
 from shardpipe.manifest.write import destination, local_or_uploaded, make_folder, rewrite
 from shardpipe.storage.address import Address, Location, Locations, safe_repr
 from shardpipe.storage.cache.folder import Cache
@@ -231,7 +232,7 @@ def _add_windows(
             raise
         warn(f"The earlier manifest had windows, and the new one has none. {error}")
     else:
-        draft.extras = draft.extras._replace(window_list=listed)
+        draft.extras = draft.extras._replace(window_list=with_findings(draft, listed))
 
 
 @contextmanager

@@ -6,14 +6,14 @@ when asked. So regular windows take no memory, however many they are.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from shardpipe.arrays import Flags, Ints, Runs, chunks_of, lazy_array
+from shardpipe.arrays import Ints, Runs, chunks_of, lazy_array
 from shardpipe.codecs.table import is_spatial, listed_codec
 from shardpipe.codecs.video.timing import ROUNDING, Floats, count_between
 from shardpipe.errors import ShardpipeError, printable, whole_number
@@ -21,7 +21,7 @@ from shardpipe.manifest.columns import Column, Where
 from shardpipe.manifest.main_image import clip_members, has_clips
 from shardpipe.manifest.read import Manifest
 from shardpipe.manifest.view import built_in_columns
-from shardpipe.manifest.windows.stored import Documents, Form, WindowList
+from shardpipe.manifest.windows.stored import CutShapes, Documents, Form, WindowList
 from shardpipe.storage.address import safe_repr
 
 MAX_WINDOWS = 2_000_000_000  # as many as an epoch may have
@@ -37,6 +37,7 @@ class Cuts(ABC):
         runs: The windows of each file.
         name: All that the bounds depend on, beside the files.
         columns: The columns of a table, by window.
+        cut_shapes: Those that the index has stored.
     """
 
     runs: Runs
@@ -44,6 +45,7 @@ class Cuts(ABC):
     form = Form()
     documents: Documents | None = None
     columns: Mapping[str, Column] = {}
+    cut_shapes: CutShapes | None = None
 
     @abstractmethod
     def bounds(self, windows: Where) -> Floats:
@@ -57,9 +59,9 @@ class Cuts(ABC):
     def explain_none(self) -> str:
         """Why a file has no window."""
 
-    def find_bad(self) -> Iterator[Flags]:
-        """Which windows cannot be used, `CHUNK` at a time. It gives nothing if none can be so."""
-        return iter(())
+    def find_bad(self) -> Ints:
+        """The windows that cannot be used, in order."""
+        return np.zeros(0, np.int64)
 
     def explain_bad(self, window: int) -> str:
         raise NotImplementedError
@@ -94,6 +96,10 @@ class TimedCuts(Cuts):
             for name in ("seconds", "frames")
         )
 
+    @staticmethod
+    def can_cut(files: Manifest) -> bool:
+        return "seconds" in built_in_columns(files)
+
     @abstractmethod
     def times(self, windows: Where) -> tuple[Floats, Floats]:
         """The start and end of each, in seconds."""
@@ -107,7 +113,7 @@ class TimedCuts(Cuts):
         own = [self.runs.spread(values, windows) for values in (frames, seconds)]
         with np.errstate(all="ignore"):  # a bad window's count means nothing
             counts = count_between(own[0], own[1], *self.times(windows))
-        return np.where(own[0] > 0, counts.clip(1, 1 << 31), 0)
+        return np.where(own[0] > 0, np.maximum(counts, 1), 0)
 
     def bound_columns(self) -> dict[str, Column]:
         columns = {
@@ -138,6 +144,7 @@ class ListedCuts(TimedCuts):
         super().__init__(files)
         self._listed, self.documents, self.columns = listed, documents, columns or {}
         self.runs, self.name, self.form = Runs(listed.ends), listed.digest, listed.form
+        self.cut_shapes = listed.shapes
         self._period = np.where(self._frames > 1, self._seconds / self._frames, np.nan)
         self._latest = self._seconds + np.fmax(self._period, OVERRUN)
 
@@ -157,15 +164,19 @@ class ListedCuts(TimedCuts):
         member, path, _ = self.form
         return f"it has no windows in {f'{member}.{path}'.rstrip('.') if member else 'the table'}"
 
-    def find_bad(self) -> Iterator[Flags]:
-        listed = self._listed
+    def find_bad(self) -> Ints:
+        if (listed := self._listed).bad is not None:
+            return listed.bad
+        found = [super().find_bad()]
         for some in chunks_of(len(self.runs)):
             start, end = listed.start[some], listed.end[some]
             length, latest = (self.runs.spread(own, some) for own in (self._seconds, self._latest))
             if (in_frames := listed.in_frames[some]).any():
                 frames = self.runs.spread(self._seconds / self._period, some).round()
                 length, latest = (np.where(in_frames, frames, own) for own in (length, latest))
-            yield ~((start >= 0) & (start < end) & (start < length) & (end <= latest))
+            is_good = (start >= 0) & (start < end) & (start < length) & (end <= latest)
+            found.append(some.start + np.flatnonzero(~is_good))
+        return np.concatenate(found)
 
     def explain_bad(self, window: int) -> str:
         one = np.array([window])

@@ -13,20 +13,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.arrays import Ints, Runs, chunks_of, lazy_array, ranges
-from shardpipe.codecs.table import has_pixels
-from shardpipe.codecs.video.timing import are_clips, clip_columns, shorten
+from shardpipe.arrays import Ints, Runs, lazy_array, ranges
 from shardpipe.codecs.window import WINDOW
 from shardpipe.manifest.columns import Cells, Column, TextValues, Where
 from shardpipe.manifest.format import Extras
-from shardpipe.manifest.keys import hash_mix
 from shardpipe.manifest.read import FieldTable, Manifest
 from shardpipe.manifest.view import ColumnReader, built_in_columns
-from shardpipe.manifest.windows.cuts import Cuts, TimedCuts
+from shardpipe.manifest.windows.cuts import Cuts
+from shardpipe.manifest.windows.shapes import CUT_SIDES, cut_shapes
 from shardpipe.manifest.windows.stored import FILE, WindowTable
 from shardpipe.storage.options import Signer
-
-_MOST_PAIRS = 1 << 26  # of a kind of clip and a number of frames, that are numbered with no sort
 
 
 class WindowManifest(Manifest):
@@ -47,7 +43,11 @@ class WindowManifest(Manifest):
         self._shard_ends = self._runs.edges[files.shard_samples.cumsum()]
         self.shard_samples = np.diff(self._shard_ends, prepend=0)
         self.shard_used = (self.shard_samples > 0) | self._joined
-        fields = {name: self._spread_field(name, own) for name, own in files.fields.items()}
+        cut, sides = cuts.cut_shapes or cut_shapes(files, cuts)
+        sides = sides.reshape(-1, files.shape_sides.shape[1])
+        self.shape_sides = np.concatenate([files.shape_sides, sides])
+        self._shape_ranks = np.append(files._shape_ranks, np.full(len(sides), CUT_SIDES, np.uint8))
+        fields = {name: self._spread_field(name, own, cut) for name, own in files.fields.items()}
         fields[WINDOW] = fields.get(cuts.form.member) or self._blank_field()
         self.fields = {name: field for name, field in fields.items() if field}
 
@@ -123,8 +123,10 @@ class WindowManifest(Manifest):
             **own,
         }
 
-    def _spread_field(self, extension: str, field: FieldTable) -> FieldTable | None:
-        """None if no window has it."""
+    def _spread_field(
+        self, extension: str, field: FieldTable, cut: Mapping[str, Ints]
+    ) -> FieldTable | None:
+        """None if no window has it. `cut` has the shapes of the clips' parts."""
         rows, sample = self._runs, None
         if field.sample is not None:
             counts = self._runs.lengths[field.sample]
@@ -133,13 +135,10 @@ class WindowManifest(Manifest):
             if len(rows) < len(self):
                 sample = ranges(self._runs.edges[field.sample], counts)
                 sample = sample.astype(np.min_scalar_type(len(self)))
-        shape = field.shape
-        if shape is not None:
-            is_cut = isinstance(self._cuts, TimedCuts) and has_pixels(extension)
-            if is_cut and are_clips(self._files.shape_sides)[shape].any():
-                shape = self._cut_shapes(field)[slice(None) if sample is None else sample]
-            else:
-                shape = np.repeat(shape, rows.lengths)
+        if (shape := cut.get(extension)) is not None:
+            shape = shape if sample is None else shape[sample]
+        elif field.shape is not None:
+            shape = np.repeat(field.shape, rows.lengths)
         arrays = {
             name: rows.spread_lazily(own) for name, own in vars(field).items() if own is not None
         }
@@ -149,62 +148,6 @@ class WindowManifest(Manifest):
         """The member `window` where no document lists it. It has no bytes in any tar."""
         zeros = np.broadcast_to(np.uint8(0), len(self))
         return FieldTable(offset=zeros, size=zeros, crc=zeros)
-
-    def _cut_shapes(self, field: FieldTable) -> Ints:
-        """[window]: the shape of its part of a clip, which this adds to the shapes."""
-        assert isinstance(self._cuts, TimedCuts) and field.shape is not None
-        shape_of = np.zeros(len(self._files), field.shape.dtype)
-        shape_of[slice(None) if field.sample is None else field.sample] = field.shape
-        sides = self._files.shape_sides
-        is_clip, lengths = are_clips(sides), clip_columns(sides)
-        # Clips of one size and rate are of one kind. Any other shape is a kind of its own.
-        hashes = np.where(is_clip, lengths["fps"], -np.arange(len(sides))).view(np.uint64)
-        hashes = hash_mix(hash_mix(hashes, sides[:, 0]), sides[:, 1])
-        used = np.flatnonzero(np.bincount(shape_of, minlength=len(sides)))
-        kind_of = np.zeros(len(sides), np.int64)
-        _, examples, kind_of[used] = np.unique(hashes[used], True, True)
-
-        frames = np.where(is_clip, lengths["frames"], np.nan)[shape_of]
-        count = partial(self._cuts.count_frames, frames, lengths["seconds"][shape_of])
-        counts = np.empty(len(self), np.min_scalar_type(int(np.nanmax(frames))))
-        for some in chunks_of(len(self)):
-            counts[some] = count(some)
-        kinds, counts, pair_of = self._number_pairs(kind_of[shape_of], counts)
-
-        numbers = used[examples[kinds]]  # what is no clip keeps its shape
-        cut = is_clip[numbers]
-        numbers[cut] = self._add_shapes(shorten(sides[numbers[cut]], counts[cut]))
-        numbers = numbers.astype(np.min_scalar_type(len(self.shape_sides)))
-        return np.asarray(lazy_array(len(self), lambda some: numbers.take(pair_of(some))))
-
-    def _number_pairs(self, kind_of: Ints, counts: Ints) -> tuple[Ints, Ints, Any]:
-        """The distinct pairs of a file's kind and a window's count, and a function that says which
-        of them some windows have.
-        """
-        width = int(counts.max()) + 1
-        firsts = kind_of * width
-
-        def encode(some: Where) -> Ints:
-            return np.asarray(self._runs.spread(firsts, some) + counts[some])
-
-        if (most := int(firsts.max()) + width) > _MOST_PAIRS:
-            codes = np.unique(np.concatenate([np.unique(encode(s)) for s in chunks_of(len(self))]))
-            return *np.divmod(codes, width), lambda some: codes.searchsorted(encode(some))
-        occurs = np.zeros(most, np.bool_)
-        for some in chunks_of(len(self)):
-            occurs[encode(some)] = True
-        places = occurs.cumsum(dtype=np.int32) - 1
-        return *np.divmod(np.flatnonzero(occurs), width), lambda some: places.take(encode(some))
-
-    def _add_shapes(self, sides: Ints) -> Ints:
-        """Add those of clips, with their lengths in numbers that can be stored, and number them."""
-        length = sides[:, 3:5] // np.gcd(sides[:, 3], sides[:, 4])[:, None]
-        sides[:, 3:5] = length >> (np.frexp(length.max(axis=1))[1] - 32).clip(0)[:, None]
-        first, (count, rank) = len(self.shape_sides), sides.shape
-        padded = np.pad(sides, [(0, 0), (0, self.shape_sides.shape[1] - rank)])
-        self.shape_sides = np.concatenate([self.shape_sides, padded.astype(np.uint32)])
-        self._shape_ranks = np.append(self._shape_ranks, np.full(count, rank, np.uint8))
-        return first + np.arange(count)
 
 
 def _read_numbers(read: ColumnReader, files: Where) -> NDArray[np.float64]:

@@ -120,6 +120,13 @@ class _StoredDocuments(NamedTuple):
         return [self.text[start:end].tobytes() for start, end in pairs]
 
 
+class CutShapes(NamedTuple):
+    """The shapes of the windows' parts of clips."""
+
+    by_field: Mapping[str, Ints]  # for each extension of clips, [window]: the number of its shape
+    sides: Ints  # those of the shapes that follow the manifest's own, row after row
+
+
 @dataclass(frozen=True, eq=False)
 class WindowList:
     """The windows of a manifest's samples, file after file, as they were given."""
@@ -130,6 +137,8 @@ class WindowList:
     end: Floats
     in_frames: NDArray[np.uint8]  # [window]: 1 if those two count frames, and not seconds
     digest: str  # of those four arrays
+    bad: Ints | None = None  # the windows that cannot be used, if they were looked for
+    shapes: CutShapes | None = None  # likewise
 
     @classmethod
     def of(cls, form: Form, counts: Ints, bounds: Floats) -> "WindowList":
@@ -151,17 +160,25 @@ class WindowList:
 
     def describe(self, store: Store) -> dict[str, Any]:
         """Its entry in the JSON."""
-        arrays = {name: store(getattr(self, name)) for name in _LIST_ARRAYS}
+        arrays: dict[str, Any] = {name: store(getattr(self, name)) for name in _LIST_ARRAYS}
+        if self.bad is not None and self.shapes:
+            arrays |= {"bad": store(self.bad), "sides": store(self.shapes.sides)}
+            arrays["shape"] = {name: store(own) for name, own in self.shapes.by_field.items()}
         return {"member": self.form.member, "path": self.form.path, "digest": self.digest, **arrays}
 
     @classmethod
     def read(cls, entry: Mapping[str, Any], mapped: Mapped, samples: int) -> "WindowList":
         """Damage is a `ValueError`."""
         ends, start, end, in_frames = (mapped(entry[name]) for name in _LIST_ARRAYS)
-        if len(ends) != samples or {len(start), len(end), len(in_frames)} != {int(ends[-1])}:
+        by_field = {name: mapped(own) for name, own in entry.get("shape", {}).items()}
+        lengths = set(map(len, [start, end, in_frames, *by_field.values()]))
+        if len(ends) != samples or lengths != {int(ends[-1])}:
             raise ValueError("its windows' tables have wrong lengths")
         form = Form(entry["member"], entry["path"])
-        return cls(form, ends, start, end, in_frames, entry["digest"])
+        bad = shapes = None
+        if "bad" in entry:
+            bad, shapes = mapped(entry["bad"]), CutShapes(by_field, mapped(entry.get("sides", "")))
+        return cls(form, ends, start, end, in_frames, entry["digest"], bad, shapes)
 
 
 def to_number(value: object) -> float:
@@ -186,4 +203,7 @@ TABLE_FORM = {
     "forms": [{"member": str, "path": str, "tile": [range(1, 1 << 32)]}],
     **dict.fromkeys(["form", "number", "bounds", "text?", "edges?"], str),
 }
-LIST_FORM = dict.fromkeys(["member", "path", "digest", *_LIST_ARRAYS], str)
+LIST_FORM = {
+    "shape?": {str: str},
+    **dict.fromkeys(["member", "path", "digest", *_LIST_ARRAYS, "bad?", "sides?"], str),
+}
