@@ -141,7 +141,7 @@ class Codec:
     def join_tiles(
         self, tiles: Sequence[tuple[Any, Geometry]], out: NDArray[np.uint8] | None
     ) -> Any:
-        """A row's value from some of those, which it must not change. No destinations overlap."""
+        """A row's value from some of those, which it must not change, or a `Pending` one."""
         raise NotImplementedError
 
     def decode_all(self, contents: list[bytes]) -> list[Any]:

@@ -37,7 +37,7 @@ class _Scratch(threading.local):
         self.before, self.after = np.empty((2, 3 * SCRATCH_PIXELS), np.uint8)
 
 
-_scratch = _Scratch()
+scratch = _Scratch()
 
 
 def fit_picture(data: bytes, context: Context) -> Pixels:
@@ -92,7 +92,7 @@ def rows_for(header: Header, geometries: Sequence[Geometry], shrink: int) -> tup
     for geometry in geometries:
         if not geometry.cuts_first:
             return 0, every
-        rows, _ = _whole_pixels(_stored_source(geometry, header, shrink))
+        rows, _ = _whole_pixels(stored_source(geometry, header, shrink))
         start, stop = min(start, rows.start), max(stop, rows.stop)
     return start, min(stop, every)
 
@@ -127,13 +127,13 @@ def scale_whole(decoded: Decoded, header: Header, size: Size) -> Pixels:
     pixels = _plan_scale_upright(header, size, decoded.shrink)(decoded.pixels)
     if pixels.flags.c_contiguous:
         return pixels
-    _copy(pixels, whole := np.empty((*size, 3), np.uint8))
+    copy_pixels(pixels, whole := np.empty((*size, 3), np.uint8))
     return whole
 
 
 def cut_scaled(pixels: Pixels, geometry: Geometry, out: Pixels) -> None:
     """The second half, which alone differs between visits."""
-    _copy(pixels[_mirror(geometry)][geometry.cut], _pad(geometry, out))
+    copy_pixels(pixels[_mirror(geometry)][geometry.cut], _pad(geometry, out))
 
 
 def _decode_and_fit(
@@ -151,13 +151,13 @@ def _decode_and_fit(
 
 
 def _write_step(step: _Step, destination: Pixels, pixels: Pixels) -> None:
-    _copy(step(pixels), destination)
+    copy_pixels(step(pixels), destination)
 
 
 def _decode_into(decoding: Decoding, out: Pixels) -> None:
     pixels, _ = decoding.run()
     if not np.may_share_memory(pixels, out):
-        _copy(pixels, out)
+        copy_pixels(pixels, out)
 
 
 def _pad(geometry: Geometry, out: Pixels) -> Pixels:
@@ -169,7 +169,7 @@ def _pad(geometry: Geometry, out: Pixels) -> Pixels:
     return out[geometry.paste]
 
 
-def _copy(pixels: Pixels, out: Pixels) -> None:
+def copy_pixels(pixels: Pixels, out: Pixels) -> None:
     if pixels.strides[1] == 3:
         out[...] = pixels
     else:  # mirrored or turned: NumPy's inner loop would be three bytes long
@@ -202,16 +202,16 @@ def _plan_cut_then_scale(header: Header, geometry: Geometry, shrink: int) -> _St
     """The same, with no work spent on what lies outside the source box."""
     _, _, height, width = geometry.destination
     size, mirror = header.as_stored((int(height), int(width))), _mirror(geometry)
-    box = _stored_source(geometry, header, shrink)
+    box = stored_source(geometry, header, shrink)
     rows, columns = window = _whole_pixels(box)
     inner = Box(box.top - rows.start, box.left - columns.start, box.height, box.width)
     height, width = rows.stop - rows.start, columns.stop - columns.start
     if inner != (0, 0, height, width) or max(height * width, size[0] * size[1]) > SCRATCH_PIXELS:
         return partial(_cut_then_scale, header, window, inner, size, mirror)
     # The tensors are made now: right after decoding, that would cost several times as much.
-    cut = np.ndarray((1, height, width, 3), np.uint8, _scratch.before)
-    scaled = np.ndarray((1, *size, 3), np.uint8, _scratch.after)
-    tensors, upright = (_as_tensor(cut), _as_tensor(scaled)), header.turn_upright(scaled[0])
+    cut = np.ndarray((1, height, width, 3), np.uint8, scratch.before)
+    scaled = np.ndarray((1, *size, 3), np.uint8, scratch.after)
+    tensors, upright = (as_tensor(cut), as_tensor(scaled)), header.turn_upright(scaled[0])
     return partial(_scale_in_scratch, window, cut, *tensors, size, upright[mirror])
 
 
@@ -238,7 +238,7 @@ def _scale_in_scratch(
     return result
 
 
-def _stored_source(geometry: Geometry, header: Header, shrink: int) -> Box:
+def stored_source(geometry: Geometry, header: Header, shrink: int) -> Box:
     """The source box in the decoded pixels. A paired picture may have another size."""
     if shrink == header.orientation == 1 and header[:2] == geometry.original:
         return geometry.source
@@ -264,7 +264,7 @@ def _scale(pixels: Pixels, extent: tuple[float, float], size: Size) -> Pixels:
     # Torch would make this copy on threads of its own, which then spin on every core.
     pixels = np.ascontiguousarray(pixels)
     # With `[None]`, the new axis would have a stride of 0, which hides that the channels are last.
-    source = _as_tensor(pixels.reshape(1, *pixels.shape))
+    source = as_tensor(pixels.reshape(1, *pixels.shape))
     if extent == pixels.shape[:2]:
         scaled = _bicubic(source, size, False, None)
     else:
@@ -274,7 +274,7 @@ def _scale(pixels: Pixels, extent: tuple[float, float], size: Size) -> Pixels:
     return result
 
 
-def _as_tensor(pixels: Pixels) -> torch.Tensor:
+def as_tensor(pixels: Pixels) -> torch.Tensor:
     """NumPy makes the view: one of torch's would give up the GIL, and wait to get it back."""
     return torch.from_numpy(pixels.transpose(0, 3, 1, 2))
 
