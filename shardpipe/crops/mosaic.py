@@ -39,7 +39,7 @@ class Mosaic(Crop):
         TrainStream(tars, batch_size=16, buckets=["640x640"], crop=Mosaic(until=90), flip=True)
 
     Each image is fitted inside the bucket, as by `Letterbox`, and then scaled by the row's random
-    factor. Both are one antialiased bicubic resize, straight into the image's place. A flipped row
+    factor. Both are one antialiased bilinear resize, straight into the image's place. A flipped row
     has all its images mirrored.
 
     Args:
@@ -125,9 +125,8 @@ class Mosaic(Crop):
                 left = (width - columns) // 2 + round(across * width)
             else:
                 top, left = y if corner & 2 else y - rows, x if corner & 1 else x - columns
-            grain = self._grain(original, target)
-            y0, h0, y1, h1 = _cut_axis(original[0], rows, top, height, grain, False)
-            x0, w0, x1, w1 = _cut_axis(original[1], columns, left, width, grain, flipped)
+            y0, h0, y1, h1 = _cut_axis(original[0], rows, top, height, False)
+            x0, w0, x1, w1 = _cut_axis(original[1], columns, left, width, flipped)
             source, destination = Box(y0, x0, h0, w0), Box(y1, x1, h1, w1)
             tiles.append(Geometry(original, source, target, destination, flipped, True, fill))
         return tiles
@@ -135,11 +134,6 @@ class Mosaic(Crop):
     def largest_size(self, original: Size, target: Size) -> Size:
         """That of the whole image at the greatest scale, which one decoding must serve."""
         return _scaled_size(original, target, self.scale[1])
-
-    def _grain(self, original: Size, target: Size) -> int:
-        """The most that a decoder may shrink an image. Tiles begin at whole pixels of that."""
-        room = max(original[0] / target[0], original[1] / target[1]) / self.scale[1]
-        return 8 if room >= 8 else 4 if room >= 4 else 2 if room >= 2 else 1
 
 
 def group_of(slot: int, slots: int) -> range:
@@ -170,7 +164,7 @@ def _draw_point(side: int, shift: float, scale: float, draw: float) -> int:
 
 
 def _cut_axis(
-    length: int, scaled: int, start: int, side: int, grain: int, mirrored: bool
+    length: int, scaled: int, start: int, side: int, mirrored: bool
 ) -> tuple[int, int, int, int]:
     """A side of an image that is scaled and put at `start`, and then cut to the row's `side`.
 
@@ -179,7 +173,7 @@ def _cut_axis(
     start = min(max(start, 1 - scaled), side - 1)
     low, high = max(start, 0), min(start + scaled, side)
     first = start + scaled - high if mirrored else low - start
-    begin = min(round(first * length / scaled / grain), (length - 1) // grain) * grain
+    begin = min(round(first * length / scaled), length - 1)
     count = round((high - low) * length / scaled)
     end = length if first + high - low == scaled else min(length, begin + max(1, count))
     return begin, end - begin, low, high - low

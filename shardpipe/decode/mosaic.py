@@ -3,7 +3,7 @@
 `shardpipe inspect` checks a recipe here, and starts without torch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,8 @@ from shardpipe.geometry import Geometry, Size
 from shardpipe.job import Sample
 
 KEYS = "mosaic_keys"
+
+Fills = list[Callable[[], object]]
 
 
 @dataclass(slots=True)
@@ -65,9 +67,10 @@ class UnplacedPictureCodec(PictureCodec):
         return Pending(value, fill)
 
     def join_tiles(self, tiles: Sequence[tuple[Any, Geometry]], out: Any) -> Any:
-        from shardpipe.codecs.picture.tiles import join_pictures
+        from shardpipe.codecs.picture.tiles import plan_tiles
 
-        return self.view(join_pictures(tiles, out))
+        out, fill = plan_tiles(tiles, out)
+        return Pending(self.view(out), fill)
 
 
 class UnplacedRecipe(Recipe):
@@ -86,8 +89,13 @@ class UnplacedRecipe(Recipe):
         return self._codecs[key]
 
 
-def join_samples(samples: Sequence[Sample], tiles: Sequence[Geometry], outs: Outs) -> Sample:
-    """A row, from the unplaced sample of each of its tiles. The first is its own."""
+def join_samples(
+    samples: Sequence[Sample], tiles: Sequence[Geometry], outs: Outs, fills: Fills
+) -> Sample:
+    """A row, from the unplaced sample of each of its tiles. The first is its own.
+
+    What its codecs leave for later is appended to `fills`: see `Codec.begin`.
+    """
     import torch
 
     row = dict(samples[0])
@@ -98,6 +106,9 @@ def join_samples(samples: Sequence[Sample], tiles: Sequence[Geometry], outs: Out
         if found := [(value, tile) for value, tile in values if type(value) is Unplaced]:
             contents = [(value.content, tile) for value, tile in found]
             joined = found[0][0].codec.join_tiles(contents, outs.get(name))
+            if isinstance(joined, Pending):
+                joined, fill = joined
+                fills.append(fill)
             row[name] = torch.from_numpy(joined) if isinstance(joined, np.ndarray) else joined
     row[KEYS] = [sample["__key__"] for sample in samples]
     return row

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardpipe.arguments import replace
 from shardpipe.crops.mosaic import TILES
-from shardpipe.decode.mosaic import UnplacedRecipe, join_samples
+from shardpipe.decode.mosaic import Fills, UnplacedRecipe, join_samples
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed, load_samples
 from shardpipe.job import Job, Row
@@ -49,6 +49,7 @@ class MosaicMaker(BatchMaker):
     ) -> list[Any]:
         """The rows that `outs` has memory for. `loaded` is what the rows `numbers` gave."""
         recipe, samples, joined = self._recipe_of(job), dict(zip(numbers, loaded, strict=True)), []
+        fills: Fills = []
         assert job.target
         for own, memory in outs.items():
             if isinstance(samples[own], Failed):
@@ -61,7 +62,9 @@ class MosaicMaker(BatchMaker):
                 shown += [own if isinstance(samples[n], Failed) else n for n in others]
             sizes: list[Any] = [job.rows.sizes[n] for n in shown]
             tiles = recipe.crop.tiles(sizes, job.target, seed, recipe.flips(seed))
-            joined.append(join_samples([samples[n] for n in shown], tiles, memory))
+            joined.append(join_samples([samples[n] for n in shown], tiles, memory, fills))
+        for fill in fills:
+            fill()
         return joined
 
     def _recipe_of(self, job: Job) -> UnplacedRecipe:
