@@ -137,9 +137,8 @@ def _members(manifest: Manifest, task: _Task) -> dict[Extent, list[tuple[str, st
     table = table[:, task.share_of(table.shape[1])]
     extensions, keys = list(manifest.fields), manifest.keys(table[4])
     members: dict[Extent, list[tuple[str, str]]] = {}
-    for key, (shard, offset, size, crc, _, number, digest) in zip(
-        keys, table.T.tolist(), strict=True
-    ):
+    for key, row in zip(keys, table.T.tolist(), strict=True):
+        shard, offset, size, crc, _, number, digest = row
         extent = Extent(manifest.shards[shard], offset * TAR_BLOCK, size, crc, digest)
         if manifest.extras.windows and (extent in members or not size):
             continue  # a file is checked once, and the member `window` has no bytes of its own
