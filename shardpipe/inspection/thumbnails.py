@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import simplejpeg
@@ -20,6 +20,7 @@ from shardpipe.codecs.picture.codec import MultiCropCodec
 from shardpipe.codecs.table import codec_for, kind_of, window_member
 from shardpipe.codecs.video.codec import VideoCodec
 from shardpipe.codecs.window import WINDOW
+from shardpipe.decode.ranges import open_large_members
 from shardpipe.fields import Boxes, main_video
 from shardpipe.geometry import Geometry, Size
 from shardpipe.inspection.dry_run import DryRun, InspectedSource, Loss, Outcomes, share_cut_off
@@ -30,6 +31,7 @@ from shardpipe.manifest.format import ANNOTATION_RECORD, COCO_BOXES, NAME, YOLO_
 from shardpipe.plan.draws import draws
 from shardpipe.storage.compression import unzip_member
 from shardpipe.storage.reader import Reader
+from shardpipe.storage.stretches import LargeMember
 from shardpipe.waiting import ThreadPool
 
 Rectangle = tuple[float, ...]  # x0, y0, x1, y1
@@ -275,12 +277,13 @@ class _ThumbnailMaker:
         return _encode_jpeg(fit_picture(self._read(extension), Context(whole, geometry.flipped)))
 
     def _strip(self, name: str, geometry: Geometry) -> list[StripFrame]:
-        part, member = self._part, self._row.member(name)
+        part = self._part
+        member = open_large_members(self._row, part.recipe, self._reader).member(name)
         assert member  # a sample that lacks it is left out
         frames = part.selection.grouping.bucket(self._outcome.bucket.item()).frames
         codec = part.recipe.codec(name, member[0])
         assert isinstance(codec, VideoCodec)
-        data = self._read(member[0])
+        data: Any = member[1] if isinstance(member[1], LargeMember) else self._read(member[0])
         return _make_strip(codec.for_row(frames, training=True), data, geometry, self._row)
 
     def _with_boxes(self, thumbnail: Thumbnail) -> Thumbnail:
