@@ -226,7 +226,7 @@ def read_keypoints(value: Any) -> Floats:
         numbers = np.array([] if value is None else _as_list(value), np.float64)
         if numbers.ndim == 2 and numbers.shape[1] == 2:
             numbers = np.pad(numbers, ((0, 0), (0, 1)), constant_values=2)
-        if numbers.shape[1:] in ((), (3,)) and np.isfinite(numbers).all():
+        if numbers.shape[1:] in ((), (3,)) and (abs(numbers) < MAX_NUMBER).all():
             return numbers.reshape(-1, 3)
     except (TypeError, ValueError, OverflowError):
         pass

@@ -74,7 +74,13 @@ def write_outline(outline: Outline | None) -> Any:
     """As a `segmentation` in JSON."""
     if isinstance(outline, Runs):
         return {"size": list(outline.size), "counts": _write_counts(outline.counts)}
-    return [polygon.ravel().tolist() for polygon in outline or ()]
+    return [write_numbers(polygon) for polygon in outline or ()]
+
+
+def write_numbers(numbers: Floats) -> list[float]:
+    """As one list. Whole numbers are shorter as such, and are parsed sooner."""
+    whole = numbers.astype(np.int64)
+    return list((whole if (whole == numbers).all() else numbers).ravel().tolist())
 
 
 def measure_area(outline: Outline, size: Size) -> float:

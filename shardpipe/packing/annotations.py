@@ -17,6 +17,7 @@ from shardpipe.codecs.outlines import (
     find_extent,
     read_outline,
     to_mask,
+    write_numbers,
     write_outline,
 )
 from shardpipe.codecs.picture.common import Header
@@ -131,7 +132,7 @@ class MemberMaker(NamedTuple):
             keypoints[keypoints[:, 2] <= 0] = 0
             if self.mirror and frame.orientation in (2, 4, 5, 7):  # those that mirror the image
                 keypoints = keypoints[list(self.mirror)]
-            values["keypoints"] = keypoints.ravel().tolist()
+            values["keypoints"] = write_numbers(keypoints)
         return values
 
 
