@@ -91,7 +91,3 @@ def _as_points(name: str, value: Any, sides: Sides) -> NDArray[Any]:
             "order of the array's axes, so y comes before x"
         )
     return points
-
-
-def check_tile(*_: object, **__: object) -> None:
-    pass

@@ -103,8 +103,7 @@ class Array(BaseField):
                 f"{self.extensions!r}. For another format, pass Array(..., decode=function)."
             )
         if not self.decode and any(e.endswith(("tif", "tiff")) for e in self.choices):
-            for module in "tifffile", "imagecodecs":  # now, since a fork may come as threads decode
-                import_extra(module)
+            import_extra("tifffile")  # now, since a fork may come while threads decode
 
     def codec(self, extension: str, name: str, fields: ParsedFields) -> RasterCodec:
         nearest, fill = self.resize == "nearest", self.fill

@@ -7,7 +7,12 @@ from contextlib import suppress
 
 from PIL import Image, TiffTags
 from PIL.ExifTags import Base as Tag
-from PIL.TiffImagePlugin import COMPRESSION_INFO, ImageFileDirectory_v2, TiffImageFile
+from PIL.TiffImagePlugin import (
+    COMPRESSION_INFO,
+    MAX_SAMPLESPERPIXEL,
+    ImageFileDirectory_v2,
+    TiffImageFile,
+)
 
 from shardpipe.codecs.picture.common import CUT_SHORT, Depth, Unreadable, Unsupported
 
@@ -40,6 +45,8 @@ def open_tiff(data: bytes) -> Image.Image:
         raise _unsupported("the TIFF is a big-endian BigTIFF", *directory.upright)
     _refuse_rows_as_pages(directory)
     file = _strip_metadata(data, directory)
+    if directory.number(Tag.SamplesPerPixel, 1) > MAX_SAMPLESPERPIXEL:  # Pillow would log an error
+        raise _explain_refusal(file, directory)
     try:
         image = _Tiff(file)
     except SyntaxError:

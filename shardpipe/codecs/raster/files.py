@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardpipe.codecs.base import Shape, as_value_error
 from shardpipe.codecs.mask import Channels
@@ -114,17 +115,12 @@ def import_extra(module: str) -> Any:
 
 
 def _read_tiff(data: bytes, has_channels: bool) -> Raster:
-    """Its first series at full size, so without overviews, masks and thumbnails."""
-    tifffile = import_extra("tifffile")
-    import_extra("imagecodecs")  # without which a compressed file would pass for a damaged one
-    with as_value_error("TIFF"), tifffile.TiffFile(io.BytesIO(data)) as file:
-        if not file.series:
-            raise ValueError("it has no page")
-        series = file.series[0]
-        if (size := math.prod(series.shape) * series.dtype.itemsize) > MAX_UNZIPPED_BYTES:
-            raise ValueError(f"it has {size:,} bytes, past the limit of {MAX_UNZIPPED_BYTES:,}")
-        values, names = series.asarray(maxworkers=1), series.axes
-        orientation = int(series.keyframe.tags.valueof("Orientation", 1))
+    try:
+        values, names, orientation = _read_series(data)
+    except ValueError as error:
+        if "imagecodecs" in str(error):  # its compression needs that, so it is not damaged
+            import_extra("imagecodecs")
+        raise
     if "Q" in names and set(names) <= set("QYX"):  # a NumPy array that was saved as it is
         return Raster(values)
 
@@ -140,6 +136,19 @@ def _read_tiff(data: bytes, has_channels: bool) -> Raster:
         return Raster(values.reshape(count, *values.shape[len(bands) :]), is_arranged=True)
     pages_are_bands = len(others) > 1 or (others and has_channels)
     return Raster(values if pages_are_bands else values[None], is_arranged=True)
+
+
+def _read_series(data: bytes) -> tuple[NDArray[Any], str, int]:
+    """The first, without overviews or masks. With it come its axes' letters and its orientation."""
+    tifffile = import_extra("tifffile")
+    with as_value_error("TIFF"), tifffile.TiffFile(io.BytesIO(data)) as file:
+        if not file.series:
+            raise ValueError("it has no page")
+        series = file.series[0]
+        if (size := math.prod(series.shape) * series.dtype.itemsize) > MAX_UNZIPPED_BYTES:
+            raise ValueError(f"it has {size:,} bytes, past the limit of {MAX_UNZIPPED_BYTES:,}")
+        orientation = int(series.keyframe.tags.valueof("Orientation", 1))
+        return series.asarray(maxworkers=1), series.axes, orientation
 
 
 def _is_sound_tiff(data: bytes, error: Unsupported) -> bool:
