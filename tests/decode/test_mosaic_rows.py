@@ -3,13 +3,16 @@
 import io
 import random
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from support import picture, write_shards
 from support.contents import contents
+from support.decoding import needs_nvimgcodec
 from support.scenes import HEIGHT, WIDTH, classes, encoded, extent, scene, yolo
+from support.servers import Server
 
 import shardpipe as sp
 from shardpipe.codecs.picture.pixels import Decoding
@@ -155,11 +158,33 @@ def test_a_mix_and_a_timeline_give_mosaics(source):
     assert contents(halves) == [rows[2:] for rows in contents(whole)]
 
 
+def test_a_store_gives_the_same_rows_with_the_cache_cold_warm_or_cleared(source, tmp_path):
+    fields = {"image": "jpg", "cls": "cls", "mask": sp.Mask("seg.png", fill=0)}
+    arguments = {"batch_size": 2, "rank": 1, "world_size": 2, "fields": fields}
+    expected, cached = loader(source, **arguments), sp.Decode(cache=True)
+    with Server(Path(source).parent) as server:
+        url = f"{server.url}/train.json"
+        with loader(url, decode=cached, cache_dir=tmp_path, **arguments) as remote:
+            for epoch in range(4):
+                assert contents(remote) == contents(expected)
+                for entry in tmp_path.glob("pixels/??/*") if epoch == 1 else ():
+                    entry.unlink()
+            assert remote.stats()["cache_hits"] >= SAMPLES / 2
+
+
+@needs_nvimgcodec
+def test_a_decoding_device_leaves_mosaics_to_the_cpu(source):
+    fields = {"image": "jpg", "own": sp.Picture("jpg", size=8)}
+    ways = True, sp.Decode(device="cpu")
+    usual, other = (next(iter(loader(source, decode=way, fields=fields))) for way in ways)
+    assert all(usual[name].equal(other[name]) for name in fields)
+
+
 def test_bucket_batches_takes_partners_from_its_batch():
     samples = [{"__key__": str(n), "jpg": picture(64, 48, n)} for n in range(6)]
     stage = sp.bucket_batches(batch_size=6, buckets=["32x32"], crop=sp.Mosaic())
     (batch,) = stage(samples)
-    assert list(map("".join, batch["mosaic_keys"])) == "0123 1230 2301 3012 4523 5234".split()
+    assert " ".join(map("".join, batch["mosaic_keys"])) == "0123 1230 2301 3012 4523 5234"
     with pytest.raises(sp.ShardpipeError, match="counts no epochs"):
         sp.bucket_batches(batch_size=6, buckets=["32x32"], crop=sp.Mosaic(until=3))
 
