@@ -20,11 +20,14 @@ from shardpipe.codecs.picture.codec import MultiCropCodec
 from shardpipe.codecs.table import codec_for, kind_of, window_member
 from shardpipe.codecs.video.codec import VideoCodec
 from shardpipe.codecs.window import WINDOW
+from shardpipe.crops.patch import Block
+from shardpipe.decode.patches import is_placed_by_index
 from shardpipe.decode.ranges import open_large_members
 from shardpipe.fields import Boxes, main_video
 from shardpipe.geometry import Geometry, Size
 from shardpipe.inspection.dry_run import DryRun, InspectedSource, Loss, Outcomes, share_cut_off
 from shardpipe.inspection.overlay import DRAWN, draw_overlay
+from shardpipe.inspection.rasters import draw_array, place_visit
 from shardpipe.job import Row
 from shardpipe.machine import default_threads
 from shardpipe.manifest.format import ANNOTATION_RECORD, COCO_BOXES, NAME, YOLO_BOXES
@@ -207,10 +210,15 @@ class _ThumbnailMaker:
 
     def __post_init__(self) -> None:
         self._stored = self._part.stored(np.array([self._sample]))
+        self._block: Block | None = None
 
     def make(self) -> Thumbnail:
-        made = self._from_index()
+        made, part = self._from_index(), self._part
+        target = part.selection.grouping.bucket(self._outcome.bucket.item()).target
         try:
+            if part.crops_picture and not is_placed_by_index(self._row, target, part.recipe):
+                geometry, self._block = place_visit(self._row, part.recipe, self._reader)
+                made = made._replace(geometry=geometry, lost=share_cut_off(geometry))
             if NAME in dict(filter(None, self._row.members.values())):
                 made = made._replace(name=self._read(NAME).decode(errors="replace")[:MAX_CAPTION])
             made = made._replace(caption=next(self._captions(), "")[:MAX_CAPTION])
@@ -273,6 +281,10 @@ class _ThumbnailMaker:
         from shardpipe.codecs.picture.fit import fit_picture  # which brings in torch
 
         small = shown_size(size, BOXES_SIDE if self._box_reader.fields else SIDE)
+        if name := self._part.recipe.main_array:
+            codec = self._part.recipe.codec(name, extension)
+            data = self._read(extension, unzip=False)
+            return _encode_jpeg(draw_array(codec, data, self._block, geometry.flipped, small))
         whole = Geometry.whole(size, small, geometry.flipped)
         return _encode_jpeg(fit_picture(self._read(extension), Context(whole, geometry.flipped)))
 
@@ -316,12 +328,13 @@ class _ThumbnailMaker:
         manifest = self._part.manifest
         return manifest.members([e for e in choices if e in manifest.fields], self._stored)[0][0]
 
-    def _read(self, extension: str) -> bytes:
+    def _read(self, extension: str, unzip: bool = True) -> bytes:
         (extent,) = self._part.manifest.extents(extension, self._stored)
         assert extent
         if extension == WINDOW and self._row.window:
             return window_member(self._row.window, lambda: self._reader.read(extent))
-        return unzip_member(extension, self._reader.read(extent))
+        data = self._reader.read(extent)
+        return unzip_member(extension, data) if unzip else data
 
 
 def _make_strip(codec: Codec, data: bytes, geometry: Geometry, row: Row) -> list[StripFrame]:
