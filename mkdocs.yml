@@ -71,6 +71,7 @@ nav:
       - CLIP: jobs/clip.md
       - DINO: jobs/multi-crop.md
       - Detection: jobs/detection.md
+      - YOLO: jobs/yolo.md
       - Segmentation: jobs/segmentation.md
   - Guides:
       - Prepare the data:
