@@ -63,6 +63,7 @@ nav:
       - Diffusion: jobs/diffusion.md
       - Training on latents: jobs/latents.md
       - Video: jobs/video.md
+      - Scenes of long videos: jobs/scenes.md
       - Action recognition: jobs/actions.md
       - Speech: jobs/speech.md
       - Qwen-VL and NaViT, packed: jobs/packs.md
