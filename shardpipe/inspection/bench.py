@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 from shardpipe.codecs.base import Codec, Context
 from shardpipe.codecs.mask import MaskOf
 from shardpipe.codecs.picture.codec import MultiCropCodec
+from shardpipe.decode.ranges import open_large_members
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed, load_sample
 from shardpipe.errors import ShardpipeError, describe
@@ -26,6 +27,7 @@ from shardpipe.job import Job, Row
 from shardpipe.machine import default_threads
 from shardpipe.plan.position import Position
 from shardpipe.storage.reader import Reader
+from shardpipe.storage.shard import Extent
 from shardpipe.stream.base import cursor_of
 from shardpipe.stream.loader import Loader
 from shardpipe.stream.train import TrainStream
@@ -150,7 +152,7 @@ def _time_sample(row: Row, job: Job, recipe: Recipe, reader: Reader) -> tuple[fl
         return codec.decode_only(data, context)
 
     try:
-        row = _in_memory(row, reader)
+        row = _in_memory(open_large_members(row, recipe, reader), reader)
         load = partial(load_sample, row, job.target, {}, recipe, reader, frames=job.frames)
         if isinstance(sample := load(), Failed):
             raise sample
@@ -167,9 +169,10 @@ def _resizes(codec: Codec, context: Context) -> bool:
 
 
 def _in_memory(row: Row, reader: Reader) -> Row:
+    """Those that are read by range stay where they are."""
     members = dict(row.members)
     for column, member in row.members.items():
-        if member and not isinstance(member[1], bytes):
+        if member and isinstance(member[1], Extent):
             members[column] = member[0], reader.read(member[1])
     return row._replace(members=members)
 
