@@ -148,7 +148,7 @@ class ModelInputs:
 
     def __init__(self, loader: Loader, signature: Signature, length: Callable[[], int]) -> None:
         self.loader, self._signature, self._length = loader, signature, length
-        self._is_packed = bool(cursor_of(loader.stream).source.selection.grouping.budget)
+        self.is_packed = bool(cursor_of(loader.stream).source.selection.grouping.budget)
         self._batches: Callable[[int], _CountedBatches]
         if "valid" in signature.names:
             self._batches = partial(_take_batches, loader, adapt=signature)
@@ -161,7 +161,7 @@ class ModelInputs:
     def __iter__(self) -> Iterator[Inputs]:
         for (batch, stored, _), rows, planned in self._batches(len(self)):
             arguments = self._signature.arguments(batch, stored)
-            if self._is_packed:
+            if self.is_packed:
                 arguments, planned = self._signature.keep_apart(arguments, rows), 1
             yield Inputs(arguments, rows, rows / planned)
 

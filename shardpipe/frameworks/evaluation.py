@@ -7,6 +7,7 @@ detector's labels, nor of a padding-free batch.
 from collections.abc import Mapping
 from functools import reduce
 from itertools import chain
+from math import nan
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ class _Predictions(NamedTuple):
 
     rank: int  # the data-parallel one
     rows: int
+    weight: int  # of its loss
     loss: float | None
     predictions: Any
     labels: Any
@@ -34,8 +36,8 @@ class _Predictions(NamedTuple):
 class EvaluationResults:
     """Takes each step's results on every rank, and works out the metrics from those of all."""
 
-    def __init__(self, trainer: transformers.Trainer, rank: int) -> None:
-        self._trainer, self._rank = trainer, rank
+    def __init__(self, trainer: transformers.Trainer, rank: int, is_packed: bool) -> None:
+        self._trainer, self._rank, self._is_packed = trainer, rank, is_packed
         self._included = trainer.args.include_for_metrics
         self._results: list[_Predictions] = []
 
@@ -48,7 +50,10 @@ class EvaluationResults:
         if "inputs" in self._included:
             inputs = arguments[getattr(trainer.model, "main_input_name", "input_ids")]
         values = map_leaves(_to_numpy, (logits, labels, inputs))
-        own = _Predictions(self._rank, rows, None if loss is None else float(loss), *values)
+        weight = rows
+        if self._is_packed and torch.is_tensor(targets := arguments.get("labels")):
+            weight = int((targets != -100).sum())  # a pack may be one long sample, or many short
+        own = _Predictions(self._rank, rows, weight, None if loss is None else float(loss), *values)
         ranks: list[_Predictions] = gather_object([own] if rows else [])
         for rank in dict.fromkeys(result.rank for result in ranks):
             replica = [result for result in ranks if result.rank == rank]
@@ -70,13 +75,20 @@ class EvaluationResults:
             given = transformers.EvalPrediction(predictions, labels, inputs, shown)
             metrics = denumpify_detensorize(trainer.compute_metrics(given))  # type: ignore[no-untyped-call]
         if losses is not None:
-            each = np.hstack(losses) if isinstance(losses, list) else losses
-            if trainer.args.logging_nan_inf_filter and np.isfinite(each).any():
-                each = each[np.isfinite(each)]
-            metrics[f"{prefix}_loss"] = float(each.mean(dtype=np.float64))
+            metrics[f"{prefix}_loss"] = self._mean_loss()
         metrics = {f"{prefix}_{k.removeprefix(f'{prefix}_')}": v for k, v in metrics.items()}
         count = sum(own.rows for own in results)
         return EvalLoopOutput(predictions, labels, metrics | timings, count)
+
+    def _mean_loss(self) -> float:
+        pairs = [(own.loss, own.weight) for own in self._results if own.loss is not None]
+        losses, weights = np.array(pairs, np.float64).T
+        counted = weights > 0
+        if self._trainer.args.logging_nan_inf_filter and np.isfinite(losses[counted]).any():
+            counted &= np.isfinite(losses)
+        return (
+            float(np.average(losses[counted], weights=weights[counted])) if counted.any() else nan
+        )
 
     def _join(self, batches: list[Any], by_row: bool = False) -> Any:
         if not batches or batches[0] is None:

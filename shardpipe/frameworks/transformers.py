@@ -82,8 +82,8 @@ class Trainer(transformers.Trainer):
       them apart. The model is called with `use_cache=False`, since a cache would join them.
     - The position is saved in `trainer_state.json`. `ignore_data_skip=True` restarts the data.
     - `compute_metrics` and `predict` get each sample once, in batch order. `eval_loss` weights each
-      batch by its valid rows. Labels that are lists, as a detector's are, come whole, and a
-      padding-free batch is one row.
+      batch by its valid rows, or under `Packs` by its labels that are not -100. Labels that are
+      lists, as a detector's are, come whole, and a padding-free batch is one row.
     - `batch_eval_metrics`, `auto_find_batch_size` and DeepSpeed's sequence parallelism are refused.
     - On several CPU processes, use transformers 5.20 or later, since 4.57 cannot reload its
       optimizer there.
@@ -162,8 +162,9 @@ class Trainer(transformers.Trainer):
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
         """The stock loop prepares and runs the model, but is given no result to gather."""
-        results = EvaluationResults(self, cursor_of(dataloader.stream).topology().rank)
-        batches = _EvaluationPass(ModelInputs(dataloader, self._signature, dataloader.__len__))
+        given = ModelInputs(dataloader, self._signature, dataloader.__len__)
+        rank = cursor_of(dataloader.stream).topology().rank
+        results, batches = EvaluationResults(self, rank, given.is_packed), _EvaluationPass(given)
         prediction_step, count_items = self.prediction_step, self._get_num_items_in_batch
 
         def noted_step(model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Any:

@@ -113,7 +113,9 @@ def test_evaluation_gets_each_sample_once_with_its_own_logits():
     model = llama()
     result = Trainer(model, arguments()).predict(loader(sp.ValStream))
     batches = list(map(valid_numbers, loader(sp.ValStream, batch_transform=None)))
-    assert sorted(chain(*batches)) == ALL and np.isfinite(result.metrics["test_loss"])
+    assert sorted(chain(*batches)) == ALL
+    losses, labels = [alone(model, n).loss.item() for n in ALL], np.array(LENGTHS) - 1
+    assert result.metrics["test_loss"] == pytest.approx(np.average(losses, weights=labels), 1e-6)
     for numbers, logits in zip(batches, result.predictions, strict=True):
         expected = torch.cat([alone(model, number).logits[0] for number in numbers]).detach()
         assert logits[: len(expected)] == pytest.approx(expected.numpy(), abs=1e-5)
