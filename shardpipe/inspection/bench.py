@@ -56,7 +56,7 @@ def stage_times(new_stream: Callable[..., TrainStream], seconds: float) -> dict[
     cursor = cursor_of(new_stream())
     (batch_size,) = cursor.source.batch_sizes
     batches = -(-SAMPLES // batch_size)
-    reading = _time_reading(new_stream(decode=False), batches) / batch_size
+    reading = _time_reading(new_stream(decode=False, crop="center"), batches) / batch_size
 
     schedule, (selection,) = cursor.schedule(), cursor.source.selection.parts
     decoding = resizing = count = 0.0
