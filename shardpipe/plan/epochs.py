@@ -18,7 +18,7 @@ import numpy as np
 from shardpipe.arrays import Ints, narrowest, ranges
 from shardpipe.errors import ShardpipeError
 from shardpipe.plan.draws import derive, draws
-from shardpipe.plan.sequence import Runs, Sequence, Share, slice_runs, to_narrowest
+from shardpipe.plan.sequence import Runs, Scatter, Sequence, Share, slice_runs, to_narrowest
 
 MAX_VISITS = 1 << 62  # over all epochs, so that they can be counted in 64 bits
 
@@ -40,6 +40,7 @@ class Cycles:
     def __init__(self, share: Share, key: int, total: int) -> None:
         self._samples, self._block, self._repeats = share.samples, share.block, share.repeats
         self._key, self._total = derive(key, share.name), total
+        self._scatter = Scatter.of([share], total)
 
     def before(self, cycle: int) -> int:
         """The visits of all earlier cycles."""
@@ -60,7 +61,7 @@ class Cycles:
         if seen is None:
             return self._runs(self.before(cycle) + skip, count)
         enough = skip + count + int(seen.sum(dtype=np.int64))
-        sequence = Sequence.of_runs(*self._runs(self.before(cycle), enough))
+        sequence = Sequence.of_runs(*self._runs(self.before(cycle), enough), self._scatter)
         pairs = (np.divmod(visits, self._total) for visits in sequence.visits())
         unseen = np.concatenate([earlier >= seen[samples] for earlier, samples in pairs])
         return slice_runs(*sequence.only(unseen).runs(), skip, count)
@@ -70,7 +71,7 @@ class Cycles:
         progress, count = self._forward(progress, count)
         if not count:
             return progress
-        visits = Sequence.of_runs(*self.upcoming(progress, 0, count))
+        visits = Sequence.of_runs(*self.upcoming(progress, 0, count), self._scatter)
         return progress.plus(visits.counts(self._total)[: self._samples])
 
     def _forward(self, progress: Progress, skip: int) -> tuple[Progress, int]:
@@ -170,6 +171,7 @@ class Epochs:
     ) -> None:
         self.shares, self._seed, self.entry_start = shares, seed, entry_start
         self.total = sum(share.samples for share in shares)
+        self._scatter = Scatter.of(shares, self.total)
         self.has_repeats = any(share.repeats for share in shares)
         in_step = not entry_start or shares[0].alone  # or its cycles no longer begin with an epoch
         same = all(share.quota == share.samples for share in shares)
@@ -189,7 +191,7 @@ class Epochs:
         if not (length := sum(count for _, _, count in stretches)):
             raise ShardpipeError(f"The repeats leave no visit for epoch {epoch:,}. Raise them.")
         if len(stretches) == 1:
-            return Sequence.of_runs(*self.cycles(0, phase).upcoming(*stretches[0]))
+            return Sequence.of_runs(*self.cycles(0, phase).upcoming(*stretches[0]), self._scatter)
         parts, first = [], 0
         for number, (progress, skip, count) in enumerate(stretches):
             if count:
@@ -199,7 +201,7 @@ class Epochs:
         starts, lengths, times = map(np.concatenate, zip(*parts, strict=True))
         del parts, runs
         order = np.argsort(times, kind="stable")
-        return Sequence.of_runs(starts[order], lengths[order])
+        return Sequence.of_runs(starts[order], lengths[order], self._scatter)
 
     def progress(self, number: int, epoch: int, phase: int) -> Progress:
         """That of a share, where an epoch's sequence begins."""

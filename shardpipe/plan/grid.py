@@ -34,9 +34,11 @@ class Grid:
     ) -> None:
         self.length, self._key = length, derive(key, "slots")
         self.slots = slots = max(step_size.sizes) * step_size.lanes
-        block = max(shares, key=lambda share: share.quota).block
+        largest = max(shares, key=lambda share: share.quota)
+        block = largest.block
         longest = max(32, MAX_SPAN_VISITS // (LAYERS * slots))
         self.piece = max(1, min(block, longest, length // slots // LAYERS))  # visits
+        self.keeps_neighbours = self.piece > 1 and not largest.scattered
         self.layer = self.piece * slots  # visits
         self.dtype = narrowest(length + 2 * self.layer)
 

@@ -51,7 +51,8 @@ class PackedSegment(BaseSegment):
             [_room_for(population, s) for s in sequence.samples(len(population))]
         )
         budget, whole = population.budget, np.array([0, len(lengths)])
-        block = max(shares, key=lambda share: share.quota).block
+        largest = max(shares, key=lambda share: share.quota)
+        block = 1 if largest.scattered else largest.block
         size = pool_size(lengths, budget, block * max(POOL_BLOCKS, MIN_SPAN_PIECES // slots))
         own = int(lengths.sum(dtype=np.int64)) // (budget * slots)  # a slot's packs, at least
         size = min(size, max(own, SHORT_POOL_PACKS))

@@ -134,7 +134,7 @@ class Segment(BaseSegment):
 
     def span_steps(self) -> int:
         grid = self.grid
-        if grid.piece == 1:
+        if not grid.keeps_neighbours:
             return 1
         return min(self.steps, -(-self.steps * grid.longest_span // grid.length))
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipe.arrays import CHUNK, Ints, narrowest, tally
-from shardpipe.plan.draws import derive, draws
+from shardpipe.plan.draws import derive, draws, golden_stride
 
 MAX_EPOCH_SIZE = 2_000_000_000
 MIN_BLOCKS = 64  # in a group, so that a part of it comes from all over the data
@@ -137,6 +137,38 @@ class Share(NamedTuple):
     block: int  # neighbours that stay together; 1 is a full shuffle
     repeats: Repeats | None = None
     alone: bool = False  # in no mix, so that an epoch is one cycle, and `quota` only their mean
+    scattered: bool = False  # a block is no neighbours, but samples from all over: see `Scatter`
+
+
+class Scatter(NamedTuple):
+    """Puts the samples of some shares in another order, so that their blocks hold no neighbours.
+
+    Place p of a share of n samples has sample p * `golden_stride(n)` % n, so the samples of a
+    block lie evenly over the share. Neighbours part as in a full shuffle, at the cost of blocks.
+    """
+
+    total: int = 0  # the samples of all shares
+    shares: tuple[tuple[int, int], ...] = ()  # the first sample of each, and their number
+
+    @classmethod
+    def of(cls, shares: Iterable[Share], total: int) -> "Scatter":
+        found, first = [], 0
+        for share in shares:
+            found += [(first, share.samples)] * share.scattered
+            first += share.samples
+        return cls(total, tuple(found))
+
+    def __call__(self, visits: Ints) -> Ints:
+        """From visits to places to visits to samples. The array is changed."""
+        for first, count in self.shares:
+            places = visits - visits // self.total * self.total - first  # `%` is much slower
+            moved = places * golden_stride(count)
+            moved -= moved // count * count + places
+            visits += moved if count == self.total else moved * ((places >= 0) & (places < count))
+        return visits
+
+
+_IN_ORDER = Scatter()
 
 
 @dataclass(frozen=True)
@@ -145,18 +177,19 @@ class Sequence:
 
     edges: Ints  # [run + 1]: the index at which each run starts
     shifts: Ints  # [run]: what to add to an index to get its visit
+    scatter: Scatter = _IN_ORDER  # which is applied to that, but not to the `runs`
 
     @classmethod
-    def of_runs(cls, starts: Ints, lengths: Ints) -> "Sequence":
+    def of_runs(cls, starts: Ints, lengths: Ints, scatter: Scatter = _IN_ORDER) -> "Sequence":
         edges = _edges(lengths, narrowest(int(starts.max()) + int(lengths.sum())))
-        return cls(edges, np.subtract(starts, edges[:-1], dtype=edges.dtype))
+        return cls(edges, np.subtract(starts, edges[:-1], dtype=edges.dtype), scatter)
 
     def __len__(self) -> int:
         return int(self.edges[-1])
 
     def at(self, indexes: Ints) -> Ints:
         """The visits at some indexes."""
-        return np.add(indexes, self.shifts[self._runs_at(indexes)], dtype=np.int64)
+        return self.scatter(np.add(indexes, self.shifts[self._runs_at(indexes)], dtype=np.int64))
 
     def runs(self) -> Runs:
         return self.edges[:-1] + self.shifts, np.diff(self.edges)
@@ -164,14 +197,14 @@ class Sequence:
     def visits(self) -> Iterator[Ints]:
         """Every visit, chunk by chunk."""
         for start, stop, runs, lengths in self._chunks():
-            yield np.arange(start, stop) + np.repeat(self.shifts[runs], lengths)
+            yield self.scatter(np.arange(start, stop) + np.repeat(self.shifts[runs], lengths))
 
     def samples(self, total: int) -> Iterator[Ints]:
         """The sample of every visit, chunk by chunk. `total` is the samples of all sources."""
         for start, stop, runs, lengths in self._chunks():
             shifts = self.shifts[runs].astype(np.int64)
             cycles = (self.edges[runs] + shifts) // total  # a run lies within one
-            yield np.arange(start, stop) + np.repeat(shifts - cycles * total, lengths)
+            yield self.scatter(np.arange(start, stop) + np.repeat(shifts - cycles * total, lengths))
 
     def counts(self, total: int) -> Ints:
         """[sample]: its visits."""
@@ -196,7 +229,7 @@ class Sequence:
             runs = first + self.edges[first + 1 : last + 1].searchsorted(start + cuts, "right")
             starts.append((start + cuts + self.shifts[runs])[stays].astype(self.edges.dtype))
             lengths.append(np.diff(cuts, append=len(flags))[stays].astype(self.edges.dtype))
-        return Sequence.of_runs(np.concatenate(starts), np.concatenate(lengths))
+        return Sequence.of_runs(np.concatenate(starts), np.concatenate(lengths), self.scatter)
 
     def _chunks(self) -> Iterator[tuple[int, int, slice, Ints]]:
         """Each chunk's first and last index, its runs, and how much of each run is in it."""
