@@ -38,9 +38,10 @@ class InPacks(ByLengthOf):
         self.rule = f"packs of {packs.budget}" + (f", {crop!r}" if crop.keeps_whole else "")
 
     def shapes(self, view: View, layout: Layout, decode: bool) -> tuple[Ints, Ints]:
-        shape_of, shapes = np.broadcast_to(np.uint8(0), len(view)), np.array([[1, 0]])
         if self.measured:
             shape_of, shapes = super().shapes(view, layout, decode)
+        else:
+            shape_of, shapes = np.broadcast_to(np.uint8(0), len(view)), np.array([[1, 0]])
         own = np.where(shapes[:, 0] > 0, shapes[:, 1].astype(np.int64), _MISSING)  # [shape]
         if self._optional:
             own[own == _MISSING] = 0

@@ -1,13 +1,15 @@
 """The promises under `Packs`: on any ranks, resumed, rescaled, mixed, and with faults."""
 
+import json
 import pickle
 from collections import Counter
-from itertools import groupby
+from itertools import groupby, islice
 
 import numpy as np
 import pytest
 import torch
-from support import picture, valid_keys, write_tar
+from support import ROOT, picture, valid_keys, write_tar
+from support.films import index_films
 from support.groups import npy, size_of, write_damaged, write_tokens
 from support.views import Run, visits
 
@@ -205,6 +207,25 @@ def test_images_count_and_a_state_belongs_to_its_lengths(tmp_path):
     for other in stream(17), stream(max_pixels=10**6):
         with pytest.raises(sp.ShardpipeError, match="packs of 16, NativeSize"):
             other.load_state_dict(first.state_dict())
+
+
+def test_a_saved_state_resumes_with_the_same_packs():
+    """Never update the state or the keys: if this fails, users' checkpoints have moved."""
+    manifest = ROOT / "tests/fixtures/manifest-v1/manifest.json"
+    packs, crop, fields = sp.Packs(None, 40), sp.NativeSize(4), {"image": "jpg;png"}
+    stream = sp.TrainStream(manifest, batch_size=1, buckets=packs, crop=crop, fields=fields)
+    stream.load_state_dict(json.loads((ROOT / "tests/fixtures/state-packs.json").read_text()))
+    batches = islice(stream, 2)
+    assert [batch["__key__"] for batch in batches] == [["05", "11"], ["04", "09", "08", "00"]]
+
+
+def test_windows_are_packed_by_their_own_frames(tmp_path):
+    scenes = sp.Dataset(index_films(tmp_path, 2)).windows()
+    arguments = {"crop": sp.NativeSize(16), "fields": {"video": sp.Video("mp4", fps=10)}}
+    batches = list(sp.ValStream(scenes, batch_size=1, buckets=sp.Packs(None, 100), **arguments))
+    assert sorted(valid_keys(batches)) == sorted(scenes.keys()) and len(batches) < len(scenes) / 2
+    for batch in batches:
+        assert batch["length"].tolist() == [6 * -(-clip.shape[1] // 2) for clip in batch["video"]]
 
 
 def test_a_column_gives_lengths_and_a_state_knows_them(data):
