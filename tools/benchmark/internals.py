@@ -34,6 +34,22 @@ def index_copies(manifest: Path, shard: Path, urls: list[str]) -> None:
     write_manifest(manifest, lambda: parts, review(parts, {}, Choices()))
 
 
+def list_windows(manifest: Path, output: Path, counts: Any, bounds: Any) -> None:
+    """Write the manifest as `index --windows json.scenes` would, had the JSON these lists.
+
+    `counts` has each sample's windows, and `bounds` a row of starts, one of ends and one of zeros.
+    """
+    from shardpipe.manifest.format import Extras
+    from shardpipe.manifest.read import Manifest
+    from shardpipe.manifest.windows.shapes import with_findings
+    from shardpipe.manifest.windows.stored import Form, WindowList
+    from shardpipe.manifest.write import rewrite
+
+    listed = WindowList.of(Form("json", "scenes"), counts, bounds)
+    files = Manifest(manifest)
+    rewrite(files, None, Extras(window_list=with_findings(files, listed)), output)
+
+
 def index_zeros(
     manifest: Path,
     shards: int,
@@ -43,8 +59,8 @@ def index_zeros(
 ) -> None:
     """Write a manifest, and beside it sparse shards of zeros that match its checksums.
 
-    `sizes` has the bytes of each member of a sample, of which the first is a picture.
-    `shapes` gives the heights and widths of the pictures in the shard of a given number.
+    `sizes` has the bytes of each member of a sample, of which the first is an image or a video.
+    `shapes` gives the shapes of those in the shard of a given number.
     """
     from shardpipe.manifest.indexing.merge import write_manifest
     from shardpipe.manifest.indexing.review import Notes

@@ -9,6 +9,8 @@
   timeline  nine tenths of the shards, and from the middle of epoch 7 all, in another manifest
   packs     a pack of 8,192 tokens a step; a sample is log-normal text and a photo at its own size
   packs-rescale   the same, after --rescales
+  windows   each sample is one of 20 scenes of a film, which `index --windows` has listed
+  regular   the same films in regular windows, of which there are about as many
 
 A real Loader reads sparse files of zeros, undecoded. It needs Linux, and 6 GB for 100 million.
 A resume is run with each count of --workers; its time, and a fresh start, are with the first.
@@ -27,7 +29,7 @@ import psutil
 
 import shardpipe as sp
 from tools.benchmark.cases.lengths import text_lengths
-from tools.benchmark.internals import index_zeros, memory
+from tools.benchmark.internals import index_zeros, list_windows, memory
 from tools.benchmark.launch import in_child, watching
 from tools.benchmark.table import Figures, Row, Table, take_rounds
 
@@ -46,7 +48,11 @@ CASES = (
     "timeline",
     "packs",
     "packs-rescale",
+    "windows",
+    "regular",
 )
+SCENES, SCENE_SECONDS = 20, 6  # of a film, and of a scene on average
+FILM = {"mp4": SIZES["jpg"], "json": SIZES["json"]}  # so that reading costs what it does for photos
 EPOCH = 7  # in which a run resumes
 CONDITION = "score > 0.1 and width >= 448"
 STEPS_LEFT, STEPS_TAKEN = 150, 200  # by a resumed run, which so goes on into the next epoch
@@ -62,7 +68,10 @@ def run(
 ) -> Table:
     def measure(row: Row) -> Figures:
         samples, home = row["millions"] * 10**6, (folder or scratch).absolute()
-        manifest = synthetic(home / str(samples), samples)
+        if row["case"] in ("windows", "regular"):
+            manifest = in_child(_films, home / f"films-{samples}", samples // SCENES)
+        else:
+            manifest = synthetic(home / str(samples), samples)
         index = sum(path.stat().st_size for path in manifest.parent.glob("manifest.*"))
         arguments = _arguments(row["case"], manifest, samples)
         state = in_child(_past_the_change, arguments) if row["case"] == "timeline" else None
@@ -96,6 +105,30 @@ def synthetic(folder: Path, samples: int) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         index_zeros(manifest, samples // PER_SHARD, PER_SHARD, SIZES, _sizes_in_shard)
     return manifest
+
+
+def _films(folder: Path, films: int) -> Path:
+    """Their scenes last from 3 to 9 seconds, and lie end to end."""
+    manifest = folder / "manifest.json"
+    if not manifest.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        index_zeros(folder / "films.json", films // PER_SHARD, PER_SHARD, FILM, _film_shapes)
+        cuts = np.random.default_rng(0).uniform(-0.25, 0.25, (films, SCENES + 1))
+        cuts = (SCENE_SECONDS * (cuts + np.arange(SCENES + 1))).clip(0, SCENES * SCENE_SECONDS - 1)
+        bounds = [cuts[:, :-1].ravel(), cuts[:, 1:].ravel(), np.zeros(films * SCENES, np.uint8)]
+        list_windows(folder / "films.json", manifest, np.full(films, SCENES), bounds)
+    return manifest
+
+
+def _film_shapes(number: int) -> list[tuple[int, ...]]:
+    """Of about two minutes, in common sizes and rates."""
+    rng = np.random.default_rng(number % 1000)
+    sizes = rng.choice(
+        [(720, 1280), (1080, 1920), (1920, 1080), (480, 640), (816, 1920)], PER_SHARD
+    )
+    rates, ticks = rng.choice([(24, 1), (25, 1), (30, 1), (30000, 1001), (60, 1)], PER_SHARD).T
+    frames = ((SCENES * SCENE_SECONDS - rng.random(PER_SHARD) / 2) * rates / ticks).astype(int)
+    return list(map(tuple, np.column_stack([sizes, frames, frames * ticks, rates]).tolist()))
 
 
 def _sizes_in_shard(number: int) -> list[tuple[int, ...]]:
@@ -136,6 +169,13 @@ def _arguments(case: str, manifest: Path, samples: int) -> dict[str, Any]:
         crop, packs = sp.NativeSize(28, max_pixels=1_000_000), sp.Packs("tokens", 8192)
         source = in_child(_with_column, manifest, "tokens")
         return {"source": source, "buckets": packs, "crop": crop, "batch_size": 1}
+    if case in ("windows", "regular"):
+        return {
+            "source": manifest,
+            "windows": {"length": SCENE_SECONDS} if case == "regular" else {},
+            "buckets": sp.Buckets.for_resolution(512, frames=[17, 81]),
+            "fields": {"video": sp.Video("mp4", fps=16), "json": "json"},
+        }
     if case == "min-side":
         return {"source": manifest, "buckets": sp.Buckets.for_resolution(512, min_side=512)}
     return {"source": manifest, "buckets": "stored" if case == "stored" else 512}
@@ -150,8 +190,11 @@ def _with_column(manifest: Path, name: str) -> Path:
     return path
 
 
-def _stream(source: Any, where: str | None = None, **arguments: Any) -> sp.TrainStream:
+def _stream(
+    source: Any, where: str | None = None, windows: Any = None, **arguments: Any
+) -> sp.TrainStream:
     """Rank 0 has the most to do, since it also gives advice."""
+    source = source if windows is None else sp.Dataset(source).windows(**windows)
     source = sp.Dataset(source).where(where) if where else source
     arguments = {"batch_size": BATCH_SIZE} | arguments
     return sp.TrainStream(source, **arguments, decode=False, rank=0, world_size=RANKS)
