@@ -105,7 +105,7 @@ def _lay_out(pools: Ints, homes: Ints, costs: Ints, slots: int, key: int) -> tup
     spared = (2 * np.arange(rest) + 1) * len(order) // max(1, 2 * rest)  # from all over the epoch
     last, order = order[spared], np.delete(order, spared)
 
-    table = np.empty((0, slots), np.int64)
+    table: Ints = np.empty((0, slots), np.int64)
     if steps:
         piles = order[deal(homes[order], slots)]  # [slot, step]
         spans = np.arange(steps) * -(-steps // SPAN_STEPS) // steps << 32

@@ -187,7 +187,8 @@ def _long_to_short(lengths: Ints, budget: int, sizes: Ints, drawn: Ints) -> Ints
 def _place_items(lengths: Ints, budget: int, sizes: Ints, packs: Ints) -> Ints:
     """The pack of each item within its pool, or -1. Every turn places one item of each pool."""
     bits = int(packs.max()).bit_length()
-    signed, unsigned = (np.int32, np.uint32) if budget << bits < 1 << 30 else (np.int64, np.uint64)
+    signed = narrowest(budget << bits + 1)
+    unsigned = np.uint32 if signed is np.int32 else np.uint64
     lengths, found = lengths.astype(signed) << bits, np.full(len(lengths), -1, signed)
     starts, sizes = np.cumsum(sizes) - sizes, sizes * (packs > 0)
     by_size = np.argsort(-sizes, kind="stable")  # so that the pools with items left come first
