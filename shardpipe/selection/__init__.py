@@ -4,6 +4,7 @@ sources   what a source may be: one dataset, a `Mix` or a `Timeline`
 catalog   what a manifest offers: its members or, if it was precomputed, its stored values
 layout    which members are read for which batch keys, and which is the main image
 grouping  which samples may share a batch: the meanings of `buckets`
+tokens    what a sample's images and videos add to its length under `NativeSize`
 filters   leaves out the samples that lack a member or break a limit
 samples   the `Selection` that all of those make, its digest, and the rows of its samples
 checks    what the index says of the fields before the first batch, and the refusals that follow
