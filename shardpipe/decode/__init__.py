@@ -9,5 +9,6 @@ draft       a batch in the making: its good rows so far, and the spares for thos
 transforms  the user's functions, with the global random generators seeded for each call
 v2          torchvision's own types for what follows the image, around a transform of its kind
 predictions `to_original`, the way back from a batch's pixels
-collate     samples to a batch: stacked, padded or listed
+collate     samples to a batch: stacked, padded, joined or listed
+packed      under `Packs`, the check of each sample's length, and the keys of the packs
 """
