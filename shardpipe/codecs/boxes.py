@@ -168,13 +168,14 @@ class _ExtrasReader:
     def corners(self) -> Floats:
         """Those that are stored, or else a polygon's four, or else those of the box itself."""
         corners = self._boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 4, 2)
-        for number, stored in enumerate(self._read_each("corners", self._read_outline)):
-            if (outline := stored or self._outlines[number]) is None:
-                continue
-            points = outline[0] if len(outline) == 1 else ()
-            if len(points) != 4 and not (len(points) == 5 and (points[0] == points[4]).all()):
-                raise ValueError(f"box {number + 1} has an outline that is not four corners")
-            corners[number] = points[:4]
+        for number, stored in enumerate(self._read_each("corners", read_corners)):
+            if stored is not None:
+                corners[number] = stored * self._unit
+            elif outline := self._outlines[number]:
+                points = outline[0] if len(outline) == 1 else ()
+                if len(points) != 4 and not (len(points) == 5 and (points[0] == points[4]).all()):
+                    raise ValueError(f"box {number + 1} has an outline that is not four corners")
+                corners[number] = points[:4]
         return corners
 
     def crowd(self) -> NDArray[np.bool_]:
@@ -231,6 +232,15 @@ def read_keypoints(value: Any) -> Floats:
     except (TypeError, ValueError, OverflowError):
         pass
     raise ValueError(f"keypoints are an x, a y and a visibility each, not {value!r:.60}")
+
+
+def read_corners(value: Any) -> Floats | None:
+    """[4, 2], from eight numbers or four pairs."""
+    if (value := _as_list(value)) in (None, []):
+        return None
+    if (numbers := _as_numbers(value)).size != 8:
+        raise ValueError(f"corners are an x and a y, four times, not {value!r:.60}")
+    return numbers.reshape(4, 2)
 
 
 def read_area(value: Any) -> float | None:

@@ -60,7 +60,9 @@ def read_outline(value: Any) -> Outline | None:
         if isinstance(value, Mapping):
             return _read_runs(value["counts"], *value["size"])
         if isinstance(value, list):
-            polygons = value if isinstance(value[0], list) else [value]
+            # A single polygon may come bare, as numbers or as pairs of them.
+            is_bare = not isinstance(value[0], list) or all(_is_point(item) for item in value)
+            polygons = [value] if is_bare else value
             return tuple(_read_polygon(polygon) for polygon in polygons if polygon) or None
     except (ArithmeticError, LookupError, TypeError, ValueError):
         pass
@@ -130,6 +132,10 @@ def to_mask(runs: Runs) -> NDArray[np.uint8]:
     out = np.zeros((1, *runs.size), np.uint8)
     draw_outlines([runs], Geometry.whole(runs.size, runs.size), out)
     return out.reshape(runs.size)
+
+
+def _is_point(item: list[Any]) -> bool:
+    return len(item) == 2 and not isinstance(item[0], list)
 
 
 def _read_polygon(numbers: list[Any]) -> Floats:

@@ -164,6 +164,7 @@ class _BoxReader:
         packed = [field for e, field in PACKED_BOXES.items() if e in part.manifest.fields]
         self.fields = self._asked or (packed if part.crops_picture else [])
         self._names = _class_names(part)
+        self._unasked_extras = () if self._asked and part.selection.fields else DRAWN
 
     def understands(self, extension: str, data: bytes) -> bool:
         """Without its "format", JSON is not from `pack`, and may as well hold corners."""
@@ -178,7 +179,7 @@ class _BoxReader:
         Where no field says what to read, they have whichever extras can be drawn.
         """
         objects = field.codec(extension, "", {}).read(data, size)
-        for extra in () if self._asked else DRAWN:
+        for extra in self._unasked_extras:
             with suppress(ValueError):
                 more = replace(field, extras=[extra]).codec(extension, "", {}).read(data, size)
                 objects = objects._replace(extras={**objects.extras, **more.extras})

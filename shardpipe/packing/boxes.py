@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from shardpipe.codecs.boxes import read_keypoints
+from shardpipe.codecs.boxes import read_corners, read_keypoints
 from shardpipe.codecs.documents import read_text
 from shardpipe.codecs.objects import move_keypoints, move_points
 from shardpipe.codecs.outlines import Runs, draw_outlines, measure_area, read_outline, write_outline
@@ -122,21 +122,21 @@ def _move_extras(item: dict[str, Any], geometry: Geometry) -> dict[str, Any]:
     The area stays that in the original, to which a batch's `affine` leads back.
     """
     moved: dict[str, Any] = {}
-    outlines = {key: read_outline(item.get(key)) for key in ("segmentation", "corners")}
-    for key, outline in outlines.items():
-        if isinstance(outline, Runs):
-            if not same_ratio(outline.size, geometry.original):
-                raise ValueError
-            draw_outlines([outline], geometry, mask := np.zeros((1, *geometry.target), np.uint8))
-            moved[key] = write_outline(Runs.of_mask(mask[0]))
-        elif outline:
-            polygons = write_outline(tuple(move_points(p, geometry).round(4) for p in outline))
-            moved[key] = polygons[0] if key == "corners" else polygons
+    if isinstance(outline := read_outline(item.get("segmentation")), Runs):
+        if not same_ratio(outline.size, geometry.original):
+            raise ValueError
+        draw_outlines([outline], geometry, mask := np.zeros((1, *geometry.target), np.uint8))
+        moved["segmentation"] = write_outline(Runs.of_mask(mask[0]))
+    elif outline:
+        polygons = (move_points(polygon, geometry).round(4) for polygon in outline)
+        moved["segmentation"] = write_outline(tuple(polygons))
+    if (corners := read_corners(item.get("corners"))) is not None:
+        moved["corners"] = move_points(corners, geometry).round(4).ravel().tolist()
     if item.get("keypoints"):
         keypoints = move_keypoints(read_keypoints(item["keypoints"]), geometry)
         moved["keypoints"] = keypoints.round(4).ravel().tolist()
     if item.get("area") is None:
-        outline, (_, _, width, height) = outlines["segmentation"], item["boxes"]
+        _, _, width, height = item["boxes"]
         area = measure_area(outline, geometry.original) if outline else width * height
         moved["area"] = round(area, 4)
     return moved

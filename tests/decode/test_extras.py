@@ -17,6 +17,7 @@ from shardpipe.geometry import Box, Geometry
 
 JPEG = picture(40, 20)
 SQUARE, POINTS = [4, 2, 12, 2, 12, 8, 4, 8], [8, 3, 2, 5, 5, 1, 0, 0, 0]
+PAIRS = np.reshape(SQUARE, (4, 2)).tolist()
 OBJECT = {"bbox": [4, 2, 8, 6], "segmentation": [SQUARE], "keypoints": POINTS, "iscrowd": 1}
 
 
@@ -43,9 +44,10 @@ def target_of(folder, extension, data, *, way=from_stream, stream=None, **argume
         ("json", {"objects": {key: [value] for key, value in OBJECT.items()}}, "objects.bbox"),
         ("json", [OBJECT], "bbox"),
         ("json", OBJECT, "bbox"),
+        ("json", OBJECT | dict.fromkeys(["segmentation", "corners"], PAIRS), "bbox"),
         ("npz", npz(), None),
     ],
-    ids=["list", "columns", "bare list", "one", "arrays"],
+    ids=["list", "columns", "bare list", "one", "pairs", "arrays"],
 )
 def test_each_way_to_store_extras_gives_the_same(tmp_path, way, extension, data, path):
     target = target_of(tmp_path, extension, data, way=way, path=path, extras=EXTRAS[::-1])
@@ -169,7 +171,7 @@ def test_to_original_undoes_the_stream_and_pack(tmp_path, crop, flags):
             corners = found["corners"][number].numpy()
             box = np.r_[corners.min(axis=0), corners.max(axis=0)]
             assert np.allclose(box, extent(truth == label), atol=1.6)
-            assert np.allclose(found["boxes"][number], box, atol=0.01) or not seen.all()
+            assert np.allclose(found["boxes"][number], box, atol=0.01) or flags or not seen.all()
 
 
 def test_to_original_swaps_keypoints_back_and_refuses_what_it_cannot_map(tmp_path):

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 from support import ROOT
+from support.batches import tar_of
 from support.commands import refusal, result
 from support.instances import EXTRAS, MIRROR, coco_file, pack_coco, runs_of
 from support.scenes import HEIGHT, OBJECTS, WIDTH, classes, coco, extent, scene
@@ -126,10 +127,11 @@ def test_flip_idx_is_recorded_and_outlasts_a_new_index_and_a_new_packing(pack_fi
     assert any("mirror=" in line for line in report["advice"]) != is_sound
 
 
-def test_an_extra_that_is_out_of_step_stops_resize(pack_files):
+def test_an_extra_that_is_out_of_step_stops_resize(tmp_path, out):
     document = {"format": "xywh", "boxes": [[80, 2, 3, 4]], "labels": [0], "area": []}
-    files = {"a.jpg": scene(), "a.boxes.json": json.dumps(document)}
-    assert "for each a label" in pack_files(files, "--resize", "60x60", run=refusal)
+    tar = tar_of(tmp_path, [{"jpg": scene(), "boxes.json": json.dumps(document)}])
+    manifest = sp.build_manifest(tar, tmp_path / "a.json")
+    assert "for each a label" in refusal("pack", manifest, "-o", out, "--resize", "60x60")
 
 
 def test_shards_of_the_last_release_read_as_before_and_say_what_they_lack():
