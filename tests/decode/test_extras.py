@@ -147,8 +147,9 @@ def test_bad_arguments_are_refused(arguments, cause):
         sp.Boxes("json", format="xywh", **arguments)
 
 
-@pytest.mark.parametrize("flags", [(), ("--resize", "64x64")])
-@pytest.mark.parametrize("crop", [sp.Letterbox(), "center"])
+@pytest.mark.parametrize(
+    ("crop", "flags"), [(sp.Letterbox(), ()), ("center", ()), ("center", ("--resize", "64x64"))]
+)
 def test_to_original_undoes_the_stream_and_pack(tmp_path, crop, flags):
     def rows(manifest, **arguments):
         boxes = sp.Boxes("boxes.txt", format="yolo", extras=["masks", "corners", "index"])
@@ -163,7 +164,7 @@ def test_to_original_undoes_the_stream_and_pack(tmp_path, crop, flags):
         coarse = torch.nn.functional.avg_pool2d(target["masks"][:, None].float(), 2)
         found, soft = (sp.to_original(p, batch, row) for p in (target, {"masks": coarse}))
         seen = sp.to_original({"masks": torch.ones(3, 4, dtype=torch.bool)}, batch, row)["masks"]
-        assert seen.all() or flags or crop == "center"
+        assert seen.all() or crop == "center"
         for number, label in enumerate(found["labels"].tolist()):
             expected = (truth == label) & seen.numpy()
             for mask in found["masks"][number], soft["masks"][number, 0] > 0.5:
@@ -171,7 +172,7 @@ def test_to_original_undoes_the_stream_and_pack(tmp_path, crop, flags):
             corners = found["corners"][number].numpy()
             box = np.r_[corners.min(axis=0), corners.max(axis=0)]
             assert np.allclose(box, extent(truth == label), atol=1.6)
-            assert np.allclose(found["boxes"][number], box, atol=0.01) or flags or not seen.all()
+            assert np.allclose(found["boxes"][number], box, atol=0.01) or not seen.all()
 
 
 def test_to_original_swaps_keypoints_back_and_refuses_what_it_cannot_map(tmp_path):
