@@ -220,7 +220,7 @@ class Runs:
 
     def places(self, items: Ints | slice) -> Ints:
         """The number of each within its group."""
-        return numbers_in(items) - self.spread(self.edges, items)
+        return np.asarray(numbers_in(items) - self.spread(self.edges, items))
 
     def _locate(self, items: Ints | slice) -> tuple[Ints | slice, Ints | None]:
         """The group of each or, for a slice, a slice of groups and the items in each."""

@@ -96,6 +96,9 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         Boxes are as they are stored, videos stay bytes, and sizes are tuples. A key that several
         samples have is refused. The first look-up by key builds an index of 8 bytes a sample in
         that process. A sample in a remote shard costs a request for each of its members.
+
+        A tile has its own part of each array and image. A window in time has the bytes of its whole
+        video or recording, and says where it lies under `window`.
         """
         return self._reader.sample(self._reader.number(self._view, index))
 

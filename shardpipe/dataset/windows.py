@@ -26,6 +26,8 @@ MAX_NAMED = 100_000  # of those that are left out; any others are only counted
 
 def cut_view(files: View, table: Any = None, length: Any = None, step: Any = None) -> View:
     """The arguments are those of `Dataset.windows`."""
+    if not len(files):
+        raise ShardpipeError(f"The view of {files.manifest} has no sample to take windows of.")
     cuts = _choose_cuts(files.manifest, table, length, step)
     runs, is_given = cuts.runs, files.all_flags()
     bad = (every := cuts.find_bad())[runs.spread(is_given, every)]

@@ -20,7 +20,7 @@ from shardpipe.manifest.fingerprints import digest_of, may_be_same, own_extensio
 from shardpipe.manifest.format import PRECOMPUTED, Extras
 from shardpipe.manifest.location import relative
 from shardpipe.manifest.view import View
-from shardpipe.manifest.windows.stored import gather_windows
+from shardpipe.manifest.windows.stored import FILE, gather_windows
 from shardpipe.manifest.write import (
     ManifestWriter,
     ShapeTable,
@@ -225,11 +225,18 @@ class _Result:
 
     def _extras(self) -> Extras:
         pieces: dict[str, list[Piece]] = {}
+        has_windows = any(source.manifest.extras.windows for source in self._sources)
         for source in self._sources:
             view = source.view
-            for name in {**view.manifest.extras.columns, **view.added}:
+            names = {name: name for name in (*view.manifest.extras.columns, *view.added)}
+            if has_windows and not view.manifest.extras.windows:  # as windows name them
+                names |= {
+                    name: f"{FILE}_{name}" for name in (FILE, "start", "end") if name in names
+                }
+                names |= {name: name for name in ("seconds", "frames") if name in view.columns}
+            for name, stored in names.items():
                 piece = Piece(source.span, view.cells(name), view.name_at)
-                pieces.setdefault(name, []).append(piece)
+                pieces.setdefault(stored, []).append(piece)
         if "" not in self._task.sources:
             pieces["source"] = list(map(_name_piece, self._sources))
         columns: dict[str, Column] = {}

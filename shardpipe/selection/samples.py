@@ -41,6 +41,9 @@ from shardpipe.storage.stretches import LARGE_BYTES
 
 ExtraColumns = Mapping["Selection", Columns]
 
+# Windows are shuffled singly. Very many are planned in at least so many scattered blocks instead.
+SCATTERED_BLOCKS, MAX_SCATTERED_BLOCK = 1 << 16, 256
+
 
 class BaseSelection(ABC):
     """The samples that a stream uses: those of one view, or of the several in a `Mix`.
@@ -177,7 +180,11 @@ class Selection(BaseSelection):
 
     def shares(self) -> tuple[Share, ...]:
         quota = round(self.repeats.mean) if self.repeats else len(self)
-        return (Share("", len(self), quota, self.manifest.block, self.repeats, alone=True),)
+        share = Share("", len(self), quota, self.manifest.block, self.repeats, alone=True)
+        block = min(len(self) // SCATTERED_BLOCKS, MAX_SCATTERED_BLOCK)
+        if self.manifest.extras.windows and not self.repeats and block > 1:
+            share = share._replace(block=block, scattered=True)
+        return (share,)
 
     def owners(self, numbers: Ints) -> tuple[Ints, Ints]:
         return np.zeros_like(numbers), numbers

@@ -3,11 +3,13 @@
 import io
 import json
 import pickle
+import wave
 
 import numpy as np
 import pytest
 from support import picture, write_tar
 from support.films import FPS, FRAMES, all_scenes, film, index_films, listed
+from support.reading import npy, refusal
 
 import shardpipe as sp
 from shardpipe.arrays import Runs
@@ -23,12 +25,6 @@ def films(tmp_path_factory):
 
 def bounds(data):
     return list(zip(data.column("start").tolist(), data.column("end").tolist(), strict=True))
-
-
-def refusal(call, *arguments, **more):
-    with pytest.raises(sp.ShardpipeError) as caught:
-        call(*arguments, **more)
-    return str(caught.value)
 
 
 @pytest.fixture(params=["cut", "saved", "pickled"])
@@ -161,9 +157,26 @@ def test_a_still_is_one_window_and_a_sample_with_no_length_has_none(tmp_path):
     assert data.where("has('jpg')").keys() == ["a@0"]
 
 
-def npy(array):
-    np.save(file := io.BytesIO(), array)
+def recording(seconds):
+    """Each of its samples says the millisecond that it is in."""
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes((np.arange(int(8000 * seconds)) // 8).astype("<i2").tobytes())
     return file.getvalue()
+
+
+def test_segments_of_recordings(tmp_path):
+    members = {"a.wav": recording(9), "a.jpg": picture(8, 8), "b.wav": recording(3.5), **film(1)}
+    table = {"key": ["a", "b", "a", "a"], "start": [1, 0, 4, 8], "end": [2.5, 3.52, 8, 10]}
+    with pytest.warns(sp.ShardpipeWarning, match="1 of (4 windows|3 files)"):
+        segments = sp.Dataset(write_tar(tmp_path / "a.tar", members)).windows(table)
+    assert not len(segments.where("frames is not None"))
+    fields, found = {"audio": sp.Audio("wav", rate=8000)}, {}
+    buckets = sp.Buckets.by("seconds", [2, 4])
+    for batch in sp.ValStream(segments, batch_size=1, buckets=buckets, fields=fields):
+        times = (batch["audio"][0, 0, : batch["audio_length"]] * 2**15).round()
+        found[batch["__key__"][0]] = times[0], times[-1], batch["audio"].shape[-1] / 8000
+    assert found == {"a@0": (1000, 2499, 2), "a@1": (4000, 7999, 4), "b@0": (0, 3499, 4)}
 
 
 def test_tiles(tmp_path, kept):

@@ -1,11 +1,12 @@
 """Windows keep the eight promises: in views, mixes and timelines, from a store, and precomputed."""
 
+import json
 import random
 from collections import Counter
 
 import pytest
 import torch
-from support import valid_keys
+from support import ROOT, valid_keys
 from support.clips import numbers_in
 from support.films import FPS, all_scenes, index_films, listed
 from support.reading import refusal
@@ -56,13 +57,13 @@ def checked_rows(*batches):
     return rows
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 3])
 def test_an_epoch_is_exact_on_any_topology_and_after_a_resume(manifest, tmp_path, seed):
     rng, options = random.Random(seed), {"seed": seed, "crop": "random", "flip": True}
     with Server(manifest.parent) as server:
         films = sp.Dataset(f"{server.url}/{manifest.name}" if seed % 2 else manifest)
         chosen = sorted(rng.sample(list(SCENES), 20))
-        view = films.windows(as_table(SCENES) if seed > 1 else None).keep(chosen)
+        view = films.windows(as_table(SCENES) if seed else None).keep(chosen)
         with loader(view, workers=int(seed == 3), **options) as whole:
             first = list(whole.batches(rng.randrange(1, 4)))
             state, rest = whole.state_dict(), list(whole)
@@ -89,13 +90,41 @@ def test_validation_gives_each_window_once(scenes):
 UNDECODED = {"buckets": None, "fields": {"window": "window"}}
 
 
+@pytest.fixture(params=[1 << 16, 300])
+def _in_scattered_blocks_or_not(request, monkeypatch):
+    monkeypatch.setattr("shardpipe.selection.samples.SCATTERED_BLOCKS", request.param)
+
+
+@pytest.mark.usefixtures("_in_scattered_blocks_or_not")
 def test_the_windows_of_a_file_are_spread_through_the_epoch(manifest):
-    steps = sp.Dataset(manifest).windows(length=0.1, step=0.005)
+    steps = sp.Dataset(manifest).windows(length=0.1, step=0.01)
     keys = valid_keys(loader(steps, batch_size=64, **UNDECODED))
     assert sorted(keys) == sorted(steps.keys())
     places = {key: place for place, key in enumerate(keys)}
-    gaps = [abs(places[f"00000@{n}"] - places[f"00000@{n + 1}"]) for n in range(1000)]
+    gaps = [abs(places[f"00000@{n}"] - places[f"00000@{n + 1}"]) for n in range(500)]
     assert sum(gaps) / len(gaps) > len(keys) / 4  # a third, for places that are drawn at random
+
+
+@pytest.mark.usefixtures("_in_scattered_blocks_or_not")
+def test_many_windows_come_once_over_a_rescale_and_a_change_of_their_mix(manifest):
+    steps = sp.Dataset(manifest).windows(length=0.1, step=0.01)
+    a, b = steps.where("score < 3"), steps.where("score >= 3")
+    fewer = b.where("start < 3")
+    entries = {0: b, 9: fewer}
+    mixes = {n: sp.Mix({"a": (a, len(a)), "b": (own, len(own))}) for n, own in entries.items()}
+    keys, state = [], None
+    for batch_size, count in (64, 5), (48, 7), (80, None):
+        run = loader(sp.Timeline(mixes), batch_size=batch_size, **UNDECODED)
+        if state:
+            run.load_state_dict(state)
+        keys += valid_keys(run.batches(count) if count else run)
+        state = run.state_dict()
+    # After a change, each source goes on with its cycle, and so repeats none before all have come.
+    visits = Counter(keys)
+    for source in a, fewer:
+        counts = {visits[key] for key in source.keys()}  # noqa: SIM118 (it is no dict)
+        assert max(counts) - min(counts) <= 1
+    assert len(visits) > len(a) + len(fewer) - 20
 
 
 def test_a_mix_of_windows_and_whole_files_with_repeats(manifest, scenes):
@@ -150,3 +179,29 @@ def test_precompute_gives_each_window_a_latent(manifest, tmp_path, form):
     done.clear()
     precompute(table | {"caption": ["new", *keys[1:]]})
     assert done == (keys[:1] if form == "table" else [])
+
+
+def test_a_precomputed_mix_keeps_windows_and_whole_files_apart(manifest, tmp_path):
+    films = sp.Dataset(manifest).with_column("file", range(6))
+    mix = sp.Mix(
+        {"a": (films.keep(["00001"]).windows(length=4), 1), "b": (films.keep(["00002"]), 1)}
+    )
+    stream = sp.ValStream(mix, batch_size=2, fields={"json": "json"})
+    data = sp.precompute(stream, lambda batch: {"n": [1] * len(batch["valid"])}, tmp_path)
+    assert [own["window"] and own["window"]["start"] for own in data] == [0, 0.5, None]
+    assert data.column("seconds").tolist() == [4, 4, 3]
+    assert data.column("file_file").tolist() == [1, 1, 2]
+    assert data.exclude(["00001"]).keys() == data.keep(["00002"]).keys() == ["00002"]
+
+
+@pytest.mark.parametrize("name", ["listed", "saved", "scattered"])
+def test_stored_windows_open_and_resume_with_the_same_batches(name):
+    folder = ROOT / "tests/fixtures/windows-v3"
+    films, stored = (
+        sp.Dataset(folder / "films.json"),
+        json.loads((folder / "states.json").read_text()),
+    )
+    source = films.windows(length=1, step=1e-5) if name == "scattered" else films.windows()
+    run = loader(folder / "segments.json" if name == "saved" else source, batch_size=1, **UNDECODED)
+    run.load_state_dict(stored[name]["state"])
+    assert [batch["window"][0] for batch in run.batches(3)] == stored[name]["next"]

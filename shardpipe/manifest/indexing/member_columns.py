@@ -190,7 +190,7 @@ class _WindowCollector(_Collector):
         return WindowList.of(Form(*self._source), by_sample, bounds)
 
     def _make_piece(self, samples: Ints, values: list[Any]) -> tuple[Ints, Ints, Any]:
-        lists = [value["windows"] if value else [] for value in values]
+        lists: list[Any] = [value["windows"] if value else [] for value in values]
         given = np.array([item for items in lists for item in items], np.float64)
         counts = np.array(list(map(len, lists)), np.int64)
         return samples, counts, bounds_of(given.reshape(-1, len(BOUNDS)).T)

@@ -95,6 +95,8 @@ class TimedCuts(Cuts):
             else np.full(len(files), np.nan)
             for name in ("seconds", "frames")
         )
+        is_cover = (self._frames == 1) & (self._seconds > 0)  # an image beside a recording
+        self._frames[is_cover] = np.nan
 
     @staticmethod
     def can_cut(files: Manifest) -> bool:
@@ -145,7 +147,7 @@ class ListedCuts(TimedCuts):
         self._listed, self.documents, self.columns = listed, documents, columns or {}
         self.runs, self.name, self.form = Runs(listed.ends), listed.digest, listed.form
         self.cut_shapes = listed.shapes
-        self._period = np.where(self._frames > 1, self._seconds / self._frames, np.nan)
+        self._period = np.where(self._seconds > 0, self._seconds / self._frames, np.nan)
         self._latest = self._seconds + np.fmax(self._period, OVERRUN)
 
     def times(self, windows: Where) -> tuple[Floats, Floats]:

@@ -139,7 +139,7 @@ class WindowManifest(Manifest):
             shape = shape if sample is None else shape[sample]
         elif field.shape is not None:
             shape = np.repeat(field.shape, rows.lengths)
-        arrays = {
+        arrays: dict[str, Any] = {
             name: rows.spread_lazily(own) for name, own in vars(field).items() if own is not None
         }
         return FieldTable(**arrays | {"sample": sample, "shape": shape})

@@ -68,7 +68,7 @@ class WindowTable:
         entry: dict[str, Any] = {"forms": [form._asdict() for form in self.forms]}
         entry |= {name: store(getattr(self, name)) for name in ("form", "number", "bounds")}
         if isinstance(self.documents, _StoredDocuments):
-            entry |= {name: store(array) for name, array in self.documents._asdict().items()}
+            entry |= {name: store(array) for name, array in vars(self.documents).items()}
         return entry
 
     @classmethod
@@ -111,7 +111,8 @@ def gather_windows(parts: Sequence[tuple[WindowTable | None, Ints]]) -> WindowTa
     return WindowTable(forms, form, number, bounds, documents)
 
 
-class _StoredDocuments(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _StoredDocuments:
     text: NDArray[np.uint8]
     edges: Ints  # [sample + 1]
 
