@@ -142,6 +142,7 @@ class Rows(Sequence[Row]):
             columns[spec] = FieldMembers(
                 merged(column.extensions for column in own), Extents(*extents)
             )
+        windows: list[Any] = [part.windows or [None] * len(part) for part in every]
         return cls(
             merged(part.keys for part in every),
             merged(part.urls for part in every),
@@ -150,9 +151,7 @@ class Rows(Sequence[Row]):
             columns,
             sources,
             merged([list(part.columns)] * len(part) for part in every),
-            merged(part.windows or [None] * len(part) for part in every)
-            if any(part.windows for part in every)
-            else None,
+            merged(windows) if any(part.windows for part in every) else None,
             {digest: own for part in every for digest, own in part.stretches.items()},
         )
 

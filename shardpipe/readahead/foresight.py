@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from shardpipe.codecs.base import Codec, Context
@@ -19,12 +20,14 @@ from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import load_samples
 from shardpipe.job import VISIT_COLUMN, ColumnSpec, Job, Member, Ranges, Row
 from shardpipe.readahead.prefetcher import THREADS, Upcoming
+from shardpipe.storage.compression import MAX_MEMBER_BYTES
 from shardpipe.storage.reader import Reader
 from shardpipe.storage.shard import Extent, Extents, Shard
 from shardpipe.storage.stretches import Copy, LargeMember
 from shardpipe.waiting import ThreadPool, WaitReason
 
 JOBS_AT_ONCE = 4
+MAX_SHARE = 3 / 4  # of a member, that is fetched in parts
 
 _FORESEEING = WaitReason(
     "the members that say which parts to fetch",
@@ -52,7 +55,7 @@ class Foresight:
 
     def start(self, job: Job, shards: Container[Shard]) -> Callable[[], Job]:
         """Returns the call that gives the job with its ranges in the `shards` that are slow."""
-        if not (job.rows.stretches and shards and self._recipe):
+        if not (job.rows.stretches and shards and self._recipe) or job.groups:  # mosaics take all
             return lambda: job
         self._threads = self._threads or ThreadPool(THREADS, "foresee", _FORESEEING)
         tasks = [self._threads.submit(self._foresee, job, row, shards) for row in job.rows]
@@ -78,12 +81,19 @@ class Foresight:
         # What a process learns from its first rows must not be learnt from these.
         known: Any = dict.fromkeys(self._recipe.fields)
         recipe = replace(self._recipe, blanks=known, checked=set(members))
-        parts: list[Copy] = []
         with suppress(Exception):  # it comes again when the row is loaded, and is reported then
-            rows = [(row._replace(members=members, large=None), {})]
-            load_samples(rows, job.target, recipe, self._reader, _look_ahead, job.frames)
-            parts = [part for member in set(large.values()) for part in member.foreseen()]
-        return list(large), parts
+            row = row._replace(members=members, large=None)
+            load_samples([(row, {})], job.target, recipe, self._reader, _look_ahead, job.frames)
+        parts = {member: member.foreseen() for member in large.values()}
+        ranged = {member: own for member, own in parts.items() if _saves_enough(member, own)}
+        columns = [column for column, member in large.items() if member in ranged]
+        return columns, list(chain.from_iterable(ranged.values()))
+
+
+def _saves_enough(member: LargeMember, parts: list[Copy]) -> bool:
+    """If not, it is fetched whole, and so can share a request with its neighbours."""
+    size = sum(part.extent.size for part in parts)
+    return size <= MAX_SHARE * len(member) or len(member) > MAX_MEMBER_BYTES
 
 
 def _has_say(recipe: Recipe, column: ColumnSpec, member: Member) -> bool:
@@ -104,6 +114,6 @@ def _with_ranges(job: Job, foreseen: list[_Foreseen]) -> Job:
     firsts = {column: number * len(rows) for number, column in enumerate(rows.columns)}
     cells = [firsts[column] + row for row, (own, _) in enumerate(foreseen) for column in own]
     parts = [(row, *part) for row, (_, own) in enumerate(foreseen) for part in own]
-    places = Extents(*([part[2][i] for part in parts] for i in range(len(Extent._fields))))
+    places = Extents._make([part[2][i] for part in parts] for i in range(len(Extent._fields)))
     ranges = Ranges(cells, [part[0] for part in parts], [part[1] for part in parts], places)
     return job._replace(rows=replace(rows, ranges=ranges))

@@ -22,7 +22,6 @@ from shardpipe.readahead.spool import SPOOLED, Buffer, Spool, keys_of
 from shardpipe.stopwatch import Stage, timed
 from shardpipe.storage.compression import MAX_MEMBER_BYTES
 from shardpipe.storage.retry import Abandoned, Outage
-from shardpipe.storage.shard import Shard
 from shardpipe.waiting import ThreadPool, WaitReason, wait_for
 
 THREADS = 32  # requests in flight for one rank
@@ -231,19 +230,11 @@ def _divert(job: Job, numbers: ShardNumbers) -> tuple[Job, Members]:
     if ranges := job.rows.ranges:
         members["part"][len(members) - len(ranges.rows) :] = np.add(ranges.rows, 1)
         staying += ranges.instead_of
-    for cell in staying:
-        members["shard"][cell], shards[cell] = -1, _fit_to_pickle(extents.shards[cell])
+    for cell in staying:  # with no secret, which its reader has
+        own = extents.shards[cell]
+        members["shard"][cell], shards[cell] = -1, own._replace(url=str(own.url))
     job = job._replace(rows=job.rows.moved(extents._replace(shards=shards)))
     return job, members[(members["shard"] >= 0) & (members["size"] > 0)]
-
-
-def _fit_to_pickle(shard: Shard) -> Shard:
-    """With its secret if that can be, since a worker reads for itself what was not foreseen."""
-    try:
-        pickle.dumps(shard)
-    except (pickle.PicklingError, AttributeError, TypeError):
-        return shard._replace(url=str(shard.url))
-    return shard
 
 
 def _fetch(reader: RangeReader, buffer: Buffer, range: _Range) -> None:

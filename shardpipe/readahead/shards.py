@@ -55,7 +55,8 @@ class StreamShards:
 
     def new_reader(self) -> SpoolReader:
         """For one pipeline. Its spool must be there before its workers, and is free while empty."""
-        return SpoolReader(self._unpacked, Spool())
+        signed = (shard for shard in self._shards if getattr(shard.url, "secret", None))
+        return SpoolReader(self._unpacked, Spool(), signed if self._remote else ())
 
     def cache_room(self) -> tuple[Quota, int]:
         """The cache's quota, and the bytes of it that copies of shards and read-ahead need."""

@@ -8,10 +8,13 @@ and then go in one write, since each write gives up the GIL.
 """
 
 import os
+import pickle
 import threading
 import weakref
 from bisect import bisect_left, insort
 from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
 from multiprocessing.reduction import DupFd
 from typing import Any
 
@@ -93,14 +96,28 @@ class Spool:
 
 
 class SpoolReader(Reader):
-    """A reader that also finds the members that were fetched into a spool."""
+    """A reader that also finds the members that were fetched into a spool.
 
-    def __init__(self, unpacked: UnpackedShards | None, spool: Spool) -> None:
+    A job holds no secret. So the reader has the `signed` shards, for the parts of large members
+    that were not foreseen.
+    """
+
+    def __init__(
+        self, unpacked: UnpackedShards | None, spool: Spool, signed: Iterable[Shard] = ()
+    ) -> None:
         super().__init__(unpacked)
-        self.spool = spool
+        self.spool, self._signed = spool, {shard: shard for shard in signed}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SpoolReader, (self.unpacked, self.spool)
+        """A signer that cannot be pickled stays behind, since a worker hardly ever needs it."""
+        signed: list[Shard] = []
+        with suppress(pickle.PicklingError, AttributeError, TypeError):
+            pickle.dumps(own := list(self._signed))
+            signed = own
+        return SpoolReader, (self.unpacked, self.spool, signed)
+
+    def _with_secret(self, shard: Shard) -> Shard:
+        return self._signed.get(shard, shard)
 
     def _open_file(self, shard: Shard) -> OpenFile:
         return self.spool if shard == SPOOLED else super()._open_file(shard)

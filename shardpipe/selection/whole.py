@@ -32,7 +32,7 @@ def explain_whole_reads(part: Selection) -> Iterator[str]:
     yield from filter(None, [explain_old_index(part)])
     table = part.manifest.stretches
     for extension in _ranged_extensions(part):
-        count, first = 0, []
+        count, first = 0, list[int]()
         for start in range(0, len(part), CHUNK):
             numbers = np.arange(start, min(start + CHUNK, len(part)))
             samples, digests = _large_members(part, extension, numbers)

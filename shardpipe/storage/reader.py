@@ -146,7 +146,11 @@ class Reader:
     def is_in_store(self, shard: Shard) -> bool:
         return is_remote(shard.url) and not (self.unpacked and shard.digest)
 
+    def _with_secret(self, shard: Shard) -> Shard:
+        return shard
+
     def _open(self, shard: Shard) -> "OpenFile | RemoteShards":
+        shard = self._with_secret(shard)
         remote = open_remote([shard], Cache()) if self.is_in_store(shard) else None
         return remote or self._open_file(shard)
 

@@ -57,8 +57,8 @@ def measure_stretches(
     while size * MAX_STRETCHES < total:
         size *= 2
     crcs, crc, digest, done = [0], 0, xxh3_64(), 0
-    for chunk in map(memoryview, chunks):
-        digest.update(chunk)
+    for data in chunks:
+        digest.update(chunk := memoryview(data))
         while chunk:
             piece, chunk = chunk[: size - done % size], chunk[size - done % size :]
             crc, done = crc32(piece, crc), done + len(piece)

@@ -35,11 +35,13 @@ CLIPS = {
     "vp8": lambda: remuxed(h264(format="webm", codec="libvpx"), "webm", cluster_time_limit="400"),
     "mpeg4": lambda: h264(codec="mpeg4"),
     "avi": lambda: h264(format="avi", codec="mpeg4"),
+    "ffv1": lambda: numbered_clip(12, format="matroska", codec="ffv1"),
+    "png": lambda: numbered_clip(12, format="mov", codec="png", pixels="rgb24"),
     "with sound": lambda: clip_with_sound(FRAMES),
 }
 SOUNDS = {
-    **{own: lambda own=own: recording(own, 8, 16000) for own in "wav flac mp3 m4a opus".split()},
-    "ogg": lambda: recording("ogg", 8, 48000, (1, 1)),
+    **{own: lambda own=own: recording(own, 5, 16000) for own in "wav flac mp3 m4a opus".split()},
+    "ogg": lambda: recording("ogg", 4, 48000, (1, 1)),
     "in mp4": lambda: clip_with_sound(FRAMES),
     "in fragments": lambda: clip_with_sound(FRAMES, **FRAGMENTS),
     "in matroska": lambda: clip_with_sound(FRAMES, format="matroska", cluster_time_limit="400"),

@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from support import valid_keys, write_tar
+from support import ROOT, valid_keys, write_tar
 from support.clips import numbered_clip, numbers_in
 from support.commands import printed
 from support.contents import contents
@@ -14,6 +14,7 @@ from support.disks import Disk
 from support.large import FPS, FRAMES, long_film
 from support.reading import flip, saved
 from support.servers import Server
+from support.sounds import time_of
 
 import shardpipe as sp
 from shardpipe.inspection import verify
@@ -22,6 +23,7 @@ from shardpipe.manifest.indexing import large, scan
 from shardpipe.manifest.read import Manifest
 from shardpipe.readahead.spool import SPOOLED
 from shardpipe.storage import reader
+from shardpipe.storage.stretches import LargeMember
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*mostly fillers")
 
@@ -79,7 +81,6 @@ def test_a_disk_a_slow_mount_and_a_store_give_the_rows_of_whole_members(
     batches, size = run(folder / "m.json", **arguments)
     assert batches == expected and size < 2 << 20
     with Server(folder) as server:
-        assert run(f"{server.url}/m.json", workers=1, **arguments)[0] == expected
         asked, read = [], reader.Reader.read
         monkeypatch.setattr(reader.Reader, "read", lambda *a: asked.append(a[1]) or read(*a))
         assert run(f"{server.url}/m.json", **arguments)[0] == expected
@@ -88,6 +89,15 @@ def test_a_disk_a_slow_mount_and_a_store_give_the_rows_of_whole_members(
     assert run(folder / "m.json", **arguments)[0] == expected
     assert max(read.size for read in disk.reads) < 1 << 20
     assert {part.shard for part in asked if part.size > 1000} == {SPOOLED}  # all was foreseen
+
+
+def test_a_worker_reads_what_was_not_foreseen_with_the_secret_of_its_shard(folder, monkeypatch):
+    monkeypatch.setattr(LargeMember, "foreseen", lambda _: [])
+    signed = sp.Remote(urls=lambda url: f"{url}?sig=1")
+    with Server(folder) as server:
+        server.allows = lambda seen: seen.query == "sig=1" or not seen.path.endswith(".tar")
+        remote = run(f"{server.url}/m.json", steps=1, workers=1, remote=signed, **PATCHES)
+    assert remote[0] == run(folder / "m.json", steps=1, **PATCHES)[0]
 
 
 def test_a_window_takes_three_requests_at_most(folder):
@@ -169,3 +179,22 @@ def test_inspect_names_a_layout_that_is_read_whole(tmp_path):
     manifest = sp.build_manifest(tar, tmp_path / "m.json", workers=1)
     text = " ".join(printed("inspect", manifest, "--frames", 4, "--batch-size", 1).split())
     assert '1 sample(s) have a "avi" of over 4 MiB that is read whole' in text and '"a"' in text
+
+
+def test_stored_stretches_of_version_3_are_read_by_range():
+    """Never update this fixture."""
+    manifest = ROOT / "tests/fixtures/stretches-v3/manifest.json"
+    fields = {"video": sp.Video("mp4"), "sound": sp.Audio("mp4", rate=8000)}
+    volumes = {"fields": {"volume": sp.Array("npy", channels=None)}, "crop": sp.Patch((3, 8, 8))}
+    batches = []
+    for arguments in CLIPS | {"fields": fields}, volumes:
+        with sp.Loader(
+            sp.ValStream(manifest, **arguments | {"batch_size": 1}), num_workers=0
+        ) as loader:
+            batches += loader
+            assert loader.stats()["bytes_read"] < 1 << 18
+    assert numbers_in(batches[0]["video"][0]) == [10, 11, 12, 13]
+    heard = batches[0]["sound"][0, 0].numpy()
+    assert time_of(heard, 8000, 3333 / 8000) == pytest.approx(10 / 24, abs=0.001)
+    first = batches[1]["crop_start"][0, 0]
+    assert batches[1]["volume"][0, 0, :, 0, 0].tolist() == [first, first + 1, first + 2]

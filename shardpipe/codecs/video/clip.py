@@ -5,7 +5,7 @@ high after a cut that copies the stream.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from functools import cache
 from typing import NamedTuple, cast
@@ -22,7 +22,7 @@ from shardpipe.codecs.picture.common import Header
 from shardpipe.codecs.video.colour import Tags
 from shardpipe.codecs.video.containers import Aperture, Container, Track, read_container
 from shardpipe.codecs.video.demux import Listing, Packets, as_file, demux, list_packets, open_file
-from shardpipe.codecs.video.packets import FOR_SHOW, count_timed, find_frames
+from shardpipe.codecs.video.packets import FOR_SHOW, MODERN, count_timed, find_frames
 from shardpipe.codecs.video.ranged import (
     KEY_SPACING,
     Facts,
@@ -45,6 +45,10 @@ _DECODING = {"max_pixels": str(MAX_FRAME_PIXELS)}  # whatever size the header ha
 # WebM keeps transparency beside the frames, where FFmpeg's own decoders do not look.
 _WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _ALPHA = "matroska_block_additional"  # the side data that holds it
+
+# Of a `Clip`, these go into its outline as they are.
+_KEPT = "stamps", "packet_of", "delay", "shape", "stored", "window", "tags"
+_TRIED, _TRIED_FOR_ORDER = 2, 24  # packets
 
 
 class Clip(NamedTuple):
@@ -78,7 +82,7 @@ def open_clip(data: Content) -> Iterator[Clip]:
     if isinstance(data, LargeMember) and data.outline:
         if (facts := load_section(data.outline, "video")) is None:
             raise ValueError("the clip has no video stream")
-        with _blaming_the_clip(), RangedPackets(data, route_in(facts)) as packets:
+        with _blaming_the_clip(), RangedPackets(data, route_in(facts), _NO_DECODING) as packets:
             yield _outlined_clip(facts, packets)
         return
     container = read_container(data)
@@ -93,17 +97,45 @@ def describe_clip(data: Content) -> tuple[Shape, Facts | None]:
         stream, listing = _main_stream(data, file, with_crcs=True)
         told = Tags.of(stream.codec_context)
         clip = _read_clip(data, file, container, stream, listing)
-        # Frames whose true order shows only as they are decoded are counted from the start.
-        hides_order = clip.delay and (clip.packet_of[1:] > clip.packet_of[:-1]).all()
         has_one_start = len(clip.keys) < listing.is_key.sum()
-        if hides_order or has_one_start or listing.side_data.keys() - {_ALPHA}:
+        if has_one_start or listing.side_data.keys() - {_ALPHA} or _hides_order(clip):
             return clip.shape, None
         if not (route := find_route(data, file, stream, listing, KEY_SPACING)):
             return clip.shape, None
-    facts = {name: getattr(clip, name) for name in ("stamps", "packet_of", "keys", "delay")}
-    facts |= {"tick": str(clip.tick), "origin": str(clip.origin), "told": told, "tags": clip.tags}
-    facts |= {"shape": clip.shape, "stored": clip.stored, "window": clip.window}
-    return clip.shape, facts | {"square": clip.header} | route._asdict()
+        facts = route._replace(keys=clip.keys)._asdict() | {"told": told, "square": clip.header}
+        facts |= {"tick": str(clip.tick), "origin": str(clip.origin)}
+        facts |= {name: getattr(clip, name) for name in _KEPT}
+        return clip.shape, facts if _decodes_alike(data, clip, facts) else None
+
+
+def _hides_order(clip: Clip) -> bool:
+    """Whether its frames' true order shows only as they are decoded, from the very start."""
+    if not clip.delay or (clip.packet_of[1:] < clip.packet_of[:-1]).any():
+        return False
+    first, given = int(clip.keys[0]), []
+    clip.decoder.flush_buffers()
+    with suppress(av.FFmpegError):
+        for number, packet in enumerate(clip.packets.read(first, first + _TRIED_FOR_ORDER)):
+            packet.pts, packet.dts = number, None
+            given += [frame.pts or 0 for frame in clip.decoder.decode(packet)]
+        return given != sorted(given)
+    return True
+
+
+def _decodes_alike(data: Content, clip: Clip, facts: Facts) -> bool:
+    """A rare decoder may need more of the file than its header, so its first frames are tried."""
+    if clip.decoder.name in MODERN:
+        return True
+
+    def first_frames(own: Clip) -> list[tuple[Tags, bytes]]:
+        own.decoder.flush_buffers()
+        packets = [*own.packets.read(first := int(own.keys[0]), first + _TRIED), None]
+        frames = (frame for packet in packets for frame in own.decoder.decode(packet))
+        return [(Tags.of(f), f.to_ndarray(format="rgb24", threads=1).tobytes()) for f in frames]
+
+    with suppress(av.FFmpegError), RangedPackets(data, route_in(facts), _NO_DECODING) as packets:
+        return first_frames(clip) == first_frames(_outlined_clip(facts, packets))
+    return False
 
 
 def has_video(file: InputContainer) -> bool:
@@ -125,6 +157,8 @@ def _outlined_clip(facts: Facts, packets: RangedPackets) -> Clip:
         own = _make_decoder(cast(VideoStream, packets.stream))
         if own is packets.stream.codec_context:
             own.colorspace, own.color_range, own.color_primaries, own.color_trc = facts["told"]
+            if not own.width:
+                own.height, own.width = facts["stored"]
             own.reorder_depth = facts["delay"]
         return own
 

@@ -76,7 +76,7 @@ class VideoCodec(Codec):
     def has_outline(self) -> bool:  # type: ignore[override]
         return not self.still
 
-    reads_ranges = has_outline  # type: ignore[assignment]
+    reads_ranges = has_outline
 
     def for_row(
         self,

@@ -23,7 +23,7 @@ Packet: TypeAlias = "av.Packet[Any]"
 UNKNOWN = -(1 << 63)  # in place of a timestamp
 READ_BYTES = 1 << 20  # at a time, from a member that is not in memory
 
-_BRIEF = {
+BRIEF = {
     # No playlist is among them, for which FFmpeg would open the files that it lists.
     "format_whitelist": "wav,w64,aiff,flac,mp3,aac,ogg,mov,matroska,avi",
     # FFmpeg would decode seconds of every track as it opens the file.
@@ -35,9 +35,7 @@ _BRIEF = {
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__ < "19" else {}
 
 
-def open_file(
-    file: Any, demuxer: str | None, options: Mapping[str, str] = _BRIEF
-) -> InputContainer:
+def open_file(file: Any, demuxer: str | None, options: Mapping[str, str] = BRIEF) -> InputContainer:
     """By default it decodes nothing, and learns little more than the header says."""
     with av.logging.Capture():  # of its complaints about the options, if its log is on
         return cast(InputContainer, av.open(file, "r", demuxer, dict(options), **_ANY_TAGS))
@@ -87,7 +85,7 @@ class Packets(ABC):
 
     @abstractmethod
     def read(self, start: int, stop: int) -> Iterator[Packet]:
-        """Only their bytes and side data count. A reader may change the rest."""
+        """A reader sets their times as it needs them."""
 
     def announce(self, start: int, stop: int) -> None:  # noqa: B027 (only some are read by range)
         """Tell read-ahead that these will be read."""
@@ -178,8 +176,8 @@ def list_packets(
 
     def listing(number: int) -> Listing:
         *columns, flags = np.frombuffer(facts[number], np.int64).reshape(-1, 7).T
-        packets = Streamed(data, demuxer_of(file), number) if not held[number] else None
+        own = _Held(held[number]) if held[number] else Streamed(data, demuxer_of(file), number)
         marks = (flags & bit > 0 for bit in (1, 2, 4, 8))
-        return Listing(packets or _Held(held[number]), *columns, *marks, dict(sides[number]))
+        return Listing._make([own, *columns, *marks, dict(sides[number])])
 
     return {number: listing(number) for number in facts}

@@ -12,7 +12,7 @@ from av.video.codeccontext import VideoCodecContext
 from shardpipe.arrays import Flags, Ints
 from shardpipe.codecs.video.demux import UNKNOWN, Listing, Packet
 
-_MODERN = "h264", "hevc", "vp8", "vp9", "libvpx", "libvpx-vp9", "av1", "libdav1d"
+MODERN = "h264", "hevc", "vp8", "vp9", "libvpx", "libvpx-vp9", "av1", "libdav1d"
 # A packet of these is units, each after its length. This byte of the settings says how wide it is.
 _UNIT_LENGTH_AT = {"h264": 4, "hevc": 21}
 _IDR = 5  # the unit of H.264 after which no frame needs an earlier one
@@ -114,7 +114,7 @@ def _may_start_late(
         return False
     if decoder.name == "h264":
         return _IDR not in _unit_kinds(next(listing.packets.read(start, start + 1)), decoder)
-    return not has_times or decoder.name not in _MODERN
+    return not has_times or decoder.name not in MODERN
 
 
 def _unit_kinds(packet: Packet, decoder: VideoCodecContext) -> list[int]:

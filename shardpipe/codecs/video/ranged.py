@@ -12,6 +12,7 @@ Either way the packets are checked against a CRC-32 of those that the index saw.
 import io
 import json
 import struct
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import cached_property
@@ -23,12 +24,12 @@ import av
 import numpy as np
 from av.container import InputContainer
 from av.stream import Stream
-from zlib_ng import zlib_ng
 from zlib_ng.zlib_ng import crc32
 
 from shardpipe.arrays import Ints
 from shardpipe.codecs.video.containers import cluster_starts, mp4_header
 from shardpipe.codecs.video.demux import (
+    BRIEF,
     Listing,
     Packet,
     Packets,
@@ -63,16 +64,20 @@ class Route(NamedTuple):
     positions: Ints  # [mark]: where that lies, as the demuxer says
     starts: Ints  # [mark]: where the unit begins that holds it
     crcs: Ints  # [mark]: of the packets before it
+    keys: Ints | None = None  # the keyframes' packets, which a decoder of video must be told
     # [packet]: in a fragmented MP4, whose header does not list them
     offsets: Ints | None = None
     sizes: Ints | None = None
 
 
 class RangedPackets(Packets):
-    """A track's packets by its route. Leaving the `with` block closes the header."""
+    """A track's packets by its route. Leaving the `with` block closes the header.
 
-    def __init__(self, data: Content, route: Route) -> None:
-        self._data, self._route, self._files = data, route, ExitStack()
+    `options` are FFmpeg's, to open that with: the same as for the whole file.
+    """
+
+    def __init__(self, data: Content, route: Route, options: Mapping[str, str] = BRIEF) -> None:
+        self._data, self._route, self._options, self._files = data, route, options, ExitStack()
 
     def __enter__(self) -> "RangedPackets":
         return self
@@ -87,7 +92,8 @@ class RangedPackets(Packets):
         file: Any = io.BytesIO(header)
         if route.demuxer == "mov":
             file = _Mp4Header(bytes.fromhex(route.brand), header, len(self._data))
-        return self._files.enter_context(open_file(file, route.demuxer)).streams[route.stream]
+        opened = self._files.enter_context(open_file(file, route.demuxer, self._options))
+        return opened.streams[route.stream]
 
     def read(self, start: int, stop: int) -> Iterator[Packet]:
         numbers = self._route.numbers
@@ -110,7 +116,13 @@ class RangedPackets(Packets):
         packets: list[Packet] = []
         with suppress(av.FFmpegError, IndexError):
             packets = take(self._data[start:stop], start, int(route.positions[first]), wanted)
-        return packets if self._are_sound(packets, first, last) else None
+        if not self._are_sound(packets, first, last):
+            return None
+        if route.keys is not None:
+            keys = set(route.keys[slice(*route.keys.searchsorted([wanted.start, wanted.stop]))])
+            for number, packet in enumerate(packets, wanted.start):
+                packet.is_keyframe = number in keys
+        return packets
 
     @property
     def _header_span(self) -> tuple[int, int]:
@@ -196,8 +208,8 @@ class _Mp4Header(VirtualFile):
 
 def copy_packet(data: Any) -> Packet:
     """One with these bytes and nothing else. It has the padding that decoders read into."""
-    packet: Packet = av.Packet(len(view := memoryview(data)))
-    packet.update(view)
+    packet: Packet = av.Packet(memoryview(data).nbytes)
+    packet.update(data)
     return packet
 
 
@@ -282,13 +294,14 @@ def _dump_facts(facts: Facts) -> bytes:
     steps = [np.diff(array.astype(np.int64), prepend=0).astype("<i8") for array in arrays.values()]
     head = {name: value for name, value in facts.items() if name not in arrays}
     head["arrays"] = {name: len(array) for name, array in arrays.items()}
-    return bytes(zlib_ng.compress(b"".join([json.dumps(head).encode(), b"\n", *steps]), 7))
+    parts = [json.dumps(head).encode(), b"\n", *(own.tobytes() for own in steps)]
+    return zlib.compress(b"".join(parts))
 
 
 def _load_facts(packed: bytes) -> Facts:
     try:
-        unpacked = zlib_ng.decompress(packed)
-    except zlib_ng.error:
+        unpacked = zlib.decompress(packed)
+    except zlib.error:
         raise ValueError("its outline in the manifest is damaged") from None
     start = unpacked.index(b"\n") + 1
     facts: Facts = json.loads(unpacked[:start])

@@ -143,7 +143,7 @@ def _describe_sound(data: Content, origin: str | None) -> Facts | None:
         facts = _describe(file, stream, listing)
         if not listing.total or listing.side_data.keys() - {_SKIPS, *_TAGS}:
             return None
-        seconds = int(listing.pts[-1] - listing.pts[0]) * Fraction(facts["tick"])
+        seconds = float(int(listing.pts[-1] - listing.pts[0]) * Fraction(facts["tick"]))
         spacing = max(STRETCH_BYTES, int(len(data) / max(seconds, 1)))  # a second of the file
         route = find_route(data, file, stream, listing, spacing)
         return route and facts | route._asdict() | {"origin": origin}
