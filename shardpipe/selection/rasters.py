@@ -6,9 +6,8 @@ from shardpipe.crops import Crop
 from shardpipe.crops.patch import Patch
 from shardpipe.errors import ShardpipeError
 from shardpipe.fields import ParsedFields
-from shardpipe.fields.array import Array, main_array
+from shardpipe.fields.array import Array
 from shardpipe.selection.grouping import Grouping
-from shardpipe.selection.packs import InPacks
 from shardpipe.selection.samples import Selection
 
 LOOKED_AT = 64  # samples, spread over a source, where some can speak for all
@@ -27,11 +26,6 @@ def check_patch(crop: Crop, fields: ParsedFields, grouping: Grouping) -> None:
                 f'fields: "{name}" is resized, and a Patch keeps the stored scale. Read it as a '
                 "plain field, and give the stream crop=Patch(...)."
             )
-    if crop.keeps_whole and isinstance(grouping, InPacks) and (name := main_array(fields)):
-        raise ShardpipeError(
-            f'Packs counts the tokens of images and videos, and the main image "{name}" is an '
-            "Array. Put its tokens in the column that Packs counts, and drop crop=NativeSize()."
-        )
     if not isinstance(crop, Patch):
         return
     if grouping.resizes:
