@@ -390,8 +390,8 @@ def _save(view: View, output: Location) -> Path | str:
         )
     chosen_by = {"splits": view.splits, "filtered_by": sorted(view.filtered_by)}
     entries: dict[str, Any] = {name: entry for name, entry in chosen_by.items() if entry}
-    if isinstance(view.manifest, WindowManifest) and kept is not None:  # those are named instead
-        entries["excluded"] = view.manifest.head.get("excluded", 0) - view.manifest.count_named()
+    if view.bad_windows:  # those are named instead
+        entries["excluded"] = view.manifest.head.get("excluded", 0) - view.bad_windows
     with local_or_uploaded(path, origin) as local:
         rewrite(view.manifest, kept, _own_extras(view), local, origin, **entries)
     return origin or path

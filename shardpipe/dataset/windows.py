@@ -43,6 +43,7 @@ def cut_view(files: View, table: Any = None, length: Any = None, step: Any = Non
         counts and counts._replace(group_of=np.repeat(counts.group_of, runs.lengths)),
         files.own_splits,
         files.own_filters,
+        min(len(bad), MAX_NAMED),
     )
 
 

@@ -39,6 +39,7 @@ class View:
     own_counts: Counts | None = None  # in place of the manifest's own
     own_splits: tuple[str, ...] = ()  # beside the manifest's own
     own_filters: frozenset[str] = frozenset()  # likewise, for `filtered_by`
+    bad_windows: int = 0  # the samples that it lacks because the manifest's `left_out` names them
 
     def __getstate__(self) -> dict[str, Any]:
         """The manifest's columns are mapped again, not copied."""
@@ -46,6 +47,11 @@ class View:
 
     def __len__(self) -> int:
         return len(self.manifest if self.samples is None else self.samples)
+
+    @property
+    def unselected(self) -> int:
+        """How many of the manifest's samples a user's choice has left out."""
+        return len(self.manifest) - len(self) - self.bad_windows
 
     @property
     def counts(self) -> Counts | None:

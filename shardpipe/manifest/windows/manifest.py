@@ -34,7 +34,7 @@ class WindowManifest(Manifest):
 
     def __init__(self, files: Manifest, cuts: Cuts, left_out: list[dict[str, Any]]) -> None:
         vars(self).update(vars(files))  # the shards, and all else that windows do not change
-        self._files, self._cuts, self._runs, self.left_out = files, cuts, cuts.runs, left_out
+        self._files, self._cuts, self._runs, self._left_out = files, cuts, cuts.runs, left_out
         self.dataset = hashlib.sha256(f"{files.dataset} {cuts.name}".encode()).hexdigest()[:32]
         self.block = 1  # windows are shuffled singly, or a batch would be all of one file
         self.head = files.head | {"dataset": self.dataset, "samples": len(self), "block": 1}
@@ -61,10 +61,10 @@ class WindowManifest(Manifest):
         self.extras = Extras(self._columns(), windows=windows)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return WindowManifest, (self._files, self._cuts, self.left_out)
+        return WindowManifest, (self._files, self._cuts, self._left_out)
 
     def with_signer(self, signer: Signer) -> "WindowManifest":
-        return WindowManifest(self._files.with_signer(signer), self._cuts, self.left_out)
+        return WindowManifest(self._files.with_signer(signer), self._cuts, self._left_out)
 
     def __len__(self) -> int:
         return len(self._runs)
@@ -92,10 +92,6 @@ class WindowManifest(Manifest):
 
     def check_tables(self) -> None:
         self._files.check_tables()
-
-    def count_named(self) -> int:
-        """The windows that `left_out` names. Its other entries are files that have none."""
-        return sum(entry["cause"] != self._cuts.explain_none() for entry in self.left_out)
 
     def spread_columns(self, columns: Mapping[str, Column]) -> dict[str, Column]:
         """The files' columns as their windows', with `file_` before a name that is taken."""
