@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support.clips import numbered_clip
+from support.large import as_large
 from support.sounds import FORMATS, chord, clip_with_sound, recording, time_of
 
 from shardpipe.codecs.base import Context
@@ -36,6 +37,17 @@ def test_a_recording_has_its_samples_and_none_of_its_encoders(extension):
     assert heard.all() and part.shape == (1, RATE // 2)
     is_exact = extension not in ("m4a", "opus")  # whose decoders make noise, or settle slowly
     assert abs(part - whole[:, 19752:27752]).max() < (1e-6 if is_exact else 0.02)
+
+
+@pytest.mark.parametrize("extension", ["wav", "flac", "m4a"])
+def test_a_window_by_range_is_the_same_and_reads_a_part(extension, monkeypatch):
+    monkeypatch.setattr("shardpipe.codecs.video.tracks.STRETCH_BYTES", 256)
+    data, codec, reads = recording(extension, 12, 8000), SoundCodec(), []
+    member, window = as_large(data, codec.outline(data)[1], reads), Window(7.3, 7.8)
+    codec.foresee(member, Context(window=window))
+    assert not reads
+    assert (decoded(member, window=window)[0] == decoded(data, window=window)[0]).all()
+    assert 0 < sum(stop - start for start, stop in reads) < len(data) / 2
 
 
 def test_a_window_past_the_end_is_padded():

@@ -88,6 +88,17 @@ def test_sound_goes_with_the_frames_and_is_marked_where_there_is_none(tmp_path, 
         assert time_of(samples[:800], 16000, start) == pytest.approx(start, abs=1e-4)
 
 
+def test_sound_beside_precomputed_frames_keeps_to_them(tmp_path):
+    audio = {"audio": sp.Audio("mp4", rate=16000)}
+    fields = {"video": sp.Video("mp4", fps=16), **audio}
+    source = tar_of(tmp_path, [{"mp4": clip_with_sound(48)}])
+    stream = sp.ValStream(source, batch_size=1, buckets=frames_of(8), fields=fields)
+    sp.precompute(stream, lambda batch: {"latent": batch["video"][:, 0]}, tmp_path / "out")
+    fields = {"latent": "latent", **audio}
+    (batch,) = sp.ValStream(tmp_path / "out/manifest.json", batch_size=1, fields=fields)
+    assert batch["audio"].equal(next(iter(stream))["audio"])
+
+
 def test_an_image_has_no_sound(tmp_path):
     fields = {"video": sp.Video("mp4;jpg", fps=16), "audio": sp.Audio("mp4;jpg", rate=16000)}
     batch = from_stream(tmp_path, [{"jpg": picture(48, 32)}], fields=fields, buckets=frames_of(1))

@@ -119,10 +119,15 @@ def _convert(frame: av.AudioFrame, rate: int, channels: int) -> Samples:
         time_base=Fraction(1, frame.sample_rate),
     )
     filters = [("aresample", f"{rate}:osf=flt:ochl={layout}:rematrix_maxval=1"), ("abuffersink",)]
-    if channels == 1 < own:
+    if channels == 1 and own > 2:  # of which FFmpeg would weight some, and drop others
         mean = "+".join(f"c{channel}" for channel in range(own))
         filters[:0] = [("aformat", "flt|fltp"), ("pan", f"mono|c0<{mean}")]
-    graph.link_nodes(source, *(graph.add(*arguments) for arguments in filters)).configure()
+    try:
+        graph.link_nodes(source, *(graph.add(*arguments) for arguments in filters)).configure()
+    except av.FFmpegError:
+        raise ValueError(
+            f"its {own} channels cannot be mixed to {channels} (pass channels=1 or {own})"
+        ) from None
     graph.push(frame)
     graph.push(None)
     parts = [np.zeros(0, np.float32)]
