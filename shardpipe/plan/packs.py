@@ -189,7 +189,7 @@ def _place_items(lengths: Ints, budget: int, sizes: Ints, packs: Ints) -> Ints:
     bits = int(packs.max()).bit_length()
     signed = narrowest(budget << bits + 1)
     unsigned = np.uint32 if signed is np.int32 else np.uint64
-    lengths, found = lengths.astype(signed) << bits, np.full(len(lengths), -1, signed)
+    lengths, found = np.left_shift(lengths, bits, dtype=signed), np.full(len(lengths), -1, signed)
     starts, sizes = np.cumsum(sizes) - sizes, sizes * (packs > 0)
     by_size = np.argsort(-sizes, kind="stable")  # so that the pools with items left come first
     starts, pools = starts[by_size], np.arange(len(sizes))
