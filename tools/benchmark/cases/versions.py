@@ -56,7 +56,7 @@ def run(
 def _measure(
     folder: Path, job: str, shards: list[str], sampler: Path, samples: int
 ) -> tuple[str, Figures] | None:
-    sp = _import_from(folder)
+    sp = import_from(folder)
     import_module("torch").set_num_threads(1)  # as in a worker
     arguments: dict[str, Any] = {"batch_size": 16, "buckets": 512}
     if job == "random-crop":
@@ -82,7 +82,7 @@ def _measure(
     return digest.hexdigest(), figures
 
 
-def _import_from(folder: Path) -> Any:
+def import_from(folder: Path) -> Any:
     """In place of our own package, which the benchmark has imported already."""
     if not (folder / "shardpipe").is_dir():
         raise Failure(f"{folder} holds no package shardpipe")
