@@ -1,6 +1,12 @@
 """The refusals of `Array` fields, patches and tiles, from the arguments and from the index."""
 
-from shardpipe.codecs.raster.files import explain_channels_first
+import operator
+
+import numpy as np
+
+from shardpipe.arrays import tally
+from shardpipe.codecs.base import Shape
+from shardpipe.codecs.raster.files import channel_axis, explain_channels_first
 from shardpipe.codecs.table import is_spatial
 from shardpipe.crops import Crop
 from shardpipe.crops.patch import Patch
@@ -68,9 +74,17 @@ def check_rasters(part: Selection, crop: Crop, has_picture: bool) -> None:
         )
     if tile and isinstance(crop, Patch) and len(crop.sides) != len(tile):
         raise ShardpipeError(f"A Patch of {crop.sides} cannot be cut from tiles of {tile}.")
-    axes = len(crop.sides if isinstance(crop, Patch) else tile) or 2
+    size = crop.sides if isinstance(crop, Patch) else tile
+    axes = len(size) or 2
     if tile:
         _check_followers(part.decoded_as, axes)
+    unfilled = [name for name, field in part.decoded_as.items() if field.lacks_fill]
+    if size and unfilled and (sides := _find_too_small(part, size)):
+        kind = type(part.decoded_as[unfilled[0]]).__name__
+        raise ShardpipeError(
+            f'A sample of {sides} is padded to {size}, and in "{unfilled[0]}" any value could be a '
+            f"class. Give the one that your loss ignores, as {kind}(..., fill=255)."
+        )
     for name, field in part.decoded_as.items():
         is_npy = isinstance(field, Array) and not (field.decode or is_spatial(field.choices[0]))
         if is_npy and field.channels == "last":
@@ -79,6 +93,20 @@ def check_rasters(part: Selection, crop: Crop, has_picture: bool) -> None:
             causes = [explain_channels_first(name, shape, axes) for shape in some]
             if 2 * causes.count(None) < len(causes):
                 raise ShardpipeError(f"fields: {next(filter(None, causes))}")
+
+
+def _find_too_small(part: Selection, size: Shape) -> Shape | None:
+    """The sides of some main image that is shorter than a patch, as far as the index knows."""
+    array = part.layout.array
+    if part.shape_of is None or (array and array.decode):
+        return None
+    counts = tally(part.shape_of, len(part.picture_sizes))
+    for shape in map(part.manifest.shape, np.flatnonzero(counts)):
+        axis = channel_axis(shape, array.channels, len(size)) if array else None
+        sides = tuple(side for n, side in enumerate(shape if array else shape[:2]) if n != axis)
+        if any(map(operator.lt, sides[::-1], size[::-1])):
+            return sides
+    return None
 
 
 def _tile_of(part: Selection) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """A `Patch` is the stored values at `crop_start`, in every field that follows it."""
 
+import io
 import json
 from itertools import islice
 
@@ -15,6 +16,10 @@ VOLUMES = {
     "labels": sp.Array("seg.npy", channels=None, resize="nearest", fill=-1),
     "points": "points.npy",
 }
+
+
+def load(data):
+    return np.load(io.BytesIO(data))
 
 
 def scans(folder, shapes, points):
@@ -125,7 +130,14 @@ def test_other_formats_are_decoded_once_and_then_cut(tmp_path):
                 "crop": sp.Patch((9, 9, 9)),
                 "fields": {"image": sp.Array("seg.npy", resize="nearest")},
             },
-            "any value could be a class",
+            r"A sample of \(6, 20, 24\) is padded.*any value could be a class",
+        ),
+        (
+            {
+                "crop": sp.Patch((9, 9, 9)),
+                "fields": {"image": sp.Array("seg.npy", resize="nearest", decode=load)},
+            },
+            "has to be padded, and any value could be a class",
         ),
     ],
 )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,12 @@ from shardpipe.storage.stretches import Content, LargeMember
 _PICTURES = PictureCodec()
 
 
+class _RowLayout(NamedTuple):
+    dtype: np.dtype[Any]
+    shape: Shape
+    is_fitted: bool  # its last two sides are its bucket's, and so differ between batches
+
+
 @dataclass(eq=False)
 class RasterCodec(Codec):
     """An array in its stored type, as `[channel, height, width]` or with a depth before those."""
@@ -38,9 +44,9 @@ class RasterCodec(Codec):
     fill: float | None
     function: Callable[[bytes], Any] | None
 
-    # The type and shape of the first row, less the sides that its bucket gave it. Later rows are
-    # likely to be alike, and so are written straight into their batch.
-    _first_row: dict[bool, tuple[np.dtype[Any], Shape]] = field(default_factory=dict, init=False)
+    # Later rows are likely to be like the first, and so are written straight into their batch.
+    # Threads may each add one here, but only the earliest is ever used.
+    _first_rows: list[_RowLayout] = field(default_factory=list, init=False)
 
     name = "raster"
     joins_tiles = True
@@ -99,17 +105,16 @@ class RasterCodec(Codec):
         return _PICTURES.collate(values)
 
     def buffer_shape(self, size: Size | None, frames: int | None = None) -> Shape | None:
-        if first := self._first_row.get(False):
-            dtype, shape = first
-        elif size and (first := self._first_row.get(True)):
-            dtype, shape = first[0], (*first[1], *size)
-        else:
+        if not self._first_rows:
             return None
-        return *shape[:-1], shape[-1] * dtype.itemsize
+        dtype, shape, is_fitted = self._first_rows[0]
+        if is_fitted and not size:
+            return None
+        *others, width = (*shape[:-2], *size) if is_fitted and size else shape
+        return *others, width * dtype.itemsize
 
     def view(self, buffer: NDArray[np.uint8]) -> NDArray[Any]:
-        ((dtype, _),) = self._first_row.values()
-        return buffer.view(dtype)
+        return buffer.view(self._first_rows[0].dtype)
 
     def _open(self, data: Content, context: Context, axes: int) -> Values:
         shared = {} if context.shared is None else context.shared
@@ -170,8 +175,8 @@ class RasterCodec(Codec):
         first, geometry = tiles[0]
         shape = *first.shape[:-2], *geometry.target
         row = self._allocate(first.dtype, shape, out)
-        if is_fitted and not self._first_row:
-            self._first_row.setdefault(True, (row.dtype, shape[:-2]))
+        if is_fitted and not self._first_rows:
+            self._first_rows.append(_RowLayout(row.dtype, shape, is_fitted))
         covered = sum(own.destination.height * own.destination.width for _, own in tiles)
         if covered < math.prod(geometry.target):
             self._pad(row)
@@ -181,11 +186,12 @@ class RasterCodec(Codec):
 
     def _cut(self, values: Values, block: Block, context: Context) -> NDArray[Any]:
         row = self._allocate(values.dtype, (values.shape[0], *block.size), context.out)
-        if not self._first_row:
-            self._first_row.setdefault(False, (row.dtype, row.shape))
+        if not self._first_rows:
+            self._first_rows.append(_RowLayout(row.dtype, row.shape, is_fitted=False))
         if block.lengths != block.size:
             self._pad(row)
-        inside = (row[..., ::-1] if context.flipped else row)[(..., *map(slice, block.lengths))]
+        unflipped = row[..., ::-1] if context.flipped else row
+        inside = unflipped[tuple(map(slice, (len(row), *block.lengths)))]
         copy(cut(values, block.slices), inside)
         if self.vectors and context.flipped:
             store(scale_vectors(inside, -1, 1), inside)

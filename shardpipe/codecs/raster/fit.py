@@ -96,7 +96,7 @@ def _bilinear_taps(span: tuple[float, float], count: int, bounds: tuple[float, f
 def _resample(values: NDArray[Any], axis: int, taps: Taps) -> NDArray[Any]:
     indices, weights = taps
     if weights is None:
-        return values.take(indices[0], axis)
+        return np.asarray(values.take(indices[0], axis))
     dtype = _working_type(values.dtype)
     values = np.ascontiguousarray(values)  # or `take` would make that copy for each tap
     factors = weights.astype(dtype)[..., None] if axis == -2 else weights.astype(dtype)

@@ -102,7 +102,9 @@ Values = NDArray[Any] | RangedArray
 
 def cut(values: Values, slices: Sequence[slice]) -> Values:
     """A block of the last axes."""
-    return values.cut(slices) if isinstance(values, RangedArray) else values[(..., *slices)]
+    if isinstance(values, RangedArray):
+        return values.cut(slices)
+    return values[(slice(None),) * (values.ndim - len(slices)) + tuple(slices)]
 
 
 def copy(values: Values, out: NDArray[Any]) -> None:
