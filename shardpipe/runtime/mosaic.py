@@ -63,8 +63,8 @@ class MosaicMaker(BatchMaker):
             sizes: list[Any] = [job.rows.sizes[n] for n in shown]
             tiles = recipe.crop.tiles(sizes, job.target, seed, recipe.flips(seed))
             joined.append(join_samples([samples[n] for n in shown], tiles, memory, fills))
-        for fill in fills:
-            fill()
+        while fills:
+            fills.pop(0)()  # what a large tile has allocated must not last as long as the group
         return joined
 
     def _recipe_of(self, job: Job) -> UnplacedRecipe:
