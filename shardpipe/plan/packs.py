@@ -195,7 +195,7 @@ def _place_items(lengths: Ints, budget: int, sizes: Ints, packs: Ints) -> Ints:
     starts, pools = starts[by_size], np.arange(len(sizes))
     # [pack, pool]: its room, with its number in the low bits, so that `min` and `max` find both
     numbers = np.arange(packs.max())[:, None]
-    room = (np.where(numbers < packs[by_size], budget << bits, 0) + numbers).astype(signed)
+    room = np.add(np.where(numbers < packs[by_size], budget << bits, 0), numbers, dtype=signed)
     full, low_bits = budget // SNUG + 1 << bits, (1 << bits) - 1
     busy = len(sizes) - np.bincount(sizes).cumsum()[:-1]  # [turn]: the pools with an item
     for turn, count in enumerate(busy.tolist()):
