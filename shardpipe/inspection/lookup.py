@@ -78,7 +78,7 @@ def left_out_report(view: View, refusals: list[tuple[str, Ints]]) -> dict[str, A
             for shard, key in places
         ]
     unnamed = head.get("excluded", 0) + head["ignored"].get(DAMAGED, {}).get("count", 0)
-    return {"left_out": entries, "unnamed": unnamed, "by_the_view": len(manifest) - len(view)}
+    return {"left_out": entries, "unnamed": unnamed, "by_the_view": view.unselected}
 
 
 def samples_by_shard(run: DryRun, steps: range, tick: Callable[[int], object] = int) -> Ints:

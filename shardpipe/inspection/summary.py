@@ -42,7 +42,7 @@ def summarize(run: DryRun, budget: int | None = None) -> dict[str, Any]:
         "buckets": buckets,
         "left_out": {
             "by_the_stream": [line for part in run.selection.parts for line in part.left_out],
-            "by_the_view": sum(len(view.manifest) - len(view) for view in given),
+            "by_the_view": sum(view.unselected for view in given),
             "by_the_index": [fault for head in heads for fault in head["left_out"]],
             "by_key": sum(head.get("excluded", 0) for head in heads),
             "joins": {name: own for head in heads for name, own in head.get("joins", {}).items()},

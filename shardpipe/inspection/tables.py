@@ -144,7 +144,7 @@ def left_out_lines(report: dict[str, Any]) -> Iterator[str]:
     left_out = report["left_out"]
     yield from left_out["by_the_stream"]
     if faults := left_out["by_the_index"]:
-        yield f"Skipped by `index` or `precompute`, {len(faults):,} in all:"
+        yield f"Skipped by `index`, `precompute` or `windows`, {len(faults):,} in all:"
         yield from (f"  {describe(f['shard'], f['key'], f['cause'])}" for f in faults[:MAX_LISTED])
         if len(faults) > MAX_LISTED:
             yield "  and more, which --left-out lists"
