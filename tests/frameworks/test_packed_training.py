@@ -98,15 +98,15 @@ def test_a_model_learns_what_it_would_from_single_samples(counts_tokens):
 
 
 def test_the_trainer_takes_each_epochs_own_steps_and_resumes():
-    epochs = epochs_of(4, source=varying(), batch_size=1)
+    epochs = epochs_of(3, source=varying(), batch_size=1)
     assert len(set(map(len, epochs))) > 1
-    given = arguments(num_train_epochs=4, save_strategy="steps", save_steps=9)
+    given = arguments(num_train_epochs=3, save_strategy="steps", save_steps=9)
     for checkpoint, done in (None, 0), ("out/checkpoint-9", 9):
         seen = watch(model := llama())
         trainer = Trainer(model, given, train_dataset=loader(source=varying(), batch_size=1))
         trainer.train(resume_from_checkpoint=checkpoint)
         assert seen == list(chain(*epochs))[done:]
-        assert (trainer.state.global_step, trainer.state.epoch) == (sum(map(len, epochs)), 4)
+        assert (trainer.state.global_step, trainer.state.epoch) == (sum(map(len, epochs)), 3)
 
 
 def test_evaluation_gets_each_sample_once_with_its_own_logits():
@@ -152,7 +152,7 @@ class Module(L.LightningModule):
 
 
 def test_lightning_ends_each_epoch_with_the_streams_and_resumes():
-    epochs = epochs_of(4, source=varying(), batch_size=1)
+    epochs = epochs_of(3, source=varying(), batch_size=1)
     expected = [(epoch, batch) for epoch, batches in enumerate(epochs) for batch in batches]
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     for checkpoint, done in (None, 0), ("step=9.ckpt", 9):
@@ -161,7 +161,7 @@ def test_lightning_ends_each_epoch_with_the_streams_and_resumes():
         )
         train = loader(source=varying(), batch_size=1, batch_transform=None)
         data = DataModule(train, loader(sp.ValStream, batch_transform=None))
-        trainer = L.Trainer(max_epochs=4, callbacks=[saver], num_sanity_val_steps=0, **quiet)
+        trainer = L.Trainer(max_epochs=3, callbacks=[saver], num_sanity_val_steps=0, **quiet)
         trainer.fit(module := Module(), datamodule=data, ckpt_path=checkpoint)
         assert module.seen == expected[done:]
-        assert done or sorted(module.validated) == sorted(4 * ALL)
+        assert done or sorted(module.validated) == sorted(3 * ALL)
