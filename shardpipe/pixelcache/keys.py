@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import PIL
 import simplejpeg
@@ -21,6 +21,7 @@ from shardpipe.fields import Picture
 from shardpipe.geometry import Size
 from shardpipe.job import ColumnRole, ColumnSpec, Member, Row
 from shardpipe.storage.shard import Extent, checksums
+from shardpipe.storage.stretches import Content
 
 VERSION = 3  # raise it when an entry's layout changes, or the pixels that an image is scaled to
 MAX_SMALL_BYTES = 1 << 20  # a larger member is worth a request of its own
@@ -87,10 +88,10 @@ class Keys:
     def name_of_small(self, row: Row, small: Mapping[ColumnSpec, Extent]) -> bytes:
         return _digest(VERSION, row.key, [self._identity(row, member) for member in small.values()])
 
-    def _identity(self, row: Row, member: Extent | bytes) -> tuple[object, ...]:
+    def _identity(self, row: Row, member: Extent | Content) -> tuple[object, ...]:
         """A member's content. A manifest with no digests vouches for it only in its own place."""
-        if isinstance(member, bytes):
-            return len(member), *checksums([member])
+        if not isinstance(member, Extent):  # an image is never read by range
+            return len(member), *checksums([cast(bytes, member)])
         return member.size, member.crc, member.digest or (self._data, str(row.url))
 
     def _context(self, row: Row, target: Size | None) -> Context:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import chain, compress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -235,8 +235,8 @@ def _join(rest: Sample | Failed, images: list[_CachedImage]) -> LoadedRow:
 
 
 def _shard_of(member: Member) -> Shard | None:
-    return None if isinstance(member[1], bytes) else member[1].shard
+    return member[1].shard if isinstance(member[1], Extent) else None
 
 
 def _read(member: Member, reader: Reader) -> bytes:
-    return member[1] if isinstance(member[1], bytes) else reader.read(member[1])
+    return reader.read(member[1]) if isinstance(member[1], Extent) else cast(bytes, member[1])

@@ -15,7 +15,8 @@ from shardpipe.codecs.picture.fit import as_tensor, copy_pixels, fit_pixels, scr
 from shardpipe.codecs.picture.pixels import Decoded, Pixels
 from shardpipe.geometry import Box, Geometry, Size, Slices
 
-_bilinear = torch._C._nn._upsample_bilinear2d_aa  # as `interpolate` calls it, after its checks
+# What `interpolate` calls, after a long list of checks under the GIL.
+_bilinear: Callable[..., object] = torch._C._nn._upsample_bilinear2d_aa
 
 
 def plan_tiles(
