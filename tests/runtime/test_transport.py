@@ -122,6 +122,15 @@ def test_a_slab_is_filled_again_only_after_its_last_view(link):
     assert link.batch(3).data_ptr() == address
 
 
+def test_a_list_of_large_tensors_takes_one_slab(link):
+    rows = [torch.full([SIZE + n], n, dtype=torch.uint8) for n in range(3 * MOST)]
+    rows.append(torch.arange(SIZE, dtype=torch.float64))
+    received = link.carry(rows)
+    assert all(map(torch.equal, received, rows)) and not received[-1].data_ptr() % 64
+    assert len(link.sender.buffers.in_use()) == 1 and link.receiver.last_bytes > 20 * SIZE
+    assert link.batch(7).eq(7).all() and len(link.sender.buffers.in_use()) == 2
+
+
 def test_keeping_every_batch_takes_no_more_files(link):
     before = open_files()
     kept = [link.batch(fill) for fill in range(3 * MOST)]

@@ -31,6 +31,7 @@ from shardpipe.stopwatch import Stage, timed
 from shardpipe.storage.memory import map_file_at, memory_file
 
 HEADER_BYTES = 8
+ALIGNMENT = 64  # of each tensor in a slab
 SHORT_BYTES = 1 << 16  # joining less than this to a message is quicker than a second system call
 MIN_SHARED_BYTES = 1 << 16  # anything smaller goes down the pipe
 MIN_SHARED_PICKLE_BYTES = 1 << 20  # the same for all that is not a tensor, such as bytes
@@ -68,39 +69,46 @@ class Sender:
 
     @timed(Stage.COPYING)
     def send(self, value: object) -> None:
-        spans: list[Span] = []
         lent: dict[int, tuple[_SharedMemory, Bytes]] = {}
+        large: list[Bytes] = []  # the buffers that lie outside the pickle
 
-        def lend(data: Bytes) -> bool:
-            if found := self._locate(data):
-                slab, whole, offset = found
-                lent[slab.number] = slab, whole
-                spans.append((slab.number, offset, len(data)))
-            return bool(found)
+        def lend(data: Bytes) -> Span:
+            found = self._locate(data)
+            assert found
+            slab, whole, offset = found
+            lent[slab.number] = slab, whole
+            return slab.number, offset, len(data)
 
-        def lend_copy(parts: Sequence[Any]) -> bool:
-            copy, start = self.buffers.allocate(sum(map(len, parts))), 0
-            if not lend(copy):
-                return False
-            for part in parts:
-                copy[start : start + len(part)] = np.frombuffer(part, np.uint8)
-                start += len(part)
-            return True
+        def dump(goes_apart: Callable[[Bytes], object]) -> list[bytes]:
+            def in_band(buffer: pickle.PickleBuffer) -> bool:
+                data = np.frombuffer(buffer.raw(), np.uint8)
+                if is_apart := len(data) >= MIN_SHARED_BYTES and goes_apart(data):
+                    large.append(data)
+                return not is_apart
 
-        def in_band(buffer: pickle.PickleBuffer) -> bool:
-            data = np.frombuffer(buffer.raw(), np.uint8)
-            return len(data) < MIN_SHARED_BYTES or not (lend(data) or lend_copy([data]))
+            large.clear()
+            try:
+                return tensors.dumps(value, in_band, lambda data: bool(self._locate(data)))
+            except (pickle.PicklingError, AttributeError, TypeError) as error:
+                raise ShardpipeError(
+                    f"A batch cannot leave its loader worker: {error}. Let the transforms return "
+                    "values that can be pickled, or pass num_workers=0."
+                ) from error
 
-        try:
-            parts = tensors.dumps(value, in_band, lambda data: bool(self._locate(data)))
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            raise ShardpipeError(
-                f"A batch cannot leave its loader worker: {error}. Let the transforms return "
-                "values that can be pickled, or pass num_workers=0."
-            ) from error
+        parts = dump(lambda data: True)
+        if loose := [number for number, data in enumerate(large) if not self._locate(data)]:
+            # Into one slab: with one each, a list of a tensor for each row would use them all up.
+            if copies := self._copy([large[number] for number in loose], ALIGNMENT):
+                for number, copy in zip(loose, copies, strict=True):
+                    large[number] = copy
+            else:
+                parts = dump(self._locate)
+        spans, size = list(map(lend, large)), sum(map(len, parts))
         # An empty body says that the pickle itself is the last span.
-        large = sum(map(len, parts)) >= MIN_SHARED_PICKLE_BYTES
-        body = b"" if large and lend_copy(parts) else b"".join(parts)
+        if size >= MIN_SHARED_PICKLE_BYTES and (copies := self._copy(parts, 1)):
+            body, spans = b"", [*spans, (*lend(copies[0])[:2], size)]
+        else:
+            body = b"".join(parts)
         self._lent |= lent
         new = {number: self._unsent.pop(number) for number in lent if number in self._unsent}
         self._channel.send(
@@ -115,6 +123,17 @@ class Sender:
     def close(self) -> None:
         for descriptor in self._unsent.values():
             os.close(descriptor)
+
+    def _copy(self, parts: Sequence[Any], alignment: int) -> list[Bytes]:
+        """Copies that follow each other in one slab, or none if there is no slab for them."""
+        sizes = (len(part) + -len(part) % alignment for part in parts)
+        *starts, size = itertools.accumulate(sizes, initial=0)
+        if not self._locate(memory := self.buffers.allocate(size)):
+            return []
+        copies = [memory[at : at + len(part)] for at, part in zip(starts, parts, strict=True)]
+        for copy, part in zip(copies, parts, strict=True):
+            copy[:] = np.frombuffer(part, np.uint8)
+        return copies
 
     def _locate(self, data: Bytes) -> tuple[_SharedMemory, Bytes, int] | None:
         """The slab that holds some bytes, unless the parent has it, and their offset there."""
