@@ -62,7 +62,9 @@ class DefaultWorkers(RunPolicy):
         schedule = cursor.schedule()
         wanted = max(FEW_WORKERS, len(schedule.selection) // SAMPLES_FOR_A_WORKER)
         first = schedule.job(schedule.after(position, 0))  # a loaded one may be of another size
-        return self._fitted(wanted, job_bytes(first, counters.largest_sent), method)
+        return self._fitted(
+            wanted, job_bytes(first, counters.largest_sent, cursor.recipe.crop), method
+        )
 
     def _for_pass(
         self, cursor: Cursor, position: Position, most: int | None, counters: Counters
@@ -87,7 +89,9 @@ class DefaultWorkers(RunPolicy):
             return self.asked
         # They start one after another, so with n the pass takes seconds / n + n * FORK_SECONDS.
         wanted = int(min(batches, math.sqrt(seconds / FORK_SECONDS)))
-        batch_bytes = job_bytes(cursor.schedule().job(position), counters.largest_sent)
+        batch_bytes = job_bytes(
+            cursor.schedule().job(position), counters.largest_sent, cursor.recipe.crop
+        )
         return replace(self._fitted(wanted, batch_bytes, "fork"), snapshot=snapshot)
 
     def _fitted(self, wanted: int, batch: int, method: str) -> RunSettings:
