@@ -72,8 +72,10 @@ nav:
       - CLIP: jobs/clip.md
       - DINO: jobs/multi-crop.md
       - Detection: jobs/detection.md
+      - Instance masks and keypoints: jobs/instances.md
       - YOLO: jobs/yolo.md
       - Segmentation: jobs/segmentation.md
+      - Volumes and rasters: jobs/volumes.md
   - Guides:
       - Prepare the data:
           - guides/indexing.md

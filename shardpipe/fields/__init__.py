@@ -107,7 +107,7 @@ def explain_left_behind(name: str, shape: Shape, main: Size) -> str:
     """Why an array that lies over the main picture is refused, and the ways on."""
     return (
         f'"{name}", of shape {shape}, lies over the picture of {main[1]}x{main[0]}, and would not '
-        "follow its crop and flip. An npy follows them as a Mask, and an array inside npz or "
-        'safetensors as Mask(..., path=NAME). To get it as it is, and move it yourself by "affine" '
-        "if need be, pass Field(..., as_stored=True)."
+        "follow its crop and flip. An npy follows them as a Mask or an Array, and an array inside "
+        "npz or safetensors as Mask(..., path=NAME). To get it as it is, and move it yourself by "
+        '"affine" if need be, pass Field(..., as_stored=True).'
     )

@@ -52,8 +52,8 @@ class Mask(BaseField):
     `Mask("depth.png", fill=0)`: as a plain image, it would have only 8 bits. A TIFF whose extra
     bands or pages would be lost is an error in its sample.
 
-    Values are never changed, so a flip does not negate optical flow. Do that in the rows where
-    `flipped` is True.
+    Values are never changed, so a flip does not negate optical flow. For that, and for maps that
+    should be interpolated or keep their type, use an `Array`.
     """
 
     extensions: str
