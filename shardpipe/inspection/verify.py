@@ -21,7 +21,7 @@ from shardpipe.storage.cache.folder import Cache
 from shardpipe.storage.reader import Reader, open_remote
 from shardpipe.storage.shard import Data, Extent, Shard
 from shardpipe.storage.stretches import (
-    LARGE_BYTES,
+    MIN_RANGED_BYTES,
     Content,
     LargeMember,
     Stretches,
@@ -113,7 +113,9 @@ def _verify_task(
     manifest: Manifest, check: Check | None, scratch: str | None, task: _Task
 ) -> TaskResult:
     members = _members(manifest, task)
-    stored = dict(manifest.stretches.entries([e.digest for e in members if e.size > LARGE_BYTES]))
+    stored = dict(
+        manifest.stretches.entries([e.digest for e in members if e.size > MIN_RANGED_BYTES])
+    )
     stretches = {e: Stretches.parse(stored[e.digest]) for e in members if e.digest in stored}
     damage, bytes_read = [], 0
     for shard, group in groupby(members, lambda extent: extent.shard):

@@ -33,7 +33,7 @@ from shardpipe.storage.cache.folder import Cache
 from shardpipe.storage.memory import map_file
 from shardpipe.storage.options import Signer
 from shardpipe.storage.shard import Extent, Extents, Shard
-from shardpipe.storage.stretches import LARGE_BYTES
+from shardpipe.storage.stretches import MIN_RANGED_BYTES
 from shardpipe.storage.tar import TAR_BLOCK
 
 MAX_CHECKED_BYTES = 1 << 28  # of tables, on every opening; `shardpipe verify` checks any size
@@ -214,7 +214,9 @@ class Manifest:
         for field in self.fields.values() if len(self.stretches.digest) else ():
             if field.digest is not None:
                 stays = kept if field.sample is None else kept[field.sample]
-                yield from self.stretches.entries(field.digest[stays & (field.size > LARGE_BYTES)])
+                yield from self.stretches.entries(
+                    field.digest[stays & (field.size > MIN_RANGED_BYTES)]
+                )
 
     def shape(self, number: int) -> tuple[int, ...]:
         return tuple(self.shape_sides[number, : self._shape_ranks[number]].tolist())

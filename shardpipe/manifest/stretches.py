@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from shardpipe.arrays import Flags, Ints
 from shardpipe.storage.shard import Extents
-from shardpipe.storage.stretches import LARGE_BYTES
+from shardpipe.storage.stretches import MIN_RANGED_BYTES
 
 _NONE = np.zeros(0, np.uint64)
 
@@ -31,7 +31,7 @@ class StretchTable(NamedTuple):
         if not len(self.digest):
             return {}
         pairs = (pair for own in columns for pair in zip(own.digests, own.sizes, strict=True))
-        return dict(self.entries([digest for digest, size in pairs if size > LARGE_BYTES]))
+        return dict(self.entries([digest for digest, size in pairs if size > MIN_RANGED_BYTES]))
 
     def entries(self, digests: Ints | list[int]) -> Iterator[tuple[int, bytes]]:
         """Those that it has, each once."""

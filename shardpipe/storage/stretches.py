@@ -19,6 +19,7 @@ from shardpipe.arrays import Ints
 from shardpipe.storage.shard import Data, Extent
 
 LARGE_BYTES = 4 << 20  # a member of more has stretches
+MIN_RANGED_BYTES = 256 << 10  # none of less has, not even a long recording
 MAX_LARGE_BYTES = 64 << 30  # of a member that is only ever read in parts
 STRETCH_BYTES = 64 << 10  # unless its codec asks for another size
 MAX_STRETCHES = 1 << 18  # of one member, whose stretches grow instead: each of its jobs holds them

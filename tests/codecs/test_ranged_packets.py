@@ -40,7 +40,10 @@ CLIPS = {
     "with sound": lambda: clip_with_sound(FRAMES),
 }
 SOUNDS = {
-    **{own: lambda own=own: recording(own, 5, 16000) for own in "wav flac mp3 m4a opus".split()},
+    **{
+        own: lambda own=own: recording(own, 5, 16000)
+        for own in ["wav", "flac", "mp3", "m4a", "opus"]
+    },
     "ogg": lambda: recording("ogg", 4, 48000, (1, 1)),
     "in mp4": lambda: clip_with_sound(FRAMES),
     "in fragments": lambda: clip_with_sound(FRAMES, **FRAGMENTS),
@@ -89,7 +92,8 @@ def packets_of(track, start, stop):
 def test_sound_has_the_packets_of_the_whole_member(kind, monkeypatch):
     monkeypatch.delattr(ranged.RangedPackets, "_from_start")
     data, draws = SOUNDS[kind](), random.Random(0)
-    assert (outline := outline_media(data))
+    outline = outline_media(data)
+    assert outline
     with open_sound(data) as whole:
         count = len(whole.stamps)
         for start in 0, count - 3, *(draws.randrange(count - 3) for _ in range(4)):
@@ -97,7 +101,15 @@ def test_sound_has_the_packets_of_the_whole_member(kind, monkeypatch):
                 part.announce(start, start + 3)
                 assert packets_of(part, start, start + 3) == packets_of(whole, start, start + 3)
                 assert part.decoder().extradata == whole.decoder().extradata
-                for name in "rate channels tick origin skipped discarded stated_seconds".split():
+                for name in [
+                    "rate",
+                    "channels",
+                    "tick",
+                    "origin",
+                    "skipped",
+                    "discarded",
+                    "stated_seconds",
+                ]:
                     assert getattr(part, name) == getattr(whole, name)
                 assert np.array_equal(part.hidden, whole.hidden)
             assert is_within(reads, member.foreseen())

@@ -14,7 +14,7 @@ from support.disks import Disk
 from support.large import FPS, FRAMES, long_film
 from support.reading import flip, saved
 from support.servers import Server
-from support.sounds import time_of
+from support.sounds import recording, time_of
 
 import shardpipe as sp
 from shardpipe.inspection import verify
@@ -171,6 +171,18 @@ def test_a_member_past_the_limit_is_indexed_and_read_in_parts(folder, tmp_path, 
         assert valid_keys(sp.ValStream(manifest, **CLIPS)) == ["a", "b"]
     with pytest.raises(sp.ShardpipeError, match=r"past the limit .* read whole"):
         sp.Dataset(manifest)["a"]
+
+
+def test_a_long_recording_is_read_by_range_though_it_is_small(tmp_path):
+    members = {f"{seconds}.wav": recording("wav", seconds, 4000) for seconds in (40, 61)}
+    manifest = sp.build_manifest(write_tar(tmp_path / "0.tar", members), tmp_path / "m.json")
+    assert np.count_nonzero(Manifest(manifest).stretches.outline) == 1
+    windows = sp.Dataset(manifest).windows(length=1).keep(["40@30", "61@30"])
+    stream = sp.ValStream(windows, batch_size=2, fields={"sound": sp.Audio("wav", rate=4000)})
+    with sp.Loader(stream, num_workers=0) as loader:
+        ((whole, ranged),) = (batch["sound"] for batch in loader)
+        assert loader.stats()["bytes_read"] < len(members["40.wav"]) + len(members["61.wav"]) / 2
+    assert whole.any() and whole.equal(ranged)
 
 
 def test_inspect_names_a_layout_that_is_read_whole(tmp_path):

@@ -80,7 +80,7 @@ class SoundTrack:
     def packets(self, start: int, stop: int) -> Iterator[Packet]:
         """With their times, and nothing that would make a decoder drop samples."""
         for number, packet in enumerate(self._packets.read(start, stop), start):
-            if packet.is_discard or packet.has_sidedata("skip_samples"):
+            if packet.is_discard or any(own.data_type == _SKIPS for own in packet.iter_sidedata()):
                 packet = copy_packet(packet)
             packet.pts = packet.dts = self.stamps.item(number)
             packet.duration, packet.time_base = self.durations.item(number), self.tick

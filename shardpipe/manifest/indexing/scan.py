@@ -3,7 +3,7 @@
 import posixpath
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from itertools import groupby
 from typing import NamedTuple
@@ -19,10 +19,17 @@ from shardpipe.manifest.indexing.shard_scan import MEMBER, Fault, ScanOptions, S
 from shardpipe.storage.compression import MAX_MEMBER_BYTES, STREAM_ERRORS, decompress_shard
 from shardpipe.storage.sequential import open_sequential
 from shardpipe.storage.shard import checksums
-from shardpipe.storage.stretches import LARGE_BYTES, MAX_LARGE_BYTES, Content
+from shardpipe.storage.stretches import (
+    LARGE_BYTES,
+    MAX_LARGE_BYTES,
+    MIN_RANGED_BYTES,
+    Content,
+    measure_stretches,
+)
 from shardpipe.storage.tar import TAR_BLOCK, TarEntry, TarError, TarWalk, split_name, why_ignored
 
 _MAX_LINK_DEPTH = 8
+_LONG_SECONDS = 60
 
 _Extent = tuple[int, int, int, int]  # offset, size, CRC-32 and digest
 
@@ -229,7 +236,18 @@ class _Scan:
         if not self._probed_as(extension):
             return _Content(entry.offset, entry.size, *checksums(tar.chunks(entry.size)))
         data = tar.read(entry.size)
-        return self._probe((entry.offset, entry.size, *checksums([data])), extension, data)
+        content = self._probe((entry.offset, entry.size, *checksums([data])), extension, data)
+        if entry.size > MIN_RANGED_BYTES and self._is_long_recording(extension, content.shape):
+            with suppress(ValueError):
+                _, outline = indexed_as(extension).outline(data)
+                stretches, _ = measure_stretches([data], len(data))
+                self._result.stretches[content.digest] = stretches._replace(outline=outline).dump()
+        return content
+
+    def _is_long_recording(self, extension: str, shape: tuple[int, ...]) -> bool:
+        """However small one is, to list all its packets would cost more than a window of it."""
+        is_recording = indexed_as(extension).has_sound and self._is_outlined(extension) and shape
+        return bool(is_recording and shape[0] > _LONG_SECONDS * shape[1])
 
     def _explain_size(self, entry: TarEntry, extension: str) -> str | None:
         limit = MAX_LARGE_BYTES if self._is_outlined(extension) else MAX_MEMBER_BYTES
