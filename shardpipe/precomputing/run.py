@@ -2,11 +2,10 @@
 
 import json
 import sys
-import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +33,7 @@ from shardpipe.precomputing.values import (
     names_of,
     serialize_rows,
 )
+from shardpipe.ranks.life import pulsing, watch
 from shardpipe.schedule.schedule import Topology
 from shardpipe.storage.address import Location, safe_repr
 from shardpipe.storage.cache.folder import Cache
@@ -41,7 +41,6 @@ from shardpipe.storage.retry import Retrier
 from shardpipe.stream.base import cursor_of
 from shardpipe.stream.loader import Loader
 from shardpipe.stream.val import ValStream
-from shardpipe.waiting import start_thread
 
 SILENCE = 60.0  # seconds in which a living rank stores something; the patience comes on top
 PULSE = f"{RECORDS}/pulse"  # rank 0 rewrites it while it waits for, reads and joins the parts
@@ -407,35 +406,19 @@ class _PrecomputeRun:
 
     def _watch(self) -> Iterator[set[str]]:
         """The output's files, again and again, for as long as some other rank shows life."""
-        longest_pause, pause = 1 + self._topology.world_size / 50, 0.02
-        before, since = None, time.monotonic()
-        while True:
-            began, files = time.monotonic(), self.output.names()
+
+        def look() -> tuple[set[str], bytes | None]:
+            files = self.output.names()
             pulse = self.output.read(PULSE) if PULSE in files and self._topology.rank else None
-            listing = time.monotonic() - began
-            yield files
-            if (now := (files - {PULSE}, pulse)) != before:
-                before, since = now, time.monotonic()
-            elif began - since > _silence_limit():
-                return
-            time.sleep(listing + (pause := min(1.5 * pause, longest_pause)))
+            return files - {PULSE}, pulse
 
-    @contextmanager
-    def _pulsing(self) -> Iterator[None]:
+        return (files for files, _ in watch(look, self._topology.world_size, _silence_limit()))
+
+    def _pulsing(self) -> AbstractContextManager[None]:
         """To read a long job's records from a store takes longer than the others would wait."""
-        stopped = threading.Event()
-
-        def beat() -> None:
-            while not stopped.wait(_silence_limit() / 4):
-                with suppress(ShardpipeError):  # the store's faults are the main thread's to report
-                    self.output.write(PULSE, uuid.uuid4().hex)
-
-        if self._topology.world_size > 1:
-            start_thread("pulse", beat)
-        try:
-            yield
-        finally:
-            stopped.set()
+        if self._topology.world_size == 1:
+            return nullcontext()
+        return pulsing(lambda: self.output.write(PULSE, uuid.uuid4().hex), _silence_limit())
 
     def _explain_silence(self, files: set[str]) -> ShardpipeError:
         self._parts.refresh(files)

@@ -20,7 +20,6 @@ from tqdm import tqdm
 from shardpipe.codecs.table import shaped_suffixes
 from shardpipe.codecs.video.codec import pyav_version
 from shardpipe.errors import ShardpipeError, describe, log
-from shardpipe.machine import launched_as
 from shardpipe.manifest.indexing.scan import scan
 from shardpipe.manifest.indexing.shard_scan import (
     SCAN_VERSION,
@@ -31,6 +30,7 @@ from shardpipe.manifest.indexing.shard_scan import (
     pillow_settings,
 )
 from shardpipe.manifest.pool import ProcessPool, WorkerDied, ask_parent
+from shardpipe.ranks.launch import find_ranks
 from shardpipe.storage.address import Address, is_remote
 from shardpipe.storage.cache.eviction import Pin
 from shardpipe.storage.cache.folder import Cache
@@ -99,22 +99,17 @@ def scan_together(
     goes on to whatever is still missing, from the far end of the others' shares, so a rank that is
     slow, late or dead costs time and nothing else.
     """
-    if (launched := launched_as()) is None:
-        raise ShardpipeError(
-            "--distributed needs a launcher: start it with torchrun, srun or mpirun."
-        )
-    rank, world_size = launched
+    ranks = find_ranks(distributed=True)
     folder = manifest and manifest.with_suffix(".scans")
     if folder:
         try:
             make_private(folder)
         except OSError as error:
             raise ShardpipeError(f"Cannot keep the scans in {folder}: {error.strerror}.") from None
-    if rank:
-        scan_all(urls[rank::world_size], options, workers, outside=folder)
-        return None
-    order = sorted(range(len(urls)), key=lambda i: (i % world_size > 0, -i))
+    order = ranks.share(len(urls)) if ranks.rank else ranks.turns(len(urls))
     found = scan_all([urls[i] for i in order], options, workers, outside=folder)
+    if ranks.rank:
+        return None
     return [path for _, path in sorted(zip(order, found, strict=True))]
 
 
