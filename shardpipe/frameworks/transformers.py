@@ -24,6 +24,7 @@ from shardpipe.frameworks.batches import (
     epoch_lengths,
 )
 from shardpipe.frameworks.evaluation import EvaluationResults
+from shardpipe.frameworks.weights import load_renamed
 from shardpipe.stream.base import cursor_of
 from shardpipe.stream.loader import Loader
 from shardpipe.stream.topology import uses_xla
@@ -81,6 +82,8 @@ class Trainer(transformers.Trainer):
       samples share a row of `input_ids` is refused unless its `position_ids`, or a 4D mask, keep
       them apart. The model is called with `use_cache=False`, since a cache would join them.
     - The position is saved in `trainer_state.json`. `ignore_data_skip=True` restarts the data.
+    - A resume and `load_best_model_at_end` also load weights that were saved under other names than
+      the model's, as those of Qwen2-VL are. The stock Trainer only logs that they are missing.
     - `compute_metrics` and `predict` get each sample once, in batch order. `eval_loss` weights each
       batch by its valid rows, or under `Packs` by its labels that are not -100. Labels that are
       lists, as a detector's are, come whole, and a padding-free batch is one row.
@@ -207,6 +210,17 @@ class Trainer(transformers.Trainer):
         steps = math.ceil(batches / self.args.gradient_accumulation_steps)
         kwargs |= {"steps_in_epoch": batches, "num_update_steps_per_epoch": steps}
         return super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        self._checkpoint = resume_from_checkpoint
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        self._checkpoint = str(self.state.best_model_checkpoint)
+        super()._load_best_model()
+
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        super()._issue_warnings_after_load(load_renamed(self.model, self._checkpoint, load_result))
 
     def _load_callback_state(self) -> None:
         super()._load_callback_state()  # which may add callbacks again, at the end
