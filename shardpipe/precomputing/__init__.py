@@ -11,7 +11,6 @@ share     one rank's samples, and their batches
 tracking  which sample each row is, after a `batch_transform`
 values    a function's values and a sample's size keys, as members of a tar
 parts     a shard and its record: written, and read back
-output    the folder, on a disk or in a store
 result    the manifest
 
 Streams read the result through `selection.catalog` and `decode.replay`.

@@ -14,8 +14,8 @@ import safetensors.torch
 import torch
 
 from shardpipe.arrays import Ints
-from shardpipe.precomputing.output import OutputFolder
 from shardpipe.precomputing.parts import Part
+from shardpipe.writing.output import OutputFolder
 
 TRIED_AGAIN = 8  # stored samples, to see whether the function still gives their values
 

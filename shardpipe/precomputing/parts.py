@@ -19,15 +19,14 @@ from shardpipe.arrays import Flags, Ints
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
 from shardpipe.manifest.columns import Cells, UnstorableValue, cells_of
 from shardpipe.manifest.format import RECORD_FORMAT, RECORDS
-from shardpipe.manifest.indexing.scan import scan
-from shardpipe.manifest.indexing.shard_scan import Fault, ScanOptions
 from shardpipe.precomputing.function import Identity
-from shardpipe.precomputing.output import OutputFolder
 from shardpipe.precomputing.task import Computation
 from shardpipe.precomputing.values import Computed, check_names
 from shardpipe.storage.tar import TAR_BLOCK
-from shardpipe.storage.tar_writer import TarWriter, replace_dots
+from shardpipe.storage.tar_writer import replace_dots
 from shardpipe.waiting import ThreadPool
+from shardpipe.writing.output import OutputFolder
+from shardpipe.writing.shards import BUFFER_BYTES, ShardWriter
 
 VERSION = 2
 _READS_AT_ONCE = 16  # of records
@@ -204,14 +203,17 @@ class PartWriter:
 
 
 def _write_tar(path: Path, samples: Mapping[str, Computed]) -> dict[str, Any]:
-    """Returns its index, which is made now, while the page cache still holds the tar."""
-    with path.open("wb") as file, TarWriter(file) as tar:
+    """Returns its index, as a record keeps it."""
+    with path.open("wb", BUFFER_BYTES) as file:
+        shard = ShardWriter(file)
         for key, sample in samples.items():
-            tar.add(key, sample.members)
-    index = scan(str(path), ScanOptions())
-    if index.faults or index.keys != list(samples):
-        fault = index.faults[0] if index.faults else Fault(None, "a key is no name for a tar")
-        raise ShardpipeError(describe("The values cannot be stored", fault.key, f"{fault.cause}."))
+            try:
+                shard.add(key, sample.members)
+            except ValueError as error:
+                raise ShardpipeError(
+                    describe("The values cannot be stored", key, f"{error}.")
+                ) from None
+        index = shard.finish()
     rows = index.members[["sample", *MEMBER_FACTS]]
     members = {e: rows[index.members["field"] == i].tolist() for i, e in enumerate(index.fields)}
     return {"bytes": index.size, "shapes": index.shapes, "members": members}

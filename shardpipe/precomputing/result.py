@@ -28,11 +28,11 @@ from shardpipe.manifest.write import (
     choose_block,
     local_or_uploaded,
 )
-from shardpipe.precomputing.output import OutputFolder
 from shardpipe.precomputing.parts import MEMBER_FACTS, Part, Parts
 from shardpipe.precomputing.task import Computation
 from shardpipe.precomputing.values import extensions_of
 from shardpipe.selection.catalog import SIZES, catalog_of, has_latent_axes
+from shardpipe.writing.output import OutputFolder
 
 _MEMBER_ARRAYS = ("shard", *MEMBER_FACTS)
 _MAX_NAMED = 100_000  # samples that are left out; any others are only counted

@@ -20,11 +20,11 @@ from shardpipe.manifest.fingerprints import digest_of, digests, own_extensions, 
 from shardpipe.manifest.keys import Hashes, hash_keys, hash_mix
 from shardpipe.manifest.location import relative
 from shardpipe.precomputing.function import has_hidden_inputs, identify
-from shardpipe.precomputing.output import OutputFolder
 from shardpipe.selection.catalog import SIZES, is_picture_data
 from shardpipe.selection.samples import Selection
 from shardpipe.stream.base import cursor_of
 from shardpipe.stream.val import ValStream
+from shardpipe.writing.output import OutputFolder
 
 MEMBER_BYTES = 24  # in a manifest's tables
 _DIGESTED = np.uint64(1 << 63)  # is set in the digest of a sample whose members all have one

@@ -1,12 +1,16 @@
 """Writes samples as WebDataset tars. The same samples always give the same bytes."""
 
-import math
-import os
 import tarfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import BinaryIO, NamedTuple
 
-_BUFFER_BYTES = 1 << 20  # each write to the disk lets go of the GIL, and must win it back
+from zlib_ng.zlib_ng import adler32
+
+from shardpipe.storage.tar import TAR_BLOCK
+
+_NAME, _SIZE, _CHECKSUM = slice(0, 100), slice(124, 135), slice(148, 154)  # in a header
+_MAX_STATED_SIZE = 8 ** (_SIZE.stop - _SIZE.start) - 1
+_PADDINGS = [bytes(size) for size in range(TAR_BLOCK)]
 
 
 class Permissions(NamedTuple):
@@ -16,69 +20,83 @@ class Permissions(NamedTuple):
     owner: str = ""  # the name of both the user and the group
 
 
+class Entries(NamedTuple):
+    """A sample's members, as they would follow what a tar has so far."""
+
+    pieces: list[bytes]
+    offsets: list[int]  # of each member's data
+    end: int
+
+
 class TarWriter:
     """Adds samples to one tar. Leaving the `with` block ends the tar, and leaves `file` open."""
 
     def __init__(self, file: BinaryIO, permissions: Permissions = Permissions()) -> None:  # noqa: B008
         self._file, self._permissions = file, permissions
-        self._written = 0
+        self.size = 0  # so far, without the end mark
+        # All but the name and the size is the same in every header.
+        blank = self._any_header("", 0)
+        self._form = b"%b".join(
+            [
+                b"",
+                blank[_NAME.stop : _SIZE.start],
+                blank[_SIZE.stop : _CHECKSUM.start],
+                blank[_CHECKSUM.stop :].replace(b"%", b"%%"),
+            ]
+        )
+        self._checksum = int(blank[_CHECKSUM], 8) - sum(blank[_SIZE])
 
     def __enter__(self) -> "TarWriter":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._file.write(bytes(_finished_size(self._written) - self._written))
+        self.finish()
 
-    def add(self, key: str, members: Mapping[str, bytes], limit: float = math.inf) -> bool:
-        """Store `members`, which are by extension, in the order given.
+    def add(self, key: str, members: Mapping[str, bytes]) -> None:
+        """Store `members`, which are by extension, in the order given."""
+        self.write(self.lay_out(key, members))
 
-        Returns False, and stores nothing, if the finished tar would then have over `limit` bytes.
-        """
-        pieces = []
+    def lay_out(self, key: str, members: Mapping[str, bytes]) -> Entries:
+        """The first half of `add`, which stores nothing."""
+        pieces, offsets, end = [], [], self.size
         for extension, data in members.items():
-            header = self._header(f"{key}.{extension}", len(data))
-            pieces += [header, data, bytes(-len(data) % tarfile.BLOCKSIZE)]
-        written = self._written + sum(map(len, pieces))
-        if _finished_size(written) > limit:
-            return False
-        self._file.writelines(pieces)
-        self._written = written
-        return True
+            size = len(data)
+            header, padding = self._header(f"{key}.{extension}", size), -size % TAR_BLOCK
+            pieces += [header, data, _PADDINGS[padding]]
+            offsets.append(end := end + len(header))
+            end += size + padding
+        return Entries(pieces, offsets, end)
+
+    def write(self, entries: Entries) -> None:
+        self._file.writelines(entries.pieces)
+        self.size = entries.end
+
+    def finish(self) -> int:
+        """End the tar, and return its size."""
+        size = finished_size(self.size)
+        self._file.write(bytes(size - self.size))
+        return size
 
     def _header(self, name: str, size: int) -> bytes:
+        """What `tarfile` gives, which takes longer over a header than all else for a member."""
+        if len(name) > _NAME.stop or size > _MAX_STATED_SIZE or not name.isascii():
+            return self._any_header(name, size)
+        text, digits = name.encode(), b"%011o" % size
+        # The low half of Adler-32 is the plain sum of up to 256 bytes, and far quicker than sum().
+        checksum = self._checksum + (adler32(text + digits, 0) & 0xFFFF)
+        return self._form % (text.ljust(_NAME.stop, b"\0"), digits, b"%06o" % checksum)
+
+    def _any_header(self, name: str, size: int) -> bytes:
         header = tarfile.TarInfo(name)
         header.size, header.mode = size, self._permissions.mode
         header.uname = header.gname = self._permissions.owner
         return header.tobuf(tarfile.PAX_FORMAT)
 
 
-def _finished_size(written: int) -> int:
+def finished_size(written: int) -> int:
     """With the end mark, and the padding to a whole record."""
-    size = written + 2 * tarfile.BLOCKSIZE
+    size = written + 2 * TAR_BLOCK
     return size + -size % tarfile.RECORDSIZE
-
-
-def write_tars(
-    samples: Iterable[tuple[str, Mapping[str, bytes]]],
-    paths: Iterator[str],
-    limit: int,
-    permissions: Permissions,
-) -> Iterator[str]:
-    """Fill one path after another, and yield each once its tar is on the disk.
-
-    Only a sample of over `limit` bytes makes a tar larger than that.
-    """
-    samples = iter(samples)
-    sample = next(samples, None)
-    while sample:
-        with open(path := next(paths), "wb", _BUFFER_BYTES) as file:
-            with TarWriter(file, permissions) as tar:
-                tar.add(*sample)
-                while (sample := next(samples, None)) and tar.add(*sample, limit):
-                    pass
-            file.flush()
-            os.fsync(file.fileno())
-        yield path
 
 
 def replace_dots(key: str) -> str:

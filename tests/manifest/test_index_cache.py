@@ -7,7 +7,7 @@ from support import valid_keys, write_tar
 
 import shardpipe as sp
 from shardpipe.manifest import pool
-from shardpipe.manifest.indexing import scan, scanners
+from shardpipe.manifest.indexing import members, scan, scanners
 from shardpipe.manifest.indexing.shard_scan import ScanOptions
 from shardpipe.storage import compression
 
@@ -23,7 +23,7 @@ def scanned(monkeypatch):
 def test_a_fault_goes_with_its_limit(tmp_path, monkeypatch):
     shard = write_tar(tmp_path / "a.tar", {"a.txt": b"long"})
     with monkeypatch.context() as patch, pytest.raises(sp.ShardpipeError, match="past the limit"):
-        for module in compression, scan:
+        for module in compression, members:
             patch.setattr(module, "MAX_MEMBER_BYTES", 3)
         sp.ValStream(shard, batch_size=1)
     assert valid_keys(sp.ValStream(shard, batch_size=1)) == ["a"]

@@ -22,8 +22,8 @@ from support.precomputing import (
 )
 
 import shardpipe as sp
-from shardpipe.precomputing import output as outputs
 from shardpipe.precomputing import parts, run
+from shardpipe.writing import output as outputs
 
 KILLED, GAVE_UP = -signal.SIGKILL, 7
 
@@ -65,7 +65,7 @@ def die_at(moment):
 
         return call
 
-    outputs._sync, parts.scan = mortal(outputs._sync), mortal(parts.scan)
+    outputs._sync, parts._write_tar = mortal(outputs._sync), mortal(parts._write_tar)
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -195,10 +195,10 @@ def test_a_list_of_shards_saved_on_windows(tmp_path):
 def test_our_writer_gives_the_bytes_that_tarfile_would():
     ours, theirs = io.BytesIO(), io.BytesIO()
     with TarWriter(ours) as writer, tarfile.open(fileobj=theirs, mode="w") as tar:
-        for name, data in FILES.items():
+        edges = {"~" * length + ".bin": bytes(length) for length in (95, 96, 97)}
+        for name, data in (FILES | edges).items():
             key, _, extension = name.rpartition(".")
-            assert not writer.add(key, {extension: data}, limit=1000)
-            assert writer.add(key, {extension: data})
+            writer.add(key, {extension: data})
             info = tarfile.TarInfo(name)
             info.size = len(data)
             tar.addfile(info, io.BytesIO(data))

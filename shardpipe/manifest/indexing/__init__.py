@@ -4,7 +4,8 @@ build           `build_manifest`: the steps below, in a row
 cached          the same for a stream that is given tars, into the cache
 scanners        many shards scanned side by side, and none twice
 scan            one shard read from end to end
-large           a member of any size, taken from it in bounded memory
+members         what each member's bytes tell, whether they are read or written
+large           a member of any size, taken from a tar in bounded memory
 shard_scan      its result: samples, members and errors
 inherit         what earlier manifests pass on
 merge           all scans made into one manifest, with the next three
