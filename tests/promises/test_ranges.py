@@ -19,7 +19,8 @@ from support.sounds import recording, time_of
 import shardpipe as sp
 from shardpipe.inspection import verify
 from shardpipe.manifest.format import layout_crc
-from shardpipe.manifest.indexing import large, scan
+from shardpipe.manifest.indexing import large
+from shardpipe.manifest.indexing import members as measuring
 from shardpipe.manifest.read import Manifest
 from shardpipe.readahead.spool import SPOOLED
 from shardpipe.storage import reader
@@ -160,7 +161,7 @@ def test_saved_joined_packed_and_precomputed_manifests_keep_the_stretches(folder
 
 
 def test_a_member_past_the_limit_is_indexed_and_read_in_parts(folder, tmp_path, monkeypatch):
-    for module in scan, reader:
+    for module in measuring, reader:
         monkeypatch.setattr(module, "MAX_MEMBER_BYTES", 2 << 20)
     monkeypatch.setattr(large, "MAX_HELD_BYTES", 0)
     (tmp_path / "0.tar.gz").write_bytes(gzip.compress((folder / "0.tar").read_bytes(), 0))
