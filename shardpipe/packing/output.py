@@ -12,15 +12,15 @@ from pathlib import Path
 import numpy as np
 
 from shardpipe.dataset.split import SAME_IMAGE
-from shardpipe.errors import ShardpipeError, abridge, describe, log, printable
+from shardpipe.errors import ShardpipeError, abridge, log, printable
 from shardpipe.manifest.format import ANNOTATION_RECORD
-from shardpipe.manifest.indexing.scan import scan
 from shardpipe.manifest.indexing.shard_scan import ScanOptions, ShardScan
 from shardpipe.manifest.overwrite import back_up_manifest, check_replaceable
 from shardpipe.manifest.read import Manifest, open_if_sound
 from shardpipe.packing.collection import Collection, Members
 from shardpipe.storage.files import atomic_write, lock_file
-from shardpipe.storage.tar_writer import Permissions, write_tars
+from shardpipe.storage.tar_writer import Permissions
+from shardpipe.writing import shards
 
 UNFINISHED = ".part"  # after a shard's name, so that no search for tars finds it
 MANIFESTS = {"train": "manifest.json", "val": "val.json"}
@@ -93,12 +93,10 @@ def write_shards(
     """Each shard's name and index. Only a sample over `limit` bytes makes a shard over it."""
     in_order = ((key, dict(sorted(members.items()))) for key, members in samples)
     paths = (str(folder / f"{split}-{number:06}.tar{UNFINISHED}") for number in count())
-    for path in write_tars(in_order, paths, limit, _PERMISSIONS):
-        name = path.removesuffix(UNFINISHED)
-        index = scan(path, ScanOptions(video=video))  # now, while the page cache still holds it
-        if index.faults:
-            raise ShardpipeError(describe(name, *index.faults[0]))
-        yield name, index
+    for path, index in shards.write_shards(
+        in_order, paths, limit, _PERMISSIONS, ScanOptions(video=video)
+    ):
+        yield path.removesuffix(UNFINISHED), index
 
 
 def write_records(folder: Path, collection: Collection) -> None:

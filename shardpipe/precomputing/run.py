@@ -21,7 +21,6 @@ from shardpipe.manifest.format import PRECOMPUTED, RECORDS
 from shardpipe.manifest.read import open_if_sound
 from shardpipe.precomputing.compare import Values, are_close, matches_stored, samples_to_try
 from shardpipe.precomputing.function import Identity
-from shardpipe.precomputing.output import MANIFEST, OutputFolder
 from shardpipe.precomputing.parts import Part, Parts, PartWriter
 from shardpipe.precomputing.result import write_result
 from shardpipe.precomputing.share import SourceBatch, assign_ranks, load_batches
@@ -41,6 +40,7 @@ from shardpipe.storage.retry import Retrier
 from shardpipe.stream.base import cursor_of
 from shardpipe.stream.loader import Loader
 from shardpipe.stream.val import ValStream
+from shardpipe.writing.output import MANIFEST, OutputFolder
 
 SILENCE = 60.0  # seconds in which a living rank stores something; the patience comes on top
 PULSE = f"{RECORDS}/pulse"  # rank 0 rewrites it while it waits for, reads and joins the parts
