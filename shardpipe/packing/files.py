@@ -4,20 +4,25 @@ import hashlib
 import os
 import posixpath
 import re
+import stat
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from shardpipe.manifest.format import NAME
-from shardpipe.packing.collection import Members
+from shardpipe.packing.collection import Measure, Members, size_in_tar
 from shardpipe.storage.compression import MAX_MEMBER_BYTES
 from shardpipe.storage.tar import why_ignored
 
 # A path from the root, the bytes themselves, or a function of the members that were read before.
-Content = str | bytes | Callable[[Members], bytes]
+# Such a function has the files that it reads among its arguments, as paths.
+Content = str | bytes | partial[bytes]
 
 MAX_KEY_LENGTH = 72  # with a suffix and an extension, it still fits a plain tar header
 
@@ -32,24 +37,75 @@ class FoundFile(NamedTuple):
     def of(cls, picture: str) -> "FoundFile":
         return cls(picture, {extension_of(picture): picture})
 
-    def read(self, root: Path) -> Members:
-        members = {NAME: os.fsencode(self.picture).decode(errors="backslashreplace").encode()}
+    @property
+    def name(self) -> bytes:
+        return os.fsencode(self.picture).decode(errors="backslashreplace").encode()
+
+    def read(self, root: Path, unwanted: Collection[str] = ()) -> Members:
+        """A member that is `unwanted` is read only if another may be made from it."""
+        is_needed = any(map(callable, self.members.values())) if unwanted else True
+        members = {NAME: self.name}
         for extension, content in self.members.items():
+            if extension in unwanted and not is_needed:
+                continue
             if isinstance(content, str):
-                content = read_file(root / content)
+                content = read_file(f"{root}/{content}")
             members[extension] = content if isinstance(content, bytes) else content(members)
+        for extension in unwanted:
+            members.pop(extension, None)
         return members
 
 
-def read_file(path: Path) -> bytes:
-    if not path.is_file():
-        raise ValueError(f"{path.name} is no regular file, or a link that leads nowhere")
+def read_file(path: Path | str) -> bytes:
+    irregular = "{} is no regular file, or a link that leads nowhere"
     try:
-        if (size := path.stat().st_size) > MAX_MEMBER_BYTES:
-            raise ValueError(f"{size:,} bytes is past the limit of {MAX_MEMBER_BYTES:,}")
-        return path.read_bytes()
+        with open(path, "rb", 0, opener=_open_at_once) as file:
+            found = os.fstat(file.fileno())
+            if not stat.S_ISREG(found.st_mode):
+                raise ValueError(irregular.format(os.path.basename(path)))
+            if (size := found.st_size) > MAX_MEMBER_BYTES:
+                raise ValueError(f"{size:,} bytes is past the limit of {MAX_MEMBER_BYTES:,}")
+            return file.read()
     except OSError as error:
-        raise ValueError(f"cannot read {path.name}: {error.strerror}") from None
+        cause = f"cannot read {{}}: {error.strerror}" if os.path.isfile(path) else irregular
+        raise ValueError(cause.format(os.path.basename(path))) from None
+
+
+def _open_at_once(path: str, flags: int) -> int:
+    """A named pipe would wait for its writer."""
+    return os.open(path, flags | os.O_NONBLOCK)
+
+
+def stamp_of(path: Path | str) -> tuple[int, ...]:
+    """A file's size, and the times by which a change shows."""
+    try:
+        found = os.stat(path)
+    except OSError:  # it is the sample's fault, once that is read
+        return (0,)
+    return found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
+def measure_files(
+    root: Path, entries: Sequence[FoundFile], tables: Iterable[Path], unwanted: set[str]
+) -> Measure:
+    """`tables` are other files that the members were made from."""
+    version = hashlib.sha256(repr([stamp_of(path) for path in sorted(tables)]).encode())
+    sizes = np.zeros(len(entries), np.int64)
+    for number, entry in enumerate(entries):
+        total = 0
+        for extension, content in {NAME: entry.name, **entry.members}.items():
+            if isinstance(content, bytes):
+                version.update(content)
+                stamp: tuple[int, ...] = (len(content),)
+            elif isinstance(content, str):
+                stamp = stamp_of(f"{root}/{content}")
+            else:
+                paths = (each for each in content.args if isinstance(each, Path))
+                stamp = sum(map(stamp_of, paths), ()) or (0,)
+            version.update(ascii((extension, stamp)).encode())
+            total += 0 if extension in unwanted else size_in_tar(stamp[0])
+        sizes[number] = total
+    return Measure(version.hexdigest(), sizes)
 
 
 def walk_files(root: Path, avoid: Path) -> Iterator[str]:

@@ -6,13 +6,14 @@ A video that is packed counts as an image throughout.
 import os
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import compress
 from pathlib import Path
 
 from shardpipe.codecs.table import has_frames, kind_of
 from shardpipe.errors import ShardpipeError, abridge, printable
+from shardpipe.manifest.format import NAME
 from shardpipe.manifest.main_image import Presence
 from shardpipe.manifest.records import Record, same_column
 from shardpipe.packing.coco import CocoFile, coco_entries
@@ -22,6 +23,7 @@ from shardpipe.packing.collection import (
     Collection,
     LooseSample,
     SourceOptions,
+    find_unwanted,
     note_count,
 )
 from shardpipe.packing.files import (
@@ -32,6 +34,7 @@ from shardpipe.packing.files import (
     find_first_copies,
     find_manifests,
     make_keys,
+    measure_files,
     read_file,
     stem_of,
     walk_files,
@@ -132,7 +135,7 @@ def collect_folder(
     collection.ignored["files that no sample uses"] = unused
     if is_plain and not options.yolo:
         _label_by_folder(root, output, entries, [*others, *taken], collection)
-    _add_samples(root, entries, collection)
+    _add_samples(root, entries, options.without, collection)
     used = [options.picture_column or PICTURE_COLUMN, *paired_columns, *filter(None, [column])]
     record_columns([entry.picture for entry in entries], records or [], used, collection)
     collection.declare("--mask", arrays, "mask")
@@ -235,13 +238,20 @@ def _by_json_files(
     yield from by_documents(len(entries), read)
 
 
-def _add_samples(root: Path, entries: list[FoundFile], collection: Collection) -> None:
+def _add_samples(
+    root: Path, entries: list[FoundFile], without: Sequence[str], collection: Collection
+) -> None:
     pictures = [entry.picture for entry in entries]
-    collection.presence = Presence.of_samples(Counter(frozenset(e.members) for e in entries))
+    present = {NAME}.union(*(entry.members for entry in entries))
+    unwanted = find_unwanted(without, {extension: [extension] for extension in present})
+    kept = Counter(frozenset(entry.members.keys() - unwanted) for entry in entries)
+    collection.presence = Presence.of_samples(kept)
+    collection.leave_out(unwanted)
+    collection.measure = partial(measure_files, root, entries, collection.needed, unwanted)
     collection.find_originals = partial(find_first_copies, root, pictures)
     keys = make_keys(list(map(as_utf8, pictures)))
     collection.samples = [
-        LooseSample(key, entry.picture, partial(entry.read, root))
+        LooseSample(key, entry.picture, partial(entry.read, root, unwanted))
         for key, entry in zip(keys, entries, strict=True)
     ]
 

@@ -147,7 +147,7 @@ def record_columns(
     """For a folder's samples. `used` are the metadata's columns of images and captions."""
 
     def record(name: str, values: list[Any]) -> None:
-        if all(map(_is_short, values)):  # the others are in the json alone
+        if all(map(is_short, values)):  # the others are in the json alone
             collection.columns[name] = cells_of(name, values, pictures.__getitem__)
 
     record(FOLDER, [as_utf8(posixpath.dirname(picture)) for picture in pictures])
@@ -191,7 +191,8 @@ def _find_list_cell(records: list[Record], column: str) -> Record | None:
     return next(real, spelt[0] if 2 * len(spelt) > len(records) else None)
 
 
-def _is_short(value: object) -> bool:
+def is_short(value: object) -> bool:
+    """Whether it fits a column of the manifest."""
     if isinstance(value, str):
         return len(value.encode(errors="surrogatepass")) <= MAX_TEXT_BYTES
     return not isinstance(value, list | dict)
