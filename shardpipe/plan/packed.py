@@ -27,6 +27,7 @@ from shardpipe.plan.position import Position, StepSize
 from shardpipe.plan.segment import BaseSegment, Memo, PlannedBatch
 from shardpipe.plan.sequence import Sequence, Share
 from shardpipe.plan.span import deal
+from shardpipe.plan.store import NO_STORE, Store
 from shardpipe.plan.train import SegmentInputs, TrainPlan
 
 POOL_BLOCKS = 8  # that a pool should have, for its packs to draw on
@@ -175,10 +176,19 @@ class PackedValPlan:
     """One rank's pass, like `ValPlan`. Its last batch may have fewer packs."""
 
     def __init__(
-        self, population: Population, *, batch_sizes: tuple[int, ...], rank: int, world_size: int
+        self,
+        population: Population,
+        *,
+        batch_sizes: tuple[int, ...],
+        rank: int,
+        world_size: int,
+        store: Store = NO_STORE,
     ) -> None:
         key = id(population), world_size
-        self._whole = _passes[key] = whole = _passes.get(key) or _Pass(population, world_size)
+        whole = _passes.get(key) or store.get(
+            "pass", world_size, lambda: _Pass(population, world_size), given=[population]
+        )
+        self._whole = _passes[key] = whole
         (self._size,) = batch_sizes
         self._start, self._stop = whole.edges[rank : rank + 2].tolist()
         self.steps = -(-int(np.diff(whole.edges).max()) // self._size)
