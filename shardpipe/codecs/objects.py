@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.codecs.outlines import Floats, Ints, draw_outlines
+from shardpipe.codecs.outlines import Floats, Ints, draw_outlines, move_points
 from shardpipe.errors import ShardpipeError
 from shardpipe.geometry import Geometry, Size
 
@@ -93,12 +93,6 @@ def move_boxes(
         has_share = sides.prod(axis=1) >= LEAST_SHARE * uncut.prod(axis=1)
         kept &= is_whole | (has_share & (sides >= LEAST_SIDE).all(axis=1))
     return points.reshape(-1, 4), kept
-
-
-def move_points(points: Floats, geometry: Geometry) -> Floats:
-    """[..., 2] in the row's pixels, wherever that is."""
-    (across, _, left), (_, down, top) = geometry.affine_rows
-    return points * (across, down) + (left, top)
 
 
 def move_keypoints(keypoints: Floats, geometry: Geometry) -> Floats:

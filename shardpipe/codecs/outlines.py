@@ -108,6 +108,12 @@ def find_extent(outline: Outline) -> list[float] | None:
     return [int(left[0]), int(rows[0]), int(right[-1]) + 1, int(rows[1])]
 
 
+def move_points(points: Floats, geometry: Geometry) -> Floats:
+    """[..., 2] in the row's pixels, wherever that is."""
+    (across, _, left), (_, down, top) = geometry.affine_rows
+    return points * (across, down) + (left, top)
+
+
 def draw_outlines(outlines: Sequence[Outline], geometry: Geometry, out: NDArray[np.uint8]) -> None:
     """Set each one's pixels to 1, in its mask of `out`, which is [outline, height, width] of zeros.
 
@@ -214,13 +220,12 @@ def _cross_polygons(polygons: list[Floats], geometry: Geometry) -> _Crossings:
 
     It crosses a column between the two cells in the column's middle, at the upper of them.
     """
-    (across, _, left), (_, down, top) = geometry.affine_rows
     rows, columns = geometry.paste
     sizes = np.array([len(polygon) for polygon in polygons])
     stops = sizes.cumsum()
     following = np.arange(1, stops[-1] + 1)
     following[stops - 1] -= sizes
-    starts = np.trunc((np.concatenate(polygons) * (across, down) + (left, top)) * FINE + 0.5)
+    starts = np.trunc(move_points(np.concatenate(polygons), geometry) * FINE + 0.5)
     ends = starts[following]
 
     middle = FINE // 2

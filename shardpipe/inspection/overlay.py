@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 from PIL import Image, ImageDraw
 
-from shardpipe.codecs.objects import Extra, Objects, move_keypoints, move_points
-from shardpipe.codecs.outlines import draw_outlines
+from shardpipe.codecs.objects import Extra, Objects, move_keypoints
+from shardpipe.codecs.outlines import draw_outlines, move_points
 from shardpipe.geometry import Colour, Geometry
 
 DRAWN: tuple[Extra, ...] = "masks", "corners", "keypoints"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardpipe.codecs.boxes import read_area, read_keypoints
+from shardpipe.codecs.extras import read_area, read_keypoints
 from shardpipe.codecs.objects import Mirror
 from shardpipe.codecs.outlines import (
     Floats,

@@ -6,10 +6,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from shardpipe.codecs.boxes import read_corners, read_keypoints
 from shardpipe.codecs.documents import read_text
-from shardpipe.codecs.objects import move_keypoints, move_points
-from shardpipe.codecs.outlines import Runs, draw_outlines, measure_area, read_outline, write_outline
+from shardpipe.codecs.extras import read_corners, read_keypoints
+from shardpipe.codecs.objects import move_keypoints
+from shardpipe.codecs.outlines import (
+    Runs,
+    draw_outlines,
+    measure_area,
+    move_points,
+    read_outline,
+    write_outline,
+)
 from shardpipe.codecs.table import kind_of
 from shardpipe.codecs.yolo import (
     MAX_SHARE,
