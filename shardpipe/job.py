@@ -101,6 +101,12 @@ class FieldMembers(NamedTuple):
     extensions: list[str | None]  # None where a sample lacks the member
     contents: Extents | list[bytes]  # where the members are or, with no index, their bytes
 
+    @property
+    def sizes(self) -> Sequence[int]:
+        """As stored, and 0 where a sample lacks the member."""
+        contents = self.contents
+        return contents.sizes if isinstance(contents, Extents) else list(map(len, contents))
+
 
 @dataclass(frozen=True)
 class Rows(Sequence[Row]):
@@ -165,8 +171,7 @@ class Rows(Sequence[Row]):
         return iter(self._each)
 
     def stored_bytes(self) -> int:
-        contents = (column.contents for column in self.columns.values())
-        return sum(sum(c.sizes if isinstance(c, Extents) else map(len, c)) for c in contents)
+        return sum(sum(column.sizes) for column in self.columns.values())
 
     def extents(self) -> Extents:
         """Where all members are, column after column. One that a sample lacks has size 0.

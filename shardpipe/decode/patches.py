@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.codecs.window import Tile
+from shardpipe.codecs.window import Tile, Window
 from shardpipe.crops import Crop
 from shardpipe.crops.patch import Block, Patch, Sides
 from shardpipe.decode.recipe import Recipe
@@ -27,13 +27,17 @@ def is_placed_by_index(row: Row, target: Size | None, recipe: Recipe) -> bool:
     return not (recipe.main_array or needs_points or (row.window and row.window.tile))
 
 
+def cut_sides(crop: Crop, window: Window | None) -> Sides:
+    """Those of a row that is a patch or a tile. Any other has none."""
+    if isinstance(crop, Patch):
+        return crop.sides
+    return window.tile.size if window and window.tile else ()
+
+
 def cut_sizes(rows: Rows, crop: Crop) -> set[Size]:
     """The heights and widths of those rows that are patches or tiles."""
-    if isinstance(crop, Patch):
-        sizes = {crop.sides}
-    else:
-        sizes = {window.tile.size for window in rows.windows or () if window and window.tile}
-    return {(size[-2], size[-1]) for size in sizes}
+    sizes = {cut_sides(crop, window) for window in rows.windows or [None]}
+    return {(size[-2], size[-1]) for size in sizes if size}
 
 
 def count_axes(crop: Crop, tile: Tile | None) -> int:

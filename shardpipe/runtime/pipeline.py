@@ -115,7 +115,7 @@ class _Run:
         ahead = settings.prefetch * max(1, settings.workers)
         if settings.memory is None:
             return ahead
-        fit = jobs_within(settings.memory, job, self._jobs.counters.largest_sent)
+        fit = jobs_within(settings.memory, job, self._recipe, self._jobs.counters.largest_sent)
         return min(ahead, max(settings.prefetch, fit - 1))
 
     def _finish_oldest(self) -> Iterator[Any]:

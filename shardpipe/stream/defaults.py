@@ -62,9 +62,7 @@ class DefaultWorkers(RunPolicy):
         schedule = cursor.schedule()
         wanted = max(FEW_WORKERS, len(schedule.selection) // SAMPLES_FOR_A_WORKER)
         first = schedule.job(schedule.after(position, 0))  # a loaded one may be of another size
-        return self._fitted(
-            wanted, job_bytes(first, counters.largest_sent, cursor.recipe.crop), method
-        )
+        return self._fitted(wanted, job_bytes(first, cursor.recipe, counters.largest_sent), method)
 
     def _for_pass(
         self, cursor: Cursor, position: Position, most: int | None, counters: Counters
@@ -90,7 +88,7 @@ class DefaultWorkers(RunPolicy):
         # They start one after another, so with n the pass takes seconds / n + n * FORK_SECONDS.
         wanted = int(min(batches, math.sqrt(seconds / FORK_SECONDS)))
         batch_bytes = job_bytes(
-            cursor.schedule().job(position), counters.largest_sent, cursor.recipe.crop
+            cursor.schedule().job(position), cursor.recipe, counters.largest_sent
         )
         return replace(self._fitted(wanted, batch_bytes, "fork"), snapshot=snapshot)
 
