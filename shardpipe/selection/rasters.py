@@ -101,7 +101,7 @@ def _find_too_small(part: Selection, size: Shape) -> Shape | None:
     if part.shape_of is None or (array and array.decode):
         return None
     counts = tally(part.shape_of, len(part.picture_sizes))
-    for shape in map(part.manifest.shape, np.flatnonzero(counts)):
+    for shape in map(part.manifest.shape, np.flatnonzero(counts).tolist()):
         axis = channel_axis(shape, array.channels, len(size)) if array else None
         sides = tuple(side for n, side in enumerate(shape if array else shape[:2]) if n != axis)
         if any(map(operator.lt, sides[::-1], size[::-1])):
