@@ -12,10 +12,12 @@ from shardpipe.codecs.base import Context
 from shardpipe.codecs.video import clip as clips
 from shardpipe.codecs.video import ranged, tracks
 from shardpipe.codecs.video.codec import VideoCodec
+from shardpipe.codecs.video.outline import load_section
 from shardpipe.codecs.video.tracks import open_sound, outline_media
 
 FRAMES = 72
 FRAGMENTS = {"movflags": "frag_keyframe+empty_moov"}
+TRACK_FACTS = "rate", "channels", "tick", "origin", "skipped", "discarded", "stated_seconds"
 
 
 def h264(options="", **more):
@@ -46,6 +48,7 @@ SOUNDS = {
     },
     "ogg": lambda: recording("ogg", 4, 48000, (1, 1)),
     "in mp4": lambda: clip_with_sound(FRAMES),
+    "pcm in mov": lambda: clip_with_sound(FRAMES, format="mov", codec="pcm_s16le"),
     "in fragments": lambda: clip_with_sound(FRAMES, **FRAGMENTS),
     "in matroska": lambda: clip_with_sound(FRAMES, format="matroska", cluster_time_limit="400"),
     "in avi": lambda: clip_with_sound(FRAMES, format="avi", codec="libmp3lame"),
@@ -101,18 +104,25 @@ def test_sound_has_the_packets_of_the_whole_member(kind, monkeypatch):
                 part.announce(start, start + 3)
                 assert packets_of(part, start, start + 3) == packets_of(whole, start, start + 3)
                 assert part.decoder().extradata == whole.decoder().extradata
-                for name in [
-                    "rate",
-                    "channels",
-                    "tick",
-                    "origin",
-                    "skipped",
-                    "discarded",
-                    "stated_seconds",
-                ]:
+                for name in TRACK_FACTS:
                     assert getattr(part, name) == getattr(whole, name)
                 assert np.array_equal(part.hidden, whole.hidden)
             assert is_within(reads, member.foreseen())
+
+
+@pytest.mark.parametrize("kind", ["mp4", "cut by copying", "hevc", "with sound"])
+def test_ffmpeg_is_spared_the_tables_of_an_mp4(kind, monkeypatch):
+    """They grow with the file, and it would go through them for every row."""
+    for slower in "_cut_as_ffmpeg", "_from_start":
+        monkeypatch.setattr(ranged.RangedPackets, slower, lambda *_: [])
+    data = CLIPS[kind]()
+    member = as_large(data, outline := outline_media(data), [])
+    sections = [facts for name in ("video", "sound") if (facts := load_section(outline, name))]
+    assert len(sections) == 1 + (kind == "with sound")
+    for route in map(ranged.route_in, sections):
+        with ranged.RangedPackets(member, route) as packets:
+            assert all(packets.between(mark, mark + 1) for mark in range(len(route.numbers) - 1))
+            assert not len(packets.stream.index_entries)
 
 
 def test_a_mark_that_leads_astray_costs_only_time(monkeypatch):

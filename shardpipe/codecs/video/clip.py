@@ -22,15 +22,9 @@ from shardpipe.codecs.picture.common import Header
 from shardpipe.codecs.video.colour import Tags
 from shardpipe.codecs.video.containers import Aperture, Container, Track, read_container
 from shardpipe.codecs.video.demux import Listing, Packets, as_file, demux, list_packets, open_file
+from shardpipe.codecs.video.outline import Facts, load_section
 from shardpipe.codecs.video.packets import FOR_SHOW, MODERN, count_timed, find_frames
-from shardpipe.codecs.video.ranged import (
-    KEY_SPACING,
-    Facts,
-    RangedPackets,
-    find_route,
-    load_section,
-    route_in,
-)
+from shardpipe.codecs.video.ranged import KEY_SPACING, RangedPackets, find_route, route_in
 from shardpipe.codecs.video.timing import MAX_FRAMES, ROUNDING, Floats, clip_shape
 from shardpipe.geometry import Box, Size
 from shardpipe.storage.stretches import Content, LargeMember

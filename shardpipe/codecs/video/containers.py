@@ -133,16 +133,16 @@ def _mp4_tracks(data: Content) -> list[Track]:
     if not (movie := memoryview(next((data[b.content] for b in needed if b.name == b"moov"), b""))):
         raise ValueError("the clip is cut short: it has no moov box, which lists its frames")
     # Nothing lists the fragments, so FFmpeg would take a damaged one for the end of the file.
-    if _find_box(movie, b"mvex") and not all(box.name.isalnum() for box in boxes):
+    if find_box(movie, b"mvex") and not all(box.name.isalnum() for box in boxes):
         raise ValueError("the clip is damaged between its fragments")
     return [_mp4_track(track, movie) for track in _track_boxes(movie, b"vide")]
 
 
 def avif_durations(data: bytes) -> Iterator[Fraction]:
     """How long each frame of an animated AVIF is shown, in seconds. It is laid out as an MP4."""
-    movie = _find_box(memoryview(data), b"moov")
-    media = _find_box(next(_track_boxes(movie, b"pict"), _NOTHING), b"mdia")
-    header, table = _find_box(media, b"mdhd"), _find_box(media, b"minf", b"stbl", b"stts")[8:]
+    movie = find_box(memoryview(data), b"moov")
+    media = find_box(next(_track_boxes(movie, b"pict"), _NOTHING), b"mdia")
+    header, table = find_box(media, b"mdhd"), find_box(media, b"minf", b"stbl", b"stts")[8:]
     at = 20 if _has_long_times(header) else 12
     if ticks_a_second := int.from_bytes(header[at : at + 4], "big"):
         for count, ticks in struct.iter_unpack(">II", table[: len(table) // 8 * 8]):
@@ -150,22 +150,22 @@ def avif_durations(data: bytes) -> Iterator[Fraction]:
 
 
 def _track_boxes(movie: memoryview, kind: bytes) -> Iterator[memoryview]:
-    for name, track in _boxes(movie):
-        if name == b"trak" and bytes(_find_box(track, b"mdia", b"hdlr")[8:12]) == kind:
+    for name, track in boxes_in(movie):
+        if name == b"trak" and bytes(find_box(track, b"mdia", b"hdlr")[8:12]) == kind:
             yield track
 
 
 def _mp4_track(track: memoryview, movie: memoryview) -> Track:
-    header = _find_box(track, b"tkhd")
-    orientation = _nearest_orientation(_matrix(header, 40) @ _matrix(_find_box(movie, b"mvhd"), 36))
+    header = find_box(track, b"tkhd")
+    orientation = _nearest_orientation(_matrix(header, 40) @ _matrix(find_box(movie, b"mvhd"), 36))
     # The first description of its frames has boxes of its own, after 78 bytes of numbers.
-    description = next(_boxes(_find_box(track, b"mdia", b"minf", b"stbl", b"stsd")[8:]), None)
+    description = next(boxes_in(find_box(track, b"mdia", b"minf", b"stbl", b"stsd")[8:]), None)
     boxes = description[1][78:] if description else _NOTHING
-    if not (crop := _clean_aperture(_find_box(boxes, b"clap"))):
+    if not (crop := _clean_aperture(find_box(boxes, b"clap"))):
         return Track(orientation)
     # With no `pasp`, FFmpeg takes a track of the crop's size for a whole frame that is squeezed.
     size = int.from_bytes(header[-4:-2], "big"), int.from_bytes(header[-8:-6], "big")
-    return Track(orientation, crop, size == crop[:2] and not _find_box(boxes, b"pasp"))
+    return Track(orientation, crop, size == crop[:2] and not find_box(boxes, b"pasp"))
 
 
 def _clean_aperture(box: memoryview) -> Aperture | None:
@@ -176,7 +176,7 @@ def _clean_aperture(box: memoryview) -> Aperture | None:
     return Aperture(height, width, down, right)
 
 
-def _boxes(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
+def boxes_in(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
     """The name and content of each."""
     return ((box.name, data[box.content]) for box in _top_boxes(data))
 
@@ -192,10 +192,10 @@ def _top_boxes(data: Content | memoryview) -> Iterator[_Mp4Box]:
         at = stop
 
 
-def _find_box(data: memoryview, *path: bytes) -> memoryview:
+def find_box(data: memoryview, *path: bytes) -> memoryview:
     """A box's content, which is empty if there is no such box."""
     for name in path:
-        data = next((content for found, content in _boxes(data) if found == name), _NOTHING)
+        data = next((content for found, content in boxes_in(data) if found == name), _NOTHING)
     return data
 
 

@@ -10,10 +10,8 @@ Either way the packets are checked against a CRC-32 of those that the index saw.
 """
 
 import io
-import json
 import struct
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from itertools import dropwhile, islice
@@ -39,6 +37,8 @@ from shardpipe.codecs.video.demux import (
     demuxer_of,
     open_file,
 )
+from shardpipe.codecs.video.mp4_tables import find_packets, without_tables
+from shardpipe.codecs.video.outline import Facts
 from shardpipe.storage.stretches import Content, LargeMember
 
 KEY_SPACING = 32 << 10  # the fewest bytes between two marks at keyframes
@@ -49,8 +49,6 @@ _FIRST_BYTES = 8 << 10  # beyond its header, without which some formats do not o
 _LOOK_AHEAD = 1 << 10  # beyond a packet, where a demuxer sees that it has ended
 _OGG_PAGE = 1 << 16
 _AVI_CHUNK_HEADER = 8
-
-Facts = dict[str, Any]  # JSON's values, and arrays of whole numbers
 
 
 class Route(NamedTuple):
@@ -88,7 +86,15 @@ class RangedPackets(Packets):
     @cached_property
     def stream(self) -> Stream:
         """The track as the header describes it, which gives its decoder."""
-        route, header = self._route, self._header
+        is_mp4 = self._route.demuxer == "mov"
+        return self._open(without_tables(memoryview(self._header)) if is_mp4 else self._header)
+
+    @cached_property
+    def _stream_with_tables(self) -> Stream:
+        return self._open(self._header)
+
+    def _open(self, header: bytes) -> Stream:
+        route = self._route
         file: Any = io.BytesIO(header)
         if route.demuxer == "mov":
             file = _Mp4Header(bytes.fromhex(route.brand), header, len(self._data))
@@ -112,11 +118,14 @@ class RangedPackets(Packets):
         """Those from one mark up to another, or None if they are not what the index saw."""
         route, (start, stop) = self._route, self._span(first, last)
         wanted = slice(*route.numbers[[first, last]].tolist())
-        take = self._cut if route.demuxer == "mov" else self._demux
+        data, position = self._data[start:stop], int(route.positions[first])
         packets: list[Packet] = []
-        with suppress(av.FFmpegError, IndexError):
-            packets = take(self._data[start:stop], start, int(route.positions[first]), wanted)
-        if not self._are_sound(packets, first, last):
+        for take in (self._cut, self._cut_as_ffmpeg) if route.demuxer == "mov" else (self._demux,):
+            with suppress(av.FFmpegError, IndexError):
+                packets = take(data, start, position, wanted)
+            if self._are_sound(packets, first, last):
+                break
+        else:
             return None
         if route.keys is not None:
             keys = set(route.keys[slice(*route.keys.searchsorted([wanted.start, wanted.stop]))])
@@ -150,12 +159,17 @@ class RangedPackets(Packets):
             first = last
 
     def _cut(self, data: bytes, start: int, position: int, wanted: slice) -> list[Packet]:
-        route, view = self._route, memoryview(data)
+        route, count = self._route, wanted.stop - wanted.start
         if route.offsets is None or route.sizes is None:
-            places = [(entry.pos, entry.size) for entry in self.stream.index_entries[wanted]]
+            places = find_packets(memoryview(self._header), route.stream, position, count)
         else:
             places = np.column_stack([route.offsets[wanted], route.sizes[wanted]]).tolist()
-        return [copy_packet(view[at - start : at - start + size]) for at, size in places]
+        return _copy_packets(data, start, places)
+
+    def _cut_as_ffmpeg(self, data: bytes, start: int, position: int, wanted: slice) -> list[Packet]:
+        """Slower, for a track whose packets are not simply those of its tables."""
+        entries = self._stream_with_tables.index_entries[wanted]
+        return _copy_packets(data, start, [(entry.pos, entry.size) for entry in entries])
 
     def _demux(self, data: bytes, start: int, position: int, wanted: slice) -> list[Packet]:
         route, header = self._route, self._header[: self._route.header[1]]
@@ -213,6 +227,12 @@ def copy_packet(data: Any) -> Packet:
     return packet
 
 
+def _copy_packets(data: bytes, start: int, places: Iterable[Sequence[int]]) -> list[Packet]:
+    """Those at some positions and with some sizes, from the part of a file that is at `start`."""
+    view = memoryview(data)
+    return [copy_packet(view[at - start : at - start + size]) for at, size in places]
+
+
 def find_route(
     data: Content, file: InputContainer, stream: Stream, listing: Listing, spacing: int
 ) -> Route | None:
@@ -268,44 +288,5 @@ def _leads_there(data: Content, route: Route, stream: Stream) -> bool:
     return False
 
 
-def dump_outline(sections: Mapping[str, Facts]) -> bytes:
-    """A line of JSON with each section's length, and then the sections, each compressed."""
-    packed = {name: _dump_facts(facts) for name, facts in sections.items()}
-    lengths = {name: len(section) for name, section in packed.items()}
-    return b"".join([json.dumps(lengths).encode(), b"\n", *packed.values()])
-
-
-def load_section(outline: bytes, wanted: str) -> Facts | None:
-    line, _, rest = outline.partition(b"\n")
-    for name, length in json.loads(line).items():
-        if name == wanted:
-            return _load_facts(rest[:length])
-        rest = rest[length:]
-    return None
-
-
 def route_in(facts: Facts) -> Route:
     return Route(**{name: facts[name] for name in Route._fields})
-
-
-def _dump_facts(facts: Facts) -> bytes:
-    """A line of JSON, and then the arrays. Their steps take next to no room at a steady rate."""
-    arrays = {name: value for name, value in facts.items() if isinstance(value, np.ndarray)}
-    steps = [np.diff(array.astype(np.int64), prepend=0).astype("<i8") for array in arrays.values()]
-    head = {name: value for name, value in facts.items() if name not in arrays}
-    head["arrays"] = {name: len(array) for name, array in arrays.items()}
-    parts = [json.dumps(head).encode(), b"\n", *(own.tobytes() for own in steps)]
-    return zlib.compress(b"".join(parts))
-
-
-def _load_facts(packed: bytes) -> Facts:
-    try:
-        unpacked = zlib.decompress(packed)
-    except zlib.error:
-        raise ValueError("its outline in the manifest is damaged") from None
-    start = unpacked.index(b"\n") + 1
-    facts: Facts = json.loads(unpacked[:start])
-    for name, length in facts.pop("arrays").items():
-        facts[name] = np.frombuffer(unpacked, "<i8", length, start).cumsum()
-        start += 8 * length
-    return facts

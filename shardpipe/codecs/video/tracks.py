@@ -29,15 +29,8 @@ from shardpipe.codecs.video.demux import (
     list_packets,
     open_file,
 )
-from shardpipe.codecs.video.ranged import (
-    Facts,
-    RangedPackets,
-    copy_packet,
-    dump_outline,
-    find_route,
-    load_section,
-    route_in,
-)
+from shardpipe.codecs.video.outline import Facts, dump_outline, load_section
+from shardpipe.codecs.video.ranged import RangedPackets, copy_packet, find_route, route_in
 from shardpipe.storage.stretches import STRETCH_BYTES, Content, LargeMember
 
 MAX_PACKETS = 5_000_000  # a day of AAC or of Opus
