@@ -119,6 +119,19 @@ def test_windows_from_a_table(films, kept, form, tmp_path):
     assert segments.where("score > 1 and file_score == 4").keys() == ["00004@1"]
 
 
+def test_times_as_scene_detectors_and_subtitles_write_them(films):
+    starts = ["0:00:01.1", " 00:00:02,250", "0:00:03", "00:01", "00:00:01:12"]
+    table = {"key": ["00000"] * 5, "start": starts, "end": ["00:00:04.35"] * 5}
+    with pytest.warns(sp.ShardpipeWarning, match="2 of 5 windows .* H:MM:SS"):
+        assert bounds(films.keep(["00000"]).windows(table)) == [
+            (1.1, 4.35),
+            (2.25, 4.35),
+            (3, 4.35),
+        ]
+    with pytest.raises(sp.ShardpipeError, match=r"from 3723\.5 to 7200 seconds"):
+        films.windows({"key": ["00000"], "start": ["1:02:03.5"], "end": ["2:00:00"]})
+
+
 BAD = {
     "is empty": {"start": 1, "end": 1},
     "is reversed": {"start_frame": 9, "end_frame": 3},

@@ -186,8 +186,8 @@ class ListedCuts(TimedCuts):
         length, unit = (self._frames, "frames") if in_frames else (self._seconds, "seconds")
         if math.isnan(start) or math.isnan(end):
             return (
-                "the window needs start and end as numbers of seconds, or start_frame and "
-                "end_frame as whole numbers"
+                "the window needs start and end as numbers of seconds or as H:MM:SS.sss, or "
+                "start_frame and end_frame as whole numbers"
             )
         which = f"the window from {start:.10g} to {end:.10g} {unit}"
         if end <= start:

@@ -6,10 +6,12 @@ are windows, such as a saved view or a result of `precompute`, a `WindowTable` s
 
 import hashlib
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from decimal import Decimal
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -27,6 +29,8 @@ Documents = Callable[[Ints], list[bytes]]  # the table's row of some windows, as
 FILE = "file"  # the column with the key of each window's file
 # The names of a window's bounds in time. A `WindowTable` has 0 for the frames if none were given.
 BOUNDS = "start", "end", "start_frame", "end_frame"
+# As in "0:01:04.5". With two parts it could be hours and minutes, and a fourth would count frames.
+_CLOCK = re.compile(r"(\d{1,9}):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
 
 
 class Form(NamedTuple):
@@ -185,6 +189,9 @@ class WindowList:
 def to_number(value: object) -> float:
     """One of a window's `BOUNDS`, as a document or a table has it, or NaN."""
     value = value.total_seconds() if isinstance(value, timedelta) else to_python(value)
+    if isinstance(value, str) and (clock := _CLOCK.fullmatch(value.strip())):
+        hours, minutes, seconds = (Decimal(part.replace(",", ".")) for part in clock.groups())
+        value = 3600 * hours + 60 * minutes + seconds
     with suppress(ValueError, TypeError, OverflowError):
         if not isinstance(value, bool) and math.isfinite(number := float(cast(Any, value))):
             return number
