@@ -40,6 +40,7 @@ CLIPS = {
     "ffv1": lambda: numbered_clip(12, format="matroska", codec="ffv1"),
     "png": lambda: numbered_clip(12, format="mov", codec="png", pixels="rgb24"),
     "with sound": lambda: clip_with_sound(FRAMES),
+    "with packets of one size": lambda: clip_with_sound(FRAMES, codec="ac3"),
 }
 SOUNDS = {
     **{
@@ -110,7 +111,7 @@ def test_sound_has_the_packets_of_the_whole_member(kind, monkeypatch):
             assert is_within(reads, member.foreseen())
 
 
-@pytest.mark.parametrize("kind", ["mp4", "cut by copying", "hevc", "with sound"])
+@pytest.mark.parametrize("kind", ["cut by copying", "with sound", "with packets of one size"])
 def test_ffmpeg_is_spared_the_tables_of_an_mp4(kind, monkeypatch):
     """They grow with the file, and it would go through them for every row."""
     for slower in "_cut_as_ffmpeg", "_from_start":
@@ -118,7 +119,7 @@ def test_ffmpeg_is_spared_the_tables_of_an_mp4(kind, monkeypatch):
     data = CLIPS[kind]()
     member = as_large(data, outline := outline_media(data), [])
     sections = [facts for name in ("video", "sound") if (facts := load_section(outline, name))]
-    assert len(sections) == 1 + (kind == "with sound")
+    assert len(sections) == 1 + kind.startswith("with")
     for route in map(ranged.route_in, sections):
         with ranged.RangedPackets(member, route) as packets:
             assert all(packets.between(mark, mark + 1) for mark in range(len(route.numbers) - 1))

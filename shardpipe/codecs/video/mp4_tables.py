@@ -49,7 +49,9 @@ def _look_up(header: memoryview, track: int, position: int, count: int) -> list[
     counts = per_chunk.repeat(np.diff(first_chunks, append=len(chunks) + 1))
     chunk = int(chunks.searchsorted(position, "right")) - 1
     first, counts = counts[:chunk].sum(), counts[chunk : chunk + count + 1]
-    sizes = table(b"stsz", 12)[first : first + counts.sum()].astype(np.int64)
+    common, total = table(b"stsz", 4)[:2]  # a size that all packets have is not listed for each
+    sizes = np.broadcast_to(common, int(total)) if common else table(b"stsz", 12)
+    sizes = sizes[first : first + counts.sum()].astype(np.int64)
     before = sizes.cumsum() - sizes
     shifts = chunks[chunk : chunk + len(counts)].astype(np.int64) - before[counts.cumsum() - counts]
     positions = before + shifts[counts.cumsum().searchsorted(np.arange(len(sizes)), "right")]
