@@ -81,6 +81,10 @@ class Array(BaseField):
             )
 
     @property
+    def channels_at(self) -> Channels | None:
+        return self.channels
+
+    @property
     def has_own_decoder(self) -> bool:
         return self.decode is not None
 

@@ -88,6 +88,11 @@ class BaseField(ABC):
         return None
 
     @property
+    def channels_at(self) -> Channels | None:
+        """For a mask or an array, the end at which its channels are stored."""
+        return None
+
+    @property
     def fps(self) -> Rate:
         """The rate at which frames are chosen."""
         return None

@@ -43,7 +43,7 @@ def _dump_facts(facts: Facts) -> bytes:
 def _load_facts(packed: bytes) -> Facts:
     try:
         unpacked = zlib_ng.decompress(packed)
-    except zlib_ng.error:
+    except zlib_ng.error:  # type: ignore[misc]  # its stub has it as an instance
         raise ValueError("its outline in the manifest is damaged") from None
     start = unpacked.index(b"\n") + 1
     facts: Facts = json.loads(unpacked[:start])

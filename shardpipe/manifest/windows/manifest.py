@@ -138,7 +138,8 @@ class WindowManifest(Manifest):
         arrays: dict[str, Any] = {
             name: rows.spread_lazily(own) for name, own in vars(field).items() if own is not None
         }
-        return FieldTable(**arrays | {"sample": sample, "shape": shape})
+        arrays |= {"sample": sample, "shape": shape}
+        return FieldTable(**arrays)
 
     def _blank_field(self) -> FieldTable:
         """The member `window` where no document lists it. It has no bytes in any tar."""
