@@ -23,6 +23,7 @@ BATCH = 32
 SHARD_SAMPLES = 800
 DELAY = 0.05  # seconds
 PACKET_BYTES = 1 << 16  # that one request sends in its turn on a slow link
+CATCH_UP = 0.01  # seconds that a link makes up for, since sleeping and sending take their own time
 PLACES = LOCAL, REMOTE = "Local", "HTTP, 50 ms"
 HEAD = (
     b"HTTP/1.1 206 Partial Content\r\nContent-Range: bytes %d-%d/%d\r\nContent-Length: %d\r\n"
@@ -92,13 +93,16 @@ def serving_shard(shard: Path, delay: float = DELAY, rate: float | None = None) 
 def _serve(shard: Path, delay: float, rate: float | None, counts: Any, port: Any) -> None:
     """As little of HTTP as will do: unlike a real store, it runs on the cores that are measured."""
     size, file = shard.stat().st_size, os.open(shard, os.O_RDONLY)
-    link = threading.Lock()
+    link, free_at = threading.Lock(), 0.0
 
     def take_turn(wanted: int) -> int:
         """Wait for the link, and return how many of the bytes may be sent."""
+        nonlocal free_at
         if rate:
             with link:
-                time.sleep((wanted := min(wanted, PACKET_BYTES)) / rate)
+                wanted, now = min(wanted, PACKET_BYTES), time.monotonic()
+                due = free_at = max(free_at, now - CATCH_UP) + wanted / rate
+            time.sleep(max(due - now, 0))
         return wanted
 
     def count(requests: int, sent: int) -> None:
