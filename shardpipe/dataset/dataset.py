@@ -326,8 +326,8 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
 
         Each visit has its own crop, flip and random numbers. A sample is not twice in a batch as
         long as its bucket has at least as many batches as it has visits. An epoch of over 16,384
-        visits ensures that only within each span of the shuffle, and `Packs` do not ensure it. With
-        counts that vary from sample to sample, planning takes about as long as with
+        visits ensures that only within each span of the shuffle, and `Packs` only within each pack.
+        With counts that vary from sample to sample, planning takes about as long as with
         `shuffle="full"`.
         """
         return self._with_view(repeat_view(self._view, counts))

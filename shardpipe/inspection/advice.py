@@ -71,7 +71,9 @@ def advise_on_repeats(run: DryRun, steps: range) -> Iterator[str]:
     twice = [len(np.unique(own)) < len(own) for own in samples]
     if (share := sum(twice) / len(twice)) > FEW:
         way_out = "Its bucket has too few other samples: use fewer buckets, or a smaller batch."
-        if not run.plan.epochs.has_repeats:
+        if run.population.budget:
+            way_out = "Visits are kept apart only within each pack: use fewer packs in a step."
+        elif not run.plan.epochs.has_repeats:
             way_out = "To keep its visits apart, weigh a source with Dataset.repeat()."
         yield f"{share:.0%} of the batches have some sample twice. {way_out}"
 

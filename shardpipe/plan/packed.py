@@ -18,7 +18,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from shardpipe.arrays import Flags, Ints
+from shardpipe.arrays import Flags, Ints, narrowest
 from shardpipe.plan.draws import derive, draws, permutation
 from shardpipe.plan.grid import MIN_SPAN_PIECES
 from shardpipe.plan.packs import cut_pools, make_packs, pool_size
@@ -45,6 +45,7 @@ class PackedSegment(BaseSegment):
         sequence: Sequence,
         step_size: StepSize,
         key: int,
+        once_each: bool,
     ) -> None:
         self.sequence, self._size = sequence, step_size.sizes[0]
         self._slots = slots = self._size * step_size.lanes
@@ -58,7 +59,10 @@ class PackedSegment(BaseSegment):
         own = int(lengths.sum(dtype=np.int64)) // (budget * slots)  # a slot's packs, at least
         size = min(size, max(own, SHORT_POOL_PACKS))
         pools = cut_pools(lengths, budget, whole, size, slots)
-        self._packed = packed = make_packs(lengths, budget, pools, whole, derive(key, "packs"))
+        samples = None if once_each else _samples_in(sequence, len(population))
+        packed = make_packs(lengths, budget, pools, whole, derive(key, "packs"), samples)
+        self._packed = packed
+        del samples
 
         pool = pools.edges.searchsorted(packed.firsts, "right") - 1
         squares = np.square(lengths[packed.items], dtype=np.int64)
@@ -148,7 +152,9 @@ class PackedPlan(TrainPlan):
         self, inputs: SegmentInputs, epoch: int, number: int, step_size: StepSize
     ) -> PackedSegment:
         key = derive("packed", self.seed, epoch, number)
-        return PackedSegment(self.population, self.shares, inputs.sequence, step_size, key)
+        return PackedSegment(
+            self.population, self.shares, inputs.sequence, step_size, key, self.epochs.once_each
+        )
 
 
 class _Pass:
@@ -213,6 +219,10 @@ class PackedValPlan:
             return self._whole.packed.take(order.take([self._start], mode="clip"))
         start = self._start + min(step, self._own_steps - 1) * self._size
         return self._whole.packed.take(order[start : min(start + self._size, self._stop)])
+
+
+def _samples_in(sequence: Sequence, total: int) -> Ints:
+    return np.concatenate([some.astype(narrowest(total)) for some in sequence.samples(total)])
 
 
 def _room_for(population: Population, samples: Ints | slice) -> Ints:

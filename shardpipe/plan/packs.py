@@ -3,7 +3,7 @@
 1. The items are cut, in their order, into pools with the tokens for a whole number of packs.
 2. A pool is packed from its long items to its short ones. Each goes to the emptiest pack, so that
    all packs get a like mix, and about the same cost for attention. Near a pack's end, an item goes
-   where it leaves the least room.
+   where it leaves the least room. It does not join a twin, which is another visit to its sample.
 3. The few items that fit nowhere are pooled and packed again.
 
 Pools do not depend on each other, so one NumPy operation places an item in thousands of them.
@@ -22,12 +22,11 @@ from shardpipe.plan.draws import draws
 MAX_BUDGET = 1 << 30
 
 # All of these are part of the stored order.
-SLACK = (
-    320  # a pool leaves one part in so many of its packs unused, or its last items would not fit
-)
+SLACK = 320  # a pool leaves one part in so many unused, or its last items would not fit
 SNUG = 256  # a pack with less room than one part in so many is full
 MIN_POOL_PACKS, MAX_POOL_PACKS = 64, 256  # fewer pack badly, and more are slow to search
 MAX_POOL_ITEMS = 1 << 14  # so many pack well whatever their lengths, and each takes a turn
+FEW_TWINS = 16  # so many are kept apart even if that takes more packs
 
 _POOL_BITS, _LENGTH_BITS, _INDEX_BITS = 11, 20, 32  # of the key that items are sorted by
 _ITEMS_AT_ONCE = 1 << 19
@@ -133,9 +132,14 @@ def cut_pools(lengths: Ints, budget: int, parts: Ints, size: int, multiple: int 
     return Pools(np.append(edges, len(lengths)), last - first)
 
 
-def make_packs(lengths: Ints, budget: int, pools: Pools, parts: Ints, key: int) -> Packed:
-    """Put every item in a pack. Lengths are from 1 to `budget`. No pack spans two `parts`."""
-    pack_of = _fill_pools(lengths, budget, pools, key)
+def make_packs(
+    lengths: Ints, budget: int, pools: Pools, parts: Ints, key: int, samples: Ints | None = None
+) -> Packed:
+    """Put every item in a pack. Lengths are from 1 to `budget`. No pack spans two `parts`.
+
+    `samples` has that of each item, if there may be twins.
+    """
+    pack_of = _fill_pools(lengths, samples, budget, pools, key)
     count, left = int(pools.packs.sum()), np.flatnonzero(pack_of < 0)
     edges = pools.edges
     while len(left):
@@ -146,7 +150,7 @@ def make_packs(lengths: Ints, budget: int, pools: Pools, parts: Ints, key: int) 
         if not pools.packs.any():
             pools = cut_pools(own, budget, left.searchsorted(parts), pool_size(own, budget))
             edges = np.append(left, len(lengths))[pools.edges]
-        found = _fill_pools(own, budget, pools, key)
+        found = _fill_pools(own, None if samples is None else samples[left], budget, pools, key)
         pack_of[left] = count + found
         count, left = count + int(pools.packs.sum()), left[found < 0]
 
@@ -157,16 +161,17 @@ def make_packs(lengths: Ints, budget: int, pools: Pools, parts: Ints, key: int) 
     return Packed(_order_by(keys).astype(dtype), np.append(0, sizes[sizes > 0]).cumsum(dtype=dtype))
 
 
-def _fill_pools(lengths: Ints, budget: int, pools: Pools, key: int) -> Ints:
+def _fill_pools(lengths: Ints, samples: Ints | None, budget: int, pools: Pools, key: int) -> Ints:
     """The pack of each item, counted along the pools, or -1 if it fits in none of its pool's."""
     pack_of = np.empty(len(lengths), narrowest(2 * len(lengths)))
     firsts, count = np.cumsum(pools.packs) - pools.packs, len(pools.packs)
     stride = min(max(1, _ITEMS_AT_ONCE * count // len(lengths)), 1 << _POOL_BITS)
     for start, stop in pairwise([*range(0, count, stride), count]):
         edges = pools.edges[start : stop + 1]
-        sizes, own = np.diff(edges), lengths[edges[0] : edges[-1]]
+        sizes, packs, own = np.diff(edges), pools.packs[start:stop], lengths[edges[0] : edges[-1]]
         order = _long_to_short(own, budget, sizes, draws(key, np.arange(edges[0], edges[-1])))
-        found = _place_items(own[order], budget, sizes, pools.packs[start:stop])
+        twins = None if samples is None else _find_twins(samples[edges[0] + order], sizes, packs)
+        found = _place_items(own[order], twins, budget, sizes, packs)
         pack_of[edges[0] + order] = np.where(
             found < 0, -1, found + firsts[start:stop].repeat(sizes)
         )
@@ -184,7 +189,18 @@ def _long_to_short(lengths: Ints, budget: int, sizes: Ints, drawn: Ints) -> Ints
     return _order_by(((pool + 1 << _LENGTH_BITS) - 1 - blurred) << _INDEX_BITS)
 
 
-def _place_items(lengths: Ints, budget: int, sizes: Ints, packs: Ints) -> Ints:
+def _find_twins(samples: Ints, sizes: Ints, packs: Ints) -> Ints | None:
+    """[item]: a number that it shares with the twins in its pool, or 0. None if all would be 0.
+
+    Very many twins are not kept apart, since each would then take a pack that is nearly empty.
+    """
+    keys = (np.arange(len(sizes)).repeat(sizes) << _INDEX_BITS) + samples
+    keys, group_of, visits = np.unique(keys, return_inverse=True, return_counts=True)
+    apart = (visits > 1) & (visits <= np.maximum(packs, FEW_TWINS)[keys >> _INDEX_BITS])
+    return (apart.cumsum() * apart)[group_of] if apart.any() else None
+
+
+def _place_items(lengths: Ints, twins: Ints | None, budget: int, sizes: Ints, packs: Ints) -> Ints:
     """The pack of each item within its pool, or -1. Every turn places one item of each pool."""
     bits = int(packs.max()).bit_length()
     signed = narrowest(budget << bits + 1)
@@ -198,16 +214,23 @@ def _place_items(lengths: Ints, budget: int, sizes: Ints, packs: Ints) -> Ints:
     room = np.add(np.where(numbers < packs[by_size], budget << bits, 0), numbers, dtype=signed)
     full, low_bits = budget // SNUG + 1 << bits, (1 << bits) - 1
     busy = len(sizes) - np.bincount(sizes).cumsum()[:-1]  # [turn]: the pools with an item
+    # [number of twins, pack]: whether it has one of them
+    taken = np.zeros((0 if twins is None else twins.max() + 1, len(numbers)), np.bool_)
     for turn, count in enumerate(busy.tolist()):
         items = starts[:count] + turn
         length = lengths[items]
         after = room[:, :count] - length
+        if twins is not None:
+            after = np.where(taken[twins[items]].T, -length, after)
         tightest = after.view(unsigned).min(axis=0).view(signed)  # too little room wraps around
         emptiest = after.max(axis=0)
         pack = np.where((tightest < full) | (emptiest < length), tightest, emptiest) & low_bits
         fits = emptiest >= 0
         room[pack, pools[:count]] -= length * fits
         found[items] = np.where(fits, pack, -1)
+        if twins is not None:
+            placed = twins[items] * fits
+            taken[placed, pack] = placed > 0
     return found
 
 

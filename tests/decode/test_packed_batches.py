@@ -143,6 +143,7 @@ def test_the_windows_of_videos_have_the_lengths_that_they_are_packed_by(tmp_path
     scenes = sp.Dataset(index_films(tmp_path, 3)).windows()
     batches = list(packed(scenes, None, 1024, fields={"video": sp.Video("mp4", fps=fps)}))
     assert sorted(valid_keys(batches)) == sorted(all_scenes(3))
+    assert len(batches) < len(scenes) / 2
     for batch in batches:
         frames = [video.shape[1] for video in batch["video"]]
         assert batch["length"].tolist() == [24 * math.ceil(count / 2) for count in frames]

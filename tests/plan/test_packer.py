@@ -9,7 +9,7 @@ from shardpipe.plan import packs
 from shardpipe.plan.packed import PackedPlan, PackedValPlan
 from shardpipe.plan.population import Population
 from shardpipe.plan.position import Position, StepSize
-from shardpipe.plan.sequence import Share
+from shardpipe.plan.sequence import Repeats, Share
 
 BUDGET = 8192
 
@@ -27,13 +27,17 @@ def population_of(lengths, budget=BUDGET):
     return Population.packed(shape_of, distinct, budget)
 
 
-def epoch_of(lengths, slots, block=16, budget=BUDGET, epoch=0):
+def epoch_of(lengths, slots, block=16, budget=BUDGET, epoch=0, visits=None):
     """[step, slot]: the samples of that pack, or none for a filler."""
-    shares = (Share("", len(lengths), len(lengths), block, alone=True),)
+    count = len(lengths)
+    repeats = None if visits is None else Repeats(np.arange(count), visits.astype(float), 1)
+    shares = (Share("", count, int(repeats.mean) if repeats else count, block, repeats, True),)
     plan = PackedPlan(population_of(lengths, budget), shares, seed=0, step_size=StepSize((slots,)))
     segment = plan.segment(Position(epoch))
     batches = ((segment.batch(step), segment.packs(step)) for step in range(segment.steps))
-    return [[b.samples[b.valid & (own == slot)] for slot in range(slots)] for b, own in batches]
+    return [
+        [b.samples[b.valid & (own == slot)] % count for slot in range(slots)] for b, own in batches
+    ]
 
 
 def real(steps):
@@ -97,6 +101,23 @@ def test_any_budget_is_kept(budget, monkeypatch):
     assert max(lengths[pack].sum() for pack in made) <= budget
     monkeypatch.setattr(packs, "_ITEMS_AT_ONCE", 100)  # which is no part of the order
     assert list(map(list, real(epoch_of(lengths, 3, budget=budget)))) == list(map(list, made))
+
+
+@pytest.mark.parametrize(("count", "most", "slots"), [(3, 16, 1), (30, 3, 2), (300, 16, 8)])
+def test_a_repeated_sample_is_not_twice_in_a_pack(count, most, slots, monkeypatch):
+    lengths, visits = conversations(count, (0, 1)), most - np.arange(count) % most
+    made = real(epoch_of(lengths, slots, visits=visits))
+    assert np.bincount(np.concatenate(made)).tolist() == visits.tolist()
+    assert all(len(set(pack)) == len(pack) and lengths[pack].sum() <= BUDGET for pack in made)
+    assert len(made) <= 1.01 * (lengths @ visits) / BUDGET + most
+    monkeypatch.setattr(packs, "_ITEMS_AT_ONCE", 100)
+    assert list(map(list, real(epoch_of(lengths, slots, visits=visits)))) == list(map(list, made))
+
+
+def test_a_sample_with_very_many_visits_leaves_no_packs_empty():
+    lengths, visits = np.append(20, conversations(8000)), np.append(1000, np.ones(8000, int))
+    made = real(epoch_of(lengths, 8, visits=visits))
+    assert lengths @ visits / (len(made) * BUDGET) > 0.985
 
 
 def test_validation_ranks_have_stretches_of_equal_work():

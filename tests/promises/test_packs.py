@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 from support import ROOT, picture, valid_keys, write_tar
-from support.films import index_films
 from support.groups import npy, size_of, write_damaged, write_tokens
 from support.views import Run, visits
 
@@ -59,6 +58,7 @@ class PackedRun(Run):
                 for pack in packs:
                     assert sum(size_of(key) for key, *_ in pack) <= BUDGET
                     assert len({valid for _, valid, *_ in pack}) == 1
+                    assert len({key for key, *_ in pack}) == len(pack)
                     rows += [*pack, (None, False, None, "end of a pack")]
                 loader.skip(1)
         return rows, epoch
@@ -217,15 +217,6 @@ def test_a_saved_state_resumes_with_the_same_packs():
     stream.load_state_dict(json.loads((ROOT / "tests/fixtures/state-packs.json").read_text()))
     batches = islice(stream, 2)
     assert [batch["__key__"] for batch in batches] == [["05", "11"], ["04", "09", "08", "00"]]
-
-
-def test_windows_are_packed_by_their_own_frames(tmp_path):
-    scenes = sp.Dataset(index_films(tmp_path, 2)).windows()
-    arguments = {"crop": sp.NativeSize(16), "fields": {"video": sp.Video("mp4", fps=10)}}
-    batches = list(sp.ValStream(scenes, batch_size=1, buckets=sp.Packs(None, 100), **arguments))
-    assert sorted(valid_keys(batches)) == sorted(scenes.keys()) and len(batches) < len(scenes) / 2
-    for batch in batches:
-        assert batch["length"].tolist() == [6 * -(-clip.shape[1] // 2) for clip in batch["video"]]
 
 
 def test_a_column_gives_lengths_and_a_state_knows_them(data):
