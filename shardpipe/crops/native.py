@@ -94,10 +94,9 @@ class NativeSize(Crop):
             tokens = np.where(rounded > self.max_pixels, reduced, tokens)
         return np.asarray(tokens * multiple * (sides > 0), np.int64)
 
-    def tokens(self, originals: Ints, frames: Ints | None = None) -> Ints:
-        """The tokens of each image or, with its number of `frames`, of each video."""
-        in_frame = self.sizes(originals).prod(axis=1) // self.multiple**2
-        return np.asarray(in_frame if frames is None else in_frame * self.time_steps(frames))
+    def tokens(self, originals: Ints) -> Ints:
+        """Those of each image, or of each of a video's `time_steps`."""
+        return np.asarray(self.sizes(originals).prod(axis=1) // self.multiple**2)
 
     def time_steps(self, frames: Count) -> Count:
         """The tokens along the time of a video."""
