@@ -87,11 +87,10 @@ def _count_tokens(recipe: Recipe, name: str, value: Any) -> int | None:
     assert isinstance(crop, NativeSize)
     axes, total = 4 if field and field.has_frames else 3, 0
     for item in () if value is None else value if isinstance(value, list) else [value]:
-        if not (isinstance(item, torch.Tensor) and item.ndim == axes):
+        shape = getattr(item, "shape", ())  # which one that a device is still to decode has too
+        if len(shape) != axes or (shape[0] != 3 and not isinstance(field, Array)):
             return None
-        if item.shape[0] != 3 and not isinstance(field, Array):
-            return None
-        *_, frames, height, width = 1, *item.shape[1:]
+        *_, frames, height, width = 1, *shape[1:]
         total += height * width // crop.multiple**2 * crop.time_steps(frames)
     return total
 

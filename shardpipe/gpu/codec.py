@@ -94,7 +94,6 @@ class DeferringRecipe(Recipe):
     """A recipe whose images are left encoded, unless their field needs the pixels to collate."""
 
     def codec(self, name: str, extension: str) -> Codec:
-        usual, field = super().codec(name, extension), self.fields.get(name)
-        if not isinstance(usual, PictureCodec) or (field and field.is_pattern):
+        if not isinstance(usual := super().codec(name, extension), PictureCodec):
             return usual
         return DeferringCodec(usual) if self.collation(name) in (None, "list") else usual

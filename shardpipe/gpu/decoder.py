@@ -129,10 +129,11 @@ class BatchDecoder:
         tensor = memory.movedim(-1, -3)
         for row, pixels in output.decoded.items():
             tensor[row] = pixels
-        if output.row is None:
-            batch[output.name] = tensor
-        else:
-            batch[output.name][output.row] = tensor
+        *outer, last = output.name, *output.place
+        holder: Any = batch
+        for key in outer:
+            holder = holder[key]
+        holder[last] = tensor
         return memory.view(-1, height, width, channels)
 
     def _decode(self, orders: Orders, decoding: Decoding) -> list[torch.Tensor]:

@@ -24,12 +24,16 @@ from shardpipe.job import Sample
 
 CHECKED_IMAGES = 4
 
+# Of a tensor within its column: nothing if it is the column, or else its row in that list, and for
+# a field with a star also its place in the row's own list.
+Place = tuple[int, ...]
+
 
 class DeviceColumn(NamedTuple):
     """A tensor of images that the device makes. Each view of each of its rows has a slot."""
 
     name: str
-    row: int | None  # its place, in a column that is a list
+    place: Place
     shape: Shape  # [..., 3, H, W]
     decoded: dict[int, torch.Tensor]  # the rows that went the usual way
 
@@ -95,16 +99,16 @@ def write_orders(batch: Sample) -> Orders:
     outputs: list[DeviceColumn] = []
     images: dict[int, _OrderedImage] = {}  # by the id of their JPEG, which several fields may share
     stop = 0
-    for name, row, values in list(_take_images(batch)):
-        shape = tuple(values[0].shape) if row is not None else (len(values), *values[0].shape)
-        outputs.append(DeviceColumn(name, row, shape, {}))
+    for name, place, values in list(_take_images(batch)):
+        shape = tuple(values[0].shape) if place else (len(values), *values[0].shape)
+        outputs.append(DeviceColumn(name, place, shape, {}))
         for number, value in enumerate(values):
             if not isinstance(value, Encoded):
                 outputs[-1].decoded[number] = value
                 continue
             if id(value.jpeg) not in images:
                 start, stop = stop, stop + sum(map(len, value.jpeg))
-                file = start, stop, *value.header[:2], number if row is None else row
+                file = start, stop, *value.header[:2], place[0] if place else number
                 images[id(value.jpeg)] = _OrderedImage(value, file, [])
             views = enumerate(value.views, number * len(value.views))
             images[id(value.jpeg)].uses.extend(_Use(len(outputs) - 1, *view) for view in views)
@@ -119,17 +123,22 @@ def write_orders(batch: Sample) -> Orders:
     return Orders(batch, outputs, np.frombuffer(jpegs, np.uint8), decodings, checks)
 
 
-def _take_images(batch: Sample) -> Iterator[tuple[str, int | None, list[Any]]]:
+def _take_images(batch: Sample) -> Iterator[tuple[str, Place, list[Any]]]:
     """The rows of each output. None is left in their place, which keeps the order of the keys."""
     for name, column in batch.items():
         if isinstance(column, ImageColumn):
             batch[name] = None
-            yield name, None, column.rows
+            yield name, (), column.rows
         elif isinstance(column, list):
             for row, value in enumerate(column):
                 if isinstance(value, Encoded):
                     column[row] = None
-                    yield name, row, [value]
+                    yield name, (row,), [value]
+                elif isinstance(value, list):
+                    for number, item in enumerate(value):
+                        if isinstance(item, Encoded):
+                            value[number] = None
+                            yield name, (row, number), [item]
 
 
 def _divide(images: list[_OrderedImage]) -> Iterator[dict[Size, list[_OrderedImage]]]:

@@ -72,11 +72,18 @@ def test_images_at_their_own_size(tmp_path, device):
 
 
 @on_each_device
-@pytest.mark.parametrize(
-    "field", [sp.Field("*jpg"), sp.Field("jpg", collate="stack"), sp.Field("jpg", collate=list)]
-)
+@pytest.mark.parametrize("field", [sp.Field("jpg", collate="stack"), sp.Field("jpg", collate=list)])
 def test_a_field_that_collates_pixels_goes_the_usual_way(tmp_path, device, field):
     compare(tmp_path, [GOOD, GOOD], device, fields={"image": "jpg", "own": field}, close=["image"])
+
+
+@on_each_device
+def test_a_field_with_a_star_is_decoded_there(tmp_path, monkeypatch, device):
+    decoded, images = count_decoded(monkeypatch), [GOOD, saved("RGB", "PNG"), picture(30, 50)]
+    compare(
+        tmp_path, images, device, fields={"image": "jpg", "own": "*jpg"}, close=["image", "own"]
+    )
+    assert decoded == [2]
 
 
 @on_each_device
