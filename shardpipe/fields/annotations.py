@@ -79,6 +79,10 @@ class Mask(BaseField):
             raise ShardpipeError(f"fill must be a number such as 0 or 255, not {fill!r}.")
 
     @property
+    def channels_at(self) -> Channels:
+        return self.channels
+
+    @property
     def follows_crop(self) -> bool:
         return True
 

@@ -96,7 +96,7 @@ def explain_stretched(part: Selection) -> Iterator[str]:
         field = part.decoded_as.get(name)
         if choices == part.shaped or not _must_fit(field, choices):
             continue
-        channels = field.channels if field else None
+        channels = field.channels_at if field else None
         own, sizes, count, first = part.shapes_of(choices), sides[:, :2], 0, None
         if channels == "first" and sides.shape[1] > 2:
             sizes = np.where(part.manifest.shape_table()[:, :1] == 3, sides[:, 1:3], sizes)
@@ -215,7 +215,7 @@ def _pick_samples(part: Selection, choices: Choices) -> Ints:
 def _is_uneven(
     source: BatchedSource, selection: BaseSelection, name: str, field: BaseField, crop: Crop
 ) -> bool:
-    is_mask, parts = bool(field.channels) and not field.path, selection.parts
+    is_mask, parts = bool(field.channels_at) and not field.path, selection.parts
     if field.collation or isinstance(field, Array) or not (is_mask or field.is_plain):
         return False
     codecs = {codec_for(e) for part in parts for e in part.members.get(name, ())}
@@ -242,7 +242,7 @@ def _shapes_meet(
     seen, done = np.full(population.bucket_count, -1), 0  # [bucket]: a shape
     for part in selection.parts:
         shapes = (tuple(sides[:rank]) for rank, *sides in part.manifest.shape_table().tolist())
-        if channels := field.channels:
+        if channels := field.channels_at:
             shapes = (_as_mask(shape, channels, resizes or is_cut) for shape in shapes)
         renumbered = np.array([numbers.setdefault(shape, len(numbers)) for shape in shapes])
         shape_of = part.shapes_of(part.members[name])
