@@ -76,10 +76,12 @@ class Mosaic(Crop):
     def __post_init__(self) -> None:
         for name, most in ("share", 1), ("translate", MAX_TRANSLATE):
             if not is_number(value := getattr(self, name)) or not 0 <= value <= most:
-                raise ShardpipeError(
-                    f"{name} is a share from 0 to {most}, not {value!r}. The size goes in buckets, "
-                    'as buckets=["640x640"].'
-                )
+                hint = ' The size goes in buckets, as buckets=["640x640"].' * (name == "share")
+                raise ShardpipeError(f"{name} is a share from 0 to {most}, not {value!r}.{hint}")
+        if is_number(self.scale):
+            raise ShardpipeError(
+                f"scale must be (least, most), not {self.scale}. YOLO's scale of 0.5 is (0.5, 1.5)."
+            )
         object.__setattr__(self, "scale", parse_bounds("scale", self.scale))
         if self.scale[0] < MIN_SCALE or self.scale[1] > MAX_SCALE:
             raise ShardpipeError(

@@ -163,6 +163,8 @@ class Boxes(BaseField):
 
     A member that is missing or empty, or boxes that are null, mean an image with no objects. A
     malformed box is an error in its sample, and the message gives its line or its number.
+
+    To mix sources that were packed from YOLO and from COCO labels, give each format a field.
     """
 
     extensions: str

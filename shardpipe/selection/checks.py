@@ -13,6 +13,7 @@ from shardpipe.crops import Crop
 from shardpipe.errors import ShardpipeError, describe, printable
 from shardpipe.fields import (
     BaseField,
+    Boxes,
     Choices,
     Field,
     ParsedFields,
@@ -53,6 +54,7 @@ def check_sources(parts: Sequence[Selection], crop: Crop, flip: bool, skip: bool
     if flip:
         check_flip(bool(pictured))
     for part in parts:
+        _check_boxes(part)
         check_rasters(part, crop, has_picture=part in pictured)
     for part in pictured:
         _check_arrays(part, crop, flip)
@@ -154,6 +156,23 @@ def _find_unmatched(parts: Sequence[Selection]) -> Iterator[str]:
     """A line for each field that samples may lack, and that all do."""
     found = {name for part in parts for name, choices in _decoded_columns(part) if choices}
     return (parts[0].explain_unmatched(name) for name in parts[0].fields or () if name not in found)
+
+
+def _check_boxes(part: Selection) -> None:
+    """Refuse a source of a mix whose labels lie in another member than the other sources'."""
+    columns = dict(_decoded_columns(part))
+    read = {extension for choices in columns.values() for extension in choices}
+    unread = [e for e, role in part.manifest.roles.items() if role["kind"] == "boxes"]
+    unread = [e for e in unread if e in part.manifest.fields and e not in read]
+    for name, field in part.decoded_as.items():
+        if unread and isinstance(field, Boxes) and not columns.get(name):
+            raise ShardpipeError(
+                printable(
+                    f'fields: "{name}" reads "{field.extensions}", and {part.manifest} has its '
+                    f'boxes in "{unread[0]}", so all its images would be backgrounds. Give each '
+                    "member a Boxes field of its own, and join the two in a transform."
+                )
+            )
 
 
 def _decoded_columns(part: Selection) -> Iterator[tuple[str, Choices]]:

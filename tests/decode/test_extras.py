@@ -199,3 +199,19 @@ def test_to_original_swaps_keypoints_back_and_refuses_what_it_cannot_map(tmp_pat
     ]:
         with pytest.raises(sp.ShardpipeError, match=cause):
             sp.to_original(predictions, batch, row)
+
+
+def test_a_mix_never_takes_a_labelled_source_for_backgrounds(tmp_path):
+    sources = {"coco": pack_coco(tmp_path / "coco", 4), "yolo": pack_yolo(tmp_path / "yolo", 4)}
+    mix = sp.Mix({name: (manifest, 1) for name, manifest in sources.items()})
+    coco, yolo = sp.Boxes("boxes.json", format="xywh"), sp.Boxes("boxes.txt", format="yolo")
+
+    def first_batch(**fields):
+        return next(iter(sp.TrainStream(mix, batch_size=8, buckets=["64x64"], fields=fields)))
+
+    with pytest.raises(sp.ShardpipeError, match=r'its boxes in "boxes\.txt".*field of its own'):
+        first_batch(coco=coco)
+    batch = first_batch(coco=coco, yolo=yolo)
+    for name in sources:
+        rows = zip(batch["source"], batch[name], strict=True)
+        assert {source for source, target in rows if len(target["boxes"])} == {name}

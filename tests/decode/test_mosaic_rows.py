@@ -225,3 +225,8 @@ def test_validation_is_refused_and_gets_rectangles_instead(source):
 def test_wrong_arguments_are_named(arguments):
     with pytest.raises(sp.ShardpipeError, match=next(iter(arguments))):
         sp.Mosaic(**arguments)
+
+
+def test_a_scale_as_yolo_writes_it_is_told_its_pair():
+    with pytest.raises(sp.ShardpipeError, match=r"is \(0\.5, 1\.5\)"):
+        sp.Mosaic(scale=0.5)
