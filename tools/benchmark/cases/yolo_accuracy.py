@@ -22,17 +22,22 @@ OWN, COMMON = "mAP, own validation", "mAP, Ultralytics' validation"
 _MAP = "metrics/mAP50-95(B)"
 
 
-def run(scratch: Path, images: int = 256, epochs: int = 20, seeds: int = 2) -> Table:
+def run(scratch: Path, images: int = 256, epochs: int = 20, seeds: int = 6) -> Table:
     yolo.require_ultralytics()
     yolo.draw_shapes(scratch, {"train": images, "val": 200}, SIDE)
     peer, ours = rows = [Row(loader="ultralytics"), Row(loader="shardpipe")]
     take_rounds(rows, lambda r: in_child(_train, scratch, r is ours, epochs, len(r.runs)), seeds)
-    with ours.noting_failure():
-        for name in (OWN, COMMON) if peer.in_play and ours.in_play else ():
-            if abs(difference := mean(ours.figures(name)) - mean(peer.figures(name))) > TOLERANCE:
-                raise Failure(f"its {name} differs by {difference:+.3f}: {ours.figures(name)}")
+    if peer.in_play and ours.in_play:
+        with ours.noting_failure():
+            _check_means(ours, peer)
     about = f"{images} images at {SIDE} pixels, {epochs} epochs, and {seeds} seed(s)."
     return Table(about, rows, plain(rows) | {name: figure(name, ".3f") for name in (OWN, COMMON)})
+
+
+def _check_means(ours: Row, peer: Row) -> None:
+    gaps = {name: mean(ours.figures(name)) - mean(peer.figures(name)) for name in (OWN, COMMON)}
+    if max(map(abs, gaps.values())) > TOLERANCE:
+        raise Failure("; ".join(f"{name} differs by {gap:+.3f}" for name, gap in gaps.items()))
 
 
 def _train(folder: Path, from_shards: bool, epochs: int, seed: int) -> Figures:
