@@ -139,7 +139,8 @@ def _list_beside(holder: Any, key: str, count: int) -> list[Any] | None:
     if not (found := next((k for k in spellings if any(k in item for item in items)), None)):
         return None
     values = [item.get(found) for item in items] if isinstance(holder, list) else holder[found]
-    if not (isinstance(values, list) or getattr(values, "ndim", 0)) or len(values) != count:
+    is_sequence = isinstance(values, list) or getattr(values, "ndim", 0) > 0
+    if not is_sequence or len(values) != count:
         raise ValueError(f'"{found}" needs a value for each of the {count} box(es)')
     return list(values)
 

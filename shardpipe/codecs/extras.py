@@ -61,7 +61,7 @@ class ExtrasReader:
             if stored is not None:
                 corners[number] = stored * self._unit
             elif outline := self._outlines[number]:
-                points = outline[0] if len(outline) == 1 else ()
+                points = outline[0] if len(outline) == 1 else np.zeros((0, 2))
                 if len(points) != 4 and not (len(points) == 5 and (points[0] == points[4]).all()):
                     raise ValueError(f"box {number + 1} has an outline that is not four corners")
                 corners[number] = points[:4]

@@ -119,7 +119,7 @@ class MemberMaker(NamedTuple):
             values["segmentation"] = outline and write_outline(frame.place_outline(outline))
         elif "corners" in self.extra_keys:
             degrees = _number(_rotation(annotation) or 0, "rotation")
-            corners = _turn_box(*box, degrees)
+            corners = _turn_box(box, degrees)
             values["corners"] = frame.place_points(corners).ravel().tolist()
             if degrees:
                 box = np.r_[corners.min(axis=0), np.ptp(corners, axis=0)].round(4).tolist()
@@ -227,12 +227,14 @@ def _rotation(annotation: JsonObject) -> Any:
     return attributes.get("rotation") if isinstance(attributes, dict) else None
 
 
-def _turn_box(x: float, y: float, width: float, height: float, degrees: float) -> Floats:
+def _turn_box(box: Sequence[float], degrees: float) -> Floats:
     """Its corners. CVAT writes a box as it was before a clockwise turn about its centre."""
+    x, y, width, height = box
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     offsets = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * (width / 2, height / 2)
-    corners: Floats = offsets @ np.array([[cos, sin], [-sin, cos]])
-    return corners + np.array([x + width / 2, y + height / 2])
+    centre = x + width / 2, y + height / 2
+    corners: Floats = offsets @ np.array([[cos, sin], [-sin, cos]]) + centre
+    return corners
 
 
 def _number(value: Any, name: str) -> float:

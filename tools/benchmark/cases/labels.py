@@ -157,7 +157,7 @@ def _move_labels(stored: Sample, size: list[int], scaled: Any) -> Sample:
     masks, (left, top) = np.zeros((len(boxes), SIDE, SIDE), np.uint8), corner
     for mask, own in zip(masks, stored["segmentation"], strict=True):
         resized = Image.fromarray(coco.decode(own)).resize(tuple(scaled), Image.Resampling.NEAREST)
-        mask[top : top + scaled[1], left : left + scaled[0]] = resized
+        mask[top : top + scaled[1], left : left + scaled[0]] = np.asarray(resized)
     return target | {"masks": masks}
 
 
