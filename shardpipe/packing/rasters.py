@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
+from shardpipe.codecs.arrays import view_npy
 from shardpipe.codecs.base import Shape
 from shardpipe.codecs.raster.files import explain_channels_first, has_bands
 from shardpipe.codecs.raster.files import raster_header as raster_header
@@ -32,12 +33,20 @@ def is_meant_as_raster(extension: str, data: bytes, presence: Presence) -> bool:
     return False
 
 
-def describe_array(extensions: Sequence[str], shape: Shape, is_mask: bool) -> str:
-    """A field for some members, as Python code. `shape` is that of one of them."""
-    arguments = [json.dumps(";".join(extensions))]
+def is_flow(extension: str, data: bytes) -> bool:
+    """Whether a paired map has two signed channels, whose values a flip or a scale changes."""
+    if not extension.endswith(NPY):
+        return False
+    array = view_npy(data)
+    return array.ndim == 3 and 2 in array.shape[::2] and array.dtype.kind in "if"
+
+
+def describe_array(extensions: Sequence[str], shape: Shape, kind: str | None) -> str:
+    """A field for some members, as Python code. `shape` is that of one, `kind` their role."""
+    arguments, is_mask = [json.dumps(";".join(extensions))], kind == "mask"
     if is_mask and len(shape) == 3:  # the labels of a volume
         arguments.append("channels=None")
     elif explain_channels_first("", shape, 2):
         arguments.append('channels="first"')
-    arguments += ['resize="nearest"'] * is_mask
+    arguments += ['resize="nearest"'] * is_mask + ["vectors=True"] * (kind == "flow")
     return f"sp.Array({', '.join(arguments)})"

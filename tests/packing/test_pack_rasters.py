@@ -1,8 +1,10 @@
 """`pack` takes multi-band TIFFs and folders of npy, and names the fields that read them."""
 
 import re
+from itertools import islice
 
 import numpy as np
+import pytest
 from support.commands import printed, refusal, write_folder
 from support.rasters import block_of, noise, npy, png, rows_of, tiff
 
@@ -57,3 +59,17 @@ def test_arrays_are_the_samples_where_all_images_are_masks(tmp_path):
 def test_such_a_tiff_among_photos_is_still_a_bad_sample(tmp_path):
     folder = write_folder(tmp_path / "in", {"a.jpg": None, "b.jpg": None, "c.tif": TIFF})
     assert "--skip-bad" in refusal("pack", folder, "-o", tmp_path / "packed")
+
+
+@pytest.mark.parametrize("axis", [0, 2])
+def test_paired_flow_is_never_moved_without_its_values(tmp_path, axis):
+    flow = np.ones((2, 40, 48), np.float32)
+    files = {"a.png": png(noise((40, 48), "uint8")), "a_flow.npy": npy(np.moveaxis(flow, 0, axis))}
+    source, fields = pack(tmp_path, files, "--pair", "flow")
+    stream = sp.TrainStream(source, batch_size=1, buckets=["24x20"], flip=True, fields=fields)
+    seen = {(bool(b["flipped"]), *b["flow"][0, :, 5, 5].tolist()) for b in islice(stream, 8)}
+    assert seen == {(False, 0.5, 0.5), (True, -0.5, 0.5)}
+    with pytest.raises(sp.ShardpipeError, match="follow its crop"):
+        next(iter(sp.TrainStream(source, batch_size=1, buckets=["24x20"], flip=True)))
+    for given in [source], [tmp_path / "in", "--pair", "flow"]:
+        assert "flow, whose" in refusal("pack", *given, "-o", tmp_path / "out", "--resize", "24x20")
