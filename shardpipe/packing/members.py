@@ -19,7 +19,7 @@ from shardpipe.manifest.format import NAME
 from shardpipe.manifest.main_image import Extensions, Presence, main_clip, main_image, one_member
 from shardpipe.packing.boxes import box_format
 from shardpipe.packing.collection import Collection, Members, pattern_of
-from shardpipe.packing.rasters import NPY, describe_array, is_raster
+from shardpipe.packing.rasters import NPY, describe_array, is_flow, is_raster
 from shardpipe.packing.resize import has_deep_values
 from shardpipe.selection.catalog import SIZES
 from shardpipe.selection.layout import FIT_RECORD
@@ -56,6 +56,8 @@ class MemberStats:
                 self._arrays[extension] = ()
             elif extension.endswith(NPY) and extension not in self._arrays:
                 self._arrays[extension] = shape_of(extension, data)
+                if kind == "depth" and is_flow(extension, data):
+                    self._roles[extension] = {"kind": "flow"}
             elif kind == "picture" and has_deep_values(extension, data):
                 self._roles[extension] = {"kind": "depth"}
             elif is_recording(extension) and not self._sounds.get(extension):
@@ -70,7 +72,7 @@ class MemberStats:
 
     def merge(self, state: dict[str, Any]) -> None:
         for extension, role in state["roles"].items():
-            if self._kind(extension) in (None, "picture"):  # which a later sample may correct
+            if self._kind(extension) in (None, "picture") or role["kind"] == "flow":  # corrections
                 self._roles[extension] = role
         self._samples.update({frozenset(own): count for own, count in state["samples"]})
         for extension, shape in state["arrays"].items():
@@ -96,7 +98,8 @@ class MemberStats:
             name = "boxes" if self._kind(group[0]) == "boxes" else _BATCH_KEYS.get(name, name)
             while name in fields or name in OWN_KEYS:
                 name += "_"
-            is_array = is_spatial(group[0]) or (main == (NPY,) and self._kind(group[0]) == "mask")
+            kind = self._kind(group[0])
+            is_array = is_spatial(group[0]) or kind == "flow" or (main == (NPY,) and kind == "mask")
             fields[name] = (is_array and self._as_array(group)) or self._field(group)
         return "fields={" + ", ".join(f"{json.dumps(k)}: {v}" for k, v in fields.items()) + "}"
 
@@ -119,7 +122,7 @@ class MemberStats:
             return "_".join(word for word in stem.split(".") if word != "*")
         if is_recording(extension):
             return stem or "audio"
-        is_paired = is_spatial(extension) or self._kind(extension) in ("mask", "depth")
+        is_paired = is_spatial(extension) or self._kind(extension) in ("mask", "depth", "flow")
         if stem and (is_paired or (self._video and has_frames(extension))):
             return stem
         return "txt" if extension == "caption" else extension
@@ -143,7 +146,7 @@ class MemberStats:
 
     def _as_array(self, group: Extensions) -> str | None:
         shapes = [self._arrays[extension] for extension in group if extension in self._arrays]
-        return describe_array(group, shapes[0], self._kind(group[0]) == "mask") if shapes else None
+        return describe_array(group, shapes[0], self._kind(group[0])) if shapes else None
 
     def _kind(self, extension: str) -> str | None:
         return self._roles.get(extension, {}).get("kind")
