@@ -72,8 +72,10 @@ class Keys:
         if not is_placed_by_index(row, target, self._recipe):
             return {}
         pictures, context = {}, None
+        # Under another crop, only its own header tells how an image in a list is cropped.
+        roles = ColumnRole.VALUE, *[ColumnRole.MATCH] * self._recipe.crop.keeps_whole
         for column, member in row.members.items():
-            if not member or column.role is not ColumnRole.VALUE:
+            if not member or column.role not in roles:
                 continue
             codec = self._recipe.codec(column.name, member[0])
             if isinstance(codec, PictureCodec):

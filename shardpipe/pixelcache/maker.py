@@ -26,7 +26,7 @@ from shardpipe.decode.mosaic import Unplaced, UnplacedPictureCodec
 from shardpipe.decode.recipe import Recipe
 from shardpipe.decode.samples import Failed
 from shardpipe.errors import ShardpipeError
-from shardpipe.job import ColumnSpec, Job, Member, Row, Sample
+from shardpipe.job import ColumnRole, ColumnSpec, Job, Member, Row, Sample
 from shardpipe.pixelcache.entries import Entries, Entry
 from shardpipe.pixelcache.keys import CachedPicture, Keys, small_members
 from shardpipe.pixelcache.visits import CachedDecoding, find_entry
@@ -53,7 +53,7 @@ class _CachedImage:
     visit: CachedDecoding | None = None
     entry: Entry | None = None
     fits: list[Callable[[Pixels], None]] = field(default_factory=list)  # one for each view
-    values: Sample = field(default_factory=dict)  # what those fill
+    values: dict[ColumnSpec, Any] = field(default_factory=dict)  # what those fill
     is_hit: bool = False
     is_filled: bool = False
 
@@ -65,14 +65,14 @@ class _CachedImage:
         self.visit, self.fits = visit, []
         for column, (_, _, codec, _, _) in self.columns.items():
             if isinstance(codec, UnplacedPictureCodec):
-                self.values[column.name] = value = Unplaced(codec)
+                self.values[column] = value = Unplaced(codec)
                 self.fits.append(partial(_keep_unplaced, value, visit))
                 continue
             geometries, out = visit.geometries_of(codec), self.outs.get(column.name)
             if out is None:
                 out = np.empty(codec.buffer_shape(geometries[0].target) or (), np.uint8)
             self.fits += map(visit.plan_fit, geometries, out if out.ndim == 4 else [out])
-            self.values[column.name] = torch.from_numpy(codec.view(out))
+            self.values[column] = torch.from_numpy(codec.view(out))
 
 
 class LoadedRow(NamedTuple):
@@ -128,7 +128,7 @@ class CachingMaker(BatchMaker):
             if any(member and _shard_of(member) == IN_CACHE for member in members.values()):
                 return [LoadedRow(None)]
             rests.append((row._replace(members=members), outs))
-        return list(map(_join, super()._load_rows(job, rests), images))
+        return list(map(_join, (row for row, _ in rows), super()._load_rows(job, rests), images))
 
     def _assemble(self, job: Job, loaded: list[LoadedRow], draft: Draft) -> BatchResult:
         samples = [row.sample for row in loaded if row.sample is not None]
@@ -221,17 +221,32 @@ def _keep_unplaced(value: Unplaced, visit: CachedDecoding, pixels: Pixels) -> No
     value.content = visit.header, Decoded(pixels, visit.shrink)
 
 
-def _join(rest: Sample | Failed, images: list[_CachedImage]) -> LoadedRow:
+def _join(row: Row, rest: Sample | Failed, images: list[_CachedImage]) -> LoadedRow:
     """A row, from its images and what was loaded in the usual way."""
+    values: dict[ColumnSpec, Any] = {}
     hits = misses = 0
     for image in images:
-        if image.is_filled and not isinstance(rest, Failed):
-            rest |= image.values
+        if image.is_filled:
+            values |= image.values
         if image.is_hit:
             hits += len(image.columns)
         else:
             misses += len(image.columns)
+    if not isinstance(rest, Failed):
+        _put_in(rest, row, values)
     return LoadedRow(rest, hits, misses)
+
+
+def _put_in(sample: Sample, row: Row, values: Mapping[ColumnSpec, Any]) -> None:
+    """An image of a field with a star goes to its place among the others of its list."""
+    listed: dict[str, int] = {}
+    for column, member in row.members.items():
+        if member and column.role is ColumnRole.MATCH:
+            place = listed[column.name] = listed.get(column.name, -1) + 1
+            if column in values:
+                sample[column.name].insert(place, values[column])
+        elif column in values:
+            sample[column.name] = values[column]
 
 
 def _shard_of(member: Member) -> Shard | None:
