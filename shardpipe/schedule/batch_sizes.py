@@ -34,6 +34,11 @@ def per_tier(name: str, value: BatchSize, grouping: Grouping) -> tuple[int, ...]
         return ()
     if not isinstance(value, Mapping):
         return (whole_number(name, value, least=1),)
+    if type(grouping) is ByName:
+        raise ShardpipeError(
+            f"With Buckets.by(name) and no edges, {name} is a number or a function of the shape. "
+            "To look the shape up in a dict, pass that dict's `get`."
+        )
     tiers = list(grouping.tiers)
     if not tiers or set(value) != set(tiers):
         raise ShardpipeError(
@@ -91,7 +96,8 @@ def step_size_of(
             )
         raise ShardpipeError(
             f"global_batch_size must be the same multiple of batch_size x world_size in every "
-            f"tier: {list(whole)} is not that of {list(batch)} x {world_size}."
+            f"tier: {list(whole)} is not that of {list(batch)} x {world_size}. Give it as "
+            "batch_size is given: as a dict, or as a function."
         )
     return StepSize(rows) if sync_buckets else StepSize(batch, world_size * per_step), per_step
 
