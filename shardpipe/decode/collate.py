@@ -212,7 +212,7 @@ def _advise_stacking(name: str, shape: Shape, first: Shape, recipe: Recipe) -> s
 
 
 def _advise_list(name: str, recipe: Recipe) -> str:
-    kind = "Mask" if name in recipe.fields and recipe.fields[name].channels else "Field"
+    kind = "Mask" if name in recipe.fields and recipe.fields[name].channels_at else "Field"
     return f'fields={{"{name}": {kind}(..., collate="list"), ...}}'
 
 

@@ -83,11 +83,6 @@ class BaseField(ABC):
         return None
 
     @property
-    def channels(self) -> Channels | None:
-        """For a mask, at which end a stored array has its channels. It is None for all others."""
-        return None
-
-    @property
     def channels_at(self) -> Channels | None:
         """For a mask or an array, the end at which its channels are stored."""
         return None
