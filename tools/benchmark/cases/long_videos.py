@@ -46,11 +46,11 @@ from tools.benchmark.table import Figures, Row, Table, plain, ratios, spread, ta
 RATE, CPU, BYTES, REQUESTS = "Rows/s", "CPU ms/row", "MB/row", "Requests/row"
 HTTP, LINK = "HTTP, 50 ms, 200 MB/s", 200e6
 STORED_FPS, KEY_SECONDS, WINDOW_SECONDS, BIT_RATE = 24, 2, 4, 2_050_000
-FILES, MIN_PSNR = 16, 30
+FILES, FILE_SECONDS, MIN_PSNR = 16, 300, 30
 
 
 class Data(NamedTuple):
-    """Shards with one file each, whose every window is `clip`."""
+    """Shards with one long file each, or with short ones. Every window is `clip`."""
 
     urls: list[str]
     shard_bytes: int
@@ -69,7 +69,10 @@ def run(
     def write(name: str, length: int, store: Store | None = None) -> Data:
         names, shard = [f"{length}-{n:03}.tar" for n in range(FILES)], scratch / f"{length}.tar"
         if not shard.exists():
-            write_tar(shard, [("film", {"mp4": _repeated(clip, length), "txt": b"caption"})])
+            # As many clips as windows, or their passes would be so short that starting them counts.
+            count = FILE_SECONDS // WINDOW_SECONDS if length == WINDOW_SECONDS else 1
+            sample = {"mp4": _repeated(clip, length), "txt": b"caption"}
+            write_tar(shard, ((f"film{number}", sample) for number in range(count)))
             for own in names:
                 os.link(shard, scratch / own)
         urls = [f"{store.url if store else scratch}/{own}" for own in names]
@@ -86,7 +89,7 @@ def run(
         return figures
 
     clip, digests = _encoded(find_clips(videos, WINDOW_SECONDS)[0]), dict[str, str]()
-    lengths = {"4 s, cut beforehand": WINDOW_SECONDS, "5 min": 300}
+    lengths = {"4 s, cut beforehand": WINDOW_SECONDS, "5 min": FILE_SECONDS}
     lengths[f"{longest_minutes} min"] = 60 * longest_minutes
     datasets = {(name, LOCAL): write(str(own), own) for name, own in lengths.items()}
     rows = [Row(contender="shardpipe", files=name, shards=LOCAL) for name in lengths]
@@ -94,8 +97,8 @@ def run(
     for row in rows:
         if "torchcodec" in row.name and not installed("torchcodec"):
             row.skipped = "torchcodec is not installed"
-    with serving_shard(scratch / "300.tar", rate=LINK) as store:
-        datasets["5 min", HTTP] = write("remote", 300, store)
+    with serving_shard(scratch / f"{FILE_SECONDS}.tar", rate=LINK) as store:
+        datasets["5 min", HTTP] = write("remote", FILE_SECONDS, store)
         take_rounds(rows, measure, rounds)
 
     def against(place: str, bases: list[Row], name: str) -> Any:
