@@ -38,6 +38,8 @@ from shardpipe.storage.tar import TAR_BLOCK
 
 MAX_CHECKED_BYTES = 1 << 28  # of tables, on every opening; `shardpipe verify` checks any size
 
+_PLAIN_PATH = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")  # relative, and with nothing to normalise
+
 # What the members with an extension are: {"kind": "mask"}, or {"kind": "boxes", "format": "yolo"}.
 Roles = Mapping[str, Mapping[str, Any]]
 
@@ -316,8 +318,11 @@ class Manifest:
         """A function from a `url` in the JSON to where that shard is."""
         folder = str(self.path.parent)
         real = os.path.realpath(folder)  # ".." leads out of where the folder really is
+        inside = "" if self.origin else os.path.join(os.path.normpath(folder), "")
 
         def locate(url: str) -> str:
+            if inside and _PLAIN_PATH.fullmatch(url):  # as nearly all of a million shards are
+                return inside + url
             if not url or "\0" in url:
                 raise ValueError(f"a shard cannot be at {url!r}")
             if is_remote(url):
@@ -377,6 +382,6 @@ def _read_roles_beside(manifest: Path) -> Roles:
 
 def _check_hex(text: str) -> str:
     """Digests become file names, so a manifest must not be able to put a path in one."""
-    if not re.fullmatch("[0-9a-f]*", text):
+    if text and not re.fullmatch("[0-9a-f]*", text):
         raise ValueError(f"bad digest {text!r}")
     return text
