@@ -87,7 +87,7 @@ def check_rasters(part: Selection, crop: Crop, has_picture: bool) -> None:
         )
     for name, field in part.decoded_as.items():
         is_npy = isinstance(field, Array) and not (field.decode or is_spatial(field.choices[0]))
-        if is_npy and field.channels == "last":
+        if is_npy and field.channels_at == "last":
             shapes = part.shapes_of(part.members[name])
             some = map(part.manifest.shape, shapes[:: -(-len(shapes) // LOOKED_AT)])
             causes = [explain_channels_first(name, shape, axes) for shape in some]
