@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardpipe.codecs.base import Shape
 from shardpipe.crops import NativeSize
 from shardpipe.decode.collate import length_of
 from shardpipe.decode.recipe import Recipe
@@ -87,7 +88,7 @@ def _count_tokens(recipe: Recipe, name: str, value: Any) -> int | None:
     assert isinstance(crop, NativeSize)
     axes, total = 4 if field and field.has_frames else 3, 0
     for item in () if value is None else value if isinstance(value, list) else [value]:
-        shape = getattr(item, "shape", ())  # which one that a device is still to decode has too
+        shape: Shape = getattr(item, "shape", ())  # also of an image that a device is to decode
         if len(shape) != axes or (shape[0] != 3 and not isinstance(field, Array)):
             return None
         *_, frames, height, width = 1, *shape[1:]

@@ -18,7 +18,8 @@ def load_renamed(model: Any, checkpoint: str, result: Any) -> Any:
     if not (is_renamed and isinstance(model, transformers.PreTrainedModel)):
         return result
     widest = reduce(torch.promote_types, (weight.dtype for weight in model.parameters()))
-    saved, report = type(model).from_pretrained(checkpoint, dtype=widest, output_loading_info=True)
+    load: Any = type(model).from_pretrained
+    saved, report = load(checkpoint, dtype=widest, output_loading_info=True)
     missing = set(report["missing_keys"])  # which `saved` has drawn at random
     weights = {name: value for name, value in saved.state_dict().items() if name not in missing}
     result = model.load_state_dict(weights, strict=False)
