@@ -105,7 +105,8 @@ def test_validation_and_bucket_batches_take_the_function_too(sources):
             r"\(\(2, 1, 4\)\) must be at least 1",
         ),
         ({"batch_size": lambda shape: shape[3]}, r"IndexError.* for the shape \(2, 1, 4\)"),
-        ({"global_batch_size": 24}, "same multiple"),
+        ({"batch_size": dict.fromkeys(SHAPES, 2)}, "pass that dict's `get`"),
+        ({"global_batch_size": 24}, "same multiple.* as a function"),
     ],
 )
 def test_refusals(sources, arguments, words):
