@@ -74,7 +74,7 @@ def read_records(path: str, data: bytes, column: str, way_out: str) -> list[Reco
         records = list(_csv_records(path, _decode(path, data), column, way_out))
     else:
         records = list(_json_records(path, _decode(path, data)))
-    _check_names(path, {name for record in records for name in record.columns})
+    check_columns(path, {name for record in records for name in record.columns})
     if records and not any(record.text(column) for record in records):
         found = abridge(list(records[0].columns))
         raise _table_error(
@@ -114,15 +114,31 @@ def same_column(first: str, second: str) -> bool:
     return _fold_name(first) == _fold_name(second)
 
 
-def open_parquet(path: str, data: bytes, **options: Any) -> Any:
-    """A `pyarrow.parquet.ParquetFile`. Read it under `parquet_errors`."""
+def import_parquet() -> Any:
+    """pyarrow, with its module `parquet`."""
     try:
         import pyarrow.parquet
     except ImportError:
         raise ShardpipeError("Parquet needs pyarrow: pip install 'shardpipe[tables]'") from None
+    return pyarrow
+
+
+def as_json_values(row: dict[str, Any]) -> dict[str, Any]:
+    """A row of Parquet as JSON has it: dates and decimals are text, and bytes are no value."""
+
+    def spell(value: object) -> str | None:
+        return None if isinstance(value, bytes) else str(value)
+
+    is_plain = all(isinstance(value, str | int | float | None) for value in row.values())
+    return row if is_plain else dict(json.loads(json.dumps(row, default=spell)))
+
+
+def open_parquet(path: str, data: bytes, **options: Any) -> Any:
+    """A `pyarrow.parquet.ParquetFile`. Read it under `parquet_errors`."""
+    pyarrow = import_parquet()
     with parquet_errors(path, "it is not Parquet, or is cut short"):
         file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data), **options)
-        _check_names(path, file.schema_arrow.names)
+        check_columns(path, file.schema_arrow.names)
     return file
 
 
@@ -139,16 +155,11 @@ def parquet_errors(place: str, cause: str = "it is damaged") -> Iterator[None]:
 
 
 def _parquet_records(path: str, data: bytes) -> Iterator[Record]:
-    """With values as JSON has them: dates and decimals are text, and bytes are no value."""
-
-    def spell(value: object) -> str | None:
-        return None if isinstance(value, bytes) else str(value)
-
     file = open_parquet(path, data)
     with parquet_errors(path):
         batches = file.iter_batches(1024, use_threads=False)
         for number, row in enumerate((row for rows in batches for row in rows.to_pylist()), 1):
-            yield Record(path, f"{path}, row {number}", json.loads(json.dumps(row, default=spell)))
+            yield Record(path, f"{path}, row {number}", as_json_values(row))
 
 
 def _decode(path: str, data: bytes) -> str:
@@ -196,7 +207,7 @@ def _csv_records(path: str, text: str, column: str, way_out: str) -> Iterator[Re
             while cells and not cells[-1]:  # spreadsheets add empty cells at the end
                 cells.pop()
             if not header:
-                _check_names(place, filter(None, header := cells))
+                check_columns(place, filter(None, header := cells))
             elif cells and cells != header:  # tables joined with `cat` repeat their header
                 yield Record(path, place, _name_cells(cells, header, delimiter, place), delimiter)
             place = f"{path}, line {above + reader.line_num + 1}"
@@ -226,7 +237,7 @@ def _find_header(path: str, text: str, column: str, way_out: str) -> tuple[int, 
     )
 
 
-def _check_names(place: str, names: Iterable[str]) -> None:
+def check_columns(place: str, names: Iterable[str]) -> None:
     counts = Counter(names)
     if len(counts) > _MAX_COLUMNS:
         raise _table_error(

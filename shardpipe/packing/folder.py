@@ -45,7 +45,6 @@ from shardpipe.packing.metadata import (
     PICTURE_COLUMN,
     caption_column,
     column_names,
-    give_captions,
     read_metadata,
     record_columns,
     row_entries,
@@ -116,7 +115,7 @@ def collect_folder(
     else:
         column = caption_column(records, options.caption_column) if records else None
         entries, records = _rows_of_one_split(
-            records, pictures, paired_columns, options, collection
+            records, pictures, column, paired_columns, options, collection
         )
     for pairing, files in partners.items():
         pairing.attach(files, entries, collection)
@@ -129,8 +128,6 @@ def collect_folder(
         taken |= add_yolo_labels(root, entries, collection)
         collection.ignored[OTHER_TYPES] = sorted(set(collection.ignored[OTHER_TYPES]) - taken)
 
-    if records and column:
-        give_captions(entries, records, column)
     unused = _attach_sidecars([name for name in others if name not in taken], pictures, entries)
     collection.ignored["files that no sample uses"] = unused
     if is_plain and not options.yolo:
@@ -192,6 +189,7 @@ def _files_of_one_split(
 def _rows_of_one_split(
     records: list[Record],
     pictures: list[str],
+    caption: str | None,
     paired_columns: dict[str, Pairing],
     options: SourceOptions,
     collection: Collection,
@@ -209,7 +207,9 @@ def _rows_of_one_split(
     kept = choose_split(_find_splits(root, names, by_cells), names, options, collection)
     elsewhere = set(names) - set(compress(names, kept))
     records, numbers = list(compress(records, kept)), list(compress(numbers, kept))
-    found = row_entries(root, records, numbers, pictures, column, paired_columns, collection)
+    found = row_entries(
+        root, records, numbers, pictures, column, caption, paired_columns, collection
+    )
     unlisted = collection.ignored[f"{collection.noun.many} that the metadata does not list"]
     unlisted[:] = set(unlisted) - elsewhere
     return found

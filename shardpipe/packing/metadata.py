@@ -13,9 +13,9 @@ from typing import Any
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
 from shardpipe.manifest.columns import BUILT_IN, MAX_TEXT_BYTES, cells_of
 from shardpipe.manifest.records import Record, read_records, same_column, values_of
-from shardpipe.packing.collection import Collection, SourceOptions, note_count
+from shardpipe.packing.collection import Collection, Members, SourceOptions, note_count
 from shardpipe.packing.files import FoundFile, NameMatcher, as_utf8
-from shardpipe.packing.labels import ClassLabels, column_labels, give_labels
+from shardpipe.packing.labels import ClassLabels, column_labels
 from shardpipe.packing.pairs import Pairing
 from shardpipe.packing.splits import other_splits
 
@@ -55,6 +55,7 @@ def row_entries(
     labels: Sequence[int | None],
     pictures: list[str],
     picture_column: str,
+    caption: str | None,
     paired_columns: dict[str, Pairing],
     collection: Collection,
 ) -> tuple[list[FoundFile], list[Record]]:
@@ -73,10 +74,9 @@ def row_entries(
             continue
         unlisted -= set(found.values())
         entry = FoundFile.of(found[picture_column])
-        entry.members["json"] = json.dumps(record.columns).encode()
+        entry.members.update(row_members(record, caption, label))
         for column in given[1:]:
             paired_columns[column].give(entry, found[column], collection)
-        give_labels([entry], [label])
         entries.append(entry)
         kept.append(record)
 
@@ -135,10 +135,19 @@ def caption_column(records: list[Record], wanted: str | None) -> str | None:
     return found[0] if found else None
 
 
-def give_captions(entries: list[FoundFile], records: list[Record], column: str) -> None:
-    for entry, record in zip(entries, records, strict=True):
-        if (caption := record.text(column)) is not None:
-            entry.members["txt"] = caption.encode(errors="surrogatepass")
+def row_members(record: Record, caption: str | None, label: int | None) -> Members:
+    """What a row adds to its files. `caption` is the column of that."""
+    members = {"json": json.dumps(record.columns).encode()}
+    if caption and (text := record.text(caption)) is not None:
+        members["txt"] = text.encode(errors="surrogatepass")
+    if label is not None:
+        members[LABEL] = b"%d" % label
+    return members
+
+
+def column_name(name: str) -> str:
+    """What the manifest calls a column of the table."""
+    return f"json_{name}" if name in (*BUILT_IN, FOLDER, LABEL) else name
 
 
 def record_columns(
@@ -153,9 +162,8 @@ def record_columns(
     record(FOLDER, [as_utf8(posixpath.dirname(picture)) for picture in pictures])
     for name in column_names(records):
         if not any(same_column(name, other) for other in used):
-            is_taken = name in (*BUILT_IN, FOLDER, LABEL)
             try:
-                record(f"json_{name}" if is_taken else name, values_of(records, name))
+                record(column_name(name), values_of(records, name))
             except ShardpipeError:
                 # JSON declares its types, so a column with several is sound, and stays in the json.
                 if any(row.delimiter for row in records):

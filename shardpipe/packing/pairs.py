@@ -11,7 +11,14 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from shardpipe.codecs.table import codec_for, has_frames, image_precedence, is_spatial, shape_of
+from shardpipe.codecs.table import (
+    codec_for,
+    has_frames,
+    image_precedence,
+    is_recording,
+    is_spatial,
+    shape_of,
+)
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.geometry import same_ratio
 from shardpipe.manifest.records import Record, same_column
@@ -59,7 +66,7 @@ class Pairing:
         self.flag = printable(f"--{'mask' if is_mask else 'pair'} {value}")
         self._root, self._value, self._extension = root, value, ""
         self._video = video  # whether videos are packed
-        self._is_mask = is_mask or not {"mask", "masks"}.isdisjoint(words(value))
+        self.is_mask = is_mask or not {"mask", "masks"}.isdisjoint(words(value))
         self._must_fit = is_mask
         self._folder, self._given = None, set[str]()  # the latter are images
         if "/" in value.rstrip("/") and os.path.isdir(path := Path(os.path.abspath(value))):
@@ -70,8 +77,8 @@ class Pairing:
             name, self._extension = stem_of(name), extension_of(name)
         self._name = name
         self._suffix = re.compile(rf"(^|[._ -]+){re.escape(name)}s?$")
-        plain = re.findall(r"[a-z0-9]+", re.sub(r"[\W_]*file[\W_]?name$", "", name))
-        self.member = "_".join(plain) or ("mask" if is_mask else "pair")
+        plain = member_name(re.sub(r"[\W_]*file[\W_]?name$", "", name))
+        self.member = plain or ("mask" if is_mask else "pair")
 
     def _is_clip_format(self, name: str) -> bool:
         return self._video and has_frames(name) and name != "video"  # which is a folder's name
@@ -84,7 +91,9 @@ class Pairing:
 
     def matches(self, file: str) -> bool:
         usable = codec_for(extension := extension_of(file)).maskable
-        usable |= self._video and has_frames(extension)
+        usable |= (self._video and has_frames(extension)) or (
+            is_recording(extension) and not self.is_mask
+        )
         named = not self._name or any(map(self._suffix.search, _path(file)))
         return usable and named and self._extension in ("", extension)
 
@@ -92,11 +101,23 @@ class Pairing:
         """Make a file, given by its path from the root, a member of an entry."""
         member = f"{self.member}.{extension_of(file)}"
         entry.members[member] = partial(
-            _read_paired, self._root / file, member, extension_of(entry.picture), self._must_fit
+            self._read, self._root / file, member, extension_of(entry.picture)
         )
-        is_plain = extension_of(entry.picture) == extension_of(file) == NPY and not self._is_mask
-        if not has_frames(member) and not is_plain:  # beside an array, it may be points
-            collection.roles[member] = role_of(member, "mask" if self._is_mask else "picture")
+        is_plain = extension_of(entry.picture) == extension_of(file) == NPY and not self.is_mask
+        if codec_for(member).maskable and not is_plain:  # beside an array, it may be points
+            collection.roles[member] = self.role(member)
+
+    def role(self, member: str) -> dict[str, str]:
+        return role_of(member, "mask" if self.is_mask else "picture")
+
+    def _read(self, path: Path, member: str, main: str, members: Members) -> bytes:
+        self.check_fit(str(path), member, data := read_file(path), main, members)
+        return data
+
+    def check_fit(self, name: str, member: str, data: bytes, main: str, members: Members) -> None:
+        """That a paired file lies the same way up as the image in `members[main]`."""
+        if is_spatial(main) and codec_for(member).maskable:
+            _check_fit(name, member, data, members[main], self._must_fit)
 
     def attach(self, files: list[str], entries: list[FoundFile], collection: Collection) -> None:
         """Give each of the files that match to the entries that it is named after."""
@@ -180,6 +201,11 @@ class Pairing:
         yield _ANY_PARTS, *plain, bare
         if (ending := _ENDING.search(bare)) and ending[1] in folders:  # gtFine/a_gtFine_labelIds
             yield _ANY_PARTS, *plain, bare[: ending.start()]
+
+
+def member_name(text: str) -> str:
+    """A name as it can stand in an extension. Nothing may be left of it."""
+    return "_".join(re.findall(r"[a-z0-9]+", text.lower()))
 
 
 def parse_pairings(
@@ -278,11 +304,8 @@ def _paths_to(picture: str, ending: str) -> Iterator[_Path]:
         yield _ANY_PARTS, *_folders_without_parts(picture), name
 
 
-def _read_paired(path: Path, member: str, main: str, must_fit: bool, members: Members) -> bytes:
-    """Its bytes, once it is known to lie the same way up as the image in `members[main]`."""
-    if not is_spatial(main) or has_frames(member):
-        return read_file(path)
-    data, header = read_file(path), raster_header(members[main])
+def _check_fit(path: str, member: str, data: bytes, image: bytes, must_fit: bool) -> None:
+    header = raster_header(image)
     try:
         size = raster_header(data).upright if is_spatial(member) else shape_of(member, data)[:2]
     except ValueError as error:
@@ -299,7 +322,6 @@ def _read_paired(path: Path, member: str, main: str, must_fit: bool, members: Me
                 f"{size[1]}x{size[0]}. Correct the mask or, if it was stretched on purpose, pack "
                 "it with --pair and read it with Mask(stretch=True)"
             )
-    return data
 
 
 def _find_twins(pictures: Sequence[str]) -> dict[str, str]:

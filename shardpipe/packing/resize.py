@@ -31,7 +31,7 @@ from shardpipe.geometry import Geometry, same_ratio
 from shardpipe.manifest.format import NAME
 from shardpipe.manifest.main_image import main_image
 from shardpipe.packing.boxes import box_format, fit_box_member
-from shardpipe.packing.collection import Collection, Members, Notice
+from shardpipe.packing.collection import Collection, Members, Notice, pattern_of
 from shardpipe.packing.labels import NUMBER
 from shardpipe.packing.rasters import is_flow
 from shardpipe.plan.buckets import Buckets
@@ -76,6 +76,11 @@ class Resizer:
             raise ShardpipeError(
                 "--resize is for pictures. Pack clips without it or, where they come beside "
                 "pictures, name their member with --copy."
+            )
+        if lists := sorted(e for e in extensions - copied if is_spatial(e) and pattern_of(e) != e):
+            raise ShardpipeError(
+                "--resize gives all of a sample's images one crop, which does not suit a list such "
+                f"as {pattern_of(lists[0])}. Pack without it, or leave the list out with --without."
             )
         self._grouping, self._quality, self._copied = grouping_of(buckets), quality, copied
         self._masks, self._yolo, self._roles = collection.masks, collection.yolo, collection.roles

@@ -1,29 +1,42 @@
-"""The command's SOURCE: a folder, a COCO file or a manifest, whose samples are listed here."""
+"""The command's SOURCE: a folder, Parquet files, a COCO file or a manifest."""
 
 import os
+import posixpath
 import re
 from pathlib import Path
 
+from shardpipe.codecs.table import listed_codec
 from shardpipe.dataset.condition import filter_or_refuse
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.manifest.location import is_manifest
 from shardpipe.manifest.main_image import has_clips
 from shardpipe.manifest.read import Manifest
+from shardpipe.manifest.records import PARQUET
 from shardpipe.manifest.view import View
 from shardpipe.packing.coco import find_image_folder, read_coco
 from shardpipe.packing.collection import Collection, SourceOptions
+from shardpipe.packing.files import extension_of, walk_files
 from shardpipe.packing.folder import collect_folder
 from shardpipe.packing.indexed import collect_manifest
+from shardpipe.packing.metadata import METADATA_NAMES
 from shardpipe.packing.output import read_annotation_record
-from shardpipe.storage.address import is_remote, redact
+from shardpipe.packing.parquet.listing import collect_parquet, embeds_files
+from shardpipe.storage.address import has_suffix, is_remote, redact
 from shardpipe.storage.filetypes import identify
+from shardpipe.storage.locations.expand import expand_files
+from shardpipe.storage.tar import why_ignored
 
-_A_COCO, _A_FOLDER, _A_MANIFEST = "a COCO file", "a folder", "a manifest"
+MAX_ILLUSTRATIONS = 100  # with more loose images, clips or arrays, a folder is one of those
+
+_A_COCO, _A_FOLDER, _A_MANIFEST, _PARQUET = "a COCO file", "a folder", "a manifest", "Parquet"
 # The flags that only some kinds of source take. A refusal names the first kind.
 _FLAGS_FOR = {
-    **dict.fromkeys(("caption_column", "picture_column", "metadata"), (_A_FOLDER,)),
-    **dict.fromkeys(("split", "yolo"), (_A_FOLDER, _A_MANIFEST)),
-    **dict.fromkeys(("images", "crowds", "boxes_on"), (_A_COCO,)),
+    **dict.fromkeys(("caption_column", "picture_column"), (_A_FOLDER, _PARQUET)),
+    **dict.fromkeys(("crowds", "boxes_on"), (_A_COCO,)),
+    "metadata": (_A_FOLDER,),
+    "split": (_A_FOLDER, _A_MANIFEST, _PARQUET),
+    "yolo": (_A_FOLDER, _A_MANIFEST),
+    "images": (_A_COCO, _PARQUET),
     "where": (_A_MANIFEST,),
 }
 _WAYS_ON = {
@@ -44,6 +57,9 @@ def collect(location: str, output: Path, options: SourceOptions) -> Collection:
         if options.images and not options.images.is_dir():
             raise ShardpipeError(printable(f"--images {options.images} is no folder."))
         return collect_folder(options.images or find_image_folder(coco), output, options, coco)
+    if tables := _find_parquet(location, output, options):
+        _refuse_flags(options, _PARQUET)
+        return collect_parquet(tables, path if os.path.isdir(path) else None, options)
     if os.path.isdir(path):  # which, unlike `Path.is_dir`, takes a URL too long to be a path
         _refuse_flags(options, _A_FOLDER)
         if path.resolve() == output.resolve():
@@ -53,8 +69,8 @@ def collect(location: str, output: Path, options: SourceOptions) -> Collection:
         return collect_folder(path, output, options)
     if not is_manifest(location):
         raise ShardpipeError(
-            f"The source is a folder, a COCO file or a manifest, and {redact(location)} is none "
-            f"of these: it {_describe_source(location)}"
+            f"The source is a folder, Parquet, a COCO file or a manifest, and {redact(location)} is "
+            f"none of these: it {_describe_source(location)}"
         )
     _refuse_flags(options, _A_MANIFEST)
     manifest = Manifest(location)
@@ -71,6 +87,42 @@ def collect(location: str, output: Path, options: SourceOptions) -> Collection:
     if is_json:
         read_annotation_record(path, collection)
     return collection
+
+
+def _find_parquet(location: str, output: Path, options: SourceOptions) -> list[str]:
+    """The Parquet files that the source stands for, if it is not a source of another kind."""
+    path = Path(location).expanduser()
+    if os.path.isdir(path):
+        return [] if options.metadata else _find_parquet_in(path, output)
+    if has_suffix(location, *PARQUET):
+        if posixpath.basename(location).lower() in METADATA_NAMES and os.path.isfile(path):
+            return []
+        return expand_files(location, PARQUET)
+    name = location.partition("?")[0] if location.lower().startswith("http") else location
+    is_glob = "*" in name
+    is_folder = is_remote(name) and not (
+        name.lower().startswith(("http", "pipe:")) or identify(name=name)
+    )
+    if is_manifest(location) or not (is_glob or is_folder) or ".tar" in name.lower():
+        return []
+    return [url for url in expand_files(location, PARQUET) if has_suffix(url, *PARQUET)]
+
+
+def _find_parquet_in(folder: Path, output: Path) -> list[str]:
+    """A dataset's folder may also hold a few images, as for its README."""
+    tables, loose = [], 0
+    for name in walk_files(folder, avoid=output):
+        if posixpath.basename(name).lower() in METADATA_NAMES:
+            return []
+        if why_ignored(f"./{name}"):
+            continue
+        if has_suffix(name, *PARQUET):
+            tables.append(os.path.abspath(folder / name))
+        elif (
+            listed_codec(extension_of(name)).has_shape and (loose := loose + 1) > MAX_ILLUSTRATIONS
+        ):
+            return []
+    return tables if tables and (not loose or embeds_files(tables[0])) else []
 
 
 def _refuse_flags(options: SourceOptions, source: str) -> None:
@@ -90,8 +142,8 @@ def _describe_source(location: str) -> str:
         return f"is {what.name}. {_WAYS_ON.get(what.kind, '')}".strip()
     if remote:
         return (
-            "is a URL that does not end in .json. Copy a folder of pictures to a disk first. For "
-            "tar shards, `shardpipe index` writes a manifest."
+            "is a URL that does not end in .json or .parquet. Copy a folder of pictures to a disk "
+            "first. For tar shards, `shardpipe index` writes a manifest."
         )
     if path.lower().endswith((".yaml", ".yml")):
         return "is YAML. For a YOLO dataset, give the pictures' folder of one split, and --yolo."
