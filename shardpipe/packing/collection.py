@@ -33,6 +33,7 @@ PICTURES = Noun("picture", "pictures")
 CLIPS = Noun("clip", "clips")
 BOTH = Noun("picture or clip", "pictures or clips")
 RECORDINGS = Noun("recording", "recordings")
+ARRAYS = Noun("array", "arrays")
 
 
 class SourceOptions(NamedTuple):

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardpipe.codecs.table import indexed_as, is_recording
 from shardpipe.manifest.format import NAME
 from shardpipe.packing.collection import Measure, Members, size_in_tar
 from shardpipe.storage.compression import MAX_MEMBER_BYTES
@@ -51,9 +52,16 @@ class FoundFile(NamedTuple):
             if isinstance(content, str):
                 content = read_file(f"{root}/{content}")
             members[extension] = content if isinstance(content, bytes) else content(members)
+        check_recording(extension_of(self.picture), members)
         for extension in unwanted:
             members.pop(extension, None)
         return members
+
+
+def check_recording(main: str, members: Members) -> None:
+    """A sample that is a recording is of no use if that is damaged. It takes PyAV to tell."""
+    if is_recording(main) and main in members:
+        indexed_as(main).probe(members[main])
 
 
 def read_file(path: Path | str) -> bytes:

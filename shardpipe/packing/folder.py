@@ -1,25 +1,27 @@
 """The samples of a folder: its images, each with the files and the labels that belong to it.
 
-A video that is packed counts as an image throughout.
+A video, a recording or an array that a sample is named after counts as an image throughout.
 """
 
 import os
 import posixpath
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import compress
 from pathlib import Path
 
-from shardpipe.codecs.table import has_frames, kind_of
+from shardpipe.codecs.table import has_frames, is_recording, kind_of
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.manifest.format import NAME
 from shardpipe.manifest.main_image import Presence
 from shardpipe.manifest.records import Record, same_column
 from shardpipe.packing.coco import CocoFile, coco_entries
 from shardpipe.packing.collection import (
+    ARRAYS,
     BOTH,
     CLIPS,
+    RECORDINGS,
     Collection,
     LooseSample,
     SourceOptions,
@@ -28,7 +30,6 @@ from shardpipe.packing.collection import (
 )
 from shardpipe.packing.files import (
     FoundFile,
-    NameMatcher,
     as_utf8,
     extension_of,
     find_first_copies,
@@ -36,7 +37,6 @@ from shardpipe.packing.files import (
     make_keys,
     measure_files,
     read_file,
-    stem_of,
     walk_files,
 )
 from shardpipe.packing.labels import folder_labels, give_labels
@@ -59,7 +59,7 @@ from shardpipe.packing.pairs import (
     parse_pairings,
     refuse_unpaired,
 )
-from shardpipe.packing.rasters import find_arrays
+from shardpipe.packing.sidecars import attach_sidecars, count_strays, is_array, name_samples
 from shardpipe.packing.splits import (
     SplitDeclaration,
     by_column,
@@ -87,6 +87,10 @@ def collect_folder(
             "Boxes and --mask are for pictures, and this packs clips. A second clip takes --pair."
         )
     records = None if coco else read_metadata(root, tables, options)
+    if not coco and (instead := _choose_other_files(pictures, others, records, options)):
+        collection.video = False
+        collection.noun = ARRAYS if is_array(instead[0]) else RECORDINGS
+        pictures, others = instead, sorted({*pictures, *others} - {*instead})
 
     # `--mask npy` needs no search, since a.npy is a member of a.jpg in any case.
     arrays = [value for value in options.mask if value.strip(" .").lower() == "npy"]
@@ -97,9 +101,13 @@ def collect_folder(
     partners = match_files(by_name, pictures + others)
     taken = {file for files in partners.values() for file in files}
     pictures = [name for name in pictures if name not in taken]
-    if not pictures and not coco:
-        pictures = find_arrays(name for name in others if name not in taken)
-        others = sorted(set(others) - set(pictures))
+    files = {*pictures, *others}
+    if records is None and collection.noun == RECORDINGS:
+        pictures = name_samples(pictures)
+    elif not pictures and not coco:  # or none but masks
+        pictures = [name for name in others if is_array(name) and name not in taken]
+        pictures = name_samples(pictures) if records is None else pictures
+    others = sorted(files - set(pictures))
     if not pictures:
         flags = " ".join(pairing.flag for pairing in by_name)
         raise ShardpipeError(
@@ -111,12 +119,15 @@ def collect_folder(
         entries = coco_entries(coco, pictures, options, collection)
     elif records is None:
         pictures = drop_annotation_folders(pictures, collection) if by_name else pictures
-        entries = [FoundFile.of(name) for name in pictures]
+        entries = [
+            FoundFile.of(name) if name in files else FoundFile(name, {}) for name in pictures
+        ]
     else:
         column = caption_column(records, options.caption_column) if records else None
         entries, records = _rows_of_one_split(
-            records, pictures, column, paired_columns, options, collection
+            records, pictures, others, column, paired_columns, options, collection
         )
+        taken |= {file for pairing in paired_columns.values() for file in pairing.files}
     for pairing, files in partners.items():
         pairing.attach(files, entries, collection)
     if is_plain := records is None and not coco:
@@ -128,7 +139,7 @@ def collect_folder(
         taken |= add_yolo_labels(root, entries, collection)
         collection.ignored[OTHER_TYPES] = sorted(set(collection.ignored[OTHER_TYPES]) - taken)
 
-    unused = _attach_sidecars([name for name in others if name not in taken], pictures, entries)
+    unused = attach_sidecars([name for name in others if name not in taken], pictures, entries)
     collection.ignored["files that no sample uses"] = unused
     if is_plain and not options.yolo:
         _label_by_folder(root, output, entries, [*others, *taken], collection)
@@ -157,6 +168,8 @@ def _list_files(
             collection.ignored[why].append(name)
         elif posixpath.basename(name).lower() in METADATA_NAMES:
             tables.append(name)
+        elif is_recording(extension_of(name)):
+            others.append(name)
         elif (kind := kind_of(extension_of(name))) == "bytes":
             collection.ignored[OTHER_TYPES].append(name)
         else:
@@ -169,9 +182,25 @@ def _list_files(
     elif clips:
         collection.noun, collection.video = BOTH if pictures else CLIPS, True
         pictures += sorted(clips)
-    if not pictures and not find_arrays(others):
+    if not pictures and not any(is_array(n) or is_recording(extension_of(n)) for n in others):
         raise _no_image_error(root, [*collection.ignored[OTHER_TYPES], *tables])
     return pictures, others, tables
+
+
+def _choose_other_files(
+    pictures: list[str], others: list[str], records: list[Record] | None, options: SourceOptions
+) -> list[str]:
+    """The recordings or arrays, if those are the samples, and any images only lie beside them."""
+    recordings = [name for name in others if is_recording(extension_of(name))]
+    if records:
+        column = options.picture_column or PICTURE_COLUMN
+        named = next(filter(None, (record.text(column) for record in records)), "")
+        if is_array(named):
+            return list(filter(is_array, others))
+        return recordings if is_recording(extension_of(named)) else []
+    if pictures and (options.mask or options.pair or options.yolo):
+        return []
+    return recordings if count_strays(recordings, pictures) > len(pictures) else []
 
 
 def _files_of_one_split(
@@ -181,7 +210,7 @@ def _files_of_one_split(
     root, names = collection.root, [entry.picture for entry in entries]
     declarations = _find_splits(root, names, _by_json_files(root, names, others))
     entries = list(compress(entries, choose_split(declarations, names, options, collection)))
-    if not options.unpaired:
+    if not options.unpaired and collection.noun != RECORDINGS:
         refuse_unpaired([entry.picture for entry in entries], collection.noun)
     return entries
 
@@ -189,6 +218,7 @@ def _files_of_one_split(
 def _rows_of_one_split(
     records: list[Record],
     pictures: list[str],
+    others: list[str],
     caption: str | None,
     paired_columns: dict[str, Pairing],
     options: SourceOptions,
@@ -208,7 +238,7 @@ def _rows_of_one_split(
     elsewhere = set(names) - set(compress(names, kept))
     records, numbers = list(compress(records, kept)), list(compress(numbers, kept))
     found = row_entries(
-        root, records, numbers, pictures, column, caption, paired_columns, collection
+        root, records, numbers, pictures, others, column, caption, paired_columns, collection
     )
     unlisted = collection.ignored[f"{collection.noun.many} that the metadata does not list"]
     unlisted[:] = set(unlisted) - elsewhere
@@ -229,7 +259,7 @@ def _by_json_files(
     root: Path, pictures: list[str], others: list[str]
 ) -> Iterator[SplitDeclaration]:
     entries = [FoundFile(picture, {}) for picture in pictures]
-    _attach_sidecars([name for name in others if extension_of(name) == "json"], pictures, entries)
+    attach_sidecars([name for name in others if extension_of(name) == "json"], pictures, entries)
 
     def read(number: int) -> bytes:
         name = entries[number].members.get("json")
@@ -290,16 +320,3 @@ def _label_by_folder(
         why = "They lie beside the class folders, and in none of them."
     unlabelled = [entry.picture for entry in entries if "cls" not in entry.members]
     collection.advice += note_count(f"{many.capitalize()} with no cls", unlabelled, why)
-
-
-def _attach_sidecars(files: list[str], pictures: list[str], entries: list[FoundFile]) -> list[str]:
-    """Give `a.jpg` the file `a.jpg.txt`, or else `a.txt`, and return the files left over."""
-    owners = NameMatcher([*pictures, *map(stem_of, pictures)])
-    beside: defaultdict[str | None, list[str]] = defaultdict(list)
-    for name in files:
-        beside[owners.find(stem_of(name))].append(name)
-    used = set()
-    for picture, members in entries:
-        for name in beside.get(picture, []) + beside.get(stem_of(picture), []):
-            used.add(members.setdefault(extension_of(name), name))
-    return [name for name in files if name not in used]

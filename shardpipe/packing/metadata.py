@@ -54,6 +54,7 @@ def row_entries(
     records: list[Record],
     labels: Sequence[int | None],
     pictures: list[str],
+    others: list[str],
     picture_column: str,
     caption: str | None,
     paired_columns: dict[str, Pairing],
@@ -61,10 +62,19 @@ def row_entries(
 ) -> tuple[list[FoundFile], list[Record]]:
     """The entries, and the row of each. A row that names a missing image is a fault."""
     names, entries, kept = NameMatcher(pictures), [], []
+    partners = NameMatcher([*pictures, *others]) if paired_columns else names
     unlisted = set(pictures)
     for record, label in zip(records, labels, strict=True):
         given = [picture_column, *filter(record.text, paired_columns)]
-        found = {name: path for name in given if (path := _find_image(root, names, record, name))}
+        found = {
+            name: path
+            for name in given
+            if (
+                path := _find_image(
+                    root, partners if name in paired_columns else names, record, name
+                )
+            )
+        }
         if missing := next((column for column in given if column not in found), None):
             cause = (
                 f'its {missing}, "{record.text(missing) or ""}", is not a {collection.noun.one} in '

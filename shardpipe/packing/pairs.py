@@ -31,7 +31,7 @@ from shardpipe.packing.files import (
     stem_of,
     walk_files,
 )
-from shardpipe.packing.rasters import NPY, raster_header
+from shardpipe.packing.rasters import raster_header
 from shardpipe.packing.splits import (
     IMAGE_WORDS,
     MASK_WORDS,
@@ -68,6 +68,7 @@ class Pairing:
         self._video = video  # whether videos are packed
         self.is_mask = is_mask or not {"mask", "masks"}.isdisjoint(words(value))
         self._must_fit = is_mask
+        self.files: set[str] = set()  # that were made members
         self._folder, self._given = None, set[str]()  # the latter are images
         if "/" in value.rstrip("/") and os.path.isdir(path := Path(os.path.abspath(value))):
             value = next((part for part in path.parts[::-1] if not split_in(part)), "")
@@ -100,10 +101,13 @@ class Pairing:
     def give(self, entry: FoundFile, file: str, collection: Collection) -> None:
         """Make a file, given by its path from the root, a member of an entry."""
         member = f"{self.member}.{extension_of(file)}"
+        self.files.add(file)
         entry.members[member] = partial(
             self._read, self._root / file, member, extension_of(entry.picture)
         )
-        is_plain = extension_of(entry.picture) == extension_of(file) == NPY and not self.is_mask
+        is_plain = not (
+            is_spatial(extension_of(entry.picture)) or is_spatial(member) or self.is_mask
+        )
         if codec_for(member).maskable and not is_plain:  # beside an array, it may be points
             collection.roles[member] = self.role(member)
 

@@ -69,8 +69,8 @@ def collect(location: str, output: Path, options: SourceOptions) -> Collection:
         return collect_folder(path, output, options)
     if not is_manifest(location):
         raise ShardpipeError(
-            f"The source is a folder, Parquet, a COCO file or a manifest, and {redact(location)} is "
-            f"none of these: it {_describe_source(location)}"
+            f"The source is a folder, Parquet, a COCO file or a manifest, and {redact(location)} "
+            f"is none of these: it {_describe_source(location)}"
         )
     _refuse_flags(options, _A_MANIFEST)
     manifest = Manifest(location)

@@ -122,7 +122,7 @@ def may_hold_files(form: Any) -> bool:
 
 
 def holds_numbers(form: Any, fixed: bool) -> bool:
-    """Whether an Arrow type is numbers in lists, or in lists of lists. `fixed` is of their sizes."""
+    """Whether an Arrow type is numbers in lists, to any depth, and with `fixed` of set sizes."""
     form = getattr(form, "storage_type", form)
     if "list<" not in str(form) or not hasattr(form, "value_type"):
         return False
@@ -138,7 +138,7 @@ def as_npy(cell: Any) -> bytes:
     if hasattr(cell, "to_numpy_ndarray"):  # Arrow's own tensor
         array = cell.to_numpy_ndarray()[0]
     else:
-        values, shape = getattr(cell, "storage", cell), []
+        values, shape = getattr(cell, "storage", cell), list[int]()
         while hasattr(values, "value_lengths"):
             lengths = set(values.value_lengths().to_pylist())
             if len(lengths) > 1 or None in lengths:

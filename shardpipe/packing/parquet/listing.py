@@ -190,8 +190,8 @@ def _open_tables(urls: list[str], options: SourceOptions, collection: Collection
         if odd := sorted(set(table.schema.names) ^ set(tables[0].schema.names)):
             raise ShardpipeError(
                 printable(
-                    f"Only one of {tables[0].url} and {table.url} has the column(s) {abridge(odd)}. "
-                    "Give a folder or a pattern of files that have the same columns."
+                    f"Only one of {tables[0].url} and {table.url} has the column(s) "
+                    f"{abridge(odd)}. Give a folder or a pattern of files with the same columns."
                 )
             )
     return tables

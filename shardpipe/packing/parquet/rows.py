@@ -20,7 +20,7 @@ from shardpipe.packing.collection import (
     SourceOptions,
     find_unwanted,
 )
-from shardpipe.packing.files import make_unique
+from shardpipe.packing.files import check_recording, make_unique
 from shardpipe.packing.metadata import LABEL, caption_column, column_name, row_members
 from shardpipe.packing.pairs import Pairing, member_name, parse_pairings
 from shardpipe.packing.parquet.cells import (
@@ -92,9 +92,9 @@ class SampleMaker:
         if not (self._files or self._arrays):
             raise ShardpipeError(
                 printable(
-                    f"{tables[0].url} has no embedded image, clip, recording or array to pack, only "
-                    f"the columns {abridge(self.columns)}. If one has the paths of local files, "
-                    "give their folder, and the table as --metadata."
+                    f"{tables[0].url} has no embedded image, clip, recording or array to pack, "
+                    f"only the columns {abridge(self.columns)}. If one has the paths of local "
+                    "files, give their folder, and the table as --metadata."
                 )
             )
         self._main = self._choose_main(options.picture_column)
@@ -127,7 +127,7 @@ class SampleMaker:
                 for n in range(len(IMAGE_FORMATS))
             }
         )
-        for name, pairing in self._pairs.items():
+        for pairing in self._pairs.values():
             for extension in (*IMAGE_FORMATS, NPY):
                 member = f"{pairing.member}.{extension}"
                 is_plain = extension == NPY and not pairing.is_mask  # such as tokens or points
@@ -206,6 +206,7 @@ class SampleMaker:
         return members, as_json_values(row)
 
     def _check(self, members: Members, main: str) -> Members:
+        check_recording(main, members)
         for pairing in self._pairs.values():
             for member, data in members.items():
                 if main and member.rpartition(".")[0] == pairing.member:
@@ -258,8 +259,11 @@ class SampleMaker:
                 raise ShardpipeError(
                     f"{pairing.flag} needs a column with one embedded file or array in each row."
                 )
-        for (name, *inner), (kind, _) in self._files.items():
-            is_free = kind == "image" and not inner and name not in (*self._main, *self._pairs)
+        for place, (kind, _) in self._files.items():
+            name = str(place[0])
+            is_free = (
+                kind == "image" and len(place) == 1 and name not in (*self._main, *self._pairs)
+            )
             if is_free and (MASK_WORDS - _SECOND_IMAGES).intersection(words(name)):
                 raise ShardpipeError(
                     printable(
