@@ -1,0 +1,106 @@
+"""Arrays and recordings, alone or beside other files, and members that are left out."""
+
+import io
+
+import numpy as np
+import pytest
+from support.commands import refusal, result, unpacked
+from support.precomputing import encode
+from support.sounds import recording
+
+import shardpipe as sp
+
+WAV = recording("wav", 0.1, rate=8000)
+
+
+def npy(*shape):
+    np.save(file := io.BytesIO(), np.ones(shape, np.int32))
+    return file.getvalue()
+
+
+def extensions(out):
+    return {key: sorted(members.keys() - {"name.txt"}) for key, members in unpacked(out).items()}
+
+
+def first_batch(out, summary, **options):
+    fields = eval(summary["read_with"].removeprefix("fields="), {"sp": sp})
+    return next(iter(sp.ValStream(out / "manifest.json", batch_size=2, fields=fields, **options)))
+
+
+def test_beside_images(pack_files, out):
+    files = {"jpg": None, "tokens.npy": npy(3), "wav": WAV, "voice.wav": WAV}
+    summary = pack_files({f"{key}.{e}": data for key in "ab" for e, data in files.items()})
+    assert extensions(out) == dict.fromkeys("ab", sorted(files)) and not summary["ignored"]
+    batch = first_batch(out, summary, buckets=[(32, 32)])
+    assert batch["tokens.npy"].shape == (2, 3)
+    assert batch["audio"].shape == batch["voice"].shape == (2, 1, 800)
+
+
+@pytest.mark.parametrize(
+    ("files", "flags", "expected"),
+    [
+        ("a.wav a.txt a.tokens.npy b.wav cover.jpg", "", {"a": "tokens.npy txt wav", "b": "wav"}),
+        ("cat/a.wav dog/b.wav", "", {"cat/a": "cls wav", "dog/b": "cls wav"}),
+        ("noisy/a.wav clean/a.wav", "--pair=clean", {"noisy/a": "clean.wav wav"}),
+        ("a.npy a.tokens.npy b.npy", "", {"a": "npy tokens.npy", "b": "npy"}),
+        ("a.x.npy a.y.npy a.txt b.x.npy b.y.npy", "", {"a": "txt x.npy y.npy", "b": "x.npy y.npy"}),
+        ("a.jpg a.x.npy b.png b.x.npy", "--without=jpg,png", {"a": "x.npy", "b": "x.npy"}),
+    ],
+)
+def test_layouts(pack_files, out, files, flags, expected):
+    contents = {"wav": WAV, "npy": npy(3), "txt": "hello"}
+    summary = pack_files({name: contents.get(name[-3:]) for name in files.split()}, *flags.split())
+    assert extensions(out) == {key: members.split() for key, members in expected.items()}
+    assert first_batch(out, summary)["valid"][0]
+
+
+def test_numbered_arrays_are_samples_of_their_own(pack_files, out):
+    pack_files(
+        {name: npy(3) for name in ("scan.001.npy", "scan.002.npy", "run.a.npy", "run.b.npy")}
+    )
+    assert list(extensions(out).values()) == [["npy"]] * 4
+
+
+def test_recordings_with_metadata(pack_files, out):
+    table = "file_name,text,label,codes\na.wav,one,up,c/1.npy\nb.wav,two,down,c/2.npy\n"
+    files = {
+        "a.wav": WAV,
+        "b.wav": WAV,
+        "c/1.npy": npy(2),
+        "c/2.npy": npy(2),
+        "metadata.csv": table,
+    }
+    summary = pack_files(files, "--pair=codes")
+    batch = first_batch(out, summary)
+    assert batch["caption"] == ["one", "two"] and batch["label"].tolist() == [1, 0]
+    assert batch["audio"].shape == (2, 1, 800) and batch["codes.npy"].shape == (2, 2)
+    assert not summary["ignored"]
+    assert "b.wav" in pack_files({"b.wav": b"RIFF"}, run=refusal)
+
+
+def test_latents_without_their_images(pack_files, out, tmp_path):
+    pack_files({"a.jpg": None, "a.txt": "one", "b.jpg": None, "b.txt": "two"})
+    stream = sp.ValStream(out / "manifest.json", batch_size=2, buckets=[(32, 32)])
+    sp.precompute(stream, encode, tmp_path / "latents")
+    source, copy = tmp_path / "latents/manifest.json", tmp_path / "copy"
+    expected = next(iter(sp.ValStream(source, batch_size=2)))
+    summary = result("pack", source, "-o", copy, "--without=jpg", "--no-shuffle")
+    assert "jpg" not in summary["splits"]["train"]["fields"]
+    for batch in (
+        first_batch(copy, summary),
+        next(iter(sp.ValStream(copy / "manifest.json", batch_size=2))),
+    ):
+        assert batch["latent"].equal(expected["latent"]) and batch["score"].equal(expected["score"])
+        assert batch["original_size"].equal(expected["original_size"])
+
+    summary = result(
+        "pack", source, "-o", copy, "--overwrite", "--without=latent", "--resize=16x16"
+    )
+    assert "latent" not in first_batch(copy, summary)
+    assert "latent" not in next(iter(sp.ValStream(copy / "manifest.json", batch_size=2)))
+
+
+def test_without_refuses_what_is_not_there_or_everything(pack_files):
+    assert "jpg, name.txt" in pack_files({"a.jpg": None}, "--without=png", run=refusal)
+    assert "nothing to pack" in pack_files({}, "--without=jpg;name.txt", run=refusal)
+    assert "nothing to pack" in pack_files({}, "--without=jpg", run=refusal)
