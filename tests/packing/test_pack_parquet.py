@@ -5,6 +5,7 @@ import io
 import json
 import random
 import tracemalloc
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -253,7 +254,7 @@ def test_sorted_classes_are_mixed_and_copies_stay_on_one_side(pack_files, out, m
     )
     pack_files({}, "--shuffle", "--val=20%", "--shard-size=100kB")
     labels = member(out, "cls")
-    assert sum(a != b for a, b in zip(labels, labels[1:], strict=False)) > len(labels) / 2
+    assert sum(a != b for a, b in pairwise(labels)) > len(labels) / 2
     held = [members["jpg"] for members in unpacked(out, "val").values()]
     assert len(held) == 24 and len(labels) == 96 and set(held).isdisjoint(member(out, "jpg"))
 
