@@ -8,6 +8,7 @@ import pytest
 from support import examples, picture
 from support.commands import printed, unpacked, write_folder
 from support.scenes import OBJECTS, classes, coco, encoded, scene, visible, yolo
+from support.tables import cell, write_table
 
 import shardpipe as sp
 
@@ -106,6 +107,9 @@ def test_the_page_runs(tmp_path, monkeypatch):
         rows.append({"image": f"images/{n}.jpg", "conditioning_image": f"hints/{n}.png"})
     files["fill50k/train.jsonl"] = "\n".join(map(json.dumps, rows))
     monkeypatch.chdir(write_folder(tmp_path, files))
+    for split in "train", "test":
+        pets = {"image": [cell(photo)] * 2, "text": ["a cat", "a dog"], "label": [0, 1]}
+        write_table(f"pets/data/{split}-00000-of-00001.parquet", pets)
     fields = {}
     plain, *labelled = "".join(examples(PAGE, "sh")).splitlines()
     write_folder("photos", {f"{n}.jpg": None for n in range(10)})
@@ -117,6 +121,7 @@ def test_the_page_runs(tmp_path, monkeypatch):
         (batch,) = sp.ValStream(f"{words[3]}/manifest.json", batch_size=2, fields=fields[words[3]])
         assert batch["valid"].all()
     assert fields["scene-shards"].keys() == {"image", "mask", "depth"}
+    assert fields["pet-images"] == {"image": "jpg", "label": "cls"}
     assert "conditioning_image" in fields["control"]
     (code,), (shown,) = examples(PAGE), examples("docs/reference/pack.md", "json")
     exec(code, names := {})

@@ -1,7 +1,6 @@
 """The examples of docs/jobs/vision-language.md."""
 
 import shlex
-import subprocess
 
 import numpy as np
 import pytest
@@ -27,10 +26,7 @@ def run(word, language="python"):
     """Run the example that has a word. It gives its batches to `step`."""
     (code,) = (code for code in examples(PAGE, language) if word in code)
     if language == "sh":
-        *others, ours = map(shlex.split, code.splitlines())
-        for command in others:
-            subprocess.run(command, check=True)
-        return printed(*ours[1:])
+        return printed(*shlex.split(code)[1:])
     batches = []
     exec(code, names := {"sp": sp, "torch": torch, "step": batches.append})
     return names, batches
@@ -48,8 +44,8 @@ def test_a_vision_language_batch(tmp_path):
     for number, length in enumerate(LENGTHS):
         (folder / f"{number}-{length}.jpg").write_bytes(picture(40 + number, 32))
         np.save(folder / f"{number}-{length}.tokens.npy", np.arange(length, dtype=np.uint16))
-    run("chats.tar", "sh")
-    _, batches = run("chats.json")
+    run("pack chats", "sh")
+    _, batches = run("chat-shards")
     assert sorted(map(size_of, valid_keys(batches))) == sorted(LENGTHS)
     for batch in batches:
         rows, edge = batch["tokens"].shape
