@@ -15,6 +15,7 @@ from shardpipe.arrays import Ints
 from shardpipe.codecs.table import codec_for
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.manifest.columns import Cells
+from shardpipe.manifest.format import NAME
 from shardpipe.manifest.main_image import Presence
 
 Members = dict[str, bytes]  # by extension
@@ -163,7 +164,7 @@ def find_unwanted(typed: Iterable[str], present: Mapping[str, Iterable[str]]) ->
             f"{abridge(sorted(present), 20)}."
         )
     unwanted = {member for name in names for member in known[name]}
-    if names and unwanted.issuperset(m for members in present.values() for m in members):
+    if names and {NAME, *unwanted}.issuperset(m for own in present.values() for m in own):
         raise ShardpipeError("--without names every member, which leaves nothing to pack.")
     return unwanted
 

@@ -137,7 +137,7 @@ def test_clips_and_recordings(pack_table, out):
     assert "a.parquet, row 1" in pack_table({"audio": [sounds[1], cut]}, run=refusal)
 
     summary = pack_table({"video": [cell(numbered_clip(5))] * 2, "text": ["a", "b"]})
-    batch = first_batch(out, summary, buckets=sp.Buckets([(32, 48)], frames=[5]))
+    batch = first_batch(out, summary, buckets=sp.Buckets(["48x32"], frames=[5]))
     assert batch["video"].numel() == 2 * 3 * 5 * 32 * 48
 
 

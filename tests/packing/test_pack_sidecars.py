@@ -31,7 +31,7 @@ def test_beside_images(pack_files, out):
     files = {"jpg": None, "tokens.npy": npy(3), "wav": WAV, "voice.wav": WAV}
     summary = pack_files({f"{key}.{e}": data for key in "ab" for e, data in files.items()})
     assert extensions(out) == dict.fromkeys("ab", sorted(files)) and not summary["ignored"]
-    batch = first_batch(out, summary, buckets=[(32, 32)])
+    batch = first_batch(out, summary, buckets=["32x32"])
     assert batch["tokens.npy"].shape == (2, 3)
     assert batch["audio"].shape == batch["voice"].shape == (2, 1, 800)
 
@@ -80,7 +80,7 @@ def test_recordings_with_metadata(pack_files, out):
 
 def test_latents_without_their_images(pack_files, out, tmp_path):
     pack_files({"a.jpg": None, "a.txt": "one", "b.jpg": None, "b.txt": "two"})
-    stream = sp.ValStream(out / "manifest.json", batch_size=2, buckets=[(32, 32)])
+    stream = sp.ValStream(out / "manifest.json", batch_size=2, buckets=["32x32"])
     sp.precompute(stream, encode, tmp_path / "latents")
     source, copy = tmp_path / "latents/manifest.json", tmp_path / "copy"
     expected = next(iter(sp.ValStream(source, batch_size=2)))

@@ -88,7 +88,8 @@ def format_of(data: bytes) -> str:
 
 def guess_format(file: Embedded) -> str:
     """Without opening a file that is only named."""
-    return format_of(file.data) if file.data else extension_of(file.path or "")
+    named = extension_of(file.path or "")
+    return format_of(file.data) if file.data else "tif" if named == "tiff" else named
 
 
 def media_format(data: bytes, kind: Kind) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from shardpipe.errors import ShardpipeError, describe, printable
 from shardpipe.manifest.records import PARQUET, Record, same_column
 from shardpipe.packing.labels import column_labels
-from shardpipe.packing.parquet.table import Damage, Table, map_tables
+from shardpipe.packing.parquet.table import Damage, Table, map_tables, numbered_name
 from shardpipe.packing.splits import other_splits
 from shardpipe.storage.address import Address
 from shardpipe.storage.locations.expand import expand_files
@@ -107,5 +107,9 @@ def _find_neighbours(urls: list[str]) -> Iterator[str]:
             files = expand_files(url.beside("*.parquet"), PARQUET)
         else:
             continue
-        own = splits_in(url)
-        yield from (file for file in files if own and splits_in(file) not in ((), own))
+        own = _split_of(url)
+        yield from (file for file in files if own and _split_of(file) not in ("", own))
+
+
+def _split_of(url: str) -> str:
+    return "".join(splits_in("/".join(url.split("/")[-2:]))) + numbered_name(url)

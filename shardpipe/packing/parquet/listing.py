@@ -20,12 +20,9 @@ from shardpipe.packing.metadata import FOLDER
 from shardpipe.packing.parquet.cells import may_hold_files
 from shardpipe.packing.parquet.classes import RowLabels
 from shardpipe.packing.parquet.rows import SampleMaker, unreadable
-from shardpipe.packing.parquet.table import Damage, Rows, Table, map_tables
+from shardpipe.packing.parquet.table import Damage, Rows, Table, map_tables, numbered_name
 from shardpipe.packing.splits import SplitDeclaration, by_column, by_names, choose_split
 from shardpipe.storage.address import Address, is_remote
-
-# As the Hub names a split's files: train-00000-of-00004.parquet, perhaps with a hash.
-_NUMBERED = re.compile(r"(.+)-\d+-of-\d+(-[0-9a-f]+)?")
 
 _Cells = tuple[str, ...]  # a row's values in the columns that may name its split
 
@@ -212,12 +209,8 @@ def _make_stems(urls: list[str]) -> list[str]:
 
 
 def _splits_by_name(names: list[str]) -> Iterator[SplitDeclaration]:
-    """On the Hub, whatever stands before a file's number is its split."""
-    stems = [posixpath.splitext(name) for name in names]
-    numbered = [_NUMBERED.fullmatch(posixpath.basename(stem)) for stem, _ in stems]
     yield from by_names(names)
-    prefixes = (match[1] if match else "" for match in numbered)
-    yield from by_column("split", prefixes, "the names of its files")
+    yield from by_column("split", map(numbered_name, names), "the names of its files")
 
 
 def _find_split_columns(table: Table) -> list[str]:

@@ -1,6 +1,7 @@
 """One Parquet file, read a few rows at a time, however large its row groups are."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
@@ -31,6 +32,10 @@ class Rows(NamedTuple):
     numbers: range  # of the rows, in the file
     size: int  # unpacked
 
+    @property
+    def at_once(self) -> int:
+        return min(MAX_BATCH_ROWS, 1 + BATCH_BYTES * len(self.numbers) // max(1, self.size))
+
 
 class Table:
     """Its footer is read again with each part, since those of a large dataset would fill memory."""
@@ -54,20 +59,19 @@ class Table:
         """Record batches. Raises `Damage`."""
         with self._open() as parquet:
             footer, leaves = parquet.metadata, _find_leaves(parquet, columns)
-        count = min(MAX_BATCH_ROWS, 1 + BATCH_BYTES * len(rows.numbers) // max(1, rows.size))
         with self._open(footer, _find_stretch(footer, rows.groups, leaves)) as parquet:
-            yield from parquet.reader.iter_batches(count, rows.groups, leaves, use_threads=False)
+            yield from parquet.reader.iter_batches(rows.at_once, rows.groups, leaves, False)
 
     def peek(self, column: str) -> Iterator[list[Any]]:
         """A column's values from the top, a few at a time. Row groups with none are not read."""
         with self._open() as parquet:
-            leaves = _find_leaves(parquet, [column])
+            leaves, count = _find_leaves(parquet, [column]), min(PEEKED_ROWS, self.parts[0].at_once)
             for number in range(parquet.num_row_groups):
                 chunks = map(parquet.metadata.row_group(number).column, leaves)
                 if not all(
                     c.is_stats_set and c.statistics.null_count == c.num_values for c in chunks
                 ):
-                    for batch in parquet.reader.iter_batches(PEEKED_ROWS, [number], leaves, False):
+                    for batch in parquet.reader.iter_batches(count, [number], leaves, False):
                         yield batch.column(0).to_pylist()
 
     @contextmanager
@@ -88,6 +92,12 @@ class Table:
                 if isinstance(error, MemoryError):
                     raise
                 raise Damage(f"{cause}: {' '.join(str(error).split()).rstrip('.')}") from None
+
+
+def numbered_name(url: str) -> str:
+    """`train` for train-00000-of-00004.parquet. On the Hub that is its split, whatever the word."""
+    match = re.search(r"([^/]+)-\d+-of-\d+(-[0-9a-f]+)?\.\w+$", url)
+    return match[1] if match else ""
 
 
 def _join_groups(footer: Any) -> Iterator[Rows]:
