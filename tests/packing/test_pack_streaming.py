@@ -127,4 +127,5 @@ def test_the_page_runs(tmp_path, monkeypatch):
     exec(code, names := {})
     assert (names["yolo"], names["coco"]) == (fields["yolo-train"], fields["coco-train"])
     assert len(next(iter(names["stream"]))["boxes"]) == 2
-    assert json.loads(shown).keys() == json.loads(unpacked("coco-train")["0"]["boxes.json"]).keys()
+    always = json.loads(shown).keys() - {"area", "segmentation"}  # which these annotations lack
+    assert always == json.loads(unpacked("coco-train")["0"]["boxes.json"]).keys()
