@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 Ints = NDArray[np.integer[Any]]
 
@@ -20,10 +20,20 @@ def narrowest(largest: int) -> type[np.int32] | type[np.int64]:
 
 def tally(values: Ints, length: int) -> Ints:
     """`np.bincount`, without the 8-byte copy of its whole input."""
+    if values.dtype == np.uint8 and len(values) >= CHUNK and values.flags.c_contiguous:
+        return _tally_bytes(values, length)
     counts = np.zeros(length, np.int64)
-    stride = max(CHUNK, length)
-    for start in range(0, len(values), stride):
-        counts += np.bincount(values[start : start + stride].astype(np.intp), minlength=length)
+    for some in chunks_of(len(values)):
+        np.add.at(counts, values[some], 1)
+    return counts
+
+
+def _tally_bytes(values: Ints, length: int) -> Ints:
+    """Two at a time, which is twice as quick."""
+    even, most = len(values) // 2 * 2, min(length, 256)
+    pairs = tally(values[:even].view("<u2"), 256 * most).reshape(most, 256)
+    counts = np.bincount(values[even:], minlength=length)
+    counts[:most] += pairs.sum(axis=0)[:most] + pairs.sum(axis=1)
     return counts
 
 
@@ -234,6 +244,15 @@ class Runs:
 def numbers_in(where: Ints | slice) -> Ints:
     """A slice must have its start and its stop."""
     return np.arange(where.start, where.stop) if isinstance(where, slice) else where
+
+
+def join_chunks(chunks: Iterable[NDArray[Any]], length: int, dtype: DTypeLike) -> NDArray[Any]:
+    """`np.concatenate`, without all the chunks in memory beside the result."""
+    whole, done = np.empty(length, dtype), 0
+    for chunk in chunks:
+        whole[done : done + len(chunk)] = chunk
+        done += len(chunk)
+    return whole
 
 
 def chunks_of(length: int, stride: int = CHUNK) -> Iterator[slice]:

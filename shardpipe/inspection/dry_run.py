@@ -237,7 +237,7 @@ class TrainRun(DryRun):
         segment = self.plan.segment(self._start)
         assert isinstance(segment, Segment)
         for start, visits in zip(count(0, CHUNK), segment.sequence.visits()):
-            yield visits, segment.labels.between(start, start + len(visits))
+            yield visits, segment.labels[start : start + len(visits)]
 
     def lanes(self, step: int) -> list[PlannedBatch]:
         """The batches of a step, each over all the ranks that share it."""

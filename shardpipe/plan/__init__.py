@@ -14,6 +14,7 @@ packed      the segments of packs, and their validation pass
 fillers     the samples of padding rows
 position    how much of the order has been handed over; `state` has it as a checkpoint's JSON
 val         the order of a validation pass
+store       the seam through which a large plan is kept for other ranks, and for a restart
 draws       the random numbers under all of it
 
 The training order is a stored format, since checkpoints point into it. Whatever changes it needs a
@@ -51,7 +52,7 @@ moves past sample 13, the closest to it, which joins the squares. Each visit the
 
 >>> population.bucket_sizes.tolist(), plan.first_borders().sizes.tolist()
 ([15, 9], [16, 8])
->>> show(epoch.labels.between(0, 24))
+>>> show(epoch.labels)
  0  1  1  0  0  0  0  0  1  0  1  0  0  0  1  0  1  0  1  0  0  0  1  0
 
 3. The grid lays the sequence over the slots, a block for each slot in every round. That is a

@@ -17,7 +17,7 @@ import numpy as np
 
 from shardpipe.arrays import Ints, narrowest, ranges
 from shardpipe.errors import ShardpipeError
-from shardpipe.plan.draws import derive, draws
+from shardpipe.plan.draws import derive, draws, in_order_of_draws
 from shardpipe.plan.sequence import Runs, Scatter, Sequence, Share, slice_runs, to_narrowest
 
 MAX_VISITS = 1 << 62  # over all epochs, so that they can be counted in 64 bits
@@ -115,8 +115,11 @@ class Cycles:
         whole, rest = divmod(samples, block)
         dtype = narrowest((count + 2) * total)
         starts: Ints = np.full((count, whole + 1), whole, dtype)
-        starts[:, :whole] = np.argsort(draws(keys, np.arange(1, whole + 1, dtype=dtype)), axis=1)
-        starts = (starts * block + (keys % np.uint64(samples)).astype(dtype)) % samples
+        for places, counters in in_order_of_draws(keys, range(1, whole + 1)):
+            starts[:, places] = counters - 1
+        starts *= block
+        starts += (keys % np.uint64(samples)).astype(dtype)
+        np.subtract(starts, samples, out=starts, where=starts >= samples)
         lengths = np.full_like(starts, block)
         lengths[:, whole] = rest
 

@@ -5,13 +5,11 @@ few layers. Ranks own neighbouring slots, so each reads its own stretches of sha
 one batch come from different blocks.
 """
 
-from collections.abc import Iterable, Iterator
-from functools import cached_property, lru_cache
-from typing import Any
+from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
-from zlib_ng import zlib_ng
 
 from shardpipe.arrays import CHUNK, Ints, narrowest
 from shardpipe.plan.draws import derive, draws, golden_stride
@@ -23,7 +21,6 @@ LAYERS = 4  # in a span
 MIN_SPAN_PIECES = 128  # over all slots, so that a small global batch mixes as well as a large one
 ONE_SPAN_VISITS = 1 << 14  # so few, with repeats, are one span, in which those are kept apart
 MAX_SPAN_VISITS = 1 << 22  # pieces of small samples shrink, down to 32, to stay under this
-OPEN_CHUNKS = 8  # kept inflated, so that a small span does not pay for a whole chunk
 
 
 class Grid:
@@ -105,33 +102,6 @@ class Grid:
         return rotations
 
 
-class BucketLabels:
-    """The bucket of every visit, kept deflated: a byte for each would be most of a plan.
-
-    It is made from chunks of `CHUNK` values, and read in slices.
-    """
-
-    def __init__(self, chunks: Iterable[Ints], dtype: np.dtype[Any]) -> None:
-        deflated = list(map(_deflate, chunks))
-        self._chunk = lru_cache(OPEN_CHUNKS)(
-            lambda number: np.frombuffer(zlib_ng.decompress(deflated[number]), dtype)
-        )
-
-    def between(self, start: int, stop: int) -> Ints:
-        first = start // CHUNK
-        parts = [
-            self._chunk(number)[max(0, start - number * CHUNK) : stop - number * CHUNK]
-            for number in range(first, max(first + 1, -(-stop // CHUNK)))
-        ]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-
-def _deflate(chunk: Ints) -> bytes:
-    # Shuffled labels hold no long matches, and looking for some would take most of the time.
-    deflater = zlib_ng.compressobj(strategy=zlib_ng.Z_HUFFMAN_ONLY)
-    return deflater.compress(chunk.data) + deflater.flush()
-
-
 class BucketIndex:
     """An index from buckets to their visits, which are numbered in the order of `Grid.across`.
 
@@ -139,12 +109,12 @@ class BucketIndex:
     the spans that hold them. For that, `count_span` must be told of every span in turn.
     """
 
-    def __init__(self, labels: BucketLabels, grid: Grid, sizes: Ints) -> None:
+    def __init__(self, labels: Ints, grid: Grid, sizes: Ints) -> None:
         self._labels, self._grid = labels, grid
         self._lists = lists = RareLists(sizes, grid.dtype)
         for start, stop in grid.chunks(0, grid.length if len(lists) else 0):
-            buckets = labels.between(start, stop)
-            if len(found := np.flatnonzero(lists.is_rare.take(buckets))):
+            buckets = labels[start:stop]
+            if len(found := np.flatnonzero(lists.holds(buckets))):
                 indexes, _ = grid.across((start + found).astype(grid.dtype))
                 lists.extend(indexes, buckets[indexes - start])
 
@@ -180,7 +150,7 @@ class BucketIndex:
         left = np.ones(grid.length, np.bool_)
         for start, stop in grid.chunks(0, int(gone_up_to.max())):
             indexes: Ints = np.arange(start, stop, dtype=grid.dtype)
-            left[start:stop] = indexes >= gone_up_to.take(self._labels.between(start, stop))
+            left[start:stop] = indexes >= gone_up_to.take(self._labels[start:stop])
         for row, bucket in enumerate(self._common.tolist()):
             gone = int(self._before[row, spans[row]])
             if gone < used[bucket]:
@@ -195,7 +165,7 @@ class BucketIndex:
         indexes, homes = np.empty((2, last - first), grid.dtype)
         number = int(before[spans[0]])  # of the next visit to be found
         for start, stop in grid.chunks(grid.edges[spans[0]], grid.edges[spans[1] + 1]):
-            found = np.flatnonzero(self._labels.between(start, stop) == bucket)
+            found = np.flatnonzero(self._labels[start:stop] == bucket)
             low, high = max(first, number), min(last, number + len(found))
             if low < high:
                 wanted, out = slice(low - number, high - number), slice(low - first, high - first)

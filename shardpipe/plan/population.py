@@ -13,6 +13,7 @@ from shardpipe.plan.buckets import Buckets, frame_counts, nearest, tier_numbers
 from shardpipe.plan.lengths import Edges
 
 MAX_COMMON = 256  # buckets: one is rare if it holds less than one in so many of all items
+MAX_COMPARED = 12  # buckets: to compare with each of so few is quicker than a look-up
 
 
 class RareLists:
@@ -25,6 +26,7 @@ class RareLists:
     def __init__(self, sizes: Ints, dtype: type[np.int32] | type[np.int64]) -> None:
         self.is_rare = is_rare(sizes, int(sizes.sum()))
         lengths = np.where(self.is_rare, sizes, 0)
+        self._listed = np.flatnonzero(lengths)  # the rare buckets that have any items
         self._starts = np.cumsum(lengths) - lengths
         self._ends = self._starts.copy()
         self._items: Ints = np.empty(lengths.sum(), dtype)
@@ -35,6 +37,15 @@ class RareLists:
 
     def __getitem__(self, bucket: int) -> Ints:
         return self._items[self._starts[bucket] : self._ends[bucket]]
+
+    def holds(self, buckets: Ints) -> NDArray[np.bool_]:
+        """Whether each of these buckets is rare."""
+        if len(self._listed) > MAX_COMPARED:
+            return self.is_rare.take(buckets)
+        found = np.zeros(len(buckets), np.bool_)
+        for bucket in self._listed.tolist():
+            found |= buckets == bucket
+        return found
 
     def extend(self, items: Ints, buckets: Ints) -> None:
         """Append each item to the list of its bucket."""

@@ -17,11 +17,11 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.arrays import Ints, number_within, occurring
+from shardpipe.arrays import Ints, join_chunks, number_within, occurring
 from shardpipe.plan.borders import Borders
 from shardpipe.plan.draws import derive
 from shardpipe.plan.epochs import Epochs
-from shardpipe.plan.grid import BucketIndex, BucketLabels, Grid
+from shardpipe.plan.grid import BucketIndex, Grid
 from shardpipe.plan.population import Population
 from shardpipe.plan.position import StepSize
 from shardpipe.plan.sequence import Sequence
@@ -117,15 +117,12 @@ class Segment(BaseSegment):
         self._epochs = epochs
 
         self.grid = Grid(len(sequence), epochs.shares, step_size, key)
-        self.labels = BucketLabels(
-            borders.assign(shapes_in(population, sequence), key), borders.dtype
-        )
+        self.labels: Ints = np.broadcast_to(np.uint8(0), len(sequence))  # [index]: its bucket
+        if len(self._sizes) > 1:
+            chunks = borders.assign(sequence.values(population.shape_of), key)
+            self.labels = join_chunks(chunks, len(sequence), borders.dtype)
         self._index = BucketIndex(self.labels, self.grid, self._sizes)
-        self.timetable = Timetable(self._sizes, self._batch, self._lanes, key)
-        for span, (start, stop) in enumerate(pairwise(self.grid.edges.tolist())):
-            buckets, counts = occurring(self.labels.between(start, stop), len(self._sizes))
-            self._index.count_span(span, buckets, counts)
-            self.timetable.add_span(buckets, counts)
+        self.timetable = Timetable(self._sizes, self._batch, self._lanes, key, self._count_spans())
 
     def batch(self, number: int, part: int = 0, parts: int = 1) -> PlannedBatch:
         span, within = self._locate(number)
@@ -153,6 +150,16 @@ class Segment(BaseSegment):
             handed = len(indexes) if earlier < within else int(len(indexes) * fraction)
             unseen[indexes[:handed][valid[:handed]]] = False
         return self.sequence.only(unseen)
+
+    def _count_spans(self) -> Iterator[tuple[Ints, Ints]]:
+        """The buckets that occur in each span, and their visits. The index is told of them too."""
+        for span, (start, stop) in enumerate(pairwise(self.grid.edges.tolist())):
+            if len(self._sizes) > 1:
+                buckets, counts = occurring(self.labels[start:stop], len(self._sizes))
+            else:
+                buckets, counts = np.array([0]), np.array([stop - start])
+            self._index.count_span(span, buckets, counts)
+            yield buckets, counts
 
     def _locate(self, number: int) -> tuple[_Span, int]:
         """A batch's span, and its number there."""
@@ -233,9 +240,3 @@ class Segment(BaseSegment):
         if self._epochs.has_repeats:
             order = order[separate_repeats(samples[order], batch)]
         return indexes[order]
-
-
-def shapes_in(population: Population, sequence: Sequence) -> Iterator[Ints]:
-    """The shape of every visit, chunk by chunk."""
-    for samples in sequence.samples(len(population)):
-        yield population.shape_of[samples]

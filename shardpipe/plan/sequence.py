@@ -15,6 +15,7 @@ from shardpipe.plan.draws import derive, draws, golden_stride
 
 MAX_EPOCH_SIZE = 2_000_000_000
 MIN_BLOCKS = 64  # in a group, so that a part of it comes from all over the data
+MIN_COPIED_RUN = 8  # visits: a shorter run is quicker to look up one by one
 
 
 class Repeats:
@@ -202,9 +203,20 @@ class Sequence:
     def samples(self, total: int) -> Iterator[Ints]:
         """The sample of every visit, chunk by chunk. `total` is the samples of all sources."""
         for start, stop, runs, lengths in self._chunks():
-            shifts = self.shifts[runs].astype(np.int64)
-            cycles = (self.edges[runs] + shifts) // total  # a run lies within one
-            yield self.scatter(np.arange(start, stop) + np.repeat(shifts - cycles * total, lengths))
+            shifts = self._sample_shifts(runs, total)
+            yield self.scatter(np.arange(start, stop) + np.repeat(shifts, lengths))
+
+    def values(self, column: Ints) -> Iterator[Ints]:
+        """A column's value for every visit, chunk by chunk. It has one for each sample."""
+        can_copy = column.flags.c_contiguous and not self.scatter.shares
+        for start, stop, runs, lengths in self._chunks():
+            shifts = self._sample_shifts(runs, len(column))
+            firsts, longest = start + lengths.cumsum() - lengths + shifts, int(lengths.max())
+            is_even = MIN_COPIED_RUN <= longest <= 2 * (stop - start) // len(lengths)
+            if can_copy and is_even and firsts.max() + longest <= len(column):
+                yield _copy_runs(column, firsts, lengths)
+            else:
+                yield column[self.scatter(np.arange(start, stop) + np.repeat(shifts, lengths))]
 
     def counts(self, total: int) -> Ints:
         """[sample]: its visits."""
@@ -231,6 +243,12 @@ class Sequence:
             lengths.append(np.diff(cuts, append=len(flags))[stays].astype(self.edges.dtype))
         return Sequence.of_runs(np.concatenate(starts), np.concatenate(lengths), self.scatter)
 
+    def _sample_shifts(self, runs: slice, total: int) -> Ints:
+        """What to add to an index to get its sample, before any scatter."""
+        shifts = self.shifts[runs].astype(np.int64)
+        cycles: Ints = (self.edges[runs] + shifts) // total  # a run lies within one
+        return shifts - cycles * total
+
     def _chunks(self) -> Iterator[tuple[int, int, slice, Ints]]:
         """Each chunk's first and last index, its runs, and how much of each run is in it."""
         for start in range(0, len(self), CHUNK):
@@ -242,6 +260,18 @@ class Sequence:
     def _runs_at(self, indexes: Ints) -> Ints:
         # In the edges' own type: any other would make NumPy convert all of them.
         return self.edges.searchsorted(indexes.astype(self.edges.dtype), "right") - 1
+
+
+def _copy_runs(column: Ints, firsts: Ints, lengths: Ints) -> Ints:
+    """Each is copied in one piece, as long as the longest. Then the short ones lose their ends."""
+    longest, width = int(lengths.max()), column.itemsize
+    # Single values are fetched from memory side by side, and runs would be one after the other.
+    column.take(np.append(firsts, firsts + longest - 1))
+    pieces = np.ndarray(len(column) - longest + 1, f"V{longest * width}", column, strides=[width])
+    rows: Ints = pieces[firsts].view(column.dtype).reshape(-1, longest)
+    if (lengths[1:-1] == longest).all():  # as a rule, only the chunk's own ends cut a run
+        return np.concatenate([rows[0, : lengths[0]], rows[1:].ravel()])[: lengths.sum()]
+    return rows[np.arange(longest, dtype=lengths.dtype) < lengths[:, None]]
 
 
 def apportion(visits: int, weights: Iterable[int | Fraction]) -> list[int]:
@@ -258,7 +288,10 @@ def apportion(visits: int, weights: Iterable[int | Fraction]) -> list[int]:
 
 def slice_runs(starts: Ints, lengths: Ints, skip: int, count: int) -> Runs:
     """The `count` visits of some runs that come after the first `skip`."""
-    edges = _edges(lengths, narrowest(int(lengths.sum(dtype=np.int64))))
+    total = int(lengths.sum(dtype=np.int64))
+    if count >= total and not skip:  # as in an epoch that is one cycle
+        return starts[lengths > 0], lengths[lengths > 0]
+    edges = _edges(lengths, narrowest(total))
     within = edges.clip(skip, skip + count)
     starts, lengths = starts + (within - edges)[:-1], np.diff(within)
     return starts[lengths > 0], lengths[lengths > 0]

@@ -3,7 +3,6 @@
 A visit stays near the slot whose piece it came in, so that a rank reads long stretches.
 """
 
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -119,52 +118,51 @@ def _bucket_of_each_batch(batches: dict[int, int]) -> Ints:
 
 
 class Timetable:
-    """The whole batches of every span, worked out as `add_span` is told of each in turn.
+    """The whole batches of every span. `spans` gives each one's buckets, in order, and its visits.
 
     A span lists only the buckets that have a batch in it, so the table is no larger than the
     number of batches, however many buckets there are.
     """
 
-    def __init__(self, sizes: Ints, batch: Ints, lanes: int, key: int) -> None:
-        self._sizes, self._batch, self._lanes = sizes, batch, lanes
+    def __init__(
+        self, sizes: Ints, batch: Ints, lanes: int, key: int, spans: Iterable[tuple[Ints, Ints]]
+    ) -> None:
         # A random head start lets a batch fall due before all its visits have, or rare buckets
         # would come last.
         head_starts = draws(derive(key, "phases"), np.arange(len(sizes))) % batch.astype(np.uint64)
-        self._arrived = head_starts.astype(np.int64)  # [bucket]: visits
-        self._held_back: Ints = np.empty(0, np.int64)  # buckets with a batch that is overdue
-        self._dtype = narrowest(int(sizes.sum()) + len(sizes))
-        self._spans: list[Ints] = []  # each has the rows that `due_in` gives
-        self._numbers = [0]  # of each span's first batch
+        arrived = head_starts.astype(np.int64)  # [bucket]: visits
+        held_back: Ints = np.empty(0, np.int64)  # buckets with a batch that is overdue
+        dtype, entries, numbers = narrowest(int(sizes.sum()) + len(sizes)), [], [0]
         self.taken = np.zeros_like(sizes)  # [bucket]: the visits that the spans take
-
-    def add_span(self, buckets: Ints, counts: Ints) -> None:
-        """`counts` are the next span's visits to `buckets`, which are in order."""
-        self._arrived[buckets] += counts
-        if len(self._held_back):
-            buckets = np.union1d(buckets, self._held_back)
-        batch, first = self._batch[buckets], self.taken[buckets]
-        due = (np.minimum(self._arrived[buckets], self._sizes[buckets]) - first) // batch
-        batches = due if self._lanes == 1 else _in_whole_steps(due, self._lanes)
-        self._held_back = buckets[batches < due]
-        self.taken[buckets] = last = first + batches * batch
-        entries: Ints = np.stack([buckets, first, last], axis=1).astype(self._dtype)
-        self._spans.append(entries[batches > 0])
-        self._numbers.append(self._numbers[-1] + int(batches.sum()))
+        for buckets, counts in spans:
+            arrived[buckets] += counts
+            if len(held_back):
+                buckets = np.union1d(buckets, held_back)
+            rows, first = batch[buckets], self.taken[buckets]
+            due = (np.minimum(arrived[buckets], sizes[buckets]) - first) // rows
+            batches = due if lanes == 1 else _in_whole_steps(due, lanes)
+            held_back = buckets[batches < due]
+            self.taken[buckets] = last = first + batches * rows
+            entries.append(np.stack([buckets, first, last], axis=1).astype(dtype)[batches > 0])
+            numbers.append(numbers[-1] + int(batches.sum()))
+        self._entries = np.concatenate(entries)  # the rows that `due_in` gives, span after span
+        self._edges = np.cumsum([0, *map(len, entries)])  # [span + 1]: into those
+        self._numbers = np.array(numbers[:-1])  # [span]: of its first batch
 
     def locate(self, batch: int) -> tuple[int, int]:
         """A batch's span, and its number there. The last span has the remainders too."""
-        span = bisect_right(self._numbers, batch, hi=len(self._spans)) - 1
-        return span, batch - self._numbers[span]
+        span = int(self._numbers.searchsorted(batch, "right")) - 1
+        return span, batch - self._numbers.item(span)
 
     def due_in(self, span: int) -> list[list[int]]:
         """[bucket, first, last] for each bucket of which a span takes visits."""
-        return list(self._spans[span].tolist())
+        return list(self._entries[self._edges[span] : self._edges[span + 1]].tolist())
 
     def taken_before(self, span: int) -> Ints:
         """[bucket]: the visits that the earlier spans take."""
         taken = np.zeros_like(self.taken)
-        for entries in self._spans[:span]:
-            taken[entries[:, 0]] = entries[:, 2]
+        buckets, _, last = self._entries[: self._edges[span]].astype(np.int64).T
+        np.maximum.at(taken, buckets, last)
         return taken
 
 

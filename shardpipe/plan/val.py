@@ -5,6 +5,7 @@ import numpy as np
 from shardpipe.arrays import Ints, occurring, ranges
 from shardpipe.plan.population import Population
 from shardpipe.plan.segment import PlannedBatch
+from shardpipe.plan.store import NO_STORE, Store
 
 # A bucket with an eighth of an even share of the samples still fills in a span.
 STEPS_FOR_A_BUCKET, MAX_WAITING_BUCKETS = 8, 16
@@ -14,7 +15,13 @@ class ValPlan:
     """One rank's pass. `steps` is the same on every rank: those that run out take filler steps."""
 
     def __init__(
-        self, population: Population, *, batch_sizes: tuple[int, ...], rank: int, world_size: int
+        self,
+        population: Population,
+        *,
+        batch_sizes: tuple[int, ...],
+        rank: int,
+        world_size: int,
+        store: Store = NO_STORE,
     ) -> None:
         count, batch = population.bucket_count, population.per_bucket(batch_sizes)
         self._waiting = min(count, MAX_WAITING_BUCKETS)
@@ -35,7 +42,10 @@ class ValPlan:
             return int(batches_of(buckets_of(*stretch_of(rank)))[2].sum())
 
         # With a rank for each sample or more, none has a second step, however many there are.
-        self.steps = max(map(steps_of, range(world_size))) if world_size < len(population) else 1
+        self.steps = 1
+        if world_size < len(population):
+            key = batch_sizes, world_size
+            self.steps = store.get("steps", key, lambda: max(map(steps_of, range(world_size))))
         self._own_steps = steps_of(rank)
 
         start, stop = stretch_of(rank)

@@ -17,6 +17,7 @@ from shardpipe.plan.packed import PackedPlan, PackedValPlan
 from shardpipe.plan.population import Population
 from shardpipe.plan.position import Position, Segments
 from shardpipe.plan.segment import PlannedBatch
+from shardpipe.plan.store import NO_STORE
 from shardpipe.plan.train import TrainPlan
 from shardpipe.plan.val import ValPlan
 from shardpipe.schedule.memory import check_epoch, check_packs, check_step, check_validation
@@ -275,13 +276,14 @@ class ValSchedule(Schedule):
         population: Population | None = None,
     ) -> None:
         super().__init__(selection, topology)
+        store = selection.store(len(selection)) if population is None else NO_STORE
         population = selection.population if population is None else population
         most = len(population) + 1  # a larger batch size would act the same
         batch_sizes = tuple(min(size, most) for size in batch_sizes)
         check_validation(len(population) // topology.world_size, max(batch_sizes))
         check_packs(len(population) if population.budget else 0)
         new_plan = PackedValPlan if population.budget else ValPlan
-        self.plan = new_plan(population, batch_sizes=batch_sizes, **topology._asdict())
+        self.plan = new_plan(population, batch_sizes=batch_sizes, store=store, **topology._asdict())
 
     def length(self, position: Position) -> int:
         return self.plan.steps

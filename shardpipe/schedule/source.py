@@ -17,6 +17,7 @@ from shardpipe.plan.packed import PackedPlan
 from shardpipe.plan.segment import Key, Memo, Value
 from shardpipe.plan.sequence import Share
 from shardpipe.plan.state import DIGEST_LENGTH, Identity, mix_text
+from shardpipe.plan.store import Store
 from shardpipe.plan.train import TrainPlan
 from shardpipe.schedule.batch_sizes import BatchSize, sizes_for, step_size_of
 from shardpipe.schedule.schedule import (
@@ -212,6 +213,7 @@ class TrainSource(PlannedSource):
                 step_size=step_size,
                 memo=Lookahead,
                 entry_start=entry_start,
+                store=self._store(entry, entry_start),
             )
             return new_schedule(entry.selection, topology, plan, batches_per_step)
 
@@ -225,6 +227,13 @@ class TrainSource(PlannedSource):
         """Of a timeline, that of its first entry. A position knows the others that have begun."""
         weights = _weights(self.selection, self.entries[0].shares)
         return {**super().identity(), **weights, "seed": self._seed, "shuffle": self._shuffle}
+
+    def _store(self, entry: TimelineEntry, entry_start: EntryStart | None) -> Store:
+        _, selection, shares, _ = entry
+        size = max(len(selection), sum(share.quota for share in shares))
+        return self.selection.store(
+            size, lambda: (selection.origin(), shares, self._seed, entry_start)
+        )
 
     def _sizes(self, selection: BaseSelection) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
         """An entry's batch sizes, and its global ones if any were given."""

@@ -161,7 +161,19 @@ class TimelineSchedule(EndlessSchedule):
     ) -> _PlannedEntry:
         (_, before, ledger), entry, change = stage, self._entries[len(changes)], changes[-1]
         before.check_segments(change.segments)
-        ledger = ledger.at_end(before.plan, before.selection.parts, change, phase)
-        ledger = ledger.at_start(entry.shares, entry.selection.parts)
-        entry_start = ledger.entry_start(entry.shares, before.plan.seed, phase)
-        return _PlannedEntry((changes, phase), self._make(entry, entry_start), ledger)
+
+        def carry_over() -> tuple[VisitLedger, EntryStart]:
+            new = ledger.at_end(before.plan, before.selection.parts, change, phase)
+            new = new.at_start(entry.shares, entry.selection.parts)
+            return new, new.entry_start(entry.shares, seed, phase)
+
+        seed, begun = before.plan.seed, self._entries[: len(changes) + 1]
+        given = [own for each in begun for own in (*each.selection.parts, *each.shares)]
+        store = entry.selection.store(
+            max(len(each.selection) for each in begun),
+            lambda: (seed, [(each.selection.origin(), each.shares) for each in begun]),
+        )
+        after, entry_start = store.get(
+            ("change", len(changes)), (changes, phase), carry_over, given
+        )
+        return _PlannedEntry((changes, phase), self._make(entry, entry_start), after)

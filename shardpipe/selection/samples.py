@@ -5,13 +5,13 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, cast
+from functools import cached_property, partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipe.arrays import Flags, Ints
+from shardpipe.arrays import Flags, Ints, Subset
 from shardpipe.codecs.table import has_frames, image_precedence, is_spatial
 from shardpipe.codecs.video.timing import are_clips, are_revised
 from shardpipe.codecs.window import Window
@@ -26,8 +26,15 @@ from shardpipe.manifest.main_image import having, main_image
 from shardpipe.manifest.view import View
 from shardpipe.plan.population import Population
 from shardpipe.plan.sequence import Repeats, Share
+from shardpipe.plan.store import Store
 from shardpipe.selection.catalog import catalog_of
-from shardpipe.selection.filters import OnLeftOut, SampleFilter, explain_mixed_splits, presence_in
+from shardpipe.selection.filters import (
+    SPLIT,
+    OnLeftOut,
+    SampleFilter,
+    explain_mixed_splits,
+    presence_in,
+)
 from shardpipe.selection.grouping import Grouping, shape_numbers
 from shardpipe.selection.layout import (
     Columns,
@@ -36,6 +43,8 @@ from shardpipe.selection.layout import (
     recorded_fields,
     with_masks,
 )
+from shardpipe.selection.stored import digest_of, store_for
+from shardpipe.storage.cache.folder import Cache
 from shardpipe.storage.shard import Extents
 from shardpipe.storage.stretches import LARGE_BYTES
 
@@ -62,9 +71,18 @@ class BaseSelection(ABC):
     population: Population
     dataset: str
     digest: str
+    cache: Cache | None
 
     def __len__(self) -> int:
         return len(self.population)
+
+    def store(self, size: int, settings: Callable[[], object] = tuple) -> Store:
+        """Where to keep what follows from these samples and settings, by work on `size` samples."""
+        return store_for(self.cache, size, self.origin, settings)
+
+    def origin(self) -> list[str]:
+        """Digests of all that it was made from."""
+        return [part._origin for part in self.parts]
 
     @property
     @abstractmethod
@@ -93,7 +111,8 @@ class Selection(BaseSelection):
 
     `on_left_out` is told each reason for leaving samples out. Only in `training` do the view's
     repeats count. With `skip`, a video that the index could not read is left out. `first_rules`
-    selects as the first two releases did, so that their states can be resumed.
+    selects as the first two releases did, so that their states can be resumed. With a `cache`, a
+    large dataset is gone through once for all the ranks of a machine.
 
     Attributes:
         given: The view, in training without the samples that are repeated 0 times.
@@ -118,7 +137,9 @@ class Selection(BaseSelection):
         training: bool = True,
         skip: bool = False,
         first_rules: bool = False,
+        cache: Cache | None = None,
     ) -> None:
+        self.cache = cache
         self.given = view.visited() if training else view
         self.manifest = manifest = view.manifest
         self.names, self.catalog = [], catalog_of(manifest)
@@ -139,30 +160,10 @@ class Selection(BaseSelection):
         if fields is None and decode and layout.reads_picture:
             self.decoded_as = {e: field for e, field in recorded.items() if e in self.members}
 
-        usable = SampleFilter(self.given, on_left_out)
-        refusal = usable.keep_having(self._required())
-        if training and not refusal:
-            refusal = explain_mixed_splits(usable.view)
-        self.refusal = None if first_rules else refusal
-        for name in grouping.videos:
-            usable.keep_readable_clips(name, self.members[name], skip)
-        shape_of, shapes = grouping.shapes(usable.view, layout, decode)
-        is_main = grouping.sorted_by(layout, decode) == [self.shaped]
-        if first_rules and (animated := self._animations(usable.view)) is not None:
-            stills = np.column_stack([np.full(len(shapes), 2), shapes[:, 1:3], [1] * len(shapes)])
-            shape_of = shape_of + len(shapes) * animated
-            shapes, is_main = np.concatenate([shapes, stills]), False
-        shape_of = usable.keep_within_limits(grouping, shape_of, shapes)
-        self.view, self.left_out = usable.view, usable.left_out
-
-        self.population = grouping.population(shape_of, shapes)
-        if VISIT_COLUMN in layout.columns:
-            self.population = replace(self.population, pinned=True)
-        self.shape_of: Ints | None = None
-        if self.shaped:
-            self.shape_of = shape_of if is_main else self.shapes_of(self.shaped)
-        self.repeats = self._repeats()
-        self.digest = self._digest()
+        # The manifest's own columns serve as they are, where no sample is left out.
+        given = [self.given.samples, *(field.shape for field in manifest.fields.values())]
+        store = self.store(0 if on_left_out else len(manifest))
+        self._take(store.get("selection", (), partial(self._select, on_left_out), given))
 
     def __reduce__(self) -> tuple[object, ...]:
         """The tables are mapped again, not copied."""
@@ -281,8 +282,55 @@ class Selection(BaseSelection):
             f"The samples of {self.manifest} have {abridge(sorted(self.manifest.fields), 30)}."
         )
 
+    @cached_property
+    def _origin(self) -> str:
+        view, manifest = self.given, self.manifest
+        # The JSON has the checksum of the tables, but windows may have columns from elsewhere.
+        columns = list(map(manifest.extras.columns.get, [self.grouping.measured or "", SPLIT]))
+        own = {name: value for name, value in view.__getstate__().items() if name != "manifest"}
+        data = str(manifest), json.dumps(manifest.head), manifest.roles, columns, own
+        settings = self.fields, self.layout, self.decode, self.grouping
+        return digest_of([data, settings, self._training, self._skip, self._first_rules])
+
+    def _select(self, on_left_out: OnLeftOut | None) -> "_Selected":
+        """All the work that takes a pass over the samples."""
+        grouping, layout, decode = self.grouping, self.layout, self.decode
+        usable = SampleFilter(self.given, on_left_out)
+        refusal = usable.keep_having(self._required())
+        if self._training and not refusal:
+            refusal = explain_mixed_splits(usable.view)
+        refusal = None if self._first_rules else refusal
+        for name in grouping.videos:
+            usable.keep_readable_clips(name, self.members[name], self._skip)
+        shape_of, shapes = grouping.shapes(usable.view, layout, decode)
+        is_main = grouping.sorted_by(layout, decode) == [self.shaped]
+        if self._first_rules and (animated := self._animations(usable.view)) is not None:
+            stills = np.column_stack([np.full(len(shapes), 2), shapes[:, 1:3], [1] * len(shapes)])
+            shape_of = shape_of + len(shapes) * animated
+            shapes, is_main = np.concatenate([shapes, stills]), False
+        shape_of = usable.keep_within_limits(grouping, shape_of, shapes)
+
+        population = grouping.population(shape_of, shapes)
+        if VISIT_COLUMN in layout.columns:
+            population = replace(population, pinned=True)
+        own = None
+        if self.shaped:
+            own = shape_of if is_main else shape_numbers(usable.view, self.shaped)
+        repeats = self._repeats(usable.view)
+        selected = _Selected(
+            usable.view.samples, usable.left_out, refusal, population, own, repeats
+        )
+        self._take(selected)
+        return selected._replace(digest=self._digest())
+
+    def _take(self, selected: "_Selected") -> None:
+        samples, self.left_out, self.refusal, self.population = selected[:4]
+        self.shape_of, self.repeats, self.digest = selected[4:]
+        is_all = samples is self.given.samples
+        self.view = self.given if is_all else replace(self.given, samples=samples)
+
     def _arguments(self, first_rules: bool) -> tuple[Any, ...]:
-        settings = self._training, self._skip, first_rules
+        settings = self._training, self._skip, first_rules, self.cache
         return self.given, self._argument, self.decode, self.grouping, None, *settings
 
     def _sizes(self, numbers: Ints) -> list[Size | None]:
@@ -349,10 +397,10 @@ class Selection(BaseSelection):
                 found = own if found is None else found | own
         return found if found is not None and found.any() else None
 
-    def _repeats(self) -> Repeats | None:
-        if not (self._training and (counts := self.view.counts)):
+    def _repeats(self, view: View) -> Repeats | None:
+        if not (self._training and (counts := view.counts)):
             return None
-        repeats = Repeats(self.view.by_index(counts.group_of), counts.rates, counts.unit)
+        repeats = Repeats(view.by_index(counts.group_of), counts.rates, counts.unit)
         if repeats.mean < 1:
             raise ShardpipeError(
                 f"The repeats come to {repeats.mean:.2g} visits an epoch, and an epoch needs one."
@@ -372,6 +420,18 @@ class Selection(BaseSelection):
                 raise ShardpipeError(self.catalog.explain_no_picture(self.grouping.splits))
             needs["a clip" if self.grouping.videos else "a picture"] = self.shaped
         return needs
+
+
+class _Selected(NamedTuple):
+    """What a pass over the samples finds: attributes of a `Selection`, and its view's samples."""
+
+    samples: Subset | None
+    left_out: list[str]
+    refusal: str | None
+    population: Population
+    shape_of: Ints | None
+    repeats: Repeats | None
+    digest: str = ""
 
 
 def _gather(chunks: Iterator[Hashes], wanted: Flags | None) -> Hashes:

@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from fractions import Fraction
+from functools import partial
 from numbers import Real
 
 import numpy as np
@@ -203,7 +204,9 @@ class MixedSelection(BaseSelection):
         """`population` is that of another mix of the same parts."""
         self._mix, self._parts = mix, parts
         self._starts = np.cumsum([0, *map(len, parts.values())])
-        self.population = population or Population.joined([p.population for p in self.parts])
+        self.cache = self.parts[0].cache
+        join = partial(Population.joined, [part.population for part in self.parts])
+        self.population = population or self.store(int(self._starts[-1])).get("mix", (), join)
         self.names = list(parts)
         self.grouping = self.parts[0].grouping
         self.dataset = _digest({name: part.dataset for name, part in parts.items()})

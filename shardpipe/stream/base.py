@@ -96,7 +96,7 @@ class Stream(IterableDataset[Any]):
         ranks = TopologyFinder(self.rank, self.world_size, group)
 
         def select(source: Source) -> Selection:
-            selection = parts.select(self._open(source, storage, skip))
+            selection = parts.select(self._open(source, storage, skip), cache=storage.cache)
             selection.check_crop_and_flip(self.crop, self.flip)
             return selection
 

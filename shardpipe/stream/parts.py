@@ -66,10 +66,17 @@ class StreamParts:
         """How rows become a batch, as far as the arguments alone say."""
         return self._new_recipe(self.fields)
 
-    def select(self, view: View, on_left_out: OnLeftOut | None = None) -> Selection:
-        """The samples of a view that can be used. `on_left_out` is told of the others."""
+    def select(
+        self, view: View, on_left_out: OnLeftOut | None = None, cache: Cache | None = None
+    ) -> Selection:
+        """The samples of a view that can be used. `on_left_out` is told of the others.
+
+        If they are many, they and their plans are kept in the `cache`.
+        """
         decode, skip = bool(self.decode), self.on_error != "raise"
-        return Selection(view, self.fields, decode, self.grouping, on_left_out, self.training, skip)
+        return Selection(
+            view, self.fields, decode, self.grouping, on_left_out, self.training, skip, cache=cache
+        )
 
     def recipe_for(self, source: PlannedSource) -> Recipe:
         """The recipe, with what the manifests of a source say of its members."""

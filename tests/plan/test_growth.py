@@ -8,7 +8,7 @@ import pytest
 from support.plans import World, photo_sizes, population_of, rows, valid_rows
 
 from shardpipe.plan import fillers
-from shardpipe.plan.grid import BucketLabels
+from shardpipe.plan import segment as segments
 from shardpipe.plan.population import Population
 from shardpipe.plan.position import Position, StepSize
 from shardpipe.plan.segment import Segment
@@ -33,12 +33,19 @@ def record_calls(monkeypatch, owner, name):
 @pytest.mark.parametrize("samples", [2_000, 20_000])
 @pytest.mark.parametrize("sync", [True, False])
 def test_the_last_span_takes_no_pass_for_each_shape(monkeypatch, samples, sync):
-    reads = record_calls(monkeypatch, BucketLabels, "between")
+    reads, join = [], segments.join_chunks
+
+    class Labels(np.ndarray):
+        def __getitem__(self, index):
+            reads.append(found := np.asarray(self)[index])
+            return found
+
+    monkeypatch.setattr(segments, "join_chunks", lambda *args: join(*args).view(Labels))
     world = World(many_shapes(samples), batch_size=(32,), world_size=2, sync=sync, block=32)
     assert world.population.bucket_count > samples // 10
     segment = world.plan.segment(Position())
     segment.batch(segment.steps * world.plan.step_size.lanes - 1)
-    assert samples <= sum(stop - start for _, start, stop in reads) <= 8 * samples
+    assert samples <= sum(map(len, reads)) <= 8 * samples
 
 
 def test_the_fillers_of_a_rare_shape_are_not_searched_for(monkeypatch):

@@ -9,6 +9,7 @@ from shardpipe.plan.buckets import Buckets, nearest, refusals
 from shardpipe.plan.population import Population
 from shardpipe.plan.position import Position
 from shardpipe.plan.sequence import Share
+from shardpipe.plan.store import NO_STORE, Store
 from shardpipe.plan.train import TrainPlan
 from shardpipe.schedule.batch_sizes import step_size_of
 from shardpipe.schedule.schedule import Topology, TrainSchedule
@@ -46,13 +47,16 @@ class World:
     block: int = 8
     seed: int = 0
     sources: tuple = ()
+    store: Store = NO_STORE
 
     def __post_init__(self):
         count = len(self.population)
         self.sources = self.sources or (Share("", count, count, self.block),)
         whole = tuple(size * self.world_size * self.per_step for size in self.batch_size)
         step_size, _ = step_size_of(self.batch_size, whole, self.world_size, self.sync)
-        self.plan = TrainPlan(self.population, self.sources, seed=self.seed, step_size=step_size)
+        self.plan = TrainPlan(
+            self.population, self.sources, seed=self.seed, step_size=step_size, store=self.store
+        )
         self.ranks = [
             TrainSchedule(None, Topology(rank, self.world_size), self.plan, self.per_step)
             for rank in range(self.world_size)

@@ -21,13 +21,14 @@ from shardpipe.storage.memory import map_file
 # Of the limit. Within it, scans and manifests go last: to make one again, whole shards are read.
 INDEX_SHARE = 0.25
 PIXELS = "pixels"  # the pixel cache's folder
+PLANS = "plans"
 
 _RECORD = struct.Struct("<16sQ")  # of an owner's list: an entry's name, and the running total
 _DIGEST = re.compile(r"\.?([0-9a-f]{32})(\..*)?")  # a temporary file has a dot in front
 
 
 class Item(NamedTuple):
-    """A range, a copy of a shard, a scan, the files of a manifest, or a stream's cached pixels."""
+    """A range, a copy of a shard, a scan, a manifest, a plan, or a stream's cached pixels."""
 
     used_at: float
     size: int
@@ -41,17 +42,25 @@ def items_in(root: Path) -> Iterator[Item]:
         for path in _files_below(root / kind):
             if path.endswith((".range", ".tar", ".part")):
                 yield _item(kind, os.path.basename(path).rpartition(".")[0], [path])
-    for kind in "scans", "manifests":
-        groups: defaultdict[str, list[str]] = defaultdict(list)
-        with suppress(OSError):
-            for entry in list(os.scandir(root / kind)):
-                if match := _DIGEST.fullmatch(entry.name):
-                    groups[match[1]] += _files_below(entry.path) if entry.is_dir() else [entry.path]
-        yield from (_item(kind, name, paths) for name, paths in groups.items())
+    for kind in "scans", "manifests", PLANS:
+        yield from _named_by_digest(root, kind)
     for listed in (root / PIXELS).glob("*.list"):
         with suppress(OSError), OwnerList(listed) as own:
             files = [str(listed), str(_pin_path(listed.with_suffix("")))]
             yield _item(PIXELS, listed.stem, files)._replace(size=own.total())
+
+
+def plans_in(root: Path, series: str) -> Iterator[Item]:
+    return _named_by_digest(root, PLANS, series)
+
+
+def _named_by_digest(root: Path, kind: str, prefix: str = "") -> Iterator[Item]:
+    groups: defaultdict[str, list[str]] = defaultdict(list)
+    with suppress(OSError):
+        for entry in list(os.scandir(root / kind)):
+            if (match := _DIGEST.fullmatch(entry.name)) and match[1].startswith(prefix):
+                groups[match[1]] += _files_below(entry.path) if entry.is_dir() else [entry.path]
+    return (_item(kind, name, paths) for name, paths in groups.items())
 
 
 def in_eviction_order(items: Iterable[Item], limit: int) -> list[Item]:
@@ -179,8 +188,8 @@ def _evict_pixels(stem: Path, item: Item, wanted: float) -> int:
 
 def _evict_whole(root: Path, item: Item) -> bool:
     """A reader of a range or a copy can do without it."""
-    if item.kind == "manifests":
-        return _evict_manifest(root / "manifests" / item.name, item.paths)
+    if item.kind in ("manifests", PLANS):
+        return _evict_pinnable(root / item.kind / item.name, item.paths)
     if item.kind == "scans":
         with _unpinned(root / "scans") as free:
             if free:
@@ -193,8 +202,8 @@ def _evict_whole(root: Path, item: Item) -> bool:
     return True
 
 
-def _evict_manifest(stem: Path, paths: list[str]) -> bool:
-    """One made from tars is `stem.*`, and one copied from a store is in the folder `stem`."""
+def _evict_pinnable(stem: Path, paths: list[str]) -> bool:
+    """A plan, or a manifest made from tars, is `stem.*`. One from a store is the folder `stem`."""
     with _unpinned(stem) as free:
         if free:
             # A JSON says that its tables are whole, so it goes first, even if `paths` lacks it.

@@ -1,8 +1,8 @@
 """The cache folder, kept to its size across all the processes of a machine.
 
-A ledger holds the bytes in use. It is raised before a range, a copy or an entry is made, and just
-after a scan or a manifest, whose size is not known before. A crash may leave it a little off, so it
-is counted afresh whenever it says that the cache is full.
+A ledger holds the bytes in use. It is raised before a range, a copy, a plan or an entry is made,
+and just after a scan or a manifest, whose size is not known before. A crash may leave it a little
+off, so it is counted afresh whenever it says that the cache is full.
 """
 
 import os
@@ -19,7 +19,7 @@ from shardpipe.storage.address import Location, as_path
 from shardpipe.storage.cache.eviction import evict, in_eviction_order, items_in, size_of
 from shardpipe.storage.files import locked, make_private, open_for_locking, others_can_write
 
-KINDS = "manifests", "pixels", "ranges", "scans", "unpacked", "verify"  # the cache's own folders
+KINDS = "manifests", "pixels", "plans", "ranges", "scans", "unpacked", "verify"  # its own folders
 FREE_SHARE = 0.9  # of the disk's free space, where no cache_size is given
 LOW_WATER = 0.9  # of the limit: eviction goes down to this, so that it is rare
 
@@ -115,6 +115,10 @@ class Ledger:
     def add(self, size: int) -> None:
         """Count bytes that are on the disk already, where a new ledger has found them itself."""
         self._record(self.used if self._is_new else self.used + size)
+
+    def release(self, size: int) -> None:
+        """Count out bytes that were evicted."""
+        self._record(max(0, self.used - size))
 
     def reserve(self, size: int, needed: bool = False) -> None:
         """Count bytes that are about to be written. Only those `needed` may pass the limit."""
