@@ -211,7 +211,7 @@ class Selection(BaseSelection):
         (window,) = self._windows(np.array([sample])) or [None]
         digests = [own[1].digest for own in members.values() if own and own[1].size > LARGE_BYTES]
         large = Large.of(dict(manifest.stretches.entries(digests))) if digests else None
-        return Row(key, url, seed, size, members, window=window, large=large)
+        return Row(key, url, seed, size, {**members}, window=window, large=large)
 
     def check_crop_and_flip(self, crop: object, flip: bool) -> None:
         """Refuse a stream's arguments if they would do nothing to these samples."""
