@@ -1,4 +1,4 @@
-"""Write WebDataset shards and their manifest, from a folder, a COCO file or a manifest.
+"""Write WebDataset shards and their manifest, from a folder, a COCO file, Parquet or a manifest.
 
 The folder holds images or videos. It may have caption files beside them, a subfolder for each
 class, or a metadata.jsonl, metadata.csv or metadata.parquet with a column file_name. The last line
@@ -13,25 +13,19 @@ examples:
 """
 
 import argparse
-import re
+import inspect
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from shardpipe.cli.common import AllOf, add_json_flag, at_least, progress, show
-from shardpipe.cli.stream_flags import BUCKET_FORMS, parse_buckets
-from shardpipe.codecs.video.codec import import_pyav
-from shardpipe.errors import ShardpipeError, abridge, printable
+from shardpipe.cli.common import AllOf, add_json_flag, at_least, show
+from shardpipe.cli.stream_flags import BUCKET_FORMS
+from shardpipe.errors import abridge, printable
 from shardpipe.inspection.tables import format_count, format_size, format_table
-from shardpipe.machine import default_threads
 from shardpipe.manifest.format import ANNOTATION_RECORD
-from shardpipe.packing.collection import SourceOptions, parse_members
-from shardpipe.packing.output import CLASSES, check_free
-from shardpipe.packing.pack import PackSettings, pack
-from shardpipe.packing.resize import Resizer
-from shardpipe.packing.source import collect
+from shardpipe.packing.output import CLASSES
+from shardpipe.packing.pack import DEFAULT_QUALITY, pack
+from shardpipe.ranks.launch import find_ranks
 
-DEFAULT_QUALITY = 90
 MAX_LISTED_FAULTS = 20
 
 
@@ -40,28 +34,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "docs/reference/pack.md has the rules for layouts, metadata, splits, labels and resizing."
     )
     add = parser.add_argument
-    add("source", metavar="SOURCE", help="a folder of images or videos, a COCO file or a manifest")
+    add(
+        "source",
+        metavar="SOURCE",
+        help="a folder, Parquet files, a COCO file or a manifest",
+    )
     add("-o", "--output", required=True, metavar="OUT", help="the local folder to write to")
     add(
         "--shard-size",
-        type=_byte_count,
-        default="500MB",
         metavar="SIZE",
         help="the largest size of a shard, unless one sample exceeds it (default: 500MB)",
     )
     add(
         "--shuffle",
         action=argparse.BooleanOptionalAction,
-        default=True,
         help="store the training samples in random order, as is the default, since a stream keeps "
         "neighbours together; otherwise they go by name, or in a manifest's order",
     )
-    add("--seed", type=int, default=0, metavar="N", help="for --shuffle and --val (default: 0)")
+    add("--seed", type=int, metavar="N", help="for --shuffle and --val (default: 0)")
     add("--skip-bad", action="store_true", help="list bad samples and go on, instead of stopping")
     add(
         "--overwrite",
         action="store_true",
         help="replace what an earlier run wrote to OUT; this needs room for both copies",
+    )
+    add(
+        "--distributed",
+        action="store_true",
+        help="share the work among the ranks of torchrun, srun or mpirun, which must all reach OUT",
     )
     add_json_flag(parser)
     _add_sample_arguments(parser)
@@ -74,8 +74,6 @@ def _add_sample_arguments(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add(
         "--val",
-        type=_count_or_share,
-        default=0,
         metavar="AMOUNT",
         help="images to set aside in OUT/val.json, as 500, 0.02 or 2%%; all captions and exact "
         "copies of an image stay together",
@@ -88,7 +86,13 @@ def _add_sample_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--video", action="store_true", help="pack videos too, where the folder has images")
     add("--unpaired", action="store_true", help="make samples of files that are named like masks")
-    add = group.add_mutually_exclusive_group().add_argument
+    add(
+        "--without",
+        action="append",
+        metavar="NAME",
+        help="a member to leave out, as jpg, a precomputed value or a Parquet column. Repeat it "
+        "for more",
+    )
     add(
         "--split",
         metavar="NAME",
@@ -101,14 +105,14 @@ def _add_label_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("captions, boxes and masks").add_argument
     add(
         "--metadata",
-        type=_path,
         metavar="FILE",
         help="a CSV, JSON lines or Parquet table of another name",
     )
     add(
         "--picture-column",
         metavar="NAME",
-        help="the column with each image's path, from the table's folder (default: file_name)",
+        help="the column with each image's path, from the table's folder (default: file_name); "
+        "in Parquet, that of the main image, clip or recording",
     )
     add(
         "--caption-column",
@@ -122,10 +126,9 @@ def _add_label_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--images",
-        type=_path,
         metavar="FOLDER",
         help="where a COCO file's images are (default: beside it, or in a folder such as "
-        "train2017 or images)",
+        "train2017 or images), or the files that Parquet cells only name",
     )
     add(
         "--crowds",
@@ -140,7 +143,6 @@ def _add_label_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--mask",
         action="append",
-        default=[],
         metavar="NAME",
         help="a mask, whose values stay intact: a suffix, extension, folder or column; in a "
         "manifest, a member such as seg.png. Repeat it for more",
@@ -148,7 +150,6 @@ def _add_label_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--pair",
         action="append",
-        default=[],
         metavar="NAME",
         help="a second image or video, or a depth map, named as for --mask",
     )
@@ -160,7 +161,6 @@ def _add_resize_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--copy",
         action="append",
-        default=[],
         metavar="EXT",
         help="a member that --resize is to copy as it is, so that it still describes the original",
     )
@@ -174,34 +174,12 @@ def _add_resize_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.quality and not (options.resize and options.quality <= 100):
-        raise ShardpipeError("--quality is a number from 1 to 100, and needs --resize.")
-    if "://" in options.output:
-        raise ShardpipeError("The output is a local folder, not a URL. Copy it there afterwards.")
-    buckets = options.resize and parse_buckets(options.resize)[0]
-    output = Path(options.output).expanduser()
-    copied = parse_members(options.copy)
-    if copied and not buckets:
-        raise ShardpipeError("--copy needs --resize. Without it, all bytes are copied as they are.")
-    reading = SourceOptions(**{name: getattr(options, name) for name in SourceOptions._fields})
-    collection = collect(options.source, output, reading)
-    if collection.video:
-        import_pyav()
-    check_free(output, options.overwrite, collection.needed)
-
-    quality = options.quality or DEFAULT_QUALITY
-    settings = PackSettings(
-        shard_size=options.shard_size,
-        shuffle=options.shuffle,
-        seed=options.seed,
-        val=options.val,
-        resizer=Resizer(collection, buckets, quality, copied) if buckets else None,
-        skip_bad=options.skip_bad,
-        threads=default_threads(1),
-    )
-    with progress(len(collection.samples), "samples") as bar:
-        result = pack(collection, output, settings, bar.update)
-    show(result, options.json, _lines)
+    """Each flag is the argument of that name, and one that is not given has its default."""
+    given = {name: value for name, value in vars(options).items() if value is not None}
+    del given["run"], given["json"]
+    result = inspect.unwrap(pack)(**given)  # unwrapped, its messages name flags
+    if not find_ranks(options.distributed).rank:
+        show(result, options.json, _lines)
     return 0
 
 
@@ -233,23 +211,3 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
             yield "  and more, which --json lists"
     yield from result["advice"]
     yield f"Read it with {result['read_with']}"
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
-
-
-def _byte_count(text: str) -> int:
-    match = re.fullmatch(r"\s*([0-9]+\.?[0-9]*)\s*([kmgt])(i?)b?\s*", text.lower())
-    if not match or not float(match[1]):
-        raise argparse.ArgumentTypeError(f"must be a size such as 500MB or 1GiB, not {text!r}")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
-
-
-def _count_or_share(text: str) -> int | float:
-    match = re.fullmatch(r"\s*([0-9]*\.?[0-9]+)\s*(%?)\s*", text)
-    if match and match[1].isdecimal() and not match[2]:
-        return int(match[1])
-    if match and (share := float(match[1]) / (100 if match[2] else 1)) < 1:
-        return share
-    raise argparse.ArgumentTypeError(f"must be a count, or a share as 0.02 or 2%, not {text!r}")

@@ -22,6 +22,7 @@ from shardpipe.fields import FIELD_CLASSES, OWN_KEYS, Video, has_video, parse_fi
 from shardpipe.manifest.location import is_manifest
 from shardpipe.manifest.main_image import Presence, main_clip, main_image
 from shardpipe.manifest.read import Manifest
+from shardpipe.packing.arguments import parse_buckets
 from shardpipe.packing.files import find_manifests
 from shardpipe.plan.buckets import Buckets
 from shardpipe.selection.catalog import catalog_of
@@ -179,21 +180,6 @@ def _choose_buckets(options: argparse.Namespace, has_pictures: bool) -> tuple[An
         buckets = Buckets.by(options.by, options.edges)
         return buckets, repr(buckets)
     return (text, repr(text)) if text == "stored" else (None, "None")
-
-
-def parse_buckets(text: str, **limits: Any) -> tuple[Buckets, str]:
-    """The buckets, and how they are written in code."""
-    parts = text.lower().strip("[] ,").replace(" ", "").split(",")
-    settings = [f"{name}={value}" for name, value in limits.items()]
-    if parts in (["sdxl"], ["novelai"]):
-        return getattr(Buckets, parts[0])(**limits), f"Buckets.{parts[0]}({', '.join(settings)})"
-    value: Any = parts
-    make: Any = Buckets
-    if all(part.isdecimal() for part in parts):
-        value = list(map(int, parts)) if len(parts) > 1 else int(parts[0])
-        make = Buckets.for_resolution
-    code = f"{make.__qualname__}({', '.join([repr(value), *settings])})" if limits else repr(value)
-    return make(value, **limits), code
 
 
 def parse_batch_size(text: str) -> int | dict[Any, int]:

@@ -7,9 +7,9 @@ these hashes ever changes.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import groupby
+from itertools import compress, groupby
 from operator import itemgetter
 
 import numpy as np
@@ -18,7 +18,7 @@ from shardpipe.arrays import Flags, Ints
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.manifest.columns import Cells, Column, Piece, assemble
 from shardpipe.manifest.fingerprints import size_and_crc
-from shardpipe.manifest.indexing.shard_scan import ShardScan
+from shardpipe.manifest.indexing.shard_scan import ShardScans
 from shardpipe.manifest.keys import Hashes, hash_keys, hash_mix, key_hashes
 from shardpipe.manifest.main_image import Extensions, Presence, main_members
 from shardpipe.manifest.read import Manifest, Roles
@@ -54,12 +54,12 @@ def split_view(
     return view.only(view.by_number(~held)), view.only(view.by_number(held))
 
 
-def mark_shared_images(scans: Sequence[ShardScan], roles: Roles) -> dict[str, Column]:
+def mark_shared_images(scans: ShardScans, roles: Roles) -> dict[str, Column]:
     """For a new manifest: the column that keeps samples with one image together, if it has any."""
 
     def samples() -> Iterator[dict[str, int]]:
         """Each one's digests, by extension."""
-        for scan in scans:
+        for _, scan in scans():
             rows = scan.members[["sample", "field", "digest"]].tolist()
             for _, members in groupby(rows, itemgetter(0)):
                 yield {scan.fields[field]: digest for _, field, digest in members}
@@ -68,15 +68,15 @@ def mark_shared_images(scans: Sequence[ShardScan], roles: Roles) -> dict[str, Co
     found = (next((own[e] for e in main if e in own), 0) for own in samples())
     digests = np.fromiter(found, np.uint64)
     _, groups, counts = np.unique(digests, return_inverse=True, return_counts=True)
-    shared = np.flatnonzero((counts[groups] > 1) & (digests != 0))
+    shared = np.flatnonzero(is_shared := (counts[groups] > 1) & (digests != 0))
     if not len(shared):
         return {}
-    keys = [key for scan in scans for key in scan.keys]
-    pairs = [(keys[sample], int(groups[sample])) for sample in shared.tolist()]
+    keys = (key for _, scan in scans() for key in scan.keys)
+    pairs = list(zip(compress(keys, is_shared), groups[shared].tolist(), strict=True))
     firsts = {group: key for key, group in sorted(pairs, reverse=True)}
     hashes = hash_keys([firsts[group] for _, group in pairs])
     piece = Piece(shared, Cells("number", hashes, np.ones(len(shared), np.bool_)), str)
-    return {SAME_IMAGE: assemble(SAME_IMAGE, len(keys), [piece])}
+    return {SAME_IMAGE: assemble(SAME_IMAGE, len(digests), [piece])}
 
 
 def _hash_groups(view: View, by: str | None) -> Hashes:

@@ -1,7 +1,12 @@
 """`shardpipe pack`: loose files or a manifest go in, and new shards with a manifest come out.
 
-`source.collect` lists every sample without reading its image. `pack.pack` then reads, checks and
-resizes the samples on threads, and writes them in order.
+`source.collect` lists every sample without reading its image. `job.run_job` then takes three steps,
+which any number of ranks share: it stores the samples in parts, cuts those into shards, and writes
+the manifests.
+
+The call
+    pack        `sp.pack`, which the command calls too
+    arguments   their values, and their names in messages
 
 Listing the samples
     source      tells a folder, a COCO file and a manifest apart, and lists a manifest's samples
@@ -18,8 +23,13 @@ Listing the samples
     collection  what the listing gives: samples that can be read, and notes for the user
 
 Writing them
-    pack        splits, shuffles, checks, resizes and writes
+    job         the three steps, and the digest of all that they depend on
+    order       each sample's split, its place in the shuffle, and its shard
+    parts       reading, checking and resizing samples on threads, and storing a part
+    shards      the shards, from the stored parts
+    summary     the manifests with their columns, and the result
     resize      a sample's images fitted to their bucket, as a stream would fit them
     boxes       its boxes and their extras moved with them
-    output      the shards and their folder, where nothing gets its name until all is written
+    workspace   what is finished, kept through a kill; nothing gets its name until all is written
+    output      what the output folder holds already, and the small files beside the manifests
 """

@@ -1,12 +1,9 @@
-"""The shards, and the folder that they go to. Nothing gets its name there until all is written."""
+"""The files of the output folder: which may be replaced, what must last, and the small records."""
 
 import hashlib
 import json
 import re
-import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import count
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -14,19 +11,14 @@ import numpy as np
 from shardpipe.dataset.split import SAME_IMAGE
 from shardpipe.errors import ShardpipeError, abridge, log, printable
 from shardpipe.manifest.format import ANNOTATION_RECORD
-from shardpipe.manifest.indexing.shard_scan import ScanOptions, ShardScan
 from shardpipe.manifest.overwrite import back_up_manifest, check_replaceable
 from shardpipe.manifest.read import Manifest, open_if_sound
-from shardpipe.packing.collection import Collection, Members
-from shardpipe.storage.files import atomic_write, lock_file
-from shardpipe.storage.tar_writer import Permissions
-from shardpipe.writing import shards
+from shardpipe.packing.collection import Collection
+from shardpipe.storage.files import atomic_write
 
-UNFINISHED = ".part"  # after a shard's name, so that no search for tars finds it
 MANIFESTS = {"train": "manifest.json", "val": "val.json"}
 CLASSES = "classes.json"
 
-_PERMISSIONS = Permissions(0o444, "bigdata")  # as webdataset's own writer sets them
 _OURS = re.compile(
     r"(train|val)-\d{6,}\.tar|(manifest|val|classes|boxes-and-masks)\.json"
     r"|(manifest|val)\.[0-9a-f]{8}\.tables"
@@ -39,7 +31,7 @@ def check_free(folder: Path, overwrite: bool, needed: set[Path]) -> None:
         raise ShardpipeError(
             f"The output must be a folder, and {printable(str(folder))} is a file."
         )
-    present = _find_packed(folder)
+    present = find_packed(folder)
     if any(path.resolve() in needed for path in present):
         raise ShardpipeError(
             "The output would replace the source's own shards or annotations. Pick another folder."
@@ -60,43 +52,12 @@ def check_free(folder: Path, overwrite: bool, needed: set[Path]) -> None:
         )
 
 
-@contextmanager
-def staging_folder(folder: Path) -> Iterator[Path]:
-    """A hidden folder to write in. If all goes well, its files replace those of an earlier run."""
-    work = folder / ".packing"
-    stage = work / "files"
-    work.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(lock_file(work / "lock", timeout=0))
-        except TimeoutError:
-            raise ShardpipeError(f"Another run is packing into {printable(str(folder))}.") from None
-        try:
-            shutil.rmtree(stage, ignore_errors=True)  # of a run that was killed
-            stage.mkdir()
-            yield stage
-            for name in MANIFESTS.values():
-                new = name if (stage / name).exists() else MANIFESTS["train"]
-                _keep_what_lasts(folder / name, stage / new)
-            # Manifests are the first to go and the last to come, so none names the wrong shards.
-            for path in sorted(_find_packed(folder), key=_rename_order, reverse=True):
-                path.unlink()
-            for path in sorted(stage.iterdir(), key=_rename_order):
-                path.rename(folder / path.name.removesuffix(UNFINISHED))
-        finally:
-            shutil.rmtree(work, ignore_errors=True)
-
-
-def write_shards(
-    samples: Iterable[tuple[str, Members]], folder: Path, split: str, limit: int, video: bool
-) -> Iterator[tuple[str, ShardScan]]:
-    """Each shard's name and index. Only a sample over `limit` bytes makes a shard over it."""
-    in_order = ((key, dict(sorted(members.items()))) for key, members in samples)
-    paths = (str(folder / f"{split}-{number:06}.tar{UNFINISHED}") for number in count())
-    for path, index in shards.write_shards(
-        in_order, paths, limit, _PERMISSIONS, ScanOptions(video=video)
-    ):
-        yield path.removesuffix(UNFINISHED), index
+def keep_what_lasts(folder: Path, new: Path) -> None:
+    """Before the manifests in the folder `new` replace those of an earlier run."""
+    for name in MANIFESTS.values():
+        _keep_of_manifest(
+            folder / name, new / (name if (new / name).exists() else MANIFESTS["train"])
+        )
 
 
 def write_records(folder: Path, collection: Collection) -> None:
@@ -123,11 +84,11 @@ def read_annotation_record(manifest: Path, collection: Collection) -> None:
     collection.box_classes = names
 
 
-def _keep_what_lasts(path: Path, new: Path) -> None:
+def _keep_of_manifest(path: Path, new: Path) -> None:
     """Before `new` replaces the manifest at `path`, which is of no use without its shards."""
     if not (old := open_if_sound(path)):
         return
-    replaced = {file.resolve() for file in _find_packed(path.parent)}
+    replaced = {file.resolve() for file in find_packed(path.parent)}
     if replaced.isdisjoint(Path(shard.url).resolve() for shard in old.shards):
         back_up_manifest(path, new)
     elif lost := sorted(old.extras.columns.keys() - {SAME_IMAGE, *Manifest(new).extras.columns}):
@@ -153,9 +114,10 @@ def _as_json_lines(manifest: Manifest, columns: list[str]) -> bytes:
     return "".join(json.dumps(row) + "\n" for row in rows).encode()
 
 
-def _find_packed(folder: Path) -> list[Path]:
+def find_packed(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("*") if _OURS.fullmatch(path.name))
 
 
-def _rename_order(path: Path) -> tuple[bool, bool]:
-    return path.name in MANIFESTS.values(), path.name == MANIFESTS["train"]
+def files_in_order(names: Iterable[str]) -> list[str]:
+    """With the manifests last."""
+    return sorted(names, key=lambda name: (name in MANIFESTS.values(), name == MANIFESTS["train"]))

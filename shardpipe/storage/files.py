@@ -43,7 +43,7 @@ def temporary_beside(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def lock_file(path: Path, timeout: float | None = None) -> Iterator[None]:
+def lock_file(path: Path, timeout: float | None = None, *, shared: bool = False) -> Iterator[None]:
     """Keep other threads and processes out of a block, by an empty file that is made if need be.
 
     Raises `TimeoutError` after `timeout` seconds. On a file system that has no locks, such as
@@ -53,7 +53,7 @@ def lock_file(path: Path, timeout: float | None = None) -> Iterator[None]:
         with ExitStack() as stack:
             descriptor = stack.enter_context(open_for_locking(path))
             try:
-                stack.enter_context(locked(descriptor, timeout=timeout))
+                stack.enter_context(locked(descriptor, shared=shared, timeout=timeout))
             except OSError as error:
                 if error.errno != errno.ENOSYS:
                     raise

@@ -107,19 +107,20 @@ def test_a_killed_run_leaves_nothing_that_looks_whole_and_the_next_cleans_up(pho
     out = tmp_path / "out"
     arguments = "pack", folder, "-o", out, "--shard-size", "30kB"
     with subprocess.Popen([sys.executable, "-m", "shardpipe", *arguments], cwd=ROOT) as run:
-        while run.poll() is None and not list(out.rglob("train-000002*")):
+        while run.poll() is None and not list(out.glob(".packing/*/part-000002")):
             time.sleep(0.01)
         run.kill()
     assert run.returncode == -9
     assert not list(out.rglob("*.tar")) and not list(out.glob("*.json"))
 
-    printed("pack", photos, "-o", out)
+    with pytest.warns(sp.ShardpipeWarning, match="begins anew"):
+        printed("pack", photos, "-o", out)
     assert len(unpacked(out)) == 60 and len(list(out.rglob("*"))) == 3
 
 
 def test_two_runs_cannot_share_an_output(photos, tmp_path):
-    (tmp_path / ".packing").mkdir()
-    with lock_file(tmp_path / ".packing" / "lock"):
+    (job := tmp_path / ".packing" / "job").mkdir(parents=True)
+    with lock_file(job / "lock", shared=True):
         assert "Another run" in refusal("pack", photos, "-o", tmp_path)
 
 

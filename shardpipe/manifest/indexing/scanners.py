@@ -73,7 +73,7 @@ def scan_all(
         done = _scan_in_processes(todo, options, fault_suffix, workers, _THREADS if small else 1)
     else:
         done = (_scan_to(url, options, path, fault_suffix) for url, path in todo.items())
-    with _ProgressBar(
+    with ProgressBar(
         total=total, unit=unit, unit_scale=True, leave=False, disable=None
     ) as progress:
         for count, url in enumerate(done, 1):
@@ -145,7 +145,7 @@ def _forget_changed(paths: dict[str, Path]) -> None:
             paths[url].unlink(missing_ok=True)
 
 
-class _ProgressBar(tqdm):  # type: ignore[type-arg]
+class ProgressBar(tqdm):  # type: ignore[type-arg]
     """A progress bar, without the thread and the named semaphore that tqdm leaves behind."""
 
     monitor_interval = 0
