@@ -101,13 +101,13 @@ def collect_folder(
     partners = match_files(by_name, pictures + others)
     taken = {file for files in partners.values() for file in files}
     pictures = [name for name in pictures if name not in taken]
-    files = {*pictures, *others}
+    present = {*pictures, *others}
     if records is None and collection.noun == RECORDINGS:
         pictures = name_samples(pictures)
     elif not pictures and not coco:  # or none but masks
         pictures = [name for name in others if is_array(name) and name not in taken]
         pictures = name_samples(pictures) if records is None else pictures
-    others = sorted(files - set(pictures))
+    others = sorted(present - set(pictures))
     if not pictures:
         flags = " ".join(pairing.flag for pairing in by_name)
         raise ShardpipeError(
@@ -120,7 +120,7 @@ def collect_folder(
     elif records is None:
         pictures = drop_annotation_folders(pictures, collection) if by_name else pictures
         entries = [
-            FoundFile.of(name) if name in files else FoundFile(name, {}) for name in pictures
+            FoundFile.of(name) if name in present else FoundFile(name, {}) for name in pictures
         ]
     else:
         column = caption_column(records, options.caption_column) if records else None
