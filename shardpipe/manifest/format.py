@@ -252,7 +252,7 @@ def _check_form(value: Any, form: Any, where: str) -> None:
     elif not isinstance(value, type(form) if isinstance(form, dict | list) else form):
         raise ValueError(f"{where} cannot be {reprlib.repr(value)}")
     elif isinstance(form, list):
-        for number, item in enumerate(value):
+        for number, item in enumerate(() if _all_fit(value, form[0]) else value):
             _check_form(item, form[0], f"{where}[{number}]")
     elif isinstance(form, dict):
         for key, inner in form.items():
@@ -262,3 +262,23 @@ def _check_form(value: Any, form: Any, where: str) -> None:
                     _check_form(value[name], inner, inside)
                 elif name == key:
                     raise ValueError(f"{inside} is missing")
+
+
+def _all_fit(values: list[Any], form: Any) -> bool:
+    """A quick look at flat entries, such as a million shards. False only says to look closer."""
+    kinds = set(map(type, values))
+    if isinstance(form, range):
+        return kinds <= {int} and (not values or (min(values) in form and max(values) in form))
+    if isinstance(form, list):
+        return False
+    if not isinstance(form, dict):
+        return all(issubclass(kind, form) for kind in kinds)
+    if kinds != {dict} or str in form:
+        return False
+    present = set().union(*values)
+    for key, inner in form.items():
+        name = key.removesuffix("?")
+        own = [value[name] for value in values if name in value] if name in present else []
+        if (name == key and len(own) < len(values)) or not _all_fit(own, inner):
+            return False
+    return True
