@@ -15,8 +15,10 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 from support import shardpipe
+from support.commands import printed, unpacked
 from support.fetching import OPTIONS, SHARDS, epoch, index, plain, refusal
 from support.servers import Server, await_port, free_port
+from support.tables import image, write_table
 from torch.utils.data import DataLoader
 
 import shardpipe as sp
@@ -228,3 +230,12 @@ def test_nginx_with_ranges_and_without(originals, tmp_path):
         finally:
             process.kill()
     assert len(list(tmp_path.rglob("unpacked/*.tar"))) == 3
+
+
+def test_parquet_in_s3_is_packed(s3, tmp_path):
+    cells = [image(0), image(1)]
+    path = write_table(tmp_path / "a.parquet", {"image": cells, "label": ["b", "a"]})
+    s3.put_object(Bucket="bucket", Key="tables/a.parquet", Body=path.read_bytes())
+    printed("pack", "s3://bucket/tables", "-o", tmp_path / "out", "--no-shuffle")
+    found = [(own["jpg"], own["cls"]) for own in unpacked(tmp_path / "out").values()]
+    assert found == [(cells[0]["bytes"], b"1"), (cells[1]["bytes"], b"0")]
