@@ -22,20 +22,14 @@ keys of the JSON report:
 
 import argparse
 import json
-from contextlib import closing
-from typing import Any, cast
+from typing import Any
 
 from tqdm import tqdm
 
-from shardpipe.codecs.raster.files import has_bands, read_image
-from shardpipe.codecs.table import BYTES, has_frames, indexed_as, is_spatial
-from shardpipe.errors import ShardpipeError, abridge, describe, whole_number
-from shardpipe.inspection.verify import Damage, verify
-from shardpipe.machine import usable_cores
+from shardpipe.codecs.table import has_frames
+from shardpipe.errors import ShardpipeError, abridge, describe
+from shardpipe.inspection.damage import blank_report, verify
 from shardpipe.manifest.indexing.review import MAX_LISTED_FAULTS
-from shardpipe.manifest.read import Manifest
-from shardpipe.storage.compression import unzip_member
-from shardpipe.storage.stretches import Content, LargeMember
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,66 +49,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    workers = usable_cores() if options.workers is None else options.workers
-    workers = whole_number("workers", workers, least=1)
-    report: dict[str, Any] = {
-        "ok": False,
-        "decoded": options.decode,
-        "samples": 0,
-        "bytes_read": 0,
-        "lacking": {},
-        "left_out": [],
-    }
-    if options.decode:
-        report["not_decoded"] = {}
-    faults: dict[Damage, None] = {}  # once each: every task of a lost shard reports it
     try:
-        manifest = Manifest(options.manifest)
-        report |= {"lacking": _lacking(manifest), "left_out": manifest.head.get("left_out", [])}
-        if options.decode:
-            report["not_decoded"] = _without_decoder(manifest)
-        with (
-            closing(verify(manifest, _decode if options.decode else None, workers)) as tasks,
-            tqdm(total=len(manifest), unit=" samples", leave=False, disable=None) as progress,
-        ):
-            for done in tasks:
-                report["samples"] += done.samples
-                report["bytes_read"] += done.bytes_read
-                faults |= dict.fromkeys(done.damage)
-                progress.update(done.samples)
+        report = verify(options.manifest, decode=options.decode, workers=options.workers)
     except ShardpipeError as error:
         if not options.json:
             raise
-        faults[Damage(None, None, str(error))] = None
-    report |= {"ok": not faults, "faults": [fault._asdict() for fault in faults]}
+        fault = {"shard": None, "key": None, "cause": str(error)}
+        report = blank_report(options.decode) | {"faults": [fault]}
     print(json.dumps(report, indent=2) if options.json else "\n".join(_format_report(report)))
-    return 1 if faults else 0
-
-
-def _decode(extension: str, member: Content) -> None:
-    """A large member is decoded by range if a stream would do so, which checks its outline too."""
-    if isinstance(member, LargeMember) and member.outline:
-        if (codec := indexed_as(extension)).reads_ranges:
-            codec.check(cast(bytes, member))
-        if codec.has_outline:  # an array's header, which the index has read, is all that can fail
-            return
-    data = unzip_member(extension, member[:])
-    if is_spatial(extension) and has_bands(data):
-        read_image(data)
-    else:
-        indexed_as(extension).check(data)
-
-
-def _without_decoder(manifest: Manifest) -> dict[str, int]:
-    """The number of members of each field that stays bytes."""
-    fields = manifest.fields.items()
-    return {name: len(field.size) for name, field in fields if indexed_as(name) is BYTES}
-
-
-def _lacking(manifest: Manifest) -> dict[str, int]:
-    """How many samples lack each field."""
-    counts = {name: len(manifest) - len(field.size) for name, field in manifest.fields.items()}
-    return {name: count for name, count in counts.items() if count}
+    return 0 if report["ok"] else 1
 
 
 def _format_report(report: dict[str, Any]) -> list[str]:

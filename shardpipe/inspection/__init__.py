@@ -14,7 +14,8 @@ page        the HTML report, styled by page.css
 
 Two other commands do their work here:
 
-verify      reads every sample, and finds what is damaged
+damage      `sp.verify`: what is checked of a member, and the report
+verify      reads every sample for it, in processes
 bench       a loader's speed and memory, and where a sample's time goes
 memory      the memory of a tree of processes; apart from `bench`, since it needs no torch
 """

@@ -20,6 +20,7 @@ from shardpipe.inspection.dry_run import DryRun, share_cut_off, share_padded
 from shardpipe.inspection.overlay import hue_of
 from shardpipe.inspection.tables import format_count
 from shardpipe.inspection.thumbnails import MAX_DRAWN, Rectangle, Thumbnail, map_corners, shown_size
+from shardpipe.manifest.checksums import Checksums
 
 Child = Element | str | None
 
@@ -228,6 +229,8 @@ def draw_column_charts(run: DryRun) -> Iterator[Element]:
     for owner, part in enumerate(run.parts):
         stored = np.sort(part.stored(samples[owners == owner]))
         for name, read in part.selection.view.columns.items():
+            if isinstance(read, Checksums):  # whose spread says nothing
+                continue
             cells = read(stored)
             cells = cells._replace(values=cells.values[cells.present])
             found[name].append(cells._replace(present=cells.present[cells.present]).array())

@@ -16,4 +16,5 @@ view          `View`: some of its samples, with their columns and repeats
 windows/      parts of members as samples, in a manifest of their own
 keys          samples found by key, in bulk
 fingerprints  the same sample recognised in two manifests
+checksums     the column that is the same for exact duplicates
 """

@@ -195,6 +195,16 @@ def assemble(name: str, length: int, pieces: Sequence[Piece]) -> Column:
     return Column(kind, values, missing, labels)
 
 
+def narrow_floats(column: Column) -> Column:
+    """In 32 bits, if that loses nothing. JSON gives every float back with 64."""
+    if column.values.dtype != np.float64:
+        return column
+    with np.errstate(over="ignore"):
+        narrow = column.values.astype(np.float32)
+    is_exact = np.array_equal(narrow, column.values, equal_nan=True)
+    return Column(column.kind, narrow) if is_exact else column
+
+
 def fits_float(values: NDArray[Any]) -> bool:
     """Whether a float64 tells each of them from its neighbours."""
     if values.dtype.kind not in "iu":

@@ -9,6 +9,7 @@ agree too.
 from collections.abc import Callable, Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardpipe.arrays import CHUNK, Flags, Ints, chunks_of
 from shardpipe.codecs.window import WINDOW
@@ -70,6 +71,14 @@ def digest_of(field: FieldTable, rows: Ints | slice) -> Hashes:
     return field.digest[rows].astype(np.uint64)
 
 
+def hash_bounds(bounds: NDArray[np.float64]) -> Hashes:
+    """From [sample, bound]. A bound of 0 adds nothing, and so neither does what is no window."""
+    sums = np.zeros(len(bounds), np.uint64)
+    for place, own in enumerate(bounds.T):
+        sums += hash_mix(own.view(np.uint64), place) * (own != 0)
+    return sums
+
+
 def _sum_members(
     manifest: Manifest, content_of: Callable[[FieldTable, slice], Hashes]
 ) -> Iterator[Hashes]:
@@ -94,13 +103,10 @@ def _sum_members(
 
 
 def _sum_bounds(manifest: Manifest) -> Iterator[Hashes]:
-    """A bound of 0 adds nothing, and so neither does a sample that is no window."""
+    windows = manifest.extras.windows
     for samples in chunks_of(len(manifest)):
-        sums = np.zeros(samples.stop - samples.start, np.uint64)
-        windows = manifest.extras.windows
-        for place, bounds in enumerate(windows.bounds[samples].T if windows else ()):
-            sums += hash_mix(bounds.view(np.uint64), place) * (bounds != 0)
-        yield sums
+        none = np.zeros((samples.stop - samples.start, 0))
+        yield hash_bounds(windows.bounds[samples] if windows else none)
 
 
 def _sort_with_order(hashes: Hashes) -> tuple[Hashes, Ints]:

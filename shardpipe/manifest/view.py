@@ -17,6 +17,7 @@ from shardpipe.codecs.table import has_frames, has_pixels, image_precedence, is_
 from shardpipe.codecs.video.timing import are_clips, clip_columns
 from shardpipe.codecs.window import WINDOW
 from shardpipe.errors import ShardpipeError, abridge, printable
+from shardpipe.manifest.checksums import CHECKSUM, Checksums
 from shardpipe.manifest.columns import Cells, Column, Where
 from shardpipe.manifest.format import Counts
 from shardpipe.manifest.main_image import Presence, clip_members, has_clips, main_members
@@ -73,6 +74,13 @@ class View:
 
     def reader(self, name: object) -> ColumnReader:
         """The reader of a column that a user has named."""
+        if isinstance(name, str) and name == CHECKSUM:
+            read = self.columns.get(name)
+            if read is None or (isinstance(read, Checksums) and not read.are_complete()):
+                raise ShardpipeError(
+                    f"{self.manifest} has no checksums: its samples were indexed before release "
+                    "0.3.0. Run `shardpipe index` on their tars again, which keeps the columns."
+                )
         if not isinstance(name, str) or name not in self.columns:
             way_out = "`shardpipe index` adds others, with --column or --table."
             if clip_members(self.manifest) and not has_clips(self.manifest):
@@ -229,6 +237,9 @@ def built_in_columns(manifest: Manifest) -> dict[str, ColumnReader]:
         heard = partial(_read_by_shape, len(manifest), recordings, seconds)
         shown = columns.get("seconds")
         columns["seconds"] = partial(_read_length, shown, heard) if shown else heard
+    main_fields = [*(manifest.fields[extension] for extension in main), *recordings]
+    if (checksums := Checksums(manifest, main_fields)).are_recorded():
+        columns[CHECKSUM] = checksums
     return columns | {"bytes": partial(_read_bytes, manifest)}
 
 

@@ -15,7 +15,14 @@ import numpy as np
 
 from shardpipe.arrays import Ints
 from shardpipe.errors import ShardpipeError
-from shardpipe.manifest.columns import Column, Piece, UnstorableValue, assemble, cells_of
+from shardpipe.manifest.columns import (
+    Column,
+    Piece,
+    UnstorableValue,
+    assemble,
+    cells_of,
+    narrow_floats,
+)
 from shardpipe.manifest.fingerprints import digest_of, may_be_same, own_extensions
 from shardpipe.manifest.format import PRECOMPUTED, Extras
 from shardpipe.manifest.location import relative
@@ -247,7 +254,7 @@ class _Result:
             if all(name in part.columns for part, _ in self._parts):
                 with suppress(UnstorableValue):  # text in some parts, and numbers in others
                     own = [_value_piece(name, *pair) for pair in self._parts]
-                    columns[name] = _narrow_to_float32(assemble(name, self._count, own))
+                    columns[name] = narrow_floats(assemble(name, self._count, own))
         source = self._sources[0]
         counts = None if source.name else source.view.counts
         counts = counts and counts._replace(group_of=counts.group_of[source.numbers])
@@ -265,13 +272,3 @@ def _value_piece(name: str, part: Part, places: Ints) -> Piece:
     cells, used = part.columns[name], places >= 0
     cells = cells._replace(values=cells.values[used], present=cells.present[used])
     return Piece(places[used], cells, lambda _: str(part.tar))
-
-
-def _narrow_to_float32(column: Column) -> Column:
-    """If that loses nothing. A record is JSON, which gives every float back with 64 bits."""
-    if column.values.dtype != np.float64:
-        return column
-    with np.errstate(over="ignore"):
-        narrow = column.values.astype(np.float32)
-    is_exact = np.array_equal(narrow, column.values, equal_nan=True)
-    return Column(column.kind, narrow) if is_exact else column

@@ -6,20 +6,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors.torch
 import torch
 
-from shardpipe.codecs.arrays import LONE_TENSOR
-from shardpipe.codecs.tensors import as_tensor
 from shardpipe.decode.replay import AXES, VISIT
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
 from shardpipe.fields import GEOMETRY_KEYS, OWN_KEYS
 from shardpipe.job import SIZES_COLUMN, VISIT_COLUMN
+from shardpipe.manifest.checksums import Checksums
 from shardpipe.manifest.columns import MAX_TEXT_BYTES
 from shardpipe.precomputing.share import SourceBatch
 from shardpipe.precomputing.task import Computation
 from shardpipe.selection.catalog import LATENT_AXES, SIZES
 from shardpipe.selection.layout import FIT_RECORD
+from shardpipe.writing.values import as_plain_tensor, encode_json, encode_tensor
 
 SUFFIXES = ("safetensors", "json", "bin")  # for tensors and numbers, documents and text, and bytes
 SIZE_KEYS = (*GEOMETRY_KEYS, "flipped")
@@ -115,7 +114,8 @@ def check_names(names: list[str], task: Computation) -> None:
         taken.add("source")
     for part in task.sources.values():
         taken.update(part.manifest.fields, map(str.lower, part.catalog.values))
-        taken.update(map(str.lower, part.view.columns))
+        columns = part.view.columns.items()  # a value may take the place of the index's checksum
+        taken.update(name.lower() for name, read in columns if not isinstance(read, Checksums))
     ours: dict[str, str] = {}  # the name that each member or column would be of
     for name in names:
         if clash := taken & {name.lower(), *extensions_of(name)}:
@@ -137,31 +137,21 @@ def _sizes_at(columns: Mapping[str, Any], row: int) -> Sizes:
 
 def _add_value(sample: Computed, name: str, value: Any) -> None:
     if name == SIZES:  # every sample has it, so none is without a member
-        sample.members[SIZES] = json.dumps(value, default=_json_number).encode()
+        sample.members[SIZES] = encode_json(value, takes_arrays=False)
         return
     tensor, document, raw = extensions_of(name)
-    if isinstance(value, bool | int | float | np.ndarray | np.number | np.bool_):
-        value = as_tensor(np.asarray(value))
-    if isinstance(value, torch.Tensor):
-        whole = value.detach().cpu().contiguous()
-        sample.members[tensor] = safetensors.torch.save({name: whole}, LONE_TENSOR)
-        if value.numel() == 1 and not value.is_complex():
+    if isinstance(value, bool | int | float | np.ndarray | np.number | np.bool_ | torch.Tensor):
+        sample.members[tensor] = encode_tensor(whole := as_plain_tensor(value), name)
+        if whole.numel() == 1 and not whole.is_complex():
             sample.cells[name] = whole.item()
     elif value is None:
         sample.cells[name] = None
     elif isinstance(value, bytes | bytearray):
         sample.members[raw] = bytes(value)
     else:
-        sample.members[document] = json.dumps(value, default=_json_number).encode()
+        sample.members[document] = encode_json(value, takes_arrays=False)
         if isinstance(value, str) and len(value.encode(errors="replace")) <= MAX_TEXT_BYTES:
             sample.cells[name] = str(value)
-
-
-def _json_number(value: object) -> object:
-    """JSON would lose an array's dtype and shape, so only single numbers are converted."""
-    if isinstance(value, np.number | np.bool_):
-        return value.item()
-    raise TypeError(f"it holds a {type(value).__name__}: return each array under a name of its own")
 
 
 def _split_rows(name: str, value: Any, count: int) -> Any:

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from shardpipe.errors import ShardpipeError, printable
 from shardpipe.manifest.format import RECORDS
 from shardpipe.manifest.location import is_manifest, origin_of
 from shardpipe.manifest.write import destination, make_folder
+from shardpipe.ranks.meeting import NOTES
 from shardpipe.storage.address import Location, as_path
 from shardpipe.storage.files import temporary_beside
 from shardpipe.storage.sequential import look_up_all, open_sequential
@@ -72,6 +73,11 @@ class OutputFolder:
                     self._sizes[name] = os.path.getsize(self.location(name))
         return {name: self._sizes.get(name, -1) for name in tars}
 
+    def has(self, name: str) -> bool:
+        if self.origin:
+            return bool(look_up_all([self.origin.beside(name)])[0])
+        return os.path.exists(self.location(name))
+
     def read(self, name: str) -> bytes:
         try:
             with open_sequential(self.location(name)) as whole:
@@ -104,24 +110,42 @@ class OutputFolder:
             _sync(draft)
             _sync(draft.replace(self.path.parent / name).parent)
 
-    def check_size(self, manifest_bytes: int) -> None:
-        """Refuse, before the work, a result whose index the store would not take."""
+    def check_size(self, size: int) -> None:
+        """Refuse, before the work, a file that the store would not take."""
         if self.origin:
             from shardpipe.storage.remote.requests import check_size
 
-            check_size(self.origin, manifest_bytes)
+            check_size(self.origin, size)
 
     def write(self, name: str, text: str) -> None:
         with self.draft(name) as draft:
             draft.write_text(text)
             self.put({name: draft})
 
+    def remove(self, names: Iterable[str]) -> None:
+        """In order, and whether or not they are there."""
+        for name in names:
+            if self.origin:
+                from shardpipe.storage.remote.requests import delete
+
+                delete(self.origin.beside(name))
+                continue
+            try:
+                (self.path.parent / name).unlink(missing_ok=True)
+            except OSError as error:
+                cause = f"Cannot remove {self.location(name)}: {error.strerror}."
+                raise ShardpipeError(printable(cause)) from None
+
     def sweep(self) -> None:
         """Remove the drafts that killed ranks have left. Call it only when all is stored."""
         if not self.origin:
+            notes = NOTES.replace("/", "/.") + "*"
             for pattern in ".*.tar.*.tmp", f".{MANIFEST}.*.tmp", f"{RECORDS}/.*.tmp":
                 for draft in self.path.parent.glob(pattern):
-                    draft.unlink(missing_ok=True)
+                    if not draft.match(notes):  # living ranks are still rewriting those
+                        draft.unlink(missing_ok=True)
+            with suppress(OSError):  # unless it is in use
+                (self.path.parent / RECORDS).rmdir()
 
 
 def _sync(path: Path) -> None:

@@ -3,12 +3,15 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import BinaryIO
 
+from shardpipe.codecs.table import indexed_as
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.manifest.indexing.members import Measured, ShardIndexer
 from shardpipe.manifest.indexing.shard_scan import ScanOptions, ShardScan
+from shardpipe.storage.compression import unzip_member
 from shardpipe.storage.tar import MAX_NAME_BYTES, why_ignored
 from shardpipe.storage.tar_writer import Permissions, TarWriter, finished_size, replace_dots
 
@@ -16,15 +19,21 @@ BUFFER_BYTES = 1 << 20  # each write to the disk lets go of the GIL, and must wi
 
 
 class ShardWriter:
-    """One shard. `finish` gives what a scan of it with the same `options` would."""
+    """One shard. `finish` gives what a scan of it with the same `options` would.
+
+    A scan lets a clip, a recording or tensors that it cannot read pass. `is_strict` refuses them.
+    """
 
     def __init__(
         self,
         file: BinaryIO,
         options: ScanOptions = ScanOptions(),  # noqa: B008
         permissions: Permissions = Permissions(),  # noqa: B008
+        *,
+        is_strict: bool = False,
     ) -> None:
         self._tar, self._indexer = TarWriter(file, permissions), ShardIndexer(options)
+        self._is_strict = is_strict
         self._keys: set[str] = set()
 
     def __len__(self) -> int:
@@ -52,8 +61,11 @@ class ShardWriter:
             if (extension := extension.lower()) in measured:
                 raise ValueError(f"it has .{extension} twice, since readers ignore case")
             measured[extension] = member = self._indexer.measure(offset, extension, data)
-            if member.fault:
-                raise ValueError(f".{extension}: {member.fault}")
+            fault = member.fault
+            if self._is_strict and not (fault or member.shape):
+                fault = _explain_no_shape(extension, data)
+            if fault:
+                raise ValueError(f".{extension}: {fault}")
         self._tar.write(entries)
         self._indexer.add(key, measured)
         self._keys.add(identity)
@@ -113,6 +125,21 @@ def check_names(key: str, extensions: Iterable[str]) -> None:
             raise ValueError(f'"{extension:.100}" is no extension, such as "jpg" or "tokens.npy"')
         if why := why_ignored(f"{key}.{extension}"):
             raise ValueError(f'readers pass over "{key}.{extension}", as they do all {why}')
+
+
+def _explain_no_shape(extension: str, data: bytes) -> str | None:
+    if not (codec := indexed_as(extension)).is_probed:
+        return None
+    try:
+        content = unzip_member(extension, data)
+        if codec.has_frames:
+            with suppress(ValueError):
+                indexed_as("m4a").probe(content)
+                return None  # it is sound alone, as an MP4 or a WebM may be
+        codec.probe(content) if codec.needs_field else codec.check(content)
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 @lru_cache(1024)

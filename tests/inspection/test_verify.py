@@ -15,6 +15,7 @@ import pytest
 from support import ROOT, run, sample, shardpipe, write_shards, write_tar
 from support.reading import flip, index, samples
 
+import shardpipe as sp
 from shardpipe import cli
 from shardpipe.inspection.verify import TASK_BYTES
 
@@ -152,3 +153,18 @@ def test_its_processes_end_when_it_is_stopped(large, how):
             time.sleep(0.05)
         main.send_signal(how)
         assert main.stdout.read() == b""  # which ends when the last process that shares it does
+
+
+def test_the_function_gives_the_commands_report(tmp_path, capsys):
+    with sp.Writer(tmp_path) as out:
+        out.write({"__key__": "a", "txt": "whole"})
+        out.write({"__key__": "b", "txt": "spoilt", "bin": b""})
+    assert sp.verify(out.manifest)["ok"]
+    tar = tmp_path / "shard-000000.tar"
+    tar.write_bytes(tar.read_bytes().replace(b"spoilt", b"SPOILT"))
+    report = sp.verify(sp.Dataset(out.manifest), decode=True, workers=1)
+    assert not report["ok"] and [fault["key"] for fault in report["faults"]] == ["b"]
+    assert cli.main(["verify", str(out.manifest), "--decode", "--json"]) == 1
+    assert json.loads(capsys.readouterr().out) == report
+    with pytest.raises(sp.ShardpipeError, match="Cannot read the manifest"):
+        sp.verify(tmp_path / "none.json")

@@ -154,7 +154,7 @@ CLEAN = "key,score,lang,ok\n000,5.25,NA,true\n007,,de,false\n010,-1,,\n123,1e3,e
 )
 def test_tables_as_people_save_them(plain, name, content):
     data = with_table(plain, name, content)
-    assert data.columns == ["bytes", "height", "lang", "ok", "score", "width"]
+    assert data.columns == ["bytes", "checksum", "height", "lang", "ok", "score", "width"]
     assert column(data, "score") == [5.25, None, -1, 1000] and column(data, "ok") == [1, 0, None, 1]
     assert column(data, "lang") == ["NA", "de", None, "en"]
 
@@ -208,7 +208,16 @@ def test_pack_records_columns_and_takes_a_condition(tmp_path):
     metadata.write_text(metadata.read_text().replace(",x\n", ",\n"))
     printed(*words)
     data = sp.Dataset(tmp_path / "rows/manifest.json")
-    assert data.columns == ["bytes", "folder", "height", "json_width", "odd", "score", "width"]
+    assert data.columns == [
+        "bytes",
+        "checksum",
+        "folder",
+        "height",
+        "json_width",
+        "odd",
+        "score",
+        "width",
+    ]
 
     data.repeat("score").save(view := tmp_path / "view.json")
     printed("pack", view, "-o", tmp_path / "some", "--where", "score > 0 and width < 19")

@@ -186,7 +186,7 @@ def build_manifest(
             if not (sources or tables or (replaced and replaced.extras.columns)):
                 merged.write(local, origin)
             else:
-                with _write_draft(merged, local) as draft:
+                with write_draft(merged, local) as draft:
                     own = member_columns(draft, merged.scans(), wanted, joins, bool(skip_bad))
                     if listed:
                         _add_windows(draft, merged, listed, joins, bool(skip_bad), bool(windows))
@@ -236,7 +236,7 @@ def _add_windows(
 
 
 @contextmanager
-def _write_draft(merged: Merged, path: Path) -> Iterator[Manifest]:
+def write_draft(merged: Merged, path: Path) -> Iterator[Manifest]:
     """The index alone, in a hidden folder beside `path`, so that columns can be joined to it."""
     with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
         merged.write(Path(folder, path.name))

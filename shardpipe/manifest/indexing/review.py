@@ -15,7 +15,7 @@ from shardpipe.errors import ShardpipeError, abridge, describe, log
 from shardpipe.manifest.indexing.shard_scan import Fault, ShardScan
 
 MAX_LISTED_FAULTS = 1000
-_MAX_FIELDS = 1000
+MAX_FIELDS = 1000
 _MAX_SERIES = 16  # numbered members of a sample, if there are few samples: not cat.0 to cat.999
 
 
@@ -57,7 +57,7 @@ def review(
         undecodable.extend((url, fault) for fault in scan.undecodable)
         for why, (count, first) in scan.ignored.items():
             notes.ignored.setdefault(why, {"count": 0, "first": first})["count"] += count
-        if len(fields) <= _MAX_FIELDS:
+        if len(fields) <= MAX_FIELDS:
             fields |= dict.fromkeys(scan.fields)
             dots.add(url, scan)
 
@@ -70,9 +70,9 @@ def review(
     if not samples:
         ignored = abridge([f"{note['count']:,} {why}" for why, note in notes.ignored.items()])
         raise ShardpipeError(f"The source is empty: its shards hold {ignored or 'no file'}.")
-    if len(fields) > _MAX_FIELDS:
+    if len(fields) > MAX_FIELDS:
         raise choices.refusal(
-            f"The samples have more than the limit of {_MAX_FIELDS:,} different fields, among them "
+            f"The samples have more than the limit of {MAX_FIELDS:,} different fields, among them "
             f"{abridge(list(fields), 5)}.",
             ' If the dots belong to the keys, run `shardpipe index --split last` (split="last").',
         )

@@ -17,6 +17,7 @@ from shardpipe.storage.filetypes import HEAD_BYTES, SHARD_SUFFIXES, identify, wi
 from shardpipe.storage.sequential import look_up_all
 
 MAX_VAIN_LOOKS = 20  # into files with one suffix: a folder may hold a million loose images
+UNWRITTEN = ".unwritten"  # after the name of a tar that stands for all that a Writer still owes
 
 _TAR = f"(?P<tar>[^./][^/]*({'|'.join(map(re.escape, SHARD_SUFFIXES))}))"
 # What stands in the place of a tar that is not there, by the names that tools give it.
@@ -27,6 +28,7 @@ _STAND_INS = {
         re.I,
     ),
     "an unfinished copy": re.compile(rf"\.{_TAR}\.\w{{6}}", re.I),  # rsync's
+    "the mark of a Writer that has not finished": re.compile(_TAR + re.escape(UNWRITTEN)),
     "a piece of a tar": re.compile(rf"{_TAR}[._-](part[._-]?)?(a[a-z]|\d+)", re.I),
     "in a compression that is not read": re.compile(rf"{_TAR}\.(lz4|lz|lzma|lzo|br|z)", re.I),
 }

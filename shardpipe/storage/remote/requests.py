@@ -52,6 +52,20 @@ def upload(files: Mapping[Address, Path]) -> None:
         raise explain_refusal(address, refusal, "written") from None
 
 
+def delete(address: Address) -> None:
+    """Remove an object, if it is there."""
+    retrier, store = Retrier(), store_for(address)
+    send = partial(http.send, "DELETE", headers={}, timeout=retrier.timeout)
+    request = partial(store.request, "DELETE", address)
+    try:
+        retrier.retry(
+            address, lambda: http.release(ask(store, address, request, send, retrier.timeout)[0])
+        )
+    except Refused as refusal:
+        if refusal.status != 404:
+            raise explain_refusal(address, refusal, "removed") from None
+
+
 def _body_headers(file: BinaryIO) -> dict[str, str]:
     """The store checks the body by its MD5, and a bucket with Object Lock takes none without."""
     md5 = hashlib.md5(usedforsecurity=False)

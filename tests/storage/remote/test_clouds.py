@@ -97,6 +97,20 @@ def test_a_prefix_may_have_a_dot_and_a_marker_and_a_shard_any_name(s3):
     assert expand("s3://bucket/shard.001") == ["s3://bucket/shard.001"]
 
 
+def test_a_writer_fills_and_replaces_a_folder(s3):
+    folder = "s3://bucket/my shards"
+    for count in 12, 2:
+        with sp.Writer(folder, shard_size=10_240, overwrite=True) as out:
+            for number in range(count):
+                out.write({"__key__": number, "cls": number}, {"odd": number % 2})
+            with pytest.raises(sp.ShardpipeError, match="is at work"):
+                sp.Writer(folder)
+        data = sp.Dataset(out.manifest).where("odd == 1")
+        assert [sample["cls"] for sample in data] == list(range(1, count, 2))
+    listed = s3.list_objects_v2(Bucket="bucket", Prefix="my shards/")["Contents"]
+    assert sorted(own["Key"].rpartition(".")[2] for own in listed) == ["json", "tables", "tar"]
+
+
 def test_azures_folders_are_no_shards(server, setenv):
     setenv(AZURE_STORAGE_ACCOUNT="a", AZURE_STORAGE_SAS_TOKEN="sig=hush")
     setenv(AZURE_STORAGE_SERVICE_ENDPOINT=server.url)

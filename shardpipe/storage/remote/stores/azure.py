@@ -79,7 +79,7 @@ class Azure(Store):
                     account.credential.account_name,
                     address.root,
                     key,
-                    permission="cw" if method == "PUT" else "rl",
+                    permission={"PUT": "cw", "DELETE": "d"}.get(method, "rl"),
                     expiry=datetime.now(timezone.utc) + timedelta(hours=1),
                 )
             except ValueError:

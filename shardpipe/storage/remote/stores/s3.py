@@ -16,7 +16,7 @@ from shardpipe.storage.remote.http import Refused, Request
 from shardpipe.storage.remote.stores.base import Fetch, Store, list_s3_keys
 from shardpipe.storage.retry import TransientError
 
-_OPERATIONS = {"GET": "get_object", "PUT": "put_object"}
+_OPERATIONS = {"GET": "get_object", "PUT": "put_object", "DELETE": "delete_object"}
 _WRONG_REGION = re.compile(r"Authorization(Header|Query)|IllegalLocationConstraint")
 _BUSY = re.compile(r"Throttl|LimitExceeded|IDPCommunicationError")  # STS sends these as HTTP 400
 
