@@ -36,6 +36,7 @@ class WindowManifest(Manifest):
         vars(self).update(vars(files))  # the shards, and all else that windows do not change
         self._files, self._cuts, self._runs, self._left_out = files, cuts, cuts.runs, left_out
         self.dataset = hashlib.sha256(f"{files.dataset} {cuts.name}".encode()).hexdigest()[:32]
+        self.table_columns = cuts.columns  # which no checksum in `head` covers
         self.block = 1  # windows are shuffled singly, or a batch would be all of one file
         self.head = files.head | {"dataset": self.dataset, "samples": len(self), "block": 1}
         self.head["left_out"] = files.head["left_out"] + left_out
