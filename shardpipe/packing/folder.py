@@ -300,6 +300,8 @@ def _no_image_error(root: Path, files: list[str]) -> ShardpipeError:
             way_out = "For tar shards, run `shardpipe index` and pack their manifest."
         elif what.kind == "archive":
             way_out = "Unpack it first."
+        elif first.lower().endswith(".parquet"):
+            way_out = "To pack the files that it embeds, give a pattern such as 'data/*.parquet'."
         return ShardpipeError(f"{found} that can be read: {first} is {what.name}. {way_out}")
     return ShardpipeError(f"{found}. Pictures are known by their extension, as .jpg or .png.")
 

@@ -72,6 +72,7 @@ _REFUSAL = re.compile(
 _TO_SHARDS: dict[Kind, str] = {
     "picture": "`shardpipe pack` writes shards from a folder of them",
     "video": "`shardpipe pack --video` writes shards from a folder of them",
+    "audio": "`shardpipe pack` writes shards from a folder of them",
     "archive": "unpack it, and store it as a tar, plain or with gzip, xz, zstd or bzip2",
     "table": "convert it to tar shards",
     "records": "convert it to tar shards",
@@ -92,6 +93,8 @@ def identify(start: bytes = b"", name: str = "") -> FileType | None:
 
 def with_advice(what: FileType) -> str:
     """A file's type, followed by the way from it to shards if there is one."""
+    if what == _BY_SUFFIX["parquet"]:
+        return f"{what.name} (`shardpipe pack` writes shards from the files that it embeds)"
     return f"{what.name} ({_TO_SHARDS[what.kind]})" if what.kind in _TO_SHARDS else what.name
 
 
