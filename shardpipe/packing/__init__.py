@@ -9,9 +9,12 @@ The call
     arguments   their values, and their names in messages
 
 Listing the samples
-    source      tells a folder, a COCO file and a manifest apart, and lists a manifest's samples
+    source      tells a folder, Parquet, a COCO file and a manifest apart
+    indexed     the samples of a manifest
+    parquet/    the rows of Parquet files, in parts
     folder      the samples of a folder, put together with the files below
     files       finding and reading the files, and making keys of their names
+    sidecars    which files are samples, and which are members of the one beside them
     metadata    a sample for each row of a table, with its caption and its columns
     labels      class numbers, from folders or from a column
     coco        a sample for each image of a COCO file
@@ -27,6 +30,7 @@ Writing them
     order       each sample's split, its place in the shuffle, and its shard
     parts       reading, checking and resizing samples on threads, and storing a part
     shards      the shards, from the stored parts
+    members     the members' roles, and the `fields` that reads them
     summary     the manifests with their columns, and the result
     resize      a sample's images fitted to their bucket, as a stream would fit them
     boxes       its boxes and their extras moved with them

@@ -163,13 +163,6 @@ def test_a_bad_flag_gets_one_line(photos, tmp_path, flags, cause):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_folder_of_recordings_is_sent_to_tar(tmp_path):
-    for name in "a.wav", "b.wav", "metadata.jsonl":
-        (tmp_path / name).write_text("{}")
-    message = refusal("pack", tmp_path, "-o", tmp_path / "out")
-    assert "a.wav is an audio file" in message and "put them in a tar" in message
-
-
 def test_a_bad_source_gets_one_line(tmp_path):
     assert "holds no picture" in refusal("pack", tmp_path, "-o", tmp_path / "out")
     assert "is none of these" in refusal("pack", tmp_path / "gone", "-o", tmp_path / "out")
