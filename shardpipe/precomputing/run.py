@@ -107,7 +107,8 @@ def precompute(
 
     A value that is a single number in every row, or text of up to 255 bytes, is also a column.
     Captions and other members that average up to 64 KiB are copied beside the values, so training
-    on the values does not need the source's shards.
+    on the values does not need the source's shards. If all values are single numbers, nothing is
+    copied, and the tars hold them end to end, where only the manifest finds them.
 
     **Reading the result.** With no `fields`, a stream gives the values by name and the source's
     other members, but no image or video, and none of the masks and boxes that `pack` has recorded.
