@@ -33,16 +33,16 @@ class SampleReader:
     """
 
     def __init__(self, manifest: Manifest, cache: Cache) -> None:
-        self._manifest, self._cache = manifest, cache
+        self._manifest, self.cache = manifest, cache
         self._keys: KeyIndex | None = None
         self._reader: Reader | None = None
         self._tools: tuple[Selection, Recipe] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SampleReader, (self._manifest, self._cache)
+        return SampleReader, (self._manifest, self.cache)
 
     def for_manifest(self, manifest: Manifest) -> "SampleReader":
-        return SampleReader(manifest, self._cache)
+        return SampleReader(manifest, self.cache)
 
     def key_index(self) -> KeyIndex:
         self._keys = self._keys or KeyIndex(self._manifest)
@@ -119,7 +119,7 @@ class SampleReader:
 
     def _open_reader(self) -> Reader:
         if self._reader is None:
-            self._reader = Reader.for_shards(self._manifest.shards, self._cache)
+            self._reader = Reader.for_shards(self._manifest.shards, self.cache)
         return self._reader
 
 

@@ -17,15 +17,20 @@ from shardpipe.manifest.read import Manifest
 from shardpipe.manifest.view import View
 from shardpipe.manifest.windows.cuts import Cuts, ListedCuts, cut_regularly
 from shardpipe.manifest.windows.manifest import WindowManifest
+from shardpipe.manifest.windows.shapes import cut_shapes
 from shardpipe.manifest.windows.stored import FILE
 from shardpipe.manifest.windows.tables import cut_by_table
 from shardpipe.selection.catalog import catalog_of
+from shardpipe.selection.stored import origin_of, store_for
+from shardpipe.storage.cache.folder import Cache
 
 MAX_NAMED = 100_000  # of those that are left out; any others are only counted
 
 
-def cut_view(files: View, table: Any = None, length: Any = None, step: Any = None) -> View:
-    """The arguments are those of `Dataset.windows`."""
+def cut_view(
+    files: View, table: Any = None, length: Any = None, step: Any = None, cache: Cache | None = None
+) -> View:
+    """The arguments are those of `Dataset.windows`. The `cache` keeps the shapes of very many."""
     if not len(files):
         raise ShardpipeError(f"The view of {files.manifest} has no sample to take windows of.")
     cuts = _choose_cuts(files.manifest, table, length, step)
@@ -35,6 +40,10 @@ def cut_view(files: View, table: Any = None, length: Any = None, step: Any = Non
     left_out = _report_left_out(
         files, cuts, np.flatnonzero(is_given & (runs.lengths == 0)), bad, good
     )
+    if not cuts.cut_shapes:
+        whole = View(files.manifest)
+        store = store_for(cache, len(runs), lambda: origin_of(whole), lambda: cuts.name)
+        cuts.cut_shapes = store.get("shapes", (), lambda: cut_shapes(files.manifest, cuts))
     manifest, counts = WindowManifest(files.manifest, cuts, left_out), files.counts
     return View(
         manifest,

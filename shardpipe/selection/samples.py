@@ -28,13 +28,7 @@ from shardpipe.plan.population import Population
 from shardpipe.plan.sequence import Repeats, Share
 from shardpipe.plan.store import Store
 from shardpipe.selection.catalog import catalog_of
-from shardpipe.selection.filters import (
-    SPLIT,
-    OnLeftOut,
-    SampleFilter,
-    explain_mixed_splits,
-    presence_in,
-)
+from shardpipe.selection.filters import OnLeftOut, SampleFilter, explain_mixed_splits, presence_in
 from shardpipe.selection.grouping import Grouping, shape_numbers
 from shardpipe.selection.layout import (
     Columns,
@@ -43,7 +37,7 @@ from shardpipe.selection.layout import (
     recorded_fields,
     with_masks,
 )
-from shardpipe.selection.stored import digest_of, store_for
+from shardpipe.selection.stored import digest_of, origin_of, store_for
 from shardpipe.storage.cache.folder import Cache
 from shardpipe.storage.shard import Extents
 from shardpipe.storage.stretches import LARGE_BYTES
@@ -284,13 +278,9 @@ class Selection(BaseSelection):
 
     @cached_property
     def _origin(self) -> str:
-        view, manifest = self.given, self.manifest
-        # The JSON has the checksum of the tables, but windows may have columns from elsewhere.
-        columns = list(map(manifest.extras.columns.get, [self.grouping.measured or "", SPLIT]))
-        own = {name: value for name, value in view.__getstate__().items() if name != "manifest"}
-        data = str(manifest), json.dumps(manifest.head), manifest.roles, columns, own
         settings = self.fields, self.layout, self.decode, self.grouping
-        return digest_of([data, settings, self._training, self._skip, self._first_rules])
+        rules = self._training, self._skip, self._first_rules
+        return digest_of([origin_of(self.given), settings, rules])
 
     def _select(self, on_left_out: OnLeftOut | None) -> "_Selected":
         """All the work that takes a pass over the samples."""

@@ -1,9 +1,10 @@
 """Keeps what is worked out for a large dataset in the cache, under a digest of all that went in.
 
-That is its selection, and each epoch's plan. docs/internals/order.md says what a user sees of it.
+That is its views, a stream's selection, and each epoch's plan. See docs/internals/order.md.
 """
 
 import hashlib
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from enum import Enum
 from functools import cache, cached_property
@@ -14,8 +15,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from shardpipe.arrays import LazyArray, chunks_of
+from shardpipe.arrays import CHUNK, LazyArray, chunks_of
 from shardpipe.fields import BaseField
+from shardpipe.manifest.view import View
+from shardpipe.manifest.windows.manifest import WindowManifest
 from shardpipe.plan.store import NO_STORE, Store, Value
 from shardpipe.storage.cache.folder import Cache
 from shardpipe.storage.cache.plans import PlanFile
@@ -55,12 +58,28 @@ def store_for(
         return NO_STORE
     try:
         return CachedStore(cache, digest_of(data()), digest_of(settings()))
-    except UnknownCode:
+    except NoDigest:
         return NO_STORE
 
 
-class UnknownCode(Exception):
-    """An object of a user's own class, which may do something else in the next run."""
+def origin_of(view: View) -> object:
+    """All that a view was made from, for a digest. A manifest's JSON has its tables' checksum."""
+    manifest = view.manifest
+    table = manifest.table_columns if isinstance(manifest, WindowManifest) else None
+    own = {name: value for name, value in view.__getstate__().items() if name != "manifest"}
+    return str(manifest), json.dumps(manifest.head), manifest.roles, table, own
+
+
+def derived(view: View, cache: Cache, make: Callable[..., Value], *arguments: object) -> Value:
+    """`make(view, *arguments)`, which gives views of the same manifest, and warns of nothing."""
+    store = store_for(cache, len(view.manifest), lambda: origin_of(view), lambda: arguments)
+    given = view.manifest, view.samples, view.added, view.own_counts
+    series = getattr(make, "func", make).__name__
+    return store.get(series, (), lambda: make(view, *arguments), given)
+
+
+class NoDigest(Exception):
+    """For an object of a user's own class, which may act otherwise next time, or a huge list."""
 
 
 def digest_of(facts: object) -> str:
@@ -74,16 +93,17 @@ def digest_of(facts: object) -> str:
 def _pieces(value: object) -> Iterator[str | memoryview]:
     if value is None or isinstance(value, str | bytes | Number | Enum | np.generic):
         yield ascii(value)
-    elif isinstance(value, np.ndarray | LazyArray):
+    elif isinstance(value, np.ndarray | LazyArray) and value.dtype.kind in "biuf":
         yield f"{value.dtype}{value.shape}"
-        yield from (np.ascontiguousarray(value[some]).data for some in chunks_of(len(value)))
+        rows = value if value.shape else value.reshape(1)
+        yield from (np.ascontiguousarray(rows[some]).data for some in chunks_of(len(rows)))
     elif isinstance(value, np.dtype):
         yield str(value)
     elif isinstance(value, Set):
         yield str(sorted(map(digest_of, value)))
     elif isinstance(value, Mapping):
         yield from _pieces(list(value.items()))
-    elif isinstance(value, tuple | list):
+    elif isinstance(value, tuple | list) and len(value) <= CHUNK:
         yield f"{len(value)} items"
         for item in value:
             yield from _pieces(item)
@@ -95,7 +115,7 @@ def _pieces(value: object) -> Iterator[str | memoryview]:
             elif not isinstance(getattr(kind, name, None), cached_property):
                 yield from _pieces((name, own))
     else:
-        raise UnknownCode
+        raise NoDigest
 
 
 @cache

@@ -74,7 +74,7 @@ class TrainStream(Stream):
         group: The data-parallel process group, or that dimension of a device mesh, in place of
             `rank` and `world_size`. `batch_size` is then that of one replica of the model.
         cache_dir: A folder for a disk cache of remote shards. Compressed shards are unpacked there
-            too, and `Decode(cache=True)` keeps its images there.
+            too, `Decode(cache=True)` keeps its images there, and a large dataset its plans.
         cache_size: The most bytes that the disk cache may take.
         remote: A `Remote`, with settings for shards in an object store or on a web server.
         seed: The seed of the order, the crops and the transforms. It must be the same on all ranks.
