@@ -52,7 +52,8 @@ class Workspace:
                 except TimeoutError:
                     raise self._busy_error("") from None
                 self._remove_other_jobs()
-                if count := len(_finished_tasks(self.folder)):
+                is_first = not (self._ranks and self._ranks.rank)
+                if is_first and (count := len(_finished_tasks(self.folder))):
                     log.info(
                         printable(f"Going on from {count:,} finished part(s) in {self._output}.")
                     )

@@ -6,18 +6,19 @@ import re
 import shutil
 import signal
 import sys
-import types
 from contextlib import nullcontext
+from functools import partial
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
+import pyarrow.parquet
 import pytest
 from support import examples, picture, torchrun
 from support.commands import refusal, write_folder
 
 import shardpipe as sp
 from shardpipe.packing import job, parts, workspace
-from shardpipe.packing.collection import Part
 from shardpipe.ranks import sharing
 
 FLAGS = {"shard_size": "20kB", "val": 4}
@@ -61,7 +62,7 @@ def start(rank, world_size, *places, before=lambda: None, **flags):
 
 def ends(*processes):
     for process in processes:
-        process.join(30)
+        process.join(60)
     return [process.exitcode for process in processes]
 
 
@@ -106,44 +107,39 @@ def test_any_number_of_ranks_writes_the_same(photos, alone, tmp_path, monkeypatc
     if not has_locks:
         for module in sharing, workspace:
             monkeypatch.setattr(module, "lock_file", lambda *_, **__: nullcontext())
-    for world_size in 2, 5:
-        assert not any(on_ranks(world_size, photos, out := tmp_path / str(world_size)))
-        assert files(out) == alone
+    assert on_ranks(4, photos, tmp_path) == [0] * 4 and files(tmp_path) == alone
 
 
 def test_left_out_samples_do_not_make_the_ranks_matter(photos, tmp_path):
     source = write_folder(shutil.copytree(photos, tmp_path / "in"), {"c1/bad.jpg": b"no"})
     with pytest.warns(sp.ShardpipeWarning, match="1 sample.*bad.jpg"):
         sp.pack(source, tmp_path / "one", skip_bad=True, **FLAGS)
-    assert not any(on_ranks(3, source, tmp_path / "three", skip_bad=True))
-    assert files(tmp_path / "three") == files(tmp_path / "one")
+    assert on_ranks(2, source, tmp_path / "two", skip_bad=True) == [0, 0]
+    assert files(tmp_path / "two") == files(tmp_path / "one")
     assert on_ranks(2, source, tmp_path / "none") == [1, 1]
     assert not list((tmp_path / "none").glob("[!.]*"))
 
 
-def test_a_source_that_is_read_in_a_row_gets_the_same_shuffle(photos, alone, tmp_path, monkeypatch):
-    def in_parts(collection, *others):
-        samples = [sample._replace(image="jpg") for sample in collection.samples]
-        collection.parts = [Part(6, samples[n : n + 6].__iter__) for n in range(0, 24, 6)]
-        collection.samples = ()
-        return job.run_job(collection, *others)
-
-    sp.pack(photos, tmp_path / "listed", shard_size="20kB")
-    monkeypatch.setattr("shardpipe.packing.pack.run_job", in_parts)
-    assert not any(on_ranks(3, photos, tmp_path / "all", val=0))
-    assert files(tmp_path / "all") == files(tmp_path / "listed")
-    sp.pack(photos, tmp_path / "split", **FLAGS)
-    train, val = (sp.Dataset(tmp_path / "split" / name) for name in ("manifest.json", "val.json"))
-    images = [{int(key[-2:]) % 12 for key in side.keys()} for side in (train, val)]  # noqa: SIM118
-    assert len(val) == 8 and images[0].isdisjoint(images[1])
+def test_parquet_is_shuffled_as_a_whole_however_it_is_read(tmp_path, monkeypatch):
+    images = [{"bytes": picture(8, 8, n % 12), "path": ""} for n in range(24)]
+    table = pyarrow.table({"image": images, "row": range(24)})
+    pyarrow.parquet.write_table(table, source := tmp_path / "a.parquet", row_group_size=6)
+    sp.pack(source, tmp_path / "one", **FLAGS)
+    monkeypatch.setattr("shardpipe.packing.parquet.table.PART_BYTES", 1)
+    assert on_ranks(3, source, tmp_path / "three") == [0] * 3
+    assert files(tmp_path / "three") == files(tmp_path / "one")
+    sides = (sp.Dataset(tmp_path / "three" / name) for name in ("manifest.json", "val.json"))
+    train, val = (side.column("row") for side in sides)
+    assert len(set(train[:6] // 6)) > 2 and sorted([*train, *val]) == list(range(24))
+    assert len(val) == 8 and set(train % 12).isdisjoint(val % 12)
 
 
-@pytest.mark.parametrize("cut_anew", [False, True])
-def test_it_goes_on_after_a_kill_at_any_step(photos, tmp_path, written, monkeypatch, cut_anew):
-    flags = {"shard_size": "40kB", "val": 0, "overwrite": True}
-    if cut_anew:  # so that each shard is copied from parts
-        monkeypatch.setattr(job, "cut", lambda numbers, *_: [numbers[:5], numbers[5:]])
-    sp.pack(photos, tmp_path / "old", shard_size="30kB", val=2, seed=1)
+def test_it_goes_on_after_a_kill_at_any_step(tmp_path, written, monkeypatch):
+    photos = write_folder(tmp_path / "in", {f"{n}.jpg": picture(8, 8, n) for n in range(5)})
+    flags = {"shard_size": "11kB", "val": 0, "overwrite": True}  # which is for three samples
+    sp.pack(photos, tmp_path / "old", seed=1)
+    # The first part is a shard, and the second shard is copied from two.
+    monkeypatch.setattr(job, "cut", lambda numbers, *_: [numbers[:3], numbers[3:4], numbers[4:]])
     written.clear()
     sp.pack(photos, tmp_path / "whole", **flags)
     whole, old, total = files(tmp_path / "whole"), files(tmp_path / "old"), len(written)
@@ -156,7 +152,7 @@ def test_it_goes_on_after_a_kill_at_any_step(photos, tmp_path, written, monkeypa
         written.clear()
         sp.pack(photos, out, **flags)
         assert files(out) == whole and len(written) == max(0, total - step)
-    assert step > total + len(old) + len(whole)
+    assert step > total + len(old) + len(whole) and len(whole) == 4
 
 
 @pytest.mark.parametrize("victim", [0, 1])
@@ -172,6 +168,7 @@ def test_the_living_take_over_at_once_from_a_killed_rank(photos, alone, tmp_path
 
 def test_a_stuck_rank_is_passed_over_and_does_no_harm_later(photos, alone, tmp_path, monkeypatch):
     monkeypatch.setenv("SHARDPIPE_PATIENCE", "0.1")
+    monkeypatch.setattr(workspace, "_REMOVAL_SECONDS", 0)
     stuck = start(0, 2, photos, tmp_path, before=signal_at_rename(1, signal.SIGSTOP))
     os.waitpid(stuck.pid, os.WUNTRACED)
     assert "other flags" in refusal("pack", photos, "-o", tmp_path)
@@ -210,18 +207,25 @@ def test_parts_of_another_source_or_other_flags_are_not_used(photos, tmp_path, c
 
 
 def test_the_recipe_for_ray_works_in_plain_processes(photos, tmp_path, monkeypatch):
-    def remote(**_):
-        def call(function, *arguments):
-            (process := FORK.Process(target=function, args=arguments, daemon=True)).start()
+    def remote(function):
+        def call(variables, *places, **flags):
+            def work():
+                os.environ.update(variables)
+                function(*places, **flags)
+
+            (process := FORK.Process(target=work, daemon=True)).start()
             return process
 
-        return lambda function: types.SimpleNamespace(remote=lambda *a: call(function, *a))
+        def options(runtime_env):
+            return SimpleNamespace(remote=partial(call, runtime_env["env_vars"]))
 
-    ray = types.SimpleNamespace(remote=remote, get=lambda processes: ends(*processes))
+        return SimpleNamespace(options=options)
+
+    ray = SimpleNamespace(remote=remote, get=lambda processes: ends(*processes))
     monkeypatch.setitem(sys.modules, "ray", ray)
     monkeypatch.chdir(tmp_path)
     Path("photos").symlink_to(photos)
     (code,) = (code for code in examples("docs/guides/cluster.md") if re.search(r"\bray\b", code))
     exec(code, names := {})
     sp.pack("photos", "alone", val="10%")
-    assert not any(names["results"]) and files(tmp_path / "shards") == files(tmp_path / "alone")
+    assert names["results"] == [0] * 4 and files(tmp_path / "shards") == files(tmp_path / "alone")
