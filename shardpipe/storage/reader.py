@@ -203,11 +203,11 @@ def _check_size(size: int) -> None:
 def check_unchanged(extent: Extent, header: bytes | None, written_to: bool) -> None:
     """Given the tar header before a member that failed its check: raises if the shard changed.
 
-    A part of a member has no header before it.
+    A part of a member has no header before it, and neither has one inside a block.
     """
     if written_to:
         cause = "was written to while it was in use"
-    elif header is not None and not states_size(header, extent.size):
+    elif header is not None and not (extent.offset % TAR_BLOCK or states_size(header, extent.size)):
         cause = f"no longer has the tar header that it had at byte {extent.offset - TAR_BLOCK:,}"
     else:
         return
