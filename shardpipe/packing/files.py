@@ -162,7 +162,7 @@ class NameMatcher:
 
 
 def fold_name(name: str) -> str:
-    return unicodedata.normalize("NFC", as_utf8(name)).casefold()
+    return (name if name.isascii() else unicodedata.normalize("NFC", as_utf8(name))).casefold()
 
 
 def as_utf8(name: str) -> str:

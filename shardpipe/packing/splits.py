@@ -12,7 +12,7 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardpipe.codecs.table import is_spatial
@@ -186,17 +186,27 @@ def by_lists(
 
 def by_loose_lists(root: Path, pictures: list[str]) -> Iterator[SplitDeclaration]:
     """Text files in or beside the source that have a split in their name, and list its images."""
-    captions = {name for path in map(PurePosixPath, pictures) for name in (path.name, path.stem)}
+    names = set(map(posixpath.basename, pictures))
+    captions = names | {posixpath.splitext(name)[0] for name in names}
     for folder in _folders_of_lists(Path(os.path.abspath(root))):
         lists = defaultdict(list)
-        for path in sorted(folder.glob("*.txt")):
+        stems = {name[:-4] for name in _names_in(folder) if name.endswith(".txt")}
+        for path in sorted(folder / f"{stem}.txt" for stem in stems - captions):
             split = "".join(splits_in(re.sub("(?i)list", " ", path.stem)))
-            if split and path.stem not in captions and _can_be_list(path):
+            if split and _can_be_list(path):
                 lists[split].append(path)
         if files := sorted(path for paths in lists.values() for path in paths):
             by = f"the lists {abridge([os.path.relpath(path) for path in files], 4)}"
             first = sorted(lists[min(lists, key=_training_first)], key=lambda p: len(p.name))
             yield by_lists(by, lists, root, pictures)._replace(lists=first)
+
+
+def _names_in(folder: Path) -> list[str]:
+    """As plain text, since a `Path` for each caption would take longer than to read it."""
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
 
 
 def by_names(pictures: list[str]) -> Iterator[SplitDeclaration]:
