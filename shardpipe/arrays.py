@@ -24,7 +24,7 @@ def tally(values: Ints, length: int) -> Ints:
         return _tally_bytes(values, length)
     counts = np.zeros(length, np.int64)
     for some in chunks_of(len(values)):
-        np.add.at(counts, values[some], 1)
+        np.add.at(counts, values[some].astype(np.intp), 1)
     return counts
 
 
