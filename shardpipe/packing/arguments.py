@@ -21,8 +21,8 @@ _FLAG = re.compile(
 )
 # After a flag, these go on with the sentence. Any other word is the flag's value.
 _PROSE = re.compile(
-    r"an?|and|are|as|asks|cannot|each|finds|for|if|is|leaves|matches|must|names|needs|or|says"
-    r"|stores|takes|that|the|to|with|would"
+    r"an?|and|are|as|asks|cannot|each|finds|for|gives|if|is|leaves|matches|must|names|needs|or"
+    r"|says|stores|takes|that|the|to|with|would"
 )
 
 
