@@ -11,6 +11,7 @@ from shardpipe.arrays import Ints, narrowest, occurring, ranges
 from shardpipe.arrays import tally as tally
 from shardpipe.plan.buckets import Buckets, frame_counts, nearest, tier_numbers
 from shardpipe.plan.lengths import Edges
+from shardpipe.plan.store import Store
 
 MAX_COMMON = 256  # buckets: one is rare if it holds less than one in so many of all items
 MAX_COMPARED = 12  # buckets: to compare with each of so few is quicker than a look-up
@@ -165,10 +166,18 @@ class Population:
     @cached_property
     def rare_samples(self) -> RareLists:
         """The samples of each rare bucket. The first use takes a pass over all samples."""
+        return self._list_rare_samples()
+
+    def prepare_rare_samples(self, store: Store) -> None:
+        """Spare their first use that pass."""
+        if "rare_samples" not in vars(self):
+            vars(self)["rare_samples"] = store.get("rare samples", (), self._list_rare_samples)
+
+    def _list_rare_samples(self) -> RareLists:
         lists = RareLists(self.bucket_sizes, narrowest(len(self)))
         rare_shapes = lists.is_rare[self.nearest]
         buckets = self.nearest.astype(np.min_scalar_type(self.bucket_count))
-        for start in range(0, len(self), CHUNK):
+        for start in range(0, len(self) if len(lists) else 0, CHUNK):
             shapes = self.shape_of[start : start + CHUNK]
             found = np.flatnonzero(rare_shapes.take(shapes))
             lists.extend(start + found, buckets[shapes[found]])

@@ -144,6 +144,7 @@ class TrainPlan:
         return -(-self._visits // (self.step_size.sizes[0] * self.step_size.lanes))
 
     def _ready_segment(self, start: Position) -> BaseSegment:
+        self.population.prepare_rare_samples(self._store)  # for the fillers that end an epoch
         segment = self._new_segment(start)
         segment.batch(0)
         return segment

@@ -107,7 +107,7 @@ def _pieces(value: object) -> Iterator[str | memoryview]:
         yield f"{len(value)} items"
         for item in value:
             yield from _pieces(item)
-    elif (kind := type(value)).__module__.startswith("shardpipe."):
+    elif (kind := type(value)).__module__.startswith("shardpipe.") and hasattr(value, "__dict__"):
         yield kind.__qualname__
         for name, own in vars(value).items():
             if isinstance(value, BaseField) and callable(own):

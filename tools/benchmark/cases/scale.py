@@ -217,9 +217,10 @@ def _stream(
     rank: int = 0,
     **arguments: Any,
 ) -> sp.TrainStream | sp.ValStream:
-    source = source if windows is None else sp.Dataset(source).windows(**windows)
-    source = sp.Dataset(source).where(where) if where else source
-    source = sp.Dataset(source).repeat(repeat) if repeat else source
+    dataset = partial(sp.Dataset, source, cache_dir=arguments.get("cache_dir"))
+    source = source if windows is None else dataset().windows(**windows)
+    source = dataset().where(where) if where else source
+    source = dataset().repeat(repeat) if repeat else source
     kind = sp.ValStream if "resume" in arguments else sp.TrainStream
     arguments = {"batch_size": BATCH_SIZE} | arguments
     return kind(source, **arguments, decode=False, rank=rank, world_size=RANKS)
