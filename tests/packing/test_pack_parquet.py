@@ -164,6 +164,12 @@ def test_masks_and_pairs_follow_a_resize(pack_table, out):
     assert "its mask" in pack_table(columns, "--without=after", "--mask=annotation", run=refusal)
 
 
+def test_empty_masks_and_times_in_nanoseconds(pack_table, out):
+    masks, times = pa.array([None], pa.binary()), pa.array([1], pa.timestamp("ns"))
+    pack_table({"image": images(1), "mask": masks, "time": times}, "--mask=mask")
+    assert json.loads(member(out, "json")[0]) == {"time": "1970-01-01 00:00:00.000000001"}
+
+
 def test_bad_rows_stop_the_run_or_are_left_out(pack_table, out):
     cells = [
         image(),

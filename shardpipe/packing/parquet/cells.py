@@ -134,6 +134,14 @@ def holds_numbers(form: Any, fixed: bool) -> bool:
     )
 
 
+def as_python(batch: Any) -> list[dict[str, Any]]:
+    """The rows of a record batch. Times in nanoseconds, which Python lacks, become text."""
+    for number, field in enumerate(batch.schema):
+        if getattr(field.type, "unit", None) == "ns":
+            batch = batch.set_column(number, field.name, batch.column(number).cast("string"))
+    return list(batch.to_pylist())
+
+
 def as_npy(cell: Any) -> bytes:
     """From an array of one row, whose type `holds_numbers`. It keeps that type of number."""
     if hasattr(cell, "to_numpy_ndarray"):  # Arrow's own tensor

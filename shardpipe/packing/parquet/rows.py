@@ -30,6 +30,7 @@ from shardpipe.packing.parquet.cells import (
     Kind,
     Place,
     as_npy,
+    as_python,
     format_of,
     guess_format,
     holds_numbers,
@@ -139,7 +140,7 @@ class SampleMaker:
         """Each row of a record batch, or why it cannot be read. Arrays stay as Arrow has them."""
         try:
             plain = [name for name in batch.schema.names if name not in self._arrays]
-            rows = batch.select(plain).to_pylist() if plain else [{} for _ in range(len(batch))]
+            rows = as_python(batch.select(plain)) if plain else [{} for _ in range(len(batch))]
         except (ValueError, OverflowError) as error:  # text that is no UTF-8, or an absurd date
             if len(batch) == 1:
                 return [ValueError(f"one of its cells cannot be read: {error}")]
@@ -255,7 +256,9 @@ class SampleMaker:
     def _check_pairs(self) -> None:
         """A mask that is read as an image would have its classes blended."""
         for name, pairing in self._pairs.items():
-            if name not in self._arrays and (name,) not in self._files:
+            places = [place for place in self._files if place[0] == name]
+            is_empty = name in self._with_files and not places  # as a test split's masks may be
+            if not (name in self._arrays or is_empty or places == [(name,)]):
                 raise ShardpipeError(
                     f"{pairing.flag} needs a column with one embedded file or array in each row."
                 )
