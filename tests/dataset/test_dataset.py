@@ -82,7 +82,7 @@ def test_conditions(six, condition, expected):
 @pytest.mark.parametrize(
     ("condition", "message"),
     [
-        ("scor > 2", "no column 'scor'.*bytes, class, height, lang"),
+        ("scor > 2", "no column 'scor'.*bytes, checksum, class, height, lang"),
         ("lang == en", "put it in quotes"),
         ("lang > 2", '"lang" holds text'),
         ("score == '2'", '"score" holds numbers'),
@@ -307,7 +307,7 @@ def test_damaged_columns_are_refused(six, tmp_path):
 def test_what_is_printed(data, six):
     view = six.with_column("note", ["<b>"] * 6).repeat(1.5)
     assert "6 of the 60 samples" in repr(view) and "9 visits" in repr(view)
-    assert "fields: jpg, txt; columns: bytes, class" in repr(view)
+    assert "fields: jpg, txt; columns: bytes, checksum, class" in repr(view)
     assert "<td>00004</td>" in view._repr_html_() and "<b>" not in view._repr_html_()
     source = sp.Timeline({0: sp.Mix({"a": (six, 1), "b": (data, 1)}), 4000: data})
     assert repr(sp.TrainStream(source, batch_size=2, buckets=16)) == (
