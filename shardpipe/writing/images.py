@@ -20,16 +20,21 @@ _FORMATS = {  # Pillow's names, where they are not the suffix itself
 }
 _LOSSY = "JPEG", "WEBP", "AVIF"
 _OPAQUE = "JPEG", "PPM", "BMP"
-_ANIMATED = "GIF", "PNG", "WEBP", "AVIF"
+_WITH_FRAMES = "GIF", "PNG", "WEBP", "AVIF", "TIFF"
 _MOST_CHANNELS = 4
 
 
 def encode_image(suffix: str, value: Any, *, channels_first: bool) -> bytes:
     """`channels_first` decides for an array whose shape leaves that open."""
     form, file = _FORMATS.get(suffix, suffix.upper()), io.BytesIO()
+    options = {"quality": QUALITY} if form in _LOSSY else {}
     if isinstance(value, Image.Image):
-        if form in _ANIMATED and value.format != "MPO" and getattr(value, "is_animated", False):
-            value.save(file, form, save_all=True, quality=QUALITY)
+        if getattr(value, "is_animated", False) and value.format != "MPO":  # a camera's JPEG
+            if form not in _WITH_FRAMES:
+                raise ValueError(
+                    f"{form} would keep only one frame. Use .webp, or pass its .copy()"
+                )
+            value.save(file, form, save_all=True, **options)
             return file.getvalue()
         if value.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # the tag is not written
             value = ImageOps.exif_transpose(value)
@@ -42,12 +47,13 @@ def encode_image(suffix: str, value: Any, *, channels_first: bool) -> bytes:
         )
     if isinstance(value, np.ndarray):
         pixels = _channels_last(value, channels_first, MOST_BANDS if form == "TIFF" else 0)
-        if form == "TIFF" and not (pixels.dtype == np.uint8 and pixels.shape[2:] in ((), (3,))):
+        if form == "TIFF" and not (
+            pixels.dtype == np.uint8 and pixels.shape[2:] in ((), (3,), (4,))
+        ):
             bands = {"planarconfig": "contig"} if pixels.ndim == 3 else {}
             import_extra("tifffile").imwrite(file, pixels, photometric="minisblack", **bands)
             return file.getvalue()
         value = Image.fromarray(_narrow(pixels, form))
-    options = {"quality": QUALITY} if form in _LOSSY else {}
     _in_mode_for(form, value).save(file, form, icc_profile=value.info.get("icc_profile"), **options)
     return file.getvalue()
 

@@ -101,12 +101,14 @@ def test_images_keep_their_values_and_stand_upright(tmp_path):
         "depth.png": DEPTH,
         "mask.png": torch.tensor([[0, 300]]),
         "tif": bands,
+        "alpha.tif": np.dstack([NOISE, NOISE[..., 0]]),
     }
     data = write(tmp_path, [sample])
     assert data[0]["image"].shape == (3, 64, 32)
     stored = members_in(tmp_path)
     assert np.array_equal(Image.open(io.BytesIO(stored["a.depth.png"])), DEPTH)
     assert np.array(Image.open(io.BytesIO(stored["a.mask.png"]))).tolist() == [[0, 300]]
+    assert np.array_equal(np.array(Image.open(io.BytesIO(stored["a.alpha.tif"])))[..., :3], NOISE)
     (batch,) = sp.ValStream(data, batch_size=1, fields={"bands": sp.Array("tif")})
     assert np.array_equal(batch["bands"][0].permute(1, 2, 0), bands)
 
@@ -144,6 +146,12 @@ def test_clips_windows_and_large_members_are_as_indexed(tmp_path):
     assert_is_as_indexed(tmp_path, windows="json.scenes")
 
 
+def animation():
+    frames = [Image.new("L", (8, 8), shade) for shade in (0, 255)]
+    frames[0].save(file := io.BytesIO(), "GIF", save_all=True, append_images=frames[1:])
+    return Image.open(file)
+
+
 REFUSED = [
     ({"__key__": "a.b"}, 'first dot of its name. Use "a_b"'),
     ({"__key__": "first"}, "has that key already"),
@@ -165,6 +173,7 @@ REFUSED = [
     ({"jpg": DEPTH}, "JPEG cannot hold uint16"),
     ({"webp": Image.fromarray(DEPTH)}, "WEBP cannot hold uint16"),
     ({"jpg": Image.new("RGBA", (8, 8))}, "transparency"),
+    ({"jpg": animation()}, "only one frame"),
     ({"png": np.zeros((8, 8, 8), np.uint8)}, "is no image"),
     ({"png": np.array([[-1]])}, "from -1 to -1"),
     ({"txt": 5}, "takes a str"),
