@@ -75,12 +75,12 @@ def test_decode_finds_exactly_the_samples_that_a_run_skips(tmp_path):
 
 
 def test_decode_names_every_field_that_it_has_no_decoder_for(tmp_path, capsys):
-    files = {"a.bin": b"cut", "b.bin": b"", "a.txt": b"a", "a.wav.gz": gzip.compress(b"RIFF")}
+    files = {"a.bin": b"cut", "b.bin": b"", "a.txt": b"a", "a.raw.gz": gzip.compress(b"RIFF")}
     manifest = str(index(tmp_path, write_tar(tmp_path / "a.tar", files)))
     assert cli.main(["verify", manifest, "--decode", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["not_decoded"] == {"bin": 2, "wav.gz": 1}
+    assert json.loads(capsys.readouterr().out)["not_decoded"] == {"bin": 2, "raw.gz": 1}
     assert cli.main(["verify", manifest, "--decode"]) == 0
-    assert "their CRC-32: .bin (2), .wav.gz (1).\n" in capsys.readouterr().out
+    assert "their CRC-32: .bin (2), .raw.gz (1).\n" in capsys.readouterr().out
     assert cli.main(["verify", manifest]) == 0
     assert "Not decoded" not in capsys.readouterr().out
 

@@ -159,7 +159,7 @@ def test_every_kind_of_value_comes_back_and_scalars_are_columns(small, tmp_path)
                 wanted = value if torch.is_tensor(value) else torch.from_numpy(np.asarray(value))
                 assert found[name].dtype == wanted.dtype and found[name].equal(wanted)
     scalars = {"half", "tokens", "exact", "odd", "language", "sometimes"}
-    assert set(data.columns) == scalars | {"width", "height", "bytes"}
+    assert set(data.columns) == scalars | {"width", "height", "bytes", "checksum"}
     assert data.column("exact").tolist() == [n / 3 for n in range(10)]
     assert data.where("odd and sometimes is None").keys() == ["00003", "00009"]
 
@@ -246,7 +246,7 @@ def test_failed_and_refused_samples_are_left_out_and_transforms_see_only_their_o
         return sample | {"valid": number != 5, "__key__": "renamed"}
 
     def as_a_tuple(batch):
-        return batch["image"], torch.rand(len(batch["image"]))
+        return batch["image"], torch.rand(len(batch["image"]), 2)
 
     def function(batch):
         return {"noise": batch[1]}
