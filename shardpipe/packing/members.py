@@ -19,8 +19,8 @@ from shardpipe.manifest.format import NAME
 from shardpipe.manifest.main_image import Extensions, Presence, main_clip, main_image, one_member
 from shardpipe.packing.boxes import box_format
 from shardpipe.packing.collection import Collection, Members, pattern_of
-from shardpipe.packing.rasters import NPY, describe_array, is_flow, is_raster
-from shardpipe.packing.resize import has_deep_values
+from shardpipe.packing.rasters import NPY, describe_array, is_flow, is_raster, raster_header
+from shardpipe.packing.resize import covers, has_deep_values
 from shardpipe.selection.catalog import SIZES
 from shardpipe.selection.layout import FIT_RECORD
 
@@ -39,12 +39,14 @@ class MemberStats:
         self._samples: Counter[frozenset[str]] = Counter()  # by their extensions
         self._arrays: dict[str, Shape] = {}  # a shape of each npy, and () for a TIFF of many bands
         self._sounds: dict[str, Shape] = {}  # that of each extension's first recording
+        self._overlays: dict[str, str] = {}  # a field for each array that lies over the image
 
     @property
     def roles(self) -> dict[str, Any]:
         """For the manifest. A source in parts gives a role to each format that it might hold."""
         seen = set[str]().union(*self._samples)
-        return {e: role for e, role in self._roles.items() if e in seen or not self._is_foreseen}
+        kept = (e for e in self._roles if self._kind(e) and (e in seen or not self._is_foreseen))
+        return {extension: self._roles[extension] for extension in kept}
 
     def add(self, members: Members) -> None:
         self._samples[frozenset(map(pattern_of, members))] += 1
@@ -58,6 +60,8 @@ class MemberStats:
                 self._arrays[extension] = shape_of(extension, data)
                 if kind == "depth" and is_flow(extension, data):
                     self._roles[extension] = {"kind": "flow"}
+                elif not kind and (field := _describe_overlay(extension, members)):
+                    self._overlays[extension] = field
             elif kind == "picture" and has_deep_values(extension, data):
                 self._roles[extension] = {"kind": "depth"}
             elif is_recording(extension) and not self._sounds.get(extension):
@@ -68,13 +72,14 @@ class MemberStats:
         """As JSON, for `merge`."""
         samples = [[sorted(own), count] for own, count in self._samples.items()]
         shapes = {"arrays": self._arrays, "sounds": self._sounds}
-        return {"roles": self.roles, "samples": samples, **shapes}
+        return {"roles": self.roles, "samples": samples, "overlays": self._overlays, **shapes}
 
     def merge(self, state: dict[str, Any]) -> None:
         for extension, role in state["roles"].items():
             if self._kind(extension) in (None, "picture") or role["kind"] == "flow":  # corrections
                 self._roles[extension] = role
         self._samples.update({frozenset(own): count for own, count in state["samples"]})
+        self._overlays = state["overlays"] | self._overlays
         for extension, shape in state["arrays"].items():
             self._arrays.setdefault(extension, tuple(shape))
         for extension, shape in state["sounds"].items():
@@ -140,6 +145,8 @@ class MemberStats:
             return f"sp.Audio({text}, rate={shape[1] if shape else USUAL_RATE})"
         if kinds & {"mask", "depth"}:
             return f"sp.Mask({text})" if "mask" in kinds else f"sp.Mask({text}, fill=0)"
+        if group[0] in self._overlays and self._name(group[0]) not in self._values:
+            return self._overlays[group[0]]
         if is_spatial(group[0]) or all(sample.intersection(group) for sample in self._samples):
             return text
         return f"sp.Field({text}, optional=True)"
@@ -149,7 +156,30 @@ class MemberStats:
         return describe_array(group, shapes[0], self._kind(group[0])) if shapes else None
 
     def _kind(self, extension: str) -> str | None:
-        return self._roles.get(extension, {}).get("kind")
+        """An array of one axis, such as tokens, lies over no image, whatever flag paired it."""
+        is_flat = len(self._arrays.get(extension, ())) == 1
+        return None if is_flat else self._roles.get(extension, {}).get("kind")
+
+
+def _describe_overlay(extension: str, members: Members) -> str | None:
+    """A stream refuses a plain field for an array that lies over the image and no flag names.
+
+    One of the image's size follows its crop, and a smaller one, such as a latent, stays as it is.
+    """
+    main = main_image(Presence.of_sample(members))
+    size = raster_header(members[main[0]]).upright if main and "." not in main[0] else None
+    shape, text = shape_of(extension, members[extension]), _quote((extension,))
+    if not (size and (covers(shape[:2], size) or covers(shape[-2:], size))):
+        return None
+    if size not in (shape[:2], shape[-2:]):
+        return f"sp.Field({text}, as_stored=True)"
+    if is_flow(extension, members[extension]):
+        return describe_array([extension], shape, "flow")
+    return (
+        f"sp.Mask({text}, fill=0)"
+        if shape[:2] == size
+        else describe_array([extension], shape, None)
+    )
 
 
 def _quote(group: Extensions) -> str:

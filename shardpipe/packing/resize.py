@@ -238,7 +238,7 @@ def _check_undeclared(extension: str, data: bytes, geometry: Geometry) -> Iterat
         "crop are in fit.json."
     )
     shape = shape_of(extension, data) if kind == "array" else ()
-    if _covers(shape[:2], before):
+    if covers(shape[:2], before):
         way_on = f"Pass --mask {quoted} to give it the picture's crop, {copy}"
         yield Notice(f"{whose} has the picture's shape", way_on, 0)
     elif _has_coordinates(extension, data, cropped=geometry.scaled != geometry.target):
@@ -250,7 +250,7 @@ def _check_undeclared(extension: str, data: bytes, geometry: Geometry) -> Iterat
             MAX_CHANCE_ROWS if may_be_caption else 0,
         )
     # An array with its channels first is no mask that --mask takes.
-    elif _covers(shape[-2:], before) or (
+    elif covers(shape[-2:], before) or (
         codec_for(extension) is BYTES and "mask" in words(extension)
     ):
         yield Notice(
@@ -267,7 +267,7 @@ def _is_mask(extension: str, data: bytes) -> bool:
         return image.mode in ("1", "P")
 
 
-def _covers(sides: tuple[int, ...], size: tuple[int, ...]) -> bool:
+def covers(sides: tuple[int, ...], size: tuple[int, ...]) -> bool:
     """Whether an array's two sides are the image's, at any scale."""
     if len(sides) != 2 or (sides != size and min(sides) < MIN_MAP_SIDE):
         return False

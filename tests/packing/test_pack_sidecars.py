@@ -4,6 +4,7 @@ import io
 
 import numpy as np
 import pytest
+from support import picture
 from support.commands import refusal, result, unpacked
 from support.precomputing import encode
 from support.sounds import recording
@@ -52,6 +53,17 @@ def test_layouts(pack_files, out, files, flags, expected):
     summary = pack_files({name: contents.get(name[-3:]) for name in files.split()}, *flags.split())
     assert extensions(out) == {key: members.split() for key, members in expected.items()}
     assert first_batch(out, summary)["valid"][0]
+
+
+def test_the_fields_say_how_an_array_meets_the_crop(pack_files, out):
+    files = {"jpg": picture(96, 64), "ids.npy": npy(64, 96), "latent.npy": npy(4, 16, 24)}
+    files |= {"flow.npy": npy(64, 96, 2), "tokens.npy": npy(5)}
+    files = {f"{key}.{e}": data for key in "ab" for e, data in files.items()}
+    summary = pack_files(files, "--pair=tokens")
+    batch = first_batch(out, summary, buckets=["32x32"])
+    assert batch["ids.npy"].shape == (2, 1, 32, 32) and batch["flow.npy"].shape == (2, 2, 32, 32)
+    assert batch["latent.npy"].shape == (2, 4, 16, 24) and batch["tokens.npy"].shape == (2, 5)
+    assert "vectors=True" in summary["read_with"]
 
 
 def test_numbered_arrays_are_samples_of_their_own(pack_files, out):
