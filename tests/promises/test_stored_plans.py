@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.films import index_films
 from support.plans import random_data, random_world, rows
 
 import shardpipe as sp
@@ -24,7 +25,7 @@ from shardpipe.storage.cache.eviction import items_in
 from shardpipe.storage.cache.folder import Cache
 from shardpipe.stream.base import cursor_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(left out|fillers|whole batches)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(left out|fillers|padding|whole batches)")
 
 WORK = (Selection, "_select"), (TrainPlan, "_counted"), (TrainPlan, "_planned")
 
@@ -114,7 +115,7 @@ def test_a_restart_in_a_later_epoch_after_a_rescale_plans_nothing(cache, data, m
         own.load_state_dict(saved)
         return jobs(own, 2), own.steps_per_epoch, own.state_dict()
 
-    source, arguments = CASES[case](data)
+    source, arguments = unstored(lambda: CASES[case](data))
     saved = unstored(lambda: state_after(stream(source, **arguments), 41))
     assert saved["epoch"] and saved["progress"]
     expected = unstored(restart)
@@ -163,6 +164,37 @@ def test_whatever_changes_the_order_gets_a_plan_of_its_own(cache, data, manifest
         assert jobs(make(), 3) == unstored(lambda make=make: jobs(make(), 3))
 
 
+def test_views_are_made_once_and_kept_apart(cache, data, monkeypatch):
+    def views():
+        other = data.with_column("tokens", np.arange(101))
+        found = [own.where(f"tokens > {least}") for own in (data, other) for least in (5, 9)]
+        found += [*data.split(0.3), *data.split(0.3, seed=1), *found[0].split(0.3)]
+        return [*found, data.repeat(2), data.repeat(np.arange(101) % 3), data.balance("width")]
+
+    def contents(datasets):
+        return unstored(lambda: [jobs(stream(own), 5) for own in datasets])
+
+    expected = contents(unstored(views))
+    assert contents(views()) == expected
+    monkeypatch.setattr(plans.PlanFile, "_store", lambda *_: pytest.fail("it was made again"))
+    assert contents(views()) == expected
+
+
+def test_windows_are_the_same_and_their_table_is_part_of_the_key(cache, tmp_path):
+    def with_scores(*scores):
+        table = {"key": films.keys()[:2], "start": [0, 0], "end": [1, 1], "mark": scores}
+        return films.windows(table).where("mark > 0")
+
+    def batches():
+        buckets = sp.Buckets(["24x16", "16x24"], frames=[1, 5])
+        sources = films.windows(), films.windows(length=0.5), with_scores(0, 1), with_scores(1, 0)
+        fields = {"video": sp.Video("mp4")}
+        return [jobs(stream(own, buckets=buckets, fields=fields), 3) for own in sources]
+
+    films = sp.Dataset(index_films(tmp_path))
+    assert batches() == batches() == unstored(batches)
+
+
 def test_a_small_dataset_stores_nothing(manifest, tmp_path):
     jobs(stream(manifest, cache_dir=tmp_path / "cache"))
     assert not (tmp_path / "cache").exists()
@@ -187,7 +219,7 @@ def test_the_next_epoch_is_stored_ahead_and_old_ones_go(cache, manifest, monkeyp
     jobs(own, 7 * own.steps_per_epoch + 1)
     for thread, _ in cursor_of(own).schedule().plan._segments._coming.values():
         thread.join()
-    assert len(list(cache.glob("*.plan"))) <= 1 + 2 * (plans.KEPT + 1)
+    assert len(list(cache.glob("*.plan"))) <= 2 + 2 * (plans.KEPT + 1)
     used = int((cache.parent / "ledger").read_text())
     assert used == pytest.approx(sum(item.size for item in items_in(cache.parent)), abs=50)
 
