@@ -1,9 +1,10 @@
 """`Dataset`: its methods, how it is saved as a manifest, and what it prints."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from html import escape
 from numbers import Real
 from pathlib import Path
@@ -29,7 +30,9 @@ from shardpipe.manifest.view import HasView, View, refuse_pair
 from shardpipe.manifest.windows.manifest import WindowManifest
 from shardpipe.manifest.windows.stored import FILE, gather_windows
 from shardpipe.manifest.write import destination, local_or_uploaded, rewrite
+from shardpipe.plan.store import Value
 from shardpipe.selection.sources import Mix, Timeline
+from shardpipe.selection.stored import derived
 from shardpipe.storage.address import Address, Location, Locations, safe_repr
 from shardpipe.storage.options import Remote, StorageOptions
 
@@ -214,7 +217,7 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         a file that has none. An end in seconds that is late by up to a frame, or 50 ms, is taken
         for the end of the file.
         """
-        other = self._with_view(cut_view(self._view, table, length, step))
+        other = self._with_view(cut_view(self._view, table, length, step, self._reader.cache))
         other._reader = self._reader.for_manifest(other._view.manifest)
         return other
 
@@ -245,7 +248,7 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         """
         view = self._view
         if isinstance(condition, str):
-            return self._with_view(filter_view(view, condition))
+            return self._with_view(self._derived(filter_view, condition))
         kind, values, present, _ = check_per_sample(view, "A condition that is not text", condition)
         if kind != "boolean" and len(view):
             raise ShardpipeError(
@@ -310,7 +313,8 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         if not isinstance(by, str | None):
             raise ShardpipeError(f'by is a column\'s name, "image" or "key", not {safe_repr(by)}.')
         seed = None if seed is None else whole_number("seed", seed)
-        rest, held = split_view(self._view, float(share), seed, by, self._reader.read)
+        split = partial(split_view, read=self._reader.read)
+        rest, held = self._derived(split, float(share), seed, by)
         return self._with_view(rest), self._with_view(held)
 
     def repeat(self, counts: float | str | ArrayLike) -> "Dataset":
@@ -330,7 +334,7 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         With counts that vary from sample to sample, planning takes about as long as with
         `shuffle="full"`.
         """
-        return self._with_view(repeat_view(self._view, counts))
+        return self._with_view(self._derived(repeat_view, counts))
 
     def balance(self, name: str) -> "Dataset":
         """Return a view with repeats that give each value of a column an equal share of an epoch.
@@ -343,7 +347,7 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         the epochs. Counts from an earlier `repeat` keep their proportions within a class. Call
         `balance` after your filters, because a later filter leaves each sample's count as it is.
         """
-        return self._with_view(balance_view(self._view, name))
+        return self._with_view(self._derived(balance_view, name))
 
     def save(self, path: Location) -> Path | str:
         """Write the view as a manifest, with its columns and repeats. No shard is copied.
@@ -365,6 +369,10 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
         other = copy.copy(self)
         other._view = view
         return other
+
+    def _derived(self, make: Callable[..., Value], *arguments: object) -> Value:
+        """For a large manifest, one rank of a machine does the work, and only in the first run."""
+        return derived(self._view, self._reader.cache, make, *arguments)
 
     def _filter(self, key_filter: KeyFilter) -> "Dataset":
         one_of("missing_ok", key_filter.missing_ok, True, False)

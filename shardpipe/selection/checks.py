@@ -88,10 +88,15 @@ def reads_main_picture(fields: ParsedFields, columns: Columns, main: Choices) ->
     return main in columns.values() or any(field.follows_crop for field in fields.values())
 
 
-def explain_stretched(part: Selection) -> Iterator[str]:
+def explain_stretched(part: Selection) -> list[str]:
     """A line for each picture, clip or mask that has another aspect ratio than the main one."""
     if part.shape_of is None or not part.grouping.resizes:
-        return
+        return []
+    return part.store(len(part)).get("stretched", (), lambda: list(_find_stretched(part)))
+
+
+def _find_stretched(part: Selection) -> Iterator[str]:
+    assert part.shape_of is not None
     sides, main = part.manifest.shape_sides.astype(np.int64), part.shape_of
     main_sizes = part.layout.as_pictures(part.manifest.shape_table())[:, 1:3].astype(np.int64)
     for name, choices in _decoded_columns(part):
@@ -248,7 +253,9 @@ def _is_uneven(
     if is_single or all(codec.spatial for codec in codecs):
         return False  # pictures of several sizes are refused when they meet
     is_cut = all(is_cut_to_size(part, crop) for part in parts)
-    return _shapes_meet(selection, name, field, source.moves_pictures, is_cut)
+    settings = name, field, source.moves_pictures, is_cut
+    store = selection.store(len(selection), lambda: settings)
+    return store.get(("shapes meet", name), (), lambda: _shapes_meet(selection, *settings))
 
 
 def _shapes_meet(

@@ -18,7 +18,7 @@ from shardpipe.plan import train
 from shardpipe.plan.position import Position
 from shardpipe.plan.train import TrainPlan
 from shardpipe.schedule.ledger import VisitLedger
-from shardpipe.selection import stored
+from shardpipe.selection import checks, stored
 from shardpipe.selection.samples import Selection
 from shardpipe.storage.cache import plans
 from shardpipe.storage.cache.eviction import items_in
@@ -193,6 +193,13 @@ def test_windows_are_the_same_and_their_table_is_part_of_the_key(cache, tmp_path
 
     films = sp.Dataset(index_films(tmp_path))
     assert batches() == batches() == unstored(batches)
+
+
+def test_the_checks_of_fields_are_kept_too(cache, manifest, monkeypatch):
+    expected = next(iter(stream(manifest, decode=True)))
+    for name in "_find_stretched", "_shapes_meet":
+        monkeypatch.setattr(checks, name, lambda *_: pytest.fail("it was checked again"))
+    assert next(iter(stream(manifest, decode=True)))["image"].equal(expected["image"])
 
 
 def test_a_small_dataset_stores_nothing(manifest, tmp_path):
