@@ -80,6 +80,7 @@ nav:
       - Prepare the data:
           - guides/indexing.md
           - guides/packing.md
+          - guides/cluster.md
           - guides/inspecting.md
           - guides/remote.md
       - Choose what a batch holds:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from shardpipe.fields import Picture as Picture
     from shardpipe.fields import Video as Video
     from shardpipe.manifest.indexing.build import build_manifest as build_manifest
+    from shardpipe.packing.pack import pack as pack
     from shardpipe.plan.buckets import Buckets as Buckets
     from shardpipe.plan.packs import Packs as Packs
     from shardpipe.precomputing.run import precompute as precompute
@@ -77,6 +78,7 @@ _HOMES = {
     "allow_pipe": "storage.locations.expand",
     "bucket_batches": "shardlist.batches",
     "build_manifest": "manifest.indexing.build",
+    "pack": "packing.pack",
     "precompute": "precomputing.run",
     "read_shards": "shardlist.reading",
     "to_original": "decode.predictions",
