@@ -165,9 +165,9 @@ def test_only_the_first_of_each_file_is_kept():
     assert sp.Dataset("unique.json").keys() == [f"{number:05}" for number in range(5)]
 
 
-def test_mosaic_is_off_in_the_last_epoch():
+def test_blending_is_off_in_the_last_epoch():
     images = []
-    run_recipe("mosaic", step=lambda batch, _: images.append(batch.clone()))["train"].close()
+    run_recipe("blend", step=lambda batch, _: images.append(batch.clone()))["train"].close()
     plain = sp.TrainStream("train.json", batch_size=8, buckets=["64x64"])
     same = [ours.equal(batch["image"]) for ours, batch in zip(images, plain, strict=False)]
     assert same == [False] * 16 + [True] * 8
