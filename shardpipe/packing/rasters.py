@@ -1,7 +1,7 @@
 """The files that `pack` takes for an `Array`: TIFFs that are no colours, and npy with no image."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from shardpipe.codecs.arrays import view_npy
@@ -10,14 +10,8 @@ from shardpipe.codecs.raster.files import explain_channels_first, has_bands
 from shardpipe.codecs.raster.files import raster_header as raster_header
 from shardpipe.codecs.table import is_spatial
 from shardpipe.manifest.main_image import Presence, main_image
-from shardpipe.packing.files import extension_of
 
 NPY = "npy"
-
-
-def find_arrays(files: Iterable[str]) -> list[str]:
-    """Those that are the samples of a folder which has no image, or none but masks."""
-    return [name for name in files if extension_of(name) == NPY]
 
 
 def is_raster(extension: str, data: bytes) -> bool:
