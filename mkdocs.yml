@@ -81,6 +81,7 @@ nav:
           - guides/indexing.md
           - guides/packing.md
           - guides/cluster.md
+          - guides/writing.md
           - guides/inspecting.md
           - guides/remote.md
       - Choose what a batch holds:

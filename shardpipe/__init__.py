@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from shardpipe.fields import Mask as Mask
     from shardpipe.fields import Picture as Picture
     from shardpipe.fields import Video as Video
+    from shardpipe.inspection.damage import verify as verify
     from shardpipe.manifest.indexing.build import build_manifest as build_manifest
     from shardpipe.packing.pack import pack as pack
     from shardpipe.plan.buckets import Buckets as Buckets
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from shardpipe.stream.means import Means as Means
     from shardpipe.stream.train import TrainStream as TrainStream
     from shardpipe.stream.val import ValStream as ValStream
+    from shardpipe.writing.writer import Writer as Writer
 
 _HOMES = {
     "Array": "fields",
@@ -75,6 +77,7 @@ _HOMES = {
     "TrainStream": "stream.train",
     "ValStream": "stream.val",
     "Video": "fields",
+    "Writer": "writing.writer",
     "allow_pipe": "storage.locations.expand",
     "bucket_batches": "shardlist.batches",
     "build_manifest": "manifest.indexing.build",
@@ -82,6 +85,7 @@ _HOMES = {
     "precompute": "precomputing.run",
     "read_shards": "shardlist.reading",
     "to_original": "decode.predictions",
+    "verify": "inspection.damage",
 }
 
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name

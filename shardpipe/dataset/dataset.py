@@ -125,8 +125,10 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
 
         Every manifest has `width` and `height`, the upright size of the video or main image, and
         `bytes`, which counts all members. Where there are videos it has `frames`, `fps` and
-        `seconds` too, for which an image has 1, 0 and 0. Other columns come from `shardpipe index`
-        with `--column` or `--table`, from `pack`, from `precompute` and from `with_column`.
+        `seconds` too, for which an image has 1, 0 and 0. `checksum` is the same for samples with
+        the same video, main image or recording, or else with the same members. Other columns come
+        from `shardpipe index` with `--column` or `--table`, from `pack`, from a `Writer`, from
+        `precompute` and from `with_column`.
         """
         return sorted(self._view.columns)
 

@@ -55,6 +55,12 @@ class FieldTable:
     sample: Ints | None = None  # ascending; None if every sample has this field
     shard: Ints | None = None  # None if every member is in its sample's shard
     shape: Ints | None = None  # None if no member has one
+    within: Ints | None = None  # bytes past `offset`, where members are joined in one tar entry
+
+    def starts(self, rows: Ints) -> Ints:
+        """In bytes, where each member's data begins."""
+        starts: Ints = self.offset[rows].astype(np.int64) * TAR_BLOCK
+        return starts if self.within is None else starts + self.within[rows]
 
     def rows(self, samples: Ints) -> Ints:
         """The row of each sample, or -1 where it lacks this field."""
@@ -189,11 +195,10 @@ class Manifest:
             whole = field.sample is None and number == 1
             where = slice(None) if whole else (rows >= 0) & (columns[0] == 0)
             rows, columns[0, where] = rows[where], number
-            stored = field.shard, field.offset, field.size, field.crc, field.digest
-            for i, column in enumerate(stored, 1):
+            columns[2, where] = field.starts(rows)
+            for i, column in (1, field.shard), (3, field.size), (4, field.crc), (5, field.digest):
                 if column is not None:
                     columns[i, where] = column[rows]
-        columns[2] *= TAR_BLOCK
         extents = Extents(self._shard_array[columns[1]].tolist(), *columns[2:].tolist())
         return np.array([None, *extensions], object)[columns[0]].tolist(), extents
 
@@ -207,6 +212,7 @@ class Manifest:
                     self.shard_of(sample) if field.shard is None else self.shards[field.shard[row]]
                 )
                 offset, size = field.offset.item(row) * TAR_BLOCK, field.size.item(row)
+                offset += 0 if field.within is None else field.within.item(row)
                 digest = 0 if field.digest is None else field.digest.item(row)
                 return extension, Extent(shard, offset, size, field.crc.item(row), digest)
         return None
@@ -244,6 +250,7 @@ class Manifest:
                 "shard": len(self.shards),
                 "shape": len(self._shape_ranks),
                 "digest": 1 << 63,
+                "within": TAR_BLOCK,
             }
             stored = {name: column for name, column in vars(field).items() if column is not None}
             limits += [(column, bounds[name]) for name, column in stored.items()]

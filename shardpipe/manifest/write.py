@@ -40,7 +40,8 @@ _BLOCK_BYTES = 3_200_000  # of neighbouring samples that training reads together
 _MAX_BLOCK = 256  # which the format allows
 _MIN_BLOCKS = 256  # in a dataset, so that a small one still shuffles well
 
-REWRITE_ORDER = "offset", "size", "crc", "digest", "shard", "shape", "sample"  # a field's arrays
+# A field's arrays.
+REWRITE_ORDER = "offset", "size", "crc", "digest", "shard", "shape", "sample", "within"
 
 ArrayName = tuple[str, ...]  # its path in the JSON, such as ("fields", "jpg", "crc")
 
@@ -89,7 +90,7 @@ class ManifestWriter:
                     bound = max(bound, self._samples)
                 case "shard" if not is_joined:
                     continue
-                case "shape" | "digest" if not bound:
+                case "shape" | "digest" | "within" if not bound:
                     continue
             self._reserve(("fields", extension, array), members, bound)
 

@@ -4,7 +4,6 @@ Floats need only be close, since their last bits hang on the batch's shape and o
 """
 
 import json
-import tarfile
 from collections import defaultdict
 from collections.abc import Iterable
 from zlib import crc32
@@ -15,6 +14,7 @@ import torch
 
 from shardpipe.arrays import Ints
 from shardpipe.precomputing.parts import Part
+from shardpipe.storage.tar import TAR_BLOCK
 from shardpipe.writing.output import OutputFolder
 
 TRIED_AGAIN = 8  # stored samples, to see whether the function still gives their values
@@ -36,9 +36,9 @@ def matches_stored(
     """Whether the new values of `samples_to_try` are the part's members with those extensions."""
     tried = set(samples_to_try(part).tolist())
     stored = {
-        (number, extension): (offset * tarfile.BLOCKSIZE, size, crc)
+        (number, extension): (offset * TAR_BLOCK + within, size, crc)
         for extension in part.members.keys() & extensions
-        for place, offset, size, crc in part.members[extension][:, :4].tolist()
+        for place, offset, size, crc, *_, within in part.members[extension].tolist()
         if (number := int(part.numbers[place])) in tried
     }
     if stored.keys() != values.keys():

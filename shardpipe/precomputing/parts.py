@@ -16,14 +16,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardpipe.arrays import Flags, Ints
+from shardpipe.codecs.table import shape_of
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
 from shardpipe.manifest.columns import Cells, UnstorableValue, cells_of
 from shardpipe.manifest.format import RECORD_FORMAT, RECORDS
 from shardpipe.precomputing.function import Identity
 from shardpipe.precomputing.task import Computation
-from shardpipe.precomputing.values import Computed, check_names
+from shardpipe.precomputing.values import Computed, bare_members, check_names
+from shardpipe.storage.shard import checksums
 from shardpipe.storage.tar import TAR_BLOCK
-from shardpipe.storage.tar_writer import replace_dots
+from shardpipe.storage.tar_writer import TarWriter, replace_dots
 from shardpipe.waiting import ThreadPool
 from shardpipe.writing.output import OutputFolder
 from shardpipe.writing.shards import BUFFER_BYTES, ShardWriter
@@ -32,7 +34,8 @@ VERSION = 2
 _READS_AT_ONCE = 16  # of records
 SHARD_BYTES = 256_000_000  # held in memory until they are stored
 SHARD_SECONDS = 45.0  # which leaves time to store a shard within a minute of its first sample
-MEMBER_FACTS = ("offset", "size", "crc", "shape", "digest")
+MEMBER_FACTS = ("offset", "size", "crc", "shape", "digest", "within")
+NUMBERS = "numbers"  # the key of the one entry in a tar of nothing but single numbers
 
 
 class Part(NamedTuple):
@@ -197,7 +200,12 @@ class PartWriter:
             drafts = {name: stack.enter_context(self._output.draft(name))}
             if samples:
                 drafts[tar] = stack.enter_context(self._output.draft(tar))
-                record["shard"] = {"name": tar, **_write_tar(drafts[tar], samples)}
+                names, every = self._parts.names, list(samples.values())
+                if all(_is_number(name, every) for name in names):
+                    index = _write_numbers(drafts[tar], [bare_members(own, names) for own in every])
+                else:
+                    index = _write_tar(drafts[tar], samples)
+                record["shard"] = {"name": tar, **index}
             drafts[name].write_text(json.dumps(record, separators=(",", ":")))
             self._output.put(drafts)
 
@@ -214,9 +222,40 @@ def _write_tar(path: Path, samples: Mapping[str, Computed]) -> dict[str, Any]:
                     describe("The values cannot be stored", key, f"{error}.")
                 ) from None
         index = shard.finish()
-    rows = index.members[["sample", *MEMBER_FACTS]]
+    rows = index.members[["sample", *MEMBER_FACTS[:-1]]]
     members = {e: rows[index.members["field"] == i].tolist() for i, e in enumerate(index.fields)}
     return {"bytes": index.size, "shapes": index.shapes, "members": members}
+
+
+def _is_number(name: str, samples: list[Computed]) -> bool:
+    """Whether a value is a single number in some samples, and None in all others."""
+    cells = [sample.cells.get(name, "") for sample in samples]
+    return any(cell is not None for cell in cells) and not any(isinstance(c, str) for c in cells)
+
+
+def _write_numbers(path: Path, samples: list[dict[str, bytes]]) -> dict[str, Any]:
+    """Like `_write_tar`, with all members end to end in one entry, and equal ones only once.
+
+    An entry of its own would cost each 1 KB.
+    """
+    joined = bytearray()
+    shapes: dict[tuple[int, ...], int] = {}
+    known: dict[bytes, tuple[int, ...]] = {}  # the MEMBER_FACTS of each
+    rows: dict[str, list[tuple[int, ...]]] = {}
+    for number, members in enumerate(samples):
+        for extension, data in members.items():
+            if data not in known:
+                if not len(joined) % TAR_BLOCK:  # or readers would look for a header before it
+                    joined += b"\0"
+                block, within = divmod(TAR_BLOCK + len(joined), TAR_BLOCK)  # after the one header
+                shape = shapes.setdefault(shape_of(extension, data), len(shapes))
+                crc, digest = checksums([data])
+                known[data] = block, len(data), crc, shape, digest, within
+                joined += data
+            rows.setdefault(extension, []).append((number, *known[data]))
+    with path.open("wb") as file, TarWriter(file) as tar:
+        tar.add(NUMBERS, {"bin": bytes(joined)})
+    return {"bytes": path.stat().st_size, "shapes": list(shapes), "members": rows}
 
 
 def _parse_record(record: Mapping[str, Any], place: str, task: Computation) -> Part:
@@ -227,8 +266,10 @@ def _parse_record(record: Mapping[str, Any], place: str, task: Computation) -> P
     causes = zip(numbers[len(ids) :].tolist(), record.get("causes", ()), strict=False)
     members = {}
     for extension, listed in shard["members"].items():
-        table = np.array(listed, np.int64).reshape(len(listed), 5 if digests is None else 6)
-        members[extension] = np.pad(table, [(0, 0), (0, 6 - table.shape[1])])
+        table = np.array(listed, np.int64).reshape(len(listed), -1)
+        if table.shape[1] not in ((5,) if digests is None else (6, 7)):
+            raise ValueError("a row has a wrong length")
+        members[extension] = np.pad(table, [(0, 0), (0, 1 + len(MEMBER_FACTS) - table.shape[1])])
     for rows in members.values():
         if rows.min() < 0 or rows[:, 0].max() >= len(ids) or rows[:, 4].max() >= len(shapes):
             raise ValueError("a number is out of range")

@@ -210,7 +210,9 @@ class _Result:
                     shapes = self._shapes.number(map(source.manifest.shape, used))[shapes]
                 found = field.offset[rows], field.size[rows], field.crc[rows], shapes
                 digests = digest_of(field, rows).astype(np.int64)
-                members[:, source.span.start + has] = source.first_shard + shards, *found, digests
+                within = np.zeros_like(rows) if field.within is None else field.within[rows]
+                facts = source.first_shard + shards, *found, digests, within
+                members[:, source.span.start + has] = facts
 
         is_copy = extension != SIZES and all(extension not in extensions_of(n) for n in self._names)
         for shard, (part, places) in enumerate(self._parts, self._source_shards):
@@ -221,11 +223,11 @@ class _Result:
                 now = members[:, places[stored[:, 0]]]
                 is_same = (now[2:4] == stored[:, 2:4].T).all(axis=0)
                 stored = stored[is_same & may_be_same(now[5], stored[:, 5])]
-            sample, offset, size, crc, shape, digest = stored.T
+            sample, offset, size, crc, shape, digest, within = stored.T
             shape = self._shapes.number(part.shapes)[shape]
             if is_copy:  # so that the sample has the digest that it has in the source
                 digest = members[5, places[sample]]
-            facts = np.full_like(sample, shard), offset, size, crc, shape, digest
+            facts = np.full_like(sample, shard), offset, size, crc, shape, digest, within
             members[:, places[sample]] = facts
             self._stored_bytes += bytes_in_tar(size)
         return members

@@ -73,6 +73,19 @@ def serialize_rows(
         yield sample
 
 
+def bare_members(sample: Computed, names: list[str]) -> dict[str, bytes]:
+    """For values that are single numbers: without the copies, and with no more than the size keys.
+
+    Nobody trains on those alone, and only a latent needs its visit repeated.
+    """
+    sizes = json.loads(sample.members[SIZES])
+    if not sizes.get(AXES):
+        sizes.pop(VISIT, None)
+    own = (extension for name in names for extension in extensions_of(name))
+    members = {e: sample.members[e] for e in own if e in sample.members}
+    return members | {SIZES: json.dumps(sizes, separators=(",", ":")).encode()}
+
+
 def extensions_of(name: str) -> list[str]:
     return [f"{name.lower()}.{suffix}" for suffix in SUFFIXES]
 
