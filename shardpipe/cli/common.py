@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from shardpipe.errors import printable
+from shardpipe.errors import ShardpipeError, printable
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -20,6 +20,19 @@ def at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return whole_number
+
+
+def checked_by(parse: Callable[[str, str], object]) -> Callable[[str], str]:
+    """Text that `parse` takes, given a flag's name and its value. Any other is a bad flag."""
+
+    def checked(text: str) -> str:
+        try:
+            parse("", text)  # argparse puts the flag's name in front
+        except ShardpipeError as error:
+            raise argparse.ArgumentTypeError(str(error).strip(" .")) from None
+        return text
+
+    return checked
 
 
 def list_of(least: int) -> Callable[[str], list[int]]:

@@ -17,11 +17,12 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from shardpipe.cli.common import AllOf, add_json_flag, at_least, show
+from shardpipe.cli.common import AllOf, add_json_flag, at_least, checked_by, show
 from shardpipe.cli.stream_flags import BUCKET_FORMS
 from shardpipe.errors import abridge, printable
 from shardpipe.inspection.tables import format_count, format_size, format_table
 from shardpipe.manifest.format import ANNOTATION_RECORD
+from shardpipe.packing.arguments import parse_byte_count, parse_count_or_share
 from shardpipe.packing.output import CLASSES
 from shardpipe.packing.pack import DEFAULT_QUALITY, pack
 from shardpipe.ranks.launch import find_ranks
@@ -42,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", required=True, metavar="OUT", help="the local folder to write to")
     add(
         "--shard-size",
+        type=checked_by(parse_byte_count),
         metavar="SIZE",
         help="the largest size of a shard, unless one sample exceeds it (default: 500MB)",
     )
@@ -74,6 +76,7 @@ def _add_sample_arguments(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add(
         "--val",
+        type=checked_by(parse_count_or_share),
         metavar="AMOUNT",
         help="images to set aside in OUT/val.json, as 500, 0.02 or 2%%; all captions and exact "
         "copies of an image stay together",
