@@ -57,7 +57,8 @@ def are_revised(sides: NDArray[Any]) -> NDArray[np.bool_]:
 def clip_columns(sides: NDArray[Any]) -> dict[str, NDArray[Any]]:
     """`frames`, the mean `fps`, and `seconds`. A picture has one frame, and 0 for the others."""
     frames, ticks, rate = _lengths(sides)
-    return {"frames": frames, "fps": frames * rate / np.maximum(ticks, 1), "seconds": ticks / rate}
+    fps = np.where(ticks > 0, frames * rate / np.maximum(ticks, 1), 0)
+    return {"frames": frames, "fps": fps, "seconds": ticks / rate}
 
 
 def most_frames(sides: NDArray[Any], fps: Rate) -> Ints:
