@@ -22,7 +22,7 @@ CODECS: dict[Codec, str] = {
     ),
     documents.Text(): "txt text transcript caption",
     documents.Label(): "cls cls2 class count index inx id",
-    documents.Json(): f"json jsn {WINDOW}",
+    documents.Json(): "json jsn",
     documents.MessagePack(): "mp msg msgpack",
     arrays.Npy(): "npy",
     arrays.Npz(): "npz",
@@ -36,6 +36,7 @@ BYTES = Codec()
 _BY_SUFFIX = {suffix: codec for codec, suffixes in CODECS.items() for suffix in suffixes.split()}
 SUFFIXES = tuple(_BY_SUFFIX)
 _ANIMATIONS = VideoCodec(still=True)
+_WINDOW_ITEM = documents.Json()
 
 
 @lru_cache(1024)
@@ -50,8 +51,13 @@ def listed_codec(extension: str) -> Codec:
 @lru_cache(1024)
 def codec_for(extension: str) -> Codec:
     """The codec that a stream decodes a member with, unless its field names another."""
-    codec = listed_codec(extension)
+    codec = _WINDOW_ITEM if extension == WINDOW else listed_codec(extension)
     return BYTES if codec.needs_field else codec
+
+
+def outside_windows(codec: Codec) -> Codec:
+    """For a sample that is no window. A `.window` in its tar is of an unknown kind, and no JSON."""
+    return BYTES if codec is _WINDOW_ITEM else codec
 
 
 def indexed_as(extension: str) -> Codec:

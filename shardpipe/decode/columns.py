@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from shardpipe.codecs.base import Codec, Context, Shape
 from shardpipe.codecs.documents import Undecoded
-from shardpipe.codecs.table import BYTES, codec_for
+from shardpipe.codecs.table import BYTES, codec_for, outside_windows
 from shardpipe.codecs.tensors import as_tensor
 from shardpipe.codecs.window import WINDOW
 from shardpipe.decode.recipe import Recipe
@@ -99,7 +99,7 @@ def _codecs_of(spec: ColumnSpec, members: FieldMembers, recipe: Recipe) -> dict[
         return {extension: codec_for(extension) for extension in extensions}
     if spec.role is ColumnRole.RAW or not recipe.decode:
         return dict.fromkeys(extensions, _UNDECODED)
-    return {extension: recipe.codec(spec.name, extension) for extension in extensions}
+    return {e: outside_windows(recipe.codec(spec.name, e)) for e in extensions}
 
 
 class _ColumnLoader:

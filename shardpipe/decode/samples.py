@@ -18,6 +18,7 @@ from shardpipe.codecs.table import (
     codec_for,
     import_decoders,
     indexed_shape,
+    outside_windows,
     shape_of,
     window_member,
 )
@@ -376,6 +377,7 @@ class _SampleLoader:
         if not (settings := self._recipe.decode):
             return data
         codec, field = self._recipe.codec(name, extension), self._recipe.fields.get(name)
+        codec = codec if window else outside_windows(codec)
         if isinstance(codec, VideoCodec):
             followers = tuple(self._followers()) if name == self._video else ()
             codec = codec.for_row(self._frames, self._recipe.training, self._main_times, followers)
