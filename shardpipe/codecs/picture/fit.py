@@ -27,7 +27,7 @@ SCRATCH_PIXELS = 1 << 20  # for a larger crop, the time that scratch memory save
 _Step = Callable[[Pixels], Pixels]  # its result may be a view with any strides
 
 # What `interpolate` calls for antialiased bicubic, after a long list of checks under the GIL.
-_bicubic = torch._C._nn._upsample_bicubic2d_aa
+_bicubic: Callable[..., torch.Tensor] = torch._C._nn._upsample_bicubic2d_aa
 
 
 class _Scratch(threading.local):

@@ -14,6 +14,7 @@ import re
 import struct
 from collections.abc import Callable, Iterator
 from fractions import Fraction
+from typing import Any
 
 from PIL import Image
 from PIL.AvifImagePlugin import AvifImageFile
@@ -24,6 +25,7 @@ from PIL.WebPImagePlugin import WebPImageFile
 
 from shardpipe.codecs.picture.common import (
     CUT_SHORT,
+    MAX_PIXELS,
     Depth,
     Header,
     TooLarge,
@@ -214,7 +216,19 @@ def _open_avif(data: bytes) -> Image.Image:
     if not described:
         raise Unreadable(CUT_SHORT)
     file.seek(0)
-    return AvifImageFile(file)
+    image = AvifImageFile(file)
+    image._decoder = _AvifFrames(image._decoder)
+    return image
+
+
+class _AvifFrames:
+    """Pillow's AVIF decoder under our pixel limit. From 13.1, Pillow passes one of its own."""
+
+    def __init__(self, decoder: Any) -> None:
+        self._decoder = decoder
+
+    def get_frame(self, number: int, *limit: int) -> Any:
+        return self._decoder.get_frame(number, *[MAX_PIXELS] * len(limit))
 
 
 def _open_ppm(data: bytes) -> Image.Image:

@@ -52,7 +52,7 @@ def plain_jpeg_header(data: bytes) -> Header | None:
 
 def open_jpeg(data: bytes) -> Image.Image:
     """Pillow sees none of its comments, EXIF or XMP."""
-    kept, exif, framed, at = [data[:2]], [], False, 2
+    kept, exif, size_at, at = [data[:2]], [], 0, 2
     while (found := _MARKER.search(data, at)) and (marker := found[0][1]) != _SCAN:
         start, at = found.span()
         if marker not in _WITHOUT_LENGTH:
@@ -60,17 +60,29 @@ def open_jpeg(data: bytes) -> Image.Image:
         content = data[start + 4 : at]
         if marker in _FRAME_MARKERS or marker == _JPEG_LS:
             _check_frame(marker, content)
-            framed = True
+            size_at = sum(map(len, kept)) + 5
         if marker == _EXIF and content.startswith(b"Exif\0\0"):
             exif.append(content[6:])
         if marker not in _METADATA or _is_about_colour(marker, content):
             kept.append(data[start:at])
     if not found:
         raise Unreadable("has no pixel data" if data.endswith(b"\xff\xd9") else CUT_SHORT)
-    if not framed:
+    if not size_at:
         raise Unreadable("has no frame header before its pixel data")
-    image = JpegImageFile(io.BytesIO(b"".join([*kept, memoryview(data)[found.start() :]])))
+    image = _open_at_any_size(b"".join([*kept, memoryview(data)[found.start() :]]), size_at)
     image.info["exif"] = b"".join(exif)
+    return image
+
+
+def _open_at_any_size(data: bytes, size_at: int) -> Image.Image:
+    """Pillow applies its own pixel limit as it reads the header, so it is shown one pixel."""
+    height, width = struct.unpack_from(">HH", data, size_at)
+    file = io.BytesIO(data)
+    struct.pack_into(">HH", file.getbuffer(), size_at, min(height, 1), min(width, 1))
+    image = JpegImageFile(file)
+    struct.pack_into(">HH", file.getbuffer(), size_at, height, width)
+    image._size = width, height
+    image.tile[0] = image.tile[0]._replace(extents=(0, 0, width, height))
     return image
 
 
@@ -110,7 +122,7 @@ class Top(NamedTuple):
         """None says to decode all of the JPEG, as for any damage."""
         data, at, rows, height, width = self
         shorter = np.frombuffer(data, np.uint8).copy()  # `bytearray` would hold the GIL
-        struct.pack_into(">H", shorter, at, rows)
+        struct.pack_into(">H", shorter.data, at, rows)
         pixels = np.empty((height, width, 3), np.uint8)
         try:
             simplejpeg.decode_jpeg(shorter, min_height=height, min_width=width, buffer=pixels)

@@ -10,7 +10,6 @@ from PIL import Image
 from shardpipe.codecs.base import Context
 from shardpipe.codecs.picture.colour import (
     as_8_bits,
-    depth_of,
     jpeg_profile,
     needs_scaling,
     profile_of,
@@ -94,15 +93,6 @@ def load_picture(data: bytes, header: Header) -> Image.Image:
     image = open_picture(data)
     if (bands := image.info.get("bands", 1)) > len(image.getbands()) < 3:
         raise Unsupported.because(f"the TIFF has {bands} bands that are not colours")
-    if image.format == "PNG" and image.mode in ("1", "L", "RGB") and "transparency" in image.info:
-        # Pillow scales the pixels to 8 bits, but not the colour that stands for transparent.
-        key, largest = image.info["transparency"], depth_of(image).largest
-        if largest > 255:
-            image.info["transparency"] = tuple(value >> 8 for value in key)
-        elif largest == 1:  # newer versions have scaled this one
-            image.info["transparency"] = 255 if key else 0
-        elif largest < 255:
-            image.info["transparency"] = key * 255 // largest
     try:
         image.load()
     except MemoryError:

@@ -74,6 +74,12 @@ def open_png(data: bytes) -> Image.Image:
     image = PngImageFile(io.BytesIO(b"".join([_SIGNATURE, *(chunk.whole for chunk in kept)])))
 
     image.info["depth"] = Depth.of_bits(bits)
+    # Pillow scales the pixels to 8 bits, but not always the colour that stands for transparent.
+    if "transparency" in image.info and image.mode == "RGB" and bits == 16:
+        image.info["transparency"] = tuple(head[b"tRNS"].content[:6:2])
+    elif "transparency" in image.info and image.mode in ("1", "L") and bits < 8:
+        key, largest = int.from_bytes(head[b"tRNS"].content[:2], "big"), 2**bits - 1
+        image.info["transparency"] = min(key, largest) * 255 // largest
     if (exif := _find_exif(head)) is not None:
         image.info["exif"] = exif
     if b"iCCP" in head and (profile := _inflate_profile(head[b"iCCP"])):

@@ -81,10 +81,18 @@ def open_tiff(data: bytes) -> Image.Image:
 class _Tiff(TiffImageFile):
     """Pillow's TIFF reader, under our pixel limit instead of its own."""
 
+    @property
+    def _tile_size(self) -> tuple[int, int]:
+        """Pillow applies its limit to this on opening, which is before it has any tiles."""
+        return self._stored_size if self.tile or self._im else (1, 1)
+
+    @_tile_size.setter
+    def _tile_size(self, size: tuple[int, int]) -> None:
+        self._stored_size = size
+
     def load_prepare(self) -> None:
         """Take the memory here, since Pillow would first apply its own pixel limit."""
-        size = self.tag_v2[Tag.ImageWidth], self.tag_v2[Tag.ImageLength]
-        self.im = Image.new(self.mode, size).im
+        self.im = Image.new(self.mode, self._stored_size).im
         super().load_prepare()
 
 
