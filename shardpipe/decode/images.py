@@ -53,7 +53,8 @@ class ImageJob(NamedTuple):
             return None
         size = None if cut_sizes(rows, recipe.crop) else common_size(job, recipe)
         column = next((spec for spec in rows.columns if _has_images(job, spec, recipe)), None)
-        if not (size and column) or any(spec.name in GEOMETRY_KEYS for spec in rows.columns):
+        names = {spec.name for spec in rows.columns}
+        if not (size and column) or names & {*GEOMETRY_KEYS, "affine"}:
             return None
         others = {spec: members for spec, members in rows.columns.items() if spec != column}
         rest = job._replace(rows=replace(rows, sizes=[None] * len(rows), columns=others))
@@ -95,7 +96,7 @@ class ImageJob(NamedTuple):
         """All the columns, in the order that a sample has them."""
         images = {self.column.name: torch.from_numpy(PictureCodec().view(out))}
         keys = [size_keys_of(geometry, recipe) for geometry in geometries]
-        values = {name: [own[name] for own in keys] for name in keys[0]}
+        values: dict[str, Any] = {name: [own[name] for own in keys] for name in keys[0]}
         every = rest.values | images
         values |= {spec.name: every[spec.name] for spec in self.whole.rows.columns}
         return Columns(values, rest.stacked | images)
