@@ -41,6 +41,7 @@ def calls(manifest):
         "TrainStream": ([source], stream),
         "ValStream": ([source], stream),
         "Video": ([], {"extensions": "mp4", "fps": 8}),
+        "Writer": ([str(manifest.parent.with_name("written-by-hydra"))], {}),
     }
 
 
@@ -55,7 +56,11 @@ CLASSES = [
 def test_a_class_is_built(manifest, name):
     positional, named = calls(manifest)[name]
     config = OmegaConf.create({"_target_": f"shardpipe.{name}", "_args_": positional, **named})
-    assert type(instantiate(config)) is getattr(sp, name)
+    built = instantiate(config)
+    assert type(built) is getattr(sp, name)
+    if name == "Writer":
+        with built:
+            built.write({"__key__": "a", "txt": "a"})
 
 
 def test_a_configured_stream_gives_the_batches_of_one_that_is_written_out(manifest):

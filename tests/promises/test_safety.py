@@ -126,8 +126,8 @@ def test_input_past_a_limit_is_refused_under_a_memory_cap(tmp_path):
 
 def test_skip_bad_goes_on_after_a_member_past_the_limit(tmp_path):
     with open(tmp_path / "a.tar", "wb") as file:
-        file.write(entry("a.mp4", size=2 << 30))
+        file.write(entry("a.jpg", size=2 << 30))
         file.seek(2 << 30, 1)
         file.write(entry("b.txt", b"b") + bytes(1024))
-    with pytest.warns(UserWarning, match='sample "a": .mp4: 2,147,483,648 bytes is past the limit'):
+    with pytest.warns(UserWarning, match='sample "a": .jpg: 2,147,483,648 bytes is past the limit'):
         assert members(index(tmp_path, file.name, skip_bad=True)) == {"b.txt": b"b"}

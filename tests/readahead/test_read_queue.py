@@ -98,7 +98,8 @@ def test_an_epoch_of_photos_takes_long_reads_and_little_else(ranks, length):
 
 
 def test_a_validation_pass_reads_nothing_else():
-    done = run(ValSchedule(Samples(8 * 6400, PHOTO), Topology(4, 8), (32,)))
+    samples = Samples(8 * 6400, PHOTO)
+    done = run(ValSchedule(samples, Topology(4, 8), (32,), samples.population))
     assert done.samples_a_request >= 28 and done.sent_share <= 1.02
     assert done.buffered[-1] == 0 and not done.warnings
 
