@@ -119,7 +119,8 @@ def draw_outlines(outlines: Sequence[Outline], geometry: Geometry, out: NDArray[
 
     Polygons are moved and then filled, by the rule of pycocotools. Runs go by nearest neighbour.
     """
-    polygons, owners = [], []
+    polygons: list[NDArray[Any]] = []
+    owners: list[int] = []
     masks = defaultdict(list)  # the numbers of those with each size
     for number, outline in enumerate(outlines):
         if isinstance(outline, Runs):
@@ -191,7 +192,8 @@ def _write_counts(counts: Ints) -> str:
 def _count_up(counts: NDArray[Any]) -> Ints:
     """The numbers from 0 up to each count, one range after another."""
     ends = counts.cumsum()
-    return np.arange(ends[-1]) - (ends - counts).repeat(counts)
+    numbers: Ints = np.arange(ends[-1]) - (ends - counts).repeat(counts)
+    return numbers
 
 
 def _cross_runs(masks: list[Any], geometry: Geometry) -> _Crossings:
@@ -234,6 +236,8 @@ def _cross_polygons(polygons: list[Floats], geometry: Geometry) -> _Crossings:
     first = np.maximum(first, columns.start)
     counts = np.maximum(np.minimum(stop, columns.stop) - first, 0).astype(np.int64)
 
+    dx: NDArray[Any]
+    dy: NDArray[Any]
     dx, dy = (ends - starts).T
     steep = abs(dy) > abs(dx)
     along = np.where(steep, dy, dx)
@@ -257,7 +261,7 @@ def _fill(crossings: _Crossings, owners: list[int], out: NDArray[np.uint8]) -> N
     columns, rows, counts = crossings
     if not len(rows):
         return
-    numbers, counts = np.compress(counts, owners), counts[counts > 0]
+    numbers, counts = np.array(owners)[counts > 0], counts[counts > 0]
     starts = counts.cumsum() - counts
     tops, lefts = np.minimum.reduceat(rows, starts), np.minimum.reduceat(columns, starts)
     bottoms, rights = np.maximum.reduceat(rows, starts), np.maximum.reduceat(columns, starts) + 1

@@ -6,7 +6,7 @@ docs/reference/formats.md describes each entry.
 import json
 import os
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -264,7 +264,7 @@ def _check_form(value: Any, form: Any, where: str) -> None:
                     raise ValueError(f"{inside} is missing")
 
 
-def _all_fit(values: list[Any], form: Any) -> bool:
+def _all_fit(values: Collection[Any], form: Any) -> bool:
     """A quick look at flat entries, such as a million shards. False only says to look closer."""
     kinds = set(map(type, values))
     if isinstance(form, range):

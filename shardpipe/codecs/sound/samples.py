@@ -11,6 +11,7 @@ from itertools import groupby
 from typing import NamedTuple, cast
 
 import av
+import av.filter
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray

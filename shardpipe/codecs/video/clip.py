@@ -199,7 +199,7 @@ def _read_clip(
     track, context = _track_of(stream, file, container), stream.codec_context
     stored, tags = (context.height, context.width), _container_tags(data, container.demuxer, stream)
     window = (track.crop or Aperture(*stored)).box_in(stored)
-    pixel = 1 if track.has_square_pixels else stream.sample_aspect_ratio or 1
+    pixel = 1 if track.has_square_pixels else cast(Fraction, stream.sample_aspect_ratio) or 1
     header = Header(*_square_size(stored, window, pixel), track.orientation, False)
     has_times = container.demuxer != "avi"
     # FFmpeg passes over damage between an AVI's frames. Its index still lists those that are lost.

@@ -283,7 +283,7 @@ def _leads_there(data: Content, route: Route, stream: Stream) -> bool:
     last = len(route.numbers) - 2
     with suppress(av.FFmpegError, IndexError), RangedPackets(data, route) as ranged:
         ours, theirs = ranged.stream.codec_context, stream.codec_context
-        if ours is not None and (ours.name, ours.extradata) == (theirs.name, theirs.extradata):
+        if ours and theirs and (ours.name, ours.extradata) == (theirs.name, theirs.extradata):
             return all(ranged.between(mark, mark + 1) for mark in {0, last // 2, last})
     return False
 
