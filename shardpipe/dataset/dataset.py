@@ -198,9 +198,10 @@ class Dataset(HasView, torch.utils.data.Dataset[dict[str, Any]]):
                 seconds or `start_frame` and `end_frame`. It is a dict of sequences, a pandas or
                 Arrow table, or Parquet, CSV or JSON Lines files.
             length: For regular windows, their seconds. A remainder gets a last, overlapping window
-                of full length, and a shorter file is one window. A tuple gives tiles of an
-                `Array`, in its elements. The shorter end axis of an array is taken for its
-                channels, unless you mark them with None, as in `(None, 64, 64, 64)`.
+                of full length, unless it is under 50 ms and no frame begins in it. A shorter file
+                is one window. A tuple gives tiles of an `Array`, in its elements. The shorter end
+                axis of an array is taken for its channels, unless you mark them with None, as in
+                `(None, 64, 64, 64)`.
             step: From the start of one regular window to the next. The default is `length`.
 
         Ends are exclusive, and a window has the frames that begin inside it. `Video`, `Audio` and

@@ -4,12 +4,14 @@ import io
 import json
 import pickle
 import wave
+from fractions import Fraction
 
 import numpy as np
 import pytest
 from support import picture, write_tar
+from support.clips import numbered_clip, numbers_in
 from support.films import FPS, FRAMES, all_scenes, film, index_films, listed
-from support.reading import npy, refusal
+from support.reading import npy, refusal, samples
 
 import shardpipe as sp
 from shardpipe.arrays import Runs
@@ -278,3 +280,17 @@ def test_lazy_arrays_and_keys_read_like_whole_ones(films, monkeypatch):
     manifest = (steps := films.windows(length=0.3))._view.manifest
     text, ends = manifest.key_bytes(8, 40)
     assert [bytes(key).decode() for key in np.split(text, ends[:-1])] == steps.keys()[8:40]
+
+
+@pytest.mark.parametrize(("frames", "count"), [(60, 2), (61, 3)])
+def test_only_a_remainder_with_a_frame_gets_a_window(tmp_path, frames, count):
+    clip = numbered_clip(frames, fps=Fraction(30000, 1001))
+    data = sp.Dataset(write_tar(tmp_path / "a.tar", {"a.mp4": clip})).windows(length=1)
+    rows = samples(data, fields={"video": sp.Video("mp4")})
+    assert len(rows) == count
+    assert {n for row in rows for n in numbers_in(row["video"])} == set(range(frames))
+
+
+def test_a_few_milliseconds_of_sound_get_no_window(tmp_path):
+    tar = write_tar(tmp_path / "a.tar", {"a.wav": recording(2.02), "b.wav": recording(2.06)})
+    assert sp.Dataset(tar).windows(length=2).keys() == ["a@0", "b@0", "b@1"]

@@ -97,6 +97,7 @@ class TimedCuts(Cuts):
         )
         is_cover = (self._frames == 1) & (self._seconds > 0)  # an image beside a recording
         self._frames[is_cover] = np.nan
+        self._period = np.where(self._seconds > 0, self._seconds / self._frames, np.nan)
 
     @staticmethod
     def can_cut(files: Manifest) -> bool:
@@ -147,7 +148,6 @@ class ListedCuts(TimedCuts):
         self._listed, self.documents, self.columns = listed, documents, columns or {}
         self.runs, self.name, self.form = Runs(listed.ends), listed.digest, listed.form
         self.cut_shapes = listed.shapes
-        self._period = np.where(self._seconds > 0, self._seconds / self._frames, np.nan)
         self._latest = self._seconds + np.fmax(self._period, OVERRUN)
 
     def times(self, windows: Where) -> tuple[Floats, Floats]:
@@ -205,7 +205,10 @@ class RegularCuts(TimedCuts):
     def __init__(self, files: Manifest, length: float, step: float) -> None:
         super().__init__(files)
         self._length, self._step, self.name = length, step, f"{length!r} every {step!r}"
-        slack = min(ROUNDING, step / 2)  # by which a file's length may have been rounded up
+        # A remainder in which no frame begins would only repeat a window. Ten seconds at 29.97
+        # fps are 10.01, and a sound's encoder adds a few milliseconds too.
+        slack = np.fmin(self._period - 2 * ROUNDING, OVERRUN).clip(ROUNDING)
+        slack = slack.clip(max=min(length, step) / 2)
         counts = _count_steps(self._seconds - slack, length, step)
         self.runs = self._number(np.nan_to_num(counts))
 
