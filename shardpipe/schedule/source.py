@@ -141,7 +141,7 @@ class PlannedSource(ABC):
     def _warnings(self, selection: BaseSelection) -> Iterator[str]:
         parts = selection.parts
         for part in parts:
-            yield from part.left_out
+            yield from () if part.refusal else part.left_out  # a refusal says it once
         yield from filter(None, map(explain_costly_requests, parts))
         yield from filter(None, map(explain_old_index, parts))
         if parts[0].decode:

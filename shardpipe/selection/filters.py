@@ -1,6 +1,6 @@
 """Leaves out the samples that a stream cannot use, and says why, or why it must not go on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import cast
 
 import numpy as np
@@ -8,9 +8,10 @@ import numpy as np
 from shardpipe.arrays import Ints, Subset
 from shardpipe.codecs.table import has_frames
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
-from shardpipe.fields import Choices
+from shardpipe.fields import Choices, ParsedFields
 from shardpipe.manifest.main_image import Presence, having
 from shardpipe.manifest.view import View
+from shardpipe.selection.formats import advise_on_formats
 from shardpipe.selection.grouping import Grouping, shape_numbers
 from shardpipe.storage.locations.splits import FOR_TRAINING, splits_in
 
@@ -20,16 +21,17 @@ OnLeftOut = Callable[[str, Ints], object]  # takes a reason, and the manifest's 
 
 
 class SampleFilter:
-    """Narrows a view, one rule at a time.
+    """Narrows a view, one rule at a time. `read` are the extensions that the stream reads.
 
     Attributes:
         view: The samples that are left.
         left_out: A line for each reason why the others are left out.
     """
 
-    def __init__(self, given: View, on_left_out: OnLeftOut | None) -> None:
+    def __init__(self, given: View, read: Collection[str], on_left_out: OnLeftOut | None) -> None:
         self._given = self.view = given
         self._manifest, self._on_left_out = given.manifest, on_left_out
+        self._unread = given.manifest.fields.keys() - {*read, *given.manifest.roles}
         self.left_out: list[str] = []
 
     def keep_having(self, needs: dict[str, Choices]) -> str | None:
@@ -43,11 +45,19 @@ class SampleFilter:
                 continue
             has = having(self._manifest, choices)
             if len(lacking := np.flatnonzero(self.view.all_flags() & ~has)):
-                self._leave_out(lacking, f"it lacks {what} ({abridge(choices)})")
+                reason = f"it lacks {what} ({abridge(choices)})"
+                self._leave_out(lacking, reason, self._advise_on_formats(choices))
                 self.view, lacked[what] = self.view.only(has), choices
         if not len(self.view):
             raise ShardpipeError(f"No sample has all of {abridge(list(needs))}.")
         return self._explain_lack(lacked) if 2 * len(self.view) < len(self._given) else None
+
+    def explain_missed(self, fields: ParsedFields) -> str | None:
+        """A refusal, if a field that samples may lack would miss their members by the format."""
+        for name, field in fields.items():
+            if not field.required and (advice := self._advise_on_formats(field.choices)):
+                return printable(f'"{name}" would miss members of {self._manifest}. ') + advice
+        return None
 
     def keep_readable_clips(self, name: str, choices: Choices, skip: bool) -> None:
         """Refuse a field's videos that the index could not read or, with `skip`, leave them out."""
@@ -85,7 +95,10 @@ class SampleFilter:
             shape_of = shape_of[~out]
         return shape_of
 
-    def _leave_out(self, samples: Ints, reason: str) -> None:
+    def _advise_on_formats(self, choices: Choices) -> str | None:
+        return advise_on_formats(presence_in(self._given), choices, self._unread)
+
+    def _leave_out(self, samples: Ints, reason: str, advice: str | None = None) -> None:
         if self._on_left_out:
             self._on_left_out(reason, np.asarray(samples))
         manifest, first = self._manifest, samples[:1].astype(np.int64)
@@ -94,6 +107,7 @@ class SampleFilter:
         self.left_out.append(
             f"{len(samples):,} of {len(self._given):,} samples are left out. The first is "
             + describe(url, manifest.keys(first)[0], f"{reason}.")
+            + (f" {advice}" if advice else "")
             + (pointer if 1 < len(samples) < len(self._given) else "")
         )
 
@@ -103,11 +117,12 @@ class SampleFilter:
         present = abridge([f"{extension} ({-count:,})" for count, extension in counts if count])
         listed = dict.fromkeys(";".join(choices) for choices in needs.values())
         condition = " and ".join(f"has('{choices}')" for choices in listed)
+        advice = " ".join(filter(None, map(self._advise_on_formats, needs.values())))
+        advice = advice or "If a sample may lack it, use Field(..., optional=True)."
         return printable(
             f"{given - len(self.view):,} of {given:,} samples of {manifest} "
             f"lack {' or '.join(f'{what} ({abridge(own)})' for what, own in needs.items())}, so "
-            f"most would be left out. They have {present}. "
-            'In fields=, name every format, as in "jpg;png", or use Field(..., optional=True). To '
+            f"most would be left out. They have {present}. {advice} To "
             f'use only the {len(self.view):,}, make the source Dataset(...).where("{condition}").'
         )
 

@@ -144,7 +144,7 @@ def _lay_out_fields(
     for name, field in fields.items():
         if field.is_pattern:
             columns[ColumnSpec(name)] = ()
-            for extension in _matches(field.choices, extensions):
+            for extension in matches(field.choices, extensions):
                 columns[ColumnSpec(name, ColumnRole.MATCH, extension)] = (extension,)
         else:
             columns[ColumnSpec(name)] = tuple(e for e in field.choices if e in extensions)
@@ -168,7 +168,7 @@ def _lay_out_fields(
     )
 
 
-def _matches(patterns: Choices, extensions: Iterable[str]) -> list[str]:
+def matches(patterns: Choices, extensions: Iterable[str]) -> list[str]:
     """The extensions that match, with "2.jpg" before "10.jpg"."""
     pattern = "|".join(re.escape(choice).replace(r"\*", ".*") for choice in patterns)
     found = [e for e in extensions if re.fullmatch(pattern, e) and e != FIT_RECORD]

@@ -47,6 +47,11 @@ ExtraColumns = Mapping["Selection", Columns]
 # Windows are shuffled singly. Very many are planned in at least so many scattered blocks instead.
 SCATTERED_BLOCKS, MAX_SCATTERED_BLOCK = 1 << 16, 256
 
+_NO_SAMPLE = (
+    "has no sample. Either a filter has left none, or it is the empty side of a split. That draws "
+    "a lot for each sample, or for each file of windows, so a few need a larger share or a seed."
+)
+
 
 class BaseSelection(ABC):
     """The samples that a stream uses: those of one view, or of the several in a `Mix`.
@@ -141,8 +146,8 @@ class Selection(BaseSelection):
         self.grouping, self.decode = grouping, decode
         self._training, self._skip, self._first_rules = training, skip, first_rules
         if not len(self.given):
-            why = "repeats every sample 0 times" if len(view) else "has no sample"
-            raise ShardpipeError(f"The view of {manifest} {why}.")
+            why = "repeats every sample 0 times." if len(view) else _NO_SAMPLE
+            raise ShardpipeError(f"The view of {manifest} {why}")
 
         recorded = recorded_fields(manifest.roles)
         self.fields = None if fields is None else with_masks(fields, recorded)
@@ -285,8 +290,8 @@ class Selection(BaseSelection):
     def _select(self, on_left_out: OnLeftOut | None) -> "_Selected":
         """All the work that takes a pass over the samples."""
         grouping, layout, decode = self.grouping, self.layout, self.decode
-        usable = SampleFilter(self.given, on_left_out)
-        refusal = usable.keep_having(self._required())
+        usable = SampleFilter(self.given, layout.extensions, on_left_out)
+        refusal = usable.keep_having(self._required()) or usable.explain_missed(self.fields or {})
         if self._training and not refusal:
             refusal = explain_mixed_splits(usable.view)
         refusal = None if self._first_rules else refusal

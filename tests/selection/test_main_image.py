@@ -117,8 +117,7 @@ def test_half_may_be_left_out_with_a_warning(tmp_path):
 
 def test_a_report_shows_a_run_that_is_refused(tmp_path):
     manifest = sp.build_manifest(tar_of(tmp_path, {"jpg": 1, "png": 2}), tmp_path / "a.json")
-    with pytest.warns(sp.ShardpipeWarning):
-        stream = sp.TrainStream(manifest, batch_size=1, fields={"image": "jpg"})
+    stream = sp.TrainStream(manifest, batch_size=1, fields={"image": "jpg"})
     assert stream.report().summary["advice"][0].startswith("A new run is refused. 2 of 3 samples")
 
 
