@@ -215,6 +215,8 @@ class Recipe:
             return self
         parts, fields = source.parts, self.fields
         checks.check_sources(parts, self.crop, self.flip, skip=bool(self.skip))
+        if not self.transform:
+            checks.check_whole_videos(source, fields, self.crop)
         uneven = frozenset(checks.find_uneven(source, fields, self.crop))
         padded = [name for name, own in fields.items() if own.collation in WITH_LENGTHS]
         examples = {name: checks.find_examples(parts, name) for name in padded}

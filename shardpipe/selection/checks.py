@@ -6,9 +6,11 @@ from typing import Protocol
 import numpy as np
 
 from shardpipe.arrays import Ints
+from shardpipe.codecs.arrays import Npy
 from shardpipe.codecs.base import Shape
 from shardpipe.codecs.mask import Channels, explain_wrong_channels, mask_size
 from shardpipe.codecs.table import codec_for, has_pixels, is_spatial
+from shardpipe.codecs.video.timing import most_frames
 from shardpipe.crops import Crop
 from shardpipe.errors import ShardpipeError, describe, printable
 from shardpipe.fields import (
@@ -17,8 +19,10 @@ from shardpipe.fields import (
     Choices,
     Field,
     ParsedFields,
+    Video,
     explain_left_behind,
     explain_stretch,
+    main_video,
 )
 from shardpipe.fields.array import Array, main_array
 from shardpipe.geometry import Size, same_ratio
@@ -141,6 +145,29 @@ def find_uneven(source: BatchedSource, fields: ParsedFields, crop: Crop) -> Iter
                 yield name
 
 
+def check_whole_videos(source: BatchedSource, fields: ParsedFields, crop: Crop) -> None:
+    """Refuse videos that cannot stack, before a batch of them is decoded whole to find that out."""
+    name = main_video(fields)
+    if not isinstance(video := fields.get(name or ""), Video) or max(source.batch_sizes) == 1:
+        return
+    for selection in source.selections.values():
+        if selection.grouping.splits or crop.keeps_whole:
+            continue
+        shapes: set[Shape] = set()
+        for part in selection.parts:
+            numbers = _pick_samples(part, choices := part.members[name or ""])
+            sides = part.manifest.shape_sides[part.shapes_of(choices)[numbers]]
+            sizes = (video.own_size or size for size in sides[:, :2].tolist())
+            frames = most_frames(sides, video.fps).tolist()
+            shapes.update((count, *size) for count, size in zip(frames, sizes, strict=True))
+        if len(shapes) > 1:
+            raise ShardpipeError(
+                f'The videos of "{name}" differ in (frames, height, width), as {min(shapes)} and '
+                f"{max(shapes)} do, and cannot be stacked with each other. Pass "
+                "buckets=Buckets.for_resolution(256, frames=[17, 33]), or batch_size=1."
+            )
+
+
 def explain_costly_requests(selection: Selection) -> str | None:
     """Reads do not run over other samples' bytes, so each run of neighbours is a request."""
     view, manifest = selection.view, selection.manifest
@@ -247,7 +274,7 @@ def _is_uneven(
         return False
     if any(part.count_lacking(part.members.get(name, ())) for part in parts):
         return True
-    if not is_mask and len({codec.name for codec in codecs}) > 1:
+    if not is_mask and len({kind for part in parts for kind in _kinds(part, name)}) > 1:
         return True
     is_single = max(source.batch_sizes) == 1 and not selection.grouping.budget
     if is_single or all(codec.spatial for codec in codecs):
@@ -256,6 +283,14 @@ def _is_uneven(
     settings = name, field, source.moves_pictures, is_cut
     store = selection.store(len(selection), lambda: settings)
     return store.get(("shapes meet", name), (), lambda: _shapes_meet(selection, *settings))
+
+
+def _kinds(part: Selection, name: str) -> Iterator[str]:
+    """Of a column's values. A precomputed one is an array, where other safetensors are dicts."""
+    for extension in part.members.get(name, ()):
+        codec = codec_for(extension)
+        is_array = codec.has_tensors and extension in part.catalog.value_extensions
+        yield Npy.name if is_array else codec.name
 
 
 def _shapes_meet(

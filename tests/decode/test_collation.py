@@ -9,6 +9,7 @@ import torch
 from support import picture, write_tar
 
 import shardpipe as sp
+from shardpipe.crops import center_crop
 from shardpipe.decode.collate import collate
 from shardpipe.decode.recipe import Recipe
 from shardpipe.job import Row
@@ -16,8 +17,11 @@ from shardpipe.job import Row
 
 def column(*values):
     rows = [Row(str(n), "", 0, None, {}) for n in range(len(values))]
-    nothing = dict.fromkeys(["decode", "crop", "flip", "transform", "batch_transform", "skip"])
-    samples, recipe = [{"x": value} for value in values], Recipe(fields={}, **nothing)
+    nothing = dict.fromkeys(["decode", "flip", "transform", "batch_transform", "skip"])
+    samples, recipe = (
+        [{"x": value} for value in values],
+        Recipe(fields={}, crop=center_crop, **nothing),
+    )
     return collate(rows, samples, [True] * len(values), {}, recipe)["x"]
 
 
@@ -145,3 +149,17 @@ def test_an_empty_array_is_not_padded_to_terabytes(tmp_path):
     with pytest.raises(sp.ShardpipeError, match="nearly all of them zeros"):
         fields = {"x": sp.Field("npy", collate="pad")}
         types_of(shard, "x", fields=fields, buckets=sp.Buckets.by("x", [64]))
+
+
+def test_precomputed_latents_stack_with_those_of_npy_files(tmp_path):
+    own = write_tar(tmp_path / "own.tar", {f"{n}.npy": npy(2, 4) for n in range(4)})
+    texts = write_tar(tmp_path / "texts.tar", {f"{n}.txt": b"a" for n in range(4)})
+    made = sp.precompute(
+        sp.ValStream(texts, batch_size=4),
+        lambda batch: {"latent": torch.ones(4, 2, 4, dtype=torch.float64)},
+        tmp_path / "made",
+    )
+    mix, fields = sp.Mix({"made": (made, 1), "own": (own, 1)}), {"latent": "latent;npy"}
+    stream = sp.TrainStream(mix, batch_size=8, buckets=sp.Buckets.by("latent"), fields=fields)
+    batch = next(iter(stream))
+    assert batch["latent"].sum((1, 2)).tolist() == [8 * (own == "made") for own in batch["source"]]

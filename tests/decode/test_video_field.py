@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import picture
+from support import picture, write_tar
 from support.batches import WAYS, from_stream
 from support.clips import numbered_clip, numbers_in
 from support.reading import refusal
@@ -67,3 +67,17 @@ def test_boxes_and_masks_follow_a_clip_and_its_bytes_can_come_too(tmp_path):
 def test_the_advice_for_videos_in_buckets_names_all_their_formats(tmp_path):
     samples = [{"mp4": CLIP}, {"mp4": CLIP}, {"mov": CLIP}]
     assert 'Video("mp4;mov")' in refusal(from_stream, tmp_path, samples, buckets=64)
+
+
+@pytest.mark.parametrize("other", [{"frames": 24}, {"frames": 12, "size": (32, 32)}])
+def test_whole_videos_that_cannot_stack_are_refused_before_any_is_decoded(tmp_path, other):
+    source = write_tar(tmp_path / "a.tar", {"a.mp4": CLIP, "b.mp4": numbered_clip(**other)})
+    options = {"fields": {"video": sp.Video("mp4")}}
+    assert "frames=[17, 33]" in refusal(sp.TrainStream, source, batch_size=2, **options)
+    assert len(list(sp.ValStream(source, batch_size=1, **options))) == 2
+
+
+def test_whole_videos_stack_if_the_field_evens_them_out(tmp_path):
+    samples = [{"mp4": CLIP}, {"mp4": numbered_clip(6, (32, 32), fps=12)}]
+    batch = from_stream(tmp_path, samples, fields={"video": sp.Video("mp4", fps=8, size=16)})
+    assert batch["video"].shape == (2, 3, 4, 16, 16)
