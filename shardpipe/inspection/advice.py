@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from shardpipe.arrays import Ints
-from shardpipe.codecs.table import is_spatial
+from shardpipe.codecs.table import is_recording, is_spatial
 from shardpipe.crops import center_crop
 from shardpipe.errors import ShardpipeError
 from shardpipe.fields import Boxes
 from shardpipe.inspection.dry_run import DryRun, InspectedSource, TrainRun
 from shardpipe.inspection.tables import explain_undecoded_videos
 from shardpipe.inspection.thumbnails import PACKED_BOXES
-from shardpipe.manifest.main_image import clip_members
+from shardpipe.manifest.main_image import clip_members, one_member
 from shardpipe.plan.buckets import Buckets, area_lost, resolution_of
 from shardpipe.plan.lengths import moved_up
 from shardpipe.schedule import batch_sizes
@@ -23,6 +23,7 @@ from shardpipe.selection.checks import (
     explain_costly_requests,
     explain_stretched,
 )
+from shardpipe.selection.filters import presence_in
 from shardpipe.selection.layout import FIT_RECORD
 from shardpipe.selection.rasters import is_cut_to_size
 from shardpipe.selection.whole import explain_whole_reads
@@ -109,12 +110,13 @@ def _advise_on_gaps(part: InspectedSource) -> Iterator[str]:
     """With no `fields`: captions and labels that only some samples have."""
     if clips := clip_members(part.manifest):
         yield explain_undecoded_videos(clips)
-    for extension in part.manifest.fields:
-        if extension not in part.selection.members or is_spatial(extension) or extension in clips:
-            continue
-        if extension not in (FIT_RECORD, *PACKED_BOXES) and (
-            lacking := part.selection.count_lacking((extension,))
-        ):
+    members = [e for e in part.manifest.fields if e in part.selection.members]
+    sound = one_member(presence_in(part.selection.view), sorted(filter(is_recording, members)))
+    others = {FIT_RECORD, *PACKED_BOXES, *clips, *sound}
+    groups = [(e,) for e in members if e not in others and not is_spatial(e)]
+    for group in filter(None, [sound, *groups]):
+        if lacking := part.selection.count_lacking(group):
+            extension = ";".join(group)
             yield (
                 f'{lacking:,} sample(s) have no "{extension}", and get None for it. Name it in '
                 "fields= to leave them out."
@@ -203,10 +205,10 @@ def _advise_on_waste(run: TrainRun, shares: dict[str, float]) -> Iterator[str]:
     fewer = ""
     if len(run.population.edges) > 1:
         halved = 1 - (1 - shares["total"]) * _epoch_cost(run, stride=1) / _epoch_cost(run, stride=2)
-        fewer = f" Use fewer edges: every second one gives {halved:.0%}, with half as many shapes."
+        fewer = f" Every second edge alone would give half as many shapes, and waste {halved:.0%}."
     yield (
         f"{start}, mostly from remainders: the buckets have too few samples for whole batches."
-        f"{fewer} To waste less, {way_out}."
+        f" To waste less, {way_out}.{fewer}"
     )
 
 

@@ -135,7 +135,7 @@ def advice(plan: TrainPlan, borders: Borders, batch: tuple[int, ...], crop: Crop
         if fillers > MAX_FILLERS * (total + fillers) and not plan.population.has_one_remainder:
             yield (
                 f"{fillers:,} fillers top up {total:,} sample(s), because every bucket must hold "
-                f"whole batches. {way_out} or fewer edges."
+                f"whole batches. {way_out} or more data."
             )
         return
     thin = np.flatnonzero((borders.sizes > 0) & (2 * borders.sizes < borders.batch))

@@ -8,10 +8,11 @@ from collections import Counter
 import numpy as np
 import pytest
 from PIL import Image
-from support import picture, valid_keys
+from support import picture, valid_keys, write_tar
 from support.clips import numbered_clip, numbers_in
 from support.commands import printed, refusal, result
 from support.groups import CLIPS, TOKENS, write_clips, write_damaged, write_tokens
+from support.sounds import recording
 
 import shardpipe as sp
 
@@ -92,7 +93,8 @@ def test_the_advice_goes_by_the_cause_of_the_waste(tmp_path):
     assert not report(4, 2)["advice"]
     assert "Use more edges" in report(32, 2)["advice"][0]
     halved = report(32, 24)["waste"]["total"]
-    assert f"Use fewer edges: every second one gives {halved:.0%}" in report(16, 24)["advice"][0]
+    advice = report(16, 24)["advice"][0]
+    assert "To waste less, use a smaller batch." in advice and f"and waste {halved:.0%}" in advice
 
 
 def test_stored_shapes_are_named(clips, tmp_path):
@@ -119,3 +121,10 @@ def test_stored_shapes_are_named(clips, tmp_path):
 )
 def test_flags_that_do_not_go_together_are_refused(clips, flags, message):
     assert re.search(message, refusal("inspect", clips, *flags.split()))
+
+
+def test_recordings_in_several_formats_are_no_gaps(tmp_path):
+    members = {"a.flac": recording("flac", 0.1), "b.wav": recording("wav", 0.1), "b.txt": b"b"}
+    manifest = sp.build_manifest(write_tar(tmp_path / "a.tar", members), tmp_path / "a.json")
+    (advice,) = result("inspect", manifest, "--batch-size", 1)["advice"]
+    assert 'have no "txt"' in advice
