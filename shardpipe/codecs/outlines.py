@@ -236,12 +236,10 @@ def _cross_polygons(polygons: list[Floats], geometry: Geometry) -> _Crossings:
     first = np.maximum(first, columns.start)
     counts = np.maximum(np.minimum(stop, columns.stop) - first, 0).astype(np.int64)
 
-    dx: NDArray[Any]
-    dy: NDArray[Any]
     dx, dy = (ends - starts).T
     steep = abs(dy) > abs(dx)
     along = np.where(steep, dy, dx)
-    x0, y0 = np.where((along < 0)[:, None], ends, starts).T
+    x0, y0 = np.where(np.less(along, 0)[:, None], ends, starts).T
     slope = np.where(steep, dx, dy) / np.where(along, along, 1)
 
     column = first.repeat(counts) + _count_up(counts)
