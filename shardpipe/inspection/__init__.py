@@ -2,6 +2,7 @@
 
 report      what `stream.report()` returns, and `shardpipe inspect` prints
 dry_run     a real plan that opens no shard: its steps, and what becomes of each visit
+losses      what a crop cuts off an image, or pads
 summary     a dry run's counts, bucket by bucket
 advice      what looks wrong in them, and the way out
 lookup      one step, one sample or one rank, or all that is left out

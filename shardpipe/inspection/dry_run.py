@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import count, starmap
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,13 +16,12 @@ from numpy.typing import NDArray
 from shardpipe.arrays import CHUNK, Ints
 from shardpipe.codecs.table import codec_for, is_spatial
 from shardpipe.codecs.video.codec import VideoCodec
-from shardpipe.crops import Crop
 from shardpipe.decode.recipe import Recipe
 from shardpipe.fields import Choices, has_video
 from shardpipe.geometry import Geometry
+from shardpipe.inspection.losses import compute_losses, is_enlarged, loss_kind
 from shardpipe.job import Row
 from shardpipe.plan.borders import Borders
-from shardpipe.plan.buckets import Buckets, area_lost, fills
 from shardpipe.plan.packed import PackedSegment, PackedValPlan
 from shardpipe.plan.population import Population, tally
 from shardpipe.plan.position import Position
@@ -34,8 +33,6 @@ from shardpipe.selection.layout import has_only_views
 from shardpipe.selection.samples import Selection
 
 SEARCH_STEPS = 16  # steps at a time in the search for a visit
-
-Loss = Literal["crop", "padding"]  # a share of the image's area, or of the bucket's
 
 
 class Outcomes(NamedTuple):
@@ -74,7 +71,7 @@ class DryRun(ABC):
         self.parts = [InspectedSource(own, recipe) for own in self.selection.parts]
         self.manifests = list({id(part.manifest): part.manifest for part in self.parts}.values())
         is_uncut = self.grouping.measured or recipe.crop.keeps_whole
-        self.loss = None if is_uncut else _loss_kind(recipe.crop)
+        self.loss = None if is_uncut else loss_kind(recipe.crop)
 
     @abstractmethod
     def step(self, step: int) -> Iterator[tuple[int, PlannedBatch]]:
@@ -121,8 +118,8 @@ class DryRun(ABC):
             return Outcomes(visits, bucket, moved, np.zeros(len(moved), np.float32), moved & False)
         loss, larger = self._in_nearest[0][shape_of], self._in_nearest[1][shape_of]
         crop, movers = self.recipe.crop, population.shapes[shape_of[moved]]
-        loss[moved] = _compute_losses(crop, buckets, movers, bucket[moved])
-        larger[moved] = _is_enlarged(crop, buckets, movers, bucket[moved])
+        loss[moved] = compute_losses(crop, buckets, movers, bucket[moved])
+        larger[moved] = is_enlarged(crop, buckets, movers, bucket[moved])
         return Outcomes(visits, bucket, moved, loss, larger)
 
     @cached_property
@@ -164,7 +161,7 @@ class DryRun(ABC):
         population = self.population
         assert population.buckets
         arguments = self.recipe.crop, population.buckets, population.shapes, population.nearest
-        return _compute_losses(*arguments).astype(np.float32), _is_enlarged(*arguments)
+        return compute_losses(*arguments).astype(np.float32), is_enlarged(*arguments)
 
 
 class TrainRun(DryRun):
@@ -360,18 +357,6 @@ class InspectedSource:
         return selection.shapes_of(self.picture)
 
 
-def share_cut_off(geometry: Geometry) -> float:
-    """The share of the image's area that one visit loses."""
-    (height, width), source = geometry.original, geometry.source
-    return 1 - source.height * source.width / (height * width)
-
-
-def share_padded(geometry: Geometry) -> float:
-    """The share of the bucket's area that one visit leaves empty."""
-    (height, width), filled = geometry.target, geometry.destination
-    return 1 - filled.height * filled.width / (height * width)
-
-
 def _bucket_shapes(population: Population, selection: Selection) -> list[list[int] | None]:
     """(height, width) or a stored shape, or None where samples of any shape may meet."""
     if population.buckets:
@@ -396,38 +381,3 @@ def _name_bucket(selection: Selection, number: int, shape: list[int] | None) -> 
         return codec_for(selection.members[grouping.measured][0]).describe(tuple(shape))
     codec = VideoCodec() if grouping.videos else codec_for(selection.shaped[0])
     return codec.describe(tuple(shape))
-
-
-def _loss_kind(crop: Crop) -> Loss | None:
-    """The loss that follows from the sizes alone. None if each visit draws its own."""
-    if crop.draws_scale:
-        return None
-    return "padding" if crop.pads else "crop"
-
-
-def _compute_losses(crop: Crop, buckets: Buckets, sizes: Ints, chosen: Ints) -> NDArray[np.float64]:
-    """That loss, for images of these sizes in the chosen buckets, before any rounding."""
-    if not _loss_kind(crop):
-        return np.zeros(len(sizes))
-    # What covering a bucket cuts off an image, fitting inside it leaves empty.
-    lost = area_lost(buckets, sizes, chosen)
-    if crop.side_share < 1:
-        return 1 - (1 - lost) * crop.side_share**2
-    if not crop.enlarge:
-        forgone = np.maximum(1, _scales(buckets, sizes, chosen).min(axis=1))
-        return np.asarray(1 - (1 - lost) / forgone**2)
-    return lost
-
-
-def _is_enlarged(crop: Crop, buckets: Buckets, sizes: Ints, chosen: Ints) -> NDArray[np.bool_]:
-    """Whether each image is scaled up. For a random box: whether even the whole would be."""
-    if crop.pads:
-        return np.asarray((_scales(buckets, sizes, chosen).min(axis=1) > 1) & crop.enlarge)
-    if crop.side_share < 1:
-        return ~fills(buckets, (sizes * crop.side_share + 1e-6).astype(np.int64), chosen)
-    return ~fills(buckets, sizes, chosen)
-
-
-def _scales(buckets: Buckets, sizes: Ints, chosen: Ints) -> NDArray[np.float64]:
-    """[picture, axis]: the bucket's side over the image's."""
-    return np.asarray(np.array(buckets.sizes)[chosen] / np.maximum(sizes, 1))

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from shardpipe.arrays import Ints
 from shardpipe.errors import printable
 from shardpipe.geometry import Box, Geometry
-from shardpipe.inspection.dry_run import DryRun, share_cut_off, share_padded
+from shardpipe.inspection.dry_run import DryRun
+from shardpipe.inspection.losses import share_cut_off, share_padded
 from shardpipe.inspection.overlay import hue_of
 from shardpipe.inspection.tables import format_count
 from shardpipe.inspection.thumbnails import MAX_DRAWN, Rectangle, Thumbnail, map_corners, shown_size

@@ -7,7 +7,8 @@ import numpy as np
 
 from shardpipe.arrays import Ints
 from shardpipe.errors import ShardpipeError, printable
-from shardpipe.inspection.dry_run import DryRun, Outcomes, TrainRun, share_cut_off
+from shardpipe.inspection.dry_run import DryRun, Outcomes, TrainRun
+from shardpipe.inspection.losses import share_cut_off
 from shardpipe.manifest.format import DAMAGED
 from shardpipe.manifest.keys import KeyIndex
 from shardpipe.manifest.view import View

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element, tostring
 import numpy as np
 
 from shardpipe.errors import abridge, printable
-from shardpipe.inspection.dry_run import DryRun, Loss, share_cut_off
+from shardpipe.inspection.dry_run import DryRun
 from shardpipe.inspection.figures import (
     Canvas,
     Child,
@@ -17,6 +17,7 @@ from shardpipe.inspection.figures import (
     draw_thumbnail,
     tag,
 )
+from shardpipe.inspection.losses import Loss, share_cut_off
 from shardpipe.inspection.tables import (
     bucket_table,
     bucket_totals,

@@ -25,7 +25,8 @@ from shardpipe.decode.patches import is_placed_by_index
 from shardpipe.decode.ranges import open_large_members
 from shardpipe.fields import Boxes, main_video
 from shardpipe.geometry import Geometry, Size
-from shardpipe.inspection.dry_run import DryRun, InspectedSource, Loss, Outcomes, share_cut_off
+from shardpipe.inspection.dry_run import DryRun, InspectedSource, Outcomes
+from shardpipe.inspection.losses import Loss, share_cut_off
 from shardpipe.inspection.overlay import DRAWN, draw_overlay
 from shardpipe.inspection.rasters import draw_array, place_visit
 from shardpipe.job import Row
