@@ -192,8 +192,9 @@ class Field(BaseField):
             main image's shape. It is then up to you to move it by the batch's `affine`.
 
     **Missing members.** A sample that lacks a required member is left out, with a warning. A field
-    that no sample has is refused, even an optional one. Members that no field names are not read,
-    and several fields may name the same member.
+    that no sample has is refused, even an optional one. So is an optional field, or one with a
+    star, that would miss an image, video or recording only by its format. Members that no field
+    names are not read, and several fields may name the same member.
 
     **The main image** decides a sample's bucket and crop. It is the field named `image`, or else
     the first image field that is not a `Mask` or a `Picture`. A second image gets its scale, crop
