@@ -67,14 +67,17 @@ def mark_shared_images(scans: ShardScans, roles: Roles) -> dict[str, Column]:
     main = main_members(Presence.of_samples(Counter(map(frozenset, samples()))), but=roles)
     found = (next((own[e] for e in main if e in own), 0) for own in samples())
     digests = np.fromiter(found, np.uint64)
-    _, groups, counts = np.unique(digests, return_inverse=True, return_counts=True)
-    shared = np.flatnonzero(is_shared := (counts[groups] > 1) & (digests != 0))
-    if not len(shared):
+    repeated = np.sort(digests)
+    repeated = np.unique(repeated[1:][(repeated[1:] == repeated[:-1]) & (repeated[1:] != 0)])
+    if not len(repeated):
         return {}
+    is_shared = repeated.take(repeated.searchsorted(digests), mode="clip") == digests
+    groups = repeated.searchsorted(digests[shared := np.flatnonzero(is_shared)])
     keys = (key for _, scan in scans() for key in scan.keys)
-    pairs = list(zip(compress(keys, is_shared), groups[shared].tolist(), strict=True))
-    firsts = {group: key for key, group in sorted(pairs, reverse=True)}
-    hashes = hash_keys([firsts[group] for _, group in pairs])
+    firsts: dict[int, str] = {}
+    for group, key in zip(map(int, groups), compress(keys, is_shared), strict=True):
+        firsts[group] = min(key, firsts.get(group, key))
+    hashes = hash_keys([firsts[group] for group in range(len(repeated))])[groups]
     piece = Piece(shared, Cells("number", hashes, np.ones(len(shared), np.bool_)), str)
     return {SAME_IMAGE: assemble(SAME_IMAGE, len(digests), [piece])}
 

@@ -10,16 +10,21 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import lru_cache
-from itertools import zip_longest
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
+from itertools import islice, zip_longest
+from typing import Any, BinaryIO, NamedTuple, NoReturn
 
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.storage.sequential import open_sequential
 
 PARQUET = (".parquet", ".pq")
+
+Keep = Callable[[Iterable[Any]], Sequence[Any]]  # `list`, or one that needs less memory
+_Open = Callable[[], BinaryIO]
+# A value and its delimiter. Then, if it is of a CSV and no gap, its lower case, and that parsed.
+_Cell = tuple[Any, str, str, bool | int | float | None]
 
 _MAX_COLUMNS = 2000
 _DELIMITERS = ",;\t|"
@@ -67,42 +72,55 @@ def read_file(what: str, url: str) -> bytes:
 
 def read_records(path: str, data: bytes, column: str, way_out: str) -> list[Record]:
     """A file that is no CSV, TSV or Parquet holds JSON lines. It must have `column`."""
+    return list(iterate_records(path, partial(io.BytesIO, data), column, way_out))
+
+
+def iterate_records(path: str, open_file: _Open, column: str, way_out: str) -> Iterator[Record]:
+    """The same, a row at a time. The table is known to be sound only after the last."""
     suffix = re.sub(r"(://[^?]*)\?.*", r"\1", path).lower()
     if suffix.endswith(PARQUET):
-        records = list(_parquet_records(path, data))
-    elif suffix.endswith((".csv", ".tsv")):
-        records = list(_csv_records(path, _decode(path, data), column, way_out))
+        records = _parquet_records(path, open_file)
     else:
-        records = list(_json_records(path, _decode(path, data)))
-    check_columns(path, {name for record in records for name in record.columns})
-    if records and not any(record.text(column) for record in records):
-        found = abridge(list(records[0].columns))
+        _check_text(path, open_file)
+        if suffix.endswith((".csv", ".tsv")):
+            records = _csv_records(path, open_file, column, way_out)
+        else:
+            records = _json_records(path, _lines(open_file))
+    first, names, has_column = None, set[str](), False
+    for record in records:
+        first, has_column = first or record, has_column or bool(record.text(column))
+        names.update(record.columns)
+        yield record
+    check_columns(path, names)
+    if first and not has_column:
+        found = abridge(list(first.columns))
         raise _table_error(
             path, f"no row has a {column}. The first has the columns {found}. {way_out}"
         )
-    return records
 
 
-def values_of(records: Sequence[Record], column: str) -> list[Any]:
+def values_of(records: Sequence[Record], column: str, keep: Keep = list) -> Sequence[Any]:
     """One column's values, with None for a gap.
 
     Where most cells of a CSV are numbers the others stay text, so that the column is refused.
     """
-    values: list[Any] = [record.columns.get(column) for record in records]
-    texts = {
-        n: values[n] for n, row in enumerate(records) if row.delimiter and values[n] is not None
-    }
-    filled = {n: text.lower() for n, text in texts.items() if not is_gap(text)}
-    typed = {n: value for n, text in filled.items() if (value := _parse_cell(text)) is not None}
-    is_text = bool(filled) and 2 * len(typed) <= len(filled)
-    if is_text or any(map(_is_no_number, filled.values())):
-        for number, text in texts.items():
-            values[number] = text or None  # "NA" may be a country
-        return values
-    _check_marks({n: filled[n] for n in typed}, records, column)
-    for number, text in texts.items():
-        values[number] = typed.get(number, text if number in filled else None)
-    return values
+    cells = keep(_read_cell(record, column) for record in records)
+    filled = sum(bool(text) for _, _, text, _ in cells)
+    typed = sum(parsed is not None for *_, parsed in cells)
+    if 0 < filled >= 2 * typed or any(text and _is_no_number(text) for _, _, text, _ in cells):
+        # "NA" may be a country.
+        return keep(value or None if delimiter else value for value, delimiter, _, _ in cells)
+    _check_marks(cells, records, column, keep)
+    return keep(
+        (value if text or not delimiter else None) if parsed is None else parsed
+        for value, delimiter, text, parsed in cells
+    )
+
+
+def _read_cell(record: Record, column: str) -> _Cell:
+    value = record.columns.get(column)
+    text = value.lower() if record.delimiter and value and not is_gap(value) else ""
+    return value, record.delimiter, text, _parse_cell(text) if text else None
 
 
 def is_gap(text: str) -> bool:
@@ -154,31 +172,34 @@ def parquet_errors(place: str, cause: str = "it is damaged") -> Iterator[None]:
         raise _table_error(place, f"{cause}: {error}") from None
 
 
-def _parquet_records(path: str, data: bytes) -> Iterator[Record]:
-    file = open_parquet(path, data)
+def _parquet_records(path: str, open_file: _Open) -> Iterator[Record]:
+    with open_file() as data:
+        file = open_parquet(path, data.read())
     with parquet_errors(path):
         batches = file.iter_batches(1024, use_threads=False)
         for number, row in enumerate((row for rows in batches for row in rows.to_pylist()), 1):
             yield Record(path, f"{path}, row {number}", as_json_values(row))
 
 
-def _decode(path: str, data: bytes) -> str:
-    try:
-        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise _table_error(path, 'it is not UTF-8. Save it as such ("CSV UTF-8" in a spreadsheet).')
-    return text
+def _lines(open_file: _Open, above: int = 0) -> Iterator[str]:
+    with io.TextIOWrapper(open_file(), "utf-8-sig") as lines:
+        yield from islice(lines, above, None)
 
 
-def _json_records(path: str, text: str) -> Iterator[Record]:
-    for number, line in enumerate(text.split("\n"), 1):
+def _check_text(path: str, open_file: _Open) -> None:
+    with suppress(UnicodeDecodeError):
+        if not any("\0" in line for line in _lines(open_file)):
+            return
+    raise _table_error(path, 'it is not UTF-8. Save it as such ("CSV UTF-8" in a spreadsheet).')
+
+
+def _json_records(path: str, lines: Iterable[str]) -> Iterator[Record]:
+    for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         place, rule = f"{path}, line {number}", "each line must be one JSON object"
         try:
-            columns = json.loads(line)
+            columns = json.loads(line.removesuffix("\n"))
         except json.JSONDecodeError as error:
             raise _table_error(place, f"{rule}: {error.msg}, at column {error.colno}.") from None
         except (RecursionError, ValueError):
@@ -190,12 +211,15 @@ def _json_records(path: str, text: str) -> Iterator[Record]:
         yield Record(path, place, columns)
 
 
-def _csv_records(path: str, text: str, column: str, way_out: str) -> Iterator[Record]:
-    above, delimiter = _find_header(path, text, column, way_out)
-    lines = io.StringIO(text).readlines()[above:]
-    quote = None if _quotes_nothing(lines, delimiter) else '"'
+def _csv_records(path: str, open_file: _Open, column: str, way_out: str) -> Iterator[Record]:
+    above, delimiter = _find_header(path, open_file, column, way_out)
+    quote = None if _quotes_nothing(_lines(open_file, above), delimiter) else '"'
     reader = csv.reader(
-        lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True
+        _lines(open_file, above),
+        delimiter=delimiter,
+        quotechar=quote,
+        skipinitialspace=True,
+        strict=True,
     )
     header: list[str] = []
     place = f"{path}, line {above + 1}"
@@ -216,22 +240,25 @@ def _csv_records(path: str, text: str, column: str, way_out: str) -> Iterator[Re
         raise _table_error(place, f"{error}. {rule}") from None
 
 
-def _quotes_nothing(lines: list[str], delimiter: str) -> bool:
+def _quotes_nothing(lines: Iterable[str], delimiter: str) -> bool:
     """Whether each line is a whole row, and some cell has a quote that no quoting would write."""
-    rows = [line for line in lines if line.strip()]
-    if delimiter not in _UNQUOTED or len({row.count(delimiter) for row in rows}) > 1:
+    if delimiter not in _UNQUOTED:
         return False
-    cells = (cell.strip() for row in rows if '"' in row for cell in row.split(delimiter))
-    return any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells)
+    widths, has_odd_quote = set(), False
+    for row in filter(str.strip, lines):
+        widths.add(row.count(delimiter))
+        cells = map(str.strip, row.split(delimiter) if '"' in row else ())
+        has_odd_quote |= any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells)
+    return has_odd_quote and len(widths) == 1
 
 
-def _find_header(path: str, text: str, column: str, way_out: str) -> tuple[int, str]:
+def _find_header(path: str, open_file: _Open, column: str, way_out: str) -> tuple[int, str]:
     """The header is the first line that has `column`, and that shows the delimiter too."""
-    for number, line in enumerate(io.StringIO(text)):
+    for number, line in enumerate(_lines(open_file)):
         for delimiter in _DELIMITERS:
             if any(same_column(cell, column) for cell in line.split(delimiter)):
                 return number, delimiter
-    first = text.strip().partition("\n")[0][:80]
+    first = next(filter(None, map(str.strip, _lines(open_file))), "")[:80]
     raise _table_error(
         path, f"it needs a header with a column {column}, and starts with {first!r}. {way_out}"
     )
@@ -279,28 +306,36 @@ def _is_no_number(text: str) -> bool:
     return bool(_NAME.fullmatch(text) or _LIST.fullmatch(text))
 
 
-def _check_marks(numbers: dict[int, str], records: Sequence[Record], column: str) -> None:
+def _check_marks(
+    cells: Sequence[_Cell], records: Sequence[Record], column: str, keep: Keep
+) -> None:
     """Refuse dots and commas that may as well not be decimal points."""
 
-    def refuse(row: int, mark: str, meanings: str, way_out: str) -> NoReturn:
-        cell = f'{records[row].place}: the {mark} in "{column}", as in {numbers[row]},'
+    def numbers_with(mark: str) -> Sequence[tuple[int, str, str]]:
+        return keep(
+            (row, text, delimiter)
+            for row, (_, delimiter, text, parsed) in enumerate(cells)
+            if parsed is not None and mark in text
+        )
+
+    def refuse(number: tuple[int, str, str], mark: str, meanings: str, way_out: str) -> NoReturn:
+        cell = f'{records[number[0]].place}: the {mark} in "{column}", as in {number[1]},'
         raise ShardpipeError(printable(f"{cell} may mark {meanings}. {way_out}"))
 
-    dots, commas = ({n: t for n, t in numbers.items() if mark in t} for mark in ".,")
-    if dots and all(records[n].delimiter == ";" and _THOUSANDS.fullmatch(dots[n]) for n in dots):
+    dots, commas = map(numbers_with, ".,")
+    if dots and all(delimiter == ";" and _THOUSANDS.fullmatch(text) for _, text, delimiter in dots):
         way_out = "Save the table with commas between its cells, or with no dots for thousands."
-        refuse(min(dots), "dot", "thousands or a fraction", way_out)
+        refuse(dots[0], "dot", "thousands or a fraction", way_out)
     # Semicolons are how a spreadsheet with decimal commas saves, and no list has an item like "05".
     is_decimal = any(
-        records[n].delimiter == ";"
-        or (re.search(",0[0-9]", text) and not _THOUSANDS.fullmatch(text))
-        for n, text in commas.items()
+        delimiter == ";" or (re.search(",0[0-9]", text) and not _THOUSANDS.fullmatch(text))
+        for _, text, delimiter in commas
     )
-    spellings = set(commas.values())
+    spellings = {text for _, text, _ in commas}
     merges = len(set(map(_parse_cell, spellings))) < len(spellings)
     if commas and (dots or merges or not is_decimal):
         way_out = "Write fractions with a dot, thousands with no mark, and lists with spaces."
-        refuse(min(commas), "comma", "a fraction, thousands or a list", way_out)
+        refuse(commas[0], "comma", "a fraction, thousands or a list", way_out)
 
 
 def _table_error(place: str, cause: str) -> ShardpipeError:

@@ -24,6 +24,7 @@ Listing the samples
     pairs       masks and second images
     splits      the splits that a source declares, of which one is packed
     collection  what the listing gives: samples that can be read, and notes for the user
+    spool       a list, a look-up table and a sort on disk, for whatever each sample has one of
 
 Writing them
     job         the three steps, and the digest of all that they depend on

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +23,7 @@ from shardpipe.packing.annotations import (
 from shardpipe.packing.collection import Collection, SourceOptions, note_count
 from shardpipe.packing.files import FoundFile, NameMatcher, extension_of
 from shardpipe.packing.keypoints import pair_by_name, record_keypoints
+from shardpipe.packing.spool import Spool
 
 MAX_PROBED = 100  # images that are looked for, to tell which folder holds them
 
@@ -94,7 +95,7 @@ def find_image_folder(coco: CocoFile) -> Path:
 
 
 def coco_entries(
-    coco: CocoFile, pictures: list[str], options: SourceOptions, collection: Collection
+    coco: CocoFile, pictures: Sequence[str], options: SourceOptions, collection: Collection
 ) -> list[FoundFile]:
     """An entry for each of the file's images that is among `pictures`."""
     _settle_crowds(coco, options.crowds)
@@ -127,13 +128,13 @@ def coco_entries(
         else:
             cause = f'its file_name, "{_file_name(image)}", is not a picture in the folder.'
             collection.faults.append(describe(f"{coco.path}, image {image_id}", None, cause))
-    unlisted = [picture for picture in pictures if picture not in claims]
+    unlisted = Spool(picture for picture in pictures if picture not in claims)
     collection.ignored["pictures that the annotation file does not list"] = unlisted
-    collection.ignored["annotations whose image_id no image has"] = [
+    collection.ignored["annotations whose image_id no image has"] = Spool(
         describe_annotation(each)
         for each in coco.annotations
         if str(each.get("image_id")) not in images
-    ]
+    )
     collection.advice += note_count(
         "Crowd regions",
         [describe_annotation(each) for each in coco.annotations if is_crowd(each)],

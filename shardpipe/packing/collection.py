@@ -17,6 +17,7 @@ from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.manifest.columns import Cells
 from shardpipe.manifest.format import NAME
 from shardpipe.manifest.main_image import Presence
+from shardpipe.packing.spool import Spool
 
 Members = dict[str, bytes]  # by extension
 
@@ -83,7 +84,7 @@ class Measure(NamedTuple):
     """What the source is like now."""
 
     version: str  # changes with any file that its samples are read from
-    sizes: Ints = np.zeros(0, np.int64)  # of each of `samples` in a tar, as far as is known
+    sizes: Ints = np.zeros(0, np.int64)  # for each of `keys`, in a tar, as far as is known
 
 
 def size_in_tar(size: Any) -> Any:
@@ -95,22 +96,23 @@ def size_in_tar(size: Any) -> Any:
 class Collection:
     """The samples of the command's SOURCE, and what was learnt while they were listed."""
 
-    samples: Sequence[LooseSample] = ()
-    parts: list[Part] = field(default_factory=list)  # in the place of `samples` and `columns`
+    keys: Sequence[str] = ()  # of the samples that can be read in any order
+    sample: Callable[[int], LooseSample] = ().__getitem__  # makes one of those, by its number
+    parts: list[Part] = field(default_factory=list)  # in the place of `keys` and `columns`
     measure: Callable[[], Measure] = lambda: Measure("")
     columns: dict[str, Cells] = field(default_factory=dict)  # with a value for each sample
     classes: list[str] = field(default_factory=list)  # the name of each `cls`
     box_classes: dict[int, str] = field(default_factory=dict)  # the name of each box's label
     advice: list[str] = field(default_factory=list)  # on what some samples lack
     faults: list[str] = field(default_factory=list)  # one line for each sample that is left out
-    ignored: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    ignored: defaultdict[str, Spool[str]] = field(default_factory=lambda: defaultdict(Spool))
     presence: Presence = field(default_factory=lambda: Presence.of_samples({}))
     roles: dict[str, Mapping[str, Any]] = field(default_factory=dict)  # as in a manifest
     latents: list[str] = field(default_factory=list)  # precomputed values that lie over the image
     values: dict[str, tuple[str, ...]] = field(default_factory=dict)  # precomputed, by name
     root: Path = Path()  # the folder that the images' paths start from
     # For each sample, the first origin that has the same image. It may have to read them.
-    find_originals: Callable[[], list[str]] = list
+    find_originals: Callable[[], Iterable[str]] = list
     yolo: bool = False  # whether text of any extension may be YOLO labels
     video: bool = False  # whether videos are checked, and indexed for a `Video` field
     noun: Noun = PICTURES
@@ -119,7 +121,7 @@ class Collection:
 
     @property
     def count(self) -> int:
-        return len(self.samples) + sum(part.count for part in self.parts)
+        return len(self.keys) + sum(part.count for part in self.parts)
 
     @property
     def masks(self) -> set[str]:
@@ -217,10 +219,11 @@ class NoticeCounter:
                 yield _format_count(notice.what, count, first, notice.outcome)
 
 
-def note_count(what: str, places: Sequence[str], outcome: str) -> Iterator[str]:
+def note_count(what: str, places: Iterable[str], outcome: str) -> Iterator[str]:
     """A line about some files or rows, unless there are none."""
-    if places:
-        yield _format_count(what, len(places), places[0], outcome)
+    places = iter(places)
+    for first in places:
+        yield _format_count(what, 1 + sum(1 for _ in places), first, outcome)
 
 
 def _format_count(what: str, count: int, first: str, outcome: str) -> str:

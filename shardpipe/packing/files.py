@@ -6,10 +6,11 @@ import posixpath
 import re
 import stat
 import unicodedata
-from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import count, groupby, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ import numpy as np
 from shardpipe.codecs.table import indexed_as, is_recording
 from shardpipe.manifest.format import NAME
 from shardpipe.packing.collection import Measure, Members, size_in_tar
+from shardpipe.packing.spool import Lookup, Spool, sort
 from shardpipe.storage.compression import MAX_MEMBER_BYTES
 from shardpipe.storage.tar import why_ignored
 
@@ -116,26 +118,50 @@ def measure_files(
     return Measure(version.hexdigest(), sizes)
 
 
-def walk_files(root: Path, avoid: Path) -> Iterator[str]:
+def walk_files(root: Path, avoid: Path, in_order: bool = True) -> Iterator[str]:
     """Each file's path from `root`, in order of name. Links are followed, but not in circles."""
 
+    def listed(folder: str) -> Iterator[tuple[str, bool]]:
+        with os.scandir(root / folder) as entries:
+            for entry in entries:  # a hidden folder is one name, for the count
+                yield entry.name, entry.is_dir() and not entry.name.startswith(".")
+
     def inside(folder: str, closed: frozenset[Path]) -> Iterator[str]:
-        for entry in sorted(os.scandir(root / folder), key=lambda entry: entry.name):
-            if not entry.is_dir() or entry.name.startswith("."):  # hidden: one name, for the count
-                yield folder + entry.name
-            elif (real := Path(entry).resolve()) not in closed:
-                yield from inside(f"{folder}{entry.name}/", closed | {real})
+        names = sort(listed(folder), itemgetter(0)) if in_order else listed(folder)
+        for name, is_folder in names:
+            if not is_folder:
+                yield folder + name
+            elif (real := (root / folder / name).resolve()) not in closed:
+                yield from inside(f"{folder}{name}/", closed | {real})
 
     return inside("", frozenset({root.resolve(), avoid.resolve()}))
+
+
+def entries_in(folder: Path) -> Iterator[os.DirEntry[str]]:
+    """One at a time, where `glob` and `iterdir` hold them all. A closed folder has none."""
+    try:
+        entries = os.scandir(folder)
+    except OSError:
+        return
+    with entries:
+        yield from entries
+
+
+def folders_in(folder: Path) -> Iterator[Path]:
+    """Links to folders count."""
+    return (
+        folder / entry.name
+        for entry in entries_in(folder)
+        if (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir())
+    )
 
 
 def list_class_folders(folder: Path, output: Path) -> set[str]:
     """Those that could be a class: not litter, a link back up, or what `pack` writes."""
     return {
         path.name
-        for path in folder.iterdir()
-        if path.is_dir()
-        and not why_ignored(f"./{path.name}/a.jpg")
+        for path in folders_in(folder)
+        if not why_ignored(f"./{path.name}/a.jpg")
         and not any(inner.resolve().is_relative_to(path.resolve()) for inner in (folder, output))
         and not find_manifests(path)
     }
@@ -143,7 +169,8 @@ def list_class_folders(folder: Path, output: Path) -> set[str]:
 
 def find_manifests(folder: Path) -> list[str]:
     """A manifest is told from other JSON by the tables beside it."""
-    paths = {folder / f"{tables.name.rsplit('.', 2)[0]}.json" for tables in folder.glob("*.tables")}
+    tables = (entry.name for entry in entries_in(folder) if entry.name.endswith(".tables"))
+    paths = {folder / f"{name.rsplit('.', 2)[0]}.json" for name in tables}
     return sorted(str(path) for path in paths if path.is_file())
 
 
@@ -151,14 +178,12 @@ class NameMatcher:
     """Windows and macOS ignore case, and the two store an accent in different ways."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        self._spellings: defaultdict[str, list[str]] = defaultdict(list)
-        for name in dict.fromkeys(names):
-            self._spellings[fold_name(name)].append(name)
+        self._spellings = Lookup((fold_name(name), name) for name in names)
 
     def find(self, name: str) -> str | None:
         """The name itself, or else the only one that differs from it in such ways."""
-        spellings = self._spellings.get(fold_name(name), [])
-        return name if name in spellings else spellings[0] if len(spellings) == 1 else None
+        spellings = set(self._spellings.find(fold_name(name)))
+        return name if name in spellings else spellings.pop() if len(spellings) == 1 else None
 
 
 def fold_name(name: str) -> str:
@@ -172,20 +197,26 @@ def as_utf8(name: str) -> str:
     return name
 
 
-def find_first_copies(root: Path, names: Sequence[str]) -> list[str]:
+def find_first_copies(root: Path, names: Sequence[str]) -> Iterator[str]:
     """For each file, the first name that has the same bytes. Only files of one size are read."""
-    first = {name: name for name in names}
-    by_size = defaultdict(list)
-    for name in sorted(first):
-        if (root / name).is_file():
-            by_size[(root / name).stat().st_size].append(name)
-    for same_size in by_size.values():
-        seen: dict[bytes, str] = {}
-        for name in same_size if len(same_size) > 1 else ():
+    sizes = Spool(str(stamp_of(f"{root}/{name}")[0]) for name in names)
+    shared = Lookup.of(sizes).repeated()
+
+    def mark(name: str, size: str) -> str:
+        if size in shared and (path := root / name).is_file():
             with suppress(OSError):  # it is the sample's fault, once that is read
-                digest = hashlib.sha256((root / name).read_bytes()).digest()
-                first[name] = seen.setdefault(digest, name)
-    return [first[name] for name in names]
+                return hashlib.sha256(path.read_bytes()).hexdigest()
+        return f"only {name}"
+
+    return find_firsts(names, Spool(map(mark, names, sizes)))
+
+
+def find_firsts(names: Sequence[str], marks: Sequence[str]) -> Iterator[str]:
+    """For each name, the first in the alphabet that has the same mark."""
+    shared = Lookup.of(marks).repeated()
+    copies = (pair for pair in zip(marks, names, strict=True) if pair[0] in shared)
+    firsts = Lookup(sort(copies, itemgetter(1)))
+    return (firsts.first(mark) or name for mark, name in zip(marks, names, strict=True))
 
 
 def stem_of(name: str) -> str:
@@ -196,37 +227,39 @@ def extension_of(name: str) -> str:
     return name.rpartition(".")[2].lower()
 
 
-def make_keys(names: Sequence[str]) -> list[str]:
+def make_keys(names: Sequence[str]) -> Sequence[str]:
     """A key for each file name: the name without its extension, if that is safe and unique.
 
     Any other is spelt in ASCII and ends in a hash of the name, so that adding files to a folder
     does not hand one image's key to another.
     """
-    stems = [posixpath.splitext(name)[0] for name in names]
-    uses = Counter(stem.lower() for stem in stems)
-    keys = []
+    stems = Spool(posixpath.splitext(name)[0] for name in names)
+    shared = Lookup.of(map(str.lower, stems)).repeated()
+    keys = Spool[str]()
     for name, stem in zip(names, stems, strict=True):
         key = _to_ascii(stem)
-        if key != stem or uses[stem.lower()] > 1:
+        if key != stem or stem.lower() in shared:
             whole = unicodedata.normalize("NFC", name).encode(errors="surrogateescape")
             key = f"{key}-{hashlib.sha256(whole).hexdigest()[:8]}".lstrip("-")
         keys.append(key)
     return make_unique(keys)
 
 
-def make_unique(keys: Sequence[str]) -> list[str]:
-    """The keys, with a number after each repeat."""
-    taken, result = set(keys), []
-    numbers: Counter[str] = Counter()
-    for key in keys:
-        numbers[key] += 1
-        if numbers[key] > 1:
-            while f"{key}-{numbers[key]}" in taken:
-                numbers[key] += 1
-            key = f"{key}-{numbers[key]}"
-            taken.add(key)
-        result.append(key)
-    return result
+def make_unique(keys: Sequence[str]) -> Sequence[str]:
+    """The keys, with a number after each repeat. If there is none, it is the same object."""
+    taken = Lookup.of(keys)
+    if not (repeated := taken.repeated()):
+        return keys
+    repeats = sort(((key, n) for n, key in enumerate(keys) if key in repeated), itemgetter(0))
+
+    def new_keys() -> Iterator[tuple[str, str]]:
+        for key, uses in groupby(repeats, itemgetter(0)):
+            numbered = (f"{key}-{number}" for number in count(2))
+            free = (new for new in numbered if new not in taken)
+            yield from ((str(place), next(free)) for _, place in islice(uses, 1, None))
+
+    by_place = Lookup(new_keys())
+    return Spool(by_place.first(str(place)) or key for place, key in enumerate(keys))
 
 
 def _to_ascii(stem: str) -> str:

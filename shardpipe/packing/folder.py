@@ -6,16 +6,16 @@ A video, a recording or an array that a sample is named after counts as an image
 import os
 import posixpath
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 from pathlib import Path
 
 from shardpipe.codecs.table import has_frames, is_recording, kind_of
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.manifest.format import NAME
 from shardpipe.manifest.main_image import Presence
-from shardpipe.manifest.records import Record, same_column
+from shardpipe.manifest.records import Keep, Record, same_column
 from shardpipe.packing.coco import CocoFile, coco_entries
 from shardpipe.packing.collection import (
     ARRAYS,
@@ -39,7 +39,7 @@ from shardpipe.packing.files import (
     read_file,
     walk_files,
 )
-from shardpipe.packing.labels import folder_labels, give_labels
+from shardpipe.packing.labels import folder_labels, give_label
 from shardpipe.packing.metadata import (
     METADATA_NAMES,
     PICTURE_COLUMN,
@@ -59,7 +59,12 @@ from shardpipe.packing.pairs import (
     parse_pairings,
     refuse_unpaired,
 )
-from shardpipe.packing.sidecars import attach_sidecars, count_strays, is_array, name_samples
+from shardpipe.packing.sidecars import (
+    Sidecars,
+    count_strays,
+    is_array,
+    name_samples,
+)
 from shardpipe.packing.splits import (
     SplitDeclaration,
     by_column,
@@ -68,6 +73,7 @@ from shardpipe.packing.splits import (
     by_names,
     choose_split,
 )
+from shardpipe.packing.spool import Lookup, Spool, sort
 from shardpipe.packing.yolo import add_yolo_labels, declared_splits
 from shardpipe.storage.filetypes import identify
 from shardpipe.storage.tar import why_ignored
@@ -90,7 +96,7 @@ def collect_folder(
     if not coco and (instead := _choose_other_files(pictures, others, records, options)):
         collection.video = False
         collection.noun = ARRAYS if is_array(instead[0]) else RECORDINGS
-        pictures, others = instead, sorted({*pictures, *others} - {*instead})
+        pictures, others = instead, _sort_without(chain(pictures, others), instead)
 
     # `--mask npy` needs no search, since a.npy is a member of a.jpg in any case.
     arrays = [value for value in options.mask if value.strip(" .").lower() == "npy"]
@@ -98,30 +104,25 @@ def collect_folder(
     pairings = parse_pairings(root, masks, options.pair, collection.video)
     paired_columns = {column: p for p in pairings if (column := p.column(records or []))}
     by_name = [pairing for pairing in pairings if pairing not in paired_columns.values()]
-    partners = match_files(by_name, pictures + others)
+    partners = match_files(by_name, chain(pictures, others))
     taken = {file for files in partners.values() for file in files}
-    pictures = [name for name in pictures if name not in taken]
-    present = {*pictures, *others}
-    if records is None and collection.noun == RECORDINGS:
-        pictures = name_samples(pictures)
-    elif not pictures and not coco:  # or none but masks
-        pictures = [name for name in others if is_array(name) and name not in taken]
-        pictures = name_samples(pictures) if records is None else pictures
-    others = sorted(present - set(pictures))
+    pictures = Spool(name for name in pictures if name not in taken) if taken else pictures
+    pictures, others, absent = _settle_samples(pictures, others, taken, records, coco, collection)
     if not pictures:
         flags = " ".join(pairing.flag for pairing in by_name)
         raise ShardpipeError(
             f"{flags} matches every {collection.noun.one}, which leaves no sample."
         )
 
+    # The entries of a COCO file hold its annotations, which are in memory as it is.
+    keep: Keep = list if coco else Spool
+    entries: Sequence[FoundFile]
     column = None
     if coco:
         entries = coco_entries(coco, pictures, options, collection)
     elif records is None:
         pictures = drop_annotation_folders(pictures, collection) if by_name else pictures
-        entries = [
-            FoundFile.of(name) if name in present else FoundFile(name, {}) for name in pictures
-        ]
+        entries = Spool(FoundFile(n, {}) if n in absent else FoundFile.of(n) for n in pictures)
     else:
         column = caption_column(records, options.caption_column) if records else None
         entries, records = _rows_of_one_split(
@@ -129,36 +130,42 @@ def collect_folder(
         )
         taken |= {file for pairing in paired_columns.values() for file in pairing.files}
     for pairing, files in partners.items():
-        pairing.attach(files, entries, collection)
+        pairing.attach(files, entries := list(entries), collection)
     if is_plain := records is None and not coco:
         entries = drop_extras(entries, collection) if by_name else entries
         entries = _files_of_one_split(entries, others, options, collection)
     for pairing in by_name:
         collection.advice += pairing.count_missing(entries, collection.noun)
+    free: Iterable[str] = (name for name in others if name not in taken)
     if options.yolo:
-        taken |= add_yolo_labels(root, entries, collection)
-        collection.ignored[OTHER_TYPES] = sorted(set(collection.ignored[OTHER_TYPES]) - taken)
+        labelled, known = add_yolo_labels(root, entries, collection)
+        entries, free = keep(labelled), (name for name in free if name not in known)
+        unknown = collection.ignored[OTHER_TYPES]
+        unknown = Spool(name for name in unknown if name not in known and name not in taken)
+        collection.ignored[OTHER_TYPES] = unknown
 
-    unused = attach_sidecars([name for name in others if name not in taken], pictures, entries)
-    collection.ignored["files that no sample uses"] = unused
+    sidecars = Sidecars(free, pictures)
+    entries = keep(map(sidecars.attach, entries))
+    collection.ignored["files that no sample uses"] = sidecars.unused()
+    pictures = Spool(entry.picture for entry in entries)
     if is_plain and not options.yolo:
-        _label_by_folder(root, output, entries, [*others, *taken], collection)
-    _add_samples(root, entries, options.without, collection)
+        others = Spool(chain(others, taken))
+        entries = _label_by_folder(output, entries, pictures, others, collection)
+    _add_samples(entries, pictures, options.without, collection)
     used = [options.picture_column or PICTURE_COLUMN, *paired_columns, *filter(None, [column])]
-    record_columns([entry.picture for entry in entries], records or [], used, collection)
+    record_columns(pictures, records or [], used, collection)
     collection.declare("--mask", arrays, "mask")
     return collection
 
 
 def _list_files(
     root: Path, output: Path, video: bool, collection: Collection
-) -> tuple[list[str], list[str], list[str]]:
+) -> tuple[Sequence[str], Sequence[str], list[str]]:
     """The images, the other files that could be members, and the metadata files.
 
     Videos among images are taken only with `video`, since a phone keeps one beside each photo.
     """
-    pictures: list[str] = []
-    others: list[str] = []
+    pictures, others = Spool[str](), Spool[str]()
     tables: list[str] = []
     named_by_flags = {os.path.relpath(path, root.resolve()) for path in collection.needed}
     for name in walk_files(root, avoid=output):
@@ -175,55 +182,86 @@ def _list_files(
         else:
             (pictures if kind == "picture" else others).append(name)
     unknown = collection.ignored[OTHER_TYPES]
-    clips = {name for name in unknown if has_frames(extension_of(name))}
-    collection.ignored[OTHER_TYPES] = [name for name in unknown if name not in clips]
+    clips = Spool(sort(name for name in unknown if has_frames(extension_of(name))))
+    collection.ignored[OTHER_TYPES] = Spool(n for n in unknown if not has_frames(extension_of(n)))
     if pictures and not video:
-        collection.ignored["clips, which --video packs"] = sorted(clips)
+        collection.ignored["clips, which --video packs"] = clips
     elif clips:
         collection.noun, collection.video = BOTH if pictures else CLIPS, True
-        pictures += sorted(clips)
+        pictures.extend(clips)
     if not pictures and not any(is_array(n) or is_recording(extension_of(n)) for n in others):
         raise _no_image_error(root, [*collection.ignored[OTHER_TYPES], *tables])
     return pictures, others, tables
 
 
 def _choose_other_files(
-    pictures: list[str], others: list[str], records: list[Record] | None, options: SourceOptions
-) -> list[str]:
+    pictures: Sequence[str],
+    others: Sequence[str],
+    records: Sequence[Record] | None,
+    options: SourceOptions,
+) -> Sequence[str]:
     """The recordings or arrays, if those are the samples, and any images only lie beside them."""
-    recordings = [name for name in others if is_recording(extension_of(name))]
+    recordings = Spool(name for name in others if is_recording(extension_of(name)))
     if records:
         column = options.picture_column or PICTURE_COLUMN
         named = next(filter(None, (record.text(column) for record in records)), "")
         if is_array(named):
-            return list(filter(is_array, others))
+            return Spool(filter(is_array, others))
         return recordings if is_recording(extension_of(named)) else []
     if pictures and (options.mask or options.pair or options.yolo):
         return []
     return recordings if count_strays(recordings, pictures) > len(pictures) else []
 
 
+def _settle_samples(
+    pictures: Sequence[str],
+    others: Sequence[str],
+    taken: set[str],
+    records: Sequence[Record] | None,
+    coco: CocoFile | None,
+    collection: Collection,
+) -> tuple[Sequence[str], Sequence[str], Container[str]]:
+    """The samples' names, the other files in order, and the names that no file has."""
+    if records is None and collection.noun == RECORDINGS:
+        names = name_samples(pictures)
+    elif not pictures and not coco:  # or none but masks
+        arrays = Spool(name for name in others if is_array(name) and name not in taken)
+        names = name_samples(arrays) if records is None else arrays
+    else:
+        return pictures, sort(others), ()
+    files = Spool(chain(pictures, others))
+    return names, _sort_without(files, names), Lookup.of(_sort_without(names, files))
+
+
+def _sort_without(names: Iterable[str], unwanted: Iterable[str]) -> Sequence[str]:
+    barred = Lookup.of(unwanted)
+    return sort(name for name in names if name not in barred)
+
+
 def _files_of_one_split(
-    entries: list[FoundFile], others: list[str], options: SourceOptions, collection: Collection
-) -> list[FoundFile]:
+    entries: Sequence[FoundFile],
+    others: Sequence[str],
+    options: SourceOptions,
+    collection: Collection,
+) -> Sequence[FoundFile]:
     """For a folder with no metadata, in which every image would become a sample."""
-    root, names = collection.root, [entry.picture for entry in entries]
+    root, names = collection.root, Spool(entry.picture for entry in entries)
     declarations = _find_splits(root, names, _by_json_files(root, names, others))
-    entries = list(compress(entries, choose_split(declarations, names, options, collection)))
+    kept = choose_split(declarations, names, options, collection)
     if not options.unpaired and collection.noun != RECORDINGS:
-        refuse_unpaired([entry.picture for entry in entries], collection.noun)
-    return entries
+        refuse_unpaired(Spool(compress(names, kept)), collection.noun)
+    return entries if kept.all() else Spool(compress(entries, kept))
 
 
 def _rows_of_one_split(
-    records: list[Record],
-    pictures: list[str],
-    others: list[str],
+    records: Sequence[Record],
+    pictures: Sequence[str],
+    others: Sequence[str],
     caption: str | None,
     paired_columns: dict[str, Pairing],
     options: SourceOptions,
     collection: Collection,
-) -> tuple[list[FoundFile], list[Record]]:
+) -> tuple[Sequence[FoundFile], Sequence[Record]]:
     """Classes are numbered over all splits, and over rows whose image is missing."""
     root, column = collection.root, options.picture_column or PICTURE_COLUMN
     numbers, collection.classes = row_labels(records, options)
@@ -235,18 +273,26 @@ def _rows_of_one_split(
         for declaration in by_column(name, (row.text(name) or "" for row in records))
     ]
     kept = choose_split(_find_splits(root, names, by_cells), names, options, collection)
-    elsewhere = set(names) - set(compress(names, kept))
-    records, numbers = list(compress(records, kept)), list(compress(numbers, kept))
-    found = row_entries(
-        root, records, numbers, pictures, others, column, caption, paired_columns, collection
+    elsewhere: Sequence[str] = ()
+    if not kept.all():
+        elsewhere = _sort_without(compress(names, ~kept), compress(names, kept))
+        records, numbers = Spool(compress(records, kept)), Spool(compress(numbers, kept))
+    return row_entries(
+        root,
+        records,
+        numbers,
+        pictures,
+        others,
+        elsewhere,
+        column,
+        caption,
+        paired_columns,
+        collection,
     )
-    unlisted = collection.ignored[f"{collection.noun.many} that the metadata does not list"]
-    unlisted[:] = set(unlisted) - elsewhere
-    return found
 
 
 def _find_splits(
-    root: Path, pictures: list[str], by_cells: Iterable[SplitDeclaration]
+    root: Path, pictures: Sequence[str], by_cells: Iterable[SplitDeclaration]
 ) -> Iterator[SplitDeclaration]:
     """The plainest statement of the splits comes first."""
     yield from by_cells
@@ -256,37 +302,44 @@ def _find_splits(
 
 
 def _by_json_files(
-    root: Path, pictures: list[str], others: list[str]
+    root: Path, pictures: Sequence[str], others: Sequence[str]
 ) -> Iterator[SplitDeclaration]:
-    entries = [FoundFile(picture, {}) for picture in pictures]
-    attach_sidecars([name for name in others if extension_of(name) == "json"], pictures, entries)
+    if not (files := Spool(name for name in others if extension_of(name) == "json")):
+        return
+    sidecars = Sidecars(files, pictures)
 
     def read(number: int) -> bytes:
-        name = entries[number].members.get("json")
+        name = sidecars.attach(FoundFile(pictures[number], {})).members.get("json")
         return read_file(root / name) if isinstance(name, str) else b""
 
-    yield from by_documents(len(entries), read)
+    yield from by_documents(len(pictures), read)
 
 
 def _add_samples(
-    root: Path, entries: list[FoundFile], without: Sequence[str], collection: Collection
+    entries: Sequence[FoundFile],
+    pictures: Sequence[str],
+    without: Sequence[str],
+    collection: Collection,
 ) -> None:
-    pictures = [entry.picture for entry in entries]
-    present = {NAME}.union(*(entry.members for entry in entries))
-    unwanted = find_unwanted(without, {extension: [extension] for extension in present})
-    kept = Counter(frozenset(entry.members.keys() - unwanted) for entry in entries)
+    root, kinds = collection.root, Counter(frozenset(entry.members) for entry in entries)
+    unwanted = find_unwanted(without, {member: [member] for member in {NAME}.union(*kinds)})
+    kept: Counter[frozenset[str]] = Counter()
+    for members, count in kinds.items():
+        kept[members - unwanted] += count
     collection.presence = Presence.of_samples(kept)
     collection.leave_out(unwanted)
     collection.measure = partial(measure_files, root, entries, collection.needed, unwanted)
     collection.find_originals = partial(find_first_copies, root, pictures)
-    keys = make_keys(list(map(as_utf8, pictures)))
-    collection.samples = [
-        LooseSample(key, entry.picture, partial(entry.read, root, unwanted))
-        for key, entry in zip(keys, entries, strict=True)
-    ]
+    keys = make_keys(Spool(map(as_utf8, pictures)))
+
+    def sample(number: int) -> LooseSample:
+        entry = entries[number]
+        return LooseSample(keys[number], entry.picture, partial(entry.read, root, unwanted))
+
+    collection.keys, collection.sample = keys, sample
 
 
-def _no_image_error(root: Path, files: list[str]) -> ShardpipeError:
+def _no_image_error(root: Path, files: Sequence[str]) -> ShardpipeError:
     found = f"The folder {printable(str(root))} holds no picture"
     if manifests := find_manifests(root):
         return ShardpipeError(
@@ -307,18 +360,21 @@ def _no_image_error(root: Path, files: list[str]) -> ShardpipeError:
 
 
 def _label_by_folder(
-    root: Path, output: Path, entries: list[FoundFile], others: list[str], collection: Collection
-) -> None:
+    output: Path,
+    entries: Sequence[FoundFile],
+    pictures: Sequence[str],
+    others: Sequence[str],
+    collection: Collection,
+) -> Sequence[FoundFile]:
     many = collection.noun.many
     if any("cls" in entry.members for entry in entries):
         why = f"Other {many} have a .cls file beside them, so folders give no class."
     else:
-        pictures = [entry.picture for entry in entries]
-        labels = folder_labels(root, output, pictures, others)
-        give_labels(entries, labels.numbers)
-        collection.classes = labels.classes
+        numbers, collection.classes = folder_labels(collection.root, output, pictures, others)
         if not collection.classes:
-            return
+            return entries
+        entries = Spool(map(give_label, entries, numbers))
         why = "They lie beside the class folders, and in none of them."
-    unlabelled = [entry.picture for entry in entries if "cls" not in entry.members]
+    unlabelled = (entry.picture for entry in entries if "cls" not in entry.members)
     collection.advice += note_count(f"{many.capitalize()} with no cls", unlabelled, why)
+    return entries

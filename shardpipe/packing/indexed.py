@@ -1,15 +1,15 @@
 """The samples of a manifest, which are packed again."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from shardpipe.arrays import Ints
+from shardpipe.arrays import Ints, chunks_of
 from shardpipe.errors import abridge
 from shardpipe.manifest.columns import cells_of_array
 from shardpipe.manifest.format import NAME, PRECOMPUTED
@@ -25,9 +25,10 @@ from shardpipe.packing.collection import (
     find_unwanted,
     size_in_tar,
 )
-from shardpipe.packing.files import make_unique
+from shardpipe.packing.files import find_firsts, make_unique
 from shardpipe.packing.metadata import FOLDER
 from shardpipe.packing.splits import SplitDeclaration, by_column, by_documents, choose_split
+from shardpipe.packing.spool import HELD, Spool
 from shardpipe.selection.catalog import catalog_of
 from shardpipe.storage.reader import Reader
 from shardpipe.storage.tar_writer import replace_dots
@@ -74,20 +75,19 @@ def collect_manifest(view: View, options: SourceOptions) -> Collection:
         return reader.read(extent) if extent else b""
 
     declarations = chain(_splits_by_column(collection), by_documents(len(numbers), read_json))
-    kept = np.array(
-        choose_split(declarations, manifest.keys(numbers), options, collection), np.bool_
-    )
+    chunks = chunks_of(len(numbers), HELD)
+    names = Spool(key for some in chunks for key in manifest.keys(numbers[some]))
+    kept = choose_split(declarations, names, options, collection)
     numbers = numbers[kept]
     for name, cells in collection.columns.items():
         collection.columns[name] = cells._replace(
             values=cells.values[kept], present=cells.present[kept]
         )
-    names = manifest.keys(numbers)
-    keys = make_unique([replace_dots(name) for name in names])
-    renamed = keys != names
+    names = Spool(compress(names, kept))
+    keys = make_unique(Spool(map(replace_dots, names)))
+    renamed = any(map(operator.ne, keys, names))
 
-    def read(number: int) -> Members:
-        members = {NAME: names[number].encode(errors="backslashreplace")} if renamed else {}
+    def read(number: int, members: Members) -> Members:
         for extension in extensions:
             if extent := manifest.extents(extension, numbers[number : number + 1])[0]:
                 members[extension] = reader.read(extent)
@@ -95,20 +95,16 @@ def collect_manifest(view: View, options: SourceOptions) -> Collection:
             raise ValueError("it has no member that is to be packed")
         return members
 
-    def find_originals() -> list[str]:
-        """An old manifest has no digest, and a mere collision only keeps two samples together."""
-        marks: list[object] = list(keys)
-        main = main_members(Presence(readable, count), but=manifest.roles)
-        for extension in reversed(main):
-            for number, extent in enumerate(manifest.extents(extension, numbers)):
-                if extent:
-                    marks[number] = extent.size, extent.crc, extent.digest
-        first: dict[object, str] = {}
-        for key, mark in sorted(zip(keys, marks, strict=True)):
-            first.setdefault(mark, key)
-        return [first[mark] for mark in marks]
+    def sample(number: int) -> LooseSample:
+        key = keys[number]
+        members = {NAME: names[number].encode(errors="backslashreplace")} if renamed else {}
+        return LooseSample(key, key, partial(read, number, members))
 
-    collection.samples = _Samples(keys, read)
+    def find_originals() -> Iterator[str]:
+        main = main_members(Presence(readable, count), but=manifest.roles)
+        return find_firsts(keys, Spool(_mark_images(manifest, main, numbers)))
+
+    collection.keys, collection.sample = keys, sample
     collection.measure = partial(_measure, manifest, extensions, numbers)
     collection.find_originals = find_originals
     if view.splits:  # so that a second `split` with the default seed is still refused
@@ -119,22 +115,17 @@ def collect_manifest(view: View, options: SourceOptions) -> Collection:
 def _splits_by_column(collection: Collection) -> Iterator[SplitDeclaration]:
     for name, cells in collection.columns.items():
         if name != FOLDER:  # which was looked at when the folder was packed
-            yield from by_column(
-                name, ("" if cell is None else str(cell) for cell in cells.array())
-            )
+            texts = ("" if cell is None else str(cell) for cell in cells.array())
+            yield from by_column(name, texts)
 
 
-class _Samples(Sequence[LooseSample]):
-    """Each is made when it is asked for, since there may be hundreds of millions."""
-
-    def __init__(self, keys: list[str], read: Callable[[int], Members]) -> None:
-        self._keys, self._read = keys, read
-
-    def __len__(self) -> int:
-        return len(self._keys)
-
-    def __getitem__(self, number: Any) -> Any:
-        return LooseSample(self._keys[number], self._keys[number], partial(self._read, number))
+def _mark_images(manifest: Manifest, main: Sequence[str], numbers: Ints) -> Iterator[str]:
+    """An old manifest has no digest, and a mere collision only keeps two samples together."""
+    for some in chunks_of(len(numbers), HELD):
+        extents = [manifest.extents(extension, numbers[some]) for extension in main]
+        for number, *own in zip(range(some.start, some.stop), *extents, strict=True):
+            image = next(filter(None, own), None)
+            yield str((image.size, image.crc, image.digest) if image else number)
 
 
 def _measure(manifest: Manifest, extensions: list[str], numbers: Ints) -> Measure:
@@ -142,8 +133,9 @@ def _measure(manifest: Manifest, extensions: list[str], numbers: Ints) -> Measur
     sizes = np.zeros(len(numbers), np.int64)
     for extension in extensions:
         table = manifest.fields[extension]
-        rows = table.rows(numbers)
-        sizes[rows >= 0] += size_in_tar(table.size[rows[rows >= 0]].astype(np.int64))
+        for some in chunks_of(len(numbers), HELD):
+            rows = table.rows(numbers[some])
+            sizes[some][rows >= 0] += size_in_tar(table.size[rows[rows >= 0]].astype(np.int64))
     version = hashlib.sha256(repr((manifest.head["tables"]["crc32"], extensions)).encode())
     version.update(numbers.tobytes())
     return Measure(version.hexdigest(), sizes)

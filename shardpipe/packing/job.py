@@ -89,13 +89,13 @@ class _Job:
 
     def _plan_parts(self, sizes: Ints) -> list[Callable[[], _Numbered]]:
         """Samples that can be read in any order are cut as the shards will likely be."""
-        parts, samples = self._collection.parts, self._collection.samples
+        parts, sample = self._collection.parts, self._collection.sample
 
         def read_in_a_row(part: int, first: int) -> _Numbered:
             return enumerate(parts[part].read(), first)
 
         def read_each(numbers: Ints) -> _Numbered:
-            return ((number, samples[number]) for number in numbers.tolist())
+            return ((number, sample(number)) for number in numbers.tolist())
 
         if self._listed is None:
             firsts = accumulate((part.count for part in parts[:-1]), initial=0)
@@ -118,6 +118,6 @@ def _digest(collection: Collection, version: str, settings: PackSettings) -> str
     listing = collection.classes, collection.box_classes, collection.roles, collection.faults
     facts = code, settings, version, listing, [part.count for part in collection.parts]
     digest = hashlib.sha256(json.dumps(facts, default=repr, sort_keys=True).encode())
-    for sample in collection.samples:
-        digest.update(sample.key.encode(errors="surrogatepass") + b"\0")
+    for key in collection.keys:
+        digest.update(key.encode(errors="surrogatepass") + b"\0")
     return digest.hexdigest()[:32]

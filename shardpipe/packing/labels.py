@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
+from itertools import repeat
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from shardpipe.errors import ShardpipeError, printable
 from shardpipe.manifest.records import Record, is_gap
 from shardpipe.packing.files import FoundFile, as_utf8, list_class_folders
 from shardpipe.packing.splits import IMAGE_WORDS, names_a_part, other_splits, split_in
+from shardpipe.packing.spool import Spool
 from shardpipe.storage.locations.splits import words
 
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.I)
@@ -22,24 +24,30 @@ class ClassLabels(NamedTuple):
     numbers: Sequence[int | None]  # one for each image
     classes: list[str]  # the name of each number, if they had names
 
+    @classmethod
+    def none(cls, count: int) -> "ClassLabels":
+        return cls(Spool(repeat(None, count)), [])
 
-def folder_labels(root: Path, output: Path, pictures: list[str], others: list[str]) -> ClassLabels:
+
+def folder_labels(
+    root: Path, output: Path, pictures: Sequence[str], others: Sequence[str]
+) -> ClassLabels:
     """An image's class is its folder, at the first level where the images part ways.
 
     A class that has no image, or a folder only in another split, keeps its number, so that
     splits which are packed apart agree.
     """
-    folders = [posixpath.dirname(name) for name in pictures]
-    shared = PurePosixPath(posixpath.commonpath(folders)).parts
+    folders = Spool(map(posixpath.dirname, pictures))
+    shared = PurePosixPath(posixpath.commonpath(set(folders))).parts
 
-    def names_at(depth: int) -> list[str]:
-        return ["".join(folder.split("/")[depth : depth + 1]) for folder in folders]
+    def names_at(depth: int) -> Sequence[str]:
+        return Spool("".join(folder.split("/")[depth : depth + 1]) for folder in folders)
 
     def classes_in(parent: str) -> set[str]:
         theirs = [list_class_folders(other, output) for other in other_splits(root / parent)]
         return _with_other_splits(list_class_folders(root / parent, output), theirs)
 
-    names, none = names_at(len(shared)), ClassLabels([None] * len(pictures), [])
+    names, none = names_at(len(shared)), ClassLabels.none(len(pictures))
     if len(filled := set(names) - {""}) > 1:
         is_layout = all(map(names_a_part, filled)) and any(
             IMAGE_WORDS & {*words(n)} for n in filled
@@ -59,16 +67,15 @@ def folder_labels(root: Path, output: Path, pictures: list[str], others: list[st
 
 
 def column_labels(
-    records: list[Record], elsewhere: Callable[[], list[list[Record]]]
+    records: Sequence[Record], elsewhere: Callable[[], Iterable[Sequence[Record]]]
 ) -> ClassLabels:
     """Whole numbers stay as they are, and names are numbered. Scores are no classes.
 
     `elsewhere` reads the tables of the other splits.
     """
-    texts = [record.text("label") or "" for record in records]
-    given = [text for text in texts if not is_gap(text)]
-    numbers = [text for text in given if NUMBER.fullmatch(text)]
-    names = [text for text in given if not NUMBER.fullmatch(text)]
+    texts = Spool(record.text("label") or "" for record in records)
+    numbers = Spool(filter(NUMBER.fullmatch, texts))
+    names = Spool(text for text in texts if not (is_gap(text) or NUMBER.fullmatch(text)))
     if names and numbers:
         odd, usual = sorted((names, numbers), key=len)
         raise ShardpipeError(
@@ -82,17 +89,18 @@ def column_labels(
     if names:
         theirs = [{row.text("label") or "" for row in table} - {""} for table in elsewhere()]
         return _number_classes(texts, _with_other_splits(set(texts), theirs))
-    values = {text: Decimal(text) for text in set(numbers)}
     # A data frame writes 3.0 as soon as its column has a gap.
-    if all(map(_is_class_number, values.values())):
-        return ClassLabels([int(values[text]) if text in values else None for text in texts], [])
-    return ClassLabels([None] * len(texts), [])
+    if all(map(_is_class_number, map(Decimal, numbers))):
+        return ClassLabels(
+            Spool(None if is_gap(text) else int(Decimal(text)) for text in texts), []
+        )
+    return ClassLabels.none(len(texts))
 
 
-def give_labels(entries: list[FoundFile], numbers: Sequence[int | None]) -> None:
-    for entry, number in zip(entries, numbers, strict=True):
-        if number is not None:
-            entry.members["cls"] = b"%d" % number
+def give_label(entry: FoundFile, number: int | None) -> FoundFile:
+    if number is not None:
+        entry.members["cls"] = b"%d" % number
+    return entry
 
 
 def _is_class_number(value: Decimal) -> bool:
@@ -106,8 +114,8 @@ def _with_other_splits(classes: set[str], others: list[set[str]]) -> set[str]:
     return classes
 
 
-def _number_classes(names: list[str], unused: Iterable[str] = ()) -> ClassLabels:
+def _number_classes(names: Sequence[str], unused: Iterable[str] = ()) -> ClassLabels:
     """In sorted order, as torchvision numbers them."""
     classes = sorted({*names, *unused} - {""})
     numbers = {name: number for number, name in enumerate(classes)}
-    return ClassLabels(list(map(numbers.get, names)), list(map(as_utf8, classes)))
+    return ClassLabels(Spool(map(numbers.get, names)), list(map(as_utf8, classes)))

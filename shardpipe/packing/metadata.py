@@ -4,20 +4,23 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from shardpipe.arrays import chunks_of
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
-from shardpipe.manifest.columns import BUILT_IN, MAX_TEXT_BYTES, cells_of
-from shardpipe.manifest.records import Record, read_records, same_column, values_of
+from shardpipe.manifest.columns import BUILT_IN, MAX_TEXT_BYTES, Piece, assemble, cells_of
+from shardpipe.manifest.records import Record, iterate_records, same_column, values_of
 from shardpipe.packing.collection import Collection, Members, SourceOptions, note_count
 from shardpipe.packing.files import FoundFile, NameMatcher, as_utf8
 from shardpipe.packing.labels import ClassLabels, column_labels
 from shardpipe.packing.pairs import Pairing
 from shardpipe.packing.splits import other_splits
+from shardpipe.packing.spool import HELD, Lookup, Spool
 
 METADATA_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 PICTURE_COLUMN = "file_name"
@@ -30,17 +33,17 @@ CAPTION_COLUMNS = ("text", "caption", "prompt")
 _WRITTEN_OUT = re.compile(r"""\[(\s*['"].*['"]\s*|[\d\s.,-]*)\]|\{\s*['"].*:.*\}""", re.S)
 
 
-def read_metadata(root: Path, tables: list[str], options: SourceOptions) -> list[Record] | None:
+def read_metadata(root: Path, tables: list[str], options: SourceOptions) -> Sequence[Record] | None:
     """The rows of all metadata files, or None if there is no such file."""
     read = partial(_read_table, options=options)
     if options.metadata:
         if not options.metadata.is_file():
             raise ShardpipeError(printable(f"--metadata {options.metadata} is no file."))
-        return read(options.metadata)
+        return Spool(read(options.metadata))
     if len(set(map(posixpath.dirname, tables))) < len(tables):
         raise ShardpipeError(f"A folder has two metadata files. Keep one: {abridge(tables)}.")
     if tables:
-        return [record for table in tables for record in read(root / table)]
+        return Spool(record for table in tables for record in read(root / table))
     if options.caption_column or options.picture_column:
         flag = "--caption-column" if options.caption_column else "--picture-column"
         raise ShardpipeError(
@@ -51,19 +54,23 @@ def read_metadata(root: Path, tables: list[str], options: SourceOptions) -> list
 
 def row_entries(
     root: Path,
-    records: list[Record],
+    records: Sequence[Record],
     labels: Sequence[int | None],
-    pictures: list[str],
-    others: list[str],
+    pictures: Sequence[str],
+    others: Sequence[str],
+    elsewhere: Iterable[str],
     picture_column: str,
     caption: str | None,
     paired_columns: dict[str, Pairing],
     collection: Collection,
-) -> tuple[list[FoundFile], list[Record]]:
-    """The entries, and the row of each. A row that names a missing image is a fault."""
-    names, entries, kept = NameMatcher(pictures), [], []
-    partners = NameMatcher([*pictures, *others]) if paired_columns else names
-    unlisted = set(pictures)
+) -> tuple[Sequence[FoundFile], Sequence[Record]]:
+    """The entries, and the row of each. A row that names a missing image is a fault.
+
+    `elsewhere` are the images that only rows of other splits name.
+    """
+    names, entries, kept = NameMatcher(pictures), Spool[FoundFile](), Spool[Record]()
+    partners = NameMatcher(chain(pictures, others)) if paired_columns else names
+    listed = Spool[str]()
     for record, label in zip(records, labels, strict=True):
         given = [picture_column, *filter(record.text, paired_columns)]
         found = {
@@ -82,7 +89,7 @@ def row_entries(
             )
             collection.faults.append(describe(record.place, None, cause))
             continue
-        unlisted -= set(found.values())
+        listed.extend(found.values())
         entry = FoundFile.of(found[picture_column])
         entry.members.update(row_members(record, caption, label))
         for column in given[1:]:
@@ -90,40 +97,42 @@ def row_entries(
         entries.append(entry)
         kept.append(record)
 
-    collection.ignored[f"{collection.noun.many} that the metadata does not list"] = list(unlisted)
+    known = Lookup.of(chain(listed, elsewhere))
+    unlisted = Spool(name for name in pictures if name not in known)
+    collection.ignored[f"{collection.noun.many} that the metadata does not list"] = unlisted
     for column in paired_columns:
         collection.advice += note_count(
             f'Rows with no value in the column "{column}"',
-            [record.place for record in kept if not record.text(column)],
+            (record.place for record in kept if not record.text(column)),
             "They were packed without that member.",
         )
     return entries, kept
 
 
-def row_pictures(root: Path, records: list[Record], column: str) -> list[str]:
+def row_pictures(root: Path, records: Sequence[Record], column: str) -> Sequence[str]:
     """What each row calls its image, as a path from `root`, whether that is there or not."""
-    return [
+    return Spool(
         _path_from_root(root, row, (row.text(column) or "").replace("\\", "/")) for row in records
-    ]
+    )
 
 
-def row_labels(records: list[Record], options: SourceOptions) -> ClassLabels:
+def row_labels(records: Sequence[Record], options: SourceOptions) -> ClassLabels:
     """The classes in the column `label`, numbered together with those of the other splits."""
 
-    def read_other_splits() -> list[list[Record]]:
-        tables = []
+    def read_other_splits() -> list[Sequence[Record]]:
+        tables: list[Sequence[Record]] = []
         for file in dict.fromkeys(record.file for record in records):
             for path in other_splits(Path(file)):
                 with suppress(ShardpipeError):  # it is no table of images
-                    tables.append(_read_table(path, options))
+                    tables.append(Spool(_read_table(path, options)))
         return tables
 
     if _find_list_cell(records, "label"):  # lists are no classes
-        return ClassLabels([None] * len(records), [])
+        return ClassLabels.none(len(records))
     return column_labels(records, read_other_splits)
 
 
-def caption_column(records: list[Record], wanted: str | None) -> str | None:
+def caption_column(records: Sequence[Record], wanted: str | None) -> str | None:
     """`wanted` is the value of --caption-column, which is empty for no caption."""
     columns = column_names(records)
     names = CAPTION_COLUMNS if wanted is None else filter(None, [wanted])
@@ -161,33 +170,44 @@ def column_name(name: str) -> str:
 
 
 def record_columns(
-    pictures: list[str], records: list[Record], used: Sequence[str], collection: Collection
+    pictures: Sequence[str], records: Sequence[Record], used: Sequence[str], collection: Collection
 ) -> None:
     """For a folder's samples. `used` are the metadata's columns of images and captions."""
 
-    def record(name: str, values: list[Any]) -> None:
+    def record(name: str, values: Sequence[Any]) -> None:
         if all(map(is_short, values)):  # the others are in the json alone
-            collection.columns[name] = cells_of(name, values, pictures.__getitem__)
+            column = assemble(name, len(values), list(_as_pieces(name, values, pictures)))
+            collection.columns[name] = column(slice(None))
 
-    record(FOLDER, [as_utf8(posixpath.dirname(picture)) for picture in pictures])
+    record(FOLDER, Spool(as_utf8(posixpath.dirname(picture)) for picture in pictures))
     for name in column_names(records):
         if not any(same_column(name, other) for other in used):
             try:
-                record(column_name(name), values_of(records, name))
+                record(column_name(name), values_of(records, name, Spool))
             except ShardpipeError:
                 # JSON declares its types, so a column with several is sound, and stays in the json.
                 if any(row.delimiter for row in records):
                     raise
 
 
-def column_names(records: list[Record]) -> list[str]:
+def column_names(records: Sequence[Record]) -> list[str]:
     return list(dict.fromkeys(column for record in records for column in record.columns))
 
 
-def _read_table(path: Path, options: SourceOptions) -> list[Record]:
+def _as_pieces(name: str, values: Sequence[Any], pictures: Sequence[str]) -> Iterator[Piece]:
+    rest = iter(values)
+    for rows in chunks_of(len(values), HELD):
+
+        def origin(row: int, start: int = rows.start) -> str:
+            return pictures[start + row]
+
+        yield Piece(rows, cells_of(name, list(islice(rest, HELD)), origin), origin)
+
+
+def _read_table(path: Path, options: SourceOptions) -> Iterator[Record]:
     column = options.picture_column or PICTURE_COLUMN
     way_out = "Name the column of the pictures with --picture-column."
-    return read_records(str(path), path.read_bytes(), column, way_out)
+    return iterate_records(str(path), lambda: path.open("rb"), column, way_out)
 
 
 def _find_image(root: Path, names: NameMatcher, record: Record, column: str) -> str | None:
@@ -199,14 +219,18 @@ def _find_image(root: Path, names: NameMatcher, record: Record, column: str) -> 
 
 
 def _path_from_root(root: Path, record: Record, typed: str) -> str:
-    return os.path.relpath(Path(record.file).parent / typed, root)
+    return os.path.relpath(os.path.join(os.path.dirname(record.file), typed) or os.curdir, root)
 
 
-def _find_list_cell(records: list[Record], column: str) -> Record | None:
+def _find_list_cell(records: Sequence[Record], column: str) -> Record | None:
     """The first whose cell is a list or an object. Text counts as one if most cells are like it."""
-    spelt = [record for record in records if _WRITTEN_OUT.fullmatch(record.text(column) or "")]
-    real = (record for record in records if isinstance(record.value(column), list | dict))
-    return next(real, spelt[0] if 2 * len(spelt) > len(records) else None)
+    spelt = Spool[Record]()
+    for record in records:
+        if isinstance(value := record.value(column), list | dict):
+            return record
+        if isinstance(value, str) and _WRITTEN_OUT.fullmatch(value.strip()):
+            spelt.append(record)
+    return spelt[0] if 2 * len(spelt) > len(records) else None
 
 
 def is_short(value: object) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardpipe.arrays import Flags, Ints
+from shardpipe.arrays import Flags, Ints, narrowest
 from shardpipe.errors import ShardpipeError
 from shardpipe.packing.collection import Collection, SourceOptions
 from shardpipe.plan.buckets import Buckets
@@ -43,9 +43,8 @@ class PackSettings:
 
 
 def split_listed(collection: Collection, settings: PackSettings) -> Splits:
-    """For `collection.samples`, before any is read."""
-    samples = collection.samples
-    lots = np.fromiter((settings.shuffle_lot(s.key) for s in samples), np.uint64, len(samples))
+    """For `collection.keys`, before any is read."""
+    lots = np.fromiter(map(settings.shuffle_lot, collection.keys), np.uint64, collection.count)
     originals = collection.find_originals() if settings.val else ()
     val_lots = np.fromiter(map(settings.val_lot, originals), np.uint64)
     return split_by_lots(lots, val_lots, collection, settings)
@@ -65,7 +64,7 @@ def split_by_lots(
                 "leaves no others."
             )
         held = val_lots < images[int(count)]
-    order = np.argsort(shuffle_lots, kind="stable")
+    order = np.argsort(shuffle_lots, kind="stable").astype(narrowest(len(held)))
     train: Splits = {"train": order[~held[order]]}
     return train | {"val": np.flatnonzero(held)} if held.any() else train
 
@@ -75,7 +74,8 @@ def cut(samples: Ints, sizes: Ints, limit: int) -> list[Ints]:
 
     `sizes` has the bytes that each sample takes in a tar, by its number.
     """
-    ends, bounds = sizes[samples].cumsum(), [0]
+    ends, bounds = sizes[samples], [0]
+    ends.cumsum(out=ends)
     while (first := bounds[-1]) < len(samples):
         before = int(ends[first - 1]) if first else 0
         bounds.append(

@@ -22,6 +22,7 @@ from shardpipe.packing.collection import SourceOptions, parse_members
 from shardpipe.packing.job import run_job
 from shardpipe.packing.order import PackSettings
 from shardpipe.packing.source import collect
+from shardpipe.packing.spool import spool_errors
 from shardpipe.plan.buckets import Buckets, as_buckets
 from shardpipe.ranks.launch import find_ranks
 from shardpipe.storage.address import Location, as_path
@@ -158,10 +159,11 @@ def pack(
     )
     ranks = find_ranks(distributed=True) if distributed else None
     folder = Path(os.path.expanduser(output))
-    collection = collect(as_path("source", source), folder, settings.reading)
-    if collection.video:
-        import_pyav()
-    return run_job(collection, folder, settings, ranks, bool(overwrite))
+    with spool_errors():
+        collection = collect(as_path("source", source), folder, settings.reading)
+        if collection.video:
+            import_pyav()
+        return run_job(collection, folder, settings, ranks, bool(overwrite))
 
 
 _DEFAULTS = inspect.unwrap(pack).__kwdefaults__

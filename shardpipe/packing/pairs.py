@@ -7,8 +7,9 @@ import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 
 from shardpipe.codecs.table import (
@@ -41,6 +42,7 @@ from shardpipe.packing.splits import (
     split_in,
     words_without_parts,
 )
+from shardpipe.packing.spool import Lookup, Spool
 from shardpipe.storage.locations.splits import splits_in, words
 from shardpipe.storage.tar import why_ignored
 
@@ -84,7 +86,7 @@ class Pairing:
     def _is_clip_format(self, name: str) -> bool:
         return self._video and has_frames(name) and name != "video"  # which is a folder's name
 
-    def column(self, records: list[Record]) -> str | None:
+    def column(self, records: Sequence[Record]) -> str | None:
         """The column that it names, as `mask` or `mask_file_name`, if there is one."""
         present = dict.fromkeys(column for record in records for column in record.columns)
         names = self._value, f"{self._value}_file_name"
@@ -103,7 +105,7 @@ class Pairing:
         member = f"{self.member}.{extension_of(file)}"
         self.files.add(file)
         entry.members[member] = partial(
-            self._read, self._root / file, member, extension_of(entry.picture)
+            _read_paired, self._root / file, member, extension_of(entry.picture), self._must_fit
         )
         is_plain = not (
             is_spatial(extension_of(entry.picture)) or is_spatial(member) or self.is_mask
@@ -114,14 +116,9 @@ class Pairing:
     def role(self, member: str) -> dict[str, str]:
         return role_of(member, "mask" if self.is_mask else "picture")
 
-    def _read(self, path: Path, member: str, main: str, members: Members) -> bytes:
-        self.check_fit(str(path), member, data := read_file(path), main, members)
-        return data
-
     def check_fit(self, name: str, member: str, data: bytes, main: str, members: Members) -> None:
         """That a paired file lies the same way up as the image in `members[main]`."""
-        if is_spatial(main) and codec_for(member).maskable:
-            _check_fit(name, member, data, members[main], self._must_fit)
+        _check_fit(name, member, data, main, members, self._must_fit)
 
     def attach(self, files: list[str], entries: list[FoundFile], collection: Collection) -> None:
         """Give each of the files that match to the entries that it is named after."""
@@ -161,12 +158,12 @@ class Pairing:
                 "a.mask.png or masks/a.png for a.jpg."
             )
         self._given = set(given)
-        collection.ignored[f"paired files that belong to no {one}"] += orphans
+        collection.ignored[f"paired files that belong to no {one}"].extend(orphans)
 
-    def count_missing(self, entries: list[FoundFile], noun: Noun) -> Iterator[str]:
+    def count_missing(self, entries: Sequence[FoundFile], noun: Noun) -> Iterator[str]:
         return note_count(
             f"{noun.many.capitalize()} with nothing that matches {self.flag}",
-            [entry.picture for entry in entries if entry.picture not in self._given],
+            (entry.picture for entry in entries if entry.picture not in self._given),
             "They were packed without that member, and a stream that reads it leaves them out.",
         )
 
@@ -227,27 +224,27 @@ def parse_pairings(
     return pairings
 
 
-def match_files(pairings: Sequence[Pairing], files: list[str]) -> dict[Pairing, list[str]]:
+def match_files(pairings: Sequence[Pairing], files: Iterable[str]) -> dict[Pairing, list[str]]:
     """The files that each pairing matches. Of `mask` and `hair_mask`, the longer name wins."""
     paired: dict[Pairing, list[str]] = {pairing: [] for pairing in pairings}
     longest_first = sorted(pairings, key=lambda pairing: -len(pairing.member))
-    for file in files:
+    for file in files if pairings else ():
         if pairing := next((each for each in longest_first if each.matches(file)), None):
             paired[pairing].append(file)
     return paired
 
 
-def drop_annotation_folders(pictures: list[str], collection: Collection) -> list[str]:
+def drop_annotation_folders(pictures: Sequence[str], collection: Collection) -> Sequence[str]:
     """Beside the masks that a flag names, a folder such as `gtFine` has others."""
     folders = set(map(posixpath.dirname, pictures))
     annotated = {folder for folder in folders if any(map(names_annotations, folder.split("/")))}
     if not any(IMAGE_WORDS.intersection(words(folder)) for folder in folders - annotated):
         return pictures
-    collection.ignored[EXTRAS] += [p for p in pictures if posixpath.dirname(p) in annotated]
+    collection.ignored[EXTRAS].extend(p for p in pictures if posixpath.dirname(p) in annotated)
     return [picture for picture in pictures if posixpath.dirname(picture) not in annotated]
 
 
-def drop_extras(entries: list[FoundFile], collection: Collection) -> list[FoundFile]:
+def drop_extras(entries: Sequence[FoundFile], collection: Collection) -> list[FoundFile]:
     """Beside `a.jpg` and its `a_seg.png`, `a_parts_1.png` and `a/1.png` are no samples either."""
     owners = {stem_of(entry.picture): entry.picture for entry in entries if len(entry.members) > 1}
 
@@ -259,7 +256,7 @@ def drop_extras(entries: list[FoundFile], collection: Collection) -> list[FoundF
         )
 
     extras = {e.picture for e in entries if len(e.members) == 1 and is_extra(e.picture)}
-    collection.ignored[EXTRAS] += extras
+    collection.ignored[EXTRAS].extend(extras)
     return [entry for entry in entries if entry.picture not in extras]
 
 
@@ -308,8 +305,17 @@ def _paths_to(picture: str, ending: str) -> Iterator[_Path]:
         yield _ANY_PARTS, *_folders_without_parts(picture), name
 
 
-def _check_fit(path: str, member: str, data: bytes, image: bytes, must_fit: bool) -> None:
-    header = raster_header(image)
+def _read_paired(path: Path, member: str, main: str, must_fit: bool, members: Members) -> bytes:
+    _check_fit(str(path), member, data := read_file(path), main, members, must_fit)
+    return data
+
+
+def _check_fit(
+    path: str, member: str, data: bytes, main: str, members: Members, must_fit: bool
+) -> None:
+    if not (is_spatial(main) and codec_for(member).maskable):
+        return
+    header = raster_header(members[main])
     try:
         size = raster_header(data).upright if is_spatial(member) else shape_of(member, data)[:2]
     except ValueError as error:
@@ -330,47 +336,52 @@ def _check_fit(path: str, member: str, data: bytes, image: bytes, must_fit: bool
 
 def _find_twins(pictures: Sequence[str]) -> dict[str, str]:
     """Each image that has another's name in another format, with that other."""
-    first: dict[str, str] = {}
+    if len(set(map(extension_of, pictures))) == 1:
+        return {}
+    stills = Spool(
+        (image_precedence(extension_of(name)), number, name)
+        for number, name in enumerate(pictures)
+        if is_spatial(extension_of(name))
+    )
+    by_stem = Lookup((stem_of(still[-1]), still) for still in stills)
     twins = {}
-    stills = (name for name in pictures if is_spatial(extension_of(name)))
-    for name in sorted(stills, key=lambda name: image_precedence(extension_of(name))):
-        stem = stem_of(name)
-        other = first.get(stem) or first.get(posixpath.splitext(stem)[0])
-        first.setdefault(stem, name)
-        if other and extension_of(other) != extension_of(name):
+    for still in stills:
+        stem = stem_of(name := still[-1])
+        stems = dict.fromkeys([stem, posixpath.splitext(stem)[0]])
+        firsts = (min(by_stem.find(each), default=still) for each in stems)
+        other = next((first[-1] for first in firsts if first < still), name)
+        if extension_of(other) != extension_of(name):
             twins[name] = other
     return twins
 
 
 def _find_masks(pictures: Sequence[str]) -> dict[str, str]:
     """Each image that is named as a mask, by itself or its folder, with the one it is for."""
-    shared = len(posixpath.commonpath([posixpath.dirname(name) for name in pictures] or [""]))
-    marked = dict.fromkeys(
-        name for name in pictures if MASK_WORDS.intersection(words(name[shared:]))
-    )
-    if not marked:
+    shared = len(posixpath.commonpath(set(map(posixpath.dirname, pictures)) or [""]))
+
+    def is_marked(name: str) -> bool:
+        return not MASK_WORDS.isdisjoint(words(name[shared:]))
+
+    def with_folder(name: str) -> str:
+        return f"{posixpath.dirname(name)}/{_name_without_parts(name)}"
+
+    if not (marked := Spool(filter(is_marked, pictures))):
         return {}
-    beside: dict[tuple[str, tuple[str, ...]], str] = {}
-    anywhere: dict[tuple[str, ...], str] = {}
-    for name in pictures:
-        if name not in marked:
-            beside.setdefault((posixpath.dirname(name), _name_without_parts(name)), name)
-            anywhere.setdefault(_name_without_parts(name), name)
+    unmarked = Spool(filterfalse(is_marked, pictures))
+    beside = Lookup((with_folder(name), name) for name in unmarked)
+    anywhere = Lookup((_name_without_parts(name), name) for name in unmarked)
 
     def elsewhere(mask: str) -> str | None:
         """Classes such as `mask` and `hat` may both have a 1.jpg, so the name is not enough."""
-        if (picture := anywhere.get(_name_without_parts(mask))) is None:
+        if (picture := anywhere.first(_name_without_parts(mask))) is None:
             return None
         folders = posixpath.dirname(picture[shared:]).strip("/")
         plain = not folders or any(split_in(f) or names_a_part(f) for f in folders.split("/"))
         return picture if plain or extension_of(picture) != extension_of(mask) else None
 
-    found = {
-        name: beside.get((posixpath.dirname(name), _name_without_parts(name))) or elsewhere(name)
-        for name in marked
-    }
-    return {mask: picture for mask, picture in found.items() if picture}
+    found = ((name, beside.first(with_folder(name)) or elsewhere(name)) for name in marked)
+    return {mask: picture for mask, picture in found if picture}
 
 
-def _name_without_parts(name: str) -> tuple[str, ...]:
-    return words_without_parts(stem_of(posixpath.basename(name)))
+def _name_without_parts(name: str) -> str:
+    return " ".join(words_without_parts(stem_of(posixpath.basename(name))))

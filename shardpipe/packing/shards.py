@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from shardpipe.arrays import Ints
+from shardpipe.arrays import Ints, join_chunks, narrowest
 from shardpipe.errors import ShardpipeError, describe, printable
 from shardpipe.manifest.indexing.scan import scan
 from shardpipe.manifest.indexing.shard_scan import ScanOptions
@@ -42,19 +43,27 @@ class Shards:
         settings: PackSettings,
     ) -> None:
         self._parts, self._options = parts, ScanOptions(video=collection.video)
-        self.numbers, self._sizes, self.part_starts = _load(parts, "number", "size")
-        self._offsets = np.concatenate([[0], self._sizes.cumsum()])
+        self.part_starts = np.cumsum([0, *(len(read_rows(part)) for part in parts)])
+        count, narrow = int(self.part_starts[-1]), narrowest(collection.count)
+        self.numbers = _load(parts, count, "number", narrow)
         if listed is None:
             self.splits = _split_stored(parts, self.numbers, collection, settings)
         else:  # so the parts follow that order
-            held = np.isin(self.numbers, listed.get("val", ()))
-            self.splits = {name: np.flatnonzero(held == (name == "val")) for name in listed}
+            held = np.zeros(collection.count, np.bool_)
+            held[listed.get("val", [])] = True
+            self.splits = {
+                name: np.flatnonzero(held[self.numbers] == (name == "val")).astype(narrow)
+                for name in listed
+            }
+        sizes = _load(parts, count, "size", np.int64)
         self.all: list[Shard] = []
         for split, order in self.splits.items():
-            for number, rows in enumerate(cut(order, self._sizes, settings.shard_size)):
+            for number, rows in enumerate(cut(order, sizes, settings.shard_size)):
                 name = f"{split}-{number:06}"
                 folder = self._part_with_just(rows) or parts[0].with_name(name)
                 self.all.append(Shard(split, f"{name}.tar", rows, folder))
+        self._offsets = np.zeros(count + 1, np.int64)
+        sizes.cumsum(out=self._offsets[1:])
         # For each part, the first and the last shard that it has a sample for.
         self._users = np.tile([len(self.all), -1], (len(parts), 1))
         for number, shard in enumerate(self.all):
@@ -66,7 +75,7 @@ class Shards:
 
     def copy_together(self, shard: Shard, folder: Path) -> None:
         """Each part is read from front to back, and each piece goes straight to its place."""
-        sizes = self._sizes[shard.rows]
+        sizes = self._offsets[shard.rows + 1] - self._offsets[shard.rows]
         by_row = np.argsort(shard.rows)
         rows, places = shard.rows[by_row], (sizes.cumsum() - sizes)[by_row]
         parts = self._part_of(rows)
@@ -110,23 +119,24 @@ class Shards:
         return self._parts[part] if np.array_equal(rows, np.arange(start, end)) else None
 
 
-def _load(parts: list[Path], *names: str) -> list[Ints]:
-    """Some fields of all parts' rows, and then the row at which each part starts, and the end."""
-    each = [[rows[name].copy() for name in names] for rows in map(read_rows, parts)]
-    starts = np.cumsum([0, *(len(own[0]) for own in each)])
-    return [*map(np.concatenate, zip(*each, strict=True)), starts]
+def _load(parts: list[Path], count: int, name: str, dtype: DTypeLike = np.uint64) -> Ints:
+    """One field of all parts' rows, of which there are `count`."""
+    return join_chunks((read_rows(part)[name] for part in parts), count, dtype)
 
 
 def _split_stored(
     parts: list[Path], numbers: Ints, collection: Collection, settings: PackSettings
 ) -> Splits:
     """Copies of an image take the lot of the first in the source."""
-    by_number = np.argsort(numbers)
-    *stored, _ = _load(parts, "shuffle_lot", *(("val_lot", "image") if settings.val else ()))
-    lots, *for_val = (values[by_number] for values in stored)
+    by_number = np.argsort(numbers).astype(numbers.dtype)
+
+    def load(name: str) -> Ints:
+        return _load(parts, len(numbers), name)[by_number]
+
+    lots = load("shuffle_lot")
     val_lots = lots[:0]
-    if for_val:
-        val_lots, images = for_val
+    if settings.val:
+        val_lots, images = load("val_lot"), load("image")
         _, firsts, groups = np.unique(images, return_index=True, return_inverse=True)
         val_lots = np.where(images != 0, val_lots[firsts[groups]], val_lots)
     splits = split_by_lots(lots, val_lots, collection, settings)

@@ -111,7 +111,7 @@ def _find_parquet(location: str, output: Path, options: SourceOptions) -> list[s
 def _find_parquet_in(folder: Path, output: Path) -> list[str]:
     """A dataset's folder may also hold a few images, as for its README."""
     tables, loose = [], 0
-    for name in walk_files(folder, avoid=output):
+    for name in walk_files(folder, avoid=output, in_order=False):
         if posixpath.basename(name).lower() in METADATA_NAMES:
             return []
         if why_ignored(f"./{name}"):
@@ -122,6 +122,7 @@ def _find_parquet_in(folder: Path, output: Path) -> list[str]:
             listed_codec(extension_of(name)).has_shape and (loose := loose + 1) > MAX_ILLUSTRATIONS
         ):
             return []
+    tables.sort(key=lambda path: path.split("/"))
     return tables if tables and (not loose or embeds_files(tables[0])) else []
 
 

@@ -9,18 +9,31 @@ import os
 import posixpath
 import re
 import shlex
+from bisect import insort
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache, lru_cache
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from shardpipe.arrays import Flags
 from shardpipe.codecs.table import is_spatial
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.manifest.records import is_gap
 from shardpipe.packing.collection import Collection, SourceOptions
-from shardpipe.packing.files import extension_of, fold_name
-from shardpipe.storage.locations.splits import FOR_TRAINING, spelling_in, splits_in, words
+from shardpipe.packing.files import entries_in, extension_of, fold_name, folders_in
+from shardpipe.packing.spool import Lookup, Spool, sort
+from shardpipe.storage.locations.splits import (
+    FOR_TRAINING,
+    SPLIT_WORDS,
+    spelling_in,
+    splits_in,
+    words,
+)
 
 IMAGE_WORDS = frozenset({"image", "images", "img", "imgs", "jpegimages", "rgb", "input", "inputs"})
 MASK_WORDS = frozenset(
@@ -42,6 +55,9 @@ _PART_WORDS = IMAGE_WORDS | MASK_WORDS | _OTHER_WORDS
 NEAR_LEVELS = 3  # how many names from the end of a path may be that of its split
 PROBED = 1000  # JSON documents, at least, in which a key that names splits is looked for
 MAX_LIST_BYTES = 1 << 28  # a larger text is a corpus; a list of all ImageNet has a fifth of this
+# Most names have none of these, which is far quicker to see than their words.
+_SPLIT_LETTERS = re.compile("|".join([*SPLIT_WORDS, "h[eo]ld"]), re.I)
+_LIST = re.compile("list", re.I)
 _SET_COLUMNS = ("set",), ("subset",)  # columns in which only some cells may name a split
 
 Splits = frozenset[str]
@@ -56,7 +72,10 @@ class SplitDeclaration(NamedTuple):
 
     def separating(self) -> set[str]:
         """The splits that set some samples apart from others."""
-        counts, listed = Counter(s for own in self.splits for s in own), sum(map(bool, self.splits))
+        kinds = Counter(self.splits)
+        listed, counts = len(self.splits) - kinds[frozenset()], Counter[str]()
+        for own, count in kinds.items():
+            counts.update(dict.fromkeys(own, count))
         return {
             split
             for split, count in counts.items()
@@ -66,13 +85,13 @@ class SplitDeclaration(NamedTuple):
 
 def choose_split(
     declarations: Iterable[SplitDeclaration],
-    pictures: list[str],
+    pictures: Sequence[str],
     options: SourceOptions,
     found: Collection,
-) -> list[bool]:
+) -> Flags:
     """Which samples are packed. The first of the declarations that parts them decides."""
     if options.allow_splits:
-        return [True] * len(pictures)
+        return np.ones(len(pictures), np.bool_)
     wanted = options.split and _split_named(options.split)
     if options.split and os.path.isfile(options.split):
         wanted = "listed"
@@ -83,12 +102,12 @@ def choose_split(
     if not (parting := [declaration for declaration in declarations if declaration.separating()]):
         if wanted and not any(wanted in own for each in declarations for own in each.splits):
             raise ShardpipeError(printable(f"--split {options.split} finds no sample."))
-        return [True] * len(pictures)
+        return np.ones(len(pictures), np.bool_)
 
     declaration, splits = parting[0], parting[0].splits
     if not any(own & FOR_TRAINING for own in splits):  # then it is all that is not held out
-        splits = [own or frozenset({"train"}) for own in splits]
-    names = sorted(set[str]().union(*splits), key=_training_first)
+        splits = Spool(own or frozenset({"train"}) for own in splits)
+    names = sorted(set[str]().union(*set(splits)), key=_training_first)
     way_out = f"--split {shlex.quote(names[0])}"
     if is_unclear := bool(declaration.lists) and sum(bool(each.lists) for each in parting) > 1:
         way_out = f"--split {shlex.quote(os.path.relpath(declaration.lists[0]))} or another list"
@@ -101,33 +120,29 @@ def choose_split(
             )
         )
     held_out = declaration.separating() - FOR_TRAINING if wanted == "train" else set()
-    barred = {picture for picture, own in zip(pictures, splits, strict=True) if own & held_out}
-    kept = [
-        wanted in own and name not in barred for name, own in zip(pictures, splits, strict=True)
-    ]
-    others = [picture for picture, keep in zip(pictures, kept, strict=True) if not keep]
-    found.ignored["samples of other splits"] = others
+    barred = Lookup.of(compress(pictures, (own & held_out for own in splits)))
+    pairs = zip(pictures, splits, strict=True)
+    kept = np.fromiter((wanted in own and name not in barred for name, own in pairs), np.bool_)
+    found.ignored["samples of other splits"] = Spool(compress(pictures, ~kept))
     return kept
 
 
 def by_column(name: str, cells: Iterable[str], by: str = "") -> Iterator[SplitDeclaration]:
     """A column of splits' names, whatever its own; `is_valid` and its like; or `split` itself."""
-    said, texts = words(name), []
+    said, texts = words(name), Spool[str]()
     is_named = said in (("split",), ("partition",))
     flagged = split_in("_".join(said[1:])) if said[:1] == ("is",) else None
     for cell in cells:
         if not (is_named or flagged or is_gap(cell) or split_in(cell) or said[-1:] in _SET_COLUMNS):
             return
         texts.append("" if is_gap(cell) else cell)
-    splits: dict[str, str | None]
+    meaning: Callable[[str], str | None] = _split_named if is_named else split_in
     if flagged:
         other = "test" if flagged in FOR_TRAINING else "train"
         meanings = {"1": flagged, "true": flagged, "0": other, "false": other}
-        splits = {text: meanings.get(text.lower()) for text in set(texts)}
-    else:
-        splits = {text: (_split_named if is_named else split_in)(text) for text in set(texts)}
-    by = by or f'its column "{name}"'
-    yield SplitDeclaration(by, [frozenset(filter(None, [splits[text]])) for text in texts])
+        meaning = lambda text: meanings.get(text.lower())  # noqa: E731
+    splits = lru_cache(lambda text: _as_splits(meaning(text)))
+    yield SplitDeclaration(by or f'its column "{name}"', Spool(map(splits, texts)))
 
 
 def by_documents(count: int, read: Callable[[int], bytes]) -> Iterator[SplitDeclaration]:
@@ -141,7 +156,7 @@ def by_documents(count: int, read: Callable[[int], bytes]) -> Iterator[SplitDecl
             return dict(_single_values(json.loads(read(number))))
         return {}
 
-    def declarations(path: tuple[str, ...], rows: list[Any]) -> Iterator[SplitDeclaration]:
+    def declarations(path: tuple[str, ...], rows: Iterable[Any]) -> Iterator[SplitDeclaration]:
         by = f'the key "{".".join(path)}" in the JSON of its samples'
         return by_column(path[-1], (row.get(path, "") for row in rows), by)
 
@@ -152,64 +167,62 @@ def by_documents(count: int, read: Callable[[int], bytes]) -> Iterator[SplitDecl
         if any(any(declaration.splits) for declaration in declarations(path, probed))
     ]
     if paths:
-        rows = [{p: row[p] for p in paths if p in row} for row in map(cells, range(count))]
+        rows = Spool({p: row[p] for p in paths if p in row} for row in map(cells, range(count)))
         for path in paths:
             yield from declarations(path, rows)
 
 
 def by_lists(
-    by: str, lists: dict[str, list[Path]], root: Path, pictures: list[str]
+    by: str, lists: dict[str, list[Path]], root: Path, pictures: Sequence[str]
 ) -> SplitDeclaration:
     """Each split has folders of images, or files with an image's path or name on each line."""
-    paths = [_path_parts(os.path.abspath(root / picture)) for picture in pictures]
-    named = defaultdict(list)
-    for number, path in enumerate(paths):
-        named[path[-1]].append(number)
-        named[posixpath.splitext(path[-1])[0]].append(number)
-    splits: list[set[str]] = [set() for _ in pictures]
-    for split, places in lists.items():
+    paths = Spool(_path_parts(os.path.abspath(root / picture)) for picture in pictures)
+    named = Lookup(
+        (name, (number, path[:-1]))
+        for number, path in enumerate(paths)
+        for name in (path[-1], posixpath.splitext(path[-1])[0])
+    )
+
+    def numbers_in(place: Path) -> Iterator[int]:
+        if place.is_dir():
+            start = _path_parts(os.path.abspath(place))
+            return (number for number, path in enumerate(paths) if path[: len(start)] == start)
+        return (
+            number
+            for line in _listed_paths(place)
+            for number, folders in named.find(line[-1])
+            if _same_folder(line[:-1], folders)
+        )
+
+    inside = np.zeros((len(pictures), len(lists)), np.bool_)
+    for column, places in enumerate(lists.values()):
         for place in places:
-            if place.is_dir():
-                start = _path_parts(os.path.abspath(place))
-                inside = [n for n, path in enumerate(paths) if path[: len(start)] == start]
-            else:
-                inside = [
-                    number
-                    for line in _listed_paths(place)
-                    for number in named.get(line[-1], ())
-                    if _same_folder(line[:-1], paths[number][:-1])
-                ]
-            for number in inside:
-                splits[number].add(split)
-    return SplitDeclaration(by, list(map(frozenset, splits)))
+            for number in numbers_in(place):
+                inside[number, column] = True
+    return SplitDeclaration(by, Spool(frozenset(compress(lists, row)) for row in inside))
 
 
-def by_loose_lists(root: Path, pictures: list[str]) -> Iterator[SplitDeclaration]:
+def by_loose_lists(root: Path, pictures: Sequence[str]) -> Iterator[SplitDeclaration]:
     """Text files in or beside the source that have a split in their name, and list its images."""
-    names = set(map(posixpath.basename, pictures))
-    captions = names | {posixpath.splitext(name)[0] for name in names}
+
+    @cache
+    def captions() -> Lookup[None]:
+        names = map(posixpath.basename, pictures)
+        return Lookup.of(stem for name in names for stem in (name, posixpath.splitext(name)[0]))
+
     for folder in _folders_of_lists(Path(os.path.abspath(root))):
-        lists = defaultdict(list)
-        stems = {name[:-4] for name in _names_in(folder) if name.endswith(".txt")}
-        for path in sorted(folder / f"{stem}.txt" for stem in stems - captions):
-            split = "".join(splits_in(re.sub("(?i)list", " ", path.stem)))
-            if split and _can_be_list(path):
-                lists[split].append(path)
+        lists: defaultdict[str, list[Path]] = defaultdict(list)
+        for stem in (e.name[:-4] for e in entries_in(folder) if e.name.endswith(".txt")):
+            split = _SPLIT_LETTERS.search(stem) and "".join(splits_in(_LIST.sub(" ", stem)))
+            if split and stem not in captions() and _can_be_list(path := folder / f"{stem}.txt"):
+                insort(lists[split], path)
         if files := sorted(path for paths in lists.values() for path in paths):
             by = f"the lists {abridge([os.path.relpath(path) for path in files], 4)}"
             first = sorted(lists[min(lists, key=_training_first)], key=lambda p: len(p.name))
             yield by_lists(by, lists, root, pictures)._replace(lists=first)
 
 
-def _names_in(folder: Path) -> list[str]:
-    """As plain text, since a `Path` for each caption would take longer than to read it."""
-    try:
-        return os.listdir(folder)
-    except OSError:
-        return []
-
-
-def by_names(pictures: list[str]) -> Iterator[SplitDeclaration]:
+def by_names(pictures: Sequence[str]) -> Iterator[SplitDeclaration]:
     """Folders of splits side by side, at any depth, and files such as `val_0001.jpg`."""
     tree: defaultdict[str, set[str]] = defaultdict(set)
     filled = set(map(posixpath.dirname, pictures))
@@ -230,12 +243,11 @@ def by_names(pictures: list[str]) -> Iterator[SplitDeclaration]:
 
     by_folder = {folder: splits_of(folder) for folder in filled}
     by = f"the folders {abridge(sorted(folders), 4)}"
-    yield SplitDeclaration(by, [by_folder[posixpath.dirname(name)] for name in pictures])
-    named = [split_in(posixpath.splitext(posixpath.basename(name))[0]) for name in pictures]
+    yield SplitDeclaration(by, Spool(by_folder[posixpath.dirname(name)] for name in pictures))
+    stems = (posixpath.splitext(posixpath.basename(name))[0] for name in pictures)
+    named = Spool(map(split_in, stems))
     if 2 * named.count(None) < len(named):
-        yield SplitDeclaration(
-            "the names of its files", [frozenset(filter(None, [s])) for s in named]
-        )
+        yield SplitDeclaration("the names of its files", Spool(map(_as_splits, named)))
 
 
 def other_splits(path: Path) -> Iterator[Path]:
@@ -248,7 +260,7 @@ def other_splits(path: Path) -> Iterator[Path]:
     for place in (path, *path.parents)[:NEAR_LEVELS]:
         if own := splits_in(name := name_of(place)):
             with suppress(PermissionError):
-                for other in sorted(place.parent.iterdir()):
+                for other in map(place.with_name, sort(e.name for e in entries_in(place.parent))):
                     is_other = splits_in(other.name) not in ((), own)
                     if is_other and _subject_of(name_of(other)) == _subject_of(name):
                         twin = other / path.relative_to(place)
@@ -258,7 +270,12 @@ def other_splits(path: Path) -> Iterator[Path]:
 
 def split_in(name: str) -> str | None:
     """The split that a name stands for with no other subject: "val" for `val2017_images`."""
-    return "".join(splits_in(name)) or None if not _subject_of(name) else None
+    split = _SPLIT_LETTERS.search(name) and "".join(splits_in(name))
+    return split if split and not _subject_of(name) else None
+
+
+def _as_splits(split: str | None) -> Splits:
+    return frozenset(filter(None, [split]))
 
 
 def _subject_of(name: str) -> tuple[str, ...]:
@@ -306,7 +323,7 @@ def _folders_of_lists(root: Path) -> Iterator[Path]:
     is_one_split = splits_in(root.name) and not _subject_of(root.name)
     for home in dict.fromkeys([root] if is_one_split else [root, root.parent]):
         yield home
-        for folder in sorted(home.glob("[!.]*/")):
+        for folder in sorted(path for path in folders_in(home) if not path.name.startswith(".")):
             if folder.name == "ImageSets":  # Pascal VOC's has a folder for each task
                 yield from sorted(folder.glob("**/"))
             elif folder != root and _has_no_images(folder):
@@ -357,8 +374,9 @@ def _path_parts(path: str) -> list[str]:
 
 def _listed_paths(file: Path) -> Iterator[list[str]]:
     """A line may go on with a label or a mask, and a name may have a space."""
-    for line in file.read_bytes().decode("utf-8-sig", "surrogateescape").splitlines():
-        yield from filter(None, map(_path_parts, {line.strip(), *line.split()[:1]}))
+    with file.open(encoding="utf-8-sig", errors="surrogateescape") as texts:
+        for line in (line for text in texts for line in text.splitlines()):
+            yield from filter(None, map(_path_parts, {line.strip(), *line.split()[:1]}))
 
 
 def _same_folder(listed: list[str], real: list[str]) -> bool:

@@ -1,7 +1,7 @@
 """The last step: the manifests, the small files beside them, and what the user is told."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -118,7 +118,7 @@ class Summary:
         }
 
 
-def _count_names(names: dict[str, list[str]]) -> dict[str, dict[str, Any]]:
+def _count_names(names: Mapping[str, Sequence[str]]) -> dict[str, dict[str, Any]]:
     return {why: {"count": len(some), "first": min(some)} for why, some in names.items() if some}
 
 

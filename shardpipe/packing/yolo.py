@@ -1,9 +1,12 @@
 """YOLO folders: `labels/a.txt` for `images/a.jpg`, and what data.yaml declares."""
 
 import os
-from collections.abc import Iterable, Iterator
+import posixpath
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache, partial
+from fnmatch import fnmatchcase
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +17,10 @@ from shardpipe.codecs.yolo import read_objects, write_objects
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.manifest.format import YOLO_BOXES
 from shardpipe.packing.collection import Collection, Members, note_count
-from shardpipe.packing.files import FoundFile, NameMatcher, read_file, stem_of
+from shardpipe.packing.files import FoundFile, NameMatcher, entries_in, read_file, stem_of
 from shardpipe.packing.keypoints import record_keypoints
 from shardpipe.packing.splits import NEAR_LEVELS, SplitDeclaration, by_lists, split_in
+from shardpipe.packing.spool import Lookup, Spool
 
 LABEL_FOLDERS = {"images": "labels", "Images": "Labels", "JPEGImages": "labels"}
 NAME_LISTS = ("classes.txt", "classes.names", "obj.names", "_darknet.labels")
@@ -32,23 +36,29 @@ class _LabelFormat(NamedTuple):
     mirror: list[int] | None  # from `flip_idx`
 
 
-def add_yolo_labels(root: Path, entries: list[FoundFile], collection: Collection) -> set[str]:
-    """Give each image its label file. Return the files accounted for, as paths from `root`."""
+def add_yolo_labels(
+    root: Path, entries: Sequence[FoundFile], collection: Collection
+) -> tuple[Iterator[FoundFile], Lookup[None]]:
+    """The entries with their label files, and the files accounted for, as paths from `root`."""
     root = Path(os.path.abspath(root))  # links stay, since `images` is often one
-    label_folder = cache(lambda parent: _label_folder(root / parent))
-    label_files = cache(lambda folder: NameMatcher(_text_files(folder)))
-    labelled: list[tuple[FoundFile, Path]] = []
-    backgrounds = []
-    folders: dict[Path, Path] = {}  # each folder of labels, with the folder that holds `labels`
-    for entry in entries:
-        parent, _, name = entry.picture.rpartition("/")
-        folder, home = label_folder(parent)
-        folders[folder], find = home, label_files(folder).find
-        if file := find(f"{stem_of(name)}.txt") or find(f"{name}.txt"):
-            labelled.append((entry, folder / file))
-        else:
-            backgrounds.append(entry.picture)
-    if entries and not labelled:
+    pictures = Spool(entry.picture for entry in entries)
+    parents = dict.fromkeys(map(posixpath.dirname, pictures))
+    places = {parent: _label_folder(root / parent) for parent in parents}
+    folders = dict(places.values())  # each folder of labels, with the folder that holds `labels`
+    numbers = {folder: number for number, folder in enumerate(folders)}
+    files = NameMatcher(
+        f"{n}/{name}" for folder, n in numbers.items() for name in _text_files(folder)
+    )
+
+    def find_labels(picture: str) -> str | None:
+        parent, name = posixpath.split(picture)
+        start = numbers[folder := places[parent][0]]
+        file = files.find(f"{start}/{stem_of(name)}.txt") or files.find(f"{start}/{name}.txt")
+        return file and os.path.join(folder, posixpath.basename(file))
+
+    labels = Spool(map(find_labels, pictures))
+    backgrounds = Spool(name for name, path in zip(pictures, labels, strict=True) if not path)
+    if entries and not any(labels):
         raise ShardpipeError(
             f"--yolo finds no label file for any picture, such as {printable(backgrounds[0])}. "
             "The labels of images/a.jpg are in labels/a.txt, or in a.txt beside it."
@@ -60,20 +70,26 @@ def add_yolo_labels(root: Path, entries: list[FoundFile], collection: Collection
     collection.roles[YOLO_BOXES] = {"kind": "boxes", "format": "yolo"}
     if declared.keypoints:
         record_keypoints(collection, YOLO_BOXES, declared.keypoints, declared.mirror)
-    for entry, path in labelled:
-        entry.members[YOLO_BOXES] = partial(_read_labels, path, declared)
 
-    present = {folder / name for folder in folders for name in _text_files(folder)}
-    unused = present - {path for _, path in labelled} - set(descriptions)
-    orphans = sorted(os.path.relpath(path, root) for path in unused)
+    def give(entry: FoundFile, path: str | None) -> FoundFile:
+        if path:
+            entry.members[YOLO_BOXES] = partial(_read_labels, Path(path), declared)
+        return entry
+
+    present = Spool(
+        os.path.join(folder, name) for folder in folders for name in _text_files(folder)
+    )
+    used = Lookup.of(chain(filter(None, labels), map(str, descriptions)))
+    orphans = Spool(os.path.relpath(path, root) for path in present if path not in used)
     collection.ignored["label files with no picture"] = orphans
     collection.advice += note_count(
         "Pictures with no label file", backgrounds, "They are backgrounds, with no boxes."
     )
-    return {os.path.relpath(path, root) for path in (*present, *descriptions)}
+    known = (os.path.relpath(path, root) for path in chain(present, map(str, descriptions)))
+    return map(give, entries, labels), Lookup.of(known)
 
 
-def declared_splits(root: Path, pictures: list[str]) -> Iterator[SplitDeclaration]:
+def declared_splits(root: Path, pictures: Sequence[str]) -> Iterator[SplitDeclaration]:
     """The folders and lists that a data.yaml in or above the folder names for each split."""
     root = Path(os.path.abspath(root))
     for home in (root, *root.parents)[:NEAR_LEVELS]:
@@ -111,9 +127,11 @@ def _label_folder(pictures: Path) -> tuple[Path, Path]:
     return pictures, pictures.parent
 
 
-def _text_files(folder: Path) -> list[str]:
-    names = os.listdir(folder) if folder.is_dir() else []
-    return [name for name in names if name.lower().endswith(".txt") and not name.startswith(".")]
+def _text_files(folder: Path) -> Iterator[str]:
+    if folder.is_dir():
+        with os.scandir(folder) as entries:
+            names = (entry.name for entry in entries if not entry.name.startswith("."))
+            yield from (name for name in names if name.lower().endswith(".txt"))
 
 
 def _find_descriptions(folders: dict[Path, Path]) -> Iterator[Path]:
@@ -128,7 +146,8 @@ def _find_descriptions(folders: dict[Path, Path]) -> Iterator[Path]:
 
 
 def _yaml_files(folder: Path) -> list[Path]:
-    files = (path for path in folder.glob("[!.]*.y*ml") if path.is_file())
+    names = (entry.name for entry in entries_in(folder) if entry.name.endswith("ml"))
+    files = filter(Path.is_file, (folder / n for n in names if fnmatchcase(n, "[!.]*.y*ml")))
     return sorted(files, key=lambda path: (path.stem != "data", path))
 
 

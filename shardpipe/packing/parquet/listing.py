@@ -22,6 +22,7 @@ from shardpipe.packing.parquet.classes import RowLabels
 from shardpipe.packing.parquet.rows import SampleMaker, unreadable
 from shardpipe.packing.parquet.table import Damage, Rows, Table, map_tables, numbered_name
 from shardpipe.packing.splits import SplitDeclaration, by_column, by_names, choose_split
+from shardpipe.packing.spool import Spool
 from shardpipe.storage.address import Address, is_remote
 
 _Cells = tuple[str, ...]  # a row's values in the columns that may name its split
@@ -40,7 +41,7 @@ def collect_parquet(urls: list[str], root: Path | None, options: SourceOptions) 
             compress(urls, choose_split(declarations, list(names.values()), options, collection))
         )
         collection.ignored["files of other splits"] = collection.ignored.pop(
-            "samples of other splits", []
+            "samples of other splits", Spool()
         )
     tables = _open_tables(chosen, options, collection)
     local = [Path(url).parent for url in chosen if not is_remote(url)]
@@ -201,7 +202,7 @@ def _short_names(urls: list[str]) -> list[str]:
     return [as_utf8(posixpath.relpath(path, folder)) for path in paths]
 
 
-def _make_stems(urls: list[str]) -> list[str]:
+def _make_stems(urls: list[str]) -> Sequence[str]:
     """What each file's keys start with: its stem, after its folders if another has that stem."""
     paths = _short_names(urls)
     names = list(map(posixpath.basename, paths))

@@ -16,6 +16,7 @@ from tools.benchmark.table import Column, Figures, Row, Table, figure, take_roun
 
 IMAGES = {"photos": (workloads.photos, "jpg"), "small": (workloads.thumbnails, "png")}
 COUNTS = {"photos": 1_000, "small": 8_000}  # of the smaller run
+SHARD_SIZES = {"photos": "20MB", "small": "5MB"}  # so that it has several
 FACTOR = 10
 ROW_GROUP = 100  # as on the Hub
 FILE_ROWS = 2_500
@@ -69,8 +70,11 @@ def run(
 def _pack(scratch: Path, data: str, source: str, photos: Path, samples: int) -> Figures:
     folder, output = scratch / "source", scratch / "shards"
     in_child(_write, folder, data, source, photos, samples)
-    command = "pack", folder, "-o", output, "--shard-size", "20MB"  # so that a tenth has several
-    process = run_command(sys.executable, "-m", "shardpipe", *command, watch=True)
+    pack = sys.executable, "-m", "shardpipe", "pack", "--shard-size", SHARD_SIZES[data]
+    if source == "manifest":
+        run_command(*pack, folder, "-o", scratch / "first")
+        folder = scratch / "first" / "manifest.json"
+    process = run_command(*pack, folder, "-o", output, watch=True)
     head = json.loads((output / "manifest.json").read_text())
     if head["samples"] != samples:
         raise Failure(f"it packed {head['samples']:,} samples of {samples:,}")
@@ -89,7 +93,7 @@ def _write(folder: Path, data: str, source: str, photos: Path, count: int) -> No
     make, extension = IMAGES[data]
     distinct = [own[extension] for own in islice(make(photos), min(count, 100))]
     samples = ((image + b"%d" % n, f"Photo {n}") for n, image in zip(range(count), cycle(distinct)))
-    if source == "folder":
+    if source != "parquet":
         for number, (image, caption) in enumerate(samples):
             (folder / f"{number:08}.{extension}").write_bytes(image)
             (folder / f"{number:08}.txt").write_text(caption)
