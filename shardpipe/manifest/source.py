@@ -8,7 +8,7 @@ from contextlib import suppress
 from shardpipe.errors import ShardpipeError, abridge, printable
 from shardpipe.manifest.format import RECORD_FORMAT, RECORDS, ListInstead
 from shardpipe.manifest.location import is_manifest
-from shardpipe.manifest.read import Manifest
+from shardpipe.manifest.read import Manifest, open_if_sound
 from shardpipe.storage.address import (
     Address,
     Locations,
@@ -21,6 +21,7 @@ from shardpipe.storage.options import DEFAULT_STORAGE, StorageOptions
 from shardpipe.storage.sequential import open_sequential
 
 _PRECOMPUTED_TAR = re.compile(r"(.*)/(\d{10}-[0-9a-f]{8})\.tar", re.S)
+_RANKS_TAR = re.compile(r"(.*)/shard-\d{5,}-\d{6,}\.tar", re.S)
 
 
 def open_source(
@@ -44,6 +45,7 @@ def open_source(
     found = Expansion(source, signer)
     refuse_manifests(found.shards)
     _refuse_output_folders(source, found.shards)
+    _refuse_folders_with_copies(source, found.shards, storage)
     found.refuse_missing()
     from shardpipe.manifest.indexing.cached import open_tars  # a ready manifest needs no indexer
 
@@ -67,8 +69,7 @@ def _refuse_output_folders(source: Locations, shards: list[str]) -> None:
     }
     if not examples:
         return
-    entries = source if isinstance(source, list | tuple) else [source]
-    named = {_normalize(os.fspath(e)) for e in entries if isinstance(e, str | os.PathLike)}
+    named = _named(source)
     for folder, (shard, stem) in examples.items():
         if _normalize(folder) in named and _has_record(shard, f"{RECORDS}/{stem}.json"):
             raise ShardpipeError(
@@ -80,18 +81,44 @@ def _refuse_output_folders(source: Locations, shards: list[str]) -> None:
             )
 
 
+def _refuse_folders_with_copies(
+    source: Locations, shards: list[str], storage: StorageOptions
+) -> None:
+    """Refuse a folder in which a `Writer`'s ranks wrote samples twice, as its manifest shows."""
+    examples = {match[1]: shard for shard in shards if (match := _RANKS_TAR.fullmatch(shard))}
+    named = _named(source) if examples else set()
+    for folder, shard in examples.items():
+        if _normalize(folder) not in named:
+            continue
+        manifest = open_if_sound(_beside(shard, "manifest.json"), storage.cache)
+        if manifest and (count := manifest.head.get("excluded")):
+            raise ShardpipeError(
+                printable(
+                    f"The tars in {folder} hold {count:,} sample(s) that its manifest leaves out. "
+                    f'Pass "{folder}/manifest.json" or, for all that they hold, "{folder}/*.tar".'
+                )
+            )
+
+
+def _named(source: Locations) -> set[str]:
+    entries = source if isinstance(source, list | tuple) else [source]
+    return {_normalize(os.fspath(e)) for e in entries if isinstance(e, str | os.PathLike)}
+
+
 def _normalize(location: str) -> str:
     if is_remote(location):
         return parse_address(location).rstrip("/")
     return os.path.realpath(os.path.expanduser(location))
 
 
+def _beside(shard: str, name: str) -> str:
+    if isinstance(shard, Address):
+        return shard.beside(name)
+    return os.path.join(os.path.dirname(shard), name)
+
+
 def _has_record(shard: str, name: str) -> bool:
-    place = (
-        shard.beside(name)
-        if isinstance(shard, Address)
-        else os.path.join(os.path.dirname(shard), name)
-    )
+    place = _beside(shard, name)
     with suppress(OSError, ValueError, KeyError, TypeError), open_sequential(place) as whole:
         return bool(json.load(whole.file)["format"] == RECORD_FORMAT)
     return False

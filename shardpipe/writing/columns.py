@@ -1,10 +1,12 @@
 """The columns of a `Writer`: checked at each sample, and kept with its shard until the end."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardpipe.manifest.columns import (
     BUILT_IN,
@@ -86,15 +88,33 @@ class ColumnRecorder:
         return name, value, seen
 
 
+def given_columns(scan: ShardScan) -> Iterator[tuple[str, list[tuple[int, Any]]]]:
+    """The name of each that was recorded in a shard, and its samples with their values."""
+    for entry, pairs in scan.values.items():
+        if entry.startswith(_GIVEN):
+            yield entry.removeprefix(_GIVEN), pairs
+
+
+def with_samples(scan: ShardScan, chosen: NDArray[np.bool_]) -> ShardScan:
+    """With just the samples that `chosen` marks, and their recorded values."""
+    if chosen.all():
+        return scan
+    numbers, values = (np.cumsum(chosen) - 1).tolist(), {}
+    for entry, pairs in scan.values.items():
+        if not entry.startswith(_GIVEN):
+            values[entry] = pairs
+        elif kept := [(numbers[sample], value) for sample, value in pairs if chosen[sample]]:
+            values[entry] = kept
+    return replace(scan.only(chosen.tolist()), values=values)
+
+
 def gather_columns(scans: Iterable[tuple[str, ShardScan]]) -> dict[str, Column]:
     """Those that were recorded in some shards, for their manifest."""
     pieces: defaultdict[str, list[Piece]] = defaultdict(list)
     samples = 0
     for url, scan in scans:
-        for entry, pairs in scan.values.items():
-            if entry.startswith(_GIVEN):
-                name = entry.removeprefix(_GIVEN)
-                pieces[name].append(_piece(name, url, samples, pairs))
+        for name, pairs in given_columns(scan):
+            pieces[name].append(_piece(name, url, samples, pairs))
         samples += len(scan.keys)
     return {name: narrow_floats(assemble(name, samples, own)) for name, own in pieces.items()}
 

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from shardpipe.errors import ShardpipeError, abridge, warn
 from shardpipe.manifest.format import RECORDS
 from shardpipe.manifest.indexing.build import write_draft
@@ -27,6 +29,7 @@ from shardpipe.ranks.launch import Ranks
 from shardpipe.storage.locations.folders import UNWRITTEN
 from shardpipe.writing.columns import gather_columns
 from shardpipe.writing.output import MANIFEST, OutputFolder
+from shardpipe.writing.repeats import Distinct, without_copies
 
 _SHARD = r"shard-((?P<rank>\d{5,})-)?(\d{6,}|rest)\.tar"
 _FILE = re.compile(rf"({RECORDS}/|\.)?{_SHARD}(\.scan|\.\w{{8}}\.tmp|{re.escape(UNWRITTEN)})?")
@@ -109,26 +112,31 @@ def write_result(output: OutputFolder, counts: list[int], windows: ColumnSource 
         output.remove(map(_mark_of, everyone))
         raise ShardpipeError(f"No sample was written, so {output} has no manifest.")
     with _stored_scans(output, tars) as scans:
-        if len(counts) > 1 and (overlap := find_overlap(scans)):
+        distinct = without_copies(scans, np.repeat(range(len(counts)), counts).tolist())
+        if len(counts) > 1 and (overlap := distinct.fault or find_overlap(distinct.scans)):
             raise ShardpipeError(
                 f"Several ranks have written the same samples to {output}, and each must write "
                 f"only its own. So it has no manifest. {overlap}"
             )
-        _write_manifest(output, scans, windows)
+        _write_manifest(output, distinct, windows)
     try:
         output.remove([*map(_mark_of, everyone), *map(_scan_of, tars)])
     except ShardpipeError as error:
         warn(f"{output.manifest} is whole, but files that are no longer needed remain. {error}")
     output.sweep()
+    for warning in distinct.warnings:
+        warn(f"{output}: {warning}")
 
 
-def _write_manifest(output: OutputFolder, scans: ShardScans, windows: ColumnSource | None) -> None:
+def _write_manifest(output: OutputFolder, distinct: Distinct, windows: ColumnSource | None) -> None:
+    scans, entries = distinct.scans, {"excluded": distinct.copies} if distinct.copies else {}
     columns = gather_columns(scans())
     with local_or_uploaded(output.path, output.origin) as path:
         if not windows:
-            Merged(scans, Notes({}, []), {"columns": columns}, []).write(path, output.origin)
+            merged = Merged(scans, Notes({}, []), {"columns": columns, **entries}, [])
+            merged.write(path, output.origin)
             return
-        with write_draft(Merged(scans, Notes({}, []), {}, []), path) as draft:
+        with write_draft(Merged(scans, Notes({}, []), entries, []), path) as draft:
             extras = draft.extras._replace(columns=columns)
             try:
                 listed = member_windows(draft, scans(), windows, (), skip_bad=False)
