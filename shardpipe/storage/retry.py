@@ -140,7 +140,7 @@ class _StoreBackoff:
             advice = f", and it asks for a pause of {asked:.0f} s" if asked else ""
             raise Outage(
                 describe(name, None, f"the store has failed for {spent:.0f} s ({cause})")
-                + f"{advice}. Once it is back, the run can resume from its state. "
+                + f"{advice}. Run again once it is back: training can resume from its state. "
                 f"SHARDPIPE_PATIENCE={patience:g} sets the seconds to keep trying."
             )
         news = f"{cause}. Trying again for up to {patience:g} s."
@@ -169,8 +169,8 @@ class _DiskBackoff:
     def wait(self) -> None:
         if self._failures == len(PAUSES):
             cause = (
-                f"the disk has failed for {sum(PAUSES):.0f} s ({self._cause}). Once it is back, "
-                "the run can resume from its state."
+                f"the disk has failed for {sum(PAUSES):.0f} s ({self._cause}). Run again once it "
+                "is back: training can resume from its state."
             )
             raise ShardpipeError(describe(self._path, None, cause))
         if not self._failures:

@@ -146,6 +146,8 @@ def _encode_npz(value: Any) -> bytes:
 def _encode_safetensors(value: Any) -> bytes:
     if not isinstance(value, Mapping):
         return encode_tensor(value)
+    if "__metadata__" in value:
+        raise ValueError('the format keeps the name "__metadata__" for itself. Choose another')
     import safetensors.torch
 
     # Copies, since the format refuses tensors that share memory.
@@ -188,11 +190,24 @@ def _as_array(value: Any) -> NDArray[Any]:
     array = np.asarray(value)
     if array.dtype.hasobject or (array.dtype.kind in "SU" and not isinstance(value, np.ndarray)):
         raise _misfit("an array, a tensor or a list of numbers", value, "Store others in .json")
+    return _unrounded(value, array) if isinstance(value, list | tuple) else array
+
+
+def _unrounded(numbers: Any, array: NDArray[Any]) -> NDArray[Any]:
+    """NumPy makes floats of a list that has whole numbers on both sides of 2**63, as hashes are."""
+    if array.dtype != np.float64 or not (np.abs(array) >= 1 << 53).any():
+        return array
+    given = [np.asarray(number).item() for number in np.array(numbers, object).flat]
+    if all(isinstance(number, int) and number >= 0 for number in given):
+        return np.array(given, np.uint64).reshape(array.shape)
+    for number, stored in zip(given, array.ravel().tolist(), strict=True):
+        if isinstance(number, int) and number != stored:
+            raise ValueError(f"no type of array holds both {number} and the others. Use .json")
     return array
 
 
 def _is_tensor(value: Any) -> bool:
-    return hasattr(value, "detach")
+    return hasattr(value, "detach") and hasattr(value, "shape")  # an open file has `detach` too
 
 
 def _to_lists(value: Any) -> Any:

@@ -27,6 +27,7 @@ from shardpipe.writing.values import encode
 
 KEY = "__key__"
 MAX_SHARD_SAMPLES = 100_000  # a shard's index is in memory until the shard is stored
+_TAR_ENDINGS = ".tar", ".tar.gz", ".tgz"
 
 # A path that `tar -x` would not put inside its folder, or a character that ends a line.
 _UNSAFE = re.compile(r"^/|(^|/)\.\./|[\x00-\x1f]")
@@ -79,6 +80,10 @@ class Writer:
         self._windows = None if windows is None else parse_windows(windows)
         self._bounds = self._windows and bounds_in(self._windows)
         self._output, ranks = OutputFolder(output), find_ranks(distributed)
+        if str(self._output).lower().endswith(_TAR_ENDINGS):  # as webdataset's writers take
+            raise ShardpipeError(
+                f"output is a folder, in which the Writer names the tars, not {self._output}."
+            )
         self.manifest: Path | str = self._output.manifest
         self._output.check_size(limit)
         self._files = RankFiles(self._output, ranks)

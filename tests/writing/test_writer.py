@@ -75,6 +75,8 @@ def test_each_kind_of_value_comes_back(tmp_path):
         "npy": (DEPTH.T[::2],) * 2,
         "grad.npy": (torch.ones(2, requires_grad=True), torch.ones(2)),
         "list.npy": ([1, 2], np.array([1, 2])),
+        "hashes.npy": ([[2**63 + 1], [np.int64(5)]], np.array([[2**63 + 1], [5]], np.uint64)),
+        "large.npy": ([2**60, 1e300], np.array([2.0**60, 1e300])),
         "npz": ({"file": NOISE, "b": 1.5}, {"file": NOISE, "b": np.array(1.5)}),
         "safetensors": (half,) * 2,
         "both.safetensors": ({"a": half, "b": half[:1]},) * 2,
@@ -169,6 +171,7 @@ REFUSED = [
     ({"a/b": b""}, "no extension"),
     ({"jpg": b"no picture"}, r"\.jpg: "),
     ({"jpg": "cat.jpg"}, "bytes or Path, not this str"),
+    ({"jpg": io.BytesIO(picture(8, 8))}, "bytes or Path, not this BytesIO"),
     ({"jpg": NOISE / 255}, "range of a float64 image"),
     ({"jpg": DEPTH}, "JPEG cannot hold uint16"),
     ({"webp": Image.fromarray(DEPTH)}, "WEBP cannot hold uint16"),
@@ -188,6 +191,10 @@ REFUSED = [
     ({"npy": [[1], [1, 2]]}, "inhomogeneous"),
     ({"npy": {"a": 1}}, "not this dict"),
     ({"npy": np.ma.masked_equal([1, 2], 1)}, "mask would be lost"),
+    ({"npy": io.BytesIO()}, "not this BytesIO"),
+    ({"npy": [2**63 + 1, -1]}, "holds both 9223372036854775809 and"),
+    ({"npy": [2**53 + 1, 0.5]}, "holds both"),
+    ({"safetensors": {"__metadata__": NOISE}}, "keeps the name"),
     ({"npz": NOISE}, "dict of arrays"),
     ({"safetensors": b"junk"}, "unreadable safetensors"),
     ({"mp4": numbered_clip(2)[:40]}, r"\.mp4: "),
@@ -320,7 +327,15 @@ def test_a_writer_whose_folder_another_has_taken_stops(tmp_path):
     assert sp.verify(first.manifest)["ok"]
 
 
+def test_a_key_of_several_shards_is_named_and_loses_no_sample(tmp_path):
+    samples = [{"__key__": key, "bin": bytes(7000)} for key in "abcb"]
+    with pytest.warns(sp.ShardpipeWarning, match='1 sample.*"b", have the key of'):
+        assert write(tmp_path, samples, shard_size=10_240).keys() == list("abcb")
+
+
 def test_slips_are_named(tmp_path):
+    with pytest.raises(sp.ShardpipeError, match="output is a folder"):
+        sp.Writer(tmp_path / "train-%06d.tar")
     with pytest.raises(sp.ShardpipeError, match="No sample was written"):
         write(tmp_path, [])
     out = sp.Writer(tmp_path)
