@@ -22,6 +22,7 @@ Listing the samples
     yolo        each image's label file as `boxes.txt`, and what data.yaml declares
     keypoints   their count and their mirror, for the manifest
     pairs       masks and second images
+    copies      samples that have the same image
     splits      the splits that a source declares, of which one is packed
     collection  what the listing gives: samples that can be read, and notes for the user
     spool       a list, a look-up table and a sort on disk, for whatever each sample has one of

@@ -156,9 +156,13 @@ def parse_members(typed: Iterable[str]) -> frozenset[str]:
     return frozenset(extension.strip(" .").lower() for extension in typed)
 
 
+def parse_without(typed: Iterable[str]) -> frozenset[str]:
+    return parse_members(name for text in typed for name in re.split("[;,]", text))
+
+
 def find_unwanted(typed: Iterable[str], present: Mapping[str, Iterable[str]]) -> set[str]:
     """The members that --without names. `present` has those that each name stands for."""
-    names = parse_members(name for text in typed for name in re.split("[;,]", text))
+    names = parse_without(typed)
     known = {name.lower(): members for name, members in present.items()}
     if unknown := sorted(names - known.keys()):
         raise ShardpipeError(

@@ -197,28 +197,6 @@ def as_utf8(name: str) -> str:
     return name
 
 
-def find_first_copies(root: Path, names: Sequence[str]) -> Iterator[str]:
-    """For each file, the first name that has the same bytes. Only files of one size are read."""
-    sizes = Spool(str(stamp_of(f"{root}/{name}")[0]) for name in names)
-    shared = Lookup.of(sizes).repeated()
-
-    def mark(name: str, size: str) -> str:
-        if size in shared and (path := root / name).is_file():
-            with suppress(OSError):  # it is the sample's fault, once that is read
-                return hashlib.sha256(path.read_bytes()).hexdigest()
-        return f"only {name}"
-
-    return find_firsts(names, Spool(map(mark, names, sizes)))
-
-
-def find_firsts(names: Sequence[str], marks: Sequence[str]) -> Iterator[str]:
-    """For each name, the first in the alphabet that has the same mark."""
-    shared = Lookup.of(marks).repeated()
-    copies = (pair for pair in zip(marks, names, strict=True) if pair[0] in shared)
-    firsts = Lookup(sort(copies, itemgetter(1)))
-    return (firsts.first(mark) or name for mark, name in zip(marks, names, strict=True))
-
-
 def stem_of(name: str) -> str:
     return name.rpartition(".")[0]
 

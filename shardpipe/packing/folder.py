@@ -27,12 +27,13 @@ from shardpipe.packing.collection import (
     SourceOptions,
     find_unwanted,
     note_count,
+    parse_without,
 )
+from shardpipe.packing.copies import find_first_copies, remember_copies
 from shardpipe.packing.files import (
     FoundFile,
     as_utf8,
     extension_of,
-    find_first_copies,
     find_manifests,
     make_keys,
     measure_files,
@@ -57,6 +58,7 @@ from shardpipe.packing.pairs import (
     drop_extras,
     match_files,
     parse_pairings,
+    refuse_parallel_arrays,
     refuse_unpaired,
 )
 from shardpipe.packing.sidecars import (
@@ -64,6 +66,7 @@ from shardpipe.packing.sidecars import (
     count_strays,
     is_array,
     name_samples,
+    refuse_lists,
 )
 from shardpipe.packing.splits import (
     SplitDeclaration,
@@ -78,7 +81,8 @@ from shardpipe.packing.yolo import add_yolo_labels, declared_splits
 from shardpipe.storage.filetypes import identify
 from shardpipe.storage.tar import why_ignored
 
-OTHER_TYPES = "files of other types"
+OTHER_TYPES, UNUSED = "files of other types", "files that no sample uses"
+CLIPS_LEFT = "clips, which --video packs"
 
 
 def collect_folder(
@@ -93,6 +97,10 @@ def collect_folder(
             "Boxes and --mask are for pictures, and this packs clips. A second clip takes --pair."
         )
     records = None if coco else read_metadata(root, tables, options)
+    if records and collection.ignored.get(CLIPS_LEFT):
+        named = (record.text(options.picture_column or PICTURE_COLUMN) or "" for record in records)
+        if any(map(has_frames, map(extension_of, named))):  # the table says what the samples are
+            return collect_folder(root, output, options._replace(video=True))
     if not coco and (instead := _choose_other_files(pictures, others, records, options)):
         collection.video = False
         collection.noun = ARRAYS if is_array(instead[0]) else RECORDINGS
@@ -146,8 +154,11 @@ def collect_folder(
 
     sidecars = Sidecars(free, pictures)
     entries = keep(map(sidecars.attach, entries))
-    collection.ignored["files that no sample uses"] = sidecars.unused()
+    collection.ignored[UNUSED] = unused = sidecars.unused()
     pictures = Spool(entry.picture for entry in entries)
+    if is_plain:
+        without = parse_without(options.without)
+        refuse_lists(Spool(name for name in unused if extension_of(name) not in without), pictures)
     if is_plain and not options.yolo:
         others = Spool(chain(others, taken))
         entries = _label_by_folder(output, entries, pictures, others, collection)
@@ -185,7 +196,7 @@ def _list_files(
     clips = Spool(sort(name for name in unknown if has_frames(extension_of(name))))
     collection.ignored[OTHER_TYPES] = Spool(n for n in unknown if not has_frames(extension_of(n)))
     if pictures and not video:
-        collection.ignored["clips, which --video packs"] = clips
+        collection.ignored[CLIPS_LEFT] = clips
     elif clips:
         collection.noun, collection.video = BOTH if pictures else CLIPS, True
         pictures.extend(clips)
@@ -201,6 +212,7 @@ def _choose_other_files(
     options: SourceOptions,
 ) -> Sequence[str]:
     """The recordings or arrays, if those are the samples, and any images only lie beside them."""
+    without = parse_without(options.without)
     recordings = Spool(name for name in others if is_recording(extension_of(name)))
     if records:
         column = options.picture_column or PICTURE_COLUMN
@@ -208,9 +220,32 @@ def _choose_other_files(
         if is_array(named):
             return Spool(filter(is_array, others))
         return recordings if is_recording(extension_of(named)) else []
-    if pictures and (options.mask or options.pair or options.yolo):
+    if not pictures:
+        return recordings
+    if options.mask or options.pair or options.yolo or options.video:
         return []
-    return recordings if count_strays(recordings, pictures) > len(pictures) else []
+
+    def outnumber(files: Iterable[str]) -> bool:
+        wanted = Spool(name for name in files if extension_of(name) not in without)
+        return len(wanted) > len(pictures) and count_strays(wanted, pictures) > len(pictures)
+
+    def formats(files: Iterable[str]) -> str:
+        return ",".join(sorted(set(map(extension_of, files))))
+
+    if outnumber(recordings):
+        return recordings
+    if not outnumber(arrays := Spool(filter(is_array, others))):
+        return []
+    if without.issuperset(map(extension_of, pictures)):
+        return arrays
+    raise ShardpipeError(
+        printable(
+            f"The folder has {len(pictures):,} picture(s), such as {pictures[0]}, and more arrays "
+            f"that lie beside none. Pass `--without {formats(pictures)}` to pack the arrays, "
+            f"`--without {formats(arrays)}` to pack the pictures, or --pair with a folder of "
+            "arrays that belong to the pictures."
+        )
+    )
 
 
 def _settle_samples(
@@ -249,7 +284,9 @@ def _files_of_one_split(
     declarations = _find_splits(root, names, _by_json_files(root, names, others))
     kept = choose_split(declarations, names, options, collection)
     if not options.unpaired and collection.noun != RECORDINGS:
-        refuse_unpaired(Spool(compress(names, kept)), collection.noun)
+        refuse_unpaired(names := Spool(compress(names, kept)), collection.noun)
+        if all(map(is_array, names)) and not (options.mask or options.pair):
+            refuse_parallel_arrays(names)
     return entries if kept.all() else Spool(compress(entries, kept))
 
 
@@ -322,7 +359,9 @@ def _add_samples(
     collection: Collection,
 ) -> None:
     root, kinds = collection.root, Counter(frozenset(entry.members) for entry in entries)
-    unwanted = find_unwanted(without, {member: [member] for member in {NAME}.union(*kinds)})
+    present = {member: [member] for member in {NAME}.union(*kinds)}
+    passed_over = parse_without(without).intersection(map(extension_of, collection.ignored[UNUSED]))
+    unwanted = find_unwanted(without, {extension: [] for extension in passed_over} | present)
     kept: Counter[frozenset[str]] = Counter()
     for members, count in kinds.items():
         kept[members - unwanted] += count
@@ -337,6 +376,8 @@ def _add_samples(
         return LooseSample(keys[number], entry.picture, partial(entry.read, root, unwanted))
 
     collection.keys, collection.sample = keys, sample
+    if unwanted and not unwanted.isdisjoint(map(extension_of, pictures)):
+        remember_copies(collection)
 
 
 def _no_image_error(root: Path, files: Sequence[str]) -> ShardpipeError:
@@ -356,7 +397,10 @@ def _no_image_error(root: Path, files: Sequence[str]) -> ShardpipeError:
         elif first.lower().endswith(".parquet"):
             way_out = "To pack the files that it embeds, give a pattern such as 'data/*.parquet'."
         return ShardpipeError(f"{found} that can be read: {first} is {what.name}. {way_out}")
-    return ShardpipeError(f"{found}. Pictures are known by their extension, as .jpg or .png.")
+    return ShardpipeError(
+        f"{found}. Pictures are known by their extension, as .jpg or .png. Arrays must be .npy, "
+        ".npz or .safetensors."
+    )
 
 
 def _label_by_folder(

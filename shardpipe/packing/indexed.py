@@ -25,7 +25,8 @@ from shardpipe.packing.collection import (
     find_unwanted,
     size_in_tar,
 )
-from shardpipe.packing.files import find_firsts, make_unique
+from shardpipe.packing.copies import find_firsts, remember_copies
+from shardpipe.packing.files import make_unique
 from shardpipe.packing.metadata import FOLDER
 from shardpipe.packing.splits import SplitDeclaration, by_column, by_documents, choose_split
 from shardpipe.packing.spool import HELD, Spool
@@ -100,13 +101,16 @@ def collect_manifest(view: View, options: SourceOptions) -> Collection:
         members = {NAME: names[number].encode(errors="backslashreplace")} if renamed else {}
         return LooseSample(key, key, partial(read, number, members))
 
+    main = main_members(Presence(readable, count), but=manifest.roles)
+
     def find_originals() -> Iterator[str]:
-        main = main_members(Presence(readable, count), but=manifest.roles)
         return find_firsts(keys, Spool(_mark_images(manifest, main, numbers)))
 
     collection.keys, collection.sample = keys, sample
     collection.measure = partial(_measure, manifest, extensions, numbers)
     collection.find_originals = find_originals
+    if unwanted.intersection(main):
+        remember_copies(collection)
     if view.splits:  # so that a second `split` with the default seed is still refused
         collection.entries["splits"] = view.splits
     return collection

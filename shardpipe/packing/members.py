@@ -19,7 +19,14 @@ from shardpipe.manifest.format import NAME
 from shardpipe.manifest.main_image import Extensions, Presence, main_clip, main_image, one_member
 from shardpipe.packing.boxes import box_format
 from shardpipe.packing.collection import Collection, Members, pattern_of
-from shardpipe.packing.rasters import NPY, describe_array, is_flow, is_raster, raster_header
+from shardpipe.packing.rasters import (
+    NPY,
+    describe_array,
+    has_deep_colours,
+    is_flow,
+    is_raster,
+    raster_header,
+)
 from shardpipe.packing.resize import covers, has_deep_values
 from shardpipe.selection.catalog import SIZES
 from shardpipe.selection.layout import FIT_RECORD
@@ -54,8 +61,10 @@ class MemberStats:
             kind = self._kind(extension)
             if not kind and (form := box_format(extension, data, self._yolo)):
                 self._roles[extension] = {"kind": "boxes", "format": form}
-            elif is_raster(extension, data):
+            elif is_raster(extension, data) or (kind and has_deep_colours(extension, data)):
                 self._arrays[extension] = ()
+                if kind == "picture" and is_flow(extension, data):
+                    self._roles[extension] = {"kind": "flow"}
             elif extension.endswith(NPY) and extension not in self._arrays:
                 self._arrays[extension] = shape_of(extension, data)
                 if kind == "depth" and is_flow(extension, data):
@@ -94,7 +103,8 @@ class MemberStats:
         if clips and all(presence.count(e, clips) == presence.count(e, ()) for e in main):
             clips, main = clips + main, ()  # no sample has both, so images are short videos
         fields = {"video": f"sp.Video({_quote(clips)})"} if clips else {}
-        is_array = not (main or clips) and len(self._arrays.get(NPY, ())) > 1
+        # Latents and embeddings must come as they are stored. What has a mask is a raster.
+        is_array = bool(self.roles) and not (main or clips) and len(self._arrays.get(NPY, ())) > 1
         if is_array and presence.count(NPY, ()) == self._samples.total():
             main = (NPY,)
         fields |= {"image": self._as_array(main) or _quote(main)} if main else {}
@@ -153,7 +163,9 @@ class MemberStats:
 
     def _as_array(self, group: Extensions) -> str | None:
         shapes = [self._arrays[extension] for extension in group if extension in self._arrays]
-        return describe_array(group, shapes[0], self._kind(group[0])) if shapes else None
+        masks = (shape for name, shape in self._arrays.items() if self._kind(name) == "mask")
+        labels = next(masks, ()) if group == (NPY,) else ()
+        return describe_array(group, shapes[0], self._kind(group[0]), labels) if shapes else None
 
     def _kind(self, extension: str) -> str | None:
         """An array of one axis, such as tokens, lies over no image, whatever flag paired it."""

@@ -41,7 +41,10 @@ def read_metadata(root: Path, tables: list[str], options: SourceOptions) -> Sequ
             raise ShardpipeError(printable(f"--metadata {options.metadata} is no file."))
         return Spool(read(options.metadata))
     if len(set(map(posixpath.dirname, tables))) < len(tables):
-        raise ShardpipeError(f"A folder has two metadata files. Keep one: {abridge(tables)}.")
+        raise ShardpipeError(
+            f"A folder has two metadata files. Keep one, or name it with --metadata: "
+            f"{abridge(tables)}."
+        )
     if tables:
         return Spool(record for table in tables for record in read(root / table))
     if options.caption_column or options.picture_column:

@@ -6,7 +6,7 @@ Those that no flag names would be trained on as samples, so they are left out or
 import os
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import filterfalse
@@ -155,7 +155,7 @@ class Pairing:
             raise ShardpipeError(
                 f"{self.flag} finds nothing for any {one}{printable(seen)}. It takes a column of "
                 "the metadata, a folder's path, or a whole suffix: `mask` finds a_mask.png, "
-                "a.mask.png or masks/a.png for a.jpg."
+                "a.mask.png or masks/a.png for a.jpg. An array must be a plain .npy."
             )
         self._given = set(given)
         collection.ignored[f"paired files that belong to no {one}"].extend(orphans)
@@ -270,6 +270,24 @@ def refuse_unpaired(pictures: Sequence[str], noun: Noun) -> None:
                 f"{min(partners)} (of {partners[min(partners)]}), and would become samples. Pass "
                 f"{flags} with their suffix, folder or extension, as in `--pair depth`. If they "
                 "are samples, pass --unpaired."
+            )
+        )
+
+
+def refuse_parallel_arrays(arrays: Sequence[str]) -> None:
+    """`latents/7.npy` and `embeddings/7.npy` are more likely one sample than two of two classes."""
+    folders = Counter(map(posixpath.dirname, arrays))
+    if len(folders) < 2 or len(set(folders.values())) > 1 or len(arrays) == len(folders):
+        return
+    first, second, *_ = folders
+    names = Lookup.of(posixpath.basename(a) for a in arrays if posixpath.dirname(a) == first)
+    if all(posixpath.basename(array) in names for array in arrays):
+        raise ShardpipeError(
+            printable(
+                f"The folders {abridge([f'{folder}/' for folder in folders], 3)} hold arrays of "
+                "the same names, and each would become a sample. If those of one name belong "
+                f"together, pass `--pair {posixpath.basename(second)}`, and the same for every "
+                "folder but one. If they are samples, pass --unpaired."
             )
         )
 

@@ -33,7 +33,7 @@ from shardpipe.manifest.main_image import main_image
 from shardpipe.packing.boxes import box_format, fit_box_member
 from shardpipe.packing.collection import Collection, Members, Notice, pattern_of
 from shardpipe.packing.labels import NUMBER
-from shardpipe.packing.rasters import is_flow
+from shardpipe.packing.rasters import has_deep_colours, is_flow
 from shardpipe.plan.buckets import Buckets
 from shardpipe.selection.grouping import grouping_of
 from shardpipe.selection.layout import FIT_RECORD
@@ -129,10 +129,15 @@ class Resizer:
         """A member that follows the main image, unzipped, or None for one that does not."""
         try:
             kind = self._roles.get(extension, {}).get("kind")
-            if kind in ("depth", "flow") and is_flow(extension, stored):
+            if kind in ("depth", "flow", "picture") and is_flow(extension, stored):
                 raise ValueError(
                     "it looks like optical flow, whose values --resize would not scale. Pack it "
                     "without --resize or, if its values are to stay, name it with --mask"
+                )
+            if has_deep_colours(extension, stored):
+                raise ValueError(
+                    "it has several channels of 16 bits, of which --resize would keep 8. Pack it "
+                    "without --resize"
                 )
             if extension in self._masks or has_deep_values(extension, stored):
                 _check_ratio(extension, stored, geometry)

@@ -7,6 +7,7 @@ from itertools import chain, groupby
 from operator import itemgetter
 
 from shardpipe.codecs.table import is_recording, listed_codec
+from shardpipe.errors import ShardpipeError, printable
 from shardpipe.packing.files import FoundFile, NameMatcher, extension_of, stem_of
 from shardpipe.packing.spool import Lookup, Spool, sort
 
@@ -46,6 +47,24 @@ def count_strays(files: Sequence[str], pictures: Sequence[str]) -> int:
     for name in pictures if files else ():
         sidecars.attach(FoundFile(name, {}))
     return len(sidecars.unused())
+
+
+def refuse_lists(unused: Sequence[str], pictures: Sequence[str]) -> None:
+    """`a.0.jpg` and `a.1.jpg` would each become a sample, and neither would get `a.json`."""
+    if not unused:
+        return
+    numbered = (name for name in pictures if posixpath.splitext(stem_of(name))[1][1:].isdecimal())
+    lists = Lookup((stem_of(stem_of(name)), name) for name in numbered)
+    for file in unused:
+        if picture := lists.first(stem_of(file)):
+            raise ShardpipeError(
+                printable(
+                    f"{picture} would become a sample of its own, and {file} would be lost. For "
+                    "samples with a list of images, use sp.Writer, or put the files in a tar and "
+                    "run `shardpipe index`. To pack each image alone, pass "
+                    f"--without {extension_of(file)}."
+                )
+            )
 
 
 def name_samples(files: Sequence[str]) -> Sequence[str]:

@@ -59,7 +59,8 @@ def collect(location: str, output: Path, options: SourceOptions) -> Collection:
         return collect_folder(options.images or find_image_folder(coco), output, options, coco)
     if tables := _find_parquet(location, output, options):
         _refuse_flags(options, _PARQUET)
-        return collect_parquet(tables, path if os.path.isdir(path) else None, options)
+        root = path if os.path.isdir(path) else None
+        return collect_parquet(tables, root, options, bool(root) or not _picks_parts(location))
     if os.path.isdir(path):  # which, unlike `Path.is_dir`, takes a URL too long to be a path
         _refuse_flags(options, _A_FOLDER)
         if path.resolve() == output.resolve():
@@ -106,6 +107,12 @@ def _find_parquet(location: str, output: Path, options: SourceOptions) -> list[s
     if is_manifest(location) or not (is_glob or is_folder) or ".tar" in name.lower():
         return []
     return [url for url in expand_files(location, PARQUET) if has_suffix(url, *PARQUET)]
+
+
+def _picks_parts(location: str) -> bool:
+    """Whether it names Parquet files by their numbers, and so may mean only some of a set."""
+    name = posixpath.basename(location.partition("?")[0] if is_remote(location) else location)
+    return bool(re.search(r"\d", name.partition("-of-")[0]))
 
 
 def _find_parquet_in(folder: Path, output: Path) -> list[str]:

@@ -307,3 +307,15 @@ def test_files_must_agree(pack_files):
     assert "other classes" in pack_files({}, run=refusal)
     write_table("b.parquet", {"image": images(1)})
     assert "the column(s) label" in pack_files({}, run=refusal)
+
+
+def test_a_set_of_files_with_one_missing_is_refused(tmp_path, out):
+    for number in 0, 2:
+        write_table(
+            tmp_path / f"in/train-0000{number}-of-00003.parquet", {"image": [cell(picture(8, 8))]}
+        )
+    for source in "in", "in/*.parquet":
+        said = refusal("pack", tmp_path / source, "-o", out)
+        assert "lacks train-00001-of-00003" in said
+    summary = sp.pack(tmp_path / "in" / said.split("'")[1], out)
+    assert summary["splits"]["train"]["samples"] == 2

@@ -73,3 +73,25 @@ def test_paired_flow_is_never_moved_without_its_values(tmp_path, axis):
         next(iter(sp.TrainStream(source, batch_size=1, buckets=["24x20"], flip=True)))
     for given in [source], [tmp_path / "in", "--pair", "flow"]:
         assert "flow, whose" in refusal("pack", *given, "-o", tmp_path / "out", "--resize", "24x20")
+
+
+@pytest.mark.parametrize(("shape", "channels"), [((1, 8, 16, 16), "first"), ((8, 16, 16), None)])
+def test_the_labels_of_a_volume_show_where_its_channels_are(tmp_path, shape, channels):
+    files = {"images/a.npy": npy(noise(shape)), "labels/a.npy": npy(noise((8, 16, 16), "uint8"))}
+    assert pack(tmp_path, files, "--mask", "labels")[1]["image"] == sp.Array(
+        "npy", channels=channels
+    )
+
+
+@pytest.mark.parametrize("form", ["png", "tif"])
+def test_flow_in_an_image_format_keeps_its_values(tmp_path, form):
+    if form == "png":
+        flow = pytest.importorskip("imagecodecs").png_encode(noise((40, 48, 3)))
+    else:
+        flow = tiff(noise((40, 48, 2), "float32"), photometric="minisblack", planarconfig="contig")
+    files = {"a.png": png(noise((40, 48), "uint8")), f"a_flow.{form}": flow}
+    source, fields = pack(tmp_path, files, "--pair", "flow")
+    assert fields["flow"] == sp.Array(f"flow.{form}", vectors=form == "tif")
+    for given in [source], [tmp_path / "in", "--pair", "flow"]:
+        said = refusal("pack", *given, "-o", tmp_path / "out", "--resize", "24x20")
+        assert "without --resize" in said

@@ -5,7 +5,8 @@ import io
 import numpy as np
 import pytest
 from support import picture
-from support.commands import refusal, result, unpacked
+from support.clips import numbered_clip
+from support.commands import refusal, result, unpacked, write_folder
 from support.precomputing import encode
 from support.sounds import recording
 
@@ -116,3 +117,54 @@ def test_without_refuses_what_is_not_there_or_everything(pack_files):
     assert "jpg, name.txt" in pack_files({"a.jpg": None}, "--without=png", run=refusal)
     assert "nothing to pack" in pack_files({}, "--without=jpg;name.txt", run=refusal)
     assert "nothing to pack" in pack_files({}, "--without=jpg", run=refusal)
+
+
+@pytest.mark.parametrize(
+    ("files", "said", "flag", "expected"),
+    [
+        ("a.jpg r.wav s.wav", "", "--without=wav", {"a": "jpg"}),
+        ("a.jpg r.wav s.wav", "", "--video", {"a": "jpg"}),
+        ("a.png r.npy s.npy", "more arrays", "--without=png", {"r": "npy", "s": "npy"}),
+        ("a.png r.npy s.npy", "more arrays", "--without=npy", {"a": "png"}),
+        ("a.0.jpg a.txt", "a.txt would be lost", "--without=txt", {"a_0": "jpg"}),
+        (
+            "x/a.npy x/b.npy y/a.npy y/b.npy",
+            "--pair y",
+            "--pair=y",
+            {"x/a": "npy y.npy", "x/b": "npy y.npy"},
+        ),
+    ],
+)
+def test_a_flag_settles_which_files_are_samples(pack_files, out, files, said, flag, expected):
+    contents = {"wav": WAV, "npy": npy(3), "txt": "hello"}
+    files = {name: contents.get(name[-3:]) for name in files.split()}
+    assert not said or said in pack_files(files, run=refusal)
+    pack_files(files, flag)
+    found = {key.partition("-")[0]: " ".join(own) for key, own in extensions(out).items()}
+    assert found == expected
+
+
+def test_latents_come_as_they_are_stored(pack_files, out):
+    summary = pack_files({"a.npy": npy(4, 8, 6), "b.npy": npy(4, 8, 6)})
+    assert first_batch(out, summary)["npy"].shape == (2, 4, 8, 6)
+
+
+@pytest.mark.parametrize("is_indexed", [False, True])
+def test_samples_of_one_image_stay_together_without_it(tmp_path, is_indexed):
+    files = {f"{n}.jpg": picture(16, 16, n % 8) for n in range(32)}
+    source = write_folder(tmp_path / "in", files | {f"{n}.txt": "a" for n in range(32)})
+    if is_indexed:
+        with sp.Writer(tmp_path / "shards") as writer:
+            for n in range(32):
+                writer.write({"__key__": str(n), "jpg": files[f"{n}.jpg"], "txt": "a"})
+        source = tmp_path / "shards/manifest.json"
+    sp.pack(source, tmp_path / "out", without="jpg")
+    sides = sp.Dataset(tmp_path / "out/manifest.json").split(0.5)
+    first, second = ({int(key) % 8 for key in side.keys()} for side in sides)  # noqa: SIM118
+    assert first and second and not first & second
+
+
+def test_metadata_that_names_a_clip_packs_it_beside_images(pack_files, out):
+    table = "file_name\na.mp4\nb.jpg\n"
+    pack_files({"a.mp4": numbered_clip(3), "b.jpg": None, "metadata.csv": table})
+    assert extensions(out) == {"a": ["json", "mp4"], "b": ["jpg", "json"]}

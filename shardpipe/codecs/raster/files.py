@@ -20,7 +20,7 @@ from shardpipe.errors import ShardpipeError
 from shardpipe.storage.compression import MAX_UNZIPPED_BYTES
 
 _PICTURES = PictureCodec()
-_DEEP_PNG = re.compile(rb"\x89PNG.{20}\x10[\x02\x04\x06]", re.DOTALL)  # 16 bits, several channels
+DEEP_PNG = re.compile(rb"\x89PNG.{20}\x10[\x02\x04\x06]", re.DOTALL)  # 16 bits, several channels
 
 
 class Raster(NamedTuple):
@@ -74,7 +74,7 @@ def read_image(data: bytes, has_channels: bool = True) -> Raster:
     """Of any format that is an image. Without `has_channels`, the pages of a TIFF are its depth."""
     if re.match(SIGNATURE, data):
         return _read_tiff(data, has_channels)
-    if _DEEP_PNG.match(data):  # of which Pillow would keep 8 bits
+    if DEEP_PNG.match(data):  # of which Pillow would keep 8 bits
         header, decoder = picture_header(data), import_extra("imagecodecs")
         with as_value_error("PNG"):
             values = header.turn_upright(decoder.png_decode(data))

@@ -4,7 +4,7 @@ import hashlib
 import os
 import posixpath
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -28,8 +28,10 @@ from shardpipe.storage.address import Address, is_remote
 _Cells = tuple[str, ...]  # a row's values in the columns that may name its split
 
 
-def collect_parquet(urls: list[str], root: Path | None, options: SourceOptions) -> Collection:
-    """`root` is the source, if that is a local folder."""
+def collect_parquet(
+    urls: list[str], root: Path | None, options: SourceOptions, is_whole: bool
+) -> Collection:
+    """`root` is the source, if that is a local folder. `is_whole` if it means all of a set."""
     if options.split and os.path.isfile(options.split):
         raise ShardpipeError("For Parquet, --split takes the name of a split, and no list.")
     collection = Collection()
@@ -43,6 +45,8 @@ def collect_parquet(urls: list[str], root: Path | None, options: SourceOptions) 
         collection.ignored["files of other splits"] = collection.ignored.pop(
             "samples of other splits", Spool()
         )
+    if is_whole:
+        _refuse_missing([names[url] for url in chosen])
     tables = _open_tables(chosen, options, collection)
     local = [Path(url).parent for url in chosen if not is_remote(url)]
     folders = dict.fromkeys(filter(None, [options.images, root, *local]))
@@ -193,6 +197,28 @@ def _open_tables(urls: list[str], options: SourceOptions, collection: Collection
                 )
             )
     return tables
+
+
+def _refuse_missing(names: list[str]) -> None:
+    """Names such as train-00002-of-00003.parquet show a download that broke off."""
+    sets = defaultdict(set)
+    for name in names:
+        if match := re.fullmatch(r"(.*-)(\d+)-of-(\d+)(-[0-9a-f]+)?\.\w+", name):
+            sets[match[1], match[3]].add(int(match[2]))
+    for (start, total), numbers in sets.items():
+        if len(numbers) < int(total):
+            missing = next(
+                n for n in range(int(total) in numbers, int(total) + 1) if n not in numbers
+            )
+            given = ",".join(f"{n:0{len(total)}}" for n in sorted(numbers)[:2])
+            pattern = f"{start}{{{given}}}" if "," in given else start + given
+            raise ShardpipeError(
+                printable(
+                    f"The source has {len(numbers):,} of {int(total):,} files, and lacks "
+                    f"{start}{missing:0{len(total)}}-of-{total}. Fetch the rest or, to pack only "
+                    f"some, give their numbers, as in '{pattern}-of-*.parquet'."
+                )
+            )
 
 
 def _short_names(urls: list[str]) -> list[str]:
