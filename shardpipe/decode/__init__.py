@@ -8,6 +8,7 @@ replay      a row loaded with a recorded crop, flip and frames, in place of its 
 draft       a batch in the making: its good rows so far, and the spares for those that failed
 transforms  the user's functions, with the global random generators seeded for each call
 v2          torchvision's own types for what follows the image, around a transform of its kind
+v2_points   keypoints that such a transform flips as it does pixels, and a frame of them
 predictions `to_original`, the way back from a batch's pixels
 collate     samples to a batch: stacked, padded, joined or listed
 packed      under `Packs`, the check of each sample's length, and the keys of the packs
