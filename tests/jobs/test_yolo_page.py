@@ -3,14 +3,18 @@
 Ultralytics patches torch and Pillow as it is imported, so this file runs it in another process.
 """
 
+import gc
 import json
+import os
 import shutil
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from support import ROOT, examples, run
+import torch
+import torch.distributed as dist
+from support import ROOT, examples, run, torchrun
 
 sys.path.insert(0, str(ROOT))
 
@@ -38,6 +42,19 @@ def test_it_trains_on_mosaics_closes_them_validates_on_rectangles_and_resumes(tm
     assert len(pairs) > 50 and sum(ours == seen for ours, seen in pairs) > 0.97 * len(pairs)
 
 
+@pytest.mark.skipif(not find_spec("ultralytics"), reason="needs ultralytics")
+def test_two_ranks_share_the_images_and_score_each_once(tmp_path):
+    yolo.draw_shapes(tmp_path, {"train": 16, "val": 9}, 64)
+    torchrun(2, __file__, tmp_path)
+    ranks = [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in range(2)]
+    for stage, count in ("trained", 16), ("validated", 9):
+        keys = [key for rank in ranks for batch in rank[stage] for key in batch["keys"]]
+        assert sorted(keys, key=int) == list(map(str, range(count)))
+    assert [len(rank["trained"]) for rank in ranks] == [2, 2]
+    labels = [path.read_text() for path in (tmp_path / "yolo/labels/val").glob("*.txt")]
+    assert ranks[0]["objects"] == "".join(labels).count("\n")
+
+
 def describe(batch):
     height, width = shape = batch["img"].shape[2:]
     rows, (x, y, _, _) = batch["batch_idx"].long(), batch["bboxes"].T
@@ -51,12 +68,41 @@ def describe(batch):
     }
 
 
-def watch_training(folder):
+def watched(folder):
+    """Ultralytics' module, and the lists that will describe its batches."""
     detect, trained, validated = yolo.import_offline(folder, "models.yolo.detect"), [], []
 
     def watch(kind, name, seen):
         usual = getattr(kind, name)
         setattr(kind, name, lambda self, batch: seen.append(describe(batch)) or usual(self, batch))
+
+    watch(detect.DetectionTrainer, "preprocess_batch", trained)
+    watch(detect.DetectionValidator, "preprocess", validated)
+    return detect, trained, validated
+
+
+def watch_rank(folder, rank):
+    """Ultralytics has ranks only on GPUs, so this replaces what it asks of CUDA and NCCL."""
+    detect, trained, validated = watched(folder / f"rank{rank}")
+    kind, parallel = detect.DetectionTrainer, torch.nn.parallel.DistributedDataParallel
+    kind.train = lambda self: setattr(self, "world_size", 2) or self._do_train()
+    kind._setup_ddp = lambda _: dist.init_process_group("gloo")
+    kind.final_eval = lambda _: None
+    start, reduce = parallel.__init__, dist.reduce
+    parallel.__init__ = lambda self, model, device_ids, **rest: start(self, model, **rest)
+    dist.reduce = lambda value, dst, op: reduce(value.div_(2), dst)
+    # At this size, Ultralytics also asks whether the last batch may be short.
+    trainer = yolo.train(folder, True, epochs=1, imgsz=32, batch=8)
+    objects = 0 if rank else int(trainer.validator.metrics.nt_per_class.sum())
+    seen = {"trained": trained, "validated": validated, "objects": objects}
+    (folder / f"rank{rank}.json").write_text(json.dumps(seen))
+    del trainer.model  # which would keep the process group alive
+    gc.collect()
+    dist.destroy_process_group()
+
+
+def watch_training(folder):
+    detect, trained, validated = watched(folder)
 
     def save_and_keep_first(self, save=detect.DetectionTrainer.save_model):
         saved = save(self)
@@ -64,8 +110,6 @@ def watch_training(folder):
             shutil.copy(self.last, folder / "first.pt")
         return saved
 
-    watch(detect.DetectionTrainer, "preprocess_batch", trained)
-    watch(detect.DetectionValidator, "preprocess", validated)
     detect.DetectionTrainer.save_model = save_and_keep_first
     assert 0 <= yolo.train(folder, True, **SETTINGS).metrics["metrics/mAP50(B)"] <= 1
     count = len(trained)
@@ -74,4 +118,7 @@ def watch_training(folder):
 
 
 if __name__ == "__main__":
-    watch_training(Path(sys.argv[1]))
+    if "RANK" in os.environ:
+        watch_rank(Path(sys.argv[1]), int(os.environ["RANK"]))
+    else:
+        watch_training(Path(sys.argv[1]))
