@@ -27,6 +27,7 @@ from shardpipe.storage.stretches import (
     Stretches,
     measure_stretches,
 )
+from shardpipe.storage.tar import TAR_BLOCK
 from shardpipe.storage.unpacked import UnpackedShards
 
 TASK_BYTES = 16 << 20  # a dataset of one task is read without a new process
@@ -140,7 +141,7 @@ def _members(manifest: Manifest, task: _Task) -> dict[Extent, list[tuple[str, st
     members: dict[Extent, list[tuple[str, str]]] = {}
     for key, row in zip(keys, table.T.tolist(), strict=True):
         shard, offset, size, crc, _, number, digest = row
-        extent = Extent(manifest.shards[shard], offset, size, crc, digest)
+        extent = Extent(manifest.shards[shard], offset * TAR_BLOCK, size, crc, digest)
         if manifest.extras.windows and (extent in members or not size):
             continue  # a file is checked once, and the member `window` has no bytes of its own
         members.setdefault(extent, []).append((key, extensions[number]))
@@ -158,9 +159,10 @@ def _sorted_members(manifest: Manifest, of_shard: range) -> NDArray[np.int64]:
 
     def table_of(number: int, field: FieldTable) -> NDArray[np.int64]:
         rows = field.rows(samples)
-        owners, rows = samples[rows >= 0], rows[rows >= 0]
+        in_tars = (rows >= 0) & ~field.are_held(rows)  # the others are checked with the tables
+        owners, rows = samples[in_tars], rows[in_tars]
         shards = own_shard if field.shard is None else field.shard[rows]
-        values = shards, field.starts(rows), field.size[rows], field.crc[rows], owners, number
+        values = shards, field.offset[rows], field.size[rows], field.crc[rows], owners, number
         digests = 0 if field.digest is None else field.digest[rows].astype(np.int64)
         return np.array(np.broadcast_arrays(*values, digests), np.int64)
 

@@ -6,6 +6,7 @@ records       the rows of a CSV, JSON Lines or Parquet file
 pool          the processes that scan and verify
 format        the stored JSON, checked
 stretches     those of large members, by digest
+held          tiny members that are in the manifest, and in no tar
 columns       a value for each sample
 write         `ManifestWriter`, and one manifest from another
 overwrite     what a new manifest would replace: refused, or backed up

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
-from shardpipe.arrays import CHUNK, Flags, Ints
+from shardpipe.arrays import CHUNK, Flags, Ints, lazy_array
 from shardpipe.errors import ShardpipeError, printable
 from shardpipe.manifest.format import (
     ANNOTATION_RECORD,
@@ -25,6 +25,7 @@ from shardpipe.manifest.format import (
     read_extras,
     read_head,
 )
+from shardpipe.manifest.held import SIZE_BYTES, Held
 from shardpipe.manifest.location import download, origin_of, relative, tables_path
 from shardpipe.manifest.stretches import StretchTable
 from shardpipe.storage.address import Address, Location, is_remote, parse_address
@@ -37,6 +38,9 @@ from shardpipe.storage.stretches import MIN_RANGED_BYTES
 from shardpipe.storage.tar import TAR_BLOCK
 
 MAX_CHECKED_BYTES = 1 << 28  # of tables, on every opening; `shardpipe verify` checks any size
+
+FIELD_ARRAYS = "offset", "size", "crc", "digest", "shard", "shape", "sample"
+HELD_FIELD_ARRAYS = "shape", "sample"  # those of a field that has no member in a tar
 
 _PLAIN_PATH = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")  # relative, and with nothing to normalise
 
@@ -55,12 +59,28 @@ class FieldTable:
     sample: Ints | None = None  # ascending; None if every sample has this field
     shard: Ints | None = None  # None if every member is in its sample's shard
     shape: Ints | None = None  # None if no member has one
-    within: Ints | None = None  # bytes past `offset`, where members are joined in one tar entry
+    held: Held | None = None  # the bytes of those with offset 0, which are in no tar
+    all_held: bool = False  # then only `sample` and `shape` are stored beside that
 
-    def starts(self, rows: Ints) -> Ints:
-        """In bytes, where each member's data begins."""
-        starts: Ints = self.offset[rows].astype(np.int64) * TAR_BLOCK
-        return starts if self.within is None else starts + self.within[rows]
+    @classmethod
+    def of_held(
+        cls, held: Held, sample: Ints | None = None, shape: Ints | None = None
+    ) -> "FieldTable":
+        count = len(held.varying)
+        zeros = np.broadcast_to(np.uint8(0), count)
+        crc = lazy_array(count, lambda rows: held.checksums(rows)[:, 0])
+        digest = lazy_array(count, lambda rows: held.checksums(rows)[:, 1])
+        return cls(
+            zeros, lazy_array(count, held.sizes), crc, digest, sample, zeros, shape, held, True
+        )
+
+    def arrays(self) -> dict[str, Ints]:
+        """Those that are stored with one value for each member."""
+        names = HELD_FIELD_ARRAYS if self.all_held else FIELD_ARRAYS
+        return {name: own for name in names if (own := getattr(self, name)) is not None}
+
+    def are_held(self, rows: Ints | slice) -> Flags:
+        return np.asarray((self.offset[rows] == 0) & (self.held is not None))
 
     def rows(self, samples: Ints) -> Ints:
         """The row of each sample, or -1 where it lacks this field."""
@@ -126,7 +146,7 @@ class Manifest:
     def whole_head(self, place: Path | Address) -> dict[str, Any]:
         """The JSON as it was on opening, for a manifest at `place`. The file may have changed."""
         shards = []
-        for number, (url, size, unpacked_size, digest) in enumerate(self.shards):
+        for number, (url, size, unpacked_size, digest, _) in enumerate(self.shards):
             samples = int(self.shard_samples[number])
             entry = {"url": relative(url, place), "samples": samples, "bytes": size}
             if self._joined[number]:
@@ -189,17 +209,25 @@ class Manifest:
         # Rows: which extension (counted from 1, and 0 for none), shard, offset, size, CRC, digest.
         columns = np.zeros((6, len(samples)), np.int64)
         columns[1] = self.shard_numbers(samples)
+        held: dict[int, bytes] = {}  # by the place among `samples`
         for number, extension in enumerate(extensions, 1):
             field = self.fields[extension]
             rows = field.rows(samples)
             whole = field.sample is None and number == 1
             where = slice(None) if whole else (rows >= 0) & (columns[0] == 0)
             rows, columns[0, where] = rows[where], number
-            columns[2, where] = field.starts(rows)
-            for i, column in (1, field.shard), (3, field.size), (4, field.crc), (5, field.digest):
+            if field.held:
+                own = field.are_held(rows)
+                places = np.arange(len(samples))[where][own].tolist()
+                held.update(zip(places, field.held.contents(rows[own]), strict=True))
+            stored = field.shard, field.offset, field.size, field.crc, field.digest
+            for i, column in enumerate(() if field.all_held else stored, 1):
                 if column is not None:
                     columns[i, where] = column[rows]
+        columns[2] *= TAR_BLOCK
         extents = Extents(self._shard_array[columns[1]].tolist(), *columns[2:].tolist())
+        for place, data in held.items():
+            extents.shards[place], extents.sizes[place] = Shard("", 0, held=data), len(data)
         return np.array([None, *extensions], object)[columns[0]].tolist(), extents
 
     def member(self, extensions: Sequence[str], sample: int) -> tuple[str, Extent] | None:
@@ -207,12 +235,14 @@ class Manifest:
         for extension in extensions:
             field = self.fields[extension]
             row = sample if field.sample is None else field.rows(np.array([sample])).item()
+            if row >= 0 and field.held and not field.offset.item(row):
+                (data,) = field.held.contents(np.array([row]))
+                return extension, Extent(Shard("", 0, held=data), 0, len(data), 0)
             if row >= 0:
                 shard = (
                     self.shard_of(sample) if field.shard is None else self.shards[field.shard[row]]
                 )
                 offset, size = field.offset.item(row) * TAR_BLOCK, field.size.item(row)
-                offset += 0 if field.within is None else field.within.item(row)
                 digest = 0 if field.digest is None else field.digest.item(row)
                 return extension, Extent(shard, offset, size, field.crc.item(row), digest)
         return None
@@ -220,7 +250,7 @@ class Manifest:
     def stretches_of(self, kept: Flags) -> Iterator[tuple[int, bytes]]:
         """Those of some samples' large members, by digest, for a manifest that takes them over."""
         for field in self.fields.values() if len(self.stretches.digest) else ():
-            if field.digest is not None:
+            if field.digest is not None and not field.all_held:
                 stays = kept if field.sample is None else kept[field.sample]
                 yield from self.stretches.entries(
                     field.digest[stays & (field.size > MIN_RANGED_BYTES)]
@@ -250,10 +280,8 @@ class Manifest:
                 "shard": len(self.shards),
                 "shape": len(self._shape_ranks),
                 "digest": 1 << 63,
-                "within": TAR_BLOCK,
             }
-            stored = {name: column for name, column in vars(field).items() if column is not None}
-            limits += [(column, bounds[name]) for name, column in stored.items()]
+            limits += [(column, bounds[name]) for name, column in field.arrays().items()]
             ascending += [] if field.sample is None else [field.sample]
         columns, counts, *_ = self.extras
         limits += [(counts.group_of, len(counts.rates))] if counts else []
@@ -295,9 +323,7 @@ class Manifest:
         self._shape_ranks = column(head["shapes"]["rank"])
         self.shape_sides = column(head["shapes"]["sides"]).reshape(len(self._shape_ranks), -1)
         self.fields = {
-            extension: FieldTable(
-                **{name: column(description) for name, description in field.items()}
-            )
+            extension: _field_of({name: column(own) for name, own in field.items()}, len(self))
             for extension, field in head["fields"].items()
         }
         stretches = head.get("stretches", {})
@@ -305,7 +331,7 @@ class Manifest:
         if not self.fields or self.shape_sides.shape[1] < 2:
             raise ValueError("it has no fields, or no shapes")
         for extension, field in self.fields.items():
-            lengths = {len(column) for column in vars(field).values() if column is not None}
+            lengths = set(map(len, (field.offset, *field.arrays().values())))
             if lengths != {len(self if field.sample is None else field.sample) or 1}:
                 raise ValueError(f'the columns of "{extension}" have wrong lengths')
 
@@ -361,6 +387,19 @@ def open_if_sound(place: Location, cache: Cache | None = None) -> Manifest | Non
     with suppress(ShardpipeError):
         return Manifest(place, cache=cache)
     return None
+
+
+def _field_of(arrays: dict[str, Any], samples: int) -> FieldTable:
+    if "template" not in arrays:
+        return FieldTable(**arrays)
+    template, places, varying = (arrays.pop(n, None) for n in ("template", "places", "varying"))
+    count = len(arrays["sample"]) if "sample" in arrays else samples
+    held = Held(template.view(np.uint8), places, np.reshape(varying, (count, len(places))))
+    if len(template) <= max(SIZE_BYTES, places.max(initial=0)):
+        raise ValueError("a template is too short")
+    if "offset" in arrays:
+        return FieldTable(**arrays, held=held)
+    return FieldTable.of_held(held, **arrays)
 
 
 def _reopen(

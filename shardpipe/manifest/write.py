@@ -28,6 +28,7 @@ from shardpipe.manifest.format import (
     dump_head,
     layout_crc,
 )
+from shardpipe.manifest.held import Held
 from shardpipe.manifest.location import is_manifest, origin_of, tables_path, upload
 from shardpipe.manifest.overwrite import back_up_manifest, check_replaceable
 from shardpipe.manifest.read import FieldTable, Manifest
@@ -39,9 +40,6 @@ from shardpipe.storage.tar import TAR_BLOCK
 _BLOCK_BYTES = 3_200_000  # of neighbouring samples that training reads together: about 32 photos
 _MAX_BLOCK = 256  # which the format allows
 _MIN_BLOCKS = 256  # in a dataset, so that a small one still shuffles well
-
-# A field's arrays.
-REWRITE_ORDER = "offset", "size", "crc", "digest", "shard", "shape", "sample", "within"
 
 ArrayName = tuple[str, ...]  # its path in the JSON, such as ("fields", "jpg", "crc")
 
@@ -90,9 +88,16 @@ class ManifestWriter:
                     bound = max(bound, self._samples)
                 case "shard" if not is_joined:
                     continue
-                case "shape" | "digest" | "within" if not bound:
+                case "shape" | "digest" if not bound:
                     continue
             self._reserve(("fields", extension, array), members, bound)
+
+    def store_held(self, extension: str, held: Held) -> None:
+        """The members of a field that are in no tar."""
+        for array, values in vars(held).items():
+            largest = len(held.template) if array == "places" else 255
+            self._reserve(("fields", extension, array), values.size, largest)
+            self.append(("fields", extension, array), values.ravel())
 
     def reserve_keys(self, text_bytes: int, order: Sequence[str] = ("end", "text")) -> None:
         sizes = {"end": (self._samples, text_bytes), "text": (text_bytes, 255)}
@@ -305,7 +310,7 @@ def _copy_field(writer: ManifestWriter, extension: str, field: FieldTable, kept:
     stays = kept if field.sample is None else kept[field.sample]
     if not (members := int(np.count_nonzero(stays))):
         return
-    arrays = {name: own for name in REWRITE_ORDER if (own := getattr(field, name)) is not None}
+    arrays = field.arrays()
     largest = {name: int(np.iinfo(array.dtype).max) for name, array in arrays.items()}
     writer.reserve_field(extension, members, largest, is_joined=field.shard is not None)
     for name, array in arrays.items():
@@ -313,6 +318,8 @@ def _copy_field(writer: ManifestWriter, extension: str, field: FieldTable, kept:
         if name == "sample":  # counted among those that stay
             values = kept.cumsum(dtype=array.dtype)[values] - 1
         writer.append(("fields", extension, name), values)
+    if field.held:
+        writer.store_held(extension, field.held.take(stays))
 
 
 def _remove_other_tables(manifest: Path, crc: str) -> None:

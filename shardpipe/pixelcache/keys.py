@@ -125,7 +125,8 @@ def small_members(
 ) -> dict[ColumnSpec, Extent]:
     """The other members of a row that has cached images, which share one entry."""
     others = ((c, m[1]) for c, m in row.members.items() if pictures and m and c not in pictures)
-    return {c: e for c, e in others if isinstance(e, Extent) and e.size <= MAX_SMALL_BYTES}
+    in_tars = ((c, e) for c, e in others if isinstance(e, Extent) and not e.shard.held)
+    return {c: e for c, e in in_tars if e.size <= MAX_SMALL_BYTES}
 
 
 def _describe_shaping(recipe: Recipe) -> str:

@@ -10,6 +10,7 @@ compare   whether stored samples come out the same again, but for rounding
 share     one rank's samples, and their batches
 tracking  which sample each row is, after a `batch_transform`
 values    a function's values and a sample's size keys, as members of a tar
+numbers   single numbers, which a record holds itself
 parts     a shard and its record: written, and read back
 result    the manifest
 

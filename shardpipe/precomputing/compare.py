@@ -35,19 +35,24 @@ def matches_stored(
 ) -> bool:
     """Whether the new values of `samples_to_try` are the part's members with those extensions."""
     tried = set(samples_to_try(part).tolist())
-    stored = {
-        (number, extension): (offset * TAR_BLOCK + within, size, crc)
-        for extension in part.members.keys() & extensions
-        for place, offset, size, crc, *_, within in part.members[extension].tolist()
-        if (number := int(part.numbers[place])) in tried
-    }
-    if stored.keys() != values.keys():
+    held: Values = {}
+    in_tar = {}
+    for extension in part.members.keys() & extensions:
+        for row, (place, offset, size, crc) in enumerate(part.members[extension][:, :4].tolist()):
+            if (number := int(part.numbers[place])) not in tried:
+                continue
+            if extension in part.held:
+                (held[number, extension],) = part.held[extension].contents(np.array([row]))
+            else:
+                in_tar[number, extension] = offset * TAR_BLOCK, size, crc
+    if held.keys() | in_tar.keys() != values.keys():
         return False
-    if all(crc32(values[key]) == crc for key, (_, _, crc) in stored.items()):
-        return True
+    if all(crc32(values[key]) == crc for key, (_, _, crc) in in_tar.items()):
+        return are_close(values | held, values)
     assert part.tar
     tar = output.read(part.tar)
-    return are_close({key: tar[at : at + size] for key, (at, size, _) in stored.items()}, values)
+    stored = {key: tar[at : at + size] for key, (at, size, _) in in_tar.items()}
+    return are_close(stored | held, values)
 
 
 def are_close(first: Values, second: Values) -> bool:

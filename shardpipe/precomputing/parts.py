@@ -1,14 +1,16 @@
 """A part is a shard and its record, which says whose values it holds and where.
 
+Single numbers are in the record itself, and a part with no other value has no shard.
+
 The record is stored first, and counts once its shard is there, whole. So whenever a rank is killed,
-the tars in the output hold what is done, and nothing else.
+the output holds what is done, and nothing else.
 docs/reference/formats.md has the format.
 """
 
 import json
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,16 +18,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardpipe.arrays import Flags, Ints
-from shardpipe.codecs.table import shape_of
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
 from shardpipe.manifest.columns import Cells, UnstorableValue, cells_of
 from shardpipe.manifest.format import RECORD_FORMAT, RECORDS
+from shardpipe.manifest.held import Held, sizes_in
 from shardpipe.precomputing.function import Identity
+from shardpipe.precomputing.numbers import (
+    hold,
+    is_number,
+    pack_rows,
+    read_numbers,
+    unpack_hashes,
+    unpack_rows,
+)
 from shardpipe.precomputing.task import Computation
-from shardpipe.precomputing.values import Computed, bare_members, check_names
-from shardpipe.storage.shard import checksums
+from shardpipe.precomputing.values import Computed, check_names, extensions_of
+from shardpipe.selection.catalog import SIZES
 from shardpipe.storage.tar import TAR_BLOCK
-from shardpipe.storage.tar_writer import TarWriter, replace_dots
+from shardpipe.storage.tar_writer import replace_dots
 from shardpipe.waiting import ThreadPool
 from shardpipe.writing.output import OutputFolder
 from shardpipe.writing.shards import BUFFER_BYTES, ShardWriter
@@ -34,18 +44,18 @@ VERSION = 2
 _READS_AT_ONCE = 16  # of records
 SHARD_BYTES = 256_000_000  # held in memory until they are stored
 SHARD_SECONDS = 45.0  # which leaves time to store a shard within a minute of its first sample
-MEMBER_FACTS = ("offset", "size", "crc", "shape", "digest", "within")
-NUMBERS = "numbers"  # the key of the one entry in a tar of nothing but single numbers
+MEMBER_FACTS = ("offset", "size", "crc", "shape", "digest")
 
 
 class Part(NamedTuple):
     """A record, as it is read back. Samples go by their numbers in the task, or -1."""
 
-    tar: str | None  # None if it stored no sample
+    tar: str | None  # None if it stored no sample, or only single numbers
     size: int
     numbers: Ints
     left_out: dict[int, str]  # the cause of each
     members: dict[str, Ints]  # by extension, a row for each: sample, then MEMBER_FACTS
+    held: dict[str, Held]  # the bytes of those that are in the record, whose offset is 0
     shapes: list[tuple[int, ...]]
     columns: dict[str, Cells]
     function: Identity | None  # format 1 has none of these last four
@@ -63,7 +73,7 @@ class Parts:
     def __init__(self, output: OutputFolder, task: Computation, attempt: int) -> None:
         self._output, self._task, self.attempt = output, task, attempt
         self.read: dict[str, Part] = {}  # by the record's name
-        self.stored: list[Part] = []  # those whose tars are whole
+        self.stored: list[Part] = []  # those with samples, unless their tar is gone or cut
         self.cut: list[str] = []  # tars that are there, with another size than their record says
         self.names: list[str] = []
 
@@ -80,7 +90,9 @@ class Parts:
         written = {part.tar: part.size for part in parts if part.tar and part.tar in files}
         sizes = self._output.sizes(written)
         self.cut = [tar for tar in written if sizes[tar] != written[tar]]
-        self.stored = [part for part in parts if sizes.get(part.tar or "") == part.size]
+        self.stored = [
+            part for part in parts if (sizes.get(part.tar) == part.size if part.tar else part.held)
+        ]
 
     def has_values(self) -> Flags:
         """For each sample of the task."""
@@ -130,7 +142,7 @@ class Parts:
             return _parse_record(record, place, self._task)
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
             raise ShardpipeError(
-                f"The record {place} is damaged. Remove it and the tar of the same name, and "
+                f"The record {place} is damaged. Remove it and any tar of the same name, and "
                 "those samples are computed again."
             ) from error
 
@@ -178,6 +190,10 @@ class PartWriter:
         numbers, ids = [sample.number for sample in samples.values()], self._task.ids
         stem = f"{[*numbers, *left_out, 0][0]:010}-{uuid.uuid4().hex[:8]}"
         name, tar = f"{RECORDS}/{stem}.json", f"{stem}.tar"
+        names, every = self._parts.names, list(samples.values())
+        held_names = [name for name in names if is_number(name, every)]
+        needs_tar = bool(samples) and held_names != names
+        held = hold(every, held_names, with_sizes=bool(samples) and not needs_tar)
         record = {
             "format": RECORD_FORMAT,
             "version": VERSION,
@@ -185,96 +201,87 @@ class PartWriter:
             "buckets": self._task.buckets,
             "function": self._task.function._asdict(),
             **self._author,
-            "values": self._parts.names,
-            "ids": ids[numbers].tolist(),
-            "left_out": ids[list(left_out)].tolist(),
+            "values": names,
+            "ids": pack_rows(ids[numbers]),
+            "left_out": pack_rows(ids[list(left_out)]),
             "causes": list(left_out.values()),
-            "digests": self._task.digests[[*numbers, *left_out]].tolist(),
+            "digests": pack_rows(self._task.digests[[*numbers, *left_out]]),
             "columns": {
-                value: [sample.cells[value] for sample in samples.values()]
-                for value in self._parts.names
-                if all(value in sample.cells for sample in samples.values())
+                value: [sample.cells[value] for sample in every]
+                for value in names
+                if value not in held_names and all(value in sample.cells for sample in every)
             },
+            "held": held,
         }
         with ExitStack() as stack:
             drafts = {name: stack.enter_context(self._output.draft(name))}
-            if samples:
+            if needs_tar:
                 drafts[tar] = stack.enter_context(self._output.draft(tar))
-                names, every = self._parts.names, list(samples.values())
-                if all(_is_number(name, every) for name in names):
-                    index = _write_numbers(drafts[tar], [bare_members(own, names) for own in every])
-                else:
-                    index = _write_tar(drafts[tar], samples)
-                record["shard"] = {"name": tar, **index}
+                record["shard"] = {"name": tar, **_write_tar(drafts[tar], samples, held)}
             drafts[name].write_text(json.dumps(record, separators=(",", ":")))
             self._output.put(drafts)
 
 
-def _write_tar(path: Path, samples: Mapping[str, Computed]) -> dict[str, Any]:
+def _write_tar(path: Path, samples: Mapping[str, Computed], but: Container[str]) -> dict[str, Any]:
     """Returns its index, as a record keeps it."""
     with path.open("wb", BUFFER_BYTES) as file:
         shard = ShardWriter(file)
         for key, sample in samples.items():
             try:
-                shard.add(key, sample.members)
+                shard.add(key, {e: data for e, data in sample.members.items() if e not in but})
             except ValueError as error:
                 raise ShardpipeError(
                     describe("The values cannot be stored", key, f"{error}.")
                 ) from None
         index = shard.finish()
-    rows = index.members[["sample", *MEMBER_FACTS[:-1]]]
+    rows = index.members[["sample", *MEMBER_FACTS]]
     members = {e: rows[index.members["field"] == i].tolist() for i, e in enumerate(index.fields)}
     return {"bytes": index.size, "shapes": index.shapes, "members": members}
 
 
-def _is_number(name: str, samples: list[Computed]) -> bool:
-    """Whether a value is a single number in some samples, and None in all others."""
-    cells = [sample.cells.get(name, "") for sample in samples]
-    return any(cell is not None for cell in cells) and not any(isinstance(c, str) for c in cells)
-
-
-def _write_numbers(path: Path, samples: list[dict[str, bytes]]) -> dict[str, Any]:
-    """Like `_write_tar`, with all members end to end in one entry, and equal ones only once.
-
-    An entry of its own would cost each 1 KB.
-    """
-    joined = bytearray()
-    shapes: dict[tuple[int, ...], int] = {}
-    known: dict[bytes, tuple[int, ...]] = {}  # the MEMBER_FACTS of each
-    rows: dict[str, list[tuple[int, ...]]] = {}
-    for number, members in enumerate(samples):
-        for extension, data in members.items():
-            if data not in known:
-                if not len(joined) % TAR_BLOCK:  # or readers would look for a header before it
-                    joined += b"\0"
-                block, within = divmod(TAR_BLOCK + len(joined), TAR_BLOCK)  # after the one header
-                shape = shapes.setdefault(shape_of(extension, data), len(shapes))
-                crc, digest = checksums([data])
-                known[data] = block, len(data), crc, shape, digest, within
-                joined += data
-            rows.setdefault(extension, []).append((number, *known[data]))
-    with path.open("wb") as file, TarWriter(file) as tar:
-        tar.add(NUMBERS, {"bin": bytes(joined)})
-    return {"bytes": path.stat().st_size, "shapes": list(shapes), "members": rows}
+def _number_of(shape: tuple[int, ...], shapes: list[tuple[int, ...]]) -> int:
+    """It is added if it is new."""
+    if shape not in shapes:
+        shapes.append(shape)
+    return shapes.index(shape)
 
 
 def _parse_record(record: Mapping[str, Any], place: str, task: Computation) -> Part:
     shard = record.get("shard", {"name": None, "bytes": 0, "shapes": [], "members": {}})
-    ids, shapes = record["ids"], list(map(tuple, shard["shapes"]))
-    digests = np.array(record["digests"], np.uint64) if record["version"] > 1 else None
-    numbers = task.find(np.array(ids + record["left_out"], np.uint64), digests)
+    shapes = list(map(tuple, shard["shapes"]))
+    if record["version"] > 1:
+        ids, left_out, digests = (unpack_hashes(record[n]) for n in ("ids", "left_out", "digests"))
+    else:
+        ids, left_out = (np.array(record[name], np.uint64) for name in ("ids", "left_out"))
+        digests = None
+    numbers = task.find(np.concatenate([ids, left_out]), digests)
     causes = zip(numbers[len(ids) :].tolist(), record.get("causes", ()), strict=False)
     members = {}
     for extension, listed in shard["members"].items():
         table = np.array(listed, np.int64).reshape(len(listed), -1)
-        if table.shape[1] not in ((5,) if digests is None else (6, 7)):
+        if table.shape[1] != (5 if digests is None else 6):
             raise ValueError("a row has a wrong length")
         members[extension] = np.pad(table, [(0, 0), (0, 1 + len(MEMBER_FACTS) - table.shape[1])])
     for rows in members.values():
         if rows.min() < 0 or rows[:, 0].max() >= len(ids) or rows[:, 4].max() >= len(shapes):
             raise ValueError("a number is out of range")
-    columns = {}
-    for name, values in record["columns"].items():
+    held, listed_columns, columns = {}, dict(record["columns"]), {}
+    value_in = {extensions_of(name)[0]: name for name in record["values"]}
+    for extension, text in record.get("held", {}).items():
+        padded = unpack_rows(text, len(ids))
+        samples, shape = np.flatnonzero(sizes_in(padded)), np.zeros(len(ids), np.int64)
+        if extension == SIZES:
+            shape[:] = _number_of((), shapes)
+        else:
+            values = np.full(len(ids), None, object)
+            for alike, own_shape, own_values in read_numbers(padded):
+                shape[alike], values[alike] = _number_of(own_shape, shapes), own_values
+            listed_columns[value_in[extension]] = values.tolist()
+        own = held[extension] = Held.of(padded[samples])
+        crc, digest = own.checksums(slice(None)).T
+        facts = samples, np.zeros_like(samples), own.sizes(slice(None)), crc, shape[samples], digest
+        members[extension] = np.stack(facts, axis=1, dtype=np.int64, casting="unsafe")
+    for name, values in listed_columns.items():
         if len(values) != len(ids):
             raise ValueError("a column has a wrong length")
         with suppress(UnstorableValue):
@@ -285,6 +292,7 @@ def _parse_record(record: Mapping[str, Any], place: str, task: Computation) -> P
         numbers[: len(ids)],
         {number: cause for number, cause in causes if number >= 0},
         dict(members),
+        held,
         shapes,
         columns,
         Identity(**record["function"]) if "function" in record else None,

@@ -25,7 +25,9 @@ from shardpipe.manifest.columns import (
 )
 from shardpipe.manifest.fingerprints import digest_of, may_be_same, own_extensions
 from shardpipe.manifest.format import PRECOMPUTED, Extras
+from shardpipe.manifest.held import Held
 from shardpipe.manifest.location import relative
+from shardpipe.manifest.read import HELD_FIELD_ARRAYS
 from shardpipe.manifest.view import View
 from shardpipe.manifest.windows.stored import FILE, gather_windows
 from shardpipe.manifest.write import (
@@ -123,8 +125,13 @@ class _Result:
                 "left_out": list(self._describe_left_out()),
                 "shards": list(self._shards()),
             }
-            block = 1 if extras.windows else choose_block(self._count, self._stored_bytes)
-            writer.finish(dataset, block, entries)
+            writer.finish(dataset, 1 if extras.windows else self._block(), entries)
+
+    def _block(self) -> int:
+        """With no tar of its own, it is the sources' that training reads."""
+        if self._stored_bytes:
+            return choose_block(self._count, self._stored_bytes)
+        return min(choose_block(self._count, 1), *(own.manifest.block for own in self._sources))
 
     def _values(self, fields: set[str]) -> dict[str, list[str]]:
         """A source that was itself precomputed keeps its values."""
@@ -169,7 +176,8 @@ class _Result:
             for entry, count in zip(entries, source.view.shard_samples().tolist(), strict=True):
                 yield entry | {"samples": count}
         for part, _ in self._parts:
-            yield {"url": part.tar, "samples": 0, "bytes": part.size, "joined": True}
+            if part.tar:
+                yield {"url": part.tar, "samples": 0, "bytes": part.size, "joined": True}
 
     def _write_fields(self, writer: ManifestWriter) -> set[str]:
         """Returns the extensions that some sample has."""
@@ -179,24 +187,34 @@ class _Result:
             [s.first_shard + s.manifest.shard_numbers(s.numbers) for s in self._sources]
         )
         for extension in sorted(extensions):
-            members = self._members(extension)
+            members, pieces = self._members(extension)
             if not len(having := np.flatnonzero(members[0] >= 0)):
                 extensions.remove(extension)
                 continue
             arrays = dict(zip(_MEMBER_ARRAYS, members[:, having], strict=True), sample=having)
+            pieces = [
+                (at[own], held.take(own))
+                for at, held in pieces
+                if (own := members[1, at] == 0).any()
+            ]
+            is_joined = bool(pieces or (arrays["shard"] != own_shards[having]).any())
+            if pieces and not arrays["offset"].any():
+                arrays = {name: arrays[name] for name in HELD_FIELD_ARRAYS}
             largest = {name: int(values.max()) for name, values in arrays.items()}
-            is_joined = bool((arrays["shard"] != own_shards[having]).any())
             writer.reserve_field(extension, len(having), largest, is_joined)
             for name, values in arrays.items():
                 writer.append(("fields", extension, name), values)
+            if pieces:
+                writer.store_held(extension, Held.gather(self._count, pieces).take(having))
         return extensions
 
     def _key_chunks(self) -> Iterator[tuple[Ints, Ints]]:
         for source in self._sources:
             yield from source.manifest.key_chunks(source.view.all_flags())
 
-    def _members(self, extension: str) -> Ints:
-        """[_MEMBER_ARRAYS, sample], with -1 where a sample has none."""
+    def _members(self, extension: str) -> tuple[Ints, list[tuple[Ints, Held]]]:
+        """[_MEMBER_ARRAYS, sample], with -1 where a sample has none, and those that are held."""
+        held: list[tuple[Ints, Held]] = []
         members = np.full((len(_MEMBER_ARRAYS), self._count), -1)
         for source in self._sources:
             if field := source.manifest.fields.get(extension):
@@ -210,27 +228,31 @@ class _Result:
                     shapes = self._shapes.number(map(source.manifest.shape, used))[shapes]
                 found = field.offset[rows], field.size[rows], field.crc[rows], shapes
                 digests = digest_of(field, rows).astype(np.int64)
-                within = np.zeros_like(rows) if field.within is None else field.within[rows]
-                facts = source.first_shard + shards, *found, digests, within
-                members[:, source.span.start + has] = facts
+                members[:, source.span.start + has] = source.first_shard + shards, *found, digests
+                if field.held:
+                    held.append((source.span.start + has, field.held.take(rows)))
 
         is_copy = extension != SIZES and all(extension not in extensions_of(n) for n in self._names)
-        for shard, (part, places) in enumerate(self._parts, self._source_shards):
+        shard = self._source_shards - 1
+        for part, places in self._parts:
+            shard += bool(part.tar)
             if (stored := part.members.get(extension)) is None:
                 continue
-            stored = stored[places[stored[:, 0]] >= 0]
+            stored = stored[is_used := places[stored[:, 0]] >= 0]
+            if extension in part.held:
+                held.append((places[stored[:, 0]], part.held[extension].take(is_used)))
             if is_copy:  # the source may have had new captions joined to it since
                 now = members[:, places[stored[:, 0]]]
                 is_same = (now[2:4] == stored[:, 2:4].T).all(axis=0)
                 stored = stored[is_same & may_be_same(now[5], stored[:, 5])]
-            sample, offset, size, crc, shape, digest, within = stored.T
+            sample, offset, size, crc, shape, digest = stored.T
             shape = self._shapes.number(part.shapes)[shape]
             if is_copy:  # so that the sample has the digest that it has in the source
                 digest = members[5, places[sample]]
-            facts = np.full_like(sample, shard), offset, size, crc, shape, digest, within
+            facts = np.full_like(sample, shard), offset, size, crc, shape, digest
             members[:, places[sample]] = facts
-            self._stored_bytes += bytes_in_tar(size)
-        return members
+            self._stored_bytes += bytes_in_tar(size[offset > 0])
+        return members, held
 
     def _extras(self) -> Extras:
         pieces: dict[str, list[Piece]] = {}
@@ -273,4 +295,4 @@ def _name_piece(source: _Source) -> Piece:
 def _value_piece(name: str, part: Part, places: Ints) -> Piece:
     cells, used = part.columns[name], places >= 0
     cells = cells._replace(values=cells.values[used], present=cells.present[used])
-    return Piece(places[used], cells, lambda _: str(part.tar))
+    return Piece(places[used], cells, lambda _: part.tar or "a record")

@@ -107,8 +107,9 @@ def precompute(
 
     A value that is a single number in every row, or text of up to 255 bytes, is also a column.
     Captions and other members that average up to 64 KiB are copied beside the values, so training
-    on the values does not need the source's shards. If all values are single numbers, nothing is
-    copied, and the tars hold them end to end, where only the manifest finds them.
+    on the values does not need the source's shards. Single numbers are the exception: the manifest
+    holds them itself, and no tar does. If all values are such, no tar is written and nothing is
+    copied.
 
     **Reading the result.** With no `fields`, a stream gives the values by name and the source's
     other members, but no image or video, and none of the masks and boxes that `pack` has recorded.
@@ -290,7 +291,13 @@ class _PrecomputeRun:
 
     def _check_samples(self, state: _OutputState) -> None:
         """Refuse to replace the manifest of another dataset. New captions make no other one."""
-        theirs = [part.numbers for part in self._parts.read.values() if part.tar in state.sizes]
+
+        def is_used(part: Part) -> bool:
+            if part.tar:
+                return part.tar in state.sizes
+            return bool(part.held) and part.attempt <= state.attempt and part.job != self._job
+
+        theirs = [part.numbers for part in self._parts.read.values() if is_used(part)]
         if not theirs or any(numbers.max() >= 0 for numbers in theirs):
             return
         if manifest := open_if_sound(self.output.manifest, Cache(self._stream.cache_dir)):

@@ -143,5 +143,5 @@ def _copied_columns(part: Selection) -> Columns:
         ColumnSpec(extension, ColumnRole.RAW): (extension,)
         for extension, field in part.manifest.fields.items()
         if not is_picture_data(extension) and (extension != SIZES or part.catalog.values)
-        if field.size.mean() <= MAX_COPIED_BYTES
+        if (extension == SIZES if field.held else field.size.mean() <= MAX_COPIED_BYTES)
     }

@@ -34,6 +34,7 @@ class Computed(NamedTuple):
     members: dict[str, bytes]  # by extension
     cells: dict[str, Any]  # those of its values that a column can hold
     cause: str | None = None
+    keeps_sizes: bool = False  # whether its size keys are those that it has in the source
 
 
 def serialize_rows(
@@ -61,6 +62,8 @@ def serialize_rows(
                 own[SIZES] = _merge_size_keys(earlier, keys, returned, axes)
             except ShardpipeError as error:
                 raise ShardpipeError(describe(work.rows.urls[row], key, str(error))) from None
+            if earlier and own[SIZES] == json.loads(earlier):
+                sample = sample._replace(keeps_sizes=True)
             for name, value in own.items():
                 try:
                     _add_value(sample, name, value)
@@ -71,19 +74,6 @@ def serialize_rows(
                     )
                     raise ShardpipeError(describe(work.rows.urls[row], key, cause)) from None
         yield sample
-
-
-def bare_members(sample: Computed, names: list[str]) -> dict[str, bytes]:
-    """For values that are single numbers: without the copies, and with no more than the size keys.
-
-    Nobody trains on those alone, and only a latent needs its visit repeated.
-    """
-    sizes = json.loads(sample.members[SIZES])
-    if not sizes.get(AXES):
-        sizes.pop(VISIT, None)
-    own = (extension for name in names for extension in extensions_of(name))
-    members = {e: sample.members[e] for e in own if e in sample.members}
-    return members | {SIZES: json.dumps(sizes, separators=(",", ":")).encode()}
 
 
 def extensions_of(name: str) -> list[str]:

@@ -88,7 +88,9 @@ class Catalog:
         ):
             return []
         return [
-            e for e, own in manifest.fields.items() if own.shard is None or own.shard.min() < count
+            extension
+            for extension, own in manifest.fields.items()
+            if own.shard is None or ((own.shard < count) & ~own.are_held(slice(None))).any()
         ]
 
     def entries_for_copy(self) -> dict[str, Any]:

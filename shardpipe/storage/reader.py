@@ -5,6 +5,8 @@ import resource
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import compress
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
 MAX_OPEN_FILES = 128  # over all readers of a process, and at most a quarter of its limit
 
 T = TypeVar("T")
+
+_held = attrgetter("held")
 
 
 class OpenFile(Protocol):
@@ -58,6 +62,8 @@ class Reader:
         Raises `ValueError` if this member is damaged, and `ShardpipeError` if its whole shard is
         out of reach: a run may skip the first, never the second.
         """
+        if extent.shard.held:
+            return extent.shard.held
         _check_size(extent.size)
         data = self._read_checked(extent)
         if data is None and self.unpacked and extent.shard.digest:
@@ -76,6 +82,10 @@ class Reader:
         From the page cache, cutting up one read of neighbours costs as much as a read for each.
         """
         shards, offsets, sizes, crcs, _ = extents
+        if any(map(_held, shards)):
+            in_files = [not shard.held for shard in shards]
+            rest = iter(self.read_all(Extents._make([*compress(own, in_files)] for own in extents)))
+            return [shard.held or next(rest) for shard in shards]
         _check_size(max(sizes, default=0))
         found: list[bytes] = []
         for part, descriptors in self._open_in_turns(shards):
@@ -91,6 +101,12 @@ class Reader:
         Returns False if any has another header, or is damaged.
         """
         shards, offsets, sizes, crcs, _ = extents
+        if any(map(_held, shards)):
+            found = self.read_all(extents)
+            rows[:] = np.frombuffer(b"".join(found), np.uint8).reshape(len(rows), -1)[
+                :, len(header) :
+            ]
+            return all(data.startswith(header) for data in found)
         start, begun = bytearray(len(header)), crc32(header)
         for part, descriptors in self._open_in_turns(shards):
             each = zip(descriptors, offsets[part], sizes[part], crcs[part], rows[part], strict=True)
@@ -116,7 +132,7 @@ class Reader:
         most = max(1, _shards.most // 2)  # these stay open, even if evicted
         one_each = dict.fromkeys(shards)
         at_once = len(shards) if len(one_each) <= most else most
-        for start in range(0, len(shards), at_once):
+        for start in range(0, len(shards), max(1, at_once)):
             part = slice(start, start + at_once)
             needed = one_each if at_once == len(shards) else set(shards[part])
             files: dict[Shard, Any] = {shard: _shards.get(self, shard) for shard in needed}

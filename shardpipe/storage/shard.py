@@ -33,11 +33,12 @@ class Shard(NamedTuple):
     size: int  # of the file; 0 if its source does not say
     unpacked_size: int = 0  # of the tar inside, if the shard is read from a copy
     digest: str = ""  # the name of that copy
+    held: bytes = b""  # a member that its manifest holds, and has checked. This is then no file.
 
     @property
     def is_on_disk(self) -> bool:
         """Whether it is read where it lies. A compressed one is read from its copy in the cache."""
-        return not (self.digest or is_remote(self.url))
+        return not (self.digest or self.held or is_remote(self.url))
 
     def check(self) -> None:
         """That a local shard is still there. `RemoteShards` checks the others, side by side."""

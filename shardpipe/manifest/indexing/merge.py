@@ -24,8 +24,8 @@ from shardpipe.manifest.indexing.review import Choices, Notes, review
 from shardpipe.manifest.indexing.shard_scan import ShardScan, ShardScans
 from shardpipe.manifest.keys import KeyFilter, KeyIndex, KeyList
 from shardpipe.manifest.location import relative
+from shardpipe.manifest.read import FIELD_ARRAYS
 from shardpipe.manifest.write import (
-    REWRITE_ORDER,
     ArrayName,
     ManifestWriter,
     ShapeTable,
@@ -113,7 +113,7 @@ def write_manifest(
     totals, place = _Totals(scans()), origin or path
     # With these, the arrays lie as `rewrite` lays them, which is how `pack` has always stored them.
     has_extras = bool(columns) or PRECOMPUTED in entries
-    order = REWRITE_ORDER if has_extras else sorted(REWRITE_ORDER)
+    order = FIELD_ARRAYS if has_extras else sorted(FIELD_ARRAYS)
     with ManifestWriter(path, totals.samples) as writer:
         for extension, members in sorted(totals.members.items()):
             largest = {array: totals.largest["fields", extension, array] for array in order}

@@ -136,10 +136,13 @@ class WindowManifest(Manifest):
             shape = shape if sample is None else shape[sample]
         elif field.shape is not None:
             shape = np.repeat(field.shape, rows.lengths)
-        arrays: dict[str, Any] = {
-            name: rows.spread_lazily(own) for name, own in vars(field).items() if own is not None
-        }
-        arrays |= {"sample": sample, "shape": shape}
+        held = field.held and dataclasses.replace(
+            field.held, varying=rows.spread_lazily(field.held.varying)
+        )
+        if held and field.all_held:
+            return FieldTable.of_held(held, sample, shape)
+        arrays: dict[str, Any] = {n: rows.spread_lazily(own) for n, own in field.arrays().items()}
+        arrays |= {"sample": sample, "shape": shape, "held": held}
         return FieldTable(**arrays)
 
     def _blank_field(self) -> FieldTable:

@@ -102,3 +102,15 @@ def test_a_cache_that_is_too_small_for_both_pixels_and_ranges(server, expected, 
         assert 40 < loader.stats()["cache_hits"] < 200
     files = [path for path in (tmp_path / "small").rglob("*") if path.is_file()]
     assert sum(path.stat().st_size for path in files) < 400_000
+
+
+def test_a_score_in_the_manifest_does_not_have_the_captions_fetched_again(server, tmp_path):
+    stream = sp.ValStream(f"{server.url}/train.json", batch_size=8, buckets=["32x32"])
+    data = sp.precompute(stream, lambda b: {"score": b["image"].sum((1, 2, 3))}, tmp_path / "out")
+    fields, decode = {"image": "jpg;png", "txt": "txt", "score": "score"}, sp.Decode(cache=True)
+    for _ in range(2):
+        server.log.clear()
+        stream = sp.ValStream(data, batch_size=8, buckets=["32x32"], fields=fields, decode=decode)
+        found = [score for batch in stream for score in batch["score"][batch["valid"]].tolist()]
+        assert found == data.column("score").tolist()
+    assert not server.log
