@@ -72,6 +72,16 @@ class View:
     def columns(self) -> dict[str, ColumnReader]:
         return {**built_in_columns(self.manifest), **self.manifest.extras.columns, **self.added}
 
+    @property
+    def taken_names(self) -> set[str]:
+        """The columns whose name no precomputed value or measured field may have.
+
+        The index's `checksum`, and `seconds` where only recordings give it, make way for those.
+        """
+        built_in = built_in_columns(self.manifest).keys()
+        yielding = {CHECKSUM} if "frames" in built_in else {CHECKSUM, "seconds"}
+        return {*(built_in - yielding), *self.manifest.extras.columns, *self.added}
+
     def reader(self, name: object) -> ColumnReader:
         """The reader of a column that a user has named."""
         if isinstance(name, str) and name == CHECKSUM:

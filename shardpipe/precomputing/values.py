@@ -12,7 +12,6 @@ from shardpipe.decode.replay import AXES, VISIT
 from shardpipe.errors import ShardpipeError, abridge, describe, printable
 from shardpipe.fields import GEOMETRY_KEYS, OWN_KEYS
 from shardpipe.job import SIZES_COLUMN, VISIT_COLUMN
-from shardpipe.manifest.checksums import Checksums
 from shardpipe.manifest.columns import MAX_TEXT_BYTES
 from shardpipe.precomputing.share import SourceBatch
 from shardpipe.precomputing.task import Computation
@@ -117,8 +116,7 @@ def check_names(names: list[str], task: Computation) -> None:
         taken.add("source")
     for part in task.sources.values():
         taken.update(part.manifest.fields, map(str.lower, part.catalog.values))
-        columns = part.view.columns.items()  # a value may take the place of the index's checksum
-        taken.update(name.lower() for name, read in columns if not isinstance(read, Checksums))
+        taken.update(map(str.lower, part.view.taken_names))
     ours: dict[str, str] = {}  # the name that each member or column would be of
     for name in names:
         if clash := taken & {name.lower(), *extensions_of(name)}:

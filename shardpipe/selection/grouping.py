@@ -299,7 +299,7 @@ class ByName(Ungrouped):
     def shapes(self, view: View, layout: Layout, decode: bool) -> tuple[Ints, Ints]:
         assert self.measured
         manifest, sorted_by = view.manifest, self.sorted_by(layout, decode)
-        is_column = self.measured in view.columns
+        is_column = self.measured in (view.taken_names if sorted_by else view.columns)
         if is_column and sorted_by and not catalog_of(manifest).is_also_column(sorted_by[0]):
             raise self._error(
                 "names both a column and an array field. Give the field another name in fields=, "
