@@ -108,9 +108,13 @@ def test_a_score_in_the_manifest_does_not_have_the_captions_fetched_again(server
     stream = sp.ValStream(f"{server.url}/train.json", batch_size=8, buckets=["32x32"])
     data = sp.precompute(stream, lambda b: {"score": b["image"].sum((1, 2, 3))}, tmp_path / "out")
     fields, decode = {"image": "jpg;png", "txt": "txt", "score": "score"}, sp.Decode(cache=True)
-    for _ in range(2):
-        server.log.clear()
-        stream = sp.ValStream(data, batch_size=8, buckets=["32x32"], fields=fields, decode=decode)
-        found = [score for batch in stream for score in batch["score"][batch["valid"]].tolist()]
-        assert found == data.column("score").tolist()
-    assert not server.log
+    scores = dict(zip(data.keys(), data.column("score").tolist(), strict=True))
+    stream = sp.TrainStream(data, fields=fields, decode=decode, **ARGUMENTS)
+    with sp.Loader(stream, num_workers=0) as loader:
+        for _ in range(2):
+            for batch in loader:
+                assert batch["score"].tolist() == [scores[key] for key in batch["__key__"]]
+    server.log.clear()
+    again = sp.TrainStream(data, fields=fields, decode=decode, **ARGUMENTS)
+    with sp.Loader(again, num_workers=0) as loader:
+        assert contents(loader) and not server.log
