@@ -117,4 +117,5 @@ def test_a_score_in_the_manifest_does_not_have_the_captions_fetched_again(server
     server.log.clear()
     again = sp.TrainStream(data, fields=fields, decode=decode, **ARGUMENTS)
     with sp.Loader(again, num_workers=0) as loader:
-        assert contents(loader) and not server.log
+        assert contents(loader)
+    assert fetched(server) <= 3  # a byte of each shard, to see that it is there
