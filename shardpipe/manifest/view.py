@@ -93,6 +93,8 @@ class View:
                 )
         if not isinstance(name, str) or name not in self.columns:
             way_out = "`shardpipe index` adds others, with --column or --table."
+            if self.manifest.path.parent.name == "manifests" and not self.manifest.origin:  # cached
+                way_out += " If a Writer or `pack` wrote the tars, pass their manifest.json."
             if clip_members(self.manifest) and not has_clips(self.manifest):
                 way_out += " For those of clips, index again with PyAV installed."
             raise ShardpipeError(
