@@ -64,7 +64,7 @@ def split_by_lots(
                 "leaves no others."
             )
         held = val_lots < images[int(count)]
-    order = np.argsort(shuffle_lots, kind="stable").astype(narrowest(len(held)))
+    order: Ints = np.argsort(shuffle_lots, kind="stable").astype(narrowest(len(held)))
     train: Splits = {"train": order[~held[order]]}
     return train | {"val": np.flatnonzero(held)} if held.any() else train
 
