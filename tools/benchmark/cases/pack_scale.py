@@ -36,8 +36,8 @@ def run(
 
     def measure(row: Row) -> Figures:
         count = max(2, round(COUNTS[row["data"]] * scale))
-        # Start-up is the time for one sample.
-        one, few, many = (pack(row, samples) for samples in (1, count, FACTOR * count))
+        # Start-up is the time for one sample. The first run may have to compile, and fill caches.
+        _, one, few, many = (pack(row, samples) for samples in (1, 1, count, FACTOR * count))
         ratios = {
             f"{clock} ratio": (many[clock] - one[clock]) / (few[clock] - one[clock])
             for clock in ("seconds", "cpu")
