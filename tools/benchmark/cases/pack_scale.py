@@ -70,11 +70,8 @@ def run(
 def _pack(scratch: Path, data: str, source: str, photos: Path, samples: int) -> Figures:
     folder, output = scratch / "source", scratch / "shards"
     in_child(_write, folder, data, source, photos, samples)
-    pack = sys.executable, "-m", "shardpipe", "pack", "--shard-size", SHARD_SIZES[data]
-    if source == "manifest":
-        run_command(*pack, folder, "-o", scratch / "first")
-        folder = scratch / "first" / "manifest.json"
-    process = run_command(*pack, folder, "-o", output, watch=True)
+    command = "pack", folder, "-o", output, "--shard-size", SHARD_SIZES[data]
+    process = run_command(sys.executable, "-m", "shardpipe", *command, watch=True)
     head = json.loads((output / "manifest.json").read_text())
     if head["samples"] != samples:
         raise Failure(f"it packed {head['samples']:,} samples of {samples:,}")
@@ -93,7 +90,7 @@ def _write(folder: Path, data: str, source: str, photos: Path, count: int) -> No
     make, extension = IMAGES[data]
     distinct = [own[extension] for own in islice(make(photos), min(count, 100))]
     samples = ((image + b"%d" % n, f"Photo {n}") for n, image in zip(range(count), cycle(distinct)))
-    if source != "parquet":
+    if source == "folder":
         for number, (image, caption) in enumerate(samples):
             (folder / f"{number:08}.{extension}").write_bytes(image)
             (folder / f"{number:08}.txt").write_text(caption)
