@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import re
 import warnings
 from collections.abc import Sequence
 from numbers import Integral
@@ -57,6 +58,17 @@ def whole_number(name: str, value: object, least: int | None = None) -> int:
     if least is not None and int(value) < least:
         raise ShardpipeError(f"{name} must be at least {least}, not {value}.")
     return int(value)
+
+
+def byte_count(name: str, value: object) -> int:
+    """Check an argument that is a number of bytes, or a text such as "500MB"."""
+    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0:
+        return int(value)
+    text = value.lower() if isinstance(value, str) else ""
+    match = re.fullmatch(r"\s*([0-9]+\.?[0-9]*)\s*([kmgt])(i?)b?\s*", text)
+    if not match or not float(match[1]):
+        raise ShardpipeError(f"{name} must be a size such as 500MB or 1GiB, not {value!r}.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
 
 
 def one_of(name: str, value: object, *choices: object) -> None:

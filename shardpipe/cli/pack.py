@@ -19,10 +19,10 @@ from typing import Any
 
 from shardpipe.cli.common import AllOf, add_json_flag, at_least, checked_by, show
 from shardpipe.cli.stream_flags import BUCKET_FORMS
-from shardpipe.errors import abridge, printable
+from shardpipe.errors import abridge, byte_count, printable
 from shardpipe.inspection.tables import format_count, format_size, format_table
 from shardpipe.manifest.format import ANNOTATION_RECORD
-from shardpipe.packing.arguments import parse_byte_count, parse_count_or_share
+from shardpipe.packing.arguments import parse_count_or_share
 from shardpipe.packing.output import CLASSES
 from shardpipe.packing.pack import DEFAULT_QUALITY, pack
 from shardpipe.ranks.launch import find_ranks
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", required=True, metavar="OUT", help="the local folder to write to")
     add(
         "--shard-size",
-        type=checked_by(parse_byte_count),
+        type=checked_by(byte_count),
         metavar="SIZE",
         help="the largest size of a shard, unless one sample exceeds it (default: 500MB)",
     )

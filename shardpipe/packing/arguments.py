@@ -26,16 +26,6 @@ _PROSE = re.compile(
 )
 
 
-def parse_byte_count(flag: str, value: object) -> int:
-    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0:
-        return int(value)
-    text = value.lower() if isinstance(value, str) else ""
-    match = re.fullmatch(r"\s*([0-9]+\.?[0-9]*)\s*([kmgt])(i?)b?\s*", text)
-    if not match or not float(match[1]):
-        raise _bad_value(flag, "a size such as 500MB or 1GiB", value)
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
-
-
 def parse_count_or_share(flag: str, value: object) -> int | float:
     number = value
     if isinstance(value, str) and (match := re.fullmatch(r"\s*([0-9]*\.?[0-9]+)\s*(%?)\s*", value)):

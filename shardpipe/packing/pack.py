@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any, Literal, ParamSpec
 
 from shardpipe.codecs.video.codec import import_pyav
-from shardpipe.errors import ShardpipeError, one_of, warn, whole_number
+from shardpipe.errors import ShardpipeError, byte_count, one_of, warn, whole_number
 from shardpipe.packing.arguments import (
     name_arguments,
     parse_buckets,
-    parse_byte_count,
     parse_count_or_share,
     parse_names,
     parse_path,
@@ -131,7 +130,7 @@ def pack(
     if split is not None and allow_splits:
         raise ShardpipeError("Pass either --split or --allow-splits, not both.")
     settings = PackSettings(
-        shard_size=parse_byte_count("--shard-size", shard_size),
+        shard_size=byte_count("--shard-size", shard_size),
         shuffle=bool(shuffle),
         seed=whole_number("seed", seed),
         val=parse_count_or_share("--val", val),

@@ -11,7 +11,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from shardpipe.errors import ShardpipeError, describe, one_of, warn, whole_number
+from shardpipe.errors import ShardpipeError, byte_count, describe, one_of, warn
 from shardpipe.manifest.indexing.member_columns import bounds_in, parse_windows, values_in
 from shardpipe.manifest.indexing.review import MAX_FIELDS
 from shardpipe.manifest.indexing.shard_scan import ScanOptions, ShardScan
@@ -51,8 +51,8 @@ class Writer:
     Args:
         output: A folder, on a disk or in `s3://`, `gs://` or `az://`. It gets `shard-000000.tar`
             and so on, or `shard-RANK-000000.tar` from several ranks, and `manifest.json`.
-        shard_size: The most bytes of a shard, unless one sample has more. A shard also ends at
-            100,000 samples.
+        shard_size: The largest size of a shard, in bytes or as `"500MB"`, unless one sample has
+            more. A shard also ends at 100,000 samples.
         windows: The path of a list in each sample's JSON, such as `"json.scenes"`, to record for
             `Dataset.windows`, as `build_manifest` does.
         overwrite: Remove what an earlier `Writer` has left in the folder, at once. Without it,
@@ -69,14 +69,14 @@ class Writer:
         self,
         output: Location,
         *,
-        shard_size: int = 500_000_000,
+        shard_size: int | str = "500MB",
         windows: str | None = None,
         overwrite: bool = False,
         distributed: bool | None = None,
     ) -> None:
         one_of("overwrite", overwrite, True, False)
         one_of("distributed", distributed, None, True, False)
-        limit = whole_number("shard_size", shard_size, least=1)
+        limit = byte_count("shard_size", shard_size)
         self._windows = None if windows is None else parse_windows(windows)
         self._bounds = self._windows and bounds_in(self._windows)
         self._output, ranks = OutputFolder(output), find_ranks(distributed)

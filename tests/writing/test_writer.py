@@ -124,7 +124,7 @@ def test_any_samples_give_standard_tars_and_the_manifest_of_index(tmp_path, seed
         if draws.random() < 0.7:
             sample["JPG"] = picture(draws.randint(8, 12), 8)
         given.append(sample | ({"tokens.npy": np.arange(number)} if number % 3 else {}))
-    data = write(tmp_path, given, shard_size=20_480)
+    data = write(tmp_path, given, shard_size="20KiB")
     assert data.keys() == [sample["__key__"] for sample in given]
     assert_is_as_indexed(tmp_path)
     tars = sorted(map(str, tmp_path.glob("*.tar")))
