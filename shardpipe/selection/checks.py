@@ -155,6 +155,8 @@ def check_whole_videos(source: BatchedSource, fields: ParsedFields, crop: Crop) 
             continue
         shapes: set[Shape] = set()
         for part in selection.parts:
+            if part.catalog.reads_latent(part.layout):
+                continue  # its videos get the frames and the size that were encoded
             numbers = _pick_samples(part, choices := part.members[name or ""])
             sides = part.manifest.shape_sides[part.shapes_of(choices)[numbers]]
             sizes = (video.own_size or size for size in sides[:, :2].tolist())
