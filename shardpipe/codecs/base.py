@@ -155,9 +155,9 @@ class Codec:
 
     def collate(self, values: list[Any]) -> Any:
         """A batch's column, from the values as a transform left them. None is among them."""
-        from shardpipe.codecs.tensors import stack
+        from shardpipe.codecs.tensors import stack, stack_rows
 
-        return stack(values)
+        return stack(values, stack_rows)
 
     def check_quickly(self, data: bytes) -> None:
         """Find the damage that costs little to find. `pack` calls this."""

@@ -1,12 +1,16 @@
 """Values to a column of a batch: a tensor where they agree, otherwise a list. None is changed."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.utils.data import default_collate
+
+MIN_SHARED_BYTES = 1 << 20  # of a column. Copying a smaller one costs little.
 
 
 def as_tensor(array: NDArray[Any]) -> Any:
@@ -27,7 +31,7 @@ def as_array(value: Any) -> NDArray[Any]:
     return np.asarray(value)
 
 
-def stack(values: list[Any]) -> Any:
+def stack(values: list[Any], join: Callable[[list[torch.Tensor]], Any] = torch.stack) -> Any:
     if isinstance(values[0], str | bytes) or any(value is None for value in values):
         return values
     if all(isinstance(value, int | float | np.number | np.bool_) for value in values):
@@ -36,8 +40,27 @@ def stack(values: list[Any]) -> Any:
     values = [as_tensor(v) if type(v) in (np.ndarray, np.memmap) else v for v in values]
     if all(isinstance(value, torch.Tensor) for value in values) and not first_odd_shape(values):
         alike = in_one_type(values)
-        return torch.stack(alike) if alike else values
+        return join(alike) if alike else values
     return values
+
+
+def stack_rows(rows: list[torch.Tensor]) -> torch.Tensor:
+    """`torch.stack`, for a whole column of a batch.
+
+    In a DataLoader's worker, `default_collate` stacks straight into shared memory. That saves the
+    copy with which the batch would be sent.
+    """
+    size = len(rows) * rows[0].numel() * rows[0].element_size()
+    if size >= MIN_SHARED_BYTES and all(map(_is_plain, rows)):
+        with suppress(RuntimeError):  # the rows have gradients, or shared memory is full
+            return cast(torch.Tensor, default_collate(rows))
+    return torch.stack(rows)
+
+
+def _is_plain(row: torch.Tensor) -> bool:
+    """Whether it has no class, device or order in memory that a stack would have to keep."""
+    is_usual = type(row) is torch.Tensor and row.is_cpu and row.layout is torch.strided
+    return is_usual and row.is_contiguous()
 
 
 def first_odd_shape(values: list[Any]) -> int | None:

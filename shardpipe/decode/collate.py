@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from shardpipe.codecs.base import Codec, Shape, Unstackable
 from shardpipe.codecs.table import BYTES
-from shardpipe.codecs.tensors import as_tensor, first_odd_shape, in_one_type, stack
+from shardpipe.codecs.tensors import as_tensor, first_odd_shape, in_one_type, stack, stack_rows
 from shardpipe.decode.recipe import Recipe
 from shardpipe.errors import ShardpipeError, describe
 from shardpipe.fields import GEOMETRY_KEYS, Array, Collate
@@ -228,7 +228,7 @@ def _stack_column(values: list[Any]) -> torch.Tensor:
     tensors = list(map(_to_tensor, range(len(values)), values))
     if row := first_odd_shape(tensors):
         raise _BadValue(row, f'{_explain_shapes(tensors[row], tensors[0])}. Use "pad" or "list"')
-    return torch.stack(_in_one_type(tensors))
+    return stack_rows(_in_one_type(tensors))
 
 
 def _as_sequences(values: list[Any], like: torch.Tensor | None) -> list[torch.Tensor]:

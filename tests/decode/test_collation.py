@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support import picture, write_tar
+from torch.utils.data import DataLoader
 
 import shardpipe as sp
 from shardpipe.crops import center_crop
@@ -163,3 +164,35 @@ def test_precomputed_latents_stack_with_those_of_npy_files(tmp_path):
     stream = sp.TrainStream(mix, batch_size=8, buckets=sp.Buckets.by("latent"), fields=fields)
     batch = next(iter(stream))
     assert batch["latent"].sum((1, 2)).tolist() == [8 * (own == "made") for own in batch["source"]]
+
+
+@pytest.mark.parametrize("collation", [None, "stack"])
+@pytest.mark.parametrize(
+    ("change", "is_shared"),
+    [
+        (lambda row: row + 1, True),
+        (lambda row: row[:1], False),
+        (lambda row: row.contiguous(memory_format=torch.channels_last), False),
+        (lambda row: row.requires_grad_(), False),
+        (lambda row: row.to_sparse(), False),
+    ],
+    ids=["plain", "small", "channels last", "with gradients", "sparse"],
+)
+def test_a_dataloaders_worker_stacks_large_plain_columns_into_shared_memory(
+    tmp_path, collation, change, is_shared
+):
+    def describe(batch):
+        x = batch["x"].detach()
+        dense = x.to_dense()
+        return not x.is_sparse and x.is_shared(), dense.stride(), dense.sum().item()
+
+    stream = sp.ValStream(
+        write_tar(tmp_path / "a.tar", {f"{n}.npy": npy(8, 3, 64, 64) for n in range(2)}),
+        batch_size=2,
+        fields={"x": sp.Field("npy", collate=collation)},
+        transform=lambda sample: sample | {"x": change(sample["x"] + 1)},
+        batch_transform=describe,
+    )
+    ((_, *in_trainer),) = stream
+    loader = DataLoader(stream, None, num_workers=1, multiprocessing_context="fork")
+    assert list(loader) == [[is_shared, list(in_trainer[0]), in_trainer[1]]]
