@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, get_worker_info
 
 MIN_SHARED_BYTES = 1 << 20  # of a column. Copying a smaller one costs little.
 
@@ -51,7 +51,7 @@ def stack_rows(rows: list[torch.Tensor]) -> torch.Tensor:
     copy with which the batch would be sent.
     """
     size = len(rows) * rows[0].numel() * rows[0].element_size()
-    if size >= MIN_SHARED_BYTES and all(map(_is_plain, rows)):
+    if get_worker_info() and size >= MIN_SHARED_BYTES and all(map(_is_plain, rows)):
         with suppress(RuntimeError):  # the rows have gradients, or shared memory is full
             return cast(torch.Tensor, default_collate(rows))
     return torch.stack(rows)
